@@ -1,0 +1,126 @@
+"""The one versioned manifest, which says what a stored folder holds and how to check it."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Any
+
+from bitforbit import __version__
+from bitforbit.core.errors import Error
+from bitforbit.core.files import sha256_of, write_bytes
+
+NAME = "manifest.json"
+_MOST_BYTES = 1 << 28
+
+
+@dataclass(frozen=True)
+class File:
+    size: int
+    sha256: str
+
+
+@dataclass(frozen=True)
+class Manifest:
+    kind: str
+    format_version: int
+    package_version: str
+    files: dict[str, File]  # by path within the folder, with forward slashes
+    body: dict[str, Any]
+
+
+def write(folder: Path, kind: str, version: int, body: Mapping[str, Any]) -> Manifest:
+    """Describe every file now in the folder. Raises OSError, which `atomic_folder` explains."""
+    files = {
+        path.relative_to(folder).as_posix(): File(path.stat().st_size, sha256_of(path))
+        for path in sorted(folder.rglob("*"))
+        if path.is_file() and path != folder / NAME
+    }
+    manifest = Manifest(kind, version, __version__, files, dict(body))
+    write_bytes(folder / NAME, (json.dumps(asdict(manifest), indent=1) + "\n").encode())
+    return manifest
+
+
+def read(folder: Path, kind: str, newest_version: int) -> Manifest:
+    """The folder's manifest, if it is of this kind and this release can read it. See also `verify`."""
+    fields = _fields(folder, kind)
+    if fields["kind"] != kind:
+        raise Error(f"{folder} holds a stored {fields['kind']}, not a {kind}. Name the folder of a {kind}.")
+    if fields["format_version"] > newest_version:
+        raise Error(
+            f"{folder} was written by bitforbit {fields['package_version']} in format "
+            f"{fields['format_version']}, and this release ({__version__}) reads up to format "
+            f"{newest_version}. Upgrade bitforbit."
+        )
+    files = fields.get("files")
+    if fields["format_version"] < 1 or not isinstance(fields.get("body"), dict):
+        raise damaged(folder, f"{NAME} is incomplete")
+    if not isinstance(files, dict) or not all(_is_entry(name, entry) for name, entry in files.items()):
+        raise damaged(folder, f"the list of files in {NAME} is malformed")
+    entries = {name: File(entry["size"], entry["sha256"]) for name, entry in files.items()}
+    return Manifest(kind, fields["format_version"], fields["package_version"], entries, fields["body"])
+
+
+def verify(
+    folder: Path, manifest: Manifest, names: Iterable[str] | None = None, *, hashes: bool = True
+) -> None:
+    """Check the named files, or all, against the manifest. Without `hashes`, only sizes are compared."""
+    for name in manifest.files if names is None else names:
+        if (expected := manifest.files.get(name)) is None:
+            raise damaged(folder, f"{NAME} does not list {name}")
+        try:
+            if (size := (folder / name).stat().st_size) != expected.size:
+                raise damaged(folder, f"{name} has {size:,} bytes and should have {expected.size:,}")
+            if hashes and sha256_of(folder / name) != expected.sha256:
+                raise damaged(folder, f"{name} has changed since it was written")
+        except FileNotFoundError:
+            raise damaged(folder, f"{name} is missing") from None
+        except OSError as error:
+            raise _unreadable(folder / name, error) from error
+
+
+def holds(folder: Path, kind: str) -> bool:
+    """Whether the folder has our manifest of this kind, in any version."""
+    try:
+        return _fields(folder, kind)["kind"] == kind
+    except Error:
+        return False
+
+
+def damaged(folder: Path, cause: str) -> Error:
+    return Error(f"{folder} is damaged: {cause}. Restore it from a copy, or write it again.")
+
+
+def _unreadable(path: Path, error: OSError) -> Error:
+    return Error(f"Cannot read {path}: {error.strerror or error}. Check the path and its permissions.")
+
+
+def _fields(folder: Path, kind: str) -> dict[str, Any]:
+    """The parsed file, with the three fields that every format version has."""
+    path = folder / NAME
+    try:
+        if not path.is_file():
+            cause = f"has no {NAME}" if folder.is_dir() else "is not a folder"
+            cause = cause if folder.exists() else "does not exist"
+            raise Error(f"{folder} {cause}. Name the folder of a stored {kind}.")
+        if path.stat().st_size > _MOST_BYTES:
+            raise damaged(folder, f"{NAME} is larger than {_MOST_BYTES >> 20} MB")
+        fields = json.loads(path.read_bytes())
+    except OSError as error:
+        raise _unreadable(path, error) from error
+    except (ValueError, RecursionError) as error:
+        raise damaged(folder, f"{NAME} is not valid JSON ({error})") from None
+    types = {"kind": str, "format_version": int, "package_version": str}
+    if not isinstance(fields, dict) or any(type(fields.get(key)) is not each for key, each in types.items()):
+        raise Error(f"{path} is not a bitforbit manifest, or is damaged. Name the folder of a stored {kind}.")
+    return fields
+
+
+def _is_entry(name: str, entry: Any) -> bool:
+    # Folders get shared, so a name must not lead out of its own on any system.
+    inside = all(
+        path.parts and not path.anchor and ".." not in path.parts
+        for path in (PurePosixPath(name), PureWindowsPath(name))
+    )
+    typed = isinstance(entry, dict) and type(entry.get("size")) is int and type(entry.get("sha256")) is str
+    return inside and "\0" not in name and typed
