@@ -1,0 +1,126 @@
+"""Results go to standard output; progress, warnings and errors go to standard error.
+
+Everything is printed as plain text, because cell names and paths come from other people's files.
+"""
+
+import json
+import math
+import re
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import PurePath
+from typing import Annotated, Any, TextIO
+
+import typer
+
+from bitforbit.core.progress import Progress
+
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of text.")]
+
+# A terminal obeys these instead of showing them.
+_CONTROLS = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def _visible(text: str) -> str:
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def _write(text: str, stream: TextIO) -> None:
+    encoding = stream.encoding or "utf-8"
+    stream.write(_visible(text).encode(encoding, "backslashreplace").decode(encoding) + "\n")
+    stream.flush()
+
+
+def say(text: str = "") -> None:
+    _write(text, sys.stdout)
+
+
+def warn(text: str) -> None:
+    _write(text, sys.stderr)
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, int):
+        return f"{value:,}"
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+    return "" if value is None else _visible(str(value)).replace("\n", "\\n")
+
+
+def facts(values: Mapping[str, object]) -> None:
+    """Print one name and value a line. Integers get thousands separators, so pass ids as text."""
+    width = max(map(len, values), default=0)
+    for name, value in values.items():
+        say(f"{name:<{width}}  {_cell(value)}".rstrip())
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print aligned columns, with numbers to the right. Lines are never wrapped or cut."""
+    rows = list(rows)
+    lines = [list(header), *([_cell(value) for value in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    sides = [">" if any(type(row[i]) in (int, float) for row in rows) else "<" for i in range(len(header))]
+    for line in lines:
+        cells = (f"{text:{side}{width}}" for text, side, width in zip(line, sides, widths, strict=True))
+        say("  ".join(cells).rstrip())
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return str(value) if isinstance(value, PurePath) else value
+
+
+def print_json(result: Mapping[str, object]) -> None:
+    """Print strict JSON. Paths and NumPy values are converted, and NaN and infinity become null."""
+    say(json.dumps(_plain(result), indent=2, allow_nan=False))
+
+
+@contextmanager
+def progress_bar() -> Iterator[Progress]:
+    """Yield a progress callback: a bar on a terminal, and elsewhere one line for each stage."""
+    if not sys.stderr.isatty():
+        yield _log_stages()
+        return
+
+    from rich import progress
+    from rich.console import Console
+
+    columns = (
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TimeElapsedColumn(),
+    )
+    with progress.Progress(
+        *columns, console=Console(stderr=True), transient=True, redirect_stdout=False
+    ) as bar:
+
+        def show(label: str, done: int, total: int) -> None:
+            label = _cell(label)
+            if bar.tasks and bar.tasks[0].description != label:
+                bar.remove_task(bar.task_ids[0])
+            task = bar.task_ids[0] if bar.tasks else bar.add_task(label, total=total or None)
+            bar.update(task, completed=done, total=total or None)
+
+        yield show
+
+
+def _log_stages() -> Progress:
+    seen: set[str] = set()
+
+    def log(label: str, done: int, total: int) -> None:
+        if label not in seen:
+            seen.add(label)
+            warn(f"{label} ...")
+
+    return log
