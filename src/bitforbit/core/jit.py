@@ -1,0 +1,74 @@
+"""Strict, cached compilation of CPU kernels."""
+
+import functools
+import hashlib
+import pickle
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import numba
+import numpy as np
+from numba.core import caching, compiler, serialize
+
+from bitforbit.core import cache
+
+_OPTIONS = {"nogil": True, "fastmath": False, "error_model": "numpy"}
+
+
+@functools.cache
+def _package_digest() -> str:
+    """Kernels inline code and constants from other files, so any edit to the package retires them all."""
+    digest = hashlib.sha256()
+    for file in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(file.read_bytes())
+    return digest.hexdigest()
+
+
+class _Cache(caching.NullCache):
+    """Puts Numba's machine code in our cache; its own misses edits in other files."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def _key(self, signature: Any, codegen: Any) -> str:
+        function = self._function
+        return cache.key(
+            _package_digest(),
+            function.__module__,
+            function.__qualname__,
+            signature,
+            codegen.magic_tuple(),
+            (numba.__version__, llvmlite.__version__, np.__version__, sys.version),
+            (numba.config.OPT, numba.config.BOUNDSCHECK),
+        )
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        context.refresh()
+        data = cache.load(self._key(signature, context.codegen()))
+        return data and compiler.CompileResult._rebuild(context, *pickle.loads(data))
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        if not result.library.has_dynamic_globals:
+            cache.store(self._key(signature, result.codegen), serialize.dumps(result._reduce()))
+
+
+def kernel(function: Callable[..., Any], variant: str = "") -> Any:
+    """Compile a function that Python calls. A closure names what it closes over in `variant`."""
+    if function.__closure__ and not variant:
+        raise TypeError(f"{function.__qualname__} is a closure, so the cache needs its variant")
+    function.__qualname__ += variant
+    dispatcher = numba.njit(**_OPTIONS, no_cfunc_wrapper=True)(function)
+    if function.__module__.startswith("bitforbit."):  # The key covers no other source.
+        dispatcher._cache = _Cache(function)
+    return dispatcher
+
+
+def routine(function: Callable[..., Any]) -> Any:
+    """Compile a function that only kernels call, and that allocates nothing.
+
+    It counts no references: threads would fight over the counts of the arrays that they share.
+    """
+    return numba.njit(**_OPTIONS, no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)(function)

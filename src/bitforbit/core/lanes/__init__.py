@@ -1,0 +1,29 @@
+"""Element-wise arithmetic, written once and rendered for every target.
+
+    def leak(v, rate):
+        return v - rate * v
+
+    program = lanes.trace(leak, v=np.float32, rate=np.float32)
+    lanes.to_numpy(program)    # a function of arrays
+    lanes.to_cuda(program)     # the source of a __device__ function
+    vectors.to_numba(program)  # a function of vectors, for kernels (`lanes.vectors` loads Numba)
+
+Each operation rounds once, and no type changes unasked, so the three give the same bits.
+"""
+
+from bitforbit.core.lanes.arrays import to_numpy
+from bitforbit.core.lanes.cuda import C_TYPES, to_cuda
+from bitforbit.core.lanes.expression import Expr, Program, maximum, popcount, sqrt, trace, where
+
+__all__ = [
+    "C_TYPES",
+    "Expr",
+    "Program",
+    "maximum",
+    "popcount",
+    "sqrt",
+    "to_cuda",
+    "to_numpy",
+    "trace",
+    "where",
+]

@@ -1,0 +1,109 @@
+"""Vectors as Numba values, so that a hand-written loop keeps them in registers between programs."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from llvmlite import binding, ir
+from numba import config, types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, register_model
+from numba.np.numpy_support import as_dtype, from_dtype
+
+from bitforbit.core.lanes import llvm
+from bitforbit.core.lanes.expression import Program
+from bitforbit.core.machine import address
+
+_FEATURES = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
+
+# Two registers or more, so that one chain of dependent operations runs while another waits.
+WIDTH = 32 if "+avx512f" in _FEATURES else 16
+
+
+class _Vector(types.Type):
+    def __init__(self, dtype: np.dtype) -> None:
+        self.lane = np.dtype(dtype)
+        super().__init__(f"Vector({self.lane} x {WIDTH})")
+
+
+@register_model(_Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: _Vector) -> None:
+        super().__init__(manager, kind, llvm.vector_type(kind.lane, WIDTH))
+
+
+def _pointer(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    kind = llvm.vector_type(as_dtype(signature.args[0].dtype), WIDTH)
+    return builder.bitcast(address(context, builder, signature, values), kind.as_pointer())
+
+
+@intrinsic
+def load(typing: Any, array: Any, index: Any) -> Any:
+    """WIDTH elements of a contiguous array, from a flat index on."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load(_pointer(context, builder, signature, values), align=4)
+
+    return (_Vector(as_dtype(array.dtype))(array, index), emit) if array.layout == "C" else None
+
+
+@intrinsic
+def store(typing: Any, array: Any, index: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        builder.store(values[2], _pointer(context, builder, signature, values), align=4)
+
+    fits = array.layout == "C" and vector.lane == as_dtype(array.dtype)
+    return (types.void(array, index, vector), emit) if fits else None
+
+
+@intrinsic
+def splat(typing: Any, scalar: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return llvm.broadcast(builder, values[0], WIDTH)
+
+    return _Vector(as_dtype(scalar))(scalar), emit
+
+
+@intrinsic
+def nonzero(typing: Any, vector: Any) -> Any:
+    """A word with a bit for each lane of an integer vector that is not zero."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        lanes = builder.icmp_unsigned("!=", values[0], values[0].type(None))
+        return builder.zext(builder.bitcast(lanes, ir.IntType(WIDTH)), ir.IntType(64))
+
+    return types.int64(vector), emit
+
+
+def _flatten(builder: Any, kind: Any, value: Any) -> Iterator[tuple[Any, Any]]:
+    if isinstance(kind, types.BaseTuple):
+        for inner in zip(kind, cgutils.unpack_tuple(builder, value), strict=True):
+            yield from _flatten(builder, *inner)
+    else:
+        yield kind, value
+
+
+def to_numba(program: Program) -> Any:
+    """A function for kernels that returns a tuple of vectors.
+
+    It takes vectors, or scalars that stand for every lane, and a tuple for each group.
+    """
+    returned = types.Tuple([_Vector(result.dtype) for result in program.results])
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        given = _flatten(builder, signature.args[0], values[0])
+        arguments = []
+        for argument, (kind, value) in zip(program.arguments, given, strict=True):
+            if not isinstance(kind, _Vector):
+                value = llvm.broadcast(
+                    builder, context.cast(builder, value, kind, from_dtype(argument.dtype)), WIDTH
+                )
+            elif kind.lane != argument.dtype:
+                raise TypeError(f"{program.name} takes {argument.value} as {argument.dtype}, not {kind.lane}")
+            arguments.append(value)
+        return context.make_tuple(builder, returned, llvm.emit(builder, program, arguments, WIDTH))
+
+    def function(typing: Any, *given: Any) -> Any:
+        return returned(types.StarArgTuple.from_types(given)), emit
+
+    return intrinsic(function)

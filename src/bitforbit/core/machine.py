@@ -1,0 +1,115 @@
+"""Processor instructions that Numba has no word for. Only kernels can call them."""
+
+import platform
+import sys
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+_X86 = platform.machine().lower() in ("x86_64", "amd64")
+_ARM = platform.machine().lower() in ("aarch64", "arm64")
+_I32, _I64, _VOID = ir.IntType(32), ir.IntType(64), ir.VoidType()
+
+# MXCSR with every exception masked, or an empty FPCR: round to nearest, and keep subnormals.
+DEFAULT_FLOAT_MODE = 0x1F80 if _X86 else 0
+
+
+def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    """Emit a call to an LLVM intrinsic or a C function."""
+    kind = ir.FunctionType(result, [each.type for each in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+
+
+def address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    """Emit the address of an element, for an intrinsic whose first arguments are a flat array and an index."""
+    array = context.make_array(signature.args[0])(context, builder, values[0])
+    return builder.gep(array.data, [context.cast(builder, values[1], signature.args[1], types.intp)])
+
+
+@intrinsic
+def prefetch(typing: Any, array: Any, index: Any) -> Any:
+    """Start loading an element, which may lie outside the array."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        pointer = builder.bitcast(address(context, builder, signature, values), cgutils.voidptr_t)
+        call(builder, "llvm.prefetch.p0", _VOID, pointer, _I32(0), _I32(3), _I32(1))
+
+    return types.void(array, index), emit
+
+
+@intrinsic
+def fetch_add(typing: Any, array: Any, index: Any, value: Any) -> Any:
+    """Add atomically, publishing this thread's earlier writes, and return the old value."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        amount = context.cast(builder, values[2], value, array.dtype)
+        return builder.atomic_rmw("add", address(context, builder, signature, values), amount, "acq_rel")
+
+    return array.dtype(array, index, value), emit
+
+
+@intrinsic
+def acquire(typing: Any, array: Any, index: Any) -> Any:
+    """Read an element, and with it what other threads wrote before their `fetch_add`."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        pointer = address(context, builder, signature, values)
+        return builder.load_atomic(pointer, "acquire", array.dtype.bitwidth // 8)
+
+    return array.dtype(array, index), emit
+
+
+@intrinsic
+def pause(typing: Any) -> Any:
+    """Tell the core that this is a waiting loop."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        if _X86:
+            call(builder, "llvm.x86.sse2.pause", _VOID)
+
+    return types.void(), emit
+
+
+@intrinsic
+def give_way(typing: Any) -> Any:
+    """Offer the core to another thread."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        call(builder, "SwitchToThread" if sys.platform == "win32" else "sched_yield", _I32)
+
+    return types.void(), emit
+
+
+@intrinsic
+def lowest_bit(typing: Any, word: Any) -> Any:
+    """The position of the lowest set bit."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return context.cast(builder, builder.cttz(values[0], cgutils.true_bit), word, types.int64)
+
+    return types.int64(word), emit
+
+
+@intrinsic
+def exchange_float_mode(typing: Any, mode: Any) -> Any:
+    """Set this thread's floating-point control register and return what it held."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        if _ARM:
+            old = call(builder, "llvm.aarch64.get.fpcr", _I64)
+            call(builder, "llvm.aarch64.set.fpcr", _VOID, values[0])
+            return old
+        if not _X86:
+            return values[0]
+        slot = cgutils.alloca_once(builder, _I32)
+        pointer = builder.bitcast(slot, cgutils.voidptr_t)
+        call(builder, "llvm.x86.sse.stmxcsr", _VOID, pointer)
+        old = builder.load(slot)
+        builder.store(builder.trunc(values[0], _I32), slot)
+        call(builder, "llvm.x86.sse.ldmxcsr", _VOID, pointer)
+        return builder.zext(old, _I64)
+
+    return types.int64(types.int64), emit

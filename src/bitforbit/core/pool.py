@@ -1,0 +1,93 @@
+"""The one pool of threads, and the floating-point mode that work runs in."""
+
+import concurrent.futures
+import contextlib
+import functools
+import itertools
+import math
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from bitforbit.core import machine
+from bitforbit.core.errors import Error
+from bitforbit.core.jit import kernel, routine
+
+MOST_THREADS = 1024
+_SPINS = 400  # Some microseconds: a running thread has ended its phase by then, a preempted one has not.
+
+
+@kernel
+def _exchange_float_mode(mode: int) -> int:
+    return machine.exchange_float_mode(mode)
+
+
+@contextlib.contextmanager
+def default_float_mode() -> Iterator[None]:
+    """Undo, for the block, any flushing or rounding that another library left set on this thread."""
+    callers = _exchange_float_mode(machine.DEFAULT_FLOAT_MODE)
+    try:
+        yield
+    finally:
+        _exchange_float_mode(callers)
+
+
+@functools.cache
+def _quota() -> int:
+    """The cores that a container lets this process keep busy."""
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return math.ceil(int(quota) / int(period))
+    except (OSError, ValueError):
+        return MOST_THREADS
+
+
+def thread_count(threads: int | None = None) -> int:
+    """The requested number of threads, or else one for each usable core."""
+    if threads is None:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return min(cores, _quota(), MOST_THREADS)
+    if isinstance(threads, bool) or not isinstance(threads, int | np.integer):
+        raise Error(f"threads is {threads!r}. Give a whole number, or None to use every core.")
+    if not 1 <= threads <= MOST_THREADS:
+        raise Error(f"threads is {threads}. Give 1 to {MOST_THREADS}, or None to use every core.")
+    return int(threads)
+
+
+@functools.cache
+def _executor(process: int) -> concurrent.futures.ThreadPoolExecutor:
+    """Keyed on the process, since a fork copies the pool but none of its threads."""
+    return concurrent.futures.ThreadPoolExecutor(MOST_THREADS, "bitforbit")
+
+
+def for_each(task: Callable[[int], object], count: int, threads: int) -> None:
+    """Call `task(0)` to `task(count - 1)` on up to `threads` threads, the caller's among them."""
+    numbers = itertools.count()
+    stopped = False
+
+    def work() -> None:
+        with default_float_mode():
+            while not stopped and (number := next(numbers)) < count:
+                task(number)
+
+    others = [_executor(os.getpid()).submit(work) for _ in range(min(threads, count) - 1)]
+    try:
+        work()
+    finally:
+        stopped = True
+        for other in others:
+            other.result()
+
+
+@routine
+def wait_for(counters: np.ndarray, index: int, value: int) -> None:
+    """Inside a kernel, wait until other threads have raised a counter to `value`."""
+    spins = 0
+    while machine.acquire(counters, index) < value:
+        spins += 1
+        if spins < _SPINS:
+            machine.pause()
+        else:
+            machine.give_way()

@@ -1,0 +1,34 @@
+"""Philox4x32-10 (Salmon et al. 2011): random words as a pure function of a key and a counter."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from bitforbit.core import lanes
+from bitforbit.core.lanes import Expr
+
+
+def _multiply(word: Expr, factor: int) -> tuple[Expr, Expr]:
+    product = word.astype(np.uint64) * factor
+    return (product >> 32).astype(np.uint32), product.astype(np.uint32)
+
+
+def _philox(counter: Sequence[Expr], key: Sequence[Expr]) -> tuple[Expr, ...]:
+    (c0, c1, c2, c3), (k0, k1) = counter, key
+    for _ in range(10):
+        (high0, low0), (high1, low1) = _multiply(c0, 0xD2511F53), _multiply(c2, 0xCD9E8D57)
+        c0, c1, c2, c3 = high1 ^ c1 ^ k0, low1, high0 ^ c3 ^ k1, low0
+        k0, k1 = k0 + 0x9E3779B9, k1 + 0xBB67AE85
+    return c0, c1, c2, c3
+
+
+PHILOX = lanes.trace(_philox, counter=(np.uint32, 4), key=(np.uint32, 2))
+
+philox = lanes.to_numpy(PHILOX)
+"""`philox((c0, c1, c2, c3), (k0, k1))` gives four uint32 arrays."""
+
+
+def halves(values: np.ndarray | int) -> tuple[np.ndarray, np.ndarray]:
+    """The low and the high word of 64-bit integers."""
+    bits = np.asarray(values).astype(np.uint64)
+    return bits.astype(np.uint32), (bits >> np.uint64(32)).astype(np.uint32)
