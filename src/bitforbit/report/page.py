@@ -1,0 +1,86 @@
+"""A page is a list of sections, and a section a list of blocks. All text is escaped."""
+
+import base64
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+
+from bitforbit import __version__
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+
+
+@dataclass(frozen=True)
+class Facts:
+    """Names and values. Integers get thousands separators, here and in tables, so pass ids as text."""
+
+    values: Mapping[str, object]
+
+
+@dataclass(frozen=True)
+class Table:
+    header: Sequence[str]
+    rows: Sequence[Sequence[object]]
+    caption: str = ""
+
+
+@dataclass(frozen=True)
+class Picture:
+    png: bytes = field(repr=False)
+    caption: str
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    blocks: Sequence[Text | Facts | Table | Picture]
+
+
+@dataclass(frozen=True)
+class Page:
+    title: str
+    subtitle: str = ""
+    headline: Mapping[str, object] = field(default_factory=dict)
+    sections: Sequence[Section] = ()
+
+    def html(self) -> bytes:
+        """The whole page as UTF-8. It holds no script and loads nothing."""
+        import jinja2
+
+        environment = jinja2.Environment(
+            loader=jinja2.PackageLoader("bitforbit.report"),
+            autoescape=True,
+            undefined=jinja2.StrictUndefined,
+            trim_blocks=True,
+            lstrip_blocks=True,
+        )
+        environment.filters.update(
+            shown=_shown,
+            kind=lambda block: type(block).__name__,
+            base64=lambda data: base64.b64encode(data).decode(),
+            numeric_columns=_numeric_columns,
+        )
+        text = environment.get_template("page.html").render(page=self, version=__version__)
+        return text.encode(errors="backslashreplace")  # A path need not be valid Unicode.
+
+
+def _numeric_columns(table: Table) -> list[bool]:
+    return [
+        any(isinstance(row[i], Real) and not isinstance(row[i], bool) for row in table.rows)
+        for i in range(len(table.header))
+    ]
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, Integral):
+        return f"{int(value):,}"
+    if isinstance(value, Real):
+        number = float(value)
+        return "" if math.isnan(number) else f"{number:,.0f}" if abs(number) >= 100 else f"{number:.3g}"
+    return "" if value is None else str(value)

@@ -1,0 +1,60 @@
+"""The style that all plots share. It uses no pyplot, so it needs no screen and opens no window."""
+
+from __future__ import annotations
+
+import io
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+# After Okabe and Ito: distinct under the common kinds of colour blindness.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333")
+
+_STYLE = {
+    "text.parse_math": False,  # A name may hold dollar signs.
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#666666",
+    "axes.titlelocation": "left",
+    "axes.titlesize": 10,
+    "axes.formatter.useoffset": False,
+    "lines.linewidth": 1.2,
+    "legend.frameon": False,
+    "figure.dpi": 160,
+    "figure.constrained_layout.use": True,
+    "agg.path.chunksize": 10_000,
+}
+
+# Matplotlib's settings belong to the process.
+_drawing = threading.RLock()
+
+
+@contextmanager
+def figure(width_in: float = 9.0, height_in: float = 3.0) -> Iterator[Figure]:
+    """Yield an empty figure. Draw it and call `png` inside the block, where the style holds."""
+    from matplotlib import rcsetup, style
+    from matplotlib.figure import Figure
+
+    with _drawing, style.context(["default", _STYLE, {"axes.prop_cycle": rcsetup.cycler(color=COLOURS)}]):
+        yield Figure(figsize=(width_in, height_in))
+
+
+def png(drawn: Figure) -> bytes:
+    file = io.BytesIO()
+    with warnings.catch_warnings():
+        # A name in a script that the font lacks is drawn as boxes; the page's tables still show it.
+        warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
+        drawn.savefig(file, format="png", metadata={"Software": None})
+    return file.getvalue()
+
+
+def label(name: object, most: int = 28) -> str:
+    """A name as one short line, so that it cannot crowd out the plot."""
+    text = "".join(each if each.isprintable() else " " for each in str(name))
+    return text if len(text) <= most else text[: most - 1] + "…"
