@@ -1,0 +1,51 @@
+# Each target sets up what it needs in .venv. PYTHON=... picks the interpreter for a new environment,
+# and CUDA=cuda12, CUDA=cuda13 or CUDA= overrides the choice of GPU packages.
+
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+PYTHON ?= $(shell for each in python3 python3.13 python3.12 python3.11 python3.14 python; do \
+	$$each -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$each && break; done)
+
+# CUDA 13 needs driver 580 and compute capability 7.5; CUDA 12 needs driver 525.
+ifeq ($(origin CUDA),undefined)
+CUDA := $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null | \
+	awk -F, 'NR == 1 && $$1 + 0 >= 525 { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5) ? "cuda13" : "cuda12" }')
+endif
+
+# The names hold the extra, so that a driver installed later is noticed.
+FOR_USE := $(VENV)/.installed-$(or $(CUDA),cpu)
+FOR_WORK := $(FOR_USE)-dev
+
+.PHONY: demo test lint format
+
+demo: $(FOR_USE)
+	$(BIN)/python -m bitforbit demo $(ARGS)
+
+test: $(FOR_WORK)
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(FOR_WORK)
+	$(BIN)/python -m ruff check .
+	$(BIN)/python -m ruff format --check .
+	$(BIN)/python -m mypy src
+
+format: $(FOR_WORK)
+	$(BIN)/python -m ruff check --fix-only .
+	$(BIN)/python -m ruff format .
+
+# pip comes last in a new environment, so a half-made one is made again.
+$(BIN)/pip:
+	@test -n "$(PYTHON)" || { echo "bitforbit needs Python 3.11 or newer. Install it, or set PYTHON." >&2; exit 2; }
+	$(PYTHON) -m venv $(VENV)
+
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
+
+$(FOR_USE): pyproject.toml | $(BIN)/pip
+	$(INSTALL) '.$(if $(CUDA),[$(CUDA)])'
+	@touch $@
+
+# Without a GPU the tests still compile every CUDA source, for which they need NVRTC alone.
+$(FOR_WORK): pyproject.toml | $(BIN)/pip
+	$(INSTALL) '.[dev,$(or $(CUDA),nvrtc)]'
+	@touch $(FOR_USE) $@
