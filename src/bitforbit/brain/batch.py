@@ -1,0 +1,52 @@
+"""What a device hands back for some consecutive trials."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bitforbit.brain import reference
+from bitforbit.brain.connectome import Connectome
+from bitforbit.brain.log import CELL_BITS, MOST_WINDOW, Chunk, Span, Store
+from bitforbit.brain.plan import Plan
+from bitforbit.core.progress import Progress
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    chunks: list[Chunk]  # the recorded spikes, in order of time
+    counts: np.ndarray  # [3, rows] int64: trial, cell and spikes, for cells that fired
+    traces: np.ndarray  # [trial, step, traced cell]
+    final_state: np.ndarray | None  # [trial, v or g, cell]
+    kept_cells: int
+
+
+def counts_of(trials: range, cells: np.ndarray, spikes: np.ndarray) -> np.ndarray:
+    """The rows of `Batch.counts`, from spikes by [trial, place in `cells`]."""
+    trial, place = np.nonzero(spikes)
+    return np.array([trials.start + trial, cells[place], spikes[trial, place]], np.int64)
+
+
+def recording(plan: Plan, store: Store, chunk: Chunk) -> list[Chunk]:
+    """What the request wants kept of a chunk."""
+    if plan.recorded is not None:
+        return [store.keep(chunk.only(plan.recorded))]
+    return [store.keep(chunk)] if plan.request.record == "spikes" else []
+
+
+def by_reference(cns: Connectome, plan: Plan, store: Store, trial: int, progress: Progress) -> Batch:
+    trials = range(trial, trial + 1)
+    spikes = np.zeros((1, plan.cells), np.int64)
+    traces = np.empty((1, plan.steps, plan.traced.size), plan.model.dtype)
+    chunks, window, final_state = [], [], None
+    for step, (fired, v, g) in enumerate(reference.steps(cns, plan.request, trial)):
+        spikes[0, fired] += 1
+        traces[0, step] = v[plan.traced]
+        window.append((step % MOST_WINDOW << CELL_BITS | fired).astype(np.uint32))
+        if len(window) == MOST_WINDOW or step + 1 == plan.steps:
+            span, records = Span(trials, step + 1 - len(window), step + 1, MOST_WINDOW), np.concatenate(window)
+            chunks += recording(plan, store, Chunk(span, np.array([0, records.size]), records))
+            window = []
+            progress("Simulating", trial * plan.steps + step + 1, plan.request.trials * plan.steps)
+        if plan.request.final_state and step + 1 == plan.steps:
+            final_state = np.array([[v, g]])
+    return Batch(chunks, counts_of(trials, np.arange(plan.cells), spikes), traces, final_state, plan.cells)

@@ -1,0 +1,152 @@
+"""Spikes in compact form: four bytes each, in memory up to a budget and in a temporary file beyond it."""
+
+import tempfile
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from bitforbit.core.errors import Error
+
+CELL_BITS = 27  # A record is `step within its window << CELL_BITS | cell`.
+CELL_MASK = (1 << CELL_BITS) - 1
+MOST_WINDOW = 1 << (32 - CELL_BITS)
+MEMORY_BYTES = 256 << 20
+_BLOCK = 1 << 21  # spikes decoded at a time
+
+
+@dataclass(frozen=True)
+class Span:
+    """Some steps of some trials. It starts on a window's first step."""
+
+    trials: range
+    start: int
+    stop: int
+    window: int  # steps
+
+    @property
+    def windows(self) -> int:
+        return -((self.start - self.stop) // self.window)
+
+
+@dataclass(frozen=True, eq=False)
+class Chunk:
+    """A span's spikes by trial and window, in any order within a window. The arrays may be on any device."""
+
+    span: Span
+    starts: Any  # [trial * windows + window, and one more] int64: where its records begin
+    records: Any  # uint32
+
+    @property
+    def nbytes(self) -> int:
+        return self.starts.nbytes + self.records.nbytes
+
+    def loaded(self) -> "Chunk":
+        return Chunk(self.span, self.starts[:], self.records[:])
+
+    def only(self, chosen: np.ndarray) -> "Chunk":
+        """Without the spikes of cells for which `chosen` is false."""
+        kept = np.flatnonzero(chosen[self.records & CELL_MASK])
+        return Chunk(self.span, np.searchsorted(kept, self.starts), self.records[kept])
+
+    def decode(self, trials: range) -> np.ndarray:
+        """These trials' spikes as sorted columns: trial, step, cell."""
+        span, first = self.span, trials.start - self.span.trials.start
+        starts = self.starts[first * span.windows : (first + len(trials)) * span.windows + 1]
+        keys = np.repeat(np.arange(starts.size - 1) << 32, np.diff(starts))
+        keys |= self.records[starts[0] : starts[-1]]
+        keys.sort()
+        trial, window = np.divmod(np.arange(starts.size - 1), span.windows)
+        columns = np.empty((3, keys.size), np.int64)
+        columns[0] = np.repeat(trials.start + trial, np.diff(starts))
+        columns[1] = np.repeat(span.start + window * span.window, np.diff(starts))
+        columns[1] += keys >> CELL_BITS & MOST_WINDOW - 1
+        np.bitwise_and(keys, CELL_MASK, out=columns[2])
+        return columns
+
+
+def in_order(chunks: Sequence[Chunk]) -> Iterator[np.ndarray]:
+    """Decode one batch of trials in blocks, by trial, then step, then cell."""
+    if not chunks:
+        return
+    trials = chunks[0].span.trials
+    spikes = sum(chunk.records.size for chunk in chunks)
+    together = max(1, _BLOCK * len(trials) // max(spikes, 1))
+    for first in range(0, len(trials), together):
+        some = trials[first : first + together]
+        if len(some) == 1:
+            yield from (chunk.decode(some) for chunk in chunks)
+        else:
+            columns = np.concatenate([chunk.decode(some) for chunk in chunks], axis=1)
+            yield columns[:, np.argsort(columns[0], kind="stable")]
+
+
+class _SpillFile:
+    def __init__(self, folder: Path | None) -> None:
+        self._file: IO[bytes] = tempfile.TemporaryFile(dir=folder, prefix="bitforbit-")  # noqa: SIM115
+        self._lock = threading.Lock()
+        weakref.finalize(self, self._file.close)
+
+    def append(self, array: np.ndarray) -> "_Spilled":
+        with self._lock:
+            offset = self._file.seek(0, 2)
+            self._file.write(array.data)
+            self._file.flush()
+        return _Spilled(self, offset, array.size, array.dtype)
+
+    def read_into(self, array: np.ndarray, offset: int) -> None:
+        with self._lock:
+            self._file.seek(offset)
+            if self._file.readinto(array.data) != array.nbytes:  # type: ignore[attr-defined]
+                raise Error("The temporary file that holds this run's spikes was cut short. Run it again.")
+
+
+@dataclass(frozen=True)
+class _Spilled:
+    """A flat array on disk. Slices are read, not mapped, so they leave no pages resident."""
+
+    file: _SpillFile
+    offset: int
+    size: int
+    dtype: np.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def __getitem__(self, part: slice) -> np.ndarray:
+        start, stop, _ = part.indices(self.size)
+        array = np.empty(stop - start, self.dtype)
+        self.file.read_into(array, self.offset + start * self.dtype.itemsize)
+        return array
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return np.array, (self[:],)
+
+
+class Store:
+    """Decides where a run's chunks stay. Its file has no name, and goes when the last chunk does."""
+
+    def __init__(self, folder: str | Path | None) -> None:
+        self._folder = None if folder is None else Path(folder)
+        self._file: _SpillFile | None = None
+        self._room = MEMORY_BYTES
+        if self._folder is not None and not self._folder.is_dir():
+            raise Error(f"spill_dir {self._folder} is not a folder. Create it, or name another.")
+
+    def keep(self, chunk: Chunk) -> Chunk:
+        if chunk.nbytes <= self._room:
+            self._room -= chunk.nbytes
+            return chunk
+        try:
+            self._file = self._file or _SpillFile(self._folder)
+            return replace(chunk, starts=self._file.append(chunk.starts), records=self._file.append(chunk.records))
+        except OSError as error:
+            raise Error(
+                f"Cannot write spikes to {self._folder or tempfile.gettempdir()}: {error.strerror or error}. "
+                "Give a spill_dir with more room, or record counts or chosen cells."
+            ) from error

@@ -1,0 +1,83 @@
+"""The neuron's parameters, and how times become steps."""
+
+import math
+import numbers
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+
+from bitforbit.core.errors import Error, nearest
+
+MOST_STEPS = 10**9  # A step plus a refractory period still fits in 32 bits.
+MOST_DELAY_STEPS = 4096
+_LARGEST = 1e9
+
+
+def number(value: object, name: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not -1e300 < float(value) < 1e300:
+        raise Error(f"{name} is {value!r}. Give a finite number.")
+    return float(value)
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """The defaults are those of Shiu et al. 2024 (doi:10.1038/s41586-024-07763-9)."""
+
+    dt_ms: float = 0.1
+    rest_mv: float = -52.0
+    reset_mv: float = -52.0
+    threshold_mv: float = -45.0
+    tau_membrane_ms: float = 20.0
+    tau_synapse_ms: float = 5.0
+    delay_ms: float = 1.8
+    refractory_ms: float = 2.2
+    synapse_mv: float = 0.275
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = number(getattr(self, field.name), field.name)
+            if abs(value) > _LARGEST:
+                raise Error(f"{field.name} is {value:g}. Give a value within ±{_LARGEST:g}.")
+            object.__setattr__(self, field.name, value)
+        for name in ("dt_ms", "tau_membrane_ms", "tau_synapse_ms"):
+            if getattr(self, name) < 1 / _LARGEST:
+                raise Error(f"{name} is {getattr(self, name):g}. Give at least {1 / _LARGEST:g}.")
+        if not 1 <= self.delay_steps <= MOST_DELAY_STEPS:
+            raise Error(
+                f"delay_ms is {self.delay_ms:g}, which is {self.delay_steps:,} steps of {self.dt_ms:g} ms. "
+                f"Give a delay of 1 to {MOST_DELAY_STEPS:,} steps."
+            )
+        self.steps(self.refractory_ms, "refractory_ms")
+
+    @classmethod
+    def of(cls, given: "Parameters | Mapping[str, float] | None") -> "Parameters":
+        if isinstance(given, Parameters):
+            return given
+        if not isinstance(given, Mapping | None):
+            raise Error(f"parameters is {given!r}. Give brain.Parameters(...) or a dict of its fields.")
+        known = [field.name for field in fields(cls)]
+        for name in given or {}:
+            if name not in known:
+                choices = nearest(str(name), known, 2) or known
+                raise Error(f"There is no parameter {name!r}. Did you mean {' or '.join(choices)}?")
+        return cls(**(given or {}))
+
+    @property
+    def delay_steps(self) -> int:
+        return self.steps(self.delay_ms, "delay_ms")
+
+    @property
+    def refractory_steps(self) -> int:
+        return self.steps(self.refractory_ms, "refractory_ms")
+
+    def steps(self, time_ms: float, name: str) -> int:
+        """A time as a number of steps. One between two steps is refused, never rounded."""
+        exact = number(time_ms, name) / self.dt_ms
+        if not 0 <= exact <= MOST_STEPS:
+            raise Error(f"{name} is {time_ms:g}. Give 0 to {MOST_STEPS:,} steps of {self.dt_ms:g} ms.")
+        if abs(exact - round(exact)) > 1e-9 + 4 * math.ulp(exact):
+            below, above = (self.dt_ms * whole for whole in (math.floor(exact), math.ceil(exact)))
+            raise Error(
+                f"{name} is {time_ms}, which is not a whole number of {self.dt_ms:g} ms steps. "
+                f"Give {below:.12g} or {above:.12g}, or change dt_ms."
+            )
+        return round(exact)

@@ -1,0 +1,82 @@
+"""A request, resolved against a connectome. Making one is the last point at which input is refused."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bitforbit.brain.bound import Bound, bound_of
+from bitforbit.brain.connectome import Connectome
+from bitforbit.brain.drive import Drive, drive_of, silences_of
+from bitforbit.brain.log import CELL_BITS, MOST_WINDOW
+from bitforbit.brain.models import MODELS, Model
+from bitforbit.brain.request import Request
+from bitforbit.core.errors import Error
+
+MOST_VALUES = 1 << 28  # of traces, and of final states
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    request: Request
+    model: Model
+    cells: int
+    steps: int
+    delay: int
+    refractory: int
+    window: int  # No spike acts within this many steps, so cells advance that far between exchanges.
+    constants: np.ndarray  # the model's, then the bound's
+    bound: Bound | None  # None: simulate all cells
+    drive: Drive
+    silences: np.ndarray
+    recorded: np.ndarray | None  # [cell] bool, if only chosen cells are recorded
+    traced: np.ndarray  # int32, ascending
+
+    @property
+    def windows_in_delay(self) -> int:
+        return -(-self.delay // self.window)
+
+    @property
+    def spikes_in_window(self) -> int:
+        """The most that one cell can fire."""
+        return -(-self.window // (self.refractory + 1))
+
+
+def plan_of(cns: Connectome, request: Request) -> Plan:
+    if cns.n_neurons > 1 << CELL_BITS:
+        raise Error(f"{cns.n_neurons:,} cells are too many. Simulate at most {1 << CELL_BITS:,}.")
+    traced = np.zeros(0, np.int32) if request.traces is None else cns.indices(request.traces).astype(np.int32)
+    if (values := request.trials * request.steps * traced.size) > MOST_VALUES:
+        raise Error(
+            f"The traces would hold {values:,} voltages, and the limit is {MOST_VALUES:,}. "
+            "Trace fewer cells, trials or steps."
+        )
+    if request.final_state and request.trials * cns.n_neurons > MOST_VALUES:
+        raise Error(
+            f"The final states of {request.trials:,} trials are too large. "
+            f"Ask for at most {MOST_VALUES // cns.n_neurons:,} trials."
+        )
+    recorded = None
+    if not isinstance(request.record, str):
+        recorded = np.zeros(cns.n_neurons, bool)
+        recorded[cns.indices(request.record)] = True
+
+    model, parameters = MODELS[request.model], request.parameters
+    delay = parameters.delay_steps
+    window = -(-delay // -(-delay // MOST_WINDOW))
+    bound = None if request.all_cells else bound_of(model.linear(parameters), model.dtype, window)
+    tracking = np.array(bound.constants if bound else (0, 0, 0, 0), model.dtype)
+    return Plan(
+        request=request,
+        model=model,
+        cells=cns.n_neurons,
+        steps=request.steps,
+        delay=delay,
+        refractory=parameters.refractory_steps,
+        window=window,
+        constants=np.concatenate([model.constants(parameters), tracking]),
+        bound=bound,
+        drive=drive_of(cns, request),
+        silences=silences_of(cns, request),
+        recorded=recorded,
+        traced=traced,
+    )

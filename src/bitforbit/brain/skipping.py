@@ -1,0 +1,184 @@
+"""Simulate only the cells that might fire, and prove after each chunk that no other did.
+
+When the proof fails for a cell, it joins the kept cells, along with all that came near. The newcomers are
+brought up to date from the spikes so far. If none fired, the chunk stands; otherwise it is run again.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from bitforbit.brain.batch import Batch, counts_of, recording
+from bitforbit.brain.bound import THRESHOLD_LEVEL
+from bitforbit.brain.engine import Engine, Group
+from bitforbit.brain.log import MEMORY_BYTES, Chunk, Span, Store
+from bitforbit.brain.models import SPIKES, G, V
+from bitforbit.brain.plan import Plan
+from bitforbit.core.progress import Progress
+
+# These decide speed alone.
+FIRST_STEPS = 256
+GROWTH = 3  # of a chunk's length over the last one's
+NEAR_LEVEL = THRESHOLD_LEVEL * 5 // 8  # Bounds creep up as a run goes on, and each widening replays it.
+MOST_KEPT = 0.7  # of the cells; beyond it skipping saves less than it costs
+MOST_WIDENINGS = 64
+MOST_HISTORY_BYTES = MEMORY_BYTES  # of spikes that are held for the proof alone
+
+
+class _TooManyTrials(Exception):
+    """The batch no longer fits, since far more cells or spikes came than in the trials before it."""
+
+
+class _Circuit:
+    """The kept cells and their wiring. All trials share it, and it only grows."""
+
+    def __init__(self, engine: Engine, plan: Plan, cells: np.ndarray) -> None:
+        self.whole = cells.size == plan.cells
+        self.kept = engine.group(cells)
+        self.wiring = engine.connect(self.kept, self.kept)
+        self.traced = engine.group(plan.traced) if plan.traced.size else None
+        self.to_traced = self.traced and engine.connect(self.kept, self.traced)
+
+
+class _Trials:
+    """One batch of trials, from rest to the end."""
+
+    def __init__(self, engine: Engine, plan: Plan, store: Store, circuit: _Circuit, trials: range) -> None:
+        self.engine, self.plan, self.store, self.circuit, self.trials = engine, plan, store, circuit, trials
+        self.state = engine.at_rest(circuit.kept, len(trials))
+        self.traced_state = circuit.traced and engine.at_rest(circuit.traced, len(trials))
+        self.traces = np.empty((len(trials), plan.steps, plan.traced.size), plan.model.dtype)
+        self.last: Chunk | None = None  # on the device
+        self.last_is_saved = True
+        self.recorded: list[Chunk] = []
+        self.history: list[tuple[Chunk, Chunk | None]] = []  # on the host, and perhaps on the device
+        self.history_bytes = self.widenings = 0
+        self.records_all = plan.recorded is None and plan.request.record == "spikes"
+
+    def run(self, progress: Progress) -> Batch:
+        engine, plan, trials = self.engine, self.plan, self.trials
+        shortest = -(-FIRST_STEPS // plan.window)
+        now, windows = 0, shortest
+        while now < plan.steps:
+            wiring = self.circuit.wiring
+            windows = max(min(windows, engine.most_windows(wiring, len(trials))), plan.windows_in_delay)
+            span = Span(trials, now, min(now + windows * plan.window, plan.steps), plan.window)
+            state, chunk = engine.advance(wiring, self.state, self.last, span, self._save_last)
+            if self._stands(state, chunk):
+                self._accept(chunk)
+                now, windows = span.stop, windows * GROWTH
+            else:
+                windows = max(shortest, windows // GROWTH)
+            done = trials.start * plan.steps + len(trials) * now
+            progress("Simulating", done, plan.request.trials * plan.steps)
+        self._save_last()
+
+        kept = self.circuit.kept
+        counts = counts_of(trials, kept.cells, self._spikes(kept, self.state))
+        final_state = self._final_state() if plan.request.final_state else None
+        return Batch(self.recorded, counts, self.traces, final_state, kept.cells.size)
+
+    def _stands(self, state: Any, chunk: Chunk) -> bool:
+        """Whether the whole brain gives this chunk too. `self.state` moves to its end only if so."""
+        engine, kept = self.engine, self.circuit.kept
+        if (cells := self._newcomers(state)) is None:
+            self.state = state
+            return True
+
+        newcomers = engine.group(cells)
+        wiring = engine.connect(kept, newcomers)
+        at_start = self._replay(newcomers, wiring)
+        at_end = engine.follow(wiring, at_start, self.last, chunk)
+        stands = not self._spikes(newcomers, at_end).any()
+        del wiring, self.circuit.wiring  # Their memory serves the wider wiring.
+
+        self.circuit = _Circuit(engine, self.plan, np.sort(np.concatenate([kept.cells, cells])))
+        old, new = (state, at_end) if stands else (self.state, at_start)
+        self.state = engine.merge(self.circuit.kept, kept, old, newcomers, new)
+        if self.circuit.whole:
+            self.history.clear()
+        return stands
+
+    def _newcomers(self, state: Any) -> np.ndarray | None:
+        """The cells that have to be kept from here on, if any."""
+        if self.circuit.whole:
+            return None
+        kept, trials = self.circuit.kept, len(self.trials)
+        levels = self.engine.levels(kept, state)
+        too_long = self.history_bytes > MOST_HISTORY_BYTES and not self.records_all
+        if levels.max() < THRESHOLD_LEVEL and not too_long:
+            return None
+        self.widenings += 1
+        cells = np.flatnonzero(levels >= NEAR_LEVEL).astype(np.int32)
+        most_are_kept = kept.cells.size + cells.size > MOST_KEPT * self.plan.cells
+        if too_long or most_are_kept or self.widenings > MOST_WIDENINGS:
+            cells = self._others()
+        if trials > 1 and (too_long or trials * (kept.cells.size + cells.size) > 4 * self.engine.batch_cells):
+            raise _TooManyTrials
+        return cells
+
+    def _others(self) -> np.ndarray:
+        return np.delete(np.arange(self.plan.cells, dtype=np.int32), self.circuit.kept.cells)
+
+    def _replay(self, group: Group, wiring: Any) -> Any:
+        """The state that cells outside the circuit have after the accepted chunks."""
+        state, before = self.engine.at_rest(group, len(self.trials)), None
+        for on_host, on_device in self.history:
+            chunk = on_device or self.engine.to_device(on_host.loaded())
+            state, before = self.engine.follow(wiring, state, before, chunk), chunk
+        return state
+
+    def _accept(self, chunk: Chunk) -> None:
+        if self.circuit.traced:
+            traces = self.traces[:, chunk.span.start : chunk.span.stop]
+            wiring = self.circuit.to_traced
+            self.traced_state = self.engine.follow(wiring, self.traced_state, self.last, chunk, traces)
+        self.last, self.last_is_saved = chunk, False
+
+    def _save_last(self) -> None:
+        if self.last is None or self.last_is_saved:
+            return
+        self.last_is_saved = True
+        self.history_bytes += self.last.nbytes
+        if self.circuit.whole and self.plan.recorded is None and not self.records_all:
+            return
+        chunk = self.engine.to_host(self.last)
+        self.recorded += recording(self.plan, self.store, chunk)
+        if not self.circuit.whole:
+            on_device = self.last if self.history_bytes <= self.engine.resident_bytes else None
+            self.history.append((self.recorded[-1] if self.records_all else chunk, on_device))
+
+    def _spikes(self, group: Group, state: Any) -> np.ndarray:
+        return self.engine.read(group, state, slice(SPIKES, SPIKES + 1))[:, 0].view(np.int32)
+
+    def _final_state(self) -> np.ndarray:
+        engine, kept, rows = self.engine, self.circuit.kept, slice(V, G + 1)
+        final = np.empty((len(self.trials), 2, self.plan.cells), self.plan.model.dtype)
+        final[:, :, kept.cells] = engine.read(kept, self.state, rows)
+        if not self.circuit.whole:
+            others = engine.group(self._others())
+            state = self._replay(others, engine.connect(kept, others))
+            final[:, :, others.cells] = engine.read(others, state, rows)
+        return final
+
+
+def batches(engine: Engine, plan: Plan, store: Store, progress: Progress) -> Iterator[Batch]:
+    """The first trial finds most of the cells to keep; the others then go as many at a time as fit."""
+    skips = plan.bound is not None and plan.drive.cells.size <= MOST_KEPT * plan.cells
+    cells = plan.drive.cells if skips else np.arange(plan.cells, dtype=np.int32)
+    circuit = _Circuit(engine, plan, cells)
+    left, size = range(plan.request.trials), 1
+    while left:
+        trials = _Trials(engine, plan, store, circuit, left[:size])
+        try:
+            yield trials.run(progress)
+        except _TooManyTrials:
+            size = len(trials.trials) // 2
+        else:
+            left = left[size:]
+            cells_held = plan.cells if plan.request.final_state else trials.circuit.kept.cells.size
+            by_cells = engine.batch_cells // ((cells_held + plan.traced.size + 32) * plan.windows_in_delay)
+            by_spikes = MOST_HISTORY_BYTES // 2 * len(trials.trials) // trials.history_bytes
+            size = max(1, min(by_cells, by_spikes))
+        circuit = trials.circuit

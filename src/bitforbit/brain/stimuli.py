@@ -1,0 +1,127 @@
+"""What an experimenter does to cells: drive them at random, drive them on given steps, or silence them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from bitforbit.core.errors import Error
+
+
+def _frozen(given: Any, name: str) -> np.ndarray:
+    """A private copy, so that a run's record of its inputs cannot change afterwards."""
+    try:
+        array = np.array(sorted(given) if isinstance(given, set | frozenset) else given)
+    except (TypeError, ValueError) as error:
+        raise Error(f"{name} is not an array of numbers ({error}). Give a list or a NumPy array.") from None
+    array.flags.writeable = False
+    return array
+
+
+def whole_numbers(given: ArrayLike, name: str) -> np.ndarray:
+    """Ids or steps as a flat int64 array. Floats are refused: they cannot hold an 18-digit id."""
+    if isinstance(given, str):
+        raise Error(f"{name} is the text {given!r}. Give numbers; connectome.select({given!r}) finds ids.")
+    array = np.atleast_1d(_frozen(given, name))
+    if array.dtype == object and all(type(each) is int and abs(each) < 2**63 for each in array.flat):
+        array = array.astype(np.int64)
+    if array.size and (array.dtype.kind not in "iu" or array.max() >= 2**63):
+        raise Error(f"{name} holds {array.dtype} values such as {array.flat[0]}. Give 64-bit integers.")
+    if array.ndim != 1:
+        raise Error(f"{name} has shape {array.shape}. Give a flat list.")
+    return _frozen(array.astype(np.int64), name)
+
+
+def _span(start_ms: float, stop_ms: float | None) -> str:
+    return "" if (start_ms, stop_ms) == (0, None) else f", start_ms={start_ms}, stop_ms={stop_ms}"
+
+
+@dataclass(frozen=True, eq=False, init=False)
+class Poisson:
+    """Random events, each of which makes its cell fire unless it is refractory.
+
+    `hz` is one rate, or one for each id. With `bin_ms` its first axis is time: `(bins,)` or `(bins, ids)`,
+    from `start_ms` on, and zero after the last bin. Rates given for the same cell add.
+    """
+
+    ids: np.ndarray
+    hz: np.ndarray
+    start_ms: float
+    stop_ms: float | None
+    bin_ms: float | None
+
+    def __init__(
+        self,
+        ids: ArrayLike,
+        hz: ArrayLike,
+        start_ms: float = 0,
+        stop_ms: float | None = None,
+        bin_ms: float | None = None,
+    ) -> None:
+        ids, rates = whole_numbers(ids, "Poisson's ids"), _frozen(hz, "Poisson's hz")
+        if rates.dtype.kind not in "iuf":
+            raise Error(f"Poisson's hz holds {rates.dtype} values. Give numbers.")
+        if not (possible := np.isfinite(rates) & (rates >= 0)).all():
+            raise Error(f"Poisson's hz holds {rates[~possible][0]}. Give finite rates of 0 or more.")
+        if bin_ms is None and rates.shape not in ((), ids.shape):
+            raise Error(
+                f"Poisson has {ids.size:,} ids, but hz has shape {rates.shape}. Give one rate or one for "
+                "each id; for rates over time, also give bin_ms."
+            )
+        if bin_ms is not None and (rates.ndim == 0 or rates.shape[1:] not in ((), ids.shape)):
+            raise Error(f"Poisson's hz has shape {rates.shape}. With bin_ms, give (bins,) or (bins, {ids.size}).")
+        rates = _frozen(rates.astype(np.float64), "hz")
+        vars(self).update(ids=ids, hz=rates, start_ms=start_ms, stop_ms=stop_ms, bin_ms=bin_ms)
+
+    @property
+    def table(self) -> np.ndarray:
+        """The rates as [bin, id]. An axis along which they do not vary has length 1."""
+        if self.bin_ms is None:
+            return self.hz.reshape(1, self.hz.size)
+        return self.hz if self.hz.ndim == 2 else self.hz[:, None]
+
+    def __repr__(self) -> str:
+        hz = f"{float(self.hz):g}" if self.hz.ndim == 0 else f"<{' x '.join(map(str, self.hz.shape))} rates>"
+        bins = "" if self.bin_ms is None else f", bin_ms={self.bin_ms}"
+        return f"Poisson(<{self.ids.size:,} ids>, hz={hz}{_span(self.start_ms, self.stop_ms)}{bins})"
+
+
+@dataclass(frozen=True, eq=False, init=False)
+class Events:
+    """An event for cell `ids[i]` on step `steps[i]`, in every trial. Those after the run's end do nothing."""
+
+    ids: np.ndarray
+    steps: np.ndarray
+
+    def __init__(self, ids: ArrayLike, steps: ArrayLike) -> None:
+        ids, steps = whole_numbers(ids, "Events' ids"), whole_numbers(steps, "Events' steps")
+        if ids.size != steps.size:
+            raise Error(
+                f"Events has {ids.size:,} ids and {steps.size:,} steps. Give one step for each id; for every "
+                "pair, use np.repeat(ids, len(steps)) and np.tile(steps, len(ids))."
+            )
+        if steps.size and steps.min() < 0:
+            raise Error(f"Events has step {steps.min()}. Steps count from 0.")
+        vars(self).update(ids=ids, steps=steps)
+
+    def __repr__(self) -> str:
+        return f"Events(<{self.ids.size:,} events>)"
+
+
+@dataclass(frozen=True, eq=False, init=False)
+class Silence:
+    """These cells still fire, but the spikes that they emit in this time reach nobody."""
+
+    ids: np.ndarray
+    start_ms: float
+    stop_ms: float | None
+
+    def __init__(self, ids: ArrayLike, start_ms: float = 0, stop_ms: float | None = None) -> None:
+        vars(self).update(ids=whole_numbers(ids, "Silence's ids"), start_ms=start_ms, stop_ms=stop_ms)
+
+    def __repr__(self) -> str:
+        return f"Silence(<{self.ids.size:,} ids>{_span(self.start_ms, self.stop_ms)})"
+
+
+Stimulus = Poisson | Events | Silence
