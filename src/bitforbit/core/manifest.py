@@ -79,12 +79,17 @@ def verify(
             raise _unreadable(folder / name, error) from error
 
 
+def kind_of(folder: Path) -> str | None:
+    """What the folder holds, if it has our manifest, in any version."""
+    try:
+        return _fields(folder, "result")["kind"]
+    except Error:
+        return None
+
+
 def holds(folder: Path, kind: str) -> bool:
     """Whether the folder has our manifest of this kind, in any version."""
-    try:
-        return _fields(folder, kind)["kind"] == kind
-    except Error:
-        return False
+    return kind_of(folder) == kind
 
 
 def damaged(folder: Path, cause: str) -> Error:

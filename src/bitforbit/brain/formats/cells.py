@@ -33,7 +33,7 @@ NAMES = {
     ),
     "sign": ("sign",),
 }
-_SIDE = ("side", "somaSide", "rootSide")
+SIDE = ("side", "somaSide", "rootSide")
 
 Columns = dict[str, Column]
 
@@ -185,7 +185,7 @@ def _sides(columns: Columns, instances: pa.Array, notes: list[str]) -> pa.Array:
     """The first side that is known of side, somaSide, rootSide and the end of the instance."""
     by_key = {key(name): column for name, column in columns.items()}
     sides = []
-    for column in (by_key[key(name)] for name in _SIDE if key(name) in by_key):
+    for column in (by_key[key(name)] for name in SIDE if key(name) in by_key):
         words = _mapped(text(column), _folded)
         if odd := sorted(set(words.unique().drop_null().to_pylist()) - SIDES.keys() - {"unknown"}):
             notes.append(

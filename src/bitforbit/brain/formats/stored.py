@@ -25,6 +25,13 @@ _FILES = (*ARRAYS, _ANNOTATIONS, _ABOUT)
 _LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
 
 
+def folder_of(path: Path) -> Path | None:
+    """The folder that `path` means, if we wrote it, even if it is damaged or holds no connectome."""
+    folder = path.parent if path.name in (*_FILES, manifest.NAME) and path.is_file() else path
+    ours = manifest.kind_of(folder) or any((folder / file).exists() for file in ARRAYS)
+    return folder if ours else None
+
+
 def check_free(folder: Path, overwrite: bool) -> None:
     """Refuse a place where writing would lose something."""
     try:

@@ -1,0 +1,221 @@
+"""Delimited text, as programs and spreadsheets save it. Rows are numbered as a spreadsheet shows them."""
+
+import bz2
+import codecs
+import csv
+import gzip
+import io
+import itertools
+import lzma
+import re
+import zlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from bitforbit.brain.formats.table import Table, key
+from bitforbit.core.errors import Error
+
+MOST_TITLE_ROWS = 100
+MOST_LINE_LENGTH = 1 << 20
+_BLOCK = 1 << 22
+_SLOW_ROWS = 1 << 16
+_ENCODING_SAMPLE = 1 << 24
+_SEPARATORS = "\t,;| "
+_COMPRESSIONS: dict[bytes, Callable[..., Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh": bz2.open,
+    b"\xfd7zXZ": lzma.open,
+}
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",  # It starts as UTF-16's mark does, so it goes first.
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_AGAIN = "Download or save it again."
+
+Batch = tuple[list[pa.Array], np.ndarray]
+
+
+class TextTable(Table):
+    """Its header is the row, near the top, that holds the most of the `known` column keys."""
+
+    def __init__(self, path: Path, known: Collection[str]) -> None:
+        self._path, self._row = path, 0
+        super().__init__(str(path), [])
+        with self._bytes() as stream:
+            self._encoding = self._encoding_of(stream.read(_ENCODING_SAMPLE))
+        with self._text() as file:
+            lines = list(itertools.islice(self._lines(file), MOST_TITLE_ROWS + 1))
+        self._header_row, self._separator, self.header = self._find_header(lines, known)
+
+    @contextmanager
+    def _bytes(self) -> Iterator[IO[bytes]]:
+        with self._path.open("rb") as raw:
+            self._raw, start = raw, raw.peek(8)
+            opener = next((each for mark, each in _COMPRESSIONS.items() if start.startswith(mark)), None)
+            try:
+                yield opener(raw) if opener else raw
+            except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+                where = f" after row {self._row}" if self._row else ""
+                raise Error(f"{self.name} is truncated or damaged{where} ({error}). {_AGAIN}") from error
+            except UnicodeError as error:
+                raise Error(f"{self.name} is truncated or not text ({error}). Save it as UTF-8.") from error
+
+    @contextmanager
+    def _text(self) -> Iterator[IO[str]]:
+        with self._bytes() as stream, io.TextIOWrapper(stream, self._encoding) as file:
+            yield file
+
+    def _encoding_of(self, start: bytes) -> str:
+        for mark, encoding in _MARKS.items():
+            if start.startswith(mark):
+                return encoding
+        try:
+            codecs.getincrementaldecoder("utf-8")().decode(start)
+        except UnicodeDecodeError:
+            if not start.startswith(codecs.BOM_UTF8):
+                self.notes.append(f"{self.name} is not UTF-8, and was read as Windows-1252.")
+                return "cp1252"
+        return "utf-8-sig"
+
+    def _lines(self, file: IO[str]) -> Iterator[str]:
+        while line := file.readline(MOST_LINE_LENGTH + 1):
+            if len(line) > MOST_LINE_LENGTH:
+                raise Error(
+                    f"{self.name} has a line of over {MOST_LINE_LENGTH:,} characters. Save it as CSV."
+                )
+            yield line
+
+    def _find_header(self, lines: list[str], known: Collection[str]) -> tuple[int, str, list[str]]:
+        if not any(map(str.strip, lines)):
+            raise Error(f"{self.name} is empty. {_AGAIN}")
+        best, found = 0, None
+        for separator in _SEPARATORS:
+            if separator == " " and best > 1:  # The words of a title can be names of columns too.
+                break
+            for row, line in enumerate(lines, 1):
+                names = _split(line.lstrip("# "), separator)
+                if (score := len({key(name[:100]) for name in names}.intersection(known))) > best:
+                    best, found = score, (row, separator, names)
+        if found is None:
+            first = next(filter(str.strip, lines)).strip()[:60]
+            raise Error(
+                f"{self.name} has no header that names its columns; it starts with {first!r}. Neurons need id "
+                "and transmitter, and edges need pre, post and weight."
+            )
+        row, separator, names = found
+        for above, line in enumerate(lines[: row - 1], 1):
+            fields = _split(line, separator)
+            if len(fields) == len(names) > 1 and fields[0].isdecimal() and fields[1]:
+                raise Error(
+                    f"{self.name}, row {above}: data stands above the header in row {row}. Move it down."
+                )
+        return found
+
+    def _batches(self, columns: Sequence[int]) -> Iterator[Batch]:
+        size, self._row = self._path.stat().st_size, self._header_row
+        with self._text() as file:
+            lines = self._lines(file)
+            for _ in range(self._header_row):
+                next(lines)
+            while block := file.read(_BLOCK) + next(lines, ""):
+                if '"' in block:  # A quoted value may run on into the next block.
+                    batches = self._carefully(itertools.chain(io.StringIO(block), lines), columns)
+                elif block.endswith("\n") and (batch := self._quickly(block, columns)):
+                    batches = iter([batch])
+                else:
+                    batches = self._carefully(io.StringIO(block), columns)
+                for arrays, rows in batches:
+                    self.share_read = self._raw.tell() / size
+                    yield [_trimmed(array) for array in arrays], rows
+
+    def _quickly(self, block: str, columns: Sequence[int]) -> Batch | None:
+        """Arrow's parser, for a block in which every line is a plain, full row."""
+        if "#" in block or "\0" in block:
+            return None
+        names, wanted = [str(place) for place in range(len(self.header))], [str(place) for place in columns]
+        try:
+            table = pyarrow.csv.read_csv(
+                pa.BufferReader(block.encode()),
+                pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=8 * _BLOCK),
+                pyarrow.csv.ParseOptions(self._separator, quote_char=False, ignore_empty_lines=False),
+                pyarrow.csv.ConvertOptions(
+                    column_types=dict.fromkeys(wanted, pa.string()), include_columns=wanted
+                ),
+            )
+        except pa.ArrowInvalid:
+            return None
+        arrays = [column.combine_chunks() for column in table.columns]
+        spaced = self._separator == " " and ("  " in block or " \n" in block or "\n " in f"\n{block}")
+        if spaced or _trimmed(arrays[0]).null_count:
+            return None
+        self._row += table.num_rows
+        return arrays, np.arange(self._row - table.num_rows, self._row) + 1
+
+    def _carefully(self, lines: Iterable[str], columns: Sequence[int]) -> Iterator[Batch]:
+        """Python's parser, which copes with quotes, comments and blank rows, and can say what is wrong."""
+        records = self._records(lines)
+        while some := list(itertools.islice(records, _SLOW_ROWS)):
+            arrays = [pa.array([fields[place] for _, fields in some], pa.string()) for place in columns]
+            yield arrays, np.array([row for row, _ in some])
+
+    def _records(self, lines: Iterable[str]) -> Iterator[tuple[int, list[str]]]:
+        width = len(self.header)
+        named = max(place for place, name in enumerate(self.header, 1) if name)
+        try:
+            for fields in csv.reader(
+                self._tidied(lines), delimiter=self._separator, skipinitialspace=True, strict=True
+            ):
+                self._row += 1
+                if not "".join(fields).strip():
+                    continue
+                if len(fields) != width and (len(fields) < named or "".join(fields[width:]).strip()):
+                    remedy = "The file may be truncated: complete or remove the row"
+                    remedy = remedy if len(fields) < width else "Quote the values that hold the separator"
+                    raise Error(
+                        f"{self.name}, row {self._row}: {len(fields)} values stand under a header of {width} "
+                        f"columns, starting with {fields[0][:40]!r}. {remedy}."
+                    )
+                yield self._row, fields + [""] * (width - len(fields))
+        except csv.Error as error:
+            raise Error(
+                f"{self.name}, row {self._row + 1}: {error}. The file is truncated, or a quote is out of place."
+            ) from None
+
+    def _tidied(self, lines: Iterable[str]) -> Iterator[str]:
+        line = "\n"
+        for line in lines:
+            if "\0" in line:
+                raise Error(
+                    f"{self.name}, row {self._row + 1}: a NUL byte shows that it is damaged. {_AGAIN}"
+                )
+            # A spreadsheet's errors start with # too, and are no comments.
+            comment = line.startswith("#") and not re.match(r"#(N/A|[A-Z/0]+[!?]|#+[,;\t])", line)
+            yield "\n" if comment else line.rstrip(" \n") + "\n"
+        if not line.endswith("\n"):
+            self.notes.append(
+                f"{self.name} has no line break after its last row. Check that the row is whole."
+            )
+
+
+def _split(line: str, separator: str) -> list[str]:
+    try:
+        fields = next(csv.reader([line.rstrip(" \n")], delimiter=separator, skipinitialspace=True), [])
+    except csv.Error:
+        return []
+    return [field.strip() for field in fields]
+
+
+def _trimmed(array: pa.Array) -> pa.Array:
+    if pc.all(pc.ascii_is_decimal(array)).as_py():
+        return array
+    array = pc.utf8_trim_whitespace(array)
+    return pc.if_else(pc.equal(array, ""), None, array)
