@@ -146,7 +146,7 @@ class TextTable(Table):
             table = pyarrow.csv.read_csv(
                 pa.BufferReader(block.encode()),
                 pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=8 * _BLOCK),
-                pyarrow.csv.ParseOptions(self._separator, quote_char=False, ignore_empty_lines=False),
+                pyarrow.csv.ParseOptions(delimiter=self._separator, quote_char=False, ignore_empty_lines=False),
                 pyarrow.csv.ConvertOptions(
                     column_types=dict.fromkeys(wanted, pa.string()), include_columns=wanted
                 ),
