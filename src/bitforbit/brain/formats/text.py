@@ -97,13 +97,14 @@ class TextTable(Table):
     def _find_header(self, lines: list[str], known: Collection[str]) -> tuple[int, str, list[str]]:
         if not any(map(str.strip, lines)):
             raise Error(f"{self.name} is empty. {_AGAIN}")
-        best, found = 0, None
+        best, found = (0, 0), None
         for separator in _SEPARATORS:
-            if separator == " " and best > 1:  # The words of a title can be names of columns too.
+            if separator == " " and best[0] > 1:  # The words of a title can be names of columns too.
                 break
             for row, line in enumerate(lines, 1):
                 names = _split(line.lstrip("# "), separator)
-                if (score := len({key(name[:100]) for name in names}.intersection(known))) > best:
+                score = len({key(name[:100]) for name in names}.intersection(known)), len(names)
+                if score[0] and score > best:
                     best, found = score, (row, separator, names)
         if found is None:
             first = next(filter(str.strip, lines)).strip()[:60]
