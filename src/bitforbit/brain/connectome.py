@@ -164,7 +164,8 @@ class Connectome:
         return type(self), (self._wiring, self._annotations, self.name, self.source, self._digest)
 
     def __repr__(self) -> str:
+        dropped = f"; {self.source.dropped_edges:,} edges dropped" if self.source.dropped_edges else ""
         return (
             f"<Connectome {self.name}: {self.n_neurons:,} neurons, {self.n_edges:,} edges, "
-            f"{self.n_synapses:,} synapses>"
+            f"{self.n_synapses:,} synapses{dropped}>"
         )

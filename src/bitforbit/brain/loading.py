@@ -1,6 +1,7 @@
 """Opens a connectome from whatever form it is in."""
 
 import os
+import warnings
 from pathlib import Path
 
 from bitforbit.brain.connectome import Connectome
@@ -16,6 +17,11 @@ from bitforbit.core.progress import Progress, quiet
 
 PathLike = str | os.PathLike[str]
 
+ALL_MUTE = (
+    "No cell has a known transmitter, so all are mute and no spike will spread. Add a column transmitter or "
+    "sign to the neurons, or put a transmitters.csv (id, transmitter) beside them, and load them again."
+)
+
 
 def load(path: PathLike, progress: Progress | None = None, *, edges: PathLike | None = None) -> Connectome:
     """Read a folder of MaleCNS, FlyWire Codex, neuPrint or Shiu files, two plain tables, or a stored form.
@@ -28,11 +34,15 @@ def load(path: PathLike, progress: Progress | None = None, *, edges: PathLike | 
         if edge_file and edge_file.is_dir():
             raise Error(f"{edge_file} is a folder. Name the file of edges.")
         if not edge_file and (folder := stored.folder_of(place)):
-            return Connectome(*stored.read(folder))
-        return _imported(place, edge_file, progress or quiet)
+            connectome = Connectome(*stored.read(folder))
+        else:
+            connectome = _imported(place, edge_file, progress or quiet)
     except OSError as error:
         cause = f"{error.filename or path}: {error.strerror or error}"
         raise Error(f"Cannot read {cause}. Check the path and its permissions.") from error
+    if connectome.n_edges and not connectome.signs.any():
+        warnings.warn(f"{path}: {ALL_MUTE}", stacklevel=2)
+    return connectome
 
 
 def reopen(source: Source, progress: Progress | None = None) -> Connectome:
@@ -76,18 +86,23 @@ def _imported(path: Path, edge_file: Path | None, progress: Progress) -> Connect
     if kind == "shiu":
         found, rows = shiu.read(neuron_table, edge_table, progress)
     else:
-        found = (malecns.read_cells if kind == "malecns" else cells.read_cells)(neuron_table, *further)
+        if kind == "malecns":
+            found = malecns.read_cells(neuron_table, *further)
+        else:  # The hemibrain was published without transmitters.
+            found = cells.read_cells(neuron_table, *further, signed=kind != "neuprint")
         rows = read_edges(edge_table, found.ids, progress)
     wiring = Wiring(found.ids, found.signs, rows.row_starts, rows.targets, rows.counts)
 
     notes = [note for table in tables for note in dict.fromkeys(table.notes)]
     if kind == "malecns":
         notes += malecns.notes_on_totals(wiring)
+    if rows.targets.size and not found.signs.any():
+        notes.append(ALL_MUTE)
     if kind == "flywire" and len(further) < 2:
         notes.append(
             "Codex's classification or consolidated_cell_types is missing, so its annotations are blank."
         )
-    hashes = {}
+    hashes: dict[str, str] = {}
     for done, each in enumerate(paths):
         progress("Hashing files", done, len(paths))
         hashes[str(each) if each.name in hashes else each.name] = sha256_of(each)

@@ -65,8 +65,8 @@ def read_cells(
     if signed and not {"transmitter", "sign"} & columns.keys():
         raise Error(
             f"{table.name} has no transmitters, so nothing says which cells excite and which inhibit. Add a "
-            "column transmitter (neuPrint calls it consensusNt or predictedNt), or a column sign with 1, -1 "
-            f"or 0. Its columns: {', '.join(table.header[:40])}."
+            "column transmitter, or a column sign with 1, -1 or 0. Its columns: "
+            f"{', '.join(table.header[:40])}."
         )
     blank = pa.nulls(ids.size, pa.string())
     found = {name: text(columns[name]) if name in columns else blank for name in ANNOTATIONS}

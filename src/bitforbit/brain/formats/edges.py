@@ -50,6 +50,8 @@ def read_edges(table: Table, ids: np.ndarray, progress: Progress = quiet) -> Row
         table.notes.append(
             f"{table.name}: dropped {reader.zeros:,} of {reader.rows:,} edges with no synapses."
         )
+    if not reader.rows and not isinstance(table, FrameTable):
+        table.notes.append(f"{table.name} has no rows, so no cell is connected. Check that it is whole.")
     dropped = reader.strays + reader.zeros
     if (repeats := reader.rows - dropped - targets.size) and table.find(_REGION) is None:
         table.notes.append(

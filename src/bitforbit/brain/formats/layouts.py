@@ -20,7 +20,7 @@ _COMPLETENESS = ".*completeness.*"
 _NEURONS = f"{_ANNOTATIONS}|{_COMPLETENESS}|(traced)?neurons[0-9]*|nodes|cells"
 _TOTAL, _BY_REGION = "(traced)?totalconnections", "(traced)?roiconnections"
 _EDGES = f"connectomeweights.*|.*connectivity.*|{_TOTAL}|{_BY_REGION}|connections.*|edges.*"
-_CODEX = ("classification[0-9]*", "consolidatedcelltypes[0-9]*")
+_FURTHER = ("classification[0-9]*", "consolidatedcelltypes[0-9]*", "(neuro)?transmitters")
 
 _EXPECTED = (
     "A connectome is a folder of MaleCNS, FlyWire Codex, neuPrint or Shiu files, one with neurons.csv (id, "
@@ -47,9 +47,11 @@ def find(path: Path, edge_file: Path | None) -> Files:
             neuron_file = path
         else:
             edge_file = path
-    neuron_file = neuron_file or _one(
-        _of_release(_candidates(tables, "neurons"), edge_file), "neurons", folder
-    )
+    if not neuron_file:
+        # A folder may list the cells of two releases, yet hold the edges of only one.
+        partners = [edge_file] if edge_file else _named(tables, _EDGES)
+        partner = partners[0] if len(partners) == 1 else None
+        neuron_file = _one(_of_release(_candidates(tables, "neurons"), partner), "neurons", folder)
     if not edge_file:
         found = _of_release(_candidates(tables, "edges"), neuron_file)
         if _named(found, _TOTAL):
@@ -58,7 +60,7 @@ def find(path: Path, edge_file: Path | None) -> Files:
     if is_malecns(neuron_file):
         further = [_one(_named(tables, _TRANSMITTERS), "transmitters (body-neurotransmitters-*)", folder)]
     else:
-        further = [_one(found, "annotations", folder) for name in _CODEX if (found := _named(tables, name))]
+        further = [_one(found, "annotations", folder) for name in _FURTHER if (found := _named(tables, name))]
     return Files(neuron_file, edge_file, [each for each in further if each != neuron_file])
 
 
@@ -87,7 +89,7 @@ def _role(path: Path) -> str:
     table = open_table(path)
     if table.find(edges.PRE) is not None and table.find(edges.POST) is not None:
         return "edges"
-    if not _is(path, "|".join([_TRANSMITTERS, *_CODEX])) and table.find(cells.ID) is not None:
+    if not _is(path, "|".join([_TRANSMITTERS, *_FURTHER])) and table.find(cells.ID) is not None:
         return "neurons"
     raise Error(
         f"{path} is not a connectome's main table of neurons or of edges. Name its folder. {_EXPECTED}"
@@ -124,6 +126,7 @@ def _one(found: list[Path], role: str, folder: Path) -> Path:
         raise Error(f"{folder} has several tables of {role}: {names}. Move all but one away.")
     several = "releases" if found == _named(found, _COMPLETENESS) else f"tables of {role}"
     raise Error(
-        f"{folder} holds several {several}: {names}. Choose one by naming its file instead of the folder, as in "
-        f"{found[-1]}. To choose both tables, name the neurons' file and add --edges FILE (edges= in Python)."
+        f"{folder} holds several {several}: {names}. Choose one by naming its file instead of the folder, as "
+        f"in {found[-1]}. To choose both tables, name the neurons' file and add --edges FILE (edges= in "
+        "Python)."
     )

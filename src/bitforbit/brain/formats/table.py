@@ -20,10 +20,6 @@ def key(name: str) -> str:
     return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", name).casefold()))
 
 
-def keys(*names: str) -> tuple[str, ...]:
-    return tuple(map(key, names))
-
-
 @dataclass(frozen=True)
 class Column:
     """Some values of one column, which know where they came from."""
@@ -55,10 +51,14 @@ class Table(ABC):
 
     def batches(self, columns: Sequence[int]) -> Iterator[list[Column]]:
         for arrays, rows in self._batches(columns):
-            yield [
+            batch = [
                 Column(self.name, self.header[index], _decoded(array), rows)
                 for index, array in zip(columns, arrays, strict=True)
             ]
+            if len(batch) > 1 and all(column.values.null_count for column in batch):
+                filled = np.any([np.asarray(column.values.is_valid()) for column in batch], axis=0)
+                batch = [column.filter(filled) for column in batch]
+            yield batch
 
     def whole(self, columns: Sequence[int]) -> list[Column]:
         parts = [batch for batch in self.batches(columns) if batch[0].rows.size]

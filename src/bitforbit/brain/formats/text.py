@@ -7,7 +7,6 @@ import gzip
 import io
 import itertools
 import lzma
-import re
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -49,6 +48,7 @@ class TextTable(Table):
 
     def __init__(self, path: Path, known: Collection[str]) -> None:
         self._path, self._row = path, 0
+        self._comments: list[int] = []
         super().__init__(str(path), [])
         with self._bytes() as stream:
             self._encoding = self._encoding_of(stream.read(_ENCODING_SAMPLE))
@@ -109,8 +109,8 @@ class TextTable(Table):
         if found is None:
             first = next(filter(str.strip, lines)).strip()[:60]
             raise Error(
-                f"{self.name} has no header that names its columns; it starts with {first!r}. Neurons need id "
-                "and transmitter, and edges need pre, post and weight."
+                f"{self.name} has no header that names its columns; it starts with {first!r}. Neurons need "
+                "id and transmitter, and edges need pre, post and weight."
             )
         row, separator, names = found
         for above, line in enumerate(lines[: row - 1], 1):
@@ -122,32 +122,49 @@ class TextTable(Table):
         return found
 
     def _batches(self, columns: Sequence[int]) -> Iterator[Batch]:
-        size, self._row = self._path.stat().st_size, self._header_row
+        size, self._row, self._comments = self._path.stat().st_size, self._header_row, []
         with self._text() as file:
             lines = self._lines(file)
             for _ in range(self._header_row):
                 next(lines)
             while block := file.read(_BLOCK) + next(lines, ""):
-                if '"' in block:  # A quoted value may run on into the next block.
+                if not block.endswith("\n"):
+                    cause = "has no line break after its last row. Check that the row is whole."
+                    self.notes.append(f"{self.name} {cause}")
+                    block += "\n"
+                if not self._simply_quoted(block):  # A quoted value may run on into the next block.
                     batches = self._carefully(itertools.chain(io.StringIO(block), lines), columns)
-                elif block.endswith("\n") and (batch := self._quickly(block, columns)):
+                elif batch := self._quickly(block, columns):
                     batches = iter([batch])
                 else:
                     batches = self._carefully(io.StringIO(block), columns)
                 for arrays, rows in batches:
                     self.share_read = self._raw.tell() / size
                     yield [_trimmed(array) for array in arrays], rows
+        if self._comments:
+            first, count = self._comments[0], len(self._comments)
+            self.notes.append(
+                f"{self.name}: rows skipped as # comments: {count:,}, the first is row {first}."
+            )
+
+    def _simply_quoted(self, block: str) -> bool:
+        """Whether every quote opens or closes a whole value on one line. Arrow would forgive others."""
+        if '"' not in block:
+            return True
+        ends = rf"\x{ord(self._separator):02x}\n"
+        values = rf'^(?:(?:"(?:[^"\n]|"")*"|[^"{ends}]*)[{ends}])*$'
+        return pc.match_substring_regex(pa.array([block]), values)[0].as_py()
 
     def _quickly(self, block: str, columns: Sequence[int]) -> Batch | None:
         """Arrow's parser, for a block in which every line is a plain, full row."""
-        if "#" in block or "\0" in block:
+        if block.startswith("#") or "\n#" in block or "\0" in block:
             return None
         names, wanted = [str(place) for place in range(len(self.header))], [str(place) for place in columns]
         try:
             table = pyarrow.csv.read_csv(
                 pa.BufferReader(block.encode()),
                 pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=8 * _BLOCK),
-                pyarrow.csv.ParseOptions(delimiter=self._separator, quote_char=False, ignore_empty_lines=False),
+                pyarrow.csv.ParseOptions(delimiter=self._separator, ignore_empty_lines=False),
                 pyarrow.csv.ConvertOptions(
                     column_types=dict.fromkeys(wanted, pa.string()), include_columns=wanted
                 ),
@@ -187,9 +204,8 @@ class TextTable(Table):
                     )
                 yield self._row, fields + [""] * (width - len(fields))
         except csv.Error as error:
-            raise Error(
-                f"{self.name}, row {self._row + 1}: {error}. The file is truncated, or a quote is out of place."
-            ) from None
+            cause = f"{error}. The file is truncated, or a quote is out of place."
+            raise Error(f"{self.name}, row {self._row + 1}: {cause}") from None
 
     def _tidied(self, lines: Iterable[str]) -> Iterator[str]:
         line = "\n"
@@ -198,9 +214,14 @@ class TextTable(Table):
                 raise Error(
                     f"{self.name}, row {self._row + 1}: a NUL byte shows that it is damaged. {_AGAIN}"
                 )
-            # A spreadsheet's errors start with # too, and are no comments.
-            comment = line.startswith("#") and not re.match(r"#(N/A|[A-Z/0]+[!?]|#+[,;\t])", line)
-            yield "\n" if comment else line.rstrip(" \n") + "\n"
+            # A name, or a spreadsheet's error, may start with # too, and then stands in a full row.
+            if line.startswith("#") and (
+                line.startswith("# ") or len(_split(line, self._separator)) != len(self.header)
+            ):
+                self._comments.append(self._row + 1)
+                yield "\n"
+            else:
+                yield line.rstrip(" \n") + "\n"
         if not line.endswith("\n"):
             self.notes.append(
                 f"{self.name} has no line break after its last row. Check that the row is whole."
