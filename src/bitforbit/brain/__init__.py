@@ -1,3 +1,22 @@
 """A whole-CNS spiking simulator whose spikes are the same on every device."""
 
-__all__: list[str] = []
+from bitforbit.brain.connectome import Connectome
+from bitforbit.brain.loading import load
+from bitforbit.brain.parameters import Parameters
+from bitforbit.brain.request import Request
+from bitforbit.brain.run import Run
+from bitforbit.brain.simulation import prepare, simulate
+from bitforbit.brain.stimuli import Events, Poisson, Silence
+
+__all__ = [
+    "Connectome",
+    "Events",
+    "Parameters",
+    "Poisson",
+    "Request",
+    "Run",
+    "Silence",
+    "load",
+    "prepare",
+    "simulate",
+]

@@ -1,5 +1,6 @@
 """A request's stimuli as the tables that kernels read."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -7,10 +8,21 @@ import numpy as np
 from bitforbit.brain.connectome import Connectome
 from bitforbit.brain.request import Request
 from bitforbit.brain.stimuli import Events, Poisson, Silence
-from bitforbit.core import rng
+from bitforbit.core import lanes, rng
 from bitforbit.core.errors import Error
+from bitforbit.core.lanes import Expr, where
 
 MOST_RATES = 1 << 27
+
+
+def _draw(events: Expr, words: Sequence[Expr], limit: Expr, bits: Sequence[Expr]) -> Expr:
+    """Add the events that four random words give. `bits` are their steps' bits, or 0 for unwanted steps."""
+    for word, bit in zip(words, bits, strict=True):
+        events = where(word.astype(np.int64) < limit, events | bit, events)
+    return events
+
+
+DRAW = lanes.trace(_draw, events=np.uint32, words=(np.uint32, 4), limit=np.int64, bits=(np.uint32, 4))
 
 
 class Drive(NamedTuple):

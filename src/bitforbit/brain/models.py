@@ -13,6 +13,7 @@ from bitforbit.core.lanes import Expr, where
 # The last three follow what a cell's own spikes do to a target; see bound.py.
 V, G, READY, SPIKES, EFFECT_V, EFFECT_G, PEAK = range(7)
 ROWS = 7
+NEVER = 2**31 - 1  # READY of the cells that only pad a row
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,213 @@
+"""The CPU as an engine: vectors within a part of the cells, threads across parts and trials."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from bitforbit.brain import cpu_wiring
+from bitforbit.brain.cpu_windows import COUNTERS, Clock, Driven, Log, Wires, kernel_for
+from bitforbit.brain.graph import Graph
+from bitforbit.brain.log import Chunk, Span
+from bitforbit.brain.models import NEVER, PEAK, READY, ROWS, V
+from bitforbit.brain.plan import Plan
+from bitforbit.core import pool, rng
+from bitforbit.core.lanes.vectors import WIDTH
+
+# These decide speed alone.
+LARGEST_PART = 8192  # cells whose sums for one step fit in the first cache
+SMALLEST_PART = 1024  # cells that repay a thread's wait at the end of each window
+MOST_PARTS = 8  # unless there are more threads: each part reads every spike
+LOG_RECORDS = 1 << 25  # room for the worst case; pages that no spike reaches cost nothing
+_EDGES_FOR_A_THREAD = 1 << 17
+
+_NO_LOG = Log(np.zeros(1, np.int64), np.zeros(0, np.uint32))
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    cells: np.ndarray
+    place: np.ndarray  # [cell] int32: its number in the group, or -1
+    driven: Driven
+
+    @property
+    def padded(self) -> int:
+        return max(1, -(-self.cells.size // WIDTH)) * WIDTH
+
+
+@dataclass(frozen=True, eq=False)
+class Wiring:
+    targets: Group
+    wires: Wires
+
+    @property
+    def parts(self) -> int:
+        return len(self.wires.cuts) - 1
+
+
+def _log_of(chunk: Chunk | None, trial: int) -> Log:
+    if chunk is None:
+        return _NO_LOG
+    windows = chunk.span.windows
+    return Log(chunk.starts[trial * windows : (trial + 1) * windows + 1], chunk.records)
+
+
+class Cpu:
+    batch_cells = 1 << 17
+    resident_bytes = 0
+
+    def __init__(self, graph: Graph, plan: Plan, threads: int) -> None:
+        self._graph, self._plan, self._threads = graph, plan, threads
+        self._kernel = kernel_for(plan.model)
+        self._constants = tuple(plan.constants[:-4]), tuple(plan.constants[-4:])
+
+    def running(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
+
+    def device_bytes(self) -> int:
+        return 0
+
+    def group(self, cells: np.ndarray) -> Group:
+        drive = self._plan.drive
+        place = np.full(self._plan.cells, -1, np.int32)
+        place[cells] = np.arange(cells.size, dtype=np.int32)
+        numbers = np.flatnonzero(place[drive.cells] >= 0).astype(np.int32)
+        low, high, columns = (
+            np.concatenate([each[numbers], np.zeros(WIDTH, each.dtype)])
+            for each in (drive.id_low, drive.id_high, drive.columns)
+        )
+        key_low, key_high = map(int, rng.halves(self._plan.request.seed))
+        tables = drive.stops, drive.limits, drive.events
+        driven = Driven(place[drive.cells[numbers]], numbers, low, high, columns, *tables, (key_low, key_high))
+        return Group(cells, place, driven)
+
+    def connect(self, sources: Group, targets: Group) -> Wiring:
+        graph, threads = self._graph, self._threads
+        if targets.cells.size == self._plan.cells:
+            rows, edges = graph.rows[sources.cells], graph.edges
+        else:
+            rows, edges = self._induced(sources, targets)
+
+        parts = min(-(-targets.padded // LARGEST_PART), MOST_PARTS)
+        parts = max(1, min(-(-parts // threads) * threads, targets.padded // SMALLEST_PART))
+        part = -(-targets.padded // (parts * WIDTH)) * WIDTH
+        cuts = np.empty((-(-targets.padded // part) + 1, len(rows)), np.int32)
+        cpu_wiring.cut(rows, edges, graph.shift, part, cuts)
+        return Wiring(targets, Wires(sources.place, cuts, edges, graph.shift, part, self._plan.silences))
+
+    def _induced(self, sources: Group, targets: Group) -> tuple[np.ndarray, np.ndarray]:
+        """Each thread writes where its rows would begin if no edge were dropped."""
+        graph = self._graph
+        begins = np.concatenate([[0], np.cumsum(graph.lengths[sources.cells])])
+        rows, edges = np.empty((sources.cells.size, 2), np.int32), np.empty(begins[-1], graph.edges.dtype)
+        shares = int(min(self._threads, 1 + edges.size // _EDGES_FOR_A_THREAD))
+        bounds = [*np.searchsorted(begins, np.arange(shares) * edges.size // shares), len(rows)]
+
+        def induce(share: int) -> None:
+            some = slice(bounds[share], bounds[share + 1])
+            whole = graph.rows, graph.edges, graph.shift
+            cpu_wiring.induce(*whole, sources.cells[some], targets.place, begins[some.start], rows[some], edges)
+
+        pool.for_each(induce, shares, self._threads)
+        return rows, edges
+
+    def at_rest(self, group: Group, trials: int) -> np.ndarray:
+        state = np.zeros((trials, ROWS, group.padded), self._plan.model.dtype)
+        state[:, V] = self._plan.constants[0]
+        state.view(np.int32)[:, READY, group.cells.size :] = NEVER
+        return state
+
+    def merge(
+        self, whole: Group, one: Group, one_state: np.ndarray, other: Group, other_state: np.ndarray
+    ) -> np.ndarray:
+        state = self.at_rest(whole, len(one_state))
+        for group, its_state in (one, one_state), (other, other_state):
+            state[:, :, whole.place[group.cells]] = its_state[:, :, : group.cells.size]
+        return state
+
+    def read(self, group: Group, state: np.ndarray, rows: slice) -> np.ndarray:
+        return state[:, rows, : group.cells.size]
+
+    def most_windows(self, wiring: Wiring, trials: int) -> int:
+        return LOG_RECORDS // (trials * wiring.targets.padded * self._plan.spikes_in_window)
+
+    def advance(
+        self, wiring: Wiring, state: np.ndarray, before: Chunk | None, span: Span, meanwhile: Callable[[], None]
+    ) -> tuple[np.ndarray, Chunk]:
+        meanwhile()
+        state, trials = state.copy(), len(span.trials)
+        room = span.windows * wiring.targets.cells.size * self._plan.spikes_in_window
+        starts, records = np.zeros((trials, span.windows + 1), np.int64), np.empty((trials, room), np.uint32)
+        counters = np.zeros((trials, COUNTERS), np.int64)
+        crew = max(1, min(self._threads // trials, wiring.parts))
+
+        def work(job: int) -> None:
+            trial = job // crew
+            log = Log(starts[trial], records[trial])
+            self._work(wiring, state, span, trial, before, log, counters[trial], -1, None)
+
+        pool.for_each(work, trials * crew, self._threads)
+        sizes = starts[:, -1]
+        offsets = np.cumsum(sizes) - sizes
+        packed = np.concatenate([its[:size] for its, size in zip(records, sizes, strict=True)])
+        return state, Chunk(span, np.append(starts[:, :-1] + offsets[:, None], packed.size), packed)
+
+    def follow(
+        self,
+        wiring: Wiring,
+        state: np.ndarray,
+        before: Chunk | None,
+        chunk: Chunk,
+        traces: np.ndarray | None = None,
+    ) -> np.ndarray:
+        state, unused = state.copy(), np.zeros(COUNTERS, np.int64)
+
+        def work(job: int) -> None:
+            trial, part = divmod(job, wiring.parts)
+            its_traces = None if traces is None else traces[trial]
+            self._work(wiring, state, chunk.span, trial, before, _log_of(chunk, trial), unused, part, its_traces)
+
+        pool.for_each(work, len(state) * wiring.parts, self._threads)
+        return state
+
+    def _work(
+        self,
+        wiring: Wiring,
+        state: np.ndarray,
+        span: Span,
+        trial: int,
+        before: Chunk | None,
+        log: Log,
+        counters: np.ndarray,
+        only_part: int,
+        traces: np.ndarray | None,
+    ) -> None:
+        plan, targets = self._plan, wiring.targets
+        self._kernel(
+            state[trial],
+            state[trial].view(np.int32),
+            self._constants,
+            targets.cells,
+            wiring.wires,
+            targets.driven,
+            Clock(span.start, span.stop, span.window, plan.delay, plan.refractory),
+            span.trials[trial],
+            _log_of(before, trial),
+            log,
+            counters,
+            only_part,
+            np.empty((0, 0), state.dtype) if traces is None else traces,
+        )
+
+    def levels(self, group: Group, state: np.ndarray) -> np.ndarray:
+        graph, bound = self._graph, self._plan.bound
+        assert bound is not None
+        peaks = state[:, PEAK, : group.cells.size].max(axis=0).astype(np.float64) * bound.scale
+        return cpu_wiring.levels(graph.rows, graph.edges, graph.shift, group.cells, peaks, self._plan.cells)
+
+    def to_host(self, chunk: Chunk) -> Chunk:
+        return chunk
+
+    def to_device(self, chunk: Chunk) -> Chunk:
+        return chunk
