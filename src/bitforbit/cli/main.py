@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from bitforbit import Error, __version__
-from bitforbit.cli import console
+from bitforbit.cli import brain_import, brain_info, brain_replay, brain_run, console, demo, doctor
 
 BAD_INPUT = 2
 BUG = 70  # Python would exit with 1, which scripts read as a failed check.
@@ -36,6 +36,10 @@ def _program(
 
 
 brain = typer.Typer(help="Simulate a whole nervous system, spike for spike.", rich_markup_mode=None)
+brain.command("import")(brain_import.command)
+brain.command("info")(brain_info.command)
+brain.command("run")(brain_run.command)
+brain.command("replay")(brain_replay.command)
 
 app = typer.Typer(
     callback=_program,
@@ -43,6 +47,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
+app.command("demo")(demo.command)
+app.command("doctor")(doctor.command)
 app.add_typer(brain, name="brain")
 
 

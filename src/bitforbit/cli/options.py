@@ -1,5 +1,8 @@
 """Options that several commands share."""
 
+import secrets
+import time
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -14,3 +17,18 @@ Threads = Annotated[
 Overwrite = Annotated[
     bool, typer.Option("--overwrite", help="Replace an earlier output of this kind in the same place.")
 ]
+Out = Annotated[
+    Path | None,
+    typer.Option(
+        "--out", "-o", metavar="FOLDER", help="The folder to write; a new one under runs/ if left out."
+    ),
+]
+SpillDir = Annotated[
+    Path | None,
+    typer.Option("--spill-dir", metavar="FOLDER", help="Where spikes beyond 256 MB wait until the run ends."),
+]
+
+
+def new_folder(name: str) -> Path:
+    """The default of `Out`. Jobs that start in the same second still get a folder each."""
+    return Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")

@@ -1,0 +1,114 @@
+"""Writes a run's folder, whole or not at all."""
+
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from bitforbit import report
+from bitforbit.brain import run_format, run_report, run_tables
+from bitforbit.brain.run import Run
+from bitforbit.brain.vocabulary import ANNOTATIONS
+from bitforbit.core import manifest
+from bitforbit.core.errors import Error
+from bitforbit.core.files import atomic_folder
+from bitforbit.core.progress import Progress, quiet
+
+_CONNECTOME = "connectome"
+_GROUPS = ("superclass", "class", "subclass", "type", "side", "transmitter")
+_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
+
+
+def save(
+    run: Run,
+    path: str | os.PathLike[str],
+    *,
+    overwrite: bool = False,
+    progress: Progress | None = None,
+    notes: Mapping[str, str] | None = None,
+) -> Path:
+    """`overwrite` replaces an earlier run, and nothing else. `notes` go into the manifest and the report."""
+    folder, progress, notes = folder_at(path), progress or quiet, notes or {}
+    check_free(folder, overwrite)
+    with atomic_folder(folder, replace=overwrite) as partial:
+        for table in run_tables.tables_of(run).values():
+            table.write(partial, progress)
+        _write_rates(run, partial)
+        progress("Working out digests", 0, 1)
+        page = run_report.page(run, notes, progress)
+        (partial / run_format.REPORT).write_bytes(page.html())
+        run_format.write(partial, run, _reach_connectome(run, partial, folder.resolve()), notes)
+        check_free(folder, overwrite)  # Writing takes a while, and something may have arrived.
+    return folder
+
+
+def folder_at(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike) or not (text := os.fsdecode(path)) or "\0" in text:
+        raise Error(f"{path!r:.60} is not a path. Name the run's folder.")
+    return Path(os.path.expanduser(text))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+
+
+def check_free(folder: Path, overwrite: bool) -> None:
+    """Refuse a place that cannot be written, or where writing would lose something."""
+    try:
+        place = Path(os.path.realpath(folder))
+        if Path.cwd().is_relative_to(place):
+            raise Error(f"{folder} is or holds the current folder, so it is left alone. Name a new folder.")
+        tempfile.TemporaryFile(dir=next(each for each in place.parents if each.exists())).close()
+        try:
+            place.stat()
+        except FileNotFoundError:
+            return
+        if place.is_dir() and not any(place.iterdir()):
+            return
+        if not manifest.holds(place, run_format.KIND):
+            raise Error(f"{folder} exists and is not a saved run, so it is left alone. Choose another place.")
+        stranger = _stranger(place)
+    except OSError as error:
+        raise Error(f"Cannot write {folder}: {error.strerror or error}. Choose another place.") from error
+    if stranger:
+        raise Error(
+            f"{folder} already exists, and holds {stranger} beside its run. Move that away, or choose another place."
+        )
+    if not overwrite:
+        raise Error(
+            f"{folder} already holds a run. Choose another place, or replace it with --overwrite "
+            "(overwrite=True in Python)."
+        )
+
+
+def _stranger(folder: Path) -> Path | None:
+    """Something in a run's folder that was not saved with it."""
+    files = [Path(name) for name in manifest.read(folder, run_format.KIND, run_format.VERSION).files]
+    own = {Path(manifest.NAME), *files, *(parent for file in files for parent in file.parents)}
+    found = (each.relative_to(folder) for each in folder.rglob("*") if each.name not in _LITTER)
+    return next((each for each in found if each not in own), None)
+
+
+def _write_rates(run: Run, folder: Path) -> None:
+    cells = run.rates()
+    cells = cells.loc[cells["spikes"] > 0, ["id", *ANNOTATIONS, "spikes", "rate_hz"]]
+    with (folder / "cell_rates.parquet").open("wb") as file:
+        pq.write_table(pa.Table.from_pandas(cells, preserve_index=False), file, compression="zstd")
+    rows = ((name, *row) for name in _GROUPS for row in run.rates(name).itertuples(index=False))
+    header = ["annotation", "value", "cells", "active", "spikes", "rate_hz"]
+    report.write_csv(folder / "group_rates.csv", header, rows)
+
+
+def _reach_connectome(run: Run, partial: Path, folder: Path) -> str | None:
+    """The way from the run to its connectome, which still holds when both are moved together."""
+    source = run.connectome.source
+    if source.format == "synthetic":
+        return None
+    if source.path is None or Path(source.path).resolve().is_relative_to(folder):
+        run.connectome.save(partial / _CONNECTOME)  # No other file holds it, or will once we are done.
+        return _CONNECTOME
+    if source.arguments:
+        return None
+    try:
+        return Path(os.path.relpath(Path(source.path).resolve(), folder)).as_posix()
+    except ValueError:  # another drive
+        return None

@@ -1,0 +1,56 @@
+"""`bitforbit doctor`"""
+
+from typing import Any
+
+import typer
+
+from bitforbit.cli import console
+
+
+def command(as_json: console.Json = False) -> None:
+    """List the devices and check their results against known digests.
+
+    Exits with 1 if a device gives a wrong digest or cannot finish the check. Having no GPU is no failure.
+    """
+    from bitforbit.core import devices, versions
+
+    found = [devices.resolve("reference"), *devices.available()]
+    with console.progress_bar() as progress:
+        results = []
+        for device in found:
+            progress(f"Checking {device.name}", len(results), len(found))
+            results.append({"name": device.name, "description": device.description, **_check(device.name)})
+    passed = all(result["passed"] for result in results)
+    installed, problem = versions.installed(), devices.cuda_problem()
+
+    if as_json:
+        console.print_json(
+            {"passed": passed, "devices": results, "cuda_problem": problem, "versions": installed}
+        )
+    else:
+        console.say(", ".join(f"{name} {version}" for name, version in installed.items()) + "\n")
+        rows = [(result["name"], result["description"], _verdict(result)) for result in results]
+        console.table(["device", "description", "digests"], rows)
+        if problem:
+            console.say(f"\nNo GPU can be used: {problem}")
+        if not passed:
+            console.say("\nDo not trust a device that failed. Please report this output as a bug.")
+    if not passed:
+        raise typer.Exit(1)
+
+
+def _check(device: str) -> dict[str, Any]:
+    from bitforbit.brain import golden
+
+    try:
+        checks = golden.check(device)
+    except Exception as error:  # A broken driver or compiler is what the doctor is there to find.
+        return {"passed": False, "checks": {}, "error": f"{type(error).__name__}: {error}"}
+    return {"passed": bool(checks) and all(checks.values()), "checks": checks, "error": None}
+
+
+def _verdict(result: dict[str, Any]) -> str:
+    if result["passed"]:
+        return f"all {len(result['checks'])} right"
+    wrong = [name for name, right in result["checks"].items() if not right]
+    return f"WRONG: {', '.join(wrong)}" if wrong else f"FAILED: {result['error']}"
