@@ -1,8 +1,8 @@
 """A seeded synthetic brain with MaleCNS's size and annotations. Its wiring is random, and no fly's.
 
 Hearing drives a small excitatory relay, which lights a recurrent core that keeps itself going. Taste has a
-circuit of its own, which feeds neither. Only Philox, integers and correctly rounded operations are used, so
-the same arguments give the same bits everywhere.
+circuit of its own, which feeds neither. Only integers and correctly rounded operations are used, so the
+same arguments give the same bits everywhere.
 """
 
 import itertools
@@ -67,16 +67,16 @@ _FEWEST_IN_GROUP, _CELLS_A_TYPE = 2, 16
 # way. Fixing those keeps the activity alike at any size. Without them an edge has MaleCNS's mean.
 _PATHWAYS: dict[tuple[int, int], tuple[int, int | None]] = {
     (EYE, OPTIC): (40, None),
-    (EAR, RELAY): (100, 900),
+    (EAR, RELAY): (100, 1200),
     (TONGUE, TASTE): (20, 350),
     (TONGUE, REST): (40, None),
     (SKIN, REST): (60, None),
     (OPTIC, OPTIC): (125, None),
     (OPTIC, REST): (8, None),
-    (RELAY, RELAY): (30, 150),
-    (RELAY, CORE): (250, 40),
-    (CORE, CORE): (220, 900),
-    (CORE, REST): (25, 30),
+    (RELAY, RELAY): (60, 400),
+    (RELAY, CORE): (250, 50),
+    (CORE, CORE): (220, 420),
+    (CORE, REST): (25, 20),
     (TASTE, TASTE): (20, 80),
     (TASTE, REST): (120, None),
     (REST, OPTIC): (10, None),
@@ -97,11 +97,14 @@ _MIXTURE = {
 }
 
 _ONE = 256  # in fixed point
+# Percent of a pathway's mean count. In these circuits inhibition must win, or they would ignite too.
+_BALANCED = (OPTIC, TASTE, REST)
+_EXCITATION, _INHIBITION = 70, 150
 _MEAN_COUNT = 485 * _ONE // 100
 # Quantiles of 1 / sqrt(u) - 1: a heavy tail with a mean of about one.
 _TAIL = np.array([math.isqrt((_ONE * _ONE << 13) // (2 * i + 1)) - _ONE for i in range(1 << 12)], np.int64)
 _COUNT_BITS, _INDEX_BITS = 14, 24
-_PIECE = 1 << 16  # edges at a time, so that the work stays in the cache
+_PIECE = 1 << 15  # edges at a time, so that the work stays in the cache
 _CELL_STREAM, _EDGE_STREAM = 0, 1
 
 
@@ -123,16 +126,17 @@ def synthetic(
     group_sizes = _FEWEST_IN_GROUP + _shared_out(neurons - _FEWEST_IN_GROUP * len(_GROUPS), wanted)
     groups = np.repeat(np.arange(len(_GROUPS)), group_sizes)
     circuits = np.array([group.circuit for group in _GROUPS])[groups]
-    shuffle, size, gap, _ = _words(seed, _CELL_STREAM, 0, neurons).T
+    shuffle, size, gap, _ = _words(seed, _CELL_STREAM, neurons).T
     order = np.argsort(shuffle, kind="stable")  # Real ids are unrelated to circuits, and caches notice.
 
     annotations, signs = _annotations(groups)
-    degrees = _degrees(circuits[order], size, edges)
+    circuits, signs = circuits[order], signs[order]
+    degrees = _degrees(circuits, size, edges)
     row_starts = np.concatenate([[0], np.cumsum(degrees.sum(axis=1))]).astype(np.int64)
-    targets, counts = _edges(seed, circuits[order], order, degrees, row_starts, progress or quiet)
+    targets, counts = _edges(seed, circuits, signs, order, degrees, row_starts, progress or quiet)
     ids = 10_000 + np.cumsum(1 + (gap & 3), dtype=np.int64)
     source = Source("synthetic", arguments={"neurons": neurons, "edges": edges, "seed": seed})
-    wiring = Wiring(ids, signs[order], row_starts, targets, counts)
+    wiring = Wiring(ids, signs, row_starts, targets, counts)
     return Connectome(wiring, annotations.take(order), "synthetic", source)
 
 
@@ -142,12 +146,20 @@ def _checked(name: str, value: object, least: int, most: int) -> int:
     return int(value)
 
 
-def _words(seed: int, stream: int, start: int, stop: int) -> np.ndarray:
-    """Four random words for each counter from `start` up to `stop`."""
-    counters = np.arange(start, stop, dtype=np.uint32)
+def _words(seed: int, stream: int, count: int) -> np.ndarray:
+    """Four random words for each of so many counters."""
+    counters = np.arange(count, dtype=np.uint32)
     zero = np.uint32(0)
     words = rng.philox((counters, np.uint32(stream), zero, zero), rng.halves(seed))
     return np.stack(words, axis=1).astype(np.int64)
+
+
+def _split_mix(key: int, start: int, stop: int) -> np.ndarray:
+    """A stretch of SplitMix64 (Steele et al. 2014). In NumPy, Philox would take most of the time."""
+    bits = np.arange(start + 1, stop + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
+    bits = (bits ^ bits >> 30) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ bits >> 27) * np.uint64(0x94D049BB133111EB)
+    return (bits ^ bits >> 31).view(np.int64)
 
 
 def _shared_out(total: int, weights: np.ndarray) -> np.ndarray:
@@ -212,6 +224,7 @@ def _mean_counts(circuits: np.ndarray, degrees: np.ndarray) -> np.ndarray:
 def _edges(
     seed: int,
     circuits: np.ndarray,
+    signs: np.ndarray,
     order: np.ndarray,
     degrees: np.ndarray,
     row_starts: np.ndarray,
@@ -222,26 +235,28 @@ def _edges(
     targets, counts = np.empty(total, np.int32), np.empty(total, np.int32)
     places = np.argsort(order)
     cells = np.bincount(circuits)[:_RECEIVERS]
-    firsts, spreads = np.cumsum(cells) - cells, _mean_counts(circuits, degrees) - _ONE
+    firsts, means = np.cumsum(cells) - cells, _mean_counts(circuits, degrees)
+    strengths = np.where(np.isin(circuits, _BALANCED), np.where(signs < 0, _INHIBITION, _EXCITATION), 100)
+    key = int(_words(seed, _EDGE_STREAM, 1)[0, :2].astype("<u4").view("<u8")[0])
     bounds = np.unique([*np.searchsorted(row_starts, np.arange(0, total, _PIECE)), circuits.size])
     for low, high in itertools.pairwise(bounds.tolist()):
         start, stop = int(row_starts[low]), int(row_starts[high])
         progress("Generating a synthetic brain", start, total)
         lengths = degrees[low:high].ravel()
-        bundles = np.repeat(np.arange(lengths.size), lengths)
         rows, circuit = np.divmod(np.arange(lengths.size), _RECEIVERS)
-        rank = np.arange(stop - start) - (np.cumsum(lengths) - lengths)[bundles]
-        stride = ((cells[circuit] << 32) // np.maximum(lengths, 1) + 1)[bundles]
-        begin, end = rank * stride >> 32, (rank + 1) * stride >> 32
+        strides = (cells[circuit] << 32) // np.maximum(lengths, 1) + 1
+        origins = (firsts[circuit] << 32) - (np.cumsum(lengths) - lengths) * strides
+        spreads = np.maximum(means[circuits[low + rows], circuit] * strengths[low + rows] // 100 - _ONE, 0)
 
-        words = _words(seed, _EDGE_STREAM, start // 2, (stop + 1) // 2).reshape(-1, 2)
-        where, weight = words[start % 2 :][: stop - start].T
-        target = places[firsts[circuit][bundles] + begin + (where * (end - begin) >> 32)]
-        spread = spreads[circuits[low + rows], circuit][bundles]
-        count = 1 + (_TAIL[weight >> 20] * spread + (weight & 0xFFFF) >> 16)  # rounded at random
-        count = np.minimum(count, (1 << _COUNT_BITS) - 1)
+        stride = np.repeat(strides, lengths)
+        position = np.repeat(origins, lengths) + np.arange(stop - start) * stride
+        begin, end = position >> 32, position + stride >> 32
+        bits = _split_mix(key, start, stop)
+        target = places[begin + ((bits & 0xFFFFFFFF) * (end - begin) >> 32)]
+        extra = _TAIL[bits >> 48 & 0xFFF] * np.repeat(spreads, lengths) + (bits >> 32 & 0xFFFF) >> 16
+        count = np.minimum(1 + extra, (1 << _COUNT_BITS) - 1)
 
-        packed = np.sort((rows[bundles] << _INDEX_BITS | target) << _COUNT_BITS | count)
+        packed = np.sort((np.repeat(rows << _INDEX_BITS, lengths) | target) << _COUNT_BITS | count)
         counts[start:stop] = packed & (1 << _COUNT_BITS) - 1
         targets[start:stop] = packed >> _COUNT_BITS & (1 << _INDEX_BITS) - 1
     progress("Generating a synthetic brain", total, total)

@@ -60,7 +60,7 @@ def read_cells(
         kept = keep(columns)
         ids, columns = ids[kept], {name: column.filter(kept) for name, column in columns.items()}
     for other in further:
-        taken = set(map(key, columns))
+        taken = {key(name) for name, each in columns.items() if each.values.null_count < ids.size}
         columns |= {name: each for name, each in _joined(other, ids).items() if key(name) not in taken}
     if signed and not {"transmitter", "sign"} & columns.keys():
         raise Error(
