@@ -3,6 +3,7 @@
 from bitforbit.brain.connectome import Connectome
 from bitforbit.brain.loading import load
 from bitforbit.brain.parameters import Parameters
+from bitforbit.brain.replaying import Replay, replay
 from bitforbit.brain.request import Request
 from bitforbit.brain.run import Run
 from bitforbit.brain.simulation import prepare, simulate
@@ -13,10 +14,12 @@ __all__ = [
     "Events",
     "Parameters",
     "Poisson",
+    "Replay",
     "Request",
     "Run",
     "Silence",
     "load",
     "prepare",
+    "replay",
     "simulate",
 ]

@@ -12,9 +12,9 @@ from bitforbit.brain.stimuli import Silence
 from bitforbit.core.progress import Progress
 
 # The raster must have fewer rows and bins than its picture has pixels, or spikes would vanish.
-MOST_ROWS = 400
-MOST_BINS = 1000
-_RATE_BINS = 125
+MOST_ROWS = 300
+MOST_BINS = 500
+_FEWEST_RATE_BINS, _MOST_RATE_BINS = 20, 125
 _MOST_TRACES = 6
 _SHADES = 4  # Few colours keep the file small.
 
@@ -106,7 +106,7 @@ def raster(run: Run, activity: Activity) -> report.Picture:
         axes = figure.subplots()
         extent = (0, spikes.shape[1] * bin_ms, rows, 0)
         axes.imshow(1 - shade[..., None] * ink, aspect="auto", interpolation="nearest", extent=extent)
-        present, firsts, sizes = np.unique(groups, return_index=True, return_counts=True)
+        present, firsts = np.unique(groups, return_index=True)
         for first in firsts[1:]:
             axes.axhline(first, color="#999999", linewidth=0.5)
         axes.set(xlim=(0, run.request.duration_ms), xlabel="time (ms)", yticks=[], ylabel="cells")
@@ -117,14 +117,16 @@ def raster(run: Run, activity: Activity) -> report.Picture:
     some = "Each" if rows == activity.candidates else f"A sample of {rows:,}, even across groups,"
     return report.Picture(
         picture,
-        f"Raster of trial {activity.trial}. {some} of the {activity.candidates:,} recorded cells that fired, in "
-        f"order of first spike within each group. Bins of {bin_ms:.6g} ms; darker means more spikes.",
+        f"Raster of trial {activity.trial}. {some} of the {activity.candidates:,} recorded cells that "
+        f"fired, in order of first spike within each group. Bins of {bin_ms:.6g} ms; darker is more spikes.",
     )
 
 
 def rates_over_time(run: Run, activity: Activity) -> report.Picture:
     request, bins = run.request, activity.totals.shape[1]
-    firsts = np.arange(0, bins, -(-bins // _RATE_BINS))
+    # A curve with few spikes in each bin shows only noise.
+    wanted = np.clip(activity.totals.sum(axis=1).min() // 50, _FEWEST_RATE_BINS, _MOST_RATE_BINS)
+    firsts = np.arange(0, bins, -(-bins // wanted))
     edges_ms = np.append(firsts * activity.bin_steps, request.steps) * request.parameters.dt_ms
     spikes = np.add.reduceat(activity.totals, firsts, axis=1)
     hz = spikes / activity.sizes[:, None] / request.trials / (np.diff(edges_ms) / 1000)
@@ -167,9 +169,11 @@ def histograms(run: Run, cells: pd.DataFrame) -> report.Picture:
 
 
 def traces(run: Run, ids: np.ndarray, cells: pd.DataFrame) -> report.Picture:
-    request, shown = run.request, ids[:_MOST_TRACES]
-    v = next(run_tables.voltages(run))[:, : shown.size]
-    v = np.where(np.isfinite(v), v, np.nan).astype(np.float64)
+    request, v = run.request, next(run_tables.voltages(run))
+    with np.errstate(all="ignore"):
+        places = np.sort(np.argsort(v.min(axis=0) - v.max(axis=0), kind="stable")[:_MOST_TRACES])
+    shown, v = ids[places], v[:, places].astype(np.float64)
+    v[~np.isfinite(v)] = np.nan
     firsts = np.arange(0, len(v), -(-len(v) // MOST_BINS))
     low, high = np.fmin.reduceat(v, firsts), np.fmax.reduceat(v, firsts)  # Picking steps would miss peaks.
     types = cells["type"].iloc[run.connectome.indices(shown)].fillna("")
@@ -182,7 +186,7 @@ def traces(run: Run, ids: np.ndarray, cells: pd.DataFrame) -> report.Picture:
             axes.set(title=f"{cell}  {report.label(kind)}", ylabel="v (mV)")
         panels[-1].set(xlim=(0, request.duration_ms), xlabel="time (ms)")
         picture = report.png(figure)
-    some = "the" if shown.size == ids.size else f"the first {shown.size} of the {ids.size:,}"
+    some = "" if shown.size == ids.size else f": the {shown.size} of {ids.size:,} that moved most"
     return report.Picture(
-        picture, f"Voltage of {some} traced cells in trial 0. The dashed line is the threshold."
+        picture, f"Voltage of the traced cells in trial 0{some}. The dashed line is the threshold."
     )

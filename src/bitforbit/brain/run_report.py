@@ -24,14 +24,14 @@ def page(run: Run, notes: Mapping[str, str], progress: Progress) -> Page:
     trials = "" if request.trials == 1 else f"{request.trials:,} trials of "
     return Page(
         f"Simulation of {cns.name}",
-        f"{trials}{request.duration_ms:,.10g} ms, model {request.model}, seed {request.seed}; "
+        f"{trials}{request.duration_ms:,.10g} ms, model {request.model}, seed {request.seed}, on {run.device}; "
         f"{cns.n_neurons:,} cells, {cns.n_edges:,} edges",
         {
             "spikes": run.n_spikes,
             "active cells": run.n_active,
             "descending spikes": run.n_descending_spikes,
             "motor spikes": run.n_motor_spikes,
-            f"x real time on {run.device}": run.realtime_factor,
+            "x real time": run.realtime_factor,
         },
         [
             Section("Activity", [*_activity(run, cells, progress)]),

@@ -130,14 +130,16 @@ def first_difference(
     """The earliest row on which two tables' blocks disagree, as each has it: None where one lacks it."""
     for left, right in zip_longest(one, other):
         place = 0 if left is None or right is None else _equal_rows(left, right)
-        a, b = (each[place : place + 1].to_pylist() if each else [] for each in (left, right))
+        a, b = _row(left, place), _row(right, place)
+        if a and b and _key(a) != _key(b):
+            return (a, None) if _key(a) < _key(b) else (None, b)
         if a or b:
-            earliest = min(map(_key, a + b))
-            return (
-                a[0] if a and _key(a[0]) == earliest else None,
-                b[0] if b and _key(b[0]) == earliest else None,
-            )
+            return a, b
     return None
+
+
+def _row(block: pa.Table | None, place: int) -> Row | None:
+    return None if block is None or place == block.num_rows else block[place : place + 1].to_pylist()[0]
 
 
 def _key(row: Row) -> list[int]:

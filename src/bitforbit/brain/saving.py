@@ -71,7 +71,8 @@ def check_free(folder: Path, overwrite: bool) -> None:
         raise Error(f"Cannot write {folder}: {error.strerror or error}. Choose another place.") from error
     if stranger:
         raise Error(
-            f"{folder} already exists, and holds {stranger} beside its run. Move that away, or choose another place."
+            f"{folder} already exists, and holds {stranger} beside its run. Move that away, or "
+            "choose another place."
         )
     if not overwrite:
         raise Error(

@@ -63,7 +63,7 @@ class Reader:
         if (steps := numbers.integers(found["step"])).min() < 0:
             raise found["step"].refusal(int(steps.argmin()), ". Steps count from 0.")
         if timed is not None and (other := timed != steps).any():
-            cause = f", which is not its step at {self._parameters.dt_ms:g} ms a step. Remove one of the two columns."
+            cause = f", which is not its step of {self._parameters.dt_ms:g} ms. Remove one of the columns."
             raise found["time"].refusal(int(other.argmax()), cause)
         return Events(self._ids(found["id"]), steps)
 
@@ -131,8 +131,9 @@ class Reader:
         if (unknown := ~np.isin(ids, self._connectome.ids)).any():
             raise column.refusal(
                 int(unknown.argmax()),
-                f", which is no cell of {self._connectome.name}; {np.count_nonzero(unknown):,} of {ids.size:,} rows "
-                "are so. Ids differ between releases, and spreadsheets round long ones: take them from this connectome.",
+                f", which is no cell of {self._connectome.name}; {np.count_nonzero(unknown):,} of "
+                f"{ids.size:,} rows are so. Ids differ between releases, and spreadsheets round long ones: "
+                "take them from this connectome.",
             )
         return ids
 
@@ -198,8 +199,8 @@ def _reals(column: Column) -> np.ndarray:
         if not _REAL.fullmatch(text):
             raise column.refusal(int(np.argmax(codes == code)), _NO_NUMBER)
         if _MAYBE_THOUSANDS.fullmatch(text) and (len(marks) > 1 or not proven):
-            cause = f", where {text[-4]!r} may mark thousands or decimals. Write no thousands mark, or a fourth decimal."
-            raise column.refusal(int(np.argmax(codes == code)), cause)
+            cause = f", where {text[-4]!r} may mark thousands or decimals."
+            raise column.refusal(int(np.argmax(codes == code)), f"{cause} Remove it, or add a decimal.")
     return np.array([float(text.replace(",", ".")) for text in texts])[codes]
 
 

@@ -12,6 +12,7 @@ from bitforbit.core.errors import Error, nearest
 if TYPE_CHECKING:
     from bitforbit.brain.request import Request
     from bitforbit.brain.run import Run
+    from bitforbit.brain.stimuli import Stimulus
 
 Texts = list[str] | None
 Files = list[Path] | None
@@ -81,8 +82,8 @@ def command(
     \b
         bitforbit brain run flywire-783 --poisson class=gustatory@100 --out sugar
 
-    CELLS is a selection such as 'class=gustatory,side=L' or 'type=DNa*|DNb*', ids with commas between them, or
-    a file of ids. Options that take CELLS, FILE, COLUMN or a parameter can be repeated.
+    CELLS is a selection such as 'class=gustatory,side=L' or 'type=DNa*|DNb*', ids with commas between
+    them, or a file of ids. Options that take CELLS, FILE, COLUMN or a parameter can be repeated.
     """
     from bitforbit.brain import run_format, saving, simulation, stimulus_tables
     from bitforbit.brain.request import Request
@@ -104,7 +105,7 @@ def command(
         by = _annotations(rates_by or [], list(cns.neurons.columns))
         reader = stimulus_tables.Reader(cns, parameters)
         parse = brain_syntax.Parser(cns, reader)
-        stimuli = [
+        stimuli: list[Stimulus] = [
             *map(parse.poisson, poisson or []),
             *(each for path in rates or [] for each in reader.rates(path.expanduser())),
             *(reader.events(path.expanduser()) for path in events or []),
@@ -112,7 +113,8 @@ def command(
         ]
         recorded = record[0] if record[0] in ("spikes", "counts") else parse.any_of(record)
         traced = parse.any_of(traces) if traces else None
-        written = {"--poisson": poisson, "--silence": silence, "--record": record, "--traces": traces}
+        written = {"--poisson": poisson, "--silence": silence, "--traces": traces}
+        written["--record"] = None if isinstance(recorded, str) else record
         notes = {option: "  ".join(texts) for option, texts in written.items() if texts}
         notes |= {str(path.absolute()): f"SHA-256 {files.sha256_of(path)}" for path in reader.paths}
 

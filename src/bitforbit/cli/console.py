@@ -7,6 +7,7 @@ import json
 import math
 import re
 import sys
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import PurePath
@@ -17,6 +18,8 @@ import typer
 from bitforbit.core.progress import Progress
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of text.")]
+
+_LOG_EVERY_S = 15
 
 # A terminal obeys these instead of showing them.
 _CONTROLS = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -87,7 +90,7 @@ def print_json(result: Mapping[str, object]) -> None:
 
 @contextmanager
 def progress_bar() -> Iterator[Progress]:
-    """Yield a progress callback: a bar on a terminal, and elsewhere one line for each stage."""
+    """Yield a progress callback: a bar on a terminal, and elsewhere a line now and then."""
     if not sys.stderr.isatty():
         yield _log_stages()
         return
@@ -116,11 +119,15 @@ def progress_bar() -> Iterator[Progress]:
 
 
 def _log_stages() -> Progress:
-    seen: set[str] = set()
+    logged: dict[str, float] = {}
 
     def log(label: str, done: int, total: int) -> None:
-        if label not in seen:
-            seen.add(label)
+        now = time.monotonic()
+        if label not in logged:
+            logged[label] = now
             warn(f"{label} ...")
+        elif total and now - logged[label] >= _LOG_EVERY_S:
+            logged[label] = now
+            warn(f"{label} ... {done / total:.0%}")
 
     return log

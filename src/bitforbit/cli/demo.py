@@ -65,9 +65,7 @@ def command(
         verdict = (
             " ".join(["DIFFERENT.", *differences])
             if differences
-            else (
-                f"identical over the first {CHECKED_MS} ms: {reference.n_spikes:,} spikes, and every cell's v and g"
-            )
+            else (f"identical for {CHECKED_MS} ms: {reference.n_spikes:,} spikes, and every cell's v and g")
         )
         saving.save(
             run, folder, overwrite=overwrite, progress=progress, notes={"against the reference": verdict}
@@ -93,7 +91,8 @@ def command(
     else:
         console.facts(
             {
-                "brain": f"synthetic: {cns.n_neurons:,} cells, {cns.n_edges:,} edges, made in {generating_s:.1f} s",
+                "brain": f"synthetic: {cns.n_neurons:,} cells, {cns.n_edges:,} edges",
+                "generated in": f"{generating_s:.1f} s",
                 "stimulus": f"{stimulus.ids.size:,} cells of {CELLS} at {HZ} Hz for {DURATION_MS:,} ms",
                 "device": brain_run.describe_device(run),
                 "spikes": f"{run.n_spikes:,} from {run.n_active:,} cells",

@@ -16,7 +16,7 @@ def command(as_json: console.Json = False) -> None:
 
     found = [devices.resolve("reference"), *devices.available()]
     with console.progress_bar() as progress:
-        results = []
+        results: list[dict[str, Any]] = []
         for device in found:
             progress(f"Checking {device.name}", len(results), len(found))
             results.append({"name": device.name, "description": device.description, **_check(device.name)})
