@@ -15,7 +15,7 @@ from bitforbit.core.errors import Error, nearest
 
 _CONDITION = re.compile(r"([^=!]+)(!=|==?)(.*)", re.DOTALL)
 # Values hold commas too, so only one that stands before "column=" ends a condition.
-_NEXT_CONDITION = re.compile(r"[,;&](?=[\w ]+!?=)")
+_NEXT_CONDITION = re.compile(r"(?:[,;&]| and )(?=[\w ]+!?=)")
 _ID_SEPARATOR = re.compile(r"[\s,;|]+")
 _ID = re.compile(r"[+-]?[0-9]{1,19}")
 _SPELLINGS = {"side": SIDES, "transmitter": TRANSMITTERS}
@@ -64,11 +64,7 @@ def _listed(values: Sequence[Any] | np.ndarray, most: int = 5) -> str:
 
 def chosen(neurons: pd.DataFrame, conditions: Sequence[Any], name: str) -> np.ndarray:
     """Which rows meet every condition."""
-    parts = [
-        part
-        for condition in conditions
-        for part in (_NEXT_CONDITION.split(condition) if isinstance(condition, str) else [condition])
-    ]
+    parts = [part for condition in conditions for part in _parts(condition)]
     masks = [_meeting(neurons, part, name) for part in parts]
     mask = np.ones(len(neurons), bool)
     for index, each in enumerate(masks):
@@ -76,6 +72,16 @@ def chosen(neurons: pd.DataFrame, conditions: Sequence[Any], name: str) -> np.nd
             raise _empty(neurons[mask], parts[: index + 1], name)
         mask &= each
     return mask
+
+
+def _parts(condition: Any) -> list[Any]:
+    if isinstance(condition, str):
+        return _NEXT_CONDITION.split(condition)
+    if isinstance(condition, list | tuple) and condition and all(isinstance(each, str) for each in condition):
+        if all(_ID.fullmatch(each.strip()) for each in condition):
+            return [[int(each) for each in condition]]
+        return [part for each in condition for part in _parts(each)]
+    return [condition]
 
 
 def _empty(left: pd.DataFrame, parts: Sequence[Any], name: str) -> Error:

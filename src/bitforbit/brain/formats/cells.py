@@ -74,6 +74,8 @@ def read_cells(
     if "transmitter" in columns:
         found["transmitter"] = _transmitters(columns["transmitter"])
     signs = _signs(found["transmitter"], columns.get("sign"))
+    if "sign" in columns and (blanks := int(np.count_nonzero(~_filled(columns["sign"]) & (signs == 0)))):
+        table.notes.append(f"{table.name}: cells that are mute for want of a sign: {blanks:,}.")
     ours = {*ANNOTATIONS, "id", "sign"}
     others = {name: _typed(each) for name, each in columns.items() if key(name) not in ours}
     return Cells(ids, signs, pa.table(found | others))
@@ -145,6 +147,10 @@ def text(column: Column) -> pa.Array:
     return pc.if_else(pc.is_in(values, pa.array(["", "NA", "#N/A", "NaN"])), None, values)
 
 
+def _filled(column: Column) -> np.ndarray:
+    return text(column).is_valid().to_numpy(zero_copy_only=False)
+
+
 def _mapped(values: pa.Array, function: Callable[[str], str | None]) -> pa.Array:
     distinct = values.dictionary_encode()
     return pa.array(map(function, distinct.dictionary.to_pylist()), pa.string()).take(distinct.indices)
@@ -169,7 +175,7 @@ def _signs(transmitters: pa.Array, given: Column | None) -> np.ndarray:
     signs = np.array(list(SIGNS.values()), np.int8)[places.to_numpy()]
     if given is None:
         return signs
-    filled = text(given).is_valid().to_numpy(zero_copy_only=False)
+    filled = _filled(given)
     given = given.filter(filled)
     values, implied = numbers.integers(given), signs[filled]
     if (wrong := (values < -1) | (values > 1)).any():
@@ -207,7 +213,7 @@ def _typed(column: Column) -> pa.Array:
     values = text(column)
     for dtype, pattern in (
         (pa.int64(), r"^(0|-?[1-9][0-9]{0,17})$"),
-        (pa.float64(), r"^-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?(e[+-][0-9]{1,2})?$"),
+        (pa.float64(), r"^-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?([eE][+-][0-9]{1,2})?$"),
     ):
         if pc.all(pc.match_substring_regex(values, pattern)).as_py():
             return values.cast(dtype)

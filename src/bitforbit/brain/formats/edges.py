@@ -22,6 +22,7 @@ POST = (
     *("postsynaptic_id", "postsynaptic", "target_id", "to"),
 )
 WEIGHT = ("weight", "syn_count", "synapses", "count", "synapse_count", "n_synapses", "connectivity")
+NO_ROWS = "has no rows, so no cell is connected. Check that it is whole."
 _REGION = ("neuropil", "roi")
 _SAMPLE = 1000
 
@@ -51,7 +52,7 @@ def read_edges(table: Table, ids: np.ndarray, progress: Progress = quiet) -> Row
             f"{table.name}: dropped {reader.zeros:,} of {reader.rows:,} edges with no synapses."
         )
     if not reader.rows and not isinstance(table, FrameTable):
-        table.notes.append(f"{table.name} has no rows, so no cell is connected. Check that it is whole.")
+        table.notes.append(f"{table.name} {NO_ROWS}")
     dropped = reader.strays + reader.zeros
     if (repeats := reader.rows - dropped - targets.size) and table.find(_REGION) is None:
         table.notes.append(

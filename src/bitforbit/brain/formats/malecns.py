@@ -27,6 +27,7 @@ def read_cells(annotations: Table, *further: Table) -> cells.Cells:
         return keep
 
     annotations.need(["superclass"])
+    further[0].need(["consensus_nt", "transmitter"])  # Its predicted_nt would give other signs.
     return cells.read_cells(annotations, *further, keep=has_superclass)
 
 

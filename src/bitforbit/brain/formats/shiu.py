@@ -18,7 +18,9 @@ def matches(connectivity: Table) -> bool:
 
 
 def read(completeness: Table, connectivity: Table, progress: Progress) -> tuple[cells.Cells, edges.Rows]:
-    id_column = completeness.find(cells.ID) or 0
+    id_column = completeness.find(cells.ID)
+    if id_column is None:  # As published, the ids have no name.
+        id_column = int(completeness.find(["Completed"]) == 0 and len(completeness.header) > 1)
     found = cells.read_cells(completeness, id_column=id_column, signed=False)
     listed = numbers.integers(completeness.whole([id_column])[0])
     indices = np.searchsorted(found.ids, listed)
@@ -42,6 +44,8 @@ def read(completeness: Table, connectivity: Table, progress: Progress) -> tuple[
             yield sources[keep], targets[keep], counts[keep]
 
     arrays = edges.by_source(batches(), found.ids, connectivity.name)
+    if not zeros and not arrays[1].size:
+        connectivity.notes.append(f"{connectivity.name} {edges.NO_ROWS}")
     if zeros:
         connectivity.notes.append(f"{connectivity.name}: edges dropped for having no synapses: {zeros:,}.")
     return found._replace(signs=signs), edges.Rows(*arrays, zeros)

@@ -9,7 +9,7 @@ import itertools
 import lzma
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -38,6 +38,7 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+_BROKEN = (EOFError, OSError, zlib.error, lzma.LZMAError)
 _AGAIN = "Download or save it again."
 
 Batch = tuple[list[pa.Array], np.ndarray]
@@ -63,11 +64,19 @@ class TextTable(Table):
             opener = next((each for mark, each in _COMPRESSIONS.items() if start.startswith(mark)), None)
             try:
                 yield opener(raw) if opener else raw
-            except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
-                where = f" after row {self._row}" if self._row else ""
+            except _BROKEN as error:
+                where = f" in row {self._whole_lines(opener) + 1}" if opener else ""
                 raise Error(f"{self.name} is truncated or damaged{where} ({error}). {_AGAIN}") from error
             except UnicodeError as error:
                 raise Error(f"{self.name} is truncated or not text ({error}). Save it as UTF-8.") from error
+
+    def _whole_lines(self, opener: Callable[..., Any]) -> int:
+        """How far a broken archive can be read. The large reads that found the break cannot tell."""
+        lines = 0
+        with suppress(*_BROKEN), opener(self._path) as stream:
+            while piece := stream.read1(1 << 13):
+                lines += piece.count(b"\n")
+        return lines
 
     @contextmanager
     def _text(self) -> Iterator[IO[str]]:
