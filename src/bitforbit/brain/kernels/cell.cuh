@@ -1,0 +1,83 @@
+// What all kernels share. cuda_source.py puts the constants, the types and the lanes programs before it.
+
+typedef long long Int;  // every integer argument
+typedef unsigned long long Bits;
+
+constexpr unsigned WARP = 0xffffffffu;
+
+// Input waits in global memory doubled, which leaves its lowest bit for the tiles' tag.
+__device__ __forceinline__ Edge doubled_weight(Edge edge, int shift) { return (edge >> shift) * 2; }
+
+__device__ __forceinline__ int target_of(Edge edge, int shift) { return (int)(edge & (((Edge)1 << shift) - 1)); }
+
+__device__ __forceinline__ void add(int* sum, int value) { atomicAdd(sum, value); }
+
+__device__ __forceinline__ void add(long long* sum, long long value) { atomicAdd((Bits*)sum, (Bits)value); }
+
+// How many of the ascending keys are below this one.
+template <class Key>
+__device__ __forceinline__ int rank(const Key* __restrict__ keys, int count, Key key) {
+    int low = 0;
+    while (low < count) {
+        const int middle = low + (count - low) / 2;
+        if (keys[middle] < key) low = middle + 1;
+        else count = middle;
+    }
+    return low;
+}
+
+__device__ __forceinline__ bool silenced(const Int* __restrict__ silences, int count, int cell, int step) {
+    return count && rank(silences, count, ((Int)cell << 32 | step) + 1) & 1;
+}
+
+struct Constants {
+    Real model[MODEL_CONSTANTS], bound[4];
+};
+
+// One column of a state, whose rows are `row` apart.
+struct Cell {
+    Real v, g, effect_v, effect_g, peak;
+    int ready, spikes;
+
+    __device__ __forceinline__ Cell(const Real* state, int row)
+        : v(state[V * row]), g(state[G * row]), effect_v(state[EFFECT_V * row]), effect_g(state[EFFECT_G * row]),
+          peak(state[PEAK * row]), ready(*(const int*)&state[READY * row]),
+          spikes(*(const int*)&state[SPIKES * row]) {}
+
+    __device__ __forceinline__ void store(Real* state, int row) const {
+        state[V * row] = v, state[G * row] = g, state[EFFECT_V * row] = effect_v;
+        state[EFFECT_G * row] = effect_g, state[PEAK * row] = peak;
+        *(int*)&state[READY * row] = ready, *(int*)&state[SPIKES * row] = spikes;
+    }
+
+    // Returns a bit for each step on which it fired. `seen(slot, v)` is called after each step.
+    template <class Seen>
+    __device__ __forceinline__ unsigned advance(const int (&arriving)[WINDOW], unsigned events, int now, int steps,
+                                                int refractory, const Constants& constants, Seen seen) {
+        unsigned fired = 0;
+        ready -= now;  // Counted from the window's start, a step's time is a literal.
+        auto one = [&](int slot) {
+            step(v, g, ready, fired, arriving[slot], events, slot, slot + refractory + 1, 1u << slot,
+                 constants.model, v, g, ready, fired);
+            seen(slot, v);
+        };
+        if (steps == WINDOW) {  // Without branches, one step's g overlaps the last one's v.
+#pragma unroll
+            for (int slot = 0; slot < WINDOW; ++slot) one(slot);
+        } else {
+#pragma unroll
+            for (int slot = 0; slot < WINDOW - 1; ++slot)
+                if (slot < steps) one(slot);
+        }
+        ready += now;
+        return fired;
+    }
+
+    __device__ __forceinline__ void account(unsigned fired, const Constants& constants) {
+        track(effect_v, effect_g, peak, spikes, fired, constants.bound, effect_v, effect_g, peak, spikes);
+    }
+};
+
+struct Unseen {
+    __device__ __forceinline__ void operator()(int, Real) const {}
+};

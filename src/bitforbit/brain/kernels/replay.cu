@@ -1,0 +1,110 @@
+// Input that is known beforehand: the stimuli's events, and spikes that have been logged.
+
+// events[trial, window, driven cell] gets a bit for each step that has one.
+extern "C" __global__ void stimulate(unsigned* __restrict__ events, Int count, Int first_trial, Int windows,
+                                     Int driven, Int start, Int stop, const unsigned* __restrict__ id_low,
+                                     const unsigned* __restrict__ id_high, const int* __restrict__ columns,
+                                     const Int* __restrict__ stops, Int segments, const Int* __restrict__ limits,
+                                     Int column_count, const Int* __restrict__ timed, Int timed_count, Int key_low,
+                                     Int key_high) {
+    const Int index = (Int)blockIdx.x * blockDim.x + threadIdx.x;
+    if (index >= count) return;
+    const int number = index % driven, now = start + index / driven % windows * WINDOW;
+    const int end = min(now + WINDOW, (int)stop);
+    const unsigned trial = first_trial + index / driven / windows, key[2] = {(unsigned)key_low, (unsigned)key_high};
+
+    unsigned found = 0;
+    for (int segment = rank(stops, segments, (Int)now + 1), from = now; from < end; ++segment) {
+        const int to = min((Int)end, stops[segment]);
+        if (const Int limit = limits[segment * column_count + columns[number]]) {
+            for (int quad = from / 4; 4 * quad < to; ++quad) {
+                const unsigned counter[4] = {id_low[number], id_high[number], (unsigned)quad, trial};
+                unsigned words[4], bits[4];
+                philox(counter, key, words[0], words[1], words[2], words[3]);
+                for (int i = 0, t = 4 * quad; i < 4; ++i, ++t) bits[i] = from <= t && t < to ? 1u << t - now : 0;
+                draw(found, words, limit, bits, found);
+            }
+        }
+        from = to;
+    }
+    const Int first = (Int)number << 32 | now;
+    for (int at = rank(timed, timed_count, first); at < timed_count && timed[at] < first + end - now; ++at)
+        found |= 1u << timed[at] - first;
+    events[index] = found;
+}
+
+// Add to inputs[trial, step - from, target] what some windows of a log deliver on steps [from, to).
+// A row of blocks takes one window of one trial, and SCATTER_LANES threads take one spike.
+extern "C" __global__ void scatter(Edge* __restrict__ inputs, Int padded, Int input_rows, Int from, Int to,
+                                   const Int* __restrict__ starts, const unsigned* __restrict__ records,
+                                   Int log_start, Int log_windows, Int first_window, Int windows,
+                                   const int* __restrict__ place, const int2* __restrict__ rows,
+                                   const Edge* __restrict__ edges, Int shift, const Int* __restrict__ silences,
+                                   Int silence_count, Int delay) {
+    const int trial = blockIdx.x / (int)windows, window = first_window + blockIdx.x % (int)windows;
+    const Int* const bounds = starts + trial * log_windows + window;
+    const int together = blockDim.x / SCATTER_LANES;
+    for (Int at = bounds[0] + blockIdx.y * together + threadIdx.x / SCATTER_LANES; at < bounds[1];
+         at += gridDim.y * together) {
+        const int cell = records[at] & (1 << CELL_BITS) - 1;
+        const int emitted = log_start + window * WINDOW + (records[at] >> CELL_BITS), arrival = emitted + delay;
+        if (arrival < from || arrival >= to || silenced(silences, silence_count, cell, emitted)) continue;
+        Edge* const sums = inputs + (trial * input_rows + arrival - from) * padded;
+        const int2 range = rows[place[cell]];
+#pragma unroll 4
+        for (int e = range.x + threadIdx.x % SCATTER_LANES; e < range.y; e += SCATTER_LANES)
+            add(&sums[target_of(edges[e], shift)], doubled_weight(edges[e], shift));
+    }
+}
+
+// Step cells through inputs[trial, step - start, cell], and fill traces[trial, step - start, cell] if given.
+extern "C" __global__ void __launch_bounds__(64)
+    follow(Real* __restrict__ states, Int padded, Int cell_count, const int* __restrict__ numbers,
+           const unsigned* __restrict__ events, Int driven, const Constants* __restrict__ given, Int start, Int stop,
+           Int refractory, const Edge* __restrict__ inputs, Real* __restrict__ traces) {
+    const Int index = (Int)blockIdx.x * blockDim.x + threadIdx.x, trial = index / padded;
+    const int at = index % padded, row = padded, windows = (stop - start + WINDOW - 1) / WINDOW;
+    if (at >= cell_count) return;
+    Real* const state = states + trial * ROWS * row + at;
+    const Edge* column = inputs + trial * windows * WINDOW * row + at;
+    const Constants constants = *given;
+    const int number = numbers[at];
+    Cell cell(state, row);
+
+    // Few cells follow, so nothing but loading a window ahead hides the latency.
+    Edge next[WINDOW];
+    unsigned next_events;
+    auto fetch = [&](int window) {
+#pragma unroll
+        for (int slot = 0; slot < WINDOW; ++slot, column += row) next[slot] = *column;
+        next_events = number >= 0 ? events[(trial * windows + window) * driven + number] : 0;
+    };
+    fetch(0);
+    for (int window = 0, now = start; window < windows; ++window, now += WINDOW) {
+        int arriving[WINDOW];
+#pragma unroll
+        for (int slot = 0; slot < WINDOW; ++slot) arriving[slot] = (int)(next[slot] >> 1);
+        const unsigned stimuli = next_events;
+        if (window + 1 < windows) fetch(window + 1);
+
+        const int steps = min(WINDOW, (int)stop - now);
+        auto seen = [&](int slot, Real v) {
+            traces[(trial * (stop - start) + now - start + slot) * cell_count + at] = v;
+        };
+        cell.account(traces ? cell.advance(arriving, stimuli, now, steps, refractory, constants, seen)
+                            : cell.advance(arriving, stimuli, now, steps, refractory, constants, Unseen()),
+                     constants);
+    }
+    cell.store(state, row);
+}
+
+// Join the trials' logs, which lie `room` apart. offsets[trial] is where each begins, and one more ends them.
+extern "C" __global__ void pack(const Int* __restrict__ starts, const unsigned* __restrict__ records, Int room,
+                                Int windows, const Int* __restrict__ offsets, Int* __restrict__ packed_starts,
+                                unsigned* __restrict__ packed) {
+    const Int trial = blockIdx.x, offset = offsets[trial];
+    for (int window = threadIdx.x; window < windows + (trial + 1 == gridDim.x); window += blockDim.x)
+        packed_starts[trial * windows + window] = offset + starts[trial * (windows + 1) + window];
+    for (Int i = threadIdx.x; i < offsets[trial + 1] - offset; i += blockDim.x)
+        packed[offset + i] = records[trial * room + i];
+}

@@ -1,0 +1,189 @@
+"""One GPU: its streams, its memory and the launching of kernels. `cuda.core` launches, CuPy holds memory."""
+
+import contextlib
+import functools
+import math
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import cupy
+import numpy as np
+from cuda.bindings import driver
+from cuda.core import Device, LaunchConfig, ObjectCode, launch
+from cupy.cuda import runtime
+
+from bitforbit.core import nvrtc
+from bitforbit.core.errors import Error
+
+_DEFAULT_SHARED_BYTES = 48 << 10
+
+
+class Array:
+    """A contiguous array on a GPU. Its memory returns to the pool when it is dropped."""
+
+    __slots__ = ("_memory", "dtype", "nbytes", "pointer", "shape", "size")
+
+    def __init__(self, pool: Any, shape: int | tuple[int, ...], dtype: Any) -> None:
+        self.shape = shape if isinstance(shape, tuple) else (shape,)
+        self.dtype, self.size = np.dtype(dtype), int(math.prod(self.shape))
+        self.nbytes = self.size * self.dtype.itemsize
+        self._memory = pool.malloc(self.nbytes)
+        self.pointer: int = self._memory.ptr
+
+    def at(self, index: int) -> int:
+        """The address of an element, by its flat index."""
+        return self.pointer + int(index) * self.dtype.itemsize
+
+
+class Kernel:
+    """Python integers arrive as 64 bits, so a kernel takes only pointers, `long long` and `double`."""
+
+    def __init__(self, gpu: "Gpu", code: Any, name: str) -> None:
+        self._gpu, self._kernel = gpu, code.get_kernel(name)
+        self._shared_allowed = 0
+        self.most_shared_bytes: int = gpu.shared_bytes - self._kernel.attributes.shared_size_bytes()
+
+    def __call__(
+        self,
+        grid: int | tuple[int, ...],
+        block: int,
+        *arguments: Array | int | float | None,
+        shared_bytes: int = 0,
+        cooperative: bool = False,
+    ) -> None:
+        """Queue a launch. With `cooperative`, every block is resident at once, or the launch fails."""
+        if grid == 0:
+            return
+        if shared_bytes > self._shared_allowed:
+            self._allow_shared_memory()
+        values = [each.pointer if type(each) is Array else 0 if each is None else each for each in arguments]
+        config = LaunchConfig(grid=grid, block=block, shmem_size=shared_bytes, is_cooperative=cooperative)
+        launch(self._gpu.stream, config, self._kernel, *values)
+
+    def _allow_shared_memory(self) -> None:
+        attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        (status,) = driver.cuKernelSetAttribute(
+            attribute, self.most_shared_bytes, self._kernel.handle, self._gpu.index
+        )
+        if status != driver.CUresult.CUDA_SUCCESS:
+            raise RuntimeError(f"cuKernelSetAttribute gave {status!r}")
+        self._shared_allowed = self.most_shared_bytes
+
+
+class Module:
+    def __init__(self, gpu: "Gpu", source: str) -> None:
+        self._gpu, self._code = gpu, ObjectCode.from_cubin(nvrtc.cubin(source, gpu.capability))
+
+    def __getattr__(self, name: str) -> Kernel:
+        """A kernel, by its `extern "C"` name."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        kernel = vars(self)[name] = Kernel(self._gpu, self._code, name)
+        return kernel
+
+
+class Gpu:
+    """All work goes down one stream, so freed memory can be handed out again before its last user has run."""
+
+    def __init__(self, index: int) -> None:
+        card = runtime.getDeviceProperties(index)
+        self.index, self.name = index, card["name"].decode()
+        self.capability: int = 10 * card["major"] + card["minor"]
+        self.multiprocessors: int = card["multiProcessorCount"]
+        self.shared_bytes: int = card["sharedMemPerBlockOptin"] or _DEFAULT_SHARED_BYTES
+        self._device, self._lock = Device(index), threading.RLock()
+        self._modules: dict[str, Module] = {}
+        with self.current():
+            self.stream, self._side_stream = self._device.create_stream(), self._device.create_stream()
+        self._main, self._side = int(self.stream.handle), int(self._side_stream.handle)
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        """Have the GPU to one thread, and leave the caller's own choice of device as it was."""
+        with self._lock, cupy.cuda.Device(self.index):
+            self._device.set_current()
+            try:
+                yield
+            except cupy.cuda.memory.OutOfMemoryError as error:
+                raise Error(
+                    f"{self.name} has too little free memory ({error}). Close other programs that use it, "
+                    "or use device='cpu', which gives the same result."
+                ) from None
+
+    def module(self, source: str) -> Module:
+        if source not in self._modules:
+            self._modules[source] = Module(self, source)
+        return self._modules[source]
+
+    def fill(self, pointer: int, byte: int, nbytes: int) -> None:
+        if nbytes:
+            runtime.memsetAsync(pointer, byte, nbytes, self._main)
+
+    def copy(self, to: int, source: int, nbytes: int) -> None:
+        """From the host or the GPU, to the GPU. A host array may change as soon as this returns."""
+        if nbytes:
+            runtime.memcpyAsync(to, source, nbytes, runtime.memcpyDefault, self._main)
+
+    def download(self, array: Array, *, finished: bool = False) -> np.ndarray:
+        """An array that is known to be `finished` comes while later kernels run."""
+        host, stream = np.empty(array.shape, array.dtype), self._side if finished else self._main
+        if array.nbytes:
+            runtime.memcpyAsync(host.ctypes.data, array.pointer, array.nbytes, runtime.memcpyDeviceToHost, stream)
+            runtime.streamSynchronize(stream)
+        return host
+
+    def download_columns(self, array: Array, columns: slice) -> np.ndarray:
+        """Some columns of an array, seen as a matrix with a row for each index of its first axis."""
+        rows, size = array.shape[0], array.dtype.itemsize
+        host = np.empty((rows, columns.stop - columns.start), array.dtype)
+        width, source = host.shape[1] * size, array.at(columns.start)
+        runtime.memcpy2DAsync(
+            host.ctypes.data, width, source, array.nbytes // rows, width, rows, runtime.memcpyDeviceToHost, self._main
+        )  # fmt: skip
+        self.synchronize()
+        return host
+
+    def synchronize(self) -> None:
+        runtime.streamSynchronize(self._main)
+
+
+@functools.cache
+def gpu(index: int) -> Gpu:
+    return Gpu(index)
+
+
+class Memory:
+    """A pool of one GPU's memory, which goes back to the driver when the pool and its arrays are dropped."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu, self._pool = gpu, cupy.cuda.MemoryPool()
+
+    @property
+    def held_bytes(self) -> int:
+        """In use or not."""
+        return self._pool.total_bytes()
+
+    def release(self) -> None:
+        """Give back what no array uses."""
+        self._gpu.synchronize()
+        self._pool.free_all_blocks()
+
+    def empty(self, shape: int | tuple[int, ...], dtype: Any) -> Array:
+        return Array(self._pool, shape, dtype)
+
+    def zeros(self, shape: int | tuple[int, ...], dtype: Any) -> Array:
+        array = self.empty(shape, dtype)
+        self._gpu.fill(array.pointer, 0, array.nbytes)
+        return array
+
+    def clone(self, source: Array) -> Array:
+        array = self.empty(source.shape, source.dtype)
+        self._gpu.copy(array.pointer, source.pointer, array.nbytes)
+        return array
+
+    def upload(self, host: np.ndarray) -> Array:
+        host = np.ascontiguousarray(host)
+        array = self.empty(host.shape, host.dtype)
+        self._gpu.copy(array.pointer, host.ctypes.data, array.nbytes)
+        return array
