@@ -1,5 +1,6 @@
 """The pictures of a run's report. Spikes are binned as they pass, so size does not grow with their number."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -110,6 +111,7 @@ def raster(run: Run, activity: Activity) -> report.Picture:
         for first in firsts[1:]:
             axes.axhline(first, color="#999999", linewidth=0.5)
         axes.set(xlim=(0, run.request.duration_ms), xlabel="time (ms)", yticks=[], ylabel="cells")
+        axes.set_ylim(rows + 1, 0)  # The axis would hide the last row.
         lines = [axes.plot([], [], color=report.COLOURS[group], linewidth=6)[0] for group in present]
         names = [f" {activity.names[group]}" for group in present]  # A leading _ would hide the entry.
         figure.legend(lines, names, loc="outside upper left", ncols=4, handlelength=1, handletextpad=0.5)
@@ -122,25 +124,29 @@ def raster(run: Run, activity: Activity) -> report.Picture:
     )
 
 
+def curves(run: Run, activity: Activity) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Each group's mean rate in Hz, and the edges of its bins in ms."""
+    request = run.request
+    for spikes, size in zip(activity.totals, activity.sizes, strict=True):
+        # A curve with few spikes in each bin shows only noise.
+        bins = np.clip(spikes.sum() // 50, _FEWEST_RATE_BINS, _MOST_RATE_BINS)
+        firsts = np.arange(0, spikes.size, -(-spikes.size // bins))
+        edges_ms = np.append(firsts * activity.bin_steps, request.steps) * request.parameters.dt_ms
+        yield np.add.reduceat(spikes, firsts) / size / request.trials / (np.diff(edges_ms) / 1000), edges_ms
+
+
 def rates_over_time(run: Run, activity: Activity) -> report.Picture:
-    request, bins = run.request, activity.totals.shape[1]
-    # A curve with few spikes in each bin shows only noise.
-    wanted = np.clip(activity.totals.sum(axis=1).min() // 50, _FEWEST_RATE_BINS, _MOST_RATE_BINS)
-    firsts = np.arange(0, bins, -(-bins // wanted))
-    edges_ms = np.append(firsts * activity.bin_steps, request.steps) * request.parameters.dt_ms
-    spikes = np.add.reduceat(activity.totals, firsts, axis=1)
-    hz = spikes / activity.sizes[:, None] / request.trials / (np.diff(edges_ms) / 1000)
     with report.figure(9, 3) as figure:
         axes = figure.subplots()
-        lines = [axes.stairs(each, edges_ms, baseline=None, linewidth=1.2) for each in hz]
+        lines = [axes.stairs(*curve, baseline=None, linewidth=1.2) for curve in curves(run, activity)]
         names = [f" {name}: {size:,}" for name, size in zip(activity.names, activity.sizes, strict=True)]
         figure.legend(lines, names, loc="outside upper left", ncols=3, handlelength=1, handletextpad=0.5)
-        axes.set(xlim=(0, request.duration_ms), ylim=(0, None), xlabel="time (ms)", ylabel="rate (Hz)")
+        axes.set(xlim=(0, run.request.duration_ms), ylim=(0, None), xlabel="time (ms)", ylabel="rate (Hz)")
         picture = report.png(figure)
     return report.Picture(
         picture,
-        f"Mean rate of each group's recorded cells that fired at all, over all trials, in bins of "
-        f"{edges_ms[1]:.6g} ms. The legend gives the number of these cells.",
+        "Mean rate, over all trials, of each group's recorded cells that fired at all. The legend gives the "
+        "number of these cells. Groups with few spikes have wider bins.",
     )
 
 

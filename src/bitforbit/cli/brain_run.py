@@ -107,8 +107,8 @@ def command(
         parse = brain_syntax.Parser(cns, reader)
         stimuli: list[Stimulus] = [
             *map(parse.poisson, poisson or []),
-            *(each for path in rates or [] for each in reader.rates(path.expanduser())),
-            *(reader.events(path.expanduser()) for path in events or []),
+            *(each for path in rates or [] for each in reader.rates(path)),
+            *(reader.events(path) for path in events or []),
             *map(parse.silence, silence or []),
         ]
         recorded = record[0] if record[0] in ("spikes", "counts") else parse.any_of(record)

@@ -40,7 +40,7 @@ def _timed(text: str) -> tuple[str, float, float | None]:
 
 def _file(text: str) -> Path | None:
     try:
-        path = Path(text).expanduser()
+        path = Path(text).expanduser()  # No shell expands a ~ after an @.
         return path if path.is_file() else None
     except (OSError, RuntimeError):  # A long list of ids is too long for a file's name.
         return None
