@@ -157,7 +157,7 @@ class Connectome:
         `overwrite` replaces an earlier stored connectome, and never anything else.
         """
         folder = Path(path).expanduser()
-        stored.write(folder, self._wiring, self._annotations, self.name, self.source, overwrite)
+        stored.write(folder, self._wiring, self._annotations, self.name, self.source, self.digest, overwrite)
         return folder
 
     def __reduce__(self) -> tuple[Any, ...]:

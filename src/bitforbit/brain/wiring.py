@@ -76,5 +76,5 @@ def array_hashes(wiring: Wiring) -> list[str]:
 
 
 def digest_of(hashes: Iterable[str]) -> str:
-    """A hash of the arrays' hashes, so that checking a stored connectome also gives its digest."""
+    """A hash of the arrays' hashes, so that a stored connectome's manifest gives its digest."""
     return hashlib.sha256(b"".join(map(bytes.fromhex, hashes))).hexdigest()

@@ -1,6 +1,7 @@
 """Our own form: a folder of raw arrays that open by memory mapping, under a manifest of their hashes."""
 
 import json
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -59,7 +60,7 @@ def check_free(folder: Path, overwrite: bool) -> None:
 
 
 def write(
-    folder: Path, wiring: Wiring, annotations: pa.Table, name: str, source: Source, overwrite: bool
+    folder: Path, wiring: Wiring, annotations: pa.Table, name: str, source: Source, digest: str, overwrite: bool
 ) -> None:
     check_free(folder, overwrite)
     with atomic_folder(folder, replace=overwrite) as partial:
@@ -67,30 +68,46 @@ def write(
             (partial / file).write_bytes(array.data)
         with (partial / _ANNOTATIONS).open("wb") as stream:
             pq.write_table(annotations, stream)
-        about = {"name": name, "source": (source.origin or source).to_dict()}
+        about = {
+            "name": name,
+            "source": (source.origin or source).to_dict(),
+            "digest": digest,
+            "crc32": dict(zip(ARRAYS, map(zlib.crc32, wiring), strict=True)),
+        }
         (partial / _ABOUT).write_bytes(json.dumps(about, indent=1).encode())
         manifest.write(partial, KIND, VERSION, {"neurons": wiring.ids.size, "edges": wiring.targets.size})
         check_free(folder, overwrite)  # Writing takes a while, and something may have arrived.
 
 
 def read(folder: Path) -> tuple[Wiring, pa.Table, str, Source, str]:
-    """The arguments of `Connectome`, after every byte has been checked."""
+    """The arguments of `Connectome`, after every byte has been checked.
+
+    The arrays are checked by CRC: without a processor's help, SHA-256 takes over a second at full size.
+    """
     found = manifest.read(folder, KIND, VERSION)
-    with ThreadPoolExecutor(2) as pool:  # Two of the files hold nearly all the bytes.
-        list(pool.map(lambda file: manifest.verify(folder, found, [file]), _FILES))
+    manifest.verify(folder, found, ARRAYS, hashes=False)
+    manifest.verify(folder, found, [_ANNOTATIONS, _ABOUT])
+    hashes = {file: found.files[file].sha256 for file in _FILES}
     try:
         wiring = Wiring(*(_mapped(folder / file, dtype) for file, dtype in ARRAYS.items()))
         with (folder / _ANNOTATIONS).open("rb") as stream:
             annotations = pq.ParquetFile(stream).read(use_threads=False)
         about = json.loads((folder / _ABOUT).read_bytes())
         name, origin = str(about["name"]), Source.from_dict(about["source"])
+        checksums, digest = [about["crc32"][file] for file in ARRAYS], about["digest"]
+        listed = digest_of(hashes[file] for file in ARRAYS)
     except (OSError, ValueError, KeyError, TypeError, RecursionError, pa.ArrowException) as error:
         raise manifest.damaged(folder, f"its files cannot be read ({error})") from error
     if tuple(annotations.column_names[: len(ANNOTATIONS)]) != ANNOTATIONS:
         raise manifest.damaged(folder, f"{_ANNOTATIONS} lacks a column")
-    hashes = {file: found.files[file].sha256 for file in _FILES}
+    if listed != digest:
+        raise manifest.damaged(folder, f"a hash in {manifest.NAME} has changed since it was written")
+    with ThreadPoolExecutor(2) as pool:  # Two of the files hold nearly all the bytes.
+        for file, actual, expected in zip(ARRAYS, pool.map(zlib.crc32, wiring), checksums, strict=True):
+            if actual != expected:
+                raise manifest.damaged(folder, f"{file} has changed since it was written")
     source = replace(origin, format="stored", path=str(folder), files=hashes, arguments={}, origin=origin)
-    return wiring, annotations, name, source, digest_of(hashes[file] for file in ARRAYS)
+    return wiring, annotations, name, source, digest
 
 
 def _mapped(path: Path, dtype: str) -> np.ndarray:
