@@ -1,0 +1,119 @@
+"""What only a GPU has: compilation for each architecture, smaller cards, and the sanitizer."""
+
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from circuits import agrees, assert_same, random_circuit
+
+from bitforbit import brain
+from bitforbit.brain.models import MODELS
+
+
+@pytest.mark.parametrize("capability", [75, 89, 90])
+@pytest.mark.parametrize(("window", "edge"), [(18, np.int32), (1, np.int64)])
+def test_every_kernel_compiles(capability, window, edge):
+    pytest.importorskip("cuda.core", reason="NVRTC is not installed")
+    from bitforbit.brain import cuda_source
+    from bitforbit.core import nvrtc
+
+    source = cuda_source.source(MODELS["malecns"], window, np.dtype(edge))
+    files = list((Path(cuda_source.__file__).parent / "kernels").iterdir())
+    assert all(f'"{file.name}"' in source for file in files)
+    code = nvrtc.cubin(source, capability)
+    assert code.startswith(b"\x7fELF")
+    assert b".text.tiles" in code
+
+
+@pytest.mark.gpu
+def test_ten_seconds_of_the_ignited_load_equal_the_cpu(standin):
+    hearing = brain.Poisson(standin.select("subclass=auditory"), hz=10)
+    cpu, gpu = (brain.simulate(standin, hearing, 10_000, device=each, final_state=True) for each in ("cpu", "cuda"))
+    assert cpu.n_spikes > 20_000_000
+    assert gpu.digests == cpu.digests
+
+
+@pytest.mark.gpu
+def test_a_graph_larger_than_the_resident_threads():
+    from bitforbit.core import cuda
+
+    cns = random_circuit(6, 2048 * cuda.gpu(0).multiprocessors * 2 + 77, degree=8, heaviest=200)
+    run = agrees("cuda", cns, brain.Poisson(cns.ids[::20], 200), 15)
+    assert run.n_active > cns.n_neurons // 20
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("multiprocessors", "shared_bytes"), [(1, 48 << 10), (14, 64 << 10), (46, 99 << 10)])
+def test_smaller_cards_give_the_same_bits(monkeypatch, multiprocessors, shared_bytes):
+    from bitforbit.core import cuda
+
+    gpu = cuda.gpu(0)
+    monkeypatch.setattr(gpu, "multiprocessors", min(multiprocessors, gpu.multiprocessors))
+    monkeypatch.setattr(gpu, "shared_bytes", min(shared_bytes, gpu.shared_bytes))
+    monkeypatch.setattr(gpu, "_modules", {})
+    cns = random_circuit(7, 70_000, heaviest=150)
+    assert agrees("cuda", cns, brain.Poisson(cns.ids[:30], 200), 40, trials=2).n_active > 5000
+
+
+@pytest.mark.gpu
+def test_history_that_left_the_gpu_comes_back_for_a_replay(monkeypatch):
+    monkeypatch.setattr("bitforbit.brain.cuda.Cuda.resident_bytes", 0)
+    monkeypatch.setattr("bitforbit.brain.cuda.INPUT_BYTES", 1)
+    cns = random_circuit(4, 12_000, degree=6, heaviest=90)
+    assert agrees("cuda", cns, brain.Poisson(cns.ids[:12], 60), 150, trials=3, traces=cns.ids[:70]).n_spikes
+
+
+@pytest.mark.gpu
+def test_python_threads_share_the_gpu():
+    cns = random_circuit(8, 5000, heaviest=150)
+
+    def run(seed, device="cuda"):
+        return brain.simulate(cns, brain.Poisson(cns.ids[:30], 200), 60, seed=seed, device=device)
+
+    with ThreadPoolExecutor(4) as threads:
+        for seed, found in enumerate(threads.map(run, range(8))):
+            assert_same(found, run(seed, "cpu"))
+
+
+UNDER_SANITIZER = """
+from circuits import *
+for cells, delay_ms, heaviest in (300, 1.8, 150), (2600, 1.8, 150), (2600, 3.5, 2**26):
+    cns = random_circuit(9, cells, degree=20, heaviest=heaviest)
+    stimuli = [brain.Poisson(cns.ids[:9], 400), brain.Events(cns.ids[::2], [60] * (cells // 2))]
+    for some in stimuli[:1], stimuli:
+        options = dict(parameters={"delay_ms": delay_ms}, trials=3, traces=cns.ids[:3], silence=cns.ids[5:8])
+        assert agrees("cuda", cns, some, 10.3, **options).n_spikes
+"""
+# Without the pool each array is an allocation of its own, whose ends memcheck can see.
+WITHOUT_POOL = """
+import cupy, types
+from bitforbit.core import cuda
+made = cuda.Memory.__init__
+def unpooled(self, gpu):
+    made(self, gpu)
+    self._pool = types.SimpleNamespace(
+        malloc=lambda size: cupy.cuda.MemoryPointer(cupy.cuda.Memory(size), 0), total_bytes=lambda: 0
+    )
+cuda.Memory.__init__ = unpooled
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_the_sanitizer_finds_nothing(tool):
+    if not (sanitizer := shutil.which("compute-sanitizer")):
+        pytest.skip("compute-sanitizer is not installed")
+    command = [sanitizer, "--tool", tool, "--error-exitcode", "9", "--report-api-errors", "no", sys.executable]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run(
+        [*command, "-c", WITHOUT_POOL + UNDER_SANITIZER], capture_output=True, text=True, env=environment
+    )
+    if "Device not supported" in done.stdout:
+        pytest.skip("compute-sanitizer does not support this device")
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
+    assert "SUMMARY: 0 " in done.stdout
