@@ -114,7 +114,7 @@ def raster(run: Run, activity: Activity) -> report.Picture:
         axes.set_ylim(rows + 1, 0)  # The axis would hide the last row.
         lines = [axes.plot([], [], color=report.COLOURS[group], linewidth=6)[0] for group in present]
         names = [f" {activity.names[group]}" for group in present]  # A leading _ would hide the entry.
-        figure.legend(lines, names, loc="outside upper left", ncols=4, handlelength=1, handletextpad=0.5)
+        figure.legend(lines, names, loc="outside right upper", handlelength=1, handletextpad=0.5)
         picture = report.png(figure)
     some = "Each" if rows == activity.candidates else f"A sample of {rows:,}, even across groups,"
     return report.Picture(
@@ -140,7 +140,7 @@ def rates_over_time(run: Run, activity: Activity) -> report.Picture:
         axes = figure.subplots()
         lines = [axes.stairs(*curve, baseline=None, linewidth=1.2) for curve in curves(run, activity)]
         names = [f" {name}: {size:,}" for name, size in zip(activity.names, activity.sizes, strict=True)]
-        figure.legend(lines, names, loc="outside upper left", ncols=3, handlelength=1, handletextpad=0.5)
+        figure.legend(lines, names, loc="outside right upper", handlelength=1, handletextpad=0.5)
         axes.set(xlim=(0, run.request.duration_ms), ylim=(0, None), xlabel="time (ms)", ylabel="rate (Hz)")
         picture = report.png(figure)
     return report.Picture(

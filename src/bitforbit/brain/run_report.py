@@ -23,7 +23,7 @@ def page(run: Run, notes: Mapping[str, str], progress: Progress) -> Page:
     request, cns, cells, digests = run.request, run.connectome, run.rates(), run.digests
     trials = "" if request.trials == 1 else f"{request.trials:,} trials of "
     return Page(
-        f"Simulation of {'a synthetic brain' if cns.source.format == 'synthetic' else cns.name}",
+        f"Simulation of {'a synthetic brain' if cns.source.format == 'synthetic' else _name(cns.name)}",
         f"{trials}{request.duration_ms:,.10g} ms, model {request.model}, seed {request.seed}, "
         f"on {run.device}; {cns.n_neurons:,} cells, {cns.n_edges:,} edges",
         {

@@ -1,5 +1,6 @@
 """`bitforbit demo`"""
 
+import shlex
 import time
 from typing import TYPE_CHECKING
 
@@ -103,7 +104,7 @@ def command(
                 "report": folder / run_format.REPORT,
             }
         )
-        console.say(f"\nRepeat it on any machine with: bitforbit brain replay {folder}")
+        console.say(f"\nRepeat it on any machine with: bitforbit brain replay {shlex.quote(str(folder))}")
     if differences:
         raise typer.Exit(1)
 

@@ -10,7 +10,16 @@ from typing import Annotated
 import typer
 
 from bitforbit import Error, __version__
-from bitforbit.cli import brain_import, brain_info, brain_replay, brain_run, console, demo, doctor
+from bitforbit.cli import (
+    brain_bench,
+    brain_import,
+    brain_info,
+    brain_replay,
+    brain_run,
+    console,
+    demo,
+    doctor,
+)
 
 BAD_INPUT = 2
 BUG = 70  # Python would exit with 1, which scripts read as a failed check.
@@ -40,6 +49,7 @@ brain.command("import")(brain_import.command)
 brain.command("info")(brain_info.command)
 brain.command("run")(brain_run.command)
 brain.command("replay")(brain_replay.command)
+brain.command("bench")(brain_bench.command)
 
 app = typer.Typer(
     callback=_program,
