@@ -1,0 +1,1 @@
+"""What each engine is measured against, and the benchmarks that measure it."""

@@ -1,0 +1,90 @@
+"""The `malecns` model in Brian2's C++ standalone mode. It imports nothing of bitforbit's.
+
+`python standalone_script.py FOLDER` reads job.json, wiring.npz and events.npz there, and writes result.npz.
+"""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import brian2 as b2
+import numpy as np
+
+STATE = """
+v : 1
+g : 1
+wait : integer
+"""
+
+# Brian2 writes a plain number as a double, so float32 constants have to be variables.
+CONSTANTS = """
+rest : 1 (shared, constant)
+reset : 1 (shared, constant)
+threshold : 1 (shared, constant)
+leak : 1 (shared, constant)
+decay : 1 (shared, constant)
+"""
+
+# Faster than differential equations with `refractory=`, which compares float64 times for every cell.
+STEP = """
+v += leak * ((rest - v) + g)
+v = int(wait > 0) * reset + int(wait <= 0) * v
+g *= decay
+wait -= 1
+"""
+
+
+def network(job: dict[str, Any], wiring: Any, events: Any) -> tuple[Any, Any]:
+    dt = b2.defaultclock.dt = job["dt_ms"] * b2.ms
+    cells = b2.NeuronGroup(
+        job["cells"],
+        STATE + CONSTANTS,
+        threshold="v >= threshold",
+        reset=f"v = reset; wait = {round(job['refractory_ms'] / job['dt_ms'])}",
+    )
+    cells.v = cells.rest = job["rest_mv"]
+    cells.reset, cells.threshold = job["reset_mv"], job["threshold_mv"]
+    cells.leak, cells.decay = job["dt_ms"] / job["tau_membrane_ms"], 1 - job["dt_ms"] / job["tau_synapse_ms"]
+    cells.run_regularly(STEP, when="groups")
+
+    # Brian2 delivers after the update, so input acts one step later than its delay says.
+    synapses = b2.Synapses(
+        cells, cells, "w : 1 (constant)", on_pre="g += w", delay=job["delay_ms"] * b2.ms - dt
+    )
+    synapses.connect(i=wiring["sources"], j=wiring["targets"])
+    synapses.w = np.float32(job["synapse_mv"]) * wiring["weights"].astype(np.float32)
+
+    # An event lifts v far over threshold just before the update, which undoes that in a refractory cell.
+    driven = wiring["driven"]
+    source = b2.SpikeGeneratorGroup(driven.size, events["places"], events["steps"] * dt, when="start")
+    stimulus = b2.Synapses(source, cells, on_pre="v = 1000000")
+    stimulus.connect(i=np.arange(driven.size), j=driven)
+    stimulus.pre.when = "before_groups"
+
+    monitor = b2.SpikeMonitor(cells)
+    return b2.Network(cells, synapses, source, stimulus, monitor), monitor
+
+
+def main(folder: Path) -> None:
+    job = json.loads((folder / "job.json").read_text())
+    b2.set_device("cpp_standalone", build_on_run=False)
+    b2.prefs.core.default_float_dtype = np.float32
+    b2.prefs.devices.cpp_standalone.openmp_threads = job["threads"]
+    if sys.platform != "win32":
+        # Linking with it flushes subnormals for free. The g of a quiet cell would otherwise stay one.
+        b2.prefs.codegen.cpp.extra_link_args = ["-ffast-math"]
+
+    model, monitor = network(job, np.load(folder / "wiring.npz"), np.load(folder / "events.npz"))
+    model.run(job["steps"] * b2.defaultclock.dt, namespace={})
+    b2.device.build(directory=str(folder / "project"), run=False)
+    walls_s = []
+    for _ in range(job["repeats"]):
+        b2.device.run(with_output=False)
+        walls_s.append(b2.device._last_run_time)
+    steps = np.rint(monitor.t_[:] / b2.defaultclock.dt_).astype(np.int32)
+    np.savez(folder / "result.npz", walls_s=walls_s, steps=steps, cells=monitor.i[:])
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
