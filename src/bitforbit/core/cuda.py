@@ -42,7 +42,7 @@ class Kernel:
     def __init__(self, gpu: "Gpu", code: Any, name: str) -> None:
         self._gpu, self._kernel = gpu, code.get_kernel(name)
         self._shared_allowed = 0
-        self.most_shared_bytes: int = gpu.shared_bytes - self._kernel.attributes.shared_size_bytes()
+        self.most_shared_bytes: int = gpu.shared_bytes - self._kernel.attributes.shared_size_bytes
 
     def __call__(
         self,
