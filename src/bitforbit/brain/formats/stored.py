@@ -60,7 +60,13 @@ def check_free(folder: Path, overwrite: bool) -> None:
 
 
 def write(
-    folder: Path, wiring: Wiring, annotations: pa.Table, name: str, source: Source, digest: str, overwrite: bool
+    folder: Path,
+    wiring: Wiring,
+    annotations: pa.Table,
+    name: str,
+    source: Source,
+    digest: str,
+    overwrite: bool,
 ) -> None:
     check_free(folder, overwrite)
     with atomic_folder(folder, replace=overwrite) as partial:
