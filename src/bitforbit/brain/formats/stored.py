@@ -78,7 +78,7 @@ def write(
             "name": name,
             "source": (source.origin or source).to_dict(),
             "digest": digest,
-            "crc32": dict(zip(ARRAYS, map(zlib.crc32, wiring), strict=True)),
+            "crc32": dict(zip(ARRAYS, map(_checksum, wiring), strict=True)),
         }
         (partial / _ABOUT).write_bytes(json.dumps(about, indent=1).encode())
         manifest.write(partial, KIND, VERSION, {"neurons": wiring.ids.size, "edges": wiring.targets.size})
@@ -109,11 +109,15 @@ def read(folder: Path) -> tuple[Wiring, pa.Table, str, Source, str]:
     if listed != digest:
         raise manifest.damaged(folder, f"a hash in {manifest.NAME} has changed since it was written")
     with ThreadPoolExecutor(2) as pool:  # Two of the files hold nearly all the bytes.
-        for file, actual, expected in zip(ARRAYS, pool.map(zlib.crc32, wiring), checksums, strict=True):
+        for file, actual, expected in zip(ARRAYS, pool.map(_checksum, wiring), checksums, strict=True):
             if actual != expected:
                 raise manifest.damaged(folder, f"{file} has changed since it was written")
     source = replace(origin, format="stored", path=str(folder), files=hashes, arguments={}, origin=origin)
     return wiring, annotations, name, source, digest
+
+
+def _checksum(array: np.ndarray) -> int:
+    return zlib.crc32(array.data)
 
 
 def _mapped(path: Path, dtype: str) -> np.ndarray:
