@@ -17,10 +17,15 @@ endif
 FOR_USE := $(VENV)/.installed-$(or $(CUDA),cpu)
 FOR_WORK := $(FOR_USE)-dev
 
-.PHONY: demo test lint format
+BRIAN2_VENV ?= .venv-brian2
+
+.PHONY: demo bench test lint format
 
 demo: $(FOR_USE)
 	$(BIN)/python -m bitforbit demo $(ARGS)
+
+bench: $(FOR_USE) $(BRIAN2_VENV)/.installed
+	$(BIN)/python -m bitforbit brain bench --brian2-python $(BRIAN2_VENV)/bin/python $(ARGS)
 
 test: $(FOR_WORK)
 	$(BIN)/python -m pytest $(ARGS)
@@ -49,3 +54,9 @@ $(FOR_USE): pyproject.toml | $(BIN)/pip
 $(FOR_WORK): pyproject.toml | $(BIN)/pip
 	$(INSTALL) '.[dev,$(or $(CUDA),nvrtc)]'
 	@touch $(FOR_USE) $@
+
+# Brian2 2.9 needs an older NumPy than ours may be, so the rival has an environment of its own.
+$(BRIAN2_VENV)/.installed: | $(BIN)/pip
+	$(BIN)/python -m venv $(BRIAN2_VENV)
+	$(BRIAN2_VENV)/bin/python -m pip install --quiet --disable-pip-version-check 'brian2==2.9.*' 'numpy<2.3'
+	@touch $@
