@@ -1,0 +1,133 @@
+import contextlib
+import multiprocessing
+import os
+import platform
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from bitforbit import Error
+from bitforbit.core import jit, machine, pool
+
+PATIENCE_S = 60  # Only a deadlock uses it up.
+
+
+def on_every_thread(threads, task):
+    """The results of tasks that can only end if they all run at once."""
+    barrier, results = threading.Barrier(threads, timeout=PATIENCE_S), [None] * threads
+
+    def together(number):
+        barrier.wait()
+        results[number] = task()
+
+    pool.for_each(together, threads, threads)
+    return results
+
+
+@pytest.mark.parametrize(("count", "threads"), [(0, 3), (1, 3), (100, 1), (100, 7)])
+def test_each_task_runs_once_on_no_more_threads_than_asked(count, threads):
+    done = []
+    pool.for_each(lambda number: done.append((number, threading.get_ident())), count, threads)
+    assert sorted(number for number, _ in done) == list(range(count))
+    assert len({thread for _, thread in done}) <= threads
+
+
+def test_threads_run_at_once_and_the_callers_is_one():
+    threads = set(on_every_thread(5, threading.get_ident))
+    assert len(threads) == 5 and threading.get_ident() in threads
+
+
+@pytest.mark.parametrize("in_caller", [True, False])
+def test_an_error_reaches_the_caller_and_the_pool_lives_on(in_caller):
+    caller = threading.get_ident()
+
+    def task():
+        if (threading.get_ident() == caller) == in_caller:
+            raise KeyError("from a task")
+
+    with pytest.raises(KeyError, match="from a task"):
+        on_every_thread(3, task)
+    assert on_every_thread(3, lambda: 1) == [1, 1, 1]
+
+
+def test_two_python_threads_share_the_pool():
+    barrier = threading.Barrier(6, timeout=PATIENCE_S)
+    with ThreadPoolExecutor(2) as callers:
+        both = [callers.submit(on_every_thread, 3, barrier.wait) for _ in range(2)]
+    assert sorted(both[0].result() + both[1].result()) == list(range(6))
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork.*")
+def test_a_forked_process_has_threads_of_its_own():
+    on_every_thread(3, os.getpid)
+    child = multiprocessing.get_context("fork").Process(target=on_every_thread, args=(3, os.getpid))
+    child.start()
+    child.join(PATIENCE_S)
+    status = child.exitcode
+    child.kill()
+    assert status == 0
+
+
+@jit.kernel
+def exchange(mode):
+    return machine.exchange_float_mode(mode)
+
+
+@contextlib.contextmanager
+def flushing():
+    """What loading a library that was linked with -ffast-math leaves behind."""
+    modes = {"x86_64": 0x9FC0, "amd64": 0x9FC0, "aarch64": 1 << 24, "arm64": 1 << 24}
+    if (mode := modes.get(platform.machine().lower())) is None:
+        pytest.skip("this processor's floating-point mode is not known")
+    before = exchange(mode)
+    try:
+        yield
+    finally:
+        exchange(before)
+
+
+def keeps_subnormals():
+    smallest = np.array([1], np.uint32).view(np.float32)
+    return bool((smallest + smallest).view(np.uint32)[0] == 2)
+
+
+def test_a_callers_flushing_is_undone_for_tasks_and_then_restored():
+    pool.for_each(int, 1, 1)  # The compiler should not run in that mode.
+    with flushing():
+        assert not keeps_subnormals()
+        assert on_every_thread(12, keeps_subnormals) == [True] * 12
+        assert not keeps_subnormals()
+        with pytest.raises(ZeroDivisionError):
+            pool.for_each(lambda number: 1 // number, 1, 1)
+        assert not keeps_subnormals()
+    assert keeps_subnormals()
+
+
+@jit.kernel
+def take_turns(counter, order, thread, threads):
+    for turn in range(thread, order.size, threads):
+        pool.wait_for(counter, 0, turn)
+        order[machine.fetch_add(counter, 0, 1)] = turn
+
+
+def test_kernels_wait_for_each_other_with_more_threads_than_cores():
+    threads, counter, order = pool.thread_count() + 2, np.zeros(1, np.int64), np.full(200, -1)
+    pool.for_each(lambda thread: take_turns(counter, order, thread, threads), threads, threads)
+    assert order.tolist() == list(range(200))
+
+
+def test_the_default_is_the_cores_that_may_be_used(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: {0, 2, 4}, raising=False)
+    for quota, expected in (8, 3), (2, 2):
+        monkeypatch.setattr(pool, "_quota", lambda quota=quota: quota)
+        assert pool.thread_count() == expected
+    assert pool.thread_count(np.int32(9)) == 9
+
+
+@pytest.mark.parametrize("threads", [0, -1, pool.MOST_THREADS + 1, 2.0, "2", True])
+def test_a_bad_thread_count_is_refused(threads):
+    with pytest.raises(Error, match=r"threads is .*Give"):
+        pool.thread_count(threads)
