@@ -77,11 +77,8 @@ class Scaling:
 def measure(neurons: int | None, choices: Choices, progress: Progress = quiet) -> Scaling:
     """The base is a brain of so many cells, or of full size, for the shortest of the durations."""
     neurons, duration_ms = generator.NEURONS if neurons is None else neurons, min(choices.durations_ms)
-    if (
-        not generator.FEWEST_NEURONS
-        <= neurons
-        <= (most := generator.MOST_EDGES // generator.EDGES * generator.NEURONS // FACTOR)
-    ):
+    most = generator.MOST_EDGES // generator.EDGES * generator.NEURONS // FACTOR
+    if not generator.FEWEST_NEURONS <= neurons <= most:
         raise Error(f"neurons is {neurons:,}. Give {generator.FEWEST_NEURONS} to {most:,}.")
     points = []
     with tempfile.TemporaryDirectory(prefix="bitforbit-") as folder:

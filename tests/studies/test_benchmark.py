@@ -1,0 +1,241 @@
+import dataclasses
+import json
+import os
+import sys
+
+import numpy as np
+import pytest
+
+from bitforbit import brain
+from bitforbit.brain.generator import synthetic
+from bitforbit.cli.main import main
+from bitforbit.studies.brain import benchmark, scaling, standalone
+from bitforbit.studies.brain.loads import load_on
+from bitforbit.studies.brain.results import ALL_CELLS, BRIAN2, CUDA_GRAPH, OURS, Results, Timing
+from bitforbit.studies.brain.spikes import Spikes
+
+BRIAN2_PYTHON = os.environ.get("BITFORBIT_BRIAN2_PYTHON")
+
+
+@pytest.fixture(scope="module")
+def cns():
+    return synthetic(3000)
+
+
+@pytest.fixture(scope="module")
+def stored(cns, tmp_path_factory):
+    return cns.save(tmp_path_factory.mktemp("bench") / "synthetic")
+
+
+@pytest.fixture
+def bench(capsys, tmp_path, monkeypatch):
+    """Gives the status, the output and the messages of a command line."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("BITFORBIT_BRIAN2_PYTHON", raising=False)
+    return lambda line, *more: (
+        main(["brain", "bench", *line.split(), *map(str, more)]),
+        *capsys.readouterr(),
+    )
+
+
+def reference(cns, name, duration_ms, seed=0):
+    return brain.simulate(cns, load_on(cns, name, seed).stimulus, duration_ms, seed=seed, device="reference")
+
+
+def spikes_of(run):
+    steps, cells = run.spikes["step"].to_numpy(), run.connectome.indices(run.spikes["id"].to_numpy())
+    order = np.lexsort((-cells, steps))
+    return Spikes(np.searchsorted(steps, np.arange(run.request.steps + 1)), cells[order].astype(np.uint32))
+
+
+def test_the_loads_are_the_published_ones():
+    cns = synthetic(20_000, 0)
+    ignited, sparse = load_on(cns, "ignited", 0), load_on(cns, "sparse", 0)
+    assert (ignited.ids.tolist(), ignited.hz) == (cns.select("subclass=auditory").tolist(), 10)
+    assert (sparse.ids.tolist(), sparse.hz) == (sorted(cns.select("class=gustatory"))[:100], 100)
+    assert sparse.ids.size == 100 < cns.select("class=gustatory").size
+
+
+def test_the_events_for_a_rival_are_the_poisson_input(cns):
+    load = load_on(cns, "sparse", 2**40 + 1)
+    steps, places = load.events(1003)
+    replayed = brain.simulate(cns, brain.Events(load.ids[places], steps), 100.3, device="reference")
+    assert steps.max() < 1003 and replayed.n_spikes > 100
+    assert replayed.digest == reference(cns, "sparse", 100.3, load.seed).digest
+
+
+def test_a_rivals_digest_is_a_runs(cns):
+    run = reference(cns, "sparse", 60)
+    assert spikes_of(run).digest(cns.ids) == run.digest
+
+
+def test_each_load_duration_and_option_is_measured(bench, cns, stored, tmp_path):
+    line = (
+        "--device cpu --duration-ms 50 --duration-ms 20 --repeats 3 --seed 4 --no-rivals --json --out a.json"
+    )
+    status, out, _ = bench(line, stored)
+    found = json.loads(out)
+    assert (status, found["passed"], found["notes"]) == (0, True, [])
+    assert found == json.loads((tmp_path / "a.json").read_text())
+    assert found["connectome"]["digest"] == cns.digest
+    assert [(each["load"], each["duration_ms"], each["simulator"]) for each in found["timings"]] == [
+        (load, ms, name) for load in ("ignited", "sparse") for ms in (50, 20) for name in (OURS, ALL_CELLS)
+    ]
+    for each in found["timings"]:
+        run = reference(cns, each["load"], each["duration_ms"], seed=4)
+        assert (each["digest"], each["spikes"]) == (run.digest, run.n_spikes)
+        assert (each["kept_cells"] == cns.n_neurons) == (each["simulator"] == ALL_CELLS)
+        assert len(each["walls_s"]) == 3 and each["wall_s"] == sorted(each["walls_s"])[1]
+        assert each["over_rival"] is None
+
+
+def test_the_warm_up_is_not_reported(monkeypatch):
+    seconds = iter([9.0, 1.0, 2.0])
+    monkeypatch.setattr(benchmark, "timed", lambda call: (call(), next(seconds)))
+    assert benchmark.repeated(iter("abc").__next__, 2) == ("c", (1.0, 2.0))
+
+
+def test_a_different_digest_exits_with_1(bench, stored, monkeypatch):
+    simulate = brain.simulate
+    monkeypatch.setattr(
+        brain, "simulate", lambda *given, **how: simulate(*given, **how | {"seed": how["all_cells"] + 0})
+    )
+    status, out, _ = bench("--device cpu --load sparse --duration-ms 20 --repeats 1 --no-rivals", stored)
+    assert status == 1
+    assert "DIFFERENT. sparse, 20 ms: bitforbit on cpu and bitforbit, all cells on cpu" in out
+
+
+def test_without_brian2_it_says_so_and_quotes_no_number(bench, stored, monkeypatch):
+    monkeypatch.setattr(sys, "executable", "no-such-python")
+    status, out, _ = bench("--device cpu --load sparse --duration-ms 20 --repeats 1 --no-all-cells", stored)
+    (line,) = (line for line in out.splitlines() if "Brian2" in line)
+    assert status == 0
+    assert line.startswith("Brian2 was not measured") and "make bench" in line
+
+
+def test_brian2_is_timed_at_its_best_thread_count(bench, cns, stored, monkeypatch):
+    calls = []
+
+    def run(self, steps, threads, repeats):
+        calls.append((steps, threads))
+        return [[5.0, 4.0, 2.0, 3.0][threads]] * repeats, spikes_of(reference(cns, "sparse", steps / 10))
+
+    monkeypatch.setattr(benchmark, "TUNING_MS", 10)
+    monkeypatch.setattr(standalone, "find", lambda python: (python, "mock"))
+    monkeypatch.setattr(standalone.Standalone, "run", run)
+    line = (
+        "--device cpu --load sparse --duration-ms 20 --threads 3 --no-all-cells --brian2-python mock --json"
+    )
+    status, out, _ = bench(line, stored)
+    ours, rival = json.loads(out)["timings"]
+    assert (status, calls) == (0, [(100, 0), (100, 1), (100, 2), (100, 3), (200, 2)])
+    assert (rival["wall_s"], ours["over_rival"]) == (2.0, 2.0 / ours["wall_s"])
+
+
+def results_of(*changes):
+    first = Timing("sparse", 1000, "cpu", OURS, (2.0,), 1000, "same", 5)
+    return Results(
+        {}, 0, {}, 0, {}, (first, *(dataclasses.replace(first, **each) for each in changes)), (), {}
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "differs"),
+    [
+        ({"device": "cuda:0"}, False),
+        ({"device": "cuda:0", "digest": "other"}, True),
+        ({"simulator": CUDA_GRAPH, "digest": "other"}, True),
+        ({"load": "ignited", "digest": "other"}, False),
+        ({"duration_ms": 10, "digest": "other"}, False),
+        ({"simulator": BRIAN2, "digest": "other", "spikes": 1020}, False),
+        ({"simulator": BRIAN2, "digest": "other", "spikes": 800}, True),
+    ],
+)
+def test_what_counts_as_a_difference(change, differs):
+    assert results_of(change).summary()["passed"] is not differs
+
+
+def test_a_ratio_is_to_the_rival_of_the_same_device_and_work():
+    results = results_of(
+        {"simulator": CUDA_GRAPH, "device": "cuda:0", "walls_s": (3.0,)},
+        {"simulator": BRIAN2, "duration_ms": 10, "walls_s": (5.0,)},
+        {"simulator": BRIAN2, "walls_s": (100.0, 7.0, 8.0)},
+    )
+    assert list(map(results.over_rival, results.timings)) == [4.0, None, None, None]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--load busy", "Choose ignited or sparse"),
+        ("--device tpu", "There is no device"),
+        ("--duration-ms 0", "at least one step"),
+        ("--duration-ms 0.25", "not a whole number"),
+        ("--repeats 0", "Give 1 or more"),
+        ("--seed -1", "seed is -1"),
+        ("--threads 0", "threads is 0"),
+        ("--out .", "Cannot write"),
+        ("--out nowhere/a.json", "Cannot write"),
+        ("--out taken.json", "--overwrite"),
+        ("--device cpu --brian2-python no-such-python", "Cannot start no-such-python"),
+        ("--neurons 1000", "Add --scaling"),
+        ("--scaling somewhere", "Leave out the connectome"),
+        ("--scaling --neurons 5", "neurons is 5"),
+        ("--scaling --neurons 2000000", "neurons is 2,000,000"),
+        ("--no-rivals nowhere", "nowhere"),
+    ],
+)
+def test_bad_input_is_refused_before_any_work(bench, tmp_path, line, message):
+    (tmp_path / "taken.json").write_text("mine")
+    status, out, err = bench(line)
+    assert (status, out) == (2, "")
+    assert err.startswith("bitforbit: ") and message in err
+
+
+def test_a_connectome_without_a_loads_cells_is_refused(bench, tmp_path):
+    brain.Connectome.from_frames({"id": [1, 2], "sign": [1, 1]}).save(tmp_path / "bare")
+    status, _, err = bench("bare --no-rivals")
+    assert status == 2 and "The ignited load stimulates subclass=auditory" in err
+
+
+def test_scaling_measures_each_size_in_a_process_of_its_own(bench, tmp_path):
+    ballast = np.ones(1 << 27)  # It would be in the peak of a process that inherits ours.
+    line = "--scaling --neurons 500 --device cpu --load sparse --duration-ms 20 --repeats 1 --out a.json"
+    status, out, _ = bench(line)
+    points, cns = json.loads((tmp_path / "a.json").read_text())["points"], synthetic(500)
+    assert status == 0 and "synthetic" in out
+    sizes = [(500, cns.n_edges, 20), (500, cns.n_edges, 200), (5000, 10 * cns.n_edges, 20)]
+    assert [(each["neurons"], each["edges"], each["duration_ms"]) for each in points] == sizes
+    assert points[1]["digest"] == reference(cns, "sparse", 200).digest
+    assert points[2]["growth"]["wall_s"] == points[2]["wall_s"] / points[0]["wall_s"]
+    assert all(0 < each["peak_host_bytes"] < ballast.nbytes for each in points)
+
+
+def test_scaling_compares_devices():
+    point = scaling.Point("sparse", "cpu", 500, 10, 20, (1.0,), 3, 3, "same", 1, 0)
+    others = [{"device": "cuda:0"}, {"neurons": 5000, "digest": "b"}, {"device": "cuda:1", "digest": "c"}]
+    points = (point, *(dataclasses.replace(point, **each) for each in others))
+    (difference,) = scaling.Scaling(0, {}, 1, points, {}).differences
+    assert "cpu and cuda:1" in difference
+
+
+@pytest.mark.gpu
+def test_the_cuda_graph_is_measured_beside_the_gpu(bench, stored):
+    status, out, _ = bench("--device cuda --load sparse --duration-ms 50 --repeats 1 --json", stored)
+    ours, all_cells, rival = json.loads(out)["timings"]
+    assert (status, rival["simulator"]) == (0, CUDA_GRAPH)
+    assert ours["digest"] == all_cells["digest"] == rival["digest"]
+    assert ours["over_rival"] == rival["wall_s"] / ours["wall_s"]
+
+
+@pytest.mark.skipif(not BRIAN2_PYTHON, reason="no Brian2; set BITFORBIT_BRIAN2_PYTHON")
+def test_brian2_simulates_our_model(cns):
+    """Until a rounding moves one spike by a step, which in an ignited brain then moves the others."""
+    load, run = load_on(cns, "ignited", 3), reference(cns, "ignited", 100, seed=3)
+    with standalone.Standalone(BRIAN2_PYTHON, cns, load) as rival:
+        walls_s, spikes = rival.run(1000, 2, 2)
+    steps = np.repeat(np.arange(1000), np.diff(spikes.starts))
+    theirs = set(zip(steps, cns.ids[spikes.cells], strict=True))
+    ours = set(zip(run.spikes["step"], run.spikes["id"], strict=True))
+    assert len(walls_s) == 2 and len(ours) > 500 and run.n_active > 10 * load.ids.size
+    assert len(ours ^ theirs) < len(ours) / 20
