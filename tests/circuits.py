@@ -1,5 +1,7 @@
 """Small synthetic connectomes, and the comparison of runs."""
 
+from unittest import mock
+
 import numpy as np
 import pandas as pd
 
@@ -35,6 +37,10 @@ def assert_same(run, expected):
     assert run.digests == expected.digests
 
 
+def keeping_few():
+    return mock.patch.multiple("bitforbit.brain.cuda.Cuda", scouts=False, spare_cells=0)
+
+
 def agrees(device, cns, stimuli, duration_ms, **options):
     """Check a device, with and without skipping, against the reference. Returns its run with skipping."""
     options = {"final_state": True, **options}
@@ -42,4 +48,10 @@ def agrees(device, cns, stimuli, duration_ms, **options):
     assert_same(brain.simulate(cns, stimuli, duration_ms, device=device, all_cells=True, **options), expected)
     run = brain.simulate(cns, stimuli, duration_ms, device=device, **options)
     assert_same(run, expected)
+    if device == "cuda":
+        # On a small graph a GPU would keep every cell, and never use its tiles.
+        for most_block_cells in 0, 8192:
+            with keeping_few(), mock.patch("bitforbit.brain.cuda.MOST_BLOCK_CELLS", most_block_cells):
+                run = brain.simulate(cns, stimuli, duration_ms, device=device, **options)
+            assert_same(run, expected)
     return run

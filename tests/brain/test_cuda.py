@@ -69,6 +69,23 @@ def test_history_that_left_the_gpu_comes_back_for_a_replay(monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("trials", [1, 4])
+def test_a_burst_that_overflows_the_log_loses_nothing(monkeypatch, trials):
+    monkeypatch.setattr("bitforbit.brain.cuda.LOG_RECORDS", 5000)
+    cns = random_circuit(4, 3000)
+    run = agrees("cuda", cns, brain.Poisson(cns.ids[:1000], 5000, start_ms=30), 70, trials=trials)
+    assert run.n_spikes > 10_000 * trials
+
+
+@pytest.mark.gpu
+def test_scouting_ends_by_dropping_the_cells_far_from_threshold():
+    cns, options = random_circuit(4, 12_000, degree=6, heaviest=90), {"final_state": True}
+    cpu, gpu = (brain.simulate(cns, brain.Poisson(cns.ids[:3], 40), 3000, device=d, **options) for d in ("cpu", "cuda"))
+    assert_same(gpu, cpu)
+    assert gpu.kept_cells < cns.n_neurons
+
+
+@pytest.mark.gpu
 def test_python_threads_share_the_gpu():
     cns = random_circuit(8, 5000, heaviest=150)
 

@@ -8,8 +8,8 @@ from bitforbit import brain
 from bitforbit.brain import skipping
 from bitforbit.brain.graph import graph_of
 
-# A GPU compiles once for each length of window, so these delays share a few: 1, 5, 18 and 32 steps.
-DELAYS_MS = [0.1, 0.5, 1.8, 1.8, 3.2, 3.5, 3.6, 9.5]
+# A GPU compiles once for each length of window, so these delays share a few: 1, 5, 18 and 31 steps.
+DELAYS_MS = [0.1, 0.5, 1.8, 1.8, 3.1, 3.5, 3.6, 9.1]
 
 
 def random_case(seed):

@@ -1,6 +1,7 @@
 """A whole-CNS spiking simulator whose spikes are the same on every device."""
 
 from bitforbit.brain.connectome import Connectome
+from bitforbit.brain.generator import synthetic
 from bitforbit.brain.loading import load
 from bitforbit.brain.parameters import Parameters
 from bitforbit.brain.replaying import Replay, replay
@@ -22,4 +23,5 @@ __all__ = [
     "prepare",
     "replay",
     "simulate",
+    "synthetic",
 ]

@@ -55,7 +55,8 @@ def _log_of(chunk: Chunk | None, trial: int) -> Log:
 
 class Cpu:
     batch_cells = 1 << 17
-    resident_bytes = 0
+    resident_bytes = spare_cells = 0
+    scouts = False
 
     def __init__(self, graph: Graph, plan: Plan, threads: int) -> None:
         self._graph, self._plan, self._threads = graph, plan, threads
@@ -118,26 +119,25 @@ class Cpu:
         state.view(np.int32)[:, READY, group.cells.size :] = NEVER
         return state
 
-    def merge(
-        self, whole: Group, one: Group, one_state: np.ndarray, other: Group, other_state: np.ndarray
-    ) -> np.ndarray:
-        state = self.at_rest(whole, len(one_state))
-        for group, its_state in (one, one_state), (other, other_state):
-            state[:, :, whole.place[group.cells]] = its_state[:, :, : group.cells.size]
+    def merge(self, group: Group, *others: tuple[Group, np.ndarray]) -> np.ndarray:
+        state = self.at_rest(group, len(others[0][1]))
+        for other, its_state in others:
+            places = group.place[other.cells]
+            shared = np.flatnonzero(places >= 0)
+            state[:, :, places[shared]] = its_state[:, :, shared]
         return state
 
     def read(self, group: Group, state: np.ndarray, rows: slice) -> np.ndarray:
         return state[:, rows, : group.cells.size]
-
-    def most_windows(self, wiring: Wiring, trials: int) -> int:
-        return LOG_RECORDS // (trials * wiring.targets.padded * self._plan.spikes_in_window)
 
     def advance(
         self, wiring: Wiring, state: np.ndarray, before: Chunk | None, span: Span, meanwhile: Callable[[], None]
     ) -> tuple[np.ndarray, Chunk]:
         meanwhile()
         state, trials = state.copy(), len(span.trials)
-        room = span.windows * wiring.targets.cells.size * self._plan.spikes_in_window
+        worst = wiring.targets.padded * self._plan.spikes_in_window
+        span = span.cut(max(LOG_RECORDS // (trials * worst), self._plan.windows_in_delay))
+        room = span.windows * worst
         starts, records = np.zeros((trials, span.windows + 1), np.int64), np.empty((trials, room), np.uint32)
         counters = np.zeros((trials, COUNTERS), np.int64)
         crew = max(1, min(self._threads // trials, wiring.parts))
@@ -204,7 +204,10 @@ class Cpu:
         graph, bound = self._graph, self._plan.bound
         assert bound is not None
         peaks = state[:, PEAK, : group.cells.size].max(axis=0).astype(np.float64) * bound.scale
-        return cpu_wiring.levels(graph.rows, graph.edges, graph.shift, group.cells, peaks, self._plan.cells)
+        found = cpu_wiring.levels(graph.rows, graph.edges, graph.shift, group.cells, peaks, self._plan.cells)
+        if group.cells.size < found.size:
+            found[group.cells] = 0
+        return found
 
     def to_host(self, chunk: Chunk) -> Chunk:
         return chunk

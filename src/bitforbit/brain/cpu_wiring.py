@@ -50,7 +50,7 @@ def cut(rows: np.ndarray, edges: np.ndarray, shift: int, part: int, cuts: np.nda
 def levels(
     rows: np.ndarray, edges: np.ndarray, shift: int, cells: np.ndarray, peaks: np.ndarray, cell_count: int
 ) -> np.ndarray:
-    """Each cell's bound as a byte, from the peaks of `cells` in the bound's unit. Theirs are 0."""
+    """Each cell's bound as a byte, from the peaks of `cells` in the bound's unit."""
     mask = (1 << shift) - 1
     sums = np.zeros(cell_count, np.int64)
     for i in range(cells.size):
@@ -62,6 +62,4 @@ def levels(
     found = np.empty(cell_count, np.uint8)
     for cell in range(cell_count):
         found[cell] = min(sums[cell] >> UNIT_BITS - LEVEL_BITS, 255)
-    for cell in cells:
-        found[cell] = 0
     return found

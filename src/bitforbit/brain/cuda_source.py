@@ -5,29 +5,32 @@ from pathlib import Path
 
 import numpy as np
 
-from bitforbit.brain import bound, drive, log, models
+from bitforbit.brain import bound, drive, graph, log, models
 from bitforbit.brain.parameters import Parameters
 from bitforbit.core import lanes, nvrtc, rng
 
 TILE_THREADS = 1024
-SCATTER_LANES = 8  # The wiring to a few cells has short rows.
 
 _FILES = ("cell.cuh", "groups.cu", "replay.cu", "blocks.cu", "tiles.cu")
 
 
 @functools.cache
 def source(model: models.Model, window: int, edge: np.dtype) -> str:
+    own = model.constants(Parameters()).size
+    names = [f"c{i}" for i in range(own + 4)]
     rows = ("V", "G", "READY", "SPIKES", "EFFECT_V", "EFFECT_G", "PEAK", "ROWS", "NEVER")
     constants = {name: getattr(models, name) for name in rows} | {
         "WINDOW": window,
-        "MODEL_CONSTANTS": model.constants(Parameters()).size,
+        "MODEL_CONSTANTS": own,
         "CELL_BITS": log.CELL_BITS,
         "UNIT_BITS": bound.UNIT_BITS,
         "LEVEL_BITS": bound.LEVEL_BITS,
         "TILE_THREADS": TILE_THREADS,
-        "SCATTER_LANES": SCATTER_LANES,
+        "ROW_ALIGNMENT": graph.ROW_ALIGNMENT,
     }
     lines = [f"constexpr int {name} = {value};" for name, value in constants.items()]
     lines += [f"typedef {lanes.C_TYPES[model.dtype]} Real;", f"typedef {lanes.C_TYPES[edge]} Edge;"]
+    lines.append(f"#define CONSTANT_PARAMETERS Real {', Real '.join(names)}")
+    lines.append(f"#define CONSTANTS {{{', '.join(names)}}}")
     lines += map(lanes.to_cuda, (model.step, bound.track(model.dtype), rng.PHILOX, drive.DRAW))
     return nvrtc.joined("\n".join(lines), (Path(__file__).with_name("kernels") / name for name in _FILES))

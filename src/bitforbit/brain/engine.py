@@ -22,6 +22,8 @@ class Engine(Protocol):
 
     batch_cells: int  # trials times cells that are worth simulating at once
     resident_bytes: int  # of history that may stay on the device
+    scouts: bool  # whether a short stretch with all cells costs less than the widenings that it saves
+    spare_cells: int  # that a lone trial can keep at next to no cost
 
     def running(self) -> AbstractContextManager[object]:
         """Every other call is made within this."""
@@ -36,20 +38,18 @@ class Engine(Protocol):
     def at_rest(self, group: Any, trials: int) -> Any:
         """A state, [trial, row, cell], with the rows of `models.py`."""
 
-    def merge(self, whole: Any, one: Any, one_state: Any, other: Any, other_state: Any) -> Any:
-        """The state of a group, from those of its two parts."""
+    def merge(self, group: Any, *others: tuple[Any, Any]) -> Any:
+        """The state of a group, from other groups that hold its cells, each with its state."""
 
     def read(self, group: Any, state: Any, rows: slice) -> np.ndarray:
         """Rows of a state, on the host."""
-
-    def most_windows(self, wiring: Any, trials: int) -> int:
-        """How far `advance` may go at once, even if every cell fires as often as it can."""
 
     def advance(
         self, wiring: Any, state: Any, before: Chunk | None, span: Span, meanwhile: Callable[[], None]
     ) -> tuple[Any, Chunk]:
         """Simulate a group on its own wiring. `before` ends where the span starts, and covers a delay.
 
+        The chunk may end before the span does, but not within a delay.
         `meanwhile` is the caller's own work, which a GPU lets the host do while it waits.
         """
 
@@ -59,7 +59,10 @@ class Engine(Protocol):
         """Bring the targets through a chunk of their sources' spikes, and fill [trial, step, cell] with v."""
 
     def levels(self, group: Any, state: Any) -> np.ndarray:
-        """For each cell outside the group, how near threshold the group can have brought it. See bound.py."""
+        """How near threshold the group can have brought each cell. See bound.py.
+
+        The group's own cells get 0, unless it holds every cell.
+        """
 
     def to_host(self, chunk: Chunk) -> Chunk: ...
 

@@ -11,6 +11,7 @@ from bitforbit.core.errors import Error
 from bitforbit.core.jit import kernel
 
 MOST_EDGES = 2**31 - 2**16  # Kernels count edges in 32 bits, and read a little past a row's end.
+ROW_ALIGNMENT = 4  # A GPU loads 16 bytes at a time.
 _SPLIT_GROWTH = 1.1
 
 
@@ -19,13 +20,13 @@ class Graph:
     """An edge is `signed weight << shift | target`, and a row's targets ascend. Mute cells have no edges.
 
     Edges are int32, in which a heavy one becomes several, unless that would add many or a cell's input
-    could need more than 31 bits. Then they are int64.
+    could need more than 31 bits. Then they are int64. Zeros fill each row up to `ROW_ALIGNMENT`.
     """
 
     rows: np.ndarray  # [cell, 2] int32: its first edge, and the one after its last
     edges: np.ndarray
     shift: int
-    lengths: np.ndarray  # [cell] int32
+    lengths: np.ndarray  # [cell] int32, with the zeros
     on_devices: dict[int, Any] = field(default_factory=dict)
 
 
@@ -45,15 +46,16 @@ def _packed(cns: Connectome) -> Graph:
     shift = max(cns.n_neurons - 1, 1).bit_length()
     heaviest = (1 << 31 - shift) - 1
     size, split_size, most_input = _measure(*wiring, heaviest)
-    if size > MOST_EDGES:
-        raise Error(f"{size:,} edges are too many. Drop weak ones, to leave at most {MOST_EDGES:,}.")
-    if split_size <= min(_SPLIT_GROWTH * size, MOST_EDGES) and most_input < 1 << 30:
-        edges = np.empty(split_size, np.int32)
+    spare = (ROW_ALIGNMENT - 1) * cns.n_neurons
+    if size > (most := MOST_EDGES - spare):
+        raise Error(f"{size:,} edges are too many. Drop weak ones, to leave at most {most:,}.")
+    if split_size <= min(_SPLIT_GROWTH * size, most) and most_input < 1 << 30:
+        edges = np.zeros(split_size + spare, np.int32)
     else:
-        edges, shift, heaviest = np.empty(size, np.int64), 32, 2**31 - 1
+        edges, shift, heaviest = np.zeros(size + spare, np.int64), 32, 2**31 - 1
     rows = np.empty((cns.n_neurons, 2), np.int32)
     _pack(*wiring, heaviest, shift, rows, edges)
-    return Graph(rows, edges, shift, rows[:, 1] - rows[:, 0])
+    return Graph(rows, edges, shift, (rows[:, 1] - rows[:, 0] + ROW_ALIGNMENT - 1) & -ROW_ALIGNMENT)
 
 
 @kernel
@@ -95,3 +97,4 @@ def _pack(
                     edges[size] = signs[source] * min(left, heaviest) << shift | targets[i]
                     size += 1
         rows[source, 1] = size
+        size = (size + ROW_ALIGNMENT - 1) & -ROW_ALIGNMENT

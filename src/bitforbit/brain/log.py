@@ -32,6 +32,10 @@ class Span:
     def windows(self) -> int:
         return -((self.start - self.stop) // self.window)
 
+    def cut(self, windows: int) -> "Span":
+        """At most its first so many windows."""
+        return Span(self.trials, self.start, min(self.stop, self.start + windows * self.window), self.window)
+
 
 @dataclass(frozen=True, eq=False)
 class Chunk:

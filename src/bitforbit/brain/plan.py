@@ -62,7 +62,7 @@ def plan_of(cns: Connectome, request: Request) -> Plan:
 
     model, parameters = MODELS[request.model], request.parameters
     delay = parameters.delay_steps
-    window = -(-delay // -(-delay // MOST_WINDOW))
+    window = -(-delay // -(-delay // (MOST_WINDOW - 1)))  # A word of spikes keeps one bit for a tag.
     bound = None if request.all_cells else bound_of(model.linear(parameters), model.dtype, window)
     tracking = np.array(bound.constants if bound else (0, 0, 0, 0), model.dtype)
     return Plan(

@@ -92,9 +92,9 @@ def prepare(connectome: Connectome, device: str = "auto") -> None:
     if chosen.kind == "cpu":
         graph_of(connectome)
     elif chosen.kind == "cuda":
-        from bitforbit.brain import cuda
+        from bitforbit.brain.cuda_groups import resident
 
-        cuda.resident(graph_of(connectome), chosen.index)
+        resident(graph_of(connectome), chosen.index)
 
 
 def _check(connectome: object) -> None:
@@ -105,6 +105,6 @@ def _check(connectome: object) -> None:
 def _engine(connectome: Connectome, plan: Plan, device: devices.Device, threads: int) -> Engine:
     if device.kind == "cpu":
         return cpu.Cpu(graph_of(connectome), plan, threads)
-    from bitforbit.brain import cuda
+    from bitforbit.brain.cuda import Cuda
 
-    return cuda.Cuda(graph_of(connectome), plan, device.index)
+    return Cuda(graph_of(connectome), plan, device.index)

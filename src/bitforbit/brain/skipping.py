@@ -2,6 +2,9 @@
 
 When the proof fails for a cell, it joins the kept cells, along with all that came near. The newcomers are
 brought up to date from the spikes so far. If none fired, the chunk stands; otherwise it is run again.
+
+While activity is still spreading that happens at every chunk. A device that steps all cells quickly therefore
+scouts: it starts with all of them, and drops those far from threshold once the activity has settled.
 """
 
 from collections.abc import Iterator
@@ -23,6 +26,9 @@ GROWTH = 3  # of a chunk's length over the last one's
 NEAR_LEVEL = THRESHOLD_LEVEL * 5 // 8  # Bounds creep up as a run goes on, and each widening replays it.
 MOST_KEPT = 0.7  # of the cells; beyond it skipping saves less than it costs
 MOST_WIDENINGS = 64
+SCOUT_STEPS = 512  # in a chunk
+MOST_SCOUT_STEPS = 8192
+SETTLED = 1.15  # the growth in spikes from one chunk to the next at which scouting ends
 MOST_HISTORY_BYTES = MEMORY_BYTES  # of spikes that are held for the proof alone
 
 
@@ -31,10 +37,11 @@ class _TooManyTrials(Exception):
 
 
 class _Circuit:
-    """The kept cells and their wiring. All trials share it, and it only grows."""
+    """The kept cells and their wiring. All trials share it, and after scouting it only grows."""
 
-    def __init__(self, engine: Engine, plan: Plan, cells: np.ndarray) -> None:
-        self.whole = cells.size == plan.cells
+    def __init__(self, engine: Engine, plan: Plan, cells: np.ndarray, scouting: bool = False) -> None:
+        self.whole, self.scouting = cells.size == plan.cells, scouting
+        self.needs_history = scouting or not self.whole
         self.kept = engine.group(cells)
         self.wiring = engine.connect(self.kept, self.kept)
         self.traced = engine.group(plan.traced) if plan.traced.size else None
@@ -61,15 +68,18 @@ class _Trials:
         shortest = -(-FIRST_STEPS // plan.window)
         now, windows = 0, shortest
         while now < plan.steps:
-            wiring = self.circuit.wiring
-            windows = max(min(windows, engine.most_windows(wiring, len(trials))), plan.windows_in_delay)
-            span = Span(trials, now, min(now + windows * plan.window, plan.steps), plan.window)
-            state, chunk = engine.advance(wiring, self.state, self.last, span, self._save_last)
+            if self.circuit.scouting:
+                windows = -(-SCOUT_STEPS // plan.window)
+            span = Span(trials, now, plan.steps, plan.window).cut(max(windows, plan.windows_in_delay))
+            state, chunk = engine.advance(self.circuit.wiring, self.state, self.last, span, self._save_last)
             if self._stands(state, chunk):
+                narrows = self.circuit.scouting and self._has_scouted(chunk)
                 self._accept(chunk)
-                now, windows = span.stop, windows * GROWTH
+                if narrows:
+                    self._narrow()
+                now, windows = chunk.span.stop, chunk.span.windows * GROWTH
             else:
-                windows = max(shortest, windows // GROWTH)
+                windows = max(shortest, chunk.span.windows // GROWTH)
             done = trials.start * plan.steps + len(trials) * now
             progress("Simulating", done, plan.request.trials * plan.steps)
         self._save_last()
@@ -78,6 +88,34 @@ class _Trials:
         counts = counts_of(trials, kept.cells, self._spikes(kept, self.state))
         final_state = self._final_state() if plan.request.final_state else None
         return Batch(self.recorded, counts, self.traces, final_state, kept.cells.size)
+
+    def _has_scouted(self, chunk: Chunk) -> bool:
+        if chunk.span.stop == self.plan.steps:
+            return self.plan.request.trials > 1
+        settled = self.last is not None and chunk.records.size <= SETTLED * self.last.records.size
+        return settled or chunk.span.stop >= MOST_SCOUT_STEPS
+
+    def _narrow(self) -> None:
+        """Drop the cells that never came near threshold. One that fired is driven, or its bound is past it."""
+        everyone = self.circuit.kept
+        levels = self.engine.levels(everyone, self.state)
+        levels[self.plan.drive.cells] = THRESHOLD_LEVEL
+        cells = self._near(levels)
+        if cells.size > MOST_KEPT * self.plan.cells:
+            self.circuit.scouting = self.circuit.needs_history = False
+            self.history.clear()
+        else:
+            self.circuit = _Circuit(self.engine, self.plan, cells)
+            self.state = self.engine.merge(self.circuit.kept, (everyone, self.state))
+
+    def _near(self, levels: np.ndarray) -> np.ndarray:
+        """The cells near threshold, and as many of the next nearest as cost nothing."""
+        spare = self.engine.spare_cells // self.plan.request.trials
+        cells = np.flatnonzero(levels >= (1 if spare else NEAR_LEVEL)).astype(np.int32)
+        theirs = levels[cells]
+        at_or_above = np.cumsum(np.bincount(theirs, minlength=256)[::-1])
+        lowest = 256 - int(np.searchsorted(at_or_above, spare, "right"))
+        return cells[theirs >= min(lowest, NEAR_LEVEL)]
 
     def _stands(self, state: Any, chunk: Chunk) -> bool:
         """Whether the whole brain gives this chunk too. `self.state` moves to its end only if so."""
@@ -93,9 +131,9 @@ class _Trials:
         stands = not self._spikes(newcomers, at_end).any()
         del wiring, self.circuit.wiring  # Their memory serves the wider wiring.
 
-        self.circuit = _Circuit(engine, self.plan, np.sort(np.concatenate([kept.cells, cells])))
+        self.circuit = _Circuit(engine, self.plan, np.insert(kept.cells, kept.cells.searchsorted(cells), cells))
         old, new = (state, at_end) if stands else (self.state, at_start)
-        self.state = engine.merge(self.circuit.kept, kept, old, newcomers, new)
+        self.state = engine.merge(self.circuit.kept, (kept, old), (newcomers, new))
         if self.circuit.whole:
             self.history.clear()
         return stands
@@ -110,7 +148,7 @@ class _Trials:
         if levels.max() < THRESHOLD_LEVEL and not too_long:
             return None
         self.widenings += 1
-        cells = np.flatnonzero(levels >= NEAR_LEVEL).astype(np.int32)
+        cells = self._near(levels)
         most_are_kept = kept.cells.size + cells.size > MOST_KEPT * self.plan.cells
         if too_long or most_are_kept or self.widenings > MOST_WIDENINGS:
             cells = self._others()
@@ -141,11 +179,11 @@ class _Trials:
             return
         self.last_is_saved = True
         self.history_bytes += self.last.nbytes
-        if self.circuit.whole and self.plan.recorded is None and not self.records_all:
+        if not (self.circuit.needs_history or self.records_all) and self.plan.recorded is None:
             return
         chunk = self.engine.to_host(self.last)
         self.recorded += recording(self.plan, self.store, chunk)
-        if not self.circuit.whole:
+        if self.circuit.needs_history:
             on_device = self.last if self.history_bytes <= self.engine.resident_bytes else None
             self.history.append((self.recorded[-1] if self.records_all else chunk, on_device))
 
@@ -166,8 +204,8 @@ class _Trials:
 def batches(engine: Engine, plan: Plan, store: Store, progress: Progress) -> Iterator[Batch]:
     """The first trial finds most of the cells to keep; the others then go as many at a time as fit."""
     skips = plan.bound is not None and plan.drive.cells.size <= MOST_KEPT * plan.cells
-    cells = plan.drive.cells if skips else np.arange(plan.cells, dtype=np.int32)
-    circuit = _Circuit(engine, plan, cells)
+    cells = plan.drive.cells if skips and not engine.scouts else np.arange(plan.cells, dtype=np.int32)
+    circuit = _Circuit(engine, plan, cells, scouting=skips and engine.scouts)
     left, size = range(plan.request.trials), 1
     while left:
         trials = _Trials(engine, plan, store, circuit, left[:size])

@@ -1,6 +1,7 @@
 """One GPU: its streams, its memory and the launching of kernels. `cuda.core` launches, CuPy holds memory."""
 
 import contextlib
+import ctypes
 import functools
 import math
 import threading
@@ -13,10 +14,12 @@ from cuda.bindings import driver
 from cuda.core import Device, LaunchConfig, ObjectCode, launch
 from cupy.cuda import runtime
 
-from bitforbit.core import nvrtc
+from bitforbit.core import nvrtc, pool
 from bitforbit.core.errors import Error
 
 _DEFAULT_SHARED_BYTES = 48 << 10
+_STAGING_BYTES = 16 << 20
+_THREAD_BYTES = 2 << 20  # a huge page
 
 
 class Array:
@@ -24,11 +27,11 @@ class Array:
 
     __slots__ = ("_memory", "dtype", "nbytes", "pointer", "shape", "size")
 
-    def __init__(self, pool: Any, shape: int | tuple[int, ...], dtype: Any) -> None:
+    def __init__(self, memory_pool: Any, shape: int | tuple[int, ...], dtype: Any) -> None:
         self.shape = shape if isinstance(shape, tuple) else (shape,)
         self.dtype, self.size = np.dtype(dtype), int(math.prod(self.shape))
         self.nbytes = self.size * self.dtype.itemsize
-        self._memory = pool.malloc(self.nbytes)
+        self._memory = memory_pool.malloc(self.nbytes)
         self.pointer: int = self._memory.ptr
 
     def at(self, index: int) -> int:
@@ -37,7 +40,7 @@ class Array:
 
 
 class Kernel:
-    """Python integers arrive as 64 bits, so a kernel takes only pointers, `long long` and `double`."""
+    """Python integers arrive as 64 bits, for a pointer or a `long long`; NumPy scalars as they are."""
 
     def __init__(self, gpu: "Gpu", code: Any, name: str) -> None:
         self._gpu, self._kernel = gpu, code.get_kernel(name)
@@ -48,7 +51,7 @@ class Kernel:
         self,
         grid: int | tuple[int, ...],
         block: int,
-        *arguments: Array | int | float | None,
+        *arguments: Array | int | float | np.generic | None,
         shared_bytes: int = 0,
         cooperative: bool = False,
     ) -> None:
@@ -96,6 +99,8 @@ class Gpu:
         self._modules: dict[str, Module] = {}
         with self.current():
             self.stream, self._side_stream = self._device.create_stream(), self._device.create_stream()
+            pinned = (ctypes.c_uint8 * _STAGING_BYTES).from_address(runtime.hostAlloc(_STAGING_BYTES, 0))
+        self._staging, self._threads = np.frombuffer(pinned, np.uint8), pool.thread_count()
         self._main, self._side = int(self.stream.handle), int(self._side_stream.handle)
 
     @contextlib.contextmanager
@@ -128,10 +133,28 @@ class Gpu:
     def download(self, array: Array, *, finished: bool = False) -> np.ndarray:
         """An array that is known to be `finished` comes while later kernels run."""
         host, stream = np.empty(array.shape, array.dtype), self._side if finished else self._main
-        if array.nbytes:
-            runtime.memcpyAsync(host.ctypes.data, array.pointer, array.nbytes, runtime.memcpyDeviceToHost, stream)
+        flat = host.reshape(-1).view(np.uint8)
+        for start in range(0, flat.size, _STAGING_BYTES):
+            piece = flat[start : start + _STAGING_BYTES]
+            runtime.memcpyAsync(
+                self._staging.ctypes.data, array.pointer + start, piece.size, runtime.memcpyDeviceToHost, stream
+            )
             runtime.streamSynchronize(stream)
+            self._unstage(piece)
         return host
+
+    def _unstage(self, piece: np.ndarray) -> None:
+        """Touching fresh pages takes far longer than the transfer, so threads share it."""
+        staged = self._staging[: piece.size]
+
+        def copy(share: int) -> None:
+            part = slice(share * _THREAD_BYTES, (share + 1) * _THREAD_BYTES)
+            piece[part] = staged[part]
+
+        if piece.size <= _THREAD_BYTES:
+            copy(0)
+        else:
+            pool.for_each(copy, -(-piece.size // _THREAD_BYTES), self._threads)
 
     def download_columns(self, array: Array, columns: slice) -> np.ndarray:
         """Some columns of an array, seen as a matrix with a row for each index of its first axis."""

@@ -1,75 +1,119 @@
-// A block for each trial, when few cells are kept. State and ring live in shared memory, and a window costs
-// two block barriers.
+// Quiet trials. A block owns a part of one trial's cells, a thread for each, with its state in registers and
+// its input in shared memory. It reads all the trial's spikes and delivers those edges that end in its part.
+//
+// In a large batch a part is the whole trial, and a window costs two block barriers. A lone trial is spread
+// thin, since stepping is bound by one multiprocessor's rate of issue. Its blocks then exchange a word for
+// each cell, `lap << 31 | steps on which it fired`, and poll for the lap as the tiles do. Words alternate
+// between two buffers, for the reason given there.
+
+constexpr int SPIKE_LANES = 8;
+constexpr int WORDS = 4;  // that a thread polls at once
 
 extern "C" __global__ void __launch_bounds__(1024, 1)
-    blocks(Real* __restrict__ states, Int padded, const int* __restrict__ cells, const int* __restrict__ numbers,
-           const unsigned* __restrict__ events, Int driven, const Constants* __restrict__ given,
-           const Int* __restrict__ silences, Int silence_count, Int start, Int stop, Int delay, Int refractory,
-           const Edge* __restrict__ edges, Int shift, const int2* __restrict__ rows,
-           const Edge* __restrict__ under_way, Int ring_windows, Int* __restrict__ starts,
-           unsigned* __restrict__ records, Int room) {
+    blocks(STEPPING, DELIVERING, const Edge* __restrict__ under_way, Int ring_windows, int* exchange,
+           Int first_trial) {
     extern __shared__ __align__(16) char dynamic[];
     __shared__ int queued[2], logged;
-    const int thread = threadIdx.x, lane = thread % 32, row = padded, ring_rows = ring_windows * WINDOW;
+    const Constants constants = CONSTANTS;
+    const int thread = threadIdx.x, row = padded, size = part_size, ring_size = ring_windows * WINDOW * size;
     const int windows = (stop - start + WINDOW - 1) / WINDOW;
+    const int part = blockIdx.x % (int)parts, first = part * size, at = first + thread;
+    const bool owns = thread < size && at < row, logs = part == (int)parts - 1;
     uint2* const queue = (uint2*)dynamic;  // cell, and the steps on which it fired
-    Real* const state = (Real*)(queue + row);
-    int* const ring = (int*)(state + ROWS * row);
-    unsigned* const stimuli = (unsigned*)(ring + ring_rows * row);
+    int* const ring = (int*)(queue + row);
 
-    const Int trial = blockIdx.x;
-    states += trial * ROWS * row, under_way += trial * ring_rows * row, events += trial * windows * driven;
+    const Int trial = first_trial + blockIdx.x / (int)parts;
+    states += trial * ROWS * row + (owns ? at : 0), exchange += trial * 2 * row, cuts += (Int)part * row;
     starts += trial * (windows + 1), records += trial * room;
-    const Constants constants = *given;
+    const int number = owns ? numbers[at] : -1;
+    events += trial * windows * driven + number;
+    Cell cell(states, row);
+    unsigned stimuli = number >= 0 ? *events : 0;
 
-    for (int i = thread; i < ROWS * row; i += blockDim.x) state[i] = states[i];
-    for (int i = thread; i < ring_rows * row; i += blockDim.x) ring[i] = (int)(under_way[i] >> 1);
-    for (int at = thread; at < row; at += blockDim.x) stimuli[at] = numbers[at] >= 0 ? events[numbers[at]] : 0;
+    if (owns)
+        for (int late = 0; late < ring_windows * WINDOW; ++late)
+            ring[input_at(late / WINDOW, late % WINDOW, thread, size)] =
+                (int)(under_way[input_at(trial * ring_windows + late / WINDOW, late % WINDOW, at, row)] >> 1);
     if (thread == 0) queued[0] = queued[1] = logged = 0;
     __syncthreads();
 
-    int ring_row = 0;
+    int ring_window = 0;
     for (int window = 0, now = start; window < windows; ++window, now += WINDOW) {
-        for (int at = thread; at < row; at += blockDim.x) {
-            // The next window's events load while this one is stepped.
-            const int number = numbers[at];
-            const unsigned next = number >= 0 && window + 1 < windows ? events[(window + 1) * driven + number] : 0;
-            Cell cell(state + at, row);
+        int* const words = exchange + (window & 1) * row;
+        const int lap = (~window & 2) << 30;
+        if (owns) {
+            int* const column = ring + (int)input_at(ring_window, 0, thread, size);
             int arriving[WINDOW];
 #pragma unroll
-            for (int slot = 0; slot < WINDOW; ++slot) {
-                int& waiting = ring[(ring_row + slot) * row + at];
-                arriving[slot] = waiting, waiting = 0;
-            }
+            for (int slot = 0; slot < WINDOW; ++slot) arriving[slot] = column[slot * 32];
             const int steps = min(WINDOW, (int)stop - now);
-            const unsigned fired = cell.advance(arriving, stimuli[at], now, steps, refractory, constants, Unseen());
-            if (fired) queue[atomicAdd(&queued[window & 1], 1)] = make_uint2(at, fired);
+            const unsigned fired = cell.advance(arriving, stimuli, now, steps, refractory, constants, Unseen());
+            if (parts > 1) asm volatile("st.relaxed.gpu.global.b32 [%0], %1;" ::"l"(words + at), "r"(lap | fired));
+            else if (fired) queue[atomicAdd(&queued[window & 1], 1)] = make_uint2(at, fired);
+
+            if (number >= 0 && window + 1 < windows) stimuli = events[(window + 1) * (int)driven];
             cell.account(fired, constants);
-            cell.store(state + at, row);
-            stimuli[at] = next;
+#pragma unroll
+            for (int slot = 0; slot < WINDOW; ++slot) column[slot * 32] = 0;
+        }
+        if (parts > 1) {
+#pragma unroll 1
+            for (int base = thread; base < row; base += WORDS * blockDim.x) {
+                int found[WORDS];
+#pragma unroll 1
+                for (int polls = 0, late = -1; late < 0; ++polls) {
+                    if (polls == MOST_POLLS) __trap();
+#pragma unroll
+                    for (int i = 0, source = base; i < WORDS; ++i, source += blockDim.x)
+                        found[i] = source < row ? peek(words + source) : lap;
+                    late = 0;
+#pragma unroll
+                    for (int i = 0; i < WORDS; ++i) late |= found[i] ^= lap;
+                }
+#pragma unroll
+                for (int i = 0; i < WORDS; ++i)
+                    if (found[i]) queue[atomicAdd(&queued[window & 1], 1)] = make_uint2(base + i * blockDim.x, found[i]);
+            }
         }
         __syncthreads();
 
         const int count = queued[window & 1];
         if (thread == 0) queued[~window & 1] = 0;
-        for (int i = thread / 32; i < count; i += blockDim.x / 32) {
+#pragma unroll 1
+        for (int i = thread / SPIKE_LANES; i < count; i += blockDim.x / SPIKE_LANES) {
             const uint2 spike = queue[i];
-            const int2 range = rows[spike.x];
-            const int cell = cells[spike.x];
-            int at = lane == 0 ? atomicAdd(&logged, __popc(spike.y)) : 0;
+            const int2 range = cuts[spike.x];
+#pragma unroll 1
             for (unsigned slots = spike.y; slots; slots &= slots - 1) {
                 const int slot = __ffs(slots) - 1;
-                if (lane == 0) records[at++] = slot << CELL_BITS | cell;
-                if (silenced(silences, silence_count, cell, now + slot)) continue;
-                int arrival = ring_row + slot + (int)delay;
-                while (arrival >= ring_rows) arrival -= ring_rows;
-                for (int e = range.x + lane; e < range.y; e += 32)
-                    atomicAdd(&ring[arrival * row + target_of(edges[e], shift)], (int)(edges[e] >> shift));
+                if (silence_count && silenced(silences, silence_count, cells[spike.x], now + slot)) continue;
+                const unsigned late = ring_window * WINDOW + slot + (int)delay;
+                int base = late / WINDOW * WINDOW * size + late % WINDOW * 32;
+                if (base >= ring_size) base -= ring_size;
+#pragma unroll 1
+                for (int e = range.x + thread % SPIKE_LANES; e < range.y; e += 2 * SPIKE_LANES) {
+                    const Edge one = edges[e], other = e + SPIKE_LANES < range.y ? edges[e + SPIKE_LANES] : 0;
+                    auto deliver = [&](Edge edge) {
+                        const int target = target_of(edge, shift) - first;
+                        atomicAdd(&ring[base + (target & ~31) * WINDOW + (target & 31)], (int)(edge >> shift));
+                    };
+                    deliver(one);
+                    if (other) deliver(other);
+                }
+            }
+        }
+        if (logs) {  // by the last threads, which have least to deliver
+#pragma unroll 1
+            for (int i = blockDim.x - 1 - thread; i < count; i += blockDim.x) {
+                const int source = cells[queue[i].x];
+                int next = atomicAdd(&logged, __popc(queue[i].y));
+                for (unsigned slots = queue[i].y; slots && next < room; slots &= slots - 1)
+                    records[next++] = __ffs(slots) - 1 << CELL_BITS | source;
             }
         }
         __syncthreads();
-        if (thread == 0) starts[window + 1] = logged;
-        if ((ring_row += WINDOW) == ring_rows) ring_row = 0;
+        if (logs && thread == blockDim.x - 1) starts[window + 1] = logged;
+        if (++ring_window == (int)ring_windows) ring_window = 0;
     }
-    for (int i = thread; i < ROWS * row; i += blockDim.x) states[i] = state[i];
+    if (owns) cell.store(states, row);
 }

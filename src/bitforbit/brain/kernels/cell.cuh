@@ -5,7 +5,29 @@ typedef unsigned long long Bits;
 
 constexpr unsigned WARP = 0xffffffffu;
 
-// Input waits in global memory doubled, which leaves its lowest bit for the tiles' tag.
+constexpr int MOST_POLLS = 1 << 26;  // tens of seconds: a bug ends the kernel and does not hang the GPU
+
+__device__ __forceinline__ Int thread_index() { return (Int)blockIdx.x * blockDim.x + threadIdx.x; }
+
+// Read a word that another block may be writing.
+__device__ __forceinline__ int peek(const int* word) {
+    int value;
+    asm volatile("ld.relaxed.gpu.global.b32 %0, [%1];" : "=r"(value) : "l"(word));
+    return value;
+}
+
+__device__ __forceinline__ long long peek(const long long* word) {
+    long long value;
+    asm volatile("ld.relaxed.gpu.global.b64 %0, [%1];" : "=l"(value) : "l"(word));
+    return value;
+}
+
+// Input waits in global memory as [window, cell / 32, slot, cell % 32], so a cell's window is at fixed offsets.
+__device__ __forceinline__ Int input_at(Int window, int slot, int cell, int padded) {
+    return (window * padded + (cell & ~31)) * WINDOW + slot * 32 + (cell & 31);
+}
+
+// It is doubled, which leaves its lowest bit for the tiles' tag.
 __device__ __forceinline__ Edge doubled_weight(Edge edge, int shift) { return (edge >> shift) * 2; }
 
 __device__ __forceinline__ int target_of(Edge edge, int shift) { return (int)(edge & (((Edge)1 << shift) - 1)); }
@@ -33,6 +55,17 @@ __device__ __forceinline__ bool silenced(const Int* __restrict__ silences, int c
 struct Constants {
     Real model[MODEL_CONSTANTS], bound[4];
 };
+
+// What every stepping kernel takes first. As parameters, the constants cost no registers.
+#define STEPPING                                                                                               \
+    Real *__restrict__ states, Int padded, const int *__restrict__ numbers, const unsigned *__restrict__ events, \
+        Int driven, Int start, Int stop, Int refractory, CONSTANT_PARAMETERS
+
+// What those that deliver spikes take next. cuts[part, source] holds the row's edges into that part.
+#define DELIVERING                                                                                       \
+    const int *__restrict__ cells, const Int *__restrict__ silences, Int silence_count, Int delay,       \
+        const Edge *__restrict__ edges, Int shift, const int2 *__restrict__ cuts, Int parts, Int part_size, \
+        Int *starts, unsigned *__restrict__ records, Int room
 
 // One column of a state, whose rows are `row` apart.
 struct Cell {

@@ -7,7 +7,7 @@ extern "C" __global__ void stimulate(unsigned* __restrict__ events, Int count, I
                                      const Int* __restrict__ stops, Int segments, const Int* __restrict__ limits,
                                      Int column_count, const Int* __restrict__ timed, Int timed_count, Int key_low,
                                      Int key_high) {
-    const Int index = (Int)blockIdx.x * blockDim.x + threadIdx.x;
+    const Int index = thread_index();
     if (index >= count) return;
     const int number = index % driven, now = start + index / driven % windows * WINDOW;
     const int end = min(now + WINDOW, (int)stop);
@@ -33,41 +33,46 @@ extern "C" __global__ void stimulate(unsigned* __restrict__ events, Int count, I
     events[index] = found;
 }
 
-// Add to inputs[trial, step - from, target] what some windows of a log deliver on steps [from, to).
-// A row of blocks takes one window of one trial, and SCATTER_LANES threads take one spike.
-extern "C" __global__ void scatter(Edge* __restrict__ inputs, Int padded, Int input_rows, Int from, Int to,
+// Clear a ring of input. Its steps beyond one delay have yet to arrive, so they get the other lap's tag.
+extern "C" __global__ void blank(Edge* __restrict__ ring, Int count, Int padded, Int ring_windows, Int delay) {
+    const Int index = thread_index();
+    if (index < count) ring[index] = index / (padded * WINDOW) % ring_windows * WINDOW + index / 32 % WINDOW >= delay;
+}
+
+// Add to the inputs of steps [from, to) what some windows of a log deliver.
+// A row of blocks takes one window of one trial, and `sharing` threads take one spike.
+extern "C" __global__ void scatter(Edge* __restrict__ inputs, Int padded, Int input_windows, Int from, Int to,
                                    const Int* __restrict__ starts, const unsigned* __restrict__ records,
                                    Int log_start, Int log_windows, Int first_window, Int windows,
                                    const int* __restrict__ place, const int2* __restrict__ rows,
                                    const Edge* __restrict__ edges, Int shift, const Int* __restrict__ silences,
-                                   Int silence_count, Int delay) {
+                                   Int silence_count, Int delay, Int sharing) {
     const int trial = blockIdx.x / (int)windows, window = first_window + blockIdx.x % (int)windows;
     const Int* const bounds = starts + trial * log_windows + window;
-    const int together = blockDim.x / SCATTER_LANES;
-    for (Int at = bounds[0] + blockIdx.y * together + threadIdx.x / SCATTER_LANES; at < bounds[1];
+    const int lanes = sharing, together = blockDim.x / lanes;
+    for (Int at = bounds[0] + blockIdx.y * together + threadIdx.x / lanes; at < bounds[1];
          at += gridDim.y * together) {
         const int cell = records[at] & (1 << CELL_BITS) - 1;
         const int emitted = log_start + window * WINDOW + (records[at] >> CELL_BITS), arrival = emitted + delay;
         if (arrival < from || arrival >= to || silenced(silences, silence_count, cell, emitted)) continue;
-        Edge* const sums = inputs + (trial * input_rows + arrival - from) * padded;
+        const int late = arrival - from;
+        Edge* const sums = inputs + input_at(trial * input_windows + late / WINDOW, late % WINDOW, 0, padded);
         const int2 range = rows[place[cell]];
 #pragma unroll 4
-        for (int e = range.x + threadIdx.x % SCATTER_LANES; e < range.y; e += SCATTER_LANES)
-            add(&sums[target_of(edges[e], shift)], doubled_weight(edges[e], shift));
+        for (int e = range.x + threadIdx.x % lanes; e < range.y; e += lanes)
+            add(sums + input_at(0, 0, target_of(edges[e], shift), 0), doubled_weight(edges[e], shift));
     }
 }
 
-// Step cells through inputs[trial, step - start, cell], and fill traces[trial, step - start, cell] if given.
+// Step cells through their inputs, and fill traces[trial, step - start, cell] if given.
 extern "C" __global__ void __launch_bounds__(64)
-    follow(Real* __restrict__ states, Int padded, Int cell_count, const int* __restrict__ numbers,
-           const unsigned* __restrict__ events, Int driven, const Constants* __restrict__ given, Int start, Int stop,
-           Int refractory, const Edge* __restrict__ inputs, Real* __restrict__ traces) {
-    const Int index = (Int)blockIdx.x * blockDim.x + threadIdx.x, trial = index / padded;
-    const int at = index % padded, row = padded, windows = (stop - start + WINDOW - 1) / WINDOW;
+    follow(STEPPING, Int cell_count, const Edge* __restrict__ inputs, Real* __restrict__ traces) {
+    const Int trial = thread_index() / padded;
+    const int at = thread_index() % padded, row = padded, windows = (stop - start + WINDOW - 1) / WINDOW;
     if (at >= cell_count) return;
     Real* const state = states + trial * ROWS * row + at;
-    const Edge* column = inputs + trial * windows * WINDOW * row + at;
-    const Constants constants = *given;
+    const Edge* column = inputs + input_at(trial * windows, 0, at, row);
+    const Constants constants = CONSTANTS;
     const int number = numbers[at];
     Cell cell(state, row);
 
@@ -76,7 +81,8 @@ extern "C" __global__ void __launch_bounds__(64)
     unsigned next_events;
     auto fetch = [&](int window) {
 #pragma unroll
-        for (int slot = 0; slot < WINDOW; ++slot, column += row) next[slot] = *column;
+        for (int slot = 0; slot < WINDOW; ++slot) next[slot] = column[slot * 32];
+        column += (Int)row * WINDOW;
         next_events = number >= 0 ? events[(trial * windows + window) * driven + number] : 0;
     };
     fetch(0);
