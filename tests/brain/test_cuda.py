@@ -33,7 +33,9 @@ def test_every_kernel_compiles(capability, window, edge):
 @pytest.mark.gpu
 def test_ten_seconds_of_the_ignited_load_equal_the_cpu(standin):
     hearing = brain.Poisson(standin.select("subclass=auditory"), hz=10)
-    cpu, gpu = (brain.simulate(standin, hearing, 10_000, device=each, final_state=True) for each in ("cpu", "cuda"))
+    cpu, gpu = (
+        brain.simulate(standin, hearing, 10_000, device=each, final_state=True) for each in ("cpu", "cuda")
+    )
     assert cpu.n_spikes > 20_000_000
     assert gpu.digests == cpu.digests
 
@@ -80,7 +82,10 @@ def test_a_burst_that_overflows_the_log_loses_nothing(monkeypatch, trials):
 @pytest.mark.gpu
 def test_scouting_ends_by_dropping_the_cells_far_from_threshold():
     cns, options = random_circuit(4, 12_000, degree=6, heaviest=90), {"final_state": True}
-    cpu, gpu = (brain.simulate(cns, brain.Poisson(cns.ids[:3], 40), 3000, device=d, **options) for d in ("cpu", "cuda"))
+    cpu, gpu = (
+        brain.simulate(cns, brain.Poisson(cns.ids[:3], 40), 3000, device=d, **options)
+        for d in ("cpu", "cuda")
+    )
     assert_same(gpu, cpu)
     assert gpu.kept_cells < cns.n_neurons
 
@@ -125,7 +130,16 @@ cuda.Memory.__init__ = unpooled
 def test_the_sanitizer_finds_nothing(tool):
     if not (sanitizer := shutil.which("compute-sanitizer")):
         pytest.skip("compute-sanitizer is not installed")
-    command = [sanitizer, "--tool", tool, "--error-exitcode", "9", "--report-api-errors", "no", sys.executable]
+    command = [
+        sanitizer,
+        "--tool",
+        tool,
+        "--error-exitcode",
+        "9",
+        "--report-api-errors",
+        "no",
+        sys.executable,
+    ]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     done = subprocess.run(
         [*command, "-c", WITHOUT_POOL + UNDER_SANITIZER], capture_output=True, text=True, env=environment

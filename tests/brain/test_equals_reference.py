@@ -1,4 +1,4 @@
-"""The kernels give the reference's spikes, counts, traces and final state, on awkward graphs and parameters."""
+"""The kernels give the reference's spikes, counts, traces and final state, however awkward the case."""
 
 import numpy as np
 import pytest
@@ -29,7 +29,9 @@ def random_case(seed):
     stimuli = [
         brain.Poisson(some(0.02), rng.choice([20, 300, 2000])),
         brain.Poisson(driven, rng.uniform(0, 400, driven.size), **span()),
-        brain.Poisson(driven, rng.uniform(0, 900, (9, driven.size)), bin_ms=rng.choice([0.1, 0.7, 5]), **span()),
+        brain.Poisson(
+            driven, rng.uniform(0, 900, (9, driven.size)), bin_ms=rng.choice([0.1, 0.7, 5]), **span()
+        ),
         brain.Events(timed, rng.integers(0, steps + 5, timed.size)),
         brain.Silence(some(0.3), **span()),
         brain.Silence(some(0.3), **span()),
@@ -42,7 +44,11 @@ def random_case(seed):
         "tau_membrane_ms": rng.choice([20, 5, 1]),
         "tau_synapse_ms": rng.choice([5, 0.4, 30]),
     }
-    options = {"parameters": parameters, "trials": int(rng.choice([1, 1, 3])), "seed": int(rng.integers(2**63))}
+    options = {
+        "parameters": parameters,
+        "trials": int(rng.choice([1, 1, 3])),
+        "seed": int(rng.integers(2**63)),
+    }
     chosen = [each for each in stimuli[1:] if rng.random() < 0.6]
     return cns, [stimuli[0], *chosen], steps / 10, {**options, "traces": some(0.05)}
 
@@ -104,7 +110,7 @@ def test_a_run_that_reaches_the_flush(fast):
 
 
 def test_cells_that_hover_under_threshold_and_first_fire_late(fast):
-    """A steady train holds a ladder of cells ever nearer threshold; a faint extra spike tips the top rungs."""
+    """A steady train holds a ladder of cells ever nearer threshold; one more spike tips the top rungs."""
     ladder = range(2, 402)
     cns = circuit([1] * 3000, [(0, c, 4500 + 2 * c) for c in ladder] + [(1, c, 300) for c in ladder])
     train = np.arange(0, 6000, 10)
@@ -149,7 +155,12 @@ def test_parameters_for_which_the_bound_does_not_hold(fast, parameters):
 def spreading():
     """Activity that reaches new cells all through the run, and differently in each trial."""
     cns = random_circuit(4, 12_000, degree=6, heaviest=90)
-    arguments = {"stimuli": brain.Poisson(cns.ids[:12], 60), "duration_ms": 150, "trials": 5, "final_state": True}
+    arguments = {
+        "stimuli": brain.Poisson(cns.ids[:12], 60),
+        "duration_ms": 150,
+        "trials": 5,
+        "final_state": True,
+    }
     return cns, arguments, brain.simulate(cns, **arguments, device="reference")
 
 
@@ -192,7 +203,9 @@ def test_batches_change_nothing(fast, spreading, monkeypatch, batch_cells):
 
 def test_a_trial_does_not_depend_on_how_many_there_are(fast):
     cns = random_circuit(5, 500, heaviest=100)
-    few, many = (brain.simulate(cns, brain.Poisson(cns.ids[:4], 80), 50, trials=n, device=fast) for n in (3, 300))
+    few, many = (
+        brain.simulate(cns, brain.Poisson(cns.ids[:4], 80), 50, trials=n, device=fast) for n in (3, 300)
+    )
     assert few.spikes.equals(many.spikes[many.spikes.trial < 3])
     assert many.counts.groupby("trial").spikes.sum().nunique() > 10
 

@@ -41,7 +41,10 @@ def test_poisson_input_on_flywire(flywire, device):
     run = brain.simulate(flywire, [taste], duration_ms=100, trials=2, seed=2**32 + 5, device=device)
     assert len(run.spikes) == 16_680
     assert run.digest == "44391d7ad89ff023385ed6a2fb42b438350be01d92864f5a9c2fa4c80297ee4c"
-    assert run.digest == hashlib.sha256(run.spikes[["trial", "step", "id"]].to_numpy("<i8").tobytes()).hexdigest()
+    assert (
+        run.digest
+        == hashlib.sha256(run.spikes[["trial", "step", "id"]].to_numpy("<i8").tobytes()).hexdigest()
+    )
 
 
 def test_the_golden_digests(device):

@@ -43,7 +43,10 @@ def by_reference(cns: Connectome, plan: Plan, store: Store, trial: int, progress
         traces[0, step] = v[plan.traced]
         window.append((step % MOST_WINDOW << CELL_BITS | fired).astype(np.uint32))
         if len(window) == MOST_WINDOW or step + 1 == plan.steps:
-            span, records = Span(trials, step + 1 - len(window), step + 1, MOST_WINDOW), np.concatenate(window)
+            span, records = (
+                Span(trials, step + 1 - len(window), step + 1, MOST_WINDOW),
+                np.concatenate(window),
+            )
             chunks += recording(plan, store, Chunk(span, np.array([0, records.size]), records))
             window = []
             progress("Simulating", trial * plan.steps + step + 1, plan.request.trials * plan.steps)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bitforbit.brain import cpu_wiring
+from bitforbit.brain.cpu_drive import stimulate
 from bitforbit.brain.cpu_windows import COUNTERS, Clock, Driven, Log, Wires, kernel_for
 from bitforbit.brain.graph import Graph
 from bitforbit.brain.log import Chunk, Span
@@ -16,11 +17,12 @@ from bitforbit.core import pool, rng
 from bitforbit.core.lanes.vectors import WIDTH
 
 # These decide speed alone.
-LARGEST_PART = 8192  # cells whose sums for one step fit in the first cache
-SMALLEST_PART = 1024  # cells that repay a thread's wait at the end of each window
+LARGEST_PART = 16_384  # cells; smaller parts fit the caches better, but cut rows into more pieces
+SMALLEST_PART = 384  # cells that repay a thread's wait at the end of each window
 MOST_PARTS = 8  # unless there are more threads: each part reads every spike
 LOG_RECORDS = 1 << 25  # room for the worst case; pages that no spike reaches cost nothing
-_EDGES_FOR_A_THREAD = 1 << 17
+_EDGES_FOR_A_THREAD = 1 << 16
+_EVENTS_FOR_A_THREAD = 1 << 13
 
 _NO_LOG = Log(np.zeros(1, np.int64), np.zeros(0, np.uint32))
 
@@ -60,6 +62,8 @@ class Cpu:
 
     def __init__(self, graph: Graph, plan: Plan, threads: int) -> None:
         self._graph, self._plan, self._threads = graph, plan, threads
+        self._key = tuple(map(int, rng.halves(plan.request.seed)))
+        self._sums = np.zeros(plan.cells, np.uint32)
         self._kernel = kernel_for(plan.model)
         self._constants = tuple(plan.constants[:-4]), tuple(plan.constants[-4:])
 
@@ -74,14 +78,7 @@ class Cpu:
         place = np.full(self._plan.cells, -1, np.int32)
         place[cells] = np.arange(cells.size, dtype=np.int32)
         numbers = np.flatnonzero(place[drive.cells] >= 0).astype(np.int32)
-        low, high, columns = (
-            np.concatenate([each[numbers], np.zeros(WIDTH, each.dtype)])
-            for each in (drive.id_low, drive.id_high, drive.columns)
-        )
-        key_low, key_high = map(int, rng.halves(self._plan.request.seed))
-        tables = drive.stops, drive.limits, drive.events
-        driven = Driven(place[drive.cells[numbers]], numbers, low, high, columns, *tables, (key_low, key_high))
-        return Group(cells, place, driven)
+        return Group(cells, place, Driven(place[drive.cells[numbers]], numbers))
 
     def connect(self, sources: Group, targets: Group) -> Wiring:
         graph, threads = self._graph, self._threads
@@ -105,10 +102,13 @@ class Cpu:
         shares = int(min(self._threads, 1 + edges.size // _EDGES_FOR_A_THREAD))
         bounds = [*np.searchsorted(begins, np.arange(shares) * edges.size // shares), len(rows)]
 
+        members = np.packbits(targets.place >= 0, bitorder="little")
+
         def induce(share: int) -> None:
             some = slice(bounds[share], bounds[share + 1])
             whole = graph.rows, graph.edges, graph.shift
-            cpu_wiring.induce(*whole, sources.cells[some], targets.place, begins[some.start], rows[some], edges)
+            cells, begin = sources.cells[some], begins[some.start]
+            cpu_wiring.induce(*whole, cells, members, targets.place, begin, rows[some], edges)
 
         pool.for_each(induce, shares, self._threads)
         return rows, edges
@@ -131,7 +131,12 @@ class Cpu:
         return state[:, rows, : group.cells.size]
 
     def advance(
-        self, wiring: Wiring, state: np.ndarray, before: Chunk | None, span: Span, meanwhile: Callable[[], None]
+        self,
+        wiring: Wiring,
+        state: np.ndarray,
+        before: Chunk | None,
+        span: Span,
+        meanwhile: Callable[[], None],
     ) -> tuple[np.ndarray, Chunk]:
         meanwhile()
         state, trials = state.copy(), len(span.trials)
@@ -140,12 +145,14 @@ class Cpu:
         room = span.windows * worst
         starts, records = np.zeros((trials, span.windows + 1), np.int64), np.empty((trials, room), np.uint32)
         counters = np.zeros((trials, COUNTERS), np.int64)
-        crew = max(1, min(self._threads // trials, wiring.parts))
+        crew, events = max(1, min(self._threads // trials, wiring.parts)), self._events(wiring.targets, span)
 
         def work(job: int) -> None:
             trial = job // crew
             log = Log(starts[trial], records[trial])
-            self._work(wiring, state, span, trial, before, log, counters[trial], -1, None)
+            self._work(
+                wiring, state[trial], events[trial], span, _log_of(before, trial), log, counters[trial], -1
+            )
 
         pool.for_each(work, trials * crew, self._threads)
         sizes = starts[:, -1]
@@ -161,50 +168,61 @@ class Cpu:
         chunk: Chunk,
         traces: np.ndarray | None = None,
     ) -> np.ndarray:
-        state, unused = state.copy(), np.zeros(COUNTERS, np.int64)
+        state, span, unused = state.copy(), chunk.span, np.zeros(COUNTERS, np.int64)
+        events = self._events(wiring.targets, span)
 
         def work(job: int) -> None:
             trial, part = divmod(job, wiring.parts)
-            its_traces = None if traces is None else traces[trial]
-            self._work(wiring, state, chunk.span, trial, before, _log_of(chunk, trial), unused, part, its_traces)
+            logs, its_traces = (
+                (_log_of(before, trial), _log_of(chunk, trial)),
+                None if traces is None else traces[trial],
+            )
+            self._work(wiring, state[trial], events[trial], span, *logs, unused, part, its_traces)
 
         pool.for_each(work, len(state) * wiring.parts, self._threads)
         return state
+
+    def _events(self, group: Group, span: Span) -> np.ndarray:
+        """[trial, window, driven]. They depend on no cell, so threads can share even one quiet trial's."""
+        drive, trials = self._plan.drive, len(span.trials)
+        driven = drive.cells.size if group.driven.places.size else 0
+        events = np.zeros((trials, span.windows, -(-driven // WIDTH) * WIDTH), np.uint32)
+        shares = max(1, min(self._threads // trials, events.size // _EVENTS_FOR_A_THREAD))
+        windows = -(-span.windows // shares)
+
+        def draw(job: int) -> None:
+            trial, first = job // shares, job % shares * windows
+            start = span.start + first * span.window
+            stop = min(span.stop, start + windows * span.window)
+            stimulate(drive, self._key, span.trials[trial], start, stop, span.window, events[trial, first:])
+
+        pool.for_each(draw, trials * shares if driven else 0, self._threads)
+        return events
 
     def _work(
         self,
         wiring: Wiring,
         state: np.ndarray,
+        events: np.ndarray,
         span: Span,
-        trial: int,
-        before: Chunk | None,
+        before: Log,
         log: Log,
         counters: np.ndarray,
         only_part: int,
-        traces: np.ndarray | None,
+        traces: np.ndarray | None = None,
     ) -> None:
-        plan, targets = self._plan, wiring.targets
+        clock = Clock(span.start, span.stop, span.window, self._plan.delay, self._plan.refractory)
         self._kernel(
-            state[trial],
-            state[trial].view(np.int32),
-            self._constants,
-            targets.cells,
-            wiring.wires,
-            targets.driven,
-            Clock(span.start, span.stop, span.window, plan.delay, plan.refractory),
-            span.trials[trial],
-            _log_of(before, trial),
-            log,
-            counters,
-            only_part,
+            state, state.view(np.int32), self._constants, wiring.targets.cells, wiring.wires,
+            wiring.targets.driven, events, clock, before, log, counters, only_part,
             np.empty((0, 0), state.dtype) if traces is None else traces,
-        )
+        )  # fmt: skip
 
     def levels(self, group: Group, state: np.ndarray) -> np.ndarray:
         graph, bound = self._graph, self._plan.bound
         assert bound is not None
         peaks = state[:, PEAK, : group.cells.size].max(axis=0).astype(np.float64) * bound.scale
-        found = cpu_wiring.levels(graph.rows, graph.edges, graph.shift, group.cells, peaks, self._plan.cells)
+        found = cpu_wiring.levels(graph.rows, graph.edges, graph.shift, group.cells, peaks, self._sums)
         if group.cells.size < found.size:
             found[group.cells] = 0
         return found

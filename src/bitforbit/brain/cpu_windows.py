@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bitforbit.brain import bound
-from bitforbit.brain.drive import DRAW
+from bitforbit.brain.cpu_drive import rank
 from bitforbit.brain.log import CELL_BITS, CELL_MASK, MOST_WINDOW
 from bitforbit.brain.models import EFFECT_G, EFFECT_V, PEAK, READY, SPIKES, G, Model, V
-from bitforbit.core import rng
 from bitforbit.core.jit import kernel, routine
 from bitforbit.core.lanes.vectors import WIDTH, load, nonzero, splat, store, to_numba
 from bitforbit.core.machine import acquire, fetch_add, lowest_bit, prefetch
@@ -22,11 +21,11 @@ from bitforbit.core.pool import wait_for
 CLAIMED, FINISHED, PUBLISHED, LOGGED = 0, 16, 32, 48
 COUNTERS = 64
 
-_AHEAD = 12  # Pieces of rows between a prefetch and its use: about the latency of the last cache.
-_QUEUE = 1 << 13  # Spikes that are sorted at a time.
+_LINES = 8  # of a piece that are prefetched; the processor sees for itself that a longer one goes on
+_AHEAD = 5  # Pieces of rows between a prefetch and its use: about the latency of the last cache.
+_FEW, _QUEUE = 64, 1 << 13  # the fewest spikes that are sorted, and the most at a time
+_LOW = 0xFFFFFFFF
 _u64 = np.uint64  # An unsigned index spares the test for a negative one.
-
-_philox, _draw = to_numba(rng.PHILOX), to_numba(DRAW)
 
 
 class Clock(NamedTuple):
@@ -47,17 +46,10 @@ class Wires(NamedTuple):
 
 
 class Driven(NamedTuple):
-    """The part of a `Drive` that falls on one group."""
+    """The driven cells of one group."""
 
     places: np.ndarray  # int32, ascending
     numbers: np.ndarray  # int32: in the whole drive
-    id_low: np.ndarray  # these three have WIDTH spare elements
-    id_high: np.ndarray
-    columns: np.ndarray
-    stops: np.ndarray
-    limits: np.ndarray
-    events: np.ndarray
-    key: tuple[int, int]
 
 
 class Log(NamedTuple):
@@ -68,13 +60,20 @@ class Log(NamedTuple):
 
 
 @routine
-def _rank(keys: np.ndarray, key: int) -> int:
-    """How many of the ascending keys are below this one."""
-    low, high = 0, keys.size
-    while low < high:
-        middle = (low + high) >> 1
-        low, high = (middle + 1, high) if keys[middle] < key else (low, middle)
-    return low
+def _piece(wires: Wires, part: int, cell: int, step: int) -> int:
+    """The edges that a spike sends into a part, as `end << 32 | begin`."""
+    if wires.silences.size and rank(wires.silences, (cell << 32 | step) + 1) & 1:
+        return 0
+    source = _u64(wires.place[_u64(cell)])
+    return np.int64(wires.cuts[_u64(part + 1), source]) << 32 | wires.cuts[_u64(part), source]
+
+
+@routine
+def _add(wires: Wires, piece: int, row: int, sums: np.ndarray) -> None:
+    edges, shift = wires.edges, wires.shift
+    for at in range(_u64(piece & _LOW), _u64(piece >> 32)):
+        edge = edges[at]
+        sums[_u64(row + (edge & (1 << shift) - 1))] += edge >> shift
 
 
 @routine
@@ -82,79 +81,34 @@ def _deliver(
     wires: Wires, part: int, records: np.ndarray, step: int, lag: int, steps: int, queue: Any, sums: Any
 ) -> None:
     """Add to sums[slot, cell] the spikes of the window that began on `step`. They arrive `lag` slots on."""
-    begins, ends, edges, shift = wires.cuts[part], wires.cuts[part + 1], wires.edges, wires.shift
-    fill, pieces = queue[:MOST_WINDOW], queue[MOST_WINDOW:]
+    if records.size < _FEW:
+        for record in records:
+            slot = np.int64(record >> CELL_BITS)
+            if 0 <= slot + lag < steps:
+                piece = _piece(wires, part, np.int64(record & CELL_MASK), step + slot)
+                _add(wires, piece, (slot + lag - part) * wires.part, sums)
+        return
 
-    # Sorted by slot, the spikes add to one row of the sums at a time, which stays in the first cache.
+    # Sorted by slot, the spikes add to one row of the sums at a time, which stays in cache.
+    fill, pieces = queue[:MOST_WINDOW], queue[MOST_WINDOW:]
     fill[:] = 0
     for record in records:
         fill[_u64(record >> CELL_BITS)] += 1
     size = 0
-    for slot in range(MOST_WINDOW):
-        count, fill[slot] = fill[slot], size
+    for i in range(MOST_WINDOW):
+        count, fill[i] = fill[i], size
         size += count
     for record in records:
-        slot, cell = np.int64(record >> CELL_BITS), np.int64(record & CELL_MASK)
-        source = _u64(wires.place[_u64(cell)])
-        begin, end = np.int64(begins[source]), np.int64(ends[source])
-        if wires.silences.size and _rank(wires.silences, (cell << 32 | step + slot) + 1) & 1:
-            end = begin
-        pieces[_u64(fill[_u64(slot)])] = end << 32 | begin
+        slot = np.int64(record >> CELL_BITS)
+        pieces[_u64(fill[_u64(slot)])] = _piece(wires, part, np.int64(record & CELL_MASK), step + slot)
         fill[_u64(slot)] += 1
 
-    mask, low = (1 << shift) - 1, 0xFFFFFFFF
-    for slot in range(max(0, -lag), min(MOST_WINDOW, steps - lag)):
-        row = (slot + lag - part) * wires.part
-        for piece in range(_u64(fill[slot - 1] if slot else 0), _u64(fill[slot])):
-            coming = pieces[piece + _u64(_AHEAD)]
-            prefetch(edges, coming & low)
-            prefetch(edges, min((coming & low) + 16, coming >> 32))
-            prefetch(edges, coming >> 32)
-            for at in range(_u64(pieces[piece] & low), _u64(pieces[piece] >> 32)):
-                edge = edges[at]
-                sums[_u64(row + (edge & mask))] += edge >> shift
-
-
-@routine
-def _stimulate(
-    driven: Driven, trial: int, now: int, steps: int, first: int, events: np.ndarray, limits: np.ndarray
-) -> None:
-    """Set a bit in events[cell - first] for each step of the window on which it has an event."""
-    opening, spare = _rank(driven.stops, now + 1), events.size - WIDTH
-    low, high = _rank(driven.places, first), _rank(driven.places, first + spare)
-    for block in range(low, high, WIDTH):
-        id_low, id_high = load(driven.id_low, block), load(driven.id_high, block)
-        found = splat(np.uint32(0))
-        segment, step = opening, now
-        while step < now + steps:
-            stop, any_rate = min(driven.stops[segment], now + steps), 0
-            for lane in range(WIDTH):
-                limits[lane] = driven.limits[segment, driven.columns[block + lane]]
-                any_rate |= limits[lane]
-            if any_rate:
-                wanted = (1 << stop - now) - (1 << step - now) << 3  # A counter's steps may begin before now.
-                for quad in range(step >> 2, (stop + 3) >> 2):
-                    words = _philox((id_low, id_high, quad, trial), driven.key)
-                    at = 4 * quad - now + 3
-                    bits = (
-                        (wanted & 1 << at) >> 3,
-                        (wanted & 2 << at) >> 3,
-                        (wanted & 4 << at) >> 3,
-                        (wanted & 8 << at) >> 3,
-                    )
-                    (found,) = _draw(found, words, load(limits, 0), bits)
-            segment, step = segment + 1, stop
-        store(events, spare, found)
-        for lane in range(min(WIDTH, high - block)):
-            events[driven.places[block + lane] - first] = events[spare + lane]
-
-    if driven.events.size:
-        for i in range(low, high):
-            key = np.int64(driven.numbers[i]) << 32 | now
-            at = _rank(driven.events, key)
-            while at < driven.events.size and driven.events[at] < key + steps:
-                events[driven.places[i] - first] |= 1 << driven.events[at] - key
-                at += 1
+    for i in range(max(0, -lag), min(MOST_WINDOW, steps - lag)):
+        for at in range(_u64(fill[i - 1] if i else 0), _u64(fill[i])):
+            coming = pieces[at + _u64(_AHEAD)]
+            for line in range(_LINES):
+                prefetch(wires.edges, min((coming & _LOW) + 16 * line, coming >> 32))
+            _add(wires, pieces[at], (i + lag - part) * wires.part, sums)
 
 
 @functools.cache
@@ -188,7 +142,16 @@ def kernel_for(model: Model) -> Any:
                 arriving, then = load(sums, slot * part + offset), now + slot
                 store(sums, slot * part + offset, splat(np.int32(0)))
                 v, g, ready, fired = step(
-                    v, g, ready, fired, arriving, stimuli, then, then + refractory + 1, 1 << slot, constants[0]
+                    v,
+                    g,
+                    ready,
+                    fired,
+                    arriving,
+                    stimuli,
+                    then,
+                    then + refractory + 1,
+                    1 << slot,
+                    constants[0],
                 )
                 if voltages.size:
                     store(voltages, slot * part + offset, v)
@@ -224,8 +187,8 @@ def kernel_for(model: Model) -> Any:
         cells: np.ndarray,
         wires: Wires,
         driven: Driven,
+        stimuli: np.ndarray,
         clock: Clock,
-        trial: int,
         before: Log,
         log: Log,
         counters: np.ndarray,
@@ -238,15 +201,23 @@ def kernel_for(model: Model) -> Any:
         """
         window, size, parts = clock.window, wires.part, len(wires.cuts) - 1
         windows = log.starts.size - 1
-        sums, queue = np.zeros(window * size, np.int32), np.zeros(MOST_WINDOW + _QUEUE + _AHEAD, np.int64)
-        events, limits = np.zeros(size + WIDTH, np.uint32), np.zeros(WIDTH, np.int64)
+        sums, queue = (
+            np.zeros(window * size + 16, np.int32),
+            np.zeros(MOST_WINDOW + _QUEUE + _AHEAD, np.int64),
+        )
+        sums = sums[-np.int64(sums.ctypes.data) % 64 // 4 :]  # A vector then takes whole cache lines.
+        events = np.zeros(size + WIDTH, np.uint32)
         spikes = np.empty(size * -(-window // (clock.refractory + 1)), np.uint32)
         voltages = np.empty(window * size if traces.size else 0, state.dtype)
 
-        index, part = -1, only_part
+        back, ahead = divmod(clock.delay, window)  # Dividing in the loop would cost a quiet window much.
+        opening, index, part = clock.start // window, -1, only_part
         while True:
             if only_part < 0:
-                index, part = divmod(fetch_add(counters, CLAIMED, 1), parts)
+                task = fetch_add(counters, CLAIMED, 1)
+                while task >= (index + 1) * parts:
+                    index += 1
+                part = task - index * parts
             else:
                 index += 1
             if index >= windows:
@@ -256,18 +227,18 @@ def kernel_for(model: Model) -> Any:
             now, first = clock.start + index * window, part * size
             steps = min(window, clock.stop - now)
 
-            for source in range((now - clock.delay) // window, (now + steps - 1 - clock.delay) // window + 1):
-                if source >= 0:
-                    own = source - clock.start // window
-                    starts, records = log if own >= 0 else before
-                    own += 0 if own >= 0 else starts.size - 1
-                    lag = source * window + clock.delay - now
-                    for at in range(starts[own], starts[own + 1], _QUEUE):
-                        some = records[at : min(at + _QUEUE, starts[own + 1])]
-                        _deliver(wires, part, some, source * window, lag, steps, queue, sums)
-            _stimulate(driven, trial, now, steps, first, events, limits)
+            for source in range(max(index - back - (ahead > 0), -opening), index - back + 1):
+                starts, records = log if source >= 0 else before
+                own = source if source >= 0 else source + starts.size - 1
+                began = clock.start + source * window
+                for at in range(starts[own], starts[own + 1], _QUEUE):
+                    some = records[at : min(at + _QUEUE, starts[own + 1])]
+                    _deliver(wires, part, some, began, began + clock.delay - now, steps, queue, sums)
+            for i in range(_u64(rank(driven.places, first)), _u64(rank(driven.places, first + size))):
+                events[_u64(driven.places[i] - first)] = stimuli[_u64(index), _u64(driven.numbers[i])]
             count = integrate(
-                state, whole, constants, cells, first, size, now, steps, clock.refractory, sums, events, voltages, spikes
+                state, whole, constants, cells, first, size, now, steps, clock.refractory,
+                sums, events, voltages, spikes,
             )  # fmt: skip
 
             if traces.size:

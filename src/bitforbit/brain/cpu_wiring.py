@@ -3,8 +3,14 @@
 import numpy as np
 
 from bitforbit.brain.bound import LEVEL_BITS, UNIT_BITS
-from bitforbit.core.jit import kernel
+from bitforbit.core.jit import kernel, routine
 from bitforbit.core.machine import prefetch
+
+
+@routine
+def _prefetch_row(rows: np.ndarray, edges: np.ndarray, cell: int) -> None:
+    for at in range(rows[cell, 0], min(rows[cell, 1], rows[cell, 0] + 256), 16):
+        prefetch(edges, at)
 
 
 @kernel
@@ -13,21 +19,26 @@ def induce(
     edges: np.ndarray,
     shift: int,
     sources: np.ndarray,
+    members: np.ndarray,
     place: np.ndarray,
     size: int,
     kept_rows: np.ndarray,
     kept_edges: np.ndarray,
 ) -> None:
-    """Copy, from index `size` on, the sources' edges whose target has a place, and aim them at that place."""
+    """Copy, from index `size` on, the sources' edges whose target has a place, and aim them at that place.
+
+    `members` has a bit for each cell that has one. Unlike the places, it fits in the first cache.
+    """
     mask = (1 << shift) - 1
     for i in range(sources.size):
-        prefetch(edges, rows[sources[min(i + 2, sources.size - 1)], 0])
+        _prefetch_row(rows, edges, sources[min(i + 1, sources.size - 1)])
         kept_rows[i, 0] = size
         for at in range(np.uint64(rows[sources[i], 0]), np.uint64(rows[sources[i], 1])):
-            target = place[np.uint64(edges[at] & mask)]
-            kept_edges[np.uint64(size)] = edges[at] & ~mask | target  # A branch here would be a coin toss.
-            size += target >= 0
+            edge = kept_edges[np.uint64(size)] = edges[at]  # A branch here would be a coin toss.
+            size += members[np.uint64((edge & mask) >> 3)] >> (edge & mask & 7) & 1
         kept_rows[i, 1] = size
+        for at in range(np.uint64(kept_rows[i, 0]), np.uint64(size)):
+            kept_edges[at] = kept_edges[at] & ~mask | place[np.uint64(kept_edges[at] & mask)]
 
 
 @kernel
@@ -48,18 +59,20 @@ def cut(rows: np.ndarray, edges: np.ndarray, shift: int, part: int, cuts: np.nda
 
 @kernel
 def levels(
-    rows: np.ndarray, edges: np.ndarray, shift: int, cells: np.ndarray, peaks: np.ndarray, cell_count: int
+    rows: np.ndarray, edges: np.ndarray, shift: int, cells: np.ndarray, peaks: np.ndarray, sums: np.ndarray
 ) -> np.ndarray:
-    """Each cell's bound as a byte, from the peaks of `cells` in the bound's unit."""
-    mask = (1 << shift) - 1
-    sums = np.zeros(cell_count, np.int64)
-    for i in range(cells.size):
-        if peaks[i] > 0:
-            for at in range(np.uint64(rows[cells[i], 0]), np.uint64(rows[cells[i], 1])):
-                weight = max(edges[at] >> shift, 0)
-                share = np.int64(min(peaks[i] * weight, 1 << UNIT_BITS)) + min(weight, 1)
-                sums[np.uint64(edges[at] & mask)] += share
-    found = np.empty(cell_count, np.uint8)
-    for cell in range(cell_count):
-        found[cell] = min(sums[cell] >> UNIT_BITS - LEVEL_BITS, 255)
+    """Each cell's bound as a byte, from the peaks of `cells` in the bound's unit. `sums` is left all zero."""
+    mask, unit = (1 << shift) - 1, 1 << UNIT_BITS
+    fired = np.flatnonzero(peaks)
+    for i in range(fired.size):
+        _prefetch_row(rows, edges, cells[fired[min(i + 1, fired.size - 1)]])
+        begin, end = rows[cells[fired[i]], 0], rows[cells[fired[i]], 1]
+        if begin < end and edges[begin] > 0:  # A cell's edges all have its sign.
+            peak = np.int64(min(peaks[fired[i]], unit)) + 1
+            for at in range(np.uint64(begin), np.uint64(end)):
+                target = np.uint64(edges[at] & mask)
+                sums[target] = min(sums[target] + peak * (edges[at] >> shift), 2 * unit - 1)
+    found = np.empty(sums.size, np.uint8)
+    for cell in range(sums.size):
+        found[cell], sums[cell] = sums[cell] >> UNIT_BITS - LEVEL_BITS, 0
     return found

@@ -43,7 +43,9 @@ class Cuda(Groups):
         plan, padded, multiprocessors = self._plan, group.padded, self._gpu.multiprocessors
         if padded <= MOST_BLOCK_CELLS and (spikes_in_window <= MOST_BLOCK_SPIKES or trials > 2):
             queue_bytes, cell_bytes = 8 * padded, 4 * plan.windows_in_delay * plan.window
-            largest = min(1024, (self._kernels.blocks.most_shared_bytes - queue_bytes) // cell_bytes) // 32 * 32
+            largest = (
+                min(1024, (self._kernels.blocks.most_shared_bytes - queue_bytes) // cell_bytes) // 32 * 32
+            )
             if largest > 0 and (fewest := ceil(padded, largest)) <= multiprocessors:
                 thin = 1 if padded <= UNSPLIT_CELLS else ceil(padded, THIN_PART)
                 size = ceil(padded, 32 * max(fewest, min(thin, multiprocessors // trials))) * 32
@@ -83,7 +85,10 @@ class Cuda(Groups):
         while True:
             span = span.cut(max(windows, plan.windows_in_delay))
             room = min(span.windows * worst, max(LOG_RECORDS // trials, plan.windows_in_delay * worst))
-            starts, records = memory.zeros((trials, span.windows + 1), np.int64), memory.empty((trials, room), "u4")
+            starts, records = (
+                memory.zeros((trials, span.windows + 1), np.int64),
+                memory.empty((trials, room), "u4"),
+            )
             after = memory.clone(state)
             self._launch(layout, wiring, after, before, span, starts, records)
             meanwhile()
@@ -93,7 +98,9 @@ class Cuda(Groups):
             # The kernels count the spikes that find no room, so the next try takes only the windows that fit.
             windows = int((self._gpu.download(starts)[:, 1:] <= room).sum(axis=1).min())
 
-    def _stepping(self, group: Group, state: Array, span: Span, events: Array | None, trial: int = 0) -> list[Any]:
+    def _stepping(
+        self, group: Group, state: Array, span: Span, events: Array | None, trial: int = 0
+    ) -> list[Any]:
         """The arguments that `cell.cuh` calls STEPPING."""
         plan, driven = self._plan, self._plan.drive.cells.size
         return [
@@ -116,7 +123,9 @@ class Cuda(Groups):
         trials, padded, multiprocessors = len(span.trials), group.padded, self._gpu.multiprocessors
         events, cuts = self._events(span), self._cuts(wiring, layout.part_size)
         ring = memory.empty((trials, plan.windows_in_delay, plan.window * padded), wiring.edges.dtype)
-        kernels.blank(ceil(ring.size, BLOCK), BLOCK, ring, ring.size, padded, plan.windows_in_delay, plan.delay)
+        kernels.blank(
+            ceil(ring.size, BLOCK), BLOCK, ring, ring.size, padded, plan.windows_in_delay, plan.delay
+        )
         self._scatter(wiring, before, ring, span.start, span.start + plan.delay, lanes=32)
 
         def arguments(trial: int) -> list[Any]:
@@ -133,7 +142,8 @@ class Cuda(Groups):
             masks, logged = memory.zeros((2, plan.window, padded // 32), "u8"), memory.zeros(trials, "u4")
             for trial in range(trials):
                 kernels.tiles(
-                    blocks, TILE_THREADS, *arguments(trial), masks, 1 + trial * span.windows, logged.at(trial),
+                    blocks, TILE_THREADS,
+                    *arguments(trial), masks, 1 + trial * span.windows, logged.at(trial),
                     shared_bytes=layout.shared_bytes, cooperative=True,
                 )  # fmt: skip
         elif layout.parts == 1:
@@ -176,7 +186,9 @@ class Cuda(Groups):
         )  # fmt: skip
         return events
 
-    def _scatter(self, wiring: Wiring, chunk: Chunk | None, inputs: Array, start: int, stop: int, lanes: int) -> None:
+    def _scatter(
+        self, wiring: Wiring, chunk: Chunk | None, inputs: Array, start: int, stop: int, lanes: int
+    ) -> None:
         """Add to inputs[trial, window, ...] what a chunk delivers from `start` up to `stop`."""
         if chunk is None or chunk.records.size == 0:
             return
@@ -196,7 +208,12 @@ class Cuda(Groups):
         )  # fmt: skip
 
     def follow(
-        self, wiring: Wiring, state: Array, before: Chunk | None, chunk: Chunk, traces: np.ndarray | None = None
+        self,
+        wiring: Wiring,
+        state: Array,
+        before: Chunk | None,
+        chunk: Chunk,
+        traces: np.ndarray | None = None,
     ) -> Array:
         plan, memory, group, whole = self._plan, self._memory, wiring.targets, chunk.span
         state, trials, count = memory.clone(state), len(whole.trials), group.cells.size

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -79,7 +79,9 @@ class Groups:
         with self._gpu.current():
             self._kernels = self._gpu.module(source(plan.model, plan.window, self._graph.edges.dtype))
             self._silences = upload(plan.silences)
-            self._drive: Any = plan.drive._make(map(upload, plan.drive))
+            self._drive = SimpleNamespace(
+                **{name: upload(each) for name, each in plan.drive._asdict().items()}
+            )
             try:
                 yield
             finally:

@@ -52,8 +52,8 @@ def drive_of(cns: Connectome, request: Request) -> Drive:
     if chance.size and chance.max() > 1 + 1e-12:
         segment, column = np.unravel_index(chance.argmax(), chance.shape)
         raise Error(
-            f"Cell {cns.ids[cells[columns == column][0]]} gets {hz[segment, column]:,.10g} Hz in all, which is "
-            f"more than one event a step. Give it at most {1000 / request.parameters.dt_ms:,.10g} Hz, or "
+            f"Cell {cns.ids[cells[columns == column][0]]} gets {hz[segment, column]:,.10g} Hz in all, which "
+            f"is more than one event a step. Give it at most {1000 / request.parameters.dt_ms:,.10g} Hz, or "
             "shorten dt_ms."
         )
     limits = np.floor(np.minimum(chance, 1) * 2**32).astype(np.int64)
@@ -83,8 +83,8 @@ def _rates(
     bounds = np.unique(_joined([np.array([0, request.steps]), *changes]))
     if (bounds.size - 1) * leaders.size > MOST_RATES:
         raise Error(
-            f"The stimuli give {leaders.size:,} cells a rate of their own in {bounds.size - 1:,} stretches of "
-            f"time, and the limit is {MOST_RATES:,} rates. Use longer bins, or let cells share a time course."
+            f"The stimuli give {leaders.size:,} cells a rate of their own in {bounds.size - 1:,} stretches "
+            f"of time, and the limit is {MOST_RATES:,} rates. Use longer bins, or share time courses."
         )
 
     hz = np.zeros((bounds.size - 1, leaders.size))
@@ -93,7 +93,7 @@ def _rates(
         table = np.broadcast_to(stimulus.table, (len(stimulus.table), places.size))
         leading = np.flatnonzero(leaders[columns[places]] == places)
         rates = table[np.ix_((bounds[first:last] - span.start) // span.step, leading)]
-        np.add.at(hz[first:last], (slice(None), columns[places[leading]]), rates)
+        np.add.at(hz[first:last].T, columns[places[leading]], rates.T)
     return columns.astype(np.int32), bounds[1:].copy(), hz
 
 

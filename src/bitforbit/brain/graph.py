@@ -73,7 +73,7 @@ def _measure(
                 if counts[i] > heaviest:
                     extra += (counts[i] - 1) // heaviest
     for total in inputs:
-        most = max(most, total)
+        most = max(most, int(total))
     return size, size + extra, most
 
 

@@ -1,5 +1,6 @@
 """Spikes in compact form: four bytes each, in memory up to a budget and in a temporary file beyond it."""
 
+import itertools
 import tempfile
 import threading
 import weakref
@@ -16,7 +17,7 @@ CELL_BITS = 27  # A record is `step within its window << CELL_BITS | cell`.
 CELL_MASK = (1 << CELL_BITS) - 1
 MOST_WINDOW = 1 << (32 - CELL_BITS)
 MEMORY_BYTES = 256 << 20
-_BLOCK = 1 << 21  # spikes decoded at a time
+_BLOCK = 1 << 19  # spikes decoded at a time
 
 
 @dataclass(frozen=True)
@@ -57,35 +58,42 @@ class Chunk:
         kept = np.flatnonzero(chosen[self.records & CELL_MASK])
         return Chunk(self.span, np.searchsorted(kept, self.starts), self.records[kept])
 
-    def decode(self, trials: range) -> np.ndarray:
-        """These trials' spikes as sorted columns: trial, step, cell."""
-        span, first = self.span, trials.start - self.span.trials.start
-        starts = self.starts[first * span.windows : (first + len(trials)) * span.windows + 1]
-        keys = np.repeat(np.arange(starts.size - 1) << 32, np.diff(starts))
+    def decode(self, first: int, last: int) -> np.ndarray:
+        """The spikes from `starts[first]` up to `starts[last]` as sorted columns: trial, step, cell."""
+        span, starts = self.span, self.starts[first : last + 1]
+        sizes = np.diff(starts)
+        keys = np.repeat(np.arange(sizes.size) << 32, sizes)
         keys |= self.records[starts[0] : starts[-1]]
         keys.sort()
-        trial, window = np.divmod(np.arange(starts.size - 1), span.windows)
+        trial, window = np.divmod(np.arange(first, last), span.windows)
         columns = np.empty((3, keys.size), np.int64)
-        columns[0] = np.repeat(trials.start + trial, np.diff(starts))
-        columns[1] = np.repeat(span.start + window * span.window, np.diff(starts))
+        columns[0] = np.repeat(span.trials.start + trial, sizes)
+        columns[1] = np.repeat(span.start + window * span.window, sizes)
         columns[1] += keys >> CELL_BITS & MOST_WINDOW - 1
         np.bitwise_and(keys, CELL_MASK, out=columns[2])
         return columns
+
+    def blocks(self, trial: int) -> Iterator[np.ndarray]:
+        """Decode the span's nth trial, some windows at a time."""
+        first, windows = trial * self.span.windows, self.span.windows
+        starts = self.starts[first : first + windows + 1]
+        bounds = [0, *np.flatnonzero(np.diff((starts[:-1] - starts[0]) // _BLOCK)) + 1, windows]
+        return (self.decode(first + begin, first + end) for begin, end in itertools.pairwise(bounds))
 
 
 def in_order(chunks: Sequence[Chunk]) -> Iterator[np.ndarray]:
     """Decode one batch of trials in blocks, by trial, then step, then cell."""
     if not chunks:
         return
-    trials = chunks[0].span.trials
-    spikes = sum(chunk.records.size for chunk in chunks)
-    together = max(1, _BLOCK * len(trials) // max(spikes, 1))
-    for first in range(0, len(trials), together):
-        some = trials[first : first + together]
-        if len(some) == 1:
-            yield from (chunk.decode(some) for chunk in chunks)
+    trials = len(chunks[0].span.trials)
+    together = max(1, _BLOCK * trials // max(1, sum(chunk.records.size for chunk in chunks)))
+    for first in range(0, trials, together):
+        if (last := min(first + together, trials)) == first + 1:
+            for chunk in chunks:
+                yield from chunk.blocks(first)
         else:
-            columns = np.concatenate([chunk.decode(some) for chunk in chunks], axis=1)
+            parts = [chunk.decode(first * chunk.span.windows, last * chunk.span.windows) for chunk in chunks]
+            columns = np.concatenate(parts, axis=1)
             yield columns[:, np.argsort(columns[0], kind="stable")]
 
 
@@ -148,7 +156,9 @@ class Store:
             return chunk
         try:
             self._file = self._file or _SpillFile(self._folder)
-            return replace(chunk, starts=self._file.append(chunk.starts), records=self._file.append(chunk.records))
+            return replace(
+                chunk, starts=self._file.append(chunk.starts), records=self._file.append(chunk.records)
+            )
         except OSError as error:
             raise Error(
                 f"Cannot write spikes to {self._folder or tempfile.gettempdir()}: {error.strerror or error}. "

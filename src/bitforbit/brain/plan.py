@@ -20,6 +20,7 @@ class Plan:
     request: Request
     model: Model
     cells: int
+    edges: int
     steps: int
     delay: int
     refractory: int
@@ -69,6 +70,7 @@ def plan_of(cns: Connectome, request: Request) -> Plan:
         request=request,
         model=model,
         cells=cns.n_neurons,
+        edges=cns.n_edges,
         steps=request.steps,
         delay=delay,
         refractory=parameters.refractory_steps,

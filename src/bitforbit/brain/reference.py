@@ -13,7 +13,9 @@ from bitforbit.core import rng
 f32 = np.float32
 
 
-def steps(cns: Connectome, request: Request, trial: int) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+def steps(
+    cns: Connectome, request: Request, trial: int
+) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
     """Yield, after each step, the indices of the cells that fired, and every cell's v and g."""
     p = request.parameters
     rest, reset, threshold, synapse = map(f32, (p.rest_mv, p.reset_mv, p.threshold_mv, p.synapse_mv))

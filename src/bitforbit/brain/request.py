@@ -25,7 +25,9 @@ def _stimuli(given: Stimulus | Iterable[Stimulus] | None) -> tuple[Stimulus, ...
     stimuli = () if given is None else tuple(given) if isinstance(given, Iterable) else (given,)
     for each in stimuli:
         if not isinstance(each, Stimulus):
-            raise Error(f"stimuli holds {each!r}. Give a list of brain.Poisson, brain.Events or brain.Silence.")
+            raise Error(
+                f"stimuli holds {each!r}. Give a list of brain.Poisson, brain.Events or brain.Silence."
+            )
     return stimuli
 
 

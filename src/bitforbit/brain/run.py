@@ -28,7 +28,9 @@ def _digest_of_floats(arrays: Iterator[np.ndarray]) -> str:
     digest = hashlib.sha256()
     for array in arrays:
         # Devices differ in the sign and payload of a NaN.
-        digest.update(np.where(np.isnan(array), np.nan, array).astype(array.dtype.newbyteorder("<")).tobytes())
+        digest.update(
+            np.where(np.isnan(array), np.nan, array).astype(array.dtype.newbyteorder("<")).tobytes()
+        )
     return digest.hexdigest()
 
 
@@ -59,7 +61,9 @@ class Run:
     def _counts_only(self) -> bool:
         return isinstance(self.request.record, str) and self.request.record == "counts"
 
-    def _timed(self, trial: np.ndarray, step: np.ndarray, ids: np.ndarray, **more: np.ndarray) -> pd.DataFrame:
+    def _timed(
+        self, trial: np.ndarray, step: np.ndarray, ids: np.ndarray, **more: np.ndarray
+    ) -> pd.DataFrame:
         # Dividing gives 0.3 ms for step 3, where multiplying by 0.1 gives 0.30000000000000004.
         time_ms = step / (1 / self.request.parameters.dt_ms)
         return pd.DataFrame({"trial": trial, "step": step, "id": ids, "time_ms": time_ms, **more}, copy=False)

@@ -60,7 +60,17 @@ def simulate(
     _check(connectome)
     with pool.default_float_mode():
         request = Request.checked(
-            stimuli, duration_ms, model, parameters, trials, seed, silence, record, traces, final_state, all_cells
+            stimuli,
+            duration_ms,
+            model,
+            parameters,
+            trials,
+            seed,
+            silence,
+            record,
+            traces,
+            final_state,
+            all_cells,
         )
         plan, store, progress = plan_of(connectome, request), Store(spill_dir), progress or quiet
         chosen, threads = devices.resolve(device), pool.thread_count(threads)

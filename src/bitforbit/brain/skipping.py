@@ -3,8 +3,8 @@
 When the proof fails for a cell, it joins the kept cells, along with all that came near. The newcomers are
 brought up to date from the spikes so far. If none fired, the chunk stands; otherwise it is run again.
 
-While activity is still spreading that happens at every chunk. A device that steps all cells quickly therefore
-scouts: it starts with all of them, and drops those far from threshold once the activity has settled.
+While activity is spreading that happens at every chunk, and it is cheaper to scout: to simulate all cells
+until the activity has settled, and then drop those far from threshold. A GPU starts that way.
 """
 
 from collections.abc import Iterator
@@ -23,11 +23,13 @@ from bitforbit.core.progress import Progress
 # These decide speed alone.
 FIRST_STEPS = 256
 GROWTH = 3  # of a chunk's length over the last one's
+AT_RISK_STEPS = 8192  # A chunk may have to be run again, so it grows past this only as failures get rare.
 NEAR_LEVEL = THRESHOLD_LEVEL * 5 // 8  # Bounds creep up as a run goes on, and each widening replays it.
 MOST_KEPT = 0.7  # of the cells; beyond it skipping saves less than it costs
 MOST_WIDENINGS = 64
 SCOUT_STEPS = 512  # in a chunk
-MOST_SCOUT_STEPS = 8192
+MOST_SCOUT_STEPS = 16_384  # The cells that join late have to be replayed from the start.
+SPREADING = 4  # new edges for each cell of the brain, at which rewiring costs more than scouting
 SETTLED = 1.15  # the growth in spikes from one chunk to the next at which scouting ends
 MOST_HISTORY_BYTES = MEMORY_BYTES  # of spikes that are held for the proof alone
 
@@ -61,6 +63,7 @@ class _Trials:
         self.recorded: list[Chunk] = []
         self.history: list[tuple[Chunk, Chunk | None]] = []  # on the host, and perhaps on the device
         self.history_bytes = self.widenings = 0
+        self.may_scout = trials.start == 0
         self.records_all = plan.recorded is None and plan.request.record == "spikes"
 
     def run(self, progress: Progress) -> Batch:
@@ -70,6 +73,8 @@ class _Trials:
         while now < plan.steps:
             if self.circuit.scouting:
                 windows = -(-SCOUT_STEPS // plan.window)
+            elif not self.circuit.whole:
+                windows = min(windows, max(AT_RISK_STEPS, now // 6) // plan.window)
             span = Span(trials, now, plan.steps, plan.window).cut(max(windows, plan.windows_in_delay))
             state, chunk = engine.advance(self.circuit.wiring, self.state, self.last, span, self._save_last)
             if self._stands(state, chunk):
@@ -89,14 +94,24 @@ class _Trials:
         final_state = self._final_state() if plan.request.final_state else None
         return Batch(self.recorded, counts, self.traces, final_state, kept.cells.size)
 
+    def _should_scout(self, newcomers: np.ndarray, chunk: Chunk) -> bool:
+        plan, kept = self.plan, self.circuit.kept.cells.size
+        spreads = newcomers.size * plan.edges > SPREADING * plan.cells**2 and 2 * newcomers.size > kept
+        early = self.may_scout and 2 * chunk.span.start < MOST_SCOUT_STEPS
+        return spreads and early and kept + newcomers.size < plan.cells
+
     def _has_scouted(self, chunk: Chunk) -> bool:
         if chunk.span.stop == self.plan.steps:
             return self.plan.request.trials > 1
-        settled = self.last is not None and chunk.records.size <= SETTLED * self.last.records.size
-        return settled or chunk.span.stop >= MOST_SCOUT_STEPS
+        last = self.last
+        settled = (
+            last
+            and chunk.records.size * last.span.windows <= SETTLED * last.records.size * chunk.span.windows
+        )
+        return bool(settled) or chunk.span.stop >= MOST_SCOUT_STEPS
 
     def _narrow(self) -> None:
-        """Drop the cells that never came near threshold. One that fired is driven, or its bound is past it."""
+        """Drop the cells that never came near threshold. One that fired is driven, or its bound is over."""
         everyone = self.circuit.kept
         levels = self.engine.levels(everyone, self.state)
         levels[self.plan.drive.cells] = THRESHOLD_LEVEL
@@ -124,6 +139,8 @@ class _Trials:
             self.state = state
             return True
 
+        if scouting := self._should_scout(cells, chunk):
+            self.may_scout, cells = False, self._others()
         newcomers = engine.group(cells)
         wiring = engine.connect(kept, newcomers)
         at_start = self._replay(newcomers, wiring)
@@ -131,10 +148,11 @@ class _Trials:
         stands = not self._spikes(newcomers, at_end).any()
         del wiring, self.circuit.wiring  # Their memory serves the wider wiring.
 
-        self.circuit = _Circuit(engine, self.plan, np.insert(kept.cells, kept.cells.searchsorted(cells), cells))
+        wider = np.insert(kept.cells, kept.cells.searchsorted(cells), cells)
+        self.circuit = _Circuit(engine, self.plan, wider, scouting)
         old, new = (state, at_end) if stands else (self.state, at_start)
         self.state = engine.merge(self.circuit.kept, (kept, old), (newcomers, new))
-        if self.circuit.whole:
+        if not self.circuit.needs_history:
             self.history.clear()
         return stands
 

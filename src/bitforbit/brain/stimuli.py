@@ -70,7 +70,9 @@ class Poisson:
                 "each id; for rates over time, also give bin_ms."
             )
         if bin_ms is not None and (rates.ndim == 0 or rates.shape[1:] not in ((), ids.shape)):
-            raise Error(f"Poisson's hz has shape {rates.shape}. With bin_ms, give (bins,) or (bins, {ids.size}).")
+            raise Error(
+                f"Poisson's hz has shape {rates.shape}. With bin_ms, give (bins,) or (bins, {ids.size})."
+            )
         rates = _frozen(rates.astype(np.float64), "hz")
         vars(self).update(ids=ids, hz=rates, start_ms=start_ms, stop_ms=stop_ms, bin_ms=bin_ms)
 

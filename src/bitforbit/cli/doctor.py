@@ -40,10 +40,10 @@ def command(as_json: console.Json = False) -> None:
 
 
 def _check(device: str) -> dict[str, Any]:
-    from bitforbit.brain import golden
+    from bitforbit.brain.golden import check
 
     try:
-        checks = golden.check(device)
+        checks = check(device)
     except Exception as error:  # A broken driver or compiler is what the doctor is there to find.
         return {"passed": False, "checks": {}, "error": f"{type(error).__name__}: {error}"}
     return {"passed": bool(checks) and all(checks.values()), "checks": checks, "error": None}

@@ -100,7 +100,7 @@ class Gpu:
         with self.current():
             self.stream, self._side_stream = self._device.create_stream(), self._device.create_stream()
             pinned = (ctypes.c_uint8 * _STAGING_BYTES).from_address(runtime.hostAlloc(_STAGING_BYTES, 0))
-        self._staging, self._threads = np.frombuffer(pinned, np.uint8), pool.thread_count()
+        self._staging, self._threads = np.ctypeslib.as_array(pinned), pool.thread_count()
         self._main, self._side = int(self.stream.handle), int(self._side_stream.handle)
 
     @contextlib.contextmanager
@@ -137,7 +137,11 @@ class Gpu:
         for start in range(0, flat.size, _STAGING_BYTES):
             piece = flat[start : start + _STAGING_BYTES]
             runtime.memcpyAsync(
-                self._staging.ctypes.data, array.pointer + start, piece.size, runtime.memcpyDeviceToHost, stream
+                self._staging.ctypes.data,
+                array.pointer + start,
+                piece.size,
+                runtime.memcpyDeviceToHost,
+                stream,
             )
             runtime.streamSynchronize(stream)
             self._unstage(piece)
@@ -161,9 +165,8 @@ class Gpu:
         rows, size = array.shape[0], array.dtype.itemsize
         host = np.empty((rows, columns.stop - columns.start), array.dtype)
         width, source = host.shape[1] * size, array.at(columns.start)
-        runtime.memcpy2DAsync(
-            host.ctypes.data, width, source, array.nbytes // rows, width, rows, runtime.memcpyDeviceToHost, self._main
-        )  # fmt: skip
+        pitch, kind = array.nbytes // rows, runtime.memcpyDeviceToHost
+        runtime.memcpy2DAsync(host.ctypes.data, width, source, pitch, width, rows, kind, self._main)
         self.synchronize()
         return host
 

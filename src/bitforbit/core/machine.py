@@ -24,7 +24,7 @@ def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
 
 
 def address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-    """Emit the address of an element, for an intrinsic whose first arguments are a flat array and an index."""
+    """Emit the address of an element, for an intrinsic that takes a flat array and an index first."""
     array = context.make_array(signature.args[0])(context, builder, values[0])
     return builder.gep(array.data, [context.cast(builder, values[1], signature.args[1], types.intp)])
 

@@ -1,6 +1,8 @@
 """How much memory the host has held."""
 
+import contextlib
 import sys
+from pathlib import Path
 
 import psutil
 
@@ -9,6 +11,8 @@ def peak_host_bytes() -> int:
     """The most memory that this process has had resident since it started."""
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset
+    with contextlib.suppress(OSError, IndexError):  # Linux starts ru_maxrss at the parent's peak.
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

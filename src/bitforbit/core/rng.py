@@ -9,8 +9,8 @@ from bitforbit.core.lanes import Expr
 
 
 def _multiply(word: Expr, factor: int) -> tuple[Expr, Expr]:
-    product = word.astype(np.uint64) * factor
-    return (product >> 32).astype(np.uint32), product.astype(np.uint32)
+    """The high and the low word. With a product each, compilers keep both in 32-bit lanes."""
+    return (word.astype(np.uint64) * factor >> 32).astype(np.uint32), word * factor
 
 
 def _philox(counter: Sequence[Expr], key: Sequence[Expr]) -> tuple[Expr, ...]:

@@ -48,7 +48,7 @@ def to_numpy(program: Program) -> Callable[..., tuple[np.ndarray, ...]]:
     def function(*given: Any) -> tuple[np.ndarray, ...]:
         flat: list[Any] = []
         for parameter, value in zip(program.parameters.values(), given, strict=True):
-            flat += value if isinstance(parameter, tuple) else [value]
+            flat.extend(value if isinstance(parameter, tuple) else [value])
         arrays = [np.asarray(value, each.dtype) for value, each in zip(flat, program.arguments, strict=True)]
         with np.errstate(all="ignore"):
             return tuple(program.render(arrays, _evaluate))

@@ -77,7 +77,8 @@ def main(folder: Path) -> None:
 
     model, monitor = network(job, np.load(folder / "wiring.npz"), np.load(folder / "events.npz"))
     model.run(job["steps"] * b2.defaultclock.dt, namespace={})
-    b2.device.build(directory=str(folder / "project"), run=False)
+    # Brian2's makefile misses a change of thread count, and would link objects built for another.
+    b2.device.build(directory=str(folder / f"project-{job['threads']}"), run=False)
     walls_s = []
     for _ in range(job["repeats"]):
         b2.device.run(with_output=False)
