@@ -72,7 +72,8 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
                 }
 #pragma unroll
                 for (int i = 0; i < WORDS; ++i)
-                    if (found[i]) queue[atomicAdd(&queued[window & 1], 1)] = make_uint2(base + i * blockDim.x, found[i]);
+                    if (found[i])
+                        queue[atomicAdd(&queued[window & 1], 1)] = make_uint2(base + i * blockDim.x, found[i]);
             }
         }
         __syncthreads();

@@ -53,8 +53,8 @@ extern "C" __global__ void induce(const int2* __restrict__ rows, const Edge* __r
 #pragma unroll
         for (int i = 0; i < AT_ONCE; ++i) {
             const unsigned kept = __ballot_sync(WARP, places[i] >= 0);
-            if (places[i] >= 0)
-                kept_edges[size + __popc(kept & (1u << lane) - 1)] = loaded[i] - target_of(loaded[i], shift) + places[i];
+            const Edge aimed = loaded[i] - target_of(loaded[i], shift) + places[i];
+            if (places[i] >= 0) kept_edges[size + __popc(kept & (1u << lane) - 1)] = aimed;
             size += __popc(kept);
         }
     }
@@ -98,7 +98,8 @@ extern "C" __global__ void bounds(const int2* __restrict__ rows, const Edge* __r
 #pragma unroll
         for (int i = 0; i < AT_ONCE; ++i) loaded[i] = base + 32 * i < range.y ? edges[base + 32 * i] : 0;
 #pragma unroll
-        for (int i = 0; i < AT_ONCE; ++i) outside[i] = loaded[i] > 0 && (!place || place[target_of(loaded[i], shift)] < 0);
+        for (int i = 0; i < AT_ONCE; ++i)
+            outside[i] = loaded[i] > 0 && (!place || place[target_of(loaded[i], shift)] < 0);
 #pragma unroll
         for (int i = 0; i < AT_ONCE; ++i)
             if (outside[i])

@@ -51,12 +51,12 @@ __device__ __forceinline__ void await_input(const Edge* column, int tag, int (&a
 #pragma unroll 1
     for (int polls = 0;; ++polls) {
         if (polls == MOST_POLLS) __trap();
-        /*SENTINEL*/
         int late = 0;
 #pragma unroll
         for (int slot = 0; slot < WINDOW; ++slot) words[slot] = peek(column + slot * 32);
 #pragma unroll
-        for (int slot = 0; slot < WINDOW; ++slot) asm("lop3.b32 %0, %0, %1, %2, 0xf6;" : "+r"(late) : "r"((int)words[slot]), "r"(tag));
+        for (int slot = 0; slot < WINDOW; ++slot)  // late |= word ^ tag, which the compiler makes a chain of tests
+            asm("lop3.b32 %0, %0, %1, %2, 0xf6;" : "+r"(late) : "r"((int)words[slot]), "r"(tag));
         if (!__any_sync(WARP, late & 1)) break;
     }
 #pragma unroll
@@ -184,7 +184,8 @@ extern "C" __global__ void __launch_bounds__(TILE_THREADS, 1)
                 do {
                     int at = reserve(&tile.spike_count, __popcll(bits));
 #pragma unroll 1
-                    for (; bits && at < TILE_THREADS; bits &= bits - 1) tile.spikes[at++] = word * 32 + __ffsll(bits) - 1;
+                    for (; bits && at < TILE_THREADS; bits &= bits - 1)
+                        tile.spikes[at++] = word * 32 + __ffsll(bits) - 1;
                     more = __syncthreads_or(bits != 0);
                     if (!more && base + 2 * TILE_THREADS < words) break;
 
