@@ -18,6 +18,7 @@ _FEATURES = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is 
 
 # Two registers or more, so that one chain of dependent operations runs while another waits.
 WIDTH = 32 if "+avx512f" in _FEATURES else 16
+_HALF = WIDTH // 2
 
 
 class _Vector(types.Type):
@@ -83,6 +84,19 @@ def _flatten(builder: Any, kind: Any, value: Any) -> Iterator[tuple[Any, Any]]:
         yield kind, value
 
 
+def _picked(builder: Any, first: Any, second: Any, lanes: range) -> Any:
+    return builder.shuffle_vector(first, second, ir.VectorType(ir.IntType(32), len(lanes))(list(lanes)))
+
+
+def _in_halves(builder: Any, program: Program, arguments: list[Any]) -> list[Any]:
+    """Given a mask that spans two AVX2 registers, LLVM packs it into bytes and unpacks it for each use."""
+    halves = [
+        llvm.emit(builder, program, [_picked(builder, each, each, lanes) for each in arguments], _HALF)
+        for lanes in (range(_HALF), range(_HALF, WIDTH))
+    ]
+    return [_picked(builder, low, high, range(WIDTH)) for low, high in zip(*halves, strict=True)]
+
+
 def to_numba(program: Program) -> Any:
     """A function for kernels that returns a tuple of vectors.
 
@@ -101,7 +115,7 @@ def to_numba(program: Program) -> Any:
             elif kind.lane != argument.dtype:
                 raise TypeError(f"{program.name} takes {argument.value} as {argument.dtype}, not {kind.lane}")
             arguments.append(value)
-        return context.make_tuple(builder, returned, llvm.emit(builder, program, arguments, WIDTH))
+        return context.make_tuple(builder, returned, _in_halves(builder, program, arguments))
 
     def function(typing: Any, *given: Any) -> Any:
         return returned(types.StarArgTuple.from_types(given)), emit
