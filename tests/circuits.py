@@ -6,6 +6,9 @@ import numpy as np
 import pandas as pd
 
 from bitforbit import brain
+from bitforbit.brain.engine import Foresight
+
+NO_FORESIGHT = Foresight(0, 0, most_cells=0)
 
 
 def circuit(signs, edges=()):
@@ -38,7 +41,7 @@ def assert_same(run, expected):
 
 
 def keeping_few():
-    return mock.patch.multiple("bitforbit.brain.cuda.Cuda", scouts=False, spare_cells=0)
+    return mock.patch.multiple("bitforbit.brain.cuda.Cuda", scouts=False, foresight=NO_FORESIGHT)
 
 
 def agrees(device, cns, stimuli, duration_ms, **options):

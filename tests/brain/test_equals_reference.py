@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
-from circuits import agrees, assert_same, circuit, random_circuit
+from circuits import NO_FORESIGHT, agrees, assert_same, circuit, random_circuit
 
 from bitforbit import brain
 from bitforbit.brain import skipping
+from bitforbit.brain.engine import Foresight
 from bitforbit.brain.graph import graph_of
 
 # A GPU compiles once for each length of window, so these delays share a few: 1, 5, 18 and 31 steps.
@@ -191,6 +192,23 @@ def test_how_cells_are_found_changes_nothing(fast, spreading, monkeypatch, setti
     for name, value in setting.items():
         monkeypatch.setattr(skipping, name, value)
     assert_same(brain.simulate(cns, **arguments, device=fast), expected)
+
+
+@pytest.mark.parametrize("foresight", [NO_FORESIGHT, Foresight(1, 1, 10**6), Foresight(64, 16, 900)], ids=str)
+def test_foresight_changes_nothing(fast, spreading, monkeypatch, foresight):
+    cns, arguments, expected = spreading
+    monkeypatch.setattr(f"bitforbit.brain.{fast}.{fast.title()}.foresight", foresight)
+    assert_same(brain.simulate(cns, **arguments, device=fast), expected)
+
+
+def test_foresight_keeps_the_target_of_a_cell_that_may_fire(fast, monkeypatch):
+    """Cell 1's bound passes threshold, but inhibition holds it back. One spike of it would fire cell 2."""
+    cns = circuit([1, 1, 1, -1, *[1] * 20], [(0, 1, 400), (3, 1, 400), (1, 2, 400)])
+    stimulus = brain.Events([0, 3], [5, 5])
+    run = brain.simulate(cns, stimulus, 500, device=fast)
+    assert (run.n_active, run.kept_cells) == (2, 4)
+    monkeypatch.setattr(f"bitforbit.brain.{fast}.{fast.title()}.foresight", NO_FORESIGHT)
+    assert brain.simulate(cns, stimulus, 500, device=fast).kept_cells == 3
 
 
 @pytest.mark.parametrize("batch_cells", [1, 5000])

@@ -26,6 +26,11 @@ class Bound:
     constants: tuple[float, float, float, float]  # what `track` takes
     scale: float  # from peak times weight to the integer unit
 
+    @property
+    def lone_peak(self) -> float:
+        """The peak of a cell that has fired once."""
+        return self.constants[3]
+
 
 def _track(
     effect_v: Expr, effect_g: Expr, peak: Expr, spikes: Expr, fired: Expr, constants: Sequence[Expr]

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from bitforbit.brain import cpu_wiring
+from bitforbit.brain.bound import THRESHOLD_LEVEL
 from bitforbit.brain.cpu_drive import stimulate
 from bitforbit.brain.cpu_windows import COUNTERS, Clock, Driven, Log, Wires, kernel_for
+from bitforbit.brain.engine import Foresight
 from bitforbit.brain.graph import Graph
 from bitforbit.brain.log import Chunk, Span
 from bitforbit.brain.models import NEVER, PEAK, READY, ROWS, V
@@ -57,8 +59,9 @@ def _log_of(chunk: Chunk | None, trial: int) -> Log:
 
 class Cpu:
     batch_cells = 1 << 17
-    resident_bytes = spare_cells = 0
+    resident_bytes = 0
     scouts = False
+    foresight = Foresight(THRESHOLD_LEVEL, THRESHOLD_LEVEL * 3 // 4, 4096)
 
     def __init__(self, graph: Graph, plan: Plan, threads: int) -> None:
         self._graph, self._plan, self._threads = graph, plan, threads
@@ -218,14 +221,14 @@ class Cpu:
             np.empty((0, 0), state.dtype) if traces is None else traces,
         )  # fmt: skip
 
-    def levels(self, group: Group, state: np.ndarray) -> np.ndarray:
-        graph, bound = self._graph, self._plan.bound
+    def levels(self, group: Group, state: np.ndarray | None) -> np.ndarray:
+        graph, bound, cells = self._graph, self._plan.bound, group.cells
         assert bound is not None
-        peaks = state[:, PEAK, : group.cells.size].max(axis=0).astype(np.float64) * bound.scale
-        found = cpu_wiring.levels(graph.rows, graph.edges, graph.shift, group.cells, peaks, self._sums)
-        if group.cells.size < found.size:
-            found[group.cells] = 0
-        return found
+        if state is None:
+            peaks = np.full(cells.size, bound.lone_peak)
+        else:
+            peaks = state[:, PEAK, : cells.size].max(axis=0).astype(np.float64)
+        return cpu_wiring.levels(graph.rows, graph.edges, graph.shift, cells, peaks * bound.scale, self._sums)
 
     def to_host(self, chunk: Chunk) -> Chunk:
         return chunk

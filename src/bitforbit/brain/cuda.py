@@ -5,15 +5,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bitforbit.brain.bound import THRESHOLD_LEVEL
 from bitforbit.brain.cuda_groups import BLOCK, PAD, Group, Groups, Wiring, ceil
 from bitforbit.brain.cuda_source import TILE_THREADS
+from bitforbit.brain.engine import Foresight
 from bitforbit.brain.log import Chunk, Span
 from bitforbit.brain.models import ROWS
 from bitforbit.core import rng
 from bitforbit.core.cuda import Array
 
 # These decide speed and memory alone.
-MOST_BLOCK_CELLS = 8192  # Every block reads a word for each.
+MOST_BLOCK_CELLS = 8192  # Every block hears from each.
 MOST_BLOCK_SPIKES = 512  # in a window of a lone trial; every block handles them all
 UNSPLIT_CELLS = 256  # One block steps them faster than several exchange their spikes.
 THIN_PART = 128  # a warp for each scheduler
@@ -37,7 +39,7 @@ class Cuda(Groups):
     batch_cells = 1 << 20
     resident_bytes = 64 << 20
     scouts = True
-    spare_cells = 2048
+    foresight = Foresight(THRESHOLD_LEVEL * 5 // 8, THRESHOLD_LEVEL // 2, 4096)
 
     def _layout(self, group: Group, trials: int, spikes_in_window: int) -> _Layout:
         plan, padded, multiprocessors = self._plan, group.padded, self._gpu.multiprocessors
@@ -148,13 +150,15 @@ class Cuda(Groups):
                 )  # fmt: skip
         elif layout.parts == 1:
             threads = max(layout.part_size, BLOCK)
-            kernels.blocks(trials, threads, *arguments(0), None, 0, shared_bytes=layout.shared_bytes)
+            kernels.blocks(trials, threads, *arguments(0), None, 0, 0, shared_bytes=layout.shared_bytes)
         else:
             exchange, together = memory.zeros((trials, 2, padded), np.int32), multiprocessors // layout.parts
-            threads = min(1024, max(layout.part_size, BLOCK, ceil(padded, 128) * 32))
+            packed = int(plan.spikes_in_window == 1)
+            threads = min(1024, max(layout.part_size, BLOCK, ceil(padded, 512 if packed else 128) * 32))
             for first in range(0, trials, together):
                 kernels.blocks(
-                    min(together, trials - first) * layout.parts, threads, *arguments(0), exchange, first,
+                    min(together, trials - first) * layout.parts, threads,
+                    *arguments(0), exchange, first, packed,
                     shared_bytes=layout.shared_bytes, cooperative=True,
                 )  # fmt: skip
 

@@ -156,15 +156,15 @@ class Groups:
         host = self._gpu.download_columns(state, slice(rows.start * group.padded, rows.stop * group.padded))
         return host.reshape(len(host), -1, group.padded)[:, :, : group.cells.size]
 
-    def levels(self, group: Group, state: Array) -> np.ndarray:
+    def levels(self, group: Group, state: Array | None) -> np.ndarray:
         whole, cells, bound = self._resident, self._plan.cells, self._plan.bound
         assert bound is not None
         sums, found = self._memory.zeros(cells, np.uint64), self._memory.empty(cells, np.uint8)
+        trials, least_peak = (0, bound.lone_peak) if state is None else (state.shape[0], 0.0)
         self._kernels.bounds(
             ceil(32 * group.cells.size, BLOCK), BLOCK,
             whole.rows, whole.edges, self._graph.shift, group.on_device, group.cells.size,
-            group.place if group.cells.size < cells else None,
-            state, state.shape[0], group.padded, bound.scale, sums,
+            state, trials, group.padded, least_peak, bound.scale, sums,
         )  # fmt: skip
         self._kernels.levels(ceil(cells, BLOCK), BLOCK, sums, cells, found)
         return self._gpu.download(found)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -17,13 +17,21 @@ class Group(Protocol):
         """Their indices: int32, ascending, on the host."""
 
 
+class Foresight(NamedTuple):
+    """Which cells to keep before they come near threshold. Spare cells cost less than late ones."""
+
+    firing_level: int  # Suppose that every cell at this level fires once more,
+    kept_level: int  # keep those that it would bring to this one,
+    most_cells: int  # and stop at so many, summed over trials.
+
+
 class Engine(Protocol):
     """No method changes a state or a chunk that it is given, so going back in time costs nothing."""
 
     batch_cells: int  # trials times cells that are worth simulating at once
     resident_bytes: int  # of history that may stay on the device
     scouts: bool  # whether a short stretch with all cells costs less than the widenings that it saves
-    spare_cells: int  # that a lone trial can keep at next to no cost
+    foresight: Foresight
 
     def running(self) -> AbstractContextManager[object]:
         """Every other call is made within this."""
@@ -58,10 +66,10 @@ class Engine(Protocol):
     ) -> Any:
         """Bring the targets through a chunk of their sources' spikes, and fill [trial, step, cell] with v."""
 
-    def levels(self, group: Any, state: Any) -> np.ndarray:
+    def levels(self, group: Any, state: Any | None) -> np.ndarray:
         """How near threshold the group can have brought each cell. See bound.py.
 
-        The group's own cells get 0, unless it holds every cell.
+        Without a state, it is as if each of the group had fired once.
         """
 
     def to_host(self, chunk: Chunk) -> Chunk: ...

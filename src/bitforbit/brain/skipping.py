@@ -38,10 +38,15 @@ class _TooManyTrials(Exception):
     """The batch no longer fits, since far more cells or spikes came than in the trials before it."""
 
 
+def _marked(marks: np.ndarray) -> np.ndarray:
+    return np.flatnonzero(marks).astype(np.int32)
+
+
 class _Circuit:
     """The kept cells and their wiring. All trials share it, and after scouting it only grows."""
 
-    def __init__(self, engine: Engine, plan: Plan, cells: np.ndarray, scouting: bool = False) -> None:
+    def __init__(self, engine: Engine, plan: Plan, marks: np.ndarray, scouting: bool = False) -> None:
+        cells, self.outside = _marked(marks), ~marks
         self.whole, self.scouting = cells.size == plan.cells, scouting
         self.needs_history = scouting or not self.whole
         self.kept = engine.group(cells)
@@ -113,24 +118,28 @@ class _Trials:
     def _narrow(self) -> None:
         """Drop the cells that never came near threshold. One that fired is driven, or its bound is over."""
         everyone = self.circuit.kept
-        levels = self.engine.levels(everyone, self.state)
-        levels[self.plan.drive.cells] = THRESHOLD_LEVEL
-        cells = self._near(levels)
-        if cells.size > MOST_KEPT * self.plan.cells:
+        near = self._near(self.engine.levels(everyone, self.state))
+        near[self.plan.drive.cells] = True
+        if np.count_nonzero(near) > MOST_KEPT * self.plan.cells:
             self.circuit.scouting = self.circuit.needs_history = False
             self.history.clear()
         else:
-            self.circuit = _Circuit(self.engine, self.plan, cells)
+            self.circuit = _Circuit(self.engine, self.plan, near)
             self.state = self.engine.merge(self.circuit.kept, (everyone, self.state))
 
     def _near(self, levels: np.ndarray) -> np.ndarray:
-        """The cells near threshold, and as many of the next nearest as cost nothing."""
-        spare = self.engine.spare_cells // self.plan.request.trials
-        cells = np.flatnonzero(levels >= (1 if spare else NEAR_LEVEL)).astype(np.int32)
-        theirs = levels[cells]
-        at_or_above = np.cumsum(np.bincount(theirs, minlength=256)[::-1])
-        lowest = 256 - int(np.searchsorted(at_or_above, spare, "right"))
-        return cells[theirs >= min(lowest, NEAR_LEVEL)]
+        """Marks the cells near threshold and, while they are few, those that may soon be."""
+        engine, near = self.engine, levels >= NEAR_LEVEL
+        firing_level, kept_level, most_cells = engine.foresight
+        most_cells //= self.plan.request.trials
+        if np.count_nonzero(near) < most_cells:
+            ahead = np.add(
+                levels, engine.levels(engine.group(_marked(levels >= firing_level)), None), dtype="u2"
+            )
+            for level in range(kept_level, THRESHOLD_LEVEL + 1, THRESHOLD_LEVEL // 8):
+                if np.count_nonzero(foreseen := near | (ahead >= level)) <= most_cells:
+                    return foreseen
+        return near
 
     def _stands(self, state: Any, chunk: Chunk) -> bool:
         """Whether the whole brain gives this chunk too. `self.state` moves to its end only if so."""
@@ -148,7 +157,8 @@ class _Trials:
         stands = not self._spikes(newcomers, at_end).any()
         del wiring, self.circuit.wiring  # Their memory serves the wider wiring.
 
-        wider = np.insert(kept.cells, kept.cells.searchsorted(cells), cells)
+        wider = ~self.circuit.outside
+        wider[cells] = True
         self.circuit = _Circuit(engine, self.plan, wider, scouting)
         old, new = (state, at_end) if stands else (self.state, at_start)
         self.state = engine.merge(self.circuit.kept, (kept, old), (newcomers, new))
@@ -160,13 +170,13 @@ class _Trials:
         """The cells that have to be kept from here on, if any."""
         if self.circuit.whole:
             return None
-        kept, trials = self.circuit.kept, len(self.trials)
+        kept, outside, trials = self.circuit.kept, self.circuit.outside, len(self.trials)
         levels = self.engine.levels(kept, state)
         too_long = self.history_bytes > MOST_HISTORY_BYTES and not self.records_all
-        if levels.max() < THRESHOLD_LEVEL and not too_long:
+        if not (too_long or ((levels >= THRESHOLD_LEVEL) & outside).any()):
             return None
         self.widenings += 1
-        cells = self._near(levels)
+        cells = _marked(self._near(levels) & outside)
         most_are_kept = kept.cells.size + cells.size > MOST_KEPT * self.plan.cells
         if too_long or most_are_kept or self.widenings > MOST_WIDENINGS:
             cells = self._others()
@@ -175,7 +185,7 @@ class _Trials:
         return cells
 
     def _others(self) -> np.ndarray:
-        return np.delete(np.arange(self.plan.cells, dtype=np.int32), self.circuit.kept.cells)
+        return _marked(self.circuit.outside)
 
     def _replay(self, group: Group, wiring: Any) -> Any:
         """The state that cells outside the circuit have after the accepted chunks."""
@@ -222,8 +232,9 @@ class _Trials:
 def batches(engine: Engine, plan: Plan, store: Store, progress: Progress) -> Iterator[Batch]:
     """The first trial finds most of the cells to keep; the others then go as many at a time as fit."""
     skips = plan.bound is not None and plan.drive.cells.size <= MOST_KEPT * plan.cells
-    cells = plan.drive.cells if skips and not engine.scouts else np.arange(plan.cells, dtype=np.int32)
-    circuit = _Circuit(engine, plan, cells, scouting=skips and engine.scouts)
+    marks = np.full(plan.cells, not skips or engine.scouts)
+    marks[plan.drive.cells] = True
+    circuit = _Circuit(engine, plan, marks, scouting=skips and engine.scouts)
     left, size = range(plan.request.trials), 1
     while left:
         trials = _Trials(engine, plan, store, circuit, left[:size])

@@ -4,14 +4,33 @@
 // In a large batch a part is the whole trial, and a window costs two block barriers. A lone trial is spread
 // thin, since stepping is bound by one multiprocessor's rate of issue. Its blocks then exchange a word for
 // each cell, `lap << 31 | steps on which it fired`, and poll for the lap as the tiles do. Words alternate
-// between two buffers, for the reason given there.
+// between two buffers, for the reason given there. Where no cell can fire twice in a window, four are `packed`
+// in a word: a byte each, which is 0 or one more than the step.
 
 constexpr int SPIKE_LANES = 8;
 constexpr int WORDS = 4;  // that a thread polls at once
 
+__device__ __forceinline__ void announce(int* words, int cell, unsigned fired, int lap, bool packed) {
+    if (packed) {
+        fired = 32 - __clz(fired) << cell % 4 * 8;
+        fired |= __shfl_xor_sync(WARP, fired, 1);
+        fired |= __shfl_xor_sync(WARP, fired, 2);
+    }
+    if (!packed || cell % 4 == 0)
+        asm volatile("st.relaxed.gpu.global.b32 [%0], %1;" ::"l"(words + (packed ? cell / 4 : cell)), "r"(lap | fired));
+}
+
+// Remove one cell from a word that has lost its lap. Returns it, and the steps on which it fired.
+__device__ __forceinline__ uint2 take_spike(int& word, int index, bool packed) {
+    const int byte = (31 - __clz(word)) / 8;
+    const uint2 spike = packed ? make_uint2(4 * index + byte, 1u << (word >> 8 * byte) - 1) : make_uint2(index, word);
+    word &= packed ? (1 << 8 * byte) - 1 : 0;
+    return spike;
+}
+
 extern "C" __global__ void __launch_bounds__(1024, 1)
     blocks(STEPPING, DELIVERING, const Edge* __restrict__ under_way, Int ring_windows, int* exchange,
-           Int first_trial) {
+           Int first_trial, Int packed) {
     extern __shared__ __align__(16) char dynamic[];
     __shared__ int queued[2], logged;
     const Constants constants = CONSTANTS;
@@ -19,6 +38,7 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
     const int windows = (stop - start + WINDOW - 1) / WINDOW;
     const int part = blockIdx.x % (int)parts, first = part * size, at = first + thread;
     const bool owns = thread < size && at < row, logs = part == (int)parts - 1;
+    const int word_count = packed ? row / 4 : row;
     uint2* const queue = (uint2*)dynamic;  // cell, and the steps on which it fired
     int* const ring = (int*)(queue + row);
 
@@ -48,7 +68,7 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
             for (int slot = 0; slot < WINDOW; ++slot) arriving[slot] = column[slot * 32];
             const int steps = min(WINDOW, (int)stop - now);
             const unsigned fired = cell.advance(arriving, stimuli, now, steps, refractory, constants, Unseen());
-            if (parts > 1) asm volatile("st.relaxed.gpu.global.b32 [%0], %1;" ::"l"(words + at), "r"(lap | fired));
+            if (parts > 1) announce(words, at, fired, lap, packed);
             else if (fired) queue[atomicAdd(&queued[window & 1], 1)] = make_uint2(at, fired);
 
             if (number >= 0 && window + 1 < windows) stimuli = events[(window + 1) * (int)driven];
@@ -58,22 +78,23 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
         }
         if (parts > 1) {
 #pragma unroll 1
-            for (int base = thread; base < row; base += WORDS * blockDim.x) {
+            for (int base = thread; base < word_count; base += WORDS * blockDim.x) {
                 int found[WORDS];
 #pragma unroll 1
                 for (int polls = 0, late = -1; late < 0; ++polls) {
                     if (polls == MOST_POLLS) __trap();
 #pragma unroll
                     for (int i = 0, source = base; i < WORDS; ++i, source += blockDim.x)
-                        found[i] = source < row ? peek(words + source) : lap;
+                        found[i] = source < word_count ? peek(words + source) : lap;
                     late = 0;
 #pragma unroll
                     for (int i = 0; i < WORDS; ++i) late |= found[i] ^= lap;
                 }
 #pragma unroll
                 for (int i = 0; i < WORDS; ++i)
-                    if (found[i])
-                        queue[atomicAdd(&queued[window & 1], 1)] = make_uint2(base + i * blockDim.x, found[i]);
+#pragma unroll 1
+                    while (found[i])
+                        queue[atomicAdd(&queued[window & 1], 1)] = take_spike(found[i], base + i * blockDim.x, packed);
             }
         }
         __syncthreads();

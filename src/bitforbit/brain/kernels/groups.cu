@@ -77,14 +77,14 @@ extern "C" __global__ void cut(const int2* __restrict__ rows, const Edge* __rest
     if (part > 0) cuts[(part - 1) * padded + source].y = low;
 }
 
-// A warp adds one source's share to the bounds of its targets that have no place. See bound.py.
+// A warp adds one source's share to the bounds of its targets. See bound.py.
 extern "C" __global__ void bounds(const int2* __restrict__ rows, const Edge* __restrict__ edges, Int shift,
-                                  const int* __restrict__ cells, Int count, const int* __restrict__ place,
-                                  const Real* __restrict__ states, Int trials, Int padded, double scale, Bits* sums) {
+                                  const int* __restrict__ cells, Int count, const Real* __restrict__ states,
+                                  Int trials, Int padded, double least_peak, double scale, Bits* sums) {
     const Int source = thread_index() / 32;
     const int lane = threadIdx.x % 32;
     if (source >= count) return;
-    double peak = 0;
+    double peak = least_peak;
     for (Int trial = lane; trial < trials; trial += 32)
         peak = max(peak, (double)states[(trial * ROWS + PEAK) * padded + source]);
     for (int distance = 16; distance; distance /= 2) peak = max(peak, __shfl_xor_sync(WARP, peak, distance));
@@ -94,15 +94,11 @@ extern "C" __global__ void bounds(const int2* __restrict__ rows, const Edge* __r
     constexpr int AT_ONCE = 8;
     for (int base = range.x + lane; base < range.y; base += 32 * AT_ONCE) {
         Edge loaded[AT_ONCE];
-        bool outside[AT_ONCE];
 #pragma unroll
         for (int i = 0; i < AT_ONCE; ++i) loaded[i] = base + 32 * i < range.y ? edges[base + 32 * i] : 0;
 #pragma unroll
         for (int i = 0; i < AT_ONCE; ++i)
-            outside[i] = loaded[i] > 0 && (!place || place[target_of(loaded[i], shift)] < 0);
-#pragma unroll
-        for (int i = 0; i < AT_ONCE; ++i)
-            if (outside[i])
+            if (loaded[i] > 0)
                 atomicAdd(&sums[target_of(loaded[i], shift)],
                           (Bits)min(peak * (int)(loaded[i] >> shift), (double)(1 << UNIT_BITS)) + 1);
     }
