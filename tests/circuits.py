@@ -52,9 +52,10 @@ def agrees(device, cns, stimuli, duration_ms, **options):
     run = brain.simulate(cns, stimuli, duration_ms, device=device, **options)
     assert_same(run, expected)
     if device == "cuda":
-        # On a small graph a GPU would keep every cell, and never use its tiles.
+        # In a small, short run a GPU would keep every cell, and neither use its tiles nor end a leg.
         for most_block_cells in 0, 8192:
-            with keeping_few(), mock.patch("bitforbit.brain.cuda.MOST_BLOCK_CELLS", most_block_cells):
+            sizes = {"MOST_BLOCK_CELLS": most_block_cells, "LEG_WINDOWS": 2}
+            with keeping_few(), mock.patch.multiple("bitforbit.brain.cuda", **sizes):
                 run = brain.simulate(cns, stimuli, duration_ms, device=device, **options)
             assert_same(run, expected)
     return run

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from circuits import agrees, assert_same, random_circuit
+from circuits import agrees, assert_same, circuit, keeping_few, random_circuit
 
 from bitforbit import brain
 from bitforbit.brain.models import MODELS
@@ -88,6 +88,28 @@ def test_scouting_ends_by_dropping_the_cells_far_from_threshold():
     )
     assert_same(gpu, cpu)
     assert gpu.kept_cells < cns.n_neurons
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("bystanders", [0, 600], ids=["one block", "several"])
+def test_a_lone_trial_stops_before_a_skipped_cell_fires(monkeypatch, bystanders):
+    from bitforbit.brain import cuda
+
+    spans, advance = [], cuda.Cuda.advance
+
+    def noted(*arguments):
+        state, chunk = advance(*arguments)
+        spans.append((chunk.span.start, chunk.span.stop))
+        return state, chunk
+
+    monkeypatch.setattr(cuda.Cuda, "advance", noted)
+    cns, leg = circuit([1] * 2000, [(1, 0, 400)]), cuda.LEG_WINDOWS * 18
+    stimuli = [brain.Events([1], [3 * leg + 50]), brain.Poisson(cns.ids[1000 : 1001 + bystanders], 10)]
+    with keeping_few():
+        run = brain.simulate(cns, stimuli, 2000, device="cuda", final_state=True)
+    assert_same(run, brain.simulate(cns, stimuli, 2000, device="cpu", final_state=True))
+    assert 0 in run.spikes.id.to_numpy()
+    assert spans == [(0, 3 * leg), (3 * leg, 20_000)]
 
 
 @pytest.mark.gpu

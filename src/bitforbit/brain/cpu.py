@@ -133,6 +133,9 @@ class Cpu:
     def read(self, group: Group, state: np.ndarray, rows: slice) -> np.ndarray:
         return state[:, rows, : group.cells.size]
 
+    def watches(self, group: Group, trials: int, before: Chunk | None) -> bool:
+        return False
+
     def advance(
         self,
         wiring: Wiring,

@@ -7,11 +7,10 @@ import numpy as np
 
 from bitforbit.brain.bound import THRESHOLD_LEVEL
 from bitforbit.brain.cuda_groups import BLOCK, PAD, Group, Groups, Wiring, ceil
-from bitforbit.brain.cuda_source import TILE_THREADS
+from bitforbit.brain.cuda_source import ALARM, TILE_THREADS
 from bitforbit.brain.engine import Foresight
 from bitforbit.brain.log import Chunk, Span
 from bitforbit.brain.models import ROWS
-from bitforbit.core import rng
 from bitforbit.core.cuda import Array
 
 # These decide speed and memory alone.
@@ -23,6 +22,7 @@ SMALLEST_TILE = 256
 LOG_RECORDS = 5 << 20
 INPUT_BYTES = 48 << 20  # of the cells that follow a log, and of the stimuli's events
 MOST_WINDOWS = 2048
+LEG_WINDOWS = 128  # between two checks of the bounds within a launch
 EVENTS_IN_LAUNCH = 1 << 26  # for a multiprocessor, at worst: well under 100 ms
 
 
@@ -33,6 +33,10 @@ class _Layout(NamedTuple):
     part_size: int
     parts: int
     shared_bytes: int
+
+
+def _spikes_in_window(chunk: Chunk | None) -> int:
+    return chunk.records.size // (len(chunk.span.trials) * chunk.span.windows) if chunk else 0
 
 
 class Cuda(Groups):
@@ -76,24 +80,32 @@ class Cuda(Groups):
             LOG_RECORDS // (trials * (1 + spikes_in_window * (5 if trials == 1 else 8) // 4)),
         )
 
+    def watches(self, group: Group, trials: int, before: Chunk | None) -> bool:
+        lone = trials == 1 and group.cells.size < self._plan.cells
+        return lone and not self._layout(group, trials, _spikes_in_window(before)).tiles
+
     def advance(
         self, wiring: Wiring, state: Array, before: Chunk | None, span: Span, meanwhile: Callable[[], None]
     ) -> tuple[Array, Chunk]:
         plan, memory, trials = self._plan, self._memory, len(span.trials)
-        usual = before.records.size // (trials * before.span.windows) if before else 0
+        usual = _spikes_in_window(before)
+        leg = max(LEG_WINDOWS, plan.windows_in_delay) if self.watches(wiring.targets, trials, before) else 0
         layout = self._layout(wiring.targets, trials, usual)
         windows = self._most_windows(wiring, layout, trials, usual)
         worst = wiring.targets.padded * plan.spikes_in_window
         while True:
             span = span.cut(max(windows, plan.windows_in_delay))
             room = min(span.windows * worst, max(LOG_RECORDS // trials, plan.windows_in_delay * worst))
-            starts, records = (
-                memory.zeros((trials, span.windows + 1), np.int64),
-                memory.empty((trials, room), "u4"),
-            )
+            starts = memory.zeros((trials, span.windows + 1), np.int64)
+            records = memory.empty((trials, room), np.uint32)
             after = memory.clone(state)
-            self._launch(layout, wiring, after, before, span, starts, records)
+            verdicts = memory.zeros(ceil(span.windows, leg), np.int32) if leg else None
+            watching = self._watching(wiring.targets, state, leg, verdicts)
+            self._launch(layout, wiring, after, before, span, starts, records, watching)
             meanwhile()
+            if verdicts and (alarms := np.flatnonzero(self._gpu.download(verdicts) >= ALARM)).size:
+                span = span.cut(max(1, int(alarms[0])) * leg)
+                starts = memory.clone(starts, shape=(1, span.windows + 1))
             sizes = self._gpu.download_columns(starts, slice(span.windows, span.windows + 1))
             if sizes.max() <= room:
                 return after, self._packed(span, starts, records, sizes)
@@ -111,6 +123,12 @@ class Cuda(Groups):
             span.start, span.stop, plan.refractory, *plan.constants,
         ]  # fmt: skip
 
+    def _watching(self, group: Group, state: Array, leg: int, verdicts: Array | None) -> list[Any]:
+        """The arguments that `bounds.cu` calls WATCHING."""
+        whole, bound = self._resident, self._plan.bound
+        scale, sums = (bound.scale, self._bounds(group, state)) if bound and leg else (0.0, None)
+        return [leg, whole.rows, whole.edges, group.place, scale, sums, verdicts]
+
     def _launch(
         self,
         layout: _Layout,
@@ -120,6 +138,7 @@ class Cuda(Groups):
         span: Span,
         starts: Array,
         records: Array,
+        watching: list[Any],
     ) -> None:
         plan, memory, kernels, group = self._plan, self._memory, self._kernels, wiring.targets
         trials, padded, multiprocessors = len(span.trials), group.padded, self._gpu.multiprocessors
@@ -150,7 +169,9 @@ class Cuda(Groups):
                 )  # fmt: skip
         elif layout.parts == 1:
             threads = max(layout.part_size, BLOCK)
-            kernels.blocks(trials, threads, *arguments(0), None, 0, 0, shared_bytes=layout.shared_bytes)
+            kernels.blocks(
+                trials, threads, *arguments(0), None, 0, 0, *watching, shared_bytes=layout.shared_bytes
+            )
         else:
             exchange, together = memory.zeros((trials, 2, padded), np.int32), multiprocessors // layout.parts
             packed = int(plan.spikes_in_window == 1)
@@ -158,7 +179,7 @@ class Cuda(Groups):
             for first in range(0, trials, together):
                 kernels.blocks(
                     min(together, trials - first) * layout.parts, threads,
-                    *arguments(0), exchange, first, packed,
+                    *arguments(0), exchange, first, packed, *watching,
                     shared_bytes=layout.shared_bytes, cooperative=True,
                 )  # fmt: skip
 
@@ -186,7 +207,7 @@ class Cuda(Groups):
             events, events.size, span.trials.start, span.windows, driven, span.start, span.stop,
             drive.id_low, drive.id_high, drive.columns, drive.stops, drive.stops.size,
             drive.limits, drive.limits.shape[1], drive.events, drive.events.size,
-            *map(int, rng.halves(self._plan.request.seed)),
+            *self._key,
         )  # fmt: skip
         return events
 

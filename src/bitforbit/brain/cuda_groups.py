@@ -11,7 +11,7 @@ from bitforbit.brain.cuda_source import source
 from bitforbit.brain.graph import Graph
 from bitforbit.brain.models import ROWS
 from bitforbit.brain.plan import Plan
-from bitforbit.core import cuda
+from bitforbit.core import cuda, rng
 from bitforbit.core.cuda import Array
 
 PAD = 64  # Tiles read two words of a mask at once.
@@ -78,6 +78,7 @@ class Groups:
         plan, upload = self._plan, self._memory.upload
         with self._gpu.current():
             self._kernels = self._gpu.module(source(plan.model, plan.window, self._graph.edges.dtype))
+            self._key = tuple(map(int, rng.halves(plan.request.seed)))
             self._silences = upload(plan.silences)
             self._drive = SimpleNamespace(
                 **{name: upload(each) for name, each in plan.drive._asdict().items()}
@@ -156,15 +157,18 @@ class Groups:
         host = self._gpu.download_columns(state, slice(rows.start * group.padded, rows.stop * group.padded))
         return host.reshape(len(host), -1, group.padded)[:, :, : group.cells.size]
 
-    def levels(self, group: Group, state: Array | None) -> np.ndarray:
-        whole, cells, bound = self._resident, self._plan.cells, self._plan.bound
+    def _bounds(self, group: Group, state: Array | None) -> Array:
+        whole, bound, sums = self._resident, self._plan.bound, self._memory.zeros(self._plan.cells, np.uint64)
         assert bound is not None
-        sums, found = self._memory.zeros(cells, np.uint64), self._memory.empty(cells, np.uint8)
         trials, least_peak = (0, bound.lone_peak) if state is None else (state.shape[0], 0.0)
         self._kernels.bounds(
             ceil(32 * group.cells.size, BLOCK), BLOCK,
             whole.rows, whole.edges, self._graph.shift, group.on_device, group.cells.size,
             state, trials, group.padded, least_peak, bound.scale, sums,
         )  # fmt: skip
-        self._kernels.levels(ceil(cells, BLOCK), BLOCK, sums, cells, found)
+        return sums
+
+    def levels(self, group: Group, state: Array | None) -> np.ndarray:
+        sums, found = self._bounds(group, state), self._memory.empty(self._plan.cells, np.uint8)
+        self._kernels.levels(ceil(sums.size, BLOCK), BLOCK, sums, sums.size, found)
         return self._gpu.download(found)

@@ -10,8 +10,9 @@ from bitforbit.brain.parameters import Parameters
 from bitforbit.core import lanes, nvrtc, rng
 
 TILE_THREADS = 1024
+ALARM = 1 << 15  # more than a GPU has multiprocessors
 
-_FILES = ("cell.cuh", "groups.cu", "replay.cu", "blocks.cu", "tiles.cu")
+_FILES = ("cell.cuh", "groups.cu", "bounds.cu", "replay.cu", "blocks.cu", "tiles.cu")
 
 
 @functools.cache
@@ -26,6 +27,7 @@ def source(model: models.Model, window: int, edge: np.dtype) -> str:
         "UNIT_BITS": bound.UNIT_BITS,
         "LEVEL_BITS": bound.LEVEL_BITS,
         "TILE_THREADS": TILE_THREADS,
+        "ALARM": ALARM,
         "ROW_ALIGNMENT": graph.ROW_ALIGNMENT,
     }
     lines = [f"constexpr int {name} = {value};" for name, value in constants.items()]

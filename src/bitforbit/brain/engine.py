@@ -52,6 +52,9 @@ class Engine(Protocol):
     def read(self, group: Any, state: Any, rows: slice) -> np.ndarray:
         """Rows of a state, on the host."""
 
+    def watches(self, group: Any, trials: int, before: Chunk | None) -> bool:
+        """Whether `advance` will itself stop where the proof fails, so that a long span risks little."""
+
     def advance(
         self, wiring: Any, state: Any, before: Chunk | None, span: Span, meanwhile: Callable[[], None]
     ) -> tuple[Any, Chunk]:

@@ -26,7 +26,8 @@ def indices(known: np.ndarray, ids: Any, name: str) -> np.ndarray:
     """Where each of `ids` stands in the ascending array `known`."""
     wanted = _as_ids(ids)
     places = np.minimum(np.searchsorted(known, wanted), known.size - 1)
-    if (unknown := pd.unique(wanted[known[places] != wanted])).size:
+    if (missing := known[places] != wanted).any():
+        unknown = pd.unique(wanted[missing])
         raise Error(
             f"{name} has no cell with the id {_listed(unknown)}. Ids differ between releases, and floats and "
             "spreadsheets round long ones: take them from this connectome, with select or neurons."

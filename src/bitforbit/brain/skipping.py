@@ -78,6 +78,8 @@ class _Trials:
         while now < plan.steps:
             if self.circuit.scouting:
                 windows = -(-SCOUT_STEPS // plan.window)
+            elif engine.watches(self.circuit.kept, len(trials), self.last):
+                windows = plan.steps
             elif not self.circuit.whole:
                 windows = min(windows, max(AT_RISK_STEPS, now // 6) // plan.window)
             span = Span(trials, now, plan.steps, plan.window).cut(max(windows, plan.windows_in_delay))

@@ -203,8 +203,9 @@ class Memory:
         self._gpu.fill(array.pointer, 0, array.nbytes)
         return array
 
-    def clone(self, source: Array) -> Array:
-        array = self.empty(source.shape, source.dtype)
+    def clone(self, source: Array, shape: tuple[int, ...] | None = None) -> Array:
+        """A smaller `shape` takes the first elements."""
+        array = self.empty(shape or source.shape, source.dtype)
         self._gpu.copy(array.pointer, source.pointer, array.nbytes)
         return array
 

@@ -6,6 +6,10 @@
 // each cell, `lap << 31 | steps on which it fired`, and poll for the lap as the tiles do. Words alternate
 // between two buffers, for the reason given there. Where no cell can fire twice in a window, four are `packed`
 // in a word: a byte each, which is 0 or one more than the step.
+//
+// A lone trial can also watch the bounds, which spares it most trips to the host. On an alarm it ends with the
+// state after the last leg that passed, but with the later peaks, which show the host what cells to add. If no
+// leg has passed, it ends where it is.
 
 constexpr int SPIKE_LANES = 8;
 constexpr int WORDS = 4;  // that a thread polls at once
@@ -30,7 +34,7 @@ __device__ __forceinline__ uint2 take_spike(int& word, int index, bool packed) {
 
 extern "C" __global__ void __launch_bounds__(1024, 1)
     blocks(STEPPING, DELIVERING, const Edge* __restrict__ under_way, Int ring_windows, int* exchange,
-           Int first_trial, Int packed) {
+           Int first_trial, Int packed, WATCHING) {
     extern __shared__ __align__(16) char dynamic[];
     __shared__ int queued[2], logged;
     const Constants constants = CONSTANTS;
@@ -57,7 +61,8 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
     if (thread == 0) queued[0] = queued[1] = logged = 0;
     __syncthreads();
 
-    int ring_window = 0;
+    int ring_window = 0, next_check = leg ? min((int)leg, windows) : -1;
+    Real counted = cell.peak;
     for (int window = 0, now = start; window < windows; ++window, now += WINDOW) {
         int* const words = exchange + (window & 1) * row;
         const int lap = (~window & 2) << 30;
@@ -136,6 +141,18 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
         __syncthreads();
         if (logs && thread == blockDim.x - 1) starts[window + 1] = logged;
         if (++ring_window == (int)ring_windows) ring_window = 0;
+
+        if (window + 1 == next_check) {
+            const double from = counted * scale, to = owns ? cell.peak * scale : 0;
+            if (alarmed(whole_rows, whole_edges, shift, cells + at, from, to, place, sums, verdicts + window / (int)leg,
+                        parts)) {
+                if (window < leg) break;
+                if (owns) states[PEAK * row] = cell.peak;
+                return;
+            }
+            if (owns) cell.store(states, row);
+            counted = cell.peak, next_check = min(next_check + (int)leg, windows);
+        }
     }
     if (owns) cell.store(states, row);
 }

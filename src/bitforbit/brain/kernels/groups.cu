@@ -1,4 +1,4 @@
-// Groups of cells: their states, the wiring between them, and the bounds of the cells outside.
+// Groups of cells: their states, and the wiring between them.
 
 // Note each cell's place in the group, and its number in the drive or -1.
 extern "C" __global__ void enrol(const int* __restrict__ cells, Int count, Int padded,
@@ -75,36 +75,4 @@ extern "C" __global__ void cut(const int2* __restrict__ rows, const Edge* __rest
     }
     if (part < parts) cuts[part * padded + source].x = low;
     if (part > 0) cuts[(part - 1) * padded + source].y = low;
-}
-
-// A warp adds one source's share to the bounds of its targets. See bound.py.
-extern "C" __global__ void bounds(const int2* __restrict__ rows, const Edge* __restrict__ edges, Int shift,
-                                  const int* __restrict__ cells, Int count, const Real* __restrict__ states,
-                                  Int trials, Int padded, double least_peak, double scale, Bits* sums) {
-    const Int source = thread_index() / 32;
-    const int lane = threadIdx.x % 32;
-    if (source >= count) return;
-    double peak = least_peak;
-    for (Int trial = lane; trial < trials; trial += 32)
-        peak = max(peak, (double)states[(trial * ROWS + PEAK) * padded + source]);
-    for (int distance = 16; distance; distance /= 2) peak = max(peak, __shfl_xor_sync(WARP, peak, distance));
-    if ((peak *= scale) == 0) return;
-
-    const int2 range = rows[cells[source]];
-    constexpr int AT_ONCE = 8;
-    for (int base = range.x + lane; base < range.y; base += 32 * AT_ONCE) {
-        Edge loaded[AT_ONCE];
-#pragma unroll
-        for (int i = 0; i < AT_ONCE; ++i) loaded[i] = base + 32 * i < range.y ? edges[base + 32 * i] : 0;
-#pragma unroll
-        for (int i = 0; i < AT_ONCE; ++i)
-            if (loaded[i] > 0)
-                atomicAdd(&sums[target_of(loaded[i], shift)],
-                          (Bits)min(peak * (int)(loaded[i] >> shift), (double)(1 << UNIT_BITS)) + 1);
-    }
-}
-
-extern "C" __global__ void levels(const Bits* __restrict__ sums, Int count, unsigned char* __restrict__ found) {
-    const Int cell = thread_index();
-    if (cell < count) found[cell] = min(sums[cell] >> UNIT_BITS - LEVEL_BITS, 255ull);
 }

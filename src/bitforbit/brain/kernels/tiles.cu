@@ -14,7 +14,7 @@
 constexpr int VECTOR = 16 / sizeof(Edge);
 constexpr int PIECE_LANES = 4, PIECE = PIECE_LANES * VECTOR;  // Each lane loads one vector of a piece.
 constexpr int PIECES = 2048;
-constexpr int LOADS = 4;  // vectors in flight for each thread
+constexpr int LOADS = 2;  // vectors in flight for each thread
 
 struct __align__(16) Edges {
     Edge each[VECTOR];
