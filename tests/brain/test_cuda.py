@@ -16,13 +16,13 @@ from bitforbit.brain.models import MODELS
 
 
 @pytest.mark.parametrize("capability", [75, 89, 90])
-@pytest.mark.parametrize(("window", "edge"), [(18, np.int32), (1, np.int64)])
-def test_every_kernel_compiles(capability, window, edge):
+@pytest.mark.parametrize(("window", "edge", "once"), [(18, np.int32, True), (3, np.int64, False)])
+def test_every_kernel_compiles(capability, window, edge, once):
     pytest.importorskip("cuda.core", reason="NVRTC is not installed")
     from bitforbit.brain import cuda_source
     from bitforbit.core import nvrtc
 
-    source = cuda_source.source(MODELS["malecns"], window, np.dtype(edge))
+    source = cuda_source.source(MODELS["malecns"], window, np.dtype(edge), once)
     files = list((Path(cuda_source.__file__).parent / "kernels").iterdir())
     assert all(f'"{file.name}"' in source for file in files)
     code = nvrtc.cubin(source, capability)

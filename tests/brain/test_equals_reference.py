@@ -96,6 +96,18 @@ def test_every_cell_firing_on_every_step_loses_no_spike(fast, cells, delay_ms):
     assert run.n_spikes == cells * 121
 
 
+@pytest.mark.parametrize(
+    ("delay_ms", "refractory_ms"), [(1.8, 1.6), (1.8, 1.7), (1.8, 1.8), (3.1, 3.0), (3.1, 3.1), (3.1, 9.5)]
+)
+@pytest.mark.parametrize("reset_mv", [-60, -40])
+def test_a_refractory_period_of_about_a_window(fast, delay_ms, refractory_ms, reset_mv):
+    """Kernels take a shorter way once no cell can fire twice in a window."""
+    cns = random_circuit(2, 700, heaviest=200)
+    parameters = {"delay_ms": delay_ms, "refractory_ms": refractory_ms, "reset_mv": reset_mv}
+    run = agrees(fast, cns, brain.Poisson(cns.ids[:60], 3000), 80, parameters=parameters)
+    assert run.spikes.groupby("id").step.diff().min() == round(refractory_ms * 10) + 1
+
+
 @pytest.mark.parametrize("steps", [1, 17, 18, 19, 269, 270, 271, 1081])
 def test_a_duration_that_is_no_multiple_of_the_delay(fast, steps):
     cns = random_circuit(2, 400, heaviest=200)
@@ -231,6 +243,8 @@ def test_a_trial_does_not_depend_on_how_many_there_are(fast):
 def test_a_history_that_grows_too_large_gives_way_to_all_cells(fast, spreading, monkeypatch):
     cns, arguments, expected = spreading
     monkeypatch.setattr(skipping, "MOST_HISTORY_BYTES", 1000)
+    if fast == "cuda":  # Each chunk is counted during the next one.
+        monkeypatch.setattr("bitforbit.brain.cuda.MOST_WINDOWS", 8)
     run = brain.simulate(cns, **arguments, record="counts", device=fast)
     assert run.kept_cells == cns.n_neurons
     assert run.digests == {name: expected.digests[name] for name in ("counts", "state")}

@@ -58,10 +58,17 @@ class Plain:
     def popcount(a):
         return np.array([int(each).bit_count() for each in a], a.dtype)
 
+    @staticmethod
+    def shifted(a, b):
+        width = 8 * a.dtype.itemsize
+        bits = [(int(x) << int(y) % width) % 2**width for x, y in zip(a, b, strict=True)]
+        return np.array(bits, bits_of(a.dtype)).view(a.dtype)
+
 
 class Traced:
     where, sqrt, maximum, popcount = lanes.where, lanes.sqrt, lanes.maximum, lanes.popcount
     equals, differs = lanes.Expr.equals, lanes.Expr.differs
+    shifted = operator.lshift
 
 
 def everything(m, a, b, c):
@@ -82,6 +89,7 @@ def everything(m, a, b, c):
     else:
         found |= {"&": a & b, "|": a | b, "^": a ^ b, "~": ~a, "view": a.view(f"float{width}")}
         found |= {"<<": a << 5, ">>": a >> 5, "<< most": a << width - 1, ">> most": a >> width - 1}
+        found |= {"<< each": m.shifted(a, b)}
         found |= {"wraps": (a + 1 > a).astype(np.int32), "largest": a ^ int(np.iinfo(a.dtype).max)}
     if kind == "u":
         found |= {"popcount": m.popcount(a)}

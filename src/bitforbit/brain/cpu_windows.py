@@ -113,7 +113,9 @@ def _deliver(
 
 @functools.cache
 def kernel_for(model: Model) -> Any:
-    step, track = to_numba(model.step), to_numba(bound.track(model.dtype))
+    step, drift, settle, track = map(
+        to_numba, (model.step, model.drift, model.settle, bound.track(model.dtype))
+    )
 
     @routine
     def integrate(
@@ -138,23 +140,22 @@ def kernel_for(model: Model) -> Any:
             v, g, ready = load(state, V * row + at), load(state, G * row + at), load(whole, READY * row + at)
             fired, stimuli = splat(np.uint32(0)), load(events, offset)
             store(events, offset, fired)
-            for slot in range(steps):
-                arriving, then = load(sums, slot * part + offset), now + slot
-                store(sums, slot * part + offset, splat(np.int32(0)))
-                v, g, ready, fired = step(
-                    v,
-                    g,
-                    ready,
-                    fired,
-                    arriving,
-                    stimuli,
-                    then,
-                    then + refractory + 1,
-                    1 << slot,
-                    constants[0],
-                )
-                if voltages.size:
-                    store(voltages, slot * part + offset, v)
+            if steps <= refractory + 1 and not voltages.size:
+                for slot in range(steps):
+                    arriving = load(sums, slot * part + offset)
+                    store(sums, slot * part + offset, splat(np.int32(0)))
+                    v, g, stimuli = drift(v, g, ready, stimuli, arriving, now + slot, 1 << slot, constants[0])
+                v, ready, fired = settle(v, ready, stimuli, now, refractory, constants[0])
+            else:
+                for slot in range(steps):
+                    arriving, then = load(sums, slot * part + offset), now + slot
+                    store(sums, slot * part + offset, splat(np.int32(0)))
+                    v, g, ready, fired = step(
+                        v, g, ready, fired, arriving, stimuli,
+                        then, then + refractory + 1, 1 << slot, constants[0],
+                    )  # fmt: skip
+                    if voltages.size:
+                        store(voltages, slot * part + offset, v)
             store(state, V * row + at, v)
             store(state, G * row + at, g)
 

@@ -22,7 +22,7 @@ SMALLEST_TILE = 256
 LOG_RECORDS = 5 << 20
 INPUT_BYTES = 48 << 20  # of the cells that follow a log, and of the stimuli's events
 MOST_WINDOWS = 2048
-LEG_WINDOWS = 128  # between two checks of the bounds within a launch
+LEG_WINDOWS = 256  # between two checks of the bounds within a launch
 EVENTS_IN_LAUNCH = 1 << 26  # for a multiprocessor, at worst: well under 100 ms
 
 
@@ -43,7 +43,7 @@ class Cuda(Groups):
     batch_cells = 1 << 20
     resident_bytes = 64 << 20
     scouts = True
-    foresight = Foresight(THRESHOLD_LEVEL * 5 // 8, THRESHOLD_LEVEL // 2, 4096)
+    foresight = Foresight(THRESHOLD_LEVEL * 5 // 8, THRESHOLD_LEVEL * 3 // 8, 4096)
 
     def _layout(self, group: Group, trials: int, spikes_in_window: int) -> _Layout:
         plan, padded, multiprocessors = self._plan, group.padded, self._gpu.multiprocessors
@@ -170,16 +170,16 @@ class Cuda(Groups):
         elif layout.parts == 1:
             threads = max(layout.part_size, BLOCK)
             kernels.blocks(
-                trials, threads, *arguments(0), None, 0, 0, *watching, shared_bytes=layout.shared_bytes
+                trials, threads, *arguments(0), None, 0, *watching, shared_bytes=layout.shared_bytes
             )
         else:
             exchange, together = memory.zeros((trials, 2, padded), np.int32), multiprocessors // layout.parts
-            packed = int(plan.spikes_in_window == 1)
-            threads = min(1024, max(layout.part_size, BLOCK, ceil(padded, 512 if packed else 128) * 32))
+            words = padded // 4 if plan.spikes_in_window == 1 else padded
+            threads = min(1024, max(layout.part_size, BLOCK, ceil(words, 128) * 32))
             for first in range(0, trials, together):
                 kernels.blocks(
                     min(together, trials - first) * layout.parts, threads,
-                    *arguments(0), exchange, first, packed, *watching,
+                    *arguments(0), exchange, first, *watching,
                     shared_bytes=layout.shared_bytes, cooperative=True,
                 )  # fmt: skip
 

@@ -77,7 +77,8 @@ class Groups:
     def running(self) -> Iterator[None]:
         plan, upload = self._plan, self._memory.upload
         with self._gpu.current():
-            self._kernels = self._gpu.module(source(plan.model, plan.window, self._graph.edges.dtype))
+            code = source(plan.model, plan.window, self._graph.edges.dtype, plan.spikes_in_window == 1)
+            self._kernels = self._gpu.module(code)
             self._key = tuple(map(int, rng.halves(plan.request.seed)))
             self._silences = upload(plan.silences)
             self._drive = SimpleNamespace(

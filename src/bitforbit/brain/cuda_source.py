@@ -16,12 +16,14 @@ _FILES = ("cell.cuh", "groups.cu", "bounds.cu", "replay.cu", "blocks.cu", "tiles
 
 
 @functools.cache
-def source(model: models.Model, window: int, edge: np.dtype) -> str:
+def source(model: models.Model, window: int, edge: np.dtype, once: bool) -> str:
+    """`once`: no cell can fire twice in a window."""
     own = model.constants(Parameters()).size
     names = [f"c{i}" for i in range(own + 4)]
     rows = ("V", "G", "READY", "SPIKES", "EFFECT_V", "EFFECT_G", "PEAK", "ROWS", "NEVER")
     constants = {name: getattr(models, name) for name in rows} | {
         "WINDOW": window,
+        "ONCE": int(once),
         "MODEL_CONSTANTS": own,
         "CELL_BITS": log.CELL_BITS,
         "UNIT_BITS": bound.UNIT_BITS,
@@ -34,5 +36,6 @@ def source(model: models.Model, window: int, edge: np.dtype) -> str:
     lines += [f"typedef {lanes.C_TYPES[model.dtype]} Real;", f"typedef {lanes.C_TYPES[edge]} Edge;"]
     lines.append(f"#define CONSTANT_PARAMETERS Real {', Real '.join(names)}")
     lines.append(f"#define CONSTANTS {{{', '.join(names)}}}")
-    lines += map(lanes.to_cuda, (model.step, bound.track(model.dtype), rng.PHILOX, drive.DRAW))
+    programs = model.step, model.drift, model.settle, bound.track(model.dtype), rng.PHILOX, drive.DRAW
+    lines += map(lanes.to_cuda, programs)
     return nvrtc.joined("\n".join(lines), (Path(__file__).with_name("kernels") / name for name in _FILES))

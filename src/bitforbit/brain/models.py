@@ -36,8 +36,16 @@ class Model:
     name: str
     dtype: np.dtype
     step: lanes.Program
+    drift: lanes.Program  # Where no cell can fire twice in a window, `drift` on each step and then
+    settle: lanes.Program  # `settle` give what `step` does, in fewer operations.
     constants: Callable[[Parameters], np.ndarray]  # what `step` takes; the first is a cell's starting v
     linear: Callable[[Parameters], Linear]
+
+
+def _integrated(v: Expr, g: Expr, arriving: Expr, constants: Sequence[Expr]) -> tuple[Expr, Expr]:
+    rest, _, _, synapse, leak, decay = constants
+    g = g + synapse * arriving.astype(np.float32)
+    return v + leak * ((rest - v) + g), where(abs(decayed := g * decay) < 1e-20, 0, decayed)
 
 
 def _step(
@@ -53,18 +61,43 @@ def _step(
     constants: Sequence[Expr],
 ) -> tuple[Expr, ...]:
     """`events` and `fired` have a bit for each step of the window, and `bit` is this step's."""
-    rest, reset, threshold, synapse, leak, decay = constants
-    g = g + synapse * arriving.astype(np.float32)
-    moved = v + leak * ((rest - v) + g)
-    g = g * decay
+    reset, threshold = constants[1:3]
+    moved, g = _integrated(v, g, arriving, constants)
     free = ready <= now
     fires = (moved >= threshold) | (events & bit).differs(0)
     return (
         where(fires | ~free, reset, moved),
-        where(abs(g) < 1e-20, 0, g),
+        g,
         where(free & fires, ready_again, ready),
         where(free & fires, fired | bit, fired),
     )
+
+
+def _drift(
+    v: Expr,
+    g: Expr,
+    ready: Expr,
+    urges: Expr,
+    arriving: Expr,
+    now: Expr,
+    bit: Expr,
+    constants: Sequence[Expr],
+) -> tuple[Expr, ...]:
+    """A step without firing. `urges` starts as the window's events, and gains the steps at threshold."""
+    reset, threshold = constants[1:3]
+    moved, g = _integrated(v, g, arriving, constants)
+    return where(ready <= now, moved, reset), g, urges | where(moved >= threshold, bit, 0)
+
+
+def _settle(
+    v: Expr, ready: Expr, urges: Expr, start: Expr, refractory: Expr, constants: Sequence[Expr]
+) -> tuple[Expr, ...]:
+    """A cell fired on its first urge once free, and has been at reset since."""
+    wait = lanes.maximum(ready - start, 0)
+    free = urges.alike(2**32 - 1) << where(wait > 31, 31, wait).astype(np.uint32)
+    fired = urges & free & 0 - (urges & free)
+    ready_again = start + lanes.popcount(fired - 1).astype(np.int32) + refractory + 1
+    return where(fired.differs(0), constants[1], v), where(fired.differs(0), ready_again, ready), fired
 
 
 def _constants(p: Parameters) -> np.ndarray:
@@ -91,6 +124,26 @@ MALECNS = Model(
         now=np.int32,
         ready_again=np.int32,
         bit=np.uint32,
+        constants=(np.float32, 6),
+    ),
+    lanes.trace(
+        _drift,
+        v=np.float32,
+        g=np.float32,
+        ready=np.int32,
+        urges=np.uint32,
+        arriving=np.int32,
+        now=np.int32,
+        bit=np.uint32,
+        constants=(np.float32, 6),
+    ),
+    lanes.trace(
+        _settle,
+        v=np.float32,
+        ready=np.int32,
+        urges=np.uint32,
+        start=np.int32,
+        refractory=np.int32,
         constants=(np.float32, 6),
     ),
     _constants,

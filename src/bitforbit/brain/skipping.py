@@ -27,7 +27,7 @@ AT_RISK_STEPS = 8192  # A chunk may have to be run again, so it grows past this 
 NEAR_LEVEL = THRESHOLD_LEVEL * 5 // 8  # Bounds creep up as a run goes on, and each widening replays it.
 MOST_KEPT = 0.7  # of the cells; beyond it skipping saves less than it costs
 MOST_WIDENINGS = 64
-SCOUT_STEPS = 512  # in a chunk
+SCOUT_STEPS = 1024  # in a chunk
 MOST_SCOUT_STEPS = 16_384  # The cells that join late have to be replayed from the start.
 SPREADING = 4  # new edges for each cell of the brain, at which rewiring costs more than scouting
 SETTLED = 1.15  # the growth in spikes from one chunk to the next at which scouting ends
@@ -39,7 +39,7 @@ class _TooManyTrials(Exception):
 
 
 def _marked(marks: np.ndarray) -> np.ndarray:
-    return np.flatnonzero(marks).astype(np.int32)
+    return np.arange(marks.size, dtype=np.int32) if marks.all() else np.flatnonzero(marks).astype(np.int32)
 
 
 class _Circuit:

@@ -4,8 +4,8 @@
 // In a large batch a part is the whole trial, and a window costs two block barriers. A lone trial is spread
 // thin, since stepping is bound by one multiprocessor's rate of issue. Its blocks then exchange a word for
 // each cell, `lap << 31 | steps on which it fired`, and poll for the lap as the tiles do. Words alternate
-// between two buffers, for the reason given there. Where no cell can fire twice in a window, four are `packed`
-// in a word: a byte each, which is 0 or one more than the step.
+// between two buffers, for the reason given there. Where no cell can fire twice in a window, four share
+// a word: a byte each, which is 0 or one more than the step.
 //
 // A lone trial can also watch the bounds, which spares it most trips to the host. On an alarm it ends with the
 // state after the last leg that passed, but with the later peaks, which show the host what cells to add. If no
@@ -14,27 +14,27 @@
 constexpr int SPIKE_LANES = 8;
 constexpr int WORDS = 4;  // that a thread polls at once
 
-__device__ __forceinline__ void announce(int* words, int cell, unsigned fired, int lap, bool packed) {
-    if (packed) {
+__device__ __forceinline__ void announce(int* words, int cell, unsigned fired, int lap) {
+    if (ONCE) {
         fired = 32 - __clz(fired) << cell % 4 * 8;
         fired |= __shfl_xor_sync(WARP, fired, 1);
         fired |= __shfl_xor_sync(WARP, fired, 2);
     }
-    if (!packed || cell % 4 == 0)
-        asm volatile("st.relaxed.gpu.global.b32 [%0], %1;" ::"l"(words + (packed ? cell / 4 : cell)), "r"(lap | fired));
+    if (!ONCE || cell % 4 == 0)
+        asm volatile("st.relaxed.gpu.global.b32 [%0], %1;" ::"l"(words + (ONCE ? cell / 4 : cell)), "r"(lap | fired));
 }
 
 // Remove one cell from a word that has lost its lap. Returns it, and the steps on which it fired.
-__device__ __forceinline__ uint2 take_spike(int& word, int index, bool packed) {
+__device__ __forceinline__ uint2 take_spike(int& word, int index) {
     const int byte = (31 - __clz(word)) / 8;
-    const uint2 spike = packed ? make_uint2(4 * index + byte, 1u << (word >> 8 * byte) - 1) : make_uint2(index, word);
-    word &= packed ? (1 << 8 * byte) - 1 : 0;
+    const uint2 spike = ONCE ? make_uint2(4 * index + byte, 1u << (word >> 8 * byte) - 1) : make_uint2(index, word);
+    word &= ONCE ? (1 << 8 * byte) - 1 : 0;
     return spike;
 }
 
 extern "C" __global__ void __launch_bounds__(1024, 1)
     blocks(STEPPING, DELIVERING, const Edge* __restrict__ under_way, Int ring_windows, int* exchange,
-           Int first_trial, Int packed, WATCHING) {
+           Int first_trial, WATCHING) {
     extern __shared__ __align__(16) char dynamic[];
     __shared__ int queued[2], logged;
     const Constants constants = CONSTANTS;
@@ -42,7 +42,7 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
     const int windows = (stop - start + WINDOW - 1) / WINDOW;
     const int part = blockIdx.x % (int)parts, first = part * size, at = first + thread;
     const bool owns = thread < size && at < row, logs = part == (int)parts - 1;
-    const int word_count = packed ? row / 4 : row;
+    const int word_count = ONCE ? row / 4 : row;
     uint2* const queue = (uint2*)dynamic;  // cell, and the steps on which it fired
     int* const ring = (int*)(queue + row);
 
@@ -73,7 +73,7 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
             for (int slot = 0; slot < WINDOW; ++slot) arriving[slot] = column[slot * 32];
             const int steps = min(WINDOW, (int)stop - now);
             const unsigned fired = cell.advance(arriving, stimuli, now, steps, refractory, constants, Unseen());
-            if (parts > 1) announce(words, at, fired, lap, packed);
+            if (parts > 1) announce(words, at, fired, lap);
             else if (fired) queue[atomicAdd(&queued[window & 1], 1)] = make_uint2(at, fired);
 
             if (number >= 0 && window + 1 < windows) stimuli = events[(window + 1) * (int)driven];
@@ -99,7 +99,7 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
                 for (int i = 0; i < WORDS; ++i)
 #pragma unroll 1
                     while (found[i])
-                        queue[atomicAdd(&queued[window & 1], 1)] = take_spike(found[i], base + i * blockDim.x, packed);
+                        queue[atomicAdd(&queued[window & 1], 1)] = take_spike(found[i], base + i * blockDim.x);
             }
         }
         __syncthreads();

@@ -83,15 +83,19 @@ struct Cell {
         *(int*)&state[READY * row] = ready, *(int*)&state[SPIKES * row] = spikes;
     }
 
-    // Returns a bit for each step on which it fired. `seen(slot, v)` is called after each step.
-    template <class Seen>
+    // Returns a bit for each step on which it fired. `seen(slot, v)` is called after each step, and is given a
+    // true v only without DRIFTS.
+    template <bool DRIFTS = ONCE, class Seen>
     __device__ __forceinline__ unsigned advance(const int (&arriving)[WINDOW], unsigned events, int now, int steps,
                                                 int refractory, const Constants& constants, Seen seen) {
         unsigned fired = 0;
         ready -= now;  // Counted from the window's start, a step's time is a literal.
         auto one = [&](int slot) {
-            step(v, g, ready, fired, arriving[slot], events, slot, slot + refractory + 1, 1u << slot,
-                 constants.model, v, g, ready, fired);
+            if (DRIFTS)
+                drift(v, g, ready, events, arriving[slot], slot, 1u << slot, constants.model, v, g, events);
+            else
+                step(v, g, ready, fired, arriving[slot], events, slot, slot + refractory + 1, 1u << slot,
+                     constants.model, v, g, ready, fired);
             seen(slot, v);
         };
         if (steps == WINDOW) {  // Without branches, one step's g overlaps the last one's v.
@@ -102,6 +106,7 @@ struct Cell {
             for (int slot = 0; slot < WINDOW - 1; ++slot)
                 if (slot < steps) one(slot);
         }
+        if (DRIFTS) settle(v, ready, events, 0, refractory, constants.model, v, ready, fired);
         ready += now;
         return fired;
     }

@@ -97,7 +97,7 @@ extern "C" __global__ void __launch_bounds__(64)
         auto seen = [&](int slot, Real v) {
             traces[(trial * (stop - start) + now - start + slot) * cell_count + at] = v;
         };
-        cell.account(traces ? cell.advance(arriving, stimuli, now, steps, refractory, constants, seen)
+        cell.account(traces ? cell.advance<false>(arriving, stimuli, now, steps, refractory, constants, seen)
                             : cell.advance(arriving, stimuli, now, steps, refractory, constants, Unseen()),
                      constants);
     }

@@ -35,6 +35,8 @@ def _evaluate(step: Expr, *operands: Any) -> Any:
             return step.value
         case "shl":
             return operands[0] << step.value
+        case "shl_each":
+            return operands[0] << operands[1]
         case "shr":
             return operands[0] >> step.value
         case "view":

@@ -42,6 +42,8 @@ def _expression(step: Expr, *x: str) -> str:
             return _from_bits(f" {_SYMBOLS[step.op]} ".join(_to_bits(each, dtype) for each in x), dtype)
         case "shl":
             return _from_bits(f"{_to_bits(x[0], dtype)} << {step.value}", dtype)
+        case "shl_each":
+            return _from_bits(f"{_to_bits(x[0], dtype)} << {x[1]}", dtype)
         case "shr":
             return f"{x[0]} >> {step.value}"
         case "abs":

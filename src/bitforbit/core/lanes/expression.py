@@ -54,7 +54,11 @@ class Expr:
     def __abs__(self) -> "Expr":
         return Expr("abs", self.dtype, (self.of_kind("abs", "f"),))
 
-    def __lshift__(self, bits: int) -> "Expr":
+    def __lshift__(self, bits: "int | Expr") -> "Expr":
+        """A length that differs between lanes is taken modulo the width."""
+        if isinstance(bits, Expr):
+            length = self.alike(bits) & 8 * self.dtype.itemsize - 1
+            return Expr("shl_each", self.dtype, (self.of_kind("shl", "iu"), length))
         return self._shift("shl", bits)
 
     def __rshift__(self, bits: int) -> "Expr":

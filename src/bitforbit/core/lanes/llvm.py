@@ -17,6 +17,7 @@ _ARITHMETIC = {
     "and": "and_",
     "or": "or_",
     "xor": "xor",
+    "shl_each": "shl",
 }
 _INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "popcount": "ctpop"}
 
