@@ -16,13 +16,15 @@ from bitforbit.brain.models import MODELS
 
 
 @pytest.mark.parametrize("capability", [75, 89, 90])
-@pytest.mark.parametrize(("window", "edge", "once"), [(18, np.int32, True), (3, np.int64, False)])
-def test_every_kernel_compiles(capability, window, edge, once):
+@pytest.mark.parametrize(
+    "shape", [(18, np.dtype("i4"), True, 512), (3, np.dtype("i8"), False, 1024)], ids=str
+)
+def test_every_kernel_compiles(capability, shape):
     pytest.importorskip("cuda.core", reason="NVRTC is not installed")
     from bitforbit.brain import cuda_source
     from bitforbit.core import nvrtc
 
-    source = cuda_source.source(MODELS["malecns"], window, np.dtype(edge), once)
+    source = cuda_source.source(MODELS["malecns"], *shape)
     files = list((Path(cuda_source.__file__).parent / "kernels").iterdir())
     assert all(f'"{file.name}"' in source for file in files)
     code = nvrtc.cubin(source, capability)
@@ -129,9 +131,9 @@ from circuits import *
 for cells, delay_ms, heaviest in (300, 1.8, 150), (2600, 1.8, 150), (2600, 3.5, 2**26):
     cns = random_circuit(9, cells, degree=20, heaviest=heaviest)
     stimuli = [brain.Poisson(cns.ids[:9], 400), brain.Events(cns.ids[::2], [60] * (cells // 2))]
-    for some in stimuli[:1], stimuli:
-        options = dict(parameters={"delay_ms": delay_ms}, trials=3, traces=cns.ids[:3], silence=cns.ids[5:8])
-        assert agrees("cuda", cns, some, 10.3, **options).n_spikes
+    for some, trials in (stimuli[:1], 3), (stimuli, 3), (stimuli, 1):
+        options = dict(parameters={"delay_ms": delay_ms}, traces=cns.ids[:3], silence=cns.ids[5:8])
+        assert agrees("cuda", cns, some, 10.3, trials=trials, **options).n_spikes
 """
 # Without the pool each array is an allocation of its own, whose ends memcheck can see.
 WITHOUT_POOL = """

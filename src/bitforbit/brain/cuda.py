@@ -21,7 +21,7 @@ THIN_PART = 128  # a warp for each scheduler
 SMALLEST_TILE = 256
 LOG_RECORDS = 5 << 20
 INPUT_BYTES = 48 << 20  # of the cells that follow a log, and of the stimuli's events
-MOST_WINDOWS = 2048
+MOST_WINDOWS = 2048  # in a launch; a lone quiet trial's are four times as quick
 LEG_WINDOWS = 256  # between two checks of the bounds within a launch
 EVENTS_IN_LAUNCH = 1 << 26  # for a multiprocessor, at worst: well under 100 ms
 
@@ -43,15 +43,14 @@ class Cuda(Groups):
     batch_cells = 1 << 20
     resident_bytes = 64 << 20
     scouts = True
-    foresight = Foresight(THRESHOLD_LEVEL * 5 // 8, THRESHOLD_LEVEL * 3 // 8, 4096)
+    foresight = Foresight(THRESHOLD_LEVEL * 5 // 8, THRESHOLD_LEVEL // 2, 4096)
 
     def _layout(self, group: Group, trials: int, spikes_in_window: int) -> _Layout:
         plan, padded, multiprocessors = self._plan, group.padded, self._gpu.multiprocessors
         if padded <= MOST_BLOCK_CELLS and (spikes_in_window <= MOST_BLOCK_SPIKES or trials > 2):
             queue_bytes, cell_bytes = 8 * padded, 4 * plan.windows_in_delay * plan.window
-            largest = (
-                min(1024, (self._kernels.blocks.most_shared_bytes - queue_bytes) // cell_bytes) // 32 * 32
-            )
+            fitting = (self._kernels.blocks.most_shared_bytes - queue_bytes) // cell_bytes
+            largest = min(self._block_threads, fitting) // 32 * 32
             if largest > 0 and (fewest := ceil(padded, largest)) <= multiprocessors:
                 thin = 1 if padded <= UNSPLIT_CELLS else ceil(padded, THIN_PART)
                 size = ceil(padded, 32 * max(fewest, min(thin, multiprocessors // trials))) * 32
@@ -73,7 +72,7 @@ class Cuda(Groups):
         else:
             work = work * ceil(trials, multiprocessors) if layout.parts == 1 else work // layout.parts
         return min(
-            MOST_WINDOWS,
+            MOST_WINDOWS * (1 if layout.tiles or trials > 1 else 4),
             EVENTS_IN_LAUNCH // max(1, work),
             INPUT_BYTES // (4 * trials * max(1, plan.drive.cells.size)),
             2**30 // (wiring.targets.padded * plan.spikes_in_window),  # Kernels count spikes in 32 bits.
@@ -175,7 +174,7 @@ class Cuda(Groups):
         else:
             exchange, together = memory.zeros((trials, 2, padded), np.int32), multiprocessors // layout.parts
             words = padded // 4 if plan.spikes_in_window == 1 else padded
-            threads = min(1024, max(layout.part_size, BLOCK, ceil(words, 128) * 32))
+            threads = min(self._block_threads, max(layout.part_size, BLOCK, ceil(words, 128) * 32))
             for first in range(0, trials, together):
                 kernels.blocks(
                     min(together, trials - first) * layout.parts, threads,

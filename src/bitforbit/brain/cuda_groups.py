@@ -72,12 +72,15 @@ class Groups:
     def __init__(self, graph: Graph, plan: Plan, index: int) -> None:
         self._graph, self._plan, self._resident = graph, plan, resident(graph, index)
         self._gpu, self._memory = self._resident.gpu, self._resident.memory
+        # A lone trial's blocks are small, and gain from twice the registers.
+        self._block_threads = 512 if plan.request.trials == 1 else 1024
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         plan, upload = self._plan, self._memory.upload
         with self._gpu.current():
-            code = source(plan.model, plan.window, self._graph.edges.dtype, plan.spikes_in_window == 1)
+            once = plan.spikes_in_window == 1
+            code = source(plan.model, plan.window, self._graph.edges.dtype, once, self._block_threads)
             self._kernels = self._gpu.module(code)
             self._key = tuple(map(int, rng.halves(plan.request.seed)))
             self._silences = upload(plan.silences)

@@ -1,4 +1,4 @@
-"""The CUDA source of the simulator, for one model, window and width of edge."""
+"""The CUDA source of the simulator, for one model and shape of run."""
 
 import functools
 from pathlib import Path
@@ -16,8 +16,8 @@ _FILES = ("cell.cuh", "groups.cu", "bounds.cu", "replay.cu", "blocks.cu", "tiles
 
 
 @functools.cache
-def source(model: models.Model, window: int, edge: np.dtype, once: bool) -> str:
-    """`once`: no cell can fire twice in a window."""
+def source(model: models.Model, window: int, edge: np.dtype, once: bool, block_threads: int) -> str:
+    """`once`: no cell can fire twice in a window. `block_threads`: the most that `blocks` is given."""
     own = model.constants(Parameters()).size
     names = [f"c{i}" for i in range(own + 4)]
     rows = ("V", "G", "READY", "SPIKES", "EFFECT_V", "EFFECT_G", "PEAK", "ROWS", "NEVER")
@@ -28,6 +28,7 @@ def source(model: models.Model, window: int, edge: np.dtype, once: bool) -> str:
         "CELL_BITS": log.CELL_BITS,
         "UNIT_BITS": bound.UNIT_BITS,
         "LEVEL_BITS": bound.LEVEL_BITS,
+        "BLOCK_THREADS": block_threads,
         "TILE_THREADS": TILE_THREADS,
         "ALARM": ALARM,
         "ROW_ALIGNMENT": graph.ROW_ALIGNMENT,

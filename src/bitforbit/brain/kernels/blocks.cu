@@ -4,8 +4,8 @@
 // In a large batch a part is the whole trial, and a window costs two block barriers. A lone trial is spread
 // thin, since stepping is bound by one multiprocessor's rate of issue. Its blocks then exchange a word for
 // each cell, `lap << 31 | steps on which it fired`, and poll for the lap as the tiles do. Words alternate
-// between two buffers, for the reason given there. Where no cell can fire twice in a window, four share
-// a word: a byte each, which is 0 or one more than the step.
+// between two buffers, for the reason given there. Where no cell can fire twice in a window, four share a word:
+// a byte each, which is 0 or one more than the step.
 //
 // A lone trial can also watch the bounds, which spares it most trips to the host. On an alarm it ends with the
 // state after the last leg that passed, but with the later peaks, which show the host what cells to add. If no
@@ -24,15 +24,24 @@ __device__ __forceinline__ void announce(int* words, int cell, unsigned fired, i
         asm volatile("st.relaxed.gpu.global.b32 [%0], %1;" ::"l"(words + (ONCE ? cell / 4 : cell)), "r"(lap | fired));
 }
 
-// Remove one cell from a word that has lost its lap. Returns it, and the steps on which it fired.
-__device__ __forceinline__ uint2 take_spike(int& word, int index) {
-    const int byte = (31 - __clz(word)) / 8;
-    const uint2 spike = ONCE ? make_uint2(4 * index + byte, 1u << (word >> 8 * byte) - 1) : make_uint2(index, word);
-    word &= ONCE ? (1 << 8 * byte) - 1 : 0;
-    return spike;
+// Queue the spikes in words `first`, `first + blockDim.x` and so on, which have lost their lap.
+__device__ __forceinline__ void enqueue(const int (&words)[WORDS], int first, uint2* queue, int* size) {
+    unsigned left = 0;  // bit 8 * byte + i, for each byte of word i that is not 0
+#pragma unroll
+    for (int i = 0; i < WORDS; ++i) left |= (ONCE ? (words[i] + 0x7f7f7f7fu) >> 7 & 0x01010101 : words[i] != 0) << i;
+    if (!left) return;
+#pragma unroll 1
+    for (int next = atomicAdd(size, __popc(left)); left; left &= left - 1) {
+        const unsigned bit = 31 - __clz(left & -left), index = first + bit % 8 * blockDim.x;
+        unsigned word = words[0];
+#pragma unroll
+        for (int i = 1; i < WORDS; ++i) word = bit % 8 == i ? words[i] : word;
+        const unsigned step = (word >> bit / 8 * 8 & 31) - 1;
+        queue[next++] = ONCE ? make_uint2(4 * index + bit / 8, 1u << step) : make_uint2(index, word);
+    }
 }
 
-extern "C" __global__ void __launch_bounds__(1024, 1)
+extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1)
     blocks(STEPPING, DELIVERING, const Edge* __restrict__ under_way, Int ring_windows, int* exchange,
            Int first_trial, WATCHING) {
     extern __shared__ __align__(16) char dynamic[];
@@ -82,6 +91,7 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
             for (int slot = 0; slot < WINDOW; ++slot) column[slot * 32] = 0;
         }
         if (parts > 1) {
+            __syncthreads();  // Idle warps that polled already would slow the busy ones.
 #pragma unroll 1
             for (int base = thread; base < word_count; base += WORDS * blockDim.x) {
                 int found[WORDS];
@@ -95,11 +105,7 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
 #pragma unroll
                     for (int i = 0; i < WORDS; ++i) late |= found[i] ^= lap;
                 }
-#pragma unroll
-                for (int i = 0; i < WORDS; ++i)
-#pragma unroll 1
-                    while (found[i])
-                        queue[atomicAdd(&queued[window & 1], 1)] = take_spike(found[i], base + i * blockDim.x);
+                enqueue(found, base, queue, &queued[window & 1]);
             }
         }
         __syncthreads();
