@@ -9,7 +9,7 @@ import numpy as np
 from bitforbit.brain import cpu_wiring
 from bitforbit.brain.bound import THRESHOLD_LEVEL
 from bitforbit.brain.cpu_drive import stimulate
-from bitforbit.brain.cpu_windows import COUNTERS, Clock, Driven, Log, Wires, kernel_for
+from bitforbit.brain.cpu_windows import CLAIMED, LINE, Clock, Driven, Log, Wires, kernel_for
 from bitforbit.brain.engine import Foresight
 from bitforbit.brain.graph import Graph
 from bitforbit.brain.log import Chunk, Span
@@ -150,14 +150,14 @@ class Cpu:
         span = span.cut(max(LOG_RECORDS // (trials * worst), self._plan.windows_in_delay))
         room = span.windows * worst
         starts, records = np.zeros((trials, span.windows + 1), np.int64), np.empty((trials, room), np.uint32)
-        counters = np.zeros((trials, COUNTERS), np.int64)
+        counters = np.zeros((trials, CLAIMED + LINE * wiring.parts), np.int64)
         crew, events = max(1, min(self._threads // trials, wiring.parts)), self._events(wiring.targets, span)
 
         def work(job: int) -> None:
-            trial = job // crew
+            trial, home = job // crew, job % crew * wiring.parts // crew
             log = Log(starts[trial], records[trial])
             self._work(
-                wiring, state[trial], events[trial], span, _log_of(before, trial), log, counters[trial], -1
+                wiring, state[trial], events[trial], span, _log_of(before, trial), log, counters[trial], home
             )
 
         pool.for_each(work, trials * crew, self._threads)
@@ -174,7 +174,7 @@ class Cpu:
         chunk: Chunk,
         traces: np.ndarray | None = None,
     ) -> np.ndarray:
-        state, span, unused = state.copy(), chunk.span, np.zeros(COUNTERS, np.int64)
+        state, span, unused = state.copy(), chunk.span, np.zeros(0, np.int64)
         events = self._events(wiring.targets, span)
 
         def work(job: int) -> None:
@@ -214,13 +214,13 @@ class Cpu:
         before: Log,
         log: Log,
         counters: np.ndarray,
-        only_part: int,
+        home: int,
         traces: np.ndarray | None = None,
     ) -> None:
         clock = Clock(span.start, span.stop, span.window, self._plan.delay, self._plan.refractory)
         self._kernel(
             state, state.view(np.int32), self._constants, wiring.targets.cells, wiring.wires,
-            wiring.targets.driven, events, clock, before, log, counters, only_part,
+            wiring.targets.driven, events, clock, before, log, counters, home,
             np.empty((0, 0), state.dtype) if traces is None else traces,
         )  # fmt: skip
 

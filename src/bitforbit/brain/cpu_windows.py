@@ -14,12 +14,12 @@ from bitforbit.brain.log import CELL_BITS, CELL_MASK, MOST_WINDOW
 from bitforbit.brain.models import EFFECT_G, EFFECT_V, PEAK, READY, SPIKES, G, Model, V
 from bitforbit.core.jit import kernel, routine
 from bitforbit.core.lanes.vectors import WIDTH, load, nonzero, splat, store, to_numba
-from bitforbit.core.machine import acquire, fetch_add, lowest_bit, prefetch
+from bitforbit.core.machine import acquire, fetch_add, fetch_max, lowest_bit, prefetch
 from bitforbit.core.pool import wait_for
 
-# A trial's counters, each on a cache line of its own.
-CLAIMED, FINISHED, PUBLISHED, LOGGED = 0, 16, 32, 48
-COUNTERS = 64
+# A trial's counters. Those that different threads want at once are a LINE apart, and so is each part's CLAIMED.
+LINE = 16
+LOGGED, FINISHED, PUBLISHED, CLAIMED = 0, 1, LINE, 2 * LINE
 
 _LINES = 8  # of a piece that are prefetched; the processor sees for itself that a longer one goes on
 _AHEAD = 5  # Pieces of rows between a prefetch and its use: about the latency of the last cache.
@@ -193,12 +193,13 @@ def kernel_for(model: Model) -> Any:
         before: Log,
         log: Log,
         counters: np.ndarray,
-        only_part: int,
+        home: int,
         traces: np.ndarray,
     ) -> None:
-        """Take one part through a finished log; or, if `only_part` is -1, share in writing the log.
+        """Share in writing the log; or, given no counters, take the part `home` through a finished one.
 
-        Threads claim tasks in order of time, so whoever is waited for is already at work.
+        A thread leaves a window only when all its parts are claimed, so whoever is waited for is already at
+        work. It tries `home` first, which keeps that part's state in its own cache.
         """
         window, size, parts = clock.window, wires.part, len(wires.cuts) - 1
         windows = log.starts.size - 1
@@ -212,18 +213,18 @@ def kernel_for(model: Model) -> Any:
         voltages = np.empty(window * size if traces.size else 0, state.dtype)
 
         back, ahead = divmod(clock.delay, window)  # Dividing in the loop would cost a quiet window much.
-        opening, index, part = clock.start // window, -1, only_part
+        opening, writes, index, part, untried = clock.start // window, counters.size > 0, -1, home, 0
         while True:
-            if only_part < 0:
-                task = fetch_add(counters, CLAIMED, 1)
-                while task >= (index + 1) * parts:
-                    index += 1
-                part = task - index * parts
+            if untried:
+                part, untried = part + 1 if part + 1 < parts else 0, untried - 1
             else:
-                index += 1
+                index, part, untried = index + 1, home, parts - 1 if writes else 0
             if index >= windows:
                 return
-            if only_part < 0:
+            if writes:
+                claim = CLAIMED + LINE * part
+                if acquire(counters, claim) > index or fetch_max(counters, claim, index + 1) > index:
+                    continue
                 wait_for(counters, PUBLISHED, index)
             now, first = clock.start + index * window, part * size
             steps = min(window, clock.stop - now)
@@ -246,12 +247,13 @@ def kernel_for(model: Model) -> Any:
                 for slot in range(steps):
                     for cell in range(first, min(first + size, cells.size)):
                         traces[now - clock.start + slot, cell] = voltages[slot * size + cell - first]
-            if only_part < 0:
+            if writes:
                 at = fetch_add(counters, LOGGED, count)
                 for i in range(count):
                     log.records[_u64(at + i)] = spikes[_u64(i)]
                 if fetch_add(counters, FINISHED, 1) + 1 == (index + 1) * parts:
                     log.starts[index + 1] = acquire(counters, LOGGED)
                     fetch_add(counters, PUBLISHED, 1)
+                    untried = 0
 
     return kernel(work, model.name)

@@ -40,15 +40,21 @@ def prefetch(typing: Any, array: Any, index: Any) -> Any:
     return types.void(array, index), emit
 
 
-@intrinsic
-def fetch_add(typing: Any, array: Any, index: Any, value: Any) -> Any:
-    """Add atomically, publishing this thread's earlier writes, and return the old value."""
+def _atomic(operation: str) -> Any:
+    """Changes an element atomically, publishing this thread's earlier writes, and returns the old value."""
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        amount = context.cast(builder, values[2], value, array.dtype)
-        return builder.atomic_rmw("add", address(context, builder, signature, values), amount, "acq_rel")
+    def fetch(typing: Any, array: Any, index: Any, value: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            pointer = address(context, builder, signature, values)
+            operand = context.cast(builder, values[2], value, array.dtype)
+            return builder.atomic_rmw(operation, pointer, operand, "acq_rel")
 
-    return array.dtype(array, index, value), emit
+        return array.dtype(array, index, value), emit
+
+    return intrinsic(fetch)
+
+
+fetch_add, fetch_max = _atomic("add"), _atomic("max")  # `max` is for signed integers.
 
 
 @intrinsic
