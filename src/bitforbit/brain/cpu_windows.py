@@ -141,10 +141,12 @@ def kernel_for(model: Model) -> Any:
             fired, stimuli = splat(np.uint32(0)), load(events, offset)
             store(events, offset, fired)
             if steps <= refractory + 1 and not voltages.size:
-                for slot in range(steps):
+                slot, bit = 0, 1
+                while bit != 1 << steps:  # LLVM would unroll a counted loop, and then spill v and g.
                     arriving = load(sums, slot * part + offset)
                     store(sums, slot * part + offset, splat(np.int32(0)))
-                    v, g, stimuli = drift(v, g, ready, stimuli, arriving, now + slot, 1 << slot, constants[0])
+                    v, g, stimuli = drift(v, g, ready, stimuli, arriving, now + slot, bit, constants[0])
+                    slot, bit = slot + 1, 2 * bit
                 v, ready, fired = settle(v, ready, stimuli, now, refractory, constants[0])
             else:
                 for slot in range(steps):
