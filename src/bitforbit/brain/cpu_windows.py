@@ -17,7 +17,7 @@ from bitforbit.core.lanes.vectors import WIDTH, load, nonzero, splat, store, to_
 from bitforbit.core.machine import acquire, fetch_add, fetch_max, lowest_bit, prefetch
 from bitforbit.core.pool import wait_for
 
-# A trial's counters. Those that different threads want at once are a LINE apart, and so is each part's CLAIMED.
+# A trial's counters. What threads want at different times is a LINE apart, as is each part's CLAIMED.
 LINE = 16
 LOGGED, FINISHED, PUBLISHED, CLAIMED = 0, 1, LINE, 2 * LINE
 
