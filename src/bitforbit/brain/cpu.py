@@ -21,7 +21,7 @@ from bitforbit.core.lanes.vectors import WIDTH
 # These decide speed alone.
 LARGEST_PART = 16_384  # cells; smaller parts fit the caches better, but cut rows into more pieces
 SMALLEST_PART = 384  # cells that repay a thread's wait at the end of each window
-MOST_PARTS = 8  # unless there are more threads: each part reads every spike
+MOST_PARTS = 4  # unless there are more threads: each part reads every spike
 LOG_RECORDS = 1 << 25  # room for the worst case; pages that no spike reaches cost nothing
 _EDGES_FOR_A_THREAD = 1 << 16
 _EVENTS_FOR_A_THREAD = 1 << 13

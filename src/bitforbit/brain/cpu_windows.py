@@ -23,7 +23,7 @@ LOGGED, FINISHED, PUBLISHED, CLAIMED = 0, 1, LINE, 2 * LINE
 
 _LINES = 8  # of a piece that are prefetched; the processor sees for itself that a longer one goes on
 _AHEAD = 5  # Pieces of rows between a prefetch and its use: about the latency of the last cache.
-_FEW, _QUEUE = 64, 1 << 13  # the fewest spikes that are sorted, and the most at a time
+_FEW, _QUEUE = 64, 1 << 16  # the fewest spikes that are sorted, and the most at a time
 _LOW = 0xFFFFFFFF
 _u64 = np.uint64  # An unsigned index spares the test for a negative one.
 
@@ -205,13 +205,12 @@ def kernel_for(model: Model) -> Any:
         """
         window, size, parts = clock.window, wires.part, len(wires.cuts) - 1
         windows = log.starts.size - 1
-        sums, queue = (
-            np.zeros(window * size + 16, np.int32),
-            np.zeros(MOST_WINDOW + _QUEUE + _AHEAD, np.int64),
-        )
+        most_spikes = -(-window // (clock.refractory + 1))  # of a cell in a window
+        queue = np.zeros(MOST_WINDOW + min(_QUEUE, wires.cuts.shape[1] * most_spikes) + _AHEAD, np.int64)
+        sums = np.zeros(window * size + 16, np.int32)
         sums = sums[-np.int64(sums.ctypes.data) % 64 // 4 :]  # A vector then takes whole cache lines.
         events = np.zeros(size + WIDTH, np.uint32)
-        spikes = np.empty(size * -(-window // (clock.refractory + 1)), np.uint32)
+        spikes = np.empty(size * most_spikes, np.uint32)
         voltages = np.empty(window * size if traces.size else 0, state.dtype)
 
         back, ahead = divmod(clock.delay, window)  # Dividing in the loop would cost a quiet window much.
