@@ -179,10 +179,8 @@ class Cpu:
 
         def work(job: int) -> None:
             trial, part = divmod(job, wiring.parts)
-            logs, its_traces = (
-                (_log_of(before, trial), _log_of(chunk, trial)),
-                None if traces is None else traces[trial],
-            )
+            logs = _log_of(before, trial), _log_of(chunk, trial)
+            its_traces = None if traces is None else traces[trial]
             self._work(wiring, state[trial], events[trial], span, *logs, unused, part, its_traces)
 
         pool.for_each(work, len(state) * wiring.parts, self._threads)

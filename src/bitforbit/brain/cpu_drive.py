@@ -42,9 +42,8 @@ def stimulate(
             while any_rate and step < end:
                 now = start + index * window
                 until, found = min(now + window, end), load(events, index * row + block)
-                wanted = (1 << until - now) - (
-                    1 << step - now
-                ) << 3  # A counter's steps may begin before now.
+                # Shifted by 3, since a counter's steps may begin before now.
+                wanted = (1 << until - now) - (1 << step - now) << 3
                 for quad in range(step >> 2, (until + 3) >> 2):
                     at = 4 * quad - now + 3
                     bits = (

@@ -1,5 +1,6 @@
 """Each neuron model's step, written once for the fast devices. `reference.py` states it independently."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -110,44 +111,20 @@ def _linear(parameters: Parameters) -> Linear:
     return Linear(1 - leak, leak, decay, synapse, rest, threshold)
 
 
+_TYPES = {
+    **dict.fromkeys(("v", "g"), np.float32),
+    **dict.fromkeys(("ready", "ready_again", "arriving", "now", "start", "refractory"), np.int32),
+    **dict.fromkeys(("fired", "events", "urges", "bit"), np.uint32),
+    "constants": (np.float32, 6),
+}
+
+
+def _traced(function: Callable[..., tuple[Expr, ...]]) -> lanes.Program:
+    return lanes.trace(function, **{name: _TYPES[name] for name in inspect.signature(function).parameters})
+
+
 MALECNS = Model(
-    "malecns",
-    np.dtype(np.float32),
-    lanes.trace(
-        _step,
-        v=np.float32,
-        g=np.float32,
-        ready=np.int32,
-        fired=np.uint32,
-        arriving=np.int32,
-        events=np.uint32,
-        now=np.int32,
-        ready_again=np.int32,
-        bit=np.uint32,
-        constants=(np.float32, 6),
-    ),
-    lanes.trace(
-        _drift,
-        v=np.float32,
-        g=np.float32,
-        ready=np.int32,
-        urges=np.uint32,
-        arriving=np.int32,
-        now=np.int32,
-        bit=np.uint32,
-        constants=(np.float32, 6),
-    ),
-    lanes.trace(
-        _settle,
-        v=np.float32,
-        ready=np.int32,
-        urges=np.uint32,
-        start=np.int32,
-        refractory=np.int32,
-        constants=(np.float32, 6),
-    ),
-    _constants,
-    _linear,
+    "malecns", np.dtype(np.float32), _traced(_step), _traced(_drift), _traced(_settle), _constants, _linear
 )
 
 MODELS = {MALECNS.name: MALECNS}
