@@ -17,7 +17,9 @@ from bitforbit.brain.models import MODELS
 
 @pytest.mark.parametrize("capability", [75, 89, 90])
 @pytest.mark.parametrize(
-    "shape", [(18, np.dtype("i4"), True, 512), (3, np.dtype("i8"), False, 1024)], ids=str
+    "shape",
+    [(18, np.dtype("i4"), True, 512), (1, np.dtype("i8"), True, 1024), (3, np.dtype("i8"), False, 1024)],
+    ids=str,
 )
 def test_every_kernel_compiles(capability, shape):
     pytest.importorskip("cuda.core", reason="NVRTC is not installed")

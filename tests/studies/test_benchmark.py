@@ -69,7 +69,8 @@ def test_a_rivals_digest_is_a_runs(cns):
     assert spikes_of(run).digest(cns.ids) == run.digest
 
 
-def test_each_load_duration_and_option_is_measured(bench, cns, stored, tmp_path):
+def test_each_load_duration_and_option_is_measured(bench, cns, stored, tmp_path, monkeypatch):
+    monkeypatch.setattr("bitforbit.brain.skipping.MOST_SCOUT_STEPS", 0)  # Scouting keeps all cells too.
     line = (
         "--device cpu --duration-ms 50 --duration-ms 20 --repeats 3 --seed 4 --no-rivals --json --out a.json"
     )
@@ -84,8 +85,7 @@ def test_each_load_duration_and_option_is_measured(bench, cns, stored, tmp_path)
     for each in found["timings"]:
         run = reference(cns, each["load"], each["duration_ms"], seed=4)
         assert (each["digest"], each["spikes"]) == (run.digest, run.n_spikes)
-        if each["duration_ms"] == 20:  # The longer run ends while it scouts with all cells.
-            assert (each["kept_cells"] == cns.n_neurons) == (each["simulator"] == ALL_CELLS)
+        assert (each["kept_cells"] == cns.n_neurons) == (each["simulator"] == ALL_CELLS)
         assert len(each["walls_s"]) == 3 and each["wall_s"] == sorted(each["walls_s"])[1]
         assert each["over_rival"] is None
 
