@@ -15,7 +15,7 @@ from bitforbit.brain.graph import Graph
 from bitforbit.brain.log import Chunk, Span
 from bitforbit.brain.models import NEVER, PEAK, READY, ROWS, V
 from bitforbit.brain.plan import Plan
-from bitforbit.core import pool, rng
+from bitforbit.core import pool
 from bitforbit.core.lanes.vectors import WIDTH
 
 # These decide speed alone.
@@ -65,7 +65,6 @@ class Cpu:
 
     def __init__(self, graph: Graph, plan: Plan, threads: int) -> None:
         self._graph, self._plan, self._threads = graph, plan, threads
-        self._key = tuple(map(int, rng.halves(plan.request.seed)))
         self._sums = np.zeros(plan.cells, np.uint32)
         self._kernel = kernel_for(plan.model)
         self._constants = tuple(plan.constants[:-4]), tuple(plan.constants[-4:])
@@ -188,7 +187,7 @@ class Cpu:
 
     def _events(self, group: Group, span: Span) -> np.ndarray:
         """[trial, window, driven]. They depend on no cell, so threads can share even one quiet trial's."""
-        drive, trials = self._plan.drive, len(span.trials)
+        drive, key, trials = self._plan.drive, self._plan.key, len(span.trials)
         driven = drive.cells.size if group.driven.places.size else 0
         events = np.zeros((trials, span.windows, -(-driven // WIDTH) * WIDTH), np.uint32)
         shares = max(1, min(self._threads // trials, events.size // _EVENTS_FOR_A_THREAD))
@@ -198,7 +197,7 @@ class Cpu:
             trial, first = job // shares, job % shares * windows
             start = span.start + first * span.window
             stop = min(span.stop, start + windows * span.window)
-            stimulate(drive, self._key, span.trials[trial], start, stop, span.window, events[trial, first:])
+            stimulate(drive, key, span.trials[trial], start, stop, span.window, events[trial, first:])
 
         pool.for_each(draw, trials * shares if driven else 0, self._threads)
         return events

@@ -80,16 +80,19 @@ class Cuda(Groups):
         )
 
     def watches(self, group: Group, trials: int, before: Chunk | None) -> bool:
-        lone = trials == 1 and group.cells.size < self._plan.cells
-        return lone and not self._layout(group, trials, _spikes_in_window(before)).tiles
+        return self._can_watch(group, trials, self._layout(group, trials, _spikes_in_window(before)))
+
+    def _can_watch(self, group: Group, trials: int, layout: _Layout) -> bool:
+        return trials == 1 and group.cells.size < self._plan.cells and not layout.tiles
 
     def advance(
         self, wiring: Wiring, state: Array, before: Chunk | None, span: Span, meanwhile: Callable[[], None]
     ) -> tuple[Array, Chunk]:
         plan, memory, trials = self._plan, self._memory, len(span.trials)
         usual = _spikes_in_window(before)
-        leg = max(LEG_WINDOWS, plan.windows_in_delay) if self.watches(wiring.targets, trials, before) else 0
         layout = self._layout(wiring.targets, trials, usual)
+        watched = self._can_watch(wiring.targets, trials, layout)
+        leg = max(LEG_WINDOWS, plan.windows_in_delay) if watched else 0
         windows = self._most_windows(wiring, layout, trials, usual)
         worst = wiring.targets.padded * plan.spikes_in_window
         while True:
@@ -173,7 +176,7 @@ class Cuda(Groups):
             )
         else:
             exchange, together = memory.zeros((trials, 2, padded), np.int32), multiprocessors // layout.parts
-            words = padded // 4 if plan.spikes_in_window == 1 else padded
+            words = padded // 4 if plan.fires_once else padded
             threads = min(self._block_threads, max(layout.part_size, BLOCK, ceil(words, 128) * 32))
             for first in range(0, trials, together):
                 kernels.blocks(
@@ -206,7 +209,7 @@ class Cuda(Groups):
             events, events.size, span.trials.start, span.windows, driven, span.start, span.stop,
             drive.id_low, drive.id_high, drive.columns, drive.stops, drive.stops.size,
             drive.limits, drive.limits.shape[1], drive.events, drive.events.size,
-            *self._key,
+            *self._plan.key,
         )  # fmt: skip
         return events
 

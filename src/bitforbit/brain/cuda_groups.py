@@ -11,7 +11,7 @@ from bitforbit.brain.cuda_source import source
 from bitforbit.brain.graph import Graph
 from bitforbit.brain.models import ROWS
 from bitforbit.brain.plan import Plan
-from bitforbit.core import cuda, rng
+from bitforbit.core import cuda
 from bitforbit.core.cuda import Array
 
 PAD = 64  # Tiles read two words of a mask at once.
@@ -79,10 +79,10 @@ class Groups:
     def running(self) -> Iterator[None]:
         plan, upload = self._plan, self._memory.upload
         with self._gpu.current():
-            once = plan.spikes_in_window == 1
-            code = source(plan.model, plan.window, self._graph.edges.dtype, once, self._block_threads)
+            code = source(
+                plan.model, plan.window, self._graph.edges.dtype, plan.fires_once, self._block_threads
+            )
             self._kernels = self._gpu.module(code)
-            self._key = tuple(map(int, rng.halves(plan.request.seed)))
             self._silences = upload(plan.silences)
             self._drive = SimpleNamespace(
                 **{name: upload(each) for name, each in plan.drive._asdict().items()}

@@ -1,6 +1,7 @@
 """A request, resolved against a connectome. Making one is the last point at which input is refused."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from bitforbit.brain.drive import Drive, drive_of, silences_of
 from bitforbit.brain.log import CELL_BITS, MOST_WINDOW
 from bitforbit.brain.models import MODELS, Model
 from bitforbit.brain.request import Request
+from bitforbit.core import rng
 from bitforbit.core.errors import Error
 
 MOST_VALUES = 1 << 28  # of traces, and of final states
@@ -40,6 +42,16 @@ class Plan:
     def spikes_in_window(self) -> int:
         """The most that one cell can fire."""
         return -(-self.window // (self.refractory + 1))
+
+    @property
+    def fires_once(self) -> bool:
+        """Whether no cell can fire twice in a window."""
+        return self.spikes_in_window == 1
+
+    @cached_property
+    def key(self) -> tuple[int, ...]:
+        """Philox's."""
+        return tuple(map(int, rng.halves(self.request.seed)))
 
 
 def plan_of(cns: Connectome, request: Request) -> Plan:

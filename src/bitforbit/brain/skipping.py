@@ -25,6 +25,7 @@ FIRST_STEPS = 256
 GROWTH = 3  # of a chunk's length over the last one's
 AT_RISK_STEPS = 8192  # A chunk may have to be run again, so it grows past this only as failures get rare.
 NEAR_LEVEL = THRESHOLD_LEVEL * 5 // 8  # Bounds creep up as a run goes on, and each widening replays it.
+MOST_FORESEEN = 1.25  # times the cells that are near, once those are many
 MOST_KEPT = 0.7  # of the cells; beyond it skipping saves less than it costs
 MOST_WIDENINGS = 64
 SCOUT_STEPS = 1024  # in a chunk
@@ -130,17 +131,22 @@ class _Trials:
             self.state = self.engine.merge(self.circuit.kept, (everyone, self.state))
 
     def _near(self, levels: np.ndarray) -> np.ndarray:
-        """Marks the cells near threshold and, while they are few, those that may soon be."""
-        engine, near = self.engine, levels >= NEAR_LEVEL
-        firing_level, kept_level, most_cells = engine.foresight
+        """Marks the cells near threshold, and those that may soon be."""
+        near = levels >= NEAR_LEVEL
+        firing_level, kept_level, most_cells = self.engine.foresight
         most_cells //= self.plan.request.trials
-        if np.count_nonzero(near) < most_cells:
-            ahead = np.add(
-                levels, engine.levels(engine.group(_marked(levels >= firing_level)), None), dtype="u2"
+        if (count := int(np.count_nonzero(near))) >= most_cells:
+            # Among many cells, some are one rare spike from firing. Each would have a chunk run again.
+            firing_level, kept_level, most_cells = (
+                THRESHOLD_LEVEL,
+                THRESHOLD_LEVEL,
+                int(count * MOST_FORESEEN),
             )
-            for level in range(kept_level, THRESHOLD_LEVEL + 1, THRESHOLD_LEVEL // 8):
-                if np.count_nonzero(foreseen := near | (ahead >= level)) <= most_cells:
-                    return foreseen
+        firing = self.engine.group(_marked(levels >= firing_level))
+        ahead = np.add(levels, self.engine.levels(firing, None), dtype="u2")
+        for level in range(kept_level, THRESHOLD_LEVEL + 1, THRESHOLD_LEVEL // 8):
+            if np.count_nonzero(foreseen := near | (ahead >= level)) <= most_cells:
+                return foreseen
         return near
 
     def _stands(self, state: Any, chunk: Chunk) -> bool:
