@@ -52,7 +52,7 @@ $(FOR_USE): pyproject.toml | $(BIN)/pip
 
 # Without a GPU the tests still compile every CUDA source, for which they need NVRTC alone.
 $(FOR_WORK): pyproject.toml | $(BIN)/pip
-	$(INSTALL) '.[dev,$(or $(CUDA),nvrtc)]'
+	$(INSTALL) '.[dev,inspect,trace,$(or $(CUDA),nvrtc)]'
 	@touch $(FOR_USE) $@
 
 # Brian2 2.9 needs an older NumPy than ours may be, so the rival has an environment of its own.

@@ -1,7 +1,6 @@
 """Writes a run's folder, whole or not at all."""
 
 import os
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -12,14 +11,12 @@ from bitforbit import report
 from bitforbit.brain import run_format, run_report, run_tables
 from bitforbit.brain.run import Run
 from bitforbit.brain.vocabulary import ANNOTATIONS
-from bitforbit.core import manifest
-from bitforbit.core.errors import Error
+from bitforbit.core import folders
 from bitforbit.core.files import atomic_folder
 from bitforbit.core.progress import Progress, quiet
 
 _CONNECTOME = "connectome"
 _GROUPS = ("superclass", "class", "subclass", "type", "side", "transmitter")
-_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
 
 
 def save(
@@ -46,47 +43,11 @@ def save(
 
 
 def folder_at(path: object) -> Path:
-    if not isinstance(path, str | os.PathLike) or not (text := os.fsdecode(path)) or "\0" in text:
-        raise Error(f"{path!r:.60} is not a path. Name the run's folder.")
-    return Path(os.path.expanduser(text))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+    return folders.folder_at(path, run_format.KIND)
 
 
 def check_free(folder: Path, overwrite: bool) -> None:
-    """Refuse a place that cannot be written, or where writing would lose something."""
-    try:
-        place = Path(os.path.realpath(folder))
-        if Path.cwd().is_relative_to(place):
-            raise Error(f"{folder} is or holds the current folder, so it is left alone. Name a new folder.")
-        tempfile.TemporaryFile(dir=next(each for each in place.parents if each.exists())).close()
-        try:
-            place.stat()
-        except FileNotFoundError:
-            return
-        if place.is_dir() and not any(place.iterdir()):
-            return
-        if not manifest.holds(place, run_format.KIND):
-            raise Error(f"{folder} exists and is not a saved run, so it is left alone. Choose another place.")
-        stranger = _stranger(place)
-    except OSError as error:
-        raise Error(f"Cannot write {folder}: {error.strerror or error}. Choose another place.") from error
-    if stranger:
-        raise Error(
-            f"{folder} already exists, and holds {stranger} beside its run. Move that away, or "
-            "choose another place."
-        )
-    if not overwrite:
-        raise Error(
-            f"{folder} already holds a run. Choose another place, or replace it with --overwrite "
-            "(overwrite=True in Python)."
-        )
-
-
-def _stranger(folder: Path) -> Path | None:
-    """Something in a run's folder that was not saved with it."""
-    files = [Path(name) for name in manifest.read(folder, run_format.KIND, run_format.VERSION).files]
-    own = {Path(manifest.NAME), *files, *(parent for file in files for parent in file.parents)}
-    found = (each.relative_to(folder) for each in folder.rglob("*") if each.name not in _LITTER)
-    return next((each for each in found if each not in own), None)
+    folders.check_free(folder, run_format.KIND, run_format.VERSION, overwrite)
 
 
 def _write_rates(run: Run, folder: Path) -> None:

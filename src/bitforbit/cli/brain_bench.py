@@ -10,14 +10,11 @@ import typer
 
 from bitforbit import Error
 from bitforbit.cli import console, options
+from bitforbit.cli.options import option
 
 if TYPE_CHECKING:
     from bitforbit.studies.brain.results import Results, Timing
     from bitforbit.studies.brain.scaling import Scaling
-
-
-def _option(name: str, metavar: str | None, text: str, **more: Any) -> Any:
-    return typer.Option(name, metavar=metavar, help=text, **more)
 
 
 def command(
@@ -26,26 +23,26 @@ def command(
         typer.Argument(metavar="[CONNECTOME]", help="The full-size synthetic brain if left out."),
     ] = None,
     devices: Annotated[
-        list[str] | None, _option("--device", "NAME", "May be repeated. The CPU and a GPU if left out.")
+        list[str] | None, option("--device", "NAME", "May be repeated. The CPU and a GPU if left out.")
     ] = None,
     loads: Annotated[
-        list[str] | None, _option("--load", "NAME", "ignited or sparse; both if left out.")
+        list[str] | None, option("--load", "NAME", "ignited or sparse; both if left out.")
     ] = None,
     durations_ms: Annotated[
-        list[float] | None, _option("--duration-ms", "MS", "May be repeated. 10000 and 1000 if left out.")
+        list[float] | None, option("--duration-ms", "MS", "May be repeated. 10000 and 1000 if left out.")
     ] = None,
-    repeats: Annotated[int, _option("--repeats", "N", "Timed calls after the warm-up.")] = 5,
-    seed: Annotated[int, _option("--seed", "N", "Every call uses it.")] = 0,
+    repeats: Annotated[int, option("--repeats", "N", "Timed calls after the warm-up.")] = 5,
+    seed: Annotated[int, option("--seed", "N", "Every call uses it.")] = 0,
     threads: options.Threads = None,
     all_cells: Annotated[
-        bool, _option("--all-cells/--no-all-cells", None, "Also time simulating every cell.")
+        bool, option("--all-cells/--no-all-cells", None, "Also time simulating every cell.")
     ] = True,
     rivals: Annotated[
-        bool, _option("--rivals/--no-rivals", None, "Also time Brian2 and a per-step CUDA graph.")
+        bool, option("--rivals/--no-rivals", None, "Also time Brian2 and a per-step CUDA graph.")
     ] = True,
     brian2_python: Annotated[
         str | None,
-        _option(
+        option(
             "--brian2-python",
             "PATH",
             "An interpreter that has Brian2; or set BITFORBIT_BRIAN2_PYTHON.",
@@ -54,7 +51,7 @@ def command(
     ] = None,
     scaling: Annotated[
         bool,
-        _option(
+        option(
             "--scaling",
             None,
             "Measure growth instead: a synthetic brain for the shortest duration, then for ten times as "
@@ -62,9 +59,9 @@ def command(
         ),
     ] = False,
     neurons: Annotated[
-        int | None, _option("--neurons", "N", "The smaller brain of --scaling; full size if left out.")
+        int | None, option("--neurons", "N", "The smaller brain of --scaling; full size if left out.")
     ] = None,
-    out: Annotated[Path | None, _option("--out", "FILE", "Also write the results there, as JSON.")] = None,
+    out: Annotated[Path | None, option("--out", "FILE", "Also write the results there, as JSON.")] = None,
     overwrite: options.Overwrite = False,
     as_json: console.Json = False,
 ) -> None:

@@ -11,14 +11,18 @@ import typer
 
 from bitforbit import Error, __version__
 from bitforbit.cli import (
+    audit,
     brain_bench,
     brain_import,
     brain_info,
     brain_replay,
     brain_run,
+    compare,
     console,
     demo,
     doctor,
+    study_brain,
+    verify,
 )
 
 BAD_INPUT = 2
@@ -51,6 +55,9 @@ brain.command("run")(brain_run.command)
 brain.command("replay")(brain_replay.command)
 brain.command("bench")(brain_bench.command)
 
+study = typer.Typer(help="Audit one of our engines beside its rivals.", rich_markup_mode=None)
+study.command("brain")(study_brain.command)
+
 app = typer.Typer(
     callback=_program,
     add_completion=False,
@@ -59,7 +66,11 @@ app = typer.Typer(
 )
 app.command("demo")(demo.command)
 app.command("doctor")(doctor.command)
+app.command("audit")(audit.command)
+app.command("verify")(verify.command)
+app.command("compare")(compare.command)
 app.add_typer(brain, name="brain")
+app.add_typer(study, name="study")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -83,7 +94,7 @@ def _run(arguments: list[str]) -> int:
         console.warn(f"bitforbit: {message}")
         return status
 
-    if arguments in ([], ["brain"]):
+    if arguments in ([], ["brain"], ["study"]):
         arguments = [*arguments, "--help"]
     try:
         status = typer.main.get_command(app).main(arguments, "bitforbit", standalone_mode=False) or 0

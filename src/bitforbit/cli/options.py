@@ -3,7 +3,7 @@
 import secrets
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -27,6 +27,10 @@ SpillDir = Annotated[
     Path | None,
     typer.Option("--spill-dir", metavar="FOLDER", help="Where spikes beyond 256 MB wait until the run ends."),
 ]
+
+
+def option(name: str, metavar: str | None, text: str, **more: Any) -> Any:
+    return typer.Option(name, metavar=metavar, help=text, **more)
 
 
 def new_folder(name: str) -> Path:

@@ -9,6 +9,7 @@ from bitforbit.core import rng
 from bitforbit.core.errors import Error
 
 PARAMETERS = Parameters()
+_WORDS_AT_ONCE = 1 << 17
 
 # Which cells, how many of their lowest ids, and the rate in Hz.
 RECIPES: dict[str, tuple[str, int | None, float]] = {
@@ -36,11 +37,14 @@ class Load:
     def events(self, steps: int) -> tuple[np.ndarray, np.ndarray]:
         """The step of each event that the stimulus gives, and its cell's place in `ids`."""
         fours, key = np.arange(-(-steps // 4)), rng.halves(self.seed)
-        found = []
-        for cell in self.ids:
-            words = np.stack(rng.philox((*rng.halves(cell), fours, 0), key), axis=1).ravel()
-            found.append(np.flatnonzero(words[:steps].astype(np.int64) < self.limit))
-        return np.concatenate(found), np.repeat(np.arange(len(found)), [each.size for each in found])
+        found, together = [], max(1, _WORDS_AT_ONCE // steps)
+        for first in range(0, self.ids.size, together):
+            ids = self.ids[first : first + together, None]
+            words = np.stack(rng.philox((*rng.halves(ids), fours, 0), key), axis=2).reshape(len(ids), -1)
+            places, its_steps = np.nonzero(words[:, :steps].astype(np.int64) < self.limit)
+            found.append((its_steps, first + places))
+        its_steps, places = np.concatenate(found, axis=1)
+        return its_steps, places
 
 
 def load_on(cns: Connectome, name: str, seed: int) -> Load:

@@ -1,0 +1,130 @@
+"""The CUDA driver, called directly, so that waiting and timing are the same for every library.
+
+Only `count` starts CUDA. Everything else uses the contexts that the audited code has opened.
+"""
+
+import contextlib
+import ctypes
+import functools
+import sys
+from collections.abc import Iterator
+from ctypes import byref, c_float, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from typing import Any
+
+_L2_BYTES = 38  # the attribute's number
+
+
+@functools.cache
+def _library() -> Any:
+    try:
+        return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return None
+
+
+def _call(name: str, *arguments: Any) -> None:
+    if status := getattr(_library(), name)(*arguments):
+        text = ctypes.c_char_p()
+        _library().cuGetErrorName(status, byref(text))
+        raise RuntimeError(f"The GPU reported {(text.value or b'an unknown error').decode()}")
+
+
+def _started_count() -> int:
+    number = c_int()
+    return number.value if _library() and not _library().cuDeviceGetCount(byref(number)) else 0
+
+
+def count() -> int:
+    return _started_count() if _library() and not _library().cuInit(0) else 0
+
+
+class Context:
+    """One GPU's primary context. Streams are the default one, on which PyTorch and CuPy work too."""
+
+    def __init__(self, index: int) -> None:
+        self.index, self._handle = index, c_void_p()
+        _call("cuDevicePrimaryCtxRetain", byref(self._handle), index)
+
+    @contextlib.contextmanager
+    def _current(self) -> Iterator[None]:
+        _call("cuCtxPushCurrent_v2", self._handle)
+        try:
+            yield
+        finally:
+            _library().cuCtxPopCurrent_v2(None)
+
+    @property
+    def name(self) -> str:
+        text = ctypes.create_string_buffer(256)
+        _call("cuDeviceGetName", text, len(text), self.index)
+        return text.value.decode()
+
+    def synchronize(self) -> None:
+        """Wait for every stream. This is inside the clock, so it spares itself the context manager."""
+        _call("cuCtxPushCurrent_v2", self._handle)
+        _call("cuCtxSynchronize")
+        _library().cuCtxPopCurrent_v2(None)
+
+    def fill(self, pointer: int, byte: int, nbytes: int) -> None:
+        with self._current():
+            _call("cuMemsetD8_v2", c_uint64(pointer), ctypes.c_ubyte(byte), c_size_t(nbytes))
+
+    @functools.cached_property
+    def _eviction(self) -> tuple[int, int]:
+        size, pointer = c_int(), c_uint64()
+        with self._current():
+            _call("cuDeviceGetAttribute", byref(size), _L2_BYTES, self.index)
+            _call("cuMemAlloc_v2", byref(pointer), c_size_t(3 * size.value))
+        return pointer.value, 3 * size.value
+
+    def evict(self) -> None:
+        """Push everything out of the L2 cache."""
+        pointer, nbytes = self._eviction
+        self.fill(pointer, 1, nbytes)
+        self.synchronize()
+
+    def delay(self, milliseconds: int) -> None:
+        """Hold the stream up. The driver calls the system's own sleep, which needs no lock of Python's."""
+        if sys.platform == "win32":
+            sleep, time = ctypes.windll.kernel32.Sleep, milliseconds
+        else:
+            sleep, time = ctypes.CDLL(None).usleep, 1000 * milliseconds
+        with self._current():
+            _call("cuLaunchHostFunc", None, sleep, c_void_p(time))
+
+    @functools.cached_property
+    def _events(self) -> tuple[c_void_p, c_void_p]:
+        events = c_void_p(), c_void_p()
+        for event in events:
+            _call("cuEventCreate", byref(event), c_uint(0))
+        return events
+
+    def mark(self, which: int) -> None:
+        """Queue the start (0) or the end (1) of a stretch on the stream."""
+        with self._current():
+            _call("cuEventRecord", self._events[which], None)
+
+    def marked_s(self) -> float:
+        milliseconds = c_float()
+        self.synchronize()
+        _call("cuEventElapsedTime", byref(milliseconds), *self._events)
+        return milliseconds.value / 1000
+
+
+_open: dict[int, Context] = {}
+
+
+def contexts() -> list[Context]:
+    """Those that are open now."""
+    for index in range(_started_count()):
+        flags, active = c_uint(), c_int()
+        if index not in _open:
+            _library().cuDevicePrimaryCtxGetState(index, byref(flags), byref(active))
+            if active.value:
+                _open[index] = Context(index)
+    return list(_open.values())
+
+
+def synchronize() -> None:
+    for context in contexts():
+        context.synchronize()
