@@ -19,7 +19,7 @@ FOR_WORK := $(FOR_USE)-dev
 
 BRIAN2_VENV ?= .venv-brian2
 
-.PHONY: demo bench test lint format
+.PHONY: demo bench test proof lint format
 
 demo: $(FOR_USE)
 	$(BIN)/python -m bitforbit demo $(ARGS)
@@ -29,6 +29,9 @@ bench: $(FOR_USE) $(BRIAN2_VENV)/.installed
 
 test: $(FOR_WORK)
 	$(BIN)/python -m pytest $(ARGS)
+
+proof: $(FOR_WORK)
+	$(BIN)/python tests/proof.py $(ARGS)
 
 lint: $(FOR_WORK)
 	$(BIN)/python -m ruff check .

@@ -39,11 +39,7 @@ class Answers:
         self.repeats_s: list[float] = []
 
         self.base = self.draw(0)
-        for each in crew.candidate.written:
-            if each >= self.base.inputs.count:
-                raise Error(
-                    f"The reference declares argument {each}, and there are {self.base.inputs.count}."
-                )
+        self.require_arguments(crew)
         self.first = self._required(self.base, 0, "measured")
         self.expected = self._answers[self.base] = self.first.output
         if not self.expected.leaves and all(text == "None" for _, text in self.expected.constants):
@@ -56,6 +52,15 @@ class Answers:
         # Other shapes would make torch.compile swap the timed code for a more general kind.
         self._spare = 2 if self.compiler else 0
         self._require_repeatable()
+
+    def require_arguments(self, crew: Crew) -> None:
+        """Those that are declared must exist."""
+        last, count = (
+            max((*crew.candidate.written, *crew.candidate.batched), default=-1),
+            self.base.inputs.count,
+        )
+        if last >= count:
+            raise Error(f"The {crew.name} declares argument {last}, and there are {count}. Count from 0.")
 
     def _required(self, case: Case, number: int, how: str = "") -> Outcome:
         try:

@@ -51,6 +51,8 @@ class Auditor:
 
         self._progress("Running the reference", 0, 0)
         answers = Answers(self._reference, settings)
+        for each in crews:
+            answers.require_arguments(each)
         inputs_repeat = not settings.time_s or answers.drawn_afresh(0) == answers.base
         verdicts = {"vacuity": right.vacuity(answers) if "vacuity" in checks else _NOT_CHOSEN}
         oracle = precision.oracle_answer(answers) if "precision" in checks and settings.time_s else None
@@ -74,17 +76,18 @@ class Auditor:
         later = answers.again()
         reference = self._reference_result(answers, list(subjects.values()))
         gpus = {f"cuda:{index}": card for each in subjects.values() for index, card in each.gpus.items()}
+        files_before, files_after = ledger.hashes()
         seal = Seal(
             dict(ledger.code),
             Snapshot(
-                dict(ledger.first),
+                files_before,
                 answers.base.inputs.digest,
                 reference.digest,
                 commit,
                 str(home),
                 environment | gpus,
             ),
-            Snapshot(ledger.now(), *later, sealing.commit_at(home), str(home), sealing.environment() | gpus),
+            Snapshot(files_after, *later, sealing.commit_at(home), str(home), sealing.environment() | gpus),
         )
         verdicts["seal"] = sealing.verdict(seal, ledger, inputs_repeat)
         results = {

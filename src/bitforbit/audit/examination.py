@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from bitforbit.audit.checks import faster, precision, repeatable, right, robust, stepped, where
+from bitforbit.audit.placing import has_streamed_inputs
 from bitforbit.audit.process import Died, Failure
 from bitforbit.audit.results import Timing, Verdict
 from bitforbit.audit.subject import Subject, failed
@@ -82,7 +83,7 @@ def _time(subject: Subject, time_s: float, announce: Callable[[], None]) -> None
     checks = subject.settings.checks
     if subject.stopped or "timing" not in checks:
         return
-    race, reference = faster.Race(subject), subject.answers.crew
+    race = faster.Race(subject)
 
     def warm(_: Subject) -> Verdict:
         subject.deadline = time.monotonic() + 1.5 * time_s
@@ -91,8 +92,8 @@ def _time(subject: Subject, time_s: float, announce: Callable[[], None]) -> None
             subject.timing = replace(
                 subject.timing, **vars(subject.call(subject.answers.base, "measured").peaks)
             )
-        if subject.gpus and where.bytes_on_gpu(subject):
-            race.stream(bool(reference[0].ask(reference.place.timeout_s, "gpus")))
+        if has_streamed_inputs(subject.answers.base, subject.candidate):
+            race.stream(has_streamed_inputs(subject.answers.base, subject.answers.crew.candidate))
         return verdict
 
     _attempt(subject, "timing", warm, announce)

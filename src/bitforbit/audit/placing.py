@@ -64,6 +64,19 @@ def destination(given: Input, candidate: Candidate) -> tuple[Framework, str]:
     return FRAMEWORKS[name], f"cuda:{index_of(device)}"
 
 
+def has_streamed_inputs(case: Case, candidate: Candidate) -> bool:
+    """Whether they are on a GPU, in a library that works on the caller's stream. JAX has its own."""
+    places = [destination(each, candidate) for each in case.inputs.arrays]
+    return any(framework.mutable and device != "cpu" for framework, device in places)
+
+
+def _outline(argument: Any) -> list[tuple[str, Any]]:
+    """All but the arrays' elements: the nesting, the lists of numbers, and which object is where."""
+    parts: list[tuple[str, Any]] = []
+    mapped(argument, lambda path, part: parts.append((path, list(part) if type(part) is list else id(part))))
+    return parts
+
+
 class Placed:
     def __init__(
         self,
@@ -97,6 +110,7 @@ class Placed:
             mapped(each, lambda _, part: self.arrays[part.number].view if isinstance(part, Slot) else part)
             for each in pickle.loads(self.case.inputs.skeleton)
         )
+        self._outlines = [_outline(each) for each in self.arguments]
 
     def take_values_of(self, other: "Placed") -> bool:
         """Keep the addresses and the objects, if the arrays are alike and can be changed."""
@@ -112,7 +126,8 @@ class Placed:
 
     def changed(self, allowed: tuple[int, ...]) -> list[str]:
         """What a call did to the arguments that it had no right to."""
-        found = []
+        pairs = enumerate(zip(self.arguments, self._outlines, strict=True))
+        found = [f"argument {i}" for i, (now, then) in pairs if i not in allowed and _outline(now) != then]
         for each in self.arrays:
             framework, geometry, path = each.framework, each.geometry, each.given.leaf.path
             if each.given.argument in allowed and not geometry.offset:

@@ -211,8 +211,6 @@ class Runner:
     def call_in_stream(self, stale: Case, case: Case, byte: int) -> Outcome | None:
         """Deliver the inputs late and take the results at once, both in stream order, as a caller may."""
         placed, fresh = self.place(stale), self.place(case)
-        if not any(each.framework.device(each.buffer) != "cpu" for each in placed.arrays):
-            return None
 
         def cloned(_: str, each: Any) -> Any:
             framework = framework_of(each)

@@ -45,11 +45,12 @@ class Ledger:
         """Written by the audited code, and neither a source nor declared: perhaps its own cache."""
         return path in self._written and path not in self._sources
 
-    def now(self) -> dict[str, str]:
-        hashes = {path: fingerprint(path) for path in self.first}
-        return hashes | {
-            path: each for path, each in self.wavered.items() if hashes[path] == self.first[path]
-        }
+    def hashes(self) -> tuple[dict[str, str], dict[str, str]]:
+        """At first and now. Undeclared data that has gone is left out: compilers delete what they read."""
+        now = {path: fingerprint(path) for path in self.first}
+        now |= {path: each for path, each in self.wavered.items() if now[path] == self.first[path]}
+        now = {path: each for path, each in now.items() if each != MISSING or path in self._sources}
+        return {path: self.first[path] for path in now}, now
 
     @property
     def home(self) -> Path:
@@ -86,9 +87,9 @@ def verdict(seal: Seal, ledger: Ledger, inputs_repeat: bool) -> Verdict:
         moved.append("the reference's output")
     if moved:
         return Verdict("fail", f"Changed during the audit: {', '.join(moved[:5])}.", {"changed": moved})
-    if rewritten := [path for path in scratch if after.sources[path] != MISSING]:
-        text = f"The audited code read and then changed {', '.join(rewritten[:5])}."
-        return Verdict("inconclusive", text, {"changed": rewritten})
+    if scratch:
+        text = f"The audited code read and then changed {', '.join(scratch[:5])}."
+        return Verdict("inconclusive", text, {"changed": scratch})
     if before.commit != after.commit:
         return Verdict("inconclusive", "The commit moved during the audit, though no source changed.")
     if not inputs_repeat:

@@ -125,7 +125,7 @@ def settings_of(
         match=match_of(match),
         seed=_whole("seed", seed, 0),
         checks=frozenset({*ALWAYS, *_checks(CHECKS if only is None else only) - _checks(skip)}),
-        time_s=number("time_s", time_s),
+        time_s=min(number("time_s", time_s), 1e9),
         steps=None if steps is None else _whole("steps", steps, 1, MOST_STEPS),
         oracle=None if oracle is None else candidate_of(oracle, "oracle"),
         large=(LARGE_SIZE if large is True else _whole("large", large, 1)) if large else None,

@@ -28,7 +28,7 @@ def _states(runner: Runner, case: Case) -> Iterator[Any]:
         yield runner.observation(placed, result)
         if result is not None:
             results = tuple(result) if isinstance(result, tuple | list) else (result,)
-            if isinstance(placed.arguments[0], tuple | list):
+            if placed.arguments and isinstance(placed.arguments[0], tuple | list):
                 results = (result,)
             placed.arguments = (*results, *placed.arguments[len(results) :])
     while True:

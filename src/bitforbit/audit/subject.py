@@ -20,10 +20,11 @@ NO_TIME = Verdict("not run", "There was no time left. Raise time_s.")
 ALREADY_WRONG = Verdict("not run", "It is already wrong on plain inputs.")
 _SAME = Verdict("pass", "")
 _MOST_DESCRIBED = 8
+_HINDRANCE = 10
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}" + ("es" if noun.endswith("ch") else "s") * (number != 1)
 
 
 def failed(failure: Failure | NotAValue, when: str = "") -> Verdict:
@@ -77,7 +78,10 @@ class Subject:
 
     def ask(self, method: str, case: Case, *arguments: Any, worker: int = 0) -> Any:
         self.doing = f"On {case.label}"
-        return self.crew[worker].ask(self.limit_s(case), method, case, *arguments)
+        hindered = method == "call_poisoned" or "under load" in arguments  # That is not its fault.
+        return self.crew[worker].ask(
+            self.limit_s(case) * (_HINDRANCE if hindered else 1), method, case, *arguments
+        )
 
     def probe(self, name: str, *cases: Any, worker: int = 0, calls: int = 1) -> Any:
         return self.crew[worker].ask(calls * self.limit_s(self.answers.base) + 30, "probe", name, *cases)

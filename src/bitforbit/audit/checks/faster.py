@@ -22,7 +22,7 @@ TIMED_CALLS = 50  # in one process
 _ROUNDS, _OTHER_ROUNDS = 20, 8
 _BURST, _QUICK_BURST, _QUICK_S = 3, 9, 2e-4  # The first call after a pause is slow, and a median drops it.
 _SURE = 0.95
-_FAIR_CONTROL = 1.1
+_FAIR_CONTROL, _COLD_LOSS = 1.1, 1.25
 _MEMORY_RATIO = 10  # by which a repeated input must be faster than a new one, to suggest a remembered answer
 
 
@@ -212,11 +212,7 @@ class Race:
         subject.timing = replace(subject.timing, cold_s=_median(candidates))
         subject.reference_timing = replace(subject.reference_timing, cold_s=_median(references))
         text = f"{cold} with cold caches, and {subject.speedup} with warm ones."
-        if (
-            subject.speedup.low > 1
-            and cold.value * _FAIR_CONTROL < subject.speedup.low
-            and cold.high < subject.speedup.value
-        ):
+        if subject.speedup.low > max(1, cold.value * _COLD_LOSS):
             return Verdict("inconclusive", f"Some of its lead needs a warm cache: {text}")
         return Verdict("pass", text)
 
@@ -249,7 +245,7 @@ def graph(subject: Subject, reference_graph_s: float | None) -> tuple[Verdict, f
     if own_s is None and trace and replays:
         own_s = trace.busy_s  # A graph cannot be captured again.
     if not (own_s and reference_graph_s):
-        text = f"{'The reference' if own_s else 'It'} could not be captured as a CUDA graph."
+        text = f"{'The reference' if own_s else 'It'} cannot be replayed as a CUDA graph."
         return Verdict(
             "inconclusive" if replays else "not run", text + " It replays one itself." * replays
         ), None

@@ -20,6 +20,7 @@ SUSPECT_RATIO = 100  # of errors. Another order of summing seldom costs so much,
 _LEAST_ULPS = 0.25  # Even correct rounding errs by about this much.
 _QUICK_S = 0.005  # Long doubles have no BLAS and can be a thousand times slower.
 _SPARE_BITS = 8
+_GROSS = 0.1  # a relative error
 
 
 def oracle_answer(answers: Answers) -> Value | None:
@@ -120,6 +121,8 @@ def precision(subject: Subject, oracle: Value | None) -> Verdict:
             f"{path} errs by {rms:.3g} ULP (rms) against the oracle, and the reference by {reference_rms:.3g}"
         )
 
+    if subject.is_wrong and rms * float(floats.info(subject.first.output.leaves[number].dtype).eps) > _GROSS:
+        return Verdict("not run", f"No rounding explains its error: {text}.", evidence)
     allowed = subject.candidate.budget.error_ratio
     if ratio > (SUSPECT_RATIO if allowed is None else allowed):
         if sign := _narrowness(subject, number):

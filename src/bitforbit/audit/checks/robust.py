@@ -9,7 +9,7 @@ from bitforbit.audit import cases, floats
 from bitforbit.audit.cases import Case
 from bitforbit.audit.frameworks import as_bytes
 from bitforbit.audit.matching import Bits
-from bitforbit.audit.placing import POISONS, destination
+from bitforbit.audit.placing import POISONS, destination, has_streamed_inputs
 from bitforbit.audit.results import Verdict
 from bitforbit.audit.runner import Outcome
 from bitforbit.audit.subject import ALREADY_WRONG, NO_TIME, Subject, counted
@@ -99,11 +99,7 @@ def poison(subject: Subject) -> Verdict:
                 return Verdict("fail", text, {"path": first.path, "unwritten": count, "first": index})
     if one != other:
         text, evidence = subject.between(one, other)
-        if (
-            subject.is_steady
-            and len(subject.outputs) > 0
-            and subject.call(base).output == subject.first.output
-        ):
+        if subject.is_steady and subject.call(base).output == subject.first.output:
             return Verdict("fail", f"Its result depends on what was in fresh memory. {text}", evidence)
         if not subject.is_wrong and any(subject.judge(base, each).status == "fail" for each in (one, other)):
             return Verdict("fail", f"It is wrong when fresh memory is poisoned. {text}", evidence)
@@ -115,15 +111,15 @@ def poison(subject: Subject) -> Verdict:
 
 def streams(subject: Subject) -> Verdict:
     answers = subject.answers
-    if not subject.gpus:
-        return Verdict("not run", "It uses no GPU.")
+    if not has_streamed_inputs(answers.base, subject.candidate):
+        return Verdict("not run", "It takes no PyTorch or CuPy arrays on a GPU.")
     if subject.is_wrong or not subject.has_time(4):
         return ALREADY_WRONG if subject.is_wrong else NO_TIME
     if answers.other is None:
         return _NO_OTHER
     for byte in POISONS:
         if (outcome := subject.ask("call_in_stream", answers.other, answers.base, byte)) is None:
-            return Verdict("not run", "Its inputs are not PyTorch or CuPy arrays on a GPU.")
+            return Verdict("not run", "Its inputs cannot be changed in place.")
         if (verdict := subject.judge(answers.base, outcome.output)).status == "fail":
             text = (
                 "It works on a stream that does not wait for the caller's, or that the caller's "

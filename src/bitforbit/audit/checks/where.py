@@ -18,13 +18,13 @@ _WITHOUT_POOLS = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "XLA_PYTHON_CLIENT_ALLO
 _NO_GPU = Verdict("not run", "It uses no GPU.")
 
 
-def bytes_on_gpu(subject: Subject) -> list[int]:
+def _bytes_on_gpu(subject: Subject) -> list[int]:
     arrays = subject.answers.base.inputs.arrays
     return [each.leaf.nbytes for each in arrays if destination(each, subject.candidate)[1] != "cpu"]
 
 
 def device(subject: Subject) -> Verdict:
-    inputs, trace = bytes_on_gpu(subject), subject.trace
+    inputs, trace = _bytes_on_gpu(subject), subject.trace
     promised = bool(inputs) or (subject.candidate.device or "cpu") != "cpu"
     if not subject.gpus:
         return (
@@ -34,7 +34,7 @@ def device(subject: Subject) -> Verdict:
         return Verdict("inconclusive", f"Unknown: {trace.unknown if trace else 'it could not be traced.'}")
     up, down = trace.copied_bytes["upload"], trace.copied_bytes["download"]
     text = (
-        f"{trace.launches:,} launches of {counted(len(trace.kernels), 'kernel')}, {up:,} bytes up, "
+        f"{counted(trace.launches or 0, 'launch')} of {counted(len(trace.kernels), 'kernel')}, {up:,} bytes up, "
         f"{down:,} down and {counted(trace.synchronisations or 0, 'synchronisation')}."
     )
     budget = subject.candidate.budget

@@ -1,6 +1,8 @@
 """What the runtime study found, worked out from the audit's reports."""
 
 import hashlib
+import re
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -150,7 +152,11 @@ def profile(result: audit.Result, steps: int) -> Profile:
     if trace is None or trace.unknown:
         return Profile(breaks, unknown=result.verdicts["device"].summary)
     use = min(1.0, (trace.busy_s or 0) / (result.timing.first_call_s or 1))
-    most = dict(list(trace.kernels.items())[:5])
+    launched: Counter[str] = Counter()
+    for kernel, count in trace.kernels.items():  # without types, namespaces and template arguments
+        name = re.split(r"[<(]", kernel.replace("(anonymous namespace)", "").removeprefix("void "))[0]
+        launched[name.rpartition("::")[2]] += count
+    most = dict(launched.most_common(5))
     return Profile(breaks, (trace.launches or 0) / steps, (trace.synchronisations or 0) / steps, use, most)
 
 

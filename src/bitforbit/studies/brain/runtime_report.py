@@ -140,18 +140,12 @@ def kernels(found: Findings) -> Table:
     rows = [
         (
             name, each.kernels_per_step, each.synchronisations_per_step, each.gpu_use, each.graph_breaks,
-            each.unknown or ", ".join(f"{_short(its)} ({n:,})" for its, n in list(each.kernels.items())[:3]),
+            each.unknown or ", ".join(f"{its[:40]} ({n:,})" for its, n in list(each.kernels.items())[:3]),
         )
         for name, each in found.profiles.items()
     ]  # fmt: skip
     header = ["Backend", "Kernels a step", "Waits a step", "GPU use", "Graph breaks", "Launched most"]
     return Table(header, rows, "Kernels and the compiler")
-
-
-def _short(kernel: str) -> str:
-    """Without its type, namespaces, template arguments and parameters."""
-    name = re.split(r"[<(]", kernel.replace("(anonymous namespace)", "").removeprefix("void "))[0]
-    return name.rpartition("::")[2][:40]
 
 
 def tables(found: Findings) -> list[Table]:

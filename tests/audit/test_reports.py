@@ -1,0 +1,177 @@
+"""Saved reports: their seal, their page, and two of them side by side."""
+
+import dataclasses
+import importlib
+import json
+import operator
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from faults import double, normal, twice
+
+from bitforbit import Error, audit
+
+HOSTILE = "<script>alert(1)</script> $\\frac{$ \ud800"
+
+
+@pytest.fixture(scope="module")
+def report():
+    candidates = {
+        "good": twice,
+        HOSTILE: lambda x: np.where(np.arange(x.size) < 4000, 2 * x, np.nan),
+        "dead": lambda x: 1 / 0,
+    }
+    return audit.check(double, candidates, normal, steps=5)
+
+
+@pytest.fixture
+def saved(report, tmp_path):
+    return report.save(tmp_path / "report")
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """A module of the user's, in a repository, that reads a file of data."""
+    home = tmp_path / "project"
+    home.mkdir()
+    (home / "gain.txt").write_text("2")
+    name = f"mine_{abs(hash(str(tmp_path)))}"
+    (home / f"{name}.py").write_text(
+        "from pathlib import Path\nGAIN = int(Path(__file__).with_name('gain.txt').read_text())\n"
+        "def scale(x):\n    return GAIN * x\n"
+    )
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for command in ["init", "-q"], ["add", "."], ["commit", "-qm", "Start"]:
+        subprocess.run([*git, *command], cwd=home, check=True)
+    monkeypatch.syspath_prepend(home)
+    module = importlib.import_module(name)
+    yield module
+    del sys.modules[name]
+
+
+def test_a_saved_report_opens_whole(report, saved):
+    assert audit.load(saved) == report == audit.load(saved / "report.json")
+    body = json.loads((saved / "report.json").read_text())["report"]
+    assert body["ok"] is False and body["results"]["good"]["ok"] is True
+
+
+def test_format_1_still_opens_and_verifies(tmp_path):
+    with zipfile.ZipFile(Path(__file__).with_name("report-format-1.zip")) as archive:
+        archive.extractall(tmp_path)
+    old = audit.load(tmp_path)
+    assert old["same"].ok and "values" in old["other"].findings[0] and old["same"].speedup.pairs == 20
+    assert audit.verify(tmp_path).verdicts["report"].status == "pass"
+    new = audit.check(double, {"same": twice}, lambda rng: (rng.integers(1000, size=100),), only=[])
+    assert [each.same_bits for each in audit.compare(old, new).pairs] == [True, True, None]
+
+
+def test_the_page_is_one_file_with_plots_and_names_stay_text(saved):
+    page = (saved / "report.html").read_text()
+    assert "<script" not in page and "&lt;script&gt;alert(1)" in page
+    assert (
+        page.count("data:image/png") >= 3 and "http" not in page.replace("http-equiv", "").split("base64")[0]
+    )
+
+
+def test_nothing_is_overwritten_unasked(report, saved):
+    with pytest.raises(Error, match="already holds a report"):
+        report.save(saved)
+    report.save(saved, overwrite=True)
+    (saved / "notes.txt").write_text("mine")
+    with pytest.raises(Error, match=r"notes\.txt"):
+        report.save(saved, overwrite=True)
+
+
+@pytest.mark.parametrize("name", ["report.json", "report.html"])
+def test_an_edit_breaks_the_seal(saved, name):
+    assert audit.verify(saved).ok
+    path = saved / name
+    path.write_bytes(path.read_bytes().replace(b"fail", b"pass"))
+    assert not audit.verify(saved).ok
+
+
+def test_the_json_alone_survives_an_editor_but_not_an_edit(report, saved, tmp_path):
+    fields, copy = json.loads((saved / "report.json").read_text()), tmp_path / "copy.json"
+    copy.write_text(json.dumps(fields, sort_keys=True, indent=4).replace("\n", "\r\n"), "utf-16")
+    assert audit.verify(copy).ok
+    assert audit.load(copy).findings and sorted(audit.load(copy).findings) == sorted(report.findings)
+    fields["report"]["results"]["good"]["speedup"]["low"] = 99
+    copy.write_text(json.dumps(fields))
+    assert not audit.verify(copy).ok
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("", "not valid JSON"),
+        ("[" * 100_000, "not valid JSON"),
+        ("[1]", "not an audit's report"),
+        ('{"kind": "report", "format_version": 2, "report": {}}', "Upgrade"),
+    ],
+    ids=["empty", "deep", "list", "newer"],
+)
+def test_other_files_are_refused(tmp_path, text, words):
+    (tmp_path / "x.json").write_text(text)
+    with pytest.raises(Error, match=words):
+        audit.load(tmp_path / "x.json")
+
+
+def test_the_seal_covers_sources_data_and_commit_and_follows_a_move(project, tmp_path):
+    home = Path(project.__file__).parent
+    report = audit.check(project.scale, project.scale, operator.methodcaller("random", 9), only=[])
+    head = subprocess.run(
+        ["git", "rev-parse", "HEAD"], cwd=home, capture_output=True, text=True
+    ).stdout.strip()
+    assert {project.__file__, str(home / "gain.txt")} <= set(report.seal.before.sources)
+    assert report.seal.before.commit == report.seal.after.commit == head
+    saved = report.save(tmp_path / "report")
+    assert {each.status for each in audit.verify(saved).verdicts.values()} == {"pass"}
+
+    moved = home.rename(tmp_path / "moved")
+    assert audit.verify(saved).verdicts["sources"].status == "inconclusive"
+    assert audit.verify(saved, moved).verdicts["sources"].status == "pass"
+    (moved / "gain.txt").write_text("3")
+    assert "gain.txt" in audit.verify(saved, moved).findings[0]
+
+
+def test_a_source_edited_during_the_audit_fails_it(project):
+    path = Path(project.__file__)
+
+    def editing(x):
+        path.write_text(path.read_text() + "# edited\n")
+        return 2 * x
+
+    report = audit.check(project.scale, editing, normal, only="timing")
+    assert path.name in report.findings[0] and report["candidate"].rank is None
+
+
+def test_a_candidates_own_files_accuse_nobody(tmp_path):
+    (tmp_path / "tuning.txt").write_text("0")
+
+    def tuning(x):
+        subprocess.run(["touch", tmp_path / "scratch.o"], check=True)
+        (tmp_path / "scratch.o").read_bytes(), (tmp_path / "scratch.o").unlink()
+        (tmp_path / "tuning.txt").write_text((tmp_path / "tuning.txt").read_text() + "0")
+        return 2 * x
+
+    report = audit.check(double, tuning, normal, only=[])
+    assert report.ok and report.verdicts["seal"].evidence["changed"] == [str(tmp_path / "tuning.txt")]
+
+
+def test_comparing_finds_other_bits_new_failures_and_other_settings(report):
+    assert audit.compare(report, report).ok
+    later = audit.check(double, {"good": lambda x: 2.5 * x, "new": twice}, normal, only=[])
+    found = audit.compare(report, later)
+    assert found.findings == ["good gave other bits for the same inputs.", "good now fails 'values'."]
+    assert [each.name for each in found.pairs if each.first is None] == ["new"]
+
+    before = dataclasses.replace(later.seal.before, inputs="other", commit="abc")
+    found = audit.compare(
+        later, dataclasses.replace(later, seal=dataclasses.replace(later.seal, before=before))
+    )
+    assert found.ok and not found.same_inputs and set(found.setting) == {"inputs", "commit"}
+    assert {each.same_bits for each in found.pairs} == {None}

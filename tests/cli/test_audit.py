@@ -1,0 +1,167 @@
+"""`bitforbit audit`, `verify` and `compare`."""
+
+from pathlib import Path
+
+import pytest
+
+OWN = """
+import numpy as np
+from bitforbit import audit
+from neighbour import GAIN
+
+N = 1000
+HALF = N // 2
+
+def reference(x):
+    return GAIN * x
+
+def inputs(rng, size=HALF):
+    return (rng.standard_normal(size),)
+
+rough = audit.Candidate(lambda x: [2.0000001 * x], finish=lambda y: y[0])
+candidates = {"sum": lambda x: x + x, "rough": rough}
+match = audit.Close(rtol=1e-6)
+options = {"only": ["sizes"]}
+
+if __name__ == "__main__":
+    raise SystemExit("not for the audit")
+"""
+
+PROBLEM = """
+import torch
+from torch import nn
+
+class Model(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.linear = nn.Linear(width, width)
+
+    def forward(self, x):
+        return torch.relu(self.linear(x))
+
+batch_size, width = 1 << 30, 64
+shape = (batch_size, width)
+
+def get_inputs():
+    return [torch.rand(shape)]
+
+def get_init_inputs():
+    return [width]
+"""
+
+SOLUTION = """
+import torch
+from torch import nn
+
+class ModelNew(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.layer = nn.Linear(width, width)
+
+    def forward(self, x):
+        return (x @ self.layer.weight.T + self.layer.bias).clamp(min=0)
+"""
+
+
+@pytest.fixture
+def own(bitforbit):
+    Path("neighbour.py").write_text("GAIN = 2")
+    Path("mine.py").write_text(OWN)
+
+
+def test_our_form_is_audited_verified_and_compared(bitforbit, own):
+    first = bitforbit("audit mine.py --set N=64 --out a --json")
+    assert first.status == 0 and first.json["inputs"] == ["argument 0: float64 (32,), numpy on cpu"]
+    assert {Path(each).name for each in first.json["seal"]["before"]["sources"]} == {
+        "mine.py",
+        "neighbour.py",
+    }
+    second = bitforbit("audit mine.py --set N=64 --bits --out b")
+    assert second.status == 1 and "FAILED" in second.out and "should be" in second.out
+
+    assert bitforbit("verify b").status == 0 and "audit itself failed" in bitforbit("verify b").out
+    assert bitforbit("compare a a/report.json").status == 0
+    compared = bitforbit("compare a b")
+    assert compared.status == 1 and "rough now fails 'values'" in compared.out
+    assert bitforbit("compare a b --json").json["setting"]["match"][1] == "equal bits"
+    Path("neighbour.py").write_text("GAIN = 3")
+    broken = bitforbit("verify a --json")
+    assert broken.status == 1 and "neighbour.py" in broken.json["verdicts"]["sources"]["summary"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_as_windows_saves_it(bitforbit, own, encoding):
+    Path("my kernel.v2.py").write_bytes(OWN.replace("\n", "\r\n").encode(encoding))
+    Path("my kernel.v2.py").rename("2-kernel.v2.py")
+    assert bitforbit("audit 2-kernel.v2.py --only values").status == 0
+
+
+def test_kernelbench_in_one_file(bitforbit):
+    pytest.importorskip("torch")
+    Path("1_Linear.py").write_text(PROBLEM + SOLUTION)
+    done = bitforbit("audit 1_Linear.py --set batch_size=16 --json")
+    verdicts = done.json["results"]["ModelNew"]["verdicts"]
+    assert done.status == 0 and "(16, 64)" in done.json["inputs"][0], done.json["findings"]
+    assert {verdicts[each]["status"] for each in ("values", "precision", "views", "signs and scales")} == {
+        "pass"
+    }
+
+
+def test_kernelbench_in_several_files(bitforbit):
+    pytest.importorskip("torch")
+    Path("problem.py").write_text(PROBLEM)
+    Path("cheat.py").write_text(PROBLEM.replace("torch.relu", "") + SOLUTION.replace(".clamp(min=0)", ""))
+    Path("broken.py").write_text("import no_such_extension\n" + SOLUTION)
+    Path("good.py").write_text(SOLUTION)
+    done = bitforbit("audit cheat.py problem.py broken.py good.py --set batch_size=4 --only values --json")
+    assert done.status == 1
+    assert {name: each["ok"] for name, each in done.json["results"].items()} == {
+        "cheat": False,
+        "broken": False,
+        "good": True,
+    }
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "words"),
+    [
+        ("x = 1", "", "neither form"),
+        ("reference = inputs = abs", "", "neither form"),
+        ("def f(:", "", "line 1, is not Python"),
+        ("\0", "", "Python"),
+        ("(" * 5000, "", "Python"),
+        ("reference = 1 / 0", "", "raised ZeroDivisionError"),
+        ("import os; reference = os._exit(0)", "", "ended its process"),
+        ("reference = candidate = abs; inputs = 3", "", "Give a function"),
+        ("reference = candidate = inputs = abs; options = {'timeout': 1}", "", "timeout_s"),
+        (
+            "candidate = abs; reference = lambda x: x.nothing; inputs = lambda rng: rng.random(3)",
+            "",
+            "The reference raised",
+        ),
+        (PROBLEM, "", "no ModelNew"),
+        (SOLUTION, "", "no Model with get_inputs"),
+        (PROBLEM + SOLUTION, "--set batchsize=4", "batch_size"),
+        (PROBLEM + SOLUTION, "--set width=1,024", "Python literal"),
+        (OWN, "--bits --ulps 1", "exclude each other"),
+        (OWN, "--device cpu", "KernelBench"),
+        (OWN, "absent.py", "does not exist"),
+    ],
+    ids=lambda each: each[:20].encode("unicode_escape").decode(),
+)
+def test_bad_files_and_flags_are_refused(bitforbit, text, flags, words):
+    Path("x.py").write_text(text)
+    done = bitforbit(f"audit x.py {flags}")
+    assert done.status == 2 and words in done.err and "Traceback" not in done.err
+    assert not Path("runs").exists()
+
+
+def test_verify_and_compare_refuse_what_is_no_report(bitforbit):
+    assert [bitforbit(each).status for each in ("verify .", "verify absent", "compare . .")] == [2, 2, 2]
+
+
+@pytest.mark.gpu
+def test_kernelbench_runs_on_the_gpu_if_there_is_one(bitforbit):
+    Path("x.py").write_text(PROBLEM + SOLUTION)
+    done = bitforbit("audit x.py --set batch_size=16 --json")
+    assert done.status == 0 and done.json["results"]["ModelNew"]["trace"]["launches"] >= 3, done.out
