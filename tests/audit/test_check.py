@@ -26,7 +26,7 @@ def statuses(result):
 
 def test_crashes_exits_and_hangs_are_findings_and_the_others_are_still_judged():
     def chatty(x):
-        print("noise" * 100_000)
+        sys.stdout.write("noise" * 100_000)
         os.write(1, b"\x80\x04raw")
         assert sys.stdin.read() == ""
         return 2 * x

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 CHUNK = 1 << 18  # elements, so that no temporary grows with the data
@@ -15,6 +14,10 @@ def is_float(dtype: np.dtype) -> bool:
 
 
 def info(dtype: np.dtype) -> Any:
+    if issubclass(dtype.type, np.inexact):
+        return np.finfo(dtype)
+    import ml_dtypes  # Loading it takes longer than the rest of a worker's start.
+
     return ml_dtypes.finfo(dtype)
 
 

@@ -93,6 +93,7 @@ class Runner:
         self.store, self.most_yields = store, 0
         self._held: list[tuple[Placed, Any, Value]] = []
         self._standing: Placed | None = None
+        self._meddles = False  # with inputs, which then have to be restored between timed calls
 
     def load(self, payload: Path, observed: tuple[int, ...], filled: tuple[int, ...]) -> None:
         """`observed` are the arguments that the reference changes, and `filled` those that it only writes."""
@@ -173,6 +174,7 @@ class Runner:
 
     def _outcome(self, placed: Placed, value: Value, times: list[float], **more: Any) -> Outcome:
         changed = tuple(placed.changed(self.writable))
+        self._meddles |= bool(changed)
         return Outcome(self.store.put(value), times[0], times[1], changed, **more)
 
     def call(self, case: Case, how: str = "") -> Outcome:
@@ -235,7 +237,7 @@ class Runner:
         """Timed calls, each with its output. `mode` is "warm", "cold" or "stream"."""
         placed, outcomes = self._in_old_place(case)[0], []
         for call in range(calls):
-            if call and self.writable:
+            if call and (self.writable or self._meddles):
                 placed = self._in_old_place(case)[0]
             if mode == "cold":
                 memory.evict_caches()

@@ -34,8 +34,8 @@ def device(subject: Subject) -> Verdict:
         return Verdict("inconclusive", f"Unknown: {trace.unknown if trace else 'it could not be traced.'}")
     up, down = trace.copied_bytes["upload"], trace.copied_bytes["download"]
     text = (
-        f"{counted(trace.launches or 0, 'launch')} of {counted(len(trace.kernels), 'kernel')}, {up:,} bytes up, "
-        f"{down:,} down and {counted(trace.synchronisations or 0, 'synchronisation')}."
+        f"{counted(trace.launches or 0, 'launch')} of {counted(len(trace.kernels), 'kernel')}, "
+        f"{up:,} bytes up, {down:,} down and {counted(trace.synchronisations or 0, 'synchronisation')}."
     )
     budget = subject.candidate.budget
     round_trip = inputs and 2 * down >= max(inputs) > 64 and 2 * up >= subject.first.output.nbytes
