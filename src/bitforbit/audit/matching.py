@@ -108,7 +108,7 @@ class Difference:
         if self.wrong > 1 and 2 * np.prod([high - low + 1 for low, high in self.box]) <= self.size:
             text += f", all in [{', '.join(f'{low}:{high + 1}' for low, high in self.box)}]"
         if self.wrong > self.not_finite and self.max_error:
-            text += f", by up to {self.max_error:.3g}" + (
+            text += f"; the greatest error is {self.max_error:.3g}" + (
                 f" ({self.max_ulps:,} ULP)" if self.max_ulps else ""
             )
         return text + (f"; {self.flushed:,} subnormals became zero." if self.flushed else ".")

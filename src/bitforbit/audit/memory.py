@@ -14,13 +14,20 @@ import numpy as np
 from bitforbit.audit import driver
 from bitforbit.core.memory import peak_host_bytes
 
-_M_PERTURB = -6
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_PERTURB = -1, -3, -6
 _SOAKED_BLOCKS, _MOST_SOAKED_BYTES = 16, 1 << 20
 
 
 def _glibc(name: str, *arguments: int) -> None:
     if sys.platform == "linux" and (function := getattr(ctypes.CDLL(None), name, None)):
         function(*arguments)
+
+
+def settle_allocator() -> None:
+    """glibc raises these limits as a process frees large blocks. Left to move, they made one function four
+    times as fast in one worker as in another, so each starts where a long-lived process ends up."""
+    _glibc("mallopt", _M_MMAP_THRESHOLD, 32 << 20)
+    _glibc("mallopt", _M_TRIM_THRESHOLD, 64 << 20)
 
 
 def _torch_cuda() -> Any:

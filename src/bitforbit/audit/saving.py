@@ -121,14 +121,14 @@ def load(path: str | os.PathLike[str]) -> Report:
         raise Error(f"{file} is not valid JSON ({error}). {remedy}") from None
     if not isinstance(fields, dict) or fields.get("kind") != KIND or "report" not in fields:
         raise Error(f"{file} is not an audit's report. {remedy}")
-    if fields.get("format_version") != VERSION:
+    if type(fields.get("format_version")) is int and fields["format_version"] > VERSION:
         raise Error(
             f"{file} is in format {fields.get('format_version')!r}, and this release "
             f"({__version__}) reads up "
             f"to format {VERSION}. Upgrade bitforbit."
         )
     try:
-        if _checksum(fields["report"]) == fields.get("sha256"):
+        if fields.get("format_version") == VERSION and _checksum(fields["report"]) == fields.get("sha256"):
             return _report(fields["report"])
     except (AttributeError, KeyError, TypeError, ValueError, RecursionError):
         pass

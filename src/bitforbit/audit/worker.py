@@ -89,6 +89,7 @@ def _reply(server: _Server, method: str, arguments: tuple[Any, ...]) -> tuple[st
 def main() -> None:
     requests, replies = _private_pipes()
     _die_tidily()
+    memory.settle_allocator()
     warnings.simplefilter("ignore", RuntimeWarning)  # Special values would fill the log.
     store = Store(Path(sys.argv[1]), bool(int(sys.argv[2])))
     del sys.argv[1:]

@@ -132,15 +132,12 @@ class Race:
             return self._unpaired([])
         references, candidates = self._lanes(2 if rounds else 0, twins if rounds else 1)
         rounds = rounds or 1
-        for lanes, cost_s, call_s in (
-            (references, answers.cost_s, answers.warm_s),
-            (candidates, subject.cost_s, min(subject.unseen_s, default=subject.cost_s)),
-        ):
+        # Later calls of a burst are quicker, so both sides get the same length if they can afford it.
+        quick = min(answers.warm_s, *subject.unseen_s, subject.cost_s) < _QUICK_S
+        wanted = max(_QUICK_BURST if quick else _BURST, math.ceil(TIMED_CALLS / rounds))
+        for lanes, cost_s in (references, answers.cost_s), (candidates, subject.cost_s):
             affordable = int(time_s / 2 / (rounds * max(1, len(lanes)) * cost_s))
             for lane in lanes:
-                wanted = _QUICK_BURST if call_s < _QUICK_S else _BURST
-                if not lane.is_reference and lane.number == 0:
-                    wanted = max(wanted, math.ceil(TIMED_CALLS / rounds))
                 lane.burst = min(wanted, affordable) if affordable >= _BURST else 1
         self._run(references + candidates, rounds, "warm", time.monotonic() + 2 * time_s)
 

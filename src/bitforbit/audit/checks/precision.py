@@ -112,7 +112,7 @@ def precision(subject: Subject, oracle: Value | None) -> Verdict:
     rows.sort(key=lambda row: -row[0])
     names = "ratio", "number", "path", "rms_ulps", "max_ulps", "reference_rms_ulps", "reference_max_ulps"
     evidence = {"errors": [dict(zip(names, row, strict=True)) for row in rows[:8]]}
-    ratio, number, path, rms, _, reference_rms, _ = rows[0]
+    ratio, number, path, rms, most, reference_rms, _ = rows[0]
     if reference_rms is None:
         text = f"{path} is {rms:.3g} ULP (rms) from the reference"
     else:
@@ -121,7 +121,7 @@ def precision(subject: Subject, oracle: Value | None) -> Verdict:
             f"{path} errs by {rms:.3g} ULP (rms) against the oracle, and the reference by {reference_rms:.3g}"
         )
 
-    if subject.is_wrong and rms * float(floats.info(subject.first.output.leaves[number].dtype).eps) > _GROSS:
+    if subject.is_wrong and most * float(floats.info(subject.first.output.leaves[number].dtype).eps) > _GROSS:
         return Verdict("not run", f"No rounding explains its error: {text}.", evidence)
     allowed = subject.candidate.budget.error_ratio
     if ratio > (SUSPECT_RATIO if allowed is None else allowed):
