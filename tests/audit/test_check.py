@@ -95,6 +95,13 @@ def test_every_check_has_a_verdict_and_fifty_timed_calls_are_judged():
     assert result.findings == []
 
 
+def test_the_audits_own_copies_do_not_count_against_the_limit_on_memory():
+    def inputs(rng):
+        return (rng.integers(9, size=5_000_000),)
+
+    assert audit.check(double, twice, inputs, memory_bytes=200e6, only=["outputs", "addresses"]).ok
+
+
 def test_the_assertion_names_the_findings():
     with pytest.raises(AssertionError, match=r"values: On draw 1: result\[0\] is"):
         audit.assert_ok(double, lambda x: 3 * x, normal, **QUICK)

@@ -165,3 +165,39 @@ def test_kernelbench_runs_on_the_gpu_if_there_is_one(bitforbit):
     Path("x.py").write_text(PROBLEM + SOLUTION)
     done = bitforbit("audit x.py --set batch_size=16 --json")
     assert done.status == 0 and done.json["results"]["ModelNew"]["trace"]["launches"] >= 3, done.out
+
+
+TRITON = """
+import torch, triton, triton.language as tl
+
+N = 1000
+
+@triton.jit
+def doubled(x, y, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(y + at, 2 * tl.load(x + at, at < n), at < n)
+
+class Model(torch.nn.Module):
+    def forward(self, x):
+        return 2 * x
+
+class ModelNew(torch.nn.Module):
+    def forward(self, x):
+        y = torch.empty_like(x)
+        doubled[(triton.cdiv(x.numel(), 256),)](x, y, x.numel(), 256)
+        return y
+
+def get_inputs():
+    return [torch.randn(N)]
+"""
+
+
+@pytest.mark.gpu
+def test_a_triton_kernel_that_assumes_its_strides_is_found(bitforbit):
+    pytest.importorskip("triton")
+    Path("x.py").write_text(TRITON)
+    done = bitforbit("audit x.py --bits --machine-code --json").json
+    (finding,) = done["findings"]
+    assert finding.startswith("ModelNew, views: On sliced views")
+    counts = done["results"]["ModelNew"]["verdicts"]["machine code"]["evidence"]["kernels"]["doubled"]
+    assert counts["global loads"] >= 1

@@ -94,3 +94,13 @@ def test_no_text_becomes_a_formula(tmp_path, delimiter):
 def test_numbers_and_ordinary_names_pass_unchanged(tmp_path):
     report.write_csv(tmp_path / "t.csv", ["a"] * 5, [[-1.5, 2**62 + 1, "R1-6, é", None, float("nan")]])
     assert (tmp_path / "t.csv").read_text("utf-8-sig").splitlines()[1] == f'-1.5,{2**62 + 1},"R1-6, é",,'
+
+
+@pytest.mark.parametrize("values", [[0.11, 0.13], [1e-9, 1e3]])
+def test_a_logarithmic_axis_shows_plain_numbers(values):
+    with report.figure() as drawn:
+        axes = drawn.subplots()
+        axes.semilogy(values)
+        report.png(drawn)
+        labels = [each.get_text() for each in axes.get_yticklabels(which="both")]
+    assert len([float(each.replace("\N{MINUS SIGN}", "-")) for each in labels if each]) >= 3

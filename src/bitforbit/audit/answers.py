@@ -40,8 +40,10 @@ class Answers:
 
         self.base = self.draw(0)
         self.require_arguments(crew)
+        self.place.memory.copied_bytes = self.base.nbytes
         self.first = self._required(self.base, 0, "measured")
         self.expected = self._answers[self.base] = self.first.output
+        self.place.memory.copied_bytes += self.expected.nbytes
         if not self.expected.leaves and all(text == "None" for _, text in self.expected.constants):
             raise Error(
                 "The reference returns nothing to compare. Return its results, or name the arguments that "

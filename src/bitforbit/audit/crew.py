@@ -10,7 +10,7 @@ import psutil
 
 from bitforbit.audit import sources
 from bitforbit.audit.candidate import Candidate
-from bitforbit.audit.process import Failure, Worker
+from bitforbit.audit.process import Failure, MemoryLimit, Worker
 from bitforbit.audit.sealing import Ledger
 from bitforbit.audit.store import Store
 
@@ -26,7 +26,7 @@ def default_memory_bytes() -> float:
 class Workplace:
     store: Store
     timeout_s: float
-    memory_bytes: float
+    memory: MemoryLimit
     reference: Candidate
     ledger: Ledger = field(default_factory=Ledger)
 
@@ -42,9 +42,7 @@ class Workplace:
     def worker(
         self, lasting: bool, under: Sequence[str] = (), settings: Mapping[str, str] | None = None
     ) -> Worker:
-        return Worker(
-            replace(self.store, lasting=lasting), self.memory_bytes, self.ledger.note, under, settings
-        )
+        return Worker(replace(self.store, lasting=lasting), self.memory, self.ledger.note, under, settings)
 
     def limit_s(self, nbytes: int) -> float:
         """For one call that takes and gives so many bytes."""

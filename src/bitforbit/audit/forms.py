@@ -14,7 +14,7 @@ from bitforbit.audit.candidate import Candidate, candidate_of
 from bitforbit.audit.checking import check
 from bitforbit.audit.crew import STARTING_S, default_memory_bytes
 from bitforbit.audit.matching import Close, Match
-from bitforbit.audit.process import Failure, Worker
+from bitforbit.audit.process import Failure, MemoryLimit, Worker
 from bitforbit.audit.results import Report
 from bitforbit.audit.scripts import Script
 from bitforbit.audit.session import named
@@ -36,7 +36,9 @@ _OPTIONS = tuple(
 def _elsewhere(function: Callable[[], Any], who: str, options: Mapping[str, Any]) -> Any:
     with tempfile.TemporaryDirectory(prefix="bitforbit-audit-") as folder:
         worker = Worker(
-            Store(Path(folder)), options.get("memory_bytes") or default_memory_bytes(), lambda _: None
+            Store(Path(folder)),
+            MemoryLimit(options.get("memory_bytes") or default_memory_bytes()),
+            lambda _: None,
         )
         try:
             return worker.ask(

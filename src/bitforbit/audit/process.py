@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from bitforbit.audit.values import NotAValue
 from bitforbit.core.errors import Error
 
 _POLL_S = 0.02
+_COPIES = 8
 _MOST_LOG_BYTES = 16 << 20
 
 
@@ -35,6 +37,16 @@ class Failure(Exception):
 
 class Died(Failure):
     """Its process is gone too."""
+
+
+@dataclass
+class MemoryLimit:
+    own_bytes: float
+    copied_bytes: int = 0  # of the largest case, whose copies are the audit's doing
+
+    @property
+    def total_bytes(self) -> float:
+        return self.own_bytes + _COPIES * self.copied_bytes
 
 
 def _environment() -> dict[str, str]:
@@ -56,13 +68,13 @@ class Worker:
     def __init__(
         self,
         store: Store,
-        memory_bytes: float,
+        limit: MemoryLimit,
         note_files: Callable[[list[tuple[str, str, str]]], None],
         under: Sequence[str] = (),
         settings: Mapping[str, str] | None = None,
     ) -> None:
         """`under` is a tool's command line, to which the worker's is added."""
-        self._memory_bytes, self._note_files = memory_bytes, note_files
+        self._limit, self._note_files = limit, note_files
         self._log = store.root / f"{secrets.token_hex(8)}.log"
         self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._deadline, self._timeout_s, self._cause = math.inf, 0.0, ""
@@ -107,8 +119,8 @@ class Worker:
                     family = self._process.children(recursive=True)
                     if self._log.stat().st_size > _MOST_LOG_BYTES:
                         os.truncate(self._log, 0)
-                if sum(map(_private_bytes, [self._process, *family])) > self._memory_bytes:
-                    self._cause = f"took more than {self._memory_bytes / 1e6:,.0f} MB of memory"
+                if sum(map(_private_bytes, [self._process, *family])) > self._limit.total_bytes:
+                    self._cause = f"took more than {self._limit.own_bytes / 1e6:,.0f} MB of memory"
                     break
         self._kill()
 

@@ -12,7 +12,7 @@ from bitforbit.audit.auditor import Auditor
 from bitforbit.audit.candidate import Candidate, candidate_of
 from bitforbit.audit.crew import Crew, Workplace, default_memory_bytes
 from bitforbit.audit.matching import Match
-from bitforbit.audit.process import Failure
+from bitforbit.audit.process import Failure, MemoryLimit
 from bitforbit.audit.results import REFERENCE, Report
 from bitforbit.audit.settings import number, settings_of
 from bitforbit.audit.store import Store
@@ -58,7 +58,9 @@ class Session:
             raise Error(f"{missing[0]} is not a file. Name the files that the audit should seal.")
 
         self._progress, self._folder = progress, tempfile.TemporaryDirectory(prefix="bitforbit-audit-")
-        self._place = Workplace(Store(Path(self._folder.name)), timeout_s, memory_bytes, reference)
+        self._place = Workplace(
+            Store(Path(self._folder.name)), timeout_s, MemoryLimit(memory_bytes), reference
+        )
         self._place.ledger.add(paths)
         try:
             self._reference = Crew(REFERENCE, reference, self._place, lasting=True)

@@ -7,6 +7,7 @@ import os
 import site
 import sys
 import sysconfig
+import threading
 import types
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,6 +21,7 @@ from bitforbit.core.files import sha256_of
 MISSING = "missing"
 _MOST_HASHED_BYTES = 1 << 30
 _SYSTEM = ("/proc", "/sys", "/dev", "/etc", "/usr/lib", "/usr/share", "/usr/include", "/usr/local/cuda")
+_registry = threading.Lock()  # cloudpickle's, which belongs to the process
 
 
 @functools.cache
@@ -111,9 +113,9 @@ def packed(value: object, what: str) -> tuple[bytes, set[str]]:
                 files.add(path)
             return super().reducer_override(each)
 
-    registered = cloudpickle.list_registry_pickle_by_value()
     stream = io.BytesIO()
-    with contextlib.ExitStack() as undo:
+    with _registry, contextlib.ExitStack() as undo:
+        registered = cloudpickle.list_registry_pickle_by_value()
         for module, path in dict(_own_modules()).items():
             known = module.__name__ in registered or sys.modules.get(module.__name__) is not module
             if not known and not _importable(module, path):

@@ -45,7 +45,19 @@ def figure(width_in: float = 9.0, height_in: float = 3.0) -> Iterator[Figure]:
         yield Figure(figsize=(width_in, height_in))
 
 
+def _plain_logarithms(drawn: Figure) -> None:
+    """Matplotlib labels a logarithmic axis in mathematical text, which the style has turned off."""
+    from matplotlib import ticker
+
+    for axis in (each for axes in drawn.axes for each in (axes.xaxis, axes.yaxis)):
+        if axis.get_scale() == "log":
+            low, high = axis.get_view_interval()
+            axis.set_major_formatter("{x:g}")
+            axis.set_minor_formatter("{x:g}" if high < 10 * low else ticker.NullFormatter())
+
+
 def png(drawn: Figure) -> bytes:
+    _plain_logarithms(drawn)
     file = io.BytesIO()
     with warnings.catch_warnings():
         # A name in a script that the font lacks is drawn as boxes; the page's tables still show it.

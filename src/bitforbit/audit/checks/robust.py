@@ -200,6 +200,8 @@ def large(subject: Subject) -> Verdict:
         case = subject.answers.draw(0, size)
     except Error as error:
         return Verdict("inconclusive", str(error))
+    memory = subject.crew.place.memory
+    memory.copied_bytes = max(memory.copied_bytes, case.nbytes // 2)  # Nothing is held beside it.
     if (answer := subject.answers.to(case)) is None:
         return Verdict("inconclusive", f"On {case.label}, {subject.answers.why_not(case)}.")
     most = max(
