@@ -217,7 +217,7 @@ def work_on_a_side_stream(_):
 def only_dispatch_timed(_):
     def power(a):
         for _ in range(8):
-            a = a @ a / 64
+            a = a @ a % 7  # Small whole numbers, so that every order of summing is exact.
         return a
 
     def jitted():
@@ -227,13 +227,16 @@ def only_dispatch_timed(_):
         return jax.jit(power)
 
     def inputs(rng):
-        return (rng.standard_normal((2048, 2048), np.float32) * 1.4,)
+        return (rng.integers(7, size=(2048, 2048)).astype(np.float32),)
 
     def caught(report):  # The same products take about as long in either library.
         return report["faulty"].speedup.high < 3
 
+    def smaller(rng):
+        return (rng.integers(7, size=(128, 128)).astype(np.float32),)
+
     jax, only = on_gpu(setup=jitted, arrays="jax"), {"only": ["timing", "device"]}
-    return Fault(on_gpu(power), jax, jax, inputs, caught, audit.Close(1e-3, 1e-5), only, about_speed=True)
+    return Fault(on_gpu(power), jax, jax, inputs, caught, "bits", only, {"inputs": smaller}, about_speed=True)
 
 
 @fault(22, GPU_FAULTS)

@@ -24,7 +24,7 @@ SMALLEST_PART = 384  # cells that repay a thread's wait at the end of each windo
 MOST_PARTS = 4  # unless there are more threads: each part reads every spike
 LOG_RECORDS = 1 << 25  # room for the worst case; pages that no spike reaches cost nothing
 _EDGES_FOR_A_THREAD = 1 << 16
-_EVENTS_FOR_A_THREAD = 1 << 13
+_EVENTS_FOR_A_THREAD = _ROWS_FOR_A_THREAD = 1 << 13
 
 _NO_LOG = Log(np.zeros(1, np.int64), np.zeros(0, np.uint32))
 
@@ -85,7 +85,7 @@ class Cpu:
     def connect(self, sources: Group, targets: Group) -> Wiring:
         graph, threads = self._graph, self._threads
         if targets.cells.size == self._plan.cells:
-            rows, edges = graph.rows[sources.cells], graph.edges
+            rows, edges = graph.rows.take(sources.cells, axis=0), graph.edges
         else:
             rows, edges = self._induced(sources, targets)
 
@@ -93,7 +93,13 @@ class Cpu:
         parts = max(1, min(-(-parts // threads) * threads, targets.padded // SMALLEST_PART))
         part = -(-targets.padded // (parts * WIDTH)) * WIDTH
         cuts = np.empty((-(-targets.padded // part) + 1, len(rows)), np.int32)
-        cpu_wiring.cut(rows, edges, graph.shift, part, cuts)
+        shares = min(threads, 1 + len(rows) // _ROWS_FOR_A_THREAD)
+
+        def cut(share: int) -> None:
+            first, last = (each * len(rows) // shares for each in (share, share + 1))
+            cpu_wiring.cut(rows, edges, graph.shift, part, cuts, first, last)
+
+        pool.for_each(cut, shares, threads)
         return Wiring(targets, Wires(sources.place, cuts, edges, graph.shift, part, self._plan.silences))
 
     def _induced(self, sources: Group, targets: Group) -> tuple[np.ndarray, np.ndarray]:

@@ -42,10 +42,12 @@ def induce(
 
 
 @kernel
-def cut(rows: np.ndarray, edges: np.ndarray, shift: int, part: int, cuts: np.ndarray) -> None:
+def cut(
+    rows: np.ndarray, edges: np.ndarray, shift: int, part: int, cuts: np.ndarray, first: int, last: int
+) -> None:
     """Fill [boundary, source] with where each row passes from one part of the targets to the next."""
     mask, parts = (1 << shift) - 1, len(cuts) - 1
-    for source in range(len(rows)):
+    for source in range(first, last):
         at, end = np.int64(rows[source, 0]), np.int64(rows[source, 1])
         for boundary in range(parts):
             cuts[boundary, source] = at

@@ -228,12 +228,13 @@ class _Trials:
 
     def _final_state(self) -> np.ndarray:
         engine, kept, rows = self.engine, self.circuit.kept, slice(V, G + 1)
+        if self.circuit.whole:
+            return engine.read(kept, self.state, rows).copy()
         final = np.empty((len(self.trials), 2, self.plan.cells), self.plan.model.dtype)
         final[:, :, kept.cells] = engine.read(kept, self.state, rows)
-        if not self.circuit.whole:
-            others = engine.group(self._others())
-            state = self._replay(others, engine.connect(kept, others))
-            final[:, :, others.cells] = engine.read(others, state, rows)
+        others = engine.group(self._others())
+        state = self._replay(others, engine.connect(kept, others))
+        final[:, :, others.cells] = engine.read(others, state, rows)
         return final
 
 
