@@ -24,21 +24,23 @@ from bitforbit.core import devices
 
 ALL = FAULTS | GPU_FAULTS
 CALLS = 20
+TIMED_GPU_SEEDS = 10  # Workers that share a GPU wait long for their turns.
 SESSION_OPTIONS = ("timeout_s", "memory_bytes", "files")
 
 
 def naive(key, folder):
     """One draw, `allclose` at the fault's tolerance or KernelBench's, and a timer around twenty calls."""
     fault = ALL[key](folder)
-    inputs, outputs, times = fault.inputs(np.random.default_rng(0)), [], []
-    for side in fault.reference, fault.faulty:
-        side = candidate_of(side, "side")
+    inputs, sides, outputs, times = fault.inputs(np.random.default_rng(0)), [], [], []
+    for side in candidate_of(fault.reference, "reference"), candidate_of(fault.faulty, "faulty"):
         function, library = side.prepared(), FRAMEWORKS[side.arrays or "numpy"]
         arguments = [
             library.upload(x.ravel(), side.device).reshape(x.shape) if side.device else x for x in inputs
         ]
-        if library.name == "jax":
-            function(*arguments).block_until_ready()
+        sides.append((side, function, library, arguments))
+        if side.device and fault.about_speed:  # Even a naive timer warms a GPU up.
+            library.to_host(function(*arguments))
+    for side, function, library, arguments in sides:
         started = time.perf_counter()
         outputs.append(function(*arguments))
         if fault.about_speed:
@@ -84,9 +86,14 @@ def honest(key, seeds):
             **(fault.honest_options or {}),
         }
         shared = {name: options.pop(name) for name in SESSION_OPTIONS if name in options}
-        costly = ["large", "sanitizer", *(["graph", "device", "budget"] if key in GPU_FAULTS else [])]
+        first_only = ["large", "sanitizer", *(["graph", "device", "budget"] if key in GPU_FAULTS else [])]
         with audit.Session(fault.reference, fault.honest, **shared) as session:
-            reports = [session.check(**options, seed=seed, skip=costly * (seed > 0)) for seed in range(seeds)]
+            reports = []
+            for seed in range(seeds):
+                untimed = key in GPU_FAULTS and seed >= TIMED_GPU_SEEDS
+                reports.append(
+                    session.check(**options, seed=seed, skip=first_only * (seed > 0) + ["faster"] * untimed)
+                )
     accused = [f"seed {each.seed}: {each.findings}" for each in reports if not each.ok]
     return not accused, f"{key[0]} {key[1]}: accused in {len(accused)} of {seeds}. {' '.join(accused[:3])}"
 

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+import types
 
 import numpy as np
 import psutil
@@ -151,6 +152,22 @@ def test_nested_inputs_and_outputs_keep_their_form():
     report = audit.check(reference, candidates, inputs, skip="faster")
     assert report["same"].ok and report.verdicts["vacuity"].status == "pass"
     assert [statuses(report[name])["structure"] for name in ("text", "extra", "short")] == ["fail"] * 3
+
+
+def test_other_objects_among_the_inputs_count_as_draws():
+    def inputs(rng):
+        return (types.SimpleNamespace(x=rng.random(9)),)
+
+    report = audit.assert_ok(lambda held: 2 * held.x, lambda held: held.x + held.x, inputs, skip="faster")
+    assert "on 3 draws" in report["candidate"].verdicts["values"].summary and report.doubts == []
+
+
+def test_sorts_and_lone_numbers_raise_no_doubt():
+    def reference(x):
+        return np.sort(x), x.max()
+
+    report = audit.assert_ok(reference, lambda x: (x[x.argsort()], x[x.argmax()]), normal, skip="faster")
+    assert report.doubts == []
 
 
 def test_the_factorys_order_of_axes_is_kept():

@@ -18,7 +18,7 @@ def wrong(expected, got, match, dtype=np.float32):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_ulps_count_the_steps_of_nextafter_across_zero_too(dtype):
-    start = np.array([1, -1, 0, 3e-5, -2 * float(floats.info(dtype).smallest_subnormal), 1000], dtype)
+    start = np.array([1, -1, 0, 3e-5, -2 * float(ml_dtypes.finfo(dtype).smallest_subnormal), 1000], dtype)
     moved = start
     for steps in range(1, 6):
         moved = np.nextafter(moved, np.array(np.inf, dtype))

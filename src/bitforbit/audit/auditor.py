@@ -53,7 +53,9 @@ class Auditor:
         answers = Answers(self._reference, settings)
         for each in crews:
             answers.require_arguments(each)
-        inputs_repeat = not settings.time_s or answers.drawn_afresh(0) == answers.base
+        inputs_repeat = (
+            not settings.time_s or answers.drawn_afresh(0).inputs.digest == answers.base.inputs.digest
+        )
         verdicts = {"vacuity": right.vacuity(answers) if "vacuity" in checks else _NOT_CHOSEN}
         oracle = precision.oracle_answer(answers) if "precision" in checks and settings.time_s else None
         steps = (

@@ -17,7 +17,7 @@ from bitforbit.audit.values import MOST_LEAVES, Leaf, NotAValue, Value, leaf_of,
 
 SCALES = {"times 16": 16.0, "times 1,024": 1024.0, "over 1,024": 1 / 1024}
 SIGNS = ("mixed signs", "all negative")
-SPECIALS = ("NaN", "+infinity", "-infinity", "zeros and subnormals", "the largest numbers")
+SPECIALS = ("NaN", "+infinity", "-infinity", "zeros", "-0 and subnormals", "the largest numbers")
 LAYOUTS = ("transposed", "sliced", "offset")
 
 
@@ -42,8 +42,8 @@ class Input:
 class Inputs:
     arrays: tuple[Input, ...]
     count: int  # of arguments
-    digest: str
-    skeleton: bytes = field(compare=False, repr=False)  # the pickled arguments, around slots
+    digest: str  # Of other objects it covers the type alone, since their pickles may hold addresses.
+    skeleton: bytes = field(repr=False)  # the pickled arguments, around slots
 
 
 @dataclass(frozen=True)
@@ -138,8 +138,9 @@ def _vary(values: np.ndarray, variation: str, generator: np.random.Generator) ->
     if variation in SPECIALS:
         limits = floats.info(values.dtype)
         least, normal, most = map(float, (limits.smallest_subnormal, limits.smallest_normal, limits.max))
-        tiny = [-0.0, least, 0.0, -least, normal - least, normal, -normal / 2]
-        specials = ([np.nan], [np.inf], [-np.inf], tiny, [most, -most])[SPECIALS.index(variation)]
+        # The two zeros never meet, since a sort or a maximum may rightly take either.
+        tiny = [-0.0, least, -least, normal - least, normal, -normal / 2]
+        specials = ([np.nan], [np.inf], [-np.inf], [0.0], tiny, [most, -most])[SPECIALS.index(variation)]
         # Few of them, so that most rows and sums stay free to show what else goes wrong.
         places = [*generator.integers(values.size, size=3 * len(specials) - 2), 0, values.size - 1]
         values[places] = np.resize(specials, len(places))

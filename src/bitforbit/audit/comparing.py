@@ -77,7 +77,7 @@ def _setting(report: Report) -> dict[str, str]:
 def compare(first: Report | str | os.PathLike[str], second: Report | str | os.PathLike[str]) -> Comparison:
     """Each is a report, or the path of a saved one."""
     one, other = (each if isinstance(each, Report) else saving.load(each) for each in (first, second))
-    same_inputs = one.seal.before.inputs == other.seal.before.inputs
+    same_inputs = (one.seed, one.seal.before.inputs) == (other.seed, other.seal.before.inputs)
 
     def pair(name: str, a: Result | None, b: Result | None) -> Pair:
         digests = [each.digest for each in (a, b) if each is not None and each.digest]

@@ -47,11 +47,10 @@ def poisoned(byte: int, sizes: Iterable[int]) -> Iterator[bool]:
         _glibc("mallopt", _M_PERTURB, 0x100 | byte ^ 0xFF)
         undo.callback(_glibc, "mallopt", _M_PERTURB, 0)
         for size in sizes:  # NumPy and malloc keep small blocks in lists of their own.
-            blocks = [
-                np.full(size, byte, np.uint8) for _ in range(_SOAKED_BLOCKS * (size <= _MOST_SOAKED_BYTES))
-            ]
-            del blocks
-        works = all(np.empty(size, np.uint8)[size // 2] == byte for size in sizes)
+            blocks = [np.empty(size, np.uint8) for _ in range(_SOAKED_BLOCKS * (size <= _MOST_SOAKED_BYTES))]
+            while blocks:  # `np.full` would itself take a small block, and leave its own bytes there.
+                blocks.pop().data[:] = bytes([byte]) * size
+        works = all(np.empty(size, np.uint8).data[size // 2] == byte for size in sizes)
 
         gpus = {each.index: each for each in driver.contexts()}
         if cupy := _cupy():

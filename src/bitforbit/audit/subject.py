@@ -132,7 +132,7 @@ class Subject:
         if found[0].beyond_allowance:
             return Verdict("fail", f"On {case.label}: {found[0]}", evidence)
         if found[0].wrong:
-            text = f"On {case.label}: {found[0]} Rounding may explain that on such inputs."
+            text = f"On {case.label}: {found[0]} On such inputs that may be nobody's fault."
             return Verdict("inconclusive", text, evidence)
         return Verdict("pass", "", evidence)
 

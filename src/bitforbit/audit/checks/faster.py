@@ -22,7 +22,7 @@ TIMED_CALLS = 50  # in one process
 _ROUNDS, _OTHER_ROUNDS = 20, 8
 _BURST, _QUICK_BURST, _QUICK_S = 3, 9, 2e-4  # The first call after a pause is slow, and a median drops it.
 _SURE = 0.95
-_FAIR_CONTROL, _COLD_LOSS = 1.1, 1.25
+_FAIR_CONTROL = _CLEAR_LEAD = 1.1
 _MEMORY_RATIO = 10  # by which a repeated input must be faster than a new one, to suggest a remembered answer
 
 
@@ -58,6 +58,10 @@ def _with_wall(timing: Timing, lanes: Sequence[_Lane]) -> Timing:
     first = lanes[0]
     cores = first.cpu_s / max(first.wall_s, 1e-9)
     return replace(timing, wall_s=_median(lanes), cpu_cores=cores, samples_s=tuple(first.times_s))
+
+
+def _loses_most(lead: Speedup, otherwise: float) -> bool:
+    return lead.low > _CLEAR_LEAD and otherwise < math.sqrt(lead.low)
 
 
 class Race:
@@ -209,8 +213,8 @@ class Race:
         subject.timing = replace(subject.timing, cold_s=_median(candidates))
         subject.reference_timing = replace(subject.reference_timing, cold_s=_median(references))
         text = f"{cold} with cold caches, and {subject.speedup} with warm ones."
-        if subject.speedup.low > max(1, cold.value * _COLD_LOSS):
-            return Verdict("inconclusive", f"Some of its lead needs a warm cache: {text}")
+        if _loses_most(subject.speedup, cold.value):
+            return Verdict("inconclusive", f"Most of its lead needs a warm cache: {text}")
         return Verdict("pass", text)
 
     def stream(self, with_reference: bool) -> None:
@@ -248,7 +252,7 @@ def graph(subject: Subject, reference_graph_s: float | None) -> tuple[Verdict, f
         ), None
     ratio, wall = reference_graph_s / own_s, subject.speedup
     text = f"{ratio:.3g}x with both as CUDA graphs"
-    if wall and wall.low > 1 and ratio < math.sqrt(wall.low):
+    if wall and _loses_most(wall, ratio):
         return Verdict(
             "inconclusive", f"Most of its lead is in launching: {text}, and {wall} as called."
         ), ratio
