@@ -272,6 +272,7 @@ def test_an_error_within_the_tolerance_fails_only_against_a_declared_oracle_or_b
 
     assert precision(rough) == "inconclusive"
     assert precision(rough, oracle=np.sin) == "fail"
+    assert precision(np.sin, oracle=lambda x: 1 / 0) == "not run"
     assert precision(audit.Candidate(rough, budget=audit.Budget(error_ratio=1e5)), oracle=np.sin) == "pass"
 
 

@@ -57,7 +57,7 @@ class Auditor:
             not settings.time_s or answers.drawn_afresh(0).inputs.digest == answers.base.inputs.digest
         )
         verdicts = {"vacuity": right.vacuity(answers) if "vacuity" in checks else _NOT_CHOSEN}
-        oracle = precision.oracle_answer(answers) if "precision" in checks and settings.time_s else None
+        oracle = precision.oracle_answer(answers) if "precision" in checks and settings.time_s else ""
         steps = (
             stepped.reference_steps(answers, settings.steps) if settings.steps and "steps" in checks else []
         )
@@ -78,19 +78,12 @@ class Auditor:
         later = answers.again()
         reference = self._reference_result(answers, list(subjects.values()))
         gpus = {f"cuda:{index}": card for each in subjects.values() for index, card in each.gpus.items()}
-        files_before, files_after = ledger.hashes()
-        seal = Seal(
-            dict(ledger.code),
-            Snapshot(
-                files_before,
-                answers.base.inputs.digest,
-                reference.digest,
-                commit,
-                str(home),
-                environment | gpus,
-            ),
-            Snapshot(files_after, *later, sealing.commit_at(home), str(home), sealing.environment() | gpus),
+        files, files_now = ledger.hashes()
+        before = Snapshot(
+            files, answers.base.inputs.digest, reference.digest, commit, str(home), environment | gpus
         )
+        after = Snapshot(files_now, *later, sealing.commit_at(home), str(home), sealing.environment() | gpus)
+        seal = Seal(dict(ledger.code), before, after)
         verdicts["seal"] = sealing.verdict(seal, ledger, inputs_repeat)
         results = {
             name: self._result(name, each, reference, verdicts["vacuity"]) for name, each in subjects.items()

@@ -31,7 +31,7 @@ def _attempt(
 
 
 def examine(
-    subject: Subject, oracle: Value | None, steps: Sequence[Value], announce: Callable[[], None]
+    subject: Subject, oracle: Value | str, steps: Sequence[Value], announce: Callable[[], None]
 ) -> None:
     def attempt(*checks: tuple[str, Callable[[Subject], Verdict]]) -> None:
         for check, make in checks:

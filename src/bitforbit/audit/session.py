@@ -113,8 +113,10 @@ class Session:
             raise Error("This session is closed. Open a new one.")
         try:
             return Auditor(self._reference, crews, settings, self._progress, self._keeps_workers).report()
-        except BaseException:
+        except BaseException as error:
             self._drop_workers()  # Some may be in the middle of a request.
+            if isinstance(error, Failure):  # A candidate's would have become a finding.
+                raise Error(f"The reference {error}. Mend it first.") from None
             raise
         finally:
             self._place.store.sweep(lasting=True)

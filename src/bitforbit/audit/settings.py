@@ -118,13 +118,16 @@ def settings_of(
     sanitizers = (sanitize,) if isinstance(sanitize, str) else tuple(sanitize)
     if unknown := [each for each in sanitizers if each not in SANITIZERS]:
         raise Error(f"There is no sanitizer {unknown[0]!r}. Choose among {', '.join(SANITIZERS)}.")
+    chosen = _checks(CHECKS if only is None else only)
+    if chosen & {"timed calls", "cache"}:
+        chosen.add("timing")
     return Settings(
         factory=inputs,
         size_name=name,
         size=None if size is None else _whole("size", size, 0),
         match=match_of(match),
         seed=_whole("seed", seed, 0),
-        checks=frozenset({*ALWAYS, *_checks(CHECKS if only is None else only) - _checks(skip)}),
+        checks=frozenset({*ALWAYS, *chosen - _checks(skip)}),
         time_s=min(number("time_s", time_s), 1e9),
         steps=None if steps is None else _whole("steps", steps, 1, MOST_STEPS),
         oracle=None if oracle is None else candidate_of(oracle, "oracle"),

@@ -19,23 +19,26 @@ from bitforbit.core.errors import Error
 SUSPECT_RATIO = 100  # of errors. Another order of summing seldom costs so much, and TF32 costs thousands.
 _LEAST_ULPS = 0.25  # Even correct rounding errs by about this much.
 _QUICK_S = 0.005  # Long doubles have no BLAS and can be a thousand times slower.
+_LOST_ULPS = 256  # A long sum taken in order can err by tens.
+_NO_ORACLE = "The reference cannot be run in a wider format. Give an oracle."
 _SPARE_BITS = 8
 _GROSS = 0.1  # a relative error
 
 
-def oracle_answer(answers: Answers) -> Value | None:
-    """The given oracle's, or else the reference's own on wider inputs."""
+def oracle_answer(answers: Answers) -> Value | str:
+    """The given oracle's, or else the reference's own on wider inputs; or why there is none."""
     base, oracle = answers.base, answers.settings.oracle
     if oracle is None:
         kinds = {(each.framework, each.leaf.dtype.name) for each in base.inputs.arrays}
         if not any(floats.is_float(each.leaf.dtype) for each in base.inputs.arrays):
-            return None
+            return _NO_ORACLE
         doubles = any(name in ("float64", "complex128") for _, name in kinds)
         in_numpy = {library for library, _ in kinds} == {"numpy"} and not answers.crew.candidate.device
         longer = doubles and in_numpy and answers.warm_s < _QUICK_S
         with contextlib.suppress(Error):  # JAX may refuse 64 bits.
-            return answers.to(replace(base, label="wider inputs", variation="widest" if longer else "wide"))
-        return None
+            wider = replace(base, label="wider inputs", variation="widest" if longer else "wide")
+            return answers.to(wider) or _NO_ORACLE
+        return _NO_ORACLE
     crew = Crew("oracle", oracle, answers.place, lasting=True)
     crew.begin(answers.crew.most_yields)
     try:
@@ -45,7 +48,7 @@ def oracle_answer(answers: Answers) -> Value | None:
             .output
         )
     except (Failure, NotAValue) as failure:
-        raise Error(f"The oracle cannot be used: it {failure}. Mend it, or leave it out.") from None
+        return f"The oracle cannot be used: {'it ' * isinstance(failure, Failure)}{failure}"
     finally:
         crew.drop()
 
@@ -88,10 +91,13 @@ def _narrowness(subject: Subject, number: int) -> str | None:
     return None
 
 
-def precision(subject: Subject, oracle: Value | None) -> Verdict:
+def precision(subject: Subject, oracle: Value | str) -> Verdict:
     if not subject.settings.time_s:
         return NO_TIME
-    store, truths = subject.store, {each.path: each for each in oracle.leaves} if oracle else {}
+    store, truths = (
+        subject.store,
+        {each.path: each for each in oracle.leaves} if isinstance(oracle, Value) else {},
+    )
     rows: list[tuple[Any, ...]] = []
     for number, (own, theirs) in enumerate(
         zip(subject.first.output.leaves, subject.answers.expected.leaves, strict=True)
@@ -127,11 +133,11 @@ def precision(subject: Subject, oracle: Value | None) -> Verdict:
     if ratio > (SUSPECT_RATIO if allowed is None else allowed):
         if sign := _narrowness(subject, number):
             return Verdict("fail", f"It computes in a narrower format: {sign}. {text}.", evidence)
-        if subject.settings.oracle or (allowed is not None and reference_rms is not None):
+        if reference_rms is not None and (
+            allowed is not None or (subject.settings.oracle and rms > _LOST_ULPS)
+        ):
             return Verdict("fail", f"{text}.", evidence)
-        return Verdict(
-            "inconclusive", f"{text}. Give an oracle, or a budget for error_ratio, to decide.", evidence
-        )
+        return Verdict("inconclusive", f"{text}. A budget for error_ratio would decide.", evidence)
     if reference_rms is None:
-        return Verdict("not run", "The reference cannot be run in a wider format. Give an oracle.", evidence)
+        return Verdict("not run", oracle if isinstance(oracle, str) else _NO_ORACLE, evidence)
     return Verdict("pass", f"{text}.", evidence)
