@@ -18,7 +18,12 @@ from bitforbit.brain.models import MODELS
 @pytest.mark.parametrize("capability", [75, 89, 90])
 @pytest.mark.parametrize(
     "shape",
-    [(18, np.dtype("i4"), True, 512), (1, np.dtype("i8"), True, 1024), (3, np.dtype("i8"), False, 1024)],
+    [
+        ("malecns", 18, np.dtype("i4"), True, 512),
+        ("malecns", 1, np.dtype("i8"), True, 1024),
+        ("malecns", 3, np.dtype("i8"), False, 1024),
+        ("shiu", 18, np.dtype("i4"), False, 1024),
+    ],
     ids=str,
 )
 def test_every_kernel_compiles(capability, shape):
@@ -26,7 +31,7 @@ def test_every_kernel_compiles(capability, shape):
     from bitforbit.brain import cuda_source
     from bitforbit.core import nvrtc
 
-    source = cuda_source.source(MODELS["malecns"], *shape)
+    source = cuda_source.source(MODELS[shape[0]], *shape[1:])
     files = list((Path(cuda_source.__file__).parent / "kernels").iterdir())
     assert all(f'"{file.name}"' in source for file in files)
     code = nvrtc.cubin(source, capability)

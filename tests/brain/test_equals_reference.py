@@ -55,9 +55,10 @@ def random_case(seed):
 
 
 @pytest.mark.parametrize("seed", range(48))
-def test_random_graphs_stimuli_and_parameters(fast, seed):
+@pytest.mark.parametrize("model", ["malecns", "shiu"])
+def test_random_graphs_stimuli_and_parameters(fast, model, seed):
     cns, stimuli, duration_ms, options = random_case(seed)
-    agrees(fast, cns, stimuli, duration_ms, **options)
+    agrees(fast, cns, stimuli, duration_ms, model=model, **options)
 
 
 def test_no_edges(fast):
@@ -135,14 +136,16 @@ def test_cells_that_hover_under_threshold_and_first_fire_late(fast):
 
 
 @pytest.mark.parametrize("gap", [1, 9, 18, 40, 150])
-def test_the_bound_keeps_the_weakest_target_that_fires(fast, gap):
+@pytest.mark.parametrize("model", ["malecns", "shiu"])
+def test_the_bound_keeps_the_weakest_target_that_fires(fast, model, gap):
     """Targets of every weight leave no slack: a bound that is too low would miss the first to fire."""
     train = np.arange(5) * gap + 7
-    stimuli, parameters = brain.Events(np.zeros_like(train), train), {"refractory_ms": 0}
+    stimuli = brain.Events(np.zeros_like(train), train)
+    options = {"model": model, "parameters": {"refractory_ms": 0}}
     ladder = circuit([1] * 400, [(0, weight, weight) for weight in range(1, 400)])
-    spikes = brain.simulate(ladder, stimuli, 100, parameters=parameters, device="reference").spikes
+    spikes = brain.simulate(ladder, stimuli, 100, **options, device="reference").spikes
     alone = circuit([1] * 50, [(0, 1, spikes.id[spikes.id > 0].min())])
-    assert 1 in set(agrees(fast, alone, stimuli, 100, parameters=parameters).spikes.id)
+    assert 1 in set(agrees(fast, alone, stimuli, 100, **options).spikes.id)
 
 
 @pytest.mark.parametrize(

@@ -47,8 +47,15 @@ def test_poisson_input_on_flywire(flywire, device):
     )
 
 
+def test_shius_model_on_flywire(flywire, device):
+    taste = brain.Poisson(flywire.select("class=gustatory"), hz=100)
+    run = brain.simulate(flywire, [taste], 100, model="shiu", trials=2, seed=2**32 + 5, device=device)
+    assert run.n_spikes == 12_158
+    assert run.digest == "0a7ec70022032662a73733cdc85dec804148c8f6e72203f83d68a82550a4e627"
+
+
 def test_the_golden_digests(device):
-    assert list(golden.check(device).values()) == [True] * 3
+    assert list(golden.check(device).values()) == [True] * 4
 
 
 @pytest.mark.parametrize("flushed", ["v", "traces"])

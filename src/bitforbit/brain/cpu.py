@@ -124,7 +124,7 @@ class Cpu:
     def at_rest(self, group: Group, trials: int) -> np.ndarray:
         state = np.zeros((trials, ROWS, group.padded), self._plan.model.dtype)
         state[:, V] = self._plan.constants[0]
-        state.view(np.int32)[:, READY, group.cells.size :] = NEVER
+        state.view(self._plan.model.whole)[:, READY, group.cells.size :] = NEVER
         return state
 
     def merge(self, group: Group, *others: tuple[Group, np.ndarray]) -> np.ndarray:
@@ -151,7 +151,7 @@ class Cpu:
     ) -> tuple[np.ndarray, Chunk]:
         meanwhile()
         state, trials = state.copy(), len(span.trials)
-        worst = wiring.targets.padded * self._plan.spikes_in_window
+        worst = self._plan.most_spikes(wiring.targets.padded)
         span = span.cut(max(LOG_RECORDS // (trials * worst), self._plan.windows_in_delay))
         room = span.windows * worst
         starts, records = np.zeros((trials, span.windows + 1), np.int64), np.empty((trials, room), np.uint32)
@@ -195,7 +195,8 @@ class Cpu:
         """[trial, window, driven]. They depend on no cell, so threads can share even one quiet trial's."""
         drive, key, trials = self._plan.drive, self._plan.key, len(span.trials)
         driven = drive.cells.size if group.driven.places.size else 0
-        events = np.zeros((trials, span.windows, -(-driven // WIDTH) * WIDTH), np.uint32)
+        shape = trials, span.windows, -(-driven // WIDTH) * WIDTH
+        events = np.full(shape, self._plan.model.stimulated, np.uint32)
         shares = max(1, min(self._threads // trials, events.size // _EVENTS_FOR_A_THREAD))
         windows = -(-span.windows // shares)
 
@@ -222,7 +223,7 @@ class Cpu:
     ) -> None:
         clock = Clock(span.start, span.stop, span.window, self._plan.delay, self._plan.refractory)
         self._kernel(
-            state, state.view(np.int32), self._constants, wiring.targets.cells, wiring.wires,
+            state, state.view(self._plan.model.whole), self._constants, wiring.targets.cells, wiring.wires,
             wiring.targets.driven, events, clock, before, log, counters, home,
             np.empty((0, 0), state.dtype) if traces is None else traces,
         )  # fmt: skip

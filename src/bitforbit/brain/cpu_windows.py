@@ -12,6 +12,7 @@ from bitforbit.brain import bound
 from bitforbit.brain.cpu_drive import rank
 from bitforbit.brain.log import CELL_BITS, CELL_MASK, MOST_WINDOW
 from bitforbit.brain.models import EFFECT_G, EFFECT_V, PEAK, READY, SPIKES, G, Model, V
+from bitforbit.core import lanes
 from bitforbit.core.jit import kernel, routine
 from bitforbit.core.lanes.vectors import WIDTH, load, nonzero, splat, store, to_numba
 from bitforbit.core.machine import acquire, fetch_add, fetch_max, lowest_bit, prefetch
@@ -116,6 +117,9 @@ def kernel_for(model: Model) -> Any:
     step, drift, settle, track = map(
         to_numba, (model.step, model.drift, model.settle, bound.track(model.dtype))
     )
+    narrow = to_numba(lanes.trace(lambda x: x.astype(np.int32), x=model.whole))
+    widen = to_numba(lanes.trace(lambda x: x.astype(model.whole), x=np.int32))
+    unbarred = bool(model.stimulated)  # Driven cells may then fire on every step.
 
     @routine
     def integrate(
@@ -137,17 +141,18 @@ def kernel_for(model: Model) -> Any:
         count, row, spare = 0, state.shape[1], events.size - WIDTH
         for offset in range(0, min(part, row - first), WIDTH):
             at = first + offset
-            v, g, ready = load(state, V * row + at), load(state, G * row + at), load(whole, READY * row + at)
+            v, g = load(state, V * row + at), load(state, G * row + at)
+            (ready,) = narrow(load(whole, READY * row + at))
             fired, stimuli = splat(np.uint32(0)), load(events, offset)
             store(events, offset, fired)
-            if steps <= refractory + 1 and not voltages.size:
+            if steps <= refractory + 1 and not voltages.size and not (unbarred and nonzero(stimuli)):
                 slot, bit = 0, 1
                 while bit != 1 << steps:  # LLVM would unroll a counted loop, and then spill v and g.
                     arriving = load(sums, slot * part + offset)
                     store(sums, slot * part + offset, splat(np.int32(0)))
                     v, g, stimuli = drift(v, g, ready, stimuli, arriving, now + slot, bit, constants[0])
                     slot, bit = slot + 1, 2 * bit
-                v, ready, fired = settle(v, ready, stimuli, now, refractory, constants[0])
+                v, g, ready, fired = settle(v, g, ready, stimuli, now, refractory, constants[0])
             else:
                 for slot in range(steps):
                     arriving, then = load(sums, slot * part + offset), now + slot
@@ -162,20 +167,20 @@ def kernel_for(model: Model) -> Any:
             store(state, G * row + at, g)
 
             effect_v, effect_g = load(state, EFFECT_V * row + at), load(state, EFFECT_G * row + at)
-            peak, total = load(state, PEAK * row + at), load(whole, SPIKES * row + at)
+            peak, total = load(state, PEAK * row + at), narrow(load(whole, SPIKES * row + at))[0]
             effect_v, effect_g, peak, total = track(effect_v, effect_g, peak, total, fired, constants[1])
             store(state, EFFECT_V * row + at, effect_v)
             store(state, EFFECT_G * row + at, effect_g)
 
-            lanes = nonzero(fired)
-            if lanes:
-                store(whole, READY * row + at, ready)
+            firing = nonzero(fired)
+            if firing:
+                store(whole, READY * row + at, widen(ready)[0])
                 store(state, PEAK * row + at, peak)
-                store(whole, SPIKES * row + at, total)
+                store(whole, SPIKES * row + at, widen(total)[0])
                 store(events, spare, fired)
-                while lanes:
-                    lane = lowest_bit(lanes)
-                    lanes &= lanes - 1
+                while firing:
+                    lane = lowest_bit(firing)
+                    firing &= firing - 1
                     slots = np.int64(events[_u64(spare + lane)])
                     while slots:
                         spikes[_u64(count)] = lowest_bit(slots) << CELL_BITS | cells[_u64(at + lane)]
@@ -205,7 +210,7 @@ def kernel_for(model: Model) -> Any:
         """
         window, size, parts = clock.window, wires.part, len(wires.cuts) - 1
         windows = log.starts.size - 1
-        most_spikes = -(-window // (clock.refractory + 1))  # of a cell in a window
+        most_spikes = window if unbarred else -(-window // (clock.refractory + 1))  # of one cell
         queue = np.zeros(MOST_WINDOW + min(_QUEUE, wires.cuts.shape[1] * most_spikes) + _AHEAD, np.int64)
         sums = np.zeros(window * size + 16, np.int32)
         sums = sums[-np.int64(sums.ctypes.data) % 64 // 4 :]  # A vector then takes whole cache lines.

@@ -64,9 +64,10 @@ class Cuda(Groups):
         return _Layout(True, size, ceil(padded, size), (size + 32) * edge_bytes)
 
     def _most_windows(self, wiring: Wiring, layout: _Layout, trials: int, spikes_in_window: int) -> int:
-        """How far one launch goes. The log's limit is a guess; the others hold whatever the cells do."""
+        """How far one launch goes. The log's limit is a guess; the others suppose that all cells fire."""
         plan, multiprocessors = self._plan, self._gpu.multiprocessors
-        work = (self._edge_count(wiring) + plan.window * wiring.targets.padded) * plan.spikes_in_window
+        padded, worst = wiring.targets.padded, plan.most_spikes(wiring.targets.padded)
+        work = (self._edge_count(wiring) + plan.window * padded) * worst // padded
         if layout.tiles:
             work //= multiprocessors
         else:
@@ -75,7 +76,7 @@ class Cuda(Groups):
             MOST_WINDOWS * (1 if layout.tiles or trials > 1 else 4),
             EVENTS_IN_LAUNCH // max(1, work),
             INPUT_BYTES // (4 * trials * max(1, plan.drive.cells.size)),
-            2**30 // (wiring.targets.padded * plan.spikes_in_window),  # Kernels count spikes in 32 bits.
+            2**30 // worst,  # Kernels count spikes in 32 bits.
             LOG_RECORDS // (trials * (1 + spikes_in_window * (5 if trials == 1 else 8) // 4)),
         )
 
@@ -94,7 +95,7 @@ class Cuda(Groups):
         watched = self._can_watch(wiring.targets, trials, layout)
         leg = max(LEG_WINDOWS, plan.windows_in_delay) if watched else 0
         windows = self._most_windows(wiring, layout, trials, usual)
-        worst = wiring.targets.padded * plan.spikes_in_window
+        worst = plan.most_spikes(wiring.targets.padded)
         while True:
             span = span.cut(max(windows, plan.windows_in_delay))
             room = min(span.windows * worst, max(LOG_RECORDS // trials, plan.windows_in_delay * worst))

@@ -34,6 +34,7 @@ def source(model: models.Model, window: int, edge: np.dtype, once: bool, block_t
         "ROW_ALIGNMENT": graph.ROW_ALIGNMENT,
     }
     lines = [f"constexpr int {name} = {value};" for name, value in constants.items()]
+    lines.append(f"constexpr unsigned STIMULATED = {model.stimulated}u;")
     lines += [f"typedef {lanes.C_TYPES[model.dtype]} Real;", f"typedef {lanes.C_TYPES[edge]} Edge;"]
     lines.append(f"#define CONSTANT_PARAMETERS Real {', Real '.join(names)}")
     lines.append(f"#define CONSTANTS {{{', '.join(names)}}}")

@@ -44,7 +44,7 @@ class Engine(Protocol):
         """The wiring from one group to another, or to itself."""
 
     def at_rest(self, group: Any, trials: int) -> Any:
-        """A state, [trial, row, cell], with the rows of `models.py`."""
+        """A state, [trial, row, cell], with the rows of `models/interface.py`."""
 
     def merge(self, group: Any, *others: tuple[Any, Any]) -> Any:
         """The state of a group, from other groups that hold its cells, each with its state."""

@@ -39,6 +39,10 @@ _CASES: dict[str, tuple[dict[str, Any], str]] = {
         },
         "a86bfa8915055fc4ec6a2808788f3e28",
     ),
+    "Shiu's model": (
+        {"stimuli": Poisson(_IDS[:40], 400), "duration_ms": 60, "trials": 2, "model": "shiu"},
+        "7bf2d157aa812bcc91dda44081518dcd",
+    ),
 }
 
 

@@ -1,5 +1,6 @@
 """The neuron's parameters, and how times become steps."""
 
+import decimal
 import math
 import numbers
 from collections.abc import Mapping
@@ -31,6 +32,7 @@ class Parameters:
     delay_ms: float = 1.8
     refractory_ms: float = 2.2
     synapse_mv: float = 0.275
+    kick_synapses: float = 250.0  # In `shiu`, a stimulus event adds so many times `synapse_mv` to v.
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -68,6 +70,15 @@ class Parameters:
     @property
     def refractory_steps(self) -> int:
         return self.steps(self.refractory_ms, "refractory_ms")
+
+    @property
+    def exact_step(self) -> tuple[float, float, float]:
+        """What a step integrated exactly leaves of v - rest, adds to it from g, and leaves of g."""
+        dt, membrane, synapse = self.dt_ms, self.tau_membrane_ms, self.tau_synapse_ms
+        # libm's exp differs between machines in the last bit, and the caller's decimal context may be anything.
+        context = decimal.Context(60, decimal.ROUND_HALF_EVEN, -999, 999, traps=[])
+        a, b = (float(context.exp(decimal.Decimal.from_float(-dt / tau))) for tau in (membrane, synapse))
+        return a, a * dt / membrane if membrane == synapse else (a - b) * synapse / (membrane - synapse), b
 
     def steps(self, time_ms: float, name: str) -> int:
         """A time as a number of steps. One between two steps is refused, never rounded."""

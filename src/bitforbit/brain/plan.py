@@ -38,15 +38,19 @@ class Plan:
     def windows_in_delay(self) -> int:
         return -(-self.delay // self.window)
 
-    @property
-    def spikes_in_window(self) -> int:
-        """The most that one cell can fire."""
-        return -(-self.window // (self.refractory + 1))
+    def most_spikes(self, cells: int) -> int:
+        """In a window, of so many cells, the driven ones among them."""
+        unbarred = self.drive.cells.size if self.model.stimulated else 0
+        return (cells - unbarred) * -(-self.window // (self.refractory + 1)) + unbarred * self.window
 
     @property
     def fires_once(self) -> bool:
-        """Whether no cell can fire twice in a window."""
-        return self.spikes_in_window == 1
+        """Whether no cell can fire twice in a window, and every spike starts a refractory period."""
+        return self.window <= self.refractory + 1 and not (self.model.stimulated and self.drive.cells.size)
+
+    def in_mv(self, v: np.ndarray) -> np.ndarray:
+        """Voltages from the row V of a state."""
+        return v + self.request.parameters.rest_mv if self.model.from_rest else v
 
     @cached_property
     def key(self) -> tuple[int, ...]:
@@ -85,7 +89,7 @@ def plan_of(cns: Connectome, request: Request) -> Plan:
         edges=cns.n_edges,
         steps=request.steps,
         delay=delay,
-        refractory=parameters.refractory_steps,
+        refractory=model.refractory(parameters),
         window=window,
         constants=np.concatenate([model.constants(parameters), tracking]),
         bound=bound,

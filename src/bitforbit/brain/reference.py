@@ -1,4 +1,4 @@
-"""The `malecns` model in plain NumPy: every cell, one step at a time. The fast devices must equal it."""
+"""The models in plain NumPy: every cell, one step at a time. The fast devices must equal them."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from bitforbit.brain.connectome import Connectome
+from bitforbit.brain.parameters import Parameters
 from bitforbit.brain.request import Request
 from bitforbit.brain.stimuli import Events, Poisson, Silence
 from bitforbit.core import rng
@@ -13,36 +14,77 @@ from bitforbit.core import rng
 f32 = np.float32
 
 
+class Malecns:
+    def __init__(self, p: Parameters, stimulated: np.ndarray) -> None:
+        self.p, cells = p, stimulated.size
+        self.v, self.g, self.wait = np.full(cells, f32(p.rest_mv)), np.zeros(cells, f32), np.zeros(cells, int)
+
+    def step(self, arriving: np.ndarray, event: np.ndarray) -> np.ndarray:
+        p, v, g = self.p, self.v, self.g
+        rest, reset, threshold, synapse = map(f32, (p.rest_mv, p.reset_mv, p.threshold_mv, p.synapse_mv))
+        leak, decay = f32(p.dt_ms / p.tau_membrane_ms), f32(1 - p.dt_ms / p.tau_synapse_ms)
+
+        g = g + synapse * arriving.astype(f32)
+        free = self.wait == 0
+        v = np.where(free, v + leak * ((rest - v) + g), reset)
+        g = g * decay
+        g[np.abs(g) < f32(1e-20)] = 0
+        wait = np.maximum(self.wait - 1, 0)
+        fired = np.flatnonzero(free & ((v >= threshold) | event))
+        v[fired], wait[fired] = reset, p.refractory_steps
+
+        self.v, self.g, self.wait = v, g, wait
+        return fired
+
+
+class Shiu:
+    def __init__(self, p: Parameters, stimulated: np.ndarray) -> None:
+        self.p, self.exact_step, cells = p, p.exact_step, stimulated.size
+        self.u, self.g, self.wait = np.zeros(cells), np.zeros(cells), np.zeros(cells, int)
+        self.refractory = np.where(stimulated, 0, p.refractory_steps)
+
+    @property
+    def v(self) -> np.ndarray:
+        return self.u + self.p.rest_mv
+
+    def step(self, arriving: np.ndarray, event: np.ndarray) -> np.ndarray:
+        p, (a, k, b) = self.p, self.exact_step
+        free = self.wait == 0
+        u, g = a * self.u + k * self.g, b * self.g
+        u[np.abs(u) < 1e-20], g[np.abs(g) < 1e-20] = 0, 0
+        u, g = np.where(free, u, self.u), np.where(free, g, self.g)
+        fires = free & (u > p.threshold_mv - p.rest_mv)
+        g = np.where(free & ~fires, g + p.synapse_mv * arriving, g)
+        u[free & ~fires & event] += p.kick_synapses * p.synapse_mv
+        fired = np.flatnonzero(fires)
+        u[fired], g[fired], self.wait[fired] = p.reset_mv - p.rest_mv, 0, self.refractory[fired]
+
+        self.u, self.g, self.wait = u, g, np.maximum(self.wait - 1, 0)
+        return fired
+
+
+CELLS: dict[str, type[Malecns | Shiu]] = {"malecns": Malecns, "shiu": Shiu}
+
+
 def steps(
     cns: Connectome, request: Request, trial: int
 ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
     """Yield, after each step, the indices of the cells that fired, and every cell's v and g."""
-    p = request.parameters
-    rest, reset, threshold, synapse = map(f32, (p.rest_mv, p.reset_mv, p.threshold_mv, p.synapse_mv))
-    leak, decay = f32(p.dt_ms / p.tau_membrane_ms), f32(1 - p.dt_ms / p.tau_synapse_ms)
-
-    v, g = np.full(cns.n_neurons, rest), np.zeros(cns.n_neurons, f32)
-    wait = np.zeros(cns.n_neurons, np.int32)
-    under_way = deque([np.zeros(0, np.int64)] * p.delay_steps)
+    stimulated = np.zeros(cns.n_neurons, bool)
+    for stimulus in request.stimuli:
+        stimulated[cns.indices(stimulus.ids)] |= not isinstance(stimulus, Silence)
+    cells = CELLS[request.model](request.parameters, stimulated)
+    under_way = deque([np.zeros(0, np.int64)] * request.parameters.delay_steps)
 
     for event, silenced in _stimulation(cns, request, trial):
         arriving = np.zeros(cns.n_neurons, np.int32)
         for source in under_way.popleft():
             row = slice(cns.row_starts[source], cns.row_starts[source + 1])
             arriving[cns.targets[row]] += cns.signs[source] * cns.counts[row]
-
         with np.errstate(all="ignore"):
-            g = g + synapse * arriving.astype(f32)
-            free = wait == 0
-            v = np.where(free, v + leak * ((rest - v) + g), reset)
-            g = g * decay
-            g[np.abs(g) < f32(1e-20)] = 0
-            wait = np.maximum(wait - 1, 0)
-            fired = np.flatnonzero(free & ((v >= threshold) | event))
-        v[fired], wait[fired] = reset, p.refractory_steps
-
+            fired = cells.step(arriving, event)
         under_way.append(fired[~silenced[fired]])
-        yield fired, v, g
+        yield fired, cells.v, cells.g
 
 
 def _stimulation(cns: Connectome, request: Request, trial: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:

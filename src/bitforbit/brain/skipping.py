@@ -99,8 +99,9 @@ class _Trials:
 
         kept = self.circuit.kept
         counts = counts_of(trials, kept.cells, self._spikes(kept, self.state))
-        final_state = self._final_state() if plan.request.final_state else None
-        return Batch(self.recorded, counts, self.traces, final_state, kept.cells.size)
+        if (final_state := self._final_state() if plan.request.final_state else None) is not None:
+            final_state[:, V] = plan.in_mv(final_state[:, V])
+        return Batch(self.recorded, counts, plan.in_mv(self.traces), final_state, kept.cells.size)
 
     def _should_scout(self, newcomers: np.ndarray, chunk: Chunk) -> bool:
         plan, kept = self.plan, self.circuit.kept.cells.size
@@ -224,7 +225,7 @@ class _Trials:
             self.history.append((self.recorded[-1] if self.records_all else chunk, on_device))
 
     def _spikes(self, group: Group, state: Any) -> np.ndarray:
-        return self.engine.read(group, state, slice(SPIKES, SPIKES + 1))[:, 0].view(np.int32)
+        return self.engine.read(group, state, slice(SPIKES, SPIKES + 1))[:, 0].view(self.plan.model.whole)
 
     def _final_state(self) -> np.ndarray:
         engine, kept, rows = self.engine, self.circuit.kept, slice(V, G + 1)

@@ -47,14 +47,14 @@ def command(
     duration_ms: Annotated[float, _option("--duration-ms", shown="MS", about="Length of a trial.")] = 1000,
     trials: Annotated[int, _option("--trials", shown="N", about="Repetitions with other random input.")] = 1,
     seed: Annotated[int, _option("--seed", shown="N", about="Decides the random input.")] = 0,
-    model: Annotated[str, _option("--model", shown="NAME", about="The neuron model.")] = "malecns",
+    model: Annotated[str, _option("--model", shown="NAME", about="malecns or shiu.")] = "malecns",
     settings: Annotated[
         Texts,
         _option(
             "--set",
             shown="NAME=NUMBER",
             about="A parameter: dt_ms, rest_mv, reset_mv, threshold_mv, tau_membrane_ms, tau_synapse_ms, "
-            "delay_ms, refractory_ms or synapse_mv.",
+            "delay_ms, refractory_ms, synapse_mv or kick_synapses.",
         ),
     ] = None,
     record: Annotated[

@@ -106,7 +106,7 @@ struct Cell {
             for (int slot = 0; slot < WINDOW - 1; ++slot)
                 if (slot < steps) one(slot);
         }
-        if (DRIFTS) settle(v, ready, events, 0, refractory, constants.model, v, ready, fired);
+        if (DRIFTS) settle(v, g, ready, events, 0, refractory, constants.model, v, g, ready, fired);
         ready += now;
         return fired;
     }

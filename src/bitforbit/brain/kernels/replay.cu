@@ -13,7 +13,7 @@ extern "C" __global__ void stimulate(unsigned* __restrict__ events, Int count, I
     const int end = min(now + WINDOW, (int)stop);
     const unsigned trial = first_trial + index / driven / windows, key[2] = {(unsigned)key_low, (unsigned)key_high};
 
-    unsigned found = 0;
+    unsigned found = STIMULATED;
     for (int segment = rank(stops, segments, (Int)now + 1), from = now; from < end; ++segment) {
         const int to = min((Int)end, stops[segment]);
         if (const Int limit = limits[segment * column_count + columns[number]]) {
