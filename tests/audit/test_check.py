@@ -431,6 +431,11 @@ def test_a_session_sets_up_once_for_several_checks():
         session.check(normal)
 
 
+def test_a_session_takes_one_name_without_a_list():
+    with audit.Session(double, {"mine": twice, "other": twice}) as session:
+        assert list(session.check(normal, names="mine", only=[], time_s=0)) == ["mine"]
+
+
 @pytest.mark.parametrize(
     ("reference", "words"),
     [

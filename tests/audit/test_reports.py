@@ -138,6 +138,20 @@ def test_the_seal_covers_sources_data_and_commit_and_follows_a_move(project, tmp
     assert "gain.txt" in audit.verify(saved, moved).findings[0]
 
 
+@pytest.mark.parametrize("kind", [str, Path])
+def test_one_data_file_is_sealed_beside_the_audited_files_own(tmp_path, kind):
+    script, own, given = (tmp_path.resolve() / name for name in ("doubling.py", "own.txt", "given.txt"))
+    script.write_text(
+        "reference = candidate = lambda x: 2 * x\n"
+        "inputs = lambda rng: (rng.random(8),)\n"
+        f"options = {{'files': {str(own)!r}}}\n"
+    )
+    own.touch()
+    given.touch()
+    report = audit.check_files(script, files=kind(given), only=[], time_s=0)
+    assert {str(script), str(own), str(given)} <= report.seal.before.sources.keys()
+
+
 def test_a_source_edited_during_the_audit_fails_it(project):
     path = Path(project.__file__)
 

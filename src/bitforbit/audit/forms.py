@@ -201,7 +201,7 @@ def check_files(
         arguments := _elsewhere(functools.partial(_described, scripts[0]), scripts[0].path, options), str
     ):
         raise Error(f"{scripts[0].path}: {arguments}")
-    declared = arguments.get("files", ())
-    declared = [declared] if isinstance(declared, str | Path) else declared
-    files = [*(each.path for each in scripts), *declared, *options.pop("files", ())]
+    files: list[str | Path] = [each.path for each in scripts]
+    for declared in arguments.get("files", ()), options.get("files", ()):
+        files += [declared] if isinstance(declared, str | Path) else declared
     return check(**{**arguments, **options, "files": files, **({} if match is None else {"match": match})})

@@ -101,11 +101,12 @@ class Session:
         inputs: Callable[..., Any],
         match: Match | str = "bits",
         *,
-        names: Iterable[str] | None = None,
+        names: str | Iterable[str] | None = None,
         **options: Any,
     ) -> Report:
-        """Judge the named candidates, or all. The options are those of `audit.check`."""
+        """Judge the named candidates, or all. The options are those of `audit.check` that `Session` lacks."""
         settings = settings_of(inputs, match, **options)
+        names = [names] if isinstance(names, str) else names
         crews = {name: self._crew(name) for name in (self._crews if names is None else names)}
         if counting.active():
             raise Error("A census is open, and its times must not mix with an audit's. Close it first.")
