@@ -1,0 +1,34 @@
+"""The signs that cells would have if doubtful transmitter labels were otherwise."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from bitforbit.brain.connectome import Connectome
+from bitforbit.brain.wiring import Wiring
+
+AS_LABELLED = "as labelled"
+INHIBIT = "photoreceptors inhibit"
+EXCITE = "photoreceptors excite"
+UNMUTED = "mute cells excite"
+
+
+def alternatives(cns: Connectome, photoreceptors: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+    """Each labelling's name and signs, if it changes the sign of a cell that has outputs."""
+    sends = np.diff(cns.row_starts) > 0
+    changes = {
+        INHIBIT: (photoreceptors, -1),
+        EXCITE: (photoreceptors, 1),
+        UNMUTED: (cns.signs == 0, 1),
+    }
+    for name, (cells, sign) in changes.items():
+        signs = np.where(cells & sends, np.int8(sign), cns.signs)
+        if (signs != cns.signs).any():
+            yield name, signs
+
+
+def with_signs(cns: Connectome, signs: np.ndarray) -> Connectome:
+    """It shares the edges, and is only for simulating: it has no annotations."""
+    wiring = Wiring(cns.ids, signs, cns.row_starts, cns.targets, cns.counts)
+    return Connectome(wiring, pa.table({"type": pa.nulls(cns.n_neurons)}), cns.name, cns.source)

@@ -1,0 +1,71 @@
+"""Layers, by distance from the photoreceptors, and regions, by type."""
+
+import re
+
+import numpy as np
+import pandas as pd
+
+from bitforbit.brain.connectome import Connectome
+from bitforbit.core.jit import kernel
+
+LAYERS = ("sensory", "first order", "second order", "higher visual", "central brain")
+UNREACHABLE = "unreachable"
+GROUPS = (*LAYERS, UNREACHABLE)
+
+PREFIXES = {
+    "lamina": ("L1", "L2", "L3", "L4", "L5", "C2", "C3", "T1", "Lawf", "Lai"),
+    "medulla": ("Mi", "Tm", "Dm", "Pm", "Cm", "Sm"),
+    "lobula": ("Li",),
+    "lobula plate": ("T4", "T5", "LPi"),
+}
+REGIONS = (*PREFIXES, "unassigned")
+
+
+def distances(cns: Connectome, sources: np.ndarray) -> np.ndarray:
+    """[cell] int32: the fewest edges from any of these ids, whatever their signs, or -1 if no path leads."""
+    found = np.full(cns.n_neurons, -1, np.int32)
+    found[cns.indices(sources)] = 0
+    _search(cns.row_starts, cns.targets, found, np.empty_like(found))
+    return found
+
+
+# SciPy's searches from several sources would copy the graph, with a float64 for each edge.
+@kernel
+def _search(row_starts: np.ndarray, targets: np.ndarray, found: np.ndarray, queue: np.ndarray) -> None:
+    head = tail = 0
+    for cell in range(found.size):
+        if found[cell] == 0:
+            queue[tail] = cell
+            tail += 1
+    while head < tail < found.size:
+        source = queue[head]
+        head += 1
+        for edge in range(row_starts[source], row_starts[source + 1]):
+            if found[targets[edge]] < 0:
+                found[targets[edge]] = found[source] + 1
+                queue[tail] = targets[edge]
+                tail += 1
+
+
+def layers_of(distance: np.ndarray, visual: np.ndarray) -> pd.Categorical:
+    deep = np.where(visual, GROUPS.index("higher visual"), GROUPS.index("central brain"))
+    codes = np.select([distance < 0, distance <= 2], [GROUPS.index(UNREACHABLE), distance], deep)
+    return pd.Categorical.from_codes(codes, GROUPS)
+
+
+def regions_of(types: pd.Series, optic: np.ndarray) -> pd.Categorical:
+    """Only optic interneurons have a region."""
+    codes, names = pd.factorize(types)
+    by_type = np.array([*map(_region, names), REGIONS.index("unassigned")])  # The last is for blanks.
+    return pd.Categorical.from_codes(np.where(optic, by_type[codes], -1), REGIONS)
+
+
+# A number is whole: T1 starts T1a, and not T12.
+_PATTERNS = [
+    re.compile("|".join(each + r"(?![0-9])" * each[-1].isdigit() for each in prefixes))
+    for prefixes in PREFIXES.values()
+]
+
+
+def _region(name: str) -> int:
+    return next((code for code, each in enumerate(_PATTERNS) if each.match(name)), len(PREFIXES))
