@@ -2,15 +2,18 @@
 
 import os
 import warnings
-from pathlib import Path
+from contextlib import suppress
+from pathlib import Path, PureWindowsPath
 
+from bitforbit.brain import datasets
 from bitforbit.brain.connectome import Connectome
 from bitforbit.brain.formats import cells, layouts, malecns, shiu, stored
 from bitforbit.brain.formats.edges import read_edges
 from bitforbit.brain.formats.opening import open_table
-from bitforbit.brain.formats.table import Table
+from bitforbit.brain.formats.table import Table, key
 from bitforbit.brain.source import Source
-from bitforbit.brain.wiring import Wiring
+from bitforbit.brain.wiring import Wiring, digest_of
+from bitforbit.core import manifest
 from bitforbit.core.errors import Error, nearest
 from bitforbit.core.files import sha256_of
 from bitforbit.core.progress import Progress, quiet
@@ -28,8 +31,16 @@ def load(path: PathLike, progress: Progress | None = None, *, edges: PathLike | 
 
     Where a folder holds several releases, `path` names one file of the release that is wanted. With `edges`,
     `path` is the table of neurons and `edges` the table of edges, whatever they are called.
+
+    The name of a connectome that `fetch` has stored works too, unless a file or folder has that name.
     """
     try:
+        if datasets.is_name(path):
+            if edges is not None:
+                raise Error(
+                    f"{path} names a whole connectome. Leave out the edges, or name a table of neurons."
+                )
+            path = datasets.fetched(os.fspath(path))
         place, edge_file = _existing(path), None if edges is None else _existing(edges)
         if edge_file and edge_file.is_dir():
             raise Error(f"{edge_file} is a folder. Name the file of edges.")
@@ -40,6 +51,12 @@ def load(path: PathLike, progress: Progress | None = None, *, edges: PathLike | 
     except OSError as error:
         cause = f"{error.filename or path}: {error.strerror or error}"
         raise Error(f"Cannot read {cause}. Check the path and its permissions.") from error
+    except Error as error:
+        if str(path) in datasets.DATASETS and not datasets.is_name(path):
+            raise Error(
+                f"{error} If you meant the published {path}, rename this one, or work in another folder."
+            ) from error
+        raise
     if connectome.n_edges and not connectome.signs.any():
         warnings.warn(f"{path}: {ALL_MUTE}", stacklevel=2)
     return connectome
@@ -55,7 +72,26 @@ def reopen(source: Source, progress: Progress | None = None) -> Connectome:
         raise Error(
             "This connectome was built from data frames, so no file holds it. Save it, and name the folder."
         )
-    return load(source.path, progress, **source.arguments)
+    return load(_fetched_copy(source, source.path) or source.path, progress, **source.arguments)
+
+
+def _fetched_copy(source: Source, path: str) -> Path | None:
+    """A fetched connectome may have been refreshed since, or have been in another machine's data folder."""
+    name = PureWindowsPath(path).name  # It splits at either kind of slash.
+    dataset = datasets.DATASETS.get(name)
+    if not (dataset and source.origin and dataset.files.keys() <= source.origin.files.keys()):
+        return None
+    try:
+        digest = digest_of(source.files[file] for file in stored.ARRAYS)
+    except (KeyError, ValueError):
+        return None
+    folders = [Path(path), datasets.data_folder() / name]
+    for folder in [*folders, *(datasets.superseded(each, digest) for each in folders)]:
+        with suppress(Error, KeyError, ValueError):
+            files = manifest.read(folder, stored.KIND, stored.VERSION).files
+            if digest_of(files[file].sha256 for file in stored.ARRAYS) == digest:
+                return folder
+    return None if os.path.exists(path) else datasets.fetched(name)  # noqa: PTH110 (it never raises)
 
 
 def _existing(path: PathLike) -> Path:
@@ -73,6 +109,10 @@ def _existing(path: PathLike) -> Path:
         if place.parent.is_dir()
         else []
     )
+    for name in datasets.DATASETS:
+        if key(name) == key(os.fspath(path)) or name.startswith(f"{os.fspath(path).lower()}-"):
+            close = [name]
+            break
     raise Error(f"{path} does not exist. " + (f"Did you mean {close[0]}?" if close else "Check the path."))
 
 
@@ -114,7 +154,8 @@ def _imported(path: Path, edge_file: Path | None, progress: Progress) -> Connect
 
 
 def _format(neurons: Table, edges: Table) -> str:
-    if shiu.matches(edges):
+    # With Shiu's list of cells, it is the edges that a refusal should name if they are of another kind.
+    if shiu.matches(edges) or (neurons.find(["Completed"]) is not None and neurons.find(cells.ID) is None):
         return "shiu"
     if edges.find(["bodyId_pre"]) is not None:
         return "neuprint"
