@@ -1,0 +1,151 @@
+"""Declared changes to a connectome's signs and edges, and the record of what each one did."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from bitforbit.brain.connectome import Connectome
+from bitforbit.brain.experiments.naming import Namer, name_of
+from bitforbit.brain.source import Source
+from bitforbit.brain.wiring import INPUT_LIMIT, Wiring
+from bitforbit.core.errors import Error
+
+MOST_PAIRS = 1 << 24  # that one edit sets
+_FINEST_GAIN = 10**6  # With gains up to 1,000, twice a count times a numerator fits 63 bits.
+
+
+@dataclass(frozen=True, eq=False)
+class Edit:
+    kind: str  # min_synapses, sign, gain or synapses
+    text: str
+    value: float
+    pre: np.ndarray | None = None  # ascending ids; None is every cell
+    post: np.ndarray | None = None
+
+
+@dataclass(frozen=True)
+class Change:
+    """What one edit did."""
+
+    edit: str
+    cells: int  # whose sign changed
+    edges: int  # changed, added or removed
+    synapses: int  # gained, or lost if negative
+
+    def __str__(self) -> str:
+        if self.edges:
+            return f"{self.edit}: {self.edges:,} edges changed, {self.synapses:+,} synapses"
+        return f"{self.edit}: {f'{self.cells:,} cells' if self.cells else 'nothing'} changed"
+
+
+def declared(given: Mapping[str, Any], namer: Namer) -> Iterator[Edit]:
+    """In the order in which they act: threshold, sign rules, cells, edges."""
+    if (least := given.get("min_synapses")) is not None:
+        yield Edit("min_synapses", f"edges of fewer than {least:,} synapses removed", least)
+    for name, sign in given.get("signs", {}).items():
+        neurons = namer.connectome.neurons
+        ids = neurons["id"][neurons["transmitter"].fillna("missing") == name].to_numpy()
+        yield Edit("sign", f"sign {sign} for transmitter {name}", sign, ids)
+    for place, each in enumerate(given.get("cells", ()), 1):
+        ids, name = namer.ids(each["cells"], f"edits.cells #{place}"), name_of(each["cells"])
+        if (sign := each.get("sign")) is not None:
+            yield Edit("sign", f"sign {sign} for {name}", sign, ids)
+        if (gain := each.get("output_gain")) is not None:
+            yield Edit("gain", f"outputs of {name} times {gain:g}", gain, pre=ids)
+        if (gain := each.get("input_gain")) is not None:
+            yield Edit("gain", f"inputs of {name} times {gain:g}", gain, post=ids)
+    for place, each in enumerate(given.get("edges", ()), 1):
+        pre, post = (namer.ids(each[end], f"edits.edges #{place}.{end}") for end in ("pre", "post"))
+        ends = f"edges from {name_of(each['pre'])} to {name_of(each['post'])}"
+        if "gain" in each:
+            yield Edit("gain", f"{ends} times {each['gain']:g}", each["gain"], pre, post)
+        else:
+            yield Edit(
+                "synapses", f"{ends} set to {each['synapses']:,} synapses", each["synapses"], pre, post
+            )
+
+
+def applied(cns: Connectome, edits: Sequence[Edit]) -> tuple[Connectome, tuple[Change, ...]]:
+    if not edits:
+        return cns, ()
+    draft = _Draft(cns)
+    changes = tuple(map(draft.apply, edits))
+    if not any(each.cells or each.edges for each in changes):
+        return cns, changes
+    return derived(cns, draft.wiring(), "edited", [f"Edit: {each}." for each in changes]), changes
+
+
+def derived(cns: Connectome, wiring: Wiring, how: str, notes: Sequence[str]) -> Connectome:
+    """It has no path, so a saved run keeps a copy of it."""
+    made = f"Made from {cns.source.path or cns.name}."
+    source = Source(
+        "derived", dropped_edges=cns.source.dropped_edges, notes=(*cns.source.notes, made, *notes)
+    )
+    return Connectome(wiring, cns._annotations, f"{cns.name}, {how}", source)
+
+
+class _Draft:
+    """Removed edges stay, with a count of 0, until the end."""
+
+    def __init__(self, cns: Connectome) -> None:
+        self._cns = cns
+        self._signs, self._counts = cns.signs.copy(), cns.counts.copy()
+        self._starts, self._targets = cns.row_starts, cns.targets
+
+    def apply(self, edit: Edit) -> Change:
+        pre, post = (None if ids is None else self._cns.indices(ids) for ids in (edit.pre, edit.post))
+        if edit.kind == "sign":
+            changed = int(np.count_nonzero(self._signs[pre] != edit.value))
+            self._signs[pre] = edit.value
+            return Change(edit.text, changed, 0, 0)
+        if edit.kind == "synapses" and edit.value and pre is not None and post is not None:
+            self._connect(pre, post, edit.text)
+        edges = self._edges(pre, post)
+        old = self._counts[edges].astype(np.int64)
+        if edit.kind == "gain":
+            # As a fraction, 0.35 times 10 is a half, and rounds up; as a float it is a little less.
+            above, below = Fraction(edit.value).limit_denominator(_FINEST_GAIN).as_integer_ratio()
+            new = (old * (2 * above) + below) // (2 * below)
+        else:
+            new = np.full_like(old, edit.value) if edit.kind == "synapses" else old * (old >= edit.value)
+        if new.max(initial=0) >= INPUT_LIMIT:
+            raise Error(f"With {edit.text}, an edge has {new.max():,} synapses. Keep it below 2^31.")
+        self._counts[edges] = new
+        return Change(edit.text, 0, int(np.count_nonzero(new != old)), int(new.sum() - old.sum()))
+
+    def _edges(self, pre: np.ndarray | None, post: np.ndarray | None) -> np.ndarray | slice:
+        wanted = np.zeros(self._signs.size, bool)
+        wanted[slice(None) if post is None else post] = True
+        if pre is None:
+            return slice(None) if post is None else np.flatnonzero(wanted[self._targets])
+        edges = edges_of(self._starts, pre)[1]
+        return edges[wanted[self._targets[edges]]]
+
+    def _connect(self, pre: np.ndarray, post: np.ndarray, text: str) -> None:
+        """Add an empty edge for each of these pairs that has none."""
+        if (pairs := pre.size * post.size) > MOST_PAIRS:
+            raise Error(f"With {text}, {pairs:,} pairs would be connected. Name at most {MOST_PAIRS:,}.")
+        sources, edges = edges_of(self._starts, pre)
+        present = sources << 32 | self._targets[edges]
+        new = np.setdiff1d(pre[:, None] << 32 | post, present)
+        if new.size:
+            rows = new >> 32
+            places = self._starts[rows] + np.searchsorted(present, new) - np.searchsorted(present, rows << 32)
+            self._targets = np.insert(self._targets, places, new & 0xFFFFFFFF)
+            self._counts = np.insert(self._counts, places, 0)
+            self._starts = self._starts + np.searchsorted(rows, np.arange(self._starts.size))
+
+    def wiring(self) -> Wiring:
+        kept = self._counts > 0
+        starts = self._starts - np.searchsorted(np.flatnonzero(~kept), self._starts)
+        return Wiring(self._cns.ids, self._signs, starts, self._targets[kept], self._counts[kept])
+
+
+def edges_of(row_starts: np.ndarray, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The source and the index of each edge that leaves these cells."""
+    degrees = row_starts[cells + 1] - row_starts[cells]
+    offsets = row_starts[cells] - (np.cumsum(degrees) - degrees)
+    return np.repeat(cells, degrees), np.repeat(offsets, degrees) + np.arange(degrees.sum())

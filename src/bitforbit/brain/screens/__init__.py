@@ -1,0 +1,1 @@
+"""Screens: one experiment under many interventions, each paired with its control."""

@@ -1,0 +1,49 @@
+"""`bitforbit brain ignition`"""
+
+from typing import Annotated
+
+from bitforbit.cli import brain_experiment, console, options
+from bitforbit.cli.options import option
+from bitforbit.core.errors import Error
+
+_MOST_TYPES = 10
+
+
+def command(
+    experiment: brain_experiment.File,
+    gains: Annotated[
+        list[float] | None,
+        option("--gain", "NUMBER", "A gain to start the sweep from; repeat it. 0.1 to 1 if left out."),
+    ] = None,
+    no_sweep: Annotated[bool, option("--no-sweep", None, "Test only the experiment's own gain.")] = False,
+    device: options.Device = "auto",
+    threads: options.Threads = None,
+    out: options.Out = None,
+    overwrite: options.Overwrite = False,
+    as_json: console.Json = False,
+) -> None:
+    """Show whether activity outlasts the stimuli, which types sustain it, and from which gain on."""
+    from bitforbit.brain import run_format
+    from bitforbit.brain.experiments import igniting, ignition_report
+
+    if gains and no_sweep:
+        raise Error("--gain starts a sweep, and --no-sweep leaves it out. Keep one.")
+    folder = ignition_report.check_free(out or options.new_folder("ignition"), overwrite)
+    with console.progress_bar() as progress:
+        sweep = gains or not no_sweep
+        found = igniting.ignition(experiment, sweep=sweep, device=device, threads=threads, progress=progress)
+        report = found.save(folder, overwrite=overwrite) / run_format.REPORT
+    if as_json:
+        console.print_json({**found.summary(), "path": folder.absolute(), "report": report.absolute()})
+        return
+    console.say(ignition_report.verdict(found))
+    if len(found.sustainers):
+        console.say()
+        console.table(*ignition_report.sustainers(found, _MOST_TYPES))
+    if found.sweep is not None:
+        console.say()
+        console.table(ignition_report.SWEEP, found.sweep.itertuples(index=False))
+        console.say()
+        console.say(ignition_report.edge_in_words(found))
+    console.say()
+    console.facts({"saved in": folder, "report": report})
