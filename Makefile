@@ -17,17 +17,23 @@ endif
 FOR_USE := $(VENV)/.installed-$(or $(CUDA),cpu)
 FOR_WORK := $(FOR_USE)-dev
 
+# BITFORBIT_BRIAN2_PYTHON names an interpreter that has Brian2 already; left empty, its tests are skipped.
 BRIAN2_VENV ?= .venv-brian2
+ifeq ($(origin BITFORBIT_BRIAN2_PYTHON),undefined)
+BITFORBIT_BRIAN2_PYTHON := $(abspath $(BRIAN2_VENV))/bin/python
+FOR_BRIAN2 := $(BRIAN2_VENV)/.installed
+endif
+export BITFORBIT_BRIAN2_PYTHON
 
 .PHONY: demo bench test proof lint format
 
 demo: $(FOR_USE)
 	$(BIN)/python -m bitforbit demo $(ARGS)
 
-bench: $(FOR_USE) $(BRIAN2_VENV)/.installed
-	$(BIN)/python -m bitforbit brain bench --brian2-python $(BRIAN2_VENV)/bin/python $(ARGS)
+bench: $(FOR_USE) $(FOR_BRIAN2)
+	$(BIN)/python -m bitforbit brain bench $(ARGS)
 
-test: $(FOR_WORK)
+test: $(FOR_WORK) $(FOR_BRIAN2)
 	$(BIN)/python -m pytest $(ARGS)
 
 proof: $(FOR_WORK)
@@ -58,7 +64,7 @@ $(FOR_WORK): pyproject.toml | $(BIN)/pip
 	$(INSTALL) '.[dev,inspect,trace,$(or $(CUDA),nvrtc)]'
 	@touch $(FOR_USE) $@
 
-# Brian2 2.9 needs an older NumPy than ours may be, so the rival has an environment of its own.
+# Brian2 2.9 needs an older NumPy than ours may be, so it has an environment of its own.
 $(BRIAN2_VENV)/.installed: | $(BIN)/pip
 	$(BIN)/python -m venv $(BRIAN2_VENV)
 	$(BRIAN2_VENV)/bin/python -m pip install --quiet --disable-pip-version-check 'brian2==2.9.*' 'numpy<2.3'

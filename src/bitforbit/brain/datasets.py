@@ -108,10 +108,10 @@ def data_folder(given: str | os.PathLike[str] | None = None) -> Path:
     return folder_at(given, "data").absolute()
 
 
-def is_name(path: object, beside: str | os.PathLike[str] = "") -> bool:
+def is_name(path: object) -> bool:
     """Whether `path` stands for a published connectome. A file or folder of that name wins."""
-    text = os.fspath(path) if isinstance(path, str | os.PathLike) else None
-    return text in DATASETS and not os.path.lexists(Path(beside, text or ""))
+    text = os.fspath(path) if isinstance(path, str | os.PathLike) else ""
+    return text in DATASETS and not os.path.lexists(text)
 
 
 def fetched(name: str) -> Path:
