@@ -17,7 +17,7 @@ class Batch:
     counts: np.ndarray  # [3, rows] int64: trial, cell and spikes, for cells that fired
     traces: np.ndarray  # [trial, step, traced cell]
     final_state: np.ndarray | None  # [trial, v or g, cell]
-    kept_cells: int
+    kept: np.ndarray  # the cells that were being simulated at the end
 
 
 def counts_of(trials: range, cells: np.ndarray, spikes: np.ndarray) -> np.ndarray:
@@ -54,4 +54,5 @@ def by_reference(cns: Connectome, plan: Plan, store: Store, trial: int, progress
             progress("Simulating", trial * plan.steps + step + 1, plan.request.trials * plan.steps)
         if plan.request.final_state and step + 1 == plan.steps:
             final_state = np.array([[v, g]])
-    return Batch(chunks, counts_of(trials, np.arange(plan.cells), spikes), traces, final_state, plan.cells)
+    cells = np.arange(plan.cells, dtype=np.int32)
+    return Batch(chunks, counts_of(trials, cells, spikes), traces, final_state, cells)

@@ -1,7 +1,7 @@
 """The CPU as an engine: vectors within a part of the cells, threads across parts and trials."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,6 +23,7 @@ LARGEST_PART = 16_384  # cells; smaller parts fit the caches better, but cut row
 SMALLEST_PART = 384  # cells that repay a thread's wait at the end of each window
 MOST_PARTS = 4  # unless there are more threads: each part reads every spike
 LOG_RECORDS = 1 << 25  # room for the worst case; pages that no spike reaches cost nothing
+MOST_SHARED_EVENTS = 1 << 24  # words
 _EDGES_FOR_A_THREAD = 1 << 16
 _EVENTS_FOR_A_THREAD = _ROWS_FOR_A_THREAD = 1 << 13
 
@@ -66,6 +67,7 @@ class Cpu:
     def __init__(self, graph: Graph, plan: Plan, threads: int) -> None:
         self._graph, self._plan, self._threads = graph, plan, threads
         self._sums = np.zeros(plan.cells, np.uint32)
+        self._shared_events: np.ndarray | None = None
         self._kernel = kernel_for(plan.model)
         self._constants = tuple(plan.constants[:-4]), tuple(plan.constants[-4:])
 
@@ -161,9 +163,8 @@ class Cpu:
         def work(job: int) -> None:
             trial, home = job // crew, job % crew * wiring.parts // crew
             log = Log(starts[trial], records[trial])
-            self._work(
-                wiring, state[trial], events[trial], span, _log_of(before, trial), log, counters[trial], home
-            )
+            logs = _log_of(before, trial), log
+            self._work(wiring, state, trial, events[trial], span, *logs, counters[trial], home)
 
         pool.for_each(work, trials * crew, self._threads)
         sizes = starts[:, -1]
@@ -186,33 +187,48 @@ class Cpu:
             trial, part = divmod(job, wiring.parts)
             logs = _log_of(before, trial), _log_of(chunk, trial)
             its_traces = None if traces is None else traces[trial]
-            self._work(wiring, state[trial], events[trial], span, *logs, unused, part, its_traces)
+            self._work(wiring, state, trial, events[trial], span, *logs, unused, part, its_traces)
 
         pool.for_each(work, len(state) * wiring.parts, self._threads)
         return state
 
-    def _events(self, group: Group, span: Span) -> np.ndarray:
-        """[trial, window, driven]. They depend on no cell, so threads can share even one quiet trial's."""
-        drive, key, trials = self._plan.drive, self._plan.key, len(span.trials)
-        driven = drive.cells.size if group.driven.places.size else 0
-        shape = trials, span.windows, -(-driven // WIDTH) * WIDTH
+    def _events(self, group: Group, span: Span) -> Sequence[np.ndarray]:
+        """For each trial, [window, driven]. Variants share those of the request's trials, if they fit."""
+        plan = self._plan
+        if not group.driven.places.size:
+            return [np.zeros((span.windows, 0), np.uint32)] * len(span.trials)
+        if not plan.variants:
+            return list(self._drawn(span.trials, span))
+        trials = plan.variants.trials[span.trials.start : span.trials.stop].tolist()
+        whole = Span(range(plan.request.trials), 0, plan.steps, plan.window)
+        if len(whole.trials) * whole.windows * (plan.drive.cells.size + WIDTH) > MOST_SHARED_EVENTS:
+            return list(self._drawn(trials, span))
+        if self._shared_events is None:
+            self._shared_events = self._drawn(whole.trials, whole)
+        return [self._shared_events[trial, span.start // span.window :] for trial in trials]
+
+    def _drawn(self, trials: Sequence[int], span: Span) -> np.ndarray:
+        """Events depend on no cell, so threads can share even one quiet trial's."""
+        drive, key = self._plan.drive, self._plan.key
+        shape = len(trials), span.windows, -(-drive.cells.size // WIDTH) * WIDTH
         events = np.full(shape, self._plan.model.stimulated, np.uint32)
-        shares = max(1, min(self._threads // trials, events.size // _EVENTS_FOR_A_THREAD))
+        shares = max(1, min(self._threads // len(trials), events.size // _EVENTS_FOR_A_THREAD))
         windows = -(-span.windows // shares)
 
         def draw(job: int) -> None:
             trial, first = job // shares, job % shares * windows
             start = span.start + first * span.window
             stop = min(span.stop, start + windows * span.window)
-            stimulate(drive, key, span.trials[trial], start, stop, span.window, events[trial, first:])
+            stimulate(drive, key, trials[trial], start, stop, span.window, events[trial, first:])
 
-        pool.for_each(draw, trials * shares if driven else 0, self._threads)
+        pool.for_each(draw, len(trials) * shares, self._threads)
         return events
 
     def _work(
         self,
         wiring: Wiring,
-        state: np.ndarray,
+        states: np.ndarray,
+        trial: int,
         events: np.ndarray,
         span: Span,
         before: Log,
@@ -221,9 +237,12 @@ class Cpu:
         home: int,
         traces: np.ndarray | None = None,
     ) -> None:
-        clock = Clock(span.start, span.stop, span.window, self._plan.delay, self._plan.refractory)
+        plan, state, wires = self._plan, states[trial], wiring.wires
+        if plan.variants:
+            wires = wires._replace(silences=plan.silences[plan.silenced(span.trials[trial])])
+        clock = Clock(span.start, span.stop, span.window, plan.delay, plan.refractory)
         self._kernel(
-            state, state.view(self._plan.model.whole), self._constants, wiring.targets.cells, wiring.wires,
+            state, state.view(plan.model.whole), self._constants, wiring.targets.cells, wires,
             wiring.targets.driven, events, clock, before, log, counters, home,
             np.empty((0, 0), state.dtype) if traces is None else traces,
         )  # fmt: skip

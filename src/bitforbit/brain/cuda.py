@@ -155,7 +155,7 @@ class Cuda(Groups):
         def arguments(trial: int) -> list[Any]:
             return [
                 *self._stepping(group, state, span, events, trial),
-                group.on_device, self._silences, self._silences.size, plan.delay,
+                group.on_device, *self._silencing(span.trials[trial], alone=layout.tiles), plan.delay,
                 wiring.edges, self._graph.shift, cuts, layout.parts, layout.part_size,
                 starts.at(trial * starts.shape[1]), records.at(trial * records.shape[1]), records.shape[1],
                 ring.at(trial * ring.size // trials), plan.windows_in_delay,
@@ -210,7 +210,7 @@ class Cuda(Groups):
             events, events.size, span.trials.start, span.windows, driven, span.start, span.stop,
             drive.id_low, drive.id_high, drive.columns, drive.stops, drive.stops.size,
             drive.limits, drive.limits.shape[1], drive.events, drive.events.size,
-            *self._plan.key,
+            *self._plan.key, self._variants_trials,
         )  # fmt: skip
         return events
 
@@ -232,7 +232,7 @@ class Cuda(Groups):
             inputs, wiring.targets.padded, inputs.shape[1], start, stop,
             chunk.starts, chunk.records, span.start, span.windows, first, windows,
             wiring.sources.place, wiring.rows, wiring.edges, self._graph.shift,
-            self._silences, self._silences.size, plan.delay, lanes,
+            *self._silencing(span.trials.start), plan.delay, lanes,
         )  # fmt: skip
 
     def follow(

@@ -68,30 +68,45 @@ class Wiring:
     cuts: dict[int, Array] = field(default_factory=dict)  # for the size of part last used
 
 
+def _silence_table(plan: Plan) -> np.ndarray:
+    """The keys, and after them the pairs that CHOOSE_SILENCES reads."""
+    if not plan.variants:
+        return plan.silences
+    begins, ends = plan.variants.silences.T
+    pairs = np.stack([begins - plan.silences.size - 2 * np.arange(plan.trials), ends - begins], axis=1)
+    return np.append(plan.silences, pairs)
+
+
 class Groups:
     def __init__(self, graph: Graph, plan: Plan, index: int) -> None:
         self._graph, self._plan, self._resident = graph, plan, resident(graph, index)
         self._gpu, self._memory = self._resident.gpu, self._resident.memory
         # A lone trial's blocks are small, and gain from twice the registers.
-        self._block_threads = 512 if plan.request.trials == 1 else 1024
+        self._block_threads = 512 if plan.trials == 1 else 1024
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         plan, upload = self._plan, self._memory.upload
         with self._gpu.current():
-            code = source(
-                plan.model, plan.window, self._graph.edges.dtype, plan.fires_once, self._block_threads
-            )
-            self._kernels = self._gpu.module(code)
-            self._silences = upload(plan.silences)
+            shape = plan.window, self._graph.edges.dtype, plan.fires_once, self._block_threads
+            self._kernels = self._gpu.module(source(plan.model, *shape, plan.variants is not None))
+            self._silences = upload(_silence_table(plan))
+            self._variants_trials = plan.variants and upload(plan.variants.trials)
             self._drive = SimpleNamespace(
                 **{name: upload(each) for name, each in plan.drive._asdict().items()}
             )
             try:
                 yield
             finally:
-                del self._silences, self._drive
+                del self._silences, self._variants_trials, self._drive
             self._resident.trim()
+
+    def _silencing(self, trial: int, alone: bool = False) -> tuple[int, int]:
+        """A kernel's `silences` and `silence_count`: for the trials from this one on, or for it alone."""
+        plan, own = self._plan, self._plan.silenced(trial)
+        if plan.variants and not alone:
+            return self._silences.at(plan.silences.size + 2 * trial), 0
+        return self._silences.at(own.start), own.stop - own.start
 
     def device_bytes(self) -> int:
         return self._memory.held_bytes

@@ -16,7 +16,9 @@ _FILES = ("cell.cuh", "groups.cu", "bounds.cu", "replay.cu", "blocks.cu", "tiles
 
 
 @functools.cache
-def source(model: models.Model, window: int, edge: np.dtype, once: bool, block_threads: int) -> str:
+def source(
+    model: models.Model, window: int, edge: np.dtype, once: bool, block_threads: int, variants: bool = False
+) -> str:
     """`once`: no cell can fire twice in a window. `block_threads`: the most that `blocks` is given."""
     own = model.constants(Parameters()).size
     names = [f"c{i}" for i in range(own + 4)]
@@ -24,6 +26,7 @@ def source(model: models.Model, window: int, edge: np.dtype, once: bool, block_t
     constants = {name: getattr(models, name) for name in rows} | {
         "WINDOW": window,
         "ONCE": int(once),
+        "VARIANTS": int(variants),
         "MODEL_CONSTANTS": own,
         "CELL_BITS": log.CELL_BITS,
         "UNIT_BITS": bound.UNIT_BITS,

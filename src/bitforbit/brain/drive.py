@@ -97,12 +97,14 @@ def _rates(
     return columns.astype(np.int32), bounds[1:].copy(), hz
 
 
-def silences_of(cns: Connectome, request: Request) -> np.ndarray:
-    """Where silence starts and stops, as ascending keys `cell << 32 | step`.
+def silences_of(cns: Connectome, request: Request, throughout: np.ndarray | None = None) -> np.ndarray:
+    """Where silence starts and stops, as ascending keys `cell << 32 | step`. `throughout` adds int64 cells.
 
     A spike is silenced if an odd number of keys are at or below its own.
     """
-    starts, stops = [], []
+    starts, stops = (
+        ([], []) if throughout is None else ([throughout << 32], [throughout << 32 | request.steps])
+    )
     for stimulus in request.stimuli:
         if isinstance(stimulus, Silence):
             cells = cns.indices(stimulus.ids).astype(np.int64)

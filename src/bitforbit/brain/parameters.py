@@ -75,7 +75,7 @@ class Parameters:
     def exact_step(self) -> tuple[float, float, float]:
         """What a step integrated exactly leaves of v - rest, adds to it from g, and leaves of g."""
         dt, membrane, synapse = self.dt_ms, self.tau_membrane_ms, self.tau_synapse_ms
-        # libm's exp differs between machines in the last bit, and the caller's decimal context may be anything.
+        # libm's exp differs between machines, and the caller's decimal context may be anything.
         context = decimal.Context(60, decimal.ROUND_HALF_EVEN, -999, 999, traps=[])
         a, b = (float(context.exp(decimal.Decimal.from_float(-dt / tau))) for tau in (membrane, synapse))
         return a, a * dt / membrane if membrane == synapse else (a - b) * synapse / (membrane - synapse), b

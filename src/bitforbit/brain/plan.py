@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,13 @@ from bitforbit.core import rng
 from bitforbit.core.errors import Error
 
 MOST_VALUES = 1 << 28  # of traces, and of final states
+
+
+class Variants(NamedTuple):
+    """Trials of a request under various silencings, to be simulated together. Engines call each a trial."""
+
+    trials: np.ndarray  # [variant] int64: whose random input it gets
+    silences: np.ndarray  # [variant, 2] int64: where its keys begin and end in `Plan.silences`
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +41,15 @@ class Plan:
     silences: np.ndarray
     recorded: np.ndarray | None  # [cell] bool, if only chosen cells are recorded
     traced: np.ndarray  # int32, ascending
+    variants: Variants | None = None
+
+    @property
+    def trials(self) -> int:
+        return self.variants.trials.size if self.variants else self.request.trials
+
+    def silenced(self, trial: int) -> slice:
+        """The part of `silences` that holds for a trial."""
+        return slice(*(self.variants.silences[trial].tolist() if self.variants else (0, self.silences.size)))
 
     @property
     def windows_in_delay(self) -> int:

@@ -184,7 +184,7 @@ class Run:
     @property
     def kept_cells(self) -> int:
         """Cells that were simulated. The others were proved silent."""
-        return max(batch.kept_cells for batch in self._batches)
+        return max(batch.kept.size for batch in self._batches)
 
     @property
     def realtime_factor(self) -> float:

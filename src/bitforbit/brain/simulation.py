@@ -57,7 +57,7 @@ def simulate(
         spill_dir: where spikes beyond 256 MB wait; None is the system's temporary folder.
     """
     began = time.perf_counter()
-    _check(connectome)
+    check_connectome(connectome)
     with pool.default_float_mode():
         request = Request.checked(
             stimuli,
@@ -78,7 +78,7 @@ def simulate(
             batches = [by_reference(connectome, plan, store, trial, progress) for trial in range(trials)]
             device_bytes = 0
         else:
-            engine = _engine(connectome, plan, chosen, threads)
+            engine = engine_for(connectome, plan, chosen, threads)
             with engine.running():
                 batches = list(skipping.batches(engine, plan, store, progress))
                 device_bytes = engine.device_bytes()
@@ -97,7 +97,7 @@ def simulate(
 
 def prepare(connectome: Connectome, device: str = "auto") -> None:
     """Pack the connectome for a device now, and not in the first run. It stays while the connectome does."""
-    _check(connectome)
+    check_connectome(connectome)
     chosen = devices.resolve(device)
     if chosen.kind == "cpu":
         graph_of(connectome)
@@ -107,12 +107,12 @@ def prepare(connectome: Connectome, device: str = "auto") -> None:
         resident(graph_of(connectome), chosen.index)
 
 
-def _check(connectome: object) -> None:
+def check_connectome(connectome: object) -> None:
     if not isinstance(connectome, Connectome):
         raise Error(f"connectome is a {type(connectome).__name__}. Give the result of brain.load(path).")
 
 
-def _engine(connectome: Connectome, plan: Plan, device: devices.Device, threads: int) -> Engine:
+def engine_for(connectome: Connectome, plan: Plan, device: devices.Device, threads: int) -> Engine:
     if device.kind == "cpu":
         return cpu.Cpu(graph_of(connectome), plan, threads)
     from bitforbit.brain.cuda import Cuda

@@ -32,6 +32,7 @@ SCOUT_STEPS = 1024  # in a chunk
 MOST_SCOUT_STEPS = 16_384  # The cells that join late have to be replayed from the start.
 SPREADING = 4  # new edges for each cell of the brain, at which rewiring costs more than scouting
 SETTLED = 1.15  # the growth in spikes from one chunk to the next at which scouting ends
+OUTGROWN = 1.5  # times the cells that suffice without silencing, at which the next silencing starts afresh
 MOST_HISTORY_BYTES = MEMORY_BYTES  # of spikes that are held for the proof alone
 
 
@@ -69,7 +70,7 @@ class _Trials:
         self.recorded: list[Chunk] = []
         self.history: list[tuple[Chunk, Chunk | None]] = []  # on the host, and perhaps on the device
         self.history_bytes = self.widenings = 0
-        self.may_scout = trials.start == 0
+        self.may_scout = trials == range(1)
         self.records_all = plan.recorded is None and plan.request.record == "spikes"
 
     def run(self, progress: Progress) -> Batch:
@@ -94,14 +95,14 @@ class _Trials:
             else:
                 windows = max(shortest, chunk.span.windows // GROWTH)
             done = trials.start * plan.steps + len(trials) * now
-            progress("Simulating", done, plan.request.trials * plan.steps)
+            progress("Simulating", done, plan.trials * plan.steps)
         self._save_last()
 
         kept = self.circuit.kept
         counts = counts_of(trials, kept.cells, self._spikes(kept, self.state))
         if (final_state := self._final_state() if plan.request.final_state else None) is not None:
             final_state[:, V] = plan.in_mv(final_state[:, V])
-        return Batch(self.recorded, counts, plan.in_mv(self.traces), final_state, kept.cells.size)
+        return Batch(self.recorded, counts, plan.in_mv(self.traces), final_state, kept.cells)
 
     def _should_scout(self, newcomers: np.ndarray, chunk: Chunk) -> bool:
         plan, kept = self.plan, self.circuit.kept.cells.size
@@ -111,7 +112,7 @@ class _Trials:
 
     def _has_scouted(self, chunk: Chunk) -> bool:
         if chunk.span.stop == self.plan.steps:
-            return self.plan.request.trials > 1
+            return self.plan.trials > 1
         last = self.last
         settled = (
             last
@@ -135,7 +136,7 @@ class _Trials:
         """Marks the cells near threshold, and those that may soon be."""
         near = levels >= NEAR_LEVEL
         firing_level, kept_level, most_cells = self.engine.foresight
-        most_cells //= self.plan.request.trials
+        most_cells //= self.plan.trials
         if (count := int(np.count_nonzero(near))) >= most_cells:
             # Among many cells, some are one rare spike from firing. Each would have a chunk run again.
             firing_level, kept_level, most_cells = (
@@ -239,23 +240,42 @@ class _Trials:
         return final
 
 
-def batches(engine: Engine, plan: Plan, store: Store, progress: Progress) -> Iterator[Batch]:
-    """The first trial finds most of the cells to keep; the others then go as many at a time as fit."""
-    skips = plan.bound is not None and plan.drive.cells.size <= MOST_KEPT * plan.cells
-    marks = np.full(plan.cells, not skips or engine.scouts)
-    marks[plan.drive.cells] = True
-    circuit = _Circuit(engine, plan, marks, scouting=skips and engine.scouts)
-    left, size = range(plan.request.trials), 1
+def _batch_size(engine: Engine, plan: Plan, kept: int, history_bytes: int) -> int:
+    """`history_bytes` is one trial's."""
+    cells_held = plan.cells if plan.request.final_state else kept
+    by_cells = engine.batch_cells // ((cells_held + plan.traced.size + 32) * plan.windows_in_delay)
+    return max(1, min(by_cells, MOST_HISTORY_BYTES // 2 // max(1, history_bytes)))
+
+
+def batches(
+    engine: Engine, plan: Plan, store: Store, progress: Progress, usual: np.ndarray | None = None
+) -> Iterator[Batch]:
+    """The first trial finds most of the cells to keep; the others then go as many at a time as fit.
+
+    Variants start from the `usual` cells, and return to them after a silencing that set many others firing.
+    """
+
+    def fresh() -> _Circuit:
+        skips = plan.bound is not None and plan.drive.cells.size <= MOST_KEPT * plan.cells
+        scouts = skips and engine.scouts and usual is None
+        marks = np.full(plan.cells, scouts or not skips)
+        marks[plan.drive.cells if usual is None else usual] = True
+        return _Circuit(engine, plan, marks, scouts)
+
+    circuit, left, size = fresh(), range(plan.trials), 1
     while left:
+        if usual is not None and left.start and circuit.kept.cells.size > OUTGROWN * usual.size:
+            last = plan.silenced(left.start - 1)
+            if alike := sum(plan.silenced(trial) == last for trial in left[:size]):
+                size = alike
+            else:
+                circuit, size = fresh(), min(size, plan.request.trials)
         trials = _Trials(engine, plan, store, circuit, left[:size])
         try:
             yield trials.run(progress)
         except _TooManyTrials:
             size = len(trials.trials) // 2
         else:
-            left = left[size:]
-            cells_held = plan.cells if plan.request.final_state else trials.circuit.kept.cells.size
-            by_cells = engine.batch_cells // ((cells_held + plan.traced.size + 32) * plan.windows_in_delay)
-            by_spikes = MOST_HISTORY_BYTES // 2 * len(trials.trials) // trials.history_bytes
-            size = max(1, min(by_cells, by_spikes))
+            left, kept = left[size:], trials.circuit.kept.cells.size
+            size = _batch_size(engine, plan, kept, trials.history_bytes // len(trials.trials))
         circuit = trials.circuit

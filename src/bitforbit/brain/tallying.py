@@ -1,16 +1,28 @@
 """One experiment under many silencings, reduced to the counts that a screen needs."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy import sparse
 
+from bitforbit.brain import skipping
+from bitforbit.brain.batch import Batch, by_reference
 from bitforbit.brain.connectome import Connectome
-from bitforbit.brain.parameters import Parameters
-from bitforbit.brain.simulation import simulate
-from bitforbit.brain.stimuli import Stimulus, whole_numbers
-from bitforbit.core.progress import Progress
+from bitforbit.brain.drive import silences_of
+from bitforbit.brain.log import Store, in_order
+from bitforbit.brain.parameters import MOST_STEPS, Parameters
+from bitforbit.brain.plan import Plan, Variants, plan_of
+from bitforbit.brain.request import Request
+from bitforbit.brain.simulation import check_connectome, engine_for
+from bitforbit.brain.stimuli import Silence, Stimulus, whole_numbers
+from bitforbit.core import devices, pool
+from bitforbit.core.errors import Error
+from bitforbit.core.progress import Progress, quiet
+
+MOST_COUNTS = 1 << 28  # silencings times trials times read-outs
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +32,78 @@ class Tally:
     spikes: np.ndarray  # [silencing, trial] int64, of all cells
     active: np.ndarray  # [silencing, trial] int64: cells that fired
     device: str
+
+
+def _members(cells: int, groups: Sequence[np.ndarray]) -> Any:
+    """A sparse matrix [cell, group] of ones."""
+    members, starts = np.concatenate([np.zeros(0, np.int64), *groups]), np.cumsum([0, *map(len, groups)])
+    return sparse.csc_array((np.ones(members.size, np.int64), members, starts), (cells, len(groups))).tocsr()
+
+
+def _firsts(batch: Batch, first_trial: int, members: Any) -> np.ndarray:
+    firsts = np.full((len(batch.traces), members.shape[1]), MOST_STEPS)
+    for trial, step, cell in in_order(batch.chunks):
+        earliest = np.unique(trial << 32 | cell, return_index=True)[1]
+        spike, readout = members[cell[earliest]].nonzero()
+        np.minimum.at(firsts, (trial[earliest[spike]] - first_trial, readout), step[earliest[spike]])
+    return np.where(firsts < MOST_STEPS, firsts, -1)
+
+
+class _Counter:
+    """Simulates plans, and keeps a few numbers of each trial."""
+
+    def __init__(self, cns: Connectome, device: devices.Device, threads: int, progress: Progress) -> None:
+        self._cns, self._device, self._threads, self._progress = cns, device, threads, progress
+        self._usual: np.ndarray | None = None
+
+    def _batches(self, plan: Plan) -> Iterator[Batch]:
+        store, progress = Store(None), self._progress
+        if self._device.kind == "reference":
+            yield from (by_reference(self._cns, plan, store, trial, progress) for trial in range(plan.trials))
+            return
+        engine = engine_for(self._cns, plan, self._device, self._threads)
+        with engine.running():
+            for batch in skipping.batches(engine, plan, store, progress, plan.variants and self._usual):
+                yield batch
+        self._usual = batch.kept
+
+    def rows(self, plan: Plan, groups: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """The arrays of a `Tally`, with a row for each of the plan's trials."""
+        members, parts, done = _members(plan.cells, groups), [], 0
+        for batch in self._batches(plan):
+            trials, (trial, cell, spikes) = len(batch.traces), batch.counts
+            starts = np.searchsorted(trial, np.arange(done, done + trials + 1))
+            fired = sparse.csr_array((spikes, cell, starts), (trials, plan.cells))
+            counts = (fired @ members).toarray()
+            parts.append((counts, _firsts(batch, done, members), fired.sum(axis=1), np.diff(starts)))
+            done += trials
+        return [np.concatenate(each) for each in zip(*parts, strict=True)]
+
+    def apart(self, request: Request, muted: list[np.ndarray], groups: list[np.ndarray]) -> list[np.ndarray]:
+        cns = self._cns
+        requests = (replace(request, stimuli=(*request.stimuli, Silence(cns.ids[each]))) for each in muted)
+        parts = [self.rows(plan_of(cns, each), groups) for each in requests]
+        return [np.stack(each) for each in zip(*parts, strict=True)]
+
+    def together(
+        self, request: Request, muted: list[np.ndarray], groups: list[np.ndarray]
+    ) -> list[np.ndarray]:
+        """Silencing cells that never fire changes nothing, so such a trial is a copy of the one without."""
+        plan, width = plan_of(self._cns, request), len(groups)
+        counts, firsts, *totals = self.rows(plan, groups + muted)
+        found = [
+            np.repeat(each[None], len(muted), 0) for each in (counts[:, :width], firsts[:, :width], *totals)
+        ]
+        silencing, trial = np.nonzero(counts[:, width:].T)
+        if trial.size:
+            needed, number = np.unique(silencing, return_inverse=True)
+            keys = [silences_of(self._cns, request, muted[each]) for each in needed]
+            ends = np.cumsum([0, *map(len, keys)])
+            variants = Variants(trial, np.stack([ends[number], ends[number + 1]], axis=1))
+            varied = self.rows(replace(plan, silences=np.concatenate(keys), variants=variants), groups)
+            for whole, rows in zip(found, varied, strict=True):
+                whole[silencing, trial] = rows
+        return found
 
 
 def tally(
@@ -39,24 +123,23 @@ def tally(
     progress: Progress | None = None,
 ) -> Tally:
     """What `simulate(..., silence=each)` gives for each silencing. A read-out is some ids."""
-    groups = [np.unique(whole_numbers(each, "A read-out")) for each in readouts]
-    counts = np.zeros((len(silencings), trials, len(groups)), np.int64)
-    first_steps = np.full_like(counts, -1) if latencies else None
-    spikes, active = np.zeros((2, len(silencings), trials), np.int64)
-    for number, silenced in enumerate(silencings):
-        run = simulate(
-            connectome, stimuli, duration_ms, model=model, parameters=parameters, trials=trials, seed=seed,
-            device=device, threads=threads, silence=silenced, progress=progress,
-            record=np.concatenate([np.zeros(0, np.int64), *groups]) if latencies else "counts",
-        )  # fmt: skip
-        trial, ids, fired = run.counts.to_numpy().T
-        np.add.at(spikes[number], trial, fired)
-        np.add.at(active[number], trial, 1)
-        for place, group in enumerate(groups):
-            own = np.isin(ids, group)
-            np.add.at(counts[number, :, place], trial[own], fired[own])
-            if first_steps is not None:
-                firsts = run.spikes[run.spikes["id"].isin(group)].groupby("trial")["step"].min()
-                first_steps[number, firsts.index, place] = firsts
-        device = run.device
-    return Tally(counts, first_steps, spikes, active, device)
+    check_connectome(connectome)
+    muted, groups = (
+        [np.unique(connectome.indices(whole_numbers(each, name))) for each in given]
+        for name, given in (("A silencing", silencings), ("A read-out", readouts))
+    )
+    with pool.default_float_mode():
+        record = connectome.ids[np.concatenate(groups)] if latencies and groups else "counts"
+        request = Request.checked(
+            stimuli, duration_ms, model, parameters, trials, seed, None, record, None, False, False
+        )
+        if not 0 < len(muted) * trials * (len(groups) + 1) <= MOST_COUNTS:
+            raise Error(
+                f"There are {len(muted):,} silencings, {trials:,} trials and {len(groups):,} read-outs. "
+                f"Give at least one silencing, empty or not, and at most {MOST_COUNTS:,} counts at a time."
+            )
+        chosen = devices.resolve(device)
+        counter = _Counter(connectome, chosen, pool.thread_count(threads), progress or quiet)
+        way = counter.apart if len(muted) == 1 or chosen.kind == "reference" else counter.together
+        counts, firsts, spikes, active = way(request, muted, groups)
+    return Tally(counts, firsts if latencies else None, spikes, active, chosen.name)

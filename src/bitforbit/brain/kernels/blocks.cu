@@ -58,6 +58,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1)
     const Int trial = first_trial + blockIdx.x / (int)parts;
     states += trial * ROWS * row + (owns ? at : 0), exchange += trial * 2 * row, cuts += (Int)part * row;
     starts += trial * (windows + 1), records += trial * room;
+    CHOOSE_SILENCES(trial);
     const int number = owns ? numbers[at] : -1;
     events += trial * windows * driven + number;
     Cell cell(states, row);

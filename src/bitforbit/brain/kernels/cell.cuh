@@ -52,6 +52,10 @@ __device__ __forceinline__ bool silenced(const Int* __restrict__ silences, int c
     return count && rank(silences, count, ((Int)cell << 32 | step) + 1) & 1;
 }
 
+// Variants are given a pair for each trial instead: how far on its own keys lie, and how many they are.
+#define CHOOSE_SILENCES(trial) \
+    if (VARIANTS) silences += 2 * (trial), silence_count = silences[1], silences += silences[0]
+
 struct Constants {
     Real model[MODEL_CONSTANTS], bound[4];
 };

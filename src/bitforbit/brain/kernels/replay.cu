@@ -6,12 +6,14 @@ extern "C" __global__ void stimulate(unsigned* __restrict__ events, Int count, I
                                      const unsigned* __restrict__ id_high, const int* __restrict__ columns,
                                      const Int* __restrict__ stops, Int segments, const Int* __restrict__ limits,
                                      Int column_count, const Int* __restrict__ timed, Int timed_count, Int key_low,
-                                     Int key_high) {
+                                     Int key_high, const Int* __restrict__ variants_trials) {
     const Int index = thread_index();
     if (index >= count) return;
     const int number = index % driven, now = start + index / driven % windows * WINDOW;
     const int end = min(now + WINDOW, (int)stop);
-    const unsigned trial = first_trial + index / driven / windows, key[2] = {(unsigned)key_low, (unsigned)key_high};
+    const Int variant = first_trial + index / driven / windows;
+    const unsigned trial = VARIANTS ? variants_trials[variant] : variant;
+    const unsigned key[2] = {(unsigned)key_low, (unsigned)key_high};
 
     unsigned found = STIMULATED;
     for (int segment = rank(stops, segments, (Int)now + 1), from = now; from < end; ++segment) {
@@ -49,6 +51,7 @@ extern "C" __global__ void scatter(Edge* __restrict__ inputs, Int padded, Int in
                                    Int silence_count, Int delay, Int sharing) {
     const int trial = blockIdx.x / (int)windows, window = first_window + blockIdx.x % (int)windows;
     const Int* const bounds = starts + trial * log_windows + window;
+    CHOOSE_SILENCES(trial);
     const int lanes = sharing, together = blockDim.x / lanes;
     for (Int at = bounds[0] + blockIdx.y * together + threadIdx.x / lanes; at < bounds[1];
          at += gridDim.y * together) {

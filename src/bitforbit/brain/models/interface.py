@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -45,7 +46,7 @@ class Model:
     from_rest: bool = False  # The row V holds v - rest.
     stimulated: int = 0  # Where driven cells are never refractory, the bit that marks their words of events.
 
-    @property
+    @cached_property
     def whole(self) -> np.dtype:
         """The type as which a state's integers are read."""
         return np.dtype(f"i{self.dtype.itemsize}")
