@@ -66,6 +66,7 @@ class Bench:
             seed=settings.seed,
             device=self.device,
             threads=self.threads,
+            all_cells=True,  # With whole layers driven, proving the rest silent costs more than it saves.
         )
         if test not in self._distances:
             self._distances[test] = layers.distances(cns, stimulus.ids)

@@ -18,7 +18,7 @@ from bitforbit.report import Facts, Page, Picture, Section, Table, Text, label
 
 Block = Text | Facts | Table | Picture
 
-_MOST_VALUES = 8
+_MOST_VALUES = 9  # Every transmitter fits.
 _LAYER_RULES = (
     "the photoreceptors",
     "one edge from a photoreceptor",
@@ -27,8 +27,7 @@ _LAYER_RULES = (
     "three or more, any other cell, even in the nerve cord",
     "no path from a photoreceptor; in no layer, and never stimulated",
 )
-_TEST_HEADER = ["stimulated cells", "spikes", "downstream spikes", "downstream cells"]
-_TEST_HEADER += ["descending spikes", "motor spikes", "depth"]
+_TEST_HEADER = ("test", "stimulated", "spikes", "downstream", "from cells", "descending", "motor", "depth")
 
 
 def page_of(audit: VisualAudit) -> Page:
@@ -42,7 +41,7 @@ def page_of(audit: VisualAudit) -> Page:
             "photoreceptors": audit.layers["sensory"],
             "first order": audit.layers["first order"],
             "second order": audit.layers["second order"],
-            "downstream spikes in A": audit.outcome("A").downstream.spikes,
+            "downstream in A": audit.outcome("A").downstream.spikes,
             "greatest depth": max(audit.outcome(test).depth for test in audit.stimuli),
         },
         [
@@ -98,9 +97,10 @@ def _regions(audit: VisualAudit) -> Iterator[Block]:
     rows = {
         name: (cells, rules.get(name, "any other type, or none")) for name, cells in audit.regions.items()
     }
-    yield _counts(
-        audit, "region", rows, "The optic interneurons, by the name of their type and not by position."
-    )
+    caption = "The optic interneurons, by the name of their type and not by position."
+    if format_of(audit.connectome) == "malecns":
+        caption += " The published study did not list its prefixes, so expect differences of up to 5%."
+    yield _counts(audit, "region", rows, caption)
     yield from _wiring(audit.region_edges, audit.regions, "regions")
 
 
@@ -121,15 +121,14 @@ def _tests(audit: VisualAudit) -> Iterator[Block]:
             "A": f"Poisson input to every photoreceptor at {hz}",
             "B": f"The same at {TONIC_HZ} + {SWING_HZ} sin(2π {FLICKER_HZ} t) Hz",
             "C": f"{hz} to all first-order cells; then, from rest, to all second-order cells",
-            "D": f"{hz} to each layer in turn; in one with more than {cap:,} cells, the seed chooses so many",
+            "D": f"{hz} to each layer in turn; to at most {cap:,} of its cells, which the seed chooses",
         }
     )
-    given = audit.tests[audit.tests["labelling"] == AS_LABELLED].drop(columns=["labelling", "digest"])
-    yield Table(
-        ["test", *_TEST_HEADER],
-        [*given.itertuples(index=False)],
-        "Downstream, descending and motor figures leave out the stimulated cells. Depth is the greatest "
-        "distance, in edges, from the stimulated cells to a cell that fired.",
+    yield _outcomes(
+        audit,
+        AS_LABELLED,
+        "Stimulated cells, and spikes. Downstream, descending and motor spikes leave out those of stimulated "
+        "cells. Depth is the greatest distance, in edges, from the stimulated cells to a cell that fired.",
     )
     if format_of(audit.connectome) == "malecns":
         spikes = " and ".join(f"{count:,} in {test}" for test, count in published.SPIKES.items())
@@ -144,19 +143,22 @@ def _tests(audit: VisualAudit) -> Iterator[Block]:
         yield Table(["test", "the downstream types with most spikes"], rows)
 
 
+def _outcomes(audit: VisualAudit, labelling: str, caption: str) -> Table:
+    tests = audit.tests[audit.tests["labelling"] == labelling].drop(columns=["labelling", "digest"])
+    return Table(_TEST_HEADER, [*tests.itertuples(index=False)], caption)
+
+
 def _labellings(audit: VisualAudit) -> Iterator[Block]:
-    others = audit.tests[audit.tests["labelling"] != AS_LABELLED].drop(columns=["stimulated_cells", "digest"])
+    others = dict.fromkeys(each.labelling for each in audit.outcomes if each.labelling != AS_LABELLED)
     if not audit.relabelled:
         yield Text("Other labels were not tried.")
-    elif others.empty:
+    elif not others:
         yield Text("No photoreceptor or mute cell with outputs fired, so their labels decided nothing.")
     else:
         yield plots.labellings(audit)
-        yield Table(
-            ["test", "if", *_TEST_HEADER[1:]],
-            [*others.itertuples(index=False)],
-            "The tests in which a relabelled cell fired. The others cannot change.",
-        )
+    for labelling in others:
+        caption = f"If {labelling}: the tests in which a relabelled cell fired. The others cannot change."
+        yield _outcomes(audit, labelling, caption)
 
 
 def _listed(counts: Mapping[str, int], more: str | None = "more") -> str:

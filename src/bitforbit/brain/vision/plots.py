@@ -79,7 +79,7 @@ def wiring(edges: pd.DataFrame, groups: Sequence[str], what: str) -> report.Pict
 
     synapses = matrix("synapses")
     balance = (matrix("excitatory_synapses") - matrix("inhibitory_synapses")) / synapses
-    with report.figure(9, 3.4) as figure:
+    with report.figure(9, 1 + 0.4 * len(groups)) as figure:
         left, right = figure.subplots(1, 2, sharey=True)
         shades = np.log1p(synapses) / np.log1p(np.nanmax(synapses))
         _grid(left, shades**3, np.vectorize(_short)(np.nan_to_num(synapses)), "Blues")
