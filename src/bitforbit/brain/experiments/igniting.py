@@ -128,10 +128,11 @@ def examine(rig: Rig, request: Request, gain: float, after_ms: float | None, pro
 def _course(rig: Rig, aftermath: Aftermath, trial: int, name: str) -> pd.DataFrame:
     request = aftermath.whole
     width = -(-request.steps // _BINS)
-    starts = np.arange(0, request.steps, width)
+    starts = np.arange(request.steps // width) * width  # The last bin takes what is left over.
     spikes = np.zeros(starts.size, np.int64)
     for block in rig.run(replace(request, trials=trial + 1), "spikes").iter_spikes():
-        spikes += np.bincount(block["step"][block["trial"] == trial] // width, minlength=starts.size)
+        bins = np.minimum(block["step"][block["trial"] == trial] // width, starts.size - 1)
+        spikes += np.bincount(bins, minlength=starts.size)
     steps_in_ms = 1 / request.parameters.dt_ms
     seconds = np.diff(starts, append=request.steps) / steps_in_ms / 1000
     return pd.DataFrame({name: spikes / seconds}, pd.Index(starts / steps_in_ms, name="time_ms"))

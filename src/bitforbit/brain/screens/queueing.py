@@ -25,11 +25,10 @@ class Queue:
         self.wanted = sum(map(len, records.missing()))
         self.stored = records.count - self.wanted
         self.devices: set[str] = set()
-        self._left = self.wanted  # not yet handed out
         self._size = 1
 
     def jobs(self, device: str, threads: int | None, on_gpu: bool, workers: int = 1) -> Iterator[Job]:
-        design = self._design
+        design, share = self._design, -(-self.wanted // workers)
         if design.batched:
             seconds = design.request.trials * design.request.duration_ms / 1000
             self._size = max(int((_FIRST_GPU_S if on_gpu else _FIRST_CPU_S) / seconds), 1)
@@ -39,14 +38,12 @@ class Queue:
             while first < gap.stop:
                 lead = design.condition(first)
                 block_end = design.control(lead.shuffle, lead.level) + design.block_size(lead.shuffle)
-                share = -(-self._left // workers)
                 stop = min(first + (self._batch or min(self._size, _USUAL_MOST, share)), gap.stop, block_end)
                 cells = tuple(self._chooser.cells(design.condition(each)) for each in range(first, stop))
                 if design.batched:
                     calls: tuple = ((design.request_at(lead.level), cells),)
                 else:
                     calls = tuple((design.request_at(lead.level, each), (each[:0],)) for each in cells)
-                self._left -= stop - first
                 yield Job(
                     first, lead.shuffle, calls, design.readouts, design.latencies, design.ignition,
                     design.after_ms, device, threads,

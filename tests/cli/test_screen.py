@@ -1,0 +1,93 @@
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from bitforbit import brain
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+FILE = """
+connectome = { synthetic = { neurons = 1500 } }
+duration_ms = 80
+trials = 3
+readouts = ["superclass=descending_neuron"]
+stimuli = [{ cells = "SENSE", hz = 200 }]
+edits.min_synapses = 2
+
+[screen]
+action = "silence"
+by = "type"
+most_active = 3
+"""
+
+
+@pytest.fixture
+def files(bitforbit):
+    Path("taste.toml").write_text(FILE.replace("SENSE", "class=gustatory"))
+    Path("sound.toml").write_text(FILE.replace("SENSE", "subclass=auditory"))
+
+
+def test_a_screen_is_run_resumed_and_one_condition_saved_as_a_run(bitforbit, files):
+    first = bitforbit("brain screen taste.toml --device cpu --json").json
+    assert first["digest"] == brain.screen("taste.toml", device="cpu").digest
+    assert (first["computed"], first["ignited_conditions"]) == (4, 0)
+    assert Path(first["report"]) == Path("runs/screen-taste/report.html").absolute()
+    assert "fewer than 2 synapses removed" in Path(first["report"]).read_text("utf-8")
+
+    best = first["largest_effects"][0]
+    again = bitforbit("brain screen taste.toml")
+    assert "4 were stored already" in again.out and best["candidate"] in again.out
+
+    alone = bitforbit(
+        f"brain condition runs/screen-taste {best['candidate']} --device reference -o one --json"
+    )
+    assert alone.status == 0 and alone.json["agrees_with_the_screen"]
+    assert alone.json["readouts"][0]["rate_hz"] == pytest.approx(best["rate_hz"])
+    assert brain.replay("one", device="cpu")
+    with mock.patch.object(brain.Screen, "agrees", return_value=False):
+        assert bitforbit(f"brain condition runs/screen-taste {best['condition']}").status == 1
+
+    for line, message in {
+        "condition runs/screen-taste 4": "from 0 to 3",
+        "condition runs/screen-taste type=nothing": "no candidate",
+        "condition runs/screen-taste control --gain 2": "levels",
+        "condition one 0": "not a screen",
+        "screen sound.toml -o runs/screen-taste": "What differs",
+        "screen taste.toml -o one": "left alone",
+        "screen runs/screen-taste": "TOML file",
+        "screen taste.toml --device gpu": "no device 'gpu'",
+        "screen taste.toml --alpha 5": "alpha is 5",
+    }.items():
+        refused = bitforbit(f"brain {line}")
+        assert refused.status == 2 and message in refused.err
+
+
+def test_ignition_is_flagged_by_every_command_and_the_edge_is_found(bitforbit, files):
+    plain = bitforbit("brain experiment sound.toml -o plain --json").json
+    assert plain["digest"] == brain.Experiment.read("sound.toml").run().digest
+    assert plain["ignition"]["ignited_trials"] == [0, 1, 2]
+    sustainer = plain["ignition"]["quenchers"][0]
+
+    screened = bitforbit("brain screen sound.toml")
+    assert "outlasted the stimuli" in screened.err and f"Silencing {sustainer}" in screened.err
+
+    quiet, lit = bitforbit("brain ignition sound.toml --gain 0.2 --gain 1 -o edge --json").json["edge"]
+    assert 0.2 <= quiet < lit <= 1
+    assert f"up to {quiet:g}, and some did at {lit:g}" in Path("edge/report.html").read_text("utf-8")
+    Path("sound.toml").write_text(
+        Path("sound.toml").read_text().replace("[screen]", f"edits.gain = {quiet}\n[screen]")
+    )
+    assert "In 0 of 3 trials" in bitforbit("brain ignition sound.toml --no-sweep").out
+
+
+@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("synthetic-*.toml")), ids=lambda path: path.name)
+def test_the_synthetic_examples_reach_their_read_outs(path):
+    experiment = brain.Experiment.read(path).changed(trials=1, duration_ms=100)
+    assert experiment.readouts(experiment.run(device="cpu"))["rate_hz"].all()
+
+
+def test_the_manuals_screen_runs_on_flywire(flywire):
+    experiment = brain.Experiment.read(EXAMPLES / "sugar-screen.toml")
+    keys = {"action": "silence", "exclude": ["sugar", "motor"], "most_active": 3}
+    screen = brain.screen(experiment.changed(connectome=flywire, trials=2, duration_ms=200, screen=keys))
+    assert screen.effects["control_hz"].all() and screen.effects["effect_hz"].any()
