@@ -132,7 +132,7 @@ def test_each_setting_of_each_case_changes_its_spikes(graphs, small_results):
                 others.append(replace(case, changes=changes))
         theirs = sorted(map(tuple, small_results[name]["spikes"]))
         for other in others:
-            assert other == case or spikes_of(ours(graphs[name], other, DRIVEN, "reference")) != theirs, other
+            assert other == case or spikes_of(ours(graphs[name], other, DRIVEN, "cpu")) != theirs, other
 
 
 def test_the_cases_reach_the_corners_that_they_are_named_for(small_results):
@@ -162,6 +162,6 @@ def flywire_results(brian2_python, flywire, gustatory, tmp_path_factory):
 
 def test_flywire_gives_brian2s_spikes(flywire, gustatory, flywire_results, device):
     run = ours(flywire, TASTE, gustatory, device, trials=2)
-    assert run.n_active > 2 * gustatory.size
+    assert run.n_spikes == 12_158
     for trial, theirs in enumerate(flywire_results):
         assert_agree(run, theirs, trial)

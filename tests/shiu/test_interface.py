@@ -54,7 +54,7 @@ def synthetic_files(tmp_path, monkeypatch):
 
 def run(name="a", cells=IDS[:6], **options):
     files = {"path_comp": FILES[0], "path_con": FILES[1]}
-    return run_exp(name, cells, "results", **files | {"params": SHORT, "device": "reference"} | options)
+    return run_exp(name, cells, "results", **files | {"params": SHORT, "device": "cpu"} | options)
 
 
 def spikes_in(path):
@@ -145,7 +145,10 @@ def test_real_brian2_quantities_give_the_spikes_of_plain_numbers(brian2_python):
         pytest.skip("Brian2's interpreter is another release of Python, and cannot use our packages")
     script = _WITH_QUANTITIES.format(cells=IDS[:6], files=FILES, second=IDS[6:9])
     subprocess.run([brian2_python, "-c", f"import sys; sys.path += {sys.path!r}\n{script}"], check=True)
-    with_units, plain = Path("results/units.parquet"), run(params=IN_SI, neu_exc2=IDS[6:9])
+    with_units, plain = (
+        Path("results/units.parquet"),
+        run(params=IN_SI, neu_exc2=IDS[6:9], device="reference"),
+    )
     assert record_of(with_units) == record_of(plain) and spikes_in(with_units).equals(spikes_in(plain))
     assert record_of("results/slow.parquet")["tau_membrane_ms"] == 20_000
 
@@ -192,6 +195,12 @@ def test_a_loop_reads_the_connectome_once_and_again_when_it_changes(files):
         assert load.call_count == 1
         write_edges(seed=3)
         assert not spikes_in(run("d", **files)).equals(spikes_in(paths[0])) and load.call_count == 2
+
+
+def test_what_the_reader_doubts_becomes_a_warning():
+    pd.read_parquet(FILES[1]).head(0).to_csv("empty.csv", index=False)
+    with pytest.warns(UserWarning, match=r"empty\.csv"):
+        run(path_con="empty.csv")
 
 
 def test_a_name_a_stored_form_or_a_connectome_stands_for_the_two_files(monkeypatch):
@@ -294,7 +303,7 @@ def test_n_proc_counts_as_joblib_does_up_to_the_cores(n_proc, threads):
         mock.patch.object(running.pool, "thread_count", return_value=8),
         mock.patch.object(running, "simulate", wraps=running.simulate) as simulate,
     ):
-        run(n_proc=n_proc)
+        run(n_proc=n_proc, device="reference")
     assert simulate.call_args.kwargs["threads"] == threads
 
 

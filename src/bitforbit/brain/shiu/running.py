@@ -163,6 +163,8 @@ def _connectome(path_comp: Any, path_con: Any, progress: Progress | None) -> Con
         slot = []
     if not slot:
         slot.append(loading.load(path_comp, progress, edges=path_con))
+        for note in slot[0].source.notes:  # The caller never sees the connectome that holds them.
+            warnings.warn(note, stacklevel=3)
     return slot[0]
 
 
