@@ -22,13 +22,14 @@ from bitforbit.brain.models import MODELS
         ("malecns", 18, np.dtype("i4"), True, 512),
         ("malecns", 1, np.dtype("i8"), True, 1024),
         ("malecns", 3, np.dtype("i8"), False, 1024),
-        ("shiu", 18, np.dtype("i4"), False, 1024),
+        ("shiu", 18, np.dtype("i4"), False, 1024, True),
     ],
     ids=str,
 )
 def test_every_kernel_compiles(capability, shape):
     pytest.importorskip("cuda.core", reason="NVRTC is not installed")
     from bitforbit.brain import cuda_source
+    from bitforbit.brain.loop import cuda_source as loop_source
     from bitforbit.core import nvrtc
 
     source = cuda_source.source(MODELS[shape[0]], *shape[1:])
@@ -37,6 +38,7 @@ def test_every_kernel_compiles(capability, shape):
     code = nvrtc.cubin(source, capability)
     assert code.startswith(b"\x7fELF")
     assert b".text.tiles" in code
+    assert b".text.loop" in nvrtc.cubin(loop_source.source(MODELS[shape[0]], *shape[1:4]), capability)
 
 
 @pytest.mark.gpu

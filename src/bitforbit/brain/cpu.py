@@ -140,6 +140,11 @@ class Cpu:
     def read(self, group: Group, state: np.ndarray, rows: slice) -> np.ndarray:
         return state[:, rows, : group.cells.size]
 
+    def write(self, group: Group, rows: np.ndarray) -> np.ndarray:
+        state = self.at_rest(group, len(rows))
+        state[:, :, : group.cells.size] = rows
+        return state
+
     def watches(self, group: Group, trials: int, before: Chunk | None) -> bool:
         return False
 

@@ -219,7 +219,7 @@ def kernel_for(model: Model) -> Any:
         voltages = np.empty(window * size if traces.size else 0, state.dtype)
 
         back, ahead = divmod(clock.delay, window)  # Dividing in the loop would cost a quiet window much.
-        opening, writes, index, part, untried = clock.start // window, counters.size > 0, -1, home, 0
+        opening, writes, index, part, untried = before.starts.size - 1, counters.size > 0, -1, home, 0
         while True:
             if untried:
                 part, untried = part + 1 if part + 1 < parts else 0, untried - 1

@@ -176,6 +176,11 @@ class Groups:
         host = self._gpu.download_columns(state, slice(rows.start * group.padded, rows.stop * group.padded))
         return host.reshape(len(host), -1, group.padded)[:, :, : group.cells.size]
 
+    def write(self, group: Group, rows: np.ndarray) -> Array:
+        state = self._gpu.download(self.at_rest(group, len(rows)))
+        state[:, :, : group.cells.size] = rows
+        return self._memory.upload(state)
+
     def _bounds(self, group: Group, state: Array | None) -> Array:
         whole, bound, sums = self._resident, self._plan.bound, self._memory.zeros(self._plan.cells, np.uint64)
         assert bound is not None

@@ -12,11 +12,11 @@ from bitforbit.core import lanes, nvrtc, rng
 TILE_THREADS = 1024
 ALARM = 1 << 15  # more than a GPU has multiprocessors
 
+KERNELS = Path(__file__).with_name("kernels")
 _FILES = ("cell.cuh", "groups.cu", "bounds.cu", "replay.cu", "blocks.cu", "tiles.cu")
 
 
-@functools.cache
-def source(
+def generated(
     model: models.Model, window: int, edge: np.dtype, once: bool, block_threads: int, variants: bool = False
 ) -> str:
     """`once`: no cell can fire twice in a window. `block_threads`: the most that `blocks` is given."""
@@ -43,4 +43,12 @@ def source(
     lines.append(f"#define CONSTANTS {{{', '.join(names)}}}")
     programs = model.step, model.drift, model.settle, bound.track(model.dtype), rng.PHILOX, drive.DRAW
     lines += map(lanes.to_cuda, programs)
-    return nvrtc.joined("\n".join(lines), (Path(__file__).with_name("kernels") / name for name in _FILES))
+    return "\n".join(lines)
+
+
+@functools.cache
+def source(
+    model: models.Model, window: int, edge: np.dtype, once: bool, block_threads: int, variants: bool = False
+) -> str:
+    before = generated(model, window, edge, once, block_threads, variants)
+    return nvrtc.joined(before, (KERNELS / name for name in _FILES))

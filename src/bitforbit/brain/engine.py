@@ -16,6 +16,10 @@ class Group(Protocol):
     def cells(self) -> np.ndarray:
         """Their indices: int32, ascending, on the host."""
 
+    @property
+    def padded(self) -> int:
+        """The length of a row of their state."""
+
 
 class Foresight(NamedTuple):
     """Which cells to keep before they come near threshold. Spare cells cost less than late ones."""
@@ -51,6 +55,9 @@ class Engine(Protocol):
 
     def read(self, group: Any, state: Any, rows: slice) -> np.ndarray:
         """Rows of a state, on the host."""
+
+    def write(self, group: Any, rows: np.ndarray) -> Any:
+        """The state of which `read` would give these as all its rows."""
 
     def watches(self, group: Any, trials: int, before: Chunk | None) -> bool:
         """Whether `advance` will itself stop where the proof fails, so that a long span risks little."""

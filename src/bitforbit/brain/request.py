@@ -15,7 +15,7 @@ from bitforbit.core.errors import Error
 MOST_TRIALS = 2**31 - 1
 
 
-def _integer(value: object, name: str, least: int, most: int) -> int:
+def integer(value: object, name: str, least: int, most: int) -> int:
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or not least <= int(value) <= most:
         raise Error(f"{name} is {value!r}. Give a whole number from {least} to {most:,}.")
     return int(value)
@@ -78,8 +78,8 @@ class Request:
             duration_ms=float(duration_ms),
             model=model,
             parameters=parameters,
-            trials=_integer(trials, "trials", 1, MOST_TRIALS),
-            seed=_integer(seed, "seed", 0, 2**64 - 1),
+            trials=integer(trials, "trials", 1, MOST_TRIALS),
+            seed=integer(seed, "seed", 0, 2**64 - 1),
             record=recorded,
             traces=None if traces is None else np.unique(whole_numbers(traces, "traces")),
             final_state=bool(final_state),

@@ -11,7 +11,6 @@
 // state after the last leg that passed, but with the later peaks, which show the host what cells to add. If no
 // leg has passed, it ends where it is.
 
-constexpr int SPIKE_LANES = 8;
 constexpr int WORDS = 4;  // that a thread polls at once
 
 __device__ __forceinline__ void announce(int* words, int cell, unsigned fired, int lap) {

@@ -53,10 +53,9 @@ extern "C" __global__ void levels(const Bits* __restrict__ sums, Int count, unsi
     Int leg, const int2 *__restrict__ whole_rows, const Edge *__restrict__ whole_edges,                       \
         const int *__restrict__ place, double scale, Bits *sums, int *verdicts
 
-// All threads of all `blocks` call this, each with a cell whose peak may have risen. They all learn whether some
-// skipped cell's bound has reached threshold: `verdict` counts the blocks that came, and in ALARMs those that saw one.
-__device__ __noinline__ bool alarmed(const int2* rows, const Edge* edges, int shift, const int* cell, double from,
-                                     double to, const int* place, Bits* sums, int* verdict, int blocks) {
+// All lanes of a warp call this, each with a cell whose peak may have risen. Returns what `raise_bounds` does.
+__device__ __forceinline__ bool raise_from(const int2* rows, const Edge* edges, int shift, const int* cell, double from,
+                                           double to, const int* place, Bits* sums) {
     const int2 own = to > from ? rows[*cell] : make_int2(0, 0);
     bool reached = false;
     for (unsigned lanes = __ballot_sync(WARP, to > from); lanes; lanes &= lanes - 1) {
@@ -65,6 +64,14 @@ __device__ __noinline__ bool alarmed(const int2* rows, const Edge* edges, int sh
         reached |= raise_bounds<4>(edges, shift, range, __shfl_sync(WARP, from, lane), __shfl_sync(WARP, to, lane),
                                    place, sums);
     }
+    return reached;
+}
+
+// All threads of all `blocks` call this as they would that. They all learn whether some skipped cell's
+// bound has reached threshold: `verdict` counts the blocks that came, and in ALARMs those that saw one.
+__device__ __noinline__ bool alarmed(const int2* rows, const Edge* edges, int shift, const int* cell, double from,
+                                     double to, const int* place, Bits* sums, int* verdict, int blocks) {
+    bool reached = raise_from(rows, edges, shift, cell, from, to, place, sums);
     reached = __syncthreads_or(reached);
     int seen = 0;
     if (threadIdx.x == 0) {

@@ -5,6 +5,8 @@ typedef unsigned long long Bits;
 
 constexpr unsigned WARP = 0xffffffffu;
 
+constexpr int SPIKE_LANES = 8;  // that share a row of a few kept cells' wiring
+
 constexpr int MOST_POLLS = 1 << 26;  // tens of seconds: a bug ends the kernel and does not hang the GPU
 
 __device__ __forceinline__ Int thread_index() { return (Int)blockIdx.x * blockDim.x + threadIdx.x; }
@@ -55,6 +57,19 @@ __device__ __forceinline__ bool silenced(const Int* __restrict__ silences, int c
 // Variants are given a pair for each trial instead: how far on its own keys lie, and how many they are.
 #define CHOOSE_SILENCES(trial) \
     if (VARIANTS) silences += 2 * (trial), silence_count = silences[1], silences += silences[0]
+
+// Add a cell's random events of the steps [from, to), as bits counted from the step `now`.
+__device__ __forceinline__ void draw_events(unsigned& found, const unsigned* id_low, const unsigned* id_high,
+                                            unsigned trial, const unsigned (&key)[2], Int limit, int now, int from,
+                                            int to) {
+    for (int quad = from / 4; 4 * quad < to; ++quad) {
+        const unsigned counter[4] = {*id_low, *id_high, (unsigned)quad, trial};
+        unsigned words[4], bits[4];
+        philox(counter, key, words[0], words[1], words[2], words[3]);
+        for (int i = 0, t = 4 * quad; i < 4; ++i, ++t) bits[i] = from <= t && t < to ? 1u << t - now : 0;
+        draw(found, words, limit, bits, found);
+    }
+}
 
 struct Constants {
     Real model[MODEL_CONSTANTS], bound[4];

@@ -18,15 +18,8 @@ extern "C" __global__ void stimulate(unsigned* __restrict__ events, Int count, I
     unsigned found = STIMULATED;
     for (int segment = rank(stops, segments, (Int)now + 1), from = now; from < end; ++segment) {
         const int to = min((Int)end, stops[segment]);
-        if (const Int limit = limits[segment * column_count + columns[number]]) {
-            for (int quad = from / 4; 4 * quad < to; ++quad) {
-                const unsigned counter[4] = {id_low[number], id_high[number], (unsigned)quad, trial};
-                unsigned words[4], bits[4];
-                philox(counter, key, words[0], words[1], words[2], words[3]);
-                for (int i = 0, t = 4 * quad; i < 4; ++i, ++t) bits[i] = from <= t && t < to ? 1u << t - now : 0;
-                draw(found, words, limit, bits, found);
-            }
-        }
+        if (const Int limit = limits[segment * column_count + columns[number]])
+            draw_events(found, id_low + number, id_high + number, trial, key, limit, now, from, to);
         from = to;
     }
     const Int first = (Int)number << 32 | now;
