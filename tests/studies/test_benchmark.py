@@ -1,6 +1,7 @@
 import dataclasses
 import json
 import os
+import shutil
 import sys
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 from bitforbit import brain
 from bitforbit.brain.generator import synthetic
 from bitforbit.cli.main import main
-from bitforbit.studies.brain import benchmark, scaling, standalone
+from bitforbit.studies.brain import benchmark, scaling, standalone, workflows
 from bitforbit.studies.brain.loads import load_on
 from bitforbit.studies.brain.results import ALL_CELLS, BRIAN2, CUDA_GRAPH, OURS, Results, Timing
 from bitforbit.studies.brain.spikes import Spikes
@@ -230,6 +231,9 @@ def test_the_cuda_graph_is_measured_beside_the_gpu(bench, stored):
 
 
 @pytest.mark.skipif(not BRIAN2_PYTHON, reason="no Brian2; set BITFORBIT_BRIAN2_PYTHON")
+@pytest.mark.skipif(
+    not (shutil.which("g++") and shutil.which("make")), reason="standalone mode needs g++ and make"
+)
 def test_brian2_simulates_our_model(cns):
     """Until a rounding moves one spike by a step, which in an ignited brain then moves the others."""
     load, run = load_on(cns, "ignited", 3), reference(cns, "ignited", 100, seed=3)
@@ -240,3 +244,30 @@ def test_brian2_simulates_our_model(cns):
     ours = set(zip(run.spikes["step"], run.spikes["id"], strict=True))
     assert len(walls_s) == 2 and len(ours) > 500 and run.n_active > 10 * load.ids.size
     assert len(ours ^ theirs) < len(ours) / 20
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_workflows_do_the_work_that_they_name(bench, cns, stored, tmp_path, monkeypatch, device):
+    monkeypatch.setattr(workflows, "TRIALS", 2)
+    monkeypatch.setattr(workflows, "SILENCED_CELLS", 5)
+    line = f"--workflows --device cpu --device {device} --load sparse --duration-ms 30 --duration-ms 60"
+    status, out, _ = bench(f"{line} --repeats 1 --no-rivals --out a.json", stored)
+    found = json.loads((tmp_path / "a.json").read_text())
+    screen, loop, models = (found[name][-1] for name in ("screens", "loops", "models"))
+    assert (status, screen["trials"], screen["duration_ms"], loop["duration_ms"]) == (0, 12, 30, 60)
+    assert screen["realtime_factor"] == pytest.approx(12 * 0.03 / screen["wall_s"])
+    shiu = brain.simulate(cns, load_on(cns, "sparse", 0).stimulus, 60, model="shiu", device="reference")
+    assert (models["digest"], models["malecns_spikes"]) == (
+        shiu.digest,
+        reference(cns, "sparse", 60).n_spikes,
+    )
+    assert screen["digest"][:16] in out
+
+
+def test_workflows_that_differ_between_devices_fail():
+    loops = [
+        workflows.LoopTiming(device, 1, 1, 1, 1, 1, 1, digest)
+        for device, digest in (("cpu", "a"), ("cuda:0", "b"))
+    ]
+    found = workflows.Workflows("synthetic", 0, {}, (), tuple(loops), (), ())
+    assert found.differences == ["The closed loop differs between cpu and cuda:0."]

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
+from dataclasses import astuple
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -15,6 +16,7 @@ from bitforbit.cli.options import option
 if TYPE_CHECKING:
     from bitforbit.studies.brain.results import Results, Timing
     from bitforbit.studies.brain.scaling import Scaling
+    from bitforbit.studies.brain.workflows import Workflows
 
 
 def command(
@@ -58,6 +60,9 @@ def command(
             "long, then with ten times the cells and edges.",
         ),
     ] = False,
+    workflows: Annotated[
+        bool, option("--workflows", None, "Time a screen, a closed loop and Shiu's model instead.")
+    ] = False,
     neurons: Annotated[
         int | None, option("--neurons", "N", "The smaller brain of --scaling; full size if left out.")
     ] = None,
@@ -72,20 +77,27 @@ def command(
     """
     from bitforbit.studies.brain import benchmark
     from bitforbit.studies.brain import scaling as growth
+    from bitforbit.studies.brain import workflows as work
     from bitforbit.studies.brain.choices import Choices
 
     if scaling and connectome:
         raise Error("--scaling generates its own synthetic brains. Leave out the connectome.")
+    if scaling and workflows:
+        raise Error("--scaling and --workflows are two benchmarks. Choose one.")
     if neurons is not None and not scaling:
         raise Error("--neurons sizes the brains of --scaling. Add --scaling, or leave it out.")
     if out:
         _check_free(out, overwrite)
     choices = Choices.checked(devices, loads, durations_ms, repeats, seed, threads)
 
-    found: Results | Scaling
+    found: Results | Scaling | Workflows
     with console.progress_bar() as progress:
         if scaling:
             found = growth.measure(neurons, choices, progress)
+        elif workflows:
+            found = work.measure(
+                connectome, choices, rivals=rivals, brian2_python=brian2_python, progress=progress
+            )
         else:
             found = benchmark.measure(
                 connectome, choices,
@@ -97,6 +109,8 @@ def command(
     else:
         if isinstance(found, growth.Scaling):
             _show_scaling(found)
+        elif isinstance(found, work.Workflows):
+            _show_workflows(found)
         else:
             _show(found)
         for difference in found.differences:
@@ -200,3 +214,33 @@ def _show_scaling(scaling: "Scaling") -> None:
             for each in scaling.points
         ),
     )
+
+
+def _show_workflows(found: "Workflows") -> None:
+    console.facts({"connectome": found.connectome, **found.devices, "seed": f"{found.seed}, in every call"})
+    console.say("\nA silencing screen at the sparse load")
+    console.table(
+        ["device", "ms", "trials", "median s", "x real time", "x Brian2", "digest"],
+        ((*astuple(each)[:-1], each.digest[:16]) for each in found.screens),
+    )
+    console.say("\nA closed loop at the sparse load, in calls of 2 ms")
+    console.table(
+        ["device", "ms", "median us", "mean us", "99% us", "most us", "kept cells", "digest"],
+        (
+            (
+                each.device,
+                each.duration_ms,
+                *(1e6 * s for s in astuple(each)[2:6]),
+                each.kept_cells,
+                each.digest[:16],
+            )
+            for each in found.loops
+        ),
+    )
+    console.say("\nShiu's model beside malecns")
+    console.table(
+        ["device", "load", "ms", "malecns s", "shiu s", "malecns spikes", "shiu spikes", "x time"],
+        ((*astuple(each)[:-1], each.shiu_s / each.malecns_s) for each in found.models),
+    )
+    for note in found.notes:
+        console.say(f"\n{note}")

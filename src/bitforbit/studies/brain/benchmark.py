@@ -5,7 +5,7 @@ import itertools
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from bitforbit import brain
 from bitforbit.brain import generator
@@ -19,6 +19,8 @@ from bitforbit.studies.brain.results import ALL_CELLS, BRIAN2, CUDA_GRAPH, OURS,
 
 TUNING_MS = 300  # The ignited load is in full swing for most of it.
 MOST_BRIAN2_REPEATS = 3  # One takes a minute.
+
+_Result = TypeVar("_Result")
 
 
 def measure(
@@ -36,12 +38,9 @@ def measure(
         if found := standalone.find(brian2_python):
             python, installed["brian2"] = found
         else:
-            notes.append(f"Brian2 was not measured, since it is not installed here. {standalone.REMEDY}")
+            notes.append(standalone.MISSING)
 
-    if connectome is None:
-        cns, loading_s = timed(generator.synthetic, progress=progress)
-    else:
-        cns, loading_s = timed(brain.load, connectome, progress)
+    cns, loading_s = timed(connectome_at, connectome, progress)
     loads = [load_on(cns, name, choices.seed) for name in choices.loads]
     progress("Preparing the connectome", 0, 0)
     preparing_s = {device.name: timed(brain.prepare, cns, device.name)[1] for device in choices.devices}
@@ -70,6 +69,10 @@ def measure(
     )
 
 
+def connectome_at(path: Path | None, progress: Progress) -> brain.Connectome:
+    return generator.synthetic(progress=progress) if path is None else brain.load(path, progress)
+
+
 def timed(function: Callable[..., Any], *arguments: Any, **options: Any) -> tuple[Any, float]:
     began = time.perf_counter()
     result = function(*arguments, **options)
@@ -77,8 +80,8 @@ def timed(function: Callable[..., Any], *arguments: Any, **options: Any) -> tupl
 
 
 def repeated(
-    call: Callable[[], brain.Run], repeats: int, label: str = "", progress: Progress = quiet
-) -> tuple[brain.Run, tuple[float, ...]]:
+    call: Callable[[], _Result], repeats: int, label: str = "", progress: Progress = quiet
+) -> tuple[_Result, tuple[float, ...]]:
     """The last run, and the seconds of each after a warm-up."""
     walls_s, run = [], None
     for done in range(1 + repeats):

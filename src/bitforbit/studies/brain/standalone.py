@@ -20,6 +20,8 @@ REMEDY = (
     "its interpreter with --brian2-python. It also needs a C++ compiler and make."
 )
 
+MISSING = f"Brian2 was not measured, since it is not installed here. {REMEDY}"
+
 _SCRIPT = Path(__file__).with_name("standalone_script.py")
 
 
