@@ -3,8 +3,10 @@
 from bitforbit.brain.connectome import Connectome
 from bitforbit.brain.experiments.experiment import Experiment
 from bitforbit.brain.experiments.igniting import Ignition, ignition
+from bitforbit.brain.fetching import Fetched, fetch
 from bitforbit.brain.generator import synthetic
 from bitforbit.brain.loading import load
+from bitforbit.brain.loop import Checkpoint, Simulation
 from bitforbit.brain.parameters import Parameters
 from bitforbit.brain.replaying import Replay, replay
 from bitforbit.brain.request import Request
@@ -13,11 +15,14 @@ from bitforbit.brain.screens.result import Screen
 from bitforbit.brain.screens.screening import screen
 from bitforbit.brain.simulation import prepare, simulate
 from bitforbit.brain.stimuli import Events, Poisson, Silence
+from bitforbit.brain.vision import VisualAudit, visual_audit
 
 __all__ = [
+    "Checkpoint",
     "Connectome",
     "Events",
     "Experiment",
+    "Fetched",
     "Ignition",
     "Parameters",
     "Poisson",
@@ -26,6 +31,9 @@ __all__ = [
     "Run",
     "Screen",
     "Silence",
+    "Simulation",
+    "VisualAudit",
+    "fetch",
     "ignition",
     "load",
     "prepare",
@@ -33,4 +41,5 @@ __all__ = [
     "screen",
     "simulate",
     "synthetic",
+    "visual_audit",
 ]
