@@ -18,6 +18,7 @@ edits.min_synapses = 2
 action = "silence"
 by = "type"
 most_active = 3
+matched = 1
 """
 
 
@@ -30,13 +31,14 @@ def files(bitforbit):
 def test_a_screen_is_run_resumed_and_one_condition_saved_as_a_run(bitforbit, files):
     first = bitforbit("brain screen taste.toml --device cpu --json").json
     assert first["digest"] == brain.screen("taste.toml", device="cpu").digest
-    assert (first["computed"], first["ignited_conditions"]) == (4, 0)
+    assert (first["computed"], first["ignited_conditions"]) == (7, 0)
     assert Path(first["report"]) == Path("runs/screen-taste/report.html").absolute()
     assert "fewer than 2 synapses removed" in Path(first["report"]).read_text("utf-8")
 
     best = first["largest_effects"][0]
     again = bitforbit("brain screen taste.toml")
-    assert "4 were stored already" in again.out and best["candidate"] in again.out
+    assert "7 were stored already" in again.out and "matched (Hz)" in again.out
+    assert best["candidate"] in again.out
 
     alone = bitforbit(
         f"brain condition runs/screen-taste {best['candidate']} --device reference -o one --json"
@@ -48,11 +50,12 @@ def test_a_screen_is_run_resumed_and_one_condition_saved_as_a_run(bitforbit, fil
         assert bitforbit(f"brain condition runs/screen-taste {best['condition']}").status == 1
 
     for line, message in {
-        "condition runs/screen-taste 4": "from 0 to 3",
+        "condition runs/screen-taste 7": "from 0 to 6",
         "condition runs/screen-taste type=nothing": "no candidate",
         "condition runs/screen-taste control --gain 2": "levels",
         "condition one 0": "not a screen",
         "screen sound.toml -o runs/screen-taste": "What differs",
+        "ignition runs/screen-taste": "--condition N",
         "screen taste.toml -o one": "left alone",
         "screen runs/screen-taste": "TOML file",
         "screen taste.toml --device gpu": "no device 'gpu'",
@@ -70,9 +73,10 @@ def test_ignition_is_flagged_by_every_command_and_the_edge_is_found(bitforbit, f
 
     screened = bitforbit("brain screen sound.toml")
     assert "outlasted the stimuli" in screened.err and f"Silencing {sustainer}" in screened.err
+    control = bitforbit("brain ignition runs/screen-sound --condition 0 --gain 0.2 --gain 1 --json").json
 
     quiet, lit = bitforbit("brain ignition sound.toml --gain 0.2 --gain 1 -o edge --json").json["edge"]
-    assert 0.2 <= quiet < lit <= 1
+    assert 0.2 <= quiet < lit <= 1 and control["edge"] == [quiet, lit]
     assert f"up to {quiet:g}, and some did at {lit:g}" in Path("edge/report.html").read_text("utf-8")
     Path("sound.toml").write_text(
         Path("sound.toml").read_text().replace("[screen]", f"edits.gain = {quiet}\n[screen]")

@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
 from unittest import mock
@@ -193,13 +194,17 @@ def test_dask_gets_the_graph_once_and_outlives_a_killed_worker(client, taste, ta
 
     def kill_a_worker():
         held.extend(graphs_held(client))
+        before = set(client.nthreads())
         os.kill(min(client.run(os.getpid).values()), signal.SIGKILL)
+        for _ in range(1200):  # until its replacement has joined, and has the graph too
+            if set(client.nthreads()) - before and graphs_held(client) == [1, 1]:
+                return held.extend([1, 1])
+            time.sleep(0.1)
 
     options = {"scheduler": client.scheduler.address, "device": "cpu", "batch": 1}
     with counting_graphs() as sent:
         assert brain.screen(taste, progress=once(4, kill_a_worker), **options).digest == taste_digest
-    assert (sent.call_count, held) == (1, [1, 1])
-    client.wait_for_workers(2, 120)
+    assert (sent.call_count, held) == (1, [1, 1, 1, 1])
     assert graphs_held(client) == [0, 0]
 
 

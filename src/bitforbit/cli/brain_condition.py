@@ -9,6 +9,8 @@ from bitforbit.cli import brain_experiment, console, options
 from bitforbit.cli.brain_experiment import Record, Recorded
 from bitforbit.cli.options import option
 
+Moved = Annotated[Path | None, option("--connectome", "PATH", "Where the screen's is, if it has moved.")]
+
 
 def command(
     screen: Annotated[Path, typer.Argument(metavar="SCREEN", help="A finished screen's folder.")],
@@ -19,9 +21,7 @@ def command(
         float | None, option("--hz", "NUMBER", "With a name: the rate, if there are several.")
     ] = None,
     gain: Annotated[float | None, option("--gain", "NUMBER", "With a name: the gain, likewise.")] = None,
-    connectome: Annotated[
-        Path | None, option("--connectome", "PATH", "Where it is, if it has moved.")
-    ] = None,
+    connectome: Moved = None,
     record: Record = Recorded.spikes,
     device: options.Device = "auto",
     threads: options.Threads = None,

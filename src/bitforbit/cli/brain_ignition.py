@@ -1,8 +1,12 @@
 """`bitforbit brain ignition`"""
 
+from functools import partial
+from pathlib import Path
 from typing import Annotated
 
-from bitforbit.cli import brain_experiment, console, options
+import typer
+
+from bitforbit.cli import brain_condition, console, options
 from bitforbit.cli.options import option
 from bitforbit.core.errors import Error
 
@@ -10,7 +14,12 @@ _MOST_TYPES = 10
 
 
 def command(
-    experiment: brain_experiment.File,
+    experiment: Annotated[
+        Path,
+        typer.Argument(metavar="EXPERIMENT", help="Its TOML file, or with --condition a screen's folder."),
+    ],
+    condition: Annotated[int | None, option("--condition", "N", "The screen's condition to test.")] = None,
+    connectome: brain_condition.Moved = None,
     gains: Annotated[
         list[float] | None,
         option("--gain", "NUMBER", "A gain to start the sweep from; repeat it. 0.1 to 1 if left out."),
@@ -25,13 +34,22 @@ def command(
     """Show whether activity outlasts the stimuli, which types sustain it, and from which gain on."""
     from bitforbit.brain import run_format
     from bitforbit.brain.experiments import igniting, ignition_report
+    from bitforbit.brain.screens.result import Screen
 
+    if condition is None and (connectome or experiment.is_dir()):
+        raise Error(
+            "A screen's folder and --connectome need --condition N. Add it, or name a TOML file alone."
+        )
     if gains and no_sweep:
         raise Error("--gain starts a sweep, and --no-sweep leaves it out. Keep one.")
     folder = ignition_report.check_free(out or options.new_folder("ignition"), overwrite)
     with console.progress_bar() as progress:
         sweep = gains or not no_sweep
-        found = igniting.ignition(experiment, sweep=sweep, device=device, threads=threads, progress=progress)
+        if condition is None:
+            test = partial(igniting.ignition, experiment)
+        else:
+            test = partial(Screen.read(experiment, connectome=connectome).ignition, condition)
+        found = test(sweep=sweep, device=device, threads=threads, progress=progress)
         report = found.save(folder, overwrite=overwrite) / run_format.REPORT
     if as_json:
         console.print_json({**found.summary(), "path": folder.absolute(), "report": report.absolute()})

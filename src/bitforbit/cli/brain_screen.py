@@ -97,6 +97,9 @@ def _show(found: "Screen", folder: Path, ignition: "tuple[int, Ignition] | None"
         )
         console.table(*reporting.shown(rows, _MOST_ROWS))
         console.say()
+        if design.matched or design.shuffles:
+            console.table(*reporting.shown(rows, _MOST_ROWS, nulls=True))
+            console.say()
     request, resumed = design.request, design.count - found.computed
     significant = found.effects["significant"]
     console.facts(

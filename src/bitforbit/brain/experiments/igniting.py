@@ -24,6 +24,8 @@ _HIGHER_GAINS = (1.25, 1.5, 2.0, 3.0, 4.0)  # tried until one ignites
 _EDGE_STEPS = 100  # The edge is found to a hundredth.
 _BINS = 150
 
+Sweep = bool | Sequence[float]
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Ignition:
@@ -71,7 +73,7 @@ class Ignition:
 def ignition(
     subject: Experiment | Run | str | os.PathLike[str],
     *,
-    sweep: bool | Sequence[float] = False,
+    sweep: Sweep = False,
     after_ms: float | None = None,
     device: str = "auto",
     threads: int | None = None,
@@ -86,7 +88,7 @@ def ignition(
     """
     device, progress = devices.resolve(device).name, progress or quiet
     pool.thread_count(threads)
-    gains = None if isinstance(sweep, bool) else checks.grid(schema.GAIN)(sweep, "sweep")
+    sweep = checked_sweep(sweep)
     if isinstance(subject, Run):
         request = replace(subject.request, traces=None, final_state=False)
         cns, gain = subject.connectome, 1.0
@@ -97,12 +99,24 @@ def ignition(
         after_ms = experiment.keys.get("ignition", {}).get("after_ms") if after_ms is None else after_ms
     if after_ms is not None and request.parameters.steps(after_ms, "after_ms") < 4:
         raise Error("after_ms is too short to show anything. Give at least four steps.")
-    rig = Rig(cns, device, threads)
-    found = examine(rig, request, gain, after_ms, progress)
-    return found if sweep is False else _swept(found, rig, request, gains, after_ms, progress)
+    return examine(Rig(cns, device, threads), request, gain, after_ms, sweep, progress)
 
 
-def examine(rig: Rig, request: Request, gain: float, after_ms: float | None, progress: Progress) -> Ignition:
+def checked_sweep(sweep: Sweep) -> Sweep:
+    return sweep if isinstance(sweep, bool) else checks.grid(schema.GAIN)(sweep, "sweep")
+
+
+def examine(
+    rig: Rig, request: Request, gain: float, after_ms: float | None, sweep: Sweep, progress: Progress
+) -> Ignition:
+    """`request` is at a gain of 1."""
+    found = _tested(rig, request, gain, after_ms, progress)
+    if sweep is False:
+        return found
+    return _swept(found, rig, request, None if sweep is True else sweep, after_ms, progress)
+
+
+def _tested(rig: Rig, request: Request, gain: float, after_ms: float | None, progress: Progress) -> Ignition:
     progress("Testing for ignition", 0, 0)
     aftermath = aftermath_of(with_gain(request, gain), after_ms)
     late = sustaining.late_counts(rig, aftermath)

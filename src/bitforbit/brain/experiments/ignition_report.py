@@ -90,7 +90,7 @@ def blocks(found: Ignition) -> Iterator[Block]:
         yield report.Table(
             header,
             rows,
-            f"The first {len(rows)} of the {len(found.sustainers):,} types in excitatory loops. Feedback is "
+            f"Types in excitatory loops: {len(rows)} of {len(found.sustainers):,}. Feedback is "
             "late spikes times synapses within the loop. The last column gives the late spikes that remain "
             "when that type alone is silenced as the stimuli end.",
         )

@@ -54,7 +54,14 @@ def ranked(design: Design, rows: pd.DataFrame, alpha: float) -> report.Picture:
         for null, marker, text in ("matched", "x", "matched cells"), ("shuffled", "+", "shuffled wiring"):
             if f"{null}_hz" in top:
                 axes.scatter(
-                    top[f"{null}_hz"], places, 18, "#333333", marker, linewidths=0.8, label=text, zorder=4
+                    top[f"{null}_hz"],
+                    places,
+                    18,
+                    "#333333",
+                    marker=marker,
+                    linewidths=0.8,
+                    label=text,
+                    zorder=4,
                 )
         if design.matched or design.shuffles:
             figure.legend(loc="outside lower center", ncols=2, title="mean effect of the nulls")

@@ -12,6 +12,7 @@ MOST_BATCH = 4096
 _JOB_S = 5
 _GROWTH = 8
 _USUAL_MOST = 512
+_MOST_BYTES = 1 << 26  # of a job's records
 # Simulated seconds in a first job. If the network ignites, either takes a few minutes at worst.
 _FIRST_GPU_S, _FIRST_CPU_S = 8192, 128
 
@@ -29,6 +30,7 @@ class Queue:
 
     def jobs(self, device: str, threads: int | None, on_gpu: bool, workers: int = 1) -> Iterator[Job]:
         design, share = self._design, -(-self.wanted // workers)
+        fitting = max(_MOST_BYTES // self._records.dtype.itemsize, 1)
         if design.batched:
             seconds = design.request.trials * design.request.duration_ms / 1000
             self._size = max(int((_FIRST_GPU_S if on_gpu else _FIRST_CPU_S) / seconds), 1)
@@ -38,7 +40,8 @@ class Queue:
             while first < gap.stop:
                 lead = design.condition(first)
                 block_end = design.control(lead.shuffle, lead.level) + design.block_size(lead.shuffle)
-                stop = min(first + (self._batch or min(self._size, _USUAL_MOST, share)), gap.stop, block_end)
+                size = min(self._batch or min(self._size, _USUAL_MOST, share), fitting)
+                stop = min(first + size, gap.stop, block_end)
                 cells = tuple(self._chooser.cells(design.condition(each)) for each in range(first, stop))
                 if design.batched:
                     calls: tuple = ((design.request_at(lead.level), cells),)
@@ -56,8 +59,8 @@ class Queue:
         self.devices.add(done.device)
         # Conditions that are a call each gain nothing from a long job but less traffic.
         wanted_s = _JOB_S if self._design.batched else _JOB_S / 10
-        fitting = int(len(done.records) * wanted_s / max(done.seconds, 1e-6))
-        self._size = max(min(fitting, _GROWTH * self._size, _USUAL_MOST), 1)
+        timely = int(len(done.records) * wanted_s / max(done.seconds, 1e-6))
+        self._size = max(min(timely, _GROWTH * self._size, _USUAL_MOST), 1)
 
     def tell(self, label: str = "Screening") -> None:
         self._progress(label, self.stored, self._records.count)

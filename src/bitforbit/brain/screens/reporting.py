@@ -28,19 +28,20 @@ _MOST_ROWS = 15
 _MOST_TEXT = 10_000
 
 _HEADINGS = {
-    "rank": "rank",
+    "condition": "condition",
     "candidate": "candidate",
     "type": "type",
-    "rate_hz": "rate (Hz)",
     "effect_hz": "effect (Hz)",
-    "low_hz": "from",
-    "high_hz": "to",
+    "margin": "±",
     "q": "q",
     "latency_ms": "latency (ms)",
-    "matched_p": "p, matched",
-    "shuffled_p": "p, shuffled",
-    "ignited": "ignited trials",
-    "condition": "condition",
+    "ignited": "ignited",
+}
+_NULL_HEADINGS = {
+    "candidate": "candidate",
+    "effect_hz": "effect (Hz)",
+    **{"matched_hz": "matched (Hz)", "matched_p": "p", "matched_q": "q"},
+    **{"shuffled_hz": "shuffled (Hz)", "shuffled_p": "p", "shuffled_q": "q"},
 }
 
 
@@ -95,14 +96,18 @@ def leading(screen: Screen) -> list[pd.DataFrame]:
     ]
 
 
-def shown(rows: pd.DataFrame, most: int) -> tuple[list[str], list[tuple]]:
+def shown(rows: pd.DataFrame, most: int, nulls: bool = False) -> tuple[list[str], list[tuple]]:
     """The header and first rows of a level, without the columns that say nothing."""
-    top = rows.head(most)
-    idle = {"type": not top["type"].any(), "ignited": not (rows["ignited"] > 0).any()}
-    names = [name for name in _HEADINGS if name in top and not idle.get(name)]
-    cells = top[names].astype(object).where(top[names].notna(), None)
-    cells["condition"] = cells["condition"].map(str)  # It gets typed, so it has no thousands separator.
-    return [_HEADINGS[name] for name in names], list(cells.itertuples(index=False))
+    top, headings = rows.head(most), _NULL_HEADINGS if nulls else _HEADINGS
+    top = top.assign(
+        condition=top["condition"].map(str),  # It gets typed, so it has no thousands separator.
+        type=top["type"].where(top["type"] != ""),
+        margin=top["high_hz"] - top["effect_hz"],
+        ignited=top["ignited"].where((top["ignited"] > 0).any() & top["ignited"].notna()),
+    )
+    cells = top[[name for name in headings if name in top]].dropna(axis=1, how="all")
+    plain = cells.astype(object).where(cells.notna(), None)
+    return [headings[name] for name in cells], list(plain.itertuples(index=False))
 
 
 def page(screen: Screen, ignition: tuple[int, Ignition] | None) -> report.Page:
@@ -141,23 +146,29 @@ def _readout(screen: Screen, rows: pd.DataFrame) -> Iterator[Block]:
     yield report.Table(
         *shown(best, _MOST_ROWS), f"The largest effects{level}. {screen_format.EFFECTS} has all."
     )
+    if design.matched or design.shuffles:
+        caption = "The nulls' mean effects, and how often theirs was as large as the candidate's."
+        yield report.Table(*shown(best, _MOST_ROWS, nulls=True), caption)
     yield from plots.over_the_grid(design, rows, best)
     if design.latencies:
         yield from plots.latencies(design, best, screen.alpha)
 
 
 def ignition_in_words(screen: Screen) -> str:
-    (count, tested, _), design = screen.ignited, screen.design
+    (count, tested, first), design = screen.ignited, screen.design
     if design.ignition == "none":
         return "No condition was tested for ignition."
     if not tested:
         return f"In no trial did more than one cell in {SUSPECT_SHARE} fire, so none was tested for ignition."
-    others = "" if tested == design.count else f" In the others at most one cell in {SUSPECT_SHARE} fired."
+    others = (
+        "" if tested == design.count else f" In the untested ones at most one cell in {SUSPECT_SHARE} fired."
+    )
     if not count:
         return f"Activity ended with the stimuli in all {tested:,} conditions that were tested.{others}"
     return (
-        f"Activity outlasted the stimuli in {count:,} of the {tested:,} conditions that were tested.{others} "
-        "Their rates mostly show that state. `bitforbit brain ignition` finds a gain that avoids it."
+        f"Activity outlasted the stimuli in {count:,} of the {tested:,} conditions that were tested, whose "
+        f"rates mostly show that state.{others} To find a gain that avoids it, run: bitforbit brain ignition "
+        f"FOLDER --condition {first}"
     )
 
 

@@ -17,10 +17,10 @@ from bitforbit.brain.experiments.igniting import Ignition
 from bitforbit.brain.run import Run
 from bitforbit.brain.screens import ranking, screen_format, tables
 from bitforbit.brain.screens.design import Design
-from bitforbit.brain.screens.jobs import Host
 from bitforbit.brain.screens.matching import Chooser
 from bitforbit.brain.screens.origin import Given, Origin
 from bitforbit.brain.screens.records import Records
+from bitforbit.brain.screens.shuffling import shuffled
 from bitforbit.core import devices, folders
 from bitforbit.core.errors import Error, nearest
 from bitforbit.core.progress import Progress, quiet
@@ -120,6 +120,10 @@ class Screen:
             self._reopened.append(self.origin.reopen(self._given, progress or quiet))
         return self._reopened[0]
 
+    def _wiring(self, shuffle: int, progress: Progress | None) -> Connectome:
+        cns = self._connectome(progress)
+        return shuffled(cns, self.design.request.seed, shuffle) if shuffle else cns
+
     def cells(self, condition: int | str) -> np.ndarray:
         """The ids that a condition silences or activates."""
         found = self.design.condition(self._number(condition))
@@ -133,7 +137,7 @@ class Screen:
         """Simulate one condition alone, with the spikes that it had. `options` are `brain.simulate`'s."""
         devices.resolve(device)
         found = self.design.condition(self._number(condition))
-        cns = Host(self._connectome(options.get("progress"))).wiring(self.design.request.seed, found.shuffle)
+        cns = self._wiring(found.shuffle, options.get("progress"))
         request = self.design.request_at(found.level, self.cells(found.number))
         return requests.simulate(cns, request, device=device, record=record, **options)
 
@@ -151,19 +155,18 @@ class Screen:
         self,
         condition: int | str,
         *,
+        sweep: igniting.Sweep = False,
         device: str = "auto",
         threads: int | None = None,
         progress: Progress | None = None,
     ) -> Ignition:
-        """Test one condition for ignition, and name the types that sustain it."""
-        design, device = self.design, devices.resolve(device).name
+        """What `brain.ignition` does, for one condition."""
+        design, device, sweep = self.design, devices.resolve(device).name, igniting.checked_sweep(sweep)
         found = design.condition(self._number(condition))
-        cns = Host(self._connectome(progress)).wiring(design.request.seed, found.shuffle)
+        rig = requests.Rig(self._wiring(found.shuffle, progress), device, threads)
         request = design.request_at(found.level, self.cells(found.number), gain=1.0)
-        rig = requests.Rig(cns, device, threads)
-        return igniting.examine(
-            rig, request, design.levels[found.level].gain, design.after_ms, progress or quiet
-        )
+        gain = design.levels[found.level].gain
+        return igniting.examine(rig, request, gain, design.after_ms, sweep, progress or quiet)
 
     def save(
         self,

@@ -19,7 +19,7 @@ from bitforbit.brain.screens.design import Design
 from bitforbit.brain.screens.origin import Origin
 from bitforbit.brain.screens.records import Records, dtype_of
 from bitforbit.brain.source import Source
-from bitforbit.core import folders, manifest, versions
+from bitforbit.core import folders, manifest
 from bitforbit.core.errors import Error
 from bitforbit.core.files import atomic_folder, write_bytes
 
@@ -81,12 +81,7 @@ def opened(folder: Path, design: Design, origin: Origin, overwrite: bool) -> Sto
         if origin.text is not None:
             (partial / TEXT).write_bytes(origin.text.encode())
         created = datetime.now(UTC).isoformat(timespec="seconds")
-        body = {
-            "created": created,
-            "conditions": design.count,
-            "digest": None,
-            "versions": versions.installed(),
-        }
+        body = {"created": created, "conditions": design.count, "digest": None}
         manifest.write(partial, KIND, VERSION, body)
         (partial / RECORDS).touch()  # It grows, so its records have checksums of their own.
     return Stored(folder, design, origin, salt, None)
@@ -110,7 +105,7 @@ def finish(stored: Stored, records: Records) -> str:
     digest = records.digest()
     if stored.digest is None:
         records.sync()
-        if read_salt(stored.folder) != stored.salt:
+        if _salt_in(stored.folder) != stored.salt:
             raise Error(f"Another screen replaced {stored.folder} while this one ran. Choose another place.")
         contents = manifest.read(stored.folder, KIND, VERSION)
         finished = replace(contents, body=contents.body | {"digest": digest})
@@ -120,7 +115,7 @@ def finish(stored: Stored, records: Records) -> str:
     return digest
 
 
-def read_salt(folder: Path) -> str:
+def _salt_in(folder: Path) -> str:
     return json.loads((folder / DESIGN).read_bytes())["salt"]
 
 
