@@ -243,6 +243,17 @@ def test_a_trial_does_not_depend_on_how_many_there_are(fast):
     assert many.counts.groupby("trial").spikes.sum().nunique() > 10
 
 
+def test_sources_that_peak_in_different_trials_do_not_add_up(monkeypatch):
+    """Either source alone leaves cell 2 at two thirds of threshold. Only in some trials do both fire."""
+    cns, stimulus = circuit([1] * 40, [(0, 2, 100), (1, 2, 100)]), brain.Poisson([0, 1], 60, stop_ms=2)
+    monkeypatch.setattr("bitforbit.brain.cpu.Cpu.foresight", NO_FORESIGHT)
+    many = brain.simulate(cns, stimulus, 30, trials=400, device="cpu")
+    assert_same(many, brain.simulate(cns, stimulus, 30, trials=400, device="cpu", all_cells=True))
+    first = many.spikes.trial[many.spikes.id == 2].min()
+    fewer = brain.simulate(cns, stimulus, 30, trials=first, device="cpu")
+    assert (fewer.n_active, fewer.kept_cells) == (2, 2)
+
+
 def test_a_history_that_grows_too_large_gives_way_to_all_cells(fast, spreading, monkeypatch):
     cns, arguments, expected = spreading
     monkeypatch.setattr(skipping, "MOST_HISTORY_BYTES", 1000)

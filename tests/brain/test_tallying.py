@@ -86,8 +86,8 @@ def batches_of(monkeypatch):
     """Notes the trials and the final number of kept cells of each batch of variants."""
     noted, run = [], skipping._Trials.run
 
-    def noting(self, progress):
-        batch = run(self, progress)
+    def noting(self, *arguments):
+        batch = run(self, *arguments)
         if self.plan.variants:
             noted.append((self.trials, batch.kept.size))
         return batch

@@ -23,6 +23,8 @@ LARGEST_PART = 16_384  # cells; smaller parts fit the caches better, but cut row
 SMALLEST_PART = 384  # cells that repay a thread's wait at the end of each window
 MOST_PARTS = 4  # unless there are more threads: each part reads every spike
 LOG_RECORDS = 1 << 25  # room for the worst case; pages that no spike reaches cost nothing
+DOUBTFUL_LEVEL = THRESHOLD_LEVEL * 3 // 4  # from which a skipped cell's bound is summed trial by trial
+MOST_DOUBTS = 1 << 22  # such cells times trials
 MOST_SHARED_EVENTS = 1 << 24  # words
 _EDGES_FOR_A_THREAD = 1 << 16
 _EVENTS_FOR_A_THREAD = _ROWS_FOR_A_THREAD = 1 << 13
@@ -255,11 +257,15 @@ class Cpu:
     def levels(self, group: Group, state: np.ndarray | None) -> np.ndarray:
         graph, bound, cells = self._graph, self._plan.bound, group.cells
         assert bound is not None
-        if state is None:
-            peaks = np.full(cells.size, bound.lone_peak)
-        else:
-            peaks = state[:, PEAK, : cells.size].max(axis=0).astype(np.float64)
-        return cpu_wiring.levels(graph.rows, graph.edges, graph.shift, cells, peaks * bound.scale, self._sums)
+        peaks = np.full((1, cells.size), bound.lone_peak) if state is None else state[:, PEAK, : cells.size]
+        peaks = np.multiply(peaks.T, bound.scale, dtype=np.float64, order="C")  # [cell, trial]
+        whole = graph.rows, graph.edges, graph.shift, cells
+        found = cpu_wiring.levels(*whole, peaks.max(axis=1), self._sums)
+        if peaks.shape[1] > 1:
+            doubtful = np.flatnonzero((found >= DOUBTFUL_LEVEL) & (group.place < 0))
+            if doubtful.size * peaks.shape[1] <= MOST_DOUBTS:
+                cpu_wiring.lower(*whole, peaks, doubtful, self._sums, found)
+        return found
 
     def to_host(self, chunk: Chunk) -> Chunk:
         return chunk

@@ -78,3 +78,34 @@ def levels(
     for cell in range(sums.size):
         found[cell], sums[cell] = sums[cell] >> UNIT_BITS - LEVEL_BITS, 0
     return found
+
+
+@kernel
+def lower(
+    rows: np.ndarray,
+    edges: np.ndarray,
+    shift: int,
+    cells: np.ndarray,
+    peaks: np.ndarray,
+    targets: np.ndarray,
+    numbers: np.ndarray,
+    found: np.ndarray,
+) -> None:
+    """Sum some targets' bounds for each trial apart, since sources seldom all peak in the same one.
+
+    `peaks` is [cell, trial]. `numbers` is all zero, before and after.
+    """
+    mask, sums = (1 << shift) - 1, np.zeros((targets.size + 1, peaks.shape[1]))
+    for number, target in enumerate(targets):
+        numbers[target] = number + 1
+    for i in range(cells.size if targets.size else 0):
+        begin, end = rows[cells[i], 0], rows[cells[i], 1]
+        if begin < end and edges[begin] > 0 and peaks[i].max() > 0:
+            for edge in edges[begin:end]:
+                if numbers[edge & mask]:
+                    own, weight = sums[numbers[edge & mask]], edge >> shift
+                    for trial in range(own.size):
+                        own[trial] += peaks[i, trial] * weight
+    for number, target in enumerate(targets):
+        level = sums[number + 1].max() / (1 << UNIT_BITS - LEVEL_BITS)  # The scale's margin covers rounding.
+        numbers[target], found[target] = 0, min(level, found[target])

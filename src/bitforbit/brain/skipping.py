@@ -23,8 +23,10 @@ from bitforbit.core.progress import Progress
 # These decide speed alone.
 FIRST_STEPS = 256
 GROWTH = 3  # of a chunk's length over the last one's
+SURE_GROWTH = 64  # the same, after a batch that needed no new cell
 AT_RISK_STEPS = 8192  # A chunk may have to be run again, so it grows past this only as failures get rare.
 NEAR_LEVEL = THRESHOLD_LEVEL * 5 // 8  # Bounds creep up as a run goes on, and each widening replays it.
+LATER_NEAR_LEVEL = THRESHOLD_LEVEL * 7 // 8  # once a trial has shown how far they creep
 MOST_FORESEEN = 1.25  # times the cells that are near, once those are many
 MOST_KEPT = 0.7  # of the cells; beyond it skipping saves less than it costs
 MOST_WIDENINGS = 64
@@ -73,7 +75,7 @@ class _Trials:
         self.may_scout = trials == range(1)
         self.records_all = plan.recorded is None and plan.request.record == "spikes"
 
-    def run(self, progress: Progress) -> Batch:
+    def run(self, progress: Progress, growth: int) -> Batch:
         engine, plan, trials = self.engine, self.plan, self.trials
         shortest = -(-FIRST_STEPS // plan.window)
         now, windows = 0, shortest
@@ -91,9 +93,9 @@ class _Trials:
                 self._accept(chunk)
                 if narrows:
                     self._narrow()
-                now, windows = chunk.span.stop, chunk.span.windows * GROWTH
+                now, windows = chunk.span.stop, chunk.span.windows * growth
             else:
-                windows = max(shortest, chunk.span.windows // GROWTH)
+                windows, growth = max(shortest, chunk.span.windows // GROWTH), GROWTH
             done = trials.start * plan.steps + len(trials) * now
             progress("Simulating", done, plan.trials * plan.steps)
         self._save_last()
@@ -134,7 +136,7 @@ class _Trials:
 
     def _near(self, levels: np.ndarray) -> np.ndarray:
         """Marks the cells near threshold, and those that may soon be."""
-        near = levels >= NEAR_LEVEL
+        near = levels >= (LATER_NEAR_LEVEL if self.trials.start or self.plan.variants else NEAR_LEVEL)
         firing_level, kept_level, most_cells = self.engine.foresight
         most_cells //= self.plan.trials
         if (count := int(np.count_nonzero(near))) >= most_cells:
@@ -262,7 +264,7 @@ def batches(
         marks[plan.drive.cells if usual is None else usual] = True
         return _Circuit(engine, plan, marks, scouts)
 
-    circuit, left, size = fresh(), range(plan.trials), 1
+    circuit, left, size, growth = fresh(), range(plan.trials), 1, GROWTH
     while left:
         if usual is not None and left.start and circuit.kept.cells.size > OUTGROWN * usual.size:
             last = plan.silenced(left.start - 1)
@@ -272,10 +274,10 @@ def batches(
                 circuit, size = fresh(), min(size, plan.request.trials)
         trials = _Trials(engine, plan, store, circuit, left[:size])
         try:
-            yield trials.run(progress)
+            yield trials.run(progress, growth)
         except _TooManyTrials:
             size = len(trials.trials) // 2
         else:
             left, kept = left[size:], trials.circuit.kept.cells.size
             size = _batch_size(engine, plan, kept, trials.history_bytes // len(trials.trials))
-        circuit = trials.circuit
+        circuit, growth = trials.circuit, GROWTH if trials.widenings else SURE_GROWTH
