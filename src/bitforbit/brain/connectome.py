@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -131,6 +132,12 @@ class Connectome:
         A condition is a list of ids, or text: "class=gustatory", "side=L|R", "type=DNa*", "sign!=0".
         """
         return self.ids[selection.chosen(self._frame, conditions, self.name)]
+
+    def derived(self, wiring: Wiring, how: str, notes: Sequence[str] = ()) -> "Connectome":
+        """The same cells with other signs or edges. It has no path, so a saved run keeps a copy of it."""
+        notes = (*self.source.notes, f"Made from {self.source.path or self.name}.", *notes)
+        source = Source("derived", dropped_edges=self.source.dropped_edges, notes=notes)
+        return Connectome(wiring, self._annotations, f"{self.name}, {how}", source)
 
     def summary(self) -> Summary:
         connected, self_loops = np.diff(self.row_starts) > 0, 0

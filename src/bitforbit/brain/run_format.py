@@ -31,7 +31,7 @@ _STIMULI: dict[str, tuple[type[Stimulus], tuple[str, ...]]] = {
     "silence": (Silence, ("ids", "start_ms", "stop_ms")),
 }
 _SETTINGS = ("duration_ms", "model", "trials", "seed", "record", "traces", "final_state", "all_cells")
-_MALFORMED = (KeyError, TypeError, ValueError, AttributeError, EOFError, zipfile.BadZipFile, zlib.error)
+MALFORMED = (KeyError, TypeError, ValueError, AttributeError, EOFError, zipfile.BadZipFile, zlib.error)
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def write(folder: Path, run: Run, relative_path: str | None, notes: Mapping[str,
             "relative_path": relative_path,
             "source": cns.source.to_dict(),
         },
-        "request": _encoded(run.request, arrays),
+        "request": encoded(run.request, arrays),
         "summary": run.summary(),
         "versions": versions.installed(),
         "digests": run.digests,
@@ -76,7 +76,7 @@ def read(folder: Path) -> Saved:
     body = contents.body
     try:
         with np.load(folder / INPUTS, allow_pickle=False) as arrays:
-            request = _decoded(body["request"], arrays)
+            request = decoded(body["request"], arrays)
         connectome = body["connectome"]
         source, relative_path = Source.from_dict(connectome["source"]), connectome["relative_path"]
         if not all(isinstance(each, str | None) for each in (source.path, relative_path)):
@@ -91,7 +91,7 @@ def read(folder: Path) -> Saved:
             {name: str(digest) for name, digest in body["digests"].items()},
             edited=body["checksum"] != _checksum(body),
         )
-    except _MALFORMED as error:
+    except MALFORMED as error:
         raise manifest.damaged(folder, f"{manifest.NAME} is incomplete or malformed ({error!r})") from error
     except Error as error:
         raise Error(
@@ -106,7 +106,7 @@ def _checksum(body: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(decisive, sort_keys=True).encode()).hexdigest()
 
 
-def _encoded(request: Request, arrays: dict[str, Any]) -> dict[str, Any]:
+def encoded(request: Request, arrays: dict[str, Any]) -> dict[str, Any]:
     """The request as JSON. Arrays go to `arrays`, since many readers of JSON would round long ids."""
 
     def plain(value: Any, name: str) -> Any:
@@ -126,7 +126,7 @@ def _encoded(request: Request, arrays: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _decoded(request: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Request:
+def decoded(request: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Request:
     def values(fields: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
         given = {name: fields[name] for name in names}
         return given | {name: arrays[each["array"]] for name, each in given.items() if isinstance(each, dict)}

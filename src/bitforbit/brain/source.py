@@ -9,7 +9,7 @@ from typing import Any
 class Source:
     """Enough to find a connectome again, or to rebuild it: see `loading.reopen`."""
 
-    format: str  # malecns, flywire, neuprint, shiu, tables, stored, synthetic or frames
+    format: str  # malecns, flywire, neuprint, shiu, tables, stored, synthetic, frames or derived
     path: str | None = None  # absolute, and accepted by `load`
     files: dict[str, str] = field(default_factory=dict)  # SHA-256 by file name
     dropped_edges: int = 0  # rows of the edge table that were left out

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from bitforbit.cli import brain_condition, brain_experiment, brain_ignition, console, options
+from bitforbit.cli import brain_experiment, console, options
 from bitforbit.cli.options import option
 
 if TYPE_CHECKING:
@@ -13,12 +13,6 @@ if TYPE_CHECKING:
     from bitforbit.brain.screens.result import Screen
 
 _MOST_ROWS = 10
-
-
-def register(brain: typer.Typer) -> None:
-    brain.command("condition")(brain_condition.command)
-    brain.command("experiment")(brain_experiment.command)
-    brain.command("ignition")(brain_ignition.command)
 
 
 def command(

@@ -13,10 +13,16 @@ from bitforbit import Error, __version__
 from bitforbit.cli import (
     audit,
     brain_bench,
+    brain_condition,
+    brain_experiment,
+    brain_fetch,
+    brain_ignition,
     brain_import,
     brain_info,
     brain_replay,
     brain_run,
+    brain_screen,
+    brain_visual,
     compare,
     console,
     demo,
@@ -49,10 +55,16 @@ def _program(
 
 
 brain = typer.Typer(help="Simulate a whole nervous system, spike for spike.", rich_markup_mode=None)
+brain.command("fetch")(brain_fetch.command)
 brain.command("import")(brain_import.command)
 brain.command("info")(brain_info.command)
 brain.command("run")(brain_run.command)
 brain.command("replay")(brain_replay.command)
+brain.command("experiment")(brain_experiment.command)
+brain.command("screen")(brain_screen.command)
+brain.command("condition")(brain_condition.command)
+brain.command("ignition")(brain_ignition.command)
+brain.command("visual")(brain_visual.command)
 brain.command("bench")(brain_bench.command)
 
 study = typer.Typer(help="Audit one of our engines beside its rivals.", rich_markup_mode=None)

@@ -7,7 +7,7 @@ from pathlib import Path
 from bitforbit.core import manifest
 from bitforbit.core.errors import Error
 
-_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
+LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
 
 
 def folder_at(path: object, kind: str) -> Path:
@@ -52,5 +52,5 @@ def _stranger(folder: Path, kind: str, version: int) -> Path | None:
     """Something in the folder that was not saved with it."""
     files = [Path(name) for name in manifest.read(folder, kind, version).files]
     own = {Path(manifest.NAME), *files, *(parent for file in files for parent in file.parents)}
-    found = (each.relative_to(folder) for each in folder.rglob("*") if each.name not in _LITTER)
+    found = (each.relative_to(folder) for each in folder.rglob("*") if each.name not in LITTER)
     return next((each for each in found if each not in own), None)

@@ -9,7 +9,6 @@ import numpy as np
 
 from bitforbit.brain.connectome import Connectome
 from bitforbit.brain.experiments.naming import Namer, name_of
-from bitforbit.brain.source import Source
 from bitforbit.brain.wiring import INPUT_LIMIT, Wiring
 from bitforbit.core.errors import Error
 
@@ -75,16 +74,7 @@ def applied(cns: Connectome, edits: Sequence[Edit]) -> tuple[Connectome, tuple[C
     changes = tuple(map(draft.apply, edits))
     if not any(each.cells or each.edges for each in changes):
         return cns, changes
-    return derived(cns, draft.wiring(), "edited", [f"Edit: {each}." for each in changes]), changes
-
-
-def derived(cns: Connectome, wiring: Wiring, how: str, notes: Sequence[str]) -> Connectome:
-    """It has no path, so a saved run keeps a copy of it."""
-    made = f"Made from {cns.source.path or cns.name}."
-    source = Source(
-        "derived", dropped_edges=cns.source.dropped_edges, notes=(*cns.source.notes, made, *notes)
-    )
-    return Connectome(wiring, cns._annotations, f"{cns.name}, {how}", source)
+    return cns.derived(draft.wiring(), "edited", [f"Edit: {each}." for each in changes]), changes
 
 
 class _Draft:

@@ -16,6 +16,7 @@ from bitforbit.brain.wiring import DTYPES, Wiring, digest_of
 from bitforbit.core import manifest
 from bitforbit.core.errors import Error
 from bitforbit.core.files import atomic_folder
+from bitforbit.core.folders import LITTER
 
 KIND = "connectome"
 VERSION = 1
@@ -23,7 +24,6 @@ ARRAYS = {f"{name}.{np.dtype(dtype).name}": dtype for name, dtype in DTYPES.item
 _ANNOTATIONS = "annotations.parquet"
 _ABOUT = "about.json"  # Not in the manifest's body, which no hash covers.
 _FILES = (*ARRAYS, _ANNOTATIONS, _ABOUT)
-_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
 
 
 def folder_of(path: Path) -> Path | None:
@@ -47,7 +47,7 @@ def check_free(folder: Path, overwrite: bool) -> None:
         raise Error(
             f"{folder} exists and is not a stored connectome, so it is left alone. Choose another place."
         )
-    if others := sorted(names - {*_FILES, manifest.NAME} - _LITTER):
+    if others := sorted(names - {*_FILES, manifest.NAME} - LITTER):
         raise Error(
             f"{folder} already exists, and holds {others[0]} beside its connectome. Move that away, or "
             "choose another place."

@@ -9,7 +9,7 @@ import numpy as np
 from bitforbit.brain.loop.course import Moment
 from bitforbit.brain.models import EFFECT_G, EFFECT_V, MODELS, PEAK, READY, ROWS, G, V
 from bitforbit.brain.parameters import MOST_STEPS, Parameters
-from bitforbit.brain.run_format import _MALFORMED
+from bitforbit.brain.run_format import MALFORMED
 from bitforbit.core import folders, manifest
 from bitforbit.core.errors import Error
 from bitforbit.core.files import atomic_folder
@@ -77,7 +77,7 @@ class Checkpoint:
             if cause := _fault(moment):
                 raise ValueError(cause)
             return cls(**given, parameters=Parameters.of(body["parameters"]), _moment=moment)
-        except (*_MALFORMED, Error) as error:
+        except (*MALFORMED, Error) as error:
             raise manifest.damaged(folder, f"it is incomplete or malformed ({error!r})") from error
 
     def __repr__(self) -> str:

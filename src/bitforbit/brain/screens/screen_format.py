@@ -95,7 +95,7 @@ def check_place(folder: Path, overwrite: bool) -> None:
         if Path.cwd().is_relative_to(folder.resolve()):
             raise Error(f"{folder} is or holds the current folder, so it is left alone. Name a new folder.")
         for each in sorted(folder.iterdir()):
-            if each.name not in {*_OWN, STAGED, *folders._LITTER} and not each.match(".*.partial"):
+            if each.name not in {*_OWN, STAGED, *folders.LITTER} and not each.match(".*.partial"):
                 raise Error(
                     f"{folder} holds {each.name} beside its screen. Move that away, or choose another place."
                 )
@@ -129,7 +129,7 @@ def read(folder: Path) -> Stored:
             design = _decoded(about["design"], arrays)
             origin = _origin_decoded(about["origin"], folder, text, arrays)
         return Stored(folder, design, origin, about["salt"], contents.body["digest"])
-    except run_format._MALFORMED as error:
+    except run_format.MALFORMED as error:
         raise manifest.damaged(folder, f"its design is incomplete or malformed ({error!r})") from error
 
 
@@ -141,7 +141,7 @@ def _encoded(design: Design, arrays: dict[str, Any]) -> dict[str, Any]:
             getattr(design, name).starts,
         )
     return {
-        "request": run_format._encoded(design.request, arrays),
+        "request": run_format.encoded(design.request, arrays),
         **{name: getattr(design, name) for name in (*_VALUES, *_LISTS, "labels")},
         **{name: getattr(design, name).names for name in _GROUPS},
     }
@@ -152,7 +152,7 @@ def _decoded(fields: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Des
     values |= {name: tuple(fields[name]) for name in _LISTS}
     for name in _GROUPS:
         values[name] = Groups(tuple(fields[name]), arrays[f"{name}_ids"], arrays[f"{name}_starts"])
-    request = run_format._decoded(fields["request"], arrays)
+    request = run_format.decoded(fields["request"], arrays)
     return Design(request=request, labels=tuple(fields["labels"]), activity=arrays["activity"], **values)
 
 

@@ -7,7 +7,6 @@ loops stay, and no pair is connected twice. Stored screens name a shuffle by its
 import numpy as np
 
 from bitforbit.brain.connectome import Connectome
-from bitforbit.brain.experiments.edits import derived
 from bitforbit.brain.wiring import Wiring
 from bitforbit.core import rng
 from bitforbit.core.jit import kernel
@@ -35,7 +34,7 @@ def shuffled(cns: Connectome, seed: int, number: int) -> Connectome:
     matrix = sparse.csr_array((cns.counts.copy(), targets, starts), shape=(cns.n_neurons, cns.n_neurons))
     matrix.sort_indices()
     wiring = Wiring(cns.ids, cns.signs, cns.row_starts, matrix.indices.astype(np.int32), matrix.data)
-    return derived(cns, wiring, f"shuffle {number}", [f"Degree-preserving shuffle {number} of seed {seed}."])
+    return cns.derived(wiring, f"shuffle {number}", [f"Degree-preserving shuffle {number} of seed {seed}."])
 
 
 @kernel

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 import numpy as np
-import pyarrow as pa
 
 from bitforbit.brain.connectome import Connectome
 from bitforbit.brain.wiring import Wiring
@@ -29,6 +28,4 @@ def alternatives(cns: Connectome, photoreceptors: np.ndarray) -> Iterator[tuple[
 
 
 def with_signs(cns: Connectome, signs: np.ndarray) -> Connectome:
-    """It shares the edges, and is only for simulating: it has no annotations."""
-    wiring = Wiring(cns.ids, signs, cns.row_starts, cns.targets, cns.counts)
-    return Connectome(wiring, pa.table({"type": pa.nulls(cns.n_neurons)}), cns.name, cns.source)
+    return cns.derived(Wiring(cns.ids, signs, cns.row_starts, cns.targets, cns.counts), "relabelled")

@@ -72,7 +72,7 @@ class Workflows:
     @property
     def differences(self) -> list[str]:
         digests: dict[str, dict[str, str]] = {}
-        named = [
+        named: list[tuple[str, ScreenTiming | LoopTiming | ModelTiming]] = [
             *(("The screen", each) for each in self.screens),
             *(("The closed loop", each) for each in self.loops),
             *((f"Shiu's model, {each.load}, {each.duration_ms:g} ms,", each) for each in self.models),
