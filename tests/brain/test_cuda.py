@@ -74,6 +74,18 @@ def test_smaller_cards_give_the_same_bits(monkeypatch, multiprocessors, shared_b
 
 
 @pytest.mark.gpu
+def test_batches_shrink_when_memory_is_short(monkeypatch):
+    cns = random_circuit(5, 500, heaviest=100)
+    arguments, batches = {"stimuli": brain.Poisson(cns.ids[:4], 80), "duration_ms": 30, "trials": 20}, []
+    for room_bytes in 3 << 30, 0:
+        monkeypatch.setattr("bitforbit.core.cuda.Memory.room_bytes", lambda _, room=room_bytes: room)
+        run = brain.simulate(cns, **arguments, device="cuda")
+        assert_same(run, brain.simulate(cns, **arguments, device="cpu"))
+        batches.append(len(run._batches))
+    assert batches == [2, 20]
+
+
+@pytest.mark.gpu
 def test_history_that_left_the_gpu_comes_back_for_a_replay(monkeypatch):
     monkeypatch.setattr("bitforbit.brain.cuda.Cuda.resident_bytes", 0)
     monkeypatch.setattr("bitforbit.brain.cuda.INPUT_BYTES", 1)
@@ -152,7 +164,7 @@ made = cuda.Memory.__init__
 def unpooled(self, gpu):
     made(self, gpu)
     self._pool = types.SimpleNamespace(
-        malloc=lambda size: cupy.cuda.MemoryPointer(cupy.cuda.Memory(size), 0), total_bytes=lambda: 0
+        malloc=lambda size: cupy.cuda.MemoryPointer(cupy.cuda.Memory(size), 0), total_bytes=int, free_bytes=int
     )
 cuda.Memory.__init__ = unpooled
 """

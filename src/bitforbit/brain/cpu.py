@@ -79,6 +79,9 @@ class Cpu:
     def device_bytes(self) -> int:
         return 0
 
+    def fitting_cells(self) -> int:
+        return self.batch_cells
+
     def group(self, cells: np.ndarray) -> Group:
         drive = self._plan.drive
         place = np.full(self._plan.cells, -1, np.int32)

@@ -21,6 +21,7 @@ THIN_PART = 128  # a warp for each scheduler
 SMALLEST_TILE = 256
 LOG_RECORDS = 5 << 20
 INPUT_BYTES = 48 << 20  # of the cells that follow a log, and of the stimuli's events
+STATES = 4  # of a batch, that are held at once while it widens
 MOST_WINDOWS = 2048  # in a launch; a lone quiet trial's are four times as quick
 LEG_WINDOWS = 256  # between two checks of the bounds within a launch
 EVENTS_IN_LAUNCH = 1 << 26  # for a multiprocessor, at worst: well under 100 ms
@@ -44,6 +45,11 @@ class Cuda(Groups):
     resident_bytes = 64 << 20
     scouts = True
     foresight = Foresight(THRESHOLD_LEVEL * 5 // 8, THRESHOLD_LEVEL // 2, 4096)
+
+    def fitting_cells(self) -> int:
+        plan, fixed_bytes = self._plan, 2 * INPUT_BYTES + 8 * LOG_RECORDS + self.resident_bytes
+        cell_bytes = STATES * ROWS * plan.model.dtype.itemsize + plan.window * self._graph.edges.itemsize
+        return min(self.batch_cells, max(0, self._memory.room_bytes() - fixed_bytes) // (4 * cell_bytes))
 
     def _layout(self, group: Group, trials: int, spikes_in_window: int) -> _Layout:
         plan, padded, multiprocessors = self._plan, group.padded, self._gpu.multiprocessors

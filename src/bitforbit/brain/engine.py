@@ -42,6 +42,9 @@ class Engine(Protocol):
 
     def device_bytes(self) -> int: ...
 
+    def fitting_cells(self) -> int:
+        """`batch_cells`, or fewer if memory is short. A batch may grow to four times as many."""
+
     def group(self, cells: np.ndarray) -> Group: ...
 
     def connect(self, sources: Any, targets: Any) -> Any:

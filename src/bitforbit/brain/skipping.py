@@ -192,7 +192,9 @@ class _Trials:
         most_are_kept = kept.cells.size + cells.size > MOST_KEPT * self.plan.cells
         if too_long or most_are_kept or self.widenings > MOST_WIDENINGS:
             cells = self._others()
-        if trials > 1 and (too_long or trials * (kept.cells.size + cells.size) > 4 * self.engine.batch_cells):
+        if trials > 1 and (
+            too_long or trials * (kept.cells.size + cells.size) > 4 * self.engine.fitting_cells()
+        ):
             raise _TooManyTrials
         return cells
 
@@ -245,7 +247,7 @@ class _Trials:
 def _batch_size(engine: Engine, plan: Plan, kept: int, history_bytes: int) -> int:
     """`history_bytes` is one trial's."""
     cells_held = plan.cells if plan.request.final_state else kept
-    by_cells = engine.batch_cells // ((cells_held + plan.traced.size + 32) * plan.windows_in_delay)
+    by_cells = engine.fitting_cells() // ((cells_held + plan.traced.size + 32) * plan.windows_in_delay)
     return max(1, min(by_cells, MOST_HISTORY_BYTES // 2 // max(1, history_bytes)))
 
 
@@ -279,5 +281,5 @@ def batches(
             size = len(trials.trials) // 2
         else:
             left, kept = left[size:], trials.circuit.kept.cells.size
-            size = _batch_size(engine, plan, kept, trials.history_bytes // len(trials.trials))
+            size = _batch_size(engine, plan, kept, trials.history_bytes // len(trials.trials)) if left else 0
         circuit, growth = trials.circuit, GROWTH if trials.widenings else SURE_GROWTH

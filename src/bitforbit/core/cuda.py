@@ -190,6 +190,10 @@ class Memory:
         """In use or not."""
         return self._pool.total_bytes()
 
+    def room_bytes(self) -> int:
+        """What the card has free, and what this pool holds unused."""
+        return runtime.memGetInfo()[0] + self._pool.free_bytes()
+
     def release(self) -> None:
         """Give back what no array uses."""
         self._gpu.synchronize()

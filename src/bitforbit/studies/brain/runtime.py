@@ -43,7 +43,7 @@ class Extent:
 
 
 FULL = Extent(None, (10, 100, 1000, 10_000), 100, 400, 8)
-QUICK = Extent(20_000, (10, 100), 50, 500, 2)
+QUICK = Extent(20_000, (30, 100), 50, 500, 2)  # So few auditory cells may get no event in 10 ms.
 
 
 def _steps(duration_ms: float) -> int:
