@@ -93,9 +93,10 @@ class Simulation:
 
                 stepper = CudaStepper(graph, plan, chosen.index, self.trial, counted)
             self._plan, self._course = plan, Course(stepper, plan, store, _start)
+            self._hz, limits = self._rates(0)
+            self._controls = Controls(limits, np.zeros(0, np.int32))
+            self._totals = self._course.advance(self.now, self._controls).copy()  # This loads the kernels.
         self.model, self.seed = model, request.seed
-        self._hz, self._totals = np.zeros(self.inputs.size), np.zeros(self.outputs.size, np.int64)
-        self._controls = Controls(np.zeros(self.inputs.size, np.int64), np.zeros(0, np.int32))
 
     def step(
         self, steps: int = 1, hz: ArrayLike | None = None, silence: ArrayLike | None = None
