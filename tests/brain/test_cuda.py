@@ -164,7 +164,9 @@ made = cuda.Memory.__init__
 def unpooled(self, gpu):
     made(self, gpu)
     self._pool = types.SimpleNamespace(
-        malloc=lambda size: cupy.cuda.MemoryPointer(cupy.cuda.Memory(size), 0), total_bytes=int, free_bytes=int
+        malloc=lambda size: cupy.cuda.MemoryPointer(cupy.cuda.Memory(size), 0),
+        total_bytes=lambda: 0,
+        free_bytes=lambda: 0,
     )
 cuda.Memory.__init__ = unpooled
 """

@@ -24,14 +24,10 @@ class CudaStepper:
                 source(plan.model, plan.window, graph.edges.dtype, plan.fires_once)
             ).loop
             self._ids = [memory.upload(each) for each in (plan.drive.id_low, plan.drive.id_high)]
-            self._limits, self._silenced = (
-                memory.zeros(plan.drive.cells.size, np.int64),
-                memory.empty(0, np.int32),
-            )
-            self._counted, self._bounds = (
-                memory.zeros(plan.cells, plan.model.dtype),
-                memory.zeros(plan.cells, "i8"),
-            )
+            self._limits = memory.zeros(plan.drive.cells.size, np.int64)
+            self._silenced = memory.empty(0, np.int32)
+            self._counted = memory.zeros(plan.cells, plan.model.dtype)
+            self._bounds = memory.zeros(plan.cells, np.int64)
             self._tracking, self._outputs = memory.upload(tracking(plan)), memory.upload(outputs)
         self.report = np.zeros(TOTALS + outputs.size, np.int64)
         self._controls = Controls(np.zeros(0, np.int64), np.zeros(0, np.int32))  # as last uploaded
