@@ -3,12 +3,12 @@
 import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 from bitforbit.audit.candidate import Candidate, candidate_of
 from bitforbit.audit.matching import Match, match_of
-from bitforbit.core.errors import Error, nearest
+from bitforbit.core.errors import Error, nearest, whole_number
 
 GROUPS = {
     "right": ("runs", "structure", "values", "precision", "vacuity"),
@@ -50,12 +50,6 @@ def number(name: str, value: object, least: float = 0) -> float:
     if isinstance(value, bool) or not (isinstance(value, Real) and float(value) >= least):
         raise Error(f"{name} is {value!r}. Give a number from {least:g} up.")
     return float(value)
-
-
-def _whole(name: str, value: object, least: int, most: int = 2**63 - 1) -> int:
-    if isinstance(value, bool) or not (isinstance(value, Integral) and least <= int(value) <= most):
-        raise Error(f"{name} is {value!r}. Give a whole number from {least} to {most:,}.")
-    return int(value)
 
 
 def _checks(names: str | Iterable[str]) -> set[str]:
@@ -124,14 +118,14 @@ def settings_of(
     return Settings(
         factory=inputs,
         size_name=name,
-        size=None if size is None else _whole("size", size, 0),
+        size=None if size is None else whole_number(size, "size", 0),
         match=match_of(match),
-        seed=_whole("seed", seed, 0),
+        seed=whole_number(seed, "seed", 0),
         checks=frozenset({*ALWAYS, *chosen - _checks(skip)}),
         time_s=min(number("time_s", time_s), 1e9),
-        steps=None if steps is None else _whole("steps", steps, 1, MOST_STEPS),
+        steps=None if steps is None else whole_number(steps, "steps", 1, MOST_STEPS),
         oracle=None if oracle is None else candidate_of(oracle, "oracle"),
-        large=(LARGE_SIZE if large is True else _whole("large", large, 1)) if large else None,
+        large=(LARGE_SIZE if large is True else whole_number(large, "large", 1)) if large else None,
         sanitizers=sanitizers,
         machine_code=bool(machine_code),
         keep_outputs=bool(keep_outputs),

@@ -22,9 +22,8 @@ class Batch:
 
 def counts_of(trials: range, cells: np.ndarray, spikes: np.ndarray) -> np.ndarray:
     """The rows of `Batch.counts`, from spikes by [trial, place in `cells`]."""
-    trial, place = np.divmod(
-        np.flatnonzero(spikes != 0), spikes.shape[1]
-    )  # NumPy scans flat booleans fastest.
+    fired = np.flatnonzero(spikes != 0)  # NumPy scans flat booleans fastest.
+    trial, place = np.divmod(fired, spikes.shape[1])
     return np.array([trials.start + trial, cells[place], spikes[trial, place]], np.int64)
 
 

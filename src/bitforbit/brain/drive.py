@@ -97,14 +97,12 @@ def _rates(
     return columns.astype(np.int32), bounds[1:].copy(), hz
 
 
-def silences_of(cns: Connectome, request: Request, throughout: np.ndarray | None = None) -> np.ndarray:
-    """Where silence starts and stops, as ascending keys `cell << 32 | step`. `throughout` adds int64 cells.
+def silences_of(cns: Connectome, request: Request) -> np.ndarray:
+    """Where silence starts and stops, as ascending keys `cell << 32 | step`.
 
     A spike is silenced if an odd number of keys are at or below its own.
     """
-    starts, stops = (
-        ([], []) if throughout is None else ([throughout << 32], [throughout << 32 | request.steps])
-    )
+    starts, stops = [], []
     for stimulus in request.stimuli:
         if isinstance(stimulus, Silence):
             cells = cns.indices(stimulus.ids).astype(np.int64)

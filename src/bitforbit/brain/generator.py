@@ -18,7 +18,7 @@ from bitforbit.brain.source import Source
 from bitforbit.brain.vocabulary import SIGNS
 from bitforbit.brain.wiring import Wiring
 from bitforbit.core import rng
-from bitforbit.core.errors import Error
+from bitforbit.core.errors import whole_number
 from bitforbit.core.progress import Progress, quiet
 
 NEURONS, EDGES = 166_700, 25_582_938
@@ -116,10 +116,10 @@ def synthetic(
     `edges` defaults to MaleCNS's 153 a cell (25,582,938 at full size), and to fewer in a small brain.
     Stimulating "subclass=auditory" ignites a tenth of it; "class=gustatory" stays sparse.
     """
-    neurons = _checked("neurons", neurons, FEWEST_NEURONS, MOST_NEURONS)
+    neurons = whole_number(neurons, "neurons", FEWEST_NEURONS, MOST_NEURONS)
     edges = min(neurons * EDGES // NEURONS, neurons * neurons // 10) if edges is None else edges
-    edges = _checked("edges", edges, 0, min(neurons * neurons // 3, MOST_EDGES))
-    seed = _checked("seed", seed, 0, 2**64 - 1)
+    edges = whole_number(edges, "edges", 0, min(neurons * neurons // 3, MOST_EDGES))
+    seed = whole_number(seed, "seed", 0, 2**64 - 1)
 
     # Until they are given their places, cells are numbered by group, so each circuit is one range.
     wanted = np.array([group.cells for group in _GROUPS])
@@ -138,12 +138,6 @@ def synthetic(
     source = Source("synthetic", arguments={"neurons": neurons, "edges": edges, "seed": seed})
     wiring = Wiring(ids, signs, row_starts, targets, counts)
     return Connectome(wiring, annotations.take(order), "synthetic", source)
-
-
-def _checked(name: str, value: object, least: int, most: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or not least <= int(value) <= most:
-        raise Error(f"{name} is {value!r}. Give a whole number from {least:,} to {most:,}.")
-    return int(value)
 
 
 def _words(seed: int, stream: int, count: int) -> np.ndarray:

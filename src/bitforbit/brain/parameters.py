@@ -5,6 +5,7 @@ import math
 import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from typing import Any
 
 from bitforbit.core.errors import Error, nearest
 
@@ -79,6 +80,10 @@ class Parameters:
         context = decimal.Context(60, decimal.ROUND_HALF_EVEN, -999, 999, traps=[])
         a, b = (float(context.exp(decimal.Decimal.from_float(-dt / tau))) for tau in (membrane, synapse))
         return a, a * dt / membrane if membrane == synapse else (a - b) * synapse / (membrane - synapse), b
+
+    def time_ms(self, steps: Any) -> Any:
+        """Dividing gives 0.3 ms for step 3, where multiplying by 0.1 gives 0.30000000000000004."""
+        return steps / (1 / self.dt_ms)
 
     def steps(self, time_ms: float, name: str) -> int:
         """A time as a number of steps. One between two steps is refused, never rounded."""

@@ -1,7 +1,7 @@
 """Everything, besides the connectome, that decides what a run returns."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -10,15 +10,9 @@ from numpy.typing import ArrayLike
 from bitforbit.brain.models import MODELS
 from bitforbit.brain.parameters import Parameters
 from bitforbit.brain.stimuli import Poisson, Silence, Stimulus, whole_numbers
-from bitforbit.core.errors import Error
+from bitforbit.core.errors import Error, whole_number
 
 MOST_TRIALS = 2**31 - 1
-
-
-def integer(value: object, name: str, least: int, most: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or not least <= int(value) <= most:
-        raise Error(f"{name} is {value!r}. Give a whole number from {least} to {most:,}.")
-    return int(value)
 
 
 def _stimuli(given: Stimulus | Iterable[Stimulus] | None) -> tuple[Stimulus, ...]:
@@ -78,8 +72,8 @@ class Request:
             duration_ms=float(duration_ms),
             model=model,
             parameters=parameters,
-            trials=integer(trials, "trials", 1, MOST_TRIALS),
-            seed=integer(seed, "seed", 0, 2**64 - 1),
+            trials=whole_number(trials, "trials", 1, MOST_TRIALS),
+            seed=whole_number(seed, "seed", 0, 2**64 - 1),
             record=recorded,
             traces=None if traces is None else np.unique(whole_numbers(traces, "traces")),
             final_state=bool(final_state),
@@ -93,6 +87,9 @@ class Request:
     @property
     def steps(self) -> int:
         return self.parameters.steps(self.duration_ms, "duration_ms")
+
+    def with_stimulus(self, stimulus: Stimulus) -> "Request":
+        return replace(self, stimuli=(*self.stimuli, stimulus))
 
     def span(self, stimulus: Poisson | Silence) -> range:
         """The steps of this run on which a stimulus acts, with the first step of each of its bins."""

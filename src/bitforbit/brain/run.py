@@ -64,8 +64,7 @@ class Run:
     def _timed(
         self, trial: np.ndarray, step: np.ndarray, ids: np.ndarray, **more: np.ndarray
     ) -> pd.DataFrame:
-        # Dividing gives 0.3 ms for step 3, where multiplying by 0.1 gives 0.30000000000000004.
-        time_ms = step / (1 / self.request.parameters.dt_ms)
+        time_ms = self.request.parameters.time_ms(step)
         return pd.DataFrame({"trial": trial, "step": step, "id": ids, "time_ms": time_ms, **more}, copy=False)
 
     @cached_property

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import sparse
 
 from bitforbit.brain import skipping
 from bitforbit.brain.batch import Batch, by_reference
@@ -36,6 +35,8 @@ class Tally:
 
 def _members(cells: int, groups: Sequence[np.ndarray]) -> Any:
     """A sparse matrix [cell, group] of ones."""
+    from scipy import sparse  # It would add a tenth of a second to importing `brain`.
+
     members, starts = np.concatenate([np.zeros(0, np.int64), *groups]), np.cumsum([0, *map(len, groups)])
     return sparse.csc_array((np.ones(members.size, np.int64), members, starts), (cells, len(groups))).tocsr()
 
@@ -69,6 +70,8 @@ class _Counter:
 
     def rows(self, plan: Plan, groups: Sequence[np.ndarray]) -> list[np.ndarray]:
         """The arrays of a `Tally`, with a row for each of the plan's trials."""
+        from scipy import sparse
+
         members, parts, done = _members(plan.cells, groups), [], 0
         for batch in self._batches(plan):
             trials, (trial, cell, spikes) = len(batch.traces), batch.counts
@@ -79,10 +82,11 @@ class _Counter:
             done += trials
         return [np.concatenate(each) for each in zip(*parts, strict=True)]
 
+    def _silenced(self, request: Request, cells: np.ndarray) -> Request:
+        return request.with_stimulus(Silence(self._cns.ids[cells]))
+
     def apart(self, request: Request, muted: list[np.ndarray], groups: list[np.ndarray]) -> list[np.ndarray]:
-        cns = self._cns
-        requests = (replace(request, stimuli=(*request.stimuli, Silence(cns.ids[each]))) for each in muted)
-        parts = [self.rows(plan_of(cns, each), groups) for each in requests]
+        parts = [self.rows(plan_of(self._cns, self._silenced(request, each)), groups) for each in muted]
         return [np.stack(each) for each in zip(*parts, strict=True)]
 
     def together(
@@ -97,7 +101,7 @@ class _Counter:
         silencing, trial = np.nonzero(counts[:, width:].T)
         if trial.size:
             needed, number = np.unique(silencing, return_inverse=True)
-            keys = [silences_of(self._cns, request, muted[each]) for each in needed]
+            keys = [silences_of(self._cns, self._silenced(request, muted[each])) for each in needed]
             ends = np.cumsum([0, *map(len, keys)])
             variants = Variants(trial, np.stack([ends[number], ends[number + 1]], axis=1))
             varied = self.rows(replace(plan, silences=np.concatenate(keys), variants=variants), groups)

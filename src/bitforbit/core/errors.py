@@ -1,13 +1,20 @@
-"""The one exception that a refusal raises."""
+"""The one exception that a refusal raises, and what many refusals share."""
 
 import difflib
 from collections.abc import Iterable
+from numbers import Integral
 
 
 class Error(Exception):
     """A request that cannot be met. The message names the cause, then the remedy."""
 
     __module__ = "bitforbit"
+
+
+def whole_number(value: object, name: str, least: int, most: int = 2**63 - 1) -> int:
+    if isinstance(value, bool) or not (isinstance(value, Integral) and least <= int(value) <= most):
+        raise Error(f"{name} is {value!r:.80}. Give a whole number from {least:,} to {most:,}.")
+    return int(value)
 
 
 def nearest(word: str, known: Iterable[str], most: int = 5) -> list[str]:

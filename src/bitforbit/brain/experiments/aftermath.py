@@ -48,10 +48,10 @@ def aftermath_of(request: Request, after_ms: float | None) -> Aftermath:
     end = max(request.steps, stop + after)
     stimuli = tuple(cut for each in request.stimuli for cut in _cut(request, each))
     before, whole = (
-        replace(request, stimuli=stimuli, duration_ms=steps / (1 / p.dt_ms))
+        replace(request, stimuli=stimuli, duration_ms=p.time_ms(steps))
         for steps in (end - after // _WINDOW_SHARE, end)
     )
-    return Aftermath(stop / (1 / p.dt_ms), before, whole)
+    return Aftermath(p.time_ms(stop), before, whole)
 
 
 def _last_step(request: Request, stimulus: Stimulus) -> int:

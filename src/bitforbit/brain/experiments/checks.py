@@ -8,7 +8,7 @@ import numpy as np
 
 from bitforbit.brain.parameters import number
 from bitforbit.brain.stimuli import whole_numbers
-from bitforbit.core.errors import Error, nearest
+from bitforbit.core.errors import Error, nearest, whole_number
 
 Check = Callable[[Any, str], Any]
 
@@ -43,12 +43,7 @@ def real(least: float, most: float) -> Check:
 
 
 def whole(least: int, most: int) -> Check:
-    def check(value: Any, where: str) -> int:
-        if isinstance(value, bool) or not isinstance(value, int | np.integer) or not least <= value <= most:
-            raise _wrong(value, where, f"a whole number from {least:,} to {most:,}")
-        return int(value)
-
-    return check
+    return lambda value, where: whole_number(value, where, least, most)
 
 
 def one_of(*choices: str) -> Check:

@@ -147,9 +147,9 @@ def _course(rig: Rig, aftermath: Aftermath, trial: int, name: str) -> pd.DataFra
     for block in rig.run(replace(request, trials=trial + 1), "spikes").iter_spikes():
         bins = np.minimum(block["step"][block["trial"] == trial] // width, starts.size - 1)
         spikes += np.bincount(bins, minlength=starts.size)
-    steps_in_ms = 1 / request.parameters.dt_ms
-    seconds = np.diff(starts, append=request.steps) / steps_in_ms / 1000
-    return pd.DataFrame({name: spikes / seconds}, pd.Index(starts / steps_in_ms, name="time_ms"))
+    time_ms = request.parameters.time_ms
+    seconds = time_ms(np.diff(starts, append=request.steps)) / 1000
+    return pd.DataFrame({name: spikes / seconds}, pd.Index(time_ms(starts), name="time_ms"))
 
 
 def _swept(

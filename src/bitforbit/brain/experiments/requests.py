@@ -10,7 +10,6 @@ from bitforbit.brain import simulation, tallying
 from bitforbit.brain.connectome import Connectome
 from bitforbit.brain.request import Request
 from bitforbit.brain.run import Run
-from bitforbit.brain.stimuli import Stimulus
 from bitforbit.core.progress import Progress
 
 NOBODY = np.zeros(0, np.int64)
@@ -20,10 +19,6 @@ def with_gain(request: Request, gain: float) -> Request:
     """The gain scales a synapse's effect, and not the counts, so nothing is rounded or packed again."""
     parameters = request.parameters
     return replace(request, parameters=replace(parameters, synapse_mv=parameters.synapse_mv * gain))
-
-
-def with_stimulus(request: Request, stimulus: Stimulus) -> Request:
-    return replace(request, stimuli=(*request.stimuli, stimulus))
 
 
 def simulate(cns: Connectome, request: Request, **options: Any) -> Run:

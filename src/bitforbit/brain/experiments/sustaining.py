@@ -10,7 +10,7 @@ import pandas as pd
 from bitforbit.brain.connectome import Connectome
 from bitforbit.brain.experiments.aftermath import Aftermath
 from bitforbit.brain.experiments.edits import edges_of
-from bitforbit.brain.experiments.requests import NOBODY, Rig, with_stimulus
+from bitforbit.brain.experiments.requests import NOBODY, Rig
 from bitforbit.brain.stimuli import Silence
 
 TESTED_ALONE = 10
@@ -51,7 +51,7 @@ def feedback(cns: Connectome, cells: np.ndarray, spikes: np.ndarray) -> np.ndarr
 def silenced(aftermath: Aftermath, ids: np.ndarray) -> Aftermath:
     """Silencing starts as the stimulus stops, so it tests what sustains the state and not what lights it."""
     silence = Silence(ids, aftermath.stop_ms)
-    before, whole = (with_stimulus(each, silence) for each in (aftermath.before, aftermath.whole))
+    before, whole = (each.with_stimulus(silence) for each in (aftermath.before, aftermath.whole))
     return Aftermath(aftermath.stop_ms, before, whole)
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bitforbit.brain.experiments.naming import Groups
-from bitforbit.brain.experiments.requests import NOBODY, with_gain, with_stimulus
+from bitforbit.brain.experiments.requests import NOBODY, with_gain
 from bitforbit.brain.request import Request
 from bitforbit.brain.stimuli import Events, Poisson, Silence
 from bitforbit.core.errors import Error
@@ -102,8 +102,8 @@ class Design:
         if not cells.size:
             return request
         if self.action == "silence":
-            return with_stimulus(request, Silence(cells, self.start_ms, self.stop_ms))
-        return with_stimulus(request, Poisson(cells, rate_hz or 0, self.start_ms, self.stop_ms))
+            return request.with_stimulus(Silence(cells, self.start_ms, self.stop_ms))
+        return request.with_stimulus(Poisson(cells, rate_hz or 0, self.start_ms, self.stop_ms))
 
     @property
     def onset_step(self) -> int:

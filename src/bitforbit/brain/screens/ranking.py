@@ -114,16 +114,14 @@ def _compared(chunk: np.ndarray, control: np.ndarray) -> Columns:
 
 
 def _latency_columns(design: Design, found: Columns, alpha: float) -> Columns:
-    steps_in_ms = 1 / design.request.parameters.dt_ms
-    shift = Paired(
-        found["shift_pairs"], found["shift_mean"] / steps_in_ms, found["shift_error"] / steps_in_ms
-    )
+    time_ms = design.request.parameters.time_ms
+    shift = Paired(found["shift_pairs"], time_ms(found["shift_mean"]), time_ms(found["shift_error"]))
     low, high = statistics.interval(shift, alpha)
     p = statistics.p_values(shift)
     return {
         "responded": found["responded"],
-        "latency_ms": (found["first"] - design.onset_step) / steps_in_ms,
-        "control_latency_ms": (found["control_first"] - design.onset_step) / steps_in_ms,
+        "latency_ms": time_ms(found["first"] - design.onset_step),
+        "control_latency_ms": time_ms(found["control_first"] - design.onset_step),
         "shift_ms": shift.mean,
         "shift_low_ms": low,
         "shift_high_ms": high,

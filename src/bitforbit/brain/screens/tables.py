@@ -34,7 +34,7 @@ def trials(design: Design, first: int, records: np.ndarray) -> pd.DataFrame:
     }
     if design.latencies:
         steps = records["first_steps"].ravel()
-        columns["first_spike_ms"] = np.where(steps < 0, np.nan, steps / (1 / design.request.parameters.dt_ms))
+        columns["first_spike_ms"] = np.where(steps < 0, np.nan, design.request.parameters.time_ms(steps))
     return pd.DataFrame(columns).assign(
         all_spikes=records["spikes"][condition, trial],
         active_cells=records["active"][condition, trial],

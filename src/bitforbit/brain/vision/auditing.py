@@ -9,13 +9,13 @@ import pandas as pd
 
 from bitforbit.brain.connectome import Connectome
 from bitforbit.brain.parameters import Parameters
+from bitforbit.brain.simulation import check_connectome
 from bitforbit.brain.vision import census, layers, protocol, remarks
 from bitforbit.brain.vision.dynamics import Bench
 from bitforbit.brain.vision.populations import Population, populations_of, visual_ids
 from bitforbit.brain.vision.results import VisualAudit
 from bitforbit.brain.vocabulary import ANNOTATIONS
 from bitforbit.core import devices, memory, pool
-from bitforbit.core.errors import Error
 from bitforbit.core.progress import Progress, quiet
 
 
@@ -52,8 +52,7 @@ def visual_audit(
         model, parameters, seed, device, threads: as for `simulate`.
     """
     began, progress = time.perf_counter(), progress or quiet
-    if not isinstance(connectome, Connectome):
-        raise Error(f"connectome is a {type(connectome).__name__}. Give the result of brain.load(path).")
+    check_connectome(connectome)
     settings = protocol.Settings.checked(model, parameters, seed, duration_ms, hz, cap)
     chosen, threads = devices.resolve(device), pool.thread_count(threads)
     named = {

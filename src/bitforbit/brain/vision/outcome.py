@@ -51,7 +51,7 @@ class Outcome:
 
 def outcome_of(test: str, labelling: str, run: Run, cells: pd.DataFrame, distance: np.ndarray) -> Outcome:
     """`distance` is from the stimulated cells. Spikes are tallied as they pass, and never held as a whole."""
-    cns, steps, steps_a_ms = run.connectome, run.request.steps, 1 / run.request.parameters.dt_ms
+    cns, steps, time_ms = run.connectome, run.request.steps, run.request.parameters.time_ms
     stimulated, layers = distance == 0, cells["layer"].cat.codes.to_numpy(np.int64)
     rows = np.where(stimulated, len(GROUPS), layers)
     bin_steps = -(-steps // _MOST_BINS)
@@ -67,7 +67,7 @@ def outcome_of(test: str, labelling: str, run: Run, cells: pd.DataFrame, distanc
 
     def activity(mask: np.ndarray) -> Activity:
         own = spikes[mask]
-        onset = int(first[mask].min()) / steps_a_ms if own.any() else None
+        onset = time_ms(int(first[mask].min())) if own.any() else None
         return Activity(own.size, int(np.count_nonzero(own)), int(own.sum()), onset)
 
     descending, motor = cells["descending"].to_numpy(), cells["motor"].to_numpy()
@@ -89,7 +89,7 @@ def outcome_of(test: str, labelling: str, run: Run, cells: pd.DataFrame, distanc
         # One further than activity got, to show how many cells it failed to fire there.
         by_distance=[activity(distance == each) for each in range(min(depth + 1, distance.max()) + 1)],
         downstream_types=_busiest(cells["type"], np.where(stimulated, 0, spikes)),
-        bin_edges_ms=(edges / steps_a_ms).tolist(),
+        bin_edges_ms=time_ms(edges).tolist(),
         stimulated_over_time=course[-1].tolist(),
         downstream_over_time=dict(zip(GROUPS, course[:-1].tolist(), strict=True)),
     )
