@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 
+import assembler
 import numpy as np
 import pytest
 from fuse import comparing
@@ -18,6 +19,7 @@ from llvmlite import binding
 import bitforbit
 from bitforbit import fuse
 from bitforbit.core import llvm, machine, pool
+from bitforbit.fuse import cuda_source
 from bitforbit.studies.fuse.programs import isoneutral, shallow_water
 
 TORCH = ["torch", pytest.param("torch-cuda", marks=pytest.mark.gpu)]
@@ -57,6 +59,32 @@ def test_a_changed_tensor_never_gets_a_stale_kernel():
         assert torch.equal(fast(refused, y), x * 3 - y)
     with pytest.raises(bitforbit.Error, match="needs gradients"):
         fast(refused, y)
+
+
+def clamped(x, y):
+    fixed, moving = np.maximum(np.minimum(x - y, 4), 0), np.maximum(0, np.minimum(x, y))
+    return np.where(fixed == 4, y, fixed * 3), moving, moving == y, np.maximum(np.abs(x), y)
+
+
+WHOLE_NUMBERS = np.mgrid[-6:7, -6:7].astype(np.int32)
+
+
+def test_a_clamped_integer_is_compared_rightly(everywhere):
+    everywhere(clamped, *WHOLE_NUMBERS)
+
+
+def test_the_assembler_cannot_join_a_clamp_to_a_comparison(monkeypatch):
+    pytest.importorskip("cuda.core")
+    from bitforbit.core import nvrtc
+
+    def joined():
+        return assembler.compares_a_clamp(
+            fuse.jit(clamped).explain(*WHOLE_NUMBERS, device="cuda").kernels[0].source
+        )
+
+    assert not joined()
+    monkeypatch.setattr(cuda_source, "_HIDDEN_ZERO", "0")
+    assert joined() or nvrtc.version() != (13, 0)
 
 
 def test_autograd_is_never_bypassed():

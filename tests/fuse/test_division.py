@@ -82,3 +82,16 @@ def test_zeros_and_ordinary_numbers_need_no_second_attempt(divisor, again):
         fast = fuse.jit(lambda a, b: [a / (b * n) for n in range(1, 9)])
         got = comparing.outcome(fast, [a, divisor], "cupy")[0][0]
     comparing.assert_same(got, np.full(5, 777.0) if again else a / divisor)
+
+
+def test_a_divisor_that_is_never_used_needs_no_second_attempt(monkeypatch):
+    monkeypatch.setattr(cuda_source.nests, "cells", lambda kernel: [])  # The edges take the quick way too.
+
+    def slopes(out, a, b):
+        out[...] = 1
+        for n in range(1, 9):
+            out[n:] += a[n:] / b[:-n] + a[:-n] / (b[n:] - b[:-n])
+
+    given = np.zeros(12), np.arange(12.0), np.arange(1.0, 13) ** 2
+    with emulation.gpu(header=f"{ROUGH_RECIPROCAL}#define __ddiv_rn(a, b) 777.0\n"):
+        comparing.check("cupy", slopes, *given)

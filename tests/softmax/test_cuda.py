@@ -4,6 +4,7 @@ import contextlib
 import re
 import subprocess
 
+import assembler
 import emulation
 import numpy as np
 import pytest
@@ -164,6 +165,7 @@ def test_every_kind_of_kernel_compiles(capability):
     codes = []
     pool.for_each(lambda i: codes.append(nvrtc.cubin(sources[i], capability)), len(sources), 2)
     assert [code[:4] for code in codes] == [b"\x7fELF"] * len(CASES)
+    assert capability < 90 or not any(map(assembler.compares_a_clamp, sources))
 
 
 @pytest.mark.parametrize(

@@ -230,8 +230,8 @@ class _Torch(Library):
 
     def upload(self, host: np.ndarray, device: str) -> Any:
         torch = sys.modules["torch"]
-        raw = torch.from_numpy(host.reshape(-1).view(np.uint8).copy()).to(device)
-        return raw.view(getattr(torch, host.dtype.name)).view(host.shape)
+        whole = torch.from_numpy(host.view(f"i{host.itemsize}").copy())  # bfloat16 cannot cross as itself.
+        return whole.view(getattr(torch, host.dtype.name)).to(device)
 
     def download(self, array: Any) -> np.ndarray:
         layout, torch = self.layout(array), sys.modules["torch"]

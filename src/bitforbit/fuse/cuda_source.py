@@ -23,6 +23,9 @@ _RESIDENT_THREADS = 384  # Without branches, the compiler would take every regis
 _IN_FLIGHT = 64  # Bytes that a thread should have asked for at once, to keep memory busy.
 _ENOUGH_THREADS = 1 << 17
 _MOST_BLOCKS = (1 << 31) - 1
+# From Hopper on, several versions of the assembler join an integer minimum or maximum to a clamp, comparison
+# or negation beside it, and get the result wrong. It cannot join them across this.
+_HIDDEN_ZERO = "(int)blockIdx.z"
 
 
 @dataclass(frozen=True)
@@ -221,10 +224,14 @@ class _Point:
                     self._place(step.value, f"const {_element(step.value.dtype)}"),
                     step.value.access.guards,
                 )
-                return f"{self.holds(guards)} ? {place} : 0" if guards else place
+                # The stand-in is never used, but dividing by a zero, or by the difference of two equal
+                # stand-ins, would send the whole warp down the slow path.
+                stand_in = f"{1 + self._count / 1024}f" if step.dtype.kind == "f" else 0
+                return f"{self.holds(guards)} ? {place} : {stand_in}" if guards else place
         if self._quick and _is_division(step):
             return self._quotient(*step.operands)
-        return cuda.expression(step, *(self._names[each] for each in step.operands))
+        text = cuda.expression(step, *(self._names[each] for each in step.operands))
+        return f"({text}) ^ {_HIDDEN_ZERO}" if step.op == "where" and step.dtype == np.int32 else text
 
     def _quotient(self, dividend: Expr, divisor: Expr) -> str:
         """The compiler shares the reciprocals of one divisor."""

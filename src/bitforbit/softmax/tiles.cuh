@@ -20,8 +20,10 @@ struct Extent {
     bool whole;
 
     template <class Index> INLINE Extent(Index tile, Index width) {
-        const int count = (int)max(Index(0), min(width - tile * TILE, Index(SPAN)));
-        first = tile * TILE + member() * CHUNK, left = count - member() * CHUNK, whole = count == SPAN;
+        // On Hopper, CUDA 13.0 clamps at zero in one instruction, and then compares the result wrongly.
+        const Index rest = width - tile * TILE;
+        const int count = (int)max(Index(-1), min(rest, Index(SPAN)));
+        first = tile * TILE + member() * CHUNK, left = count - member() * CHUNK, whole = rest >= SPAN;
     }
     INLINE bool has(int chunk) const { return chunk * TEAM * CHUNK < left; }
 };

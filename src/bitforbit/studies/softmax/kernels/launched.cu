@@ -96,20 +96,20 @@ template <class Visit> DEVICE void scan(const Tile& own, float beyond, Visit vis
     for (int index = 0; index < wide_tiles; ++index) {
         Values v;
         EACH_QUAD v.quad[q] = __ldg((const float4*)first + (index * QUADS + q) * THREADS);
-        visit(v, [](Values&) {});
+        visit(v, nullptr);
     }
 #pragma unroll 1
     for (int index = wide_tiles; index < job.tiles; ++index) {
         const Tile tile{job, own.row, index};
-        visit(tile.load(job.x, beyond), [&](Values& v) { tile.pad(v); });
+        visit(tile.load(job.x, beyond), &tile);
     }
 }
 
 DEVICE Row scanned_row(const Tile& own) {
     float maximum = MINUS_INFINITY, squares = 0;
-    scan(own, 0, [&](Values v, auto pad) {
+    scan(own, 0, [&](Values v, const Tile* ragged) {
         squares += of_thread<Sum>(squared(v));
-        pad(v);
+        if (ragged) ragged->pad(v);
         maximum = fmaxf(maximum, of_thread<Max>(v));
     });
     const float2 totals = of_block(maximum, squares);
@@ -129,7 +129,9 @@ SCANNING_KERNEL streaming(const Job job) {
     BEGIN;
     const Row row = scanned_row(tile);
     float sum = 0;
-    scan(tile, MINUS_INFINITY, [&](const Values& v, auto) { sum += of_thread<Sum>(exponentials(v, row)); });
+    scan(tile, MINUS_INFINITY, [&](const Values& v, const Tile*) {
+        sum += of_thread<Sum>(exponentials(v, row));
+    });
     const Values e = own_exponentials(tile, tile.load(job.x, MINUS_INFINITY), row);
     divide(tile, e, of_block<Sum>(sum));
 }
