@@ -32,7 +32,7 @@ H100 = Card(132, 16, True)
 CASES = [
     ("softmax", np.float32, 2, 131_072, "dense", ("resident", 16)),
     ("rms_softmax", BFLOAT16, 2, 50_257, "dense", ("resident", 16)),
-    ("logsumexp", np.float64, 3, 9000, "padded", ("resident", 4)),
+    ("logsumexp", np.float64, 3, 9000, "padded", ("resident", 8)),
     ("log_softmax", np.float16, 3, 3000, "padded", ("resident", 1)),
     ("token_logprobs", np.float32, 37, 781, "reversed", ("resident", 1)),
     ("softmax_backward", BFLOAT16, 70, 24, "dense", ("resident", 1)),

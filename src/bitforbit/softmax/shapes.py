@@ -67,7 +67,7 @@ def with_registers(shape: Shape, operation: Operation, rows: Geometry, elements:
 
 def candidates(operation: Operation, rows: Geometry, elements: int, card: Card) -> Iterator[Shape]:
     """The best first. A card may refuse a cluster that is not portable, and takes any other shape."""
-    for arrangement in _arrangements(rows, elements, card):
+    for arrangement in _arrangements(operation, rows, elements, card):
         shape = with_registers(arrangement, operation, rows, elements)._replace(overlap=2 * card.overlaps)
         if shape.abreast > 1:  # There is no other way, so at worst it spills.
             most = _SCHEDULERS * _REGISTERS * WARP // shape.threads
@@ -76,7 +76,7 @@ def candidates(operation: Operation, rows: Geometry, elements: int, card: Card) 
             yield shape
 
 
-def _arrangements(rows: Geometry, elements: int, card: Card) -> Iterator[Shape]:
+def _arrangements(operation: Operation, rows: Geometry, elements: int, card: Card) -> Iterator[Shape]:
     span, tiles = rows.span, rows.tiles
     load = rows.rows * tiles * span / TILE / card.multiprocessors  # whole tiles for each multiprocessor
     if rows.columnar:
@@ -91,13 +91,15 @@ def _arrangements(rows: Geometry, elements: int, card: Card) -> Iterator[Shape]:
         team = min(WARP, span // elements, max(8, span // 16) if load >= 4 else WARP)
         yield Shape(team, stack=(128 if rows.rows * team >= 128 * card.multiprocessors else WARP) // team)
     else:
-        # Tiles of a block. A small call spreads as far as a warp for each scheduler, since a multiprocessor
-        # moves only 64 bytes a cycle. One that the chip cannot hold at once does better in smaller clusters.
-        each = 4 if load <= 4 and tiles > 8 else 16 if load > 40 and rows.dtype.itemsize == 4 else 8
+        # With two tiles a warp and four warps a block, the registers hold 40 tiles and not 32. That pays
+        # where arithmetic binds, and not memory.
+        paired = load > (24 if operation.rms else 128 if rows.dtype.itemsize == 2 else math.inf)
+        # Tiles of a block. Small blocks spread a small call, since a multiprocessor moves only 64 bytes a
+        # cycle, and in a large call they fill the gaps that other clusters leave.
+        each = 2 if load <= 4 and 4 < tiles <= 16 else 8 if paired or tiles <= 16 else 4
         cluster = min(card.largest_cluster, 1 << (-(-tiles // each) - 1).bit_length())
         while cluster:
-            # With two tiles a warp, the registers hold 40 tiles and not 32.
-            for held in (2, 1) if load > 24 and tiles >= max(9, 8 * cluster) else (1, 2):
+            for held in (2, 1) if paired and 6 * cluster < tiles <= 8 * cluster else (1, 2):
                 yield Shape(teams=-(-tiles // (cluster * held)), held=held, cluster=cluster)
             cluster //= 2
         teams = 4 if load <= 16 else 8
