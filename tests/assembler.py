@@ -1,4 +1,4 @@
-"""A fault of NVIDIA's assembler that our CUDA sources must not reach."""
+"""What NVIDIA's assembler makes of a source for Hopper."""
 
 import re
 import subprocess
@@ -10,8 +10,8 @@ import pytest
 from bitforbit.audit import toolkit
 
 
-def compares_a_clamp(source):
-    """On Hopper, CUDA 13.0 takes `clamp(x, 0, y) == y` from the clamp's own flag, which means another thing."""
+def listing(source):
+    pytest.importorskip("cuda.core")
     from bitforbit.core import nvrtc
 
     if not (program := toolkit.tool("nvdisasm")):
@@ -19,5 +19,9 @@ def compares_a_clamp(source):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "kernel.cubin")
         path.write_bytes(nvrtc.cubin(source, 90))
-        listing = subprocess.run([program, "-c", path], capture_output=True, text=True, check=True).stdout
-    return bool(re.search(r"VIMNMX\.RELU R\d+, P\d", listing))
+        return subprocess.run([program, "-c", path], capture_output=True, text=True, check=True).stdout
+
+
+def compares_a_clamp(source):
+    """CUDA 12.6 and 13.0 take `clamp(x, 0, y) == y` from an unrelated flag of the clamp."""
+    return bool(re.search(r"VIMNMX\.RELU R\d+, P\d", listing(source)))

@@ -87,6 +87,35 @@ def test_the_assembler_cannot_join_a_clamp_to_a_comparison(monkeypatch):
     assert joined() or nvrtc.version() != (13, 0)
 
 
+def test_a_kernel_that_begins_early_loads_nothing_before_its_turn():
+    given = shallow_water.inputs(np.random.default_rng(0), (900, 900))
+    for kernel in fuse.jit(shallow_water.step).explain(*given, device="cuda").kernels:
+        code = assembler.listing(kernel.source)
+        assert 0 < code.find("ACQBULK") < code.find("LDG") and ".CONSTANT" not in code
+
+
+@pytest.mark.gpu
+def test_overlapping_launches_see_each_others_results():
+    import cupy
+
+    def step(a, b):
+        b[...] = a[::-1] * 3 + 1
+        a[...] = b[::-1] ^ b
+
+    fast, host = fuse.jit(step), np.arange(2 * 300_001, dtype=np.uint32).reshape(2, -1)
+    given, stream = [cupy.asarray(each) for each in host], cupy.cuda.Stream()
+    with stream:
+        fast(*given)
+        stream.begin_capture()  # A graph leaves no gaps in which a kernel could finish anyway.
+        for _ in range(99):
+            fast(*given)
+        stream.end_capture().launch()
+        stream.synchronize()
+    for _ in range(100):
+        step(*host)
+    assert_same([each.get() for each in given], list(host))
+
+
 def test_autograd_is_never_bypassed():
     torch = pytest.importorskip("torch")
     weight, x = torch.ones(3, requires_grad=True), torch.ones(3)

@@ -17,6 +17,8 @@ from cupy.cuda import runtime
 from bitforbit.core import nvrtc, pool
 from bitforbit.core.errors import Error
 
+HOPPER = 90
+_OVERLAPS_IN_GRAPHS = (13, 0)  # They came with 12.3, and only the major version is surely the driver's too.
 _DEFAULT_SHARED_BYTES = 48 << 10
 _STAGING_BYTES = 16 << 20
 _THREAD_BYTES = 2 << 20  # a huge page
@@ -80,11 +82,11 @@ class Kernel:
     def on_stream(self, grid: int, block: int, cluster: int = 1, early: bool = False) -> Callable[..., None]:
         """A launch that takes the handle of a caller's stream, then the kernel's arguments.
 
-        `grid` counts clusters. An `early` kernel may begin before the one ahead of it in the stream has
-        ended, and must wait for that itself, with `griddepcontrol.wait`.
+        `grid` counts clusters. On a GPU that `overlaps`, an `early` kernel may begin before the one ahead
+        of it in the stream has ended, and must wait for that itself, as in overlap.cuh.
         """
         more: dict[str, Any] = {"cluster": cluster} if cluster > 1 else {}
-        more |= {"programmatic_stream_serialization": True} if early else {}
+        more |= {"programmatic_stream_serialization": True} if early and self._gpu.overlaps else {}
         config, kernel = LaunchConfig(grid=grid, block=block, **more), self._kernel
         return lambda stream, *arguments: launch(_foreign_stream(stream), config, kernel, *arguments)
 
@@ -136,6 +138,7 @@ class Gpu:
         self.capability: int = 10 * card["major"] + card["minor"]
         self.multiprocessors: int = card["multiProcessorCount"]
         self.shared_bytes: int = card["sharedMemPerBlockOptin"] or _DEFAULT_SHARED_BYTES
+        self.overlaps = self.capability >= HOPPER and nvrtc.version() >= _OVERLAPS_IN_GRAPHS
         self._device, self._lock = Device(index), threading.RLock()
         self._modules: dict[str, Module] = {}
         self._seen = threading.local()  # A new thread has no context until it selects one.

@@ -1,52 +1,34 @@
 """A plan on a GPU: its kernels, queued on the caller's stream. Nothing waits, so a call can be captured."""
 
-import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from bitforbit.core import cuda, devices, nvrtc, pool
 from bitforbit.fuse import cuda_source
 from bitforbit.fuse.graph import Graph
 from bitforbit.fuse.plan.planning import Plan
+from bitforbit.fuse.recipe import Recipe
 
 
-class Program:
-    """Called with the addresses of the graph's `given` buffers, then the workspace's, and the scalars."""
+def program(
+    graph: Graph, plan: Plan, given: Sequence[int], aligned: frozenset[int], device: str
+) -> Callable[..., None]:
+    """It takes the addresses of the `given` buffers and of the workspace, the scalars and a stream."""
+    gpu, text = cuda.gpu(devices.resolve(device).index), Recipe()
+    sources = [cuda_source.source(each, aligned) for each in plan.kernels]
+    texts = list(dict.fromkeys(source.text for source in sources))
+    # NVRTC lets go of Python, so kernels compile side by side, into the cache.
+    pool.for_each(lambda number: nvrtc.cubin(texts[number], gpu.capability), len(texts), pool.thread_count())
 
-    def __init__(
-        self, graph: Graph, plan: Plan, given: Sequence[int], aligned: frozenset[int], device: str
-    ) -> None:
-        self._gpu = gpu = cuda.gpu(devices.resolve(device).index)
-        sources = [cuda_source.source(each, aligned) for each in plan.kernels]
-        texts = list(dict.fromkeys(source.text for source in sources))
-        # NVRTC lets go of Python, so kernels compile side by side, into the cache.
-        pool.for_each(
-            lambda number: nvrtc.cubin(texts[number], gpu.capability), len(texts), pool.thread_count()
-        )
-        # A call's words are the given addresses, the workspace's, the scalars, and each temporary's address.
-        word = {buffer: number for number, buffer in enumerate(given)}
-        word |= {buffer: n for n, buffer in enumerate(plan.offsets, len(given) + 1 + len(graph.scalars))}
-        self._offsets = list(plan.offsets.values())
-        self._types = [dtype.type for dtype in graph.scalars]
-        self._launches = []
-        with gpu.current():
-            for source in sources:
-                kernel = getattr(gpu.module(source.text), cuda_source.NAME)
-                places = [
-                    *map(word.__getitem__, source.buffers),
-                    *(len(given) + 1 + i for i in source.scalars),
-                ]
-                self._launches.append((kernel.on_stream(source.blocks, source.threads), places))
-
-    def __call__(self, addresses: Sequence[int], scalars: Sequence[Any], stream: int) -> None:
-        words = [*addresses, *map(operator.call, self._types, scalars)]
-        words += [addresses[-1] + offset for offset in self._offsets]
-        if self._gpu.is_selected():
-            self._launch(words, stream)
-        else:
-            with self._gpu.selected():
-                self._launch(words, stream)
-
-    def _launch(self, words: list[Any], stream: int) -> None:
-        for launch, places in self._launches:
-            launch(stream, *map(words.__getitem__, places))
+    words = [f"w{number}" for number in range(len(given))]
+    address = dict(zip(given, words, strict=True))
+    address |= {buffer: f"workspace + {offset}" for buffer, offset in plan.offsets.items()}
+    launches = [f"s{i} = {text.hold(dtype.type)}(scalars[{i}])" for i, dtype in enumerate(graph.scalars)]
+    with gpu.current():
+        for source in sources:
+            kernel = getattr(gpu.module(source.text), cuda_source.NAME)
+            launch = text.hold(kernel.on_stream(source.blocks, source.threads, early=source.early))
+            arguments = [*map(address.__getitem__, source.buffers), *(f"s{i}" for i in source.scalars)]
+            launches.append(f"{launch}(stream, {', '.join(arguments)})")
+    body = [f"    {line}" for line in [*launches, "return"]]
+    lines = [f"if {text.hold(gpu.is_selected)}():", *body, f"with {text.hold(gpu.selected)}():", *body]
+    return text.defined(", ".join([*words, "workspace", "scalars", "stream"]), lines)

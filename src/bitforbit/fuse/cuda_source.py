@@ -1,5 +1,6 @@
 """A kernel as CUDA C++. Neighbouring threads take neighbouring points, and no thread waits for another."""
 
+import functools
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +20,8 @@ WIDEST_ACCESS = 16  # bytes
 
 _HEAVY = 300  # A cost at which registers, and not memory, limit how many threads a multiprocessor holds.
 _MANY_DIVISIONS = 8  # In float64. So many pay for a second copy of the code.
-_RESIDENT_THREADS = 384  # Without branches, the compiler would take every register that it may.
+_RESIDENT_THREADS = 512  # Without branches, the compiler would take every register that it may.
+_FEW_LOADS = 32  # So many fit in registers at once.
 _IN_FLIGHT = 64  # Bytes that a thread should have asked for at once, to keep memory busy.
 _ENOUGH_THREADS = 1 << 17
 _MOST_BLOCKS = (1 << 31) - 1
@@ -37,6 +39,7 @@ class Source:
     threads: int
     buffers: list[int]
     scalars: list[int]
+    early: bool  # It may be launched before the kernel ahead of it has ended.
 
 
 def source(kernel: Kernel, aligned: frozenset[int]) -> Source:
@@ -49,11 +52,13 @@ def source(kernel: Kernel, aligned: frozenset[int]) -> Source:
     if blocks > _MOST_BLOCKS:
         raise ValueError(f"{points:,} points are too many for one launch")
     reach = max(blocks * threads * each, *(index.magnitude(kernel.box) for index in kernel.indices()))
-    writer = _Writer(kernel, "int" if reach < 1 << 30 else "long long", aligned)
+    # The gap between launches matters to a light kernel, and the compiler's freedom to a heavy one.
+    early = kernel.cost <= _HEAVY and len(kernel.loads) <= _FEW_LOADS
+    writer = _Writer(kernel, "int" if reach < 1 << 30 else "long long", aligned, early)
 
     written = {store.access.buffer for store in kernel.stores}
     parameters = [
-        f"{'' if buffer in written else 'const '}char* __restrict__ {name}"
+        f"{'' if buffer in written else 'const '}char* {'' if early else '__restrict__ '}{name}"
         for buffer, name in writer.bases.items()
     ]
     parameters += [
@@ -65,15 +70,23 @@ def source(kernel: Kernel, aligned: frozenset[int]) -> Source:
     )
     first = f"const Unsigned first = (Unsigned)blockIdx.x * {threads * each} + threadIdx.x;"
     usual, rest = writer.at_once(threads, each, quick), writer.one_by_one(threads, each)
+    if early:
+        text += _header("core/overlap.cuh")
+        usual = ["follow_earlier_kernels(true);", *usual]
     if quick:
-        text += Path(__file__).with_name("division.cuh").read_text(encoding="utf-8") + "\n"
+        text += _header("fuse/division.cuh")
         # Inlined, it would share the first attempt's loads, and keep them all in registers.
         text += _function("__device__ __noinline__ void carefully", parameters, [first, *rest])
         rest = [f"carefully({', '.join(parameter.split()[-1] for parameter in parameters)});"]
     bounds = f"{threads}, {_RESIDENT_THREADS // threads}" if quick and kernel.cost > _HEAVY else threads
     head = f'extern "C" __global__ void __launch_bounds__({bounds}) {NAME}'
     text += _function(head, parameters, [first, *usual, *rest])
-    return Source(text, blocks, threads, kernel.buffers, list(kernel.scalars))
+    return Source(text, blocks, threads, kernel.buffers, list(kernel.scalars), early)
+
+
+@functools.cache
+def _header(name: str) -> str:
+    return (Path(__file__).parents[1] / name).read_text(encoding="utf-8") + "\n"
 
 
 def _function(head: str, parameters: list[str], lines: list[str]) -> str:
@@ -101,8 +114,9 @@ def _points_each(kernel: Kernel, points: int) -> int:
 class _Writer:
     """A thread's points are `first`, and then every `step`th."""
 
-    def __init__(self, kernel: Kernel, index: str, aligned: frozenset[int]) -> None:
+    def __init__(self, kernel: Kernel, index: str, aligned: frozenset[int], loads_first: bool) -> None:
         self.kernel, self.index, self.aligned = kernel, index, aligned
+        self._loads_first = loads_first and not kernel.folds
         self.bases = {buffer: f"b{number}" for number, buffer in enumerate(kernel.buffers)}
         self.scalars = {position: f"s{number}" for number, position in enumerate(kernel.scalars)}
         self._count = indices.volume(kernel.loops)
@@ -138,7 +152,7 @@ class _Writer:
         """The work, and the stores that must wait until it is sure."""
         body, lines, final = Body(kernel), list[str](), list[str]()
         points = [_Point(self, kernel, suffix, quick) for suffix in suffixes]
-        if len(points) > 1:
+        if len(points) > 1 or self._loads_first:
             steps = lanes.steps_of(body.before(body.outputs))
             lines += [line for point in points for line in point.write([s for s in steps if s.op == "load"])]
         read = {term.value.buffer for term in kernel.loads}

@@ -121,7 +121,7 @@ def runner(trace: Trace, threads: int | None, workspaces: list[Workspace]) -> Ru
         expected = headers.expected(layouts, written) if plain and headers.READABLE else None
         program: Any = cpu.Program(graph, plan, buffers, threads, expected)
     else:
-        program = _cuda(device).Program(graph, plan, buffers, aligned(trace, plan), device)
+        program = _cuda(device).program(graph, plan, buffers, aligned(trace, plan), device)
 
     arrays, words = ([f"{letter}{i}" for i in range(len(trace.given))] for letter in "aw")
     before, after, made = list[str](), list[str](), [f"m{i}" for i in range(len(trace.results))]
@@ -161,7 +161,9 @@ def runner(trace: Trace, threads: int | None, workspaces: list[Workspace]) -> Ru
         before.append(f"ran = {hold(program.run)}({hold(program.pack)}({', '.join(words)}, *scalars))")
         results += " if ran else MISS"
     else:
-        before.append(f"{hold(program)}({listed(words)}, scalars, {hold(library.stream_finder(device))}())")
+        before.append(
+            f"{hold(program)}({', '.join(words)}, scalars, {hold(library.stream_finder(device))}())"
+        )
     return text.defined("arrays, scalars", [*before, *after, f"return {results}"])
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bitforbit.core import cuda, devices, nvrtc
+from bitforbit.core import cuda, devices
 from bitforbit.core.arrays import Layout, Library
 from bitforbit.core.errors import Error
 from bitforbit.softmax import cuda_source, shapes
@@ -14,15 +14,11 @@ from bitforbit.softmax.arithmetic import COMPUTED_IN, Operation
 from bitforbit.softmax.geometry import Geometry
 from bitforbit.softmax.shapes import Card, Shape
 
-_HOPPER = 90
-_OVERLAPS_IN_GRAPHS = (13, 0)  # They came with 12.3, and only the major version is surely the driver's too.
-
 
 @functools.cache
 def card(gpu: cuda.Gpu) -> Card:
-    hopper = gpu.capability >= _HOPPER
-    largest = min(16, 1 << gpu.multiprocessors.bit_length() - 1) if hopper else 1
-    return Card(gpu.multiprocessors, largest, hopper and nvrtc.version() >= _OVERLAPS_IN_GRAPHS)
+    largest = min(16, 1 << gpu.multiprocessors.bit_length() - 1) if gpu.capability >= cuda.HOPPER else 1
+    return Card(gpu.multiprocessors, largest, gpu.overlaps)
 
 
 class Launches:

@@ -14,6 +14,7 @@ from bitforbit.softmax.geometry import Geometry
 from bitforbit.softmax.shapes import Shape
 
 _HERE = Path(__file__).parent
+_OVERLAP = _HERE.parent / "core" / "overlap.cuh"
 _POINTERS = {"x": "char", "g": "char", "out": "char", "temperatures": "const Real"}
 _POINTERS |= {"tokens": "const long long", "upstream": "const Real", "partials": "Pair"}
 _NUMBERS = ("rows", "width", "parts", "release_next", "x_step", "g_step", "out_step")
@@ -101,4 +102,4 @@ def source(variant: Variant) -> str:
         *map(lanes.to_cuda, [*programs.each, *(arithmetic.conversions(dtype) if half else ())]),
     ]
     files = ["hardware.cuh", "tiles.cuh", "phases.cuh", "streamed.cu" if shape.parts else "resident.cu"]
-    return nvrtc.joined("\n".join(lines), [_HERE / name for name in files])
+    return nvrtc.joined("\n".join(lines), [_OVERLAP, *(_HERE / name for name in files)])

@@ -32,14 +32,6 @@ INLINE unsigned narrowed(float lower, float upper) {
 }
 #endif
 
-// A launch may begin while the kernel before it still runs. Nothing touches global memory before this.
-INLINE void follow_earlier_kernels(bool release_next) {
-#if defined(__CUDACC_RTC__) && __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.wait;" ::: "memory");
-    if (release_next) asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
-#endif
-}
-
 // NaN stays NaN.
 INLINE Real at_least(Real value, Real floor) {
 #if defined(__CUDACC_RTC__) && __CUDA_ARCH__ >= 800 && !DOUBLE
