@@ -19,7 +19,8 @@ from llvmlite import binding
 import bitforbit
 from bitforbit import fuse
 from bitforbit.core import llvm, machine, pool
-from bitforbit.fuse import cuda_source
+from bitforbit.fuse import cuda_points, cuda_source, tracing
+from bitforbit.fuse.plan import planning
 from bitforbit.studies.fuse.programs import isoneutral, shallow_water
 
 TORCH = ["torch", pytest.param("torch-cuda", marks=pytest.mark.gpu)]
@@ -83,7 +84,7 @@ def test_the_assembler_cannot_join_a_clamp_to_a_comparison(monkeypatch):
         )
 
     assert not joined()
-    monkeypatch.setattr(cuda_source, "_HIDDEN_ZERO", "0")
+    monkeypatch.setattr(cuda_points, "_HIDDEN_ZERO", "0")
     assert joined() or nvrtc.version() != (13, 0)
 
 
@@ -274,6 +275,27 @@ def test_launches_take_the_callers_stream_and_wait_for_nothing(emulated):
     fast(cupy.asarray(x), cupy.asarray(y), 2 * dt)
     assert {each.stream for each in emulated.launches} == {99}
     assert emulated.synchronisations == before
+
+
+@pytest.mark.parametrize("shape, launches", [((16, 16), 1), ((29, 31), 1), ((40, 40), 4)])
+def test_small_kernels_share_a_launch(emulated, shape, launches):
+    comparing.check("cupy", shallow_water.step, *shallow_water.inputs(np.random.default_rng(0), shape))
+    assert len(emulated.launches) == launches
+
+
+@pytest.mark.parametrize("capability", [75, 89, 90])
+def test_a_shared_launch_compiles(capability):
+    pytest.importorskip("cuda.core")
+    from bitforbit.core import nvrtc
+
+    def step(h, u, v, dt):
+        shallow_water.step(h, u, v, dt)
+        h[...] = sum(h / (u[1:] + n) for n in range(8))
+
+    given = shallow_water.inputs(np.random.default_rng(0), (8, 8))
+    plan = planning.plan(tracing.trace(step, given, {}, True).graph)
+    (source,) = cuda_source.launches(plan.kernels, frozenset())
+    assert "carefully(" in source.text and nvrtc.cubin(source.text, capability).startswith(b"\x7fELF")
 
 
 @pytest.mark.gpu

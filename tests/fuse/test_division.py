@@ -10,6 +10,7 @@ from fuse.conftest import ROUGH_RECIPROCAL
 
 from bitforbit import fuse
 from bitforbit.fuse import cuda_source
+from bitforbit.fuse.plan import nests
 
 CONSTANTS = [0.001, -3.0, 2 - 2.0**-52, 1 + 2.0**-52, 1e-250, 7e200]
 
@@ -85,7 +86,7 @@ def test_zeros_and_ordinary_numbers_need_no_second_attempt(divisor, again):
 
 
 def test_a_divisor_that_is_never_used_needs_no_second_attempt(monkeypatch):
-    monkeypatch.setattr(cuda_source.nests, "cells", lambda kernel: [])  # The edges take the quick way too.
+    monkeypatch.setattr(nests, "cells", lambda kernel: [])  # The edges take the quick way too.
 
     def slopes(out, a, b):
         out[...] = 1

@@ -2,6 +2,8 @@ import pytest
 from fuse import comparing
 from fuse.programs import Writer
 
+from bitforbit.fuse import cuda_source
+
 
 def compare(device, seed, statements):
     program = Writer(seed, statements)
@@ -19,12 +21,19 @@ def test_the_reference_equals_numpy(seed):
     compare("reference", seed, 12)
 
 
+@pytest.fixture
+def either_way(seed, monkeypatch):
+    """These arrays are so small that nearly every program would be one launch."""
+    if seed % 4 < 2:
+        monkeypatch.setattr(cuda_source, "_LONGEST_CHAIN", 1)
+
+
 @pytest.mark.parametrize("seed", range(300, 325))
-def test_cuda_source_on_the_host_equals_numpy(emulated, seed):
+def test_cuda_source_on_the_host_equals_numpy(emulated, either_way, seed):
     compare("cupy", seed, 1 + seed % 10)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(100))
-def test_a_gpu_equals_numpy(seed):
+def test_a_gpu_equals_numpy(either_way, seed):
     compare("cupy", seed, 1 + seed % 14)

@@ -151,9 +151,18 @@ class _Cupy(Library):
         return True
 
     def empty(self, layout: Layout, device: str) -> Any:
-        cupy = sys.modules["cupy"]
-        with cupy.cuda.Device(_index(device)):
-            return cupy.ndarray(layout.shape, layout.dtype, cupy.cuda.alloc(layout.nbytes), layout.strides)
+        return self.maker(layout, device)()
+
+    def maker(self, layout: Layout, device: str) -> Callable[[], Any]:
+        cupy, index, nbytes = sys.modules["cupy"], _index(device), layout.nbytes
+
+        def make() -> Any:
+            if cupy.cuda.runtime.getDevice() != index:
+                with cupy.cuda.Device(index):
+                    return make()
+            return cupy.ndarray(layout.shape, layout.dtype, cupy.cuda.alloc(nbytes), layout.strides)
+
+        return make
 
     def view(self, array: Any, layout: Layout, offset: int) -> Any:
         start = array.data + offset if offset else array.data

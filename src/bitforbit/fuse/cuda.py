@@ -14,7 +14,7 @@ def program(
 ) -> Callable[..., None]:
     """It takes the addresses of the `given` buffers and of the workspace, the scalars and a stream."""
     gpu, text = cuda.gpu(devices.resolve(device).index), Recipe()
-    sources = [cuda_source.source(each, aligned) for each in plan.kernels]
+    sources = cuda_source.launches(plan.kernels, aligned)
     texts = list(dict.fromkeys(source.text for source in sources))
     # NVRTC lets go of Python, so kernels compile side by side, into the cache.
     pool.for_each(lambda number: nvrtc.cubin(texts[number], gpu.capability), len(texts), pool.thread_count())

@@ -10,7 +10,8 @@ import numpy as np
 
 from bitforbit.core.arrays import NUMPY, Layout, Library
 from bitforbit.core.errors import Error
-from bitforbit.fuse import cuda_source, reference
+from bitforbit.fuse import reference
+from bitforbit.fuse.cuda_points import WIDEST_ACCESS
 from bitforbit.fuse.plan import planning
 from bitforbit.fuse.recipe import Recipe, listed
 from bitforbit.fuse.tracing import Trace
@@ -40,9 +41,7 @@ def place(trace: Trace) -> tuple[Library, str]:
 
 def aligned(trace: Trace, plan: planning.Plan) -> frozenset[int]:
     """The written buffers that start at a multiple of a GPU's widest access."""
-    odd = {
-        each.buffer for each in trace.given if each.address % cuda_source.WIDEST_ACCESS or not each.written
-    }
+    odd = {each.buffer for each in trace.given if each.address % WIDEST_ACCESS or not each.written}
     return frozenset(range(len(plan.buffers))) - odd
 
 
@@ -203,7 +202,7 @@ def _alignments(trace: Trace, device: str) -> Iterator[tuple[int, int, int]]:
         if given.device == device:
             if math.gcd(given.address, *buffer.layout.strides) % buffer.layout.dtype.itemsize:
                 raise Error(f"{buffer.name} is not aligned to its elements, which a GPU needs. Pass a copy.")
-            size = cuda_source.WIDEST_ACCESS if given.written else buffer.layout.dtype.itemsize
+            size = WIDEST_ACCESS if given.written else buffer.layout.dtype.itemsize
             yield number, size, given.address % size
 
 
