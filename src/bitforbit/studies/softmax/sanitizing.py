@@ -17,6 +17,8 @@ from bitforbit.studies.softmax.isolating import Bench, Trouble
 from bitforbit.studies.softmax.variants import CUDNN, VARIANTS
 
 TOOLS = ("memcheck", "racecheck", "synccheck")
+# Left to itself, synccheck has room for the barriers of eight blocks a cluster, and accuses the ninth.
+_ROOM_FOR_BARRIERS = ["--num-cuda-barriers", "8"]
 
 # Those who share a worker share its verdict, whose text names the kernel.
 _PERSISTENT = [name for name, each in VARIANTS.items() if each.persistent]
@@ -37,7 +39,8 @@ def watched(setting: Setting, program: Path, tool: str, subjects: Sequence[str])
     shapes, why = setting.extent.sanitized, None
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "log")
-        with Bench(where.sanitizer_command(program, tool, log)) as bench:
+        command = where.sanitizer_command(program, tool, log)
+        with Bench(command + _ROOM_FOR_BARRIERS * (OURS_ON_GPU in subjects)) as bench:
             try:
                 bench.ask(_without_pools, setting.device)
                 for subject in subjects:
