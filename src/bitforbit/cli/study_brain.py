@@ -6,8 +6,9 @@ from typing import Annotated
 
 import typer
 
-from bitforbit.cli import brain_info, console, options
+from bitforbit.cli import brain_info, console, options, studying
 from bitforbit.cli.options import option
+from bitforbit.core.progress import Progress
 
 
 def command(
@@ -37,29 +38,15 @@ def command(
 
     Exits with 1 only if one of our own results fails, never for a rival's.
     """
-    from bitforbit.studies import keeping
-    from bitforbit.studies.brain import runtime, runtime_report, torch_backends
+    from bitforbit.studies.brain import reporting, running, torch_backends
 
-    folder, extent = out or options.new_folder("study-brain"), runtime.QUICK if quick else runtime.FULL
-    keeping.check_free(folder, overwrite)
+    extent = running.QUICK if quick else running.FULL
     if durations_ms:
         extent = dataclasses.replace(extent, durations_ms=tuple(sorted(set(durations_ms))))
-    with console.progress_bar() as progress:
-        cns = brain_info.load(connectome, None, progress) if connectome else None
-        found = runtime.study(
-            cns, extent, device=device, rivals=rivals or torch_backends.NAMES, seed=seed, progress=progress
-        )
 
-    if as_json:
-        console.print_json({"path": folder.absolute(), **found.summary()})
-    else:
-        console.facts(runtime_report.facts(found))
-        for table in runtime_report.tables(found):
-            console.say(f"\n{table.caption}")
-            console.table(table.header, table.rows)
-        for failure in found.failures:
-            console.say(f"FAILED. {failure}")
-    runtime_report.save(found, folder, overwrite)
-    console.warn(f"The report is {folder / keeping.PAGE}")
-    if not found.ok:
-        raise typer.Exit(1)
+    def study(progress: Progress, so_far: object) -> object:
+        cns = brain_info.load(connectome, None, progress) if connectome else None
+        names = rivals or torch_backends.NAMES
+        return running.study(cns, extent, device=device, rivals=names, seed=seed, progress=progress)
+
+    studying.conduct("brain", study, reporting, out, overwrite, as_json)

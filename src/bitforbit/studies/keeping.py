@@ -41,7 +41,8 @@ def save(
 ) -> None:
     """Each audit's report goes along as sealed JSON."""
     with atomic_folder(folder, replace=overwrite) as partial:
-        (partial / "study.json").write_text(json.dumps(summary, indent=1) + "\n")
+        strict = json.loads(json.dumps(summary), parse_constant=lambda _: None)  # JSON has no infinity.
+        (partial / "study.json").write_text(json.dumps(strict, indent=1) + "\n")
         (partial / PAGE).write_bytes(page.html())
         for title, report in reports.items():
             (partial / "audits").mkdir(exist_ok=True)  # An empty one would stop the folder being replaced.

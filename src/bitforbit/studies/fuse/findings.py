@@ -1,19 +1,11 @@
 """What the fuser's study found."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from bitforbit import audit
+from bitforbit.studies.findings import CommonFindings, place
 from bitforbit.studies.fuse.groups_results import Benchmark
 from bitforbit.studies.fuse.works import Work
-
-
-def place(device: str) -> str:
-    return "CPU" if device == "cpu" else "GPU"
-
-
-def label(contender: str, device: str) -> str:
-    return f"{contender}, {place(device)}"
 
 
 @dataclass(frozen=True)
@@ -55,23 +47,11 @@ class Compilation:
 
 
 @dataclass
-class Findings:
-    devices: Mapping[str, str]  # descriptions, by name
-    threads: int
-    seed: int
-    versions: Mapping[str, str]
+class Findings(CommonFindings):
     laps: list[Lap] = field(default_factory=list)
     layouts: list[Layout] = field(default_factory=list)
     compilations: list[Compilation] = field(default_factory=list)
     groups: list[Benchmark] = field(default_factory=list)
-    sameness: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # each check's status, by label
-    skipped: dict[str, str] = field(default_factory=dict)  # with the reason
-    failures: list[str] = field(default_factory=list)  # our own, and never a rival's
-    reports: dict[str, audit.Report] = field(default_factory=dict, repr=False)
-
-    @property
-    def ok(self) -> bool:
-        return not self.failures
 
     def laps_on(self, work: Work, where: str) -> dict[str, Lap]:
         """By contender. `where` is CPU or GPU."""

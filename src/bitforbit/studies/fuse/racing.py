@@ -24,8 +24,9 @@ from bitforbit.audit import intervals
 from bitforbit.core.errors import Error
 from bitforbit.core.progress import Progress
 from bitforbit.studies import keeping
+from bitforbit.studies.findings import label
 from bitforbit.studies.fuse import contenders
-from bitforbit.studies.fuse.findings import Findings, Lap, Layout, label
+from bitforbit.studies.fuse.findings import Findings, Lap, Layout
 from bitforbit.studies.fuse.works import OURS, RIVALS, Race, Work
 
 TIMEOUT_S = 900

@@ -6,8 +6,9 @@ from typing import Any
 
 from bitforbit.report import COLOURS, Facts, Page, Picture, Section, Table, Text, figure, png
 from bitforbit.studies import aims, keeping
+from bitforbit.studies.findings import label, place
 from bitforbit.studies.fuse import targets
-from bitforbit.studies.fuse.findings import Findings, label, place
+from bitforbit.studies.fuse.findings import Findings
 
 
 def _scaled(value: float | None, unit: float) -> float | None:
@@ -102,20 +103,13 @@ def _pictures(found: Findings) -> list[Picture]:
         return [Picture(png(drawn), "Our lead over each rival, with its 99% interval.")]
 
 
-def facts(found: Findings) -> dict[str, str]:
-    return {
-        "devices": "; ".join(found.devices.values()),
-        "CPU threads": str(found.threads),
-        "libraries": ", ".join(f"{name} {version}" for name, version in found.versions.items()),
-        "inputs": f"synthetic, seed {found.seed}",
-        **{f"skipped {name}": why for name, why in found.skipped.items()},
-    }
+def printed(found: Findings) -> list[Facts | Table]:
+    return [Facts(found.facts()), *tables(found)]
 
 
 def summary(found: Findings) -> dict[str, Any]:
-    plain = "ok", "failures", "skipped", "devices", "threads", "versions", "seed", "sameness"
     return {
-        **{name: getattr(found, name) for name in plain},
+        **found.plain(),
         "targets": list(map(asdict, targets.judged(found))),
         **{name: list(map(asdict, getattr(found, name))) for name in ("laps", "layouts", "compilations")},
         "groups": [each.summary() for each in found.groups],
@@ -126,7 +120,7 @@ def save(found: Findings, folder: Path, overwrite: bool) -> None:
     *results, judged = tables(found)
     sections = [
         Section("Summary", [*map(Text, found.failures), judged, *_pictures(found)]),
-        Section("Setting", [Facts(facts(found))]),
+        Section("Setting", [Facts(found.facts())]),
         Section("Results", results),
     ]
     page = Page("The fuser's study", keeping.verdict(found.ok), {}, sections)

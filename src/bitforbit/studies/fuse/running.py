@@ -1,60 +1,73 @@
 """The fuser's study from start to end."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
-from importlib import metadata
+import itertools
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from pathlib import Path
 
-from bitforbit.core import devices, pool
-from bitforbit.core.errors import Error, whole_number
 from bitforbit.core.progress import Progress, quiet
 from bitforbit.fuse.torchscript import load_ir
 from bitforbit.studies.aims import among
+from bitforbit.studies.findings import label, place
 from bitforbit.studies.fuse import compiling, groups, groups_results, racing, sameness, works
-from bitforbit.studies.fuse.findings import Findings, label, place
+from bitforbit.studies.fuse.findings import Findings
 
+# The groups come last, since they bring PyTorch's threads into this process.
 PARTS = ("bits", "isoneutral", "steps", "calls", "compile", "groups")
 RIVALS = tuple(dict.fromkeys([works.NUMPY, works.XLA, *groups_results.RIVALS]))
 
 
-def _setting(device: str, seed: int) -> Findings:
-    if (chosen := devices.resolve(device)).kind == "reference":
-        raise Error("The reference is always part of the study. Choose auto, cpu, cuda or cuda:N.")
-    used = [devices.resolve("cpu"), chosen] if device == "auto" else [chosen]
-    versions = {}
-    for package in "numpy", "jax", "torch":
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            versions[package] = metadata.version(package)
-    found = Findings({each.name: each.description for each in used}, pool.thread_count(), seed, versions)
-    if chosen.kind == "cpu":
-        found.skipped["the GPU"] = devices.cuda_problem() or "the CPU was chosen"
-    elif device != "auto":
-        found.skipped["the CPU"] = "the GPU was chosen"
-    return found
+@dataclass(frozen=True)
+class _Examiner:
+    """A method for each part."""
 
+    extent: works.Extent
+    graphs: Path | None
+    rivals: Sequence[str]
+    found: Findings
+    progress: Progress
 
-@contextlib.contextmanager
-def _attempt(title: str, found: Findings, progress: Progress) -> Iterator[None]:
-    """Our own refusal is a failure, and the other parts still run."""
-    progress(title, 0, 0)
-    try:
-        yield
-    except Error as error:
-        found.failures.append(f"{title}: {error}")
+    def _attempt(self, title: str) -> AbstractContextManager[None]:
+        self.progress(title, 0, 0)
+        return self.found.attempt(title)
 
+    def _race(self, part: str) -> None:
+        if race := self.extent.races.get(part):
+            racing.run(race, self.rivals, self.extent.time_s, self.found, self.progress)
 
-def _compile(extent: works.Extent, device: str, found: Findings, progress: Progress) -> None:
-    for count in None, *extent.passes:
-        what = f"a program {count}x as long" if count else compiling.WHOLE
-        with _attempt(f"Compiling {what} for the {place(device)}", found, progress):
-            found.compilations.append(compiling.of_isoneutral(device, extent.compiled_shape, count))
+    def isoneutral(self) -> None:
+        self._race("isoneutral")
 
+    def steps(self) -> None:
+        self._race("steps")
 
-def _groups(path: Path, rivals: Sequence[str], device: str, found: Findings, progress: Progress) -> None:
-    with _attempt(f"The groups on the {place(device)}", found, progress):
+    def calls(self) -> None:
+        self._race("calls")
+
+    def bits(self) -> None:
+        with self._attempt("Auditing our bits"):
+            sameness.run(self.found)
+
+    def compile(self) -> None:
+        shape = self.extent.compiled_shape
+        for device, count in itertools.product(self.found.devices, (None, *self.extent.passes)):
+            what = f"a program {count}x as long" if count else compiling.WHOLE
+            with self._attempt(f"Compiling {what} for the {place(device)}"):
+                self.found.compilations.append(compiling.of_isoneutral(device, shape, count))
+
+    def groups(self) -> None:
+        if not self.graphs:
+            self.found.skipped["the groups"] = "no graphs were given"
+            return
+        for device in self.found.devices:
+            with self._attempt(f"The groups on the {place(device)}"):
+                self._groups(self.graphs, device)
+
+    def _groups(self, path: Path, device: str) -> None:
+        found, rivals = self.found, [name for name in groups_results.RIVALS if name in self.rivals]
         found.compilations.append(compiling.of_groups(device, path))
-        rivals = [name for name in groups_results.RIVALS if name in rivals]
-        timed = groups.benchmark(path, device=device, rivals=rivals, seed=found.seed, progress=progress)
+        timed = groups.benchmark(path, device=device, rivals=rivals, seed=found.seed, progress=self.progress)
         found.groups.append(timed)
         for group in timed.groups:
             if not group.ok:
@@ -72,26 +85,14 @@ def study(
     rivals: Sequence[str] | None = None,
     seed: int = 0,
     progress: Progress = quiet,
+    so_far: Callable[[Findings], None] = lambda _: None,
 ) -> Findings:
     """`device="auto"` is the CPU and the first GPU. `graphs` is whatever `fuse.load_ir` reads."""
-    found = _setting(device, whole_number(seed, "seed", 0))
+    found = Findings.begun(device, seed, ("numpy", "jax", "torch"))
     if rivals is None:
         rivals = [name for name in RIVALS if name not in extent.too_slow]
         found.skipped |= dict.fromkeys(extent.too_slow, "it compiles for too long; ask for it by name")
     parts, rivals = among("part", parts, PARTS), among("rival", rivals, RIVALS)
     if graphs:
         load_ir(graphs)  # A bad path is refused now, and not after minutes.
-    if "bits" in parts:
-        with _attempt("Auditing our bits", found, progress):
-            sameness.run(found)
-    for part, race in extent.races.items():
-        if part in parts:
-            racing.run(race, rivals, extent.time_s, found, progress)
-    for each in found.devices if "compile" in parts else ():
-        _compile(extent, each, found, progress)
-    if "groups" in parts and not graphs:
-        found.skipped["the groups"] = "no graphs were given"
-    elif "groups" in parts and graphs:  # Last, since they bring PyTorch's threads into this process.
-        for each in found.devices:
-            _groups(graphs, rivals, each, found, progress)
-    return found
+    return found.examine(_Examiner(extent, graphs, rivals, found, progress), parts, so_far)

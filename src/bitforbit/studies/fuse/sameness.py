@@ -8,8 +8,9 @@ import numpy as np
 
 from bitforbit import audit
 from bitforbit.studies import keeping
+from bitforbit.studies.findings import label
 from bitforbit.studies.fuse import racing
-from bitforbit.studies.fuse.findings import Findings, label
+from bitforbit.studies.fuse.findings import Findings
 from bitforbit.studies.fuse.works import ISONEUTRAL, OURS, SEAWATER, SHALLOW_WATER, STENCIL, Work
 
 TITLE = "The interpreter's bits"

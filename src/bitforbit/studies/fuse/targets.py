@@ -8,8 +8,9 @@ import math
 from collections.abc import Iterator, Sequence
 
 from bitforbit.studies.aims import Target, settled, without
+from bitforbit.studies.findings import place
 from bitforbit.studies.fuse import compiling, works
-from bitforbit.studies.fuse.findings import Findings, place
+from bitforbit.studies.fuse.findings import Findings
 from bitforbit.studies.fuse.works import INDUCTOR, ISONEUTRAL, NUMPY, OURS, XLA, Work, sized
 
 _GROUPS, _LONGEST = 30, 10

@@ -1,9 +1,9 @@
 """What the rig's study found."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from bitforbit import audit
+from bitforbit.studies.findings import CommonFindings
 from bitforbit.studies.rig.works import Miss
 
 
@@ -85,21 +85,8 @@ class Size:
 
 
 @dataclass
-class Findings:
-    devices: Mapping[str, str]  # descriptions, by name
-    threads: int
-    seed: int
-    versions: Mapping[str, str]
+class Findings(CommonFindings):
     diagnostics: list[Diagnostic] = field(default_factory=list)
-    sameness: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # digest and statuses, by label
     laps: list[Lap] = field(default_factory=list)
     duels: list[Duel] = field(default_factory=list)
     sizes: list[Size] = field(default_factory=list)
-    seconds: dict[str, float] = field(default_factory=dict)  # by part
-    skipped: dict[str, str] = field(default_factory=dict)  # with the reason
-    failures: list[str] = field(default_factory=list)  # our own, and never a rival's
-    reports: dict[str, audit.Report] = field(default_factory=dict, repr=False)
-
-    @property
-    def ok(self) -> bool:
-        return not self.failures

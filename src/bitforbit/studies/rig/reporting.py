@@ -1,13 +1,12 @@
 """The rig's study as tables, as JSON and as a page."""
 
-import json
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from bitforbit.report import Facts, Page, Picture, Section, Table, Text, figure, png
 from bitforbit.studies import aims, keeping
-from bitforbit.studies.fuse.findings import label, place
+from bitforbit.studies.findings import label, place
 from bitforbit.studies.rig import duelling, targets, works
 from bitforbit.studies.rig.findings import Findings
 
@@ -111,25 +110,20 @@ def _pictures(found: Findings) -> list[Picture]:
 
 def facts(found: Findings) -> dict[str, str]:
     real = any(not each.work.startswith("synthetic") for each in found.duels)
-    return {
-        "devices": "; ".join(found.devices.values()),
-        "CPU threads": str(found.threads),
-        "libraries": ", ".join(f"{name} {version}" for name, version in found.versions.items()),
-        "inputs": f"synthetic, seed {found.seed}" + f"; the car's scans are from {works.CAR_CREDIT}" * real,
-        "took": ", ".join(f"{part} {seconds:.0f} s" for part, seconds in found.seconds.items()),
-        **{f"skipped {name}": why for name, why in found.skipped.items()},
-    }
+    return found.facts(f"the car's scans are from {works.CAR_CREDIT}" * real)
+
+
+def printed(found: Findings) -> list[Facts | Table]:
+    return [Facts(facts(found)), *tables(found)]
 
 
 def summary(found: Findings) -> dict[str, Any]:
-    plain = "ok", "failures", "skipped", "devices", "threads", "versions", "seed", "seconds", "sameness"
-    whole = {
-        **{name: getattr(found, name) for name in plain},
+    return {
+        **found.plain(),
         "targets": list(map(asdict, targets.judged(found))),
         **{name: list(map(asdict, getattr(found, name))) for name in ("diagnostics", "laps", "duels")},
         "sizes": [asdict(each) | {"bytes_a_point": each.bytes_a_point} for each in found.sizes],
     }
-    return json.loads(json.dumps(whole), parse_constant=lambda _: None)  # JSON has no infinity.
 
 
 def save(found: Findings, folder: Path, overwrite: bool) -> None:

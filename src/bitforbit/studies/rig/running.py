@@ -1,35 +1,19 @@
 """The rig's study from start to end."""
 
 import importlib.util
-import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from bitforbit.core import devices, pool, versions
-from bitforbit.core.errors import Error, whole_number
+from bitforbit.core.errors import whole_number
 from bitforbit.core.progress import Progress, quiet
 from bitforbit.studies.aims import among
-from bitforbit.studies.fuse.findings import label, place
+from bitforbit.studies.findings import label, place
 from bitforbit.studies.rig import diagnosing, duelling, racing, sameness, scenes, works
 from bitforbit.studies.rig.findings import Diagnostic, Duel, Findings
 from bitforbit.studies.rig.isolating import apart
 from bitforbit.studies.rig.works import OURS, SMALL_GICP
 
 PARTS = ("bits", "census", "offset", "sizes", "pairs")
-
-
-def _setting(device: str, seed: int) -> Findings:
-    if (chosen := devices.resolve(device)).kind == "reference":
-        raise Error("The reference is always part of the study. Choose auto, cpu, cuda or cuda:N.")
-    used = [devices.resolve("cpu"), chosen] if device == "auto" else [chosen]
-    libraries = "numpy", "scipy", "numba", SMALL_GICP
-    installed = {name: each for name, each in versions.installed(libraries).items() if name in libraries}
-    found = Findings({each.name: each.description for each in used}, pool.thread_count(), seed, installed)
-    if chosen.kind == "cpu":
-        found.skipped["the GPU"] = devices.cuda_problem() or "the CPU was chosen"
-    elif device != "auto":
-        found.skipped["the CPU"] = "the GPU was chosen"
-    return found
 
 
 class _Examiner:
@@ -121,14 +105,8 @@ def study(
     so_far: Callable[[Findings], None] = lambda _: None,
 ) -> Findings:
     """`device="auto"` is the CPU and the first GPU. `so_far` is called after each part."""
-    found, parts = _setting(device, whole_number(seed, "seed", 0, 2**31)), among("part", parts, PARTS)
-    examiner = _Examiner(extent, works.car(scans) if scans else {}, found, progress)
-    for part in parts:
-        began = time.monotonic()
-        try:
-            getattr(examiner, part)()
-        except Error as error:  # Our own refusal is a failure, and the other parts still run.
-            found.failures.append(f"The part {part}: {error}")
-        found.seconds[part] = time.monotonic() - began
-        so_far(found)
-    return found
+    found = Findings.begun(
+        device, whole_number(seed, "seed", 0, 2**31), ("numpy", "scipy", "numba", SMALL_GICP)
+    )
+    parts = among("part", parts, PARTS)
+    return found.examine(_Examiner(extent, works.car(scans) if scans else {}, found, progress), parts, so_far)

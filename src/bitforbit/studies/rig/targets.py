@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from bitforbit.studies.aims import Target, settled
-from bitforbit.studies.fuse.findings import place
+from bitforbit.studies.findings import place
 from bitforbit.studies.rig.findings import Duel, Findings, Lap, Size
 from bitforbit.studies.rig.works import FULL, OURS, PUBLISHED
 

@@ -188,6 +188,12 @@ def runs(study: Study) -> Iterator[Facts]:
         )
 
 
+def printed(study: Study) -> list[Facts | Table | Text]:
+    passed = required.all_passed(required.standing(study))
+    answer = Facts({**answers(study), "required_checks_passed": passed})
+    return [*runs(study), *tables(study), Text(QUESTION), answer]
+
+
 def summary(study: Study) -> dict[str, Any]:
     checks = required.standing(study)
     failures = required.failures(checks)

@@ -14,6 +14,7 @@ from bitforbit.core.errors import Error, whole_number
 from bitforbit.core.progress import Progress, quiet
 from bitforbit.studies import keeping
 from bitforbit.studies.aims import among
+from bitforbit.studies.findings import studied
 from bitforbit.studies.softmax import (
     auditing,
     cases,
@@ -170,9 +171,7 @@ def study(
 ) -> Study:
     """`merge` names saved studies. `so_far` is called after each part, and now and then within a long one."""
     seed, parts = whole_number(seed, "seed", 0, 2**32), among("part", parts, (*PARTS, NO_PART))
-    if (chosen := devices.resolve(device)).kind == "reference":
-        raise Error("The reference is always part of the study. Choose auto, cpu, cuda or cuda:N.")
-    found = reading.merged(*map(reading.load, merge))
+    chosen, found = studied(device), reading.merged(*map(reading.load, merge))
     if not (parts := [each for each in parts if each != NO_PART]):
         if not found.runs:
             raise Error(

@@ -8,10 +8,10 @@ import pytest
 
 from bitforbit import audit, brain
 from bitforbit.cli.main import main
-from bitforbit.studies.brain import contenders, findings, runtime
+from bitforbit.studies.brain import contenders, findings, running
 from bitforbit.studies.brain.loads import load_on
 
-TINY = runtime.Extent(3000, (80,), 10, 700, 0.5)
+TINY = running.Extent(3000, (80,), 10, 700, 0.5)
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +21,7 @@ def cns():
 
 def test_the_command_gives_the_simulators_own_figures(cns, tmp_path, monkeypatch, capsys):
     pytest.importorskip("torch")
-    monkeypatch.setattr(runtime, "QUICK", TINY)
+    monkeypatch.setattr(running, "QUICK", TINY)
     line = f"study brain --quick --device cpu --rival eager --rival custom-cuda --out {tmp_path / 'study'}"
     assert main(line.split()) == 0
     assert "skipped custom-cuda" in capsys.readouterr().out
@@ -31,7 +31,7 @@ def test_the_command_gives_the_simulators_own_figures(cns, tmp_path, monkeypatch
     assert run.n_spikes > 100 and ours["hashes"]["events"] == run.digest
     counted = [ours[each] for each in ("spikes", "descending_spikes", "motor_spikes", "active_cells")]
     assert counted == [run.n_spikes, run.n_descending_spikes, run.n_motor_spikes, run.n_active]
-    assert ours["same_state"] and ours["repeatable"] and found["eligible"][runtime.NUMPY]
+    assert ours["same_state"] and ours["repeatable"] and found["eligible"][running.NUMPY]
     assert (
         not rival["same_state"] and 0 < rival["max_g_error_mv"] < 1e-2
     )  # It sums floats, and is no failure.
@@ -50,8 +50,8 @@ def test_a_wrong_result_of_ours_fails_the_study(cns, monkeypatch):
         return dataclasses.replace(real, finish=finish) if device == "reference" else real
 
     monkeypatch.setattr(contenders, "candidate", one_spike_more)
-    found = runtime.study(cns, dataclasses.replace(TINY, durations_ms=()), device="cpu", rivals=())
-    assert not found.ok and runtime.NUMPY in found.failures[0]
+    found = running.study(cns, dataclasses.replace(TINY, durations_ms=()), device="cpu", rivals=())
+    assert not found.ok and running.NUMPY in found.failures[0]
 
 
 def test_the_first_other_spike_is_named(cns):

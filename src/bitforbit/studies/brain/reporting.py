@@ -1,6 +1,7 @@
 """The runtime study's tables, its page and its saved folder."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -184,6 +185,14 @@ def facts(found: Findings) -> dict[str, str]:
         "seed": str(found.seed),
         **{f"skipped {name}": why for name, why in found.skipped.items()},
     }
+
+
+def printed(found: Findings) -> list[Facts | Table]:
+    return [Facts(facts(found)), *tables(found)]
+
+
+def summary(found: Findings) -> dict[str, Any]:
+    return found.summary()
 
 
 def save(found: Findings, folder: Path, overwrite: bool) -> None:
