@@ -6,12 +6,12 @@ import json
 import operator
 import subprocess
 import sys
-import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 from faults import double, normal, twice
+from released.samples import unpacked
 
 from bitforbit import Error, audit
 
@@ -60,8 +60,7 @@ def test_a_saved_report_opens_whole(report, saved):
 
 
 def test_format_1_still_opens_and_verifies(tmp_path):
-    with zipfile.ZipFile(Path(__file__).with_name("report-format-1.zip")) as archive:
-        archive.extractall(tmp_path)
+    unpacked("report-1", tmp_path)
     old = audit.load(tmp_path)
     assert old["same"].ok and "values" in old["other"].findings[0] and old["same"].speedup.pairs == 20
     assert audit.verify(tmp_path).verdicts["report"].status == "pass"

@@ -4,13 +4,13 @@ import itertools
 import json
 import re
 import runpy
-import zipfile
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 from circuits import circuit, random_circuit
+from released.samples import unpacked
 
 from bitforbit import Error, brain
 from bitforbit.brain import log
@@ -193,7 +193,7 @@ def test_a_branch_shares_its_past_and_takes_its_own_input(fast):
 
 
 def test_a_stored_checkpoint_of_format_1_continues(fast, tmp_path):
-    zipfile.ZipFile(Path(__file__).with_name("checkpoint-format-1.zip")).extractall(tmp_path)
+    unpacked("checkpoint-1", tmp_path)
     cns, calls = sample()
     counts, state = long_run(cns, cns.ids[:4], cns.ids, calls, model="shiu", seed=3)
     assert_goes_on(Simulation.resume(cns, tmp_path, device=fast), calls[1:], counts[1:], state)

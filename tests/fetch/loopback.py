@@ -130,7 +130,7 @@ def tables(seed=0):
     return ids, np.where(np.arange(ids.size) % 4, 1, -1), pre, post, rng.integers(1, 60, pre.size)
 
 
-def _saved(columns, file):
+def saved(columns, file):
     frame, buffer = pd.DataFrame(columns), io.BytesIO()
     if ".csv" in file:
         text = frame.to_csv(index=False, lineterminator="\n").encode()
@@ -159,12 +159,12 @@ def files_of(name, seed=0):
         ends = {"Presynaptic_Index": pre, "Postsynaptic_Index": post}
         contents = [{"": ids, "Completed": True}, ends | {"Excitatory x Connectivity": signs[pre] * weight}]
     files = datasets.DATASETS[name].files
-    return {file: _saved(columns, file) for file, columns in zip(files, contents, strict=True)}
+    return {file: saved(columns, file) for file, columns in zip(files, contents, strict=True)}
 
 
-def publish(patch, server, name):
+def publish(patch, server, name, files=None):
     """Serve synthetic files, and make their hashes the known ones, where the dataset has any."""
-    files, dataset = files_of(name), datasets.DATASETS[name]
+    files, dataset = files or files_of(name), datasets.DATASETS[name]
     server.files |= files
     hashes = {file: known and sha256(files[file]) for file, known in dataset.files.items()}
     patch.setitem(datasets.DATASETS, name, replace(dataset, files=hashes))

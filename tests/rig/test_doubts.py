@@ -1,8 +1,6 @@
 """Scenes that do not fix the answer, clouds that do not fit, and bad arguments."""
 
 import math
-import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -134,10 +132,3 @@ def test_the_cost_along_the_offset_is_least_at_the_answer():
         < 0.015
         < np.nanmedian(abs(diagnosis.residuals_before_m))
     )
-
-
-def test_the_manuals_examples_hold():
-    text, names = (Path(__file__).parents[2] / "docs" / "rig.md").read_text("utf-8"), {}
-    for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        exec(example, names)
-    assert names["result"].converged

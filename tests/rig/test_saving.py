@@ -7,16 +7,15 @@ import shlex
 import shutil
 import subprocess
 import sys
-import zipfile
 from dataclasses import fields, replace
 from html.parser import HTMLParser
-from pathlib import Path
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 import yaml
+from released.samples import unpacked
 from scipy.spatial.transform import Rotation
 
 from bitforbit import Error, audit
@@ -214,7 +213,7 @@ def test_loading_gives_back_every_field(tmp_path, result):
 
 
 def test_format_1_is_still_read(tmp_path):
-    zipfile.ZipFile(Path(__file__).with_name("synthetic-calibration-format-1.zip")).extractall(tmp_path)
+    unpacked("calibration-1", tmp_path)
     loaded = load(tmp_path)
     assert (loaded.digest, loaded.unobservable) == ("4cf1346a2c8d80e1", ("z", "offset"))
     assert loaded.roll_pitch_yaw_deg == pytest.approx((-4.22, 45.08, 91.85))

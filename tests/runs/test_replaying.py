@@ -1,10 +1,10 @@
 import json
-import shutil
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+from released.samples import unpacked
 
 from bitforbit import Error, brain
 from bitforbit.brain import generator, run_tables
@@ -40,7 +40,7 @@ def test_a_run_repeats_on_every_device(run, folder, device):
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_run_in_format_1_still_repeats(tmp_path, device):
     """The archive holds the `run` fixture as release 0.1.0 saved it. Never write it again."""
-    shutil.unpack_archive(Path(__file__).with_name("synthetic-format-1.zip"), tmp_path)
+    unpacked("run-1", tmp_path)
     result = brain.replay(tmp_path, device=device)
     assert result.differences == ()
     assert set(result.saved_digests) == {"spikes", "counts", "traces", "state"}

@@ -2,19 +2,17 @@ import csv
 import json
 import shutil
 import tracemalloc
-import zipfile
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pandas as pd
 import pytest
+from released.samples import unpacked
 
 from bitforbit import Error, brain
 from bitforbit.brain.screens import records
 from bitforbit.brain.tallying import Tally
 
-FORMAT_1 = Path(__file__).with_name("synthetic-format-1.zip")
 DIGEST_1 = "abbaaafeca44fad03e8c32867fc247d21ad776284c2b9ab27702c1d0264c67f4"
 
 
@@ -135,7 +133,7 @@ def test_a_moved_screen_finds_its_connectome_and_edits_it_again(relay, on_relay,
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_format_1_is_read_resumed_and_reproduced_with_its_nulls(tmp_path, device):
     """The folder was written by the first release with screens. Never write it again."""
-    zipfile.ZipFile(FORMAT_1).extractall(tmp_path)
+    unpacked("screen-1", tmp_path)
     screen = brain.Screen.read(tmp_path)
     assert screen.digest == DIGEST_1
     assert screen.effects["effect_hz"].any()

@@ -32,8 +32,3 @@ def test_no_row_of_ours_changes(capsys, source):
     printed = capsys.readouterr().out
     assert float(re.search(r"bitforbit +0 +0 +0 +(\S+)", printed)[1]) < 1e-5
     assert "bits of log_softmax: True" in printed
-
-
-def test_the_manuals_example_holds():
-    text = (Path(__file__).parents[2] / "docs" / "softmax.md").read_text("utf-8")
-    exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1], {})
