@@ -1,4 +1,8 @@
+import importlib
+
+import emulation
 import pytest
+from fuse.conftest import ROUGH_RECIPROCAL
 
 from bitforbit.brain import golden
 
@@ -22,3 +26,18 @@ def test_the_doctor_fails_on_a_faulty_device(bitforbit, monkeypatch, check, show
     monkeypatch.setattr(golden, "check", check)
     result = bitforbit("doctor")
     assert result.status == 1 and shown in result.out
+
+
+@pytest.mark.parametrize("engine", ["fuse", "softmax"])
+def test_the_array_engines_checks_reach_a_gpu(engine):
+    with emulation.gpu(header=ROUGH_RECIPROCAL, optimise="-O0") as card:
+        assert all(importlib.import_module(f"bitforbit.{engine}.golden").check("cuda").values())
+        assert len(card.launches) >= 3
+
+
+@pytest.mark.gpu
+def test_every_engine_has_its_digests_on_a_gpu(bitforbit):
+    gpu = bitforbit("doctor --json").json["devices"][2]
+    assert (
+        gpu["passed"] and {"a fused clamp", "softmax of ragged rows", "a moving rig"} < gpu["checks"].keys()
+    )

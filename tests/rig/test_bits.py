@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import emulation
 import numpy as np
 import pytest
-from rig import room
 
 from bitforbit import rig
 from bitforbit.core import devices, nvrtc
 from bitforbit.rig import cpu, cpu_map, cuda_source, posing, searching
+from bitforbit.rig import golden as room
 from bitforbit.rig.descending import Descent, Estimate
 from bitforbit.rig.engine import Stage, backend
 from bitforbit.rig.reference import Engine as Reference

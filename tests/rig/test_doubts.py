@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 import pytest
-from rig import room
 
 from bitforbit import Error, rig
 from bitforbit.core import devices
+from bitforbit.rig import golden as room
 from bitforbit.studies.rig import scenes
 
 

@@ -1,14 +1,17 @@
 """`bitforbit doctor`"""
 
+import importlib
 from typing import Any
 
 import typer
 
 from bitforbit.cli import console
 
+ENGINES = ("brain", "fuse", "softmax", "rig")
+
 
 def command(as_json: console.Json = False) -> None:
-    """List the devices and check their results against known digests.
+    """List the devices and check each engine's results against known digests.
 
     Exits with 1 if a device gives a wrong digest or cannot finish the check. Having no GPU is no failure.
     """
@@ -40,12 +43,12 @@ def command(as_json: console.Json = False) -> None:
 
 
 def _check(device: str) -> dict[str, Any]:
-    from bitforbit.brain.golden import check
-
+    checks: dict[str, bool] = {}
     try:
-        checks = check(device)
+        for engine in ENGINES:
+            checks |= importlib.import_module(f"bitforbit.{engine}.golden").check(device)
     except Exception as error:  # A broken driver or compiler is what the doctor is there to find.
-        return {"passed": False, "checks": {}, "error": f"{type(error).__name__}: {error}"}
+        return {"passed": False, "checks": checks, "error": f"{type(error).__name__}: {error}"}
     return {"passed": bool(checks) and all(checks.values()), "checks": checks, "error": None}
 
 

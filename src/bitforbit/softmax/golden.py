@@ -1,0 +1,31 @@
+"""Synthetic rows whose digests are known, which show that a device on this machine gives our bits."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from bitforbit.core import golden
+from bitforbit.softmax import calling, reference
+
+# The operation, its input, and the start of the SHA-256 of the reference's result.
+_CASES: dict[str, tuple[str, Any, tuple[int, int], str]] = {
+    "softmax of ragged rows": ("softmax", np.float32, (5, 781), "2b6764442e301809"),
+    "softmax of long rows": ("softmax", np.float32, (2, 131_072), "6eb568714d48de7a"),
+    "log_softmax in float16": ("log_softmax", np.float16, (3, 50_257), "8a1db63b39c71b11"),
+}
+
+
+def _results(name: str, slowly: bool, x: Any) -> list[Any]:
+    return [reference.evaluate(name, x, 0.7) if slowly else calling.run(name, x, -1, 0.7, None, None)]
+
+
+def _digest(name: str, dtype: Any, shape: tuple[int, int], device: str) -> str:
+    x = (golden.uniform(shape[0] * shape[1], 0) * 70).astype(dtype).reshape(shape)  # Some results underflow.
+    x[0, ::3] = -np.inf
+    return golden.digest_on(device, partial(_results, name, device == "reference"), x)
+
+
+def check(device: str) -> dict[str, bool]:
+    """Whether each case is right on this device."""
+    return {case: _digest(*given[:3], device) == given[3] for case, given in _CASES.items()}
