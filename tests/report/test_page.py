@@ -50,6 +50,10 @@ def test_hostile_text_is_shown_as_written_and_adds_no_markup():
     assert hostile.texts.count(HOSTILE) == tame.texts.count("tame") >= 12
 
 
+def test_a_name_cannot_reverse_the_text_around_it():
+    assert "gnp\\u202e.exe" in Parsed(page_of("gnp\u202e.exe")).texts
+
+
 def test_a_page_loads_nothing():
     parsed = Parsed(page_of("tame"))
     addresses = [attrs[key] for _, attrs in parsed.tags for key in ("src", "href") if key in attrs]

@@ -5,7 +5,6 @@ Everything is printed as plain text, because cell names and paths come from othe
 
 import json
 import math
-import re
 import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -16,22 +15,16 @@ from typing import Annotated, Any, TextIO
 import typer
 
 from bitforbit.core.progress import Progress
+from bitforbit.core.text import visible
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of text.")]
 
 _LOG_EVERY_S = 15
 
-# A terminal obeys these instead of showing them.
-_CONTROLS = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-
-
-def _visible(text: str) -> str:
-    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
-
 
 def _write(text: str, stream: TextIO) -> None:
     encoding = stream.encoding or "utf-8"
-    stream.write(_visible(text).encode(encoding, "backslashreplace").decode(encoding) + "\n")
+    stream.write(visible(text).encode(encoding, "backslashreplace").decode(encoding) + "\n")
     stream.flush()
 
 
@@ -50,7 +43,7 @@ def _cell(value: object) -> str:
         return f"{value:,}"
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
-    return "" if value is None else _visible(str(value)).replace("\n", "\\n")
+    return "" if value is None else visible(str(value)).replace("\n", "\\n")
 
 
 def facts(values: Mapping[str, object]) -> None:

@@ -1,6 +1,7 @@
-"""Which encoding a text file was saved in."""
+"""Other people's text: the encoding that it was saved in, and how to show it."""
 
 import codecs
+import re
 
 WINDOWS = "cp1252"
 _MARKS = {
@@ -10,6 +11,12 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8-sig",
 }
+# A terminal or a browser obeys these instead of showing them.
+_CONTROLS = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def visible(text: str) -> str:
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def encoding_of(start: bytes) -> str:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from numbers import Integral, Real
 
 from bitforbit import __version__
+from bitforbit.core.text import visible
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ class Page:
             numeric_columns=_numeric_columns,
         )
         text = environment.get_template("page.html").render(page=self, version=__version__)
-        return text.encode(errors="backslashreplace")  # A path need not be valid Unicode.
+        return visible(text).encode(errors="backslashreplace")  # A path need not be valid Unicode.
 
 
 def _numeric_columns(table: Table) -> list[bool]:

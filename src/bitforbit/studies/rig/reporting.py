@@ -103,6 +103,7 @@ def _pictures(found: Findings) -> list[Picture]:
             time.plot(millions, [each.wall_s for each in own], "o-", label=place(device))
             memory.plot(millions, [each.bytes_a_point for each in own], "o-")
         time.set(xlabel="million points a cloud", ylabel="seconds", xlim=(0, None), ylim=(0, None))
+        memory.axhline(0, linewidth=0)  # A level line would otherwise lie on the upper edge.
         memory.set(xlabel="million points a cloud", ylabel="bytes a point", xlim=(0, None), ylim=(0, None))
         time.legend()
         return [Picture(png(drawn), "Our time and peak memory on an ever longer drive.")]

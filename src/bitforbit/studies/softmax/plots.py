@@ -39,7 +39,7 @@ def _line(axes: Any, points: Sequence[tuple[int, float]], **style: Any) -> None:
 
 def _batches(hardware: str, races: Sequence[Race]) -> Picture:
     operators = list(dict.fromkeys(each.work.operator for each in races))
-    with figure(4.5 * len(operators) + 1.5) as drawn:
+    with figure() as drawn:
         for axes, operator in zip(
             drawn.subplots(1, len(operators), squeeze=False)[0], operators, strict=True
         ):
