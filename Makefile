@@ -34,7 +34,7 @@ bench: $(FOR_USE) $(FOR_BRIAN2)
 	$(BIN)/python -m bitforbit brain bench $(ARGS)
 
 test: $(FOR_WORK) $(FOR_BRIAN2)
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 proof: $(FOR_WORK)
 	$(BIN)/python tests/proof.py $(ARGS)

@@ -121,7 +121,8 @@ from bitforbit.cli import console, main
 def wait(label, done, total):
     if label == "Screening" and done >= 4:
         print(done, flush=True)
-        time.sleep(600)
+        for _ in range(6000):  # A signal that comes just before a sleep does not end it.
+            time.sleep(0.1)
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 console.progress_bar = lambda: contextlib.nullcontext(wait)

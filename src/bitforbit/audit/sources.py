@@ -138,6 +138,7 @@ class Sightings:
         self._ignored, self._modules = os.path.realpath(ignored), 0
         self._seen: set[str] = set()
         self._news: list[tuple[str, str, str]] = []
+        _installed()  # It opens a file, and the hook would ask for it again halfway.
         sys.addaudithook(self._hook)
 
     def _hook(self, event: str, arguments: tuple[Any, ...]) -> None:
