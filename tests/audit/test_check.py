@@ -529,3 +529,9 @@ def test_on_a_gpu_kernels_copies_times_and_code_are_reported():
     )
     (counts,) = lean.verdicts["machine code"].evidence["kernels"].values()
     assert counts["global loads"] >= 1 and counts["global stores"] >= 1 and lean.graph_speedup > 0
+
+
+@pytest.mark.parametrize(("option", "remedy"), [("timeout_s", "Give it to Session"), ("sed", "seed")])
+def test_an_option_that_a_sessions_check_lacks_is_refused(option, remedy):
+    with audit.Session(abs, abs, progress=None) as session, pytest.raises(Error, match=remedy):
+        session.check(lambda rng: (rng.random(3),), **{option: 1})

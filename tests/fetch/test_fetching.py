@@ -6,13 +6,13 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import pytest
 from fetch import loopback
 from fetch.loopback import Reply, files_of, sha256
+from mishaps import files_limited_to
 
 from bitforbit import Error, brain
 from bitforbit.brain import datasets
@@ -30,18 +30,6 @@ def wiring(seed=0):
 
 def checks(fetched):
     return [file.check for file in fetched.files]
-
-
-@contextmanager
-def files_limited_to(size):
-    """The system then refuses writes beyond that size, as it does on a disk that fills up."""
-    resource = pytest.importorskip("resource")
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
@@ -188,6 +176,7 @@ def test_of_two_fetches_at_once_one_waits_for_the_other(server, publish):
 _CHILD = """
 import sys, pytest
 from fetch import loopback
+from mishaps import files_limited_to
 from bitforbit.brain.fetching import fetch
 
 def stall(label, done, total):

@@ -7,7 +7,7 @@ from typing import Any
 from bitforbit.audit.matching import Match
 from bitforbit.audit.results import Report
 from bitforbit.audit.session import Candidates, Implementation, OneCheck
-from bitforbit.core.progress import Progress, quiet
+from bitforbit.core.progress import Progress
 
 
 def check(
@@ -30,7 +30,7 @@ def check(
     machine_code: bool = False,
     keep_outputs: bool = False,
     files: Iterable[str | Path] = (),
-    progress: Progress = quiet,
+    progress: Progress | None = None,
 ) -> Report:
     """Judge candidates against a reference, each in worker processes of its own.
 

@@ -1,5 +1,6 @@
 """A session keeps its workers, so that several checks pay for one set-up."""
 
+import inspect
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
@@ -46,7 +47,7 @@ class Session:
         timeout_s: float = 60,
         memory_bytes: float | None = None,
         files: Iterable[str | Path] = (),
-        progress: Progress = quiet,
+        progress: Progress | None = None,
     ) -> None:
         reference, given = candidate_of(reference, "The reference"), named(candidates)
         timeout_s = number("timeout_s", timeout_s, 0.001)
@@ -57,7 +58,8 @@ class Session:
         if missing := [each for each in paths if not Path(each).is_file()]:
             raise Error(f"{missing[0]} is not a file. Name the files that the audit should seal.")
 
-        self._progress, self._folder = progress, tempfile.TemporaryDirectory(prefix="bitforbit-audit-")
+        self._progress = progress or quiet
+        self._folder = tempfile.TemporaryDirectory(prefix="bitforbit-audit-")
         self._place = Workplace(
             Store(Path(self._folder.name)), timeout_s, MemoryLimit(memory_bytes), reference
         )
@@ -105,6 +107,10 @@ class Session:
         **options: Any,
     ) -> Report:
         """Judge the named candidates, or all. The options are those of `audit.check` that `Session` lacks."""
+        for name in options.keys() - (known := inspect.signature(settings_of).parameters.keys()):
+            if name in inspect.signature(Session).parameters:
+                raise Error(f"{name} holds for a whole session. Give it to Session.")
+            raise Error(f"There is no option {name!r}. Choose among {', '.join(list(known)[2:])}.")
         settings = settings_of(inputs, match, **options)
         names = [names] if isinstance(names, str) else names
         crews = {name: self._crew(name) for name in (self._crews if names is None else names)}

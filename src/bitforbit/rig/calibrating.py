@@ -31,14 +31,14 @@ def calibrate(
     threads: int | None = None,
     *,
     voxel_m: float = 0.5,
-    progress: Progress = quiet,
+    progress: Progress | None = None,
 ) -> Calibration:
     """Find T_source_target and the offset of the target's clock.
 
     `trajectory` holds the source's poses; without it the rig is at rest. `initial` is a 4 x 4 guess, or a
     file of one. `voxel_m` is the width of the smallest planes. Clouds that do not overlap are an `Error`.
     """
-    began = time.perf_counter()
+    began, progress = time.perf_counter(), progress or quiet
     where, threads = devices.resolve(device), pool.thread_count(threads)
     with pool.default_float_mode():
         initial, problem = posing.guess(initial), posing.pose(source, target, trajectory, voxel_m)

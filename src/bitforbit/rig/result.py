@@ -1,8 +1,10 @@
 """What a calibration gives."""
 
 import hashlib
+import os
 from dataclasses import astuple, dataclass
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -84,6 +86,12 @@ class Calibration:
         return hashlib.sha256(b"".join((each + 0.0).astype("<f8").tobytes() for each in parts)).hexdigest()[
             :16
         ]
+
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False, **options: Any) -> Path:
+        """The `options` are those of `rig.save`."""
+        from bitforbit.rig import saving
+
+        return saving.save(self, path, overwrite=overwrite, **options)
 
     def __repr__(self) -> str:
         place = ", ".join(f"{each:.4f}" for each in self.translation_m)

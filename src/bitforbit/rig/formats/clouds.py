@@ -35,7 +35,7 @@ def load_cloud(
     stop_s: float | None = None,
     every: int = 1,
     allow_coarse: bool = False,
-    progress: Progress = quiet,
+    progress: Progress | None = None,
 ) -> Cloud:
     """Read PCD, PLY, KITTI .bin, NumPy, a folder of those, or a bag. What is ambiguous is refused.
 
@@ -57,7 +57,7 @@ def load_cloud(
     """
     given = dict(locals())
     del given["path"], given["progress"]
-    return read_cloud(path, CloudOptions(**given), progress)[0]
+    return read_cloud(path, CloudOptions(**given), progress or quiet)[0]
 
 
 def read_cloud(

@@ -22,7 +22,9 @@ _KEYWORDS = {
 }
 
 
-def info(path: Location, *, kind: str | None = None, progress: Progress = quiet, **options: Any) -> Info:
+def info(
+    path: Location, *, kind: str | None = None, progress: Progress | None = None, **options: Any
+) -> Info:
     """Read a cloud, a trajectory or a transform with its loader's options, and say how it was understood.
 
     `kind` is one of those three, and is found from the file if left out. Of a bag without options, only
@@ -40,7 +42,7 @@ def info(path: Location, *, kind: str | None = None, progress: Progress = quiet,
     for keyword in options.keys() - _KEYWORDS[kind]:
         raise Error(f"{option(keyword)} does not apply to {file}, which is read as a {kind}. Leave it out.")
     if kind == "cloud":
-        return read_cloud(file, CloudOptions(**options), progress, forgiving=True)[1]
+        return read_cloud(file, CloudOptions(**options), progress or quiet, forgiving=True)[1]
     if kind == "trajectory":
         return read_trajectory(file, TrajectoryOptions(**options))[1]
     return transforms.read_transform(file, **options)[1]
