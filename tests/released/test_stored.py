@@ -9,6 +9,7 @@ from released.samples import STORED, unpacked
 
 import bitforbit
 from bitforbit import Error, audit, brain, rig
+from bitforbit.core import manifest
 from bitforbit.studies.softmax import reading
 
 SAMPLES = sorted(path.stem for path in STORED.iterdir())
@@ -48,3 +49,19 @@ def test_a_later_format_is_refused_clearly(kind, tmp_path):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 999}))
     with pytest.raises(Error, match=r"format 999.*Upgrade bitforbit"):
         READERS[kind](tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "old", "new"),
+    [
+        ("screen", "design.json", r'"shuffles": 1', '"shuffles": null'),
+        ("screen", "design.json", r"0\.9", '"high"'),
+        ("connectome", "about.json", r'"dropped_edges": 0', '"dropped_edges": 1e999'),
+    ],
+)
+def test_nonsense_under_a_matching_hash_is_refused(name, file, old, new, tmp_path):
+    path, body = unpacked(f"{name}-1", tmp_path) / file, manifest.read(tmp_path, name, 1).body
+    path.write_text(re.sub(old, new, path.read_text()))
+    manifest.write(tmp_path, name, 1, body)
+    with pytest.raises(Error, match="damaged"):
+        READERS[name](tmp_path)

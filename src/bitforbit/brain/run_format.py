@@ -31,7 +31,16 @@ _STIMULI: dict[str, tuple[type[Stimulus], tuple[str, ...]]] = {
     "silence": (Silence, ("ids", "start_ms", "stop_ms")),
 }
 _SETTINGS = ("duration_ms", "model", "trials", "seed", "record", "traces", "final_state", "all_cells")
-MALFORMED = (KeyError, TypeError, ValueError, AttributeError, EOFError, zipfile.BadZipFile, zlib.error)
+MALFORMED = (
+    KeyError,
+    TypeError,
+    ValueError,
+    OverflowError,
+    AttributeError,
+    EOFError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
 
 
 @dataclass(frozen=True)

@@ -102,7 +102,15 @@ def read(folder: Path) -> tuple[Wiring, pa.Table, str, Source, str]:
         name, origin = str(about["name"]), Source.from_dict(about["source"])
         checksums, digest = [about["crc32"][file] for file in ARRAYS], about["digest"]
         listed = digest_of(hashes[file] for file in ARRAYS)
-    except (OSError, ValueError, KeyError, TypeError, RecursionError, pa.ArrowException) as error:
+    except (
+        OSError,
+        ValueError,
+        OverflowError,
+        KeyError,
+        TypeError,
+        RecursionError,
+        pa.ArrowException,
+    ) as error:
         raise manifest.damaged(folder, f"its files cannot be read ({error})") from error
     if tuple(annotations.column_names[: len(ANNOTATIONS)]) != ANNOTATIONS:
         raise manifest.damaged(folder, f"{_ANNOTATIONS} lacks a column")

@@ -150,6 +150,13 @@ def _encoded(design: Design, arrays: dict[str, Any]) -> dict[str, Any]:
 def _decoded(fields: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Design:
     values: dict[str, Any] = {name: fields[name] for name in _VALUES}
     values |= {name: tuple(fields[name]) for name in _LISTS}
+    counts = values["matched"], values["shuffles"], *values["varied"]
+    if (
+        any(type(each) is not int or each < 0 for each in counts)
+        or any(type(each) not in (int, float) for each in (*values["gains"], *values["rates_hz"]))
+        or values["latencies"] not in (False, True)
+    ):
+        raise TypeError("a count, a level or a switch is something else")
     for name in _GROUPS:
         values[name] = Groups(tuple(fields[name]), arrays[f"{name}_ids"], arrays[f"{name}_starts"])
     request = run_format.decoded(fields["request"], arrays)

@@ -169,7 +169,8 @@ def run(race: Race, rivals: Sequence[str], time_s: float, found: Findings, progr
             if importlib.util.find_spec(package := contenders.library(name, device)):
                 entries[label(name, device)] = name, device
             else:
-                found.skipped[label(name, device)] = f"{package} is not installed"
+                wanted = "jax" if package == "jax" else '"bitforbit[rivals]"'
+                found.skipped[label(name, device)] = f"{package} is not installed. Run: pip install {wanted}"
     if not (works := tuple(_fitting(race.works, len(entries), found))):
         return
     candidates = {who: contenders.candidate(*each, works) for who, each in entries.items()}

@@ -76,7 +76,9 @@ class _Examiner:
         if "cpu" not in found.devices:
             found.skipped["the static pairs"] = "they are raced on the CPU"
         elif not importlib.util.find_spec(SMALL_GICP):
-            found.skipped["the static pairs"] = f"{SMALL_GICP} is not installed"
+            found.skipped["the static pairs"] = (
+                f'{SMALL_GICP} is not installed. Run: pip install "bitforbit[rivals]"'
+            )
         else:
             for points in self._extent.pair_sizes:
                 self._duel(f"{points:,} points", duelling.synthetic, points)
