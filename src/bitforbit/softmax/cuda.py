@@ -14,10 +14,16 @@ from bitforbit.softmax.arithmetic import COMPUTED_IN, Operation
 from bitforbit.softmax.geometry import Geometry
 from bitforbit.softmax.shapes import Card, Shape
 
+LARGEST_CLUSTER = 16
+
 
 @functools.cache
 def card(gpu: cuda.Gpu) -> Card:
-    largest = min(16, 1 << gpu.multiprocessors.bit_length() - 1) if gpu.capability >= cuda.HOPPER else 1
+    largest = (
+        min(LARGEST_CLUSTER, 1 << gpu.multiprocessors.bit_length() - 1)
+        if gpu.capability >= cuda.HOPPER
+        else 1
+    )
     return Card(gpu.multiprocessors, largest, gpu.overlaps)
 
 

@@ -17,9 +17,6 @@ from bitforbit.studies.softmax.isolating import Bench, Trouble
 from bitforbit.studies.softmax.variants import CUDNN, VARIANTS
 
 TOOLS = ("memcheck", "racecheck", "synccheck")
-# Left to itself, synccheck has room for the barriers of eight blocks a cluster, and accuses the ninth.
-_ROOM_FOR_BARRIERS = ["--num-cuda-barriers", "8"]
-
 # Those who share a worker share its verdict, whose text names the kernel.
 _PERSISTENT = [name for name, each in VARIANTS.items() if each.persistent]
 GROUPS = (
@@ -35,14 +32,23 @@ def _without_pools(device: str) -> None:
     memory.turn_pools_off()
 
 
+def _with_portable_clusters() -> None:
+    """synccheck accuses the first use of a new barrier in a cluster's ninth block."""
+    from bitforbit.softmax import cuda, shapes
+
+    cuda.LARGEST_CLUSTER = shapes.PORTABLE_CLUSTER
+
+
 def watched(setting: Setting, program: Path, tool: str, subjects: Sequence[str]) -> Finding:
     shapes, why = setting.extent.sanitized, None
+    portable = tool == "synccheck" and OURS_ON_GPU in subjects
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "log")
-        command = where.sanitizer_command(program, tool, log)
-        with Bench(command + _ROOM_FOR_BARRIERS * (OURS_ON_GPU in subjects)) as bench:
+        with Bench(where.sanitizer_command(program, tool, log)) as bench:
             try:
                 bench.ask(_without_pools, setting.device)
+                if portable:
+                    bench.ask(_with_portable_clusters)
                 for subject in subjects:
                     bench.ask(inspecting.exercise, setting, subject, shapes)
             except Trouble as trouble:
@@ -52,7 +58,8 @@ def watched(setting: Setting, program: Path, tool: str, subjects: Sequence[str])
             status = bench.finish()
         if complaint := where.sanitizer_complaint(tool, log, why, status):
             return complaint.status, complaint.summary
-    return "pass", f"Clean at {' and '.join(map(str, shapes))}, with memory pools off."
+    limits = "memory pools off" + " and clusters of at most eight blocks" * portable
+    return "pass", f"Clean at {' and '.join(map(str, shapes))}, with {limits}."
 
 
 def run(setting: Setting) -> Iterator[tuple[str, str, Finding]]:
