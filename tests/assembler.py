@@ -23,5 +23,5 @@ def listing(source):
 
 
 def compares_a_clamp(source):
-    """CUDA 12.6 and 13.0 take `clamp(x, 0, y) == y` from an unrelated flag of the clamp."""
+    """CUDA 13.0 takes `clamp(x, 0, y) == y` from an unrelated flag of the clamp."""
     return bool(re.search(r"VIMNMX\.RELU R\d+, P\d", listing(source)))

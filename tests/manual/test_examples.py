@@ -114,6 +114,7 @@ CLAIMS = {
     "closed-loop.md": lambda n: (n["same"].step(50, hz=99) == n["fly"].step(50, hz=99)).all(),
     "commands.md": lambda n: n["result"].identical,
     "fuse.md": the_step_equals_numpy,
+    "rig.md": lambda n: n["result"].converged,
     "rig-files.md": lambda n: n["result"].converged and abs(n["result"].offset_s - 0.025) < 1e-3,
     "rig-outputs.md": lambda n: n["rig"].load("left-mount").digest == n["result"].digest,
     "torchscript.md": lambda n: n["y"].tolist() == [[1, 0, 2]] * 4,
@@ -121,7 +122,7 @@ CLAIMS = {
 
 
 @pytest.mark.parametrize("page", sorted(filter(blocks, PAGES)))
-def test_a_pages_examples_run_in_order(page, monkeypatch, tmp_path):
+def test_a_pages_examples_run_in_order(page, monkeypatch, tmp_path, capsys):
     monkeypatch.chdir(tmp_path)
     with loopback.serving(monkeypatch, tmp_path / "data") as server:
         names = given_to(page, monkeypatch, server)
@@ -133,7 +134,10 @@ def test_a_pages_examples_run_in_order(page, monkeypatch, tmp_path):
             else:
                 for line in text.replace("\\\n", "").splitlines():
                     shell(line)
-    assert CLAIMS.get(page, bool)(names)
+    if page in CLAIMS:
+        assert CLAIMS[page](names)
+    if page == "fuse.md":
+        assert "step on cpu" in capsys.readouterr().out
 
 
 def test_a_flag_that_a_command_lacks_is_found():
