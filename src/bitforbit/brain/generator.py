@@ -149,10 +149,8 @@ def _words(seed: int, stream: int, count: int) -> np.ndarray:
 
 
 def _split_mix(key: int, start: int, stop: int) -> np.ndarray:
-    """A stretch of SplitMix64 (Steele et al. 2014). In NumPy, Philox would take most of the time."""
-    bits = np.arange(start + 1, stop + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
-    bits = (bits ^ bits >> 30) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ bits >> 27) * np.uint64(0x94D049BB133111EB)
+    """A stretch of SplitMix64. In NumPy, Philox would take most of the time."""
+    bits = rng.split_mix(key, start + 1, stop + 1)
     return (bits ^ bits >> 31).view(np.int64)
 
 

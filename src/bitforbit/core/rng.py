@@ -1,4 +1,4 @@
-"""Philox4x32-10 (Salmon et al. 2011): random words as a pure function of a key and a counter."""
+"""Philox4x32-10 (Salmon et al. 2011) and SplitMix64: random words from a key and a counter alone."""
 
 from collections.abc import Sequence
 
@@ -26,6 +26,13 @@ PHILOX = lanes.trace(_philox, counter=(np.uint32, 4), key=(np.uint32, 2))
 
 philox = lanes.to_numpy(PHILOX)
 """`philox((c0, c1, c2, c3), (k0, k1))` gives four uint32 arrays."""
+
+
+def split_mix(key: int, start: int, stop: int) -> np.ndarray:
+    """A stretch of SplitMix64 (Steele et al. 2014), short of the last step, which mixes the low bits."""
+    bits = np.arange(start, stop, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
+    bits = (bits ^ bits >> 30) * np.uint64(0xBF58476D1CE4E5B9)
+    return (bits ^ bits >> 27) * np.uint64(0x94D049BB133111EB)
 
 
 def halves(values: np.ndarray | int) -> tuple[np.ndarray, np.ndarray]:

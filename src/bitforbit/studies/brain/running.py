@@ -21,6 +21,7 @@ from bitforbit.studies import keeping
 from bitforbit.studies.brain import contenders, findings, torch_backends
 from bitforbit.studies.brain.findings import Findings, Measurement
 from bitforbit.studies.brain.loads import PARAMETERS, Load, load_on
+from bitforbit.studies.findings import studied
 
 NUMPY = "bitforbit, reference"
 STIMULI = (
@@ -136,8 +137,7 @@ class _Study:
 
 def _backends(device: str, wanted: Sequence[str]) -> tuple[dict[str, str], dict[str, str]]:
     """The device of each backend that can run, and why the others cannot."""
-    if (chosen := devices.resolve(device)).kind == "reference":
-        raise Error("The reference is always part of the study. Choose auto, cpu, cuda or cuda:N.")
+    chosen = studied(device)
     obstacles = {name: torch_backends.obstacle(name, chosen.name) for name in wanted}
     running = {NUMPY: "reference", "bitforbit, CPU": "cpu"}
     skipped = {name: why for name, why in obstacles.items() if why}
