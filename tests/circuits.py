@@ -52,10 +52,11 @@ def agrees(device, cns, stimuli, duration_ms, **options):
     run = brain.simulate(cns, stimuli, duration_ms, device=device, **options)
     assert_same(run, expected)
     if device == "cuda":
-        # In a small, short run a GPU would keep every cell, and neither use its tiles nor end a leg.
-        for most_block_cells in 0, 8192:
+        # In a small, short run a GPU would keep every cell, use neither tiles nor sweeps, and end no leg.
+        for most_block_cells, windows_to_sweep in (0, 10**9), (0, 1), (8192, 10**9):
             sizes = {"MOST_BLOCK_CELLS": most_block_cells, "LEG_WINDOWS": 2}
-            with keeping_few(), mock.patch.multiple("bitforbit.brain.cuda", **sizes):
+            sweeping = mock.patch("bitforbit.brain.cuda_sweeps.FEWEST_WINDOWS", windows_to_sweep)
+            with keeping_few(), mock.patch.multiple("bitforbit.brain.cuda", **sizes), sweeping:
                 run = brain.simulate(cns, stimuli, duration_ms, device=device, **options)
             assert_same(run, expected)
     return run

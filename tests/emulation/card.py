@@ -109,6 +109,10 @@ class Card:
             self._held.append(ctypes.create_string_buffer(nbytes))
             return ctypes.addressof(self._held[-1])
 
+        def copy_rows(to, to_pitch, at, pitch, width, rows, kind, stream):
+            pairs = [(to + row * to_pitch, at + row * pitch) for row in range(rows)]
+            self.queue(stream, lambda: [ctypes.memmove(*each, width) for each in pairs])
+
         properties = {
             "name": b"Emulated GPU",
             "major": self.capability // 10,
@@ -128,6 +132,7 @@ class Card:
             memGetInfo=lambda: (1 << 30, 1 << 30),
             memsetAsync=lambda to, byte, n, stream: self.queue(stream, lambda: ctypes.memset(to, byte, n)),
             memcpyAsync=lambda to, at, n, kind, stream: self.queue(stream, lambda: ctypes.memmove(to, at, n)),
+            memcpy2DAsync=copy_rows,
             streamSynchronize=self._synchronise,
             deviceSynchronize=self._synchronise,
             memcpyDefault=4,

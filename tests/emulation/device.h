@@ -158,7 +158,8 @@ inline unsigned short to_bfloat16(float x) {
 
 // Memory. Volatile loads do not yield, so a spin-wait needs one of these, or __nanosleep.
 #define LOAD(name) template <class T> T name(const T* address) { return *address; }
-#define STORE(name) template <class T> void name(T* address, emulation::Like<T> value) { *address = value; }
+#define STORE(name) \
+    template <class T> void name(T* address, emulation::Like<T> value) { emulation::progress(), *address = value; }
 LOAD(__ldg) LOAD(__ldca) LOAD(__ldcg) LOAD(__ldcs) LOAD(__ldlu) STORE(__stwb) STORE(__stcg) STORE(__stcs) STORE(__stwt)
 #undef LOAD
 #undef STORE

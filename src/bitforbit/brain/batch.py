@@ -22,6 +22,7 @@ class Batch:
     traces: np.ndarray  # [trial, step, traced cell]
     final_state: np.ndarray | None  # [trial, v or g, cell]
     kept: np.ndarray  # the cells that were being simulated at the end
+    trial_bytes: int = 0  # of a mean trial's spikes, recorded or not
 
 
 def counts_of(trials: range, cells: np.ndarray, spikes: np.ndarray) -> np.ndarray:

@@ -63,6 +63,7 @@ def _log_of(chunk: Chunk | None, trial: int) -> Log:
 class Cpu:
     batch_cells = 1 << 17
     resident_bytes = 0
+    at_risk_steps = 8192
     scouts = False
     foresight = Foresight(THRESHOLD_LEVEL, THRESHOLD_LEVEL * 3 // 4, 4096)
 

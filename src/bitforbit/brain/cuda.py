@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bitforbit.brain.bound import THRESHOLD_LEVEL
-from bitforbit.brain.cuda_groups import BLOCK, PAD, Group, Groups, Wiring, ceil
+from bitforbit.brain.cuda_groups import BLOCK, PAD, Draws, Group, Wiring, ceil
 from bitforbit.brain.cuda_source import ALARM, TILE_THREADS
+from bitforbit.brain.cuda_sweeps import FEWEST_WINDOWS, Lists, Sweeping
 from bitforbit.brain.engine import Foresight
 from bitforbit.brain.log import Chunk, Span
 from bitforbit.brain.models import ROWS
@@ -36,13 +37,19 @@ class _Layout(NamedTuple):
     shared_bytes: int
 
 
+class _Events(NamedTuple):
+    words: Array  # [draw, window, driven]
+    draws: Draws
+
+
 def _spikes_in_window(chunk: Chunk | None) -> int:
     return chunk.records.size // (len(chunk.span.trials) * chunk.span.windows) if chunk else 0
 
 
-class Cuda(Groups):
+class Cuda(Sweeping):
     batch_cells = 1 << 20
     resident_bytes = 64 << 20
+    at_risk_steps = 16_384
     scouts = True
     foresight = Foresight(THRESHOLD_LEVEL * 5 // 8, THRESHOLD_LEVEL // 2, 4096)
 
@@ -69,9 +76,9 @@ class Cuda(Groups):
         size = ceil(padded, 32 * max(fewest, min(filling, padded // SMALLEST_TILE))) * 32
         return _Layout(True, size, ceil(padded, size), (size + 32) * edge_bytes)
 
-    def _most_windows(self, wiring: Wiring, layout: _Layout, trials: int, spikes_in_window: int) -> int:
+    def _most_windows(self, wiring: Wiring, layout: _Layout, span: Span, spikes_in_window: int) -> int:
         """How far one launch goes. The log's limit is a guess; the others suppose that all cells fire."""
-        plan, multiprocessors = self._plan, self._gpu.multiprocessors
+        plan, multiprocessors, trials = self._plan, self._gpu.multiprocessors, len(span.trials)
         padded, worst = wiring.targets.padded, plan.most_spikes(wiring.targets.padded)
         work = (self._edge_count(wiring) + plan.window * padded) * worst // padded
         if layout.tiles:
@@ -81,7 +88,7 @@ class Cuda(Groups):
         return min(
             MOST_WINDOWS * (1 if layout.tiles or trials > 1 else 4),
             EVENTS_IN_LAUNCH // max(1, work),
-            INPUT_BYTES // (4 * trials * max(1, plan.drive.cells.size)),
+            INPUT_BYTES // (4 * self._draws(span.trials).trials.size * max(1, plan.drive.cells.size)),
             2**30 // worst,  # Kernels count spikes in 32 bits.
             LOG_RECORDS // (trials * (1 + spikes_in_window * (5 if trials == 1 else 8) // 4)),
         )
@@ -100,8 +107,11 @@ class Cuda(Groups):
         layout = self._layout(wiring.targets, trials, usual)
         watched = self._can_watch(wiring.targets, trials, layout)
         leg = max(LEG_WINDOWS, plan.windows_in_delay) if watched else 0
-        windows = self._most_windows(wiring, layout, trials, usual)
-        worst = plan.most_spikes(wiring.targets.padded)
+        windows = self._most_windows(wiring, layout, span, usual)
+        worst, fresh = plan.most_spikes(wiring.targets.padded), not wiring.lists
+        lists = self._lists(wiring, state, span.windows) if layout.tiles else None
+        if 0 < wiring.pause < windows:
+            windows = max(int(wiring.pause), FEWEST_WINDOWS)
         while True:
             span = span.cut(max(windows, plan.windows_in_delay))
             room = min(span.windows * worst, max(LOG_RECORDS // trials, plan.windows_in_delay * worst))
@@ -110,26 +120,34 @@ class Cuda(Groups):
             after = memory.clone(state)
             verdicts = memory.zeros(ceil(span.windows, leg), np.int32) if leg else None
             watching = self._watching(wiring.targets, state, leg, verdicts)
-            self._launch(layout, wiring, after, before, span, starts, records, watching)
+            swept = self._launch(lists or layout, wiring, after, before, span, starts, records, watching)
             meanwhile()
+            if swept and (windows := int(self._gpu.download(swept).min())) < span.windows:
+                self._unlist(wiring, windows, fresh)
+                if trials > 1:  # Those that went further have to end there too.
+                    continue
+                span = span.cut(windows)
+                starts = memory.clone(starts, shape=(1, span.windows + 1))
             if verdicts and (alarms := np.flatnonzero(self._gpu.download(verdicts) >= ALARM)).size:
                 span = span.cut(max(1, int(alarms[0])) * leg)
                 starts = memory.clone(starts, shape=(1, span.windows + 1))
             sizes = self._gpu.download_columns(starts, slice(span.windows, span.windows + 1))
             if sizes.max() <= room:
+                wiring.pause -= 0 if lists else span.windows
                 return after, self._packed(span, starts, records, sizes)
             # The kernels count the spikes that find no room, so the next try takes only the windows that fit.
             windows = int((self._gpu.download(starts)[:, 1:] <= room).sum(axis=1).min())
 
     def _stepping(
-        self, group: Group, state: Array, span: Span, events: Array | None, trial: int = 0
+        self, group: Group, state: Array, span: Span, events: _Events | None, trial: int | None = None
     ) -> list[Any]:
-        """The arguments that `cell.cuh` calls STEPPING."""
+        """The arguments that `cell.cuh` calls STEPPING: for all trials, or for one alone."""
         plan, driven = self._plan, self._plan.drive.cells.size
+        draw = 0 if events is None or trial is None else events.draws.numbers[trial]
         return [
-            state.at(trial * ROWS * group.padded), group.padded, group.numbers,
-            events and events.at(trial * span.windows * driven), driven,
-            span.start, span.stop, plan.refractory, *plan.constants,
+            state.at((trial or 0) * ROWS * group.padded), group.padded, group.numbers,
+            events and events.words.at(draw * span.windows * driven), events and events.draws.on_device,
+            driven, span.start, span.stop, plan.refractory, *plan.constants,
         ]  # fmt: skip
 
     def _watching(self, group: Group, state: Array, leg: int, verdicts: Array | None) -> list[Any]:
@@ -140,7 +158,7 @@ class Cuda(Groups):
 
     def _launch(
         self,
-        layout: _Layout,
+        layout: _Layout | Lists,
         wiring: Wiring,
         state: Array,
         before: Chunk | None,
@@ -148,10 +166,13 @@ class Cuda(Groups):
         starts: Array,
         records: Array,
         watching: list[Any],
-    ) -> None:
+    ) -> Array | None:
+        """Sweeps may end early, and return the windows that each trial has taken."""
         plan, memory, kernels, group = self._plan, self._memory, self._kernels, wiring.targets
         trials, padded, multiprocessors = len(span.trials), group.padded, self._gpu.multiprocessors
-        events, cuts = self._events(span), self._cuts(wiring, layout.part_size)
+        events = self._events(span)
+        cuts = wiring.rows if isinstance(layout, Lists) else self._cuts(wiring, layout.part_size)
+        alone = isinstance(layout, Lists) or layout.tiles  # Each trial has a launch of its own.
         ring = memory.empty((trials, plan.windows_in_delay, plan.window * padded), wiring.edges.dtype)
         kernels.blank(
             ceil(ring.size, BLOCK), BLOCK, ring, ring.size, padded, plan.windows_in_delay, plan.delay
@@ -160,13 +181,15 @@ class Cuda(Groups):
 
         def arguments(trial: int) -> list[Any]:
             return [
-                *self._stepping(group, state, span, events, trial),
-                group.on_device, *self._silencing(span.trials[trial], alone=layout.tiles), plan.delay,
+                *self._stepping(group, state, span, events, trial if alone else None),
+                group.on_device, *self._silencing(span.trials[trial], alone), plan.delay,
                 wiring.edges, self._graph.shift, cuts, layout.parts, layout.part_size,
                 starts.at(trial * starts.shape[1]), records.at(trial * records.shape[1]), records.shape[1],
                 ring.at(trial * ring.size // trials), plan.windows_in_delay,
             ]  # fmt: skip
 
+        if isinstance(layout, Lists):
+            return self._sweep(layout, group.cells.size, [arguments(trial) for trial in range(trials)])
         if layout.tiles:
             blocks = min(plan.window * layout.parts, multiprocessors, padded // 32)
             masks, logged = memory.zeros((2, plan.window, padded // 32), "u8"), memory.zeros(trials, "u4")
@@ -191,6 +214,7 @@ class Cuda(Groups):
                     *arguments(0), exchange, first, *watching,
                     shared_bytes=layout.shared_bytes, cooperative=True,
                 )  # fmt: skip
+        return None
 
     def _packed(self, span: Span, starts: Array, records: Array, sizes: np.ndarray) -> Chunk:
         """The log without its spare room."""
@@ -208,17 +232,17 @@ class Cuda(Groups):
         self._gpu.synchronize()  # `to_host` reads it on another stream.
         return Chunk(span, packed_starts, packed)
 
-    def _events(self, span: Span) -> Array:
-        drive, driven = self._drive, self._plan.drive.cells.size
-        events = self._memory.empty((len(span.trials), span.windows, driven), np.uint32)
+    def _events(self, span: Span) -> _Events:
+        memory, drive, driven = self._memory, self._drive, self._plan.drive.cells.size
+        draws = self._draws(span.trials)
+        words = memory.empty((draws.trials.size, span.windows, driven), np.uint32)
         self._kernels.stimulate(
-            ceil(events.size, BLOCK), BLOCK,
-            events, events.size, span.trials.start, span.windows, driven, span.start, span.stop,
+            ceil(words.size, BLOCK), BLOCK,
+            words, words.size, draws.trials, span.windows, driven, span.start, span.stop,
             drive.id_low, drive.id_high, drive.columns, drive.stops, drive.stops.size,
-            drive.limits, drive.limits.shape[1], drive.events, drive.events.size,
-            *self._plan.key, self._variants_trials,
+            drive.limits, drive.limits.shape[1], drive.events, drive.events.size, *self._plan.key,
         )  # fmt: skip
-        return events
+        return _Events(words, draws)
 
     def _scatter(
         self, wiring: Wiring, chunk: Chunk | None, inputs: Array, start: int, stop: int, lanes: int

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -67,6 +68,19 @@ class Wiring:
     edges: Array
     tally: Array | int  # see `induce`; or the number of edges, once the host knows it
     cuts: dict[int, Array] = field(default_factory=dict)  # for the size of part last used
+    # What cuda_sweeps.py knows of a group's own wiring.
+    fired: Any = False  # [cell] bool, in any trial so far
+    lists: Any = None
+    pause: float = 0  # windows for which the tiles take over
+
+
+class Draws(NamedTuple):
+    """Whose random input the trials of a batch get. Variants of one trial share a draw."""
+
+    batch: range
+    trials: Array  # [draw] int64: the request's
+    numbers: np.ndarray  # [trial of the batch] int64: its draw
+    on_device: Array | None  # the same, for variants
 
 
 def _silence_table(plan: Plan) -> np.ndarray:
@@ -95,15 +109,24 @@ class Groups:
                 source(plan.model, *shape, plan.variants is not None, self._crowded)
             )
             self._silences = upload(_silence_table(plan))
-            self._variants_trials = plan.variants and upload(plan.variants.trials)
+            self._last_draws: Draws | None = None
             self._drive = SimpleNamespace(
                 **{name: upload(each) for name, each in plan.drive._asdict().items()}
             )
             try:
                 yield
             finally:
-                del self._silences, self._variants_trials, self._drive
+                del self._silences, self._last_draws, self._drive
             self._resident.trim()
+
+    def _draws(self, batch: range) -> Draws:
+        if self._last_draws is None or self._last_draws.batch != batch:
+            trials, numbers = np.arange(batch.start, batch.stop), np.arange(len(batch))
+            if variants := self._plan.variants:
+                trials, numbers = np.unique(variants.trials[trials], return_inverse=True)
+            upload = self._memory.upload
+            self._last_draws = Draws(batch, upload(trials), numbers, variants and upload(numbers))
+        return self._last_draws
 
     def _silencing(self, trial: int, alone: bool = False) -> tuple[int, int]:
         """A kernel's `silences` and `silence_count`: for the trials from this one on, or for it alone."""

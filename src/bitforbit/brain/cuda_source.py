@@ -9,11 +9,19 @@ from bitforbit.brain import bound, drive, graph, log, models
 from bitforbit.brain.parameters import Parameters
 from bitforbit.core import lanes, nvrtc, rng
 
-TILE_THREADS = 1024
+TILE_THREADS = SWEEP_THREADS = 1024
+SWEEPERS = SWEEP_THREADS - 64  # One warp is left to write the log, and one for the strays.
+SOURCE_BITS, TARGET_BITS = 15, 10  # of an entry in a sweep's list
+STRETCH = 128  # entries that a warp loads at once
+DEALT_TOGETHER = 16  # listed cells
+USUAL_STRAYS = 4  # in a window
 ALARM = 1 << 15  # more than a GPU has multiprocessors
 
 KERNELS = Path(__file__).with_name("kernels")
-_FILES = ("cell.cuh", "groups.cu", "bounds.cu", "replay.cu", "blocks.cu", "tiles.cu")
+_FILES = (
+    "hardware.cuh", "cell.cuh", "groups.cu", "bounds.cu", "replay.cu", "blocks.cu", "tiles.cu", "lists.cu",
+    "sweeps.cu",
+)  # fmt: skip
 
 
 def generated(
@@ -43,6 +51,13 @@ def generated(
         "LEVEL_BITS": bound.LEVEL_BITS,
         "BLOCK_THREADS": block_threads,
         "TILE_THREADS": TILE_THREADS,
+        "SWEEP_THREADS": SWEEP_THREADS,
+        "SWEEPERS": SWEEPERS,
+        "SOURCE_BITS": SOURCE_BITS,
+        "TARGET_BITS": TARGET_BITS,
+        "DEALT_TOGETHER": DEALT_TOGETHER,
+        "STRETCH": STRETCH,
+        "USUAL_STRAYS": USUAL_STRAYS,
         "ALARM": ALARM,
         "ROW_ALIGNMENT": graph.ROW_ALIGNMENT,
     }

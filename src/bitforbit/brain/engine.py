@@ -34,6 +34,7 @@ class Engine(Protocol):
 
     batch_cells: int  # trials times cells that are worth simulating at once
     resident_bytes: int  # of history that may stay on the device
+    at_risk_steps: int  # A chunk may have to be run again, so it grows past this only as failures get rare.
     scouts: bool  # whether a short stretch with all cells costs less than the widenings that it saves
     foresight: Foresight
 

@@ -24,7 +24,6 @@ from bitforbit.core.progress import Progress
 FIRST_STEPS = 256
 GROWTH = 3  # of a chunk's length over the last one's
 SURE_GROWTH = 64  # the same, after a batch that needed no new cell
-AT_RISK_STEPS = 8192  # A chunk may have to be run again, so it grows past this only as failures get rare.
 NEAR_LEVEL = THRESHOLD_LEVEL * 5 // 8  # Bounds creep up as a run goes on, and each widening replays it.
 LATER_NEAR_LEVEL = THRESHOLD_LEVEL * 7 // 8  # once a trial has shown how far they creep
 MOST_FORESEEN = 1.25  # times the cells that are near, once those are many
@@ -85,7 +84,7 @@ class _Trials:
             elif engine.watches(self.circuit.kept, len(trials), self.last):
                 windows = plan.steps
             elif not self.circuit.whole:
-                windows = min(windows, max(AT_RISK_STEPS, now // 6) // plan.window)
+                windows = min(windows, max(engine.at_risk_steps, now // 6) // plan.window)
             span = Span(trials, now, plan.steps, plan.window).cut(max(windows, plan.windows_in_delay))
             state, chunk = engine.advance(self.circuit.wiring, self.state, self.last, span, self._save_last)
             if self._stands(state, chunk):
@@ -104,7 +103,8 @@ class _Trials:
         counts = counting(trials, kept.cells, self._spikes(kept, self.state))
         if (final_state := self._final_state() if plan.request.final_state else None) is not None:
             final_state[:, V] = plan.in_mv(final_state[:, V])
-        return Batch(self.recorded, counts, plan.in_mv(self.traces), final_state, kept.cells)
+        trial_bytes = self.history_bytes // len(trials)
+        return Batch(self.recorded, counts, plan.in_mv(self.traces), final_state, kept.cells, trial_bytes)
 
     def _should_scout(self, newcomers: np.ndarray, chunk: Chunk) -> bool:
         plan, kept = self.plan, self.circuit.kept.cells.size
@@ -245,11 +245,10 @@ class _Trials:
         return final
 
 
-def _batch_size(engine: Engine, plan: Plan, kept: int, history_bytes: int) -> int:
-    """`history_bytes` is one trial's."""
-    cells_held = plan.cells if plan.request.final_state else kept
+def _batch_size(engine: Engine, plan: Plan, last: Batch) -> int:
+    cells_held = plan.cells if plan.request.final_state else last.kept.size
     by_cells = engine.fitting_cells() // ((cells_held + plan.traced.size + 32) * plan.windows_in_delay)
-    return max(1, min(by_cells, MOST_HISTORY_BYTES // 2 // max(1, history_bytes)))
+    return max(1, min(by_cells, MOST_HISTORY_BYTES // 2 // max(1, last.trial_bytes)))
 
 
 def batches(
@@ -257,24 +256,26 @@ def batches(
     plan: Plan,
     store: Store,
     progress: Progress,
-    usual: np.ndarray | None = None,
+    usual: Batch | None = None,
     counting: Counting = counts_of,
 ) -> Iterator[Batch]:
     """The first trial finds most of the cells to keep; the others then go as many at a time as fit.
 
-    Variants start from the `usual` cells, and return to them after a silencing that set many others firing.
+    Variants start from the cells of a `usual` batch, and return to them after a silencing that set many others
+    firing.
     """
 
     def fresh() -> _Circuit:
         skips = plan.bound is not None and plan.drive.cells.size <= MOST_KEPT * plan.cells
         scouts = skips and engine.scouts and usual is None
         marks = np.full(plan.cells, scouts or not skips)
-        marks[plan.drive.cells if usual is None else usual] = True
+        marks[plan.drive.cells if usual is None else usual.kept] = True
         return _Circuit(engine, plan, marks, scouts)
 
-    circuit, left, size, growth = fresh(), range(plan.trials), 1, GROWTH
+    circuit, left, growth = fresh(), range(plan.trials), GROWTH
+    size = _batch_size(engine, plan, usual) if usual else 1
     while left:
-        if usual is not None and left.start and circuit.kept.cells.size > OUTGROWN * usual.size:
+        if usual is not None and left.start and circuit.kept.cells.size > OUTGROWN * usual.kept.size:
             last = plan.silenced(left.start - 1)
             if alike := sum(plan.silenced(trial) == last for trial in left[:size]):
                 size = alike
@@ -282,10 +283,10 @@ def batches(
                 circuit, size = fresh(), min(size, plan.request.trials)
         trials = _Trials(engine, plan, store, circuit, left[:size])
         try:
-            yield trials.run(progress, growth, counting)
+            yield (batch := trials.run(progress, growth, counting))
         except _TooManyTrials:
             size = len(trials.trials) // 2
         else:
-            left, kept = left[size:], trials.circuit.kept.cells.size
-            size = _batch_size(engine, plan, kept, trials.history_bytes // len(trials.trials)) if left else 0
+            left = left[size:]
+            size = _batch_size(engine, plan, batch) if left else 0
         circuit, growth = trials.circuit, GROWTH if trials.widenings else SURE_GROWTH

@@ -20,6 +20,7 @@ from bitforbit.brain.simulation import check_connectome, engine_for
 from bitforbit.brain.stimuli import Silence, Stimulus, whole_numbers
 from bitforbit.core import devices, pool
 from bitforbit.core.errors import Error
+from bitforbit.core.jit import kernel
 from bitforbit.core.progress import Progress, quiet
 
 MOST_COUNTS = 1 << 28  # silencings times trials times read-outs
@@ -34,6 +35,11 @@ class Tally:
     device: str
 
 
+def _distinct(cells: np.ndarray) -> np.ndarray:
+    """Most come in order already, which `np.unique` is slow to find."""
+    return cells if (cells[1:] > cells[:-1]).all() else np.unique(cells)
+
+
 def _members(cells: int, groups: Sequence[np.ndarray]) -> Any:
     """A sparse matrix [cell, group] of ones."""
     from scipy import sparse  # It would add a tenth of a second to importing `brain`.
@@ -44,9 +50,25 @@ def _members(cells: int, groups: Sequence[np.ndarray]) -> Any:
 
 def _totals(members: Any, _: range, cells: np.ndarray, spikes: np.ndarray) -> np.ndarray:
     """A row for each trial: the spikes of each group, those of all cells, and the cells that fired."""
-    places = np.flatnonzero(members.indptr[cells + 1] > members.indptr[cells])
-    by_group = spikes[:, places] @ members[cells[places]]
-    return np.column_stack([by_group, spikes.sum(axis=1, dtype=np.int64), np.count_nonzero(spikes, axis=1)])
+    totals = np.zeros((len(spikes), members.shape[1] + 2), np.int64)
+    _add_up(spikes, members.indptr[cells], members.indptr[cells + 1], members.indices, totals)
+    return totals
+
+
+@kernel
+def _add_up(
+    spikes: np.ndarray, begins: np.ndarray, ends: np.ndarray, groups: np.ndarray, totals: np.ndarray
+) -> None:
+    counted = np.flatnonzero(ends > begins)
+    for trial in range(len(spikes)):
+        own, total, active = spikes[trial], np.int64(0), 0
+        for place in range(own.size):
+            total += own[place]
+            active += own[place] != 0
+        for place in counted:
+            for at in range(begins[place], ends[place]):
+                totals[trial, groups[at]] += own[place]
+        totals[trial, -2], totals[trial, -1] = total, active
 
 
 def _firsts(batch: Batch, first_trial: int, members: Any) -> np.ndarray:
@@ -63,7 +85,7 @@ class _Counter:
 
     def __init__(self, cns: Connectome, device: devices.Device, threads: int, progress: Progress) -> None:
         self._cns, self._device, self._threads, self._progress = cns, device, threads, progress
-        self._usual: np.ndarray | None = None
+        self._usual: Batch | None = None
 
     def _batches(self, plan: Plan, counting: Counting) -> Iterator[Batch]:
         store, progress = Store(None), self._progress
@@ -77,7 +99,7 @@ class _Counter:
                 engine, plan, store, progress, plan.variants and self._usual, counting
             ):
                 yield batch
-        self._usual = batch.kept
+        self._usual = batch
 
     def rows(self, plan: Plan, groups: Sequence[np.ndarray]) -> list[np.ndarray]:
         """The arrays of a `Tally`, with a row for each of the plan's trials."""
@@ -132,7 +154,7 @@ def tally(
     """What `simulate(..., silence=each)` gives for each silencing. A read-out is some ids."""
     check_connectome(connectome)
     muted, groups = (
-        [np.unique(connectome.indices(whole_numbers(each, name))) for each in given]
+        [_distinct(connectome.indices(whole_numbers(each, name))) for each in given]
         for name, given in (("A silencing", silencings), ("A read-out", readouts))
     )
     with pool.default_float_mode():

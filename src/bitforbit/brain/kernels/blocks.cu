@@ -19,8 +19,7 @@ __device__ __forceinline__ void announce(int* words, int cell, unsigned fired, i
         fired |= __shfl_xor_sync(WARP, fired, 1);
         fired |= __shfl_xor_sync(WARP, fired, 2);
     }
-    if (!ONCE || cell % 4 == 0)
-        asm volatile("st.relaxed.gpu.global.b32 [%0], %1;" ::"l"(words + (ONCE ? cell / 4 : cell)), "r"(lap | fired));
+    if (!ONCE || cell % 4 == 0) poke(words + (ONCE ? cell / 4 : cell), (int)(lap | fired));
 }
 
 // Queue the spikes in words `first`, `first + blockDim.x` and so on, which have lost their lap.
@@ -61,7 +60,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, CROWDED ? 2 : 1)
     starts += trial * (windows + 1), records += trial * room;
     CHOOSE_SILENCES(trial);
     const int number = owns ? numbers[at] : -1;
-    events += trial * windows * driven + number;
+    events += (VARIANTS ? draws[trial] : trial) * windows * driven + number;
     Cell cell(states, row);
     unsigned stimuli = number >= 0 ? *events : 0;
 

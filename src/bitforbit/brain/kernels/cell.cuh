@@ -11,19 +11,6 @@ constexpr int MOST_POLLS = 1 << 26;  // tens of seconds: a bug ends the kernel a
 
 __device__ __forceinline__ Int thread_index() { return (Int)blockIdx.x * blockDim.x + threadIdx.x; }
 
-// Read a word that another block may be writing.
-__device__ __forceinline__ int peek(const int* word) {
-    int value;
-    asm volatile("ld.relaxed.gpu.global.b32 %0, [%1];" : "=r"(value) : "l"(word));
-    return value;
-}
-
-__device__ __forceinline__ long long peek(const long long* word) {
-    long long value;
-    asm volatile("ld.relaxed.gpu.global.b64 %0, [%1];" : "=l"(value) : "l"(word));
-    return value;
-}
-
 // Input waits in global memory as [window, cell / 32, slot, cell % 32], so a cell's window is at fixed offsets.
 __device__ __forceinline__ Int input_at(Int window, int slot, int cell, int padded) {
     return (window * padded + (cell & ~31)) * WINDOW + slot * 32 + (cell & 31);
@@ -76,9 +63,10 @@ struct Constants {
 };
 
 // What every stepping kernel takes first. As parameters, the constants cost no registers.
+// Variants of one trial share its events, and draws[variant] says whose they are.
 #define STEPPING                                                                                               \
     Real *__restrict__ states, Int padded, const int *__restrict__ numbers, const unsigned *__restrict__ events, \
-        Int driven, Int start, Int stop, Int refractory, CONSTANT_PARAMETERS
+        const Int *__restrict__ draws, Int driven, Int start, Int stop, Int refractory, CONSTANT_PARAMETERS
 
 // What those that deliver spikes take next. cuts[part, source] holds the row's edges into that part.
 #define DELIVERING                                                                                       \

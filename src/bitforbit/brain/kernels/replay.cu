@@ -1,18 +1,17 @@
 // Input that is known beforehand: the stimuli's events, and spikes that have been logged.
 
-// events[trial, window, driven cell] gets a bit for each step that has one.
-extern "C" __global__ void stimulate(unsigned* __restrict__ events, Int count, Int first_trial, Int windows,
-                                     Int driven, Int start, Int stop, const unsigned* __restrict__ id_low,
+// events[one of `trials`, window, driven cell] gets a bit for each step that has one.
+extern "C" __global__ void stimulate(unsigned* __restrict__ events, Int count, const Int* __restrict__ trials,
+                                     Int windows, Int driven, Int start, Int stop, const unsigned* __restrict__ id_low,
                                      const unsigned* __restrict__ id_high, const int* __restrict__ columns,
                                      const Int* __restrict__ stops, Int segments, const Int* __restrict__ limits,
                                      Int column_count, const Int* __restrict__ timed, Int timed_count, Int key_low,
-                                     Int key_high, const Int* __restrict__ variants_trials) {
+                                     Int key_high) {
     const Int index = thread_index();
     if (index >= count) return;
     const int number = index % driven, now = start + index / driven % windows * WINDOW;
     const int end = min(now + WINDOW, (int)stop);
-    const Int variant = first_trial + index / driven / windows;
-    const unsigned trial = VARIANTS ? variants_trials[variant] : variant;
+    const unsigned trial = trials[index / driven / windows];
     const unsigned key[2] = {(unsigned)key_low, (unsigned)key_high};
 
     unsigned found = STIMULATED;
@@ -70,6 +69,7 @@ extern "C" __global__ void __launch_bounds__(64)
     const Edge* column = inputs + input_at(trial * windows, 0, at, row);
     const Constants constants = CONSTANTS;
     const int number = numbers[at];
+    const Int draw = VARIANTS && number >= 0 ? draws[trial] : trial;
     Cell cell(state, row);
 
     // Few cells follow, so nothing but loading a window ahead hides the latency.
@@ -79,7 +79,7 @@ extern "C" __global__ void __launch_bounds__(64)
 #pragma unroll
         for (int slot = 0; slot < WINDOW; ++slot) next[slot] = column[slot * 32];
         column += (Int)row * WINDOW;
-        next_events = number >= 0 ? events[(trial * windows + window) * driven + number] : 0;
+        next_events = number >= 0 ? events[(draw * windows + window) * driven + number] : 0;
     };
     fetch(0);
     for (int window = 0, now = start; window < windows; ++window, now += WINDOW) {

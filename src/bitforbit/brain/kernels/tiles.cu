@@ -24,22 +24,20 @@ struct __align__(16) Edges {
 __device__ __forceinline__ void publish(int* ring, int* sums, int tag) {
     const int4 x = *(int4*)sums;
     *(int4*)sums = make_int4(0, 0, 0, 0);
-    asm volatile("st.relaxed.gpu.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(ring), "r"(2 * x.x + tag),
-                 "r"(2 * x.y + tag), "r"(2 * x.z + tag), "r"(2 * x.w + tag));
+    poke((int4*)ring, make_int4(2 * x.x + tag, 2 * x.y + tag, 2 * x.z + tag, 2 * x.w + tag));
 }
 
 __device__ __forceinline__ void publish(long long* ring, long long* sums, int tag) {
     const longlong2 x = *(longlong2*)sums;
     *(longlong2*)sums = make_longlong2(0, 0);
-    asm volatile("st.relaxed.gpu.global.v2.b64 [%0], {%1, %2};" ::"l"(ring), "l"(2 * x.x + tag), "l"(2 * x.y + tag));
+    poke((longlong2*)ring, make_longlong2(2 * x.x + tag, 2 * x.y + tag));
 }
 
 // A mask word is `tag << 32 | a bit for each of 32 cells`. Returns the bits of two words.
 __device__ __forceinline__ Bits await_masks(const Bits* pair, unsigned tag) {
 #pragma unroll 1
     for (int polls = 0; polls < MOST_POLLS; ++polls) {
-        Bits low, high;
-        asm volatile("ld.relaxed.gpu.global.v2.b64 {%0, %1}, [%2];" : "=l"(low), "=l"(high) : "l"(pair));
+        const auto [low, high] = peek((const ulonglong2*)pair);
         if (low >> 32 == tag && high >> 32 == tag) return high << 32 | (unsigned)low;
     }
     __trap();
@@ -55,8 +53,7 @@ __device__ __forceinline__ void await_input(const Edge* column, int tag, int (&a
 #pragma unroll
         for (int slot = 0; slot < WINDOW; ++slot) words[slot] = peek(column + slot * 32);
 #pragma unroll
-        for (int slot = 0; slot < WINDOW; ++slot)  // late |= word ^ tag, which the compiler makes a chain of tests
-            asm("lop3.b32 %0, %0, %1, %2, 0xf6;" : "+r"(late) : "r"((int)words[slot]), "r"(tag));
+        for (int slot = 0; slot < WINDOW; ++slot) late = or_differing(late, (int)words[slot], tag);
         if (!__any_sync(WARP, late & 1)) break;
     }
 #pragma unroll
@@ -163,9 +160,7 @@ extern "C" __global__ void __launch_bounds__(TILE_THREADS, 1)
             await_input(ring + input_at(ring_window, 0, at, row), lap, arriving);
             const unsigned fired = cell.advance(arriving, stimuli, now, steps, refractory, constants, Unseen());
             const unsigned mask = transposed(fired);
-            if (thread % 32 < steps)
-                asm volatile("st.relaxed.gpu.global.b64 [%0], %1;" ::"l"(own_masks + (thread % 32 * words + at / 32)),
-                             "l"((Bits)tag << 32 | mask));
+            if (thread % 32 < steps) poke((Int*)own_masks + (thread % 32 * words + at / 32), (Int)tag << 32 | mask);
             cell.account(fired, constants);
             cell.store(states + at, row);
         }

@@ -17,5 +17,5 @@ THREADS = 512
 def source(model: Model, window: int, edge: np.dtype, once: bool) -> str:
     names = ", ".join(f"{name} = {getattr(stepper, name)}" for name in ("NOW", "LOGGED", "ALARMED", "TOTALS"))
     generated = f"constexpr int {names};\n{cuda_source.generated(model, window, edge, once, THREADS)}"
-    shared = [cuda_source.KERNELS / name for name in ("cell.cuh", "bounds.cu")]
+    shared = [cuda_source.KERNELS / name for name in ("hardware.cuh", "cell.cuh", "bounds.cu")]
     return nvrtc.joined(generated, [*shared, Path(__file__).with_name("loop.cu")])
