@@ -107,30 +107,46 @@ def _columns(normal: Parts, attitude: Parts, arm: Parts, flow: Parts) -> list[Ex
     return [*inner, *cross(arm, inner), dot(inner, flow)]
 
 
-def _quantize(cell: Parts, point: Parts, segment: Parts) -> Parts:
+def _carried(segment: Parts, time: Expr, point: Parts, moving: bool) -> tuple[Parts, Parts, Parts, Any]:
+    """Where a point on the source is, the attitude, its flow, and whether the trajectory covers the time.
+
+    The segment of a rig at rest gives the same values either way, but for the signs of zeros.
+    """
+    if not moving:
+        return point, segment[2:6], segment[9:12], True
+    attitude, place, covered = _pose(segment, time)
+    flow = _flow(attitude, segment[9:12], segment[12:15], point)
+    return add(turned(attitude, point), place), attitude, flow, covered
+
+
+def _quantize(cell: Parts, point: Parts, segment: Parts, *, moving: bool = True) -> Parts:
     """A source point (x, y, z, time) in quanta of the finest level; zeros if it is of no use."""
     reach_m = cell[0] * REACH_CELLS
     own, real = _returned(point, reach_m)
-    attitude, place, covered = _pose(segment, point[3])
-    world = add(turned(attitude, own), place)
+    world, _, _, covered = _carried(segment, point[3], own, moving)
     usable, per_metre = real & covered & _within(world, reach_m), _CELL / cell[0]
     return [where(usable, floor(each * per_metre) + MIDDLE * _CELL, 0.0) for each in world]
 
 
-def _locate(attempt: Parts, point: Parts, segment: Parts, plane: Parts) -> Parts:
+def _locate(attempt: Parts, point: Parts, segment: Parts, plane: Parts, *, moving: bool = True) -> Parts:
     """A target point's key (0 if it is of no use), where it is, and its fit to the plane that it had."""
     given = Attempt(attempt[:12], *attempt[12:])
     own, real = _returned(point, given.reach_m)
     arm = [dot(given.mount[row : row + 3], own) for row in (0, 4, 8)]
-    carried = add(arm, given.mount[3::4])
-    attitude, place, covered = _pose(segment, point[3])
-    world = add(turned(attitude, carried), place)
+    world, attitude, flow, covered = _carried(segment, point[3], add(arm, given.mount[3::4]), moving)
     vertex = [floor(each * (1 / given.cell_m) + 0.5) + given.middle for each in world]
     key = dot(vertex, [1.0, float(1 << AXIS_BITS), float(1 << 2 * AXIS_BITS)])
     usable = real & covered & _within(world, given.reach_m)
     before = _fit_of(dot(plane[:3], world) - plane[3], plane, given.last_scale_m)
-    flow = _flow(attitude, segment[9:12], segment[12:15], carried)
     return [where(usable, key, 0.0), *world, *attitude, *arm, *flow, before]
+
+
+def _quantize_at_rest(**groups: Parts) -> Parts:
+    return _quantize(**groups, moving=False)
+
+
+def _locate_at_rest(**groups: Parts) -> Parts:
+    return _locate(**groups, moving=False)
 
 
 def _weigh(attempt: Parts, located: Parts, plane: Parts) -> Parts:
@@ -261,6 +277,8 @@ def _traced(function: Any, **sizes: int) -> lanes.Program:
 
 quantize = _traced(_quantize, cell=1, point=4, segment=SEGMENT)
 locate = _traced(_locate, attempt=ATTEMPT, point=4, segment=SEGMENT, plane=PLANE)
+quantize_at_rest = _traced(_quantize_at_rest, cell=1, point=4, segment=SEGMENT)
+locate_at_rest = _traced(_locate_at_rest, attempt=ATTEMPT, point=4, segment=SEGMENT, plane=PLANE)
 weigh = _traced(_weigh, attempt=ATTEMPT, located=LOCATED, plane=PLANE)
 fit = _traced(_fit, rules=RULES, voxel=VOXEL, moments=MOMENTS)
 anchor = _traced(_anchor, rules=RULES, voxel=VOXEL, plane=PLANE, column=4)

@@ -30,6 +30,8 @@ from bitforbit.rig.layout import (
 )
 
 _quantize, _locate = over_rows(arithmetic.quantize, LANES), over_rows(arithmetic.locate, LANES)
+_quantize_at_rest = over_rows(arithmetic.quantize_at_rest, LANES)
+_locate_at_rest = over_rows(arithmetic.locate_at_rest, LANES)
 _add_point, _add_row = over_rows(arithmetic.add_point, LANES), over_rows(arithmetic.add_row, LANES)
 _SUMS, _NORMAL_SUMS = len(PAIRS), len(NORMAL_PAIRS)
 _ALL = np.zeros(0, np.int32)
@@ -89,7 +91,10 @@ def _place(scan: _Scan, cell: np.ndarray, view_shift: int, first: int, last: int
     held, segments, usable = np.full(LANES, -1), table[4 * LANES :], 0
     for row in range(first, last, LANES):
         _load(scan, row, 0.0, table, held)
-        _quantize(cell, table, segments, out)
+        if len(scan.times):
+            _quantize(cell, table, segments, out)
+        else:
+            _quantize_at_rest(cell, table, segments, out)
         for lane in range(LANES):
             for axis in range(3):
                 placed[np.uint64(4 * (row + lane) + axis)] = np.int32(out[axis * LANES + lane])
@@ -153,7 +158,10 @@ def _pass(
                 machine.prefetch(memory, (row + 1) * (PLANE + 1) * LANES + line)
             _load(scan, first, attempt[OFFSET], table, held)
             matched, moved = memory[row], False
-            _locate(attempt, table, segments, matched, located)
+            if len(scan.times):
+                _locate(attempt, table, segments, matched, located)
+            else:
+                _locate_at_rest(attempt, table, segments, matched, located)
             for lane in range(LANES):
                 moved |= keys[lane] != matched[PLANE, lane]
             if moved:
