@@ -163,7 +163,7 @@ def test_records_lost_in_an_inner_block_are_lost_to_the_outer_one(mock):
 @pytest.mark.parametrize(("driver", "remedy"), [(13, 'pip install "bitforbit[trace]"'), (12, "580")])
 def test_a_missing_package_or_an_old_driver_is_named(monkeypatch, driver, remedy):
     monkeypatch.setattr(subscription, "library", subscription.library.__wrapped__)
-    monkeypatch.setattr(subscription, "_driver_major", lambda: driver)
+    monkeypatch.setattr(subscription.devices, "driver_version", lambda: driver)
     monkeypatch.setitem(sys.modules, "cupti.cupti", None)
     with tracing() as recorder:
         pass

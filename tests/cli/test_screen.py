@@ -67,7 +67,7 @@ def test_a_screen_is_run_resumed_and_one_condition_saved_as_a_run(bitforbit, fil
 
 def test_ignition_is_flagged_by_every_command_and_the_edge_is_found(bitforbit, files):
     plain = bitforbit("brain experiment sound.toml -o plain --json").json
-    assert plain["digest"] == brain.Experiment.read("sound.toml").run().digest
+    assert plain["digest"] == brain.Experiment.load("sound.toml").run().digest
     assert plain["ignition"]["ignited_trials"] == [0, 1, 2]
     sustainer = plain["ignition"]["quenchers"][0]
 
@@ -86,12 +86,12 @@ def test_ignition_is_flagged_by_every_command_and_the_edge_is_found(bitforbit, f
 
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("synthetic-*.toml")), ids=lambda path: path.name)
 def test_the_synthetic_examples_reach_their_read_outs(path):
-    experiment = brain.Experiment.read(path).changed(trials=1, duration_ms=100)
+    experiment = brain.Experiment.load(path).changed(trials=1, duration_ms=100)
     assert experiment.readouts(experiment.run(device="cpu"))["rate_hz"].all()
 
 
 def test_the_manuals_screen_runs_on_flywire(flywire):
-    experiment = brain.Experiment.read(EXAMPLES / "sugar-screen.toml")
+    experiment = brain.Experiment.load(EXAMPLES / "sugar-screen.toml")
     keys = {"action": "silence", "exclude": ["sugar", "motor"], "most_active": 3}
     screen = brain.screen(experiment.changed(connectome=flywire, trials=2, duration_ms=200, screen=keys))
     assert screen.effects["control_hz"].all() and screen.effects["effect_hz"].any()

@@ -52,7 +52,7 @@ def test_a_failed_swap_puts_the_old_folder_back(kept, monkeypatch):
 def test_a_full_folder_gives_way_only_on_request(kept):
     with pytest.raises(Error, match="Cannot write"), files.atomic_folder(kept):
         pass
-    assert manifest.holds(kept, "thing")
+    assert manifest.kind_of(kept) == "thing"
     with files.atomic_folder(kept, replace=True):
         pass
     assert list(kept.parent.rglob("*")) == [kept]
@@ -98,6 +98,6 @@ def test_a_cut_or_missing_manifest_is_refused(kept):
         (kept / "inner", "has no manifest"),
         (kept / "x", "not exist"),
     ]:
-        assert not manifest.holds(folder, "thing")
+        assert manifest.kind_of(folder) != "thing"
         with pytest.raises(Error, match=cause):
             manifest.read(folder, "thing", 1)

@@ -19,7 +19,7 @@ def machine(monkeypatch):
                 raise found
             return found
 
-        monkeypatch.setattr(devices, "_driver_version", lambda: driver)
+        monkeypatch.setattr(devices, "driver_version", lambda: driver)
         monkeypatch.setattr(devices, "_find_gpus", find)
         monkeypatch.setattr(devices, "_probe", functools.cache(devices._probe.__wrapped__))
 

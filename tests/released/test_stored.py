@@ -20,16 +20,17 @@ READERS = {
     "connectome": brain.load,
     "report": audit.load,
     "run": lambda folder: brain.replay(folder, device="reference"),
-    "screen": brain.Screen.read,
+    "screen": brain.Screen.load,
     "study": reading.load,
 }
 
 
 def test_every_version_of_every_kind_has_a_sample():
     source = "".join(path.read_text("utf-8") for path in Path(bitforbit.__file__).parent.rglob("*.py"))
-    declared = re.findall(r'^KIND(?:, VERSION)? = "(.*)"(?:, |\nVERSION = )(\d+)$', source, re.MULTILINE)
+    declared = re.findall(r'^FORMAT = Format\("(.*)", (\d+)\b', source, re.MULTILINE)
     wanted = [f"{kind.replace(' ', '-')}-{n + 1}" for kind, newest in declared for n in range(int(newest))]
-    assert sorted(wanted) == SAMPLES and source.count("manifest.write(") == len(declared)
+    assert sorted(wanted) == SAMPLES
+    assert source.count("FORMAT.writing(") == len(declared) and source.count("manifest.write(") == 1
 
 
 @pytest.mark.parametrize("name", SAMPLES)

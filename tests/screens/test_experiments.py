@@ -52,7 +52,7 @@ def by_hand(relay):
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_a_file_gives_the_run_that_it_declares(folder, by_hand, encoding, newline):
     (folder / "e.toml").write_text(FILE, encoding, newline=newline)
-    experiment = brain.Experiment.read(folder / "e.toml")
+    experiment = brain.Experiment.load(folder / "e.toml")
     run = experiment.run(device="cpu")
     assert run.digest == by_hand.digest
     rates = experiment.readouts(run).set_index("readout")["rate_hz"]
@@ -113,7 +113,7 @@ def test_a_slip_is_refused_with_its_place_and_remedy(folder, old, new, message):
     assert old in FILE
     (folder / "e.toml").write_text(FILE.replace(old, new), "utf-8")
     with pytest.raises(Error, match=rf"e\.toml.*{message}"):
-        brain.Experiment.read(folder / "e.toml").setup()
+        brain.Experiment.load(folder / "e.toml").setup()
 
 
 @pytest.mark.parametrize(
@@ -128,7 +128,7 @@ def test_a_slip_is_refused_with_its_place_and_remedy(folder, old, new, message):
 def test_what_is_no_experiment_is_refused(tmp_path, data, message):
     (tmp_path / "e.toml").write_bytes(data)
     with pytest.raises(Error, match=message):
-        brain.Experiment.read(tmp_path / "e.toml")
+        brain.Experiment.load(tmp_path / "e.toml")
 
 
 def test_a_misspelt_keyword_is_refused_before_anything_is_loaded():

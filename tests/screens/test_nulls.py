@@ -6,7 +6,7 @@ from circuits import circuit, random_circuit
 from scipy import sparse, stats
 
 from bitforbit import brain
-from bitforbit.brain.experiments.requests import Rig
+from bitforbit.brain.experiments.requests import Simulator
 from bitforbit.brain.screens import planning
 from bitforbit.brain.screens.matching import Chooser
 from bitforbit.brain.screens.shuffling import shuffled
@@ -44,7 +44,7 @@ def test_a_wiring_that_allows_no_swap_stays():
 
 
 def draws(experiment, candidate=0):
-    design = planning.design_of(experiment, Rig(experiment.connectome, "cpu", None))
+    design = planning.design_of(experiment, Simulator(experiment.connectome, "cpu", None))
     chooser, count = Chooser(experiment.connectome, design), len(design.candidates)
     numbers = range(1 + count + candidate, design.count, count)
     return [chooser.cells(design.condition(number)) for number in numbers]

@@ -25,7 +25,7 @@ def test_a_stored_screen_reads_back_and_is_not_run_again(taste, stored, taste_di
     again = brain.screen(taste, stored, device="reference")
     assert (again.computed, again.digest) == (0, taste_digest)
     pd.testing.assert_frame_equal(
-        brain.Screen.read(stored).effects, brain.screen(taste, device="cpu").effects
+        brain.Screen.load(stored).effects, brain.screen(taste, device="cpu").effects
     )
 
 
@@ -43,7 +43,7 @@ def test_only_damaged_conditions_are_run_again(taste, stored, damage):
         data[: 2 * size] = whole[size : 2 * size] + whole[:size]
     file.write_bytes(data)
     with pytest.raises(Error, match=r"missing from .* or damaged"):
-        brain.Screen.read(stored)
+        brain.Screen.load(stored)
     if damage == "removed":
         file.unlink()
     assert brain.screen(taste, stored, device="cpu").computed == (25 if damage == "removed" else 2)
@@ -109,7 +109,7 @@ def test_a_full_disk_is_named_and_the_screen_resumes(taste, tmp_path, taste_dige
     with full, mock.patch.object(records, "_SYNC_EVERY_S", -1), pytest.raises(Error, match="Make room"):
         brain.screen(taste, tmp_path / "s", device="cpu", batch=5)
     with pytest.raises(Error, match="unfinished, with 5 of 25"):
-        brain.Screen.read(tmp_path / "s")
+        brain.Screen.load(tmp_path / "s")
     assert brain.screen(taste, tmp_path / "s", device="cpu").digest == taste_digest
 
 
@@ -122,19 +122,19 @@ def test_a_moved_screen_finds_its_connectome_and_edits_it_again(relay, on_relay,
     experiment = on_relay(**keys).changed(connectome=tmp_path / "a" / "wiring")
     expected = brain.screen(experiment, tmp_path / "a" / "s", device="cpu").run(1, device="cpu").digest
     moved = (tmp_path / "a").rename(tmp_path / "b")
-    assert brain.Screen.read(moved / "s").run(1, device="cpu").digest == expected
+    assert brain.Screen.load(moved / "s").run(1, device="cpu").digest == expected
     shutil.rmtree(moved / "wiring")
     for wrong in None, brain.synthetic(100):
         with pytest.raises(Error, match="--connectome"):
-            brain.Screen.read(moved / "s", connectome=wrong).run(1)
-    assert brain.Screen.read(moved / "s", connectome=relay).run(1, device="cpu").digest == expected
+            brain.Screen.load(moved / "s", connectome=wrong).run(1)
+    assert brain.Screen.load(moved / "s", connectome=relay).run(1, device="cpu").digest == expected
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_format_1_is_read_resumed_and_reproduced_with_its_nulls(tmp_path, device):
     """The folder was written by the first release with screens. Never write it again."""
     unpacked("screen-1", tmp_path)
-    screen = brain.Screen.read(tmp_path)
+    screen = brain.Screen.load(tmp_path)
     assert screen.digest == DIGEST_1
     assert screen.effects["effect_hz"].any()
     assert all(
@@ -150,11 +150,11 @@ def test_a_later_format_and_an_edited_design_are_refused(stored):
     design = (stored / "design.json").read_text()
     (stored / "design.json").write_text(design.replace('"seed": 5', '"seed": 6'))
     with pytest.raises(Error, match=r"design\.json has changed"):
-        brain.Screen.read(stored)
+        brain.Screen.load(stored)
     fields = json.loads((stored / "manifest.json").read_text())
     (stored / "manifest.json").write_text(json.dumps(fields | {"format_version": 2}))
     with pytest.raises(Error, match="Upgrade bitforbit"):
-        brain.Screen.read(stored)
+        brain.Screen.load(stored)
 
 
 def test_saved_tables_hold_the_results_and_names_stay_text(on_relay, tmp_path):
@@ -162,7 +162,7 @@ def test_saved_tables_hold_the_results_and_names_stay_text(on_relay, tmp_path):
     keys = {"action": "silence", "candidates": [name, 5], "by": "entry", "gains": [1, 2], "latencies": True}
     screen = brain.screen(on_relay(groups={name: [3]}, readouts=[name, 7], screen=keys), device="cpu")
     folder = screen.save(tmp_path / "s")
-    assert brain.Screen.read(folder).digest == screen.digest
+    assert brain.Screen.load(folder).digest == screen.digest
     with (folder / "effects.csv").open(encoding="utf-8-sig") as file:
         rows = list(csv.DictReader(file))
     assert {row["candidate"] for row in rows} == {f"'{name}", "id=5"}

@@ -5,7 +5,6 @@ import os
 import time
 from collections.abc import Iterable
 from dataclasses import replace
-from datetime import UTC, datetime
 
 from bitforbit.audit import crew, sealing
 from bitforbit.audit.answers import Answers
@@ -17,6 +16,7 @@ from bitforbit.audit.results import REFERENCE, Report, Result, Seal, Snapshot, T
 from bitforbit.audit.settings import CHECKS, Settings
 from bitforbit.audit.subject import Subject
 from bitforbit.audit.values import NotAValue
+from bitforbit.core import versions
 from bitforbit.core.progress import Progress
 
 _MOST_AHEAD = 6  # candidates whose workers start together
@@ -39,7 +39,7 @@ class Auditor:
 
     def report(self) -> Report:
         settings, ledger, checks = self._settings, self._place.ledger, self._settings.checks
-        started, clock = datetime.now(UTC).isoformat(timespec="seconds"), time.monotonic()
+        started, clock = versions.now(), time.monotonic()
         home, environment = ledger.home, sealing.environment()
         commit = sealing.commit_at(home)
         ahead = len(self._crews) if self._keep else max(1, min((os.cpu_count() or 1) // 2 - 1, _MOST_AHEAD))
@@ -97,14 +97,14 @@ class Auditor:
             f"{each.leaf.path}: {each.leaf.dtype} {each.leaf.shape}, {each.framework} on {each.device}"
             for each in given
         )
-        seconds = time.monotonic() - clock
+        wall_s = time.monotonic() - clock
         return Report(
             verdicts,
             str(settings.match),
             settings.seed,
             described,
             started,
-            seconds,
+            wall_s,
             reference,
             results,
             seal,

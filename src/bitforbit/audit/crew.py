@@ -65,7 +65,8 @@ class Crew:
 
     def load(self, worker: Worker) -> None:
         reference = self.place.reference
-        worker.send(STARTING_S, "load", self._payload, reference.written, tuple(reference.outputs))
+        device = self.candidate.device or "cpu"
+        worker.send(STARTING_S, "load", self._payload, device, reference.written, tuple(reference.outputs))
 
     def begin(self, most_yields: int) -> None:
         self.most_yields = most_yields

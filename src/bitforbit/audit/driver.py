@@ -1,6 +1,6 @@
 """The CUDA driver, called directly, so that waiting and timing are the same for every library.
 
-Only `count` starts CUDA. Everything else uses the contexts that the audited code has opened.
+Only `open_context` starts CUDA. Everything else uses the contexts that the audited code has opened.
 """
 
 import contextlib
@@ -11,31 +11,21 @@ from collections.abc import Iterator
 from ctypes import byref, c_float, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
+from bitforbit.core.devices import driver_library
+
 _L2_BYTES = 38  # the attribute's number
 
 
-@functools.cache
-def _library() -> Any:
-    try:
-        return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:
-        return None
-
-
 def _call(name: str, *arguments: Any) -> None:
-    if status := getattr(_library(), name)(*arguments):
+    if status := getattr(driver_library(), name)(*arguments):
         text = ctypes.c_char_p()
-        _library().cuGetErrorName(status, byref(text))
+        driver_library().cuGetErrorName(status, byref(text))
         raise RuntimeError(f"The GPU reported {(text.value or b'an unknown error').decode()}")
 
 
 def _started_count() -> int:
     number = c_int()
-    return number.value if _library() and not _library().cuDeviceGetCount(byref(number)) else 0
-
-
-def count() -> int:
-    return _started_count() if _library() and not _library().cuInit(0) else 0
+    return number.value if driver_library() and not driver_library().cuDeviceGetCount(byref(number)) else 0
 
 
 class Context:
@@ -51,7 +41,7 @@ class Context:
         try:
             yield
         finally:
-            _library().cuCtxPopCurrent_v2(None)
+            driver_library().cuCtxPopCurrent_v2(None)
 
     @property
     def name(self) -> str:
@@ -63,7 +53,7 @@ class Context:
         """Wait for every stream. This is inside the clock, so it spares itself the context manager."""
         _call("cuCtxPushCurrent_v2", self._handle)
         _call("cuCtxSynchronize")
-        _library().cuCtxPopCurrent_v2(None)
+        driver_library().cuCtxPopCurrent_v2(None)
 
     def fill(self, pointer: int, byte: int, nbytes: int) -> None:
         with self._current():
@@ -114,12 +104,20 @@ class Context:
 _open: dict[int, Context] = {}
 
 
+def open_context(index: int) -> bool:
+    """False if there is no such GPU."""
+    if not driver_library() or driver_library().cuInit(0) or index >= _started_count():
+        return False
+    _open[index] = Context(index)
+    return True
+
+
 def contexts() -> list[Context]:
     """Those that are open now."""
     for index in range(_started_count()):
         flags, active = c_uint(), c_int()
         if index not in _open:
-            _library().cuDevicePrimaryCtxGetState(index, byref(flags), byref(active))
+            driver_library().cuDevicePrimaryCtxGetState(index, byref(flags), byref(active))
             if active.value:
                 _open[index] = Context(index)
     return list(_open.values())

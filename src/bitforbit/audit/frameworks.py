@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from bitforbit.core.devices import index_of
 from bitforbit.core.errors import Error
 
 _ALIGNMENT = 64  # bytes. Vector code may round differently at another.
@@ -20,10 +21,6 @@ def dtype_named(name: str) -> np.dtype:
 
 def as_bytes(host: np.ndarray) -> np.ndarray:
     return host.reshape(-1).view(np.uint8)
-
-
-def index_of(device: str) -> int:
-    return int(device.partition(":")[2] or 0)
 
 
 class Framework:

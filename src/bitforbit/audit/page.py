@@ -4,9 +4,8 @@ from collections.abc import Mapping
 
 from bitforbit.audit import plots
 from bitforbit.audit.results import Report, Result, Verdict
-from bitforbit.report import Facts, Page, Picture, Section, Table, Text
+from bitforbit.report import Block, Facts, Page, Section, Table, Text
 
-Block = Text | Facts | Table | Picture
 _MOST_KERNELS = 12
 
 
@@ -138,4 +137,4 @@ def page(report: Report) -> Page:
         "Failed": sum(not each.ok for each in results),
         "Inconclusive checks": len(report.doubts),
     }
-    return Page("Audit", f"{report.started}, in {report.seconds:.3g} s", headline, [*sections, _seal(report)])
+    return Page("Audit", f"{report.started}, in {report.wall_s:.3g} s", headline, [*sections, _seal(report)])

@@ -8,9 +8,10 @@ import numpy as np
 
 from bitforbit.audit.candidate import Candidate
 from bitforbit.audit.cases import Case, Input, Slot, host_array
-from bitforbit.audit.frameworks import FRAMEWORKS, NUMPY, Framework, as_bytes, index_of, same_bytes
+from bitforbit.audit.frameworks import FRAMEWORKS, NUMPY, Framework, as_bytes, same_bytes
 from bitforbit.audit.store import Store
 from bitforbit.audit.values import mapped
+from bitforbit.core.devices import index_of
 
 POISONS = (0xFF, 0x5A)  # a NaN, and a large finite number, in every float format
 _MARGIN = 64  # elements of poison on each side of a view

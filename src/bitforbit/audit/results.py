@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -126,7 +127,7 @@ class Report(Judged):
     seed: int
     inputs: tuple[str, ...]
     started: str
-    seconds: float
+    wall_s: float
     reference: Result
     results: Mapping[str, Result]
     seal: Seal
@@ -161,11 +162,11 @@ class Report(Judged):
                 groups.setdefault(each.digest, []).append(each.name)
         return groups
 
-    def save(self, folder: str | Path, *, overwrite: bool = False) -> Path:
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
         """Write `report.json`, `report.html` and a manifest into a new folder."""
         from bitforbit.audit.saving import save
 
-        return save(self, folder, overwrite)
+        return save(self, path, overwrite)
 
     def __repr__(self) -> str:
         lines = [f"Audit for {self.match}: {'ok' if self.ok else 'FAILED'}"]

@@ -12,6 +12,7 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -21,10 +22,11 @@ import numpy as np
 from bitforbit.audit import cases, driver, memory
 from bitforbit.audit.candidate import Candidate
 from bitforbit.audit.cases import Case, Inputs
-from bitforbit.audit.frameworks import framework_of, index_of
+from bitforbit.audit.frameworks import framework_of
 from bitforbit.audit.placing import Placed, destination
 from bitforbit.audit.store import Store
 from bitforbit.audit.values import Value, freeze, mapped
+from bitforbit.core.devices import index_of
 from bitforbit.core.errors import Error
 
 _DELAY_MS = 30
@@ -102,18 +104,19 @@ class Runner:
         self._recalled: dict[Case, Value] = {}  # a timed result of each draw, with its files mapped
         self._meddles = False  # with inputs, which then have to be restored between timed calls
 
-    def load(self, payload: Path, observed: tuple[int, ...], filled: tuple[int, ...]) -> None:
+    def load(self, payload: Path, device: str, observed: tuple[int, ...], filled: tuple[int, ...]) -> None:
         """`observed` are the arguments that the reference changes, and `filled` those that it only writes."""
-        with users_code():
+        with ThreadPoolExecutor(1) as beside, users_code():
+            # Opening a GPU takes about a third as long as importing PyTorch, and needs no lock of Python's.
+            opened = None if device == "cpu" else beside.submit(driver.open_context, index_of(device))
             self.candidate = pickle.loads(payload.read_bytes())
+            if self.candidate.arrays:
+                with memory.uncollected():
+                    __import__(self.candidate.arrays)
+        if opened and not opened.result():
+            raise Error(f"Device {device!r} cannot be used: no such NVIDIA GPU was found. Check nvidia-smi.")
         self.observed, self.filled = observed, (*filled, *self.candidate.outputs)
         self.writable = (*observed, *self.candidate.written)
-        device = self.candidate.device or "cpu"
-        if device != "cpu" and index_of(device) >= driver.count():
-            raise Error(f"Device {device!r} cannot be used: no such NVIDIA GPU was found. Check nvidia-smi.")
-        if self.candidate.arrays:
-            with users_code(), memory.uncollected():
-                __import__(self.candidate.arrays)
 
     def set_up(self) -> float:
         started = time.perf_counter()

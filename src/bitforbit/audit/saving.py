@@ -11,11 +11,12 @@ from typing import Any
 from bitforbit import __version__
 from bitforbit.audit.results import Report, Result, Seal, Snapshot, Speedup, Timing, Verdict
 from bitforbit.audit.tracing import Trace
-from bitforbit.core import folders, manifest
+from bitforbit.core import manifest
 from bitforbit.core.errors import Error
-from bitforbit.core.files import atomic_folder
+from bitforbit.core.files import unreadable
+from bitforbit.core.folders import Format
 
-KIND, VERSION = "report", 1
+FORMAT = Format("report", 1)
 JSON, PAGE = "report.json", "report.html"
 _MOST_BYTES = 1 << 28
 
@@ -47,7 +48,7 @@ def document(report: Report) -> dict[str, Any]:
     body = {"ok": report.ok, "findings": report.findings, **_plain(report)}
     for name, result in report.results.items():
         body["results"][name] = {"ok": result.ok, **body["results"][name]}
-    head = {"kind": KIND, "format_version": VERSION, "package_version": __version__}
+    head = {"kind": FORMAT.kind, "format_version": FORMAT.version, "package_version": __version__}
     return {**head, "sha256": _checksum(body), "report": body}
 
 
@@ -55,21 +56,14 @@ def as_json(report: Report) -> bytes:
     return json.dumps(document(report), indent=1, allow_nan=False).encode() + b"\n"
 
 
-def check_free(folder: Path, overwrite: bool) -> None:
-    folders.check_free(folder, KIND, VERSION, overwrite)
-
-
 def save(report: Report, path: str | os.PathLike[str], overwrite: bool) -> Path:
     from bitforbit.audit.page import page
 
-    folder = folders.folder_at(path, KIND)
-    check_free(folder, overwrite)
-    with atomic_folder(folder, replace=overwrite) as partial:
-        (partial / JSON).write_bytes(as_json(report))
-        (partial / PAGE).write_bytes(page(report).html())
-        manifest.write(partial, KIND, VERSION, {"ok": report.ok})
-        check_free(folder, overwrite)
-    return folder
+    with FORMAT.writing(path, overwrite) as draft:
+        (draft.folder / JSON).write_bytes(as_json(report))
+        (draft.folder / PAGE).write_bytes(page(report).html())
+        draft.body.update(ok=report.ok)
+    return draft.path
 
 
 def _verdicts(fields: dict[str, Any]) -> dict[str, Verdict]:
@@ -92,7 +86,7 @@ def _result(fields: dict[str, Any]) -> Result:
 def _report(body: dict[str, Any]) -> Report:
     seal = body["seal"]
     return Report(
-        _verdicts(body), body["match"], body["seed"], tuple(body["inputs"]), body["started"], body["seconds"],
+        _verdicts(body), body["match"], body["seed"], tuple(body["inputs"]), body["started"], body["wall_s"],
         _result(body["reference"]), {name: _result(each) for name, each in body["results"].items()},
         Seal(seal["code"], Snapshot(**seal["before"]), Snapshot(**seal["after"])),
     )  # fmt: skip
@@ -104,9 +98,9 @@ class Damaged(Error):
 
 def load(path: str | os.PathLike[str]) -> Report:
     """A saved report, from its folder or its JSON file."""
-    file = folders.folder_at(path, KIND)
+    file = FORMAT.at(path)
     if file.is_dir():
-        manifest.read(file, KIND, VERSION)
+        FORMAT.read(file)
         file /= JSON
     elif file.suffix == ".html" and file.with_name(JSON).is_file():
         file = file.with_name(JSON)
@@ -116,20 +110,21 @@ def load(path: str | os.PathLike[str]) -> Report:
             raise Error(f"{file} is no file of at most {_MOST_BYTES >> 20} MB. {remedy}")
         fields = json.loads(file.read_bytes())
     except OSError as error:
-        raise Error(f"Cannot read {file}: {error.strerror or error}. {remedy}") from None
+        raise unreadable(file, error, remedy) from None
     except (ValueError, RecursionError) as error:
         raise Error(f"{file} is not valid JSON ({error}). {remedy}") from None
-    if not isinstance(fields, dict) or fields.get("kind") != KIND or "report" not in fields:
+    if not isinstance(fields, dict) or fields.get("kind") != FORMAT.kind or "report" not in fields:
         raise Error(f"{file} is not an audit's report. {remedy}")
-    if type(fields.get("format_version")) is int and fields["format_version"] > VERSION:
+    if type(fields.get("format_version")) is int and fields["format_version"] > FORMAT.version:
         raise Error(
-            f"{file} is in format {fields.get('format_version')!r}, and this release "
-            f"({__version__}) reads up "
-            f"to format {VERSION}. Upgrade bitforbit."
+            f"{file} is in format {fields['format_version']}, and this release ({__version__}) reads up to "
+            f"format {FORMAT.version}. Upgrade bitforbit."
         )
     try:
-        if fields.get("format_version") == VERSION and _checksum(fields["report"]) == fields.get("sha256"):
+        if fields.get("format_version") == FORMAT.version and _checksum(fields["report"]) == fields.get(
+            "sha256"
+        ):
             return _report(fields["report"])
-    except (AttributeError, KeyError, TypeError, ValueError, RecursionError):
+    except manifest.MALFORMED:
         pass
     raise Damaged(f"{file} has been changed since it was saved. Restore it from a copy, or audit again.")

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from bitforbit.core.errors import Error
+from bitforbit.core.files import unreadable
 
 MOST_BYTES = 16 << 20
 
@@ -44,7 +45,7 @@ class Script:
             wide = source.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell writes
             return ast.parse(source.decode("utf-16") if wide else source, self.path)
         except OSError as error:
-            raise Error(f"Cannot read {path}: {error.strerror or error}. Check its permissions.") from None
+            raise unreadable(path, error) from None
         except SyntaxError as error:
             raise Error(
                 f"{path}, line {error.lineno or 1}, is not Python: {error.msg}. Correct it."

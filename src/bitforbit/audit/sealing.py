@@ -3,12 +3,13 @@
 import contextlib
 import os
 import subprocess
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from bitforbit.audit.results import Seal, Verdict
 from bitforbit.audit.sources import MISSING, fingerprint
 from bitforbit.core import devices, versions
+from bitforbit.core.text import counted
 
 _LIBRARIES = ("torch", "triton", "jax", "jaxlib", "scipy", "cupti-python")
 _VARIABLES = (
@@ -95,9 +96,6 @@ def verdict(seal: Seal, ledger: Ledger, inputs_repeat: bool) -> Verdict:
     if not inputs_repeat:
         return Verdict("inconclusive", "The inputs differ for one seed. Draw them from the generator given.")
     return Verdict(
-        "pass", f"The same before and after: {files_in(before.sources)}, the inputs and the environment."
+        "pass",
+        f"The same before and after: {counted(len(before.sources), 'file')}, the inputs and the environment.",
     )
-
-
-def files_in(files: Sized) -> str:
-    return f"{len(files):,} file{'s' * (len(files) != 1)}"

@@ -15,16 +15,13 @@ from bitforbit.audit.results import Speedup, Timing, Verdict
 from bitforbit.audit.runner import Outcome
 from bitforbit.audit.tracing import Trace
 from bitforbit.audit.values import NotAValue, Value, structural_difference
+from bitforbit.core.text import counted
 
 NO_TIME = Verdict("not run", "There was no time left. Raise time_s.")
 ALREADY_WRONG = Verdict("not run", "It is already wrong on plain inputs.")
 _SAME = Verdict("pass", "")
 _MOST_DESCRIBED = 8
 _HINDRANCE = 10
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + ("es" if noun.endswith("ch") else "s") * (number != 1)
 
 
 def failed(failure: Failure | NotAValue, when: str = "") -> Verdict:

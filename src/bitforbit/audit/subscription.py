@@ -4,14 +4,16 @@ import contextlib
 import ctypes
 import functools
 import importlib
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from bitforbit.audit import toolkit
-from bitforbit.core.errors import Error
+from bitforbit.core import devices
+from bitforbit.core.errors import Error, to_install
 
-_INSTALL = 'pip install "bitforbit[trace]"'
+_INSTALL = to_install("trace")
 _CUDA = 13
 LIBRARY = f"libcupti.so.{_CUDA}"
 
@@ -20,22 +22,14 @@ _users, _handle = 0, 0
 listeners: list[Callable[[Any], None]] = []  # Each hears every callback that has been enabled.
 
 
-def _driver_major() -> int:
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        raise Error(
-            f"No NVIDIA driver for Linux was found. With an NVIDIA GPU, install its driver, then: {_INSTALL}"
-        ) from None
-    version = ctypes.c_int()
-    driver.cuDriverGetVersion(ctypes.byref(version))
-    return version.value // 1000
-
-
 @functools.cache
 def library() -> Any:
     """The module `cupti.cupti`, ready for use."""
-    if (major := _driver_major()) < _CUDA:
+    if sys.platform != "linux" or (major := devices.driver_version()) is None:
+        raise Error(
+            f"No NVIDIA driver for Linux was found. With an NVIDIA GPU, install its driver, then: {_INSTALL}"
+        )
+    if major < _CUDA:
         raise Error(f"Tracing needs CUDA {_CUDA} and the driver runs {major}. Install version 580 or newer.")
     try:
         cupti = importlib.import_module("cupti.cupti")

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from bitforbit.core.errors import Error, nearest
+from bitforbit.core.errors import Error, nearest, to_install
 
 _TOOLS = ("cuobjdump", "nvdisasm", "compute-sanitizer")
 _USUAL_HOME = "/usr/local/cuda"
@@ -32,6 +32,5 @@ def required(name: str) -> Path:
     if found := tool(name):
         return found
     raise Error(
-        f"{name} is not in NVIDIA's wheels, on the PATH or under CUDA_HOME. "
-        'Run: pip install "bitforbit[inspect]"'
+        f"{name} is not in NVIDIA's wheels, on the PATH or under CUDA_HOME. Run: {to_install('inspect')}"
     )

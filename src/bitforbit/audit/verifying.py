@@ -8,8 +8,9 @@ from pathlib import Path, PurePosixPath
 from bitforbit.audit import saving, sealing
 from bitforbit.audit.results import Judged, Report, Verdict
 from bitforbit.audit.sources import MISSING, fingerprint
-from bitforbit.core import folders, manifest
+from bitforbit.core import manifest
 from bitforbit.core.errors import Error
+from bitforbit.core.text import counted
 
 
 @dataclass(frozen=True)
@@ -41,28 +42,28 @@ def _sources(sealed: Mapping[str, str], root: Path | None) -> Verdict:
         return Verdict("inconclusive", text, {"missing": missing})
     if not now:
         return Verdict("not run", "The audited code was in no file.")
-    return Verdict("pass", f"{sealing.files_in(now)} as in the audit.")
+    return Verdict("pass", f"{counted(len(now), 'file')} as in the audit.")
 
 
 def _folder(folder: Path) -> Verdict:
-    listed = manifest.read(folder, manifest.kind_of(folder) or saving.KIND, 2**31)
+    listed = manifest.read(folder, manifest.kind_of(folder) or saving.FORMAT.kind, 2**31)
     try:
         manifest.verify(folder, listed)
     except Error as error:
         return Verdict("fail", str(error))
-    return Verdict("pass", f"{sealing.files_in(listed.files)} of the {listed.kind} as saved.")
+    return Verdict("pass", f"{counted(len(listed.files), 'file')} of the {listed.kind} as saved.")
 
 
 def verify(path: str | os.PathLike[str], root: str | os.PathLike[str] | None = None) -> Verification:
     """`root` is where the audited files have moved to. Any other saved folder has its files checked."""
-    place, verdicts = folders.folder_at(path, saving.KIND), {}
+    place, verdicts = saving.FORMAT.at(path), {}
     if root is not None and not Path(root).is_dir():
         raise Error(f"{root} is not a folder. Name the one that holds the audited files.")
     if place.name in (saving.JSON, saving.PAGE, manifest.NAME) and manifest.kind_of(place.parent):
         place = place.parent
     if place.is_dir():
         verdicts["files"] = _folder(place)
-        if not manifest.holds(place, saving.KIND) or verdicts["files"].status == "fail":
+        if not saving.FORMAT.is_in(place) or verdicts["files"].status == "fail":
             return Verification(verdicts, None)
     try:
         report = saving.load(place)

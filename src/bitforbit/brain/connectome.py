@@ -163,9 +163,8 @@ class Connectome:
 
         `overwrite` replaces an earlier stored connectome, and never anything else.
         """
-        folder = Path(path).expanduser()
-        stored.write(folder, self._wiring, self._annotations, self.name, self.source, self.digest, overwrite)
-        return folder
+        parts = self._wiring, self._annotations, self.name, self.source, self.digest
+        return stored.write(path, *parts, overwrite)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._wiring, self._annotations, self.name, self.source, self._digest)

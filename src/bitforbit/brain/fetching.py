@@ -16,8 +16,7 @@ from bitforbit.brain import datasets, loading
 from bitforbit.brain.connectome import Connectome
 from bitforbit.brain.datasets import Dataset
 from bitforbit.brain.formats import stored
-from bitforbit.core import manifest
-from bitforbit.core.errors import Error
+from bitforbit.core.errors import Error, whole_number
 from bitforbit.core.files import sha256_of
 from bitforbit.core.progress import Progress, quiet
 
@@ -82,8 +81,7 @@ def fetch(
         retries: how often to try again after failures in a row that bring a file no further.
     """
     dataset, data, progress = datasets.dataset(name), datasets.data_folder(data_dir), progress or quiet
-    if isinstance(retries, bool) or not isinstance(retries, int) or retries < 0:
-        raise Error(f"retries is {retries!r}. Give a whole number, 0 or more.")
+    retries = whole_number(retries, "retries", 0)
     job = _Job(dataset, data / name, data / "downloads" / name, _source(dataset, mirror), retries, progress)
     try:
         # Without a lock, so that a data folder which a lab shares need not be writable.
@@ -94,7 +92,7 @@ def fetch(
             earlier = job.earlier()
             if not refresh and earlier and job.settled(earlier, accept_changed):  # by another fetch, just now
                 return job.result(earlier, imported=False)
-            stored.check_free(job.target, overwrite=True)
+            stored.FORMAT.free(job.target, overwrite=True)
             job.gather(_hashes(earlier) if earlier else {}, refresh, accept_changed)
             return job.store(earlier)
     except OSError as error:
@@ -151,9 +149,9 @@ class _Job:
 
     def earlier(self) -> Connectome | None:
         """What an earlier fetch stored, unless it is damaged and so has to be imported again."""
-        if not manifest.holds(self.target, stored.KIND):
+        if not stored.FORMAT.is_in(self.target):
             return None
-        manifest.read(self.target, stored.KIND, stored.VERSION)  # A later format is not damage.
+        stored.FORMAT.read(self.target)  # A later format is not damage.
         try:
             found = loading.load(self.target)
         except Error:

@@ -13,7 +13,6 @@ from bitforbit.brain.formats.opening import open_table
 from bitforbit.brain.formats.table import Table, key
 from bitforbit.brain.source import Source
 from bitforbit.brain.wiring import Wiring, digest_of
-from bitforbit.core import manifest
 from bitforbit.core.errors import Error, nearest
 from bitforbit.core.files import sha256_of
 from bitforbit.core.progress import Progress, quiet
@@ -88,7 +87,7 @@ def _fetched_copy(source: Source, path: str) -> Path | None:
     folders = [Path(path), datasets.data_folder() / name]
     for folder in [*folders, *(datasets.superseded(each, digest) for each in folders)]:
         with suppress(Error, KeyError, ValueError):
-            files = manifest.read(folder, stored.KIND, stored.VERSION).files
+            files = stored.FORMAT.read(folder).files
             if digest_of(files[file].sha256 for file in stored.ARRAYS) == digest:
                 return folder
     return None if os.path.exists(path) else datasets.fetched(name)  # noqa: PTH110 (it never raises)

@@ -2,22 +2,15 @@
 
 import decimal
 import math
-import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from bitforbit.core.errors import Error, nearest
+from bitforbit.core.errors import Error, finite_number, nearest
 
 MOST_STEPS = 10**9  # A step plus a refractory period still fits in 32 bits.
 MOST_DELAY_STEPS = 4096
 _LARGEST = 1e9
-
-
-def number(value: object, name: str) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not -1e300 < float(value) < 1e300:
-        raise Error(f"{name} is {value!r}. Give a finite number.")
-    return float(value)
 
 
 @dataclass(frozen=True)
@@ -37,7 +30,7 @@ class Parameters:
 
     def __post_init__(self) -> None:
         for field in fields(self):
-            value = number(getattr(self, field.name), field.name)
+            value = finite_number(getattr(self, field.name), field.name)
             if abs(value) > _LARGEST:
                 raise Error(f"{field.name} is {value:g}. Give a value within ±{_LARGEST:g}.")
             object.__setattr__(self, field.name, value)
@@ -89,7 +82,7 @@ class Parameters:
 
     def steps(self, time_ms: float, name: str) -> int:
         """A time as a number of steps. One between two steps is refused, never rounded."""
-        exact = number(time_ms, name) / self.dt_ms
+        exact = finite_number(time_ms, name) / self.dt_ms
         if not 0 <= exact <= MOST_STEPS:
             raise Error(f"{name} is {time_ms:g}. Give 0 to {MOST_STEPS:,} steps of {self.dt_ms:g} ms.")
         if abs(exact - round(exact)) > 1e-9 + 4 * math.ulp(exact):

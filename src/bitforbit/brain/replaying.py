@@ -11,11 +11,10 @@ from bitforbit.brain import loading, run_format, run_tables
 from bitforbit.brain.connectome import Connectome
 from bitforbit.brain.run import Run
 from bitforbit.brain.run_format import Saved
-from bitforbit.brain.saving import folder_at
 from bitforbit.brain.simulation import simulate
 from bitforbit.core import devices, manifest, pool
 from bitforbit.core.errors import Error
-from bitforbit.core.files import sha256_of
+from bitforbit.core.files import sha256_of, unreadable
 from bitforbit.core.progress import Progress, quiet
 
 _NAME_IT = "Name the connectome that the run used with --connectome (connectome= in Python)."
@@ -67,7 +66,7 @@ def replay(
 
     `connectome` is needed if the run's own has moved. One with other wiring is an error.
     """
-    folder, progress = folder_at(path), progress or quiet
+    folder, progress = run_format.FORMAT.at(path), progress or quiet
     saved = run_format.read(folder)
     devices.resolve(device)
     pool.thread_count(threads)
@@ -130,7 +129,7 @@ def _changed_files(folder: Path, saved: Saved, progress: Progress) -> Iterator[D
             elif sha256_of(folder / name) != expected.sha256:
                 yield Difference(name, f"{name} has changed since the run was saved.")
         except OSError as error:
-            raise Error(f"Cannot read {folder / name}: {error.strerror}. Check its permissions.") from error
+            raise unreadable(folder / name, error) from error
 
 
 def _in_rows(folder: Path, table: run_tables.Table, progress: Progress) -> Difference | None:

@@ -1,6 +1,7 @@
 """The result of a simulation."""
 
 import hashlib
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -211,7 +212,9 @@ class Run:
             "peak_device_bytes": self.peak_device_bytes,
         }
 
-    def save(self, path: str | Path, *, overwrite: bool = False, progress: Progress | None = None) -> Path:
+    def save(
+        self, path: str | os.PathLike[str], *, overwrite: bool = False, progress: Progress | None = None
+    ) -> Path:
         """Write the tables, a manifest and a report to a new folder, which `replay` can repeat."""
         from bitforbit.brain import saving
 

@@ -2,11 +2,8 @@
 
 import hashlib
 import json
-import zipfile
-import zlib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +15,9 @@ from bitforbit.brain.source import Source
 from bitforbit.brain.stimuli import Events, Poisson, Silence, Stimulus
 from bitforbit.core import manifest, versions
 from bitforbit.core.errors import Error
+from bitforbit.core.folders import Draft, Format
 
-KIND = "run"
-VERSION = 1
+FORMAT = Format("run", 1)
 INPUTS = "inputs.npz"
 REPORT = "report.html"
 
@@ -31,16 +28,6 @@ _STIMULI: dict[str, tuple[type[Stimulus], tuple[str, ...]]] = {
     "silence": (Silence, ("ids", "start_ms", "stop_ms")),
 }
 _SETTINGS = ("duration_ms", "model", "trials", "seed", "record", "traces", "final_state", "all_cells")
-MALFORMED = (
-    KeyError,
-    TypeError,
-    ValueError,
-    OverflowError,
-    AttributeError,
-    EOFError,
-    zipfile.BadZipFile,
-    zlib.error,
-)
 
 
 @dataclass(frozen=True)
@@ -55,12 +42,12 @@ class Saved:
     edited: bool  # whether the manifest fails its own checksum
 
 
-def write(folder: Path, run: Run, relative_path: str | None, notes: Mapping[str, str]) -> None:
-    """Add the request's arrays, and then the manifest, to a folder that holds all the other files."""
+def write(draft: Draft, run: Run, relative_path: str | None, notes: Mapping[str, str]) -> None:
+    """Add the request's arrays, and what the manifest says."""
     arrays: dict[str, Any] = {}
     cns = run.connectome
     body = {
-        "created": datetime.now(UTC).isoformat(timespec="seconds"),
+        "created": versions.now(),
         "notes": dict(notes),
         "connectome": {
             "name": cns.name,
@@ -75,12 +62,12 @@ def write(folder: Path, run: Run, relative_path: str | None, notes: Mapping[str,
         "versions": versions.installed(),
         "digests": run.digests,
     }
-    np.savez_compressed(folder / INPUTS, **arrays)
-    manifest.write(folder, KIND, VERSION, {**body, "checksum": _checksum(body)})
+    np.savez_compressed(draft.folder / INPUTS, **arrays)
+    draft.body.update(body, checksum=_checksum(body))
 
 
 def read(folder: Path) -> Saved:
-    contents = manifest.read(folder, KIND, VERSION)
+    contents = FORMAT.read(folder)
     manifest.verify(folder, contents, [INPUTS])
     body = contents.body
     try:
@@ -100,7 +87,7 @@ def read(folder: Path) -> Saved:
             {name: str(digest) for name, digest in body["digests"].items()},
             edited=body["checksum"] != _checksum(body),
         )
-    except MALFORMED as error:
+    except manifest.MALFORMED as error:
         raise manifest.damaged(folder, f"{manifest.NAME} is incomplete or malformed ({error!r})") from error
     except Error as error:
         raise Error(

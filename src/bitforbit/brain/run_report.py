@@ -11,12 +11,10 @@ from bitforbit.brain.run import Run
 from bitforbit.brain.stimuli import Events, Poisson, Silence, Stimulus
 from bitforbit.core import versions
 from bitforbit.core.progress import Progress
-from bitforbit.report import Facts, Page, Picture, Section, Table, Text, label
+from bitforbit.report import Block, Facts, Page, Section, Table, Text, label
 
 _MOST_ROWS = 15
 _LONGEST = 80  # characters of a name in a table
-
-Block = Text | Facts | Table | Picture
 
 
 def page(run: Run, notes: Mapping[str, str], progress: Progress) -> Page:
@@ -132,6 +130,6 @@ def _origin(run: Run) -> dict[str, object]:
         "wall time, with any compiling": f"{run.wall_s:,.3f} s",
         "peak memory": f"{run.peak_host_bytes / 1e6:,.0f} MB"
         + (f", and {run.peak_device_bytes / 1e6:,.0f} MB on the GPU" if run.peak_device_bytes else ""),
-        "versions": ", ".join(f"{name} {version}" for name, version in versions.installed().items()),
+        "versions": versions.in_words(versions.installed()),
     }
     return facts | ({"notes on import": " ".join(source.notes)} if source.notes else {})

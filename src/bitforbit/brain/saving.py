@@ -11,8 +11,6 @@ from bitforbit import report
 from bitforbit.brain import run_format, run_report, run_tables
 from bitforbit.brain.run import Run
 from bitforbit.brain.vocabulary import ANNOTATIONS
-from bitforbit.core import folders
-from bitforbit.core.files import atomic_folder
 from bitforbit.core.progress import Progress, quiet
 
 _CONNECTOME = "connectome"
@@ -28,26 +26,16 @@ def save(
     notes: Mapping[str, str] | None = None,
 ) -> Path:
     """`overwrite` replaces an earlier run, and nothing else. `notes` go into the manifest and the report."""
-    folder, progress, notes = folder_at(path), progress or quiet, notes or {}
-    check_free(folder, overwrite)
-    with atomic_folder(folder, replace=overwrite) as partial:
+    progress, notes = progress or quiet, notes or {}
+    with run_format.FORMAT.writing(path, overwrite) as draft:
         for table in run_tables.tables_of(run).values():
-            table.write(partial, progress)
-        _write_rates(run, partial)
+            table.write(draft.folder, progress)
+        _write_rates(run, draft.folder)
         progress("Working out digests", 0, 1)
         page = run_report.page(run, notes, progress)
-        (partial / run_format.REPORT).write_bytes(page.html())
-        run_format.write(partial, run, _reach_connectome(run, partial, folder.resolve()), notes)
-        check_free(folder, overwrite)  # Writing takes a while, and something may have arrived.
-    return folder
-
-
-def folder_at(path: object) -> Path:
-    return folders.folder_at(path, run_format.KIND)
-
-
-def check_free(folder: Path, overwrite: bool) -> None:
-    folders.check_free(folder, run_format.KIND, run_format.VERSION, overwrite)
+        (draft.folder / run_format.REPORT).write_bytes(page.html())
+        run_format.write(draft, run, _reach_connectome(run, draft.folder, draft.path.resolve()), notes)
+    return draft.path
 
 
 def _write_rates(run: Run, folder: Path) -> None:

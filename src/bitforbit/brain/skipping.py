@@ -261,8 +261,8 @@ def batches(
 ) -> Iterator[Batch]:
     """The first trial finds most of the cells to keep; the others then go as many at a time as fit.
 
-    Variants start from the cells of a `usual` batch, and return to them after a silencing that set many others
-    firing.
+    Variants start from the cells of a `usual` batch, and return to them after a silencing that set many
+    others firing.
     """
 
     def fresh() -> _Circuit:

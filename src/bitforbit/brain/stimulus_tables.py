@@ -16,6 +16,7 @@ from bitforbit.brain.formats.text import TextTable
 from bitforbit.brain.parameters import Parameters
 from bitforbit.brain.stimuli import Events, Poisson
 from bitforbit.core.errors import Error
+from bitforbit.core.files import unreadable
 
 _HZ = ("hz", "rate_hz", "rate", "frequency_hz")
 _STEP, _TIME, _START, _STOP = ("step", "steps"), ("time_ms", "t_ms"), ("start_ms",), ("stop_ms", "end_ms")
@@ -155,9 +156,7 @@ def _start_of(path: Path, size: int) -> bytes:
         with path.open("rb") as file:
             return file.read(size)
     except OSError as error:
-        raise Error(
-            f"Cannot read {path}: {error.strerror or error}. Check the path and its permissions."
-        ) from error
+        raise unreadable(path, error) from error
 
 
 def _open(path: Path, wanted: str) -> Table:

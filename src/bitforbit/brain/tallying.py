@@ -65,9 +65,9 @@ def _add_up(
         for place in range(own.size):
             total += own[place]
             active += own[place] != 0
-        for place in counted:
-            for at in range(begins[place], ends[place]):
-                totals[trial, groups[at]] += own[place]
+        for cell in counted:
+            for at in range(begins[cell], ends[cell]):
+                totals[trial, groups[at]] += own[cell]
         totals[trial, -2], totals[trial, -1] = total, active
 
 

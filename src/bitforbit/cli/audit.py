@@ -84,7 +84,7 @@ def command(
     }  # fmt: skip
     chosen: dict[str, Any] = {name: each for name, each in given.items() if each is not None}
     overrides, folder = dict(map(_override, constants or ())), out or options.new_folder("audit")
-    saving.check_free(folder, overwrite)
+    saving.FORMAT.free(folder, overwrite)
     with console.progress_bar() as progress:
         report = audit.check_files(
             *files, overrides=overrides, device=device, evaluating=evaluating, progress=progress, **chosen

@@ -33,23 +33,20 @@ def command(
 
     It exits with 1 if a trial's counts are not those that the screen stored.
     """
-    from bitforbit.brain import saving
+    from bitforbit.brain import run_format, saving
     from bitforbit.brain.experiments.experiment import rates_in
     from bitforbit.brain.screens.result import Screen
     from bitforbit.core import pool
     from bitforbit.core.errors import Error
 
-    found, folder = (
-        Screen.read(screen, connectome=connectome),
-        saving.folder_at(out or options.new_folder("run")),
-    )
+    found = Screen.load(screen, connectome=connectome)
     numbered = condition.isdecimal() and len(condition) < 20
     if numbered and (hz, gain) != (None, None):
         raise Error("A condition's number already gives its level. Leave out --hz and --gain.")
     number = int(condition) if numbered else found.find(condition, hz=hz, gain=gain)
     what = f"{number}: {found.design.describe(found.design.condition(number))}"
     pool.thread_count(threads)
-    saving.check_free(folder, overwrite)
+    folder = run_format.FORMAT.free(out or options.new_folder("run"), overwrite)
     with console.progress_bar() as progress:
         run = found.run(number, device=device, threads=threads, record=record.value, progress=progress)
         notes = {"screen": str(screen.absolute()), "digest of the screen": found.digest, "condition": what}

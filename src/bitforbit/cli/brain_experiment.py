@@ -37,14 +37,14 @@ def command(
     as_json: console.Json = False,
 ) -> None:
     """Run an experiment without its screen, and save it as an ordinary run."""
-    from bitforbit.brain import saving
+    from bitforbit.brain import run_format, saving
     from bitforbit.brain.experiments import aftermath, igniting, ignition_report
     from bitforbit.brain.experiments.experiment import Experiment
     from bitforbit.core import pool
 
-    declared, folder = Experiment.read(experiment), saving.folder_at(out or options.new_folder("run"))
+    declared = Experiment.load(experiment)
+    folder = run_format.FORMAT.free(out or options.new_folder("run"), overwrite)
     pool.thread_count(threads)
-    saving.check_free(folder, overwrite)
     with console.progress_bar() as progress:
         run = declared.run(device=device, threads=threads, record=record.value, progress=progress)
         setup = declared.setup()

@@ -42,13 +42,13 @@ def command(
         )
     if gains and no_sweep:
         raise Error("--gain starts a sweep, and --no-sweep leaves it out. Keep one.")
-    folder = ignition_report.check_free(out or options.new_folder("ignition"), overwrite)
+    folder = ignition_report.FORMAT.free(out or options.new_folder("ignition"), overwrite)
     with console.progress_bar() as progress:
         sweep = gains or not no_sweep
         if condition is None:
             test = partial(igniting.ignition, experiment)
         else:
-            test = partial(Screen.read(experiment, connectome=connectome).ignition, condition)
+            test = partial(Screen.load(experiment, connectome=connectome).ignition, condition)
         found = test(sweep=sweep, device=device, threads=threads, progress=progress)
         report = found.save(folder, overwrite=overwrite) / run_format.REPORT
     if as_json:

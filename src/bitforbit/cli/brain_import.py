@@ -26,7 +26,7 @@ def command(
     if len(given) != 1:
         raise Error("Name one folder to write, as in `bitforbit brain import CONNECTOME FOLDER`.")
     target = given.pop()
-    stored.check_free(target, overwrite)  # Before the long read, and not only after it.
+    stored.FORMAT.free(target, overwrite)  # Before the long read, and not only after it.
     with console.progress_bar() as progress:
         found = brain_info.load(connectome, edges, progress)
         progress("Storing", 0, 1)

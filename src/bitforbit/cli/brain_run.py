@@ -8,6 +8,7 @@ import typer
 
 from bitforbit.cli import brain_info, console, options
 from bitforbit.core.errors import Error, nearest
+from bitforbit.core.text import counted
 
 if TYPE_CHECKING:
     from bitforbit.brain.request import Request
@@ -90,7 +91,6 @@ def command(
     from bitforbit.cli import brain_syntax
     from bitforbit.core import devices, files, pool
 
-    folder = saving.folder_at(out or options.new_folder("run"))
     parameters, record = brain_syntax.parameters(settings or []), record or ["spikes"]
     if len(record) > 1 and {"spikes", "counts"} & set(record):
         raise Error("--record has several answers. Give spikes, counts, or only cells.")
@@ -98,7 +98,7 @@ def command(
     Request.checked((), duration_ms, model, parameters, trials, seed, None, "spikes", None, False, False)
     devices.resolve(device)
     pool.thread_count(threads)
-    saving.check_free(folder, overwrite)
+    folder = run_format.FORMAT.free(out or options.new_folder("run"), overwrite)
 
     with console.progress_bar() as progress:
         cns = brain_info.load(connectome, edges, progress)
@@ -212,7 +212,7 @@ def _show(run: "Run", folder: Path, report: Path, by: list[str], remarks: list[s
 
 
 def describe_device(run: "Run") -> str:
-    threads = f", {run.threads} thread{'s' * (run.threads > 1)}" if run.device == "cpu" else ""
+    threads = f", {counted(run.threads, 'thread')}" if run.device == "cpu" else ""
     return f"{run.device} ({run.device_description}{threads})"
 
 

@@ -51,7 +51,7 @@ def command(
     CELLS or a parameter can be repeated.
     """
     from bitforbit.brain import stimulus_tables
-    from bitforbit.brain.vision import populations, protocol, saving, visual_audit
+    from bitforbit.brain.vision import populations, protocol, results, saving, visual_audit
     from bitforbit.cli import brain_syntax
     from bitforbit.core import devices, pool
 
@@ -60,7 +60,7 @@ def command(
     protocol.Settings.checked(model, parameters, seed, duration_ms, hz, cap)
     devices.resolve(device)
     pool.thread_count(threads)
-    folder = saving.free_folder(out or options.new_folder("visual"), overwrite)
+    folder = results.FORMAT.free(out or options.new_folder("visual"), overwrite)
 
     with console.progress_bar() as progress:
         cns = brain_info.load(connectome, edges, progress)

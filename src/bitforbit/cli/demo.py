@@ -33,8 +33,7 @@ def command(
     from bitforbit.brain.stimuli import Poisson
     from bitforbit.core import devices, pool
 
-    folder = saving.folder_at(out or options.new_folder("demo"))
-    saving.check_free(folder, overwrite)
+    folder = run_format.FORMAT.free(out or options.new_folder("demo"), overwrite)
     devices.resolve(device)
     pool.thread_count(threads)
 

@@ -31,7 +31,7 @@ def command(as_json: console.Json = False) -> None:
             {"passed": passed, "devices": results, "cuda_problem": problem, "versions": installed}
         )
     else:
-        console.say(", ".join(f"{name} {version}" for name, version in installed.items()) + "\n")
+        console.say(versions.in_words(installed) + "\n")
         rows = [(result["name"], result["description"], _verdict(result)) for result in results]
         console.table(["device", "description", "digests"], rows)
         if problem:

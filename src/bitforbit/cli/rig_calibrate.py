@@ -105,7 +105,7 @@ def command(
     wording.Frames(source_frame or "source", target_frame or "target")
     devices.resolve(device)
     pool.thread_count(threads)
-    saving.check_free(folder, overwrite)
+    stored.FORMAT.free(folder, overwrite)
 
     with console.progress_bar() as progress:
         inputs = rig_inputs.read(given, progress)
@@ -180,7 +180,7 @@ def _show(result: "Calibration", frames: "Frames", folder: Path, report: Path) -
             "held-out frames": _residuals(result.held_out),
             "all frames": _residuals(result.fitted),
             "device": f"{result.device} ({result.device_description})",
-            "wall time": f"{result.elapsed_s:,.3f} s with any compiling",
+            "wall time": f"{result.wall_s:,.3f} s with any compiling",
             "digest": result.digest,
             "saved in": folder,
             "report": report,

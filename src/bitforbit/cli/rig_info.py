@@ -9,6 +9,7 @@ import typer
 
 from bitforbit.cli import console, options
 from bitforbit.cli import rig_options as reader
+from bitforbit.core.text import counted
 
 if TYPE_CHECKING:
     from bitforbit.rig.formats import Info
@@ -66,7 +67,7 @@ def as_dict(found: "Info") -> dict[str, object]:
 def summary(found: "Info") -> str:
     """One line, for a report."""
     counts = {"scan": found.scans, "point": found.points, "pose": found.poses}
-    parts = [found.format, *(f"{n:,} {noun}{'s' * (n != 1)}" for noun, n in counts.items() if n)]
+    parts = [found.format, *(counted(n, noun) for noun, n in counts.items() if n)]
     parts += [f"times: {_times(found)}"] if found.time_base else []
     parts += [f"quaternions {found.quaternion_order}"] if found.quaternion_order else []
     parts += [f"entry {found.fields[0]}"] if found.kind == "transform" and found.fields else []

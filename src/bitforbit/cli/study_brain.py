@@ -1,8 +1,9 @@
 """`bitforbit study brain`"""
 
 import dataclasses
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -44,9 +45,11 @@ def command(
     if durations_ms:
         extent = dataclasses.replace(extent, durations_ms=tuple(sorted(set(durations_ms))))
 
-    def study(progress: Progress, so_far: object) -> object:
+    def study(progress: Progress, so_far: Callable[[Any], None]) -> object:
         cns = brain_info.load(connectome, None, progress) if connectome else None
         names = rivals or torch_backends.NAMES
-        return running.study(cns, extent, device=device, rivals=names, seed=seed, progress=progress)
+        return running.study(
+            cns, extent, device=device, rivals=names, seed=seed, progress=progress, so_far=so_far
+        )
 
     studying.conduct("brain", study, reporting, out, overwrite, as_json)

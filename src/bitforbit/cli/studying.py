@@ -29,7 +29,7 @@ def conduct(
     from bitforbit.studies import keeping
 
     folder = out or options.new_folder(f"study-{name}")
-    keeping.check_free(folder, overwrite)
+    keeping.FORMAT.free(folder, overwrite)
 
     def save(found: Any) -> None:
         nonlocal overwrite

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
+from bitforbit.core.devices import index_of
 from bitforbit.core.errors import Error
 
 
@@ -131,10 +132,6 @@ _word_at = ctypes.c_void_p.from_address
 _DATA = _find_data()
 
 
-def _index(device: str) -> int:
-    return int(device.partition(":")[2])
-
-
 class _Cupy(Library):
     name = "CuPy"
 
@@ -154,7 +151,7 @@ class _Cupy(Library):
         return self.maker(layout, device)()
 
     def maker(self, layout: Layout, device: str) -> Callable[[], Any]:
-        cupy, index, nbytes = sys.modules["cupy"], _index(device), layout.nbytes
+        cupy, index, nbytes = sys.modules["cupy"], index_of(device), layout.nbytes
 
         def make() -> Any:
             if cupy.cuda.runtime.getDevice() != index:
@@ -170,14 +167,14 @@ class _Cupy(Library):
 
     def upload(self, host: np.ndarray, device: str) -> Any:
         cupy = sys.modules["cupy"]
-        with cupy.cuda.Device(_index(device)):
+        with cupy.cuda.Device(index_of(device)):
             return cupy.asarray(host)
 
     def download(self, array: Any) -> np.ndarray:
         return array.get()
 
     def stream(self, device: str) -> int:
-        return sys.modules["cupy"].cuda.get_current_stream(_index(device)).ptr
+        return sys.modules["cupy"].cuda.get_current_stream(index_of(device)).ptr
 
 
 class _Torch(Library):
@@ -248,14 +245,16 @@ class _Torch(Library):
         return array.detach().view(whole).cpu().numpy().view(layout.dtype)
 
     def stream(self, device: str) -> int:
-        return sys.modules["torch"].cuda.current_stream(_index(device)).cuda_stream if device != "cpu" else 0
+        return (
+            sys.modules["torch"].cuda.current_stream(index_of(device)).cuda_stream if device != "cpu" else 0
+        )
 
     def stream_finder(self, device: str) -> Callable[[], int]:
         """Inductor's own way, which makes no Stream object."""
         raw = getattr(sys.modules["torch"]._C, "_cuda_getCurrentRawStream", None)
         if raw is None or device == "cpu":
             return super().stream_finder(device)
-        return functools.partial(raw, _index(device))
+        return functools.partial(raw, index_of(device))
 
 
 NUMPY, CUPY, TORCH = Library(), _Cupy(), _Torch()

@@ -10,8 +10,9 @@ import sys
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from bitforbit.core.errors import Error
+from bitforbit.core.errors import Error, to_install
 
 _OLDEST_CAPABILITY = 70  # Before Volta, threads of a warp cannot wait for each other's writes.
 
@@ -27,14 +28,25 @@ class Device:
 
     @property
     def index(self) -> int:
-        return int(self.name.partition(":")[2] or 0)
+        return index_of(self.name)
 
 
-def _driver_version() -> int | None:
-    """The newest major CUDA version that the NVIDIA driver runs."""
+def index_of(name: str) -> int:
+    return int(name.partition(":")[2] or 0)
+
+
+@functools.cache
+def driver_library() -> Any:
+    """NVIDIA's driver, or None. Loading it starts nothing."""
     try:
-        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
+        return None
+
+
+def driver_version() -> int | None:
+    """The newest major CUDA version that the NVIDIA driver runs."""
+    if not (driver := driver_library()):
         return None
     version = ctypes.c_int()
     driver.cuDriverGetVersion(ctypes.byref(version))
@@ -45,8 +57,8 @@ def _driver_version() -> int | None:
 def _probe() -> tuple[list[Device], str | None, int]:
     """The usable GPUs, the reason if there are none, and the process that asked."""
     gpus, problem = [], None
-    driver = _driver_version()
-    install = f'pip install "bitforbit[cuda{min(driver or 13, 13)}]"'
+    driver = driver_version()
+    install = to_install(f"cuda{min(driver or 13, 13)}")
     if driver is None:
         problem = f"no NVIDIA driver was found. With an NVIDIA GPU, install its driver, then: {install}"
     elif driver < 12:

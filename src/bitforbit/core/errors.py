@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
-from numbers import Integral
+from numbers import Integral, Real
 
 
 class Error(Exception):
@@ -15,6 +15,17 @@ def whole_number(value: object, name: str, least: int, most: int = 2**63 - 1) ->
     if isinstance(value, bool) or not (isinstance(value, Integral) and least <= int(value) <= most):
         raise Error(f"{name} is {value!r:.80}. Give a whole number from {least:,} to {most:,}.")
     return int(value)
+
+
+def finite_number(value: object, name: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not -1e300 < float(value) < 1e300:
+        raise Error(f"{name} is {value!r:.80}. Give a finite number.")
+    return float(value)
+
+
+def to_install(extra: str) -> str:
+    """The remedy for a package that is missing."""
+    return f'pip install "bitforbit[{extra}]"'
 
 
 def nearest(word: str, known: Iterable[str], most: int = 5) -> list[str]:

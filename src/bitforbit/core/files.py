@@ -11,6 +11,18 @@ from pathlib import Path
 from bitforbit.core.errors import Error
 
 
+def _refusal(verb: str, path: object, error: Exception, remedy: str) -> Error:
+    return Error(f"Cannot {verb} {path!s:.500}: {getattr(error, 'strerror', None) or error}. {remedy}")
+
+
+def unreadable(path: object, error: Exception, remedy: str = "Check the path and its permissions.") -> Error:
+    return _refusal("read", path, error, remedy)
+
+
+def unwritable(path: object, error: Exception, remedy: str = "Choose another place.") -> Error:
+    return _refusal("write", path, error, remedy)
+
+
 def sha256_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
@@ -25,15 +37,22 @@ def _flush(path: Path) -> None:
         os.fsync(file.fileno())
 
 
-def write_bytes(path: Path, data: bytes) -> None:
-    """Replace a file in one step. Raises OSError, for callers that can do without the file."""
+@contextmanager
+def atomic_file(path: Path) -> Iterator[Path]:
+    """Yield a name to write under, which replaces `path` in one step. Raises OSError."""
     partial = _beside(path, "partial")
     try:
-        partial.write_bytes(data)
+        yield partial
         _flush(partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_bytes(path: Path, data: bytes) -> None:
+    """Replace a file in one step. Raises OSError, for callers that can do without the file."""
+    with atomic_file(path) as partial:
+        partial.write_bytes(data)
 
 
 @contextmanager
@@ -57,7 +76,7 @@ def atomic_folder(path: Path, *, replace: bool = False) -> Iterator[Path]:
         partial.rename(path)
         shutil.rmtree(old, ignore_errors=True)
     except OSError as error:
-        raise Error(f"Cannot write {path}: {error.strerror or error}. Choose another place.") from error
+        raise unwritable(path, error) from error
     finally:
         if old.exists() and not path.exists():
             old.rename(path)

@@ -1,6 +1,8 @@
 """The one versioned manifest, which says what a stored folder holds and how to check it."""
 
 import json
+import zipfile
+import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path, PurePosixPath, PureWindowsPath
@@ -8,10 +10,15 @@ from typing import Any
 
 from bitforbit import __version__
 from bitforbit.core.errors import Error
-from bitforbit.core.files import sha256_of, write_bytes
+from bitforbit.core.files import sha256_of, unreadable, write_bytes
 
 NAME = "manifest.json"
 _MOST_BYTES = 1 << 28
+# What decoding a file raises when it has the right hash and the wrong contents.
+MALFORMED = (
+    KeyError, TypeError, ValueError, OverflowError, AttributeError, EOFError, RecursionError,
+    zipfile.BadZipFile, zlib.error,
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -76,7 +83,7 @@ def verify(
         except FileNotFoundError:
             raise damaged(folder, f"{name} is missing") from None
         except OSError as error:
-            raise _unreadable(folder / name, error) from error
+            raise unreadable(folder / name, error) from error
 
 
 def kind_of(folder: Path) -> str | None:
@@ -87,17 +94,8 @@ def kind_of(folder: Path) -> str | None:
         return None
 
 
-def holds(folder: Path, kind: str) -> bool:
-    """Whether the folder has our manifest of this kind, in any version."""
-    return kind_of(folder) == kind
-
-
 def damaged(folder: Path, cause: str) -> Error:
     return Error(f"{folder} is damaged: {cause}. Restore it from a copy, or write it again.")
-
-
-def _unreadable(path: Path, error: OSError) -> Error:
-    return Error(f"Cannot read {path}: {error.strerror or error}. Check the path and its permissions.")
 
 
 def _fields(folder: Path, kind: str) -> dict[str, Any]:
@@ -112,7 +110,7 @@ def _fields(folder: Path, kind: str) -> dict[str, Any]:
             raise damaged(folder, f"{NAME} is larger than {_MOST_BYTES >> 20} MB")
         fields = json.loads(path.read_bytes())
     except OSError as error:
-        raise _unreadable(path, error) from error
+        raise unreadable(path, error) from error
     except (ValueError, RecursionError) as error:
         raise damaged(folder, f"{NAME} is not valid JSON ({error})") from None
     types = {"kind": str, "format_version": int, "package_version": str}

@@ -1,4 +1,4 @@
-"""Other people's text: the encoding that it was saved in, and how to show it."""
+"""Text: the encoding that other people's was saved in, how to show it, and counts in words."""
 
 import codecs
 import re
@@ -29,3 +29,7 @@ def encoding_of(start: bytes) -> str:
     except UnicodeDecodeError:
         return WINDOWS
     return "utf-8-sig"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + ("es" if noun.endswith("ch") else "s") * (number != 1)

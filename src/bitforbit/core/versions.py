@@ -1,8 +1,9 @@
-"""The software that a result was made with."""
+"""When a result was made, and with which software."""
 
 import contextlib
 import platform
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from datetime import UTC, datetime
 from importlib import metadata
 
 from bitforbit import __version__
@@ -17,3 +18,11 @@ def installed(others: Iterable[str] = ()) -> dict[str, str]:
         with contextlib.suppress(metadata.PackageNotFoundError):
             found[name] = metadata.version(name)
     return {**found, "system": platform.platform()}
+
+
+def in_words(versions: Mapping[str, str]) -> str:
+    return ", ".join(f"{name} {version}" for name, version in versions.items())
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")

@@ -4,6 +4,7 @@ import importlib
 from dataclasses import dataclass
 
 from bitforbit.core.errors import Error
+from bitforbit.core.text import counted
 from bitforbit.fuse import cuda_source, running
 from bitforbit.fuse.plan import indices, planning
 from bitforbit.fuse.plan.terms import Access, Kernel
@@ -49,7 +50,7 @@ class Explanation:
 
     @property
     def summary(self) -> str:
-        count = f"{len(self.kernels)} kernel{'' if len(self.kernels) == 1 else 's'}"
+        count = counted(len(self.kernels), "kernel")
         lines = [
             f"{self.name} on {self.device}: {count}, {self.bytes_moved:,} bytes moved, "
             f"{self.workspace_bytes:,} bytes of temporaries"

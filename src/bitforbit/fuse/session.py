@@ -129,9 +129,8 @@ class Session:
             if storage.buffer is None and (
                 node.kind != "load" or self.buffers[node.value].role == "argument"
             ):
-                self._pending[self.add("a value", "temporary", Layout.dense(node.dtype, node.shape))] = (
-                    storage
-                )
+                buffer = self.add("a value", "temporary", Layout.dense(node.dtype, node.shape))
+                self._pending[buffer] = storage
         self._stages.append({buffer: storage.value for buffer, storage in self._pending.items()})
         for buffer, storage in self._pending.items():
             storage.value = graph.load(buffer, self.buffers[buffer].layout)

@@ -35,10 +35,13 @@ class Picture:
     caption: str
 
 
+Block = Text | Facts | Table | Picture
+
+
 @dataclass(frozen=True)
 class Section:
     title: str
-    blocks: Sequence[Text | Facts | Table | Picture]
+    blocks: Sequence[Block]
 
 
 @dataclass(frozen=True)

@@ -91,7 +91,7 @@ def calibrate(
         source_points=engine.source_points,
         device=where.name,
         device_description=where.description,
-        elapsed_s=time.perf_counter() - began,
+        wall_s=time.perf_counter() - began,
     )
 
 

@@ -6,12 +6,10 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from bitforbit.core import versions
-from bitforbit.report import Facts, Page, Picture, Section, Table, Text
+from bitforbit.report import Block, Facts, Page, Section, Table, Text
 from bitforbit.rig import exports, plots, rotations, wording
 from bitforbit.rig.result import PARAMETERS, Calibration, Diagnosis
 from bitforbit.rig.wording import Frames
-
-Block = Text | Facts | Table | Picture
 
 
 def page(result: Calibration, frames: Frames, diagnosis: Diagnosis | None, inputs: Mapping[str, str]) -> Page:
@@ -111,6 +109,6 @@ def _origin(result: Calibration) -> dict[str, object]:
         "voxel": f"{result.voxel_m:g} m",
         "iterations": result.iterations,
         "device": f"{result.device}, {result.device_description}",
-        "wall time, with any compiling": f"{result.elapsed_s:,.3f} s",
-        "versions": ", ".join(f"{name} {version}" for name, version in versions.installed().items()),
+        "wall time, with any compiling": f"{result.wall_s:,.3f} s",
+        "versions": versions.in_words(versions.installed()),
     }

@@ -59,7 +59,7 @@ class Calibration:
     source_points: int  # those in the map
     device: str
     device_description: str
-    elapsed_s: float
+    wall_s: float
 
     @property
     def inlier_share(self) -> float:
@@ -83,9 +83,8 @@ class Calibration:
         """Of the answer and its statistics; the same on every device."""
         counts = (self.offset_s, self.converged, *astuple(self.fitted), *astuple(self.held_out))
         parts = (self.transform, self.free_directions, self.covariance, np.array(counts))
-        return hashlib.sha256(b"".join((each + 0.0).astype("<f8").tobytes() for each in parts)).hexdigest()[
-            :16
-        ]
+        data = b"".join((each + 0.0).astype("<f8").tobytes() for each in parts)
+        return hashlib.sha256(data).hexdigest()[:16]
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False, **options: Any) -> Path:
         """The `options` are those of `rig.save`."""

@@ -134,3 +134,10 @@ def rigid(value: Any, name: str, many: bool = False) -> np.ndarray:
     if given.shape[-2] == 4:
         return given
     return np.concatenate([given, np.broadcast_to(last, (*given.shape[:-2], 1, 4))], -2)
+
+
+def inverted(transform: np.ndarray) -> np.ndarray:
+    out = np.eye(4)
+    out[:3, :3] = transform[:3, :3].T
+    out[:3, 3] = [0.0 - dot(row, list(transform[:3, 3])) for row in out[:3, :3].tolist()]
+    return out

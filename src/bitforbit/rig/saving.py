@@ -3,12 +3,10 @@
 import json
 import os
 from collections.abc import Mapping
-from datetime import UTC, datetime
 from pathlib import Path
 
-from bitforbit.core import folders, manifest, versions
+from bitforbit.core import manifest, versions
 from bitforbit.core.errors import Error
-from bitforbit.core.files import atomic_folder
 from bitforbit.rig import exports, reporting, stored
 from bitforbit.rig.result import Calibration, Diagnosis
 from bitforbit.rig.wording import Frames
@@ -17,13 +15,9 @@ JSON = "calibration.json"
 REPORT = "report.html"
 
 
-def check_free(folder: str | os.PathLike[str], overwrite: bool) -> None:
-    folders.check_free(folders.folder_at(folder, stored.KIND), stored.KIND, stored.VERSION, overwrite)
-
-
 def save(
     result: Calibration,
-    folder: str | os.PathLike[str],
+    path: str | os.PathLike[str],
     *,
     diagnosis: Diagnosis | None = None,
     source_frame: str = "source",
@@ -41,8 +35,7 @@ def save(
         raise Error(f"diagnosis is a {type(diagnosis).__name__}. Give what rig.diagnose returned.")
     if not isinstance(inputs, Mapping | None):
         raise Error(f"inputs is a {type(inputs).__name__}. Give a mapping of labels to text.")
-    place, frames = folders.folder_at(folder, stored.KIND), Frames(source_frame, target_frame)
-    check_free(place, overwrite)
+    frames = Frames(source_frame, target_frame)
     notes = {str(label): str(text) for label, text in (inputs or {}).items()}
     document = stored.document(result, frames)
     texts = {
@@ -53,32 +46,27 @@ def save(
         "ros2.launch.py": exports.ros2_launch(result, frames),
         "mount.urdf": exports.urdf(result, frames),
     }
-    with atomic_folder(place, replace=overwrite) as partial:
+    with stored.FORMAT.writing(path, overwrite) as draft:
         for name, text in texts.items():
-            (partial / name).write_bytes(text.encode(errors="backslashreplace"))
-        (partial / REPORT).write_bytes(reporting.page(result, frames, diagnosis, notes).html())
-        body = {
-            "created": datetime.now(UTC).isoformat(timespec="seconds"),
-            "inputs": notes,
-            "versions": versions.installed(),
-            "digest": result.digest,
-        }
-        manifest.write(partial, stored.KIND, stored.VERSION, body)
-        check_free(place, overwrite)  # Drawing takes a while, and something may have arrived.
-    return place
+            (draft.folder / name).write_bytes(text.encode(errors="backslashreplace"))
+        (draft.folder / REPORT).write_bytes(reporting.page(result, frames, diagnosis, notes).html())
+        draft.body.update(
+            created=versions.now(), inputs=notes, versions=versions.installed(), digest=result.digest
+        )
+    return draft.path
 
 
-def load(folder: str | os.PathLike[str]) -> Calibration:
+def load(path: str | os.PathLike[str]) -> Calibration:
     """The calibration that `save` wrote, with the same digest."""
-    place = folders.folder_at(folder, stored.KIND)
+    place = stored.FORMAT.at(path)
     if place.name == JSON and not place.is_dir():
         place = place.parent
-    contents = manifest.read(place, stored.KIND, stored.VERSION)
+    contents = stored.FORMAT.read(place)
     manifest.verify(place, contents, [JSON])
     try:
         result = stored.calibration(json.loads((place / JSON).read_bytes()))
         intact = result.digest == contents.body["digest"]
-    except (KeyError, TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
+    except manifest.MALFORMED as error:
         raise manifest.damaged(place, f"{JSON} is incomplete or malformed ({error!r:.200})") from error
     if not intact:
         raise manifest.damaged(place, f"the numbers in {JSON} do not have the digest that was saved")

@@ -8,19 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from bitforbit.core.folders import Format
 from bitforbit.rig import rotations, wording
 from bitforbit.rig.result import PARAMETERS, Calibration, Deviations, Residuals
 from bitforbit.rig.wording import Frames
 
-KIND = "calibration"
-VERSION = 1
-
-
-def inverted(transform: np.ndarray) -> np.ndarray:
-    out = np.eye(4)
-    out[:3, :3] = transform[:3, :3].T
-    out[:3, 3] = [0.0 - rotations.dot(row, list(transform[:3, 3])) for row in out[:3, :3]]
-    return out
+FORMAT = Format("calibration", 1)
 
 
 def document(result: Calibration, frames: Frames) -> dict[str, Any]:
@@ -32,7 +25,7 @@ def document(result: Calibration, frames: Frames) -> dict[str, Any]:
             "source_frame": frames.source,
             "target_frame": frames.target,
             "T_source_target": result.transform,
-            "T_target_source": inverted(result.transform),
+            "T_target_source": rotations.inverted(result.transform),
             "translation_m": result.translation_m,
             "quaternion_xyzw": result.quaternion_xyzw,
             "roll_pitch_yaw_deg": result.roll_pitch_yaw_deg,
@@ -54,7 +47,7 @@ def document(result: Calibration, frames: Frames) -> dict[str, Any]:
             "source_points": result.source_points,
             "device": result.device,
             "device_description": result.device_description,
-            "elapsed_s": result.elapsed_s,
+            "wall_s": result.wall_s,
             "digest": result.digest,
         }
     )
@@ -101,7 +94,7 @@ def calibration(fields: Mapping[str, Any]) -> Calibration:
         source_points=int(fields["source_points"]),
         device=str(fields["device"]),
         device_description=str(fields["device_description"]),
-        elapsed_s=float(fields["elapsed_s"]),
+        wall_s=float(fields["wall_s"]),
     )
 
 

@@ -64,20 +64,21 @@ class CommonFindings:
             self.failures.append(f"{title}: {error}")
 
     def examine(self, examiner: object, parts: Sequence[str], so_far: Callable[[Self], None]) -> Self:
-        """The examiner has a method for each part. `so_far` is called after each."""
-        for part in parts:
+        """The examiner has a method for each part. `so_far` is called between them."""
+        for number, part in enumerate(parts):
+            if number:
+                so_far(self)
             began = time.monotonic()
             with self.attempt(f"The part {part}"):
                 getattr(examiner, part)()
             self.seconds[part] = time.monotonic() - began
-            so_far(self)
         return self
 
     def facts(self, other_inputs: str = "") -> dict[str, str]:
         return {
             "devices": "; ".join(self.devices.values()),
             "CPU threads": str(self.threads),
-            "libraries": ", ".join(f"{name} {version}" for name, version in self.versions.items()),
+            "libraries": versions.in_words(self.versions),
             "inputs": "; ".join(filter(None, (f"synthetic, seed {self.seed}", other_inputs))),
             "took": ", ".join(f"{part} {seconds:.0f} s" for part, seconds in self.seconds.items()),
             **{f"skipped {name}": why for name, why in self.skipped.items()},

@@ -8,11 +8,10 @@ from typing import Any
 
 from bitforbit import audit
 from bitforbit.audit import saving
-from bitforbit.core import folders, manifest
-from bitforbit.core.files import atomic_folder
+from bitforbit.core.folders import Format
 from bitforbit.report import Page
 
-KIND, VERSION = "study", 1
+FORMAT = Format("study", 1)
 PAGE = "study.html"
 
 
@@ -27,10 +26,6 @@ def verdict(ok: bool) -> str:
     return "Our own results hold." if ok else "One of our own results FAILED."
 
 
-def check_free(folder: Path, overwrite: bool) -> None:
-    folders.check_free(folder, KIND, VERSION, overwrite)
-
-
 def save(
     name: str,
     page: Page,
@@ -40,7 +35,8 @@ def save(
     overwrite: bool,
 ) -> None:
     """Each audit's report goes along as sealed JSON."""
-    with atomic_folder(folder, replace=overwrite) as partial:
+    with FORMAT.writing(folder, overwrite) as draft:
+        partial = draft.folder
         strict = json.loads(json.dumps(summary), parse_constant=lambda _: None)  # JSON has no infinity.
         (partial / "study.json").write_text(json.dumps(strict, indent=1) + "\n")
         (partial / PAGE).write_bytes(page.html())
@@ -49,5 +45,4 @@ def save(
             (partial / "audits" / f"{re.sub('[^a-z0-9]+', '-', title.lower())}.json").write_bytes(
                 saving.as_json(report)
             )
-        manifest.write(partial, KIND, VERSION, {"study": name, "ok": summary["ok"]})
-        check_free(folder, overwrite)
+        draft.body.update(study=name, ok=summary["ok"])

@@ -16,8 +16,9 @@ from bitforbit.audit.checks import repeatable
 from bitforbit.audit.process import Failure, Worker
 from bitforbit.audit.results import Speedup, Timing, Verdict
 from bitforbit.audit.runner import Outcome
-from bitforbit.audit.subject import ALREADY_WRONG, NO_TIME, Subject, counted
+from bitforbit.audit.subject import ALREADY_WRONG, NO_TIME, Subject
 from bitforbit.core.errors import Error
+from bitforbit.core.text import counted
 
 TIMED_CALLS = 50  # in one process
 _ROUNDS, _OTHER_ROUNDS = 20, 8

@@ -9,8 +9,9 @@ from bitforbit.audit.frameworks import same_bytes
 from bitforbit.audit.matching import Bits, difference
 from bitforbit.audit.process import Failure
 from bitforbit.audit.results import Verdict
-from bitforbit.audit.subject import NO_TIME, Subject, counted
+from bitforbit.audit.subject import NO_TIME, Subject
 from bitforbit.core.errors import Error
+from bitforbit.core.text import counted
 
 _REPEATS, _UNDER_LOAD = 3, 3
 

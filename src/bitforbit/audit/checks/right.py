@@ -7,9 +7,10 @@ from bitforbit.audit.cases import Case
 from bitforbit.audit.matching import Bits, Match, accepts
 from bitforbit.audit.results import Verdict
 from bitforbit.audit.store import Store
-from bitforbit.audit.subject import Subject, counted
+from bitforbit.audit.subject import Subject
 from bitforbit.audit.values import structural_difference
 from bitforbit.core.errors import Error
+from bitforbit.core.text import counted
 
 _MOST_DRAWS = 24  # A result of one bit is then the same in all by chance once in eight million audits.
 

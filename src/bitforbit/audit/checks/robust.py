@@ -12,9 +12,10 @@ from bitforbit.audit.matching import Bits
 from bitforbit.audit.placing import POISONS, destination, has_streamed_inputs
 from bitforbit.audit.results import Verdict
 from bitforbit.audit.runner import Outcome
-from bitforbit.audit.subject import ALREADY_WRONG, NO_TIME, Subject, counted
+from bitforbit.audit.subject import ALREADY_WRONG, NO_TIME, Subject
 from bitforbit.audit.values import structural_difference
 from bitforbit.core.errors import Error
+from bitforbit.core.text import counted
 
 SIZES = (1, 2, 3, 7, 31, 32, 33, 63, 65, 127, 129, 255, 256, 257, 509, 1023, 1025, 4099, 65_537)
 _MOST_TARGETS = 4

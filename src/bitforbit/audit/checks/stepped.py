@@ -9,9 +9,10 @@ from bitforbit.audit.crew import Crew
 from bitforbit.audit.matching import Bits, difference
 from bitforbit.audit.process import Failure
 from bitforbit.audit.results import Verdict
-from bitforbit.audit.subject import Subject, counted
+from bitforbit.audit.subject import Subject
 from bitforbit.audit.values import NotAValue, Value, structural_difference
 from bitforbit.core.errors import Error
+from bitforbit.core.text import counted
 
 _MOST_POINTS = 300
 

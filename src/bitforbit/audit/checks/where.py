@@ -10,8 +10,9 @@ from bitforbit.audit.crew import STARTING_S
 from bitforbit.audit.placing import destination
 from bitforbit.audit.process import Failure
 from bitforbit.audit.results import Verdict
-from bitforbit.audit.subject import Subject, counted
+from bitforbit.audit.subject import Subject
 from bitforbit.core.errors import Error
+from bitforbit.core.text import counted
 
 _FINDINGS = 86  # compute-sanitizer's exit status; it would be 0 unless asked
 _SANITIZER_SLOWDOWN = 10

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bitforbit.brain.connectome import Connectome
-from bitforbit.brain.experiments.requests import NOBODY, Rig
+from bitforbit.brain.experiments.requests import NOBODY, Simulator
 from bitforbit.brain.request import Request
 from bitforbit.brain.stimuli import Events, Poisson, Silence, Stimulus
 
@@ -25,11 +25,14 @@ class Aftermath:
     whole: Request
 
     def late_spikes(
-        self, rig: Rig, silencings: Sequence[np.ndarray] = (NOBODY,), whole: np.ndarray | None = None
+        self,
+        simulator: Simulator,
+        silencings: Sequence[np.ndarray] = (NOBODY,),
+        whole: np.ndarray | None = None,
     ) -> np.ndarray:
         """As [silencing, trial]. `whole` are the spikes of that request, if they are known."""
-        whole = rig.tally(self.whole, silencings).spikes if whole is None else whole
-        return whole - rig.tally(self.before, silencings).spikes
+        whole = simulator.tally(self.whole, silencings).spikes if whole is None else whole
+        return whole - simulator.tally(self.before, silencings).spikes
 
 
 def is_tested(test: str, most_active: int, cns: Connectome) -> bool:

@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from bitforbit.brain.parameters import number
 from bitforbit.brain.stimuli import whole_numbers
-from bitforbit.core.errors import Error, nearest, whole_number
+from bitforbit.core.errors import Error, finite_number, nearest, whole_number
 
 Check = Callable[[Any, str], Any]
 
@@ -35,7 +34,7 @@ def flag(value: Any, where: str) -> bool:
 
 def real(least: float, most: float) -> Check:
     def check(value: Any, where: str) -> float:
-        if not least <= number(value, where) <= most:
+        if not least <= finite_number(value, where) <= most:
             raise _wrong(value, where, f"a number from {least:,.10g} to {most:,.10g}")
         return float(value) + 0.0  # -0.0 would be stored as another number.
 

@@ -68,7 +68,7 @@ class Experiment:
         self._setup: Setup | None = None
 
     @classmethod
-    def read(cls, path: str | os.PathLike[str]) -> "Experiment":
+    def load(cls, path: str | os.PathLike[str]) -> "Experiment":
         """Read a TOML file. Paths in it start from its own folder."""
         if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fspath(path):
             raise Error(
@@ -84,7 +84,7 @@ class Experiment:
 
     @classmethod
     def of(cls, given: "Experiment | str | os.PathLike[str]") -> "Experiment":
-        return given if isinstance(given, Experiment) else cls.read(given)
+        return given if isinstance(given, Experiment) else cls.load(given)
 
     def changed(self, **keys: Any) -> "Experiment":
         """A copy with these keys replaced, or removed by None. It shares the loaded connectome."""

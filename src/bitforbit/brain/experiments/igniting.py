@@ -12,12 +12,13 @@ import pandas as pd
 from bitforbit.brain.experiments import checks, schema, sustaining
 from bitforbit.brain.experiments.aftermath import Aftermath, aftermath_of
 from bitforbit.brain.experiments.experiment import Experiment
-from bitforbit.brain.experiments.requests import Rig, with_gain
+from bitforbit.brain.experiments.requests import Simulator, with_gain
 from bitforbit.brain.request import Request
 from bitforbit.brain.run import Run
 from bitforbit.core import devices, pool
 from bitforbit.core.errors import Error
 from bitforbit.core.progress import Progress, quiet
+from bitforbit.core.text import counted
 
 GAINS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
 _HIGHER_GAINS = (1.25, 1.5, 2.0, 3.0, 4.0)  # tried until one ignites
@@ -99,7 +100,7 @@ def ignition(
         after_ms = experiment.keys.get("ignition", {}).get("after_ms") if after_ms is None else after_ms
     if after_ms is not None and request.parameters.steps(after_ms, "after_ms") < 4:
         raise Error("after_ms is too short to show anything. Give at least four steps.")
-    return examine(Rig(cns, device, threads), request, gain, after_ms, sweep, progress)
+    return examine(Simulator(cns, device, threads), request, gain, after_ms, sweep, progress)
 
 
 def checked_sweep(sweep: Sweep) -> Sweep:
@@ -107,44 +108,51 @@ def checked_sweep(sweep: Sweep) -> Sweep:
 
 
 def examine(
-    rig: Rig, request: Request, gain: float, after_ms: float | None, sweep: Sweep, progress: Progress
+    simulator: Simulator,
+    request: Request,
+    gain: float,
+    after_ms: float | None,
+    sweep: Sweep,
+    progress: Progress,
 ) -> Ignition:
     """`request` is at a gain of 1."""
-    found = _tested(rig, request, gain, after_ms, progress)
+    found = _tested(simulator, request, gain, after_ms, progress)
     if sweep is False:
         return found
-    return _swept(found, rig, request, None if sweep is True else sweep, after_ms, progress)
+    return _swept(found, simulator, request, None if sweep is True else sweep, after_ms, progress)
 
 
-def _tested(rig: Rig, request: Request, gain: float, after_ms: float | None, progress: Progress) -> Ignition:
+def _tested(
+    simulator: Simulator, request: Request, gain: float, after_ms: float | None, progress: Progress
+) -> Ignition:
     progress("Testing for ignition", 0, 0)
     aftermath = aftermath_of(with_gain(request, gain), after_ms)
-    late = sustaining.late_counts(rig, aftermath)
+    late = sustaining.late_counts(simulator, aftermath)
     totals = late.groupby("trial")["spikes"].agg(late_spikes="sum", late_cells="size")
     trials = totals.reindex(pd.RangeIndex(request.trials, name="trial"), fill_value=0).reset_index()
     trials.insert(1, "ignited", trials["late_spikes"] > 0)
     shown = int(trials["ignited"].argmax())
-    course = _course(rig, aftermath, shown, f"gain {gain:g}")
+    course = _course(simulator, aftermath, shown, f"gain {gain:g}")
     types, quenchers = pd.DataFrame(columns=sustaining.COLUMNS), tuple[str, ...]()
     if not late.empty:
         progress("Silencing the types that may sustain it", 0, 0)
-        types, quenchers, ids = sustaining.sustainers(rig, aftermath, late)
+        types, quenchers, ids = sustaining.sustainers(simulator, aftermath, late)
         if quenchers:
-            name = f"gain {gain:g}, {len(quenchers):,} type{'s' * (len(quenchers) > 1)} silenced"
-            course = course.join(_course(rig, sustaining.silenced(aftermath, ids), shown, name))
+            name = f"gain {gain:g}, {counted(len(quenchers), 'type')} silenced"
+            course = course.join(_course(simulator, sustaining.silenced(aftermath, ids), shown, name))
     window = aftermath.before.duration_ms, aftermath.whole.duration_ms
-    name = rig.connectome.name
+    name = simulator.connectome.name
     return Ignition(
         name, gain, aftermath.stop_ms, window, trials, types, quenchers, None, (None, None), course
     )
 
 
-def _course(rig: Rig, aftermath: Aftermath, trial: int, name: str) -> pd.DataFrame:
+def _course(simulator: Simulator, aftermath: Aftermath, trial: int, name: str) -> pd.DataFrame:
     request = aftermath.whole
     width = -(-request.steps // _BINS)
     starts = np.arange(request.steps // width) * width  # The last bin takes what is left over.
     spikes = np.zeros(starts.size, np.int64)
-    for block in rig.run(replace(request, trials=trial + 1), "spikes").iter_spikes():
+    for block in simulator.run(replace(request, trials=trial + 1), "spikes").iter_spikes():
         bins = np.minimum(block["step"][block["trial"] == trial] // width, starts.size - 1)
         spikes += np.bincount(bins, minlength=starts.size)
     time_ms = request.parameters.time_ms
@@ -154,7 +162,7 @@ def _course(rig: Rig, aftermath: Aftermath, trial: int, name: str) -> pd.DataFra
 
 def _swept(
     found: Ignition,
-    rig: Rig,
+    simulator: Simulator,
     request: Request,
     gains: Sequence[float] | None,
     after_ms: float | None,
@@ -165,8 +173,8 @@ def _swept(
     def ignites(gain: float) -> bool:
         progress("Sweeping the gain", 0, 0)
         aftermath = aftermath_of(with_gain(request, gain), after_ms)
-        whole = rig.tally(aftermath.whole)
-        late = aftermath.late_spikes(rig, whole=whole.spikes)
+        whole = simulator.tally(aftermath.whole)
+        late = aftermath.late_spikes(simulator, whole=whole.spikes)
         rows[gain] = int(np.count_nonzero(late)), float(late.mean()), float(whole.active.mean())
         return bool(late.any())
 
@@ -183,7 +191,7 @@ def _swept(
     course = found.course
     if low is not None and (name := f"gain {low:g}") not in course:
         shown = int(found.trials["ignited"].argmax())
-        course = course.join(_course(rig, aftermath_of(with_gain(request, low), after_ms), shown, name))
+        course = course.join(_course(simulator, aftermath_of(with_gain(request, low), after_ms), shown, name))
     columns = ["gain", "ignited_trials", "late_spikes", "active_cells"]
     table = pd.DataFrame([(gain, *rows[gain]) for gain in sorted(rows)], columns=columns)
     return replace(found, sweep=table, edge=(low, high), course=course)

@@ -9,32 +9,23 @@ import pandas as pd
 from bitforbit import report
 from bitforbit.brain.experiments.igniting import Ignition
 from bitforbit.brain.run_format import REPORT
-from bitforbit.brain.run_report import Block
-from bitforbit.core import folders, manifest
-from bitforbit.core.files import atomic_folder
+from bitforbit.core.folders import Format
+from bitforbit.report import Block
 
-KIND = "ignition test"
-VERSION = 1
+FORMAT = Format("ignition test", 1)
 SWEEP = ("gain", "ignited trials", "late spikes a trial", "active cells a trial")
 _MOST_TYPES = 15
 
 
-def check_free(path: object, overwrite: bool) -> Path:
-    folders.check_free(folder := folders.folder_at(path, KIND), KIND, VERSION, overwrite)
-    return folder
-
-
 def save(found: Ignition, path: str | os.PathLike[str], overwrite: bool) -> Path:
-    folder = check_free(path, overwrite)
     tables = {"trials": found.trials, "sustainers": found.sustainers, "sweep": found.sweep}
-    with atomic_folder(folder, replace=overwrite) as partial:
+    with FORMAT.writing(path, overwrite) as draft:
         for name, table in tables.items():
             if table is not None:
-                report.write_csv(partial / f"{name}.csv", list(table), table.itertuples(index=False))
-        (partial / REPORT).write_bytes(page(found).html())
-        manifest.write(partial, KIND, VERSION, found.summary())
-        check_free(folder, overwrite)
-    return folder
+                report.write_csv(draft.folder / f"{name}.csv", list(table), table.itertuples(index=False))
+        (draft.folder / REPORT).write_bytes(page(found).html())
+        draft.body.update(found.summary())
+    return draft.path
 
 
 def verdict(found: Ignition) -> str:

@@ -28,7 +28,7 @@ def simulate(cns: Connectome, request: Request, **options: Any) -> Run:
 
 
 @dataclass(frozen=True, eq=False)
-class Rig:
+class Simulator:
     """A connectome on a device."""
 
     connectome: Connectome

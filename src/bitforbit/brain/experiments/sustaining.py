@@ -10,7 +10,7 @@ import pandas as pd
 from bitforbit.brain.connectome import Connectome
 from bitforbit.brain.experiments.aftermath import Aftermath
 from bitforbit.brain.experiments.edits import edges_of
-from bitforbit.brain.experiments.requests import NOBODY, Rig
+from bitforbit.brain.experiments.requests import NOBODY, Simulator
 from bitforbit.brain.stimuli import Silence
 
 TESTED_ALONE = 10
@@ -18,10 +18,10 @@ _TESTED_TRIALS = 3
 COLUMNS = ["type", "cells", "late_cells", "late_spikes", "feedback_share", "left_if_silenced"]
 
 
-def late_counts(rig: Rig, aftermath: Aftermath) -> pd.DataFrame:
+def late_counts(simulator: Simulator, aftermath: Aftermath) -> pd.DataFrame:
     """Trial, id and spikes of the cells that fired late."""
     whole, before = (
-        rig.run(each).counts.set_index(["trial", "id"])["spikes"]
+        simulator.run(each).counts.set_index(["trial", "id"])["spikes"]
         for each in (aftermath.whole, aftermath.before)
     )
     late = whole - before.reindex(whole.index, fill_value=0)
@@ -56,10 +56,10 @@ def silenced(aftermath: Aftermath, ids: np.ndarray) -> Aftermath:
 
 
 def sustainers(
-    rig: Rig, aftermath: Aftermath, late: pd.DataFrame
+    simulator: Simulator, aftermath: Aftermath, late: pd.DataFrame
 ) -> tuple[pd.DataFrame, tuple[str, ...], np.ndarray]:
     """The ranked types; the first few of them whose joint silencing ends the activity; and their cells."""
-    cns = rig.connectome
+    cns = simulator.connectome
     totals = late.groupby("id")["spikes"].sum()
     cells = cns.indices(totals.index.to_numpy())
     neurons = cns.neurons
@@ -83,7 +83,7 @@ def sustainers(
 
     @functools.cache
     def left(first: int, last: int) -> float:
-        return int(silenced(test, ids_of(first, last)).late_spikes(rig)[0, ignited].sum()) / untouched
+        return int(silenced(test, ids_of(first, last)).late_spikes(simulator)[0, ignited].sum()) / untouched
 
     table = ranked.assign(
         cells=[len(members[name]) for name in names],

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from bitforbit.core.errors import Error
+from bitforbit.core.files import unreadable
 
 MOST_BYTES = 1 << 22
 
@@ -28,7 +29,7 @@ def read(path: Path) -> tuple[dict[str, Any], str]:
         with path.open("rb") as file:
             data = file.read(MOST_BYTES + 1)
     except OSError as error:
-        raise Error(f"Cannot read {path}: {error.strerror or error}. Check the path.") from error
+        raise unreadable(path, error) from error
     if len(data) > MOST_BYTES:
         raise Error(
             f"{path} is over {MOST_BYTES >> 20} MB. Name an experiment's TOML file, and keep long lists of "

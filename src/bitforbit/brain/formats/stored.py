@@ -14,16 +14,13 @@ from bitforbit.brain.source import Source
 from bitforbit.brain.vocabulary import ANNOTATIONS
 from bitforbit.brain.wiring import DTYPES, Wiring, digest_of
 from bitforbit.core import manifest
-from bitforbit.core.errors import Error
-from bitforbit.core.files import atomic_folder
-from bitforbit.core.folders import LITTER
+from bitforbit.core.folders import Format
 
-KIND = "connectome"
-VERSION = 1
 ARRAYS = {f"{name}.{np.dtype(dtype).name}": dtype for name, dtype in DTYPES.items()}
 _ANNOTATIONS = "annotations.parquet"
 _ABOUT = "about.json"  # Not in the manifest's body, which no hash covers.
 _FILES = (*ARRAYS, _ANNOTATIONS, _ABOUT)
+FORMAT = Format("connectome", 1, _FILES)
 
 
 def folder_of(path: Path) -> Path | None:
@@ -33,46 +30,19 @@ def folder_of(path: Path) -> Path | None:
     return folder if ours else None
 
 
-def check_free(folder: Path, overwrite: bool) -> None:
-    """Refuse a place where writing would lose something."""
-    try:
-        if not folder.exists():
-            return
-        names = {path.name for path in folder.iterdir()} if folder.is_dir() else None
-    except OSError as error:
-        raise Error(f"Cannot write {folder}: {error.strerror or error}. Choose another place.") from error
-    if names == set():
-        return
-    if names is None or not manifest.holds(folder, KIND):
-        raise Error(
-            f"{folder} exists and is not a stored connectome, so it is left alone. Choose another place."
-        )
-    if others := sorted(names - {*_FILES, manifest.NAME} - LITTER):
-        raise Error(
-            f"{folder} already exists, and holds {others[0]} beside its connectome. Move that away, or "
-            "choose another place."
-        )
-    if not overwrite:
-        raise Error(
-            f"{folder} already holds a connectome. Choose another place, or replace it with --overwrite "
-            "(overwrite=True in Python)."
-        )
-
-
 def write(
-    folder: Path,
+    path: object,
     wiring: Wiring,
     annotations: pa.Table,
     name: str,
     source: Source,
     digest: str,
     overwrite: bool,
-) -> None:
-    check_free(folder, overwrite)
-    with atomic_folder(folder, replace=overwrite) as partial:
+) -> Path:
+    with FORMAT.writing(path, overwrite) as draft:
         for file, array in zip(ARRAYS, wiring, strict=True):
-            (partial / file).write_bytes(array.data)
-        with (partial / _ANNOTATIONS).open("wb") as stream:
+            (draft.folder / file).write_bytes(array.data)
+        with (draft.folder / _ANNOTATIONS).open("wb") as stream:
             pq.write_table(annotations, stream)
         about = {
             "name": name,
@@ -80,9 +50,9 @@ def write(
             "digest": digest,
             "crc32": dict(zip(ARRAYS, map(_checksum, wiring), strict=True)),
         }
-        (partial / _ABOUT).write_bytes(json.dumps(about, indent=1).encode())
-        manifest.write(partial, KIND, VERSION, {"neurons": wiring.ids.size, "edges": wiring.targets.size})
-        check_free(folder, overwrite)  # Writing takes a while, and something may have arrived.
+        (draft.folder / _ABOUT).write_bytes(json.dumps(about, indent=1).encode())
+        draft.body.update(neurons=wiring.ids.size, edges=wiring.targets.size)
+    return draft.path
 
 
 def read(folder: Path) -> tuple[Wiring, pa.Table, str, Source, str]:
@@ -90,7 +60,7 @@ def read(folder: Path) -> tuple[Wiring, pa.Table, str, Source, str]:
 
     The arrays are checked by CRC: without a processor's help, SHA-256 takes over a second at full size.
     """
-    found = manifest.read(folder, KIND, VERSION)
+    found = FORMAT.read(folder)
     manifest.verify(folder, found, ARRAYS, hashes=False)
     manifest.verify(folder, found, [_ANNOTATIONS, _ABOUT])
     hashes = {file: found.files[file].sha256 for file in _FILES}

@@ -9,13 +9,11 @@ import numpy as np
 from bitforbit.brain.loop.course import Moment
 from bitforbit.brain.models import EFFECT_G, EFFECT_V, MODELS, PEAK, READY, ROWS, G, V
 from bitforbit.brain.parameters import MOST_STEPS, Parameters
-from bitforbit.brain.run_format import MALFORMED
-from bitforbit.core import folders, manifest
+from bitforbit.core import manifest
 from bitforbit.core.errors import Error
-from bitforbit.core.files import atomic_folder
+from bitforbit.core.folders import Format
 
-KIND = "checkpoint"
-VERSION = 1
+FORMAT = Format("checkpoint", 1)
 ARRAYS = "arrays.npz"
 
 # Spelt out, so that a change to the classes cannot change the format unnoticed.
@@ -46,23 +44,20 @@ class Checkpoint:
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
         """Write a folder, whole or not at all. `overwrite` replaces only an earlier checkpoint."""
-        folder, (step, cells, rows, spikes) = folders.folder_at(path, KIND), self._moment
-        folders.check_free(folder, KIND, VERSION, overwrite)
+        step, cells, rows, spikes = self._moment
         arrays = {name: getattr(self, name) for name in _CONTROLS}
         arrays |= {name: rows[row] for name, row in _FLOATS.items()}
         arrays |= {"cells": cells, "ready": rows[READY].view(MODELS[self.model].whole), "spikes": spikes}
-        body = {name: getattr(self, name) for name in _SETTINGS}
-        with atomic_folder(folder, replace=overwrite) as partial:
-            np.savez_compressed(partial / ARRAYS, **arrays)
-            manifest.write(
-                partial, KIND, VERSION, body | {"step": step, "parameters": asdict(self.parameters)}
-            )
-        return folder
+        with FORMAT.writing(path, overwrite) as draft:
+            np.savez_compressed(draft.folder / ARRAYS, **arrays)
+            draft.body.update({name: getattr(self, name) for name in _SETTINGS})
+            draft.body.update(step=step, parameters=asdict(self.parameters))
+        return draft.path
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Checkpoint":
-        folder = folders.folder_at(path, KIND)
-        contents = manifest.read(folder, KIND, VERSION)
+        folder = FORMAT.at(path)
+        contents = FORMAT.read(folder)
         manifest.verify(folder, contents, [ARRAYS])
         body = contents.body
         try:
@@ -77,7 +72,7 @@ class Checkpoint:
             if cause := _fault(moment):
                 raise ValueError(cause)
             return cls(**given, parameters=Parameters.of(body["parameters"]), _moment=moment)
-        except (*MALFORMED, Error) as error:
+        except (*manifest.MALFORMED, Error) as error:
             raise manifest.damaged(folder, f"it is incomplete or malformed ({error!r})") from error
 
     def __repr__(self) -> str:

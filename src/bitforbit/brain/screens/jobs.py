@@ -17,7 +17,7 @@ from bitforbit.brain import loading
 from bitforbit.brain.connectome import Connectome
 from bitforbit.brain.experiments.aftermath import aftermath_of, is_tested
 from bitforbit.brain.experiments.naming import Groups
-from bitforbit.brain.experiments.requests import Rig
+from bitforbit.brain.experiments.requests import Simulator
 from bitforbit.brain.request import Request
 from bitforbit.brain.screens.records import UNTESTED, record_of
 from bitforbit.brain.screens.shuffling import shuffled
@@ -88,23 +88,29 @@ class Host:
         cns = self.wiring(job.calls[0][0].seed, job.shuffle)
         began = time.perf_counter()
         with _least_busy(job.device) as device:
-            rig = Rig(cns, device, job.threads, self._watch)
-            records = np.concatenate([_records(rig, job, *call) for call in job.calls])
+            simulator = Simulator(cns, device, job.threads, self._watch)
+            records = np.concatenate([_records(simulator, job, *call) for call in job.calls])
         return Done(job.first, records, device, time.perf_counter() - began)
 
 
-def _records(rig: Rig, job: Job, request: Request, silencings: tuple[np.ndarray, ...]) -> np.ndarray:
-    found = rig.tally(request, silencings, list(job.readouts), job.latencies)
+def _records(
+    simulator: Simulator, job: Job, request: Request, silencings: tuple[np.ndarray, ...]
+) -> np.ndarray:
+    found = simulator.tally(request, silencings, list(job.readouts), job.latencies)
     records = np.zeros(len(silencings), record_of(request.trials, len(job.readouts), job.latencies))
     records["counts"], records["spikes"], records["active"] = found.counts, found.spikes, found.active
     if job.latencies:
         records["first_steps"] = found.first_steps
     records["late"] = UNTESTED
     busiest = enumerate(found.active.max(axis=1).tolist())
-    if tested := [place for place, active in busiest if is_tested(job.ignition, active, rig.connectome)]:
+    if tested := [
+        place for place, active in busiest if is_tested(job.ignition, active, simulator.connectome)
+    ]:
         aftermath = aftermath_of(request, job.after_ms)
         whole = found.spikes[tested] if aftermath.whole.steps == request.steps else None
-        records["late"][tested] = aftermath.late_spikes(rig, [silencings[each] for each in tested], whole)
+        records["late"][tested] = aftermath.late_spikes(
+            simulator, [silencings[each] for each in tested], whole
+        )
     return records
 
 

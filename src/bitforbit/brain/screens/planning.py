@@ -8,7 +8,7 @@ import numpy as np
 from bitforbit.brain.connectome import Connectome
 from bitforbit.brain.experiments.experiment import Experiment, Setup
 from bitforbit.brain.experiments.naming import Groups, distinct, name_of, within
-from bitforbit.brain.experiments.requests import NOBODY, Rig
+from bitforbit.brain.experiments.requests import NOBODY, Simulator
 from bitforbit.brain.screens.design import Design
 from bitforbit.brain.stimuli import Poisson, Silence
 from bitforbit.core.errors import Error
@@ -27,7 +27,7 @@ def check(experiment: Experiment) -> None:
             raise Error('A screen needs read-outs. Add some, as in readouts = ["type=DNa02"].')
 
 
-def design_of(experiment: Experiment, rig: Rig) -> Design:
+def design_of(experiment: Experiment, simulator: Simulator) -> Design:
     setup, given, ignition = (
         experiment.setup(),
         experiment.keys["screen"],
@@ -38,7 +38,7 @@ def design_of(experiment: Experiment, rig: Rig) -> Design:
         varied, pairs = _varied(setup, given), _candidates(setup, given)
         activity = np.zeros((2, 0), np.int64)
         if "most_active" in given or given.get("matched"):
-            totals = rig.run(setup.plain).counts.groupby("id")["spikes"].sum()
+            totals = simulator.run(setup.plain).counts.groupby("id")["spikes"].sum()
             activity = np.stack([totals.index.to_numpy(np.int64), totals.to_numpy(np.int64)])
         candidates = distinct(pairs, "screen.candidates")
         if "most_active" in given:

@@ -1,6 +1,5 @@
 """Writes a finished screen's tables, figure and page. All can be written again from its records."""
 
-import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -15,13 +14,13 @@ from bitforbit.brain import run_format
 from bitforbit.brain.experiments import ignition_report
 from bitforbit.brain.experiments.aftermath import SUSPECT_SHARE
 from bitforbit.brain.experiments.igniting import Ignition
-from bitforbit.brain.run_report import Block
 from bitforbit.brain.screens import plots, screen_format, tables
 from bitforbit.brain.screens.records import Records
 from bitforbit.brain.screens.result import Screen
 from bitforbit.core import versions
-from bitforbit.core.errors import Error
+from bitforbit.core.files import atomic_file, unwritable
 from bitforbit.core.progress import Progress
+from bitforbit.report import Block
 
 _MOST_READOUTS = 6
 _MOST_ROWS = 15
@@ -47,17 +46,12 @@ _NULL_HEADINGS = {
 
 @contextmanager
 def _replacing(path: Path) -> Iterator[Path]:
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
-        yield partial
-        partial.replace(path)
+        with atomic_file(path) as partial:
+            yield partial
     except OSError as error:
-        raise Error(
-            f"Cannot write {path}: {error.strerror or error}. The screen's conditions are kept: make room or "
-            "close the file, and run it again."
-        ) from error
-    finally:
-        partial.unlink(missing_ok=True)
+        remedy = "The screen's conditions are kept: make room or close the file, and run it again."
+        raise unwritable(path, error, remedy) from error
 
 
 def write(
@@ -215,7 +209,7 @@ def _origin(screen: Screen) -> Iterator[Block]:
         "connectome": f"{origin.source.path or origin.name} ({origin.source.format})",
         "digest of the wiring": origin.digest,
         "notes": "\n".join(origin.notes),
-        "versions": ", ".join(f"{name} {version}" for name, version in versions.installed().items()),
+        "versions": versions.in_words(versions.installed()),
         "experiment": (origin.text or "")[:_MOST_TEXT],
     }
     yield report.Facts({name: value for name, value in facts.items() if value})

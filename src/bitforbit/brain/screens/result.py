@@ -21,7 +21,7 @@ from bitforbit.brain.screens.matching import Chooser
 from bitforbit.brain.screens.origin import Given, Origin
 from bitforbit.brain.screens.records import Records
 from bitforbit.brain.screens.shuffling import shuffled
-from bitforbit.core import devices, folders
+from bitforbit.core import devices
 from bitforbit.core.errors import Error, nearest
 from bitforbit.core.progress import Progress, quiet
 
@@ -43,9 +43,9 @@ class Screen:
     _reopened: list[Connectome] = field(default_factory=list)
 
     @classmethod
-    def read(cls, path: str | os.PathLike[str], *, alpha: float = 0.05, connectome: Given = None) -> "Screen":
+    def load(cls, path: str | os.PathLike[str], *, alpha: float = 0.05, connectome: Given = None) -> "Screen":
         """Open a finished screen. Only `run` needs its connectome, which must be named if it has moved."""
-        stored = screen_format.read(folders.folder_at(path, screen_format.KIND))
+        stored = screen_format.read(screen_format.FORMAT.at(path))
         records = stored.records("rb")
         if stored.digest is None:
             done = records.count - sum(map(len, records.missing()))
@@ -163,10 +163,10 @@ class Screen:
         """What `brain.ignition` does, for one condition."""
         design, device, sweep = self.design, devices.resolve(device).name, igniting.checked_sweep(sweep)
         found = design.condition(self._number(condition))
-        rig = requests.Rig(self._wiring(found.shuffle, progress), device, threads)
+        simulator = requests.Simulator(self._wiring(found.shuffle, progress), device, threads)
         request = design.request_at(found.level, self.cells(found.number), gain=1.0)
         gain = design.levels[found.level].gain
-        return igniting.examine(rig, request, gain, design.after_ms, sweep, progress or quiet)
+        return igniting.examine(simulator, request, gain, design.after_ms, sweep, progress or quiet)
 
     def save(
         self,
@@ -182,7 +182,7 @@ class Screen:
         """
         from bitforbit.brain.screens import reporting
 
-        folder = self.path if path is None else folders.folder_at(path, screen_format.KIND)
+        folder = self.path if path is None else screen_format.FORMAT.at(path)
         if folder is None:
             raise Error("This screen has no folder. Name one.")
         if self.path is None or folder.resolve() != self.path.resolve():

@@ -6,7 +6,6 @@ import os
 import shutil
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -19,16 +18,16 @@ from bitforbit.brain.screens.design import Design
 from bitforbit.brain.screens.origin import Origin
 from bitforbit.brain.screens.records import Records, dtype_of
 from bitforbit.brain.source import Source
-from bitforbit.core import folders, manifest
+from bitforbit.core import manifest, versions
 from bitforbit.core.errors import Error
-from bitforbit.core.files import atomic_folder, write_bytes
+from bitforbit.core.files import write_bytes
+from bitforbit.core.folders import Format
 
-KIND = "screen"
-VERSION = 1
 DESIGN, ARRAYS, TEXT, RECORDS = "design.json", "design.npz", "experiment.toml", "conditions.bin"
 EFFECTS, CONDITIONS, TRIALS, FIGURE = "effects.csv", "conditions.csv", "trials.parquet", "effects.png"
 STAGED = ".staged"  # the graph, while workers need it
-_OWN = {manifest.NAME, DESIGN, ARRAYS, TEXT, RECORDS, EFFECTS, CONDITIONS, TRIALS, FIGURE, run_format.REPORT}
+_OWN = (DESIGN, ARRAYS, TEXT, RECORDS, EFFECTS, CONDITIONS, TRIALS, FIGURE, run_format.REPORT, STAGED)
+FORMAT = Format("screen", 1, _OWN)
 
 # Spelt out, so that a change to `Design` cannot change the format unnoticed.
 _VALUES = ("action", "start_ms", "stop_ms", "latencies", "matched", "shuffles", "ignition", "after_ms")
@@ -51,7 +50,7 @@ class Stored:
 def opened(folder: Path, design: Design, origin: Origin, overwrite: bool) -> Stored:
     """The folder of this very screen, with whatever it holds already; or else a new one."""
     parts = _fingerprints(design, origin)
-    if manifest.holds(folder, KIND) and not overwrite:
+    if FORMAT.is_in(folder) and not overwrite:
         stored = read(folder)
         before = _fingerprints(stored.design, stored.origin)
         if changed := [name for name in parts if parts[name] != before.get(name)]:
@@ -64,14 +63,14 @@ def opened(folder: Path, design: Design, origin: Origin, overwrite: bool) -> Sto
         if not (folder / RECORDS).exists():
             (folder / RECORDS).touch()
         return stored
-    check_place(folder, overwrite)
     salt, arrays = hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest(), dict[str, Any]()
     about = {
         "design": _encoded(design, arrays),
         "origin": _origin_encoded(origin, folder, arrays),
         "salt": salt,
     }
-    with atomic_folder(folder, replace=overwrite) as partial:
+    with FORMAT.writing(folder, overwrite) as draft:
+        partial = draft.folder
         if (size := design.count * dtype_of(design).itemsize) > (free := shutil.disk_usage(partial).free):
             raise Error(
                 f"The screen needs {size:,} bytes, and {folder} has {free:,} free. Choose another place."
@@ -80,25 +79,15 @@ def opened(folder: Path, design: Design, origin: Origin, overwrite: bool) -> Sto
         (partial / DESIGN).write_bytes(json.dumps(about, indent=1).encode())
         if origin.text is not None:
             (partial / TEXT).write_bytes(origin.text.encode())
-        created = datetime.now(UTC).isoformat(timespec="seconds")
-        body = {"created": created, "conditions": design.count, "digest": None}
-        manifest.write(partial, KIND, VERSION, body)
-        (partial / RECORDS).touch()  # It grows, so its records have checksums of their own.
+        draft.body.update(created=versions.now(), conditions=design.count, digest=None)
+    (folder / RECORDS).touch()  # It grows, so its records have checksums of their own.
     return Stored(folder, design, origin, salt, None)
 
 
 def check_place(folder: Path, overwrite: bool) -> None:
-    """A screen's own folder will do, to be resumed. Overwriting it must lose nothing else."""
-    if not manifest.holds(folder, KIND):
-        folders.check_free(folder, KIND, VERSION, overwrite)
-    elif overwrite:
-        if Path.cwd().is_relative_to(folder.resolve()):
-            raise Error(f"{folder} is or holds the current folder, so it is left alone. Name a new folder.")
-        for each in sorted(folder.iterdir()):
-            if each.name not in {*_OWN, STAGED, *folders.LITTER} and not each.match(".*.partial"):
-                raise Error(
-                    f"{folder} holds {each.name} beside its screen. Move that away, or choose another place."
-                )
+    """A screen's own folder will do, to be resumed."""
+    if overwrite or not FORMAT.is_in(folder):
+        FORMAT.free(folder, overwrite)
 
 
 def finish(stored: Stored, records: Records) -> str:
@@ -107,7 +96,7 @@ def finish(stored: Stored, records: Records) -> str:
         records.sync()
         if _salt_in(stored.folder) != stored.salt:
             raise Error(f"Another screen replaced {stored.folder} while this one ran. Choose another place.")
-        contents = manifest.read(stored.folder, KIND, VERSION)
+        contents = FORMAT.read(stored.folder)
         finished = replace(contents, body=contents.body | {"digest": digest})
         write_bytes(stored.folder / manifest.NAME, (json.dumps(asdict(finished), indent=1) + "\n").encode())
     elif digest != stored.digest:
@@ -120,7 +109,7 @@ def _salt_in(folder: Path) -> str:
 
 
 def read(folder: Path) -> Stored:
-    contents = manifest.read(folder, KIND, VERSION)
+    contents = FORMAT.read(folder)
     manifest.verify(folder, contents, [DESIGN, ARRAYS])
     try:
         about = json.loads((folder / DESIGN).read_bytes())
@@ -129,7 +118,7 @@ def read(folder: Path) -> Stored:
             design = _decoded(about["design"], arrays)
             origin = _origin_decoded(about["origin"], folder, text, arrays)
         return Stored(folder, design, origin, about["salt"], contents.body["digest"])
-    except run_format.MALFORMED as error:
+    except manifest.MALFORMED as error:
         raise manifest.damaged(folder, f"its design is incomplete or malformed ({error!r})") from error
 
 

@@ -9,7 +9,7 @@ from types import ModuleType
 
 from bitforbit.brain.experiments import checks
 from bitforbit.brain.experiments.experiment import Experiment
-from bitforbit.brain.experiments.requests import Rig
+from bitforbit.brain.experiments.requests import Simulator
 from bitforbit.brain.screens import planning, screen_format
 from bitforbit.brain.screens.dispatching import Courier, dispatch
 from bitforbit.brain.screens.jobs import Host, devices_of
@@ -18,8 +18,8 @@ from bitforbit.brain.screens.origin import Origin
 from bitforbit.brain.screens.queueing import MOST_BATCH, Queue
 from bitforbit.brain.screens.records import Records
 from bitforbit.brain.screens.result import ALPHA, Screen
-from bitforbit.core import folders, pool
-from bitforbit.core.errors import Error
+from bitforbit.core import pool
+from bitforbit.core.errors import Error, to_install
 from bitforbit.core.progress import Progress, quiet
 
 _DEVICES = re.compile(r"(\s*(auto|cpu|reference|cuda(:[0-9]{1,4})?)\s*(,|$))+")
@@ -63,14 +63,16 @@ def screen(
     local = [] if remote else devices_of(device)
     pool.thread_count(threads)
     batch = None if batch is None else checks.whole(1, MOST_BATCH)(batch, "batch")
-    if folder := None if out is None else folders.folder_at(out, screen_format.KIND):
+    if folder := None if out is None else screen_format.FORMAT.at(out):
         screen_format.check_place(folder, overwrite)
 
     with ExitStack() as stack:
         cluster = None if scheduler is None else stack.enter_context(_dask().connected(scheduler))
         cns = experiment.setup(progress).connectome
         # Planning may simulate the plain experiment. A GPU started here would be lost to forked workers.
-        design = planning.design_of(experiment, Rig(cns, local[0] if local else "cpu", threads, progress))
+        design = planning.design_of(
+            experiment, Simulator(cns, local[0] if local else "cpu", threads, progress)
+        )
         stored = folder and screen_format.opened(folder, design, Origin.of(experiment), overwrite)
         records = stored.records("r+b") if stored else Records(design)
         queue = Queue(design, Chooser(cns, design), records, batch, progress)
@@ -131,5 +133,5 @@ def _dask() -> ModuleType:
     try:
         from bitforbit.brain.screens import cluster
     except ImportError as error:
-        raise Error(f'Dask does not load ({error}). Run: pip install "bitforbit[cluster]"') from error
+        raise Error(f"Dask does not load ({error}). Run: {to_install('cluster')}") from error
     return cluster

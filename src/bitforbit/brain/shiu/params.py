@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bitforbit.brain.parameters import Parameters, number
+from bitforbit.brain.parameters import Parameters
 from bitforbit.brain.request import MOST_TRIALS
-from bitforbit.core.errors import Error, nearest
+from bitforbit.core.errors import Error, finite_number, nearest
 
 STEP_S = 1e-4  # Brian2's default, which the original keeps.
 
@@ -118,7 +118,7 @@ def in_si(value: Any, name: str, unit: str, too_large: float = math.inf) -> floa
     plain = np.asarray(value)[()] if is_quantity or type(value) is np.ndarray else value
     if isinstance(plain, bool) or not isinstance(plain, numbers.Real):
         raise Error(f"{name} is {value!r:.60}. Give one value: {wanted}.")
-    size = number(float(plain), name)
+    size = finite_number(float(plain), name)
     if not is_quantity and abs(size) >= too_large:
         small = "mV" if unit == "volts" else "ms"
         raise Error(

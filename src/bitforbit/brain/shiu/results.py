@@ -18,6 +18,7 @@ from bitforbit.brain.loading import PathLike
 from bitforbit.brain.run import Run
 from bitforbit.brain.shiu.params import STEP_S, duration_s, trial_count
 from bitforbit.core.errors import Error
+from bitforbit.core.files import unreadable
 
 _SCHEMA = pa.schema(
     {"t": pa.float64(), "trial": pa.int64(), "flywire_id": pa.int64(), "exp_name": pa.string()}
@@ -63,8 +64,7 @@ def _read(path: object) -> pd.DataFrame:
     try:
         file = Path(path).expanduser().open("rb")
     except (OSError, ValueError, RuntimeError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise Error(f"Cannot read {path}: {cause}. Give the path of a result file.") from error
+        raise unreadable(path, error, "Give the path of a result file.") from error
     try:
         with file:
             frame = _checked(pq.ParquetFile(file).read().to_pandas(), str(path), _SCHEMA.names)

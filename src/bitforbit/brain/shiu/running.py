@@ -24,7 +24,7 @@ from bitforbit.brain.simulation import simulate
 from bitforbit.brain.stimuli import Poisson
 from bitforbit.core import manifest, pool
 from bitforbit.core.errors import Error
-from bitforbit.core.files import write_bytes
+from bitforbit.core.files import unwritable, write_bytes
 from bitforbit.core.folders import folder_at
 from bitforbit.core.progress import Progress
 
@@ -128,7 +128,7 @@ def _writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise Error(f"Cannot write {path}: {error.strerror or error}. Choose another place.") from error
+        raise unwritable(path, error) from error
 
 
 def _is_skipped(path: Path, force_overwrite: bool) -> bool:

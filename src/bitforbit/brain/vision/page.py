@@ -14,9 +14,7 @@ from bitforbit.brain.vision.protocol import FLICKER_HZ, SWING_HZ, TONIC_HZ
 from bitforbit.brain.vision.remarks import format_of
 from bitforbit.brain.vision.results import VisualAudit
 from bitforbit.core import versions
-from bitforbit.report import Facts, Page, Picture, Section, Table, Text, label
-
-Block = Text | Facts | Table | Picture
+from bitforbit.report import Block, Facts, Page, Section, Table, Text, label
 
 _MOST_VALUES = 9  # Every transmitter fits.
 _LAYER_RULES = (
@@ -196,6 +194,6 @@ def _origin(audit: VisualAudit) -> Facts:
             "parameters": ", ".join(f"{name} {value:.12g}" for name, value in parameters.items()),
             "device": f"{audit.device}, {audit.device_description}",
             "wall time, with any compiling": f"{audit.wall_s:,.1f} s",
-            "versions": ", ".join(f"{name} {version}" for name, version in versions.installed().items()),
+            "versions": versions.in_words(versions.installed()),
         }
     )

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from bitforbit.brain.parameters import Parameters, number
+from bitforbit.brain.parameters import Parameters
 from bitforbit.brain.request import Request
 from bitforbit.brain.stimuli import Poisson
 from bitforbit.brain.vision.layers import LAYERS
 from bitforbit.core import pool, rng
-from bitforbit.core.errors import Error
+from bitforbit.core.errors import Error, finite_number
 
 TONIC_HZ, SWING_HZ, FLICKER_HZ = 30, 20, 10
 MOST_STEPS = 10**6  # Test B holds a rate for each.
@@ -51,7 +51,7 @@ class Settings:
             raise Error(f"duration_ms is {duration_ms:,.10g}. Give at most {MOST_STEPS * dt_ms:,.10g}.")
         if dt_ms > (longest := 1000 / (TONIC_HZ + SWING_HZ)):
             raise Error(f"dt_ms is {dt_ms:g}, too long for the rates of test B. Give at most {longest:g}.")
-        if not 0 < number(hz, "hz") <= 1000 / dt_ms:
+        if not 0 < finite_number(hz, "hz") <= 1000 / dt_ms:
             raise Error(f"hz is {hz}. Give more than 0 and at most {1000 / dt_ms:,.10g}, one event a step.")
         if isinstance(cap, bool) or not isinstance(cap, int | np.integer) or cap < 1:
             raise Error(f"cap is {cap!r}. Give a whole number of cells, 1 or more.")

@@ -20,10 +20,10 @@ from bitforbit.brain.vision.populations import Population
 from bitforbit.brain.vision.protocol import Settings
 from bitforbit.core import versions
 from bitforbit.core.errors import Error
+from bitforbit.core.folders import Format
 from bitforbit.core.progress import Progress
 
-KIND = "visual audit"
-VERSION = 1
+FORMAT = Format("visual audit", 1)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -32,9 +32,7 @@ class VisualAudit:
     settings: Settings
     relabelled: bool  # whether other labellings were tried
     populations: dict[str, Population]
-    cells: (
-        pd.DataFrame
-    )  # id, annotations, sign, a flag for each population, distance, layer, region, in_test_d
+    cells: pd.DataFrame  # id, annotations, sign, population flags, distance, layer, region, in_test_d
     layer_edges: pd.DataFrame
     region_edges: pd.DataFrame
     stimuli: dict[str, Poisson]  # by test; `simulate` repeats a test from one
@@ -124,8 +122,8 @@ class VisualAudit:
         """Everything but `cells`, as plain values."""
         cns = self.connectome
         return {
-            "kind": KIND,
-            "format_version": VERSION,
+            "kind": FORMAT.kind,
+            "format_version": FORMAT.version,
             "digest": self.digest,
             "connectome": {
                 "name": cns.name,

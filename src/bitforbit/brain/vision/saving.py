@@ -10,33 +10,25 @@ import pyarrow.parquet as pq
 
 from bitforbit import report
 from bitforbit.brain.vision import page
-from bitforbit.brain.vision.results import KIND, VERSION, VisualAudit
-from bitforbit.core import folders, manifest
-from bitforbit.core.files import atomic_folder
+from bitforbit.brain.vision.results import FORMAT, VisualAudit
 from bitforbit.core.progress import Progress, quiet
 
 JSON = "visual.json"
 REPORT = "report.html"
 
 
-def free_folder(path: object, overwrite: bool) -> Path:
-    folder = folders.folder_at(path, KIND)
-    folders.check_free(folder, KIND, VERSION, overwrite)
-    return folder
-
-
 def save(
     audit: VisualAudit, path: str | os.PathLike[str], overwrite: bool, progress: Progress | None
 ) -> Path:
-    folder = free_folder(path, overwrite)
-    (progress or quiet)("Drawing the report", 0, 0)
-    with atomic_folder(folder, replace=overwrite) as partial:
-        (partial / JSON).write_bytes(json.dumps(audit.to_dict(), indent=1, allow_nan=False).encode() + b"\n")
-        (partial / REPORT).write_bytes(page.page_of(audit).html())
-        _write_tables(audit, partial)
-        manifest.write(partial, KIND, VERSION, {"digest": audit.digest})
-        free_folder(folder, overwrite)  # Writing takes a while, and something may have arrived.
-    return folder
+    with FORMAT.writing(path, overwrite) as draft:
+        (progress or quiet)("Drawing the report", 0, 0)
+        (draft.folder / JSON).write_bytes(
+            json.dumps(audit.to_dict(), indent=1, allow_nan=False).encode() + b"\n"
+        )
+        (draft.folder / REPORT).write_bytes(page.page_of(audit).html())
+        _write_tables(audit, draft.folder)
+        draft.body.update(digest=audit.digest)
+    return draft.path
 
 
 def _write_tables(audit: VisualAudit, folder: Path) -> None:

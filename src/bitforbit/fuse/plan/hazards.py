@@ -59,9 +59,8 @@ def parts_to_copy(covered: list[Box]) -> list[Box]:
     parts: list[Box] = []
     for box in sorted(dict.fromkeys(covered), key=indices.volume, reverse=True):
         for number, other in enumerate(parts):
-            if indices.volume(joined := indices.hull([box, other])) <= indices.volume(box) + indices.volume(
-                other
-            ):
+            joined = indices.hull([box, other])
+            if indices.volume(joined) <= indices.volume(box) + indices.volume(other):
                 parts[number] = joined
                 break
         else:

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from bitforbit.core.errors import Error
+from bitforbit.core.files import unreadable
 from bitforbit.fuse.torchscript.parsing import parse
 from bitforbit.fuse.torchscript.scanning import Scanner
 from bitforbit.fuse.torchscript.syntax import Parsed, refusal
@@ -76,7 +77,7 @@ def _files(path: Path) -> list[Path]:
             return [path]
         files = [each for each in path.iterdir() if each.suffix.lower() in _ENDINGS and each.is_file()]
     except OSError as error:
-        raise Error(f"Cannot read {path!s:.200}: {error.strerror or error}. Check the path.") from error
+        raise unreadable(path, error) from error
     return sorted((each for each in files if not each.name.startswith(".")), key=natural)
 
 
@@ -85,10 +86,7 @@ def _read(path: Path) -> str:
         with path.open("rb") as file:
             data = file.read(MOST_BYTES + 1)
     except (OSError, ValueError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise Error(
-            f"Cannot read {path!s:.200}: {reason}. Give a file, a folder or a graph's text."
-        ) from error
+        raise unreadable(path, error, "Give a file, a folder or a graph's text.") from error
     _check_size(len(data), str(path))
     if data.startswith(b"PK\x03\x04"):
         raise Error(

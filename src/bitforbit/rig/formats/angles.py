@@ -57,10 +57,3 @@ def evident_order(q: np.ndarray, places: np.ndarray) -> tuple[str, str] | None:
         if np.abs(ups[order]).min() > 0.9 and np.ptp(ups[order]) < 0.1 and np.ptp(ups[other]) > 0.4:
             found[order] = "in this order the sensor turns on the level, and in the other it rolls over"
     return next(iter(found.items())) if len(found) == 1 else None
-
-
-def inverted(transform: np.ndarray) -> np.ndarray:
-    out = np.eye(4)
-    out[:3, :3] = transform[:3, :3].T
-    out[:3, 3] = [0.0 - rotations.dot(row, list(transform[:3, 3])) for row in out[:3, :3].tolist()]
-    return out

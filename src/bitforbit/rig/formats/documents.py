@@ -41,7 +41,7 @@ def from_numbers(name: str, values: list[float], where: str, said: Conventions) 
             raise Error(f"{where} holds NaN or infinity. Give finite numbers.")
         if len(values) in (12, 16):
             found = rotations.rigid(row.reshape(-1, 4), where)
-            return angles.inverted(found) if name == "T_target_source" else found
+            return rotations.inverted(found) if name == "T_target_source" else found
         if len(values) == 6:
             if said.angle_unit is None and row[:, 3:].any():
                 raise Error(

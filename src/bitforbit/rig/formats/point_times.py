@@ -137,9 +137,8 @@ def _unit(
         if least <= span / per <= most and (per > 1 or dtype.kind == "f")
     ]
     if len(fitting) == 1:
-        return fitting[
-            0
-        ], f"only in this unit is a scan's length, {span / clocks.UNITS[fitting[0]]:.3g} s, plausible"
+        (unit,) = fitting
+        return unit, f"only in this unit is a scan's length, {span / clocks.UNITS[unit]:.3g} s, plausible"
     raise Error(
         f"{where}: {field} runs from {lows[0]:.15g} to {highs[0]:.15g} in a scan, which does not tell its "
         f"unit. Give {' or '.join(fitting or clocks.UNITS)} with {option('time_unit')}."

@@ -10,7 +10,8 @@ from numbers import Real
 from pathlib import Path
 from types import ModuleType
 
-from bitforbit.core.errors import Error
+from bitforbit.core.errors import Error, to_install
+from bitforbit.core.files import unreadable
 
 Location = str | os.PathLike[str]
 AGAIN = "Copy or save it again."
@@ -58,7 +59,7 @@ def optional(module: str, purpose: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise Error(f'{purpose} needs a package ({error}). Run: pip install "bitforbit[rig]"') from None
+        raise Error(f"{purpose} needs a package ({error}). Run: {to_install('rig')}") from None
 
 
 @contextmanager
@@ -74,5 +75,4 @@ def reading(location: Location) -> Iterator[Path]:
             raise Error(f"{path} is a pipe or a device. Save its contents to a file.")
         yield path
     except OSError as error:
-        cause = f"Cannot read {error.filename or path}: {error.strerror or error}"
-        raise Error(f"{cause}. Check the path and its permissions.") from None
+        raise unreadable(error.filename or path, error) from None

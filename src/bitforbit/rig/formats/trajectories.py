@@ -10,7 +10,7 @@ import numpy as np
 
 from bitforbit.core.errors import Error
 from bitforbit.rig import rotations
-from bitforbit.rig.formats import angles, bags, digits, kinds, pose_tables, transforms
+from bitforbit.rig.formats import bags, digits, kinds, pose_tables, transforms
 from bitforbit.rig.formats.options import TrajectoryOptions
 from bitforbit.rig.formats.records import Info, extent_of, rows_of
 from bitforbit.rig.formats.refusals import Location, option, reading
@@ -131,7 +131,7 @@ def _mount(options: TrajectoryOptions, notes: list[str]) -> np.ndarray | None:
         return None
     if not isinstance(options.mount, str | os.PathLike):
         mount = rotations.rigid(options.mount, "mount")
-        return angles.inverted(mount) if options.mount_inverse else mount
+        return rotations.inverted(mount) if options.mount_inverse else mount
     mount, found = transforms.read_mount(options.mount, options.mount_entry, options.mount_inverse)
     notes.extend(found.notes)
     return mount

@@ -76,7 +76,7 @@ def read_transform(
 
 
 def _inverted(matrix: np.ndarray, found: Info) -> tuple[np.ndarray, Info]:
-    matrix = angles.inverted(matrix)
+    matrix = rotations.inverted(matrix)
     return matrix, replace(
         found, frame=found.parent_frame, parent_frame=found.frame, transform=rows_of(matrix)
     )

@@ -2,10 +2,8 @@
 
 import functools
 import itertools
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeVar
 
 from bitforbit import brain
 from bitforbit.brain import generator
@@ -16,11 +14,10 @@ from bitforbit.studies.brain import standalone
 from bitforbit.studies.brain.choices import Choices
 from bitforbit.studies.brain.loads import PARAMETERS, Load, load_on
 from bitforbit.studies.brain.results import ALL_CELLS, BRIAN2, CUDA_GRAPH, OURS, Results, Timing
+from bitforbit.studies.measuring import repeated, timed
 
 TUNING_MS = 300  # The ignited load is in full swing for most of it.
 MOST_BRIAN2_REPEATS = 3  # One takes a minute.
-
-_Result = TypeVar("_Result")
 
 
 def measure(
@@ -71,26 +68,6 @@ def measure(
 
 def connectome_at(path: Path | None, progress: Progress) -> brain.Connectome:
     return generator.synthetic(progress=progress) if path is None else brain.load(path, progress)
-
-
-def timed(function: Callable[..., Any], *arguments: Any, **options: Any) -> tuple[Any, float]:
-    began = time.perf_counter()
-    result = function(*arguments, **options)
-    return result, time.perf_counter() - began
-
-
-def repeated(
-    call: Callable[[], _Result], repeats: int, label: str = "", progress: Progress = quiet
-) -> tuple[_Result, tuple[float, ...]]:
-    """The last run, and the seconds of each after a warm-up."""
-    walls_s, run = [], None
-    for done in range(1 + repeats):
-        progress(label, done, 1 + repeats)
-        del run  # Its memory is neither in the next one's peak nor freed on its time.
-        run, wall_s = timed(call)
-        walls_s.append(wall_s)
-    assert run is not None
-    return run, tuple(walls_s[1:])
 
 
 def _ours(

@@ -6,7 +6,7 @@ candidate in the regression, where it must give the same bits, and it is the ref
 
 import functools
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -99,7 +99,9 @@ class _Study:
             for name in names
         ]
 
-    def run(self, ignited: Load, stimuli: list[Load], extent: Extent) -> None:
+    def run(
+        self, ignited: Load, stimuli: list[Load], extent: Extent, so_far: Callable[[Findings], None]
+    ) -> None:
         found = self._found
         for load in stimuli:
             found.regression += self._measure(
@@ -119,6 +121,7 @@ class _Study:
 
         paces = {each.backend: each.wall_s / each.duration_ms for each in found.regression}
         for duration_ms in extent.durations_ms:
+            so_far(found)
             short = duration_ms <= _MOST_PAIRED_MS
             quick = [name for name in self._running if short and paces[name] * duration_ms < _MOST_PAIRED_S]
             slow = [name for name in self._running if name not in quick]
@@ -156,8 +159,12 @@ def study(
     rivals: Sequence[str] = torch_backends.NAMES,
     seed: int = 0,
     progress: Progress = quiet,
+    so_far: Callable[[Findings], None] = lambda _: None,
 ) -> Findings:
-    """Without a connectome, a synthetic brain is generated. The rivals run on `device`."""
+    """Without a connectome, a synthetic brain is generated. The rivals run on `device`.
+
+    `so_far` is called before each duration.
+    """
     for duration_ms in extent.durations_ms:
         _steps(duration_ms)
     running, skipped = _backends(device, rivals)
@@ -187,5 +194,5 @@ def study(
         with audit.Session(
             contenders.candidate(path, "cpu"), candidates, timeout_s=_TIMEOUT_S, files=code
         ) as session:
-            _Study(cns, session, found, progress).run(ignited, stimuli, extent)
+            _Study(cns, session, found, progress).run(ignited, stimuli, extent, so_far)
     return found

@@ -2,12 +2,9 @@
 
 import functools
 import itertools
-import multiprocessing
 import statistics
-import sys
 import tempfile
-from collections.abc import Callable, Mapping
-from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -17,9 +14,9 @@ from bitforbit.brain import generator
 from bitforbit.core import versions
 from bitforbit.core.errors import Error
 from bitforbit.core.progress import Progress, quiet
-from bitforbit.studies.brain.benchmark import repeated
 from bitforbit.studies.brain.choices import Choices
 from bitforbit.studies.brain.loads import load_on
+from bitforbit.studies.measuring import in_new_process, repeated
 
 FACTOR = 10
 
@@ -84,29 +81,19 @@ def measure(neurons: int | None, choices: Choices, progress: Progress = quiet) -
     with tempfile.TemporaryDirectory(prefix="bitforbit-") as folder:
         base, larger = Path(folder, "base"), Path(folder, "larger")
         progress("Generating the synthetic brains", 0, 2)
-        edges = _in_fresh_process(_generate, base, neurons, None)
+        edges = in_new_process(_generate, base, neurons, None)
         progress("Generating the synthetic brains", 1, 2)
-        _in_fresh_process(_generate, larger, FACTOR * neurons, FACTOR * edges)
+        in_new_process(_generate, larger, FACTOR * neurons, FACTOR * edges)
         progress("Compiling", 0, 0)
-        _in_fresh_process(_compile, base, duration_ms, choices)
+        in_new_process(_compile, base, duration_ms, choices)
 
         sizes = [(base, duration_ms), (base, FACTOR * duration_ms), (larger, duration_ms)]
         cases = list(itertools.product(choices.devices, choices.loads, sizes))
         for done, (device, load, size) in enumerate(cases):
             progress("Measuring", done, len(cases))
-            points.append(_in_fresh_process(_point, *size, load, device.name, choices))
+            points.append(in_new_process(_point, *size, load, device.name, choices))
     described = {device.name: device.description for device in choices.devices}
     return Scaling(choices.seed, described, choices.threads, tuple(points), versions.installed())
-
-
-def _in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
-    # On Linux a spawned process starts with its parent's peak memory as its own; a server's fork does not.
-    context = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
-    try:
-        with ProcessPoolExecutor(1, context) as executor:
-            return executor.submit(function, *arguments).result()
-    except BrokenProcessPool:
-        raise Error("A measuring process died, perhaps out of memory. Give fewer --neurons.") from None
 
 
 def _generate(path: Path, neurons: int, edges: int | None) -> int:

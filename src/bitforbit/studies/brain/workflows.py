@@ -16,9 +16,10 @@ from bitforbit.brain.run import DESCENDING, MOTOR
 from bitforbit.core import rng
 from bitforbit.core.progress import Progress, quiet
 from bitforbit.studies.brain import standalone
-from bitforbit.studies.brain.benchmark import MOST_BRIAN2_REPEATS, connectome_at, repeated, timed
+from bitforbit.studies.brain.benchmark import MOST_BRIAN2_REPEATS, connectome_at
 from bitforbit.studies.brain.choices import Choices
 from bitforbit.studies.brain.loads import PARAMETERS, Load, load_on
+from bitforbit.studies.measuring import repeated, timed
 
 SILENCED_CELLS, TRIALS = 128, 32
 CALL_STEPS = 20

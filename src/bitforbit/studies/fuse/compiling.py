@@ -1,43 +1,36 @@
 """Compile times, each from a new process with an empty cache."""
 
 import importlib
-import multiprocessing
 import os
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from bitforbit.core import devices
-from bitforbit.core.errors import Error
 from bitforbit.studies.fuse import contenders, groups
 from bitforbit.studies.fuse.findings import Compilation
 from bitforbit.studies.fuse.programs import isoneutral, passes
 from bitforbit.studies.fuse.works import OURS, Shape
+from bitforbit.studies.measuring import in_new_process
 
 WHOLE, LONGER, GROUPS = "the whole function", "passes", "the groups"
 
 
-def _start(cache: str, device: str) -> None:
+def _with_cache(cache: str, measure: Callable[..., Compilation], device: str, *arguments: Any) -> Compilation:
     # NVRTC and the driver keep a cache of their own.
     os.environ.update(BITFORBIT_CACHE=cache, CUDA_CACHE_DISABLE="1")
     devices.resolve(device)  # This loads NVRTC.
     importlib.import_module(f"bitforbit.fuse.{device.partition(':')[0]}")
+    return measure(device, *arguments)
 
 
 def _cold(measure: Callable[..., Compilation], device: str, *arguments: Any) -> Compilation:
-    with (
-        tempfile.TemporaryDirectory(prefix="bitforbit-") as cache,
-        ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start, (cache, device)) as process,
-    ):
-        try:
-            return process.submit(measure, device, *arguments).result()
-        except BrokenExecutor:
-            raise Error("The process ended while it compiled, perhaps for want of memory.") from None
+    with tempfile.TemporaryDirectory(prefix="bitforbit-") as cache:
+        return in_new_process(_with_cache, cache, measure, device, *arguments)
 
 
 def _first_call(device: str, shape: Shape, count: int | None) -> Compilation:

@@ -13,7 +13,7 @@ import numpy as np
 
 from bitforbit.core import devices, pool
 from bitforbit.core.arrays import CUPY, NUMPY, TORCH, library_of
-from bitforbit.core.errors import Error, whole_number
+from bitforbit.core.errors import Error, to_install, whole_number
 from bitforbit.core.progress import Progress, quiet
 from bitforbit.fuse.torchscript.loading import ScriptGraph, leaves, load_some, mapped
 from bitforbit.studies.fuse.groups_agreement import Judge
@@ -70,7 +70,7 @@ def _torch_problem(device: devices.Device) -> str | None:
     try:
         torch = importlib.import_module("torch")
     except (ImportError, OSError):
-        return 'PyTorch is not installed: pip install "bitforbit[rivals]"'
+        return f"PyTorch is not installed: {to_install('rivals')}"
     return None if device.kind == "cpu" or torch.cuda.is_available() else "this PyTorch cannot use the GPU"
 
 

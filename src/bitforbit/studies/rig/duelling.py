@@ -10,6 +10,7 @@ from typing import Any
 from bitforbit import rig
 from bitforbit.audit import intervals
 from bitforbit.core import pool
+from bitforbit.studies.measuring import timed
 from bitforbit.studies.rig import gicp, racing, scenes, works
 from bitforbit.studies.rig.findings import Duel, Side
 from bitforbit.studies.rig.works import Extent, Miss
@@ -21,7 +22,7 @@ PATIENCE = 10  # A setting that takes this many times as long as ours need not b
 
 def _turn_s(calls: Sequence[Callable[[], Any]]) -> float:
     calls[0]()  # The other side's threads may still be spinning.
-    return statistics.fmean(racing.timed(each)[0] for each in calls)
+    return statistics.fmean(timed(each)[1] for each in calls)
 
 
 def _duels(

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from bitforbit.core.text import counted
+from bitforbit.studies.measuring import timed
 from bitforbit.studies.rig import scenes, works
-from bitforbit.studies.rig.racing import timed
 from bitforbit.studies.rig.works import Miss
 
 _METHODS = ("GICP", "VGICP", "PLANE_ICP", "ICP")
@@ -34,7 +35,7 @@ class Setting:
         neighbours = f", {self.neighbours} neighbours" * (self.method != "ICP")
         return (
             f"{self.method} at {self.resolution_m:g} m{neighbours}, reach {self.reach_m:g} m"
-            f"{', tight' * self.tight}, {self.threads} thread{'s' * (self.threads != 1)}"
+            f"{', tight' * self.tight}, {counted(self.threads, 'thread')}"
         )
 
 
@@ -91,14 +92,14 @@ class Search:
     def tried(self) -> int:
         return len({setting for setting, _ in self._runs})
 
-    def _prepare(self, number: int, *how: Any) -> tuple[float, tuple[Any, ...]]:
-        return timed(functools.partial(self._pairs[number].prepared, *how))
+    def _prepare(self, number: int, *how: Any) -> tuple[tuple[Any, ...], float]:
+        return timed(self._pairs[number].prepared, *how)
 
     def _run(self, setting: Setting, number: int) -> tuple[float, Miss]:
         if (setting, number) not in self._runs:
             pair, how = self._pairs[number], (setting.method, setting.resolution_m, setting.neighbours)
-            preparing_s, prepared = self._prepared(number, *how, setting.threads)
-            aligning_s, transform = timed(functools.partial(pair.aligned, setting, prepared))
+            prepared, preparing_s = self._prepared(number, *how, setting.threads)
+            transform, aligning_s = timed(pair.aligned, setting, prepared)
             self._runs[setting, number] = preparing_s + aligning_s, works.miss(pair.scene, transform)
         return self._runs[setting, number]
 
@@ -139,4 +140,4 @@ class Search:
 
     def _least_s(self, setting: Setting) -> float:
         calls = [functools.partial(pair.aligned, setting) for pair in self._pairs]
-        return sum(min(timed(call)[0] for _ in range(3)) for call in calls)
+        return sum(min(timed(call)[1] for _ in range(3)) for call in calls)

@@ -3,7 +3,6 @@
 import hashlib
 import random
 import statistics
-import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
@@ -12,6 +11,7 @@ import numpy as np
 
 from bitforbit import rig
 from bitforbit.audit import intervals, memory
+from bitforbit.studies.measuring import timed
 from bitforbit.studies.rig import scenes, works
 from bitforbit.studies.rig.findings import Lap, Size
 from bitforbit.studies.rig.published import solver
@@ -23,18 +23,12 @@ _TURN_S, _MOST_CALLS = 2.0, 5
 _WARMING_POINTS = 12_000
 
 
-def timed(call: Callable[[], T]) -> tuple[float, T]:
-    began = time.perf_counter()
-    result = call()
-    return time.perf_counter() - began, result
-
-
 def _turn(call: Callable[[], T]) -> tuple[float, list[T]]:
     """The median of a few calls, or one long one, and their results."""
     calls = [timed(call)]
-    while len(calls) < _MOST_CALLS and sum(seconds for seconds, _ in calls) < _TURN_S:
+    while len(calls) < _MOST_CALLS and sum(seconds for _, seconds in calls) < _TURN_S:
         calls.append(timed(call))
-    return statistics.median(seconds for seconds, _ in calls), [result for _, result in calls]
+    return statistics.median(seconds for _, seconds in calls), [result for result, _ in calls]
 
 
 def _call(name: str, device: str, scene: scenes.Planted, seed: int) -> Callable[[], Any]:

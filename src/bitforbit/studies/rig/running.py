@@ -4,7 +4,7 @@ import importlib.util
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from bitforbit.core.errors import whole_number
+from bitforbit.core.errors import to_install, whole_number
 from bitforbit.core.progress import Progress, quiet
 from bitforbit.studies.aims import among
 from bitforbit.studies.findings import label, place
@@ -76,9 +76,7 @@ class _Examiner:
         if "cpu" not in found.devices:
             found.skipped["the static pairs"] = "they are raced on the CPU"
         elif not importlib.util.find_spec(SMALL_GICP):
-            found.skipped["the static pairs"] = (
-                f'{SMALL_GICP} is not installed. Run: pip install "bitforbit[rivals]"'
-            )
+            found.skipped["the static pairs"] = f"{SMALL_GICP} is not installed. Run: {to_install('rivals')}"
         else:
             for points in self._extent.pair_sizes:
                 self._duel(f"{points:,} points", duelling.synthetic, points)
@@ -106,7 +104,7 @@ def study(
     progress: Progress = quiet,
     so_far: Callable[[Findings], None] = lambda _: None,
 ) -> Findings:
-    """`device="auto"` is the CPU and the first GPU. `so_far` is called after each part."""
+    """`device="auto"` is the CPU and the first GPU. `so_far` is called between parts."""
     found = Findings.begun(
         device, whole_number(seed, "seed", 0, 2**31), ("numpy", "scipy", "numba", SMALL_GICP)
     )

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from bitforbit import audit, rig
+from bitforbit.core.text import counted
 from bitforbit.studies import keeping
 from bitforbit.studies.rig import scenes, works
 from bitforbit.studies.rig.findings import Findings
@@ -36,7 +37,7 @@ def run(points: int, found: Findings) -> None:
     candidates = {}
     for device in found.devices:
         for threads in sorted({*_THREADS, found.threads}) if device == "cpu" else [None]:
-            label = f"CPU, {threads} thread{'s' * (threads != 1)}" if threads else "GPU"
+            label = f"CPU, {counted(threads, 'thread')}" if threads else "GPU"
             function = partial(_calibrated, device, threads)
             candidates[label] = audit.Candidate(function, device=device, arrays="numpy")
     report = found.reports[TITLE] = audit.check(

@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from bitforbit.audit.frameworks import FRAMEWORKS, index_of
+from bitforbit.audit.frameworks import FRAMEWORKS
+from bitforbit.core.devices import index_of
+from bitforbit.core.errors import to_install
 from bitforbit.studies.softmax import cases
 from bitforbit.studies.softmax.findings import INDUCTOR, NUMPY, OURS, PYTORCH, Unavailable
 from bitforbit.studies.softmax.variants import CUDNN, EPSILON, TILES, VARIANTS
@@ -31,7 +33,7 @@ def pytorch(device: str) -> Any:
     try:
         torch = importlib.import_module("torch")
     except ImportError:
-        raise Unavailable('PyTorch is not installed. Run: pip install "bitforbit[rivals]"') from None
+        raise Unavailable(f"PyTorch is not installed. Run: {to_install('rivals')}") from None
     if device != "cpu":
         if not torch.cuda.is_available():
             raise Unavailable("This build of PyTorch cannot use the GPU.")

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from bitforbit import audit
+from bitforbit.core.text import counted
 from bitforbit.studies.softmax.cases import Errors
 
 OURS, PYTORCH, INDUCTOR, NUMPY, COPY = "bitforbit", "PyTorch", "Inductor", "NumPy", "one read and one write"
@@ -51,7 +52,7 @@ class Work:
 
     @property
     def batch(self) -> str:
-        return f"{self.rows:,} row" + "s" * (self.rows != 1)
+        return counted(self.rows, "row")
 
     def __str__(self) -> str:
         return f"{self.operator}, {self.rows:,} x {self.columns:,}, {self.dtype}"

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bitforbit.audit import tracing
-from bitforbit.audit.frameworks import FRAMEWORKS, as_bytes, index_of, same_bytes
+from bitforbit.audit.frameworks import FRAMEWORKS, as_bytes, same_bytes
+from bitforbit.core.devices import index_of
 from bitforbit.studies.softmax import cases, contenders
 from bitforbit.studies.softmax.cases import Case, Errors, Extent
 from bitforbit.studies.softmax.findings import OURS, OURS_ON_CPU, OURS_ON_GPU, Finding, Output, Unavailable

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from bitforbit import audit
-from bitforbit.core import folders, manifest
+from bitforbit.core import manifest
 from bitforbit.core.errors import Error
 from bitforbit.studies import keeping
 from bitforbit.studies.softmax.findings import Run, Study
@@ -55,10 +55,10 @@ def _require_sense(run: Run) -> None:
 
 
 def load(path: str | Path) -> Study:
-    folder = folders.folder_at(path, keeping.KIND)
+    folder = keeping.FORMAT.at(path)
     if folder.is_file() and folder.name in (_JSON, keeping.PAGE, manifest.NAME):
         folder = folder.parent
-    stored = manifest.read(folder, keeping.KIND, keeping.VERSION)
+    stored = keeping.FORMAT.read(folder)
     if (name := stored.body.get("study")) != NAME:
         raise Error(f"{folder} holds the study of {name!r:.40}. Name a folder of `bitforbit study softmax`.")
     manifest.verify(folder, stored, dict.fromkeys([_JSON, *stored.files]))

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from bitforbit.core import versions
 from bitforbit.report import Facts, Page, Picture, Section, Table, Text
 from bitforbit.studies import aims, keeping
 from bitforbit.studies.softmax import leads, plots, racing, reading, required, targets
@@ -179,7 +180,7 @@ def runs(study: Study) -> Iterator[Facts]:
             {
                 "run": f"{run.id}, started {run.started}, {'in full' if run.full else 'reduced'}",
                 "machine": f"{run.machine}: {run.threads} threads of {run.cpu}, {run.gpu or 'no GPU'}",
-                "software": ", ".join(f"{name} {version}" for name, version in run.versions.items()),
+                "software": versions.in_words(run.versions),
                 "sources": run.sources,
                 "inputs": f"synthetic, seed {run.seed}",
                 "parts": ", ".join(f"{part} {seconds:.3g} s" for part, seconds in run.seconds.items()),

@@ -6,7 +6,6 @@ import platform
 import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
-from datetime import UTC, datetime
 from pathlib import Path
 
 from bitforbit.core import devices, pool, versions
@@ -137,7 +136,7 @@ def _new_run(gpu: devices.Device | None, seed: int, full: bool) -> tuple[Run, in
     )
     run = Run(
         id=secrets.token_hex(4),
-        started=datetime.now(UTC).isoformat(timespec="seconds"),
+        started=versions.now(),
         machine=hashlib.sha256(platform.node().encode() + boot + serial).hexdigest()[:6],
         cpu=devices.resolve("cpu").description,
         threads=pool.thread_count(),
@@ -169,7 +168,7 @@ def study(
     progress: Progress = quiet,
     so_far: Callable[[Study], None] = lambda _: None,
 ) -> Study:
-    """`merge` names saved studies. `so_far` is called after each part, and now and then within a long one."""
+    """`merge` names saved studies. `so_far` is called between parts, and now and then within a long one."""
     seed, parts = whole_number(seed, "seed", 0, 2**32), among("part", parts, (*PARTS, NO_PART))
     chosen, found = studied(device), reading.merged(*map(reading.load, merge))
     if not (parts := [each for each in parts if each != NO_PART]):
@@ -191,7 +190,9 @@ def study(
         run.skipped["the GPU"] = devices.cuda_problem() or "the CPU was chosen"
     with Bench() as bench:
         examiner = _Examiner(Setting(chosen.name, extent, seed), capability, bench, found, progress)
-        for part in (each for each in parts if gpu or each not in _GPU_ONLY):
+        for number, part in enumerate(each for each in parts if gpu or each not in _GPU_ONLY):
+            if number:
+                so_far(found)
             began = saved = time.monotonic()
             try:
                 for doing in examiner.part(part):
@@ -202,5 +203,4 @@ def study(
             except Error as error:
                 run.note(part, "the study", "fail", str(error))
             run.seconds[part] = time.monotonic() - began
-            so_far(found)
     return found

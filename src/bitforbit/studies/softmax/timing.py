@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bitforbit.audit import driver, graphs
-from bitforbit.audit.frameworks import FRAMEWORKS, dtype_named, index_of
+from bitforbit.audit.frameworks import FRAMEWORKS, dtype_named
+from bitforbit.core.devices import index_of
+from bitforbit.studies.measuring import timed
 from bitforbit.studies.softmax import cases, contenders
 from bitforbit.studies.softmax.cases import Case
 from bitforbit.studies.softmax.findings import COPY, INDUCTOR, NUMPY, OURS, Entry, Lap, Unavailable, Work
@@ -40,12 +42,6 @@ def _repeated(call: Callable[[], Any], times: int) -> Callable[[], Any]:
         return call()
 
     return run
-
-
-def _seconds(run: Callable[[], Any]) -> float:
-    started = time.perf_counter()
-    run()
-    return time.perf_counter() - started
 
 
 class _Track:
@@ -144,7 +140,7 @@ class _Track:
         else:
             call = self._call(entry.contender, arrays)
             call()
-            calls = _HOST_CALLS if work.clock == "host" else math.ceil(_TURN_S / _seconds(call))
+            calls = _HOST_CALLS if work.clock == "host" else math.ceil(_TURN_S / timed(call)[1])
             run = _repeated(call, calls)
             result = call()
         driver.synchronize()
@@ -156,10 +152,10 @@ class _Track:
         lane, clock = self.lanes[entry], self._work.clock
         if clock == "CPU":
             time.sleep(_SETTLE_S)
-        queueing_s = _seconds(lane.run)
+        queueing_s = timed(lane.run)[1]
         driver.synchronize()
         if clock != "GPU":
-            seconds = _seconds(lane.run)
+            seconds = timed(lane.run)[1]
             driver.synchronize()
             return seconds / lane.calls
         # The stream is held up until everything is queued, so that Python's time counts against nobody.

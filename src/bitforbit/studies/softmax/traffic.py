@@ -1,7 +1,7 @@
 """Static counts of loads and stores, which show that the compiler kept the masked build's extra traffic."""
 
 from bitforbit.audit import machine_code, toolkit
-from bitforbit.core.errors import Error
+from bitforbit.core.errors import Error, to_install
 from bitforbit.studies.softmax import variants
 from bitforbit.studies.softmax.findings import Finding, Traffic, Unavailable
 
@@ -16,7 +16,7 @@ def counted(tile: int, capability: int) -> tuple[Finding, list[Traffic]]:
         for tool in "cuobjdump", "nvdisasm":
             toolkit.required(tool)
     except ImportError:
-        raise Unavailable('NVRTC is not installed. Run: pip install "bitforbit[nvrtc]"') from None
+        raise Unavailable(f"NVRTC is not installed. Run: {to_install('nvrtc')}") from None
     except Error as error:
         raise Unavailable(str(error)) from None
     counts = machine_code.loads_and_stores(nvrtc.cubin(variants.source(tile), capability))

@@ -51,9 +51,8 @@ def cbrt(x: Expr) -> Expr:
     n = Exponent.nearest(e, 1 / 3).n
     left = fma(n, -3, e)
     cube = (1 + f) * power_of_two(left)
-    factor = where(
-        left < 0, 1.2599210498948732, where(left > 0, x.alike(0.7937005259840998), 1)
-    )  # 2^(-left/3)
+    # 2^(-left/3)
+    factor = where(left < 0, 1.2599210498948732, where(left > 0, x.alike(0.7937005259840998), 1))
     inverse = polynomial(f, "inverse_cbrt") * factor
     if format_of(x).wide:
         inverse = fma(fma(-cube * inverse, inverse * inverse, 1), inverse * (1 / 3), inverse)

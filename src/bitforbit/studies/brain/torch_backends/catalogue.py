@@ -11,7 +11,7 @@ from pathlib import Path
 
 from bitforbit.brain import Connectome
 from bitforbit.core import devices
-from bitforbit.core.errors import Error
+from bitforbit.core.errors import Error, to_install
 from bitforbit.studies.brain.torch_backends.interface import Backend
 
 # The module and class of each.
@@ -41,7 +41,7 @@ def obstacle(name: str, device: str) -> str | None:
     if device == "cpu" and name in _GPU_ONLY:
         return _GPU_ONLY[name]
     if (torch := find_spec("torch")) is None or torch.origin is None:
-        return 'PyTorch is not installed. Run: pip install "bitforbit[rivals]"'
+        return f"PyTorch is not installed. Run: {to_install('rivals')}"
     if device != "cpu":
         # Importing PyTorch takes seconds, and this one file of it says how it was built.
         if runpy.run_path(str(Path(torch.origin).with_name("version.py"))).get("cuda") is None:
