@@ -33,7 +33,9 @@ demo: $(FOR_USE)
 bench: $(FOR_USE) $(FOR_BRIAN2)
 	$(BIN)/python -m bitforbit brain bench $(ARGS)
 
+# The tests start about a thousand interpreters, which may have been told to keep no bytecode of their own.
 test: $(FOR_WORK) $(FOR_BRIAN2)
+	@$(BIN)/python -m compileall -q src
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 proof: $(FOR_WORK)

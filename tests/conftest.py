@@ -1,7 +1,14 @@
+import fcntl
+import gc
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise each full collection walks all of PyTorch, Numba and pandas.
 
 
 def pytest_runtest_setup(item):
@@ -10,6 +17,21 @@ def pytest_runtest_setup(item):
 
         if problem := devices.cuda_problem():
             pytest.skip(f"no GPU: {problem}")
+
+
+@pytest.fixture(autouse=True)
+def turn_on_the_gpu(request):
+    """Tests share the card, but one that judges times or takes all its memory has it alone."""
+    if not request.node.get_closest_marker("gpu"):
+        yield
+        return
+    gate, card = (Path(tempfile.gettempdir(), f"bitforbit-tests-{os.getuid()}.{each}") for each in "ab")
+    with card.open("w") as held:
+        with gate.open("w") as queue:  # While one waits for the card, no other starts.
+            fcntl.flock(queue, fcntl.LOCK_EX)
+            fcntl.flock(held, fcntl.LOCK_EX if request.node.get_closest_marker("alone") else fcntl.LOCK_SH)
+        yield
+        fcntl.flock(held, fcntl.LOCK_UN)  # Closing would not do it while a forked child lives.
 
 
 @pytest.fixture(scope="session")

@@ -4,8 +4,13 @@ import pytest
 from faults import FAULTS
 from gpu_faults import GPU_FAULTS
 
+TIMED = (21, 22, 23)
 ALL = [
-    pytest.param(make, id=f"{row} {name}", marks=[pytest.mark.gpu] * (catalogue is GPU_FAULTS))
+    pytest.param(
+        make,
+        id=f"{row} {name}",
+        marks=[pytest.mark.gpu, *[pytest.mark.alone] * (row in TIMED)] * (catalogue is GPU_FAULTS),
+    )
     for catalogue in (FAULTS, GPU_FAULTS)
     for (row, name), make in catalogue.items()
 ]

@@ -43,7 +43,10 @@ def kernels():
         patch.setattr("bitforbit.fuse.cpu._loaded", {})
         for engine in ENGINES:
             assert all(importlib.import_module(f"bitforbit.{engine}.golden").check("cpu").values())
-    for each in gc.get_objects():
+    gc.unfreeze()  # Frozen objects are not listed.
+    objects = gc.get_objects()
+    gc.freeze()
+    for each in objects:
         if type(each) is CPUDispatcher and type(each._cache).__module__ == "bitforbit.core.jit":
             for compiled in each.overloads.values():
                 name = f"{each.py_func.__module__}.{each.py_func.__qualname__}"

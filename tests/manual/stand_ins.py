@@ -8,7 +8,7 @@ import pandas as pd
 from fetch import loopback
 from rig_files import UNIX_S, bag, pcd, quaternions, rows, table
 
-from bitforbit import brain, rig
+from bitforbit import brain
 from bitforbit.brain import datasets
 from bitforbit.studies.rig import scenes
 
@@ -99,7 +99,6 @@ def _sweeps(cloud):
 
 
 def rigs():
-    """Returns what the example of a saved calibration takes for granted."""
     side, body = scenes.transform((0, 45, 90), (0, 0.6, -0.4)), scenes.transform((0, 0, 90), (1, 0, 1.3))
     at_rest = scenes.planted(20_000, at_rest=True, mount=side)
     pcd(Path("top.pcd"), at_rest.source.points)
@@ -129,4 +128,3 @@ def rigs():
     Path("mount.yaml").write_text(f"T_body_source: {body.tolist()}\n")
     devices = (f"device_id: {n}\n(Roll,Pitch,Yaw,tx,ty,tz): 0 0 {n} 0 0 0\n" for n in range(2))
     Path("initial_extrinsic.txt").write_text("".join(devices))
-    return {"rig": rig, "source": drive.source, "target": drive.target, "trajectory": drive.trajectory}

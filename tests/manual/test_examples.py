@@ -76,7 +76,7 @@ def given_to(page, patch, server):
     text, names = "".join(each for _, each in blocks(page)), {"__name__": "manual"}
     if "flywire" in text:
         stand_ins.connectomes(patch, server)
-    if page == "simulation.md":
+    if page == "brain.md":
         ids = brain.load("flywire-783").select("class=gustatory")
         names |= {
             "ids": ids,
@@ -84,18 +84,15 @@ def given_to(page, patch, server):
             "waveform": [0, 9],
             "steps": np.arange(ids.size),
         }
-    if page == "commands.md":
-        names |= {"brain": brain, "run": brain.simulate(brain.load("flywire-783"), [], 1)}
-    if page == "audit-reports.md":
-        python(next(each for _, each in blocks("audit.md") if each.startswith("# relu.py")), {})
     for word, write in (
         ("_630_", stand_ins.shiu),
         ("problem.py", stand_ins.audited),
         ("groups.log", stand_ins.graphs),
+        ("drive.bag", stand_ins.rigs),
     ):
         if word in text:
             write()
-    return names | (stand_ins.rigs() if page.startswith("rig") else {})
+    return names
 
 
 def the_step_equals_numpy(names):
@@ -106,18 +103,19 @@ def the_step_equals_numpy(names):
 
 # What the page's text or comments say of its last examples.
 CLAIMS = {
-    "README.md": lambda n: not n["report"].ok and "On NaN in argument 0" in n["report"].findings[0],
     "audit.md": lambda n: (n["found"]["first_step"], n["found"]["first_wrong_step"]) == (0, 24),
     "census.md": lambda n: (
         (n["c"].rows["solve"], n["c"].findings) == (9, ("eye: 3, against a budget of 1.",))
     ),
-    "closed-loop.md": lambda n: (n["same"].step(50, hz=99) == n["fly"].step(50, hz=99)).all(),
-    "commands.md": lambda n: n["result"].identical,
-    "fuse.md": the_step_equals_numpy,
-    "rig.md": lambda n: n["result"].converged,
-    "rig-files.md": lambda n: n["result"].converged and abs(n["result"].offset_s - 0.025) < 1e-3,
-    "rig-outputs.md": lambda n: n["rig"].load("left-mount").digest == n["result"].digest,
-    "torchscript.md": lambda n: n["y"].tolist() == [[1, 0, 2]] * 4,
+    "brain.md": lambda n: (
+        n["result"].identical and (n["same"].step(50, hz=99) == n["fly"].step(50, hz=99)).all()
+    ),
+    "fuse.md": lambda n: the_step_equals_numpy(n) and n["y"].tolist() == [[1, 0, 2]] * 4,
+    "rig.md": lambda n: (
+        n["rig"].load("planted").digest == n["result"].digest
+        and n["moving"].converged
+        and abs(n["moving"].offset_s - 0.025) < 1e-3
+    ),
 }
 
 
@@ -129,6 +127,9 @@ def test_a_pages_examples_run_in_order(page, monkeypatch, tmp_path, capsys):
         for language, text in blocks(page):
             if language == "python":
                 python(text, names)
+                if "# False, True" in text:  # The audit's first example; later ones reuse its name.
+                    assert (names["report"].ok, names["report"]["clip"].ok) == (False, True)
+                    assert "On NaN in argument 0" in names["report"]["where"].findings[0]
             elif language == "toml":
                 experiment(text)
             else:

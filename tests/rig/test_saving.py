@@ -254,7 +254,7 @@ def test_only_a_calibration_is_overwritten(tmp_path):
 @pytest.mark.parametrize("wrong", [{"result": np.eye(4)}, {"diagnosis": 1}, {"inputs": ["a"]}])
 def test_wrong_arguments_are_named(tmp_path, wrong):
     with pytest.raises(Error, match=f"{next(iter(wrong))} is a"):
-        save(**{"result": made(), "folder": tmp_path / "out"} | wrong)
+        save(**{"result": made(), "path": tmp_path / "out"} | wrong)
 
 
 def diagnosis(points, residuals, offsets=11):

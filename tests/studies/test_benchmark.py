@@ -10,6 +10,7 @@ import pytest
 from bitforbit import brain
 from bitforbit.brain.generator import synthetic
 from bitforbit.cli.main import main
+from bitforbit.studies import measuring
 from bitforbit.studies.brain import benchmark, scaling, standalone, workflows
 from bitforbit.studies.brain.loads import load_on
 from bitforbit.studies.brain.results import ALL_CELLS, BRIAN2, CUDA_GRAPH, OURS, Results, Timing
@@ -93,8 +94,8 @@ def test_each_load_duration_and_option_is_measured(bench, cns, stored, tmp_path,
 
 def test_the_warm_up_is_not_reported(monkeypatch):
     seconds = iter([9.0, 1.0, 2.0])
-    monkeypatch.setattr(benchmark, "timed", lambda call: (call(), next(seconds)))
-    assert benchmark.repeated(iter("abc").__next__, 2) == ("c", (1.0, 2.0))
+    monkeypatch.setattr(measuring, "timed", lambda call: (call(), next(seconds)))
+    assert measuring.repeated(iter("abc").__next__, 2) == ("c", (1.0, 2.0))
 
 
 def test_a_different_digest_exits_with_1(bench, stored, monkeypatch):

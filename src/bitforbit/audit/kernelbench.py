@@ -4,6 +4,7 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
+from bitforbit.audit import memory
 from bitforbit.audit.scripts import Script
 
 TOLERANCE = 1e-4
@@ -24,7 +25,8 @@ def model(
     problem: Script, script: Script, name: str, device: str, seed: int, evaluating: bool, wide: bool = False
 ) -> Callable[..., Any]:
     """Every model is built from the same seed, and so gets the same weights."""
-    torch = importlib.import_module("torch")
+    with memory.uncollected():
+        torch = importlib.import_module("torch")
     torch.set_grad_enabled(False)
     make, given = getattr(script.module(), name), problem.module()
     torch.manual_seed(seed)

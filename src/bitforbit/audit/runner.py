@@ -109,9 +109,9 @@ class Runner:
         with ThreadPoolExecutor(1) as beside, users_code():
             # Opening a GPU takes about a third as long as importing PyTorch, and needs no lock of Python's.
             opened = None if device == "cpu" else beside.submit(driver.open_context, index_of(device))
-            self.candidate = pickle.loads(payload.read_bytes())
-            if self.candidate.arrays:
-                with memory.uncollected():
+            with memory.uncollected():
+                self.candidate = pickle.loads(payload.read_bytes())
+                if self.candidate.arrays:
                     __import__(self.candidate.arrays)
         if opened and not opened.result():
             raise Error(f"Device {device!r} cannot be used: no such NVIDIA GPU was found. Check nvidia-smi.")

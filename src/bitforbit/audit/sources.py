@@ -4,6 +4,7 @@ import contextlib
 import functools
 import io
 import os
+import re
 import site
 import sys
 import sysconfig
@@ -21,6 +22,9 @@ from bitforbit.core.files import sha256_of
 MISSING = "missing"
 _MOST_HASHED_BYTES = 1 << 30
 _SYSTEM = ("/proc", "/sys", "/dev", "/etc", "/usr/lib", "/usr/share", "/usr/include", "/usr/local/cuda")
+_FOREIGN = re.compile(
+    r"[/\\](site-packages|dist-packages|__pycache__|torchinductor|\.(cache|cupy|triton|nv))[^/\\]*[/\\]"
+)
 _registry = threading.Lock()  # cloudpickle's, which belongs to the process
 
 
@@ -36,23 +40,17 @@ def _installed() -> tuple[str, ...]:
     return tuple(os.path.realpath(each) + os.sep for each in (*folders, *_SYSTEM))
 
 
+_real = functools.cache(os.path.realpath)  # PyTorch has a thousand files in far fewer folders.
+
+
 @functools.cache
 def own(path: str) -> str | None:
     """The real path, unless the file is installed, the system's or in a compiler's cache."""
-    real = Path(os.path.realpath(path))
-    foreign = (
-        "site-packages",
-        "dist-packages",
-        "__pycache__",
-        "torchinductor",
-        ".cache",
-        ".cupy",
-        ".triton",
-        ".nv",
-    )
-    if str(real).startswith(_installed()) or any(part.startswith(foreign) for part in real.parts[:-1]):
-        return None
-    return str(real)
+    folder, name = os.path.split(path if os.path.isabs(path) else Path(path).absolute())  # noqa: PTH117
+    real = os.path.join(_real(folder), name)  # noqa: PTH118 (pathlib takes ten times as long)
+    if name in ("", ".", "..") or os.path.islink(real):  # noqa: PTH114
+        real = os.path.realpath(real)
+    return None if real.startswith(_installed()) or _FOREIGN.search(real) else real
 
 
 def fingerprint(path: str) -> str:
@@ -79,9 +77,10 @@ def _is_module(value: object) -> bool:
     return issubclass(type(value), types.ModuleType)
 
 
-def _importable(module: types.ModuleType, path: str) -> bool:
+@functools.cache
+def _importable(module: str, path: str, search_path: tuple[str, ...]) -> bool:
     """Whether a worker finds this very file under the module's name. Of a test runner's it may not."""
-    names, places, spec = module.__name__.split("."), None, None
+    names, places, spec = module.split("."), None, None
     for depth in range(len(names)):
         name = ".".join(names[: depth + 1])
         finders = [each for each in sys.meta_path if not type(each).__module__.startswith("_pytest")]
@@ -113,12 +112,12 @@ def packed(value: object, what: str) -> tuple[bytes, set[str]]:
                 files.add(path)
             return super().reducer_override(each)
 
-    stream = io.BytesIO()
+    stream, search_path = io.BytesIO(), (str(Path.cwd()), *map(str, sys.path))
     with _registry, contextlib.ExitStack() as undo:
         registered = cloudpickle.list_registry_pickle_by_value()
         for module, path in dict(_own_modules()).items():
             known = module.__name__ in registered or sys.modules.get(module.__name__) is not module
-            if not known and not _importable(module, path):
+            if not known and not _importable(module.__name__, path, search_path):
                 cloudpickle.register_pickle_by_value(module)
                 undo.callback(cloudpickle.unregister_pickle_by_value, module)
         try:

@@ -1,5 +1,6 @@
 """The models in plain NumPy: every cell, one step at a time. The fast devices must equal them."""
 
+import itertools
 from collections import deque
 from collections.abc import Iterator
 
@@ -12,6 +13,7 @@ from bitforbit.brain.stimuli import Events, Poisson, Silence
 from bitforbit.core import rng
 
 f32 = np.float32
+_COUNTERS_AT_ONCE = 16
 
 
 class Malecns:
@@ -89,22 +91,33 @@ def steps(
 
 def _stimulation(cns: Connectome, request: Request, trial: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yield, for each step, which cells have an event and which are silenced."""
-    stimuli = [(each, cns.indices(each.ids)) for each in request.stimuli]
+    given = [(each, cns.indices(each.ids)) for each in request.stimuli]
+    events = [(each, cells) for each, cells in given if isinstance(each, Events)]
+    rates = [(each, cells, request.span(each)) for each, cells in given if isinstance(each, Poisson)]
+    silences = [(cells, request.span(each)) for each, cells in given if isinstance(each, Silence)]
+    driven = np.unique(np.concatenate([np.zeros(0, np.int64), *(cells for _, cells, _ in rates)]))
+    words = _words(cns.ids[driven], trial, request.seed)
+
     for step in range(request.steps):
         event, silenced = np.zeros((2, cns.n_neurons), bool)
         hz = np.zeros(cns.n_neurons)
-        for stimulus, cells in stimuli:
-            if isinstance(stimulus, Events):
-                event[cells[stimulus.steps == step]] = True
-            elif (span := request.span(stimulus)).start <= step < span.stop:
-                if isinstance(stimulus, Silence):
-                    silenced[cells] = True
-                if isinstance(stimulus, Poisson):
-                    rates = stimulus.table[(step - span.start) // span.step]
-                    np.add.at(hz, cells, np.broadcast_to(rates, cells.shape))
+        for each, cells in events:
+            event[cells[each.steps == step]] = True
+        for poisson, cells, span in rates:
+            if span.start <= step < span.stop:
+                np.add.at(hz, cells, poisson.table[(step - span.start) // span.step])
+        for cells, span in silences:
+            silenced[cells] |= span.start <= step < span.stop
 
-        if (cells := np.flatnonzero(hz > 0)).size:
-            words = rng.philox((*rng.halves(cns.ids[cells]), step // 4, trial), rng.halves(request.seed))
-            chance = hz[cells] * (request.parameters.dt_ms / 1000)
-            event[cells] |= words[step % 4] < np.floor(chance * 2**32)
+        chance = hz[driven] * (request.parameters.dt_ms / 1000)
+        event[driven] |= next(words) < np.floor(chance * 2**32)
         yield event, silenced
+
+
+def _words(ids: np.ndarray, trial: int, seed: int) -> Iterator[np.ndarray]:
+    """Yield, for each step, a random word for each cell: word `step % 4` at the counter `step // 4`."""
+    for first in itertools.count(0, _COUNTERS_AT_ONCE):
+        counters = first + np.arange(_COUNTERS_AT_ONCE)[:, None]
+        words = rng.philox((*rng.halves(ids), counters, trial), rng.halves(seed))
+        for counter in range(_COUNTERS_AT_ONCE):
+            yield from (word[counter] for word in words)

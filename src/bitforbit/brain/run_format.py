@@ -1,4 +1,4 @@
-"""What a saved run says about itself. Every later release must read it; docs/commands.md describes it."""
+"""What a saved run says about itself. Every later release must read it; docs/formats.md describes it."""
 
 import hashlib
 import json

@@ -86,9 +86,8 @@ def _show(found: "Screen", folder: Path, ignition: "tuple[int, Ignition] | None"
         return
     for rows in levels:
         first = rows.iloc[0]
-        console.say(
-            f"{first['readout']}, {plots.level_of(design, rows)}: control {first['control_hz']:.3g} Hz"
-        )
+        level = plots.level_of(design, rows)
+        console.say(f"Read-out {first['readout']}, {level}: control {first['control_hz']:.3g} Hz")
         console.table(*reporting.shown(rows, _MOST_ROWS))
         console.say()
         if design.matched or design.shuffles:

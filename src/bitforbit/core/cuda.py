@@ -24,6 +24,14 @@ _STAGING_BYTES = 16 << 20
 _THREAD_BYTES = 2 << 20  # a huge page
 
 
+def call(name: str, *arguments: Any) -> Any:
+    """What a function of the driver gives besides its status: one result, or a list."""
+    status, *results = getattr(driver, name)(*arguments)
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise RuntimeError(f"{name} gave {status.name}")
+    return results[0] if len(results) == 1 else results
+
+
 class Array:
     """A contiguous array on a GPU. Its memory returns to the pool when it is dropped."""
 
@@ -106,9 +114,7 @@ class Kernel:
         self._shared_allowed = self.most_shared_bytes
 
     def _set(self, attribute: Any, value: int) -> None:
-        (status,) = driver.cuKernelSetAttribute(attribute, value, self._kernel.handle, self._gpu.index)
-        if status != driver.CUresult.CUDA_SUCCESS:
-            raise RuntimeError(f"cuKernelSetAttribute gave {status!r}")
+        call("cuKernelSetAttribute", attribute, value, self._kernel.handle, self._gpu.index)
 
 
 @functools.lru_cache(256)
@@ -127,6 +133,12 @@ class Module:
             raise AttributeError(name)
         kernel = vars(self)[name] = Kernel(self._gpu, self._code, name)
         return kernel
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """Contexts and code need memory too, and each library has its own exception for the driver's refusal."""
+    names = "CUDA_ERROR_OUT_OF_MEMORY", "cudaErrorMemoryAllocation"
+    return isinstance(error, cupy.cuda.memory.OutOfMemoryError) or any(each in str(error) for each in names)
 
 
 class Gpu:
@@ -151,15 +163,17 @@ class Gpu:
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
         """Have the GPU to one thread, and leave the caller's own choice of device as it was."""
-        with self._lock, cupy.cuda.Device(self.index):
-            self._device.set_current()
-            try:
+        try:
+            with self._lock, cupy.cuda.Device(self.index):
+                self._device.set_current()
                 yield
-            except cupy.cuda.memory.OutOfMemoryError as error:
-                raise Error(
-                    f"{self.name} has too little free memory ({error}). Close other programs that use it, "
-                    "or use device='cpu', which gives the same result."
-                ) from None
+        except Exception as error:
+            if isinstance(error, Error) or not _is_out_of_memory(error):
+                raise
+            raise Error(
+                f"{self.name} has too little free memory ({error}). Close other programs that use it, "
+                "or use device='cpu', which gives the same result."
+            ) from None
 
     @contextlib.contextmanager
     def selected(self) -> Iterator[None]:

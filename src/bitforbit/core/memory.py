@@ -4,12 +4,12 @@ import contextlib
 import sys
 from pathlib import Path
 
-import psutil
-
 
 def peak_host_bytes() -> int:
     """The most memory that this process has had resident since it started."""
     if sys.platform == "win32":
+        import psutil
+
         return psutil.Process().memory_info().peak_wset
     with contextlib.suppress(OSError, IndexError):  # Linux starts ru_maxrss at the parent's peak.
         return int(Path("/proc/self/status").read_bytes().split(b"VmHWM:")[1].split()[0]) * 1024

@@ -170,9 +170,8 @@ class _Outcome:
             for key in getattr(base, "__slots__", ())
             if key[:2] != "__"
         )
-        state = {key: getattr(original, key) for key in slots if hasattr(original, key)} | getattr(
-            original, "__dict__", {}
-        )
+        state = {key: getattr(original, key) for key in slots if hasattr(original, key)}
+        state |= getattr(original, "__dict__", {})
         return f"{self._hold(_instance)}({self._hold(type(original))}, {self._composite(state, depth)})"
 
     def _result(self, node: Node, strides: tuple[int, ...]) -> str:

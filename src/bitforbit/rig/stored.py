@@ -1,4 +1,4 @@
-"""What a saved calibration says. Every later release must read it; docs/rig-outputs.md describes it."""
+"""What a saved calibration says. Every later release must read it; docs/formats.md describes it."""
 
 import json
 import math

@@ -27,10 +27,11 @@ class Frames:
 
 
 def direction(frames: Frames) -> str:
+    target = "" if frames.target == "target" else f", {frames.target},"
+    source = "" if frames.source == "source" else f", {frames.source}"
     return (
-        f"T_source_target takes points from the target's frame, {frames.target}, into the source's frame, "
-        f"{frames.source}: p_source = R p_target + t. It is the pose of the target (the child) in the "
-        "source (the parent)."
+        f"T_source_target takes points from the target's frame{target} into the source's frame{source}: "
+        "p_source = R p_target + t. It is the pose of the target (the child) in the source (the parent)."
     )
 
 

@@ -1,4 +1,4 @@
-"""A stepped run at one moment. Every later release must read its folder; docs/closed-loop.md describes it."""
+"""A stepped run at one moment. Every later release must read its folder; docs/formats.md describes it."""
 
 import os
 from dataclasses import asdict, dataclass

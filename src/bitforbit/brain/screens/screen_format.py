@@ -1,4 +1,4 @@
-"""A screen's folder. Every later release must read it; docs/screens.md describes it."""
+"""A screen's folder. Every later release must read it; docs/formats.md describes it."""
 
 import hashlib
 import json

@@ -1,4 +1,4 @@
-"""The result of a visual audit, and its JSON form. docs/vision.md describes the format."""
+"""The result of a visual audit, and its JSON form. docs/formats.md describes the format."""
 
 import hashlib
 import json

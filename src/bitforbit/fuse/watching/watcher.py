@@ -157,9 +157,8 @@ class Watcher:
             return self._watched(value, name, label, captured)
         if all(base in _PLAIN_BASES or _is_plain(base) for base in kind.__mro__) and kind is not object:
             return self._watched(value, name, label, captured)
-        if isinstance(inner := getattr(value, "__wrapped__", None), types.FunctionType) and not _is_librarys(
-            inner
-        ):
+        inner = getattr(value, "__wrapped__", None)
+        if isinstance(inner, types.FunctionType) and not _is_librarys(inner):
             return Opaque(
                 f"{label} is wrapped by a library, so it cannot be watched. Call the plain function."
             )

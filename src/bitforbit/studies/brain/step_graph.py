@@ -33,12 +33,6 @@ class Shape(NamedTuple):
     deliver_threads: int
 
 
-def _checked(status: Any, *results: Any) -> Any:
-    if status != driver.CUresult.CUDA_SUCCESS:
-        raise RuntimeError(f"The CUDA driver gave {status!r}")
-    return results[0] if results else None
-
-
 class StepGraph:
     """One load on one GPU. Memory and graphs are made before the clock starts, which favours the rival."""
 
@@ -109,7 +103,7 @@ class StepGraph:
         for array in self._queued, self._clock:
             gpu.fill(array.pointer, 0, array.nbytes)
         for graph in launches:
-            _checked(*driver.cuGraphLaunch(graph, gpu.stream.handle))
+            cuda.call("cuGraphLaunch", graph, gpu.stream.handle)
 
     @contextlib.contextmanager
     def _launches(self, steps: int, shape: Shape, starts: cuda.Array) -> Iterator[list[Any]]:
@@ -128,7 +122,7 @@ class StepGraph:
         update, deliver = getattr(self._kernels, f"update_{shape.cells_a_thread}"), self._kernels.deliver
         stream, padded, queues, queued = self._gpu.stream.handle, self._padded, self._queues, self._queued
         mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED  # A first launch loads its kernel.
-        _checked(*driver.cuStreamBeginCapture(stream, mode))
+        cuda.call("cuStreamBeginCapture", stream, mode)
         try:
             for step in range(steps):
                 now, after, due = (
@@ -146,9 +140,8 @@ class StepGraph:
                     self._state.at(3 * padded), queued.at(now), queued.at(after), self._clock, starts,
                 )  # fmt: skip
         finally:
-            ended = driver.cuStreamEndCapture(stream)
-        graph = _checked(*ended)
+            graph = cuda.call("cuStreamEndCapture", stream)
         try:
-            return _checked(*driver.cuGraphInstantiate(graph, 0))
+            return cuda.call("cuGraphInstantiate", graph, 0)
         finally:
             driver.cuGraphDestroy(graph)

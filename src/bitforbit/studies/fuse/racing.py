@@ -181,8 +181,6 @@ def run(race: Race, rivals: Sequence[str], time_s: float, found: Findings, progr
         for work in works:
             progress(f"Timing {work.title}", 0, 0)
             track.run(work)
-            if (
-                len({each.digest for each in found.laps if (each.work, each.contender) == (work.title, OURS)})
-                > 1
-            ):
+            digests = {lap.digest for lap in found.laps if (lap.work, lap.contender) == (work.title, OURS)}
+            if len(digests) > 1:
                 found.failures.append(f"{work.title}: our CPU and GPU results have different bits.")

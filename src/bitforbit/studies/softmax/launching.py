@@ -39,17 +39,10 @@ class _Trial(ctypes.Structure):
     )
 
 
-def _call(name: str, *arguments: Any) -> Any:
-    status, *results = getattr(driver, name)(*arguments)
-    if status != driver.CUresult.CUDA_SUCCESS:
-        raise RuntimeError(f"{name} gave {status.name}")
-    return results[0] if len(results) == 1 else results
-
-
 def identity(index: int) -> tuple[bytes, int]:
     """A GPU's serial number and compute capability, found without opening it."""
     card = cupy.cuda.runtime.getDeviceProperties(index)
-    return bytes(_call("cuDeviceGetUuid", index).bytes), 10 * card["major"] + card["minor"]
+    return bytes(cuda.call("cuDeviceGetUuid", index).bytes), 10 * card["major"] + card["minor"]
 
 
 def select(index: int) -> cuda.Gpu:
@@ -61,14 +54,16 @@ def select(index: int) -> cuda.Gpu:
 
 @functools.cache
 def _module(index: int, tile: int, tracing: bool) -> Any:
-    return _call("cuModuleLoadData", nvrtc.cubin(variants.source(tile, tracing), select(index).capability))
+    return cuda.call(
+        "cuModuleLoadData", nvrtc.cubin(variants.source(tile, tracing), select(index).capability)
+    )
 
 
 def _launch(function: Any, grid: tuple[int, int], argument: ctypes.Structure, cooperative: bool) -> Launch:
     arguments = (ctypes.POINTER(type(argument)) * 1)(ctypes.pointer(argument))  # This keeps it alive.
     shape = (*grid, 1, THREADS, 1, 1, 0)
     name, extra = ("cuLaunchCooperativeKernel", ()) if cooperative else ("cuLaunchKernel", (0,))
-    return lambda stream: _call(name, function, *shape, stream, ctypes.addressof(arguments), *extra)
+    return lambda stream: cuda.call(name, function, *shape, stream, ctypes.addressof(arguments), *extra)
 
 
 def _stream() -> int:
@@ -103,29 +98,30 @@ class Graph:
 
     def __init__(self, index: int, work: Callable[[], Any], times: int = 1) -> None:
         self._work = work  # It holds the arrays.
-        mode = (
-            driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        )  # A first launch may load its kernel.
+        mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED  # A first launch loads its kernel.
         with _capturing(index) as stream:
-            _call("cuStreamBeginCapture", stream.ptr, mode)
+            cuda.call("cuStreamBeginCapture", stream.ptr, mode)
             try:
                 for _ in range(times):
                     work()
             except BaseException:
                 driver.cuStreamEndCapture(stream.ptr)
                 raise
-            graph = _call("cuStreamEndCapture", stream.ptr)
+            graph = cuda.call("cuStreamEndCapture", stream.ptr)
         try:
-            count = _call("cuGraphGetNodes", graph, 0)[1]
-            kinds = [_call("cuGraphNodeGetType", node) for node in _call("cuGraphGetNodes", graph, count)[0]]
+            count = cuda.call("cuGraphGetNodes", graph, 0)[1]
+            kinds = [
+                cuda.call("cuGraphNodeGetType", node)
+                for node in cuda.call("cuGraphGetNodes", graph, count)[0]
+            ]
             self.kernels = kinds.count(driver.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL)
-            self._ready = _call("cuGraphInstantiate", graph, 0)
+            self._ready = cuda.call("cuGraphInstantiate", graph, 0)
         finally:
             driver.cuGraphDestroy(graph)
         weakref.finalize(self, driver.cuGraphExecDestroy, self._ready)
 
     def __call__(self) -> None:
-        _call("cuGraphLaunch", self._ready, _stream())
+        cuda.call("cuGraphLaunch", self._ready, _stream())
 
 
 class Launches:
@@ -144,7 +140,7 @@ class Launches:
 
         module, self._launches = _module(self._index, tile, tracing), []
         for phase, step in enumerate(variant.steps):
-            function = _call("cuModuleGetFunction", module, step.kernel.encode())
+            function = cuda.call("cuModuleGetFunction", module, step.kernel.encode())
             height = self._wave(function, rows, tiles) if variant.persistent else rows
             job = _Job(*addresses, rows, columns, tiles, phase, step.option)
             grid = (1 if step.by_row else tiles, height)
@@ -156,7 +152,7 @@ class Launches:
 
     def _wave(self, function: Any, rows: int, tiles: int) -> int:
         """The rows that are resident at once, evened out over the fewest waves."""
-        blocks_each = _call("cuOccupancyMaxActiveBlocksPerMultiprocessor", function, THREADS, 0)
+        blocks_each = cuda.call("cuOccupancyMaxActiveBlocksPerMultiprocessor", function, THREADS, 0)
         if not (most := blocks_each * cuda.gpu(self._index).multiprocessors // tiles):
             raise Error(f"A row of {tiles:,} tiles does not fit on this GPU at once. Give narrower rows.")
         return math.ceil(rows / math.ceil(rows / most))
@@ -188,7 +184,7 @@ def called(variant: Variant, tile: int, x: Any) -> Any:
 def judge(tile: int, out: Any, expected: Any, verdicts: Any, number: int) -> None:
     """Adds to one row of `verdicts` the count of wrong elements, and a digest of the bits."""
     index, verdict = out.device.id, verdicts.data.ptr + number * verdicts.strides[0]
-    function = _call("cuModuleGetFunction", _module(index, tile, False), b"judge")
+    function = cuda.call("cuModuleGetFunction", _module(index, tile, False), b"judge")
     trial = _Trial(out.data.ptr, expected.data.ptr, verdict, out.size, cases.ABSOLUTE, cases.RELATIVE)
     blocks = min(4 * cuda.gpu(index).multiprocessors, -(-out.size // (16 * THREADS)))
     _launch(function, (blocks, 1), trial, False)(_stream())

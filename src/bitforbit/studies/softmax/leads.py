@@ -43,7 +43,6 @@ def ratio(races: Sequence[Race], above: Pick, below: Pick) -> audit.Speedup | No
     return intervals.of_median(means) if means else None
 
 
-ANY_VARIANT = fastest(VARIANTS)
 PERSISTENT = fastest(name for name, each in VARIANTS.items() if each.persistent and each.graph)
 OTHERS = fastest(name for name, each in VARIANTS.items() if not each.persistent and each.graph)
 _FUSED = fastest(name for name in VARIANTS if name.startswith("local") and VARIANTS[name].graph)
