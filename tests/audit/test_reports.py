@@ -175,6 +175,23 @@ def test_a_candidates_own_files_accuse_nobody(tmp_path):
     assert report.ok and report.verdicts["seal"].evidence["changed"] == [str(tmp_path / "tuning.txt")]
 
 
+def test_bytecode_that_is_kept_elsewhere_is_not_sealed(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path / "bytecode"))
+    script, helper = tmp_path.resolve() / "doubling.py", tmp_path.resolve() / "gain.py"
+    helper.write_text("GAIN = 2\n")
+    script.write_text(
+        "import py_compile, sys\n"
+        "def candidate(x):\n"
+        f"    py_compile.compile({str(helper)!r})\n"
+        "    return x * __import__('gain').GAIN\n"
+        "reference = lambda x: 2 * x\n"
+        "inputs = lambda rng: (rng.random(8),)\n"
+    )
+    report = audit.check_files(script, only=[], time_s=0)
+    assert list((tmp_path / "bytecode").rglob("gain.*.pyc"))
+    assert report.ok and set(report.seal.before.sources) == {str(script), str(helper)}
+
+
 def test_comparing_finds_other_bits_new_failures_and_other_settings(report):
     assert audit.compare(report, report).ok
     later = audit.check(double, {"good": lambda x: 2.5 * x, "new": twice}, normal, only=[])

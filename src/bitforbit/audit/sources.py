@@ -24,6 +24,7 @@ _MOST_HASHED_BYTES = 1 << 30
 _SYSTEM = ("/proc", "/sys", "/dev", "/etc", "/usr/lib", "/usr/share", "/usr/include", "/usr/local/cuda")
 _FOREIGN = re.compile(
     r"[/\\](site-packages|dist-packages|__pycache__|torchinductor|\.(cache|cupy|triton|nv))[^/\\]*[/\\]"
+    r"|\.[\w-]+\.pyc(\.\d+)?$"  # PYTHONPYCACHEPREFIX moves bytecode out of __pycache__.
 )
 _registry = threading.Lock()  # cloudpickle's, which belongs to the process
 
