@@ -50,19 +50,11 @@ class Planted:
         return out
 
 
-def _turns(*roll_pitch_yaw: np.ndarray) -> Rotation:
-    """What `Rotation.from_euler("xyz", ...)` gives, in a tenth of its time."""
-    (cr, cp, cy), (sr, sp, sy) = (each(np.stack(roll_pitch_yaw) / 2) for each in (np.cos, np.sin))
-    x, y = sr * cp * cy - cr * sp * sy, cr * sp * cy + sr * cp * sy
-    z, w = cr * cp * sy - sr * sp * cy, cr * cp * cy + sr * sp * sy
-    return Rotation.from_quat(np.stack([x, y, z, w], 1))
-
-
 def weaving(t: np.ndarray) -> tuple[Rotation, np.ndarray]:
     """A small vehicle that swerves, sways and changes speed, at up to 4 m/s and 1.3 rad/s."""
     angles = [0.06 * np.sin(2.3 * t), 0.05 * np.sin(1.7 * t + 1), 0.3 * t + 0.8 * np.sin(1.25 * t)]
     place = [5 * np.sin(0.7 * t), 2.5 * np.sin(1.1 * t + 0.5), 0.1 * np.sin(1.9 * t)]
-    return _turns(*angles), np.stack(place, 1)
+    return Rotation.from_euler("xyz", np.stack(angles, 1)), np.stack(place, 1)
 
 
 def circling(t: np.ndarray) -> tuple[Rotation, np.ndarray]:
