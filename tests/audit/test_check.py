@@ -372,8 +372,9 @@ def test_half_types_and_gradients_reach_the_candidate():
         x.grad = None
         return gradient(x)
 
-    report = audit.assert_ok(lambda x: 2 * x, derivative, inputs, skip=["faster", "processes"])
-    assert report["candidate"].verdicts["views"].status == "pass"
+    assert (
+        audit.assert_ok(lambda x: 2 * x, derivative, inputs)["candidate"].verdicts["views"].status == "pass"
+    )
 
 
 def test_torch_compile_that_falls_back_to_eager_fails():

@@ -15,13 +15,14 @@ from bitforbit import brain
 from bitforbit.brain.models import MODELS
 
 
+@pytest.mark.parametrize("capability", [75, 89, 90])
 @pytest.mark.parametrize(
-    ("capability", "shape"),
+    "shape",
     [
-        *((each, ("malecns", 18, np.dtype("i4"), True, 512)) for each in (75, 89, 90)),
-        (75, ("malecns", 1, np.dtype("i8"), True, 1024)),
-        (89, ("malecns", 3, np.dtype("i8"), False, 1024)),
-        *((each, ("shiu", 18, np.dtype("i4"), False, 1024, True, True)) for each in (75, 89, 90)),
+        ("malecns", 18, np.dtype("i4"), True, 512),
+        ("malecns", 1, np.dtype("i8"), True, 1024),
+        ("malecns", 3, np.dtype("i8"), False, 1024),
+        ("shiu", 18, np.dtype("i4"), False, 1024, True, True),
     ],
     ids=str,
 )
