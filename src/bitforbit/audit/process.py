@@ -123,9 +123,8 @@ class Worker:
                 if time.monotonic() > self._deadline:
                     self._cause = f"did not return within {self._timeout_s:.3g} s"
                     break
-                if (
-                    polls % (100 if self._deadline == math.inf else 25) == 0
-                ):  # It reads every process's status.
+                # Listing the children reads every process's status.
+                if polls % (100 if self._deadline == math.inf else 25) == 0:
                     family = self._process.children(recursive=True)
                     if self._log.stat().st_size > _MOST_LOG_BYTES:
                         os.truncate(self._log, 0)

@@ -15,7 +15,7 @@ import httpx
 
 from bitforbit import __version__
 from bitforbit.core.errors import Error
-from bitforbit.core.files import sha256_of, write_bytes
+from bitforbit.core.files import sha256_of, unwritable, write_bytes
 from bitforbit.core.progress import Progress, quiet
 
 TIMEOUT_S = 30.0  # of silence, not of the whole download
@@ -54,10 +54,8 @@ def download(
         transfer.forget()
     except OSError as error:
         remedy = "Free some space" if error.errno in _NO_ROOM else "Check the folder's permissions"
-        raise Error(
-            f"Cannot write {transfer.part}: {error.strerror or error}. {remedy}, and try again. "
-            f"{transfer.kept()}".rstrip()
-        ) from error
+        remedy = f"{remedy}, and try again. {transfer.kept()}".rstrip()
+        raise unwritable(transfer.part, error, remedy) from error
     return digest
 
 

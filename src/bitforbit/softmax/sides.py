@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from bitforbit.core.arrays import CUPY, NUMPY, TORCH, Layout, Library, library_of
+from bitforbit.core.devices import index_of
 from bitforbit.core.errors import Error
 from bitforbit.softmax import checking
 from bitforbit.softmax.arithmetic import COLDEST, HOTTEST
@@ -78,7 +79,7 @@ class Sides:
         return np.full(self._batch, token, _INT64)
 
     def _cupy_device(self) -> Any:
-        return sys.modules["cupy"].cuda.Device(int(self._device.partition(":")[2]))
+        return sys.modules["cupy"].cuda.Device(index_of(self._device))
 
     def _dense(self, name: str, given: Any, dtype: np.dtype) -> Any:
         library = library_of(given)

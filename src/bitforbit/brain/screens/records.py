@@ -18,6 +18,7 @@ import numpy as np
 
 from bitforbit.brain.screens.design import Design
 from bitforbit.core.errors import Error
+from bitforbit.core.files import unwritable
 
 UNTESTED = -1
 CHUNK_BYTES = 1 << 21
@@ -75,10 +76,8 @@ class Records:
             if time.monotonic() - self._synced > _SYNC_EVERY_S:
                 self.sync()
         except OSError as error:
-            raise Error(
-                f"Cannot write {self.path or 'a temporary file'}: {error.strerror}. Make room, and run the "
-                "screen again."
-            ) from error
+            remedy = "Make room, and run the screen again."
+            raise unwritable(self.path or "a temporary file", error, remedy) from error
 
     def sync(self) -> None:
         if self.path:
