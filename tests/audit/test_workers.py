@@ -1,12 +1,16 @@
-"""Workers that answer one request while the audit goes on with others."""
+"""Workers that start side by side, and answer one request while the audit goes on with others."""
 
+import functools
 import os
+import sys
 import time
+import types
 
 import pytest
 from faults import double, normal
 
 from bitforbit import Error, audit
+from bitforbit.audit.frameworks import slow_libraries_of
 from bitforbit.audit.process import Died, Failure, MemoryLimit, Worker
 from bitforbit.audit.sources import packed
 from bitforbit.audit.store import Store
@@ -65,3 +69,33 @@ def test_a_twins_first_call_is_judged_though_made_in_the_background(tmp_path):
     assert [report[name].verdicts["processes"].status for name in candidates] == ["fail", "pass"]
     with pytest.raises(Error, match="two processes gave different bits"):
         audit.check(wrong_the_second_time(tmp_path / "b"), double, normal, **checks)
+
+
+def test_the_slow_libraries_that_a_function_refers_to_are_found():
+    torch, jnp = types.ModuleType("torch"), types.ModuleType("jax.numpy")
+
+    def both(rng, size):
+        return torch.ones(size), jnp.ones(size), os.getpid()
+
+    assert slow_libraries_of(both) == slow_libraries_of(functools.partial(both, size=3)) == ["jax", "torch"]
+    assert slow_libraries_of(normal) == slow_libraries_of(len) == slow_libraries_of(dict) == []
+
+
+def test_workers_import_the_inputs_library_after_their_set_up_unless_they_name_their_own():
+    jax = pytest.importorskip("jax")
+
+    def inputs(rng):
+        return jax.tree.map(double, normal(rng))  # NumPy's arrays, so placing them imports nothing.
+
+    def setup():
+        def function(x):
+            return 2 * x
+
+        function.came_first = "jax" not in sys.modules
+        return function
+
+    candidates = {"plain": audit.Candidate(setup=setup), "own": audit.Candidate(setup=setup, arrays="numpy")}
+    with audit.Session(lambda x: 2 * x, candidates) as session:
+        assert session.check(inputs, only=["values"], time_s=0).ok
+        found = [session.ask(name, lambda f: (f.came_first, "jax" in sys.modules)) for name in candidates]
+    assert found == [(True, True), (True, False)]

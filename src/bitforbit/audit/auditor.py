@@ -11,6 +11,7 @@ from bitforbit.audit.answers import Answers
 from bitforbit.audit.checks import faster, precision, right, stepped, where
 from bitforbit.audit.crew import Crew
 from bitforbit.audit.examination import examine
+from bitforbit.audit.frameworks import slow_libraries_of
 from bitforbit.audit.process import Failure
 from bitforbit.audit.results import REFERENCE, Report, Result, Seal, Snapshot, Timing, Verdict
 from bitforbit.audit.settings import CHECKS, Settings
@@ -33,9 +34,8 @@ class Auditor:
     def _start(self, crews: Iterable[Crew]) -> None:
         checks = self._settings.checks if self._settings.time_s else frozenset()
         wanted = [(self._reference, number) for number in range(1 + bool(checks & {"processes", "timing"}))]
-        crew.start(
-            wanted + [(each, number) for each in crews for number in range(1 + ("processes" in checks))]
-        )
+        wanted += [(each, number) for each in crews for number in range(1 + ("processes" in checks))]
+        crew.start(wanted, slow_libraries_of(self._settings.factory))
 
     def report(self) -> Report:
         settings, ledger, checks = self._settings, self._place.ledger, self._settings.checks

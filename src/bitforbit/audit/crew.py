@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import secrets
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -117,22 +117,37 @@ class Crew:
             self.drop()
 
 
-def start(wanted: Iterable[tuple[Crew, int]]) -> None:
-    """Side by side, since most of the time goes to importing."""
+def start(wanted: Iterable[tuple[Crew, int]], libraries: Sequence[str] = ()) -> None:
+    """Side by side, since most of the time goes to importing.
+
+    Code such as `x @ x` names no library. Without `libraries`, its workers import one after another, as each
+    meets its first input.
+    """
     missing = [(crew, number) for crew, number in wanted if crew._wants(number)]
     for crew, number in missing:
         crew._spawn(number)
     for loaded in False, True:
         for crew, number in missing:
             crew._advance(number, loaded)
+    started = [crew._workers[number] for crew, number in missing if number in crew._workers]
+    _prepare(started, "import_libraries", libraries)()
 
 
 @contextlib.contextmanager
 def opening_devices(crews: Iterable[Crew], case: Case) -> Iterator[None]:
-    """In every running worker, during the block. What goes wrong is met again at its first call."""
-    workers = [worker for crew in crews for worker in crew._workers.values() if worker.alive]
-    replies = [worker.ask_later(STARTING_S, "open_devices", case) for worker in workers]
+    """In every running worker, during the block."""
+    wait = _prepare([worker for crew in crews for worker in crew._workers.values()], "open_devices", case)
     yield
-    for reply in replies:
-        with contextlib.suppress(Failure, Error):
-            reply()
+    wait()
+
+
+def _prepare(workers: Iterable[Worker], method: str, argument: object) -> Callable[[], None]:
+    """Returns what waits for them all. What goes wrong is met again at a worker's first call."""
+    replies = [worker.ask_later(STARTING_S, method, argument) for worker in workers if worker.alive]
+
+    def wait() -> None:
+        for reply in replies:
+            with contextlib.suppress(Failure, Error):
+                reply()
+
+    return wait

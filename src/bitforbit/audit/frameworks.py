@@ -1,10 +1,13 @@
 """The few things that the audit does to an array, for each of NumPy, CuPy, PyTorch and JAX.
 
-A library is imported only when one of its arrays has to be made.
+Nothing here imports a library until one of its arrays has to be made.
 """
 
+import functools
 import importlib
+import inspect
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -164,6 +167,18 @@ FRAMEWORKS = {each.name: each for each in (NUMPY, _Cupy(), _Torch(), _Jax())}
 
 def framework_of(value: object) -> Framework | None:
     return next((each for each in FRAMEWORKS.values() if each.owns(value)), None)
+
+
+def slow_libraries_of(function: Callable[..., Any]) -> list[str]:
+    """Which of those that take seconds to import its own code refers to. Its helpers are not followed."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    try:
+        used = inspect.getclosurevars(function)
+    except (TypeError, ValueError):  # It is no plain function, or a variable is not bound yet.
+        return []
+    modules = filter(inspect.ismodule, (*used.globals.values(), *used.nonlocals.values()))
+    return sorted({each.__name__.partition(".")[0] for each in modules} & {"torch", "jax"})
 
 
 def same_bytes(one: np.ndarray, other: np.ndarray) -> bool:

@@ -11,7 +11,7 @@ import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -129,6 +129,13 @@ class Runner:
         """Start a check."""
         self.most_yields, self._held, self._standing = most_yields, [], None
         self._sources, self._recalled = {}, {}
+
+    def import_libraries(self, names: Iterable[str]) -> None:
+        """Those that its inputs will probably need. It comes after the set-up, which may configure them."""
+        for name in names:
+            if not (self.candidate.arrays or name in sys.modules):
+                with memory.uncollected():
+                    __import__(name)
 
     def open_devices(self, case: Case) -> None:
         """What placing a case would do first, and what a worker can do while it waits."""
