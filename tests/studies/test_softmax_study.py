@@ -100,6 +100,12 @@ def passed(*runs):
     return required.all_passed(required.standing(Study(list(runs))))
 
 
+@pytest.mark.parametrize(("gpu", "hardware"), [("a GPU", "a GPU"), (None, "no GPU")])
+def test_an_untimed_study_says_whether_it_had_a_gpu(gpu, hardware):
+    answers = reporting.answers(Study([complete("a", races=[], gpu=gpu)]))
+    assert answers == {hardware: "Not known: the variants were not timed."}
+
+
 def test_on_a_cpu_it_checks_times_audits_and_saves_after_each_part(monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(cases, "QUICK", TINY)
     monkeypatch.setattr(racing, "rivals", lambda *_: ["NumPy"])

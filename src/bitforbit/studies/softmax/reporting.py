@@ -163,7 +163,8 @@ def _measures(study: Study) -> list[Table]:
 def answers(study: Study) -> dict[str, str]:
     """To the study's question, by hardware."""
     found = {hardware: leads.answer(races) for hardware, races in study.races(racing.ROUNDS, "GPU").items()}
-    return found or {"no GPU": "Not known: the variants were not timed."}
+    untimed = [run.gpu for run in study.runs if run.gpu] or ["no GPU"]
+    return found or dict.fromkeys(untimed, "Not known: the variants were not timed.")
 
 
 def tables(study: Study) -> list[Table]:
