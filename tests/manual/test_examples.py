@@ -2,6 +2,8 @@
 
 import re
 import shlex
+import subprocess
+import sys
 import tomllib
 from pathlib import Path
 
@@ -43,6 +45,8 @@ def shell(line):
         assert main(words[1:]) == 0, line
     elif words[0] == "make":
         assert f"\n{words[1]}:" in (stand_ins.ROOT / "Makefile").read_text()
+    elif words[0] == "python" and words[1].endswith(".py"):
+        subprocess.run([sys.executable, *words[1:]], cwd=stand_ins.ROOT, check=True)
     elif words[:2] == ["pip", "install"]:
         project = tomllib.loads((stand_ins.ROOT / "pyproject.toml").read_text())["project"]
         assert set(re.search(r"\[(.*)\]", words[2])[1].split(",")) <= project["optional-dependencies"].keys()
