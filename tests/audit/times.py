@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import time
 
 import numpy as np
@@ -45,6 +46,9 @@ def main():
     parser.add_argument("--candidates", type=int, default=1)
     parser.add_argument("--repeats", type=int, default=6)
     given = parser.parse_args()
+    if (given.library, given.device) in (("numpy", "cuda"), ("cupy", "cpu")):
+        parser.error(f"{given.library} does not run on {given.device}")
+    os.environ["JAX_PLATFORMS"] = given.device  # Otherwise JAX takes whichever it finds.
     function = sort if given.device == "cpu" else products
     candidate = audit.Candidate(function, device=given.device if given.declared else None)
     candidates = {str(number): candidate for number in range(given.candidates)}
