@@ -90,9 +90,10 @@ def test_too_little_gpu_memory_is_named_and_can_be_mended(room):
 
 
 INTERRUPTED = """
-import sys
+import signal, sys
 from bitforbit import brain
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it ignored.
 cns = brain.synthetic(20_000)
 def run(duration_ms, **more):
     stimulus = brain.Poisson(cns.ids[:5000], 200)
