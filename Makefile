@@ -39,7 +39,7 @@ test: $(FOR_WORK) $(FOR_BRIAN2)
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 proof: $(FOR_WORK)
-	$(BIN)/python tests/proof.py $(ARGS)
+	PYTHONPATH=tests $(BIN)/python tools/proof.py $(ARGS)
 
 lint: $(FOR_WORK)
 	$(BIN)/python -m ruff check .

@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 
 from bitforbit import Error
-from bitforbit.audit import counting, meters
-from bitforbit.audit.counting import Watch, active, census
+from bitforbit.audit.profiler import census as counting
+from bitforbit.audit.profiler import counters
+from bitforbit.audit.profiler.census import Watch, active, census
 from bitforbit.audit.tracing import Trace
 
 SUBJECT = """
@@ -101,7 +102,7 @@ def subject(tmp_path, monkeypatch):
     (tmp_path / "needy.py").write_text("import a_package_that_is_absent")
     monkeypatch.syspath_prepend(tmp_path)
     module = importlib.import_module("subject")
-    monkeypatch.setattr(meters, "perf_counter", lambda: module.now)
+    monkeypatch.setattr(counters, "perf_counter", lambda: module.now)
     yield module
     for name in ("subject", "borrower"):
         sys.modules.pop(name, None)
@@ -419,7 +420,7 @@ def test_nothing_heavy_is_imported():
     import subprocess
 
     code = """
-        import sys, bitforbit.audit.counting, bitforbit.audit.machine_code
+        import sys, bitforbit.audit.profiler.census, bitforbit.audit.machine_code
         assert not {"cupy", "torch", "jax", "cupti", "cuda", "numba"} & set(sys.modules)
     """
     subprocess.run([sys.executable, "-c", textwrap.dedent(code)], check=True)

@@ -13,7 +13,7 @@ import types
 import numpy as np
 import psutil
 import pytest
-from faults import double, matrix, normal, relu, single, twice
+from support.faults import double, matrix, normal, relu, single, twice
 
 from bitforbit import Error, audit
 from bitforbit.audit.settings import CHECKS

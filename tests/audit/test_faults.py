@@ -1,8 +1,8 @@
 """Every fault is caught by the check that should catch it, and the honest candidate beside it passes."""
 
 import pytest
-from faults import FAULTS
-from gpu_faults import GPU_FAULTS
+from support.faults import FAULTS
+from support.gpu_faults import GPU_FAULTS
 
 TIMED = (21, 22, 23)
 ALL = [

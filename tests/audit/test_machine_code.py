@@ -7,7 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from bitforbit import Error
-from bitforbit.audit import machine_code, sass, toolkit
+from bitforbit.audit import machine_code
+from bitforbit.audit.gpu import sass, toolkit
 from bitforbit.audit.machine_code import Collector, collecting, loads_and_stores, tool
 from bitforbit.audit.tracing import tracing
 

@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 
 from bitforbit import Error, audit
-from bitforbit.audit import floats, intervals
-from bitforbit.audit.matching import difference
-from bitforbit.audit.values import freeze
+from bitforbit.audit.checks import confidence
+from bitforbit.audit.data import floats
+from bitforbit.audit.data.tolerances import difference
+from bitforbit.audit.data.trees import freeze
 
 FLOATS = [np.float16, np.float32, np.float64, ml_dtypes.bfloat16]
 
@@ -104,7 +105,7 @@ def test_nesting_and_parts_are_limited():
 
 
 def test_the_interval_of_twenty_is_the_sign_tests():
-    found = intervals.of_median(range(1, 21))  # Tables give ranks 4 and 17 for 99%.
+    found = confidence.of_median(range(1, 21))  # Tables give ranks 4 and 17 for 99%.
     assert (found.low, found.value, found.high) == (4, 10.5, 17)
     assert found.confidence == pytest.approx(0.9974, abs=1e-4)
 
@@ -115,7 +116,7 @@ def test_the_interval_covers_the_truth_through_drift_outliers_and_unequal_proces
         drift = np.linspace(1, 3, 20)
         noise = np.exp(0.05 * rng.standard_cauchy((4, 20)).clip(-50, 50)) * rng.lognormal(0, 0.02, (4, 1))
         times = drift * noise * [[2], [2], [1], [1]]
-        found, controls = intervals.paired(times[:2].tolist(), times[2:].tolist())
+        found, controls = confidence.paired(times[:2].tolist(), times[2:].tolist())
         covered += found.low <= 2 <= found.high
         decided += found.low > 1
         assert len(controls) == 2

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from faults import double, normal, twice
-from released.samples import unpacked
+from package.released.samples import unpacked
+from support.faults import double, normal, twice
 
 from bitforbit import Error, audit
 

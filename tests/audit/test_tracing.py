@@ -12,8 +12,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from bitforbit.audit import activity, activity_records, canary, subscription
-from bitforbit.audit.symbols import demangled
+from bitforbit.audit.gpu import cupti as activity
+from bitforbit.audit.gpu import cupti_records, cupti_selftest, cupti_subscription
+from bitforbit.audit.gpu.symbols import demangled
 from bitforbit.audit.tracing import Trace, tracing
 
 
@@ -54,7 +55,7 @@ class Mock:
         return [] if self.deaf else records
 
     def launch_and_wait(self):
-        self.kernel(canary.NAME, 1, 10**9, stream=99)
+        self.kernel(cupti_selftest.NAME, 1, 10**9, stream=99)
         self.wait(4)
         return 1
 
@@ -78,13 +79,13 @@ class Mock:
 @pytest.fixture
 def mock(monkeypatch):
     mock = Mock()
-    monkeypatch.setattr(subscription, "library", lambda: mock)
-    monkeypatch.setattr(canary, "Canary", lambda device: mock)
-    monkeypatch.setattr(canary, "require_device", lambda device: None)
+    monkeypatch.setattr(cupti_subscription, "library", lambda: mock)
+    monkeypatch.setattr(cupti_selftest, "Canary", lambda device: mock)
+    monkeypatch.setattr(cupti_selftest, "require_device", lambda device: None)
     monkeypatch.setattr(activity, "_functions", lambda: {(4, 125): True, (4, 126): False})
-    monkeypatch.setattr(activity_records, "supply_buffers", lambda: None)
-    monkeypatch.setattr(activity_records, "delivered", mock.delivered)
-    monkeypatch.setattr(activity_records, "discard", mock.delivered)
+    monkeypatch.setattr(cupti_records, "supply_buffers", lambda: None)
+    monkeypatch.setattr(cupti_records, "delivered", mock.delivered)
+    monkeypatch.setattr(cupti_records, "discard", mock.delivered)
     yield mock
     assert (mock.subscribers, mock.enabled) == (0, set())
 
@@ -162,8 +163,8 @@ def test_records_lost_in_an_inner_block_are_lost_to_the_outer_one(mock):
 
 @pytest.mark.parametrize(("driver", "remedy"), [(13, 'pip install "bitforbit[trace]"'), (12, "580")])
 def test_a_missing_package_or_an_old_driver_is_named(monkeypatch, driver, remedy):
-    monkeypatch.setattr(subscription, "library", subscription.library.__wrapped__)
-    monkeypatch.setattr(subscription.devices, "driver_version", lambda: driver)
+    monkeypatch.setattr(cupti_subscription, "library", cupti_subscription.library.__wrapped__)
+    monkeypatch.setattr(cupti_subscription.devices, "driver_version", lambda: driver)
     monkeypatch.setitem(sys.modules, "cupti.cupti", None)
     with tracing() as recorder:
         pass
@@ -201,7 +202,7 @@ def test_the_layouts_are_those_of_the_bindings(kind, stem, names):
     for dtype in versions:
         noise = np.random.default_rng(0).integers(0, 128, dtype.itemsize, np.uint8)
         expected = tuple(noise.view(dtype)[name].item() for name in names.split())
-        assert activity_records.LAYOUTS[cupti.ActivityKind[kind]].unpack_from(noise) == expected
+        assert cupti_records.LAYOUTS[cupti.ActivityKind[kind]].unpack_from(noise) == expected
 
 
 SOURCE = """

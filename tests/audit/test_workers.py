@@ -7,13 +7,13 @@ import time
 import types
 
 import pytest
-from faults import double, normal
+from support.faults import double, normal
 
 from bitforbit import Error, audit
-from bitforbit.audit.frameworks import slow_libraries_of
-from bitforbit.audit.process import Died, Failure, MemoryLimit, Worker
-from bitforbit.audit.sources import packed
-from bitforbit.audit.store import Store
+from bitforbit.audit.data.frameworks import slow_libraries_of
+from bitforbit.audit.data.sources import packed
+from bitforbit.audit.data.store import Store
+from bitforbit.audit.harness.process import Died, Failure, MemoryLimit, Worker
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from bitforbit import brain
-from bitforbit.brain import simulation
+from bitforbit.brain import _simulate
 from bitforbit.cli import demo
 
 
@@ -35,12 +35,12 @@ def test_the_demo_runs_twice_and_replays(bitforbit):
     ("fault", "what"), [({"refractory_ms": 9}, "spikes"), ({"synapse_mv": 0.2750001}, "state")]
 )
 def test_the_demo_fails_on_a_faulty_device(bitforbit, monkeypatch, fault, what):
-    right = simulation.simulate
+    right = _simulate.simulate
 
     def faulty(*arguments, device, **options):
         parameters = replace(brain.Parameters(), **({} if device == "reference" else fault))
         return right(*arguments, device=device, parameters=parameters, **options)
 
-    monkeypatch.setattr(simulation, "simulate", faulty)
+    monkeypatch.setattr(_simulate, "simulate", faulty)
     result = bitforbit("demo")
     assert result.status == 1 and f"DIFFERENT. First difference in the {what}" in result.out

@@ -1,8 +1,8 @@
 import importlib
 
-import emulation
 import pytest
 from fuse.conftest import ROUGH_RECIPROCAL
+from support import emulation
 
 from bitforbit.brain import golden
 

@@ -1,9 +1,9 @@
 from pathlib import Path
 
 import pytest
-from fetch import loopback
+from support import loopback
 
-from bitforbit.brain import datasets
+from bitforbit.brain.connectome import datasets
 
 
 @pytest.fixture(autouse=True)

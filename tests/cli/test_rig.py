@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from rig_files import SWEEP_S, UNIX_S, bag, drive, pcd, rows, table
+from support.rig_files import SWEEP_S, UNIX_S, bag, drive, pcd, rows, table
 
 from bitforbit import rig
 from bitforbit.studies.rig import scenes

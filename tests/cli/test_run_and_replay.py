@@ -4,7 +4,8 @@ import pandas as pd
 import pytest
 
 from bitforbit import brain
-from bitforbit.brain import run_report, simulation
+from bitforbit.brain import _simulate
+from bitforbit.brain.results import report
 from bitforbit.report import Page
 
 RUN = "brain run wiring --device reference --duration-ms 30"
@@ -12,7 +13,7 @@ RUN = "brain run wiring --device reference --duration-ms 30"
 
 @pytest.fixture(autouse=True)
 def cns(tmp_path, monkeypatch):
-    monkeypatch.setattr(run_report, "page", lambda *_: Page("Drawing is slow, and tested elsewhere."))
+    monkeypatch.setattr(report, "page", lambda *_: Page("Drawing is slow, and tested elsewhere."))
     folder = tmp_path / "wiring"
     folder.mkdir()
     (folder / "neurons.csv").write_text(
@@ -128,7 +129,7 @@ def test_bad_input_exits_with_2_and_writes_nothing(bitforbit, options, message):
 def test_a_taken_place_is_refused_before_simulating(bitforbit, monkeypatch):
     assert bitforbit(f"{RUN} --out run").status == 0
     assert bitforbit(f"{RUN} --out run --overwrite").status == 0
-    monkeypatch.setattr(simulation, "simulate", lambda *_, **__: pytest.fail("it simulated"))
+    monkeypatch.setattr(_simulate, "simulate", lambda *_, **__: pytest.fail("it simulated"))
     for options in ("run", "wiring --overwrite", ". --overwrite", "wiring/edges.csv/run"):
         assert bitforbit(f"{RUN} --out {options}").status == 2
 

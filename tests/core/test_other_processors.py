@@ -10,7 +10,7 @@ from numba.core.registry import CPUDispatcher
 
 from bitforbit.cli.doctor import ENGINES
 from bitforbit.core import llvm, machine
-from bitforbit.softmax import calling, cpu
+from bitforbit.softmax import cpu, dispatch
 
 FUSED = r"\bfn?m(add|sub|la|ls)\b"
 
@@ -39,8 +39,8 @@ def kernels():
     cpu._compiled.cache_clear()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(llvm, "Function", watched)
-        patch.setattr(calling, "_plans", {})
-        patch.setattr("bitforbit.fuse.cpu._loaded", {})
+        patch.setattr(dispatch, "_plans", {})
+        patch.setattr("bitforbit.fuse.runtime.cpu._loaded", {})
         for engine in ENGINES:
             assert all(importlib.import_module(f"bitforbit.{engine}.golden").check("cpu").values())
     gc.unfreeze()  # Frozen objects are not listed.

@@ -1,8 +1,8 @@
 import functools
 
-import emulation
 import pytest
 from fuse import comparing
+from support import emulation
 
 GPU = pytest.param("cupy", marks=pytest.mark.gpu)
 

@@ -18,7 +18,8 @@ from numpy import zeros
 
 import bitforbit
 from bitforbit import fuse
-from bitforbit.fuse import headers, tracing
+from bitforbit.fuse.runtime import ndarray_struct
+from bitforbit.fuse.tracer import trace
 
 X = np.linspace(-1, 2, 12)
 GAIN, MODE, WEIGHTS, TABLE, CALLS = 2.0, "add", np.arange(12.0), {"k": [1.0, 2.0]}, 0
@@ -28,8 +29,8 @@ settings.rate = 0.5
 
 @pytest.fixture
 def traces(monkeypatch):
-    made, real = [], tracing.trace
-    monkeypatch.setattr(tracing, "trace", lambda *args: made.append(1) or real(*args))
+    made, real = [], trace.trace
+    monkeypatch.setattr(trace, "trace", lambda *args: made.append(1) or real(*args))
     return made
 
 
@@ -85,8 +86,8 @@ def test_the_type_and_sign_of_a_number_matter():
 
 @pytest.fixture(params=["compiled", "in Python"])
 def each_check(request, monkeypatch):
-    assert headers.READABLE
-    monkeypatch.setattr(headers, "READABLE", request.param == "compiled")
+    assert ndarray_struct.READABLE
+    monkeypatch.setattr(ndarray_struct, "READABLE", request.param == "compiled")
 
 
 @pytest.mark.usefixtures("each_check")

@@ -9,18 +9,19 @@ import re
 import subprocess
 import sys
 
-import assembler
 import numpy as np
 import pytest
 from fuse import comparing
 from fuse.comparing import assert_same
 from llvmlite import binding
+from support import assembler
 
 import bitforbit
 from bitforbit import fuse
 from bitforbit.core import llvm, machine, pool
-from bitforbit.fuse import cuda_points, cuda_source, tracing
-from bitforbit.fuse.plan import planning
+from bitforbit.fuse.codegen import cuda, cuda_thread
+from bitforbit.fuse.plan import planner
+from bitforbit.fuse.tracer import trace
 from bitforbit.studies.fuse.programs import isoneutral, shallow_water
 
 TORCH = ["torch", pytest.param("torch-cuda", marks=pytest.mark.gpu)]
@@ -84,7 +85,7 @@ def test_the_assembler_cannot_join_a_clamp_to_a_comparison(monkeypatch):
         )
 
     assert not joined()
-    monkeypatch.setattr(cuda_points, "_HIDDEN_ZERO", "0")
+    monkeypatch.setattr(cuda_thread, "_HIDDEN_ZERO", "0")
     assert joined() or nvrtc.version() != (13, 0)
 
 
@@ -293,8 +294,8 @@ def test_a_shared_launch_compiles(capability):
         h[...] = sum(h / (u[1:] + n) for n in range(8))
 
     given = shallow_water.inputs(np.random.default_rng(0), (8, 8))
-    plan = planning.plan(tracing.trace(step, given, {}, True).graph)
-    (source,) = cuda_source.launches(plan.kernels, frozenset())
+    plan = planner.plan(trace.trace(step, given, {}, True).graph)
+    (source,) = cuda.launches(plan.kernels, frozenset())
     assert "carefully(" in source.text and nvrtc.cubin(source.text, capability).startswith(b"\x7fELF")
 
 

@@ -2,15 +2,15 @@
 
 import itertools
 
-import emulation
 import numpy as np
 import pytest
 from fuse import comparing
 from fuse.conftest import ROUGH_RECIPROCAL
+from support import emulation
 
 from bitforbit import fuse
-from bitforbit.fuse import cuda_source
-from bitforbit.fuse.plan import nests
+from bitforbit.fuse.codegen import cuda
+from bitforbit.fuse.plan import loop_order
 
 CONSTANTS = [0.001, -3.0, 2 - 2.0**-52, 1 + 2.0**-52, 1e-250, 7e200]
 
@@ -69,7 +69,7 @@ def test_several_points_a_thread(everywhere, monkeypatch):
     def update(a, b):
         a[1:] /= b[:-1]
 
-    monkeypatch.setattr(cuda_source, "_ENOUGH_THREADS", 64)
+    monkeypatch.setattr(cuda, "_ENOUGH_THREADS", 64)
     a, b = np.linspace(1, 2, 5000), np.linspace(3, 4, 5000)
     b[::701] = 0
     assert "first + 768" in fuse.jit(update).explain(a, b, device="cuda").kernels[0].source
@@ -86,7 +86,7 @@ def test_zeros_and_ordinary_numbers_need_no_second_attempt(divisor, again):
 
 
 def test_a_divisor_that_is_never_used_needs_no_second_attempt(monkeypatch):
-    monkeypatch.setattr(nests, "cells", lambda kernel: [])  # The edges take the quick way too.
+    monkeypatch.setattr(loop_order, "cells", lambda kernel: [])  # The edges take the quick way too.
 
     def slopes(out, a, b):
         out[...] = 1

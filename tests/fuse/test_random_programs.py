@@ -2,7 +2,7 @@ import pytest
 from fuse import comparing
 from fuse.programs import Writer
 
-from bitforbit.fuse import cuda_source
+from bitforbit.fuse.codegen import cuda
 
 
 def compare(device, seed, statements):
@@ -25,7 +25,7 @@ def test_the_reference_equals_numpy(seed):
 def either_way(seed, monkeypatch):
     """These arrays are so small that nearly every program would be one launch."""
     if seed % 4 < 2:
-        monkeypatch.setattr(cuda_source, "_LONGEST_CHAIN", 1)
+        monkeypatch.setattr(cuda, "_LONGEST_CHAIN", 1)
 
 
 @pytest.mark.parametrize("seed", range(300, 325))

@@ -4,17 +4,21 @@ import contextlib
 import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
 
-import emulation
 import numpy as np
 import pytest
+from support import emulation
 
 from bitforbit import rig
 from bitforbit.core import devices, nvrtc
-from bitforbit.rig import cpu, cpu_map, cuda_source, posing, searching
 from bitforbit.rig import golden as room
-from bitforbit.rig.descending import Descent, Estimate
-from bitforbit.rig.engine import Stage, backend
-from bitforbit.rig.reference import Engine as Reference
+from bitforbit.rig.backends.base import Stage, backend
+from bitforbit.rig.backends.cpu import backend as cpu
+from bitforbit.rig.backends.cpu import voxel_map
+from bitforbit.rig.backends.cuda import source as cuda_source
+from bitforbit.rig.backends.reference import Engine as Reference
+from bitforbit.rig.solver import multistart
+from bitforbit.rig.solver import problem as posing
+from bitforbit.rig.solver.gauss_newton import Descent, Estimate
 from bitforbit.studies.rig import scenes
 
 DEVICES = [
@@ -112,10 +116,10 @@ def test_every_level_of_the_map_gives_the_references_planes(monkeypatch, scatter
     source, target, _ = room.scanned(30_000, False)
     extra = np.random.default_rng(1).normal(2, scatter_m, (60_000, 3)).astype(np.float32)
     problem = posing.pose(np.concatenate([source.points, extra]), target.points[:3000], None, 0.5)
-    tables, allocate = [], cpu_map._room
-    monkeypatch.setattr(cpu_map, "_room", lambda *given: tables.append(given[-1]) or allocate(*given))
+    tables, allocate = [], voxel_map._room
+    monkeypatch.setattr(voxel_map, "_room", lambda *given: tables.append(given[-1]) or allocate(*given))
     engines = cpu.Engine(problem, threads), Reference(problem)
-    for stage in (searching.finest(0.25), *(Stage(level, level, 0.1, 0.25) for level in (1, 2, 3))):
+    for stage in (multistart.finest(0.25), *(Stage(level, level, 0.1, 0.25) for level in (1, 2, 3))):
         for engine in engines:
             (descent := Descent(engine, 0.25)).begin(stage, None)
             descent.evaluate(Estimate.of(room.MOUNT), 0.1)

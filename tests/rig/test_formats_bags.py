@@ -4,10 +4,10 @@ import sqlite3
 
 import numpy as np
 import pytest
-from rig_files import POINTS, SWEEP_S, UNIX_S, bag, drive, table
+from support.rig_files import POINTS, SWEEP_S, UNIX_S, bag, drive, table
 
 from bitforbit import Error
-from bitforbit.rig.formats import info, load_cloud, load_trajectory
+from bitforbit.rig.io import info, load_cloud, load_trajectory
 
 STORAGES = ["ros1", "sqlite3", "mcap"]
 STAMPS = UNIX_S + np.arange(8) / 8

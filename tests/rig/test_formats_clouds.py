@@ -11,10 +11,10 @@ import numpy as np
 import pypcd4
 import pytest
 import trimesh
-from rig_files import POINTS, SWEEP_S, UNIX_S, pcd, table
+from support.rig_files import POINTS, SWEEP_S, UNIX_S, pcd, table
 
 from bitforbit import Error
-from bitforbit.rig.formats import info, load_cloud, scans
+from bitforbit.rig.io import info, load_cloud, scan
 
 TIMES = UNIX_S + SWEEP_S
 ENCODINGS = ["ascii", "binary", "binary_compressed"]
@@ -277,7 +277,7 @@ def test_a_folder_is_read_in_natural_order(tmp_path, monkeypatch):
     saved(tmp_path / "._scan_1.pcd", b"\0\5\26\7")
     assert_same(load_cloud(tmp_path), np.vstack([POINTS + 1, POINTS + 2, POINTS + 10]), None)
     assert_same(load_cloud(tmp_path, every=2), np.vstack([POINTS + 1, POINTS + 10]), None)
-    monkeypatch.setattr(scans, "MOST_POINTS", 100)
+    monkeypatch.setattr(scan, "MOST_POINTS", 100)
     with pytest.raises(Error, match=r"over 100 points.*--every"):
         load_cloud(tmp_path)
 
@@ -301,6 +301,6 @@ def test_a_missing_package_is_named_with_its_extra(tmp_path, monkeypatch):
 
 
 def test_importing_loads_no_optional_package():
-    code = "import sys, bitforbit.rig.formats; print(*sys.modules)"
+    code = "import sys, bitforbit.rig.io; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert not {"lzf", "rosbags", "ruamel", "pypcd4", "trimesh"} & set(loaded.split())

@@ -6,11 +6,11 @@ from datetime import UTC, datetime
 
 import numpy as np
 import pytest
-from rig_files import UNIX_S, drive, quaternions, rows
 from scipy.spatial.transform import Rotation
+from support.rig_files import UNIX_S, drive, quaternions, rows
 
 from bitforbit import Error
-from bitforbit.rig.formats import info, load_trajectory, load_transform
+from bitforbit.rig.io import info, load_trajectory, load_transform
 
 TIMES, POSES = drive()
 PLACES, XYZW = POSES[:, :3, 3], quaternions(POSES)

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from rig_files import POINTS, SWEEP_S, UNIX_S, pcd
+from support.rig_files import POINTS, SWEEP_S, UNIX_S, pcd
 
 from bitforbit import Error
-from bitforbit.rig.formats import info, load_cloud
+from bitforbit.rig.io import info, load_cloud
 
 STAMPS = UNIX_S + 0.25 + np.arange(3) / 8
 TIMES = (STAMPS[:, None] + SWEEP_S).ravel()

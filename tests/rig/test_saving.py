@@ -15,14 +15,14 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 import yaml
-from released.samples import unpacked
+from package.released.samples import unpacked
 from scipy.spatial.transform import Rotation
 
 from bitforbit import Error, audit
 from bitforbit.core import manifest
-from bitforbit.rig import plots
-from bitforbit.rig.result import Calibration, Deviations, Diagnosis, Residuals
-from bitforbit.rig.saving import load, save
+from bitforbit.rig.results import plots
+from bitforbit.rig.results.calibration import Calibration, Deviations, Diagnosis, Residuals
+from bitforbit.rig.results.storage import load, save
 from bitforbit.studies.rig.scenes import transform
 
 POINTS = np.random.default_rng(0).uniform(-50, 50, (20, 3))

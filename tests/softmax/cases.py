@@ -9,7 +9,7 @@ import scipy.special
 
 from bitforbit import softmax as family
 from bitforbit.core.arrays import TORCH
-from bitforbit.softmax import calling, reference
+from bitforbit.softmax import dispatch, reference
 from bitforbit.softmax.arithmetic import COMPUTED_IN, OPERATIONS
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
@@ -79,7 +79,7 @@ class Problem:
         """`matrix` and `side` put an array where and how it is to lie."""
         g = matrix(self.g) if self.operation.arrays == 2 else None
         temperature, tokens, upstream = map(side, (self.temperature, self.tokens, self.upstream))
-        return calling.run(self.name, matrix(self.x), -1, temperature, None, threads, tokens, g, upstream)
+        return dispatch.run(self.name, matrix(self.x), -1, temperature, None, threads, tokens, g, upstream)
 
 
 def layouts(upload=np.array):

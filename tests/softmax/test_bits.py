@@ -22,7 +22,7 @@ from softmax.cases import (
 )
 
 from bitforbit.core import machine, pool
-from bitforbit.softmax import calling, cpu, log_softmax, softmax, token_logprobs
+from bitforbit.softmax import cpu, dispatch, log_softmax, softmax, token_logprobs
 from bitforbit.softmax.arithmetic import OPERATIONS
 
 on_each_device = pytest.mark.parametrize("device", DEVICES)
@@ -151,7 +151,7 @@ def test_a_temperature_for_each_row_gives_the_bits_of_that_number(device):
 def test_no_thread_count_changes_a_bit(monkeypatch, name, rows, width, layout):
     monkeypatch.setattr(cpu, "_THREAD_WORK", 1000)
     monkeypatch.setattr(cpu, "_TASK_WORK", 1000)
-    monkeypatch.setattr(calling, "_plans", {})
+    monkeypatch.setattr(dispatch, "_plans", {})
     used, for_each = [], pool.for_each
     monkeypatch.setattr(pool, "for_each", lambda *given: (used.append(given[2]), for_each(*given)))
     problem = Problem(name, np.float32, rows, width)

@@ -4,24 +4,23 @@ import contextlib
 import re
 import subprocess
 
-import assembler
-import emulation
 import numpy as np
 import pytest
 from softmax.cases import BFLOAT16, TYPES, Problem, bits, layouts, logits
+from support import assembler, emulation
 
 from bitforbit import Error
-from bitforbit.audit import toolkit
+from bitforbit.audit.gpu import toolkit
 from bitforbit.core import pool
 from bitforbit.core.arrays import Layout
-from bitforbit.softmax import calling, geometry, shapes, softmax, token_logprobs
+from bitforbit.softmax import dispatch, geometry, launch_config, softmax, token_logprobs
 from bitforbit.softmax.arithmetic import OPERATIONS
-from bitforbit.softmax.shapes import Card, Shape
+from bitforbit.softmax.launch_config import Card, Shape
 
 pytest.importorskip("cuda.core")
 
+import softmax_sweep
 from cuda.bindings import driver
-from softmax import sweep
 
 from bitforbit.core import nvrtc
 from bitforbit.softmax import cuda_source
@@ -59,7 +58,7 @@ def emulated(capability=90, clusters=1):
             kernel._kernel.occupancy.max_active_clusters = lambda config, stream: clusters
 
         patch.setattr(cuda.Kernel, "__init__", prepared)
-        patch.setattr(calling, "_plans", {})
+        patch.setattr(dispatch, "_plans", {})
         yield card, __import__("cupy")
 
 
@@ -67,8 +66,8 @@ def variant(name, dtype, rows, width, layout="dense", card=H100):
     operation = OPERATIONS[name]
     x = Layout.dense(dtype, (rows, width), (1, 0) if layout == "transposed" else None)
     described = geometry.describe(x, x, Layout.dense(dtype, (rows,)) if operation.per_row else x, 1)
-    chunk = shapes.chunk(described, operation.per_row, x.dtype.itemsize * (layout == "misaligned"))
-    shape = next(shapes.candidates(operation, described, chunk, card))
+    chunk = launch_config.chunk(described, operation.per_row, x.dtype.itemsize * (layout == "misaligned"))
+    shape = next(launch_config.candidates(operation, described, chunk, card))
     return cuda_source.Variant.of(operation, described, chunk, shape)
 
 
@@ -104,8 +103,8 @@ FORCED = [Shape(teams=5, held=2, cluster=4, mailed=False), Shape(teams=2, parts=
 def test_forced_shapes_handle_masks_and_rows_with_no_answer(monkeypatch, shape, real):
     x = logits((5, 36_000))
     x[0, :30_000], x[1], x[2, 20_000], x[3, -1] = -np.inf, -np.inf, np.inf, np.nan
-    monkeypatch.setattr(calling, "_plans", {})
-    monkeypatch.setattr(shapes, "candidates", lambda *_: [shape._replace(registers=96)])
+    monkeypatch.setattr(dispatch, "_plans", {})
+    monkeypatch.setattr(launch_config, "candidates", lambda *_: [shape._replace(registers=96)])
     with contextlib.nullcontext((None, __import__("cupy"))) if real else emulated() as (_, cupy):
         from bitforbit.core import cuda
 
@@ -144,7 +143,7 @@ def test_a_call_goes_down_the_callers_stream_and_can_be_captured(monkeypatch):
 
 def test_the_sweep_runs():
     with emulated(capability=89):
-        _, line = sweep.lines([("softmax", np.float32, 2, 2048)], calls=1)
+        _, line = softmax_sweep.lines([("softmax", np.float32, 2, 2048)], calls=1)
     assert re.fullmatch(r"sof flo 2x2048 1x2x1/56 [\d.]+ \(.*\) best 1x2x1/56 [\d.]+", line)
 
 
@@ -187,7 +186,7 @@ def test_every_size_has_a_shape_that_a_card_must_take(card):
         rows, width = (int(2 ** random.uniform(0, most)) for most in (14, 22))
         given = random.choice(list(OPERATIONS)), TYPES[random.integers(4)], rows, width
         layout = random.choice(["dense", "transposed", "misaligned"])
-        for largest in {card.largest_cluster, min(card.largest_cluster, shapes.PORTABLE_CLUSTER)}:
+        for largest in {card.largest_cluster, min(card.largest_cluster, launch_config.PORTABLE_CLUSTER)}:
             chosen = variant(*given, layout, card._replace(largest_cluster=largest))
             shape = chosen.shape
             assert shape.threads % 32 == 0 and shape.threads <= 1024 and shape.blocks >= 1

@@ -9,7 +9,7 @@ from softmax.cases import DEVICES, PUBLIC, TYPES, bits, here, logits, public
 from bitforbit import Error
 from bitforbit import softmax as family
 from bitforbit.core.arrays import TORCH
-from bitforbit.softmax import log_softmax, logsumexp, sides, softmax, token_logprobs
+from bitforbit.softmax import log_softmax, logsumexp, row_arguments, softmax, token_logprobs
 
 torch = pytest.importorskip("torch")
 on_each_device = pytest.mark.parametrize("device", DEVICES)
@@ -180,7 +180,7 @@ def test_writing_into_a_saved_tensor_is_noticed():
 
 
 def test_a_gpus_tensors_of_temperatures_are_made_dense_by_pytorch():
-    own = sides.Sides(TORCH, "cuda:0", (2, 3, 4), 2, np.dtype(np.float32))
+    own = row_arguments.Sides(TORCH, "cuda:0", (2, 3, 4), 2, np.dtype(np.float32))
     dense = own._converted(torch.tensor([[[1]], [[2]]], dtype=torch.bfloat16), (2, 1), np.dtype(np.float32))
     assert (dense.dtype, dense.stride(), dense.tolist()) == (torch.float32, (3, 1), [[1] * 3, [2] * 3])
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from bitforbit import brain
-from bitforbit.brain.generator import synthetic
+from bitforbit.brain.connectome.synthetic import synthetic
 from bitforbit.cli.main import main
 from bitforbit.studies import measuring
 from bitforbit.studies.brain import benchmark, scaling, standalone, workflows
@@ -72,7 +72,9 @@ def test_a_rivals_digest_is_a_runs(cns):
 
 
 def test_each_load_duration_and_option_is_measured(bench, cns, stored, tmp_path, monkeypatch):
-    monkeypatch.setattr("bitforbit.brain.skipping.MOST_SCOUT_STEPS", 0)  # Scouting keeps all cells too.
+    monkeypatch.setattr(
+        "bitforbit.brain.engine.scheduler.MOST_SCOUT_STEPS", 0
+    )  # Scouting keeps all cells too.
     line = (
         "--device cpu --duration-ms 50 --duration-ms 20 --repeats 3 --seed 4 --no-rivals --json --out a.json"
     )

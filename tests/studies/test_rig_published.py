@@ -2,10 +2,10 @@
 
 import contextlib
 
-import emulation
 import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation, Slerp
+from support import emulation
 
 from bitforbit import Error
 from bitforbit.rig import Cloud, Trajectory

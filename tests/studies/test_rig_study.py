@@ -7,9 +7,9 @@ import os
 from dataclasses import replace
 from types import SimpleNamespace
 
-import emulation
 import numpy as np
 import pytest
+from support import emulation
 
 from bitforbit import Error, audit, rig
 from bitforbit.cli.main import main
@@ -165,7 +165,7 @@ def test_our_points_go_up_once_and_little_comes_down(scene, machine):
 def test_our_census_notices_points_that_go_up_again_and_rows_that_come_down(scene, monkeypatch):
     with emulation.gpu():
         from bitforbit.core import cuda as core
-        from bitforbit.rig import cuda
+        from bitforbit.rig.backends.cuda import backend as cuda
 
         evaluate, gpu, seen = cuda.Engine.evaluate, core.gpu(0), []
 

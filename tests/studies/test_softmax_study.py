@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from bitforbit import Error, audit
-from bitforbit.audit import toolkit
+from bitforbit.audit.gpu import toolkit
 from bitforbit.cli.main import main
 from bitforbit.core import manifest
 from bitforbit.studies.softmax import (

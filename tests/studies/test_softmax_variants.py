@@ -6,15 +6,16 @@ import json
 import time
 import types
 
-import emulation
 import numpy as np
 import pytest
+from support import emulation
 
 from bitforbit import Error
-from bitforbit.audit import driver, toolkit, tracing
-from bitforbit.audit.process import Failure
+from bitforbit.audit import tracing
+from bitforbit.audit.gpu import driver, toolkit
+from bitforbit.audit.harness.process import Failure
 from bitforbit.cli.main import main
-from bitforbit.softmax import calling
+from bitforbit.softmax import dispatch
 from bitforbit.studies.softmax import (
     cases,
     contenders,
@@ -114,7 +115,7 @@ def emulated(monkeypatch, **options):
             patch.setattr(tracing, "tracing", profiled)
             patch.setattr(driver, "contexts", lambda: [context])
             patch.setattr(cudnn, "library", lambda: library)
-            patch.setattr(calling, "_plans", {})
+            patch.setattr(dispatch, "_plans", {})
             patch.setattr(Bench, "_evaluate", in_this_process)
             try:
                 yield card

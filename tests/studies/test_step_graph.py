@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from bitforbit import brain
-from bitforbit.brain.generator import synthetic
+from bitforbit.brain.connectome.synthetic import synthetic
 from bitforbit.studies.brain.loads import Load, load_on
 
 SEED = 2**40 + 5
@@ -41,7 +41,7 @@ def test_every_shape_gives_the_references_digest(name, steps, monkeypatch):
 
 @pytest.mark.gpu
 def test_wide_edges_and_ids_give_the_references_digest():
-    from bitforbit.brain.graph import graph_of
+    from bitforbit.brain.engine.synapses import graph_of
     from bitforbit.studies.brain import step_graph
 
     ids = 2**59 + np.arange(3)

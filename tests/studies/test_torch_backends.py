@@ -5,7 +5,7 @@ from importlib.machinery import ModuleSpec
 
 import numpy as np
 import pytest
-from circuits import circuit, random_circuit
+from support.circuits import circuit, random_circuit
 
 from bitforbit import Error, brain
 from bitforbit.studies.brain import torch_backends

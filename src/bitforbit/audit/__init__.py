@@ -7,17 +7,17 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from bitforbit.audit.api import assert_ok, check
     from bitforbit.audit.candidate import Budget, Candidate
-    from bitforbit.audit.checking import assert_ok, check
-    from bitforbit.audit.comparing import Comparison, compare
-    from bitforbit.audit.counting import Census, Watch, census
-    from bitforbit.audit.forms import check_files
-    from bitforbit.audit.matching import Bits, Close, Ulps
-    from bitforbit.audit.results import Report, Result, Speedup, Timing, Verdict
-    from bitforbit.audit.saving import load
+    from bitforbit.audit.data.tolerances import Bits, Close, Ulps
+    from bitforbit.audit.files.check_files import check_files
+    from bitforbit.audit.profiler.census import Census, Watch, census
+    from bitforbit.audit.results.diff import Comparison, compare
+    from bitforbit.audit.results.report import Report, Result, Speedup, Timing, Verdict
+    from bitforbit.audit.results.storage import load
+    from bitforbit.audit.results.verification import Verification, verify
     from bitforbit.audit.session import Session
     from bitforbit.audit.tracing import Trace
-    from bitforbit.audit.verifying import Verification, verify
 
 __all__ = [
     "Bits",
@@ -48,16 +48,16 @@ __all__ = [
 # Every worker imports this package, and the judging half would take as long to load as NumPy.
 _HOMES = {
     "candidate": "Budget Candidate",
-    "checking": "assert_ok check",
-    "comparing": "Comparison compare",
-    "counting": "Census Watch census",
-    "forms": "check_files",
-    "matching": "Bits Close Ulps",
-    "results": "Report Result Speedup Timing Verdict",
-    "saving": "load",
+    "api": "assert_ok check",
+    "results.diff": "Comparison compare",
+    "profiler.census": "Census Watch census",
+    "files.check_files": "check_files",
+    "data.tolerances": "Bits Close Ulps",
+    "results.report": "Report Result Speedup Timing Verdict",
+    "results.storage": "load",
     "session": "Session",
     "tracing": "Trace",
-    "verifying": "Verification verify",
+    "results.verification": "Verification verify",
 }
 
 

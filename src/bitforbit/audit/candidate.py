@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from numbers import Real
 from typing import Any
 
-from bitforbit.audit.frameworks import FRAMEWORKS
+from bitforbit.audit.data.frameworks import FRAMEWORKS
 from bitforbit.core.errors import Error
 
 

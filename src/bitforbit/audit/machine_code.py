@@ -11,9 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from bitforbit.audit import sass, subscription, toolkit
-from bitforbit.audit.symbols import demangled
-from bitforbit.audit.toolkit import tool
+from bitforbit.audit.gpu import cupti_subscription, sass, toolkit
+from bitforbit.audit.gpu.symbols import demangled
+from bitforbit.audit.gpu.toolkit import tool
 from bitforbit.core.errors import Error
 
 __all__ = ["Collector", "collecting", "loads_and_stores", "tool"]
@@ -101,18 +101,18 @@ class Collector:
 
 @contextlib.contextmanager
 def _listening(collector: Collector) -> Iterator[None]:
-    cupti = subscription.library()
-    with subscription.subscribed() as subscriber:
+    cupti = cupti_subscription.library()
+    with cupti_subscription.subscribed() as subscriber:
         try:
             loaded = cupti.CallbackDomain.RESOURCE, cupti.CallbackIdResource.MODULE_LOADED
             cupti.enable_callback(1, subscriber, *loaded)
         except cupti.cuptiError as error:
             raise Error(f"CUPTI does not report loaded code ({error}). Use a new process.") from None
-        subscription.listeners.append(collector._loaded)
+        cupti_subscription.listeners.append(collector._loaded)
         try:
             yield
         finally:
-            subscription.listeners.remove(collector._loaded)
+            cupti_subscription.listeners.remove(collector._loaded)
 
 
 @contextlib.contextmanager
@@ -124,7 +124,7 @@ def collecting() -> Iterator[Collector]:
     collector = Collector()
     with contextlib.ExitStack() as stack:
         try:
-            subscription.library()
+            cupti_subscription.library()
             toolkit.required("cuobjdump")
             toolkit.required("nvdisasm")
             stack.enter_context(_listening(collector))

@@ -8,15 +8,16 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
-from bitforbit.audit import counting, sources
-from bitforbit.audit.auditor import Auditor
 from bitforbit.audit.candidate import Candidate, candidate_of
-from bitforbit.audit.crew import Crew, Workplace, default_memory_bytes
-from bitforbit.audit.matching import Match
-from bitforbit.audit.process import Failure, MemoryLimit
-from bitforbit.audit.results import REFERENCE, Report
+from bitforbit.audit.checks.run import Auditor
+from bitforbit.audit.data import sources
+from bitforbit.audit.data.store import Store
+from bitforbit.audit.data.tolerances import Match
+from bitforbit.audit.harness.process import Failure, MemoryLimit
+from bitforbit.audit.harness.worker_pool import Crew, Workplace, default_memory_bytes
+from bitforbit.audit.profiler import census
+from bitforbit.audit.results.report import REFERENCE, Report
 from bitforbit.audit.settings import number, settings_of
-from bitforbit.audit.store import Store
 from bitforbit.core.errors import Error
 from bitforbit.core.progress import Progress, quiet
 
@@ -114,7 +115,7 @@ class Session:
         settings = settings_of(inputs, match, **options)
         names = [names] if isinstance(names, str) else names
         crews = {name: self._crew(name) for name in (self._crews if names is None else names)}
-        if counting.active():
+        if census.active():
             raise Error("A census is open, and its times must not mix with an audit's. Close it first.")
         if not Path(self._folder.name).exists():
             raise Error("This session is closed. Open a new one.")

@@ -7,7 +7,7 @@ from numbers import Real
 from typing import Any
 
 from bitforbit.audit.candidate import Candidate, candidate_of
-from bitforbit.audit.matching import Match, match_of
+from bitforbit.audit.data.tolerances import Match, match_of
 from bitforbit.core.errors import Error, nearest, whole_number
 
 GROUPS = {

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from bitforbit.audit import activity, canary, subscription
-from bitforbit.audit.activity_records import Stretch
-from bitforbit.audit.symbols import demangled
+from bitforbit.audit.gpu import cupti, cupti_selftest, cupti_subscription
+from bitforbit.audit.gpu.cupti_records import Stretch
+from bitforbit.audit.gpu.symbols import demangled
 from bitforbit.core.errors import Error
 
 
@@ -74,10 +74,10 @@ class _Tracer:
 
     def start(self, recorder: Recorder, device: int) -> None:
         with self._step(recorder):
-            subscription.library()
-            canary.require_device(device)
+            cupti_subscription.library()
+            cupti_selftest.require_device(device)
             if not self._open:
-                self._canary = self._stack.enter_context(activity.recording(device))
+                self._canary = self._stack.enter_context(cupti.recording(device))
             self._cut()
             self._open[recorder] = []
 
@@ -103,7 +103,7 @@ class _Tracer:
 
     def _cut(self) -> None:
         try:
-            stretch = activity.cut(self._canary)
+            stretch = cupti.cut(self._canary)
         except Error as error:
             for recorder in self._open:  # All of them have lost this stretch.
                 recorder.trace = Trace(unknown=str(error))

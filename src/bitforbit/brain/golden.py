@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from bitforbit.brain.connectome import Connectome
-from bitforbit.brain.simulation import simulate
+from bitforbit.brain._simulate import simulate
+from bitforbit.brain.connectome.connectome import Connectome
 from bitforbit.brain.stimuli import Events, Poisson, Silence
 from bitforbit.core import rng
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from bitforbit.brain.connectome import Connectome
-from bitforbit.brain.parameters import Parameters
+from bitforbit.brain.connectome.connectome import Connectome
+from bitforbit.brain.models.parameters import Parameters
 from bitforbit.brain.request import Request
 from bitforbit.brain.stimuli import Events, Poisson, Silence
 from bitforbit.core import rng

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bitforbit.brain.models import MODELS
-from bitforbit.brain.parameters import Parameters
+from bitforbit.brain.models.parameters import Parameters
 from bitforbit.brain.stimuli import Poisson, Silence, Stimulus, whole_numbers
 from bitforbit.core.errors import Error, whole_number
 

@@ -70,7 +70,7 @@ def command(
     Exits with 1 if a check fails.
     """
     from bitforbit import audit
-    from bitforbit.audit import saving
+    from bitforbit.audit.results import storage
 
     tolerance = rtol is not None or atol is not None
     if bits + (ulps is not None) + tolerance > 1:
@@ -84,7 +84,7 @@ def command(
     }  # fmt: skip
     chosen: dict[str, Any] = {name: each for name, each in given.items() if each is not None}
     overrides, folder = dict(map(_override, constants or ())), out or options.new_folder("audit")
-    saving.FORMAT.free(folder, overwrite)
+    storage.FORMAT.free(folder, overwrite)
     with console.progress_bar() as progress:
         report = audit.check_files(
             *files, overrides=overrides, device=device, evaluating=evaluating, progress=progress, **chosen
@@ -95,9 +95,9 @@ def command(
         if not as_json:
             _show(report, verbose)
     if as_json:
-        console.print_json({"path": folder.absolute(), **saving.document(report)["report"]})
+        console.print_json({"path": folder.absolute(), **storage.document(report)["report"]})
     else:
-        console.say(f"\n{'ok' if report.ok else 'FAILED'}. The report is {folder / saving.PAGE}")
+        console.say(f"\n{'ok' if report.ok else 'FAILED'}. The report is {folder / storage.PAGE}")
     if not report.ok:
         raise typer.Exit(1)
 

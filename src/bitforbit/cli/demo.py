@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from bitforbit.cli import brain_run, console, options
+from bitforbit.cli import console, options
+from bitforbit.cli.brain import run as brain_run
 
 if TYPE_CHECKING:
-    from bitforbit.brain.run import Run
+    from bitforbit.brain.results.run import Run
 
 NEURONS, EDGES = 166_700, 25_582_938  # as in MaleCNS
 CELLS, HZ = "subclass=auditory", 10
@@ -28,18 +29,19 @@ def command(
 
     It needs no download. Exits with 1 if the check finds a difference.
     """
-    from bitforbit.brain import generator, run_format, saving
-    from bitforbit.brain.simulation import simulate
+    from bitforbit.brain._simulate import simulate
+    from bitforbit.brain.connectome import synthetic
+    from bitforbit.brain.results import format, storage
     from bitforbit.brain.stimuli import Poisson
     from bitforbit.core import devices, pool
 
-    folder = run_format.FORMAT.free(out or options.new_folder("demo"), overwrite)
+    folder = format.FORMAT.free(out or options.new_folder("demo"), overwrite)
     devices.resolve(device)
     pool.thread_count(threads)
 
     with console.progress_bar() as progress:
         began = time.perf_counter()
-        cns = generator.synthetic(NEURONS, EDGES, seed=0, progress=progress)
+        cns = synthetic.synthetic(NEURONS, EDGES, seed=0, progress=progress)
         generating_s = time.perf_counter() - began
         stimulus = Poisson(cns.select(CELLS), HZ)
 
@@ -67,7 +69,7 @@ def command(
             if differences
             else (f"identical for {CHECKED_MS} ms: {reference.n_spikes:,} spikes, and every cell's v and g")
         )
-        saving.save(
+        storage.save(
             run, folder, overwrite=overwrite, progress=progress, notes={"against the reference": verdict}
         )
 
@@ -85,7 +87,7 @@ def command(
                 "digest": run.digest,
                 "reference": check | {"realtime_factor": reference.realtime_factor},
                 "path": folder.absolute(),
-                "report": folder.absolute() / run_format.REPORT,
+                "report": folder.absolute() / format.REPORT,
             }
         )
     else:
@@ -100,7 +102,7 @@ def command(
                 "speed": f"{run.wall_s:.3f} s, {brain_run.times_real_time(run)}",
                 "reference": verdict,
                 "digest": run.digest,
-                "report": folder / run_format.REPORT,
+                "report": folder / format.REPORT,
             }
         )
         console.say(f"\nRepeat it on any machine with: bitforbit brain replay {shlex.quote(str(folder))}")
@@ -112,7 +114,8 @@ def _differences(first: "Run", run: "Run", start: "Run", reference: "Run") -> li
     """`run` is the timed one; only `start`, which ends with the reference, has a state to compare."""
     import pyarrow as pa
 
-    from bitforbit.brain import replaying, run_tables
+    from bitforbit.brain import _replay
+    from bitforbit.brain.results import tables
 
     early = run.spikes[run.spikes["step"] < reference.request.steps]
     pairs = {
@@ -122,9 +125,9 @@ def _differences(first: "Run", run: "Run", start: "Run", reference: "Run") -> li
     found = []
     for name, frames in pairs.items():
         expected, got = ([pa.table({column: each[column].to_numpy() for column in each})] for each in frames)
-        if rows := run_tables.first_difference(expected, got):
+        if rows := tables.first_difference(expected, got):
             found.append(
-                replaying.difference_at(name, rows, ("the reference", f"the run on {run.device}")).message
+                _replay.difference_at(name, rows, ("the reference", f"the run on {run.device}")).message
             )
     if first.digest != run.digest:
         found.append(f"The same call gave the digest {first.digest}, and then {run.digest}.")

@@ -10,33 +10,28 @@ from typing import Annotated
 import typer
 
 from bitforbit import Error, __version__
-from bitforbit.cli import (
-    audit,
-    brain_bench,
-    brain_condition,
-    brain_experiment,
-    brain_fetch,
-    brain_ignition,
-    brain_import,
-    brain_info,
-    brain_replay,
-    brain_run,
-    brain_screen,
-    brain_visual,
-    compare,
-    console,
-    demo,
-    doctor,
-    fuse_bench,
-    fuse_show,
-    rig_calibrate,
-    rig_info,
-    study_brain,
-    study_fuse,
-    study_rig,
-    study_softmax,
-    verify,
+from bitforbit.cli import audit, compare, console, demo, doctor, verify
+from bitforbit.cli.brain import (
+    bench,
+    condition,
+    experiment,
+    fetch,
+    ignition,
+    import_,
+    info,
+    replay,
+    run,
+    screen,
+    visual,
 )
+from bitforbit.cli.fuse import bench as fuse_bench
+from bitforbit.cli.fuse import show
+from bitforbit.cli.rig import calibrate
+from bitforbit.cli.rig import info as rig_info
+from bitforbit.cli.study import brain as study_brain
+from bitforbit.cli.study import fuse as study_fuse
+from bitforbit.cli.study import rig as study_rig
+from bitforbit.cli.study import softmax
 
 BAD_INPUT = 2
 BUG = 70  # Python would exit with 1, which scripts read as a failed check.
@@ -62,31 +57,31 @@ def _program(
 
 
 brain = typer.Typer(help="Simulate a whole nervous system, spike for spike.", rich_markup_mode=None)
-brain.command("fetch")(brain_fetch.command)
-brain.command("import")(brain_import.command)
-brain.command("info")(brain_info.command)
-brain.command("run")(brain_run.command)
-brain.command("replay")(brain_replay.command)
-brain.command("experiment")(brain_experiment.command)
-brain.command("screen")(brain_screen.command)
-brain.command("condition")(brain_condition.command)
-brain.command("ignition")(brain_ignition.command)
-brain.command("visual")(brain_visual.command)
-brain.command("bench")(brain_bench.command)
+brain.command("fetch")(fetch.command)
+brain.command("import")(import_.command)
+brain.command("info")(info.command)
+brain.command("run")(run.command)
+brain.command("replay")(replay.command)
+brain.command("experiment")(experiment.command)
+brain.command("screen")(screen.command)
+brain.command("condition")(condition.command)
+brain.command("ignition")(ignition.command)
+brain.command("visual")(visual.command)
+brain.command("bench")(bench.command)
 
 fuse = typer.Typer(help="Run TorchScript graphs as fused kernels.", rich_markup_mode=None)
 fuse.command("bench")(fuse_bench.command)
-fuse.command("show")(fuse_show.command)
+fuse.command("show")(show.command)
 
 rig = typer.Typer(help="Find the mount and the clock offset between two LiDARs.", rich_markup_mode=None)
-rig.command("calibrate")(rig_calibrate.command)
+rig.command("calibrate")(calibrate.command)
 rig.command("info")(rig_info.command)
 
 study = typer.Typer(help="Audit one of our engines beside its rivals.", rich_markup_mode=None)
 study.command("brain")(study_brain.command)
 study.command("fuse")(study_fuse.command)
 study.command("rig")(study_rig.command)
-study.command("softmax")(study_softmax.command)
+study.command("softmax")(softmax.command)
 
 app = typer.Typer(
     callback=_program,

@@ -1,8 +1,8 @@
 """Ordinary array code as a few kernels, with its bits unchanged and equal on every device."""
 
 from bitforbit.core.arrays import Layout
-from bitforbit.fuse.calling import Fused, jit
-from bitforbit.fuse.explaining import Explanation, KernelSummary, Materialised
+from bitforbit.fuse.explain import Explanation, KernelSummary, Materialised
+from bitforbit.fuse.function import Fused, jit
 from bitforbit.fuse.torchscript import ScriptGraph, load_ir
 
 __all__ = ["Explanation", "Fused", "KernelSummary", "Layout", "Materialised", "ScriptGraph", "jit", "load_ir"]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from bitforbit.core import golden
-from bitforbit.fuse.calling import jit
+from bitforbit.fuse.function import jit
 
 
 def _stencil(x: Any, y: Any) -> tuple[Any, ...]:

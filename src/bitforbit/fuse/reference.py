@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from bitforbit.core import lanes, pool
-from bitforbit.fuse import operations, reducing
-from bitforbit.fuse.graph import Fold, Graph, Node, in_order
-from bitforbit.fuse.windows import Window
+from bitforbit.fuse.ir import ops, reductions
+from bitforbit.fuse.ir.graph import Fold, Graph, Node, in_order
+from bitforbit.fuse.ir.views import Window
 
 
 def run(graph: Graph, arrays: dict[int, np.ndarray], scalars: Sequence[Any]) -> None:
@@ -68,14 +68,14 @@ def _indices(window: Window) -> tuple[Any, ...]:
 
 
 def _apply(name: str, dtype: np.dtype, operands: list[np.ndarray]) -> np.ndarray:
-    types = {f"x{i}": operations.lane_type(each.dtype) for i, each in enumerate(operands)}
-    program = lanes.trace(lambda **given: operations.evaluate(name, dtype, list(given.values())), **types)
+    types = {f"x{i}": ops.lane_type(each.dtype) for i, each in enumerate(operands)}
+    program = lanes.trace(lambda **given: ops.evaluate(name, dtype, list(given.values())), **types)
     (result,) = lanes.to_numpy(program)(*(np.atleast_1d(each) for each in operands))
     return np.broadcast_to(result, np.atleast_1d(operands[0]).shape).astype(dtype).reshape(operands[0].shape)
 
 
 def _fold(node: Node, fold: Fold, source: np.ndarray) -> np.ndarray:
-    total = np.full(node.shape, reducing.identity(fold.operation, node.dtype), node.dtype)
+    total = np.full(node.shape, reductions.identity(fold.operation, node.dtype), node.dtype)
     run, lane = np.indices(node.shape[fold.axis : fold.axis + 2])
     for turn in range(fold.turns):
         position = (run * fold.turns + turn) * fold.lanes + lane

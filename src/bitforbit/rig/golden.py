@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from bitforbit.core.golden import uniform
-from bitforbit.rig.calibrating import calibrate
-from bitforbit.rig.cloud import Cloud
-from bitforbit.rig.trajectory import Trajectory
+from bitforbit.rig._calibrate import calibrate
+from bitforbit.rig.geometry.cloud import Cloud
+from bitforbit.rig.geometry.trajectory import Trajectory
 
 SIZE = np.array([[9.1], [6.3], [3.2]])
 OFFSET_S = 0.015625

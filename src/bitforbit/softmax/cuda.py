@@ -9,10 +9,10 @@ import numpy as np
 from bitforbit.core import cuda, devices
 from bitforbit.core.arrays import Layout, Library
 from bitforbit.core.errors import Error
-from bitforbit.softmax import cuda_source, shapes
+from bitforbit.softmax import cuda_source, launch_config
 from bitforbit.softmax.arithmetic import COMPUTED_IN, Operation
 from bitforbit.softmax.geometry import Geometry
-from bitforbit.softmax.shapes import Card, Shape
+from bitforbit.softmax.launch_config import Card, Shape
 
 LARGEST_CLUSTER = 16
 
@@ -39,7 +39,7 @@ class Launches:
             module = gpu.module(cuda_source.source(variant))
             for name in variant.kernels:
                 kernel = getattr(module, name)
-                self.fits = shape.cluster <= shapes.PORTABLE_CLUSTER or kernel.allow_cluster(
+                self.fits = shape.cluster <= launch_config.PORTABLE_CLUSTER or kernel.allow_cluster(
                     shape.cluster, shape.threads
                 )
                 grid = groups if operation.per_row and name == "writing" else groups * max(shape.parts, 1)
@@ -56,7 +56,7 @@ class Kernels:
         self._gpu = cuda.gpu(devices.resolve(device).index)
         self._stream = library.stream_finder(device)
         self._by_alignment: dict[int, tuple[Launches, Callable[[], Any] | None]] = {}
-        self._out_bits = (rows.dtype.itemsize if operation.per_row else shapes.WIDEST_ACCESS) - 1
+        self._out_bits = (rows.dtype.itemsize if operation.per_row else launch_config.WIDEST_ACCESS) - 1
 
     def __call__(
         self,
@@ -72,7 +72,7 @@ class Kernels:
         if not self._gpu.is_selected():
             with self._gpu.selected():
                 return self(x, g, out, temperatures, tokens, upstream, number, fresh)
-        bits = (x | g | out & self._out_bits) % shapes.WIDEST_ACCESS
+        bits = (x | g | out & self._out_bits) % launch_config.WIDEST_ACCESS
         launches, make = self._by_alignment.get(bits) or self._prepare(bits)
         # The library's own pool knows the stream, and what a captured graph must keep.
         workspace = make and make()
@@ -88,8 +88,8 @@ class Kernels:
             for each in (bits, *strides[:3])
         ):
             raise Error("x or out is not aligned to its elements, which a GPU needs. Pass a copy.")
-        chunk = shapes.chunk(rows, operation.per_row, bits)
-        options = shapes.candidates(operation, rows, chunk, card(self._gpu))
+        chunk = launch_config.chunk(rows, operation.per_row, bits)
+        options = launch_config.candidates(operation, rows, chunk, card(self._gpu))
         launches = next(
             found for each in options if (found := Launches(self._gpu, operation, rows, chunk, each)).fits
         )

@@ -11,7 +11,7 @@ from bitforbit.core.lanes import halves
 from bitforbit.softmax import arithmetic
 from bitforbit.softmax.arithmetic import Operation
 from bitforbit.softmax.geometry import Geometry
-from bitforbit.softmax.shapes import Shape
+from bitforbit.softmax.launch_config import Shape
 
 _HERE = Path(__file__).parent
 _OVERLAP = _HERE.parent / "core" / "overlap.cuh"

@@ -8,7 +8,7 @@ with one for each row. `out` receives the result. `threads` limits the CPU's thr
 import sys
 from typing import Any
 
-from bitforbit.softmax import calling
+from bitforbit.softmax import dispatch
 
 
 def softmax(
@@ -61,7 +61,7 @@ def _call(name: str, x: Any, axis: int, temperature: Any, out: Any, threads: Any
         from bitforbit.softmax.operators import call
 
         return call(name, x, axis, temperature, out, threads, tokens)
-    return calling.run(name, x, axis, temperature, out, threads, tokens)
+    return dispatch.run(name, x, axis, temperature, out, threads, tokens)
 
 
 def _watched(torch: Any, x: Any, temperature: Any) -> bool:

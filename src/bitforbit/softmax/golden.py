@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from bitforbit.core import golden
-from bitforbit.softmax import calling, reference
+from bitforbit.softmax import dispatch, reference
 
 # The operation, its input, and the start of the SHA-256 of the reference's result.
 _CASES: dict[str, tuple[str, Any, tuple[int, int], str]] = {
@@ -17,7 +17,7 @@ _CASES: dict[str, tuple[str, Any, tuple[int, int], str]] = {
 
 
 def _results(name: str, slowly: bool, x: Any) -> list[Any]:
-    return [reference.evaluate(name, x, 0.7) if slowly else calling.run(name, x, -1, 0.7, None, None)]
+    return [reference.evaluate(name, x, 0.7) if slowly else dispatch.run(name, x, -1, 0.7, None, None)]
 
 
 def _digest(name: str, dtype: Any, shape: tuple[int, int], device: str) -> str:

@@ -8,7 +8,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from bitforbit.core.errors import Error, whole_number
-from bitforbit.softmax import calling, checking, sides
+from bitforbit.softmax import dispatch, row_arguments, validation
 
 _PER_ROW = ("logsumexp", "token_logprobs")
 _NAMES = ("softmax", "log_softmax", "rms_softmax", *_PER_ROW)
@@ -19,10 +19,10 @@ _SETTINGS = "int axis, float temperature, Tensor? temperatures, Tensor? tokens, 
 def call(name: str, x: Any, axis: int, temperature: Any, out: Any, threads: Any, tokens: Any) -> Any:
     """`torch.compile` traces this function."""
     if x.dtype not in _TYPES:
-        raise checking.wrong_type(x.dtype)
+        raise validation.wrong_type(x.dtype)
     if x.is_nested:
         raise Error("x is a nested tensor. Pad its rows with -inf, or give its values().")
-    axis = checking.axis_of(axis, x.ndim)
+    axis = validation.axis_of(axis, x.ndim)
     if threads is not None and type(threads) is not int:
         threads = whole_number(threads, "threads", 1, 1024)
     number, temperatures = 1.0, None
@@ -32,7 +32,7 @@ def call(name: str, x: Any, axis: int, temperature: Any, out: Any, threads: Any,
         # As an operator's argument, each new value would be compiled afresh.
         temperatures = x.new_ones((), dtype=torch.float64) * temperature
     else:
-        number = checking.temperature_of(temperature)
+        number = validation.temperature_of(temperature)
     if name == "token_logprobs":
         tokens = _for_rows("tokens", tokens, x, axis)
     _refuse_tangents(x, temperatures)
@@ -60,15 +60,15 @@ def _for_rows(name: str, given: Any, x: Any, axis: int) -> Any:
     whole = name == "tokens"
     if isinstance(given, int | np.integer) and not isinstance(given, bool):
         if not -(2**63) <= given < 2**63:
-            sides.inside(int(given), x.shape[axis])
+            row_arguments.inside(int(given), x.shape[axis])
         return torch.full((), given, dtype=torch.int64, device=x.device)
     if not isinstance(given, torch.Tensor):
         if not torch.compiler.is_compiling():
-            given = sides.host_array(name, given, np.dtype(np.int64 if whole else np.float64))
+            given = row_arguments.host_array(name, given, np.dtype(np.int64 if whole else np.float64))
         given = torch.as_tensor(given, dtype=None if whole else torch.float64, device="cpu")
     if given.is_meta and not x.is_meta:  # PyTorch would skip the kernel, and return unwritten memory.
         raise Error(f"{name} is on meta, and x is on {x.device}. Move it there.")
-    return given.reshape(checking.side_shape(name, given.shape, x.shape, axis))
+    return given.reshape(validation.side_shape(name, given.shape, x.shape, axis))
 
 
 def _refuse_tangents(*tensors: Any) -> None:
@@ -94,7 +94,7 @@ def _forward(
     name: str, x: Any, axis: int, number: float, temperatures: Any, tokens: Any, threads: Any
 ) -> Any:
     temperature = number if temperatures is None else temperatures
-    return calling.run(name, x, axis, temperature, _result(name, x, axis), threads, tokens, fresh=True)
+    return dispatch.run(name, x, axis, temperature, _result(name, x, axis), threads, tokens, fresh=True)
 
 
 def _empty_gradients(
@@ -141,7 +141,7 @@ def _gradients(
     temperature = number if temperatures is None else temperatures
 
     def run(operation: str, source: Any, out: Any, **more: Any) -> None:
-        calling.run(operation, source, axis, temperature, out, threads, fresh=True, **more)
+        dispatch.run(operation, source, axis, temperature, out, threads, fresh=True, **more)
 
     rms = "rms_" if name == "rms_softmax" else ""
     if name in _PER_ROW:

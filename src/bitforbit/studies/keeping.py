@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bitforbit import audit
-from bitforbit.audit import saving
+from bitforbit.audit.results import storage
 from bitforbit.core.folders import Format
 from bitforbit.report import Page
 
@@ -43,6 +43,6 @@ def save(
         for title, report in reports.items():
             (partial / "audits").mkdir(exist_ok=True)  # An empty one would stop the folder being replaced.
             (partial / "audits" / f"{re.sub('[^a-z0-9]+', '-', title.lower())}.json").write_bytes(
-                saving.as_json(report)
+                storage.as_json(report)
             )
         draft.body.update(study=name, ok=summary["ok"])

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from bitforbit.audit import cases, floats
-from bitforbit.audit.answers import Answers
-from bitforbit.audit.crew import Crew
-from bitforbit.audit.process import Failure
-from bitforbit.audit.results import Verdict
-from bitforbit.audit.subject import NO_TIME, Subject
-from bitforbit.audit.values import Leaf, NotAValue, Value
+from bitforbit.audit.data import floats, inputs
+from bitforbit.audit.data.trees import Leaf, NotAValue, Value
+from bitforbit.audit.harness.candidate_run import NO_TIME, Subject
+from bitforbit.audit.harness.expected import Answers
+from bitforbit.audit.harness.process import Failure
+from bitforbit.audit.harness.worker_pool import Crew
+from bitforbit.audit.results.report import Verdict
 from bitforbit.core.errors import Error
 
 SUSPECT_RATIO = 100  # of errors. Another order of summing seldom costs so much, and TF32 costs thousands.
@@ -84,7 +84,7 @@ def _narrowness(subject: Subject, number: int) -> str | None:
     if own.size >= 8 and own.dtype.itemsize > 2 and uses_last_bits(theirs) and not uses_last_bits(own):
         return f"the last {_SPARE_BITS} bits of every element are zero"
     nudged = replace(answers.base, label="inputs with other last bits", nudged=True)
-    if cases.variable(nudged.inputs) and (moved := answers.to(nudged)) and theirs not in moved.leaves:
+    if inputs.variable(nudged.inputs) and (moved := answers.to(nudged)) and theirs not in moved.leaves:
         enough = own.size >= 8  # Fewer could stay the same by chance.
         if enough and own in subject.call(nudged).output.leaves:
             return "it ignores the last bits of its inputs"

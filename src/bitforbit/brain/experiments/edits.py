@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from bitforbit.brain.connectome import Connectome
-from bitforbit.brain.experiments.naming import Namer, name_of
-from bitforbit.brain.wiring import INPUT_LIMIT, Wiring
+from bitforbit.brain.connectome.connectome import Connectome
+from bitforbit.brain.connectome.csr import INPUT_LIMIT, Wiring
+from bitforbit.brain.experiments.groups import Namer, name_of
 from bitforbit.core.errors import Error
 
 MOST_PAIRS = 1 << 24  # that one edit sets

@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bitforbit.brain import generator, loading
-from bitforbit.brain.connectome import Connectome
+from bitforbit.brain.connectome import load as loading
+from bitforbit.brain.connectome import synthetic
+from bitforbit.brain.connectome.connectome import Connectome
 from bitforbit.brain.experiments import edits, requests, schema, toml_file
 from bitforbit.brain.experiments.edits import Change, Edit
-from bitforbit.brain.experiments.naming import Groups, Namer, beside, distinct, exists, name_of, within
+from bitforbit.brain.experiments.groups import Groups, Namer, beside, distinct, exists, name_of, within
+from bitforbit.brain.experiments.stimulus_files import Reader
 from bitforbit.brain.request import Request
-from bitforbit.brain.run import Run
+from bitforbit.brain.results.run import Run
 from bitforbit.brain.stimuli import Poisson, Silence, Stimulus
-from bitforbit.brain.stimulus_tables import Reader
 from bitforbit.core import devices
 from bitforbit.core.errors import Error
 from bitforbit.core.progress import Progress, quiet
@@ -155,7 +156,7 @@ def _opened(given: Any, folder: Path, progress: Progress) -> Connectome:
         # A bare word that is no file may be the name of a fetched connectome.
         return loading.load(given if Path(given).name == given and not exists(path) else path, progress)
     if "synthetic" in given:
-        return generator.synthetic(**given["synthetic"], progress=progress)
+        return synthetic.synthetic(**given["synthetic"], progress=progress)
     return loading.load(beside(folder, given["neurons"]), progress, edges=beside(folder, given["edges"]))
 
 

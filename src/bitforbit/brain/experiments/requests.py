@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from bitforbit.brain import simulation, tallying
-from bitforbit.brain.connectome import Connectome
+from bitforbit.brain import _simulate
+from bitforbit.brain.connectome.connectome import Connectome
+from bitforbit.brain.experiments import batched_silencing
 from bitforbit.brain.request import Request
-from bitforbit.brain.run import Run
+from bitforbit.brain.results.run import Run
 from bitforbit.core.progress import Progress
 
 NOBODY = np.zeros(0, np.int64)
@@ -24,7 +25,7 @@ def with_gain(request: Request, gain: float) -> Request:
 def simulate(cns: Connectome, request: Request, **options: Any) -> Run:
     """`options` are further arguments of `brain.simulate`."""
     arguments = {field.name: getattr(request, field.name) for field in fields(request)}
-    return simulation.simulate(cns, **arguments | options)
+    return _simulate.simulate(cns, **arguments | options)
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,8 +47,8 @@ class Simulator:
         silencings: Sequence[np.ndarray] = (NOBODY,),
         readouts: Sequence[np.ndarray] = (),
         latencies: bool = False,
-    ) -> tallying.Tally:
-        return tallying.tally(
+    ) -> batched_silencing.Tally:
+        return batched_silencing.tally(
             self.connectome, request.stimuli, request.duration_ms, silencings, readouts, latencies=latencies,
             model=request.model, parameters=request.parameters, trials=request.trials, seed=request.seed,
             device=self.device, threads=self.threads, progress=self.progress,

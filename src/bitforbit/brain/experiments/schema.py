@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from bitforbit.brain.connectome import Connectome
+from bitforbit.brain.connectome.annotations import SIGNS, TRANSMITTERS
+from bitforbit.brain.connectome.connectome import Connectome
 from bitforbit.brain.experiments import checks
 from bitforbit.brain.experiments.checks import (
     Check,
@@ -19,10 +20,9 @@ from bitforbit.brain.experiments.checks import (
     text,
     whole,
 )
-from bitforbit.brain.parameters import Parameters
+from bitforbit.brain.models.parameters import Parameters
 from bitforbit.brain.request import Request
 from bitforbit.brain.stimuli import Silence, Stimulus
-from bitforbit.brain.vocabulary import SIGNS, TRANSMITTERS
 from bitforbit.core.errors import Error, nearest
 
 MOST_NULLS = 10_000

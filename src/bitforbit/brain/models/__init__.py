@@ -1,6 +1,6 @@
 """Each neuron model's step, written once for the fast devices. `reference.py` states them independently."""
 
-from bitforbit.brain.models.interface import (
+from bitforbit.brain.models.base import (
     EFFECT_G,
     EFFECT_V,
     NEVER,

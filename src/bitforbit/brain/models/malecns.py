@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from bitforbit.brain.models.interface import Linear, Model, first_urge, flushed, traced
-from bitforbit.brain.parameters import Parameters
+from bitforbit.brain.models.base import Linear, Model, first_urge, flushed, traced
+from bitforbit.brain.models.parameters import Parameters
 from bitforbit.core.lanes import Expr, where
 
 

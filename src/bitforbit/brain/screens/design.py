@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bitforbit.brain.experiments.naming import Groups
+from bitforbit.brain.experiments.groups import Groups
 from bitforbit.brain.experiments.requests import NOBODY, with_gain
 from bitforbit.brain.request import Request
 from bitforbit.brain.stimuli import Events, Poisson, Silence

@@ -10,17 +10,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bitforbit.brain.connectome import Connectome
-from bitforbit.brain.experiments import checks, igniting, requests
+from bitforbit.brain.connectome.connectome import Connectome
+from bitforbit.brain.experiments import checks, requests
 from bitforbit.brain.experiments.experiment import Experiment, counts_in
-from bitforbit.brain.experiments.igniting import Ignition
-from bitforbit.brain.run import Run
-from bitforbit.brain.screens import ranking, screen_format, tables
+from bitforbit.brain.experiments.ignition import analysis
+from bitforbit.brain.experiments.ignition.analysis import Ignition
+from bitforbit.brain.results.run import Run
+from bitforbit.brain.screens import effects as ranking
+from bitforbit.brain.screens import storage, tables
 from bitforbit.brain.screens.design import Design
-from bitforbit.brain.screens.matching import Chooser
-from bitforbit.brain.screens.origin import Given, Origin
+from bitforbit.brain.screens.null_sets import Chooser
+from bitforbit.brain.screens.provenance import Given, Origin
 from bitforbit.brain.screens.records import Records
-from bitforbit.brain.screens.shuffling import shuffled
+from bitforbit.brain.screens.shuffled_wiring import shuffled
 from bitforbit.core import devices
 from bitforbit.core.errors import Error, nearest
 from bitforbit.core.progress import Progress, quiet
@@ -45,7 +47,7 @@ class Screen:
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, alpha: float = 0.05, connectome: Given = None) -> "Screen":
         """Open a finished screen. Only `run` needs its connectome, which must be named if it has moved."""
-        stored = screen_format.read(screen_format.FORMAT.at(path))
+        stored = storage.read(storage.FORMAT.at(path))
         records = stored.records("rb")
         if stored.digest is None:
             done = records.count - sum(map(len, records.missing()))
@@ -53,7 +55,7 @@ class Screen:
                 f"{path} is unfinished, with {done:,} of {records.count:,} conditions. Run the same screen "
                 "again, and it goes on from there."
             )
-        digest, alpha = screen_format.finish(stored, records), ALPHA(alpha, "alpha")
+        digest, alpha = storage.finish(stored, records), ALPHA(alpha, "alpha")
         return cls(
             stored.design, digest, alpha, stored.folder, 0, (), 0.0, records, stored.origin, connectome
         )
@@ -155,18 +157,18 @@ class Screen:
         self,
         condition: int | str,
         *,
-        sweep: igniting.Sweep = False,
+        sweep: analysis.Sweep = False,
         device: str = "auto",
         threads: int | None = None,
         progress: Progress | None = None,
     ) -> Ignition:
         """What `brain.ignition` does, for one condition."""
-        design, device, sweep = self.design, devices.resolve(device).name, igniting.checked_sweep(sweep)
+        design, device, sweep = self.design, devices.resolve(device).name, analysis.checked_sweep(sweep)
         found = design.condition(self._number(condition))
         simulator = requests.Simulator(self._wiring(found.shuffle, progress), device, threads)
         request = design.request_at(found.level, self.cells(found.number), gain=1.0)
         gain = design.levels[found.level].gain
-        return igniting.examine(simulator, request, gain, design.after_ms, sweep, progress or quiet)
+        return analysis.examine(simulator, request, gain, design.after_ms, sweep, progress or quiet)
 
     def save(
         self,
@@ -180,18 +182,18 @@ class Screen:
 
         `ignition` is a condition's number and its test, which the report then shows.
         """
-        from bitforbit.brain.screens import reporting
+        from bitforbit.brain.screens import report
 
-        folder = self.path if path is None else screen_format.FORMAT.at(path)
+        folder = self.path if path is None else storage.FORMAT.at(path)
         if folder is None:
             raise Error("This screen has no folder. Name one.")
         if self.path is None or folder.resolve() != self.path.resolve():
-            stored = screen_format.opened(folder, self.design, self.origin, overwrite)
+            stored = storage.opened(folder, self.design, self.origin, overwrite)
             copy = stored.records("r+b")
             for chunk in self._records.chunks():
                 copy.put(*chunk)
-            screen_format.finish(stored, copy)
-        reporting.write(self, self._records, folder, ignition, progress or quiet)
+            storage.finish(stored, copy)
+        report.write(self, self._records, folder, ignition, progress or quiet)
         return folder
 
     def summary(self) -> dict[str, Any]:

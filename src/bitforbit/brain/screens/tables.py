@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from bitforbit.brain.screens.design import Design
-from bitforbit.brain.screens.ranking import ignited_trials
+from bitforbit.brain.screens.effects import ignited_trials
 from bitforbit.brain.screens.records import UNTESTED
 
 

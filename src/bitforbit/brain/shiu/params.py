@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bitforbit.brain.parameters import Parameters
+from bitforbit.brain.models.parameters import Parameters
 from bitforbit.brain.request import MOST_TRIALS
 from bitforbit.core.errors import Error, finite_number, nearest
 

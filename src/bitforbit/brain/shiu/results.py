@@ -12,10 +12,10 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from bitforbit.brain.formats import numbers
-from bitforbit.brain.formats.table import Column
-from bitforbit.brain.loading import PathLike
-from bitforbit.brain.run import Run
+from bitforbit.brain.connectome.io import ids
+from bitforbit.brain.connectome.io.table import Column
+from bitforbit.brain.connectome.load import PathLike
+from bitforbit.brain.results.run import Run
 from bitforbit.brain.shiu.params import STEP_S, duration_s, trial_count
 from bitforbit.core.errors import Error
 from bitforbit.core.files import unreadable
@@ -94,7 +94,7 @@ def _checked(frame: pd.DataFrame, name: str, needed: list[str]) -> pd.DataFrame:
         text = pa.types.is_large_string(array.type)
         return Column(name, label, array.cast(pa.string()) if text else array, np.arange(len(frame)))
 
-    return frame.assign(trial=numbers.integers(column("trial")), flywire_id=numbers.ids(column("flywire_id")))
+    return frame.assign(trial=ids.integers(column("trial")), flywire_id=ids.ids(column("flywire_id")))
 
 
 def get_rate(

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pandas as pd
 
-from bitforbit.brain.connectome import Connectome
-from bitforbit.brain.simulation import simulate
+from bitforbit.brain._simulate import simulate
+from bitforbit.brain.connectome.connectome import Connectome
 from bitforbit.brain.stimuli import Poisson
-from bitforbit.brain.vision import labellings, layers
-from bitforbit.brain.vision.outcome import Outcome, outcome_of
-from bitforbit.brain.vision.protocol import Settings
+from bitforbit.brain.vision import layers, sign_rules
+from bitforbit.brain.vision.protocols import Settings
+from bitforbit.brain.vision.responses import Outcome, outcome_of
 from bitforbit.core.progress import Progress
 
 
@@ -29,15 +29,15 @@ class Bench:
     _distances: dict[str, np.ndarray] = field(default_factory=dict)
 
     def outcomes(self, relabel: bool) -> Iterator[Outcome]:
-        given = self._series(labellings.AS_LABELLED, self.cns, list(self.stimuli))
+        given = self._series(sign_rules.AS_LABELLED, self.cns, list(self.stimuli))
         yield from (outcome for outcome, _ in given.values())
         if not relabel:
             return
-        for labelling, signs in labellings.alternatives(self.cns, self.cells["photoreceptors"].to_numpy()):
+        for labelling, signs in sign_rules.alternatives(self.cns, self.cells["photoreceptors"].to_numpy()):
             # A sign acts only through its cell's spikes, so the other tests would repeat bit for bit.
             changed = signs != self.cns.signs
             if tests := [test for test, (_, fired) in given.items() if changed[fired].any()]:
-                other = self._series(labelling, labellings.with_signs(self.cns, signs), tests)
+                other = self._series(labelling, sign_rules.with_signs(self.cns, signs), tests)
                 yield from (outcome for outcome, _ in other.values())
 
     def _series(

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 
-from bitforbit.brain.connectome import Connectome
+from bitforbit.brain.connectome.connectome import Connectome
 from bitforbit.core.jit import kernel
 
 LAYERS = ("sensory", "first order", "second order", "higher visual", "central brain")

@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 
 from bitforbit import report
-from bitforbit.brain.vision.labellings import AS_LABELLED, EXCITE, INHIBIT, UNMUTED
 from bitforbit.brain.vision.layers import LAYERS
-from bitforbit.brain.vision.results import VisualAudit
+from bitforbit.brain.vision.result import VisualAudit
+from bitforbit.brain.vision.sign_rules import AS_LABELLED, EXCITE, INHIBIT, UNMUTED
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

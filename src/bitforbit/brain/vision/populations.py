@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from bitforbit.brain.connectome import Connectome
-from bitforbit.brain.run import DESCENDING, MOTOR
+from bitforbit.brain.connectome.connectome import Connectome
+from bitforbit.brain.results.run import DESCENDING, MOTOR
 from bitforbit.core.errors import Error
 
 TITLES = {

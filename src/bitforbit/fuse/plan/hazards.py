@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from bitforbit.fuse.graph import Graph
+from bitforbit.fuse.ir.graph import Graph
 from bitforbit.fuse.plan import indices
 from bitforbit.fuse.plan.indices import Box
 from bitforbit.fuse.plan.lowering import Draft, Read

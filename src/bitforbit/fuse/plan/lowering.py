@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from bitforbit.fuse import reducing
-from bitforbit.fuse.graph import Node
+from bitforbit.fuse.ir import reductions
+from bitforbit.fuse.ir.graph import Node
 from bitforbit.fuse.plan import indices
-from bitforbit.fuse.plan.grouping import Group, Home
+from bitforbit.fuse.plan.dependencies import Element, Position, exists, needs
+from bitforbit.fuse.plan.fusion import Group, Home
 from bitforbit.fuse.plan.indices import Box, Guard
-from bitforbit.fuse.plan.needs import Element, Position, exists, needs
 from bitforbit.fuse.plan.pieces import Piece
 from bitforbit.fuse.plan.terms import Term, Terms, in_order
 
@@ -90,7 +90,7 @@ def _joined(terms: Terms, element: Element, operands: list[Term], guards: tuple[
         case "apply":
             return terms.apply(node.value, node.dtype, operands)
         case "fold":
-            operands.append(terms.constant(reducing.identity(node.value.operation, node.dtype), node.dtype))
+            operands.append(terms.constant(reductions.identity(node.value.operation, node.dtype), node.dtype))
     return terms.where(terms.guard(guards), *operands) if guards else operands[0]
 
 

@@ -5,10 +5,10 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from bitforbit.fuse.graph import Node
+from bitforbit.fuse.ir.graph import Node
 from bitforbit.fuse.plan import indices
+from bitforbit.fuse.plan.dependencies import Position
 from bitforbit.fuse.plan.indices import Box, Index
-from bitforbit.fuse.plan.needs import Position
 
 _LONGEST_PERIOD = 4
 _LOOKED_AT = 4096  # nodes

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bitforbit.fuse import operations
-from bitforbit.fuse.operations import BOOL
+from bitforbit.fuse.ir import ops
+from bitforbit.fuse.ir.ops import BOOL
 from bitforbit.fuse.plan import indices
 from bitforbit.fuse.plan.indices import Box, Guard, Index
 
@@ -131,7 +131,7 @@ class Kernel:
     def cost(self) -> int:
         """Of one point, in additions."""
         prices = {"load": 2, "guard": 2, "index": 1}
-        each = (operations.cost(t.value) if t.kind == "apply" else prices.get(t.kind, 0) for t in self.terms)
+        each = (ops.cost(t.value) if t.kind == "apply" else prices.get(t.kind, 0) for t in self.terms)
         return sum(each) + 2 * len(self.stores) + sum(len(term.value.guards) for term in self.loads)
 
     def guards(self) -> Iterator[Guard]:

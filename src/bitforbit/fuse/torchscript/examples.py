@@ -8,9 +8,9 @@ import psutil
 
 from bitforbit.core.arrays import Layout
 from bitforbit.core.errors import Error
+from bitforbit.fuse.torchscript.nodes import Parsed, Type, Value, refusal
+from bitforbit.fuse.torchscript.ops.shape import checked
 from bitforbit.fuse.torchscript.promotion import BOOL, FLOAT, is_float
-from bitforbit.fuse.torchscript.shaping import checked
-from bitforbit.fuse.torchscript.syntax import Parsed, Type, Value, refusal
 
 _ELEMENTS_LOG2 = 20  # Of a tensor whose sizes are open.
 # Which operand of an operation must be a mask.

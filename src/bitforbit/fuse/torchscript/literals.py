@@ -4,8 +4,8 @@ import math
 import re
 from typing import Any
 
-from bitforbit.fuse.torchscript.scanning import Scanner
-from bitforbit.fuse.torchscript.syntax import DTYPE_NAMED, Printed, Type
+from bitforbit.fuse.torchscript.lexer import Scanner
+from bitforbit.fuse.torchscript.nodes import DTYPE_NAMED, Printed, Type
 
 MOST_RANK = 32
 

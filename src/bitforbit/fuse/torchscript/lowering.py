@@ -4,9 +4,11 @@ import dataclasses
 from typing import Any
 
 from bitforbit.core.errors import Error
-from bitforbit.fuse.torchscript import arithmetic, functions, making, reductions, shaping  # noqa: F401
+from bitforbit.fuse.torchscript.ops import (
+    shape,  # noqa: F401
+)
+from bitforbit.fuse.torchscript.ops.scalar import PLAIN
 from bitforbit.fuse.torchscript.overloads import TENSOR
-from bitforbit.fuse.torchscript.plain import PLAIN
 from bitforbit.fuse.torchscript.promotion import category, convert, stretched
 from bitforbit.fuse.torchscript.tensors import Tensor, order_like
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from types import UnionType
 from typing import Any, NamedTuple, TypeVar, get_args, get_origin
 
-from bitforbit.fuse.scalars import Scalar
+from bitforbit.fuse.tracer.scalar import Scalar
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

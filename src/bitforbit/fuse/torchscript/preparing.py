@@ -8,8 +8,8 @@ import numpy as np
 
 from bitforbit.core.errors import Error, nearest
 from bitforbit.fuse.torchscript import functional, lowering
+from bitforbit.fuse.torchscript.nodes import Block, Parsed, Printed, Statement, Type, Value, refusal
 from bitforbit.fuse.torchscript.promotion import DOUBLE, LONG, is_float
-from bitforbit.fuse.torchscript.syntax import Block, Parsed, Printed, Statement, Type, Value, refusal
 
 _NUMBERS = {"int": int, "float": float, "bool": bool}
 _ARGUMENTS = {"Tensor", "Scalar", "str", "List", "Tuple", "Optional", "NoneType", *_NUMBERS}

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from bitforbit.core.errors import Error
-from bitforbit.fuse import graph
-from bitforbit.fuse.graph import Node
-from bitforbit.fuse.scalars import node_of
-from bitforbit.fuse.torchscript.syntax import DTYPE_NAMED, DTYPE_NUMBERED
+from bitforbit.fuse.ir import graph
+from bitforbit.fuse.ir.graph import Node
+from bitforbit.fuse.torchscript.nodes import DTYPE_NAMED, DTYPE_NUMBERED
 from bitforbit.fuse.torchscript.tensors import Number, Operand, Tensor
+from bitforbit.fuse.tracer.scalar import node_of
 
 BOOL, BYTE, LONG, FLOAT, DOUBLE = (DTYPE_NAMED[name] for name in ("Bool", "Byte", "Long", "Float", "Double"))
 HALVES = DTYPE_NAMED["Half"], DTYPE_NAMED["BFloat16"]

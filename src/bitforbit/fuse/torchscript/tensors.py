@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from bitforbit.core.arrays import Layout
-from bitforbit.fuse.graph import Node
-from bitforbit.fuse.scalars import Scalar
-from bitforbit.fuse.traced import Traced
-from bitforbit.fuse.windows import Shape, Window
+from bitforbit.fuse.ir.graph import Node
+from bitforbit.fuse.ir.views import Shape, Window
+from bitforbit.fuse.tracer.array import Traced
+from bitforbit.fuse.tracer.scalar import Scalar
 
 Number = int | float | Scalar
 

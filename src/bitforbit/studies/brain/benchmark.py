@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from bitforbit import brain
-from bitforbit.brain import generator
+from bitforbit.brain.connectome import synthetic
 from bitforbit.core import versions
 from bitforbit.core.devices import Device
 from bitforbit.core.progress import Progress, quiet
@@ -67,7 +67,7 @@ def measure(
 
 
 def connectome_at(path: Path | None, progress: Progress) -> brain.Connectome:
-    return generator.synthetic(progress=progress) if path is None else brain.load(path, progress)
+    return synthetic.synthetic(progress=progress) if path is None else brain.load(path, progress)
 
 
 def _ours(

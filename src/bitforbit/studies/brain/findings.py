@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from bitforbit import audit, brain
-from bitforbit.brain.run import DESCENDING, MOTOR
+from bitforbit.brain.results.run import DESCENDING, MOTOR
 from bitforbit.studies.brain.contenders import cell_hash
 from bitforbit.studies.brain.loads import PARAMETERS
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from bitforbit import brain
-from bitforbit.brain import generator
+from bitforbit.brain.connectome import synthetic
 from bitforbit.core import versions
 from bitforbit.core.errors import Error
 from bitforbit.core.progress import Progress, quiet
@@ -73,10 +73,10 @@ class Scaling:
 
 def measure(neurons: int | None, choices: Choices, progress: Progress = quiet) -> Scaling:
     """The base is a brain of so many cells, or of full size, for the shortest of the durations."""
-    neurons, duration_ms = generator.NEURONS if neurons is None else neurons, min(choices.durations_ms)
-    most = generator.MOST_EDGES // generator.EDGES * generator.NEURONS // FACTOR
-    if not generator.FEWEST_NEURONS <= neurons <= most:
-        raise Error(f"neurons is {neurons:,}. Give {generator.FEWEST_NEURONS} to {most:,}.")
+    neurons, duration_ms = synthetic.NEURONS if neurons is None else neurons, min(choices.durations_ms)
+    most = synthetic.MOST_EDGES // synthetic.EDGES * synthetic.NEURONS // FACTOR
+    if not synthetic.FEWEST_NEURONS <= neurons <= most:
+        raise Error(f"neurons is {neurons:,}. Give {synthetic.FEWEST_NEURONS} to {most:,}.")
     points = []
     with tempfile.TemporaryDirectory(prefix="bitforbit-") as folder:
         base, larger = Path(folder, "base"), Path(folder, "larger")
@@ -97,7 +97,7 @@ def measure(neurons: int | None, choices: Choices, progress: Progress = quiet) -
 
 
 def _generate(path: Path, neurons: int, edges: int | None) -> int:
-    cns = generator.synthetic(neurons, edges)
+    cns = synthetic.synthetic(neurons, edges)
     cns.save(path)
     return cns.n_edges
 

@@ -10,7 +10,7 @@ import numpy as np
 from cuda.bindings import driver
 
 from bitforbit.brain import Connectome
-from bitforbit.brain.graph import graph_of
+from bitforbit.brain.engine.synapses import graph_of
 from bitforbit.brain.models import NEVER
 from bitforbit.core import cuda, rng
 from bitforbit.studies.brain.loads import PARAMETERS, Load

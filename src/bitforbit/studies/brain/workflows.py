@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from bitforbit import brain
-from bitforbit.brain.run import DESCENDING, MOTOR
+from bitforbit.brain.results.run import DESCENDING, MOTOR
 from bitforbit.core import rng
 from bitforbit.core.progress import Progress, quiet
 from bitforbit.studies.brain import standalone

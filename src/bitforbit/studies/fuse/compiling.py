@@ -24,7 +24,7 @@ def _with_cache(cache: str, measure: Callable[..., Compilation], device: str, *a
     # NVRTC and the driver keep a cache of their own.
     os.environ.update(BITFORBIT_CACHE=cache, CUDA_CACHE_DISABLE="1")
     devices.resolve(device)  # This loads NVRTC.
-    importlib.import_module(f"bitforbit.fuse.{device.partition(':')[0]}")
+    importlib.import_module(f"bitforbit.fuse.runtime.{device.partition(':')[0]}")
     return measure(device, *arguments)
 
 

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from bitforbit import audit
-from bitforbit.audit import driver
-from bitforbit.audit.frameworks import FRAMEWORKS
+from bitforbit.audit.data.frameworks import FRAMEWORKS
+from bitforbit.audit.gpu import driver
 from bitforbit.core import pool
 from bitforbit.studies.fuse import rivals
 from bitforbit.studies.fuse.works import EAGER, INDUCTOR, NUMPY, OURS, XLA, Program, Work

@@ -15,7 +15,7 @@ from bitforbit.core import devices, pool
 from bitforbit.core.arrays import CUPY, NUMPY, TORCH, library_of
 from bitforbit.core.errors import Error, to_install, whole_number
 from bitforbit.core.progress import Progress, quiet
-from bitforbit.fuse.torchscript.loading import ScriptGraph, leaves, load_some, mapped
+from bitforbit.fuse.torchscript.load import ScriptGraph, leaves, load_some, mapped
 from bitforbit.studies.fuse.groups_agreement import Judge
 from bitforbit.studies.fuse.groups_results import OURS, RIVALS, Benchmark, Group, Run
 from bitforbit.studies.fuse.groups_timing import Call, Stopwatch
@@ -76,7 +76,7 @@ def _torch_problem(device: devices.Device) -> str | None:
 
 def _loaded(stopwatch: Stopwatch, names: Sequence[str]) -> AbstractContextManager[Any]:
     """Imports each compiler before any clock starts, and selects the device."""
-    importlib.import_module(f"bitforbit.fuse.{'cpu' if stopwatch.device == 'cpu' else 'cuda'}")
+    importlib.import_module(f"bitforbit.fuse.runtime.{'cpu' if stopwatch.device == 'cpu' else 'cuda'}")
     if stopwatch.library is CUPY:
         return importlib.import_module("cupy").cuda.Device(devices.resolve(stopwatch.device).index)
     if stopwatch.library is NUMPY:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from bitforbit.audit import floats
+from bitforbit.audit.data import floats
 from bitforbit.studies.fuse.groups_results import Agreement
 
 _MOST_TRIALS = 40  # A comparison that rounding can tip does so in about half of them.

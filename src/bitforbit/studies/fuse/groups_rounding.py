@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from bitforbit.fuse.torchscript.loading import leaves
+from bitforbit.fuse.torchscript.load import leaves
 
 _ULPS = {torch.float16: 1, torch.bfloat16: 1, torch.float32: 4, torch.float64: 4}
 _HALVES = torch.float16, torch.bfloat16

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from bitforbit.audit import graphs
+from bitforbit.audit.gpu import graph_capture
 from bitforbit.core import pool
 from bitforbit.core.arrays import CUPY, TORCH, Library
 
@@ -72,7 +72,7 @@ class Stopwatch:
                     call()
 
             try:
-                replays[name], memory = graphs.captured(
+                replays[name], memory = graph_capture.captured(
                     "torch" if self.library is TORCH else "cupy", repeated
                 )
             except RuntimeError:

@@ -13,9 +13,9 @@ import torch
 from torch import fx
 
 from bitforbit.core.arrays import TORCH
-from bitforbit.fuse.torchscript.loading import leaves, mapped
-from bitforbit.fuse.torchscript.syntax import DTYPE_NUMBERED, Parsed
-from bitforbit.fuse.torchscript.walking import walk
+from bitforbit.fuse.torchscript.interpreter import walk
+from bitforbit.fuse.torchscript.load import leaves, mapped
+from bitforbit.fuse.torchscript.nodes import DTYPE_NUMBERED, Parsed
 
 _MADE_ON_THE_HOST = ("prim::NumToTensor", "aten::tensor", "aten::as_tensor")
 _FORMATS = torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d

@@ -20,7 +20,7 @@ import numpy as np
 import psutil
 
 from bitforbit import audit
-from bitforbit.audit import intervals
+from bitforbit.audit.checks import confidence
 from bitforbit.core.errors import Error
 from bitforbit.core.progress import Progress
 from bitforbit.studies import keeping
@@ -122,7 +122,7 @@ class _Track:
                 figures = self._session.ask(label(OURS, device), contenders.Contender.layout)
                 self._found.layouts.append(Layout(work.title, device, *figures))
             for who, own in times_s.items():
-                lead = intervals.paired([own], [ours])[0] if ours and own is not ours else None
+                lead = confidence.paired([own], [ours])[0] if ours and own is not ours else None
                 self._found.laps.append(_lap(work, *self._entries[who], report, own, lead))
 
 

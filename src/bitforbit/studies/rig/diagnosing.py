@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from bitforbit import audit, rig
-from bitforbit.audit import sealing, values
-from bitforbit.audit.sources import fingerprint
+from bitforbit.audit.data import trees
+from bitforbit.audit.data.sources import fingerprint
+from bitforbit.audit.results import provenance
 from bitforbit.core import devices
 from bitforbit.studies import keeping
 from bitforbit.studies.rig import scenes, works
@@ -29,18 +30,18 @@ def _arrays(scene: scenes.Planted) -> list[Any]:
 
 def _hashes(scene: scenes.Planted) -> dict[str, str]:
     files = {str(each): fingerprint(str(each)) for each in keeping.source_files(*works.SEALED)}
-    return files | {"the inputs": values.freeze(_arrays(scene)).digest}
+    return files | {"the inputs": trees.freeze(_arrays(scene)).digest}
 
 
 class _Guards:
     def __init__(self, scene: scenes.Planted) -> None:
         self._scene, self._hashes = scene, _hashes(scene)
-        self._commit = sealing.commit_at(Path(__file__).parent)
+        self._commit = provenance.commit_at(Path(__file__).parent)
 
     def verdict(self) -> audit.Verdict:
-        if moved := sealing.changed(self._hashes, _hashes(self._scene)):
+        if moved := provenance.changed(self._hashes, _hashes(self._scene)):
             return audit.Verdict("fail", f"Changed: {', '.join(moved[:5])}.")
-        if self._commit != sealing.commit_at(Path(__file__).parent):
+        if self._commit != provenance.commit_at(Path(__file__).parent):
             return audit.Verdict("inconclusive", "The commit moved, though no source changed.")
         commit = ", and the commit" if self._commit else ""
         return audit.Verdict("pass", f"Unchanged: {len(self._hashes) - 1} source files, the inputs{commit}.")
@@ -52,7 +53,7 @@ def _verdict(findings: tuple[str, ...], passed: str) -> audit.Verdict:
 
 def _parity(on_gpu: Any, on_cpu: Any) -> dict[str, audit.Verdict]:
     """Taken before the census, which then sees no compiling or loading."""
-    equal = values.freeze(on_gpu).digest == values.freeze(on_cpu).digest
+    equal = trees.freeze(on_gpu).digest == trees.freeze(on_cpu).digest
     return {"equal to the CPU": _verdict(() if equal else ("The bits differ.",), "The same bits.")}
 
 
@@ -152,7 +153,7 @@ def of_ours(scene: scenes.Planted, device: str, seed: int) -> Diagnostic:
         result = rig.calibrate(scene.source, scene.target, scene.trajectory, scene.guess(seed=seed), on)
         return result.digest, result.iterations
 
-    engine = "bitforbit.rig.cpu:Engine"
+    engine = "bitforbit.rig.backends.cpu.backend:Engine"
     with audit.census({"passes": f"{engine}.evaluate", "stages": f"{engine}.begin"}) as first:
         on_cpu = run("cpu")
     passes = first.calls["passes"]
@@ -160,7 +161,7 @@ def of_ours(scene: scenes.Planted, device: str, seed: int) -> Diagnostic:
     up = inputs + _PASS_UP_BYTES * passes + _STAGE_UP_BYTES * first.calls["stages"]
     down = _PASS_DOWN_BYTES * passes + _ONCE_DOWN_BYTES
     watch: dict[str, str | audit.Watch] = {
-        "GPU passes": "bitforbit.rig.cuda:Engine.evaluate",
+        "GPU passes": "bitforbit.rig.backends.cuda.backend:Engine.evaluate",
         "CPU passes": f"{engine}.evaluate",
         "launches": f"{_CORE}:Kernel.__call__",
         "uploads": audit.Watch(f"{_CORE}:Gpu.copy", bytes=lambda self, to, source, nbytes: nbytes),

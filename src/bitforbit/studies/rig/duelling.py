@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from bitforbit import rig
-from bitforbit.audit import intervals
+from bitforbit.audit.checks import confidence
 from bitforbit.core import pool
 from bitforbit.studies.measuring import timed
 from bitforbit.studies.rig import gicp, racing, scenes, works
@@ -57,7 +57,7 @@ def _duels(
             len({pairs[0].aligned(threaded).tobytes() for _ in range(REPEATS)}),
         )
         own = Side("its defaults", statistics.median(times_s[0]), miss, answers)
-        lead = intervals.paired(times_s[1:], times_s[:1])[0]
+        lead = confidence.paired(times_s[1:], times_s[:1])[0]
         return Duel(work, bound, judged, own, right, rival, within, search.tried, lead)
 
     if not surveyed:

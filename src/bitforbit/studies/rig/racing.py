@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from bitforbit import rig
-from bitforbit.audit import intervals, memory
+from bitforbit.audit.checks import confidence
+from bitforbit.audit.worker import memory
 from bitforbit.studies.measuring import timed
 from bitforbit.studies.rig import scenes, works
 from bitforbit.studies.rig.findings import Lap, Size
@@ -61,7 +62,7 @@ def race(points: int, devices: Sequence[str], rounds: int, seed: int) -> list[La
         own_s, ours_s = (tuple(seconds for seconds, _ in turns[each, device]) for each in (name, OURS))
         results = [result for _, each in turns[name, device] for result in each]
         miss = works.miss(scene, results[0].transform, results[0].offset_s)
-        lead = None if name == OURS else intervals.paired([own_s], [ours_s])[0]
+        lead = None if name == OURS else confidence.paired([own_s], [ours_s])[0]
         right = is_right(results[0], miss, works.planted_bound(points)) if name == OURS else None
         digests = tuple(dict.fromkeys(map(_digest, results)))
         return Lap(name, device, points, statistics.median(own_s), own_s, lead, miss, right, digests)

@@ -94,12 +94,12 @@ def longer(scene: scenes.Planted, laps: int) -> scenes.Planted:
 
 def car(folder: Path) -> dict[str, scenes.Planted]:
     """Each side's sweep against the top's, without the points that are no returns."""
-    from bitforbit.rig import formats
+    from bitforbit.rig import io
 
     def sweep(name: str) -> Cloud:
         if not (path := folder / f"{name}.pcd").is_file():
             raise Error(f"There is no {path}. Name the folder of the car's top.pcd, left.pcd and right.pcd.")
-        points = formats.load_cloud(path).points
+        points = io.load_cloud(path).points
         return Cloud(points[np.isfinite(points).all(1) & points.any(1)])
 
     top = sweep("top")

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from bitforbit import audit
-from bitforbit.audit.subject import NO_TIME
+from bitforbit.audit.harness.candidate_run import NO_TIME
 from bitforbit.core.progress import Progress
 from bitforbit.studies import keeping
 from bitforbit.studies.softmax import cases, contenders, racing

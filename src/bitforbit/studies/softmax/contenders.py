@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bitforbit.audit.frameworks import FRAMEWORKS
+from bitforbit.audit.data.frameworks import FRAMEWORKS
 from bitforbit.core.devices import index_of
 from bitforbit.core.errors import to_install
 from bitforbit.studies.softmax import cases

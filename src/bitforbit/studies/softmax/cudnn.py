@@ -5,7 +5,7 @@ import functools
 from ctypes import byref, c_float, c_void_p
 from typing import Any
 
-from bitforbit.audit import toolkit
+from bitforbit.audit.gpu import toolkit
 from bitforbit.studies.softmax.findings import Unavailable
 
 _LIBRARY = "libcudnn.so.9"

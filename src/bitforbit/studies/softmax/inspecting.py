@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bitforbit.audit import tracing
-from bitforbit.audit.frameworks import FRAMEWORKS, as_bytes, same_bytes
+from bitforbit.audit.data.frameworks import FRAMEWORKS, as_bytes, same_bytes
 from bitforbit.core.devices import index_of
 from bitforbit.studies.softmax import cases, contenders
 from bitforbit.studies.softmax.cases import Case, Errors, Extent

@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from bitforbit.audit import crew, sources
-from bitforbit.audit.process import Failure, MemoryLimit, Worker
-from bitforbit.audit.store import Store
+from bitforbit.audit.data import sources
+from bitforbit.audit.data.store import Store
+from bitforbit.audit.harness import worker_pool
+from bitforbit.audit.harness.process import Failure, MemoryLimit, Worker
 from bitforbit.studies.softmax.findings import Finding, Status, Unavailable
 
 T = TypeVar("T")
@@ -59,7 +60,7 @@ class Bench:
         if self._spoilt:
             self.restart()
         if not self._worker:
-            store, limit = Store(Path(self._folder.name)), MemoryLimit(crew.default_memory_bytes())
+            store, limit = Store(Path(self._folder.name)), MemoryLimit(worker_pool.default_memory_bytes())
             self._worker = Worker(store, limit, lambda _: None, self._under, self._settings)
         return self._worker.ask(TIMEOUT_S, "evaluate", sources.packed(job, "The job")[0], False)
 

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Callable, Iterable, Sequence
 
 from bitforbit import audit
-from bitforbit.audit import intervals
+from bitforbit.audit.checks import confidence
 from bitforbit.studies.softmax.findings import Lap, Race
 from bitforbit.studies.softmax.variants import VARIANTS
 
@@ -40,7 +40,7 @@ def ratio(races: Sequence[Race], above: Pick, below: Pick) -> audit.Speedup | No
             return None
         by_race.append([a / b for a, b in zip(one.samples_s, other.samples_s, strict=True)])
     means = [statistics.geometric_mean(each) for each in zip(*by_race, strict=False)]
-    return intervals.of_median(means) if means else None
+    return confidence.of_median(means) if means else None
 
 
 PERSISTENT = fastest(name for name, each in VARIANTS.items() if each.persistent and each.graph)

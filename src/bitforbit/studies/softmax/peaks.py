@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from bitforbit.audit import driver, memory
+from bitforbit.audit.gpu import driver
+from bitforbit.audit.worker import memory
 from bitforbit.studies.softmax import contenders
 from bitforbit.studies.softmax.cases import PLAIN, RMS, Case
 from bitforbit.studies.softmax.findings import OURS, Peak, Unavailable

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from bitforbit.audit import memory, toolkit
-from bitforbit.audit.checks import where
+from bitforbit.audit.checks import device as where
+from bitforbit.audit.gpu import toolkit
+from bitforbit.audit.worker import memory
 from bitforbit.core import pool
 from bitforbit.core.errors import Error
 from bitforbit.studies.softmax import contenders, inspecting
@@ -34,7 +35,8 @@ def _without_pools(device: str) -> None:
 
 def _with_portable_clusters() -> None:
     """synccheck accuses the first use of a new barrier in a cluster's ninth block."""
-    from bitforbit.softmax import cuda, shapes
+    from bitforbit.softmax import cuda
+    from bitforbit.softmax import launch_config as shapes
 
     cuda.LARGEST_CLUSTER = shapes.PORTABLE_CLUSTER
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bitforbit.audit import driver, graphs
-from bitforbit.audit.frameworks import FRAMEWORKS, dtype_named
+from bitforbit.audit.data.frameworks import FRAMEWORKS, dtype_named
+from bitforbit.audit.gpu import driver, graph_capture
 from bitforbit.core.devices import index_of
 from bitforbit.studies.measuring import timed
 from bitforbit.studies.softmax import cases, contenders
@@ -111,7 +111,7 @@ class _Track:
         driver.synchronize()
         if arrays == "cupy":
             return contenders.launching().Graph(index_of(self._device), call, calls), self._out, None
-        replay, (result, _) = graphs.captured(arrays, _repeated(call, calls))
+        replay, (result, _) = graph_capture.captured(arrays, _repeated(call, calls))
         return replay, result, (call, result)
 
     @functools.cached_property

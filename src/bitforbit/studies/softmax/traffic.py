@@ -1,6 +1,7 @@
 """Static counts of loads and stores, which show that the compiler kept the masked build's extra traffic."""
 
-from bitforbit.audit import machine_code, toolkit
+from bitforbit.audit import machine_code
+from bitforbit.audit.gpu import toolkit
 from bitforbit.core.errors import Error, to_install
 from bitforbit.studies.softmax import variants
 from bitforbit.studies.softmax.findings import Finding, Traffic, Unavailable

@@ -1,4 +1,4 @@
-"""Written by tests/fit_functions.py. Polynomials start at the lowest term; constants are sums."""
+"""Written by tools/fit_functions.py. Polynomials start at the lowest term; constants are sums."""
 
 # fmt: off
 FLOAT32: dict[str, tuple[float, ...]] = {

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from bitforbit.core import pool
-from bitforbit.rig import rotations
+from bitforbit.rig.geometry import se3
 from bitforbit.studies.rig.published.matching import Rows
 
 STEP = 1e-6  # of a central difference, in metres and radians
@@ -38,11 +38,11 @@ class Lineariser:
 
         def prepare(part: slice) -> None:
             point, centre, normal, pose = (list(each[part].T) for each in rows[:4])
-            weighted = rotations.scaled(normal, rows.sqrt_weights[part])
-            local = rotations.turned(rotations.inverse(pose[3:]), weighted)
+            weighted = se3.scaled(normal, rows.sqrt_weights[part])
+            local = se3.turned(se3.inverse(pose[3:]), weighted)
             for axis, each in enumerate(local):
-                self._terms[4 * axis : 4 * axis + 4, part] = [*rotations.scaled(point, each), each]
-            self._terms[12, part] = rotations.dot(weighted, rotations.subtract(pose[:3], centre))
+                self._terms[4 * axis : 4 * axis + 4, part] = [*se3.scaled(point, each), each]
+            self._terms[12, part] = se3.dot(weighted, se3.subtract(pose[:3], centre))
 
         self._in_blocks(prepare)
 

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.spatial import cKDTree
 
-from bitforbit.rig import Cloud, Trajectory, rotations
+from bitforbit.rig import Cloud, Trajectory
+from bitforbit.rig.geometry import se3
 
 VOXEL_M, GATE_M, HUBER_M = 0.5, 1.5, 0.05
 _DOUBLING_RANGES_M = (10.0, 20.0)  # where the adaptive map's voxels become twice as large
@@ -28,7 +29,7 @@ class Path:
 
     def __init__(self, trajectory: Trajectory) -> None:
         poses = trajectory.poses if trajectory.mount is None else trajectory.poses @ trajectory.mount
-        turns = rotations.quaternions(poses[:, :3, :3])
+        turns = se3.quaternions(poses[:, :3, :3])
         cosines = (turns[:, :-1] * turns[:, 1:]).sum(0)
         across = turns[:, 1:] * np.copysign(1, cosines) - turns[:, :-1] * abs(cosines)
         sines = np.linalg.norm(across, axis=0)
@@ -49,7 +50,7 @@ class Path:
 
 def in_world(poses: np.ndarray, points: np.ndarray) -> np.ndarray:
     """Of poses (7, n) and points (3, n)."""
-    return rotations.turned(list(poses[3:]), list(points)) + poses[:3]
+    return se3.turned(list(poses[3:]), list(points)) + poses[:3]
 
 
 def _planes(points: np.ndarray, voxel_m: float) -> tuple[np.ndarray, np.ndarray]:

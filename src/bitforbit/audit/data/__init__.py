@@ -1,0 +1,1 @@
+"""Inputs and outputs of any array library, and how they are compared."""

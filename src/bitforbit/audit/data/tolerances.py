@@ -1,0 +1,202 @@
+"""What counts as the same answer, and where two arrays fail to be.
+
+Under every match a NaN equals any NaN and nothing else, and an infinity equals only itself.
+"""
+
+import dataclasses
+import itertools
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from bitforbit.audit.data import floats
+from bitforbit.audit.data.frameworks import as_bytes
+from bitforbit.core.errors import Error
+
+BINS = 64
+_GLANCE = 1024
+
+
+@dataclass(frozen=True)
+class Bits:
+    """Every bit is equal. `match="bits"` means this."""
+
+    signed_zeros: bool = True
+
+    def __str__(self) -> str:
+        return "equal bits" if self.signed_zeros else "equal bits, but for the sign of zero"
+
+
+@dataclass(frozen=True)
+class Ulps:
+    """At most `n` steps of the format apart. Integers must be equal."""
+
+    n: int
+    signed_zeros: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.n, Integral) or not 0 <= int(self.n) < 2**63:
+            raise Error(f"Ulps was given {self.n!r}. Give a whole number from 0 up.")
+
+    def __str__(self) -> str:
+        return f"within {self.n:,} ULP"
+
+
+@dataclass(frozen=True)
+class Close:
+    """|got - expected| <= atol + rtol x |expected|. Only `atol` applies to integers."""
+
+    rtol: float = 0.0
+    atol: float = 0.0
+    signed_zeros: bool = False
+
+    def __post_init__(self) -> None:
+        for name, value in ("rtol", self.rtol), ("atol", self.atol):
+            if not isinstance(value, Real) or not float(value) >= 0:
+                raise Error(f"{name} is {value!r}. Give a number from 0 up.")
+
+    def __str__(self) -> str:
+        return f"within rtol {self.rtol:g} and atol {self.atol:g}"
+
+
+Match = Bits | Ulps | Close
+
+
+def match_of(match: object) -> Match:
+    if isinstance(match, Match):
+        return match
+    if isinstance(match, str) and match == "bits":
+        return Bits()
+    raise Error(f'match is {match!r}. Give "bits", audit.Ulps(n) or audit.Close(rtol=..., atol=...).')
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """What rounding may explain on inputs for which the tolerance was not chosen."""
+
+    error: float = 0.0
+    expected_nans: bool = False  # The reference's NaNs may be its own accidents, such as 0 x infinity.
+
+
+@dataclass
+class Difference:
+    """How one array differs from the reference's. Places and extremes are those of its wrong elements."""
+
+    path: str
+    shape: tuple[int, ...]
+    size: int
+    wrong: int = 0
+    beyond_allowance: int = 0
+    not_finite: int = 0  # on either side
+    flushed: int = 0  # zero, where the reference is subnormal
+    first: tuple[int, ...] = ()
+    got: str = ""  # at `first`
+    expected: str = ""
+    box: tuple[tuple[int, int], ...] = ()  # the least and greatest index on each axis
+    histogram: tuple[int, ...] = ()  # over equal stretches of the flat index
+    worst: tuple[int, ...] = ()  # These four cover all finite elements, wrong or not.
+    max_error: float = 0.0
+    mean_error: float = 0.0
+    max_ulps: int = 0
+
+    def __str__(self) -> str:
+        at = f"{self.path}{list(self.first) if self.first else ''}"
+        text = f"{at} is {self.got} and should be {self.expected}."
+        if self.size == 1:
+            return text
+        text += f" {self.wrong:,} of {self.size:,} elements {'is' if self.wrong == 1 else 'are'} wrong"
+        if self.wrong > 1 and 2 * np.prod([high - low + 1 for low, high in self.box]) <= self.size:
+            text += f", all in [{', '.join(f'{low}:{high + 1}' for low, high in self.box)}]"
+        if self.wrong > self.not_finite and self.max_error:
+            text += f"; the greatest error is {self.max_error:.3g}" + (
+                f" ({self.max_ulps:,} ULP)" if self.max_ulps else ""
+            )
+        return text + (f"; {self.flushed:,} subnormals became zero." if self.flushed else ".")
+
+    def evidence(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+
+def _wrong_floats(
+    expected: np.ndarray, got: np.ndarray, error: np.ndarray, match: Match
+) -> tuple[np.ndarray, np.ndarray]:
+    """Marks the wrong elements, and gives each one's distance in ULP where both sides are finite."""
+    a, b = floats.parts(expected), floats.parts(got)
+    finite = np.isfinite(a) & np.isfinite(b)
+    steps = np.where(finite, floats.ulps(a, b), 0)
+    differs = (floats.bits(a) != floats.bits(b)) & ~(np.isnan(a) & np.isnan(b))
+    if isinstance(match, Close):
+        near = (error <= match.atol + match.rtol * np.abs(floats.wide(expected)))[:, None] | (steps == 0)
+    else:
+        near = steps <= (match.n if isinstance(match, Ulps) else 0)
+    if match.signed_zeros:
+        near = near & (steps > 0)
+    return (differs & ~(finite & near)).any(axis=1), steps.max(axis=1)
+
+
+def _wrong_others(expected: np.ndarray, got: np.ndarray, match: Match) -> tuple[np.ndarray, np.ndarray]:
+    """Marks the wrong elements, and gives their errors."""
+    if expected.dtype.kind not in "iu":
+        wrong = (as_bytes(expected) != as_bytes(got)).reshape(expected.size, -1).any(axis=1)
+        return wrong, np.zeros(expected.size)
+    error = floats.bits(np.maximum(expected, got) - np.minimum(expected, got)).astype(np.float64)
+    return error > (match.atol if isinstance(match, Close) else 0), error
+
+
+def difference(
+    path: str, expected: np.ndarray, got: np.ndarray, match: Match, allowance: Allowance | None = None
+) -> Difference:
+    """Judge every element of two arrays of one shape and dtype."""
+    shape, allowance = expected.shape, allowance or Allowance()
+    found = Difference(path, shape, expected.size)
+    lows, highs, bins = np.array(shape), np.zeros(len(shape), np.int64), min(BINS, expected.size)
+    histogram = np.zeros(bins, np.int64)
+
+    def index(flat: int) -> tuple[int, ...]:
+        return tuple(map(int, np.unravel_index(flat, shape)))
+
+    for start, (a, b) in floats.chunks(expected, got):
+        if floats.is_float(a.dtype):
+            with np.errstate(all="ignore"):
+                error = np.abs(floats.wide(b) - floats.wide(a))
+                wrong, steps = _wrong_floats(a, b, error, match)
+                finite, tiny = np.isfinite(a) & np.isfinite(b), float(floats.info(a.dtype).smallest_normal)
+                found.flushed += int((wrong & (b == 0) & (a != 0) & (np.abs(floats.wide(a)) < tiny)).sum())
+                excused = (
+                    finite & (error > 0) & (error <= allowance.error) | np.isnan(a) & allowance.expected_nans
+                )
+            found.max_ulps = max(found.max_ulps, int(steps.max()))
+            found.not_finite += int((wrong & ~finite).sum())
+            error[~finite] = 0
+        else:
+            wrong, error = _wrong_others(a, b, match)
+            excused = (error > 0) & (error <= allowance.error)
+        found.mean_error += float((error / found.size).sum())
+        if error.max() > found.max_error:
+            found.max_error, found.worst = float(error.max()), index(start + int(error.argmax()))
+        if not (places := np.flatnonzero(wrong)).size:
+            continue
+        if not found.wrong:
+            found.first, found.got, found.expected = (
+                index(start + places[0]),
+                str(b[places[0]]),
+                str(a[places[0]]),
+            )
+        found.wrong += places.size
+        found.beyond_allowance += int((wrong & ~excused).sum())
+        histogram += np.bincount((start + places) * bins // found.size, minlength=bins)
+        for axis, along in enumerate(np.unravel_index(start + places, shape) if shape else ()):
+            lows[axis], highs[axis] = min(lows[axis], along.min()), max(highs[axis], along.max())
+    if found.wrong:
+        found.box = tuple(zip(lows.tolist(), highs.tolist(), strict=True))
+        found.histogram = tuple(histogram.tolist())
+    return found
+
+
+def accepts(expected: np.ndarray, got: np.ndarray, match: Match) -> bool:
+    """Stops at the first chunk that has a wrong element. A glance at the start usually settles it."""
+    glance = [each.reshape(-1)[:_GLANCE] for each in (expected, got)]
+    pairs = itertools.chain([glance], (pair for _, pair in floats.chunks(expected, got)))
+    return not any(difference("", a, b, match).wrong for a, b in pairs)

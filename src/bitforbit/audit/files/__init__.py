@@ -1,0 +1,1 @@
+"""Audits of problems and solutions that are given as files."""

@@ -1,0 +1,1 @@
+"""The parent's side of the workers: it starts them, sends them work and keeps their answers."""

@@ -1,0 +1,1 @@
+"""The census: counts of calls, copies and synchronisations in a running program."""

@@ -1,0 +1,1 @@
+"""The code that runs in a child process. It calls, copies and hashes, and judges nothing."""

@@ -1,0 +1,149 @@
+"""A worker's memory: poisoning what is free, evicting the caches, and measuring what a call takes."""
+
+import contextlib
+import ctypes
+import functools
+import gc
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bitforbit.audit.gpu import driver
+from bitforbit.core.memory import peak_host_bytes
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_PERTURB = -1, -3, -6
+_SOAKED_BLOCKS, _MOST_SOAKED_BYTES = 16, 1 << 20
+
+
+def _glibc(name: str, *arguments: int) -> None:
+    if sys.platform == "linux" and (function := getattr(ctypes.CDLL(None), name, None)):
+        function(*arguments)
+
+
+def settle_allocator() -> None:
+    """glibc raises these limits as a process frees large blocks. Left to move, they made one function four
+    times as fast in one worker as in another, so each starts where a long-lived process ends up."""
+    _glibc("mallopt", _M_MMAP_THRESHOLD, 32 << 20)
+    _glibc("mallopt", _M_TRIM_THRESHOLD, 64 << 20)
+
+
+@contextlib.contextmanager
+def uncollected() -> Iterator[None]:
+    """For a large import, a tenth of which would go to looking for garbage among objects that all stay."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        if enabled:
+            gc.enable()
+
+
+def _torch_cuda() -> Any:
+    torch = sys.modules.get("torch")
+    return torch.cuda if torch and torch.cuda.is_initialized() else None
+
+
+def _cupy() -> Any:
+    return sys.modules.get("cupy") if driver.contexts() else None
+
+
+@contextlib.contextmanager
+def poisoned(byte: int, sizes: Iterable[int]) -> Iterator[bool]:
+    """Within the block, new memory holds `byte`. Yields whether a trial allocation of each size did."""
+    sizes = sorted({size for size in sizes if size})
+    with contextlib.ExitStack() as undo:
+        _glibc("mallopt", _M_PERTURB, 0x100 | byte ^ 0xFF)
+        undo.callback(_glibc, "mallopt", _M_PERTURB, 0)
+        for size in sizes:  # NumPy and malloc keep small blocks in lists of their own.
+            blocks = [np.empty(size, np.uint8) for _ in range(_SOAKED_BLOCKS * (size <= _MOST_SOAKED_BYTES))]
+            while blocks:  # `np.full` would itself take a small block, and leave its own bytes there.
+                blocks.pop().data[:] = bytes([byte]) * size
+        works = all(np.empty(size, np.uint8).data[size // 2] == byte for size in sizes)
+
+        gpus = {each.index: each for each in driver.contexts()}
+        if cupy := _cupy():
+            allocate = cupy.cuda.get_allocator()
+
+            def filling(nbytes: int) -> Any:
+                block = allocate(nbytes)
+                block.memset_async(byte, nbytes, cupy.cuda.get_current_stream())
+                return block
+
+            undo.enter_context(cupy.cuda.using_allocator(filling))
+        if cuda := _torch_cuda():
+            for (
+                segment
+            ) in cuda.memory_snapshot():  # Earlier calls have left the blocks that this one will get.
+                address = segment["address"]
+                for block in segment["blocks"]:
+                    if block["state"] == "inactive":
+                        gpus[segment["device"]].fill(address, byte, block["size"])
+                    address += block["size"]
+        driver.synchronize()
+        yield works
+
+
+def turn_pools_off() -> None:
+    """So that a sanitizer sees where each array ends. PyTorch and JAX are told by the environment."""
+    if cupy := sys.modules.get("cupy"):
+        cupy.cuda.set_allocator(None)
+
+
+@functools.cache
+def _larger_than_caches() -> np.ndarray:
+    sizes = [32 << 20]
+    for path in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size"):
+        with contextlib.suppress(OSError, ValueError):
+            sizes.append(int(path.read_text().strip().removesuffix("K")) << 10)
+    return np.ones(min(2 * max(sizes), 256 << 20) // 8, np.int64)
+
+
+def evict_caches() -> None:
+    """The GPU's where one is in use, and otherwise the CPU's."""
+    for context in driver.contexts():
+        context.evict()
+    if not driver.contexts():
+        _larger_than_caches()[::8].sum()
+
+
+@dataclass
+class Peaks:
+    """The most that was held beyond what was there before. None is unknown."""
+
+    host_bytes: int | None = None
+    device_bytes: int | None = None
+
+
+@contextlib.contextmanager
+def measured() -> Iterator[Peaks]:
+    peaks, host, live = Peaks(), None, [0, 0]
+    _glibc("malloc_trim", 0)
+    with contextlib.suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")  # This resets the process's own peak.
+        host = peak_host_bytes()
+    with contextlib.ExitStack() as hooks:
+        if cuda := _torch_cuda():
+            cuda.reset_peak_memory_stats()
+            allocated = cuda.memory_allocated()
+        if cupy := _cupy():
+
+            def note(nbytes: int) -> None:
+                live[0] += nbytes
+                live[1] = max(live)
+
+            methods = {
+                "malloc_postprocess": lambda _, mem_size, **__: note(mem_size),
+                "free_postprocess": lambda _, mem_size, **__: note(-mem_size),
+            }
+            hooks.enter_context(type("Counting", (cupy.cuda.MemoryHook,), methods)())
+        yield peaks
+    if host is not None:
+        peaks.host_bytes = max(0, peak_host_bytes() - host)
+    if cuda or cupy:
+        peaks.device_bytes = live[1] + (cuda.max_memory_allocated() - allocated if cuda else 0)

@@ -1,0 +1,64 @@
+"""What a device hands back for some consecutive trials."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from bitforbit.brain import reference
+from bitforbit.brain.connectome.connectome import Connectome
+from bitforbit.brain.engine.plan import Plan
+from bitforbit.brain.engine.spike_log import CELL_BITS, MOST_WINDOW, Chunk, Span, Store
+from bitforbit.core.progress import Progress
+
+# What a batch keeps of its counts. It gets the trials, some cells, and spikes by [trial, place among those].
+Counting = Callable[[range, np.ndarray, np.ndarray], np.ndarray]
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    chunks: list[Chunk]  # the recorded spikes, in order of time
+    counts: np.ndarray  # what its `Counting` gave
+    traces: np.ndarray  # [trial, step, traced cell]
+    final_state: np.ndarray | None  # [trial, v or g, cell]
+    kept: np.ndarray  # the cells that were being simulated at the end
+    trial_bytes: int = 0  # of a mean trial's spikes, recorded or not
+
+
+def counts_of(trials: range, cells: np.ndarray, spikes: np.ndarray) -> np.ndarray:
+    """A run's `Counting`, as [3, rows] int64: trial, cell and spikes, for cells that fired."""
+    fired = np.flatnonzero(spikes != 0)  # NumPy scans flat booleans fastest.
+    trial, place = np.divmod(fired, spikes.shape[1])
+    return np.array([trials.start + trial, cells[place], spikes[trial, place]], np.int64)
+
+
+def recording(plan: Plan, store: Store, chunk: Chunk) -> list[Chunk]:
+    """What the request wants kept of a chunk."""
+    if plan.recorded is not None:
+        return [store.keep(chunk.only(plan.recorded))]
+    return [store.keep(chunk)] if plan.request.record == "spikes" else []
+
+
+def by_reference(
+    cns: Connectome, plan: Plan, store: Store, trial: int, progress: Progress, counting: Counting = counts_of
+) -> Batch:
+    trials = range(trial, trial + 1)
+    spikes = np.zeros((1, plan.cells), np.int64)
+    traces = np.empty((1, plan.steps, plan.traced.size), plan.model.dtype)
+    chunks, window, final_state = [], [], None
+    for step, (fired, v, g) in enumerate(reference.steps(cns, plan.request, trial)):
+        spikes[0, fired] += 1
+        traces[0, step] = v[plan.traced]
+        window.append((step % MOST_WINDOW << CELL_BITS | fired).astype(np.uint32))
+        if len(window) == MOST_WINDOW or step + 1 == plan.steps:
+            span, records = (
+                Span(trials, step + 1 - len(window), step + 1, MOST_WINDOW),
+                np.concatenate(window),
+            )
+            chunks += recording(plan, store, Chunk(span, np.array([0, records.size]), records))
+            window = []
+            progress("Simulating", trial * plan.steps + step + 1, plan.request.trials * plan.steps)
+        if plan.request.final_state and step + 1 == plan.steps:
+            final_state = np.array([[v, g]])
+    cells = np.arange(plan.cells, dtype=np.int32)
+    return Batch(chunks, counting(trials, cells, spikes), traces, final_state, cells)

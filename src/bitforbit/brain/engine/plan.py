@@ -1,0 +1,117 @@
+"""A request, resolved against a connectome. Making one is the last point at which input is refused."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from bitforbit.brain.connectome.connectome import Connectome
+from bitforbit.brain.engine.input_events import Drive, drive_of, silences_of
+from bitforbit.brain.engine.spike_log import CELL_BITS, MOST_WINDOW
+from bitforbit.brain.engine.voltage_bound import Bound, bound_of
+from bitforbit.brain.models import MODELS, Model
+from bitforbit.brain.request import Request
+from bitforbit.core import rng
+from bitforbit.core.errors import Error
+
+MOST_VALUES = 1 << 28  # of traces, and of final states
+
+
+class Variants(NamedTuple):
+    """Trials of a request under various silencings, to be simulated together. Engines call each a trial."""
+
+    trials: np.ndarray  # [variant] int64: whose random input it gets
+    silences: np.ndarray  # [variant, 2] int64: where its keys begin and end in `Plan.silences`
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    request: Request
+    model: Model
+    cells: int
+    edges: int
+    steps: int
+    delay: int
+    refractory: int
+    window: int  # No spike acts within this many steps, so cells advance that far between exchanges.
+    constants: np.ndarray  # the model's, then the bound's
+    bound: Bound | None  # None: simulate all cells
+    drive: Drive
+    silences: np.ndarray
+    recorded: np.ndarray | None  # [cell] bool, if only chosen cells are recorded
+    traced: np.ndarray  # int32, ascending
+    variants: Variants | None = None
+
+    @property
+    def trials(self) -> int:
+        return self.variants.trials.size if self.variants else self.request.trials
+
+    def silenced(self, trial: int) -> slice:
+        """The part of `silences` that holds for a trial."""
+        return slice(*(self.variants.silences[trial].tolist() if self.variants else (0, self.silences.size)))
+
+    @property
+    def windows_in_delay(self) -> int:
+        return -(-self.delay // self.window)
+
+    def most_spikes(self, cells: int) -> int:
+        """In a window, of so many cells, the driven ones among them."""
+        unbarred = self.drive.cells.size if self.model.stimulated else 0
+        return (cells - unbarred) * -(-self.window // (self.refractory + 1)) + unbarred * self.window
+
+    @property
+    def fires_once(self) -> bool:
+        """Whether no cell can fire twice in a window, and every spike starts a refractory period."""
+        return self.window <= self.refractory + 1 and not (self.model.stimulated and self.drive.cells.size)
+
+    def in_mv(self, v: np.ndarray) -> np.ndarray:
+        """Voltages from the row V of a state."""
+        return v + self.request.parameters.rest_mv if self.model.from_rest else v
+
+    @cached_property
+    def key(self) -> tuple[int, ...]:
+        """Philox's."""
+        return tuple(map(int, rng.halves(self.request.seed)))
+
+
+def plan_of(cns: Connectome, request: Request) -> Plan:
+    if cns.n_neurons > 1 << CELL_BITS:
+        raise Error(f"{cns.n_neurons:,} cells are too many. Simulate at most {1 << CELL_BITS:,}.")
+    traced = np.zeros(0, np.int32) if request.traces is None else cns.indices(request.traces).astype(np.int32)
+    if (values := request.trials * request.steps * traced.size) > MOST_VALUES:
+        raise Error(
+            f"The traces would hold {values:,} voltages, and the limit is {MOST_VALUES:,}. "
+            "Trace fewer cells, trials or steps."
+        )
+    if request.final_state and request.trials * cns.n_neurons > MOST_VALUES:
+        raise Error(
+            f"The final states of {request.trials:,} trials are too large. "
+            f"Ask for at most {MOST_VALUES // cns.n_neurons:,} trials."
+        )
+    recorded = None
+    if not isinstance(request.record, str):
+        recorded = np.zeros(cns.n_neurons, bool)
+        recorded[cns.indices(request.record)] = True
+
+    model, parameters = MODELS[request.model], request.parameters
+    delay = parameters.delay_steps
+    window = -(-delay // -(-delay // (MOST_WINDOW - 1)))  # A word of spikes keeps one bit for a tag.
+    bound = None if request.all_cells else bound_of(model.linear(parameters), model.dtype, window)
+    tracking = np.array(bound.constants if bound else (0, 0, 0, 0), model.dtype)
+    return Plan(
+        request=request,
+        model=model,
+        cells=cns.n_neurons,
+        edges=cns.n_edges,
+        steps=request.steps,
+        delay=delay,
+        refractory=model.refractory(parameters),
+        window=window,
+        constants=np.concatenate([model.constants(parameters), tracking]),
+        bound=bound,
+        drive=drive_of(cns, request),
+        silences=silences_of(cns, request),
+        recorded=recorded,
+        traced=traced,
+    )

@@ -1,0 +1,100 @@
+"""A connectome's edges, packed for kernels."""
+
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from bitforbit.brain.connectome.connectome import Connectome
+from bitforbit.core.errors import Error
+from bitforbit.core.jit import kernel
+
+MOST_EDGES = 2**31 - 2**16  # Kernels count edges in 32 bits, and read a little past a row's end.
+ROW_ALIGNMENT = 4  # A GPU loads 16 bytes at a time.
+_SPLIT_GROWTH = 1.1
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """An edge is `signed weight << shift | target`, and a row's targets ascend. Mute cells have no edges.
+
+    Edges are int32, in which a heavy one becomes several, unless that would add many or a cell's input
+    could need more than 31 bits. Then they are int64. Zeros fill each row up to `ROW_ALIGNMENT`.
+    """
+
+    rows: np.ndarray  # [cell, 2] int32: its first edge, and the one after its last
+    edges: np.ndarray
+    shift: int
+    lengths: np.ndarray  # [cell] int32, with the zeros
+    on_devices: dict[int, Any] = field(default_factory=dict)
+
+
+_graphs: "weakref.WeakKeyDictionary[Connectome, Graph]" = weakref.WeakKeyDictionary()
+
+
+def graph_of(cns: Connectome) -> Graph:
+    if (graph := _graphs.get(cns)) is None:
+        graph = _graphs[cns] = _packed(cns)
+    return graph
+
+
+def _packed(cns: Connectome) -> Graph:
+    wiring = [np.asarray(each).view() for each in (cns.signs, cns.row_starts, cns.targets, cns.counts)]
+    for array in wiring:
+        array.flags.writeable = False  # One type for the compiler, whatever the source.
+    shift = max(cns.n_neurons - 1, 1).bit_length()
+    heaviest = (1 << 31 - shift) - 1
+    size, split_size, most_input = _measure(*wiring, heaviest)
+    spare = (ROW_ALIGNMENT - 1) * cns.n_neurons
+    if size > (most := MOST_EDGES - spare):
+        raise Error(f"{size:,} edges are too many. Drop weak ones, to leave at most {most:,}.")
+    if split_size <= min(_SPLIT_GROWTH * size, most) and most_input < 1 << 30:
+        edges = np.zeros(split_size + spare, np.int32)
+    else:
+        edges, shift, heaviest = np.zeros(size + spare, np.int64), 32, 2**31 - 1
+    rows = np.empty((cns.n_neurons, 2), np.int32)
+    _pack(*wiring, heaviest, shift, rows, edges)
+    return Graph(rows, edges, shift, (rows[:, 1] - rows[:, 0] + ROW_ALIGNMENT - 1) & -ROW_ALIGNMENT)
+
+
+@kernel
+def _measure(
+    signs: np.ndarray, row_starts: np.ndarray, targets: np.ndarray, counts: np.ndarray, heaviest: int
+) -> tuple[int, int, int]:
+    """The edges that act, their number once heavy ones are split, and the largest absolute input."""
+    size = extra = most = 0
+    inputs = np.zeros(signs.size, np.int64)
+    for source in range(signs.size):
+        if signs[source]:
+            size += row_starts[source + 1] - row_starts[source]
+            for i in range(row_starts[source], row_starts[source + 1]):
+                inputs[targets[i]] += counts[i]
+                if counts[i] > heaviest:
+                    extra += (counts[i] - 1) // heaviest
+    for total in inputs:
+        most = max(most, int(total))
+    return size, size + extra, most
+
+
+@kernel
+def _pack(
+    signs: np.ndarray,
+    row_starts: np.ndarray,
+    targets: np.ndarray,
+    counts: np.ndarray,
+    heaviest: int,
+    shift: int,
+    rows: np.ndarray,
+    edges: np.ndarray,
+) -> None:
+    size = 0
+    for source in range(signs.size):
+        rows[source, 0] = size
+        if signs[source]:
+            for i in range(row_starts[source], row_starts[source + 1]):
+                for left in range(counts[i], 0, -heaviest):
+                    edges[size] = signs[source] * min(left, heaviest) << shift | targets[i]
+                    size += 1
+        rows[source, 1] = size
+        size = (size + ROW_ALIGNMENT - 1) & -ROW_ALIGNMENT

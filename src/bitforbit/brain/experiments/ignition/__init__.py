@@ -1,0 +1,1 @@
+"""Ignition: activity that outlasts its stimulus, and the cells that sustain it."""

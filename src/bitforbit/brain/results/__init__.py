@@ -1,0 +1,1 @@
+"""A run's spikes and tables, its saved folder and its report."""

@@ -1,0 +1,135 @@
+"""What a saved run says about itself. Every later release must read it; docs/formats.md describes it."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bitforbit.brain.connectome.provenance import Source
+from bitforbit.brain.request import Request
+from bitforbit.brain.results.run import Run
+from bitforbit.brain.stimuli import Events, Poisson, Silence, Stimulus
+from bitforbit.core import manifest, versions
+from bitforbit.core.errors import Error
+from bitforbit.core.folders import Draft, Format
+
+FORMAT = Format("run", 1)
+INPUTS = "inputs.npz"
+REPORT = "report.html"
+
+# Spelt out, so that a change to these classes cannot change the format unnoticed.
+_STIMULI: dict[str, tuple[type[Stimulus], tuple[str, ...]]] = {
+    "poisson": (Poisson, ("ids", "hz", "start_ms", "stop_ms", "bin_ms")),
+    "events": (Events, ("ids", "steps")),
+    "silence": (Silence, ("ids", "start_ms", "stop_ms")),
+}
+_SETTINGS = ("duration_ms", "model", "trials", "seed", "record", "traces", "final_state", "all_cells")
+
+
+@dataclass(frozen=True)
+class Saved:
+    contents: manifest.Manifest
+    request: Request
+    connectome_digest: str
+    source: Source
+    relative_path: str | None  # from the run's folder to the connectome
+    device: str
+    digests: dict[str, str]
+    edited: bool  # whether the manifest fails its own checksum
+
+
+def write(draft: Draft, run: Run, relative_path: str | None, notes: Mapping[str, str]) -> None:
+    """Add the request's arrays, and what the manifest says."""
+    arrays: dict[str, Any] = {}
+    cns = run.connectome
+    body = {
+        "created": versions.now(),
+        "notes": dict(notes),
+        "connectome": {
+            "name": cns.name,
+            "digest": cns.digest,
+            "neurons": cns.n_neurons,
+            "edges": cns.n_edges,
+            "relative_path": relative_path,
+            "source": cns.source.to_dict(),
+        },
+        "request": encoded(run.request, arrays),
+        "summary": run.summary(),
+        "versions": versions.installed(),
+        "digests": run.digests,
+    }
+    np.savez_compressed(draft.folder / INPUTS, **arrays)
+    draft.body.update(body, checksum=_checksum(body))
+
+
+def read(folder: Path) -> Saved:
+    contents = FORMAT.read(folder)
+    manifest.verify(folder, contents, [INPUTS])
+    body = contents.body
+    try:
+        with np.load(folder / INPUTS, allow_pickle=False) as arrays:
+            request = decoded(body["request"], arrays)
+        connectome = body["connectome"]
+        source, relative_path = Source.from_dict(connectome["source"]), connectome["relative_path"]
+        if not all(isinstance(each, str | None) for each in (source.path, relative_path)):
+            raise TypeError("the connectome's path is not text")
+        return Saved(
+            contents,
+            request,
+            str(connectome["digest"]),
+            source,
+            relative_path,
+            str(body["summary"]["device"]),
+            {name: str(digest) for name, digest in body["digests"].items()},
+            edited=body["checksum"] != _checksum(body),
+        )
+    except manifest.MALFORMED as error:
+        raise manifest.damaged(folder, f"{manifest.NAME} is incomplete or malformed ({error!r})") from error
+    except Error as error:
+        raise Error(
+            f"{folder} holds a request that cannot be met ({error}) It was written by bitforbit "
+            f"{contents.package_version}: use that release or a later one, or restore the run from a copy."
+        ) from error
+
+
+def _checksum(body: Mapping[str, Any]) -> str:
+    """Tells an edited manifest from a device that gives other spikes."""
+    decisive = [body["connectome"]["digest"], body["request"], body["digests"]]
+    return hashlib.sha256(json.dumps(decisive, sort_keys=True).encode()).hexdigest()
+
+
+def encoded(request: Request, arrays: dict[str, Any]) -> dict[str, Any]:
+    """The request as JSON. Arrays go to `arrays`, since many readers of JSON would round long ids."""
+
+    def plain(value: Any, name: str) -> Any:
+        if not np.ndim(value):
+            return value if isinstance(value, str | int | None) else float(value)
+        arrays[name] = value
+        return {"array": name, "shape": list(value.shape)}
+
+    def stimulus(each: Stimulus, number: int) -> dict[str, Any]:
+        kind, fields = next((kind, fields) for kind, (of, fields) in _STIMULI.items() if isinstance(each, of))
+        return {"kind": kind} | {name: plain(getattr(each, name), f"{name}_{number}") for name in fields}
+
+    return {
+        **{name: plain(getattr(request, name), name) for name in _SETTINGS},
+        "parameters": asdict(request.parameters),
+        "stimuli": [stimulus(each, number) for number, each in enumerate(request.stimuli)],
+    }
+
+
+def decoded(request: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Request:
+    def values(fields: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+        given = {name: fields[name] for name in names}
+        return given | {name: arrays[each["array"]] for name, each in given.items() if isinstance(each, dict)}
+
+    stimuli = []
+    for each in request["stimuli"]:
+        build, names = _STIMULI[each["kind"]]
+        stimuli.append(build(**values(each, names)))
+    settings = values(request, _SETTINGS)
+    return Request.checked(stimuli, parameters=request["parameters"], silence=None, **settings)

@@ -1,0 +1,228 @@
+"""The result of a simulation."""
+
+import hashlib
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bitforbit.brain.connectome.connectome import Connectome
+from bitforbit.brain.engine.batch import Batch
+from bitforbit.brain.engine.spike_log import in_order
+from bitforbit.brain.request import Request
+from bitforbit.core.errors import Error, nearest
+from bitforbit.core.progress import Progress
+
+# Superclasses, as MaleCNS and as FlyWire name them.
+DESCENDING = ("descending_neuron", "descending")
+MOTOR = ("vnc_motor", "cb_motor", "motor")
+
+_HASHED_ROWS = 1 << 15  # The rows are laid out in cache, and hashed from there.
+
+
+def _digest_of_floats(arrays: Iterator[np.ndarray]) -> str:
+    digest = hashlib.sha256()
+    for array in arrays:
+        # Devices differ in the sign and payload of a NaN.
+        digest.update(
+            np.where(np.isnan(array), np.nan, array).astype(array.dtype.newbyteorder("<")).tobytes()
+        )
+    return digest.hexdigest()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Run:
+    """Spikes stay in compact form; each table and digest is worked out when it is first asked for."""
+
+    connectome: Connectome
+    request: Request
+    device: str  # "reference", "cpu" or "cuda:N"
+    device_description: str
+    threads: int  # CPU threads on offer; 1 for the other devices
+    wall_s: float  # the whole call, with any compiling
+    peak_host_bytes: int  # the most that this process has had resident so far
+    peak_device_bytes: int  # the GPU memory held, connectome included; 0 without a GPU
+    _batches: tuple[Batch, ...]
+
+    def _columns(self) -> Iterator[np.ndarray]:
+        """Blocks of trial, step and id, in digest order."""
+        if self._counts_only:
+            raise Error("This run recorded counts only. Use run.counts, or simulate with record='spikes'.")
+        for batch in self._batches:
+            for columns in in_order(batch.chunks):
+                columns[2] = self.connectome.ids[columns[2]]
+                yield columns
+
+    @property
+    def _counts_only(self) -> bool:
+        return isinstance(self.request.record, str) and self.request.record == "counts"
+
+    def _timed(
+        self, trial: np.ndarray, step: np.ndarray, ids: np.ndarray, **more: np.ndarray
+    ) -> pd.DataFrame:
+        time_ms = self.request.parameters.time_ms(step)
+        return pd.DataFrame({"trial": trial, "step": step, "id": ids, "time_ms": time_ms, **more}, copy=False)
+
+    @cached_property
+    def spikes(self) -> pd.DataFrame:
+        """The recorded spikes in digest order: trial, step, id, time_ms. It takes 32 bytes a spike."""
+        total = sum(chunk.records.size for batch in self._batches for chunk in batch.chunks)
+        columns, filled = np.empty((3, total), np.int64), 0
+        for block in self._columns():
+            columns[:, filled : filled + block.shape[1]] = block
+            filled += block.shape[1]
+        return self._timed(*columns)
+
+    def iter_spikes(self) -> Iterator[pd.DataFrame]:
+        """The rows of `spikes` a block at a time, for runs that would not fit in memory."""
+        return (self._timed(*columns) for columns in self._columns() if columns.size)
+
+    @cached_property
+    def digest(self) -> str:
+        """The SHA-256 of the recorded spikes, as sorted little-endian int64 rows of trial, step and id."""
+        digest = hashlib.sha256()
+        for columns in self._columns():
+            for first in range(0, columns.shape[1], _HASHED_ROWS):
+                rows = np.stack(list(columns[:, first : first + _HASHED_ROWS]), axis=1)
+                digest.update(rows.astype("<i8", copy=False).data)
+        return digest.hexdigest()
+
+    @cached_property
+    def digests(self) -> dict[str, str]:
+        """A SHA-256 for each thing recorded: counts, and any of spikes, traces and state."""
+        digests = {"counts": hashlib.sha256(self.counts.to_numpy("<i8").tobytes()).hexdigest()}
+        if not self._counts_only:
+            digests["spikes"] = self.digest
+        if self.request.traces is not None:
+            digests["traces"] = _digest_of_floats(batch.traces for batch in self._batches)
+        if self.request.final_state:
+            digests["state"] = _digest_of_floats(self._final_states())
+        return digests
+
+    @cached_property
+    def _counts(self) -> np.ndarray:
+        return np.concatenate([batch.counts for batch in self._batches], axis=1)
+
+    @cached_property
+    def _totals(self) -> np.ndarray:
+        totals = np.zeros(self.connectome.n_neurons, np.int64)
+        np.add.at(totals, self._counts[1], self._counts[2])
+        return totals
+
+    @cached_property
+    def counts(self) -> pd.DataFrame:
+        """Trial, id and spikes of every cell that fired, recorded or not."""
+        trial, cell, spikes = self._counts
+        return pd.DataFrame({"trial": trial, "id": self.connectome.ids[cell], "spikes": spikes})
+
+    def rates(self, by: str | Sequence[str] | None = None) -> pd.DataFrame:
+        """Mean rates over the run and its trials: a row for each cell, or for each value of an annotation.
+
+        A group's rate is the mean over all its cells, silent ones included.
+        """
+        neurons, seconds = self.connectome.neurons, self.request.trials * self.request.duration_ms / 1000
+        if by is None:
+            return neurons.assign(spikes=self._totals, rate_hz=self._totals / seconds)
+        names = [by] if isinstance(by, str) else list(by)
+        for name in names or [""]:
+            if name not in neurons.columns:
+                choices = nearest(str(name), neurons.columns) or neurons.columns
+                raise Error(f"There is no annotation {name!r}. Choose from {', '.join(choices)}.")
+        cells = pd.DataFrame({"cells": 1, "active": self._totals > 0, "spikes": self._totals}, neurons.index)
+        groups = cells.groupby([neurons[name] for name in names], dropna=False, observed=True).sum()
+        groups["rate_hz"] = groups["spikes"] / (groups["cells"] * seconds)
+        return groups.reset_index(allow_duplicates=True)
+
+    @cached_property
+    def traces(self) -> pd.DataFrame:
+        """The traced cells' voltage after each step: trial, step, id, time_ms, v_mv."""
+        if (ids := self.request.traces) is None:
+            raise Error("This run has no traces. Simulate with traces=ids.")
+        v = np.concatenate([batch.traces for batch in self._batches])
+        trial, step, place = np.indices(v.shape, np.int64).reshape(3, v.size)
+        return self._timed(trial, step, ids[place], v_mv=v.ravel())
+
+    def _final_states(self) -> Iterator[np.ndarray]:
+        for batch in self._batches:
+            if batch.final_state is None:
+                raise Error("This run has no final state. Simulate with final_state=True.")
+            yield batch.final_state
+
+    @cached_property
+    def final_state(self) -> pd.DataFrame:
+        """Every cell after the last step: trial, id, v_mv, g_mv."""
+        state, ids = np.concatenate(list(self._final_states())), self.connectome.ids
+        trial = np.repeat(np.arange(len(state)), ids.size)
+        v, g = state[:, 0].ravel(), state[:, 1].ravel()
+        return pd.DataFrame({"trial": trial, "id": np.tile(ids, len(state)), "v_mv": v, "g_mv": g})
+
+    def _spikes_of(self, superclasses: tuple[str, ...]) -> int:
+        return int(self._totals[self.connectome.neurons["superclass"].isin(superclasses).to_numpy()].sum())
+
+    @property
+    def n_spikes(self) -> int:
+        return int(self._counts[2].sum())
+
+    @property
+    def n_descending_spikes(self) -> int:
+        return self._spikes_of(DESCENDING)
+
+    @property
+    def n_motor_spikes(self) -> int:
+        return self._spikes_of(MOTOR)
+
+    @property
+    def n_active(self) -> int:
+        """Cells that fired in any trial."""
+        return int(np.count_nonzero(self._totals))
+
+    @property
+    def kept_cells(self) -> int:
+        """Cells that were simulated. The others were proved silent."""
+        return max(batch.kept.size for batch in self._batches)
+
+    @property
+    def realtime_factor(self) -> float:
+        """Simulated seconds, summed over trials, for each second of the call."""
+        return self.request.trials * self.request.duration_ms / 1000 / self.wall_s
+
+    def summary(self) -> dict[str, Any]:
+        request = self.request
+        return {
+            "model": request.model,
+            "duration_ms": request.duration_ms,
+            "trials": request.trials,
+            "seed": request.seed,
+            "device": self.device,
+            "device_description": self.device_description,
+            "threads": self.threads,
+            "spikes": self.n_spikes,
+            "descending_spikes": self.n_descending_spikes,
+            "motor_spikes": self.n_motor_spikes,
+            "active_cells": self.n_active,
+            "kept_cells": self.kept_cells,
+            "wall_s": self.wall_s,
+            "realtime_factor": self.realtime_factor,
+            "peak_host_bytes": self.peak_host_bytes,
+            "peak_device_bytes": self.peak_device_bytes,
+        }
+
+    def save(
+        self, path: str | os.PathLike[str], *, overwrite: bool = False, progress: Progress | None = None
+    ) -> Path:
+        """Write the tables, a manifest and a report to a new folder, which `replay` can repeat."""
+        from bitforbit.brain.results import storage
+
+        return storage.save(self, path, overwrite=overwrite, progress=progress)
+
+    def __repr__(self) -> str:
+        request = self.request
+        return (
+            f"Run({request.trials:,} x {request.duration_ms:g} ms of {request.model} on {self.device}: "
+            f"{self.n_spikes:,} spikes from {self.n_active:,} cells, {self.realtime_factor:.3g}x real time)"
+        )

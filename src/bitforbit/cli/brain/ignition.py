@@ -1,0 +1,69 @@
+"""`bitforbit brain ignition`"""
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from bitforbit.cli import console, options
+from bitforbit.cli.brain import condition as brain_condition
+from bitforbit.cli.options import option
+from bitforbit.core.errors import Error
+
+_MOST_TYPES = 10
+
+
+def command(
+    experiment: Annotated[
+        Path,
+        typer.Argument(metavar="EXPERIMENT", help="Its TOML file, or with --condition a screen's folder."),
+    ],
+    condition: Annotated[int | None, option("--condition", "N", "The screen's condition to test.")] = None,
+    connectome: brain_condition.Moved = None,
+    gains: Annotated[
+        list[float] | None,
+        option("--gain", "NUMBER", "A gain to start the sweep from; repeat it. 0.1 to 1 if left out."),
+    ] = None,
+    no_sweep: Annotated[bool, option("--no-sweep", None, "Test only the experiment's own gain.")] = False,
+    device: options.Device = "auto",
+    threads: options.Threads = None,
+    out: options.Out = None,
+    overwrite: options.Overwrite = False,
+    as_json: console.Json = False,
+) -> None:
+    """Show whether activity outlasts the stimuli, which types sustain it, and from which gain on."""
+    from bitforbit.brain.experiments.ignition import analysis
+    from bitforbit.brain.experiments.ignition import report as ignition_report
+    from bitforbit.brain.results import format
+    from bitforbit.brain.screens.result import Screen
+
+    if condition is None and (connectome or experiment.is_dir()):
+        raise Error(
+            "A screen's folder and --connectome need --condition N. Add it, or name a TOML file alone."
+        )
+    if gains and no_sweep:
+        raise Error("--gain starts a sweep, and --no-sweep leaves it out. Keep one.")
+    folder = ignition_report.FORMAT.free(out or options.new_folder("ignition"), overwrite)
+    with console.progress_bar() as progress:
+        sweep = gains or not no_sweep
+        if condition is None:
+            test = partial(analysis.ignition, experiment)
+        else:
+            test = partial(Screen.load(experiment, connectome=connectome).ignition, condition)
+        found = test(sweep=sweep, device=device, threads=threads, progress=progress)
+        report = found.save(folder, overwrite=overwrite) / format.REPORT
+    if as_json:
+        console.print_json({**found.summary(), "path": folder.absolute(), "report": report.absolute()})
+        return
+    console.say(ignition_report.verdict(found))
+    if len(found.sustainers):
+        console.say()
+        console.table(*ignition_report.sustainers(found, _MOST_TYPES))
+    if found.sweep is not None:
+        console.say()
+        console.table(ignition_report.SWEEP, found.sweep.itertuples(index=False))
+        console.say()
+        console.say(ignition_report.edge_in_words(found))
+    console.say()
+    console.facts({"saved in": folder, "report": report})

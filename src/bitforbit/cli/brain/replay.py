@@ -1,0 +1,72 @@
+"""`bitforbit brain replay`"""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from bitforbit.cli import console, options
+from bitforbit.cli.brain import info
+from bitforbit.cli.brain import run as brain_run
+from bitforbit.core.errors import Error
+
+
+def command(
+    folder: Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a saved run.")],
+    connectome: Annotated[
+        Path | None,
+        typer.Option("--connectome", metavar="PATH", help="Where the connectome is, if it has moved."),
+    ] = None,
+    edges: Annotated[
+        Path | None,
+        typer.Option("--edges", metavar="FILE", help="The table of edges, if PATH is that of neurons."),
+    ] = None,
+    device: options.Device = "auto",
+    threads: options.Threads = None,
+    spill_dir: options.SpillDir = None,
+    as_json: console.Json = False,
+) -> None:
+    """Repeat a saved run on any device, and compare every bit.
+
+    Exits with 1 if the repeat differs, or if a file of the run has changed since it was saved.
+    """
+    from bitforbit.brain import _replay
+
+    if edges and not connectome:
+        raise Error("--edges needs the table of neurons too. Name it with --connectome.")
+    with console.progress_bar() as progress:
+        given = info.load(connectome, edges, progress) if connectome and edges else connectome
+        result = _replay.replay(
+            folder, device=device, threads=threads, connectome=given, spill_dir=spill_dir, progress=progress
+        )
+    run = result.run
+    if as_json:
+        console.print_json(
+            {
+                "identical": result.identical,
+                "differences": [asdict(each) for each in result.differences],
+                "path": result.path.absolute(),
+                "saved_device": result.saved_device,
+                "saved_digests": result.saved_digests,
+                **run.summary(),
+                "digest": run.digests.get("spikes"),
+                "digests": run.digests,
+            }
+        )
+    else:
+        console.facts(
+            {
+                "saved from": result.saved_device,
+                "repeated on": brain_run.describe_device(run),
+                "spikes": run.n_spikes,
+                **brain_run.describe_digests(run),
+                "result": "identical" if result else "DIFFERENT",
+            }
+        )
+        if not result:
+            console.say("\n" + "\n".join(each.message for each in result.differences))
+            if run.digests == result.saved_digests:
+                console.say("The repeat has the manifest's digests, so only the folder is at fault.")
+    if not result:
+        raise typer.Exit(1)

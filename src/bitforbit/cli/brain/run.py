@@ -1,0 +1,233 @@
+"""`bitforbit brain run`"""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from bitforbit.cli import console, options
+from bitforbit.cli.brain import info
+from bitforbit.core.errors import Error, nearest
+from bitforbit.core.text import counted
+
+if TYPE_CHECKING:
+    from bitforbit.brain.request import Request
+    from bitforbit.brain.results.run import Run
+    from bitforbit.brain.stimuli import Stimulus
+
+Texts = list[str] | None
+Files = list[Path] | None
+
+
+def _option(*names: str, shown: str | None = None, about: str) -> Any:
+    return typer.Option(*names, metavar=shown, help=about)
+
+
+def command(
+    connectome: info.Location,
+    poisson: Annotated[
+        Texts,
+        _option(
+            "--poisson",
+            shown="CELLS@HZ[@START:STOP]",
+            about="Random events, perhaps only from START to STOP ms. HZ may be a table of time_ms and hz.",
+        ),
+    ] = None,
+    rates: Annotated[
+        Files,
+        _option(
+            "--rates", shown="FILE", about="Poisson rates by cell: id, hz, perhaps start_ms and stop_ms."
+        ),
+    ] = None,
+    events: Annotated[
+        Files, _option("--events", shown="FILE", about="Events: id, and step or time_ms.")
+    ] = None,
+    silence: Annotated[
+        Texts, _option("--silence", shown="CELLS[@START:STOP]", about="These cells' spikes reach nobody.")
+    ] = None,
+    duration_ms: Annotated[float, _option("--duration-ms", shown="MS", about="Length of a trial.")] = 1000,
+    trials: Annotated[int, _option("--trials", shown="N", about="Repetitions with other random input.")] = 1,
+    seed: Annotated[int, _option("--seed", shown="N", about="Decides the random input.")] = 0,
+    model: Annotated[str, _option("--model", shown="NAME", about="malecns or shiu.")] = "malecns",
+    settings: Annotated[
+        Texts,
+        _option(
+            "--set",
+            shown="NAME=NUMBER",
+            about="A parameter: dt_ms, rest_mv, reset_mv, threshold_mv, tau_membrane_ms, tau_synapse_ms, "
+            "delay_ms, refractory_ms, synapse_mv or kick_synapses.",
+        ),
+    ] = None,
+    record: Annotated[
+        Texts,
+        _option("--record", shown="WHAT", about="spikes (the default), counts, or the CELLS to record."),
+    ] = None,
+    traces: Annotated[
+        Texts, _option("--traces", shown="CELLS", about="Record their voltage at every step.")
+    ] = None,
+    final_state: Annotated[bool, _option("--final-state", about="Record every cell's last v and g.")] = False,
+    rates_by: Annotated[
+        Texts, _option("--rates-by", shown="COLUMN", about="Print rates by an annotation, such as type.")
+    ] = None,
+    all_cells: Annotated[bool, _option("--all-cells", about="Skip no cell. Results do not change.")] = False,
+    device: options.Device = "auto",
+    threads: options.Threads = None,
+    spill_dir: options.SpillDir = None,
+    edges: info.Edges = None,
+    out: options.Out = None,
+    overwrite: options.Overwrite = False,
+    as_json: console.Json = False,
+) -> None:
+    """Simulate a connectome, and save spikes, manifest and report.
+
+    \b
+        bitforbit brain run flywire-783 --poisson class=gustatory@100 --out sugar
+
+    CELLS is a selection such as 'class=gustatory,side=L' or 'type=DNa*|DNb*', ids with commas between
+    them, or a file of ids. Options that take CELLS, FILE, COLUMN or a parameter can be repeated.
+    """
+    from bitforbit.brain import _simulate
+    from bitforbit.brain.experiments import stimulus_files
+    from bitforbit.brain.request import Request
+    from bitforbit.brain.results import format, storage
+    from bitforbit.cli.brain import syntax
+    from bitforbit.core import devices, files, pool
+
+    parameters, record = syntax.parameters(settings or []), record or ["spikes"]
+    if len(record) > 1 and {"spikes", "counts"} & set(record):
+        raise Error("--record has several answers. Give spikes, counts, or only cells.")
+    # Loading can take a minute, so whatever can be refused without the connectome is refused first.
+    Request.checked((), duration_ms, model, parameters, trials, seed, None, "spikes", None, False, False)
+    devices.resolve(device)
+    pool.thread_count(threads)
+    folder = format.FORMAT.free(out or options.new_folder("run"), overwrite)
+
+    with console.progress_bar() as progress:
+        cns = info.load(connectome, edges, progress)
+        by = _annotations(rates_by or [], list(cns.neurons.columns))
+        reader = stimulus_files.Reader(cns, parameters)
+        parse = syntax.Parser(cns, reader)
+        stimuli: list[Stimulus] = [
+            *map(parse.poisson, poisson or []),
+            *(each for path in rates or [] for each in reader.rates(path)),
+            *(reader.events(path) for path in events or []),
+            *map(parse.silence, silence or []),
+        ]
+        recorded = record[0] if record[0] in ("spikes", "counts") else parse.any_of(record)
+        traced = parse.any_of(traces) if traces else None
+        written = {"--poisson": poisson, "--silence": silence, "--traces": traces}
+        written["--record"] = None if isinstance(recorded, str) else record
+        notes = {option: "  ".join(texts) for option, texts in written.items() if texts}
+        notes |= {str(path.absolute()): f"SHA-256 {files.sha256_of(path)}" for path in reader.paths}
+
+        progress("Preparing, and compiling on first use", 0, 0)
+        run = _simulate.simulate(
+            cns,
+            stimuli,
+            duration_ms,
+            model=model,
+            parameters=parameters,
+            trials=trials,
+            seed=seed,
+            device=device,
+            threads=threads,
+            record=recorded,
+            traces=traced,
+            final_state=final_state,
+            all_cells=all_cells,
+            spill_dir=spill_dir,
+            progress=progress,
+        )
+        storage.save(run, folder, overwrite=overwrite, progress=progress, notes=notes)
+    remarks = [*cns.source.notes, *reader.notes, *_idle(run.request)]
+    if cns.source.dropped_edges:
+        remarks.append(f"{cns.source.dropped_edges:,} rows of the edge table were dropped. See `brain info`.")
+    _show(run, folder, folder / format.REPORT, by, remarks, as_json)
+
+
+def _annotations(names: Sequence[str], columns: list[str]) -> list[str]:
+    for name in names:
+        if name not in columns:
+            choices = ", ".join(nearest(name, columns) or columns)
+            raise Error(f"--rates-by {name}: there is no such annotation. Choose from {choices}.")
+    return list(dict.fromkeys(names))
+
+
+def _idle(request: "Request") -> Iterator[str]:
+    """Stimuli that do nothing are allowed, but seldom meant."""
+    from bitforbit.brain.stimuli import Events, Silence
+
+    if all(isinstance(each, Silence) for each in request.stimuli):
+        yield "No cell was stimulated. Use --poisson, --rates or --events."
+    late = sum(
+        int((each.steps >= request.steps).sum()) for each in request.stimuli if isinstance(each, Events)
+    )
+    if late:
+        yield f"Events after the run's end did nothing: {late:,}."
+    if idle := [each for each in request.stimuli if not isinstance(each, Events) and not request.span(each)]:
+        others = f", nor do {len(idle) - 1:,} more" if idle[1:] else ""
+        yield f"{idle[0]} covers no step of this run{others}."
+
+
+def _show(run: "Run", folder: Path, report: Path, by: list[str], remarks: list[str], as_json: bool) -> None:
+    header, rows = [], []
+    if by:
+        rates = run.rates(by)
+        header = list(rates.columns)
+        rows = rates.astype(object).where(rates.notna(), None).to_numpy().tolist()
+        rows = sorted((row for row in rows if row[-2]), key=lambda row: -row[-2])
+    if as_json:
+        result = {**run.summary(), "digest": run.digests.get("spikes"), "digests": run.digests}
+        result |= {"path": folder.absolute(), "report": report.absolute(), "notes": remarks}
+        console.print_json(
+            result | ({"rates": [dict(zip(header, row, strict=True)) for row in rows]} if by else {})
+        )
+        return
+    if by:
+        labelled = [
+            [*("(blank)" if each is None else str(each) for each in row[: len(by)]), *row[len(by) :]]
+            for row in rows
+        ]
+        console.table(header, labelled)
+        console.say()
+    request, gpu = (
+        run.request,
+        f", {run.peak_device_bytes / 1e6:,.0f} MB on the GPU" if run.peak_device_bytes else "",
+    )
+    console.facts(
+        {
+            "simulated": f"{request.trials:,} x {request.duration_ms:,.10g} ms of {run.connectome.name}",
+            "device": describe_device(run),
+            "spikes": run.n_spikes,
+            "descending spikes": run.n_descending_spikes,
+            "motor spikes": run.n_motor_spikes,
+            "active cells": f"{run.n_active:,} of {run.connectome.n_neurons:,}",
+            "wall time": f"{run.wall_s:,.3f} s with any compiling, {times_real_time(run)}",
+            "peak memory": f"{run.peak_host_bytes / 1e6:,.0f} MB{gpu}",
+            **describe_digests(run),
+            "saved in": folder,
+            "report": report,
+        }
+    )
+    for remark in remarks:
+        console.warn(f"Note: {remark}")
+
+
+def describe_device(run: "Run") -> str:
+    threads = f", {counted(run.threads, 'thread')}" if run.device == "cpu" else ""
+    return f"{run.device} ({run.device_description}{threads})"
+
+
+def times_real_time(run: "Run") -> str:
+    factor = run.realtime_factor
+    return f"{factor:{',.0f' if factor >= 100 else '.3g'}}x real time"
+
+
+def describe_digests(run: "Run") -> dict[str, str]:
+    """That of the counts is shown only where there is none of the spikes."""
+    digests = {f"digest of {name}": digest for name, digest in run.digests.items() if name != "spikes"}
+    if "spikes" in run.digests:
+        del digests["digest of counts"]
+        return {"digest": run.digest, **digests}
+    return digests

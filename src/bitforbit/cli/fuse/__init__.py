@@ -1,0 +1,1 @@
+"""`bitforbit fuse`"""

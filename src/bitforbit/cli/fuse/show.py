@@ -1,0 +1,67 @@
+"""`bitforbit fuse show`"""
+
+from typing import Annotated
+
+import typer
+
+from bitforbit import Error
+from bitforbit.cli import console
+from bitforbit.cli.options import option
+
+Words = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[PATH]",
+        help="An .ir file, a folder of them, a JIT log or a Python list. Three samples if left out.",
+    ),
+]
+Ids = Annotated[list[int] | None, option("--id", "N ...", "Only these graphs, counted from 0.")]
+
+
+def selection(words: list[str] | None, ids: list[int] | None) -> tuple[str, list[int] | None]:
+    """The path and the ids. An option takes one value, so the 2 of `--id 1 2` arrives beside the path."""
+    from bitforbit.studies.fuse.groups_samples import SAMPLES
+
+    more = [word for word in words or [] if ids and word.isascii() and word.isdigit() and len(word) < 10]
+    paths = [word for word in words or [] if word not in more]
+    if len(paths) > 1:
+        raise Error(f"{len(paths)} paths were given. Give one file or folder, and choose graphs with --id.")
+    return paths[0] if paths else SAMPLES, [*ids, *map(int, more)] if ids else None
+
+
+def command(
+    words: Words = None,
+    ids: Ids = None,
+    device: Annotated[str, option("--device", "NAME", "auto, cpu or cuda. No GPU is needed.")] = "auto",
+    as_json: console.Json = False,
+) -> None:
+    """Print the plan and the source of the kernels for TorchScript graphs."""
+    from bitforbit.core import devices
+    from bitforbit.fuse.torchscript.load import load_some
+
+    if device not in ("auto", "cpu", "cuda"):
+        raise Error(f"No source is written for device {device!r}. Choose auto, cpu or cuda.")
+    target = devices.resolve(device).kind if device == "auto" else device
+    shown = []
+    for number, graph in load_some(*selection(words, ids)).items():
+        explanation = graph.explain(device=target)
+        if as_json:
+            shown.append(
+                {
+                    "id": number,
+                    "name": graph.name,
+                    "inputs": list(map(repr, graph.inputs)),
+                    "operations": graph.operations,
+                    "kernels": len(explanation.kernels),
+                    "bytes_moved": explanation.bytes_moved,
+                    "notes": graph.notes,
+                    "explanation": str(explanation),
+                }
+            )
+            continue
+        console.say(f"Graph {number}: {graph.name}")
+        for line in *map(repr, graph.inputs), *(f"Note on {note}" for note in graph.notes):
+            console.say(f"  {line}")
+        console.say(f"\n{explanation}\n")
+    if as_json:
+        console.print_json({"device": target, "graphs": shown})

@@ -1,0 +1,189 @@
+"""`bitforbit rig calibrate`"""
+
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from bitforbit.cli import console, options
+from bitforbit.cli.options import option
+from bitforbit.cli.rig import info
+from bitforbit.cli.rig import options as reader
+
+if TYPE_CHECKING:
+    from bitforbit.rig.results.calibration import Calibration, Residuals
+    from bitforbit.rig.results.summary import Frames
+
+FrameName = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Its frame's name in the outputs; a bag's if left out.")
+]
+
+
+def command(
+    source: Annotated[
+        Path, typer.Argument(metavar="SOURCE", help="The reference LiDAR's cloud, folder of scans or bag.")
+    ],
+    target: Annotated[Path, typer.Argument(metavar="TARGET", help="That of the LiDAR to be placed.")],
+    out: options.Out = None,
+    trajectory: Annotated[
+        Path | None,
+        option("--trajectory", "PATH", "The source's world poses. Without them the rig is at rest."),
+    ] = None,
+    guess: Annotated[
+        str | None,
+        option("--guess", "TRANSFORM", "Roughly what takes the target's points into the source's frame."),
+    ] = None,
+    guess_entry: reader.Entry = None,
+    guess_inverse: Annotated[
+        bool, option("--guess-inverse", None, "The guess is written the other way round.")
+    ] = False,
+    mount: reader.Mount = None,
+    mount_entry: reader.Entry = None,
+    mount_inverse: reader.MountInverse = None,
+    source_topic: reader.Topic = None,
+    target_topic: reader.Topic = None,
+    trajectory_topic: reader.Topic = None,
+    start_s: reader.Start = None,
+    stop_s: reader.Stop = None,
+    every: reader.Every = 1,
+    source_frame: FrameName = None,
+    target_frame: FrameName = None,
+    voxel_m: Annotated[
+        float, option("--voxel-m", "M", "The size of the map's planes; 0.5 if left out.")
+    ] = 0.5,
+    device: options.Device = "auto",
+    threads: options.Threads = None,
+    overwrite: options.Overwrite = False,
+    as_json: console.Json = False,
+    source_frame_id: reader.FrameId = None,
+    source_columns: reader.Columns = None,
+    source_time_field: reader.TimeField = None,
+    source_time_unit: reader.TimeUnit = None,
+    source_time_base: reader.TimeBase = None,
+    source_scan_time_s: reader.ScanTime = None,
+    source_times_file: reader.TimesFile = None,
+    source_stamp_unit: reader.StampUnit = None,
+    source_recorded_time: Annotated[bool, reader.recorded("--source-recorded-time")] = False,
+    target_frame_id: reader.FrameId = None,
+    target_columns: reader.Columns = None,
+    target_time_field: reader.TimeField = None,
+    target_time_unit: reader.TimeUnit = None,
+    target_time_base: reader.TimeBase = None,
+    target_scan_time_s: reader.ScanTime = None,
+    target_times_file: reader.TimesFile = None,
+    target_stamp_unit: reader.StampUnit = None,
+    target_recorded_time: Annotated[bool, reader.recorded("--target-recorded-time")] = False,
+    trajectory_frame_id: reader.FrameId = None,
+    trajectory_columns: reader.Columns = None,
+    trajectory_time_unit: reader.TimeUnit = None,
+    trajectory_times_file: reader.TimesFile = None,
+    trajectory_recorded_time: Annotated[bool, reader.recorded("--trajectory-recorded-time")] = False,
+    quaternion_order: reader.QuaternionOrder = None,
+    angle_unit: reader.AngleUnit = None,
+    utc_offset_h: reader.UtcOffset = 0.0,
+    allow_coarse: reader.AllowCoarse = False,
+) -> int:
+    """Find the mount and the clock offset between two LiDARs, and save them with a report.
+
+    \b
+        bitforbit rig calibrate top.pcd left.pcd --guess '0 0.6 -0.4 0 45 90 deg' --out left
+        bitforbit rig calibrate drive.bag drive.bag --source-topic /top --target-topic /left \\
+            --trajectory-topic /odom --stop-s 20
+
+    TRANSFORM is a file (text, JSON, YAML or .npy), an earlier result's folder, or 'x y z roll pitch yaw deg'
+    in metres, with rad for radians. The options after --json are needed only where a file is ambiguous,
+    and the refusal then names one. Exits with 1 if the calibration did not converge.
+    """
+    given = dict(locals())
+    from bitforbit import rig
+    from bitforbit.cli.rig import inputs as rig_inputs
+    from bitforbit.core import devices, pool
+    from bitforbit.rig.results import format, storage, summary
+
+    folder = out or options.new_folder("calibration")
+    # A bag can take minutes to read, so whatever can be refused without it is refused first.
+    summary.Frames(source_frame or "source", target_frame or "target")
+    devices.resolve(device)
+    pool.thread_count(threads)
+    format.FORMAT.free(folder, overwrite)
+
+    with console.progress_bar() as progress:
+        inputs = rig_inputs.read(given, progress)
+        for note in inputs.notes:  # Now, since they often explain a refusal that follows.
+            console.warn(f"Note: {note}")
+        frames = summary.Frames(
+            source_frame or inputs.found["source"].frame or "source",
+            target_frame or inputs.found["target"].frame or "target",
+        )
+        data = inputs.clouds["source"], inputs.clouds["target"], inputs.trajectory
+        progress("Calibrating, and compiling on first use", 0, 0)
+        result = rig.calibrate(*data, inputs.guess, device, threads, voxel_m=voxel_m, progress=progress)
+        progress("Writing the report", 0, 0)
+        lines = {role: info.summary(found) for role, found in inputs.found.items()}
+        lines |= {"guess": f"the inverse of {lines['guess']}"} if guess_inverse else {}
+        lines |= {"mount": f"{'the inverse of ' * bool(mount_inverse)}{mount}"} if mount else {}
+        folder = storage.save(
+            result,
+            folder,
+            diagnosis=rig.diagnose(result, *data, device=device, threads=threads),
+            source_frame=frames.source,
+            target_frame=frames.target,
+            inputs=lines | {f"note {number}": note for number, note in enumerate(inputs.notes, 1)},
+            overwrite=overwrite,
+        )
+    if as_json:
+        found = {role: info.as_dict(each) for role, each in inputs.found.items()}
+        places = {"path": folder.absolute(), "report": folder.absolute() / storage.REPORT}
+        console.print_json(
+            format.document(result, frames) | places | {"inputs": found, "notes": inputs.notes}
+        )
+    else:
+        _show(result, frames, folder, folder / storage.REPORT)
+    for warning in summary.warnings(result, frames):
+        console.warn(warning)
+    return 0 if result.converged else 1
+
+
+def _residuals(some: "Residuals") -> str:
+    if not some.inliers:
+        return f"none of {some.points:,} points lies near a plane"
+    return f"{1e3 * some.rms_m:.1f} mm RMS; {some.inlier_share:.0%} of {some.points:,} points are inliers"
+
+
+def _show(result: "Calibration", frames: "Frames", folder: Path, report: Path) -> None:
+    from bitforbit.rig.results import summary
+    from bitforbit.rig.results.calibration import PARAMETERS
+
+    values = [*result.translation_m, *result.roll_pitch_yaw_deg, 1e3 * result.offset_s]
+    units = ["m"] * 3 + ["deg"] * 3 + ["ms"]
+    rows = []
+    for name, value, deviation, unit in zip(PARAMETERS, values, result.deviations, units, strict=True):
+        if deviation is not None:
+            spread = (
+                f"{deviation * (1e3 if unit == 'ms' else 1):.5f}"
+                if math.isfinite(deviation)
+                else "unobservable"
+            )
+            rows.append([name, f"{round(value, 5) + 0.0:10.5f}", spread, unit])
+    console.say(summary.direction(frames))
+    console.say(summary.clock(result, frames))
+    console.say()
+    console.table(["", f"{'value':>10}", "deviation", "unit"], rows)
+    console.say(
+        "R = Rz(yaw) Ry(pitch) Rx(roll). The angles' deviations are about the source's x, y and z axes."
+    )
+    console.say()
+    console.facts(
+        {
+            "quaternion xyzw": " ".join(f"{round(each, 9) + 0.0:.9f}" for each in result.quaternion_xyzw),
+            "converged": result.converged,
+            "held-out frames": _residuals(result.held_out),
+            "all frames": _residuals(result.fitted),
+            "device": f"{result.device} ({result.device_description})",
+            "wall time": f"{result.wall_s:,.3f} s with any compiling",
+            "digest": result.digest,
+            "saved in": folder,
+            "report": report,
+        }
+    )

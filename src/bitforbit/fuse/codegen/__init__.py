@@ -1,0 +1,1 @@
+"""Writes a plan's kernels as LLVM or CUDA C++."""

@@ -1,0 +1,240 @@
+"""The CUDA statements of one thread's points."""
+
+import math
+
+import numpy as np
+
+from bitforbit.core import lanes, pool
+from bitforbit.core.lanes import C_TYPES, Expr, cuda
+from bitforbit.fuse.codegen import body as bodies
+from bitforbit.fuse.codegen.body import Body, Cell, Output
+from bitforbit.fuse.ir import ops
+from bitforbit.fuse.plan import indices, loop_order
+from bitforbit.fuse.plan.indices import Box, Division, Guard, Index
+from bitforbit.fuse.plan.terms import Kernel
+
+WIDEST_ACCESS = 16  # bytes
+
+# From Hopper on, several versions of the assembler join an integer minimum or maximum to a clamp, comparison
+# or negation beside it, and get the result wrong. It cannot join them across this.
+_HIDDEN_ZERO = "(int)blockIdx.z"
+
+
+def divisions(kernel: Kernel) -> int:
+    return sum(map(_is_division, lanes.steps_of(output.value for output in Body(kernel).outputs)))
+
+
+def _is_division(step: Expr) -> bool:
+    return step.op == "div" and step.dtype == np.float64
+
+
+class Writer:
+    """A thread's points are `first`, and then every `step`th."""
+
+    def __init__(self, kernel: Kernel, index: str, aligned: frozenset[int], loads_first: bool) -> None:
+        self.kernel, self.index, self.aligned = kernel, index, aligned
+        self._loads_first = loads_first and not kernel.folds
+        self.bases = {buffer: f"b{number}" for number, buffer in enumerate(kernel.buffers)}
+        self.scalars = {position: f"s{number}" for number, position in enumerate(kernel.scalars)}
+        self._count = indices.volume(kernel.loops)
+
+    def at_once(self, step: int, each: int, quick: bool) -> list[str]:
+        """It returns if all the points lie in one cell, and no `quick` division is in doubt."""
+        kernel, lines = self.kernel, []
+        cells = loop_order.cells(kernel) or ([kernel] if each > 1 or quick else [])
+        suffixes = [f"_{number}" for number in range(each)] if cells else []
+        for number, suffix in enumerate(suffixes):
+            lines += _coordinates(kernel.loops, f"first + {step * number}", suffix)
+        for cell in cells:
+            tests = [f"first + {step * (each - 1)} < {self._count}"]
+            for suffix in suffixes:
+                sides = ((indices.variable(n), side[0], side[-1]) for n, side in enumerate(cell.loops))
+                guards = indices.guards(sides, kernel.box)
+                tests += [_Point(self, cell, suffix, quick).holds(guards)] if guards else []
+            work, final = self._together(cell, suffixes, quick)
+            if quick:
+                work = ["bool sure = true;", *work, *braced("if (sure)", [*final, "return;"])]
+            lines += braced(f"if ({' && '.join(tests)})", work if quick else [*work, "return;"])
+        return lines
+
+    def one_by_one(self, step: int, each: int) -> list[str]:
+        """With every guard."""
+        lines = [*_coordinates(self.kernel.loops, "point", ""), *self._together(self.kernel, [""], False)[0]]
+        if each == 1:
+            return ["const Unsigned point = first;", f"if (point >= {self._count}) return;", *lines]
+        going = f"point <= first + {step * (each - 1)} && point < {self._count}"
+        return ["#pragma unroll 1", *braced(f"for (Unsigned point = first; {going}; point += {step})", lines)]
+
+    def _together(self, kernel: Kernel, suffixes: list[str], quick: bool) -> tuple[list[str], list[str]]:
+        """The work, and the stores that must wait until it is sure."""
+        body, lines, final = Body(kernel), list[str](), list[str]()
+        points = [_Point(self, kernel, suffix, quick) for suffix in suffixes]
+        if len(points) > 1 or self._loads_first:
+            steps = lanes.steps_of(body.before(body.outputs))
+            lines += [line for point in points for line in point.write([s for s in steps if s.op == "load"])]
+        read = {term.value.buffer for term in kernel.loads}
+        for point in points:
+            lines += point.fold(body) if kernel.folds else []
+            for run in bodies.neighbours(body.outputs, lambda _: 1 << 62):
+                for pack in self._packs(run):
+                    lines += point.write(list(body.before(pack)))
+                    # A second attempt mends a wrong value, but not a lost input or a needless store.
+                    waits = quick and (pack[0].cell.access.buffer in read or not all(map(_is_certain, pack)))
+                    (final if waits else lines).extend(point.store(pack))
+        return lines, final
+
+    def _packs(self, run: list[Output]) -> list[list[Output]]:
+        """Adjacent stores go as one where they are aligned: each store costs a pass over its sectors."""
+        packs = []
+        while run:
+            buffer, offset, _ = run[0].cell.access
+            size, count = run[0].cell.dtype.itemsize, 1
+            room = math.gcd(WIDEST_ACCESS, offset.constant, *(factor for _, factor in offset.terms))
+            while buffer in self.aligned and 2 * count <= min(len(run), room // size):
+                if run[2 * count - 1].cell.access.offset.constant != offset.constant + (2 * count - 1) * size:
+                    break
+                count *= 2
+            packs.append(run[:count])
+            run = run[count:]
+        return packs
+
+
+class _Point:
+    """One point's statements. Its names end in its suffix."""
+
+    def __init__(self, writer: Writer, kernel: Kernel, suffix: str, quick: bool) -> None:
+        self._writer, self._box, self._suffix, self._quick = writer, kernel.box, suffix, quick
+        self._names: dict[Expr, str] = {}
+        self._count = 0
+
+    def _fresh(self) -> str:
+        self._count += 1
+        return f"t{self._count}{self._suffix}"
+
+    def _index(self, index: Index) -> str:
+        parts = []
+        for atom, factor in index.terms:
+            name = self._divided(atom) if isinstance(atom, Division) else f"i{atom}{self._suffix}"
+            parts.append(name if factor == 1 else f"{name} * {factor}")
+        return " + ".join([*parts, *([str(index.constant)] if index.constant or not parts else [])])
+
+    def _divided(self, division: Division) -> str:
+        """Raised above zero first, where machine division rounds down."""
+        raised = max(0, -(division.dividend.bounds(self._box)[0] // division.divisor))
+        value = f"(Unsigned)({self._index(division.dividend.scaled(1, raised * division.divisor))})"
+        if division.remainder:
+            return f"(Index)({value} % {division.divisor})"
+        return f"((Index)({value} / {division.divisor}) - {raised})"
+
+    def holds(self, guards: tuple[Guard, ...]) -> str:
+        sides = (
+            (index, sign, bound)
+            for index, *ends in guards
+            for sign, bound in zip((">=", "<="), ends, strict=True)
+        )
+        return " && ".join(
+            f"{self._index(index)} {sign} {bound}" for index, sign, bound in sides if bound is not None
+        )
+
+    def _place(self, cell: Cell, kind: str) -> str:
+        """The constant is added to the pointer, where it becomes part of the instruction."""
+        buffer, offset, _ = cell.access
+        moving = self._index(Index(0, offset.terms))
+        return f"*({kind}*)({self._writer.bases[buffer]} + ({moving}) + {offset.constant})"
+
+    def _expression(self, step: Expr) -> str:
+        match step.op:
+            case "scalar":
+                return self._writer.scalars[step.value]
+            case "index":
+                return self._index(step.value)
+            case "guard":
+                return self.holds(step.value)
+            case "load":
+                place, guards = (
+                    self._place(step.value, f"const {_element(step.value.dtype)}"),
+                    step.value.access.guards,
+                )
+                # The stand-in is never used, but dividing by a zero, or by the difference of two equal
+                # stand-ins, would send the whole warp down the slow path.
+                stand_in = f"{1 + self._count / 1024}f" if step.dtype.kind == "f" else 0
+                return f"{self.holds(guards)} ? {place} : {stand_in}" if guards else place
+        if self._quick and _is_division(step):
+            return self._quotient(*step.operands)
+        text = cuda.expression(step, *(self._names[each] for each in step.operands))
+        return f"({text}) ^ {_HIDDEN_ZERO}" if step.op == "where" and step.dtype == np.int32 else text
+
+    def _quotient(self, dividend: Expr, divisor: Expr) -> str:
+        """The compiler shares the reciprocals of one divisor."""
+        a, b = self._names[dividend], self._names[divisor]
+        if divisor.op == "constant" and 2.0**-300 <= abs(divisor.value) < 2.0**300:
+            with pool.default_float_mode():
+                inverse = self._expression(divisor.alike(1 / divisor.value))
+        else:
+            inverse = f"reciprocal({b}, sure)"
+            if dividend.op == "constant" and dividend.value == 1:
+                return inverse
+        return f"quotient({a}, {b}, {inverse}, sure)"
+
+    def write(self, results: list[Expr]) -> list[str]:
+        lines = []
+        for step in lanes.steps_of(results, self._names):
+            if step.op == "constant":
+                self._names[step] = f"({self._expression(step)})"
+            else:
+                self._names[step] = self._fresh()
+                lines.append(f"const {C_TYPES[step.dtype]} {self._names[step]} = {self._expression(step)};")
+        return lines
+
+    def fold(self, body: Body) -> list[str]:
+        lines, turn, totals = [], f"i{len(self._box) - 1}{self._suffix}", {}
+        for output in body.outputs:
+            assert output.total is not None and output.start is not None and output.following is not None
+            totals[output.following] = self._names[output.total] = self._fresh()
+            start = self._expression(output.start)
+            lines.append(f"{C_TYPES[output.total.dtype]} {totals[output.following]} = {start};")
+        inner = self.write(list(totals)) + [f"{name} = {self._names[step]};" for step, name in totals.items()]
+        self._names = totals  # What the loop declared ends with it.
+        loop = f"for (Index {turn} = 0; {turn} < {len(self._box[-1])}; ++{turn})"
+        return [*lines, f"#pragma unroll {8 if len(inner) < 64 else 1}", *braced(loop, inner)]
+
+    def store(self, pack: list[Output]) -> list[str]:
+        kind = _element(pack[0].cell.dtype)
+        values = [f"({kind}){self._names[output.value]}" for output in pack]
+        tests = [self._names[output.when] if output.when is not None else "" for output in pack]
+        singly = [
+            f"{f'if ({test}) ' if test else ''}{self._place(output.cell, kind)} = {value};"
+            for output, test, value in zip(pack, tests, values, strict=True)
+        ]
+        if len(pack) == 1:
+            return singly
+        wide = f"Pack<{kind}, {len(pack)}>"
+        whole = f"{self._place(pack[0].cell, wide)} = {wide}{{{{{', '.join(values)}}}}};"
+        if not any(tests):
+            return [whole]
+        together = f"if ({' && '.join(dict.fromkeys(filter(None, tests)))}) {whole}"
+        return [together] if len(set(tests)) == 1 else [together, *braced("else", singly)]
+
+
+def _is_certain(output: Output) -> bool:
+    """No division decides whether it is stored."""
+    return output.when is None or all(step.op != "div" for step in lanes.steps_of([output.when]))
+
+
+def _coordinates(loops: Box, point: str, suffix: str) -> list[str]:
+    lines = []
+    for number, side in enumerate(loops):
+        inner = indices.volume(loops[number + 1 :])
+        value = f"({point})" + (f" / {inner}" if inner > 1 else "") + (f" % {len(side)}" if number else "")
+        lines.append(f"const Index i{number}{suffix} = {value};")
+    return lines
+
+
+def _element(dtype: np.dtype) -> str:
+    if dtype.itemsize >= 4:
+        return C_TYPES[ops.stored_type(dtype)]
+    return f"{'signed' if dtype.kind == 'i' else 'unsigned'} {'short' if dtype.itemsize == 2 else 'char'}"
+
+
+def braced(head: str, lines: list[str]) -> list[str]:
+    return [f"{head} {{", *(f"    {line}" for line in lines), "}"]

@@ -1,0 +1,1 @@
+"""The graph of whole-array operations that both front ends build."""

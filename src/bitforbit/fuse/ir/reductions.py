@@ -1,0 +1,50 @@
+"""Reductions, in a tree that the reduced lengths alone decide.
+
+Axes are reduced one by one, from the first. Up to 32 elements are combined in order. More are dealt out to
+lanes, each of which combines up to 32, and the lanes' results are reduced in the same way. Neighbouring
+lanes read neighbouring elements, which suits vectors and warps alike.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from bitforbit.fuse.ir import graph, ops, source_lines
+from bitforbit.fuse.ir.graph import Fold, Node
+
+_TURNS, _FEW_LANES, _LANES = 32, 8, 32
+_WRITTEN_OUT = 8  # So few need no loop, and fuse with what follows.
+
+
+def identity(operation: str, dtype: np.dtype) -> Any:
+    kind = ops.kind_of(dtype)
+    if operation in ("add", "multiply"):
+        return dtype.type(operation == "multiply")
+    if kind == "b":
+        return np.bool_(operation == "minimum")
+    low, high = (-np.inf, np.inf) if kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return dtype.type(high if operation == "minimum" else low)
+
+
+def reduce(operation: str, node: Node, axes: Iterable[int]) -> Node:
+    """With add, multiply, minimum or maximum. The reduced axes stay, at size 1."""
+    axes = sorted(axes)
+    start = graph.constant(identity(operation, node.dtype), node.dtype)
+    if not node.size:
+        return graph.broadcast(start, tuple(1 if i in axes else size for i, size in enumerate(node.shape)))
+    for axis in axes:
+        before, after = node.shape[:axis], node.shape[axis + 1 :]
+        while (count := node.shape[axis]) > _WRITTEN_OUT:
+            lanes = 1 if count <= _TURNS else _FEW_LANES if count <= _TURNS * _FEW_LANES else _LANES
+            fold = Fold(operation, axis, lanes, min(_TURNS, -(-count // lanes)))
+            runs = -(-count // (lanes * fold.turns))
+            node = Node(
+                "fold", (*before, runs, lanes, *after), node.dtype, (node,), fold, source_lines.line()
+            )
+            node = graph.reshape(node, (*before, runs * lanes, *after))
+        total = start
+        for index in range(count):
+            total = graph.apply(operation, total, graph.part(node, axis, range(index, index + 1)))
+        node = total
+    return node

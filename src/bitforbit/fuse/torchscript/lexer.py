@@ -1,0 +1,96 @@
+"""A position in a text, moved forward by patterns."""
+
+import re
+from collections.abc import Callable
+from typing import TypeVar
+
+from bitforbit.core.errors import Error
+from bitforbit.fuse.torchscript.nodes import refusal
+
+MOST_CHARACTERS = 4 << 20  # In one graph.
+MOST_ITEMS = 1000  # In one list: of inputs, operands, results or numbers.
+MOST_DEPTH = 32  # Of blocks, types and lists inside each other.
+
+_Item = TypeVar("_Item")
+_BLANK = re.compile(r"(?:[\s\u200b\ufeff]++|#[^\n]*+)*+")
+
+
+class Scanner:
+    """`text` starts on `line` of `source`. An `escaped` text came from one line, as a string literal."""
+
+    def __init__(self, text: str, source: str, line: int = 1, escaped: bool = False) -> None:
+        self.text, self.source, self._escaped = text, source, escaped
+        self._line, self._counted = line, 0
+        self.begin(0)
+
+    def begin(self, at: int) -> None:
+        """Start on a graph."""
+        self.at, self._stop, self._depth = at, at + MOST_CHARACTERS, 0
+
+    @property
+    def line(self) -> int:
+        if not self._escaped:
+            self._line += self.text.count("\n", self._counted, self.at)
+            self._counted = self.at
+        return self._line
+
+    def skip(self) -> None:
+        self.at = _BLANK.match(self.text, self.at).end()  # type: ignore[union-attr]
+        if self.at > self._stop:
+            raise self.refuse(f"the graph is longer than {MOST_CHARACTERS >> 20} MB. Split it.")
+
+    def sees(self, word: str) -> bool:
+        self.skip()
+        return self.text.startswith(word, self.at)
+
+    def takes(self, word: str) -> bool:
+        if found := self.sees(word):
+            self.at += len(word)
+        return found
+
+    def match(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        self.skip()
+        if found := pattern.match(self.text, self.at):
+            self.at = found.end()
+        return found
+
+    def need(self, word: str) -> None:
+        if not self.takes(word):
+            raise self.expected(repr(word))
+
+    def need_match(self, pattern: re.Pattern[str], what: str) -> re.Match[str]:
+        if found := self.match(pattern):
+            return found
+        raise self.expected(what)
+
+    def items(self, read: Callable[[], _Item], close: str) -> tuple[_Item, ...]:
+        """What stands between commas, up to and including `close`."""
+        self.enter()
+        found: list[_Item] = []
+        while not self.takes(close):
+            if found and not self.takes(","):
+                raise self.expected(f"',' or {close!r}")
+            if len(found) == MOST_ITEMS:
+                raise self.refuse(f"a list has more than {MOST_ITEMS:,} items. Split the graph.")
+            found.append(read())
+        self.leave()
+        return tuple(found)
+
+    def enter(self) -> None:
+        self._depth += 1
+        if self._depth > MOST_DEPTH:
+            raise self.refuse(f"blocks, types or lists are nested more than {MOST_DEPTH} deep. Flatten them.")
+
+    def leave(self) -> None:
+        self._depth -= 1
+
+    def refuse(self, message: str, line: int | None = None) -> Error:
+        return refusal(self.source, line or self.line, message)
+
+    def expected(self, what: str) -> Error:
+        rest = self.text[self.at : self.at + 40].partition("\n")[0]
+        if not rest or rest.startswith(('"""', "'''", "graph(")):
+            # The blank lines at the end of a file are no place to send anybody.
+            self.at = max(self._counted, len(self.text[: self.at].rstrip()))
+            return self.refuse("the graph stops before its end. Copy all of it, down to `return (...)`.")
+        return self.refuse(f"expected {what}, but found {rest!r}. Compare it with what PyTorch printed.")

@@ -1,0 +1,1 @@
+"""PyTorch's operators, expressed in the fuser's own."""

@@ -1,0 +1,218 @@
+"""Arrays while a function is traced: views of storage, which alias as NumPy's do."""
+
+import math
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from bitforbit.core.arrays import Layout
+from bitforbit.fuse import reference
+from bitforbit.fuse.ir import graph, source_lines
+from bitforbit.fuse.ir.graph import Node
+from bitforbit.fuse.ir.views import Shape, Window
+from bitforbit.fuse.tracer.context import Storage, active, current, refuse
+from bitforbit.fuse.tracer.scalar import HANDLERS, is_number, plain
+
+_DATA = (
+    "depends on an array's values, which are not known while the function is traced. Choose with np.where, "
+    "or return the value and decide outside."
+)
+
+
+class Traced:
+    """`steps` lead from the storage to this view: each is a window or a new shape."""
+
+    def __init__(
+        self, storage: Storage, layout: Layout, steps: tuple[Window | Shape, ...] = (), offset: int = 0, *,
+        writable: bool = True, is_scalar: bool = False,
+    ) -> None:  # fmt: skip
+        self.storage, self.layout, self.steps, self.offset = storage, layout, steps, offset
+        self.writable, self.is_scalar = writable, is_scalar  # A NumPy scalar is never changed in place.
+        self._read: tuple[Node, Node] | None = None
+
+    @staticmethod
+    def of(node: Node, strides: Shape | None = None, is_scalar: bool = False) -> "Traced":
+        """A new array. Its strides are in bytes, and leave no gaps."""
+        session = current()
+        session.count()
+        node.origin = node.origin or source_lines.line()
+        layout = (
+            Layout.dense(node.dtype, node.shape)
+            if strides is None
+            else Layout(node.dtype, node.shape, strides)
+        )
+        return Traced(Storage(session, node, layout.strides), layout, is_scalar=is_scalar and not node.shape)
+
+    def _through(self) -> list[Node]:
+        if self.storage.session is not active.get():
+            refuse("This array was made while a function was traced, and has no data. Return it instead.")
+        nodes = [self.storage.value]
+        for step in self.steps:
+            nodes.append(
+                graph.window(nodes[-1], step) if isinstance(step, Window) else graph.reshape(nodes[-1], step)
+            )
+        return nodes
+
+    @property
+    def node(self) -> Node:
+        if (
+            self._read is None
+            or self._read[0] is not self.storage.value
+            or self.storage.session is not active.get()
+        ):
+            self._read = self.storage.value, self._through()[-1]
+        return self._read[1]
+
+    def assign(self, value: Node) -> None:
+        if not self.writable:
+            refuse("This array is read-only, or its elements overlap in memory. Write to a copy.")
+        value, session = graph.broadcast(value, self.shape), current()
+        session.count()
+        for step, base in zip(self.steps[::-1], self._through()[-2::-1], strict=True):
+            value = (
+                graph.update(base, step, value)
+                if isinstance(step, Window)
+                else graph.reshape(value, base.shape)
+            )
+        value.origin = value.origin or source_lines.line()
+        session.write(self.storage, value)
+
+    def seen(self, window: Window) -> "Traced":
+        last = self.steps[-1] if self.steps else None
+        steps = (*self.steps[:-1], last.then(window)) if isinstance(last, Window) else (*self.steps, window)
+        start = sum(axis.start * stride for axis, stride in zip(window.axes, self.strides, strict=True))
+        layout = Layout(self.dtype, window.shape, window.strides(self.strides))
+        return Traced(
+            self.storage, layout, steps, self.offset + start, writable=self.writable and not self.is_scalar
+        )
+
+    def reshaped(self, layout: Layout) -> "Traced":
+        return Traced(self.storage, layout, (*self.steps, layout.shape), self.offset, writable=self.writable)
+
+    def is_constant(self) -> bool:
+        """No argument's data goes into it."""
+        loads = (node for node in graph.in_order([self.node]) if node.kind == "load")
+        return all(current().buffers[node.value].role == "table" for node in loads)
+
+    def concrete(self, refusal: str) -> np.ndarray:
+        if not self.is_constant():
+            refuse(refusal)
+        session, nodes = current(), graph.in_order([self.node])
+        numbers = {
+            node.value: session.numbers[node.value].pinned() for node in nodes if node.kind == "scalar"
+        }
+        tables = {number: buffer.table for number, buffer in enumerate(session.buffers)}
+        (values,) = reference.evaluate([self.node], tables, numbers)
+        values.flags.writeable = False
+        return values
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self.dtype.type if self.is_scalar else np.ndarray
+
+    dtype = property(lambda self: self.layout.dtype)
+    shape = property(lambda self: self.layout.shape)
+    strides = property(lambda self: self.layout.strides)
+    ndim = property(lambda self: len(self.shape))
+    size = property(lambda self: math.prod(self.shape))
+    itemsize = property(lambda self: self.dtype.itemsize)
+    nbytes = property(lambda self: self.layout.nbytes)
+    real = property(lambda self: self)
+    T = property(np.transpose)
+    mT = property(lambda self: np.swapaxes(self, -1, -2))
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len() of unsized object")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[index] for index in range(len(self)))
+
+    def __getitem__(self, key: Any) -> Any:
+        return HANDLERS["get"](self, key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        HANDLERS["set"](self, key, value)
+
+    def __bool__(self) -> bool:
+        return bool(self.concrete(f"This branch {_DATA}"))
+
+    def __int__(self) -> int:
+        return int(self.concrete(f"This number {_DATA}"))
+
+    def __float__(self) -> float:
+        return float(self.concrete(f"This number {_DATA}"))
+
+    def __index__(self) -> int:
+        return operator.index(self.concrete(f"This size or index {_DATA}"))
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        values = self.concrete(
+            "This needs a real array, and so cannot be traced. Do it outside the function."
+        )
+        return np.array(values, dtype, copy=copy)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        return HANDLERS["ufunc"](ufunc, method, *inputs, **options)
+
+    def __array_function__(self, function: Any, types: Any, args: tuple, kwargs: dict) -> Any:
+        return HANDLERS["function"](function, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(f"'numpy.ndarray' object has no attribute {name!r}")
+        if not callable(getattr(np.ndarray, name)):
+            refuse(f"An array's .{name} cannot be traced. Use it outside the function.")
+        return lambda *args, **kwargs: HANDLERS["function"](getattr(np.ndarray, name), self, *args, **kwargs)
+
+    def __copy__(self) -> "Traced":
+        return self.copy("K")
+
+    def __deepcopy__(self, memo: dict) -> "Traced":
+        return self.copy("K")
+
+    def __repr__(self) -> str:
+        return f"<traced {self.dtype}{list(self.shape)}>"
+
+    __hash__ = None  # type: ignore[assignment]
+
+
+def _operator(ufunc: np.ufunc, way: str) -> Callable[..., Any]:
+    def method(self: Any, other: Any) -> Any:
+        taken = is_number(other) or type(other) in (list, tuple, complex)  # The last is refused by name.
+        if not (taken or hasattr(type(other), "__array_ufunc__")):
+            return NotImplemented
+        function, inputs = ufunc, (other, self) if way == "r" else (self, other)
+        of_bools = ufunc is np.power and way != "r" and self.dtype == bool and not self.is_scalar
+        if of_bools and type(plain(other)) is int and other == 2:  # NumPy's short cut has another type.
+            function, inputs = np.square, (self,)  # type: ignore[assignment]
+        options = {"out": (self,)} if way == "i" and not self.is_scalar else {}
+        return self.__array_ufunc__(function, "__call__", *inputs, **options)
+
+    return method
+
+
+def with_operators(kind: type) -> None:
+    arithmetic = (
+        "add:add sub:subtract mul:multiply truediv:divide floordiv:floor_divide mod:remainder pow:power "
+        "and:bitwise_and or:bitwise_or xor:bitwise_xor lshift:left_shift rshift:right_shift divmod:divmod "
+        "matmul:matmul"
+    )
+    comparisons = "lt:less le:less_equal gt:greater ge:greater_equal eq:equal ne:not_equal"
+    for pairs, ways in ((arithmetic, ("", "r", "i")), (comparisons, ("",))):
+        for short, name in (pair.split(":") for pair in pairs.split()):
+            for way in ways:
+                setattr(kind, f"__{way}{short}__", _operator(getattr(np, name), way))
+    for short, ufunc in {
+        "neg": np.negative,
+        "pos": np.positive,
+        "abs": np.absolute,
+        "invert": np.invert,
+    }.items():
+        setattr(kind, f"__{short}__", lambda self, ufunc=ufunc: ufunc(self))
+
+
+with_operators(Traced)

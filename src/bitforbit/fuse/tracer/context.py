@@ -1,0 +1,170 @@
+"""The state of one trace: its buffers, what is pending for them, and its recipe."""
+
+import contextvars
+import weakref
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+
+from bitforbit.core.arrays import Layout, Library
+from bitforbit.core.errors import Error
+from bitforbit.fuse.ir import graph, ops
+from bitforbit.fuse.ir.graph import Buffer, Graph, Node
+from bitforbit.fuse.tracer.guard_code import Recipe
+
+MOST_OPERATIONS = 200_000
+MOST_INPUTS = 2_000  # Arrays, and numbers that reach a kernel. Together they fit one launch's parameters.
+_OVERLAP_WORK = 100_000
+
+active: contextvars.ContextVar["Session | None"] = contextvars.ContextVar("session", default=None)
+
+
+class Storage:
+    """Memory that arrays are views of. `buffer` is set for an argument's."""
+
+    def __init__(
+        self, session: "Session", value: Node, strides: tuple[int, ...], buffer: int | None = None
+    ) -> None:
+        self.session, self.value, self.strides, self.buffer = session, value, strides, buffer
+        session.storages[self] = None
+
+
+@dataclass
+class Given:
+    """An array from outside. `name` is its variable in the recipe."""
+
+    name: str
+    buffer: int
+    library: Library
+    device: str
+    address: int
+    captured: bool  # It came from a global or a closure.
+    storage: Storage
+    written: bool = False
+
+
+class Session:
+    def __init__(self) -> None:
+        self.recipe, self.buffers, self.given = Recipe(), list[Buffer](), list[Given]()
+        self.storages: weakref.WeakKeyDictionary[Storage, None] = weakref.WeakKeyDictionary()
+        self.scalars: dict[str, Node] = {}  # By their variables in the recipe.
+        self.numbers: list[Any] = []  # The scalars themselves.
+        self.pinned: dict[str, None] = {}  # Lines at which a number's value was needed.
+        self.refusal: Error | None = None
+        self._stages: list[dict[int, Node]] = []
+        self._pending: dict[int, Storage] = {}
+        self._overlaps: set[tuple[int, int]] = set()
+        self._tables: dict[tuple, Node] = {}
+        self._operations = 0
+
+    def count(self) -> None:
+        self._operations += 1
+        if self._operations > MOST_OPERATIONS:
+            refuse(
+                f"The function takes over {MOST_OPERATIONS:,} operations. Fuse one step, and loop outside it."
+            )
+
+    def add(self, name: str, role: str, layout: Layout, table: np.ndarray | None = None) -> int:
+        self.buffers.append(Buffer(name, role, layout, table))
+        return len(self.buffers) - 1
+
+    def argument(self, name: str, label: str, array: Any, library: Library, captured: bool) -> Storage:
+        layout, device, address = library.layout(array), library.device(array), library.address(array)
+        check_type(layout.dtype, label)
+        self._check_inputs()
+        buffer = self.add(label, "argument", layout)
+        storage = Storage(self, graph.load(buffer, layout), layout.strides, buffer)
+        for other in self.given:
+            theirs = self.buffers[other.buffer].layout
+            if other.device != device or not address:
+                continue
+            if (other.address, theirs) == (address, layout):
+                storage = other.storage
+                break
+            if _share_memory(layout, address, theirs, other.address) and other.storage.buffer == other.buffer:
+                self._overlaps |= {(buffer, other.buffer), (other.buffer, buffer)}
+        self.given.append(Given(name, buffer, library, device, address, captured, storage))
+        self._settle_overlaps()
+        return storage
+
+    def scalar(self, name: str, number: Any, dtype: np.dtype) -> Node:
+        if name not in self.scalars:
+            self._check_inputs()
+            self.scalars[name] = Node("scalar", (), dtype, value=len(self.scalars))
+            self.numbers.append(number)
+        return self.scalars[name]
+
+    def _check_inputs(self) -> None:
+        if len(self.given) + len(self.scalars) >= MOST_INPUTS:
+            refuse(
+                f"The function takes over {MOST_INPUTS:,} arrays and numbers. Put the numbers in an array."
+            )
+
+    def table(self, array: np.ndarray) -> Node:
+        """An array that the function made from constants."""
+        check_type(array.dtype, "An array")
+        if array.size <= 1:
+            return graph.full(array.shape, array.reshape(-1)[0] if array.size else 0, array.dtype)
+        if (key := (array.dtype, array.shape, array.tobytes())) not in self._tables:
+            kept = np.frombuffer(key[2], array.dtype).reshape(array.shape)
+            layout = Layout.dense(array.dtype, array.shape)
+            self._tables[key] = graph.load(self.add("a constant", "table", layout, kept), layout)
+        return self._tables[key]
+
+    def write(self, storage: Storage, value: Node) -> None:
+        storage.value = value
+        if storage.buffer is not None:
+            self._pending[storage.buffer] = storage
+            for given in self.given:
+                given.written |= given.storage is storage
+            self._settle_overlaps()
+
+    def _settle_overlaps(self) -> None:
+        """Arguments that overlap see each other's writes only through memory, so a write ends the stage."""
+        if not any(first in self._pending for first, _ in self._overlaps):
+            return
+        for storage in list(self.storages):
+            node = storage.value
+            if storage.buffer is None and (
+                node.kind != "load" or self.buffers[node.value].role == "argument"
+            ):
+                buffer = self.add("a value", "temporary", Layout.dense(node.dtype, node.shape))
+                self._pending[buffer] = storage
+        self._stages.append({buffer: storage.value for buffer, storage in self._pending.items()})
+        for buffer, storage in self._pending.items():
+            storage.value = graph.load(buffer, self.buffers[buffer].layout)
+        self._pending = {}
+
+    def finished(self, results: dict[int, Node]) -> Graph:
+        last = {buffer: storage.value for buffer, storage in self._pending.items()} | results
+        scalars = tuple(node.dtype for node in self.scalars.values())
+        return Graph(tuple(self.buffers), scalars, (*self._stages, last), frozenset(self._overlaps))
+
+
+def current() -> Session:
+    if (session := active.get()) is None:
+        raise Error("This value was made while a function was traced, and has no data. Return it instead.")
+    return session
+
+
+def refuse(message: str) -> NoReturn:
+    """The trace fails even if the function catches the error: its other path may be the wrong one."""
+    error = Error(message)
+    if (session := active.get()) is not None and session.refusal is None:
+        session.refusal = error
+    raise error
+
+
+def check_type(dtype: np.dtype, what: str) -> None:
+    if dtype not in ops.DTYPES:
+        refuse(
+            f"{what} is of type {dtype}. Use bool, integers or floats of up to 64 bits, in native byte order."
+        )
+
+
+def _share_memory(first: Layout, first_at: int, second: Layout, second_at: int) -> bool:
+    try:
+        return bool(np.shares_memory(first.ghost(first_at), second.ghost(second_at), max_work=_OVERLAP_WORK))  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True

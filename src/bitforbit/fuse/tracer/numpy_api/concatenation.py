@@ -1,0 +1,204 @@
+"""Functions that put shifted parts of arrays together."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from bitforbit.core.arrays import Layout
+from bitforbit.fuse.ir import graph
+from bitforbit.fuse.ir.graph import Node
+from bitforbit.fuse.tracer.array import Traced
+from bitforbit.fuse.tracer.context import refuse
+from bitforbit.fuse.tracer.numpy_api.dispatch import implements, on_constants
+from bitforbit.fuse.tracer.numpy_api.operands import as_array, copied, delivered, new, shape_of, typed
+from bitforbit.fuse.tracer.numpy_api.shape import along, at_least, axes_of, axis_of, broadcast_to, expand_dims
+
+
+@implements(np.concatenate)
+def _concatenate(arrays: Any, /, axis: Any = 0, out: Any = None, *, dtype: Any = None) -> Traced:
+    parts = [as_array(each) if axis is not None else as_array(each).ravel() for each in arrays]
+    if not parts or not parts[0].ndim:
+        raise ValueError("need at least one array, of at least one dimension, to concatenate")
+    axis = axis_of(0 if axis is None else axis, parts[0].ndim)
+    if len({(each.ndim, each.shape[:axis], each.shape[axis + 1 :]) for each in parts}) > 1:
+        raise ValueError(f"shapes {[each.shape for each in parts]} must match except along axis {axis}")
+    kind = np.result_type(*(each.dtype for each in parts)) if dtype is None else np.dtype(dtype)
+    node = graph.concatenate([typed(each, kind) for each in parts], axis)
+    return delivered(Traced.of(node, Layout.dense(kind, node.shape, _shared_order(parts)).strides), out)
+
+
+def _shared_order(parts: list[Traced]) -> list[int]:
+    """An axis moves outward only past those where every array that has both agrees."""
+    order: list[int] = []
+    for axis in range(parts[0].ndim):
+        place = len(order)
+        for earlier in reversed(range(len(order))):
+            other = order[earlier]
+            both = [each for each in parts if 1 not in (each.shape[axis], each.shape[other])]
+            if any(abs(each.strides[axis]) <= abs(each.strides[other]) for each in both):
+                break
+            place = earlier if both else place
+        order.insert(place, axis)
+    return order
+
+
+@implements(np.stack)
+def _stack(arrays: Any, axis: Any = 0, out: Any = None, *, dtype: Any = None) -> Traced:
+    parts = [as_array(each) for each in arrays]
+    if len({each.shape for each in parts}) != 1:
+        raise ValueError("all input arrays must have the same shape")
+    return _concatenate([expand_dims(each, axis) for each in parts], axis, out, dtype=dtype)
+
+
+@implements(np.vstack)
+def _vstack(tup: Any) -> Traced:
+    return _concatenate([at_least(each, 2) for each in tup])
+
+
+@implements(np.hstack)
+def _hstack(tup: Any) -> Traced:
+    return _concatenate([at_least(each, 1) for each in tup], int(np.ndim(tup[0]) > 1))
+
+
+@implements(np.append)
+def _append(arr: Any, values: Any, axis: Any = None) -> Traced:
+    return _concatenate([arr, values], axis)
+
+
+@implements(np.roll)
+def _roll(a: Any, shift: Any, axis: Any = None) -> Traced:
+    a = as_array(a)
+    if axis is None:
+        return _roll(a.ravel(), shift, 0).reshape(a.shape)
+    node = a.node
+    for distance, each in np.broadcast(shape_of(shift), shape_of(axis)):
+        each = axis_of(each, a.ndim)
+        size = a.shape[each]
+        if size and (cut := -int(distance) % size):
+            node = graph.concatenate(
+                [graph.part(node, each, range(cut, size)), graph.part(node, each, range(cut))], each
+            )
+    return copied(a, node)
+
+
+@implements(np.diff)
+def _diff(a: Any, n: Any = 1, axis: Any = -1, prepend: Any = None, append: Any = None) -> Traced:
+    a, times = as_array(a), operator.index(n)
+    axis = axis_of(axis, a.ndim)
+    if times < 0:
+        raise ValueError(f"order must be non-negative but got {times}")
+    if times and (prepend is not None or append is not None):
+        edge = (*a.shape[:axis], 1, *a.shape[axis + 1 :])
+        parts = (each for each in (prepend, a, append) if each is not None)
+        a = _concatenate([each if np.ndim(each) else broadcast_to(each, edge) for each in parts], axis)
+    for _ in range(times):
+        after, before = along(a, axis, slice(1, None)), along(a, axis, slice(-1))
+        a = after != before if a.dtype == bool else after - before  # type: ignore[operator]
+    return a
+
+
+@implements(np.gradient)
+def _gradient(f: Any, *varargs: Any, axis: Any = None) -> Any:
+    f = as_array(f)
+    axes = axes_of(axis, f.ndim)
+    spacings = varargs * len(axes) if len(varargs) == 1 else varargs or (1.0,) * len(axes)
+    if any(map(np.ndim, spacings)):
+        return on_constants("np.gradient with uneven spacing", np.gradient, f, *varargs, axis=axis)
+    values: Any = f.astype(np.float64) if f.dtype.kind in "iu" else f
+    found = []
+    for each, step in zip(axes, spacings, strict=True):
+        line: Any = np.moveaxis(values, each, 0)
+        slope: Any = np.empty_like(values)
+        out: Any = np.moveaxis(slope, each, 0)
+        out[1:-1], out[0], out[-1] = (
+            (line[2:] - line[:-2]) / (2.0 * step),
+            (line[1] - line[0]) / step,
+            (line[-1] - line[-2]) / step,
+        )
+        found.append(slope)
+    return found[0] if len(found) == 1 else tuple(found)
+
+
+def _pairs(given: Any, rank: int) -> list[tuple[Any, Any]]:
+    """A value for before and one for after each axis, from any of the forms that np.pad takes."""
+    rows = [given] if not np.ndim(given) or not np.ndim(given[0]) else list(given)
+    rows = [list(row) if np.ndim(row) else [row] for row in rows]
+    if len(rows) not in (1, rank) or not {len(row) for row in rows} <= {1, 2}:
+        raise ValueError(f"np.pad needs one value, one pair, or a pair for each of {rank} axes")
+    return [(row[0], row[-1]) for row in rows] * (rank // len(rows))
+
+
+@implements(np.pad)
+def _pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any = 0) -> Traced:
+    array = as_array(array)
+    if mode not in ("constant", "empty", "edge", "wrap", "reflect", "symmetric"):
+        return on_constants(f"np.pad in mode {mode!r}", np.pad, array, pad_width, mode)
+    if type(pad_width) is dict:
+        given = {axis_of(axis, array.ndim): _pairs(each, 1)[0] for axis, each in pad_width.items()}
+        pad_width = [given.get(axis, (0, 0)) for axis in range(array.ndim)]
+    node = array.node
+    for axis, (pair, values) in enumerate(
+        zip(_pairs(pad_width, array.ndim), _pairs(constant_values, array.ndim), strict=True)
+    ):
+        before, after = shape_of(pair)
+        if min(before, after) < 0:
+            raise ValueError("index can't contain negative values")
+        size = node.shape[axis]
+        if mode in ("constant", "empty"):
+            ends = [
+                graph.broadcast(typed(as_array(v), node.dtype), _resized(node, axis, n))
+                for v, n in zip(values, (before, after), strict=True)
+            ]
+            parts = [ends[0], node, ends[1]]
+        else:
+            parts = [
+                *_beyond(node, axis, range(-before, 0), mode),
+                node,
+                *_beyond(node, axis, range(size, size + after), mode),
+            ]
+        node = graph.concatenate(parts, axis)
+    return new(node, [array], "A")
+
+
+def _resized(node: Node, axis: int, size: int) -> tuple[int, ...]:
+    return (*node.shape[:axis], size, *node.shape[axis + 1 :])
+
+
+def _beyond(node: Node, axis: int, wanted: range, mode: str) -> list[Node]:
+    """What lies at indices outside the array, as a few slices of it."""
+    size, parts, at = node.shape[axis], [], wanted.start
+    if wanted and not size:
+        refuse(f"An empty axis cannot be padded in mode {mode!r}. Use mode 'constant'.")
+    if wanted and (mode == "edge" or size == 1):
+        edge = 0 if at < 0 else size - 1
+        return [
+            graph.broadcast(graph.part(node, axis, range(edge, edge + 1)), _resized(node, axis, len(wanted)))
+        ]
+    back = {"reflect": range(size - 2, 0, -1), "symmetric": range(size - 1, -1, -1)}.get(mode, range(0))
+    while at < wanted.stop:
+        phase = at % (size + len(back))
+        run = (range(phase, size) if phase < size else back[phase - size :])[: wanted.stop - at]
+        parts.append(graph.part(node, axis, run))
+        at += len(run)
+    return parts
+
+
+@implements(np.repeat, np.ndarray.repeat)
+def _repeat(a: Any, repeats: Any, axis: Any = None) -> Traced:
+    if np.ndim(repeats):
+        return on_constants("np.repeat with a count for each element", np.repeat, a, repeats, axis)
+    a = as_array(a).ravel() if axis is None else as_array(a)
+    axis, times = axis_of(0 if axis is None else axis, a.ndim), operator.index(repeats)
+    wide = broadcast_to(expand_dims(a, axis + 1), (*a.shape[: axis + 1], times, *a.shape[axis + 1 :]))
+    return new(graph.reshape(wide.node, _resized(a.node, axis, a.shape[axis] * times)))
+
+
+@implements(np.tile)
+def _tile(A: Any, reps: Any) -> Traced:
+    a = at_least(A, len(counts := shape_of(reps)))
+    pairs = list(zip((1,) * (a.ndim - len(counts)) + counts, a.shape, strict=True))
+    wide = broadcast_to(
+        expand_dims(a, tuple(range(0, 2 * a.ndim, 2))), [size for pair in pairs for size in pair]
+    )
+    return new(graph.reshape(wide.node, tuple(times * size for times, size in pairs)))

@@ -1,0 +1,122 @@
+"""Whatever NumPy takes as an array, as a traced one; and the layout that NumPy gives a result."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from bitforbit.core.arrays import Layout
+from bitforbit.fuse.ir import graph
+from bitforbit.fuse.ir.graph import Node
+from bitforbit.fuse.ir.views import Shape
+from bitforbit.fuse.tracer.array import Traced
+from bitforbit.fuse.tracer.context import check_type, current, refuse
+from bitforbit.fuse.tracer.scalar import Scalar, is_number, node_of, plain
+
+
+def as_array(value: Any) -> Traced:
+    if type(value) is Traced:
+        return value
+    if is_number(value):
+        return Traced.of(node_of(value, np.asarray(plain(value)).dtype))
+    if type(value) in (list, tuple) and holds(value, (Traced, Scalar)):
+        return np.stack([as_array(each) for each in value])  # type: ignore[return-value]
+    if isinstance(value, np.ndarray) and type(value) is not np.ndarray:
+        refuse(f"A {type(value).__name__} has arithmetic of its own. Pass a plain array.")
+    array = np.asarray(value)
+    return Traced.of(current().table(array), like(array.dtype, array.shape, [array]))
+
+
+def holds(value: Any, kinds: tuple[type, ...]) -> bool:
+    if type(value) in (list, tuple, dict):
+        return any(holds(each, kinds) for each in (value.values() if type(value) is dict else value))
+    return type(value) in kinds
+
+
+def as_operand(value: Any) -> Any:
+    """Numbers stay, since a Python number takes the type of the array that it meets."""
+    return value if is_number(value) else as_array(value)
+
+
+def type_of(operand: Any) -> Any:
+    """A dtype; or `int` or `float` for a Python number."""
+    value = plain(operand)
+    if type(value) is Traced or isinstance(value, np.generic):
+        return value.dtype
+    return np.dtype(bool) if isinstance(value, bool) else int if isinstance(value, int) else float
+
+
+def common_type(*operands: Any) -> np.dtype:
+    return np.result_type(
+        *(kind if isinstance(kind, np.dtype) else kind() for kind in map(type_of, operands))
+    )
+
+
+def typed(operand: Any, dtype: np.dtype) -> Node:
+    check_type(dtype, "The result")
+    return graph.cast(operand.node, dtype) if type(operand) is Traced else node_of(operand, dtype)
+
+
+def fitted(node: Node, shape: Shape) -> Node:
+    """To be assigned to an array of this shape."""
+    extra = len(node.shape) - len(shape)
+    if extra > 0 and set(node.shape[:extra]) == {1}:
+        node = graph.reshape(node, node.shape[extra:])
+    pairs = zip(node.shape[::-1], shape[::-1], strict=False)
+    if len(node.shape) > len(shape) or any(size not in (1, wanted) for size, wanted in pairs):
+        raise ValueError(f"could not broadcast input array from shape {node.shape} into shape {shape}")
+    return graph.broadcast(node, shape)
+
+
+def shape_of(given: Any) -> Shape:
+    many = type(given) in (tuple, list) or getattr(given, "ndim", 0) > 0
+    return tuple(map(operator.index, given if many else [given]))
+
+
+def like(dtype: np.dtype, shape: Shape, operands: Sequence[Any], order: str = "K") -> Shape:
+    """A new array's strides. They decide whether a later reshape is a view, so they must be NumPy's."""
+    arrays = [
+        Layout(each.dtype, each.shape, each.strides) for each in operands if getattr(each, "ndim", 0) > 1
+    ]
+    if order == "A":
+        order = "F" if arrays and all(each.ghost().flags.fnc for each in arrays) else "C"
+    if order not in ("C", "F", "K"):
+        raise ValueError(f"order must be one of 'C', 'F', 'A', or 'K' (got {order!r})")
+    axes = list(range(len(shape)))[:: -1 if order == "F" else 1]
+    if order == "K" and 0 not in shape and any(each.order != sorted(each.order) for each in arrays):
+        few = [min(size, 2) for size in shape]
+        small = [a._replace(shape=tuple(map(min, a.shape, few[-len(a.shape) :]))).ghost() for a in arrays]
+        made = np.nditer([*small, None], op_dtypes=[*[None] * len(small), "u1"], itershape=few)
+        axes = Layout(dtype, shape, made.operands[-1].strides).order
+    return Layout.dense(dtype, shape, axes).strides
+
+
+def new(node: Node, operands: Sequence[Any] = (), order: str = "K", is_scalar: bool = False) -> Traced:
+    return Traced.of(node, like(node.dtype, node.shape, operands, order), is_scalar)
+
+
+def copied(array: Traced, node: Node, order: str = "K") -> Traced:
+    """With the layout of a copy of `array`, which is not quite a ufunc's: broadcast axes go last."""
+    if order == "K" and len(node.shape) == array.ndim and not array.layout.ghost().flags.forc:
+        return Traced.of(
+            node, Layout.dense(node.dtype, node.shape, array.layout.order).strides, array.is_scalar
+        )
+    alike = [array] if len(node.shape) == array.ndim else []
+    return new(node, alike, "A" if order == "K" else order, array.is_scalar)
+
+
+def delivered(result: Traced, out: Any, casting: Any = "same_kind") -> Traced:
+    out = out[0] if type(out) is tuple else out
+    if out is None:
+        return result
+    if type(out) is not Traced or out.is_scalar:
+        refuse("`out` is no array that the function was given or made with `np.`. Make it with np.empty.")
+    if not np.can_cast(result.dtype, out.dtype, casting):
+        raise TypeError(
+            f"Cannot cast the output from {result.dtype} to {out.dtype} with casting rule {casting!r}"
+        )
+    if result.ndim > out.ndim:
+        raise ValueError(f"output of shape {out.shape} does not match the result's shape {result.shape}")
+    out.assign(fitted(graph.cast(result.node, out.dtype), out.shape))
+    return out

@@ -1,0 +1,1 @@
+"""Point-to-plane matching and the normal equations, on each device."""

@@ -1,0 +1,1 @@
+"""The calibrator's CPU back end."""

@@ -1,0 +1,269 @@
+"""The solver's passes on a CPU. Points go through the arithmetic a row of 32 at a time."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from bitforbit.core import devices, machine, pool
+from bitforbit.core.jit import inlined, kernel, routine
+from bitforbit.core.lanes.vectors import WIDTH
+from bitforbit.rig.backends import point_to_plane
+from bitforbit.rig.backends.base import Problem, Stage
+from bitforbit.rig.backends.constants import (
+    BLOCK_LEVELS,
+    BUCKETS,
+    LANES,
+    MOMENTS,
+    NORMAL_PAIRS,
+    PAIRS,
+    PLANE,
+    RESIDUAL,
+    SEGMENT,
+    TILE,
+)
+from bitforbit.rig.backends.cpu import plane_fit, voxel_map
+from bitforbit.rig.backends.cpu.plane_fit import CACHE_WORDS, Bench, Planes
+from bitforbit.rig.backends.cpu.rows import aligned, aligned_table, over_rows
+from bitforbit.rig.backends.point_to_plane import FITTED, LOCATED, OFFSET, ROW, ROW_WEIGHT, VOXEL
+from bitforbit.rig.backends.voxel_hash import hashed
+from bitforbit.rig.geometry.cloud import Cloud, flat
+
+_quantize, _locate = over_rows(point_to_plane.quantize, LANES), over_rows(point_to_plane.locate, LANES)
+_quantize_at_rest = over_rows(point_to_plane.quantize_at_rest, LANES)
+_locate_at_rest = over_rows(point_to_plane.locate_at_rest, LANES)
+_add_point, _add_row = over_rows(point_to_plane.add_point, LANES), over_rows(point_to_plane.add_row, LANES)
+_SUMS, _NORMAL_SUMS = len(PAIRS), len(NORMAL_PAIRS)
+_ALL = np.zeros(0, np.int32)
+_SPAN = 1 << 21  # Points between chances for Ctrl-C.
+_SHARE, _FRESH_SHARE = 4096, 1000  # Points that pay for waking a thread; fewer while planes are to be fitted.
+
+
+class _Scan(NamedTuple):
+    points: np.ndarray
+    times: np.ndarray  # empty at rest
+    segments: np.ndarray
+    starts: np.ndarray
+    epoch_s: float
+    chosen: np.ndarray  # empty for all points
+    size: int
+
+
+@inlined
+def _load(scan: _Scan, first: int, offset_s: float, table: np.ndarray, held: np.ndarray) -> None:
+    """Fill a table with points, then their segments. `held` says which segment each lane has already."""
+    points, times, segments, starts, epoch_s, chosen, size = scan
+    if len(chosen) == 0 and first + LANES <= size:
+        for lane in range(LANES):
+            for axis in range(3):
+                table[axis * LANES + lane] = points[np.uint64(3 * (first + lane) + axis)]
+        for lane in range(LANES if len(times) else 0):
+            table[3 * LANES + lane] = (times[np.uint64(first + lane)] - epoch_s) + offset_s
+    else:
+        for lane in range(LANES):
+            at = np.uint64(min(first + lane, size - 1))
+            point = np.int64(chosen[at]) if len(chosen) else np.int64(at)
+            for axis in range(3):
+                table[axis * LANES + lane] = points[np.uint64(3 * point + axis)] if first + lane < size else 0
+            table[3 * LANES + lane] = (times[np.uint64(point)] - epoch_s) + offset_s if len(times) else 0.0
+
+    segment, same = max(0, held[LANES - 1]), True
+    low, high = starts[segment], starts[segment + 1] if segment + 1 < len(starts) else np.inf
+    for lane in range(LANES):
+        same &= (held[lane] == segment) & (low <= table[3 * LANES + lane]) & (table[3 * LANES + lane] < high)
+    for lane in range(0 if same else LANES):
+        time = table[3 * LANES + lane]
+        if not low <= time < high:
+            segment, left = 0, len(starts)
+            while left > 1:
+                segment += left // 2 if starts[np.uint64(segment + left // 2)] <= time else 0
+                left -= left // 2
+            low, high = starts[segment], starts[segment + 1] if segment + 1 < len(starts) else np.inf
+        if held[lane] != segment:
+            held[lane] = segment
+            for column in range(SEGMENT):
+                table[(4 + column) * LANES + lane] = segments[np.uint64(segment), column]
+
+
+@kernel
+def _place(scan: _Scan, cell: np.ndarray, view_shift: int, first: int, last: int, placed: np.ndarray) -> int:
+    table, out = aligned_table(4 + SEGMENT, LANES).ravel(), aligned_table(3, LANES).ravel()
+    held, segments, usable = np.full(LANES, -1), table[4 * LANES :], 0
+    for row in range(first, last, LANES):
+        _load(scan, row, 0.0, table, held)
+        if len(scan.times):
+            _quantize(cell, table, segments, out)
+        else:
+            _quantize_at_rest(cell, table, segments, out)
+        for lane in range(LANES):
+            for axis in range(3):
+                placed[np.uint64(4 * (row + lane) + axis)] = np.int32(out[axis * LANES + lane])
+            placed[np.uint64(4 * (row + lane) + 3)] = held[lane] >> view_shift
+            usable += out[lane] > 0
+    return usable
+
+
+@routine
+def _fold(sums: np.ndarray, out: np.ndarray) -> None:
+    """Add each row's lanes in halves, and clear them."""
+    for row in range(len(out)):
+        lanes = sums[row]
+        for half in (16, 8, 4, 2, 1):
+            for lane in range(half):
+                lanes[lane] += lanes[lane + half]
+        out[row] = lanes[0]
+        for lane in range(LANES):
+            lanes[lane] = 0
+
+
+@kernel
+def _total(tiles: np.ndarray) -> np.ndarray:
+    sums, out = np.zeros((tiles.shape[1], LANES)), np.empty(tiles.shape[1])
+    for tile in range(len(tiles)):
+        for pair in range(len(out)):
+            sums[pair, tile % LANES] += tiles[tile, pair]
+    _fold(sums, out)
+    return out
+
+
+@inlined
+def _score(keys: np.ndarray, shares: np.ndarray, scores: np.ndarray) -> None:
+    for lane in range(LANES):
+        bucket = hashed(plane_fit.coarser(np.int64(keys[lane]), BLOCK_LEVELS), BUCKETS)
+        for column in range(7):
+            scores[np.uint64(bucket), column] += np.int64(shares[column * LANES + lane])
+
+
+@kernel
+def _pass(
+    scan: _Scan,
+    planes: Planes,
+    attempt: np.ndarray,
+    memory: np.ndarray,
+    tiles: np.ndarray,
+    claims: np.ndarray,
+    scores: np.ndarray,
+) -> None:
+    """Take tiles from `claims[0]` until `claims[1]`."""
+    table, held = aligned_table(4 + SEGMENT, LANES).ravel(), np.full(LANES, -1)
+    located, sums = aligned_table(LOCATED, LANES), aligned_table(_SUMS + 7, LANES)
+    segments, keys, shares = table[4 * LANES :], located[0], sums[_SUMS:].ravel()
+    runs, near = np.empty((8, 2), np.int64), np.empty(8 * planes.most + WIDTH, np.int64)
+    bench = Bench(runs, near, np.empty(VOXEL), np.empty(MOMENTS), np.empty(FITTED))
+    tile = machine.fetch_add(claims, 0, 1)
+    while tile < claims[1]:
+        for first in range(tile * TILE, min(scan.size, (tile + 1) * TILE), LANES):
+            row = first // LANES
+            for line in range(0, (PLANE + 1) * LANES, 8):
+                machine.prefetch(memory, (row + 1) * (PLANE + 1) * LANES + line)
+            _load(scan, first, attempt[OFFSET], table, held)
+            matched, moved = memory[row], False
+            if len(scan.times):
+                _locate(attempt, table, segments, matched, located)
+            else:
+                _locate_at_rest(attempt, table, segments, matched, located)
+            for lane in range(LANES):
+                moved |= keys[lane] != matched[PLANE, lane]
+            if moved:
+                plane_fit.rematch(planes, keys, matched, bench)
+            _add_point(attempt, located, matched, sums, sums)
+            if len(scores):
+                _score(keys, shares, scores)
+        _fold(sums, tiles[tile])
+        tile = machine.fetch_add(claims, 0, 1)
+
+
+class Engine:
+    def __init__(self, problem: Problem, threads: int) -> None:
+        def scan(cloud: Cloud) -> _Scan:
+            motion = problem.motion
+            return _Scan(*flat(cloud), motion.segments, motion.starts, motion.epoch_s, _ALL, len(cloud))
+
+        self._problem, self._threads, self._target = problem, threads, scan(problem.target)
+        self._maps: dict[int, tuple[voxel_map.Map, int]] = {}
+        self._stages: dict[Stage, Planes] = {}
+        source, count, cell = scan(problem.source), len(problem.source), np.array([problem.cell_m])
+        placed, starts, usable = np.empty(4 * (count + LANES), np.int32), range(0, count, 4 * _SHARE), []
+
+        def place(task: int) -> None:
+            first, last = starts[task], min(count, starts[task] + starts.step)
+            usable.append(_place(source, cell, problem.motion.view_shift, first, last, placed))
+
+        pool.for_each(place, len(starts), threads)
+        self._placed, self.source_points = placed[: 4 * count], sum(usable)
+
+    def _planes_of(self, stage: Stage) -> Planes:
+        base, motion = stage.first // voxel_map.DEPTH * voxel_map.DEPTH, self._problem.motion
+        count, threads = self._target.size, min(self._threads, 1 + self.source_points // (4 * _SHARE))
+        if base not in self._maps:
+            self._maps[base] = voxel_map.build(self._placed, base, threads)
+        found, most = self._maps[base]
+        slots = 4096 if stage.first else max(min(2 * count, 1 << 15), count // 2)
+        cache = aligned(np.zeros, slots, CACHE_WORDS)
+        rules = stage.rules(self._problem.cell_m)
+        numbers = stage.first, stage.last, stage.trims, motion.view_shift
+        return Planes(found, motion.segments, rules, cache.view(np.int64), cache, *numbers, most)
+
+    def begin(self, stage: Stage, chosen: np.ndarray | None, scored: bool = False) -> None:
+        if stage not in self._stages:
+            self._stages[stage] = self._planes_of(stage)
+        self._planes, self._scored, self._share = self._stages[stage], scored, _FRESH_SHARE
+        self._scan = scan = (
+            self._target if chosen is None else self._target._replace(chosen=chosen, size=len(chosen))
+        )
+        self._memory = aligned(np.zeros, -(-scan.size // LANES), PLANE + 1, LANES)
+        self._tiles = np.empty((-(-scan.size // TILE), _SUMS))
+
+    def evaluate(self, attempt: np.ndarray) -> np.ndarray:
+        workers, tiles = max(1, min(self._threads, self._scan.size // self._share)), self._tiles
+        scores = np.zeros((workers, BUCKETS if self._scored else 0, 7), np.int64)
+        given = self._scan, self._planes, attempt, self._memory, tiles, (claims := np.zeros(2, np.int64))
+        for first in range(0, len(tiles), _SPAN // TILE):
+            claims[:] = first, min(len(tiles), first + _SPAN // TILE)
+            pool.for_each(lambda worker: _pass(*given, scores[worker]), workers, workers)
+        self._scores, self._share = scores, _SHARE
+        return _total(tiles)
+
+    def scores(self) -> np.ndarray:
+        return self._scores.sum(0)
+
+    def planes(self) -> np.ndarray:
+        return self._memory[:, :PLANE].transpose(1, 0, 2).reshape(PLANE, -1)[:, : self._scan.size]
+
+
+@contextlib.contextmanager
+def opened(problem: Problem, device: devices.Device, threads: int) -> Iterator[Engine]:
+    yield Engine(problem, threads)
+
+
+@kernel
+def _linearize(
+    mount: np.ndarray, rows: np.ndarray, first: int, last: int, out: np.ndarray, tiles: np.ndarray
+) -> None:
+    table, sums = aligned_table(ROW, LANES), aligned_table(_NORMAL_SUMS + RESIDUAL + 1, LANES)
+    for tile in range(first, last):
+        for start in range(tile * TILE, min(len(rows), (tile + 1) * TILE), LANES):
+            size = min(LANES, len(rows) - start)
+            for lane in range(LANES):
+                for column in range(ROW):
+                    table[column, lane] = rows[start + min(lane, size - 1), column]
+                table[ROW_WEIGHT, lane] *= lane < size
+            _add_row(mount, table, sums, sums)
+            for lane in range(size):
+                for column in range(RESIDUAL + 1):
+                    out[start + lane, column] = sums[_NORMAL_SUMS + column, lane]
+        _fold(sums, tiles[tile])
+
+
+def linearize(
+    mount: np.ndarray, rows: np.ndarray, device: devices.Device, threads: int
+) -> tuple[np.ndarray, np.ndarray]:
+    out, tiles = np.empty((len(rows), RESIDUAL + 1)), np.empty((-(-len(rows) // TILE), _NORMAL_SUMS))
+    starts = range(0, len(tiles), _SHARE // TILE)
+
+    def task(number: int) -> None:
+        _linearize(mount, rows, starts[number], min(len(tiles), starts[number] + starts.step), out, tiles)
+
+    pool.for_each(task, len(starts), threads)
+    return out, _total(tiles)

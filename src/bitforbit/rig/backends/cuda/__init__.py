@@ -1,0 +1,1 @@
+"""The calibrator's CUDA back end."""

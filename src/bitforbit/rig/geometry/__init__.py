@@ -1,0 +1,1 @@
+"""Point clouds, trajectories, rigid motions and small linear algebra."""

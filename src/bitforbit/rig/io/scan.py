@@ -1,0 +1,173 @@
+"""One scan as a file or a message holds it, and the fields of it that matter."""
+
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import BinaryIO
+
+import numpy as np
+
+from bitforbit.core.errors import Error
+from bitforbit.rig.io import timestamps
+from bitforbit.rig.io.errors import AGAIN, listed, option
+from bitforbit.rig.io.options import CloudOptions
+
+MOST_POINTS = 200_000_000
+MOST_FIELDS = 1024
+MOST_POINT_BYTES = 1 << 16
+MOST_HEADER_BYTES = 1 << 16
+_TIMES = {"t", "time", "times", "timestamp", "timestamps", "stamp", "offsettime", "timeoffset", "gpstime"}
+
+
+@dataclass(frozen=True)
+class Fields:
+    format: str
+    names: Sequence[str]
+    column: Callable[[int], np.ndarray]  # the values of the field at this place in `names`
+
+
+@dataclass
+class Scan:
+    name: str
+    format: str
+    fields: tuple[str, ...]
+    points: np.ndarray  # real returns only
+    dropped: int
+    time_fields: tuple[str, ...]  # those that could hold the times
+    times: np.ndarray | None  # as stored, if there is just one such field
+    stamp_s: float | None = None
+
+
+def is_time(name: str) -> bool:
+    words = [word for word in timestamps.words(name) if word != "scalar"]  # CloudCompare's prefix
+    return "".join(word for word in words if word not in timestamps.UNIT_OF_WORD) in _TIMES
+
+
+def scan_of(name: str, fields: Fields, options: CloudOptions) -> Scan:
+    names = list(fields.names)
+    folded = [each.casefold() for each in names]
+    if any(folded.count(axis) != 1 for axis in "xyz"):
+        raise Error(f"{name} has the fields {listed(names)}. Save it with one x, one y and one z.")
+
+    def column(place: int) -> np.ndarray:
+        values = fields.column(place)
+        if values.dtype.kind not in "fiu" or values.shape[1:] not in ((), (1,)):
+            raise Error(f"{name}: the field {names[place]} is not one number a point. Save it as such.")
+        return values.reshape(-1).astype(values.dtype.newbyteorder("="), copy=False)
+
+    x, y, z = axes = [column(folded.index(axis)) for axis in "xyz"]
+    if any(each.dtype.kind != "f" for each in axes):
+        raise Error(f"{name} has whole numbers for coordinates, of unknown unit. Save floats, in metres.")
+    wanted = [each for each in names if is_time(each)]
+    if options.times is False or options.time_field == "none":
+        wanted = []
+    elif options.time_field is not None:
+        wanted = [each for each in names if each == options.time_field]
+        if not wanted:
+            raise Error(
+                f"{name} has no field {options.time_field!r:.80}, only {listed(names)}. Give one of those "
+                f"with {option('time_field')}."
+            )
+    times = column(names.index(wanted[0])) if len(wanted) == 1 else None
+    with np.errstate(invalid="ignore"):  # Signalling NaNs.
+        real = np.isfinite(x) & np.isfinite(y) & np.isfinite(z) & ((x != 0) | (y != 0) | (z != 0))
+    dtype = np.float32 if max(each.itemsize for each in axes) <= 4 else np.float64
+    points = np.stack([each[real] for each in axes], 1, dtype=dtype)
+    times = None if times is None else times[real]
+    return Scan(name, fields.format, tuple(names), points, len(x) - len(points), tuple(wanted), times)
+
+
+def gathered(scans: Iterable[Scan], name: object) -> list[Scan]:
+    kept, points = [], 0
+    for scan in scans:
+        kept.append(scan)
+        if (points := points + len(scan.points)) > MOST_POINTS:
+            raise Error(
+                f"{name} has over {MOST_POINTS:,} points. Read a part, with {option('every')} or "
+                f"{option('stop_s')}."
+            )
+    return kept
+
+
+def check_size(name: object, points: int, fields: int, point_bytes: int) -> None:
+    limits = (
+        (points, MOST_POINTS, "points"),
+        (fields, MOST_FIELDS, "fields"),
+        (point_bytes, MOST_POINT_BYTES, "bytes a point"),
+    )
+    for count, most, what in limits:
+        if not 0 <= count <= most:
+            raise Error(
+                f"{name} claims {count:,} {what}, and the limit is {most:,}. If it is not damaged, save a "
+                "part of it."
+            )
+
+
+def check_length(name: object, needed: int, present: int) -> None:
+    if present < needed:
+        raise Error(f"{name} is truncated: it needs {needed:,} bytes of data and has {present:,}. {AGAIN}")
+
+
+def check_end(file: BinaryIO, name: object, points: int) -> None:
+    if file.read(1 << 16).strip(b"\0\r\n"):  # PCL pads its files with zeros.
+        raise Error(f"{name} holds more data than its header's {points:,} points. {AGAIN}")
+
+
+def header_lines(file: BinaryIO, name: object, last: str) -> list[list[str]]:
+    """The words of each line, up to the one that starts with `last`."""
+    lines, left = [], MOST_HEADER_BYTES
+    while left > 0 and (line := file.readline(left)):
+        left -= len(line)
+        if words := line.decode("utf-8-sig", "replace").split():
+            lines.append(words)
+            if words[0].casefold() == last.casefold():
+                return lines
+    raise Error(
+        f"{name} is truncated or damaged: its first {MOST_HEADER_BYTES:,} bytes have no {last}. {AGAIN}"
+    )
+
+
+def count_in(word: str, name: object, what: str) -> int:
+    if not (word.isascii() and word.isdecimal() and len(word) < 20):
+        raise Error(f"{name} has a damaged header: {what} is {word[:40]!r}, which is no count. {AGAIN}")
+    return int(word)
+
+
+def _row(types: Sequence[np.dtype], counts: Sequence[int]) -> np.dtype:
+    """Its fields are f0, f1 and so on, since a file's own names can repeat."""
+    return np.dtype([("", each, (count,)) for each, count in zip(types, counts, strict=True)])
+
+
+def stored_columns(
+    file: BinaryIO, types: Sequence[np.dtype], counts: Sequence[int], points: int
+) -> Callable[[int], np.ndarray]:
+    table = np.fromfile(file, _row(types, counts), points)
+    return lambda place: table[f"f{place}"]
+
+
+def printed_columns(
+    lines: Iterable[bytes], types: Sequence[np.dtype], counts: Sequence[int], points: int, name: object
+) -> Callable[[int], np.ndarray]:
+    """Parses `points` lines. Whole numbers stay whole, since float64 cannot hold Unix nanoseconds."""
+    # Colours and padding are printed in whatever type their writer liked, so narrow fields pass as floats.
+    wide = [each if each.kind != "f" and each.itemsize == 8 else np.dtype(np.float64) for each in types]
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*contained no data")
+            table = np.loadtxt(lines, _row(wide, counts), ndmin=1, encoding="latin-1")
+    except ValueError as error:
+        cause = str(error).partition(";")[0].rstrip(".")[:200]
+        raise Error(f"{name} is truncated or damaged after its header ({cause}). {AGAIN}") from None
+    if len(table) != points:
+        raise Error(f"{name} has {len(table):,} rows of points, and its header says {points:,}. {AGAIN}")
+
+    def column(place: int) -> np.ndarray:
+        values = table[f"f{place}"]
+        with np.errstate(all="ignore"):
+            stored = values.astype(types[place])
+            if types[place].kind != "f":
+                return stored if (stored == values).all() else values
+            # Writers that declare float32 often print UTM coordinates and Unix times in full.
+            return values if (np.abs(stored - values) > 1e-4).any() else stored
+
+    return column

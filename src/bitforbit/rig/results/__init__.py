@@ -1,0 +1,1 @@
+"""A calibration, its saved folder, its exports to ROS and its report."""

@@ -1,0 +1,1 @@
+"""Gauss-Newton from several starts, and the covariance of its answer."""

@@ -1,0 +1,98 @@
+import numpy as np
+import pytest
+
+from bitforbit import brain, report
+from bitforbit.brain.results import plots
+from bitforbit.brain.results import report as run_report
+from bitforbit.core.progress import quiet
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def blocks(page, kind):
+    return [block for section in page.sections for block in section.blocks if isinstance(block, kind)]
+
+
+def test_the_page_is_saved_with_totals_digests_and_pictures(run, tmp_path):
+    html = (run.save(tmp_path / "run") / "report.html").read_text()
+    assert all(
+        text in html for text in [f"<dd>{run.n_spikes:,}</dd>", *run.digests.values(), "Raster of trial 0"]
+    )
+    assert html.count("data:image/png") == 4
+
+
+def test_the_raster_holds_every_spike_of_its_trial(run):
+    activity = plots.activity_of(run, run.rates(), quiet)
+    first = run.spikes[run.spikes["trial"] == 0]
+    drawn = sorted(tuple(np.flatnonzero(row)) for row in activity.raster)
+    assert drawn == sorted(tuple(steps) for _, steps in first.groupby("id")["step"])
+
+
+def test_a_sampled_raster_keeps_its_size_and_every_group(simulate, monkeypatch):
+    monkeypatch.setattr(plots, "MOST_ROWS", 10)
+    monkeypatch.setattr(plots, "MOST_BINS", 7)
+    run = simulate()
+    activity = plots.activity_of(run, run.rates(), quiet)
+    assert activity.raster.shape == (10, 7)
+    assert set(activity.row_groups) == set(range(len(activity.names)))
+    assert activity.totals.sum() == run.n_spikes
+
+
+def test_the_curves_add_up_to_the_spikes(simulate):
+    run = simulate(duration_ms=70.3, trials=2)  # Its last bin is short.
+    activity = plots.activity_of(run, run.rates(), quiet)
+    spikes = [hz @ np.diff(edges_ms) / 1000 for hz, edges_ms in plots.curves(run, activity)]
+    assert activity.names[0] == "(stimulated)"
+    assert spikes[0] * 8 * 2 == pytest.approx(run.spikes["id"].isin(run.connectome.ids[:8]).sum())
+    assert spikes @ activity.sizes * 2 == pytest.approx(run.n_spikes)
+
+
+@pytest.mark.parametrize(
+    ("options", "pictures", "text"),
+    [
+        ({"stimuli": []}, 0, "No cell fired."),
+        ({"record": "counts"}, 1, "This run recorded counts only, so it has no raster."),
+        ({"record": [], "traces": []}, 1, "None of the recorded cells fired."),
+        ({"stimuli": brain.Events([720575940600000001], [0]), "duration_ms": 0.1}, 3, None),
+        ({"stimuli": [brain.Poisson([], []), brain.Events([], []), brain.Silence([])]}, 0, None),
+        ({"trials": 300, "duration_ms": 1, "device": "cpu"}, 3, None),
+        (
+            {"parameters": {"tau_synapse_ms": 0.001}, "traces": 720575940600000001 + 7 * np.arange(20)},
+            4,
+            None,
+        ),
+    ],
+)
+def test_odd_runs_have_a_page(simulate, options, pictures, text):
+    page = run_report.page(simulate(**options), {}, quiet)
+    assert len(blocks(page, report.Picture)) == pictures
+    assert text is None or report.Text(text) in blocks(page, report.Text)
+
+
+def test_a_connectome_without_annotations_has_a_page(simulate, frames):
+    cns = brain.Connectome.from_frames(frames[0][["id"]].assign(sign=1), frames[1])
+    run = simulate(cns)
+    assert blocks(run_report.page(run, {}, quiet), report.Table)[0].rows[0][:4] == (
+        "(blank)",
+        40,
+        run.n_active,
+        run.n_spikes,
+    )
+
+
+def test_hostile_names_stay_text(simulate, frames):
+    names = [
+        "<script>alert(1)</script>",
+        r"$\frac{$",
+        "_hidden",
+        "x" * 5000,
+        "神経\n\u202e",
+        "{{ 7*7 }}",
+        "a",
+        "b",
+    ] * 5
+    neurons = frames[0].assign(type=names, superclass=names)
+    cns = brain.Connectome.from_frames(neurons, frames[1], name=names[0])
+    html = run_report.page(simulate(cns, traces=cns.ids[:6]), {names[0]: names[0]}, quiet).html().decode()
+    assert "<script" not in html and "\u202e" not in html and "x" * 100 not in html
+    assert all(text in html for text in ["&lt;script&gt;alert(1)", "{{ 7*7 }}", "神経"])

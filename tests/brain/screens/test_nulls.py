@@ -1,0 +1,94 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+from scipy import sparse, stats
+from support.circuits import circuit, random_circuit
+
+from bitforbit import brain
+from bitforbit.brain.experiments.requests import Simulator
+from bitforbit.brain.screens import plan
+from bitforbit.brain.screens.null_sets import Chooser
+from bitforbit.brain.screens.shuffled_wiring import shuffled
+
+
+def dense(cns):
+    return sparse.csr_array((cns.counts, cns.targets, cns.row_starts), (cns.n_neurons,) * 2).toarray()
+
+
+def test_a_shuffle_keeps_degrees_weights_and_self_loops_and_little_else():
+    cns = random_circuit(1, 600)
+    before, after = dense(cns), dense(shuffled(cns, 0, 1))
+    assert (np.sort(before, axis=1) == np.sort(after, axis=1)).all()
+    assert (np.diag(before) == np.diag(after)).all()
+    for sign in -1, 0, 1:
+        assert (
+            (before[cns.signs == sign] > 0).sum(axis=0) == (after[cns.signs == sign] > 0).sum(axis=0)
+        ).all()
+    assert np.count_nonzero(before * after) < 0.15 * cns.n_edges
+    assert len({shuffled(cns, seed, number).digest for seed, number in [(0, 1), (0, 1), (0, 2), (1, 1)]}) == 3
+
+
+def test_shuffles_are_uniform_over_the_wirings_with_those_degrees():
+    """Four sources, each with one of four targets: 24 wirings."""
+    cns = circuit([1] * 8, [(pre, pre + 4, 1) for pre in range(4)])
+    seen = Counter(tuple(shuffled(cns, 0, number).targets) for number in range(1, 481))
+    assert len(seen) == 24
+    assert stats.chisquare(list(seen.values())).pvalue > 0.001
+
+
+def test_a_wiring_that_allows_no_swap_stays():
+    for edges in [], [(a, b, 1 + a) for a in range(4) for b in range(4)]:
+        cns = circuit([1] * 4, edges)
+        assert shuffled(cns, 0, 1).digest == cns.digest
+
+
+def draws(experiment, candidate=0):
+    design = plan.design_of(experiment, Simulator(experiment.connectome, "cpu", None))
+    chooser, count = Chooser(experiment.connectome, design), len(design.candidates)
+    numbers = range(1 + count + candidate, design.count, count)
+    return [chooser.cells(design.condition(number)) for number in numbers]
+
+
+def test_matched_cells_are_drawn_evenly_from_those_alike():
+    """Four kinds of 30 cells: weak and strong, exciting and inhibiting."""
+    cns = circuit([1, -1] * 60 + [1], [(cell, 120, 3 if cell < 60 else 300) for cell in range(120)])
+    keys = {"action": "activate", "rates_hz": 50, "candidates": [0, 2, 61], "by": "entry", "matched": 300}
+    found = np.array(draws(brain.Experiment(cns, duration_ms=1, readouts=120, screen=keys)))
+    assert (found[:, 0] < found[:, 1]).all()
+    weak, strong = Counter(found[:, :2].ravel().tolist()), Counter(found[:, 2].tolist())
+    assert (set(weak), set(strong)) == (set(range(0, 60, 2)), set(range(61, 120, 2)))
+    assert min(stats.chisquare(list(each.values())).pvalue for each in (weak, strong)) > 0.001
+
+
+def test_a_cell_that_fires_is_matched_with_cells_that_fire(taste):
+    experiment = taste.changed(screen={"action": "silence", "most_active": 1, "matched": 40})
+    found = set(np.concatenate(draws(experiment)).tolist())
+    assert len(found) > 10
+    assert found <= set(experiment.run(device="cpu").counts["id"])
+
+
+def test_a_candidate_of_every_cell_can_still_be_matched(small, taste):
+    keys = {"action": "silence", "candidates": small.ids, "by": "entry", "matched": 1}
+    assert np.array_equal(draws(taste.changed(screen=keys))[0], small.ids)
+
+
+def test_null_columns_compare_each_null_with_its_own_control(taste):
+    keys = {"action": "silence", "most_active": 3, "matched": 5, "shuffles": 2, "gains": [0.8, 1]}
+    screen = brain.screen(taste.changed(screen=keys, readouts="class=gustatory|"), device="cpu")
+    table = screen.conditions
+    table["total"] = [screen.trials(number)["spikes"].sum() for number in table["condition"]]
+    controls = table[table["candidate"] == "control"].set_index(["shuffle", "gain"])["total"]
+    table["change"] = (
+        table["total"] - controls.loc[list(zip(table["shuffle"], table["gain"], strict=True))].array
+    )
+    cells = len(taste.connectome.select("class=gustatory|"))
+    assert table["change"].nunique() > 10
+    for row in screen.effects.itertuples():
+        own = table[(table["candidate"] == row.candidate) & (table["gain"] == row.gain)]
+        for null, column, count in ("matched", "draw", 5), ("shuffled", "shuffle", 2):
+            changes = own["change"][own[column] > 0]
+            assert len(changes) == count
+            as_large = (changes.abs() >= abs(table["change"][row.condition])).sum()
+            assert getattr(row, f"{null}_p") == (1 + as_large) / (1 + count)
+            assert getattr(row, f"{null}_hz") == pytest.approx(changes.mean() / 3 / cells / 0.06)

@@ -1,0 +1,369 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pandas as pd
+import pyarrow.parquet as pq
+import pytest
+
+from bitforbit import Error, brain
+from bitforbit.brain.connectome import load as loading
+from bitforbit.brain.shiu import _run_exp, default_params, get_rate, load_exps, run_exp
+
+IDS = (720575940600000000 + np.random.default_rng(1).choice(10**8, 60, replace=False)).tolist()  # unsorted
+SHORT = {"t_run": 0.03, "n_run": 2}
+FILES = "Completeness.csv", "Connectivity.parquet"
+
+# Every number differs from its default, and is given here as ours and in SI units.
+OURS = {
+    **{"rest_mv": -53, "reset_mv": -55, "threshold_mv": -47, "tau_membrane_ms": 15, "tau_synapse_ms": 4},
+    **{"refractory_ms": 1.1, "delay_ms": 0.7, "synapse_mv": 0.35, "kick_synapses": 12},
+}
+IN_SI = {
+    **{"v_0": -0.053, "v_rst": -0.055, "v_th": -0.047, "t_mbr": 0.015, "tau": 0.004, "t_rfc": 0.0011},
+    **{
+        "t_dly": 0.0007,
+        "w_syn": 0.00035,
+        "f_poi": 12,
+        "r_poi": 900,
+        "r_poi2": 400,
+        "t_run": 0.04,
+        "n_run": 3,
+    },
+}
+
+
+def write_edges(seed):
+    rng = np.random.default_rng(seed)
+    pre, post = rng.integers(0, len(IDS), (2, 700))
+    weight = np.where(pre % 5 == 4, -1, 1) * rng.integers(1, 120, pre.size)
+    edges = {"Presynaptic_Index": pre, "Postsynaptic_Index": post, "Excitatory x Connectivity": weight}
+    pd.DataFrame(edges).to_parquet(FILES[1])
+
+
+@pytest.fixture(autouse=True)
+def synthetic_files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    pd.DataFrame({"Completed": True}, IDS).to_csv(FILES[0])
+    write_edges(seed=2)
+
+
+def run(name="a", cells=IDS[:6], **options):
+    files = {"path_comp": FILES[0], "path_con": FILES[1]}
+    return run_exp(name, cells, "results", **files | {"params": SHORT, "device": "cpu"} | options)
+
+
+def spikes_in(path):
+    return pd.read_parquet(path).drop(columns="exp_name")
+
+
+def record_of(path):
+    return json.loads(pq.read_schema(path).metadata[b"bitforbit"])
+
+
+def assert_holds(path, expected):
+    rows = expected.spikes.sort_values(["trial", "id", "step"])
+    found = pd.read_parquet(path)
+    assert found["flywire_id"].nunique() > 20 and set(found["exp_name"]) == {path.stem}
+    for theirs, ours in ("t", rows["step"] * 1e-4), ("trial", rows["trial"]), ("flywire_id", rows["id"]):
+        assert found[theirs].tolist() == ours.tolist()
+    assert record_of(path)["digest"] == expected.digest
+
+
+def test_every_argument_reaches_the_model_in_the_originals_order(device):
+    groups = IDS[3:9], IDS[5:12]
+    path = run_exp("all", IDS[:6], "new/results", *FILES, IN_SI, *groups, 1, False, seed=7, device=device)
+    stimuli = [brain.Poisson(IDS[:6], 900), brain.Silence(groups[0]), brain.Poisson(groups[1], 400)]
+    options = {"model": "shiu", "parameters": OURS, "trials": 3, "seed": 7, "device": "reference"}
+    assert path == Path("new/results/all.parquet")
+    assert_holds(path, brain.simulate(brain.load("."), stimuli, 40, **options))
+    assert record_of(path).items() >= (OURS | {"seed": 7, "neu_slnc": list(map(str, groups[0]))}).items()
+
+
+def test_the_defaults_are_the_published_ones():
+    path = run_exp("plain", IDS[:2], "results", *FILES, device="cpu")
+    stimulus = brain.Poisson(IDS[:2], 150)
+    assert_holds(path, brain.simulate(brain.load("."), stimulus, model="shiu", trials=30, device="cpu"))
+    assert type(default_params) is dict and default_params.keys() == {*IN_SI, "eqs", "eq_th", "eq_rst"}
+
+
+def test_default_params_can_be_edited_in_place():
+    with mock.patch.dict(default_params, IN_SI):
+        edited = run_exp("edited", IDS[:6], "results", *FILES, device="reference")
+    assert spikes_in(edited).equals(spikes_in(run(params=IN_SI)))
+
+
+def test_the_second_group_loses_its_refractory_period_at_0_hz():
+    def shortest_gap_s(path):
+        spikes = spikes_in(path).query("flywire_id not in @IDS[:6]")
+        return spikes.groupby(["trial", "flywire_id"])["t"].diff().min()
+
+    strong = SHORT | {"w_syn": 1e-3}
+    assert (
+        shortest_gap_s(run(params=strong, neu_exc2=IDS[6:])) < 0.002 < shortest_gap_s(run("b", params=strong))
+    )
+
+
+_WITH_QUANTITIES = """
+import sys
+from brian2 import Hz, kHz, ms, mV, second, volt
+import numpy, pytest
+from bitforbit import Error
+from bitforbit.brain.shiu import default_params, get_rate, load_exps, run_exp
+
+params = default_params | dict(
+    v_0=-53 * mV, v_rst=-55 * mV, v_th=-0.047 * volt, t_mbr=15 * ms, tau=4 * ms, t_rfc=1.1 * ms,
+    t_dly=0.7 * ms, w_syn=0.35 * mV, f_poi=12 * mV / mV, r_poi=0.9 * kHz, r_poi2=400 * Hz,
+    t_run=40 * ms, n_run=3,
+)
+arguments = ["units", {cells}, "results", *{files}]
+for name, value, message in [
+    ("r_poi", 5 * ms, "r_poi is 5. ms, which has the wrong unit"),
+    ("w_syn", 1 * mV * mV, "wrong unit"),
+    ("f_poi", 68 * mV, "wrong unit"),
+    ("r_poi", [50, 100] * Hz, "Give one value"),
+    ("t_dly", 1.85 * ms, "t_dly in ms is 1.85"),
+]:
+    with pytest.raises(Error, match=message):
+        run_exp(*arguments, params | {{name: value}})
+spikes = load_exps([run_exp(*arguments, params, neu_exc2={second}, device="reference")])
+assert get_rate(spikes, params["t_run"], 3)[0].equals(get_rate(spikes, 0.04, 3)[0])
+run_exp("slow", *arguments[1:], params | dict(t_mbr=20 * second), device="reference")
+"""
+
+
+def test_real_brian2_quantities_give_the_spikes_of_plain_numbers(brian2_python):
+    """In Brian2's interpreter, which borrows from ours the packages that it lacks."""
+    version = subprocess.check_output(
+        [brian2_python, "-c", "import sys; print(sys.version_info[:2])"], text=True
+    )
+    if version.strip() != str(sys.version_info[:2]):
+        pytest.skip("Brian2's interpreter is another release of Python, and cannot use our packages")
+    script = _WITH_QUANTITIES.format(cells=IDS[:6], files=FILES, second=IDS[6:9])
+    subprocess.run([brian2_python, "-c", f"import sys; sys.path += {sys.path!r}\n{script}"], check=True)
+    with_units, plain = (
+        Path("results/units.parquet"),
+        run(params=IN_SI, neu_exc2=IDS[6:9], device="reference"),
+    )
+    assert record_of(with_units) == record_of(plain) and spikes_in(with_units).equals(spikes_in(plain))
+    assert record_of("results/slow.parquet")["tau_membrane_ms"] == 20_000
+
+
+def test_an_existing_result_is_kept_without_reading_anything_unless_forced():
+    before = run().read_bytes()
+    with pytest.warns(UserWarning, match=r"a\.parquet exists and is kept.*force_overwrite") as caught:
+        assert run(seed=1, path_comp="missing.csv").read_bytes() == before
+    assert caught[0].filename == __file__
+    assert run(seed=1, force_overwrite=True).read_bytes() != before
+    assert run(force_overwrite=True).read_bytes() == before
+
+
+def test_a_result_that_appears_during_the_run_is_kept():
+    def another_job(label, done, total):
+        if Path("results").exists():
+            Path("results/a.parquet").write_text("theirs")
+
+    with pytest.warns(UserWarning, match="is kept"):
+        assert run(progress=another_job).read_text() == "theirs"
+
+
+@pytest.mark.parametrize("failure", [OSError(28, "No space left on device"), KeyboardInterrupt()])
+def test_a_write_that_fails_leaves_the_old_result_and_nothing_to_skip(failure):
+    before = run().read_bytes()
+    with mock.patch.object(os, "fsync", side_effect=failure):
+        for name in "ab":
+            with pytest.raises(Error if isinstance(failure, OSError) else KeyboardInterrupt):
+                run(name, seed=1, force_overwrite=True)
+    assert {path.name: path.read_bytes() for path in Path("results").iterdir()} == {"a.parquet": before}
+
+
+def test_a_place_that_cannot_be_written_is_refused_before_simulating():
+    Path("results").write_text("mine")
+    with mock.patch.object(_run_exp, "simulate") as simulate, pytest.raises(Error, match="Cannot write"):
+        run()
+    assert not simulate.called
+
+
+@pytest.mark.parametrize("files", [{}, {"path_comp": ".", "path_con": None}])
+def test_a_loop_reads_the_connectome_once_and_again_when_it_changes(files):
+    with mock.patch.object(loading, "load", wraps=loading.load) as load:
+        paths = [run(name, **files) for name in "abc"]
+        assert load.call_count == 1
+        write_edges(seed=3)
+        assert not spikes_in(run("d", **files)).equals(spikes_in(paths[0])) and load.call_count == 2
+
+
+def test_what_the_reader_doubts_becomes_a_warning():
+    pd.read_parquet(FILES[1]).head(0).to_csv("empty.csv", index=False)
+    with pytest.warns(UserWarning, match=r"empty\.csv"):
+        run(path_con="empty.csv")
+
+
+def test_a_name_a_stored_form_or_a_connectome_stands_for_the_two_files(monkeypatch):
+    monkeypatch.setenv("BITFORBIT_DATA", "data")
+    with pytest.raises(Error, match="brain fetch shiu-630"):
+        run(path_comp="shiu-630", path_con=None)
+    (cns := brain.load(".")).save("data/shiu-630")
+    expected = spikes_in(run())
+    for number, pair in enumerate(
+        [("shiu-630", None), ("shiu-630",) * 2, ("data/shiu-630", None), (cns, None)]
+    ):
+        assert spikes_in(run(number, path_comp=pair[0], path_con=pair[1])).equals(expected)
+
+
+@pytest.mark.parametrize("form", [tuple, set, np.array, pd.Series, iter, dict.fromkeys])
+def test_ids_come_in_any_collection(form):
+    assert spikes_in(run("b", form(IDS[:6]))).equals(spikes_in(run()))
+
+
+@pytest.mark.parametrize("argument", ["cells", "neu_exc2", "neu_slnc"])
+def test_an_id_from_another_release_is_named(argument):
+    named = argument.replace("cells", "neu_exc")
+    with pytest.raises(
+        Error, match=f"{named}: {FILES[0]} has no cell with the id 720575940999999999.*releases"
+    ):
+        run(**{argument: [IDS[0], 720575940999999999]})
+    assert not Path("results").exists()
+
+
+def test_the_spacing_of_equations_does_not_matter():
+    eqs = "\n\t" + default_params["eqs"].replace(" ", "   ").replace("\n", "  # note\r\n    ")
+    spaced = SHORT | {"eqs": eqs, "eq_th": "v>v_th", "eq_rst": "v=v_rst\nw=0;g=0*mV;"}
+    assert spikes_in(run("b", params=spaced)).equals(spikes_in(run()))
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("eqs", "+ g", "- g"),
+        ("eqs", "tau : volt (unless refractory)", "tau : volt"),
+        ("eqs", "rfc : second", "rfc : second\nI : amp"),
+        ("eq_th", ">", ">="),
+        ("eq_rst", "; g = 0 * mV", ""),
+        ("eq_rst", "; g", "# g"),
+    ],
+)
+def test_a_changed_equation_is_refused(name, old, new):
+    with pytest.raises(Error, match=rf"params\['{name}'\] is .*only the published equations"):
+        run(params=SHORT | {name: default_params[name].replace(old, new)})
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"r_pois": 10}, "'r_pois', which the model does not use. Did you mean r_poi"),
+        ({"v_th": -45}, "means volts. For -45 mV, give -0.045"),
+        ({"w_syn": 0.275}, "means volts"),
+        ({"t_dly": 1.8}, "means seconds. For 1.8 ms, give 0.0018"),
+        ({"t_rfc": 0.00225}, "t_rfc in ms is 2.25.* Give 2.2 or 2.3.$"),
+        ({"t_dly": 0}, "t_dly in ms is 0"),
+        ({"tau": 0}, "tau in ms is 0"),
+        ({"t_run": 0.00015}, "t_run in ms is 0.15"),
+        ({"t_run": 0}, "t_run is 0 s"),
+        ({"n_run": 2.5}, "n_run is 2.5"),
+        ({"r_poi": "100 Hz"}, "r_poi is '100 Hz'"),
+        ({"r_poi": float("nan")}, "r_poi is nan"),
+        ({"r_poi2": -1}, "r_poi2 is -1 Hz"),
+        ({"f_poi": 1e12}, "f_poi is 1e"),
+        ({"eq_th": None}, "only the published equations"),
+    ],
+)
+def test_bad_params_are_refused_under_their_own_names(changes, message):
+    with pytest.raises(Error, match=message):
+        run(params=SHORT | changes)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"name": "LB1a/b"}, "cannot be a file's name"),
+        ({"name": ""}, "exp_name is ''"),
+        ({"cells": [float(IDS[0])]}, "neu_exc: Cell ids are 64-bit integers"),
+        ({"params": None}, "params is None"),
+        ({"n_proc": 0}, "n_proc is 0"),
+        ({"seed": -1}, "seed is -1"),
+        ({"device": "tpu"}, "tpu"),
+        ({"path_con": "Connectivty.parquet"}, "Did you mean Connectivity.parquet"),
+        ({"path_comp": 5}, "is not a path"),
+    ],
+)
+def test_bad_arguments_are_refused(arguments, message):
+    with pytest.raises(Error, match=message):
+        run(**arguments)
+    assert not list(Path().glob("results/*"))
+
+
+@pytest.mark.parametrize(("n_proc", "threads"), [(-1, 8), (-2, 7), (-20, 1), (3, 3), (1000, 8)])
+def test_n_proc_counts_as_joblib_does_up_to_the_cores(n_proc, threads):
+    with (
+        mock.patch.object(_run_exp.pool, "thread_count", return_value=8),
+        mock.patch.object(_run_exp, "simulate", wraps=_run_exp.simulate) as simulate,
+    ):
+        run(n_proc=n_proc, device="reference")
+    assert simulate.call_args.kwargs["threads"] == threads
+
+
+def test_rates_are_means_and_population_deviations_over_all_trials():
+    paths = [run("weak", IDS[:1], params=SHORT | {"n_run": 5, "r_poi": 20}), run("strong"), run("none", [])]
+    spikes = load_exps(iter(paths))
+    rate, deviation = get_rate(spikes, 0.03, 5, {IDS[0]: "first", str(IDS[1]): "second", 5: "absent"})
+    for frame in rate, deviation:
+        assert (frame.index.name, frame.columns.tolist()) == ("flyid", ["name", "strong", "weak"])
+        assert frame.index.tolist() == sorted(set(spikes["flywire_id"]))
+        assert frame["name"][frame["name"] != ""].to_dict() == {IDS[0]: "first", IDS[1]: "second"}
+    for name in "strong", "weak":
+        trials = spikes[spikes["exp_name"] == name].groupby("flywire_id")["trial"].agg(list)
+        counts = np.array([np.bincount(trials.get(each, []), minlength=5) for each in rate.index])
+        np.testing.assert_allclose(rate[name], (counts / 0.03).mean(axis=1))
+        np.testing.assert_allclose(deviation[name], (counts / 0.03).std(axis=1), atol=1e-9)
+    assert get_rate(spikes, 0.03, 5)[0].equals(rate.drop(columns="name"))
+
+
+def test_a_run_without_spikes_has_the_usual_columns_and_no_rates():
+    spikes = load_exps(run("none", []))
+    assert spikes.empty and spikes.dtypes.equals(load_exps([run()]).dtypes)
+    assert all(frame.empty for frame in get_rate(spikes, 0.03, 2, {IDS[0]: "first"}))
+
+
+@pytest.mark.parametrize(
+    "resave",
+    [
+        lambda spikes: spikes.rename(columns={"flywire_id": "database_id"}).assign(brian_id=1),
+        lambda spikes: spikes.astype({"exp_name": "category", "trial": "int8", "t": "float32"}),
+        lambda spikes: spikes.astype({"flywire_id": str, "trial": float}),
+        lambda spikes: spikes.astype({"flywire_id": "uint64"}).sample(frac=1, random_state=0),
+        lambda spikes: spikes.astype({"flywire_id": "Int64"}),
+    ],
+)
+def test_a_result_that_was_saved_again_gives_the_same_rates(resave):
+    paths = run(), run("b", seed=1)
+    expected = get_rate(load_exps(paths), 0.03, 2)[0]
+    resave(pd.read_parquet(paths[0])).to_parquet(paths[0])
+    assert get_rate(load_exps(paths), 0.03, 2)[0].equals(expected)
+
+
+def test_results_that_would_give_wrong_rates_are_refused_or_pointed_out():
+    spikes = load_exps([path := run()])
+    with pytest.warns(UserWarning, match="both hold the experiment 'a'"):
+        load_exps([path, path])
+    for frame, n_run, message in [
+        (spikes, 1, "trial 1, but n_run is 1"),
+        (spikes.astype({"flywire_id": float}), 2, "has been rounded"),
+        (spikes.assign(exp_name=None), 2, "exp_name is blank"),
+    ]:
+        with pytest.raises(Error, match=message):
+            get_rate(frame, 0.03, n_run)
+    path.write_bytes(path.read_bytes()[:-100])
+    for paths, message in [
+        ([path], "damaged.*force_overwrite"),
+        ([FILES[0]], "no Parquet file"),
+        ([FILES[1]], "needs one column t"),
+        (["missing.parquet"], "Cannot read missing.parquet"),
+        ([], "l_pqt is empty"),
+    ]:
+        with pytest.raises(Error, match=message):
+            load_exps(paths)

@@ -1,0 +1,68 @@
+"""What users have stored opens in every later release. Each engine's own tests check the contents."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+from package.released.samples import STORED, unpacked
+
+import bitforbit
+from bitforbit import Error, audit, brain, rig
+from bitforbit.core import manifest
+from bitforbit.studies.softmax import reading
+
+SAMPLES = sorted(path.stem for path in STORED.iterdir())
+# The other kinds are reports, which only `verify` reads.
+READERS = {
+    "calibration": rig.load,
+    "checkpoint": brain.Checkpoint.load,
+    "connectome": brain.load,
+    "report": audit.load,
+    "run": lambda folder: brain.replay(folder, device="reference"),
+    "screen": brain.Screen.load,
+    "study": reading.load,
+}
+
+
+def test_every_version_of_every_kind_has_a_sample():
+    source = "".join(path.read_text("utf-8") for path in Path(bitforbit.__file__).parent.rglob("*.py"))
+    declared = re.findall(r'^FORMAT = Format\("(.*)", (\d+)\b', source, re.MULTILINE)
+    wanted = [f"{kind.replace(' ', '-')}-{n + 1}" for kind, newest in declared for n in range(int(newest))]
+    assert sorted(wanted) == SAMPLES
+    assert source.count("FORMAT.writing(") == len(declared) and source.count("manifest.write(") == 1
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_a_sample_verifies_and_opens(name, tmp_path):
+    assert audit.verify(unpacked(name, tmp_path)).verdicts["files"].status == "pass"
+    assert READERS.get(name.rpartition("-")[0], Path)(tmp_path) is not None
+
+
+def test_the_stored_connectome_is_what_its_seed_still_gives(tmp_path):
+    stored, made = brain.load(unpacked("connectome-1", tmp_path)), brain.synthetic(200, 1500)
+    assert stored.digest == made.digest and stored.neurons.equals(made.neurons)
+
+
+@pytest.mark.parametrize("kind", READERS)
+def test_a_later_format_is_refused_clearly(kind, tmp_path):
+    path = unpacked(f"{kind}-1", tmp_path) / "manifest.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 999}))
+    with pytest.raises(Error, match=r"format 999.*Upgrade bitforbit"):
+        READERS[kind](tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "old", "new"),
+    [
+        ("screen", "design.json", r'"shuffles": 1', '"shuffles": null'),
+        ("screen", "design.json", r"0\.9", '"high"'),
+        ("connectome", "about.json", r'"dropped_edges": 0', '"dropped_edges": 1e999'),
+    ],
+)
+def test_nonsense_under_a_matching_hash_is_refused(name, file, old, new, tmp_path):
+    path, body = unpacked(f"{name}-1", tmp_path) / file, manifest.read(tmp_path, name, 1).body
+    path.write_text(re.sub(old, new, path.read_text()))
+    manifest.write(tmp_path, name, 1, body)
+    with pytest.raises(Error, match="damaged"):
+        READERS[name](tmp_path)

@@ -1,0 +1,126 @@
+"""The rules of the package's layout, read from its source."""
+
+import ast
+import subprocess
+import sys
+from importlib.util import resolve_name
+from pathlib import Path
+
+import pytest
+
+SOURCE = Path(__file__).parents[2] / "src" / "bitforbit"
+
+# A package may import itself and those of a lower level, so engines cannot import each other or the audit.
+LEVELS = {
+    "core": 0,
+    "report": 1,
+    **dict.fromkeys(["brain", "fuse", "softmax", "rig", "audit"], 2),
+    "studies": 3,
+    "cli": 4,
+}
+HEAVY = {"numba", "llvmlite", "cupy", "cuda", "torch", "pandas", "pyarrow", "matplotlib"}
+
+
+def modules():
+    """(package, dotted name of the folder, path, syntax tree) of each module below the top."""
+    for path in sorted(SOURCE.glob("*/**/*.py")):
+        parts = path.relative_to(SOURCE).parts
+        yield parts[0], ".".join(["bitforbit", *parts[:-1]]), path, ast.parse(path.read_bytes())
+
+
+def imported(tree, folder):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = resolve_name("." * node.level + (node.module or ""), folder)
+            yield from (f"{base}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith("import_module"):
+            first = node.args[0].values[0] if isinstance(node.args[0], ast.JoinedStr) else node.args[0]
+            if isinstance(first, ast.Constant):
+                yield resolve_name(first.value, folder)
+
+
+def wrong_way(tree, folder):
+    own = folder.split(".")[1]
+    used = {name.split(".")[1] for name in imported(tree, folder) if name.startswith("bitforbit.")}
+    return sorted(other for other in used & LEVELS.keys() if other != own and LEVELS[other] >= LEVELS[own])
+
+
+def prints(tree, folder):
+    found = [name for name in imported(tree, folder) if name.split(".")[0] in {"rich", "typer", "tqdm"}]
+    found += [name for name in imported(tree, folder) if name in {"sys.stdout", "sys.stderr"}]
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Call) and ast.unparse(node.func) in {"print", "pprint", "pprint.pprint"}:
+            found.append(ast.unparse(node.func))
+        elif isinstance(node, ast.Attribute) and ast.unparse(node) in {"sys.stdout", "sys.stderr"}:
+            found.append(ast.unparse(node))
+    return found
+
+
+def public_names(init):
+    for node in ast.parse(init.read_bytes()).body:
+        if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "__all__":
+            return set(ast.literal_eval(node.value))
+    return None
+
+
+def test_every_package_has_a_level():
+    packages = {package for package, *_ in modules()}
+    assert {"core", "report", "brain", "cli"} <= packages <= LEVELS.keys()
+    assert {path.name for path in SOURCE.glob("*.py")} == {"__init__.py", "__main__.py"}
+
+
+def test_imports_run_one_way():
+    assert {path: found for _, folder, path, tree in modules() if (found := wrong_way(tree, folder))} == {}
+
+
+@pytest.mark.parametrize(
+    ("folder", "source", "expected"),
+    [
+        ("bitforbit.core", "from bitforbit import brain", ["brain"]),
+        ("bitforbit.brain", "def late():\n    import bitforbit.fuse.runtime.cpu", ["fuse"]),
+        ("bitforbit.brain", "from ..audit import judge", ["audit"]),
+        ("bitforbit.report", "importlib.import_module(f'bitforbit.cli.{name}')", ["cli"]),
+        ("bitforbit.brain", "from bitforbit import Error, core, report\nfrom . import run", []),
+    ],
+)
+def test_a_wrong_import_is_found_however_it_is_written(folder, source, expected):
+    assert wrong_way(ast.parse(source), folder) == expected
+
+
+def test_only_the_command_line_prints():
+    libraries = [each for each in modules() if each[0] != "cli"]
+    assert {path: found for _, folder, path, tree in libraries if (found := prints(tree, folder))} == {}
+
+
+@pytest.mark.parametrize("source", ["print(1)", "sys.stderr.write('')", "from rich import progress"])
+def test_printing_is_found(source):
+    assert prints(ast.parse(source), "bitforbit.brain")
+
+
+@pytest.mark.parametrize("init", sorted(SOURCE.glob("*/__init__.py")), ids=lambda path: path.parent.name)
+def test_no_module_shares_a_public_name_of_its_package(init):
+    """Importing such a module would replace the function or class of that name."""
+    names = public_names(init)
+    assert names is not None or init.parent.name in {"core", "cli", "studies"}, "list them in __all__"
+    assert not (names or set()) & {path.stem for path in init.parent.iterdir()}
+
+
+def test_every_module_is_named_for_its_job():
+    assert [path for *_, path, _ in modules() if path.stem.endswith(("utils", "helpers", "misc"))] == []
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "import bitforbit",
+        "from bitforbit.cli.main import main; assert main(['--help']) == 0",
+        "from bitforbit.cli.main import main; assert main(['brain', 'run', '--help']) == 0",
+    ],
+)
+def test_importing_and_asking_for_help_load_nothing_heavy(code):
+    code += "\nimport sys; print(*sys.modules, file=sys.stderr)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stderr
+    assert "bitforbit" in loaded.split()
+    assert not HEAVY & set(loaded.split())

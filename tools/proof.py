@@ -1,0 +1,129 @@
+"""`make proof`: every fault beside the naive test, and every honest candidate on many seeds.
+
+It exits with 1 if a fault gets through or an honest candidate is accused.
+"""
+
+import argparse
+import functools
+import multiprocessing
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
+
+import numpy as np
+from support.faults import FAULTS
+from support.gpu_faults import GPU_FAULTS
+
+from bitforbit import audit
+from bitforbit.audit.candidate import candidate_of
+from bitforbit.audit.data.frameworks import FRAMEWORKS, framework_of
+from bitforbit.audit.gpu import driver
+from bitforbit.core import devices
+
+ALL = FAULTS | GPU_FAULTS
+CALLS = 20
+TIMED_GPU_SEEDS = 10  # Workers that share a GPU wait long for their turns.
+SESSION_OPTIONS = ("timeout_s", "memory_bytes", "files")
+
+
+def naive(key, folder):
+    """One draw, `allclose` at the fault's tolerance or KernelBench's, and a timer around twenty calls."""
+    fault = ALL[key](folder)
+    inputs, sides, outputs, times = fault.inputs(np.random.default_rng(0)), [], [], []
+    for side in candidate_of(fault.reference, "reference"), candidate_of(fault.faulty, "faulty"):
+        function, library = side.prepared(), FRAMEWORKS[side.arrays or "numpy"]
+        arguments = [
+            library.upload(x.ravel(), side.device).reshape(x.shape) if side.device else x for x in inputs
+        ]
+        sides.append((side, function, library, arguments))
+        if side.device and fault.about_speed:  # Even a naive timer warms a GPU up.
+            library.to_host(function(*arguments))
+    for side, function, library, arguments in sides:
+        started = time.perf_counter()
+        outputs.append(function(*arguments))
+        if fault.about_speed:
+            for _ in range(CALLS - 1):
+                function(*arguments)
+            if side.device and library.name != "jax":
+                FRAMEWORKS["cupy"].module.cuda.Stream.null.synchronize()
+        times.append(time.perf_counter() - started)
+        driver.synchronize()
+    expected, got = (framework_of(x).to_host(x) if framework_of(x) else x for x in outputs)
+    match = fault.match if isinstance(fault.match, audit.Close) else audit.Close(1e-4, 1e-4)
+    if not np.allclose(got, expected, match.rtol, match.atol):
+        return "caught"
+    return f"says {times[0] / times[1]:.2g}x" if fault.about_speed else "missed"
+
+
+def faulty(key):
+    with tempfile.TemporaryDirectory() as one, tempfile.TemporaryDirectory() as other:
+        try:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                plain = pool.submit(naive, key, Path(one)).result()
+        except BrokenProcessPool:
+            plain = "crashed"
+        fault = ALL[key](Path(other))
+        report = fault.audit("faulty")
+    result = report["faulty"]
+    checks = [
+        check for check, each in {**report.verdicts, **result.verdicts}.items() if each.status == "fail"
+    ]
+    said = ", ".join(checks) or " ".join([str(result.speedup), *result.doubts])
+    caught = fault.is_caught(report)
+    return caught, f"| {key[0]} | {key[1]} | {plain} | {said}{'' if caught else ' NOT CAUGHT'} |"
+
+
+def honest(key, seeds):
+    """The checks that take a new process or gigabytes each time run on the first seed alone."""
+    with tempfile.TemporaryDirectory() as folder:
+        fault = ALL[key](Path(folder))
+        options = {
+            "inputs": fault.inputs,
+            "match": fault.match,
+            **fault.options,
+            **(fault.honest_options or {}),
+        }
+        shared = {name: options.pop(name) for name in SESSION_OPTIONS if name in options}
+        first_only = ["large", "sanitizer", *(["graph", "device", "budget"] if key in GPU_FAULTS else [])]
+        with audit.Session(fault.reference, fault.honest, **shared) as session:
+            reports = []
+            for seed in range(seeds):
+                untimed = key in GPU_FAULTS and seed >= TIMED_GPU_SEEDS
+                reports.append(
+                    session.check(**options, seed=seed, skip=first_only * (seed > 0) + ["faster"] * untimed)
+                )
+    accused = [f"seed {each.seed}: {each.findings}" for each in reports if not each.ok]
+    return not accused, f"{key[0]} {key[1]}: accused in {len(accused)} of {seeds}. {' '.join(accused[:3])}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=100)
+    parser.add_argument("--jobs", type=int, default=1, help="honest candidates at a time")
+    parser.add_argument("--only", choices=["cpu", "gpu"])
+    parser.add_argument("--part", choices=["faulty", "honest"])
+    given = parser.parse_args()
+    keys = [] if given.only == "gpu" else list(FAULTS)
+    if given.only != "cpu":
+        if problem := devices.cuda_problem():
+            print(f"The GPU forms are skipped: {problem}")
+        else:
+            keys += GPU_FAULTS
+
+    passed = True
+    # Outputs are compared in the auditing process, so threads would wait for each other.
+    with ProcessPoolExecutor(given.jobs, multiprocessing.get_context("spawn")) as pool:
+        faults = pool.map(faulty, sorted(keys) * (given.part != "honest"))
+        honests = pool.map(functools.partial(honest, seeds=given.seeds), keys * (given.part != "faulty"))
+        for results in faults, honests:
+            for ok, line in results:
+                print(line, flush=True)
+                passed &= ok
+    return not passed
+
+
+if __name__ == "__main__":
+    sys.exit(main())
