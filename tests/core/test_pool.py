@@ -136,7 +136,7 @@ def test_the_default_is_the_cores_that_may_be_used(monkeypatch):
     assert pool.thread_count(np.int32(9)) == 9
 
 
-@pytest.mark.parametrize("threads", [0, -1, pool.MOST_THREADS + 1, 2.0, "2", True])
+@pytest.mark.parametrize("threads", [0, -1, pool.MAX_THREADS + 1, 2.0, "2", True])
 def test_a_bad_thread_count_is_refused(threads):
     with pytest.raises(Error, match=r"threads is .*Give"):
         pool.thread_count(threads)

@@ -145,7 +145,7 @@ def test_limits():
     with pytest.raises(Error, match="over 50 deep"):
         fuse.jit(len)(nested)
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Error, match="over 500 operations"):
-        patch.setattr("bitforbit.fuse.tracer.context.MOST_OPERATIONS", 500)
+        patch.setattr("bitforbit.fuse.tracer.context.MAX_OPERATIONS", 500)
         fuse.jit(endless)(np.ones(2))
 
 

@@ -277,7 +277,7 @@ def test_a_folder_is_read_in_natural_order(tmp_path, monkeypatch):
     saved(tmp_path / "._scan_1.pcd", b"\0\5\26\7")
     assert_same(load_cloud(tmp_path), np.vstack([POINTS + 1, POINTS + 2, POINTS + 10]), None)
     assert_same(load_cloud(tmp_path, every=2), np.vstack([POINTS + 1, POINTS + 10]), None)
-    monkeypatch.setattr(scan, "MOST_POINTS", 100)
+    monkeypatch.setattr(scan, "MAX_POINTS", 100)
     with pytest.raises(Error, match=r"over 100 points.*--every"):
         load_cloud(tmp_path)
 

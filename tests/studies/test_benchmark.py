@@ -73,7 +73,7 @@ def test_a_rivals_digest_is_a_runs(cns):
 
 def test_each_load_duration_and_option_is_measured(bench, cns, stored, tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "bitforbit.brain.engine.scheduler.MOST_SCOUT_STEPS", 0
+        "bitforbit.brain.engine.scheduler.MAX_SCOUT_STEPS", 0
     )  # Scouting keeps all cells too.
     line = (
         "--device cpu --duration-ms 50 --duration-ms 20 --repeats 3 --seed 4 --no-rivals --json --out a.json"

@@ -56,10 +56,8 @@ def agrees(device, cns, stimuli, duration_ms, **options):
     if device == "cuda":
         # In a small, short run a GPU would keep every cell, use neither tiles nor sweeps, and end no leg.
         for most_block_cells, windows_to_sweep in (0, 10**9), (0, 1), (8192, 10**9):
-            sizes = {"MOST_BLOCK_CELLS": most_block_cells, "LEG_WINDOWS": 2}
-            sweeping = mock.patch(
-                "bitforbit.brain.engine.cuda.resident_edges.FEWEST_WINDOWS", windows_to_sweep
-            )
+            sizes = {"MAX_BLOCK_CELLS": most_block_cells, "LEG_WINDOWS": 2}
+            sweeping = mock.patch("bitforbit.brain.engine.cuda.resident_edges.MIN_WINDOWS", windows_to_sweep)
             with keeping_few(), mock.patch.multiple("bitforbit.brain.engine.cuda.backend", **sizes), sweeping:
                 run = brain.simulate(cns, stimuli, duration_ms, device=device, **options)
             assert_same(run, expected)

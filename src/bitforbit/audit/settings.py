@@ -26,7 +26,7 @@ ALWAYS = ("runs", "structure", "values")
 SANITIZERS = ("memcheck", "racecheck", "initcheck", "synccheck")
 DEFAULT_SIZE = 4099
 LARGE_SIZE = 2**31 + DEFAULT_SIZE
-MOST_STEPS = 1_000_000
+MAX_STEPS = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ def settings_of(
         seed=whole_number(seed, "seed", 0),
         checks=frozenset({*ALWAYS, *chosen - _checks(skip)}),
         time_s=min(number("time_s", time_s), 1e9),
-        steps=None if steps is None else whole_number(steps, "steps", 1, MOST_STEPS),
+        steps=None if steps is None else whole_number(steps, "steps", 1, MAX_STEPS),
         oracle=None if oracle is None else candidate_of(oracle, "oracle"),
         large=(LARGE_SIZE if large is True else whole_number(large, "large", 1)) if large else None,
         sanitizers=sanitizers,

@@ -12,7 +12,7 @@ from bitforbit.brain.models.parameters import Parameters
 from bitforbit.brain.stimuli import Poisson, Silence, Stimulus, whole_numbers
 from bitforbit.core.errors import Error, whole_number
 
-MOST_TRIALS = 2**31 - 1
+MAX_TRIALS = 2**31 - 1
 
 
 def _stimuli(given: Stimulus | Iterable[Stimulus] | None) -> tuple[Stimulus, ...]:
@@ -72,7 +72,7 @@ class Request:
             duration_ms=float(duration_ms),
             model=model,
             parameters=parameters,
-            trials=whole_number(trials, "trials", 1, MOST_TRIALS),
+            trials=whole_number(trials, "trials", 1, MAX_TRIALS),
             seed=whole_number(seed, "seed", 0, 2**64 - 1),
             record=recorded,
             traces=None if traces is None else np.unique(whole_numbers(traces, "traces")),

@@ -16,6 +16,7 @@ from cupy.cuda import runtime
 
 from bitforbit.core import nvrtc, pool
 from bitforbit.core.errors import Error
+from bitforbit.core.sizes import ceil_div
 
 HOPPER = 90
 _OVERLAPS_IN_GRAPHS = (13, 0)  # They came with 12.3, and only the major version is surely the driver's too.
@@ -236,7 +237,7 @@ class Gpu:
         if piece.size <= _THREAD_BYTES:
             copy(0)
         else:
-            pool.for_each(copy, -(-piece.size // _THREAD_BYTES), self._threads)
+            pool.for_each(copy, ceil_div(piece.size, _THREAD_BYTES), self._threads)
 
     def download_columns(self, array: Array, columns: slice) -> np.ndarray:
         """Some columns of an array, seen as a matrix with a row for each index of its first axis."""

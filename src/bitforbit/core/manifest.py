@@ -13,7 +13,7 @@ from bitforbit.core.errors import Error
 from bitforbit.core.files import sha256_of, unreadable, write_bytes
 
 NAME = "manifest.json"
-_MOST_BYTES = 1 << 28
+_MAX_BYTES = 1 << 28
 # What decoding a file raises when it has the right hash and the wrong contents.
 MALFORMED = (
     KeyError, TypeError, ValueError, OverflowError, AttributeError, EOFError, RecursionError,
@@ -106,8 +106,8 @@ def _fields(folder: Path, kind: str) -> dict[str, Any]:
             cause = f"has no {NAME}" if folder.is_dir() else "is not a folder"
             cause = cause if folder.exists() else "does not exist"
             raise Error(f"{folder} {cause}. Name the folder of a stored {kind}.")
-        if path.stat().st_size > _MOST_BYTES:
-            raise damaged(folder, f"{NAME} is larger than {_MOST_BYTES >> 20} MB")
+        if path.stat().st_size > _MAX_BYTES:
+            raise damaged(folder, f"{NAME} is larger than {_MAX_BYTES >> 20} MB")
         fields = json.loads(path.read_bytes())
     except OSError as error:
         raise unreadable(path, error) from error

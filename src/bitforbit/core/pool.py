@@ -16,7 +16,7 @@ from bitforbit.core import machine
 from bitforbit.core.errors import Error
 from bitforbit.core.jit import kernel, routine
 
-MOST_THREADS = 1024
+MAX_THREADS = 1024
 _SPINS = 400  # Some microseconds: a running thread has ended its phase by then, a preempted one has not.
 
 
@@ -42,25 +42,25 @@ def _quota() -> int:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         return math.ceil(int(quota) / int(period))
     except (OSError, ValueError):
-        return MOST_THREADS
+        return MAX_THREADS
 
 
 def thread_count(threads: int | None = None) -> int:
     """The requested number of threads, or else one for each usable core."""
     if threads is None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        return min(cores, _quota(), MOST_THREADS)
+        return min(cores, _quota(), MAX_THREADS)
     if isinstance(threads, bool) or not isinstance(threads, int | np.integer):
         raise Error(f"threads is {threads!r}. Give a whole number, or None to use every core.")
-    if not 1 <= threads <= MOST_THREADS:
-        raise Error(f"threads is {threads}. Give 1 to {MOST_THREADS}, or None to use every core.")
+    if not 1 <= threads <= MAX_THREADS:
+        raise Error(f"threads is {threads}. Give 1 to {MAX_THREADS}, or None to use every core.")
     return int(threads)
 
 
 @functools.cache
 def _executor(process: int) -> concurrent.futures.ThreadPoolExecutor:
     """Keyed on the process, since a fork copies the pool but none of its threads."""
-    return concurrent.futures.ThreadPoolExecutor(MOST_THREADS, "bitforbit")
+    return concurrent.futures.ThreadPoolExecutor(MAX_THREADS, "bitforbit")
 
 
 @functools.cache

@@ -15,7 +15,7 @@ from bitforbit.fuse.tracer import context
 from bitforbit.fuse.tracer import trace as tracing
 from bitforbit.fuse.tracer.guard_code import MISS
 
-MOST_TRACES = 256
+MAX_TRACES = 256
 
 
 class Fused:
@@ -51,7 +51,7 @@ class Fused:
             return self._function(*args, **kwargs)
         trace = tracing.trace(self._function, args, kwargs, self._watch)
         runner = executor.runner(trace, self._threads, self._workspaces)
-        self._traces = [(trace.call, runner), *self._traces[: MOST_TRACES - 1]]
+        self._traces = [(trace.call, runner), *self._traces[: MAX_TRACES - 1]]
         return self._fitting(trace.call(args, kwargs, runner))
 
     def reference(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -13,16 +13,16 @@ from bitforbit.rig.results.calibration import Calibration, Deviations, Residuals
 from bitforbit.rig.solver import covariance as uncertainty
 from bitforbit.rig.solver import problem as posing
 from bitforbit.rig.solver import sampling
-from bitforbit.rig.solver.gauss_newton import FEWEST_MATCHES, Descent, Estimate
+from bitforbit.rig.solver.gauss_newton import MIN_MATCHES, Descent, Estimate
 from bitforbit.rig.solver.multistart import Search, finest
 
-_MOST_STEPS = 50
+_MAX_STEPS = 50
 _LEAST_OVERLAP = 0.02
 _DISAGREED = (
     "The clouds agree in some directions and contradict each other in others. Check that they overlap and "
     "show the same scene, and give a guess within 45 degrees and a metre."
 )
-_UNSETTLED = f"The estimate was still moving after {_MOST_STEPS} steps. Give more points, or a richer scene."
+_UNSETTLED = f"The estimate was still moving after {_MAX_STEPS} steps. Give more points, or a richer scene."
 
 
 def calibrate(
@@ -60,7 +60,7 @@ def calibrate(
             descent.begin(finest(problem.cell_m), samples.held_out)
             held_out = descent.evaluate(reached.estimate, reached.scale_m).residuals
             descent.begin(finest(problem.cell_m), None, scored=True)
-            most = _MOST_STEPS if found.agreed else 1
+            most = _MAX_STEPS if found.agreed else 1
             reached = descent.run(reached.estimate, reached.scale_m, active, most, skip_free=True)
             modes = reached.equations.modes(active)
             free = descent.free(reached, modes)
@@ -99,7 +99,7 @@ def calibrate(
 
 
 def _check_overlap(residuals: Residuals) -> None:
-    if residuals.inliers < FEWEST_MATCHES or residuals.inlier_share < _LEAST_OVERLAP:
+    if residuals.inliers < MIN_MATCHES or residuals.inlier_share < _LEAST_OVERLAP:
         raise Error(
             f"The clouds do not overlap: at best {residuals.inliers:,} of {residuals.points:,} target points "
             "tried lie on a plane of the source. Check that both are in metres and see the same flat "

@@ -11,6 +11,7 @@ import numpy as np
 from bitforbit.core import llvm, machine, pool
 from bitforbit.core.arrays import TORCH, Library
 from bitforbit.core.jit import kernel, routine
+from bitforbit.core.sizes import ceil_div
 from bitforbit.softmax import arithmetic, cpu_source
 from bitforbit.softmax.arithmetic import Operation
 from bitforbit.softmax.cpu_source import (
@@ -146,7 +147,7 @@ class Kernels:
         real = arithmetic.COMPUTED_IN[rows.dtype].itemsize
         unit_rows = variant.lanes if variant.across else 1
         *outer, inner = rows.sizes
-        units = rows.rows // inner * -(-inner // unit_rows)
+        units = rows.rows // inner * ceil_div(inner, unit_rows)
         # Whole rows would leave threads idle. Each part merges all tiles again, so there are few parts.
         split = units < 4 * threads and units % threads and variant.keep != "scratch"
         parts = max(1, min(4 * threads, rows.tiles, work // units // _TASK_WORK)) if split else 1
@@ -198,7 +199,10 @@ class Kernels:
 def _ask_for_huge_pages(address: int, nbytes: int) -> None:
     """As NumPy does for its own arrays. Faulting in small pages takes longer than the softmax."""
     if sys.platform == "linux":
-        start, stop = -(-address // _HUGE_PAGE) * _HUGE_PAGE, (address + nbytes) // _HUGE_PAGE * _HUGE_PAGE
+        start, stop = (
+            ceil_div(address, _HUGE_PAGE) * _HUGE_PAGE,
+            (address + nbytes) // _HUGE_PAGE * _HUGE_PAGE,
+        )
         _madvise()(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_HUGEPAGE)
 
 

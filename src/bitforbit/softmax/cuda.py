@@ -9,6 +9,7 @@ import numpy as np
 from bitforbit.core import cuda, devices
 from bitforbit.core.arrays import Layout, Library
 from bitforbit.core.errors import Error
+from bitforbit.core.sizes import ceil_div
 from bitforbit.softmax import cuda_source, launch_config
 from bitforbit.softmax.arithmetic import COMPUTED_IN, Operation
 from bitforbit.softmax.geometry import Geometry
@@ -33,7 +34,7 @@ class Launches:
     def __init__(self, gpu: cuda.Gpu, operation: Operation, rows: Geometry, chunk: int, shape: Shape) -> None:
         variant = cuda_source.Variant.of(operation, rows, chunk, shape)
         self.numbers = cuda_source.numbers(rows, shape)
-        groups = -(-rows.rows // (shape.stack * shape.abreast))
+        groups = ceil_div(rows.rows, shape.stack * shape.abreast)
         self.each: list[Callable[..., None]] = []
         with gpu.current():
             module = gpu.module(cuda_source.source(variant))

@@ -9,7 +9,7 @@ from bitforbit.core.errors import Error, whole_number
 from bitforbit.softmax import geometry, row_arguments, validation
 from bitforbit.softmax.arithmetic import COLDEST, COMPUTED_IN, HOTTEST, OPERATIONS, Operation
 
-_MOST_PLANS = 4096
+_MAX_PLANS = 4096
 
 _plans: dict[tuple, "_Plan"] = {}
 
@@ -47,7 +47,7 @@ def run(
         raise
     plan = _plans.get(key)
     if plan is None:
-        if len(_plans) >= _MOST_PLANS:
+        if len(_plans) >= _MAX_PLANS:
             _plans.clear()
         plan = _plans[key] = _Plan(OPERATIONS[name], library, x, axis, out, g, threads)
     return plan.run(x, temperature, out, tokens, g, upstream, fresh)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bitforbit.core.arrays import Layout
+from bitforbit.core.sizes import ceil_div
 from bitforbit.softmax.arithmetic import TILE
 
 
@@ -29,7 +30,7 @@ class Geometry(NamedTuple):
 
     @property
     def tiles(self) -> int:
-        return max(1, -(-self.width // TILE))
+        return max(1, ceil_div(self.width, TILE))
 
     @property
     def span(self) -> int:

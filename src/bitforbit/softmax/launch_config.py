@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from bitforbit.core.sizes import ceil_div
 from bitforbit.softmax.arithmetic import TILE, Operation
 from bitforbit.softmax.geometry import Geometry
 
@@ -85,7 +86,7 @@ def _arrangements(operation: Operation, rows: Geometry, elements: int, card: Car
         if tiles == 1:
             yield Shape(team, abreast=abreast, stack=max(1, 128 // (team * abreast)))
         else:
-            yield Shape(abreast=abreast, parts=_parts(-(-rows.rows // abreast), tiles, card))
+            yield Shape(abreast=abreast, parts=_parts(ceil_div(rows.rows, abreast), tiles, card))
     elif tiles == 1:
         # A thread with more values spends less on shuffles, but a small call is over sooner with fewer.
         team = min(WARP, span // elements, max(8, span // 16) if load >= 4 else WARP)
@@ -97,15 +98,15 @@ def _arrangements(operation: Operation, rows: Geometry, elements: int, card: Car
         # Tiles of a block. Small blocks spread a small call, since a multiprocessor moves only 64 bytes a
         # cycle, and in a large call they fill the gaps that other clusters leave.
         each = 2 if load <= 4 and 4 < tiles <= 16 else 8 if paired or tiles <= 16 else 4
-        cluster = min(card.largest_cluster, 1 << (-(-tiles // each) - 1).bit_length())
+        cluster = min(card.largest_cluster, 1 << (ceil_div(tiles, each) - 1).bit_length())
         while cluster:
             for held in (2, 1) if paired and 6 * cluster < tiles <= 8 * cluster else (1, 2):
-                yield Shape(teams=-(-tiles // (cluster * held)), held=held, cluster=cluster)
+                yield Shape(teams=ceil_div(tiles, cluster * held), held=held, cluster=cluster)
             cluster //= 2
         teams = 4 if load <= 16 else 8
-        yield Shape(teams=teams, parts=_parts(rows.rows, -(-tiles // teams), card))
+        yield Shape(teams=teams, parts=_parts(rows.rows, ceil_div(tiles, teams), card))
 
 
 def _parts(groups: int, most: int, card: Card) -> int:
     """Enough blocks to fill the card several times. Each merges the whole row again."""
-    return min(most, -(-16 * card.multiprocessors // groups), 4 * card.multiprocessors)
+    return min(most, ceil_div(16 * card.multiprocessors, groups), 4 * card.multiprocessors)

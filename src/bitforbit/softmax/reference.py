@@ -5,12 +5,13 @@ from typing import Any
 import numpy as np
 
 from bitforbit.core.lanes import to_numpy
+from bitforbit.core.sizes import ceil_div
 from bitforbit.softmax.arithmetic import COMPUTED_IN, DISTANCES, OPERATIONS, STRANDS, TILE, programs
 
 
 def _tiled(rows: np.ndarray, fill: float, real: np.dtype) -> np.ndarray:
     """[rows, width] as [rows, tiles, TILE]."""
-    tiles = max(1, -(-rows.shape[1] // TILE))
+    tiles = max(1, ceil_div(rows.shape[1], TILE))
     padded = np.full((len(rows), tiles * TILE), fill, real)
     padded[:, : rows.shape[1]] = rows
     return padded.reshape(len(rows), tiles, TILE)

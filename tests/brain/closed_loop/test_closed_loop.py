@@ -67,7 +67,7 @@ def test_stepping_equals_one_long_run(fast, monkeypatch, model, seed):
     counts, state = long_run(cns, inputs, outputs, calls, **options)
     assert counts.any()
     assert_goes_on(Simulation(cns, inputs, outputs, **options, device=fast), calls, counts, state)
-    monkeypatch.setattr(scheduler, "MOST_KEPT", 1)
+    monkeypatch.setattr(scheduler, "MAX_KEPT", 1)
     monkeypatch.setattr(scheduler, "LOG_ROOM", 0)
     assert_goes_on(Simulation(cns, inputs, outputs, **options, device=fast), calls, counts, state)
 
@@ -96,7 +96,7 @@ def test_cells_join_as_they_come_near_threshold(fast, spreading):
 def test_threads_short_launches_and_a_spilled_history_change_nothing(fast, spreading, monkeypatch, all_cells):
     arguments, options, calls, *expected = spreading
     monkeypatch.setattr(spike_log, "MEMORY_BYTES", 0)
-    small = {"cpu": ("CELLS_FOR_A_THREAD", "CELL_STEPS_IN_CALL"), "cuda": ("UNSPLIT_CELLS", "MOST_BLOCKS")}
+    small = {"cpu": ("CELLS_FOR_A_THREAD", "CELL_STEPS_IN_CALL"), "cuda": ("UNSPLIT_CELLS", "MAX_BLOCKS")}
     for name in small[fast]:
         monkeypatch.setattr(f"bitforbit.brain.closed_loop.{fast}.{name}", 1)
     simulation = Simulation(*arguments, **options, device=fast, threads=3, all_cells=all_cells)

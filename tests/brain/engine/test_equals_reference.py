@@ -197,8 +197,8 @@ def test_threads_and_skipping_change_nothing(spreading, threads, all_cells):
         {"FIRST_STEPS": 1},
         {"NEAR_LEVEL": 128},
         {"NEAR_LEVEL": 1},
-        {"MOST_WIDENINGS": 3},
-        {"MOST_KEPT": 0.02},
+        {"MAX_WIDENINGS": 3},
+        {"MAX_KEPT": 0.02},
     ],
     ids=str,
 )
@@ -256,9 +256,9 @@ def test_sources_that_peak_in_different_trials_do_not_add_up(monkeypatch):
 
 def test_a_history_that_grows_too_large_gives_way_to_all_cells(fast, spreading, monkeypatch):
     cns, arguments, expected = spreading
-    monkeypatch.setattr(scheduler, "MOST_HISTORY_BYTES", 1000)
+    monkeypatch.setattr(scheduler, "MAX_HISTORY_BYTES", 1000)
     if fast == "cuda":  # Each chunk is counted during the next one.
-        monkeypatch.setattr("bitforbit.brain.engine.cuda.backend.MOST_WINDOWS", 8)
+        monkeypatch.setattr("bitforbit.brain.engine.cuda.backend.MAX_WINDOWS", 8)
     run = brain.simulate(cns, **arguments, record="counts", device=fast)
     assert run.kept_cells == cns.n_neurons
     assert run.digests == {name: expected.digests[name] for name in ("counts", "state")}

@@ -25,8 +25,8 @@ def swept(request, monkeypatch):
             return done
 
         monkeypatch.setattr(cuda.Cuda, "_launch", noted)
-        monkeypatch.setattr(cuda, "MOST_BLOCK_CELLS", 0)
-        monkeypatch.setattr("bitforbit.brain.engine.cuda.resident_edges.FEWEST_WINDOWS", 1)
+        monkeypatch.setattr(cuda, "MAX_BLOCK_CELLS", 0)
+        monkeypatch.setattr("bitforbit.brain.engine.cuda.resident_edges.MIN_WINDOWS", 1)
         monkeypatch.setattr("bitforbit.brain.engine.scheduler.FIRST_STEPS", 54)
         yield launches
 

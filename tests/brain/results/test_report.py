@@ -29,8 +29,8 @@ def test_the_raster_holds_every_spike_of_its_trial(run):
 
 
 def test_a_sampled_raster_keeps_its_size_and_every_group(simulate, monkeypatch):
-    monkeypatch.setattr(plots, "MOST_ROWS", 10)
-    monkeypatch.setattr(plots, "MOST_BINS", 7)
+    monkeypatch.setattr(plots, "MAX_ROWS", 10)
+    monkeypatch.setattr(plots, "MAX_BINS", 7)
     run = simulate()
     activity = plots.activity_of(run, run.rates(), quiet)
     assert activity.raster.shape == (10, 7)

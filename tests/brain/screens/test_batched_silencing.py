@@ -55,9 +55,9 @@ def test_each_silencing_gives_what_it_gives_alone(device, case):
     "setting",
     [
         "{fast}.{Fast}.batch_cells=1",
-        "cpu.MOST_SHARED_EVENTS=0",
+        "cpu.MAX_SHARED_EVENTS=0",
         "skipping.OUTGROWN=0",
-        "skipping.MOST_KEPT=0",
+        "skipping.MAX_KEPT=0",
     ],
 )
 def test_how_they_are_batched_changes_nothing(fast, case, monkeypatch, setting):
@@ -70,7 +70,7 @@ def test_how_they_are_batched_changes_nothing(fast, case, monkeypatch, setting):
 @pytest.mark.gpu
 def test_the_tiles_take_each_trials_own_silencing(case, monkeypatch):
     arguments, options, expected = case
-    monkeypatch.setattr("bitforbit.brain.engine.cuda.backend.MOST_BLOCK_CELLS", 0)
+    monkeypatch.setattr("bitforbit.brain.engine.cuda.backend.MAX_BLOCK_CELLS", 0)
     assert flat(tally(*arguments, **options, latencies=True, device="cuda")) == expected
 
 

@@ -153,7 +153,7 @@ def test_each_limit_is_stated(message):
 
 def test_a_huge_file_is_refused(tmp_path):
     with (tmp_path / "huge.log").open("wb") as file:
-        file.truncate(extract.MOST_BYTES + 1)
+        file.truncate(extract.MAX_BYTES + 1)
     with pytest.raises(Error, match="more than 64 MB"):
         load_ir(tmp_path)
 

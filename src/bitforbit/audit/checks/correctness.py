@@ -12,7 +12,7 @@ from bitforbit.audit.results.report import Verdict
 from bitforbit.core.errors import Error
 from bitforbit.core.text import counted
 
-_MOST_DRAWS = 24  # A result of one bit is then the same in all by chance once in eight million audits.
+_MAX_DRAWS = 24  # A result of one bit is then the same in all by chance once in eight million audits.
 
 
 def runs(subject: Subject) -> Verdict:
@@ -76,7 +76,7 @@ def vacuity(answers: Answers) -> Verdict:
         passing -= set() if varies else {"another seed's answer"}
         exact = passing and _impostors(answers, answers.base, number, Bits(), store)
         # A small result can coincide by chance, and a large one cannot.
-        for draw in range(1, (_MOST_DRAWS if leaf.size < 64 else DRAWS) if varies else 1):
+        for draw in range(1, (_MAX_DRAWS if leaf.size < 64 else DRAWS) if varies else 1):
             if not passing:
                 break
             try:

@@ -14,7 +14,7 @@ from bitforbit.audit.results.report import Verdict
 from bitforbit.core.errors import Error
 from bitforbit.core.text import counted
 
-_MOST_POINTS = 300
+_MAX_POINTS = 300
 
 
 def _followed(
@@ -43,7 +43,7 @@ def reference_steps(answers: Answers, steps: int, named: frozenset[int] = frozen
 
 
 def _thinned(points: list[Any]) -> list[Any]:
-    return points[: -1 : len(points) // _MOST_POINTS + 1] + points[-1:]
+    return points[: -1 : len(points) // _MAX_POINTS + 1] + points[-1:]
 
 
 def steps(subject: Subject, expected: Sequence[Value]) -> Verdict:

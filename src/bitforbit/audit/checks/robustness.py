@@ -19,7 +19,7 @@ from bitforbit.core.errors import Error
 from bitforbit.core.text import counted
 
 SIZES = (1, 2, 3, 7, 31, 32, 33, 63, 65, 127, 129, 255, 256, 257, 509, 1023, 1025, 4099, 65_537)
-_MOST_TARGETS = 4
+_MAX_TARGETS = 4
 _NO_OTHER = Verdict("inconclusive", "No other inputs of these shapes were found that change the answer.")
 _NO_FLOATS = Verdict("not run", "It takes no floating-point arrays.")
 
@@ -152,7 +152,7 @@ def signs_and_scales(subject: Subject) -> Verdict:
 
 def special_values(subject: Subject) -> Verdict:
     given = subject.answers.base.inputs
-    if not (targets := cases.variable(given)[:_MOST_TARGETS]):
+    if not (targets := cases.variable(given)[:_MAX_TARGETS]):
         return _NO_FLOATS
     # Whether the largest numbers overflow depends on the order of summing, which a tolerance leaves free.
     specials = cases.SPECIALS if isinstance(subject.settings.match, Bits) else cases.SPECIALS[:-1]

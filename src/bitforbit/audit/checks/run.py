@@ -22,7 +22,7 @@ from bitforbit.audit.settings import CHECKS, Settings
 from bitforbit.core import versions
 from bitforbit.core.progress import Progress
 
-_MOST_AHEAD = 6  # candidates whose workers start together
+_MAX_AHEAD = 6  # candidates whose workers start together
 _NOT_CHOSEN = Verdict("not run", "It was not chosen.")
 
 
@@ -44,7 +44,7 @@ class Auditor:
         started, clock = versions.now(), time.monotonic()
         home, environment = ledger.home, provenance.environment()
         commit = provenance.commit_at(home)
-        ahead = len(self._crews) if self._keep else max(1, min((os.cpu_count() or 1) // 2 - 1, _MOST_AHEAD))
+        ahead = len(self._crews) if self._keep else max(1, min((os.cpu_count() or 1) // 2 - 1, _MAX_AHEAD))
         crews = list(self._crews.values())
         self._progress("Starting workers", 0, 0)
         for each in self._reference, *crews:

@@ -13,7 +13,7 @@ import numpy as np
 from bitforbit.audit.data import floats
 from bitforbit.audit.data.frameworks import framework_of
 from bitforbit.audit.data.store import Store
-from bitforbit.audit.data.trees import MOST_LEAVES, Leaf, NotAValue, Value, leaf_of, mapped
+from bitforbit.audit.data.trees import MAX_LEAVES, Leaf, NotAValue, Value, leaf_of, mapped
 
 SCALES = {"times 16": 16.0, "times 1,024": 1024.0, "over 1,024": 1 / 1024}
 SIGNS = ("mixed signs", "all negative")
@@ -82,10 +82,8 @@ def stored(arguments: Any, store: Store) -> Inputs:
 
     def slotted(argument: int) -> Callable[[str, Any], Any]:
         def change(path: str, each: Any) -> Any:
-            if len(arrays) + len(others) >= MOST_LEAVES:
-                raise NotAValue(
-                    f"The arguments have more than {MOST_LEAVES:,} parts. Stack them into arrays."
-                )
+            if len(arrays) + len(others) >= MAX_LEAVES:
+                raise NotAValue(f"The arguments have more than {MAX_LEAVES:,} parts. Stack them into arrays.")
             if not ((framework := framework_of(each)) and framework.is_plain(each)):
                 plain = each is None or isinstance(
                     each, int | float | complex | str | bytes | list | np.generic

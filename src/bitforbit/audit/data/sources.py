@@ -20,7 +20,7 @@ from bitforbit.core.errors import Error
 from bitforbit.core.files import sha256_of
 
 MISSING = "missing"
-_MOST_HASHED_BYTES = 1 << 30
+_MAX_HASHED_BYTES = 1 << 30
 _SYSTEM = ("/proc", "/sys", "/dev", "/etc", "/usr/lib", "/usr/share", "/usr/include", "/usr/local/cuda")
 _FOREIGN = re.compile(
     r"[/\\](site-packages|dist-packages|__pycache__|torchinductor|\.(cache|cupy|triton|nv))[^/\\]*[/\\]"
@@ -59,7 +59,7 @@ def fingerprint(path: str) -> str:
         status = Path(path).stat()
         if not Path(path).is_file():
             return MISSING
-        if status.st_size > _MOST_HASHED_BYTES:
+        if status.st_size > _MAX_HASHED_BYTES:
             return f"{status.st_size} bytes, changed at {status.st_mtime_ns} ns"
         return sha256_of(Path(path))
     except OSError:

@@ -14,8 +14,8 @@ from bitforbit.audit.data import floats
 from bitforbit.audit.data.frameworks import as_bytes, framework_of, same_bytes
 from bitforbit.core.errors import Error
 
-MOST_DEPTH = 32
-MOST_LEAVES = 10_000
+MAX_DEPTH = 32
+MAX_LEAVES = 10_000
 _NUMBERS = (bool, int, float, complex)
 
 
@@ -65,8 +65,8 @@ def _is_numbers(value: object) -> bool:
 
 def mapped(value: Any, change: Callable[[str, Any], Any], path: str = "", depth: int = 0) -> Any:
     """The same nesting around `change(path, leaf)`. A list of numbers of one type is one leaf."""
-    if depth > MOST_DEPTH:
-        raise NotAValue(f"{path[:40]}... is nested more than {MOST_DEPTH} deep. Flatten it.")
+    if depth > MAX_DEPTH:
+        raise NotAValue(f"{path[:40]}... is nested more than {MAX_DEPTH} deep. Flatten it.")
 
     def inner(each: Any, step: str) -> Any:
         return mapped(each, change, path + step, depth + 1)
@@ -114,8 +114,8 @@ def freeze(
     constants: list[tuple[str, str]] = []
 
     def note(path: str, each: Any) -> None:
-        if len(copies) + len(constants) >= MOST_LEAVES:
-            raise NotAValue(f"{root} has more than {MOST_LEAVES:,} parts. Stack them into arrays.")
+        if len(copies) + len(constants) >= MAX_LEAVES:
+            raise NotAValue(f"{root} has more than {MAX_LEAVES:,} parts. Stack them into arrays.")
         if (framework := framework_of(each)) and framework.is_plain(each):
             host = framework.to_host(each)
         elif isinstance(each, (*_NUMBERS, np.number, np.bool_)) or _is_numbers(each):

@@ -12,7 +12,7 @@ from typing import Any
 from bitforbit.core.errors import Error
 from bitforbit.core.files import unreadable
 
-MOST_BYTES = 16 << 20
+MAX_BYTES = 16 << 20
 
 
 def _targets(node: ast.stmt) -> set[str]:
@@ -39,8 +39,8 @@ class Script:
                 raise Error(
                     f"{path} {'is not a file' if path.exists() else 'does not exist'}. Name a Python file."
                 )
-            if path.stat().st_size > MOST_BYTES:
-                raise Error(f"{path} is larger than {MOST_BYTES >> 20} MB. Load its data from another file.")
+            if path.stat().st_size > MAX_BYTES:
+                raise Error(f"{path} is larger than {MAX_BYTES >> 20} MB. Load its data from another file.")
             source = path.read_bytes()
             wide = source.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell writes
             return ast.parse(source.decode("utf-16") if wide else source, self.path)

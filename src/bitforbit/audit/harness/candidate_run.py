@@ -20,7 +20,7 @@ from bitforbit.core.text import counted
 NO_TIME = Verdict("not run", "There was no time left. Raise time_s.")
 ALREADY_WRONG = Verdict("not run", "It is already wrong on plain inputs.")
 _SAME = Verdict("pass", "")
-_MOST_DESCRIBED = 8
+_MAX_DESCRIBED = 8
 _HINDRANCE = 10
 
 
@@ -126,7 +126,7 @@ class Subject:
                     each = difference(*arrays, answers.allowance(case, expected, number))
                 found.append(each)
         found.sort(key=lambda each: (not each.beyond_allowance, not each.wrong))
-        evidence = {"case": case.label, "differences": [each.evidence() for each in found[:_MOST_DESCRIBED]]}
+        evidence = {"case": case.label, "differences": [each.evidence() for each in found[:_MAX_DESCRIBED]]}
         if found[0].beyond_allowance:
             return Verdict("fail", f"On {case.label}: {found[0]}", evidence)
         if found[0].wrong:

@@ -25,7 +25,7 @@ from bitforbit.core.errors import Error
 
 _POLL_S = 0.02
 _COPIES = 8
-_MOST_LOG_BYTES = 16 << 20
+_MAX_LOG_BYTES = 16 << 20
 
 
 class Failure(Exception):
@@ -126,7 +126,7 @@ class Worker:
                 # Listing the children reads every process's status.
                 if polls % (100 if self._deadline == math.inf else 25) == 0:
                     family = self._process.children(recursive=True)
-                    if self._log.stat().st_size > _MOST_LOG_BYTES:
+                    if self._log.stat().st_size > _MAX_LOG_BYTES:
                         os.truncate(self._log, 0)
                 if sum(map(_private_bytes, [self._process, *family])) > self._limit.total_bytes:
                     self._cause = f"took more than {self._limit.own_bytes / 1e6:,.0f} MB of memory"

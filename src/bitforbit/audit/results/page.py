@@ -6,7 +6,7 @@ from bitforbit.audit.results import plots
 from bitforbit.audit.results.report import Report, Result, Verdict
 from bitforbit.report import Block, Facts, Page, Section, Table, Text
 
-_MOST_KERNELS = 12
+_MAX_KERNELS = 12
 
 
 def _verdicts(verdicts: Mapping[str, Verdict]) -> list[Block]:
@@ -67,7 +67,7 @@ def _where(result: Result) -> list[Block]:
     keys = ["global loads", "global stores", "shared loads", "shared stores", "local loads"] if counts else []
     kernels = [
         (name[:200], launches, *(counts.get(name, {}).get(key) for key in keys))
-        for name, launches in list(trace.kernels.items())[:_MOST_KERNELS]
+        for name, launches in list(trace.kernels.items())[:_MAX_KERNELS]
     ]
     copies = [(kind, count, trace.copied_bytes[kind]) for kind, count in trace.copies.items()]
     facts = {

@@ -8,12 +8,12 @@ import numpy as np
 from bitforbit.audit.results.report import Report, Result
 from bitforbit.report import COLOURS, Picture, figure, label, png
 
-_MOST_ROWS = 40
+_MAX_ROWS = 40
 
 
 def speedups(report: Report) -> Picture | None:
     timed = [(each, each.speedup) for each in report.results.values() if each.speedup]
-    if not (timed := sorted(timed, key=lambda pair: pair[1].value)[-_MOST_ROWS:]):
+    if not (timed := sorted(timed, key=lambda pair: pair[1].value)[-_MAX_ROWS:]):
         return None
     with figure(height_in=0.8 + 0.3 * len(timed)) as drawn:
         axes = drawn.subplots()

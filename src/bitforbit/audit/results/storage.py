@@ -18,7 +18,7 @@ from bitforbit.core.folders import Format
 
 FORMAT = Format("report", 1)
 JSON, PAGE = "report.json", "report.html"
-_MOST_BYTES = 1 << 28
+_MAX_BYTES = 1 << 28
 
 
 def _plain(value: Any) -> Any:
@@ -106,8 +106,8 @@ def load(path: str | os.PathLike[str]) -> Report:
         file = file.with_name(JSON)
     remedy = f"Name the folder of a saved audit, or its {JSON}."
     try:
-        if not file.is_file() or file.stat().st_size > _MOST_BYTES:
-            raise Error(f"{file} is no file of at most {_MOST_BYTES >> 20} MB. {remedy}")
+        if not file.is_file() or file.stat().st_size > _MAX_BYTES:
+            raise Error(f"{file} is no file of at most {_MAX_BYTES >> 20} MB. {remedy}")
         fields = json.loads(file.read_bytes())
     except OSError as error:
         raise unreadable(file, error, remedy) from None

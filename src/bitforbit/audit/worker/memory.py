@@ -16,7 +16,7 @@ from bitforbit.audit.gpu import driver
 from bitforbit.core.memory import peak_host_bytes
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_PERTURB = -1, -3, -6
-_SOAKED_BLOCKS, _MOST_SOAKED_BYTES = 16, 1 << 20
+_SOAKED_BLOCKS, _MAX_SOAKED_BYTES = 16, 1 << 20
 
 
 def _glibc(name: str, *arguments: int) -> None:
@@ -61,7 +61,7 @@ def poisoned(byte: int, sizes: Iterable[int]) -> Iterator[bool]:
         _glibc("mallopt", _M_PERTURB, 0x100 | byte ^ 0xFF)
         undo.callback(_glibc, "mallopt", _M_PERTURB, 0)
         for size in sizes:  # NumPy and malloc keep small blocks in lists of their own.
-            blocks = [np.empty(size, np.uint8) for _ in range(_SOAKED_BLOCKS * (size <= _MOST_SOAKED_BYTES))]
+            blocks = [np.empty(size, np.uint8) for _ in range(_SOAKED_BLOCKS * (size <= _MAX_SOAKED_BYTES))]
             while blocks:  # `np.full` would itself take a small block, and leave its own bytes there.
                 blocks.pop().data[:] = bytes([byte]) * size
         works = all(np.empty(size, np.uint8).data[size // 2] == byte for size in sizes)

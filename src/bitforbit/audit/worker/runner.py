@@ -33,8 +33,8 @@ from bitforbit.core.errors import Error
 
 _DELAY_MS = 30
 _RECALLED_BYTES = range(1 << 16, 1 << 26)  # Less is hashed at once, and more would stay long on disk.
-_MOST_RECALLED_LEAVES = 16
-_MOST_SOURCE_BYTES = 1 << 23
+_MAX_RECALLED_LEAVES = 16
+_MAX_SOURCE_BYTES = 1 << 23
 
 
 class Raised(Exception):
@@ -167,7 +167,7 @@ class Runner:
         fresh = self._sources.pop(case, None) or self.place(case)
         if not (reused := bool(self._standing and self._standing.take_values_of(fresh))):
             self._standing = fresh
-        elif case.nbytes <= _MOST_SOURCE_BYTES:
+        elif case.nbytes <= _MAX_SOURCE_BYTES:
             self._sources[case] = fresh
         driver.synchronize()
         assert self._standing
@@ -288,6 +288,6 @@ class Runner:
         return outcomes
 
     def _recall(self, case: Case, output: Value) -> None:
-        fits = output.nbytes in _RECALLED_BYTES and len(output.leaves) <= _MOST_RECALLED_LEAVES
+        fits = output.nbytes in _RECALLED_BYTES and len(output.leaves) <= _MAX_RECALLED_LEAVES
         if fits and case not in self._recalled:
             self._recalled[case] = replace(output, arrays=tuple(map(self.store.get, output.leaves)))

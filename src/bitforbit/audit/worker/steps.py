@@ -13,7 +13,7 @@ from bitforbit.audit.gpu import driver
 from bitforbit.audit.worker.runner import Runner, users_code
 
 _REPLY_EVERY_S = 0.5
-_MOST_KEPT_BYTES, _MOST_KEPT_STEPS = 64 << 20, 2000
+_MAX_KEPT_BYTES, _MAX_KEPT_STEPS = 64 << 20, 2000
 _GROWTH = 1.3  # of the distance between the steps that are kept after that
 
 
@@ -60,7 +60,7 @@ class Stepper:
         if not (news or (differing and (step >= self._next or step + 1 == len(self._expected)))):
             return False
         self._kept, self._kept_bytes = self._kept + 1, self._kept_bytes + value.nbytes
-        if self._kept > _MOST_KEPT_STEPS or self._kept_bytes > _MOST_KEPT_BYTES:
+        if self._kept > _MAX_KEPT_STEPS or self._kept_bytes > _MAX_KEPT_BYTES:
             self._gap *= _GROWTH
         self._next = step + int(self._gap)
         return True

@@ -8,7 +8,7 @@ import numpy as np
 
 from bitforbit.brain.closed_loop.scheduler import Moment
 from bitforbit.brain.models import EFFECT_G, EFFECT_V, MODELS, PEAK, READY, ROWS, G, V
-from bitforbit.brain.models.parameters import MOST_STEPS, Parameters
+from bitforbit.brain.models.parameters import MAX_STEPS, Parameters
 from bitforbit.core import manifest
 from bitforbit.core.errors import Error
 from bitforbit.core.folders import Format
@@ -82,7 +82,7 @@ class Checkpoint:
 def _fault(moment: Moment) -> str | None:
     """Kernels index with these unchecked."""
     step, cells, _, spikes = moment
-    if type(step) is not int or not 0 <= step <= MOST_STEPS:
+    if type(step) is not int or not 0 <= step <= MAX_STEPS:
         return f"the step is {step!r}"
     if cells.ndim != 1 or (np.diff(cells, prepend=-1) <= 0).any():
         return "the cells do not ascend"

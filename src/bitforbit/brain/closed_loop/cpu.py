@@ -24,10 +24,11 @@ from bitforbit.brain.engine.spike_log import CELL_BITS, CELL_MASK
 from bitforbit.brain.engine.synapses import Graph
 from bitforbit.brain.engine.voltage_bound import UNIT_BITS
 from bitforbit.brain.models import PEAK, SPIKES, Model
-from bitforbit.brain.models.parameters import MOST_STEPS
+from bitforbit.brain.models.parameters import MAX_STEPS
 from bitforbit.core import pool
 from bitforbit.core.jit import kernel, routine
 from bitforbit.core.lanes.vectors import WIDTH
+from bitforbit.core.sizes import ceil_div
 
 CELLS_FOR_A_THREAD = 8192  # Fewer do not repay waking it for each block.
 CELL_STEPS_IN_CALL = 1 << 28  # Ctrl-C is noticed between calls.
@@ -174,7 +175,7 @@ class CpuStepper:
         driven, unset = plan.drive.cells.size, np.zeros(0, np.int64)
         drive = plan.drive._replace(
             columns=np.arange(driven, dtype=np.int32),
-            stops=np.array([MOST_STEPS]),
+            stops=np.array([MAX_STEPS]),
             limits=np.zeros((1, driven), np.int64),
         )
         self.report = np.zeros(TOTALS + outputs.size, np.int64)
@@ -186,7 +187,7 @@ class CpuStepper:
         self._block = _Block(
             state[0], state[0].view(plan.model.whole), tuple(plan.constants[:-4]), self._tracking,
             group.cells, wiring.wires, group.driven,
-            events=np.zeros((1, -(-plan.drive.cells.size // WIDTH) * WIDTH), np.uint32),
+            events=np.zeros((1, ceil_div(plan.drive.cells.size, WIDTH) * WIDTH), np.uint32),
             before=Log(np.zeros(plan.windows_in_delay + 1, np.int64), np.empty(2 * worst, np.uint32)),
             fired=Log(np.zeros(2, np.int64), np.empty(worst, np.uint32)),
             counters=np.zeros(CLAIMED + LINE * wiring.parts, np.int64),

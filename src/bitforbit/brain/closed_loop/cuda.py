@@ -11,7 +11,7 @@ from bitforbit.brain.engine.synapses import Graph
 
 # These decide speed alone.
 UNSPLIT_CELLS = 2048  # One block steps them faster than several meet.
-MOST_BLOCKS = 2048  # of steps, in a launch
+MAX_BLOCKS = 2048  # of steps, in a launch
 
 
 class CudaStepper:
@@ -56,7 +56,7 @@ class CudaStepper:
         grid = 1 if group.padded <= UNSPLIT_CELLS else split
         self._launch = self._kernel.bound(grid, THREADS, *self._arguments, cooperative=grid > 1)
         work = (group.outgoing + plan.window * group.padded) * worst // (group.padded * grid)
-        self._most_steps = plan.window * min(MOST_BLOCKS, max(1, EVENTS_IN_LAUNCH // max(1, work)))
+        self._most_steps = plan.window * min(MAX_BLOCKS, max(1, EVENTS_IN_LAUNCH // max(1, work)))
 
     def run(self, stop: int, controls: Controls) -> None:
         now = int(self.report[NOW])

@@ -12,7 +12,7 @@ __device__ __forceinline__ void meet(Int* arrivals) {
         __threadfence();
         const Int everyone = (atomicAdd((Bits*)arrivals, 1) / gridDim.x + 1) * gridDim.x;
         for (int polls = 0; peek(arrivals) < everyone; ++polls)
-            if (polls == MOST_POLLS) __trap();
+            if (polls == MAX_POLLS) __trap();
         __threadfence();
     }
     __syncthreads();

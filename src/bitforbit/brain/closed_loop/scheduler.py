@@ -12,7 +12,7 @@ from bitforbit.brain.engine.voltage_bound import LEVEL_BITS, UNIT_BITS
 from bitforbit.brain.models import ROWS
 
 # These decide speed and memory alone.
-MOST_KEPT = 0.125  # of the cells. More fire so much that the log would grow by megabytes a second.
+MAX_KEPT = 0.125  # of the cells. More fire so much that the log would grow by megabytes a second.
 LOG_ROOM = 1 << 16
 
 
@@ -44,7 +44,7 @@ class Course:
                 Held(group, self._engine.connect(group, group), state), start.step if start else 0, log
             )
         self._hand_over()
-        if not self._whole and (plan.bound is None or self.kept_cells > MOST_KEPT * plan.cells):
+        if not self._whole and (plan.bound is None or self.kept_cells > MAX_KEPT * plan.cells):
             with self._engine.running():
                 self._widen(np.ones(plan.cells, bool))
 
@@ -101,7 +101,7 @@ class Course:
 
     def _widen(self, marks: np.ndarray) -> None:
         marks[self._held.group.cells] = True
-        if np.count_nonzero(marks) > MOST_KEPT * marks.size:
+        if np.count_nonzero(marks) > MAX_KEPT * marks.size:
             marks[:] = True
         group, state = self._including(marks)
         self._hold(Held(group, self._engine.connect(group, group), state), self.now, self._stepper.log())

@@ -18,8 +18,8 @@ from bitforbit.brain.engine.plan import plan_of
 from bitforbit.brain.engine.spike_log import Store
 from bitforbit.brain.engine.synapses import graph_of
 from bitforbit.brain.models import SPIKES, G, V
-from bitforbit.brain.models.parameters import MOST_STEPS, Parameters
-from bitforbit.brain.request import MOST_TRIALS, Request
+from bitforbit.brain.models.parameters import MAX_STEPS, Parameters
+from bitforbit.brain.request import MAX_TRIALS, Request
 from bitforbit.brain.stimuli import Poisson, whole_numbers
 from bitforbit.core import devices, pool
 from bitforbit.core.errors import Error, whole_number
@@ -64,7 +64,7 @@ class Simulation:
         _start: Moment | None = None,
     ) -> None:
         check_connectome(connectome)
-        self.connectome, self.trial = connectome, whole_number(trial, "trial", 0, MOST_TRIALS - 1)
+        self.connectome, self.trial = connectome, whole_number(trial, "trial", 0, MAX_TRIALS - 1)
         self.inputs, self.outputs = whole_numbers(inputs, "inputs"), whole_numbers(outputs, "outputs")
         self._order = np.argsort(self.inputs)
         if (again := np.flatnonzero(np.diff(self.inputs[self._order]) == 0)).size:
@@ -106,7 +106,7 @@ class Simulation:
         `hz` is one rate, or one for each input. `silence` is the ids whose spikes reach nobody. Both hold
         until they are given again. A call that is refused changes nothing.
         """
-        stop = self.now + whole_number(steps, "steps", 0, MOST_STEPS - self.now)
+        stop = self.now + whole_number(steps, "steps", 0, MAX_STEPS - self.now)
         with pool.default_float_mode():
             rates, (limits, silenced) = self._hz, self._controls
             if hz is not None:

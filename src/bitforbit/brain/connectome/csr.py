@@ -9,7 +9,7 @@ import numpy as np
 from bitforbit.core.errors import Error
 
 INPUT_LIMIT = 2**31  # A step's input is summed in an int32.
-MOST_NEURONS = 2**31 - 1
+MAX_NEURONS = 2**31 - 1
 DTYPES = {"ids": "<i8", "signs": "i1", "row_starts": "<i8", "targets": "<i4", "counts": "<i4"}
 _PIECE = 1 << 20
 
@@ -37,8 +37,8 @@ def fault(wiring: Wiring) -> str | None:
     for (name, dtype), array in zip(DTYPES.items(), wiring, strict=True):
         if array.dtype != dtype or array.ndim != 1:
             return f"{name} is not a vector of {np.dtype(dtype).name}"
-    if not 1 <= ids.size <= MOST_NEURONS:
-        return f"there are {ids.size:,} neurons, not 1 to {MOST_NEURONS:,}"
+    if not 1 <= ids.size <= MAX_NEURONS:
+        return f"there are {ids.size:,} neurons, not 1 to {MAX_NEURONS:,}"
     if signs.size != ids.size or row_starts.size != ids.size + 1 or counts.size != targets.size:
         return "the arrays' lengths disagree"
     if (ids[1:] <= ids[:-1]).any():

@@ -22,7 +22,7 @@ from bitforbit.core.errors import whole_number
 from bitforbit.core.progress import Progress, quiet
 
 NEURONS, EDGES = 166_700, 25_582_938
-FEWEST_NEURONS, MOST_NEURONS, MOST_EDGES = 100, 2**24, 2**31 - 1
+MIN_NEURONS, MAX_NEURONS, MAX_EDGES = 100, 2**24, 2**31 - 1
 
 # Circuits. The senses, which receive nothing, come last.
 OPTIC, RELAY, CORE, TASTE, REST, EYE, EAR, TONGUE, SKIN = range(9)
@@ -61,7 +61,7 @@ _GROUPS = (
     _Group(SKIN, 2_620, "OR", "cb_sensory", "olfactory"),
     _Group(SKIN, 7_000, "ME", "vnc_sensory", "mechanosensory"),
 )
-_FEWEST_IN_GROUP, _CELLS_A_TYPE = 2, 16
+_MIN_IN_GROUP, _CELLS_A_TYPE = 2, 16
 
 # (source, target): edges of a source cell, in proportion; and the synapses that a target cell receives this
 # way. Fixing those keeps the activity alike at any size. Without them an edge has MaleCNS's mean.
@@ -116,14 +116,14 @@ def synthetic(
     `edges` defaults to MaleCNS's 153 a cell (25,582,938 at full size), and to fewer in a small brain.
     Stimulating "subclass=auditory" ignites a tenth of it; "class=gustatory" stays sparse.
     """
-    neurons = whole_number(neurons, "neurons", FEWEST_NEURONS, MOST_NEURONS)
+    neurons = whole_number(neurons, "neurons", MIN_NEURONS, MAX_NEURONS)
     edges = min(neurons * EDGES // NEURONS, neurons * neurons // 10) if edges is None else edges
-    edges = whole_number(edges, "edges", 0, min(neurons * neurons // 3, MOST_EDGES))
+    edges = whole_number(edges, "edges", 0, min(neurons * neurons // 3, MAX_EDGES))
     seed = whole_number(seed, "seed", 0, 2**64 - 1)
 
     # Until they are given their places, cells are numbered by group, so each circuit is one range.
     wanted = np.array([group.cells for group in _GROUPS])
-    group_sizes = _FEWEST_IN_GROUP + _shared_out(neurons - _FEWEST_IN_GROUP * len(_GROUPS), wanted)
+    group_sizes = _MIN_IN_GROUP + _shared_out(neurons - _MIN_IN_GROUP * len(_GROUPS), wanted)
     groups = np.repeat(np.arange(len(_GROUPS)), group_sizes)
     circuits = np.array([group.circuit for group in _GROUPS])[groups]
     shuffle, size, gap, _ = _words(seed, _CELL_STREAM, neurons).T

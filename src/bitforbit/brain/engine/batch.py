@@ -8,7 +8,7 @@ import numpy as np
 from bitforbit.brain import reference
 from bitforbit.brain.connectome.connectome import Connectome
 from bitforbit.brain.engine.plan import Plan
-from bitforbit.brain.engine.spike_log import CELL_BITS, MOST_WINDOW, Chunk, Span, Store
+from bitforbit.brain.engine.spike_log import CELL_BITS, MAX_WINDOW, Chunk, Span, Store
 from bitforbit.core.progress import Progress
 
 # What a batch keeps of its counts. It gets the trials, some cells, and spikes by [trial, place among those].
@@ -49,10 +49,10 @@ def by_reference(
     for step, (fired, v, g) in enumerate(reference.steps(cns, plan.request, trial)):
         spikes[0, fired] += 1
         traces[0, step] = v[plan.traced]
-        window.append((step % MOST_WINDOW << CELL_BITS | fired).astype(np.uint32))
-        if len(window) == MOST_WINDOW or step + 1 == plan.steps:
+        window.append((step % MAX_WINDOW << CELL_BITS | fired).astype(np.uint32))
+        if len(window) == MAX_WINDOW or step + 1 == plan.steps:
             span, records = (
-                Span(trials, step + 1 - len(window), step + 1, MOST_WINDOW),
+                Span(trials, step + 1 - len(window), step + 1, MAX_WINDOW),
                 np.concatenate(window),
             )
             chunks += recording(plan, store, Chunk(span, np.array([0, records.size]), records))

@@ -12,7 +12,7 @@ from bitforbit.core import lanes, rng
 from bitforbit.core.errors import Error
 from bitforbit.core.lanes import Expr, where
 
-MOST_RATES = 1 << 27
+MAX_RATES = 1 << 27
 
 
 def _draw(events: Expr, words: Sequence[Expr], limit: Expr, bits: Sequence[Expr]) -> Expr:
@@ -81,10 +81,10 @@ def _rates(
     spans = [request.span(stimulus) for stimulus, _ in random]
     changes = [np.append(np.arange(span.start, span.stop, span.step), span.stop) for span in spans if span]
     bounds = np.unique(_joined([np.array([0, request.steps]), *changes]))
-    if (bounds.size - 1) * leaders.size > MOST_RATES:
+    if (bounds.size - 1) * leaders.size > MAX_RATES:
         raise Error(
             f"The stimuli give {leaders.size:,} cells a rate of their own in {bounds.size - 1:,} stretches "
-            f"of time, and the limit is {MOST_RATES:,} rates. Use longer bins, or share time courses."
+            f"of time, and the limit is {MAX_RATES:,} rates. Use longer bins, or share time courses."
         )
 
     hz = np.zeros((bounds.size - 1, leaders.size))

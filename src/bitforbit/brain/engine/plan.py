@@ -8,14 +8,15 @@ import numpy as np
 
 from bitforbit.brain.connectome.connectome import Connectome
 from bitforbit.brain.engine.input_events import Drive, drive_of, silences_of
-from bitforbit.brain.engine.spike_log import CELL_BITS, MOST_WINDOW
+from bitforbit.brain.engine.spike_log import CELL_BITS, MAX_WINDOW
 from bitforbit.brain.engine.voltage_bound import Bound, bound_of
 from bitforbit.brain.models import MODELS, Model
 from bitforbit.brain.request import Request
 from bitforbit.core import rng
 from bitforbit.core.errors import Error
+from bitforbit.core.sizes import ceil_div
 
-MOST_VALUES = 1 << 28  # of traces, and of final states
+MAX_VALUES = 1 << 28  # of traces, and of final states
 
 
 class Variants(NamedTuple):
@@ -53,12 +54,12 @@ class Plan:
 
     @property
     def windows_in_delay(self) -> int:
-        return -(-self.delay // self.window)
+        return ceil_div(self.delay, self.window)
 
     def most_spikes(self, cells: int) -> int:
         """In a window, of so many cells, the driven ones among them."""
         unbarred = self.drive.cells.size if self.model.stimulated else 0
-        return (cells - unbarred) * -(-self.window // (self.refractory + 1)) + unbarred * self.window
+        return (cells - unbarred) * ceil_div(self.window, self.refractory + 1) + unbarred * self.window
 
     @property
     def fires_once(self) -> bool:
@@ -79,15 +80,15 @@ def plan_of(cns: Connectome, request: Request) -> Plan:
     if cns.n_neurons > 1 << CELL_BITS:
         raise Error(f"{cns.n_neurons:,} cells are too many. Simulate at most {1 << CELL_BITS:,}.")
     traced = np.zeros(0, np.int32) if request.traces is None else cns.indices(request.traces).astype(np.int32)
-    if (values := request.trials * request.steps * traced.size) > MOST_VALUES:
+    if (values := request.trials * request.steps * traced.size) > MAX_VALUES:
         raise Error(
-            f"The traces would hold {values:,} voltages, and the limit is {MOST_VALUES:,}. "
+            f"The traces would hold {values:,} voltages, and the limit is {MAX_VALUES:,}. "
             "Trace fewer cells, trials or steps."
         )
-    if request.final_state and request.trials * cns.n_neurons > MOST_VALUES:
+    if request.final_state and request.trials * cns.n_neurons > MAX_VALUES:
         raise Error(
             f"The final states of {request.trials:,} trials are too large. "
-            f"Ask for at most {MOST_VALUES // cns.n_neurons:,} trials."
+            f"Ask for at most {MAX_VALUES // cns.n_neurons:,} trials."
         )
     recorded = None
     if not isinstance(request.record, str):
@@ -96,7 +97,7 @@ def plan_of(cns: Connectome, request: Request) -> Plan:
 
     model, parameters = MODELS[request.model], request.parameters
     delay = parameters.delay_steps
-    window = -(-delay // -(-delay // (MOST_WINDOW - 1)))  # A word of spikes keeps one bit for a tag.
+    window = ceil_div(delay, ceil_div(delay, MAX_WINDOW - 1))  # A word of spikes keeps one bit for a tag.
     bound = None if request.all_cells else bound_of(model.linear(parameters), model.dtype, window)
     tracking = np.array(bound.constants if bound else (0, 0, 0, 0), model.dtype)
     return Plan(

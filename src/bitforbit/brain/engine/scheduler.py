@@ -19,6 +19,7 @@ from bitforbit.brain.engine.spike_log import MEMORY_BYTES, Chunk, Span, Store
 from bitforbit.brain.engine.voltage_bound import THRESHOLD_LEVEL
 from bitforbit.brain.models import SPIKES, G, V
 from bitforbit.core.progress import Progress
+from bitforbit.core.sizes import ceil_div
 
 # These decide speed alone.
 FIRST_STEPS = 256
@@ -26,15 +27,15 @@ GROWTH = 3  # of a chunk's length over the last one's
 SURE_GROWTH = 64  # the same, after a batch that needed no new cell
 NEAR_LEVEL = THRESHOLD_LEVEL * 5 // 8  # Bounds creep up as a run goes on, and each widening replays it.
 LATER_NEAR_LEVEL = THRESHOLD_LEVEL * 7 // 8  # once a trial has shown how far they creep
-MOST_FORESEEN = 1.25  # times the cells that are near, once those are many
-MOST_KEPT = 0.7  # of the cells; beyond it skipping saves less than it costs
-MOST_WIDENINGS = 64
+MAX_FORESEEN = 1.25  # times the cells that are near, once those are many
+MAX_KEPT = 0.7  # of the cells; beyond it skipping saves less than it costs
+MAX_WIDENINGS = 64
 SCOUT_STEPS = 1024  # in a chunk
-MOST_SCOUT_STEPS = 16_384  # The cells that join late have to be replayed from the start.
+MAX_SCOUT_STEPS = 16_384  # The cells that join late have to be replayed from the start.
 SPREADING = 4  # new edges for each cell of the brain, at which rewiring costs more than scouting
 SETTLED = 1.15  # the growth in spikes from one chunk to the next at which scouting ends
 OUTGROWN = 1.5  # times the cells that suffice without silencing, at which the next silencing starts afresh
-MOST_HISTORY_BYTES = MEMORY_BYTES  # of spikes that are held for the proof alone
+MAX_HISTORY_BYTES = MEMORY_BYTES  # of spikes that are held for the proof alone
 
 
 class _TooManyTrials(Exception):
@@ -76,11 +77,11 @@ class _Trials:
 
     def run(self, progress: Progress, growth: int, counting: Counting) -> Batch:
         engine, plan, trials = self.engine, self.plan, self.trials
-        shortest = -(-FIRST_STEPS // plan.window)
+        shortest = ceil_div(FIRST_STEPS, plan.window)
         now, windows = 0, shortest
         while now < plan.steps:
             if self.circuit.scouting:
-                windows = -(-SCOUT_STEPS // plan.window)
+                windows = ceil_div(SCOUT_STEPS, plan.window)
             elif engine.watches(self.circuit.kept, len(trials), self.last):
                 windows = plan.steps
             elif not self.circuit.whole:
@@ -109,7 +110,7 @@ class _Trials:
     def _should_scout(self, newcomers: np.ndarray, chunk: Chunk) -> bool:
         plan, kept = self.plan, self.circuit.kept.cells.size
         spreads = newcomers.size * plan.edges > SPREADING * plan.cells**2 and 2 * newcomers.size > kept
-        early = self.may_scout and 2 * chunk.span.start < MOST_SCOUT_STEPS
+        early = self.may_scout and 2 * chunk.span.start < MAX_SCOUT_STEPS
         return spreads and early and kept + newcomers.size < plan.cells
 
     def _has_scouted(self, chunk: Chunk) -> bool:
@@ -120,14 +121,14 @@ class _Trials:
             last
             and chunk.records.size * last.span.windows <= SETTLED * last.records.size * chunk.span.windows
         )
-        return bool(settled) or chunk.span.stop >= MOST_SCOUT_STEPS
+        return bool(settled) or chunk.span.stop >= MAX_SCOUT_STEPS
 
     def _narrow(self) -> None:
         """Drop the cells that never came near threshold. One that fired is driven, or its bound is over."""
         everyone = self.circuit.kept
         near = self._near(self.engine.levels(everyone, self.state))
         near[self.plan.drive.cells] = True
-        if np.count_nonzero(near) > MOST_KEPT * self.plan.cells:
+        if np.count_nonzero(near) > MAX_KEPT * self.plan.cells:
             self.circuit.scouting = self.circuit.needs_history = False
             self.history.clear()
         else:
@@ -144,7 +145,7 @@ class _Trials:
             firing_level, kept_level, most_cells = (
                 THRESHOLD_LEVEL,
                 THRESHOLD_LEVEL,
-                int(count * MOST_FORESEEN),
+                int(count * MAX_FORESEEN),
             )
         firing = self.engine.group(_marked(levels >= firing_level))
         ahead = np.add(levels, self.engine.levels(firing, None), dtype="u2")
@@ -184,13 +185,13 @@ class _Trials:
             return None
         kept, outside, trials = self.circuit.kept, self.circuit.outside, len(self.trials)
         levels = self.engine.levels(kept, state)
-        too_long = self.history_bytes > MOST_HISTORY_BYTES and not self.records_all
+        too_long = self.history_bytes > MAX_HISTORY_BYTES and not self.records_all
         if not (too_long or ((levels >= THRESHOLD_LEVEL) & outside).any()):
             return None
         self.widenings += 1
         cells = _marked(self._near(levels) & outside)
-        most_are_kept = kept.cells.size + cells.size > MOST_KEPT * self.plan.cells
-        if too_long or most_are_kept or self.widenings > MOST_WIDENINGS:
+        most_are_kept = kept.cells.size + cells.size > MAX_KEPT * self.plan.cells
+        if too_long or most_are_kept or self.widenings > MAX_WIDENINGS:
             cells = self._others()
         if trials > 1 and (
             too_long or trials * (kept.cells.size + cells.size) > 4 * self.engine.fitting_cells()
@@ -248,7 +249,7 @@ class _Trials:
 def _batch_size(engine: Engine, plan: Plan, last: Batch) -> int:
     cells_held = plan.cells if plan.request.final_state else last.kept.size
     by_cells = engine.fitting_cells() // ((cells_held + plan.traced.size + 32) * plan.windows_in_delay)
-    return max(1, min(by_cells, MOST_HISTORY_BYTES // 2 // max(1, last.trial_bytes)))
+    return max(1, min(by_cells, MAX_HISTORY_BYTES // 2 // max(1, last.trial_bytes)))
 
 
 def batches(
@@ -266,7 +267,7 @@ def batches(
     """
 
     def fresh() -> _Circuit:
-        skips = plan.bound is not None and plan.drive.cells.size <= MOST_KEPT * plan.cells
+        skips = plan.bound is not None and plan.drive.cells.size <= MAX_KEPT * plan.cells
         scouts = skips and engine.scouts and usual is None
         marks = np.full(plan.cells, scouts or not skips)
         marks[plan.drive.cells if usual is None else usual.kept] = True

@@ -15,7 +15,7 @@ from bitforbit.core.errors import Error
 
 CELL_BITS = 27  # A record is `step within its window << CELL_BITS | cell`.
 CELL_MASK = (1 << CELL_BITS) - 1
-MOST_WINDOW = 1 << (32 - CELL_BITS)
+MAX_WINDOW = 1 << (32 - CELL_BITS)
 MEMORY_BYTES = 256 << 20
 _BLOCK = 1 << 19  # spikes decoded at a time
 
@@ -69,7 +69,7 @@ class Chunk:
         columns = np.empty((3, keys.size), np.int64)
         columns[0] = np.repeat(span.trials.start + trial, sizes)
         columns[1] = np.repeat(span.start + window * span.window, sizes)
-        columns[1] += keys >> CELL_BITS & MOST_WINDOW - 1
+        columns[1] += keys >> CELL_BITS & MAX_WINDOW - 1
         np.bitwise_and(keys, CELL_MASK, out=columns[2])
         return columns
 

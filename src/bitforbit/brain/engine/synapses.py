@@ -10,7 +10,7 @@ from bitforbit.brain.connectome.connectome import Connectome
 from bitforbit.core.errors import Error
 from bitforbit.core.jit import kernel
 
-MOST_EDGES = 2**31 - 2**16  # Kernels count edges in 32 bits, and read a little past a row's end.
+MAX_EDGES = 2**31 - 2**16  # Kernels count edges in 32 bits, and read a little past a row's end.
 ROW_ALIGNMENT = 4  # A GPU loads 16 bytes at a time.
 _SPLIT_GROWTH = 1.1
 
@@ -47,7 +47,7 @@ def _packed(cns: Connectome) -> Graph:
     heaviest = (1 << 31 - shift) - 1
     size, split_size, most_input = _measure(*wiring, heaviest)
     spare = (ROW_ALIGNMENT - 1) * cns.n_neurons
-    if size > (most := MOST_EDGES - spare):
+    if size > (most := MAX_EDGES - spare):
         raise Error(f"{size:,} edges are too many. Drop weak ones, to leave at most {most:,}.")
     if split_size <= min(_SPLIT_GROWTH * size, most) and most_input < 1 << 30:
         edges = np.zeros(split_size + spare, np.int32)

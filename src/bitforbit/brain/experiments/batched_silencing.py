@@ -15,7 +15,7 @@ from bitforbit.brain.engine.batch import Batch, Counting, by_reference
 from bitforbit.brain.engine.input_events import with_muted
 from bitforbit.brain.engine.plan import Plan, Variants, plan_of
 from bitforbit.brain.engine.spike_log import Store, in_order
-from bitforbit.brain.models.parameters import MOST_STEPS, Parameters
+from bitforbit.brain.models.parameters import MAX_STEPS, Parameters
 from bitforbit.brain.request import Request
 from bitforbit.brain.stimuli import Silence, Stimulus, whole_numbers
 from bitforbit.core import devices, pool
@@ -23,7 +23,7 @@ from bitforbit.core.errors import Error
 from bitforbit.core.jit import kernel
 from bitforbit.core.progress import Progress, quiet
 
-MOST_COUNTS = 1 << 28  # silencings times trials times read-outs
+MAX_COUNTS = 1 << 28  # silencings times trials times read-outs
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,12 +72,12 @@ def _add_up(
 
 
 def _firsts(batch: Batch, first_trial: int, members: Any) -> np.ndarray:
-    firsts = np.full((len(batch.traces), members.shape[1]), MOST_STEPS)
+    firsts = np.full((len(batch.traces), members.shape[1]), MAX_STEPS)
     for trial, step, cell in in_order(batch.chunks):
         earliest = np.unique(trial << 32 | cell, return_index=True)[1]
         spike, readout = members[cell[earliest]].nonzero()
         np.minimum.at(firsts, (trial[earliest[spike]] - first_trial, readout), step[earliest[spike]])
-    return np.where(firsts < MOST_STEPS, firsts, -1)
+    return np.where(firsts < MAX_STEPS, firsts, -1)
 
 
 class _Counter:
@@ -162,10 +162,10 @@ def tally(
         request = Request.checked(
             stimuli, duration_ms, model, parameters, trials, seed, None, record, None, False, False
         )
-        if not 0 < len(muted) * trials * (len(groups) + 1) <= MOST_COUNTS:
+        if not 0 < len(muted) * trials * (len(groups) + 1) <= MAX_COUNTS:
             raise Error(
                 f"There are {len(muted):,} silencings, {trials:,} trials and {len(groups):,} read-outs. "
-                f"Give at least one silencing, empty or not, and at most {MOST_COUNTS:,} counts at a time."
+                f"Give at least one silencing, empty or not, and at most {MAX_COUNTS:,} counts at a time."
             )
         chosen = devices.resolve(device)
         counter = _Counter(connectome, chosen, pool.thread_count(threads), progress or quiet)

@@ -11,7 +11,7 @@ from bitforbit.core.errors import Error, finite_number, nearest, whole_number
 
 Check = Callable[[Any, str], Any]
 
-MOST_ENTRIES = 10_000
+MAX_ENTRIES = 10_000
 
 
 def _wrong(value: object, where: str, wanted: str) -> Error:
@@ -58,7 +58,7 @@ def is_list(value: object) -> bool:
     return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
 
 
-def many(each: Check, most: int = MOST_ENTRIES) -> Check:
+def many(each: Check, most: int = MAX_ENTRIES) -> Check:
     """A list. A lone value counts as a list of one."""
 
     def check(value: Any, where: str) -> list[Any]:

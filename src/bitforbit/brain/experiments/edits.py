@@ -12,7 +12,7 @@ from bitforbit.brain.connectome.csr import INPUT_LIMIT, Wiring
 from bitforbit.brain.experiments.groups import Namer, name_of
 from bitforbit.core.errors import Error
 
-MOST_PAIRS = 1 << 24  # that one edit sets
+MAX_PAIRS = 1 << 24  # that one edit sets
 _FINEST_GAIN = 10**6  # With gains up to 1,000, twice a count times a numerator fits 63 bits.
 
 
@@ -116,8 +116,8 @@ class _Draft:
 
     def _connect(self, pre: np.ndarray, post: np.ndarray, text: str) -> None:
         """Add an empty edge for each of these pairs that has none."""
-        if (pairs := pre.size * post.size) > MOST_PAIRS:
-            raise Error(f"With {text}, {pairs:,} pairs would be connected. Name at most {MOST_PAIRS:,}.")
+        if (pairs := pre.size * post.size) > MAX_PAIRS:
+            raise Error(f"With {text}, {pairs:,} pairs would be connected. Name at most {MAX_PAIRS:,}.")
         sources, edges = edges_of(self._starts, pre)
         present = sources << 32 | self._targets[edges]
         new = np.setdiff1d(pre[:, None] << 32 | post, present)

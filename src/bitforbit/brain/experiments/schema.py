@@ -25,8 +25,8 @@ from bitforbit.brain.request import Request
 from bitforbit.brain.stimuli import Silence, Stimulus
 from bitforbit.core.errors import Error, nearest
 
-MOST_NULLS = 10_000
-MOST_EDITS = 1000  # of a kind; each may pass over all edges
+MAX_NULLS = 10_000
+MAX_EDITS = 1000  # of a kind; each may pass over all edges
 
 GAIN = real(0, 1000)
 TIME = real(0, 1e12)
@@ -164,8 +164,8 @@ def _screen(value: Any, where: str) -> dict[str, Any]:
         "gains": grid(GAIN),
         **_SPAN,
         "latencies": flag,
-        "matched": whole(0, MOST_NULLS),
-        "shuffles": whole(0, MOST_NULLS),
+        "matched": whole(0, MAX_NULLS),
+        "shuffles": whole(0, MAX_NULLS),
     }
     given = _table(fields, "action")(value, where)
     if not {"candidates", "most_active"} & given.keys():
@@ -181,8 +181,8 @@ _EDITS = {
     "gain": GAIN,
     "min_synapses": _SYNAPSES,
     "signs": _signs,
-    "cells": many(_cell_edit, MOST_EDITS),
-    "edges": many(_edge_edit, MOST_EDITS),
+    "cells": many(_cell_edit, MAX_EDITS),
+    "edges": many(_edge_edit, MAX_EDITS),
 }
 _EXPERIMENT = {
     "connectome": _connectome,

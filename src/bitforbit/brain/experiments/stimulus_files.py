@@ -28,7 +28,7 @@ _NOT_TEXT = (b"PAR1", b"ARROW1", b"FEA1", b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _REAL = re.compile(r"\+?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][+-]?0?[0-9]{1,2}|[eE]-[0-9]{3})?")
 _MAYBE_THOUSANDS = re.compile(r"\+?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _NO_NUMBER = ". Give a plain number of 0 or more, without a unit."
-_MOST_LIST_BYTES = 1 << 26
+_MAX_LIST_BYTES = 1 << 26
 
 
 class Reader:
@@ -171,10 +171,10 @@ def _open(path: Path, wanted: str) -> Table:
 
 
 def _bare_list(path: Path) -> Column | None:
-    text = _start_of(path, _MOST_LIST_BYTES + 1)
+    text = _start_of(path, _MAX_LIST_BYTES + 1)
     lines = [line.strip() for line in text.removeprefix(b"\xef\xbb\xbf").splitlines()]
     rows = [row for row, line in enumerate(lines, 1) if line]
-    if len(text) > _MOST_LIST_BYTES or not rows or not all(lines[row - 1].isdigit() for row in rows):
+    if len(text) > _MAX_LIST_BYTES or not rows or not all(lines[row - 1].isdigit() for row in rows):
         return None
     return Column(str(path), "id", pa.array([lines[row - 1].decode() for row in rows]), np.array(rows))
 

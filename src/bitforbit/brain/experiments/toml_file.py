@@ -10,7 +10,7 @@ from typing import Any
 from bitforbit.core.errors import Error
 from bitforbit.core.files import unreadable
 
-MOST_BYTES = 1 << 22
+MAX_BYTES = 1 << 22
 
 _SLIPS = {
     "[\u2018\u2019\u201c\u201d]": "Use straight quotes, not a word processor's.",
@@ -27,12 +27,12 @@ def read(path: Path) -> tuple[dict[str, Any], str]:
         if path.exists() and not path.is_file():
             raise Error(f"{path} is not a file. Name an experiment's TOML file.")
         with path.open("rb") as file:
-            data = file.read(MOST_BYTES + 1)
+            data = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise unreadable(path, error) from error
-    if len(data) > MOST_BYTES:
+    if len(data) > MAX_BYTES:
         raise Error(
-            f"{path} is over {MOST_BYTES >> 20} MB. Name an experiment's TOML file, and keep long lists of "
+            f"{path} is over {MAX_BYTES >> 20} MB. Name an experiment's TOML file, and keep long lists of "
             "ids in files of their own."
         )
     try:

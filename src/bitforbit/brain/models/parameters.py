@@ -8,8 +8,8 @@ from typing import Any
 
 from bitforbit.core.errors import Error, finite_number, nearest
 
-MOST_STEPS = 10**9  # A step plus a refractory period still fits in 32 bits.
-MOST_DELAY_STEPS = 4096
+MAX_STEPS = 10**9  # A step plus a refractory period still fits in 32 bits.
+MAX_DELAY_STEPS = 4096
 _LARGEST = 1e9
 
 
@@ -37,10 +37,10 @@ class Parameters:
         for name in ("dt_ms", "tau_membrane_ms", "tau_synapse_ms"):
             if getattr(self, name) < 1 / _LARGEST:
                 raise Error(f"{name} is {getattr(self, name):g}. Give at least {1 / _LARGEST:g}.")
-        if not 1 <= self.delay_steps <= MOST_DELAY_STEPS:
+        if not 1 <= self.delay_steps <= MAX_DELAY_STEPS:
             raise Error(
                 f"delay_ms is {self.delay_ms:g}, which is {self.delay_steps:,} steps of {self.dt_ms:g} ms. "
-                f"Give a delay of 1 to {MOST_DELAY_STEPS:,} steps."
+                f"Give a delay of 1 to {MAX_DELAY_STEPS:,} steps."
             )
         self.steps(self.refractory_ms, "refractory_ms")
 
@@ -83,8 +83,8 @@ class Parameters:
     def steps(self, time_ms: float, name: str) -> int:
         """A time as a number of steps. One between two steps is refused, never rounded."""
         exact = finite_number(time_ms, name) / self.dt_ms
-        if not 0 <= exact <= MOST_STEPS:
-            raise Error(f"{name} is {time_ms:g}. Give 0 to {MOST_STEPS:,} steps of {self.dt_ms:g} ms.")
+        if not 0 <= exact <= MAX_STEPS:
+            raise Error(f"{name} is {time_ms:g}. Give 0 to {MAX_STEPS:,} steps of {self.dt_ms:g} ms.")
         if abs(exact - round(exact)) > 1e-9 + 4 * math.ulp(exact):
             below, above = (self.dt_ms * whole for whole in (math.floor(exact), math.ceil(exact)))
             raise Error(

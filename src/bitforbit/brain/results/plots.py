@@ -11,12 +11,13 @@ from bitforbit.brain.results import tables
 from bitforbit.brain.results.run import Run
 from bitforbit.brain.stimuli import Silence
 from bitforbit.core.progress import Progress
+from bitforbit.core.sizes import ceil_div
 
 # The raster must have fewer rows and bins than its picture has pixels, or spikes would vanish.
-MOST_ROWS = 300
-MOST_BINS = 500
-_FEWEST_RATE_BINS, _MOST_RATE_BINS = 20, 125
-_MOST_TRACES = 6
+MAX_ROWS = 300
+MAX_BINS = 500
+_MIN_RATE_BINS, _MAX_RATE_BINS = 20, 125
+_MAX_TRACES = 6
 _SHADES = 4  # Few colours keep the file small.
 
 
@@ -53,8 +54,8 @@ def activity_of(run: Run, cells: pd.DataFrame, progress: Progress) -> Activity |
     rows = np.full(len(fired), shown.size)  # One more row takes the spikes that are not shown.
     rows[shown] = np.arange(shown.size)
 
-    bin_steps = -(-run.request.steps // MOST_BINS)
-    bins = -(-run.request.steps // bin_steps)
+    bin_steps = ceil_div(run.request.steps, MAX_BINS)
+    bins = ceil_div(run.request.steps, bin_steps)
     totals, raster = np.zeros((len(names), bins), np.int64), np.zeros((shown.size + 1, bins), np.int64)
     done, total = 0, int(counts["spikes"].sum())
     for block in run.iter_spikes():
@@ -88,7 +89,7 @@ def _groups(run: Run, cells: pd.DataFrame, ids: np.ndarray) -> tuple[list[str], 
 def _sample(cells: np.ndarray, groups: np.ndarray) -> np.ndarray:
     """Evenly spaced cells of each group. Small groups get more than their share, or they would not show."""
     members = sorted((cells[groups[cells] == group] for group in np.unique(groups[cells])), key=len)
-    chosen, room = [], MOST_ROWS
+    chosen, room = [], MAX_ROWS
     for done, each in enumerate(members):
         size = min(each.size, room // (len(members) - done))
         chosen.append(each[np.arange(size) * each.size // size])
@@ -129,8 +130,8 @@ def curves(run: Run, activity: Activity) -> Iterator[tuple[np.ndarray, np.ndarra
     request = run.request
     for spikes, size in zip(activity.totals, activity.sizes, strict=True):
         # A curve with few spikes in each bin shows only noise.
-        bins = np.clip(spikes.sum() // 50, _FEWEST_RATE_BINS, _MOST_RATE_BINS)
-        firsts = np.arange(0, spikes.size, -(-spikes.size // bins))
+        bins = np.clip(spikes.sum() // 50, _MIN_RATE_BINS, _MAX_RATE_BINS)
+        firsts = np.arange(0, spikes.size, ceil_div(spikes.size, bins))
         edges_ms = np.append(firsts * activity.bin_steps, request.steps) * request.parameters.dt_ms
         yield np.add.reduceat(spikes, firsts) / size / request.trials / (np.diff(edges_ms) / 1000), edges_ms
 
@@ -177,10 +178,10 @@ def histograms(run: Run, cells: pd.DataFrame) -> report.Picture:
 def traces(run: Run, ids: np.ndarray, cells: pd.DataFrame) -> report.Picture:
     request, v = run.request, next(tables.voltages(run))
     with np.errstate(all="ignore"):
-        places = np.sort(np.argsort(v.min(axis=0) - v.max(axis=0), kind="stable")[:_MOST_TRACES])
+        places = np.sort(np.argsort(v.min(axis=0) - v.max(axis=0), kind="stable")[:_MAX_TRACES])
     shown, v = ids[places], v[:, places].astype(np.float64)
     v[~np.isfinite(v)] = np.nan
-    firsts = np.arange(0, len(v), -(-len(v) // MOST_BINS))
+    firsts = np.arange(0, len(v), ceil_div(len(v), MAX_BINS))
     low, high = np.fmin.reduceat(v, firsts), np.fmax.reduceat(v, firsts)  # Picking steps would miss peaks.
     types = cells["type"].iloc[run.connectome.indices(shown)].fillna("")
     with report.figure(9, 0.6 + 1.1 * shown.size) as figure:

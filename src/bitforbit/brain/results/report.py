@@ -13,7 +13,7 @@ from bitforbit.core import versions
 from bitforbit.core.progress import Progress
 from bitforbit.report import Block, Facts, Page, Section, Table, Text, label
 
-_MOST_ROWS = 15
+_MAX_ROWS = 15
 _LONGEST = 80  # characters of a name in a table
 
 
@@ -67,13 +67,13 @@ def _rates(run: Run, cells: pd.DataFrame) -> Iterator[Block]:
     for name in dict.fromkeys([main, "type"] if cells["type"].notna().any() else [main]):
         groups = run.rates(name)
         groups = groups[groups["spikes"] > 0]
-        top = groups.nlargest(_MOST_ROWS, "spikes")
+        top = groups.nlargest(_MAX_ROWS, "spikes")
         rows = [(_name(value) or "(blank)", *rest) for value, *rest in top.itertuples(index=False)]
         some = "" if len(top) == len(groups) else f": the {len(top)} of {len(groups):,} with most spikes"
         caption = f"By {name}{some}. The mean includes silent cells."
         yield Table([name, "cells", "active", "spikes", "mean rate (Hz)"], rows, caption)
     names = list(dict.fromkeys(["type", main, "side", "transmitter"]))
-    top = cells[cells["spikes"] > 0].nlargest(_MOST_ROWS, "spikes")[["id", "spikes", "rate_hz", *names]]
+    top = cells[cells["spikes"] > 0].nlargest(_MAX_ROWS, "spikes")[["id", "spikes", "rate_hz", *names]]
     rows = [
         (str(cell), *map(_name, rest), spikes, hz) for cell, spikes, hz, *rest in top.itertuples(index=False)
     ]
@@ -82,7 +82,7 @@ def _rates(run: Run, cells: pd.DataFrame) -> Iterator[Block]:
 
 def _request(run: Run, cells: pd.DataFrame) -> Iterator[Block]:
     request = run.request
-    if rows := [_stimulus(run, each, cells) for each in request.stimuli[:_MOST_ROWS]]:
+    if rows := [_stimulus(run, each, cells) for each in request.stimuli[:_MAX_ROWS]]:
         caption = (
             "" if len(rows) == len(request.stimuli) else f"The first {len(rows)} of {len(request.stimuli):,}."
         )

@@ -7,12 +7,13 @@ from bitforbit.brain.screens.null_sets import Chooser
 from bitforbit.brain.screens.records import Records
 from bitforbit.brain.screens.worker import Done, Job
 from bitforbit.core.progress import Progress
+from bitforbit.core.sizes import ceil_div
 
-MOST_BATCH = 4096
+MAX_BATCH = 4096
 _JOB_S = 5
 _GROWTH = 8
-_USUAL_MOST = 512
-_MOST_BYTES = 1 << 26  # of a job's records
+_USUAL_MAX = 512
+_MAX_BYTES = 1 << 26  # of a job's records
 # Simulated seconds in a first job. If the network ignites, either takes a few minutes at worst.
 _FIRST_GPU_S, _FIRST_CPU_S = 8192, 128
 
@@ -29,8 +30,8 @@ class Queue:
         self._size = 1
 
     def jobs(self, device: str, threads: int | None, on_gpu: bool, workers: int = 1) -> Iterator[Job]:
-        design, share = self._design, -(-self.wanted // workers)
-        fitting = max(_MOST_BYTES // self._records.dtype.itemsize, 1)
+        design, share = self._design, ceil_div(self.wanted, workers)
+        fitting = max(_MAX_BYTES // self._records.dtype.itemsize, 1)
         if design.batched:
             seconds = design.request.trials * design.request.duration_ms / 1000
             self._size = max(int((_FIRST_GPU_S if on_gpu else _FIRST_CPU_S) / seconds), 1)
@@ -40,7 +41,7 @@ class Queue:
             while first < gap.stop:
                 lead = design.condition(first)
                 block_end = design.control(lead.shuffle, lead.level) + design.block_size(lead.shuffle)
-                size = min(self._batch or min(self._size, _USUAL_MOST, share), fitting)
+                size = min(self._batch or min(self._size, _USUAL_MAX, share), fitting)
                 stop = min(first + size, gap.stop, block_end)
                 cells = tuple(self._chooser.cells(design.condition(each)) for each in range(first, stop))
                 if design.batched:
@@ -60,7 +61,7 @@ class Queue:
         # Conditions that are a call each gain nothing from a long job but less traffic.
         wanted_s = _JOB_S if self._design.batched else _JOB_S / 10
         timely = int(len(done.records) * wanted_s / max(done.seconds, 1e-6))
-        self._size = max(min(timely, _GROWTH * self._size, _USUAL_MOST), 1)
+        self._size = max(min(timely, _GROWTH * self._size, _USUAL_MAX), 1)
 
     def tell(self, label: str = "Screening") -> None:
         self._progress(label, self.stored, self._records.count)

@@ -11,7 +11,7 @@ from bitforbit.brain.screens.design import Condition, Design
 from bitforbit.brain.stimuli import Silence
 from bitforbit.core import rng
 
-FEWEST_IN_POOL = 20
+MIN_IN_POOL = 20
 _STREAM = 0x4D41_5443_4849_4E47  # in the key, so that these draws are unrelated to the stimuli's
 
 
@@ -79,6 +79,6 @@ class Chooser:
             starts[1:] |= trait[order[1:]] != trait[order[:-1]]
             firsts = np.flatnonzero(starts)
             finer = np.column_stack([np.diff(firsts, append=cns.n_neurons), firsts])[np.cumsum(starts) - 1]
-            large = finer[:, 0] >= FEWEST_IN_POOL
+            large = finer[:, 0] >= MIN_IN_POOL
             pools[order[large]] = finer[large]
         return order, pools

@@ -13,9 +13,9 @@ from bitforbit.brain.screens.design import Design
 from bitforbit.brain.stimuli import Poisson, Silence
 from bitforbit.core.errors import Error
 
-MOST_CONDITIONS = 10**8
-MOST_EFFECTS = 5 * 10**6  # candidates x levels x read-outs: the rows that are ranked together
-MOST_COUNTS = 1 << 20  # trials x read-outs, of one condition
+MAX_CONDITIONS = 10**8
+MAX_EFFECTS = 5 * 10**6  # candidates x levels x read-outs: the rows that are ranked together
+MAX_COUNTS = 1 << 20  # trials x read-outs, of one condition
 
 
 def check(experiment: Experiment) -> None:
@@ -130,12 +130,12 @@ def _labels(cns: Connectome, candidates: Groups) -> tuple[str, ...]:
 def _check_size(design: Design) -> None:
     readouts, levels = len(design.readouts), len(design.gains) * max(len(design.rates_hz), 1)
     sizes = {
-        "conditions": (design.count, MOST_CONDITIONS),
+        "conditions": (design.count, MAX_CONDITIONS),
         "effects (candidates x levels x read-outs)": (
             len(design.candidates) * levels * readouts,
-            MOST_EFFECTS,
+            MAX_EFFECTS,
         ),
-        "counts a condition (trials x read-outs)": (design.request.trials * readouts, MOST_COUNTS),
+        "counts a condition (trials x read-outs)": (design.request.trials * readouts, MAX_COUNTS),
     }
     for name, (size, most) in sizes.items():
         if size > most:

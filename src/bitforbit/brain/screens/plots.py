@@ -8,8 +8,8 @@ import pandas as pd
 from bitforbit import report
 from bitforbit.brain.screens.design import Design
 
-MOST_ROWS = 20
-_MOST_CURVES = 6
+MAX_ROWS = 20
+_MAX_CURVES = 6
 _DOWN, _UP, _PLAIN = report.COLOURS[0], report.COLOURS[1], "#999999"
 
 
@@ -43,7 +43,7 @@ def _list_axis(axes: Any, rows: pd.DataFrame) -> np.ndarray:
 
 def ranked(design: Design, rows: pd.DataFrame, alpha: float) -> report.Picture:
     """`rows` are of one level."""
-    top, name = rows.head(MOST_ROWS), report.label(rows["readout"].iloc[0], 40)
+    top, name = rows.head(MAX_ROWS), report.label(rows["readout"].iloc[0], 40)
     with report.figure(9, max(1.3 + 0.19 * len(top), 2.6)) as figure:
         axes, everyone = figure.subplots(1, 2, width_ratios=[3, 2])
         places, colours = _list_axis(axes, top), _colours(top["significant"], top["effect_hz"])
@@ -97,7 +97,7 @@ def over_the_grid(design: Design, rows: pd.DataFrame, best: pd.DataFrame) -> lis
         line = rows[rows[across].isin([fixed])].sort_values(along)
         with report.figure(9, 3) as figure:
             axes = figure.subplots()
-            top = best.head(_MOST_CURVES)
+            top = best.head(_MAX_CURVES)
             for candidate, name in zip(top["candidate"], _names(top), strict=True):
                 own = line[line["candidate"] == candidate]
                 # A legend passes over a label that starts with an underscore.
@@ -123,7 +123,7 @@ def latencies(design: Design, rows: pd.DataFrame, alpha: float) -> list[report.P
         return []
     shifted = rows["shift_ms"].notna().any()
     order = -rows["shift_ms"].abs() if shifted else rows["latency_ms"]
-    top = rows.iloc[np.argsort(order.to_numpy(), kind="stable")[:MOST_ROWS]]
+    top = rows.iloc[np.argsort(order.to_numpy(), kind="stable")[:MAX_ROWS]]
     with report.figure(9, max(1.0 + 0.19 * len(top), 2.2)) as figure:
         axes, *others = figure.subplots(1, 1 + shifted, sharey=True, squeeze=False)[0]
         places = _list_axis(axes, top)

@@ -22,9 +22,9 @@ from bitforbit.core.files import atomic_file, unwritable
 from bitforbit.core.progress import Progress
 from bitforbit.report import Block
 
-_MOST_READOUTS = 6
-_MOST_ROWS = 15
-_MOST_TEXT = 10_000
+_MAX_READOUTS = 6
+_MAX_ROWS = 15
+_MAX_TEXT = 10_000
 
 _HEADINGS = {
     "condition": "condition",
@@ -86,7 +86,7 @@ def leading(screen: Screen) -> list[pd.DataFrame]:
     size = len(effects) // count
     return [
         effects.iloc[i * size : (i + 1) * size]
-        for i in sorted((-largest).argsort(kind="stable")[:_MOST_READOUTS])
+        for i in sorted((-largest).argsort(kind="stable")[:_MAX_READOUTS])
     ]
 
 
@@ -137,10 +137,10 @@ def _readout(screen: Screen, rows: pd.DataFrame) -> Iterator[Block]:
         yield report.Text("This read-out fired neither in a control nor with any candidate.")
     yield plots.ranked(design, best, screen.alpha)
     level = f", at the level with the largest: {plots.level_of(design, best)}" if design.levels[1:] else ""
-    yield report.Table(*shown(best, _MOST_ROWS), f"The largest effects{level}. {storage.EFFECTS} has all.")
+    yield report.Table(*shown(best, _MAX_ROWS), f"The largest effects{level}. {storage.EFFECTS} has all.")
     if design.matched or design.shuffles:
         caption = "The nulls' mean effects, and how often theirs was as large as the candidate's."
-        yield report.Table(*shown(best, _MOST_ROWS, nulls=True), caption)
+        yield report.Table(*shown(best, _MAX_ROWS, nulls=True), caption)
     yield from plots.over_the_grid(design, rows, best)
     if design.latencies:
         yield from plots.latencies(design, best, screen.alpha)
@@ -182,8 +182,8 @@ def _method(screen: Screen) -> Iterator[Block]:
         "connectome or the model. To see a condition's spikes, run: "
         "bitforbit brain condition FOLDER NUMBER"
     )
-    if len(design.readouts) > _MOST_READOUTS:
-        yield report.Text(f"This page shows the {_MOST_READOUTS} read-outs with the largest effects.")
+    if len(design.readouts) > _MAX_READOUTS:
+        yield report.Text(f"This page shows the {_MAX_READOUTS} read-outs with the largest effects.")
     stop = "the end" if design.stop_ms is None else f"{design.stop_ms:.10g} ms"
     facts = {
         "action": f"{design.action}, from {design.start_ms:.10g} ms to {stop}",
@@ -191,7 +191,7 @@ def _method(screen: Screen) -> Iterator[Block]:
         "rates (Hz)": ", ".join(f"{each:g}" for each in design.rates_hz),
         "matched draws a candidate": design.matched,
         "shuffles": design.shuffles,
-        "stimuli": "\n".join(map(repr, design.request.stimuli[:_MOST_ROWS])),
+        "stimuli": "\n".join(map(repr, design.request.stimuli[:_MAX_ROWS])),
         "edits": "\n".join(map(str, screen.origin.changes)),
         "parameters": ", ".join(
             f"{name} {each:.12g}" for name, each in asdict(design.request.parameters).items()
@@ -208,6 +208,6 @@ def _origin(screen: Screen) -> Iterator[Block]:
         "digest of the wiring": origin.digest,
         "notes": "\n".join(origin.notes),
         "versions": versions.in_words(versions.installed()),
-        "experiment": (origin.text or "")[:_MOST_TEXT],
+        "experiment": (origin.text or "")[:_MAX_TEXT],
     }
     yield report.Facts({name: value for name, value in facts.items() if value})

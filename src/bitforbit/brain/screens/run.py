@@ -11,7 +11,7 @@ from bitforbit.brain.experiments import checks
 from bitforbit.brain.experiments.experiment import Experiment
 from bitforbit.brain.experiments.requests import Simulator
 from bitforbit.brain.screens import plan, storage
-from bitforbit.brain.screens.job_queue import MOST_BATCH, Queue
+from bitforbit.brain.screens.job_queue import MAX_BATCH, Queue
 from bitforbit.brain.screens.null_sets import Chooser
 from bitforbit.brain.screens.provenance import Origin
 from bitforbit.brain.screens.records import Records
@@ -62,7 +62,7 @@ def screen(
     remote = _check_workers(device, executor, workers, scheduler)
     local = [] if remote else devices_of(device)
     pool.thread_count(threads)
-    batch = None if batch is None else checks.whole(1, MOST_BATCH)(batch, "batch")
+    batch = None if batch is None else checks.whole(1, MAX_BATCH)(batch, "batch")
     if folder := None if out is None else storage.FORMAT.at(out):
         storage.check_place(folder, overwrite)
 

@@ -24,7 +24,7 @@ from bitforbit.brain.screens.shuffled_wiring import shuffled
 from bitforbit.core import devices
 from bitforbit.core.errors import Error
 
-_MOST_GRAPHS = 2  # that a worker keeps for screens which never said that they had ended
+_MAX_GRAPHS = 2  # that a worker keeps for screens which never said that they had ended
 
 
 @dataclass(frozen=True, eq=False)
@@ -175,7 +175,7 @@ class Errand:
             if self.key not in process.hosts and (graph := self.graph or self._found()):
                 process.hosts[self.key] = Host(graph)
                 process.guests.append(self.key)
-                if len(process.guests) > _MOST_GRAPHS:
+                if len(process.guests) > _MAX_GRAPHS:
                     process.hosts.pop(process.guests.pop(0), None)
             host = process.hosts.get(self.key)
         return host.do(self.job) if host else Lacking(f"{socket.gethostname()} {os.getpid()}")

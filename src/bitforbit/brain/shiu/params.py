@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bitforbit.brain.models.parameters import Parameters
-from bitforbit.brain.request import MOST_TRIALS
+from bitforbit.brain.request import MAX_TRIALS
 from bitforbit.core.errors import Error, finite_number, nearest
 
 STEP_S = 1e-4  # Brian2's default, which the original keeps.
@@ -135,7 +135,7 @@ def duration_s(t_run: Any) -> float:
 
 
 def trial_count(n_run: Any) -> int:
-    if not 1 <= (count := in_si(n_run, "n_run", "")) <= MOST_TRIALS or count % 1:
+    if not 1 <= (count := in_si(n_run, "n_run", "")) <= MAX_TRIALS or count % 1:
         raise Error(f"n_run is {n_run}. Give a whole number of trials, 1 or more.")
     return int(count)
 

@@ -10,6 +10,7 @@ from bitforbit import report
 from bitforbit.brain.vision.layers import LAYERS
 from bitforbit.brain.vision.result import VisualAudit
 from bitforbit.brain.vision.sign_rules import AS_LABELLED, EXCITE, INHIBIT, UNMUTED
+from bitforbit.core.sizes import ceil_div
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -20,16 +21,16 @@ _LABELLING_COLOURS = {AS_LABELLED: report.COLOURS[-1]} | dict(
     zip((INHIBIT, EXCITE, UNMUTED), report.COLOURS, strict=False)
 )
 _SIGNS = {1: ("excitatory", report.COLOURS[1]), -1: ("inhibitory", report.COLOURS[0]), 0: ("mute", _GREY)}
-_MOST_DISTANCES = 12  # Further ones share the last place.
+_MAX_DISTANCES = 12  # Further ones share the last place.
 
 
 def _distance_names(count: int) -> list[str]:
-    names = [str(each) for each in range(min(count, _MOST_DISTANCES))]
-    return [*names[:-1], f"{names[-1]}+"] if count > _MOST_DISTANCES else names
+    names = [str(each) for each in range(min(count, _MAX_DISTANCES))]
+    return [*names[:-1], f"{names[-1]}+"] if count > _MAX_DISTANCES else names
 
 
 def _folded(counts: Sequence[int]) -> np.ndarray:
-    return np.add.reduceat(np.array(counts), np.arange(min(len(counts), _MOST_DISTANCES)))
+    return np.add.reduceat(np.array(counts), np.arange(min(len(counts), _MAX_DISTANCES)))
 
 
 def layers(audit: VisualAudit) -> report.Picture:
@@ -116,7 +117,7 @@ def depths(audit: VisualAudit) -> report.Picture:
 
 
 def courses(audit: VisualAudit) -> report.Picture:
-    rows = -(-len(audit.stimuli) // 3)
+    rows = ceil_div(len(audit.stimuli), 3)
     with report.figure(9, 0.6 + 1.7 * rows) as figure:
         panels = figure.subplots(rows, 3, squeeze=False).ravel()
         for axes, test in zip(panels, audit.stimuli, strict=False):

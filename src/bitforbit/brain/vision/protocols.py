@@ -15,7 +15,7 @@ from bitforbit.core import pool, rng
 from bitforbit.core.errors import Error, finite_number
 
 TONIC_HZ, SWING_HZ, FLICKER_HZ = 30, 20, 10
-MOST_STEPS = 10**6  # Test B holds a rate for each.
+MAX_STEPS = 10**6  # Test B holds a rate for each.
 
 # Poisson input never reaches these words of the counter, so the choice is independent of it.
 _CHOICE_STREAM = np.uint32(0xFFFFFFFF)
@@ -47,8 +47,8 @@ class Settings:
             (), duration_ms, model, parameters, 1, seed, None, "spikes", None, False, False
         )
         dt_ms = request.parameters.dt_ms
-        if request.steps > MOST_STEPS:
-            raise Error(f"duration_ms is {duration_ms:,.10g}. Give at most {MOST_STEPS * dt_ms:,.10g}.")
+        if request.steps > MAX_STEPS:
+            raise Error(f"duration_ms is {duration_ms:,.10g}. Give at most {MAX_STEPS * dt_ms:,.10g}.")
         if dt_ms > (longest := 1000 / (TONIC_HZ + SWING_HZ)):
             raise Error(f"dt_ms is {dt_ms:g}, too long for the rates of test B. Give at most {longest:g}.")
         if not 0 < finite_number(hz, "hz") <= 1000 / dt_ms:

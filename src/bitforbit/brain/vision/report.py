@@ -16,7 +16,7 @@ from bitforbit.brain.vision.sign_rules import AS_LABELLED
 from bitforbit.core import versions
 from bitforbit.report import Block, Facts, Page, Section, Table, Text, label
 
-_MOST_VALUES = 9  # Every transmitter fits.
+_MAX_VALUES = 9  # Every transmitter fits.
 _LAYER_RULES = (
     "the photoreceptors",
     "one edge from a photoreceptor",
@@ -161,7 +161,7 @@ def _labellings(audit: VisualAudit) -> Iterator[Block]:
 
 def _listed(counts: Mapping[str, int], more: str | None = "more") -> str:
     shown = [
-        f"{label(name, 40) or '(blank)'} ({count:,})" for name, count in islice(counts.items(), _MOST_VALUES)
+        f"{label(name, 40) or '(blank)'} ({count:,})" for name, count in islice(counts.items(), _MAX_VALUES)
     ]
     left = len(counts) - len(shown)
     return ", ".join(shown) + (f", and {left:,} {more}" if left and more else "")

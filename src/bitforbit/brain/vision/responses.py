@@ -9,9 +9,10 @@ import pandas as pd
 from bitforbit.brain.results.run import Run
 from bitforbit.brain.vision.connectivity import ranked
 from bitforbit.brain.vision.layers import GROUPS
+from bitforbit.core.sizes import ceil_div
 
-_MOST_BINS = 50
-_MOST_TYPES = 20
+_MAX_BINS = 50
+_MAX_TYPES = 20
 _NEVER = np.iinfo(np.int64).max
 
 
@@ -54,7 +55,7 @@ def outcome_of(test: str, labelling: str, run: Run, cells: pd.DataFrame, distanc
     cns, steps, time_ms = run.connectome, run.request.steps, run.request.parameters.time_ms
     stimulated, layers = distance == 0, cells["layer"].cat.codes.to_numpy(np.int64)
     rows = np.where(stimulated, len(GROUPS), layers)
-    bin_steps = -(-steps // _MOST_BINS)
+    bin_steps = ceil_div(steps, _MAX_BINS)
     edges = np.append(np.arange(0, steps, bin_steps), steps)
     course = np.zeros((len(GROUPS) + 1, edges.size - 1), np.int64)
     spikes, first = np.zeros(cns.n_neurons, np.int64), np.full(cns.n_neurons, _NEVER)
@@ -98,4 +99,4 @@ def outcome_of(test: str, labelling: str, run: Run, cells: pd.DataFrame, distanc
 def _busiest(types: pd.Series, spikes: np.ndarray) -> dict[str, int]:
     names = types[spikes > 0].astype("string").fillna("")
     totals = pd.Series(spikes[spikes > 0], names.index).groupby(names).sum()
-    return dict(islice(ranked(totals).items(), _MOST_TYPES))
+    return dict(islice(ranked(totals).items(), _MAX_TYPES))

@@ -25,7 +25,7 @@ class Recorded(StrEnum):
 
 Record = Annotated[Recorded, options.option("--record", "WHAT", "spikes, or only counts.")]
 
-_MOST_ROWS = 30
+_MAX_ROWS = 30
 
 
 def command(
@@ -87,7 +87,7 @@ def show(
         )
         return
     if len(readouts):
-        top = readouts if len(readouts) <= _MOST_ROWS else readouts.nlargest(_MOST_ROWS, "rate_hz")
+        top = readouts if len(readouts) <= _MAX_ROWS else readouts.nlargest(_MAX_ROWS, "rate_hz")
         rows = top.astype(object).where(top.notna(), None).itertuples(index=False)
         console.table(["read-out", "cells", "rate (Hz)", "deviation"], rows)
         console.say()

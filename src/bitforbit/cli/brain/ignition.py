@@ -11,7 +11,7 @@ from bitforbit.cli.brain import condition as brain_condition
 from bitforbit.cli.options import option
 from bitforbit.core.errors import Error
 
-_MOST_TYPES = 10
+_MAX_TYPES = 10
 
 
 def command(
@@ -59,7 +59,7 @@ def command(
     console.say(ignition_report.verdict(found))
     if len(found.sustainers):
         console.say()
-        console.table(*ignition_report.sustainers(found, _MOST_TYPES))
+        console.table(*ignition_report.sustainers(found, _MAX_TYPES))
     if found.sweep is not None:
         console.say()
         console.table(ignition_report.SWEEP, found.sweep.itertuples(index=False))

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from bitforbit.brain.experiments.ignition.analysis import Ignition
     from bitforbit.brain.screens.result import Screen
 
-_MOST_ROWS = 10
+_MAX_ROWS = 10
 
 
 def command(
@@ -79,7 +79,7 @@ def _show(found: "Screen", folder: Path, ignition: "tuple[int, Ignition] | None"
         notes += [reporting.ignition_in_words(found)]
         notes += [f"Condition {ignition[0]}: {ignition_report.verdict(ignition[1])}"]
     if as_json:
-        top = [row for rows in levels for row in rows.head(_MOST_ROWS).to_dict("records")]
+        top = [row for rows in levels for row in rows.head(_MAX_ROWS).to_dict("records")]
         lit = ignition and {"condition": ignition[0], **ignition[1].summary()}
         places = {"path": folder.absolute(), "report": report.absolute()}
         console.print_json(
@@ -90,10 +90,10 @@ def _show(found: "Screen", folder: Path, ignition: "tuple[int, Ignition] | None"
         first = rows.iloc[0]
         level = plots.level_of(design, rows)
         console.say(f"Read-out {first['readout']}, {level}: control {first['control_hz']:.3g} Hz")
-        console.table(*reporting.shown(rows, _MOST_ROWS))
+        console.table(*reporting.shown(rows, _MAX_ROWS))
         console.say()
         if design.matched or design.shuffles:
-            console.table(*reporting.shown(rows, _MOST_ROWS, nulls=True))
+            console.table(*reporting.shown(rows, _MAX_ROWS, nulls=True))
             console.say()
     request, resumed = design.request, design.count - found.computed
     significant = found.effects["significant"]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bitforbit.core.lanes import C_TYPES
+from bitforbit.core.sizes import ceil_div
 from bitforbit.fuse.codegen.cuda_thread import Writer, braced, divisions
 from bitforbit.fuse.plan import indices
 from bitforbit.fuse.plan.terms import Kernel
@@ -19,8 +20,8 @@ _FEW_LOADS = 32  # So many fit in registers at once.
 _IN_FLIGHT = 64  # Bytes that a thread should have asked for at once, to keep memory busy.
 _ENOUGH_THREADS = 1 << 17
 _FEW_POINTS = 1024  # One block does so many in the time that the host takes for a launch.
-_LONGEST_CHAIN, _MOST_ARGUMENTS = 32, 500  # A launch takes 4 KB of arguments.
-_MOST_BLOCKS = (1 << 31) - 1
+_LONGEST_CHAIN, _MAX_ARGUMENTS = 32, 500  # A launch takes 4 KB of arguments.
+_MAX_BLOCKS = (1 << 31) - 1
 _KERNEL = f'extern "C" __global__ void __launch_bounds__({{}}) {NAME}'
 _FOLLOW = "follow_earlier_kernels(true);"
 
@@ -55,7 +56,7 @@ def launches(kernels: Sequence[Kernel], aligned: frozenset[int]) -> list[Source]
     if (
         not 1 < len(kernels) <= _LONGEST_CHAIN
         or not all(map(_is_light, kernels))
-        or len(buffers) + len(scalars) > _MOST_ARGUMENTS
+        or len(buffers) + len(scalars) > _MAX_ARGUMENTS
         or sum(indices.volume(kernel.loops) for kernel in kernels) > _FEW_POINTS * len(kernels)
     ):
         return [source(kernel, aligned) for kernel in kernels]
@@ -88,8 +89,8 @@ class _Code:
         # The compiler moves loads down past a branch, and a thread would then wait for each point's in turn.
         self.quick = count >= (1 if self._each > 1 else _MANY_DIVISIONS)
         self.early, self.span = _is_light(kernel), self.threads * self._each
-        self.blocks = -(-points // self.span)
-        if self.blocks > _MOST_BLOCKS:
+        self.blocks = ceil_div(points, self.span)
+        if self.blocks > _MAX_BLOCKS:
             raise ValueError(f"{points:,} points are too many for one launch")
         reach = max(self.blocks * self.span, *(index.magnitude(kernel.box) for index in kernel.indices()))
         self._writer = writer = Writer(kernel, "int" if reach < 1 << 30 else "long long", aligned, self.early)

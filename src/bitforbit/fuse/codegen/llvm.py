@@ -12,6 +12,7 @@ from llvmlite import ir
 
 from bitforbit.core import lanes
 from bitforbit.core.lanes import Expr, llvm
+from bitforbit.core.sizes import ceil_div
 from bitforbit.fuse.codegen import body as bodies
 from bitforbit.fuse.codegen.body import Body, Output
 from bitforbit.fuse.codegen.llvm_memory import I1, I64, LONGEST_STRIDE, Memory
@@ -53,7 +54,7 @@ class _Function:
     def __init__(self, kernel: Kernel, body: Body, width: int) -> None:
         self.kernel, self.width, self.module = kernel, width, ir.Module()
         *rows, length = map(len, kernel.loops)
-        stretches = -(-length // _STRETCH)
+        stretches = ceil_div(length, _STRETCH)
         self.units = math.prod(rows) * stretches
         function = ir.Function(
             self.module, ir.FunctionType(ir.VoidType(), [I64.as_pointer(), I64, I64]), NAME

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from bitforbit.core.sizes import ceil_div
 from bitforbit.fuse.ir import graph, ops, source_lines
 from bitforbit.fuse.ir.graph import Fold, Node
 
@@ -37,8 +38,8 @@ def reduce(operation: str, node: Node, axes: Iterable[int]) -> Node:
         before, after = node.shape[:axis], node.shape[axis + 1 :]
         while (count := node.shape[axis]) > _WRITTEN_OUT:
             lanes = 1 if count <= _TURNS else _FEW_LANES if count <= _TURNS * _FEW_LANES else _LANES
-            fold = Fold(operation, axis, lanes, min(_TURNS, -(-count // lanes)))
-            runs = -(-count // (lanes * fold.turns))
+            fold = Fold(operation, axis, lanes, min(_TURNS, ceil_div(count, lanes)))
+            runs = ceil_div(count, lanes * fold.turns)
             node = Node(
                 "fold", (*before, runs, lanes, *after), node.dtype, (node,), fold, source_lines.line()
             )

@@ -21,8 +21,8 @@ _ROUND_TRIP = 128
 _LAUNCH = 1 << 22
 _CHEAP = 16
 _LARGEST_KERNEL = 4000  # Past this, compilers take more than linear time.
-_MOST_COPIES = 1500  # Of one value, as the cost of its copies in one kernel's code.
-_MOST_PIECES = 128
+_MAX_COPIES = 1500  # Of one value, as the cost of its copies in one kernel's code.
+_MAX_PIECES = 128
 _SLACK = 1.3  # A kernel's box may be this much larger than a piece's.
 
 
@@ -93,7 +93,7 @@ class Grouping:
             box = piece.box
             self._boxes += [] if piece.turns else [box]
         group = self._open.get(key := (phase, box, piece.turns))
-        if group is None or group.cost > _LARGEST_KERNEL // 2 or len(group.pieces) >= _MOST_PIECES:
+        if group is None or group.cost > _LARGEST_KERNEL // 2 or len(group.pieces) >= _MAX_PIECES:
             turns = (range(piece.turns),) if piece.turns else ()
             group = self._open[key] = Group(phase, box + turns, piece.turns)
             self.groups.append(group)
@@ -153,7 +153,7 @@ class Grouping:
         if len(wanted) == 1 and points < 4 * node.size:
             return None
         cost, repeats = self._cone(node), _repeats(node, wanted)
-        if (repeats - 1) * cost > _ROUND_TRIP or (len(wanted) > 2 and len(wanted) * cost > _MOST_COPIES):
+        if (repeats - 1) * cost > _ROUND_TRIP or (len(wanted) > 2 and len(wanted) * cost > _MAX_COPIES):
             return f"inlining would compute it at {len(wanted)} positions, each {cost} operations or more"
         saved = (points - node.size) * cost - node.size * _ROUND_TRIP
         if cost > _CHEAP and points >= 4 * node.size and saved > _LAUNCH and _broadcast(wanted):

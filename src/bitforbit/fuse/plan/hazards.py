@@ -9,7 +9,7 @@ from bitforbit.fuse.plan.indices import Box
 from bitforbit.fuse.plan.lowering import Draft, Read
 from bitforbit.fuse.plan.pieces import Piece
 
-_MOST_COPIES = 16  # of one buffer's parts
+_MAX_COPIES = 16  # of one buffer's parts
 
 
 def ordered(drafts: list[Draft]) -> list[Draft]:
@@ -68,6 +68,6 @@ def parts_to_copy(covered: list[Box]) -> list[Box]:
     whole = indices.hull(parts)
     return (
         [whole]
-        if len(parts) > _MOST_COPIES or 2 * sum(map(indices.volume, parts)) > indices.volume(whole)
+        if len(parts) > _MAX_COPIES or 2 * sum(map(indices.volume, parts)) > indices.volume(whole)
         else parts
     )

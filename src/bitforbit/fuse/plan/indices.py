@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from bitforbit.core.sizes import ceil_div
+
 Box = tuple[range, ...]  # For each loop variable, in steps of one.
 
 
@@ -147,7 +149,7 @@ def certain_part(guard: Guard, variable: int, box: Box) -> range:
     high = None if guard.high is None else guard.high - most
     if slope < 0:
         slope, low, high = -slope, None if high is None else -high, None if low is None else -low
-    start = whole.start if low is None else max(whole.start, -(-low // slope))
+    start = whole.start if low is None else max(whole.start, ceil_div(low, slope))
     return range(start, whole.stop if high is None else min(whole.stop, high // slope + 1))
 
 

@@ -7,7 +7,7 @@ from bitforbit.fuse.plan import indices
 from bitforbit.fuse.plan.indices import Box, Index
 from bitforbit.fuse.plan.terms import Kernel, Store, Terms
 
-_MOST_CELLS = 4
+_MAX_CELLS = 4
 _SMALL_CODE = 600  # A cost that compiles in no time.
 
 
@@ -77,5 +77,5 @@ def _largest(sides: Sequence[list[range]], points: int) -> list[Box]:
     boxes: list[Box] = [()]
     for spans in sides:
         grown = ((*box, span) for box in boxes for span in spans)
-        boxes = sorted(grown, key=indices.volume, reverse=True)[:_MOST_CELLS]
+        boxes = sorted(grown, key=indices.volume, reverse=True)[:_MAX_CELLS]
     return [box for box in boxes if 8 * indices.volume(box) >= points]

@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from bitforbit.core.arrays import Layout
+from bitforbit.core.sizes import ceil_div
 from bitforbit.fuse.ir.graph import Buffer, Graph, Node
 from bitforbit.fuse.plan import hazards, indices, loop_order, lowering
 from bitforbit.fuse.plan.dependencies import Position
@@ -131,7 +132,7 @@ def _lay_out(kernels: list[Kernel], buffers: list[Buffer]) -> tuple[dict[int, in
     for number, kernel in enumerate(kernels):
         for buffer in kernel.buffers:
             if buffers[buffer].role == "temporary" and buffer not in offsets:
-                start, length = 0, -(-buffers[buffer].layout.nbytes // _ALIGNMENT) * _ALIGNMENT
+                start, length = 0, ceil_div(buffers[buffer].layout.nbytes, _ALIGNMENT) * _ALIGNMENT
                 for other in sorted(taken.values(), key=lambda each: each.start):
                     start = other.stop if other.start < start + length else start
                 offsets[buffer], taken[buffer] = start, range(start, start + length)

@@ -12,6 +12,7 @@ from numba import carray
 from bitforbit.core import llvm, machine, pool
 from bitforbit.core.arrays import NUMPY
 from bitforbit.core.jit import kernel
+from bitforbit.core.sizes import ceil_div
 from bitforbit.fuse.codegen import llvm as cpu_source
 from bitforbit.fuse.ir.graph import Graph
 from bitforbit.fuse.plan import indices
@@ -97,7 +98,7 @@ class Program:
                 function = _loaded[source.text] = llvm.Function(source.text, cpu_source.NAME, in_order=True)
             self._functions.append(function)
             tasks = max(1, min(work // _TASK_WORK, _TASKS_EACH * self._threads))
-            table.append((function.address, source.units, -(-source.units // tasks), len(places)))
+            table.append((function.address, source.units, ceil_div(source.units, tasks), len(places)))
             places += [(word[k], 0) if k in word else (len(given), plan.offsets[k]) for k in source.buffers]
             places += [(len(given) + 1 + position, 0) for position in source.scalars]
         rows = expected if expected is not None and self._threads == 1 else np.empty((0, 0), np.int64)

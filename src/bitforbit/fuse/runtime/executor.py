@@ -10,6 +10,7 @@ import numpy as np
 
 from bitforbit.core.arrays import NUMPY, Layout, Library
 from bitforbit.core.errors import Error
+from bitforbit.core.sizes import ceil_div
 from bitforbit.fuse import reference
 from bitforbit.fuse.codegen.cuda_thread import WIDEST_ACCESS
 from bitforbit.fuse.plan import planner
@@ -192,7 +193,7 @@ def _taken(workspaces: list[Workspace], nbytes: int) -> Workspace:
     except IndexError:
         pass
     memory = np.empty(nbytes, np.uint8)
-    return memory, -(-NUMPY.address(memory) // _LINE) * _LINE
+    return memory, ceil_div(NUMPY.address(memory), _LINE) * _LINE
 
 
 def _alignments(trace: Trace, device: str) -> Iterator[tuple[int, int, int]]:

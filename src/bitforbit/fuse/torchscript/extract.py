@@ -15,8 +15,8 @@ from bitforbit.fuse.torchscript.lexer import Scanner
 from bitforbit.fuse.torchscript.nodes import Parsed, refusal
 from bitforbit.fuse.torchscript.parser import parse
 
-MOST_BYTES = 64 << 20  # In one file or text.
-MOST_GRAPHS = 10_000
+MAX_BYTES = 64 << 20  # In one file or text.
+MAX_GRAPHS = 10_000
 
 _ENDINGS = (".ir", ".log", ".txt", ".py", ".json")
 _OPENING = r"graph\((?=\s*+(?:%|\)\s*:\s*(?:%|return \()|\Z))"
@@ -48,8 +48,8 @@ def find(path_or_text: str | os.PathLike[str]) -> list[Parsed]:
     graphs: list[Parsed] = []
     for source, text in texts:
         for graph in _graphs_in(text, source):
-            if len(graphs) == MOST_GRAPHS:
-                raise refusal(source, graph.line, f"there are more than {MOST_GRAPHS:,} graphs. Split them.")
+            if len(graphs) == MAX_GRAPHS:
+                raise refusal(source, graph.line, f"there are more than {MAX_GRAPHS:,} graphs. Split them.")
             graphs.append(graph)
         # A folder's other files need hold no graph.
         if source.lower().endswith(".ir") and (not graphs or graphs[-1].source != source):
@@ -84,7 +84,7 @@ def _files(path: Path) -> list[Path]:
 def _read(path: Path) -> str:
     try:
         with path.open("rb") as file:
-            data = file.read(MOST_BYTES + 1)
+            data = file.read(MAX_BYTES + 1)
     except (OSError, ValueError) as error:
         raise unreadable(path, error, "Give a file, a folder or a graph's text.") from error
     _check_size(len(data), str(path))
@@ -97,9 +97,9 @@ def _read(path: Path) -> str:
 
 
 def _check_size(size: int, source: str) -> None:
-    if size > MOST_BYTES:
+    if size > MAX_BYTES:
         raise Error(
-            f"There is more than {MOST_BYTES >> 20} MB in {source}. Split it, or keep only the graphs."
+            f"There is more than {MAX_BYTES >> 20} MB in {source}. Split it, or keep only the graphs."
         )
 
 

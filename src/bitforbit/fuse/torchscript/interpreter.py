@@ -10,7 +10,7 @@ from bitforbit.fuse.torchscript import functional
 from bitforbit.fuse.torchscript.nodes import Block, Parsed, Statement, Value, refusal
 from bitforbit.fuse.torchscript.ops.scalar import PLAIN
 
-MOST_STEPS = 100_000  # With loops unrolled.
+MAX_STEPS = 100_000  # With loops unrolled.
 
 Call = Callable[[str, list[Any]], Any]
 """Carries out an operation on tensors. A constant is `prim::Constant` of a NumPy array."""
@@ -49,8 +49,8 @@ class _Walk:
         return [self._values[each] for each in block.outputs]
 
     def _count(self) -> None:
-        if next(self._steps) > MOST_STEPS:
-            raise Error(f"loops unroll to more than {MOST_STEPS:,} operations. Loop in Python instead.")
+        if next(self._steps) > MAX_STEPS:
+            raise Error(f"loops unroll to more than {MAX_STEPS:,} operations. Loop in Python instead.")
 
     def _results(self, statement: Statement, operands: list[Any]) -> Sequence[Any]:
         name, attributes = statement.operation, statement.attributes

@@ -7,9 +7,9 @@ from typing import TypeVar
 from bitforbit.core.errors import Error
 from bitforbit.fuse.torchscript.nodes import refusal
 
-MOST_CHARACTERS = 4 << 20  # In one graph.
-MOST_ITEMS = 1000  # In one list: of inputs, operands, results or numbers.
-MOST_DEPTH = 32  # Of blocks, types and lists inside each other.
+MAX_CHARACTERS = 4 << 20  # In one graph.
+MAX_ITEMS = 1000  # In one list: of inputs, operands, results or numbers.
+MAX_DEPTH = 32  # Of blocks, types and lists inside each other.
 
 _Item = TypeVar("_Item")
 _BLANK = re.compile(r"(?:[\s\u200b\ufeff]++|#[^\n]*+)*+")
@@ -25,7 +25,7 @@ class Scanner:
 
     def begin(self, at: int) -> None:
         """Start on a graph."""
-        self.at, self._stop, self._depth = at, at + MOST_CHARACTERS, 0
+        self.at, self._stop, self._depth = at, at + MAX_CHARACTERS, 0
 
     @property
     def line(self) -> int:
@@ -37,7 +37,7 @@ class Scanner:
     def skip(self) -> None:
         self.at = _BLANK.match(self.text, self.at).end()  # type: ignore[union-attr]
         if self.at > self._stop:
-            raise self.refuse(f"the graph is longer than {MOST_CHARACTERS >> 20} MB. Split it.")
+            raise self.refuse(f"the graph is longer than {MAX_CHARACTERS >> 20} MB. Split it.")
 
     def sees(self, word: str) -> bool:
         self.skip()
@@ -70,16 +70,16 @@ class Scanner:
         while not self.takes(close):
             if found and not self.takes(","):
                 raise self.expected(f"',' or {close!r}")
-            if len(found) == MOST_ITEMS:
-                raise self.refuse(f"a list has more than {MOST_ITEMS:,} items. Split the graph.")
+            if len(found) == MAX_ITEMS:
+                raise self.refuse(f"a list has more than {MAX_ITEMS:,} items. Split the graph.")
             found.append(read())
         self.leave()
         return tuple(found)
 
     def enter(self) -> None:
         self._depth += 1
-        if self._depth > MOST_DEPTH:
-            raise self.refuse(f"blocks, types or lists are nested more than {MOST_DEPTH} deep. Flatten them.")
+        if self._depth > MAX_DEPTH:
+            raise self.refuse(f"blocks, types or lists are nested more than {MAX_DEPTH} deep. Flatten them.")
 
     def leave(self) -> None:
         self._depth -= 1

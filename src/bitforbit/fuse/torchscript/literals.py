@@ -7,7 +7,7 @@ from typing import Any
 from bitforbit.fuse.torchscript.lexer import Scanner
 from bitforbit.fuse.torchscript.nodes import DTYPE_NAMED, Printed, Type
 
-MOST_RANK = 32
+MAX_RANK = 32
 
 _DIGITS = r"(?:[0-9]{1,400}+\.?+[0-9]{0,400}+|\.[0-9]{1,400}+)(?:[eE][-+]?[0-9]{1,4}+)?+"
 _NUMBER = re.compile(rf"[-+]?(?:{_DIGITS}|inf|nan)(?![\w.])")
@@ -70,8 +70,8 @@ def _tensor_type(scanner: Scanner, name: str) -> Type:
             strides.extend([] if stride is None else [stride])
 
     scanner.items(item, ")")
-    if len(sizes) > MOST_RANK:
-        raise scanner.refuse(f"a tensor has {len(sizes)} dimensions. Keep to {MOST_RANK}.")
+    if len(sizes) > MAX_RANK:
+        raise scanner.refuse(f"a tensor has {len(sizes)} dimensions. Keep to {MAX_RANK}.")
     if strides and len(strides) != len(sizes):
         raise scanner.refuse(f"a tensor has {len(sizes)} sizes but {len(strides)} strides. Correct its type.")
     if name == "Tensor" and not sizes:  # With no element type, nothing was measured: the rank is unknown.
@@ -136,7 +136,7 @@ def _table(scanner: Scanner, body: str, extents: str) -> Printed:
         else:
             elements.append(_number(scanner, word) if factor is None else float(word) * factor)
             rounded |= "." in word
-    if len(elements) != math.prod(sizes) or len(sizes) > MOST_RANK:
+    if len(elements) != math.prod(sizes) or len(sizes) > MAX_RANK:
         raise scanner.refuse(
             f"a tensor of sizes {sizes} shows {len(elements)} elements. Correct the constant."
         )

@@ -7,7 +7,7 @@ from bitforbit.fuse.torchscript.lexer import Scanner
 from bitforbit.fuse.torchscript.literals import read_attribute, read_type
 from bitforbit.fuse.torchscript.nodes import Block, Parsed, Statement, Type, Value
 
-MOST_STATEMENTS = 10_000
+MAX_STATEMENTS = 10_000
 
 _VALUE = re.compile(r"%([\w.]{1,500}+)")
 _OPERATION = re.compile(r"\w{1,100}+::\w{1,200}+|\^\w{1,200}+")
@@ -48,8 +48,8 @@ class _Parser:
     def _statement(self) -> Statement:
         scanner, line = self._scanner, self._scanner.line
         self._statements += 1
-        if self._statements > MOST_STATEMENTS:
-            raise scanner.refuse(f"the graph has more than {MOST_STATEMENTS:,} operations. Split it.")
+        if self._statements > MAX_STATEMENTS:
+            raise scanner.refuse(f"the graph has more than {MAX_STATEMENTS:,} operations. Split it.")
         outputs = scanner.items(self._declared, "=")
         operation = scanner.need_match(_OPERATION, "an operation such as aten::add")[0]
         if operation.startswith("^"):

@@ -13,8 +13,8 @@ from bitforbit.fuse.ir import graph, ops
 from bitforbit.fuse.ir.graph import Buffer, Graph, Node
 from bitforbit.fuse.tracer.guard_code import Recipe
 
-MOST_OPERATIONS = 200_000
-MOST_INPUTS = 2_000  # Arrays, and numbers that reach a kernel. Together they fit one launch's parameters.
+MAX_OPERATIONS = 200_000
+MAX_INPUTS = 2_000  # Arrays, and numbers that reach a kernel. Together they fit one launch's parameters.
 _OVERLAP_WORK = 100_000
 
 active: contextvars.ContextVar["Session | None"] = contextvars.ContextVar("session", default=None)
@@ -60,9 +60,9 @@ class Session:
 
     def count(self) -> None:
         self._operations += 1
-        if self._operations > MOST_OPERATIONS:
+        if self._operations > MAX_OPERATIONS:
             refuse(
-                f"The function takes over {MOST_OPERATIONS:,} operations. Fuse one step, and loop outside it."
+                f"The function takes over {MAX_OPERATIONS:,} operations. Fuse one step, and loop outside it."
             )
 
     def add(self, name: str, role: str, layout: Layout, table: np.ndarray | None = None) -> int:
@@ -96,10 +96,8 @@ class Session:
         return self.scalars[name]
 
     def _check_inputs(self) -> None:
-        if len(self.given) + len(self.scalars) >= MOST_INPUTS:
-            refuse(
-                f"The function takes over {MOST_INPUTS:,} arrays and numbers. Put the numbers in an array."
-            )
+        if len(self.given) + len(self.scalars) >= MAX_INPUTS:
+            refuse(f"The function takes over {MAX_INPUTS:,} arrays and numbers. Put the numbers in an array.")
 
     def table(self, array: np.ndarray) -> Node:
         """An array that the function made from constants."""

@@ -24,8 +24,8 @@ from bitforbit.fuse.tracer.context import Session, refuse
 from bitforbit.fuse.tracer.proxies import Opaque, Watched
 from bitforbit.fuse.tracer.scalar import Scalar
 
-MOST_VALUES = 20_000
-MOST_NESTING = 50
+MAX_VALUES = 20_000
+MAX_NESTING = 50
 
 _IMMUTABLE = (
     type(None), type(...), bool, np.bool_, int, float, complex, str, bytes, range, slice, frozenset, np.dtype,
@@ -88,10 +88,8 @@ class Watcher:
         """`name` is the value's variable in the recipe, and `label` what the user calls it."""
         kind, recipe = type(value), self.recipe
         self._count += 1
-        if self._count > MOST_VALUES or self._depth > MOST_NESTING:
-            refuse(
-                f"{label} is among over {MOST_VALUES:,} values, or over {MOST_NESTING} deep. Use an array."
-            )
+        if self._count > MAX_VALUES or self._depth > MAX_NESTING:
+            refuse(f"{label} is among over {MAX_VALUES:,} values, or over {MAX_NESTING} deep. Use an array.")
         if kind in (int, float) or (
             kind is not np.timedelta64 and issubclass(kind, np.integer | np.floating)
         ):

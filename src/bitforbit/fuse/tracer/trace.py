@@ -16,7 +16,7 @@ from bitforbit.fuse.tracer import context
 from bitforbit.fuse.tracer.array import Traced
 from bitforbit.fuse.tracer.context import Given, Session, Storage, refuse
 from bitforbit.fuse.tracer.guard_code import listed
-from bitforbit.fuse.tracer.guards import MOST_NESTING, Watcher
+from bitforbit.fuse.tracer.guards import MAX_NESTING, Watcher
 from bitforbit.fuse.tracer.numpy_api.indexing import Selection
 from bitforbit.fuse.tracer.numpy_api.operands import as_array
 from bitforbit.fuse.tracer.proxies import Watched
@@ -128,8 +128,8 @@ class _Outcome:
             return self._names[id(value)]
         if issubclass(kind, _CONSTANTS):
             return self._hold(value)
-        if depth > MOST_NESTING:
-            refuse(f"The result is nested over {MOST_NESTING} deep. Return a flat tuple.")
+        if depth > MAX_NESTING:
+            refuse(f"The result is nested over {MAX_NESTING} deep. Return a flat tuple.")
         name = f"r{len(self._kept)}"
         self._kept.append(value)
         if kind in (Traced, np.ndarray):

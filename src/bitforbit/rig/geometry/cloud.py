@@ -7,7 +7,7 @@ import numpy as np
 
 from bitforbit.core.errors import Error
 
-MOST_POINTS = 1 << 30
+MAX_POINTS = 1 << 30
 
 
 def numbers(value: Any, name: str, keep: tuple[type, ...] = ()) -> np.ndarray:
@@ -50,8 +50,8 @@ class Cloud:
         points = numbers(self.points, "points", (np.float32,))
         if points.ndim < 2 or points.shape[-1] != 3:
             raise Error(f"points has shape {points.shape}. Give x, y and z in an array of shape (n, 3).")
-        if points.size > 3 * MOST_POINTS:
-            raise Error(f"A cloud holds at most {MOST_POINTS:,} points. Use fewer scans.")
+        if points.size > 3 * MAX_POINTS:
+            raise Error(f"A cloud holds at most {MAX_POINTS:,} points. Use fewer scans.")
         if self.times is not None:
             times = seconds(self.times, "times")
             if times.shape not in (points.shape[:-1], (points.size // 3,)):

@@ -8,7 +8,7 @@ from bitforbit.core.errors import Error
 from bitforbit.rig.geometry import se3
 from bitforbit.rig.geometry.cloud import seconds
 
-MOST_POSES = 10_000_000
+MAX_POSES = 10_000_000
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -24,8 +24,8 @@ class Trajectory:
 
     def __post_init__(self) -> None:
         times = seconds(self.times, "times")
-        if times.ndim != 1 or not 2 <= len(times) <= MOST_POSES:
-            raise Error(f"times has shape {times.shape}. Give 2 to {MOST_POSES:,} times, one for each pose.")
+        if times.ndim != 1 or not 2 <= len(times) <= MAX_POSES:
+            raise Error(f"times has shape {times.shape}. Give 2 to {MAX_POSES:,} times, one for each pose.")
         poses = se3.rigid(self.poses, "poses", many=True)
         if len(poses) != len(times):
             raise Error(f"There are {len(times):,} times and {len(poses):,} poses. Give one time a pose.")

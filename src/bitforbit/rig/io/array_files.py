@@ -18,8 +18,8 @@ from bitforbit.rig.io.errors import AGAIN, listed, option
 from bitforbit.rig.io.options import CloudOptions, refuse_unused
 from bitforbit.rig.io.pose_columns import names_in
 
-MOST_BYTES = 1 << 34
-_MOST_COLUMNS = 64
+MAX_BYTES = 1 << 34
+_MAX_COLUMNS = 64
 _POINTS = ("points", "xyz", "cloud", "pointcloud", "point_cloud", "arr_0")
 # NumPy parses a header as Python source, and zipfile has an exception for each way of being damaged.
 _BROKEN = (
@@ -47,8 +47,8 @@ def _array(file: IO[bytes], size: int, name: object) -> np.ndarray:
     if dtype.hasobject:
         raise Error(f"{name} holds Python objects, which are not safe to load. Save an array of numbers.")
     needed = math.prod(shape) * dtype.itemsize
-    if min(shape, default=0) < 0 or max([needed, *shape]) > MOST_BYTES:
-        raise Error(f"{name} claims the shape {shape}, and the limit is {MOST_BYTES:,} bytes. Save a part.")
+    if min(shape, default=0) < 0 or max([needed, *shape]) > MAX_BYTES:
+        raise Error(f"{name} claims the shape {shape}, and the limit is {MAX_BYTES:,} bytes. Save a part.")
     scan.check_length(name, needed, size - file.tell())
     return np.frombuffer(file.read(needed), dtype).reshape(shape, order="F" if by_column else "C")
 
@@ -67,7 +67,7 @@ def _named(array: np.ndarray, path: Path, options: CloudOptions, notes: list[str
     if array.dtype.names:
         refuse_unused(options, ["columns"], f"{path}, which names its fields")
         return {name: array.reshape(-1)[name] for name in array.dtype.names}
-    if array.ndim < 2 or not 3 <= array.shape[-1] <= _MOST_COLUMNS or array.dtype.kind not in "fiu":
+    if array.ndim < 2 or not 3 <= array.shape[-1] <= _MAX_COLUMNS or array.dtype.kind not in "fiu":
         raise Error(f"{path} holds {array.dtype} of shape {array.shape}. Save floats of shape (n, 3).")
     width = array.shape[-1]
     table = array.reshape(-1, width)

@@ -16,7 +16,7 @@ from bitforbit.rig.io.documents import Entry
 from bitforbit.rig.io.errors import Location, check_choice, listed, option, reading
 from bitforbit.rig.io.records import Info, rows_of
 
-MOST_BYTES = 1 << 20
+MAX_BYTES = 1 << 20
 _SAVED = ("calibration.json", "calibration.yaml")
 _TITLE = re.compile(r'[\s"]*[^\W\d][^\[]*')
 _DEVICE = re.compile(
@@ -114,8 +114,8 @@ def _in_file(path: Path, said: documents.Conventions) -> tuple[str, list[Entry]]
     if kind == "npy":
         array = se3.rigid(array_files.read_array(path), where)
         return "NumPy array", [documents.from_numbers("", array.ravel().tolist(), where, said)]
-    if kind != "text" or path.stat().st_size > MOST_BYTES:
-        what = f"over {MOST_BYTES:,} bytes long" if kind == "text" else file_types.NAMES[kind]
+    if kind != "text" or path.stat().st_size > MAX_BYTES:
+        what = f"over {MAX_BYTES:,} bytes long" if kind == "text" else file_types.NAMES[kind]
         raise Error(f"{path} is {what}, not a transform. Give a 4 x 4 as text, JSON, YAML or .npy.")
     content = "\n".join(text.lines_of(path))
     suffix = path.suffix.lower()

@@ -13,7 +13,7 @@ from bitforbit.rig.io import scan
 from bitforbit.rig.io.errors import AGAIN, optional
 
 _TYPES = {(kind.upper(), size): f"<{kind}{size}" for kind in "iuf" for size in "1248" if kind + size != "f1"}
-_MOST_LZF_RATIO = 88  # Three bytes repeat at most 264.
+_MAX_LZF_RATIO = 88  # Three bytes repeat at most 264.
 
 
 def read(path: Path, notes: list[str]) -> scan.Fields:
@@ -87,7 +87,7 @@ def _unpacked(
         scan.check_length(path, packed, left - 8)
         if size != sum(sizes) * points:  # PCL leaves padding out of the data, and other writers keep it.
             sizes = [0 if name == "_" else each for name, each in zip(names, sizes, strict=True)]
-        if size != sum(sizes) * points or size > _MOST_LZF_RATIO * packed:
+        if size != sum(sizes) * points or size > _MAX_LZF_RATIO * packed:
             raise Error(f"{path} is damaged: its {points:,} points cannot unpack to {size:,} bytes. {AGAIN}")
         lzf = optional("lzf", f"{path} is compressed, and")
         try:

@@ -11,7 +11,7 @@ import numpy as np
 
 from bitforbit.core.errors import Error
 from bitforbit.core.progress import Progress
-from bitforbit.rig.geometry.trajectory import MOST_POSES
+from bitforbit.rig.geometry.trajectory import MAX_POSES
 from bitforbit.rig.io import file_types, ros_messages, rotations, timestamps
 from bitforbit.rig.io import scan as scans
 from bitforbit.rig.io.errors import listed, option, optional
@@ -210,8 +210,8 @@ def poses_in(path: Path, options: TrajectoryOptions) -> Poses:
         for recorded_ns, data in records:
             for pose in ros_messages.poses_in(data, topic.type, bag.ros1, name):
                 poses.append(pose._replace(stamp_ns=recorded_ns) if options.recorded_time else pose)
-            if len(poses) > MOST_POSES:
-                raise Error(f"{name} has over {MOST_POSES:,} poses. Cut the bag to the part with the scans.")
+            if len(poses) > MAX_POSES:
+                raise Error(f"{name} has over {MAX_POSES:,} poses. Cut the bag to the part with the scans.")
     if not poses:
         raise Error(f"{name} has no poses. Choose another with {option('topic')}.")
     child = _frame(Counter(pose.child for pose in poses), options.frame_id, name)

@@ -12,10 +12,10 @@ from bitforbit.rig.io import timestamps
 from bitforbit.rig.io.errors import AGAIN, listed, option
 from bitforbit.rig.io.options import CloudOptions
 
-MOST_POINTS = 200_000_000
-MOST_FIELDS = 1024
-MOST_POINT_BYTES = 1 << 16
-MOST_HEADER_BYTES = 1 << 16
+MAX_POINTS = 200_000_000
+MAX_FIELDS = 1024
+MAX_POINT_BYTES = 1 << 16
+MAX_HEADER_BYTES = 1 << 16
 _TIMES = {"t", "time", "times", "timestamp", "timestamps", "stamp", "offsettime", "timeoffset", "gpstime"}
 
 
@@ -81,9 +81,9 @@ def gathered(scans: Iterable[Scan], name: object) -> list[Scan]:
     kept, points = [], 0
     for scan in scans:
         kept.append(scan)
-        if (points := points + len(scan.points)) > MOST_POINTS:
+        if (points := points + len(scan.points)) > MAX_POINTS:
             raise Error(
-                f"{name} has over {MOST_POINTS:,} points. Read a part, with {option('every')} or "
+                f"{name} has over {MAX_POINTS:,} points. Read a part, with {option('every')} or "
                 f"{option('stop_s')}."
             )
     return kept
@@ -91,9 +91,9 @@ def gathered(scans: Iterable[Scan], name: object) -> list[Scan]:
 
 def check_size(name: object, points: int, fields: int, point_bytes: int) -> None:
     limits = (
-        (points, MOST_POINTS, "points"),
-        (fields, MOST_FIELDS, "fields"),
-        (point_bytes, MOST_POINT_BYTES, "bytes a point"),
+        (points, MAX_POINTS, "points"),
+        (fields, MAX_FIELDS, "fields"),
+        (point_bytes, MAX_POINT_BYTES, "bytes a point"),
     )
     for count, most, what in limits:
         if not 0 <= count <= most:
@@ -115,7 +115,7 @@ def check_end(file: BinaryIO, name: object, points: int) -> None:
 
 def header_lines(file: BinaryIO, name: object, last: str) -> list[list[str]]:
     """The words of each line, up to the one that starts with `last`."""
-    lines, left = [], MOST_HEADER_BYTES
+    lines, left = [], MAX_HEADER_BYTES
     while left > 0 and (line := file.readline(left)):
         left -= len(line)
         if words := line.decode("utf-8-sig", "replace").split():
@@ -123,7 +123,7 @@ def header_lines(file: BinaryIO, name: object, last: str) -> list[list[str]]:
             if words[0].casefold() == last.casefold():
                 return lines
     raise Error(
-        f"{name} is truncated or damaged: its first {MOST_HEADER_BYTES:,} bytes have no {last}. {AGAIN}"
+        f"{name} is truncated or damaged: its first {MAX_HEADER_BYTES:,} bytes have no {last}. {AGAIN}"
     )
 
 

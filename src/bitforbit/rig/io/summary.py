@@ -65,7 +65,7 @@ def _kind(path: Path) -> str:
         return "cloud"
     if path.suffix.lower() in (".json", ".yaml", ".yml"):
         return "transform"
-    lines = list(itertools.islice(text.lines_of(path), 2 * text.MOST_TITLE_ROWS))
+    lines = list(itertools.islice(text.lines_of(path), 2 * text.MAX_TITLE_ROWS))
     long = [line for line in lines if len(text.NUMBER.findall(line.replace(", ", " "))) > 4]
     labelled = all(":" in line and line.lstrip(" (")[:1].isalpha() for line in long)
     return "transform" if len(long) < 2 or labelled else "trajectory"

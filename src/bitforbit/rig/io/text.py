@@ -16,9 +16,9 @@ from bitforbit.core.text import encoding_of
 from bitforbit.rig.io import timestamps
 from bitforbit.rig.io.errors import AGAIN
 
-MOST_TITLE_ROWS = 100
-MOST_LINE_LENGTH = 1 << 16
-MOST_ROWS = 10_000_000
+MAX_TITLE_ROWS = 100
+MAX_LINE_LENGTH = 1 << 16
+MAX_ROWS = 10_000_000
 NUMBER = re.compile(r"[+-]?(?:\d{1,40}(?:[.,]\d{0,80})?|[.,]\d{1,80})(?:[eE][+-]?\d{1,3})?", re.ASCII)
 _SEPARATORS = "\t;,| "
 _DATE_AND_TIME = re.compile(r"(?<=\d{4}[-/]\d\d[-/]\d\d) (?=\d\d?:)")
@@ -33,11 +33,11 @@ def lines_of(path: Path) -> Iterator[str]:
     with path.open("rb") as raw:
         encoding = encoding_of(raw.read(1 << 20))
     with path.open(encoding=encoding, errors="replace") as file:
-        while line := file.readline(MOST_LINE_LENGTH + 1):
+        while line := file.readline(MAX_LINE_LENGTH + 1):
             if "\0" in line:
                 raise Error(f"{path} holds NUL bytes, so it is damaged or not text. {AGAIN}")
-            if len(line) > MOST_LINE_LENGTH:
-                raise Error(f"{path} has a line of over {MOST_LINE_LENGTH:,} characters. Break it into rows.")
+            if len(line) > MAX_LINE_LENGTH:
+                raise Error(f"{path} has a line of over {MAX_LINE_LENGTH:,} characters. Break it into rows.")
             yield plain(line).rstrip("\n\x1a")
 
 
@@ -71,7 +71,7 @@ class Table:
         self.path = path
         self._marks: dict[str, str] = {}
         self._above: list[str] = []
-        for line in itertools.islice(lines_of(path), MOST_TITLE_ROWS + 1):
+        for line in itertools.islice(lines_of(path), MAX_TITLE_ROWS + 1):
             if not line.lstrip(' \t"').startswith(_COMMENT) and self._starts_data(line, least):
                 return
             self._above.append(line)
@@ -116,8 +116,8 @@ class Table:
         """Each with the number of its line."""
         lines = itertools.islice(enumerate(lines_of(self.path), 1), len(self._above), None)
         for number, line in lines:
-            if number > MOST_ROWS + MOST_TITLE_ROWS:
-                raise Error(f"{self.path} has over {MOST_ROWS:,} rows. Keep the part that the scans cover.")
+            if number > MAX_ROWS + MAX_TITLE_ROWS:
+                raise Error(f"{self.path} has over {MAX_ROWS:,} rows. Keep the part that the scans cover.")
             if line.lstrip(' \t"').startswith(_COMMENT):
                 continue
             if cells := _split(_TRAILING_COMMENT.sub("", line) if "#" in line else line, self._separator):

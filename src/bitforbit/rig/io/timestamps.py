@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bitforbit.core.errors import Error
+from bitforbit.core.sizes import ceil_div
 from bitforbit.rig.io.errors import option
 
 UNITS = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
@@ -65,7 +66,7 @@ def date_seconds(text: str, utc_offset_h: float) -> Decimal | None:
     if digits and mark == "-" and len(digits) == 4:  # A zone, or a tenth of a millisecond?
         return None
     if digits and mark not in ".,":  # A field of its own counts milliseconds, and may lack leading zeros.
-        digits = digits.zfill(-(-len(digits) // 3) * 3)
+        digits = digits.zfill(ceil_div(len(digits), 3) * 3)
     return int(moment.timestamp()) - ahead_s + Decimal(f"0.{digits or 0}")
 
 

@@ -17,7 +17,7 @@ from bitforbit.rig.io.options import TrajectoryOptions
 from bitforbit.rig.io.records import Info, extent_of, rows_of
 
 _LATE_S = 1.0  # Messages overtake each other by less than this; a clock that restarts goes back by more.
-_MOST_REPEATS = 0.1
+_MAX_REPEATS = 0.1
 
 
 def load_trajectory(
@@ -112,7 +112,7 @@ def _in_order(
     order = np.argsort(times, kind="stable")
     repeats = np.flatnonzero(np.diff(times[order]) == 0) + 1
     differing = repeats[(poses[order[repeats]] != poses[order[repeats - 1]]).any((1, 2))]
-    if len(differing) > _MOST_REPEATS * len(times):
+    if len(differing) > _MAX_REPEATS * len(times):
         at = int(order[differing[0]])
         rounded = times[at] % 1 == 0
         raise Error(

@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from bitforbit import report
+from bitforbit.core.sizes import ceil_div
 from bitforbit.rig.results.calibration import Calibration, Diagnosis
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_MOST_DRAWN = 40_000
+_MAX_DRAWN = 40_000
 _FAR_M = 1000.0
 _BINS = 80
 _SOURCE, _TARGET, _BEFORE = report.COLOURS[0], report.COLOURS[1], "#999999"
@@ -20,7 +21,7 @@ _SOURCE, _TARGET, _BEFORE = report.COLOURS[0], report.COLOURS[1], "#999999"
 
 def _drawn(points: np.ndarray) -> np.ndarray:
     finite = points[np.isfinite(points).all(1)].astype(np.float64)
-    return finite[:: max(1, -(-len(finite) // _MOST_DRAWN))]
+    return finite[:: max(1, ceil_div(len(finite), _MAX_DRAWN))]
 
 
 def _view(axes: Axes, clouds: list[np.ndarray], up: int, low: np.ndarray, high: np.ndarray) -> None:

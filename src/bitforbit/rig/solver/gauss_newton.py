@@ -12,10 +12,10 @@ from bitforbit.rig.geometry import linalg, se3
 from bitforbit.rig.geometry.se3 import add, dot, inverse, product, scaled, subtract, turned
 from bitforbit.rig.solver.normal_equations import SCALE_DEVIATIONS, Equations, Modes
 
-FEWEST_MATCHES = 30
+MIN_MATCHES = 30
 _GATE_DEVIATIONS, _LEAST_GATE_CELLS = 3.0, 0.2
 _LEAST_NOISE_CELLS = 0.002
-_LEAST_SCALE_CELLS, MOST_SCALE_CELLS = 0.06, 0.5
+_LEAST_SCALE_CELLS, MAX_SCALE_CELLS = 0.06, 0.5
 _ASIDE_CELLS, _LEAST_PEAK = 1.6, 8.0  # False planes have peaked by 4.5.
 
 
@@ -127,7 +127,7 @@ class Descent:
         """
         equations, stride = self.evaluate(estimate, scale_m), 1.0
         for _ in range(most):
-            if equations.matched < FEWEST_MATCHES:
+            if equations.matched < MIN_MATCHES:
                 break
             modes = equations.modes(active)
             step, felt = equations.step(modes, held[1] if held else modes.free if skip_free else 0, stride)
@@ -139,7 +139,7 @@ class Descent:
             if adapt:
                 # It falls slowly: once the ground fits, the walls may still have some way to go.
                 scale_m = max(SCALE_DEVIATIONS * noise_m, 0.5 * scale_m, _LEAST_SCALE_CELLS * self.cell_m)
-                scale_m = min(scale_m, MOST_SCALE_CELLS * self.cell_m)
+                scale_m = min(scale_m, MAX_SCALE_CELLS * self.cell_m)
             small = felt < 0.1 * noise_m * noise_m or _length(step, equations.levers) < close_m
             if small and pulled_m < 0.1 * noise_m and abs(scale_m / equations.scale_m - 1) < 0.15:
                 return Reached(ahead, scale_m, equations, True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from bitforbit.core.errors import Error
 from bitforbit.rig.backends.base import Stage
-from bitforbit.rig.solver.gauss_newton import MOST_SCALE_CELLS, Descent, Estimate, Reached, pulled_back
+from bitforbit.rig.solver.gauss_newton import MAX_SCALE_CELLS, Descent, Estimate, Reached, pulled_back
 from bitforbit.rig.solver.sampling import Samples
 
 # Steps that turn 30 degrees about each axis, and 41 about each diagonal.
@@ -93,7 +93,7 @@ class Search:
             starts = [each.estimate for each in ends]
         best = max(ends, key=lambda each: each.equations.fit)
         descent.begin(finest(cell_m), self.samples.fine)
-        reached = descent.run(best.estimate, MOST_SCALE_CELLS * cell_m, active, 20, close_m=0.01 * cell_m)
+        reached = descent.run(best.estimate, MAX_SCALE_CELLS * cell_m, active, 20, close_m=0.01 * cell_m)
         strict = descent.evaluate(reached.estimate, 0.2 * cell_m)
         agreement = strict.agreement(descent.evaluate(reached.estimate, 4 * cell_m), active)
         modes, estimate = strict.modes(active), reached.estimate

@@ -18,7 +18,7 @@ from bitforbit.rig.solver import sampling
 CloudLike = Cloud | np.ndarray | str | os.PathLike
 TrajectoryLike = Trajectory | str | os.PathLike
 
-_FEWEST_POINTS = 100
+_MIN_POINTS = 100
 _MARGIN_S = 2.0  # More than any offset that the search can find.
 _FARTHEST_CELLS = 2000
 
@@ -40,10 +40,10 @@ def _cloud(given: CloudLike, name: str, moving: bool, cell_m: float) -> Cloud:
     if moving and cloud.times is None:
         raise Error(f"The {name} has no times. Give each point one, or no trajectory if the rig was at rest.")
     cloud = cloud if moving else Cloud(cloud.points)
-    if len(ranges := sampling.returns(cloud, 2 * _FEWEST_POINTS)[1]) < _FEWEST_POINTS:
+    if len(ranges := sampling.returns(cloud, 2 * _MIN_POINTS)[1]) < _MIN_POINTS:
         raise Error(
             f"The {name} has {len(ranges)} real returns among {len(cloud):,} points. Give at least "
-            f"{_FEWEST_POINTS} that are finite, in time too, and not (0, 0, 0)."
+            f"{_MIN_POINTS} that are finite, in time too, and not (0, 0, 0)."
         )
     if (typical := motion.median(ranges)) > _FARTHEST_CELLS * cell_m:
         raise Error(
@@ -89,7 +89,7 @@ def pose(source: CloudLike, target: CloudLike, trajectory: TrajectoryLike | None
 
 
 def check_covered(source_points: int, target_points: int) -> None:
-    if min(source_points, target_points) < _FEWEST_POINTS // 2:
+    if min(source_points, target_points) < _MIN_POINTS // 2:
         name = "source" if source_points < target_points else "target"
         raise Error(
             f"The trajectory covers next to none of the {name}'s points. Check that both are on one clock, "

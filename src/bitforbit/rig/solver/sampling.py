@@ -10,7 +10,7 @@ from bitforbit.rig.backends.motion import median, steady_twist
 from bitforbit.rig.backends.voxel_hash import hashed
 from bitforbit.rig.geometry.cloud import Cloud, flat
 
-_FRAME_S, _FEWEST_FRAMES, _RUNS, _HELD_EVERY = 0.1, 10, 100, 5
+_FRAME_S, _MIN_FRAMES, _RUNS, _HELD_EVERY = 0.1, 10, 100, 5
 _ROUGH, _FINE, _HELD_OUT = 1024, 2048, 2048
 
 
@@ -98,7 +98,7 @@ def samples(problem: Problem) -> Samples:
     if target.times is not None:
         times = target.times[chosen] - motion.epoch_s
         twist = steady_twist(motion, times.min(), times.max(), typical_m)
-        if np.ptp(times) >= _FRAME_S * _FEWEST_FRAMES:
+        if np.ptp(times) >= _FRAME_S * _MIN_FRAMES:
             frames = np.unique(np.floor((times - times.min()) / _FRAME_S), return_inverse=True)[1]
     held = frames % _HELD_EVERY == _HELD_EVERY - 1
     used, held_out = (chosen[~held], ranges[~held], 4 * typical_m), chosen[held]

@@ -17,7 +17,7 @@ from bitforbit.studies.brain.results import ALL_CELLS, BRIAN2, CUDA_GRAPH, OURS,
 from bitforbit.studies.measuring import repeated, timed
 
 TUNING_MS = 300  # The ignited load is in full swing for most of it.
-MOST_BRIAN2_REPEATS = 3  # One takes a minute.
+MAX_BRIAN2_REPEATS = 3  # One takes a minute.
 
 
 def measure(
@@ -130,7 +130,7 @@ def _brian2(
         for duration_ms in choices.durations_ms:
             progress(f"{BRIAN2}: {load.name}, {duration_ms:g} ms", 0, 0)
             walls_s, spikes = rival.run(
-                _steps(duration_ms), threads, min(choices.repeats, MOST_BRIAN2_REPEATS)
+                _steps(duration_ms), threads, min(choices.repeats, MAX_BRIAN2_REPEATS)
             )
             yield Timing(
                 load.name, duration_ms, "cpu", BRIAN2, tuple(walls_s),

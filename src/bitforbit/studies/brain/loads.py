@@ -7,6 +7,7 @@ import numpy as np
 from bitforbit.brain import Connectome, Parameters, Poisson
 from bitforbit.core import rng
 from bitforbit.core.errors import Error
+from bitforbit.core.sizes import ceil_div
 
 PARAMETERS = Parameters()
 _WORDS_AT_ONCE = 1 << 17
@@ -36,7 +37,7 @@ class Load:
 
     def events(self, steps: int) -> tuple[np.ndarray, np.ndarray]:
         """The step of each event that the stimulus gives, and its cell's place in `ids`."""
-        fours, key = np.arange(-(-steps // 4)), rng.halves(self.seed)
+        fours, key = np.arange(ceil_div(steps, 4)), rng.halves(self.seed)
         found, together = [], max(1, _WORDS_AT_ONCE // steps)
         for first in range(0, self.ids.size, together):
             ids = self.ids[first : first + together, None]

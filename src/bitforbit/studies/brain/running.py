@@ -32,7 +32,7 @@ STIMULI = (
     ("class=olfactory", 50),
 )
 _TIMEOUT_S = 3600
-_MOST_PAIRED_MS, _MOST_PAIRED_S = 1000, 1.5  # Longer runs and slower calls are timed once.
+_MAX_PAIRED_MS, _MAX_PAIRED_S = 1000, 1.5  # Longer runs and slower calls are timed once.
 
 
 @dataclass(frozen=True)
@@ -122,8 +122,8 @@ class _Study:
         paces = {each.backend: each.wall_s / each.duration_ms for each in found.regression}
         for duration_ms in extent.durations_ms:
             so_far(found)
-            short = duration_ms <= _MOST_PAIRED_MS
-            quick = [name for name in self._running if short and paces[name] * duration_ms < _MOST_PAIRED_S]
+            short = duration_ms <= _MAX_PAIRED_MS
+            quick = [name for name in self._running if short and paces[name] * duration_ms < _MAX_PAIRED_S]
             slow = [name for name in self._running if name not in quick]
             for names, how, time_s in (quick, "in pairs", extent.time_s), (slow, "once", 0):
                 if names:

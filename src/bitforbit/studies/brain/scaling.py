@@ -74,9 +74,9 @@ class Scaling:
 def measure(neurons: int | None, choices: Choices, progress: Progress = quiet) -> Scaling:
     """The base is a brain of so many cells, or of full size, for the shortest of the durations."""
     neurons, duration_ms = synthetic.NEURONS if neurons is None else neurons, min(choices.durations_ms)
-    most = synthetic.MOST_EDGES // synthetic.EDGES * synthetic.NEURONS // FACTOR
-    if not synthetic.FEWEST_NEURONS <= neurons <= most:
-        raise Error(f"neurons is {neurons:,}. Give {synthetic.FEWEST_NEURONS} to {most:,}.")
+    most = synthetic.MAX_EDGES // synthetic.EDGES * synthetic.NEURONS // FACTOR
+    if not synthetic.MIN_NEURONS <= neurons <= most:
+        raise Error(f"neurons is {neurons:,}. Give {synthetic.MIN_NEURONS} to {most:,}.")
     points = []
     with tempfile.TemporaryDirectory(prefix="bitforbit-") as folder:
         base, larger = Path(folder, "base"), Path(folder, "larger")

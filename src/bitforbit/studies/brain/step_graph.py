@@ -13,6 +13,7 @@ from bitforbit.brain import Connectome
 from bitforbit.brain.engine.synapses import graph_of
 from bitforbit.brain.models import NEVER
 from bitforbit.core import cuda, rng
+from bitforbit.core.sizes import ceil_div
 from bitforbit.studies.brain.loads import PARAMETERS, Load
 from bitforbit.studies.brain.spikes import Spikes
 from bitforbit.studies.brain.step_graph_source import source
@@ -40,7 +41,7 @@ class StepGraph:
         graph, gpu = graph_of(cns), cuda.gpu(index)
         self._gpu, self._shift = gpu, graph.shift
         self._draws = (load.limit, *map(int, rng.halves(load.seed)))
-        self._padded = padded = -(-cns.n_neurons // _PAD) * _PAD
+        self._padded = padded = ceil_div(cns.n_neurons, _PAD) * _PAD
         at_rest, driven = np.zeros((4, padded), np.float32), np.zeros(padded, bool)
         at_rest[0], at_rest[2].view(np.int32)[cns.n_neurons :] = PARAMETERS.rest_mv, NEVER
         driven[cns.indices(load.ids)] = True

@@ -15,8 +15,9 @@ from bitforbit import brain
 from bitforbit.brain.results.run import DESCENDING, MOTOR
 from bitforbit.core import rng
 from bitforbit.core.progress import Progress, quiet
+from bitforbit.core.sizes import ceil_div
 from bitforbit.studies.brain import standalone
-from bitforbit.studies.brain.benchmark import MOST_BRIAN2_REPEATS, connectome_at
+from bitforbit.studies.brain.benchmark import MAX_BRIAN2_REPEATS, connectome_at
 from bitforbit.studies.brain.choices import Choices
 from bitforbit.studies.brain.loads import PARAMETERS, Load, load_on
 from bitforbit.studies.measuring import repeated, timed
@@ -147,7 +148,7 @@ def _screen(
         with standalone.Standalone(python, cns, load) as rival:
             steps, repeats = (
                 PARAMETERS.steps(duration_ms, "duration_ms"),
-                min(choices.repeats, MOST_BRIAN2_REPEATS),
+                min(choices.repeats, MAX_BRIAN2_REPEATS),
             )
             trial_s = min(statistics.median(rival.run(steps, threads, repeats)[0]) for threads in (0, 1))
         over_brian2 = trials * trial_s / choices.threads / wall_s  # It would run a trial on each core.
@@ -162,7 +163,7 @@ def _loop(
     """Each call gives every driven cell a new rate, within half of the load's."""
     progress(f"A closed loop on {device}", 0, 0)
     duration_ms = max(choices.durations_ms)
-    calls = -(-PARAMETERS.steps(duration_ms, "duration_ms") // CALL_STEPS)
+    calls = ceil_div(PARAMETERS.steps(duration_ms, "duration_ms"), CALL_STEPS)
     words = rng.philox((np.arange(calls)[:, None], np.arange(load.ids.size), 0, 0), rng.halves(load.seed))[0]
     rates = load.hz * (0.5 + words / 2**32)
     for _ in range(2):  # The first warms up.

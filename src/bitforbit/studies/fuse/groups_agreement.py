@@ -9,7 +9,7 @@ import numpy as np
 from bitforbit.audit.data import floats
 from bitforbit.studies.fuse.groups_results import Agreement
 
-_MOST_TRIALS = 40  # A comparison that rounding can tip does so in about half of them.
+_MAX_TRIALS = 40  # A comparison that rounding can tip does so in about half of them.
 _MARGIN = 4
 
 
@@ -37,7 +37,7 @@ class Judge:
         if self.nudged and not any(each.any() for each in gaps.values()):
             return Agreement("close", self.against, "only the signs of zeros differ")
         if self.nudged and (self.causes or not ours):
-            while self._beyond(gaps) and self._trials < _MOST_TRIALS:
+            while self._beyond(gaps) and self._trials < _MAX_TRIALS:
                 self._nudge(next(self.nudged))
             if not self._beyond(gaps):
                 return Agreement("close", self.against, "; ".join(self.causes) if ours else "rounding")

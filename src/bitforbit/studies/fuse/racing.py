@@ -31,7 +31,7 @@ from bitforbit.studies.fuse.works import OURS, RIVALS, Race, Work
 
 TIMEOUT_S = 900
 SEALED = ("fuse", "core", "studies/fuse")
-_FEWEST_ROUNDS, _MOST_ROUNDS = 8, 20  # Eight are the fewest that give a 99% interval.
+_MIN_ROUNDS, _MAX_ROUNDS = 8, 20  # Eight are the fewest that give a 99% interval.
 _TURN_S = 0.03
 _COPIES = 3  # of the arguments in each worker: the last call's, this call's, and a rival's temporaries
 
@@ -108,7 +108,7 @@ class _Track:
             calls = {who: math.ceil(_TURN_S / seconds) for who, seconds in self._turns(work, calls).items()}
         order, until = random.Random(self._found.seed), time.monotonic() + self._time_s
         rounds: list[dict[str, float]] = []
-        while len(rounds) < (_MOST_ROUNDS if time.monotonic() < until else _FEWEST_ROUNDS):
+        while len(rounds) < (_MAX_ROUNDS if time.monotonic() < until else _MIN_ROUNDS):
             rounds.append(self._turns(work, dict(order.sample(list(calls.items()), len(calls)))))
         return {who: [each[who] for each in rounds] for who in calls if who in self._entries}
 

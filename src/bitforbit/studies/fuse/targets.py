@@ -14,7 +14,7 @@ from bitforbit.studies.fuse.findings import Findings
 from bitforbit.studies.fuse.works import INDUCTOR, ISONEUTRAL, NUMPY, OURS, XLA, Work, sized
 
 _GROUPS, _LONGEST = 30, 10
-_MOST_GROWTH = 1.5  # "About linear": a pass takes at most so many times as long as in any shorter program.
+_MAX_GROWTH = 1.5  # "About linear": a pass takes at most so many times as long as in any shorter program.
 
 
 def _lead(found: Findings, work: Work, where: str, rivals: Sequence[str], least: float) -> Target:
@@ -58,7 +58,7 @@ def _compiling(found: Findings, program: str, where: str, most_s: float) -> Targ
 
 
 def _growth(found: Findings, where: str) -> Target:
-    target = Target(f"compiling up to {_LONGEST} passes", where, f"{_MOST_GROWTH:g}x the time a pass")
+    target = Target(f"compiling up to {_LONGEST} passes", where, f"{_MAX_GROWTH:g}x the time a pass")
     seconds = dict(sorted((each.count, each.seconds) for each in found.compiled(compiling.LONGER, where)))
     if len(seconds) < 2:
         return target
@@ -66,7 +66,7 @@ def _growth(found: Findings, where: str) -> Target:
     growth = max(longer / shorter for shorter, longer in itertools.combinations(each_pass, 2))
     text = f"{growth:.3g}x: " + ", ".join(f"{count} in {total:.3g} s" for count, total in seconds.items())
     lack = "" if _LONGEST in seconds else f"without {_LONGEST} passes"
-    return settled(target, growth, text, growth <= _MOST_GROWTH, lack)
+    return settled(target, growth, text, growth <= _MAX_GROWTH, lack)
 
 
 def _call(found: Findings, where: str, most_s: float) -> Target:

@@ -20,14 +20,14 @@ from bitforbit.studies.rig.works import OURS, PUBLISHED
 
 T = TypeVar("T")
 
-_TURN_S, _MOST_CALLS = 2.0, 5
+_TURN_S, _MAX_CALLS = 2.0, 5
 _WARMING_POINTS = 12_000
 
 
 def _turn(call: Callable[[], T]) -> tuple[float, list[T]]:
     """The median of a few calls, or one long one, and their results."""
     calls = [timed(call)]
-    while len(calls) < _MOST_CALLS and sum(seconds for _, seconds in calls) < _TURN_S:
+    while len(calls) < _MAX_CALLS and sum(seconds for _, seconds in calls) < _TURN_S:
         calls.append(timed(call))
     return statistics.median(seconds for _, seconds in calls), [result for result, _ in calls]
 

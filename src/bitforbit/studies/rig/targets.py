@@ -8,7 +8,7 @@ from bitforbit.studies.rig.findings import Duel, Findings, Lap, Size
 from bitforbit.studies.rig.works import FULL, OURS, PUBLISHED
 
 _OTHER_SIZES = "not at the target's size"
-_MOST_GROWTH = 1.5
+_MAX_GROWTH = 1.5
 
 
 def _wrong(right: bool | None) -> str:
@@ -56,7 +56,7 @@ def _growth(each_point: Sequence[float]) -> float:
 
 
 def _sizes(sizes: Sequence[Size], where: str) -> Iterator[Target]:
-    wanted = f"a point costs at most {_MOST_GROWTH}x what it does among fewer"
+    wanted = f"a point costs at most {_MAX_GROWTH}x what it does among fewer"
     peak = Target("peak memory", where, "200 bytes a point")
     time, memory = (Target(f"{what} up to ten million points", where, wanted) for what in ("time", "memory"))
     if len(sizes) < 2:
@@ -66,9 +66,7 @@ def _sizes(sizes: Sequence[Size], where: str) -> Iterator[Target]:
 
     def linear(target: Target, each_point: Sequence[float]) -> Target:
         growth = _growth(each_point)
-        return settled(
-            target, growth, f"{growth:.3g}x{_wrong(right)}", right and growth <= _MOST_GROWTH, lack
-        )
+        return settled(target, growth, f"{growth:.3g}x{_wrong(right)}", right and growth <= _MAX_GROWTH, lack)
 
     known = [each.bytes_a_point for each in sizes if each.bytes_a_point is not None]
     complete = len(known) == len(sizes)

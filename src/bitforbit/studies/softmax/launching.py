@@ -17,10 +17,11 @@ from cuda.bindings import driver
 
 from bitforbit.core import cuda, nvrtc
 from bitforbit.core.errors import Error
+from bitforbit.core.sizes import ceil_div
 from bitforbit.studies.softmax import cases, cudnn, variants
 from bitforbit.studies.softmax.variants import BARRIER_WORDS, CUDNN, THREADS, Plane, Variant
 
-_MOST_ROWS = 65_535  # A grid is no taller.
+_MAX_ROWS = 65_535  # A grid is no taller.
 
 Launch = Callable[[int], Any]  # It takes a stream.
 
@@ -128,10 +129,10 @@ class Launches:
     """A variant from one array into another. Calling it queues its launches one by one."""
 
     def __init__(self, variant: Variant, tile: int, x: Any, out: Any, tracing: bool = False) -> None:
-        if x.ndim != 2 or x.dtype != np.float32 or not x.flags.c_contiguous or not 0 < len(x) <= _MOST_ROWS:
-            raise Error(f"A variant takes a contiguous float32 matrix of 1 to {_MOST_ROWS:,} rows.")
+        if x.ndim != 2 or x.dtype != np.float32 or not x.flags.c_contiguous or not 0 < len(x) <= _MAX_ROWS:
+            raise Error(f"A variant takes a contiguous float32 matrix of 1 to {_MAX_ROWS:,} rows.")
         self.variant, self.x, self.out, self._index = variant, x, out, x.device.id
-        (rows, columns), tiles = x.shape, -(-x.shape[1] // tile)
+        (rows, columns), tiles = x.shape, ceil_div(x.shape[1], tile)
         self.stats = cupy.empty((len(Plane), rows, tiles), np.float32)
         self.spare = cupy.empty(x.shape if tracing or variant.family == CUDNN else 1, np.float32)
         self.barriers = zeros((rows, BARRIER_WORDS), np.uint32)
@@ -186,5 +187,5 @@ def judge(tile: int, out: Any, expected: Any, verdicts: Any, number: int) -> Non
     index, verdict = out.device.id, verdicts.data.ptr + number * verdicts.strides[0]
     function = cuda.call("cuModuleGetFunction", _module(index, tile, False), b"judge")
     trial = _Trial(out.data.ptr, expected.data.ptr, verdict, out.size, cases.ABSOLUTE, cases.RELATIVE)
-    blocks = min(4 * cuda.gpu(index).multiprocessors, -(-out.size // (16 * THREADS)))
+    blocks = min(4 * cuda.gpu(index).multiprocessors, ceil_div(out.size, 16 * THREADS))
     _launch(function, (blocks, 1), trial, False)(_stream())

@@ -28,8 +28,8 @@ from bitforbit.studies.softmax.variants import VARIANTS
 
 ROUNDS, SPEED, SWEEP, CPU = "rounds", "speed", "sweep", "cpu"
 SWEPT_TYPES = ("float32", "bfloat16")
-_MOST_FAILURES = 2  # Each costs a new worker.
-_MOST_COMPILERS, _WORKS_EACH = 12, 3
+_MAX_FAILURES = 2  # Each costs a new worker.
+_MAX_COMPILERS, _WORKS_EACH = 12, 3
 _SHARED_ELEMENTS = 1 << 27  # Larger inputs would not fit on the GPU side by side.
 
 
@@ -59,7 +59,7 @@ def _entries(part: str, setting: Setting) -> list[Entry]:
 
 def _compile_ahead(setting: Setting, wanted: Sequence[Work]) -> None:
     """Side by side. What fails here is met again in its race, and reported there."""
-    count = min(_MOST_COMPILERS, pool.thread_count() - 1, len(wanted) // _WORKS_EACH)
+    count = min(_MAX_COMPILERS, pool.thread_count() - 1, len(wanted) // _WORKS_EACH)
     if count < 3:
         return
     large = [each for each in wanted if each.rows * each.columns > _SHARED_ELEMENTS]
@@ -90,7 +90,7 @@ def run(part: str, setting: Setting, bench: Bench, found: Run) -> Iterator[str]:
     for work in wanted:
         yield f"Timing {work}"
         ready = []
-        for entry in (each for each in entries if failures[each.contender] < _MOST_FAILURES):
+        for entry in (each for each in entries if failures[each.contender] < _MAX_FAILURES):
             try:
                 bench.ask(timing.enter, setting, work, entry)
                 ready.append(entry)

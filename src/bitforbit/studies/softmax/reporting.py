@@ -13,7 +13,7 @@ from bitforbit.studies.softmax.findings import COPY, INDUCTOR, OURS, PYTORCH, Ch
 
 QUESTION = "Does one persistent kernel still pay?"
 _CLOCKS = {"GPU": "on the GPU", "CPU": "by the wall clock", "host": "on the host, without waiting"}
-_MOST_NAMED = 3
+_MAX_NAMED = 3
 
 
 def _us(lap: Lap | None) -> float | None:
@@ -38,7 +38,7 @@ def _open(checks: Sequence[Check]) -> Table:
 
     def named(names: list[str], noun: str) -> str:
         names = list(dict.fromkeys(names))
-        return "; ".join(names) if len(names) <= _MOST_NAMED else f"{len(names)} {noun}"
+        return "; ".join(names) if len(names) <= _MAX_NAMED else f"{len(names)} {noun}"
 
     rows = [
         (

@@ -11,7 +11,7 @@ from bitforbit.brain.connectome.io.opening import open_table
 from bitforbit.brain.connectome.io.table import key
 from bitforbit.core.errors import Error
 
-MOST_UNNAMED_TABLES = 20
+MAX_UNNAMED_TABLES = 20
 _ENDING = re.compile(r"\.(csv|tsv|tab|txt|parquet|pq|feather|arrow)(\.(gz|bz2|xz))?$", re.IGNORECASE)
 
 # What each kind of file is called, as a pattern on its name's letters and digits.
@@ -99,7 +99,7 @@ def _role(path: Path) -> str:
 
 def _candidates(tables: list[Path], role: str) -> list[Path]:
     found = _named(tables, _NEURONS if role == "neurons" else _EDGES)
-    if not found and len(tables) <= MOST_UNNAMED_TABLES:
+    if not found and len(tables) <= MAX_UNNAMED_TABLES:
         for each in tables:
             with suppress(Error):
                 found += [each] if _role(each) == role else []

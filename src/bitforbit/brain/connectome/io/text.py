@@ -21,8 +21,8 @@ from bitforbit.brain.connectome.io.table import Table, key
 from bitforbit.core.errors import Error
 from bitforbit.core.text import WINDOWS, encoding_of
 
-MOST_TITLE_ROWS = 100
-MOST_LINE_LENGTH = 1 << 20
+MAX_TITLE_ROWS = 100
+MAX_LINE_LENGTH = 1 << 20
 _BLOCK = 1 << 22
 _SLOW_ROWS = 1 << 16
 _ENCODING_SAMPLE = 1 << 24
@@ -50,7 +50,7 @@ class TextTable(Table):
         if self._encoding == WINDOWS:
             self.notes.append(f"{self.name} is not UTF-8, and was read as Windows-1252.")
         with self._text() as file:
-            lines = list(itertools.islice(self._lines(file), MOST_TITLE_ROWS + 1))
+            lines = list(itertools.islice(self._lines(file), MAX_TITLE_ROWS + 1))
         self._header_row, self._separator, self.header = self._find_header(lines, known)
 
     @contextmanager
@@ -80,11 +80,9 @@ class TextTable(Table):
             yield file
 
     def _lines(self, file: IO[str]) -> Iterator[str]:
-        while line := file.readline(MOST_LINE_LENGTH + 1):
-            if len(line) > MOST_LINE_LENGTH:
-                raise Error(
-                    f"{self.name} has a line of over {MOST_LINE_LENGTH:,} characters. Save it as CSV."
-                )
+        while line := file.readline(MAX_LINE_LENGTH + 1):
+            if len(line) > MAX_LINE_LENGTH:
+                raise Error(f"{self.name} has a line of over {MAX_LINE_LENGTH:,} characters. Save it as CSV.")
             yield line
 
     def _find_header(self, lines: list[str], known: Collection[str]) -> tuple[int, str, list[str]]:

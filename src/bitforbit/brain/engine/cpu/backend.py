@@ -17,15 +17,16 @@ from bitforbit.brain.engine.voltage_bound import THRESHOLD_LEVEL
 from bitforbit.brain.models import NEVER, PEAK, READY, ROWS, V
 from bitforbit.core import pool
 from bitforbit.core.lanes.vectors import WIDTH
+from bitforbit.core.sizes import ceil_div
 
 # These decide speed alone.
 LARGEST_PART = 16_384  # cells; smaller parts fit the caches better, but cut rows into more pieces
 SMALLEST_PART = 384  # cells that repay a thread's wait at the end of each window
-MOST_PARTS = 4  # unless there are more threads: each part reads every spike
+MAX_PARTS = 4  # unless there are more threads: each part reads every spike
 LOG_RECORDS = 1 << 25  # room for the worst case; pages that no spike reaches cost nothing
 DOUBTFUL_LEVEL = THRESHOLD_LEVEL * 3 // 4  # from which a skipped cell's bound is summed trial by trial
-MOST_DOUBTS = 1 << 22  # such cells times trials
-MOST_SHARED_EVENTS = 1 << 24  # words
+MAX_DOUBTS = 1 << 22  # such cells times trials
+MAX_SHARED_EVENTS = 1 << 24  # words
 _EDGES_FOR_A_THREAD = 1 << 16
 _EVENTS_FOR_A_THREAD = _ROWS_FOR_A_THREAD = 1 << 13
 
@@ -40,7 +41,7 @@ class Group:
 
     @property
     def padded(self) -> int:
-        return max(1, -(-self.cells.size // WIDTH)) * WIDTH
+        return max(1, ceil_div(self.cells.size, WIDTH)) * WIDTH
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,10 +98,10 @@ class Cpu:
         else:
             rows, edges = self._induced(sources, targets)
 
-        parts = min(-(-targets.padded // LARGEST_PART), MOST_PARTS)
-        parts = max(1, min(-(-parts // threads) * threads, targets.padded // SMALLEST_PART))
-        part = -(-targets.padded // (parts * WIDTH)) * WIDTH
-        cuts = np.empty((-(-targets.padded // part) + 1, len(rows)), np.int32)
+        parts = min(ceil_div(targets.padded, LARGEST_PART), MAX_PARTS)
+        parts = max(1, min(ceil_div(parts, threads) * threads, targets.padded // SMALLEST_PART))
+        part = ceil_div(targets.padded, parts * WIDTH) * WIDTH
+        cuts = np.empty((ceil_div(targets.padded, part) + 1, len(rows)), np.int32)
         shares = min(threads, 1 + len(rows) // _ROWS_FOR_A_THREAD)
 
         def cut(share: int) -> None:
@@ -212,7 +213,7 @@ class Cpu:
             return list(self._drawn(span.trials, span))
         trials = plan.variants.trials[span.trials.start : span.trials.stop].tolist()
         whole = Span(range(plan.request.trials), 0, plan.steps, plan.window)
-        if len(whole.trials) * whole.windows * (plan.drive.cells.size + WIDTH) > MOST_SHARED_EVENTS:
+        if len(whole.trials) * whole.windows * (plan.drive.cells.size + WIDTH) > MAX_SHARED_EVENTS:
             return list(self._drawn(trials, span))
         if self._shared_events is None:
             self._shared_events = self._drawn(whole.trials, whole)
@@ -221,10 +222,10 @@ class Cpu:
     def _drawn(self, trials: Sequence[int], span: Span) -> np.ndarray:
         """Events depend on no cell, so threads can share even one quiet trial's."""
         drive, key = self._plan.drive, self._plan.key
-        shape = len(trials), span.windows, -(-drive.cells.size // WIDTH) * WIDTH
+        shape = len(trials), span.windows, ceil_div(drive.cells.size, WIDTH) * WIDTH
         events = np.full(shape, self._plan.model.stimulated, np.uint32)
         shares = max(1, min(self._threads // len(trials), events.size // _EVENTS_FOR_A_THREAD))
-        windows = -(-span.windows // shares)
+        windows = ceil_div(span.windows, shares)
 
         def draw(job: int) -> None:
             trial, first = job // shares, job % shares * windows
@@ -267,7 +268,7 @@ class Cpu:
         found = subgraph.levels(*whole, peaks.max(axis=1), self._sums)
         if peaks.shape[1] > 1:
             doubtful = np.flatnonzero((found >= DOUBTFUL_LEVEL) & (group.place < 0))
-            if doubtful.size * peaks.shape[1] <= MOST_DOUBTS:
+            if doubtful.size * peaks.shape[1] <= MAX_DOUBTS:
                 subgraph.lower(*whole, peaks, doubtful, self._sums, found)
         return found
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from bitforbit.brain.engine import voltage_bound
 from bitforbit.brain.engine.cpu.input_events import rank
-from bitforbit.brain.engine.spike_log import CELL_BITS, CELL_MASK, MOST_WINDOW
+from bitforbit.brain.engine.spike_log import CELL_BITS, CELL_MASK, MAX_WINDOW
 from bitforbit.brain.models import EFFECT_G, EFFECT_V, PEAK, READY, SPIKES, G, Model, V
 from bitforbit.core import lanes
 from bitforbit.core.jit import kernel, routine
@@ -91,12 +91,12 @@ def _deliver(
         return
 
     # Sorted by slot, the spikes add to one row of the sums at a time, which stays in cache.
-    fill, pieces = queue[:MOST_WINDOW], queue[MOST_WINDOW:]
+    fill, pieces = queue[:MAX_WINDOW], queue[MAX_WINDOW:]
     fill[:] = 0
     for record in records:
         fill[_u64(record >> CELL_BITS)] += 1
     size = 0
-    for i in range(MOST_WINDOW):
+    for i in range(MAX_WINDOW):
         count, fill[i] = fill[i], size
         size += count
     for record in records:
@@ -104,7 +104,7 @@ def _deliver(
         pieces[_u64(fill[_u64(slot)])] = _piece(wires, part, np.int64(record & CELL_MASK), step + slot)
         fill[_u64(slot)] += 1
 
-    for i in range(max(0, -lag), min(MOST_WINDOW, steps - lag)):
+    for i in range(max(0, -lag), min(MAX_WINDOW, steps - lag)):
         for at in range(_u64(fill[i - 1] if i else 0), _u64(fill[i])):
             coming = pieces[at + _u64(_AHEAD)]
             for line in range(_LINES):
@@ -211,7 +211,7 @@ def kernel_for(model: Model) -> Any:
         window, size, parts = clock.window, wires.part, len(wires.cuts) - 1
         windows = log.starts.size - 1
         most_spikes = window if unbarred else -(-window // (clock.refractory + 1))  # of one cell
-        queue = np.zeros(MOST_WINDOW + min(_QUEUE, wires.cuts.shape[1] * most_spikes) + _AHEAD, np.int64)
+        queue = np.zeros(MAX_WINDOW + min(_QUEUE, wires.cuts.shape[1] * most_spikes) + _AHEAD, np.int64)
         sums = np.zeros(window * size + 16, np.int32)
         sums = sums[-np.int64(sums.ctypes.data) % 64 // 4 :]  # A vector then takes whole cache lines.
         events = np.zeros(size + WIDTH, np.uint32)

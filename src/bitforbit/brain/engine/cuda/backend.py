@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bitforbit.brain.engine.backend import Foresight
-from bitforbit.brain.engine.cuda.resident_edges import FEWEST_WINDOWS, Lists, Sweeping
+from bitforbit.brain.engine.cuda.resident_edges import MIN_WINDOWS, Lists, Sweeping
 from bitforbit.brain.engine.cuda.source import ALARM, TILE_THREADS
 from bitforbit.brain.engine.cuda.subgraph import BLOCK, PAD, Draws, Group, Wiring, ceil
 from bitforbit.brain.engine.spike_log import Chunk, Span
@@ -15,15 +15,15 @@ from bitforbit.brain.models import ROWS
 from bitforbit.core.cuda import Array
 
 # These decide speed and memory alone.
-MOST_BLOCK_CELLS = 8192  # Every block hears from each.
-MOST_BLOCK_SPIKES = 512  # in a window of a lone trial; every block handles them all
+MAX_BLOCK_CELLS = 8192  # Every block hears from each.
+MAX_BLOCK_SPIKES = 512  # in a window of a lone trial; every block handles them all
 UNSPLIT_CELLS = 256  # One block steps them faster than several exchange their spikes.
 THIN_PART = 128  # a warp for each scheduler
 SMALLEST_TILE = 256
 LOG_RECORDS = 5 << 20
 INPUT_BYTES = 48 << 20  # of the cells that follow a log, and of the stimuli's events
 STATES = 4  # of a batch, that are held at once while it widens
-MOST_WINDOWS = 2048  # in a launch; a lone quiet trial's are four times as quick
+MAX_WINDOWS = 2048  # in a launch; a lone quiet trial's are four times as quick
 LEG_WINDOWS = 256  # between two checks of the bounds within a launch
 EVENTS_IN_LAUNCH = 1 << 26  # for a multiprocessor, at worst: well under 100 ms
 
@@ -60,7 +60,7 @@ class Cuda(Sweeping):
 
     def _layout(self, group: Group, trials: int, spikes_in_window: int) -> _Layout:
         plan, padded, multiprocessors = self._plan, group.padded, self._gpu.multiprocessors
-        if padded <= MOST_BLOCK_CELLS and (spikes_in_window <= MOST_BLOCK_SPIKES or trials > 2):
+        if padded <= MAX_BLOCK_CELLS and (spikes_in_window <= MAX_BLOCK_SPIKES or trials > 2):
             queue_bytes, cell_bytes = 8 * padded, 4 * plan.windows_in_delay * plan.window
             fitting = (self._kernels.blocks.most_shared_bytes - queue_bytes) // cell_bytes
             largest = min(self._block_threads, fitting) // 32 * 32
@@ -86,7 +86,7 @@ class Cuda(Sweeping):
         else:
             work = work * ceil(trials, multiprocessors) if layout.parts == 1 else work // layout.parts
         return min(
-            MOST_WINDOWS * (1 if layout.tiles or trials > 1 else 4),
+            MAX_WINDOWS * (1 if layout.tiles or trials > 1 else 4),
             EVENTS_IN_LAUNCH // max(1, work),
             INPUT_BYTES // (4 * self._draws(span.trials).trials.size * max(1, plan.drive.cells.size)),
             2**30 // worst,  # Kernels count spikes in 32 bits.
@@ -111,7 +111,7 @@ class Cuda(Sweeping):
         worst, fresh = plan.most_spikes(wiring.targets.padded), not wiring.lists
         lists = self._lists(wiring, state, span.windows) if layout.tiles else None
         if 0 < wiring.pause < windows:
-            windows = max(int(wiring.pause), FEWEST_WINDOWS)
+            windows = max(int(wiring.pause), MIN_WINDOWS)
         while True:
             span = span.cut(max(windows, plan.windows_in_delay))
             room = min(span.windows * worst, max(LOG_RECORDS // trials, plan.windows_in_delay * worst))

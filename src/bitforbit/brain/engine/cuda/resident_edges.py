@@ -10,10 +10,11 @@ from bitforbit.brain.engine.cuda.source import DEALT_TOGETHER, SOURCE_BITS, STRE
 from bitforbit.brain.engine.cuda.subgraph import Groups, Wiring, ceil
 from bitforbit.brain.models import SPIKES
 from bitforbit.core.cuda import Array
+from bitforbit.core.sizes import ceil_div
 
 # These decide speed alone.
-FEWEST_WINDOWS = 128  # that repay making the lists
-MOST_STREAMED = 0.5  # of a list, over its part that stays on chip
+MIN_WINDOWS = 128  # that repay making the lists
+MAX_STREAMED = 0.5  # of a list, over its part that stays on chip
 SPARE_STRAYS = 512  # that a launch bears, beyond the usual few a window
 _VECTOR = 16  # bytes
 
@@ -36,7 +37,7 @@ class Lists:
 class Sweeping(Groups):
     def _lists(self, wiring: Wiring, state: Array, windows: int) -> Lists | None:
         """The wiring's lists for the cells that have fired, or None where the tiles are better."""
-        if wiring.lists or wiring.pause > 0 or windows < FEWEST_WINDOWS:
+        if wiring.lists or wiring.pause > 0 or windows < MIN_WINDOWS:
             return wiring.lists
         plan, group = self._plan, wiring.targets
         blocks = max(1, min(self._gpu.multiprocessors, group.cells.size // 32))
@@ -52,14 +53,14 @@ class Sweeping(Groups):
 
     def _unlist(self, wiring: Wiring, windows: int, fresh: bool) -> None:
         """After a launch that strays have ended. If the lists were new, activity is still spreading."""
-        wiring.lists, wiring.pause = None, 2 * FEWEST_WINDOWS if fresh and windows < FEWEST_WINDOWS else 0
+        wiring.lists, wiring.pause = None, 2 * MIN_WINDOWS if fresh and windows < MIN_WINDOWS else 0
 
     def _dealt(self, wiring: Wiring, blocks: int, part_size: int) -> Lists | None:
         memory, marks = self._memory, np.zeros(part_size * blocks, bool)
         marks[: wiring.fired.size] = wiring.fired  # A cell's number is `thread * blocks + block`.
         marks = np.ascontiguousarray(marks.reshape(part_size, blocks).T)
         ranks = np.cumsum(marks, axis=1, dtype=np.int32)
-        stretches = np.cumsum([blocks, *-(-ranks[:, -1] // _VECTOR)], dtype=np.int32)
+        stretches = np.cumsum([blocks, *ceil_div(ranks[:, -1], _VECTOR)], dtype=np.int32)
         table_bytes = _VECTOR * int(stretches[-1])
         fixed_bytes = table_bytes + 4 * (self._plan.window * part_size + 32)
         fitting = (self._kernels.sweeps.most_shared_bytes - fixed_bytes) // _VECTOR
@@ -69,7 +70,7 @@ class Sweeping(Groups):
         spots, listed = ranks * marks - 1, np.full(table_bytes, -1, np.int32)
         block, thread = np.divmod(owners := np.flatnonzero(marks), part_size)
         listed[_VECTOR * stretches[block] + spots.take(owners)] = thread * blocks + block
-        if not (made := self._entries(wiring, memory.upload(listed), blocks, fitting * (1 + MOST_STREAMED))):
+        if not (made := self._entries(wiring, memory.upload(listed), blocks, fitting * (1 + MAX_STREAMED))):
             return None
         held = min(made[0].shape[1], fitting)
         places = memory.upload(spots), memory.upload(stretches)

@@ -14,6 +14,7 @@ from bitforbit.brain.engine.synapses import Graph
 from bitforbit.brain.models import ROWS
 from bitforbit.core import cuda
 from bitforbit.core.cuda import Array
+from bitforbit.core.sizes import ceil_div
 
 PAD = 64  # Tiles read two words of a mask at once.
 BLOCK = 256
@@ -21,7 +22,7 @@ WORKSPACE_BYTES = 256 << 20
 
 
 def ceil(count: int, unit: int) -> int:
-    return -(-count // unit)
+    return ceil_div(count, unit)
 
 
 class Resident:

@@ -19,6 +19,7 @@ from bitforbit.brain.results.run import Run
 from bitforbit.core import devices, pool
 from bitforbit.core.errors import Error
 from bitforbit.core.progress import Progress, quiet
+from bitforbit.core.sizes import ceil_div
 from bitforbit.core.text import counted
 
 GAINS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
@@ -150,7 +151,7 @@ def _tested(
 
 def _course(simulator: Simulator, aftermath: Aftermath, trial: int, name: str) -> pd.DataFrame:
     request = aftermath.whole
-    width = -(-request.steps // _BINS)
+    width = ceil_div(request.steps, _BINS)
     starts = np.arange(request.steps // width) * width  # The last bin takes what is left over.
     spikes = np.zeros(starts.size, np.int64)
     for block in simulator.run(replace(request, trials=trial + 1), "spikes").iter_spikes():

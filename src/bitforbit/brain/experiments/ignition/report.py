@@ -14,7 +14,7 @@ from bitforbit.report import Block
 
 FORMAT = Format("ignition test", 1)
 SWEEP = ("gain", "ignited trials", "late spikes a trial", "active cells a trial")
-_MOST_TYPES = 15
+_MAX_TYPES = 15
 
 
 def save(found: Ignition, path: str | os.PathLike[str], overwrite: bool) -> Path:
@@ -76,7 +76,7 @@ def sustainers(found: Ignition, most: int) -> tuple[list[str], list[tuple]]:
 def blocks(found: Ignition) -> Iterator[Block]:
     yield report.Text(verdict(found))
     yield _course(found)
-    header, rows = sustainers(found, _MOST_TYPES)
+    header, rows = sustainers(found, _MAX_TYPES)
     if rows:
         yield report.Table(
             header,

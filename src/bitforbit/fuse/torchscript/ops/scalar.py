@@ -13,7 +13,7 @@ import numpy as np
 from bitforbit.core.errors import Error
 from bitforbit.fuse import reference
 from bitforbit.fuse.ir import graph
-from bitforbit.fuse.torchscript.lexer import MOST_ITEMS
+from bitforbit.fuse.torchscript.lexer import MAX_ITEMS
 from bitforbit.fuse.torchscript.overloads import Table
 from bitforbit.fuse.torchscript.tensors import Number
 from bitforbit.fuse.tracer.scalar import host
@@ -158,8 +158,8 @@ def append(items: list, last: Any) -> list[Any]:
 
 
 def _short(items: list[Any]) -> list[Any]:
-    if len(items) > MOST_ITEMS:
-        raise Error(f"a list grows beyond {MOST_ITEMS:,} items. Split the graph.")
+    if len(items) > MAX_ITEMS:
+        raise Error(f"a list grows beyond {MAX_ITEMS:,} items. Split the graph.")
     return items
 
 

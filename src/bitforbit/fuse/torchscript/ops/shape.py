@@ -6,10 +6,11 @@ import math
 
 from bitforbit.core.arrays import Layout
 from bitforbit.core.errors import Error
+from bitforbit.core.sizes import ceil_div
 from bitforbit.fuse.ir import graph
 from bitforbit.fuse.ir.views import Axis, Shape, Window
-from bitforbit.fuse.torchscript.lexer import MOST_ITEMS
-from bitforbit.fuse.torchscript.literals import MOST_RANK
+from bitforbit.fuse.torchscript.lexer import MAX_ITEMS
+from bitforbit.fuse.torchscript.literals import MAX_RANK
 from bitforbit.fuse.torchscript.overloads import TENSOR
 from bitforbit.fuse.torchscript.promotion import node_as, promote, stretched
 from bitforbit.fuse.torchscript.tensors import Tensor, order_like
@@ -24,7 +25,7 @@ def axis_of(axis: int, rank: int) -> int:
 def checked(sizes: list[int] | Shape) -> Shape:
     if (
         min(sizes, default=0) < 0
-        or len(sizes) > MOST_RANK
+        or len(sizes) > MAX_RANK
         or math.prod(max(size, 1) for size in sizes) >= 2**56
     ):
         raise Error(f"no tensor can have sizes {list(sizes)!s:.200}. Check them.")
@@ -201,8 +202,8 @@ def select(x: Tensor, axis: int, index: int) -> Tensor:
 
 
 def _pieces(count: int) -> range:
-    if count > MOST_ITEMS:
-        raise Error(f"it makes {count:,} pieces. Keep to {MOST_ITEMS:,}.")
+    if count > MAX_ITEMS:
+        raise Error(f"it makes {count:,} pieces. Keep to {MAX_ITEMS:,}.")
     return range(count)
 
 
@@ -215,7 +216,7 @@ def unbind(x: Tensor, axis: int = 0) -> list[Tensor]:
 def split(x: Tensor, sizes: int | list[int], axis: int = 0) -> list[Tensor]:
     extent = size(x, axis)
     if isinstance(sizes, int):
-        count = -(-extent // sizes) if sizes > 0 else 0
+        count = ceil_div(extent, sizes) if sizes > 0 else 0
         sizes = [min(sizes, extent - sizes * each) for each in _pieces(count)] or [0]
     if sum(sizes) != extent:
         raise Error(f"pieces of {sizes} do not add up to {extent}. Check the sizes of the arguments.")
@@ -227,7 +228,7 @@ def split(x: Tensor, sizes: int | list[int], axis: int = 0) -> list[Tensor]:
 def chunk(x: Tensor, count: int, axis: int = 0) -> list[Tensor]:
     if count < 1:
         raise Error(f"it asks for {count} chunks. Give 1 or more.")
-    return split(x, -(-size(x, axis) // count) or [0 for _ in _pieces(count)], axis)
+    return split(x, ceil_div(size(x, axis), count) or [0 for _ in _pieces(count)], axis)
 
 
 @TENSOR("cat concat concatenate")

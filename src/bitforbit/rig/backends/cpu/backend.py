@@ -9,6 +9,7 @@ import numpy as np
 from bitforbit.core import devices, machine, pool
 from bitforbit.core.jit import inlined, kernel, routine
 from bitforbit.core.lanes.vectors import WIDTH
+from bitforbit.core.sizes import ceil_div
 from bitforbit.rig.backends import point_to_plane
 from bitforbit.rig.backends.base import Problem, Stage
 from bitforbit.rig.backends.constants import (
@@ -212,8 +213,8 @@ class Engine:
         self._scan = scan = (
             self._target if chosen is None else self._target._replace(chosen=chosen, size=len(chosen))
         )
-        self._memory = aligned(np.zeros, -(-scan.size // LANES), PLANE + 1, LANES)
-        self._tiles = np.empty((-(-scan.size // TILE), _SUMS))
+        self._memory = aligned(np.zeros, ceil_div(scan.size, LANES), PLANE + 1, LANES)
+        self._tiles = np.empty((ceil_div(scan.size, TILE), _SUMS))
 
     def evaluate(self, attempt: np.ndarray) -> np.ndarray:
         workers, tiles = max(1, min(self._threads, self._scan.size // self._share)), self._tiles
@@ -259,7 +260,7 @@ def _linearize(
 def linearize(
     mount: np.ndarray, rows: np.ndarray, device: devices.Device, threads: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    out, tiles = np.empty((len(rows), RESIDUAL + 1)), np.empty((-(-len(rows) // TILE), _NORMAL_SUMS))
+    out, tiles = np.empty((len(rows), RESIDUAL + 1)), np.empty((ceil_div(len(rows), TILE), _NORMAL_SUMS))
     starts = range(0, len(tiles), _SHARE // TILE)
 
     def task(number: int) -> None:

@@ -24,8 +24,8 @@ _KEY, _MASK, _FIRST = range(3)
 _WITHIN = ((1 << CELL_BITS) - 1) * EACH_AXIS
 _VIEW = -1 << 48
 _CHUNK = 256
-_NUMBER_BITS, _MOST_SLOTS = 30, 1 << 27  # With a bit of the mask, they fill an entry of a shard's list.
-_MOST_SHARDS = 8  # Each reads every point to find its own.
+_NUMBER_BITS, _MAX_SLOTS = 30, 1 << 27  # With a bit of the mask, they fill an entry of a shard's list.
+_MAX_SHARDS = 8  # Each reads every point to find its own.
 _within_voxel = to_numba(
     lanes.trace(
         lambda record, depth, corner: (record >> depth & _WITHIN | record & _VIEW) + corner,
@@ -179,7 +179,7 @@ def _room(count: int, shards: int, slots: int, base: int) -> tuple[Map, np.ndarr
     They are one allocation, which gets huge pages and is reused by the next. Faults on small pages would take
     longer than the map does.
     """
-    if slots > _MOST_SLOTS:
+    if slots > _MAX_SLOTS:
         raise Error("The source's points are too many and too scattered to map. Use fewer scans.")
     cells = count + 2 * shards
     records = (1 + DEPTH) * cells + WIDTH
@@ -194,7 +194,7 @@ def _room(count: int, shards: int, slots: int, base: int) -> tuple[Map, np.ndarr
 
 def build(placed: np.ndarray, base: int, threads: int) -> tuple[Map, int]:
     """The map of (4 * points,) quanta and views, and the most records in any of its cells."""
-    count, shards = len(placed) // 4, min(threads, _MOST_SHARDS)
+    count, shards = len(placed) // 4, min(threads, _MAX_SHARDS)
     slots, marked = max(min(count // 2, 1 << 16), count // 8), np.zeros((shards, 2), np.int64)
     most: list[int] = []
 

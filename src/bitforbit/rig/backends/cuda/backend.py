@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from bitforbit.core import cuda, devices
+from bitforbit.core.sizes import ceil_div
 from bitforbit.rig.backends.base import Problem, Stage
 from bitforbit.rig.backends.constants import (
     BUCKETS,
@@ -33,11 +34,11 @@ def _spans(gpu: cuda.Gpu, count: int, times: int = 1) -> Iterator[tuple[int, int
 
 
 def _blocks(threads: int) -> int:
-    return -(-threads // THREADS)
+    return ceil_div(threads, THREADS)
 
 
 def _tiles(points: int) -> int:
-    return -(-points // TILE)
+    return ceil_div(points, TILE)
 
 
 def _address(array: cuda.Array | None) -> int:

@@ -7,6 +7,7 @@ import torch
 from cuda.core import Device, LaunchConfig, ObjectCode, Stream, launch
 
 from bitforbit.brain import Connectome
+from bitforbit.core.sizes import ceil_div
 from bitforbit.studies.brain.torch_backends.constants import DELAY, REFRACTORY
 from bitforbit.studies.brain.torch_backends.custom_source import cubin
 from bitforbit.studies.brain.torch_backends.stepper import LEG_STEPS, Leg, Stepper
@@ -25,7 +26,7 @@ class Custom(Stepper):
         self._forced = self._per_cell(torch.bool)
         self._run = torch.zeros(5, dtype=torch.int64, device=on)  # `Run` in custom.cu
         # There is room for every cell to fire as often as it can, so no spike is ever dropped.
-        self._log = torch.empty(n * -(-LEG_STEPS // (REFRACTORY + 1)), dtype=torch.int32, device=on)
+        self._log = torch.empty(n * ceil_div(LEG_STEPS, REFRACTORY + 1), dtype=torch.int32, device=on)
         self._log_starts = torch.zeros(LEG_STEPS + 1, dtype=torch.int64, device=on)
 
         card = torch.cuda.get_device_properties(on)
@@ -35,7 +36,7 @@ class Custom(Stepper):
             self._step = [
                 self._prepared("force", _FORCING_BLOCKS, _THREADS, self._run, self._forced),
                 self._prepared(
-                    "update", -(-n // _THREADS), _THREADS,
+                    "update", ceil_div(n, _THREADS), _THREADS,
                     self._run, n, self._v, self._g, self._wait, self._ring, self._forced, self._log,
                 ),
                 self._prepared(

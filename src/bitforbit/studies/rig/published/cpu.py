@@ -6,6 +6,7 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from bitforbit.core import pool
+from bitforbit.core.sizes import ceil_div
 from bitforbit.rig.geometry import se3
 from bitforbit.studies.rig.published.matching import Rows
 
@@ -47,7 +48,7 @@ class Lineariser:
         self._in_blocks(prepare)
 
     def _in_blocks(self, work: Callable[[slice], None]) -> None:
-        blocks = -(-self.count // _BLOCK)
+        blocks = ceil_div(self.count, _BLOCK)
         pool.for_each(lambda block: work(slice(block * _BLOCK, (block + 1) * _BLOCK)), blocks, self._threads)
 
     def _at(self, entries: np.ndarray, part: slice) -> np.ndarray:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from bitforbit.core import cuda
+from bitforbit.core.sizes import ceil_div
 from bitforbit.studies.rig.published import cpu, cuda_source
 from bitforbit.studies.rig.published.matching import Rows
 
@@ -27,6 +28,6 @@ class Lineariser:
     def linearise(self, mount: np.ndarray) -> np.ndarray:
         with self._gpu.current():
             mounts, out = self._memory.upload(cpu.stencil(mount)), self._memory.empty((self.count, 7), float)
-            blocks = -(-self.count // _THREADS)
+            blocks = ceil_div(self.count, _THREADS)
             self._kernel(blocks, _THREADS, *self._rows, mounts, self.count, np.float64(cpu.STEP), out)
             return self._gpu.download(out)

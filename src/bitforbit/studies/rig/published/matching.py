@@ -10,7 +10,7 @@ from bitforbit.rig.geometry import se3
 
 VOXEL_M, GATE_M, HUBER_M = 0.5, 1.5, 0.05
 _DOUBLING_RANGES_M = (10.0, 20.0)  # where the adaptive map's voxels become twice as large
-_FEWEST_POINTS, _FLATNESS = 6, 0.1
+_MIN_POINTS, _FLATNESS = 6, 0.1
 _DEVIATIONS = 3.5 * 1.4826  # in units of the median deviation
 
 
@@ -60,7 +60,7 @@ def _planes(points: np.ndarray, voxel_m: float) -> tuple[np.ndarray, np.ndarray]
     keys = np.ravel_multi_index(tuple(cells), tuple(cells.max(1) + 1))
     _, voxel, counts = np.unique(keys, return_inverse=True, return_counts=True)
     centres = np.array([np.bincount(voxel, each) for each in points]) / counts
-    offsets, full = points - centres.take(voxel, 1), counts >= _FEWEST_POINTS
+    offsets, full = points - centres.take(voxel, 1), counts >= _MIN_POINTS
     scatter = np.zeros((full.sum(), 3, 3))
     for row, column in zip(*np.tril_indices(3), strict=True):
         scatter[:, row, column] = np.bincount(voxel, offsets[row] * offsets[column])[full]

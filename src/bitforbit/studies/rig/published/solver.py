@@ -12,7 +12,7 @@ from bitforbit.studies.rig.published import cpu, matching
 
 _BOUND_S, _FINEST_S = 0.2, 0.001
 _FRAME_S, _HELD_OUT = 0.1, 0.2
-_MOST_MATCHINGS, _MOST_STEPS = 8, 10
+_MAX_MATCHINGS, _MAX_STEPS = 8, 10
 _SMALL_STEP, _SMALL_MOVE = 1e-4, 2e-3  # metres or radians: of one step, and of a whole matching
 
 
@@ -65,7 +65,7 @@ class _Solver:
         host, damping = cpu.Lineariser(rows, self._threads), 1e-6
         if self._gpu:
             self._gpu.upload(rows)
-        for _ in range(_MOST_STEPS):
+        for _ in range(_MAX_STEPS):
             sums = cpu.normal_equations((self._gpu or host).linearise(mount))
             self.tally.linearisations += 1
             self.tally.linearised_rows += host.count
@@ -87,7 +87,7 @@ class _Solver:
         points, times = self._fitted
         poses, last = self._path.at(times + offset_s), np.inf
         self.tally.candidates += 1
-        for left in reversed(range(_MOST_MATCHINGS)):
+        for left in reversed(range(_MAX_MATCHINGS)):
             rows, cost = self._map.matched(points, poses, mount)
             if cost - (left + 1) * (last - cost) > rival_cost:
                 break

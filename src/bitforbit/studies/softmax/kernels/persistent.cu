@@ -16,7 +16,7 @@ DEVICE unsigned add_releasing(unsigned* word, unsigned amount) { return atomicAd
 DEVICE unsigned acquire(unsigned* word) { return __ldcv(word); }
 #endif
 
-constexpr unsigned TOP_BIT = 0x80000000u, MOST_POLLS = 1 << 25;  // some tens of seconds
+constexpr unsigned TOP_BIT = 0x80000000u, MAX_POLLS = 1 << 25;  // some tens of seconds
 
 // The arrivals add up to the top bit, which flips and leaves the rest at 0, so no launch has to reset the word.
 // Thread 0 alone writes what other blocks read, so the block need not meet before it arrives.
@@ -27,7 +27,7 @@ template <bool by_row> DEVICE void meet(const Job& job) {
         const bool leads = blockIdx.x == 0 && (by_row || blockIdx.y == 0);
         const unsigned before = add_releasing(word, leads ? TOP_BIT - (blocks - 1) : 1);
         for (unsigned polls = 0; ((before ^ acquire(word)) & TOP_BIT) == 0; ++polls)
-            if (polls == MOST_POLLS) __trap();
+            if (polls == MAX_POLLS) __trap();
     }
     __syncthreads();
 }

@@ -98,7 +98,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, CROWDED ? 2 : 1)
                 int found[WORDS];
 #pragma unroll 1
                 for (int polls = 0, late = -1; late < 0; ++polls) {
-                    if (polls == MOST_POLLS) __trap();
+                    if (polls == MAX_POLLS) __trap();
 #pragma unroll
                     for (int i = 0, source = base; i < WORDS; ++i, source += blockDim.x)
                         found[i] = source < word_count ? peek(words + source) : lap;

@@ -77,7 +77,7 @@ __device__ __noinline__ bool alarmed(const int2* rows, const Edge* edges, int sh
     if (threadIdx.x == 0) {
         atomicAdd(verdict, 1 + reached * ALARM);
         for (int polls = 0; (seen = peek(verdict)) % ALARM < blocks; ++polls)
-            if (polls == MOST_POLLS) __trap();
+            if (polls == MAX_POLLS) __trap();
     }
     return __syncthreads_or(seen >= ALARM);
 }

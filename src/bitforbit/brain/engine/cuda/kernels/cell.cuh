@@ -7,7 +7,7 @@ constexpr unsigned WARP = 0xffffffffu;
 
 constexpr int SPIKE_LANES = 8;  // that share a row of a few kept cells' wiring
 
-constexpr int MOST_POLLS = 1 << 26;  // tens of seconds: a bug ends the kernel and does not hang the GPU
+constexpr int MAX_POLLS = 1 << 26;  // tens of seconds: a bug ends the kernel and does not hang the GPU
 
 __device__ __forceinline__ Int thread_index() { return (Int)blockIdx.x * blockDim.x + threadIdx.x; }
 

@@ -2,7 +2,7 @@
 
 // An entry is `weight | target among the block's cells | source's byte in the table`.
 constexpr int WEIGHT_AT = SOURCE_BITS + TARGET_BITS, HEAVIEST = (1 << 31 - WEIGHT_AT) - 1;
-constexpr int MOST_PIECES = 256;  // into which a heavy edge is split
+constexpr int MAX_PIECES = 256;  // into which a heavy edge is split
 
 // A thread block deals out the edges of some listed cells, a warp for each. Without `lists` it counts them into
 // offsets[batch, block]. With them, those have been summed, so that a list is nearly in the table's order: then the
@@ -22,9 +22,9 @@ extern "C" __global__ void __launch_bounds__(32 * DEALT_TOGETHER)
     for (int e = range.x + threadIdx.x % 32; e < range.y; e += 32) {
         const unsigned target = target_of(edges[e], shift), block = target % blocks;
         int weight = edges[e] >> shift;
-        const int pieces = min((abs(weight) - 1) / HEAVIEST + 1, MOST_PIECES + 1);
+        const int pieces = min((abs(weight) - 1) / HEAVIEST + 1, MAX_PIECES + 1);
         const int at = atomicAdd(&next[block], pieces);
-        if (pieces > MOST_PIECES) *longest = NEVER;
+        if (pieces > MAX_PIECES) *longest = NEVER;
         for (int piece = 0; lists && piece < pieces; ++piece) {
             const int some = weight < 0 ? max(weight, -HEAVIEST) : min(weight, HEAVIEST);
             lists[block * room + at + piece] = (unsigned)some << WEIGHT_AT | target / blocks << SOURCE_BITS | source;

@@ -47,7 +47,7 @@ __device__ __forceinline__ void await_table(const ulonglong2* published, int vec
     for (int i = 0; i < POLLED; ++i) late[i] = first + i * POLLERS < vectors;
 #pragma unroll 1
     for (int polls = 0, waits = true; waits; ++polls) {
-        if (polls == MOST_POLLS) __trap();
+        if (polls == MAX_POLLS) __trap();
 #pragma unroll
         for (int i = 0; i < POLLED; ++i)
             if (late[i]) found[i] = peek(published + first + i * POLLERS);

@@ -36,7 +36,7 @@ __device__ __forceinline__ void publish(long long* ring, long long* sums, int ta
 // A mask word is `tag << 32 | a bit for each of 32 cells`. Returns the bits of two words.
 __device__ __forceinline__ Bits await_masks(const Bits* pair, unsigned tag) {
 #pragma unroll 1
-    for (int polls = 0; polls < MOST_POLLS; ++polls) {
+    for (int polls = 0; polls < MAX_POLLS; ++polls) {
         const auto [low, high] = peek((const ulonglong2*)pair);
         if (low >> 32 == tag && high >> 32 == tag) return high << 32 | (unsigned)low;
     }
@@ -48,7 +48,7 @@ __device__ __forceinline__ void await_input(const Edge* column, int tag, int (&a
     Edge words[WINDOW];
 #pragma unroll 1
     for (int polls = 0;; ++polls) {
-        if (polls == MOST_POLLS) __trap();
+        if (polls == MAX_POLLS) __trap();
         int late = 0;
 #pragma unroll
         for (int slot = 0; slot < WINDOW; ++slot) words[slot] = peek(column + slot * 32);
