@@ -10,28 +10,7 @@ from typing import Annotated
 import typer
 
 from bitforbit import Error, __version__
-from bitforbit.cli import audit, compare, console, demo, doctor, verify
-from bitforbit.cli.brain import (
-    bench,
-    condition,
-    experiment,
-    fetch,
-    ignition,
-    import_,
-    info,
-    replay,
-    run,
-    screen,
-    visual,
-)
-from bitforbit.cli.fuse import bench as fuse_bench
-from bitforbit.cli.fuse import show
-from bitforbit.cli.rig import calibrate
-from bitforbit.cli.rig import info as rig_info
-from bitforbit.cli.study import brain as study_brain
-from bitforbit.cli.study import fuse as study_fuse
-from bitforbit.cli.study import rig as study_rig
-from bitforbit.cli.study import softmax
+from bitforbit.cli import audit, brain, compare, console, demo, doctor, fuse, rig, study, verify
 
 BAD_INPUT = 2
 BUG = 70  # Python would exit with 1, which scripts read as a failed check.
@@ -56,33 +35,6 @@ def _program(
     """
 
 
-brain = typer.Typer(help="Simulate a whole nervous system, spike for spike.", rich_markup_mode=None)
-brain.command("fetch")(fetch.command)
-brain.command("import")(import_.command)
-brain.command("info")(info.command)
-brain.command("run")(run.command)
-brain.command("replay")(replay.command)
-brain.command("experiment")(experiment.command)
-brain.command("screen")(screen.command)
-brain.command("condition")(condition.command)
-brain.command("ignition")(ignition.command)
-brain.command("visual")(visual.command)
-brain.command("bench")(bench.command)
-
-fuse = typer.Typer(help="Run TorchScript graphs as fused kernels.", rich_markup_mode=None)
-fuse.command("bench")(fuse_bench.command)
-fuse.command("show")(show.command)
-
-rig = typer.Typer(help="Find the mount and the clock offset between two LiDARs.", rich_markup_mode=None)
-rig.command("calibrate")(calibrate.command)
-rig.command("info")(rig_info.command)
-
-study = typer.Typer(help="Audit one of our engines beside its rivals.", rich_markup_mode=None)
-study.command("brain")(study_brain.command)
-study.command("fuse")(study_fuse.command)
-study.command("rig")(study_rig.command)
-study.command("softmax")(softmax.command)
-
 app = typer.Typer(
     callback=_program,
     add_completion=False,
@@ -94,10 +46,10 @@ app.command("doctor")(doctor.command)
 app.command("audit")(audit.command)
 app.command("verify")(verify.command)
 app.command("compare")(compare.command)
-app.add_typer(brain, name="brain")
-app.add_typer(fuse, name="fuse")
-app.add_typer(rig, name="rig")
-app.add_typer(study, name="study")
+app.add_typer(brain.app, name="brain")
+app.add_typer(fuse.app, name="fuse")
+app.add_typer(rig.app, name="rig")
+app.add_typer(study.app, name="study")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
