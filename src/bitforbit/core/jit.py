@@ -19,10 +19,10 @@ _OPTIONS = {"nogil": True, "fastmath": False, "error_model": "numpy"}
 
 
 @functools.cache
-def _package_digest() -> str:
-    """Kernels inline code and constants from other files, so any edit to the package retires them all."""
-    digest = hashlib.sha256()
-    for file in sorted(Path(__file__).parents[1].rglob("*.py")):
+def _source_digest(package: str) -> str:
+    """Kernels inline code and constants from other files: of their own package, of `core`, or beside them."""
+    top, digest = Path(__file__).parents[1], hashlib.sha256()
+    for file in sorted({*top.glob("*.py"), *top.glob("core/**/*.py"), *top.glob(f"{package}/**/*.py")}):
         digest.update(file.read_bytes())
     return digest.hexdigest()
 
@@ -36,7 +36,7 @@ class _Cache(caching.NullCache):
     def _key(self, signature: Any, codegen: Any) -> str:
         function = self._function
         return cache.key(
-            _package_digest(),
+            _source_digest(function.__module__.split(".")[1]),
             function.__module__,
             function.__qualname__,
             signature,
