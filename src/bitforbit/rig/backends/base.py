@@ -53,4 +53,5 @@ class Engine(Protocol):
 
 def backend(device: devices.Device) -> Any:
     """A module with `opened(problem, device, threads)`, a context that gives an engine, and `linearize`."""
-    return importlib.import_module(f"bitforbit.rig.backends.{device.kind}.backend")
+    name = "reference" if device.kind == "reference" else f"{device.kind}.backend"
+    return importlib.import_module(f"bitforbit.rig.backends.{name}")
