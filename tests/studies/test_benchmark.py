@@ -10,11 +10,14 @@ import pytest
 from bitforbit import brain
 from bitforbit.brain.connectome.synthetic import synthetic
 from bitforbit.cli.main import main
-from bitforbit.studies import measuring
-from bitforbit.studies.brain import benchmark, scaling, standalone, workflows
-from bitforbit.studies.brain.loads import load_on
-from bitforbit.studies.brain.results import ALL_CELLS, BRIAN2, CUDA_GRAPH, OURS, Results, Timing
+from bitforbit.studies.brain import workflows
+from bitforbit.studies.brain.baselines import brian2_standalone as standalone
+from bitforbit.studies.brain.bench import scaling
+from bitforbit.studies.brain.bench import workloads as benchmark
+from bitforbit.studies.brain.bench.results import ALL_CELLS, BRIAN2, CUDA_GRAPH, OURS, Results, Timing
 from bitforbit.studies.brain.spikes import Spikes
+from bitforbit.studies.brain.workloads import load_on
+from bitforbit.studies.harness import timing as measuring
 
 BRIAN2_PYTHON = os.environ.get("BITFORBIT_BRIAN2_PYTHON")
 

@@ -8,8 +8,10 @@ import pytest
 
 from bitforbit import audit, brain
 from bitforbit.cli.main import main
-from bitforbit.studies.brain import contenders, findings, running
-from bitforbit.studies.brain.loads import load_on
+from bitforbit.studies.brain import checks as findings
+from bitforbit.studies.brain import implementations as contenders
+from bitforbit.studies.brain import run as running
+from bitforbit.studies.brain.workloads import load_on
 
 TINY = running.Extent(3000, (80,), 10, 700, 0.5)
 

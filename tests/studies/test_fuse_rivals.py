@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from bitforbit.studies.fuse import contenders, rivals
-from bitforbit.studies.fuse.works import ISONEUTRAL, SEAWATER, SHALLOW_WATER, STENCIL, Work
+from bitforbit.studies.fuse import baselines as rivals
+from bitforbit.studies.fuse import implementations as contenders
+from bitforbit.studies.fuse.workloads import ISONEUTRAL, SEAWATER, SHALLOW_WATER, STENCIL, Work
 
 WORKS = [
     Work(ISONEUTRAL, (9, 8, 5), "stratified"),

@@ -10,8 +10,12 @@ import pytest
 from bitforbit import audit
 from bitforbit.cli.main import main
 from bitforbit.core import cache
-from bitforbit.studies.fuse import compiling, contenders, running, sameness, works
-from bitforbit.studies.fuse.works import Extent, Race, Work
+from bitforbit.studies.fuse import checks as sameness
+from bitforbit.studies.fuse import compiling
+from bitforbit.studies.fuse import implementations as contenders
+from bitforbit.studies.fuse import run as running
+from bitforbit.studies.fuse import workloads as works
+from bitforbit.studies.fuse.workloads import Extent, Race, Work
 
 WATER, PLATE = Work(works.SHALLOW_WATER, (21, 19)), Work(works.STENCIL, (21, 19))
 TINY = Extent({"steps": Race((WATER,))}, 0, (9, 8, 5), ())

@@ -5,9 +5,10 @@ import dataclasses
 import pytest
 
 from bitforbit import audit
-from bitforbit.studies.fuse import compiling, targets, works
-from bitforbit.studies.fuse.findings import Compilation, Findings, Lap, Layout
-from bitforbit.studies.fuse.groups_results import Agreement, Benchmark, Group, Run
+from bitforbit.studies.fuse import compiling, targets
+from bitforbit.studies.fuse import workloads as works
+from bitforbit.studies.fuse.results import Compilation, Findings, Lap, Layout
+from bitforbit.studies.fuse.torchscript.results import Agreement, Benchmark, Group, Run
 
 OCEAN = works.Work(works.ISONEUTRAL, works.MILLION)
 

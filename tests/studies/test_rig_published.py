@@ -9,7 +9,8 @@ from support import emulation
 
 from bitforbit import Error
 from bitforbit.rig import Cloud, Trajectory
-from bitforbit.studies.rig import scenes, works
+from bitforbit.studies.rig import scenes
+from bitforbit.studies.rig import workloads as works
 from bitforbit.studies.rig.published import cpu, cuda_source, matching, solver
 
 ON_A_GPU = [
@@ -31,7 +32,10 @@ def rows_of(count):
 def test_it_finds_a_planted_mount_and_offset(offset_s, outliers):
     scene = scenes.planted(15_000, offset_s=offset_s, outliers=outliers)
     answer = solver.calibrate(scene.source, scene.target, scene.trajectory, scene.guess())
-    assert works.miss(scene, answer.transform, answer.offset_s).over(works.Miss(0.05, 0.003, 0.001)) <= 1
+    assert (
+        works.deviation(scene, answer.transform, answer.offset_s).over(works.Deviation(0.05, 0.003, 0.001))
+        <= 1
+    )
     assert answer.held_out_median_m < 0.02
     # The original made 26 uploads and 129 linearisations. More would flatter our lead.
     assert answer.tally.linearisations <= 129 and (outliers or answer.tally.matchings <= 26)

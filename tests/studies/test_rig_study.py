@@ -13,21 +13,15 @@ from support import emulation
 
 from bitforbit import Error, audit, rig
 from bitforbit.cli.main import main
-from bitforbit.studies import keeping
-from bitforbit.studies.rig import (
-    diagnosing,
-    duelling,
-    gicp,
-    isolating,
-    running,
-    sameness,
-    scenes,
-    targets,
-    works,
-)
-from bitforbit.studies.rig.findings import Duel, Findings, Lap, Side, Size
+from bitforbit.studies.harness import report as keeping
+from bitforbit.studies.rig import baselines as gicp
+from bitforbit.studies.rig import checks as diagnosing
+from bitforbit.studies.rig import duelling, isolating, sameness, scenes, targets
+from bitforbit.studies.rig import run as running
+from bitforbit.studies.rig import workloads as works
 from bitforbit.studies.rig.published import cpu, solver
-from bitforbit.studies.rig.works import Miss
+from bitforbit.studies.rig.results import Duel, Findings, Lap, Side, Size
+from bitforbit.studies.rig.workloads import Deviation
 
 TINY = works.Extent(8_003, 4_000, 12_000, 1, (8_000,), 2, 2, 20_000, (1, 2))
 ON_A_GPU = [
@@ -196,11 +190,11 @@ def test_small_gicp_is_held_to_the_bound_and_used_the_right_way_round(tiny):
     pair = gicp.Pair(scene, scene.guess())
     for method in "GICP", "VGICP", "PLANE_ICP", "ICP":
         found = pair.aligned(gicp.Setting(method, 0.25, 10, 1.0, True, 1))
-        assert works.miss(scene, found).over(Miss(0.5, 0.05)) <= 1, method
+        assert works.deviation(scene, found).over(Deviation(0.5, 0.05)) <= 1, method
     search = gicp.Search([pair], 1, math.inf)
-    setting, within = search.best(Miss(0.05, 0.005))
-    assert within and works.miss(scene, pair.aligned(setting)).over(Miss(0.05, 0.005)) <= 1
-    nearest, within = search.best(Miss(1e-6, 1e-6))
+    setting, within = search.best(Deviation(0.05, 0.005))
+    assert within and works.deviation(scene, pair.aligned(setting)).over(Deviation(0.05, 0.005)) <= 1
+    nearest, within = search.best(Deviation(1e-6, 1e-6))
     assert not within and "GICP" in nearest.method
 
 
@@ -227,7 +221,7 @@ def judged(**findings):
     ],
 )
 def test_a_lead_counts_only_when_right_and_at_the_targets_size(points, lead, right, status):
-    ours = Lap(works.OURS, "cpu", points, 1.0, (1.0,), None, Miss(0, 0), right, ())
+    ours = Lap(works.OURS, "cpu", points, 1.0, (1.0,), None, Deviation(0, 0), right, ())
     laps = [ours, replace(ours, solver=works.PUBLISHED, our_lead=audit.Speedup(lead))]
     assert judged(laps=laps)["960,000 points with an offset"] == status
 
@@ -242,8 +236,10 @@ def test_a_lead_counts_only_when_right_and_at_the_targets_size(points, lead, rig
     ],
 )
 def test_ahead_means_beyond_the_noise(low, within, right, status):
-    side = Side("", 1.0, Miss(0, 0), 1)
-    duel = Duel("x", Miss(1, 1), True, side, right, side, within, 1, audit.Speedup(1.2, low, 1.5, 0.99, 8))
+    side = Side("", 1.0, Deviation(0, 0), 1)
+    duel = Duel(
+        "x", Deviation(1, 1), True, side, right, side, within, 1, audit.Speedup(1.2, low, 1.5, 0.99, 8)
+    )
     assert judged(duels=[duel])["static pair, x"] == status
 
 
@@ -257,6 +253,6 @@ def test_ahead_means_beyond_the_noise(low, within, right, status):
     ],
 )
 def test_growth_and_memory_are_judged(seconds, held, expected):
-    first = Size("cpu", 10**6, 1.0, 4 * 10**7, 3 * 10**8, None, Miss(0, 0), True)
-    last = Size("cpu", 10**7, seconds, 4 * 10**8, held, None, Miss(0, 0), True)
+    first = Size("cpu", 10**6, 1.0, 4 * 10**7, 3 * 10**8, None, Deviation(0, 0), True)
+    last = Size("cpu", 10**7, seconds, 4 * 10**8, held, None, Deviation(0, 0), True)
     assert list(judged(sizes=[first, last]).values())[2:] == expected

@@ -12,26 +12,24 @@ from bitforbit import Error, audit
 from bitforbit.audit.gpu import toolkit
 from bitforbit.cli.main import main
 from bitforbit.core import manifest
-from bitforbit.studies.softmax import (
-    auditing,
-    cases,
-    contenders,
-    inspecting,
-    isolating,
-    leads,
-    peaks,
-    plots,
-    racing,
-    reading,
-    reporting,
-    required,
-    running,
-    sanitizing,
-    targets,
-    timing,
-)
-from bitforbit.studies.softmax.cases import FULL, PLAIN, RMS, Case, Errors
-from bitforbit.studies.softmax.findings import (
+from bitforbit.studies.harness import isolation as isolating
+from bitforbit.studies.harness.isolation import Bench, Trouble
+from bitforbit.studies.softmax import implementations as contenders
+from bitforbit.studies.softmax import peaks, plots, targets
+from bitforbit.studies.softmax import ratios as leads
+from bitforbit.studies.softmax import report as reporting
+from bitforbit.studies.softmax import run as running
+from bitforbit.studies.softmax import samplers as timing
+from bitforbit.studies.softmax import speed as racing
+from bitforbit.studies.softmax import storage as reading
+from bitforbit.studies.softmax import workloads as cases
+from bitforbit.studies.softmax.baselines.variants import VARIANTS
+from bitforbit.studies.softmax.checks import audited as auditing
+from bitforbit.studies.softmax.checks import outputs as inspecting
+from bitforbit.studies.softmax.checks import required
+from bitforbit.studies.softmax.checks import sanitizers as sanitizing
+from bitforbit.studies.softmax.checks.outputs import Setting
+from bitforbit.studies.softmax.results import (
     COPY,
     INDUCTOR,
     OURS,
@@ -48,9 +46,7 @@ from bitforbit.studies.softmax.findings import (
     Study,
     Work,
 )
-from bitforbit.studies.softmax.inspecting import Setting
-from bitforbit.studies.softmax.isolating import Bench, Trouble
-from bitforbit.studies.softmax.variants import VARIANTS
+from bitforbit.studies.softmax.workloads import FULL, PLAIN, RMS, Case, Errors
 
 TINY = dataclasses.replace(
     cases.QUICK,

@@ -16,23 +16,20 @@ from bitforbit.audit.gpu import driver, toolkit
 from bitforbit.audit.harness.process import Failure
 from bitforbit.cli.main import main
 from bitforbit.softmax import dispatch
-from bitforbit.studies.softmax import (
-    cases,
-    contenders,
-    cudnn,
-    inspecting,
-    racing,
-    running,
-    sanitizing,
-    timing,
-    traffic,
-    variants,
-)
-from bitforbit.studies.softmax.cases import Case
-from bitforbit.studies.softmax.findings import COPY, OURS, OURS_ON_GPU, Unavailable
-from bitforbit.studies.softmax.inspecting import Setting
-from bitforbit.studies.softmax.isolating import Bench
-from bitforbit.studies.softmax.variants import VARIANTS
+from bitforbit.studies.harness.isolation import Bench
+from bitforbit.studies.softmax import implementations as contenders
+from bitforbit.studies.softmax import run as running
+from bitforbit.studies.softmax import samplers as timing
+from bitforbit.studies.softmax import speed as racing
+from bitforbit.studies.softmax import workloads as cases
+from bitforbit.studies.softmax.baselines import cudnn, variants
+from bitforbit.studies.softmax.baselines.variants import VARIANTS
+from bitforbit.studies.softmax.checks import memory as traffic
+from bitforbit.studies.softmax.checks import outputs as inspecting
+from bitforbit.studies.softmax.checks import sanitizers as sanitizing
+from bitforbit.studies.softmax.checks.outputs import Setting
+from bitforbit.studies.softmax.results import COPY, OURS, OURS_ON_GPU, Unavailable
+from bitforbit.studies.softmax.workloads import Case
 
 RAGGED, WAVES = Case("negative", 2, 8193), Case("spiked", 5, 12_288)
 TINY = dataclasses.replace(

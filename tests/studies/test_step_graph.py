@@ -3,7 +3,7 @@ import pytest
 
 from bitforbit import brain
 from bitforbit.brain.connectome.synthetic import synthetic
-from bitforbit.studies.brain.loads import Load, load_on
+from bitforbit.studies.brain.workloads import Load, load_on
 
 SEED = 2**40 + 5
 
@@ -13,7 +13,7 @@ SEED = 2**40 + 5
 def test_it_compiles(capability, edge):
     pytest.importorskip("cuda.core")
     from bitforbit.core import nvrtc
-    from bitforbit.studies.brain.step_graph_source import source
+    from bitforbit.studies.brain.baselines.cuda_graph_source import source
 
     code = nvrtc.cubin(source(np.dtype(edge)), capability)
     assert all(name in code for name in (b"update_1", b"update_2", b"update_4", b"deliver"))
@@ -26,7 +26,7 @@ def expected(cns, load, steps):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("name", "steps"), [("ignited", 2003), ("sparse", 608), ("sparse", 7)])
 def test_every_shape_gives_the_references_digest(name, steps, monkeypatch):
-    from bitforbit.studies.brain import step_graph
+    from bitforbit.studies.brain.baselines import cuda_graph as step_graph
 
     monkeypatch.setattr(step_graph, "FIRST_ROOM", 2)
     cns = synthetic(5001)
@@ -42,7 +42,7 @@ def test_every_shape_gives_the_references_digest(name, steps, monkeypatch):
 @pytest.mark.gpu
 def test_wide_edges_and_ids_give_the_references_digest():
     from bitforbit.brain.engine.synapses import graph_of
-    from bitforbit.studies.brain import step_graph
+    from bitforbit.studies.brain.baselines import cuda_graph as step_graph
 
     ids = 2**59 + np.arange(3)
     edges = {"pre": ids[[0, 1, 0]], "post": ids[[1, 2, 2]], "weight": [2**30 + 1, 5, 300]}

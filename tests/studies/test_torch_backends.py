@@ -8,8 +8,8 @@ import pytest
 from support.circuits import circuit, random_circuit
 
 from bitforbit import Error, brain
-from bitforbit.studies.brain import torch_backends
-from bitforbit.studies.brain.torch_backends import NAMES, catalogue, obstacle
+from bitforbit.studies.brain.baselines import pytorch as torch_backends
+from bitforbit.studies.brain.baselines.pytorch import NAMES, catalogue, obstacle
 
 CHAINS, LINKS = 60, 5
 CELLS = CHAINS * LINKS
@@ -184,7 +184,7 @@ def test_misuse_is_refused():
 @pytest.mark.parametrize("capability", [75, 89, 90])
 def test_the_kernels_compile(capability):
     pytest.importorskip("cuda.core")
-    from bitforbit.studies.brain.torch_backends.custom_source import cubin
+    from bitforbit.studies.brain.baselines.pytorch.custom_source import cubin
 
     assert all(name in cubin(capability) for name in (b"force", b"update", b"fan_out", b"tick"))
 
@@ -213,7 +213,7 @@ def test_obstacles_say_what_is_missing(monkeypatch, tmp_path):
 
 def test_asking_for_obstacles_loads_no_pytorch():
     code = (
-        "import sys; from bitforbit.studies.brain.torch_backends import NAMES, obstacle\n"
+        "import sys; from bitforbit.studies.brain.baselines.pytorch import NAMES, obstacle\n"
         "[obstacle(name, device) for name in NAMES for device in ('cpu', 'cuda:0')]\n"
         "assert 'torch' not in sys.modules"
     )

@@ -6,8 +6,8 @@ import pytest
 from bitforbit import Error
 from bitforbit.fuse.ir import ops
 from bitforbit.fuse.torchscript import load_ir
-from bitforbit.studies.fuse import groups
-from bitforbit.studies.fuse.groups_results import OURS, Agreement, Benchmark, Group, Run
+from bitforbit.studies.fuse.torchscript import run as groups
+from bitforbit.studies.fuse.torchscript.results import OURS, Agreement, Benchmark, Group, Run
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.filterwarnings(
@@ -96,7 +96,7 @@ def test_pytorch_runs_whatever_we_do_from_the_same_text():
 @pytest.fixture
 def nnc(monkeypatch):
     """NNC's slow interpreter stands in for the LLVM that a wheel may lack."""
-    from bitforbit.studies.fuse import groups_rivals
+    from bitforbit.studies.fuse.torchscript import baselines as groups_rivals
 
     before = torch._C._jit_get_te_must_use_llvm_cpu()
     torch._C._jit_set_te_must_use_llvm_cpu(False)
@@ -114,7 +114,7 @@ def test_nnc_is_named_only_where_it_fuses(nnc):
 
 
 def test_each_rival_stays_what_it_is_called_and_an_absent_nvfuser_is_noticed(nnc):
-    from bitforbit.studies.fuse.groups_torch import replicate
+    from bitforbit.studies.fuse.torchscript.replica import replicate
 
     (graph,) = load_ir(EXACT)
     tensors = list(map(torch.from_numpy, graph.example()))

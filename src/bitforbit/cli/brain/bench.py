@@ -14,8 +14,8 @@ from bitforbit.cli import console, options
 from bitforbit.cli.options import option
 
 if TYPE_CHECKING:
-    from bitforbit.studies.brain.results import Results, Timing
-    from bitforbit.studies.brain.scaling import Scaling
+    from bitforbit.studies.brain.bench.results import Results, Timing
+    from bitforbit.studies.brain.bench.scaling import Scaling
     from bitforbit.studies.brain.workflows import Workflows
 
 
@@ -75,10 +75,10 @@ def command(
     A time is the median of whole calls, until every spike is on the host. Exits with 1 if devices, options or
     the CUDA graph differ in their digests, or Brian2 by over a tenth in its number of spikes.
     """
-    from bitforbit.studies.brain import benchmark
-    from bitforbit.studies.brain import scaling as growth
     from bitforbit.studies.brain import workflows as work
-    from bitforbit.studies.brain.choices import Choices
+    from bitforbit.studies.brain.bench import scaling as growth
+    from bitforbit.studies.brain.bench import workloads as benchmark
+    from bitforbit.studies.brain.bench.run import Choices
 
     if scaling and connectome:
         raise Error("--scaling generates its own synthetic brains. Leave out the connectome.")

@@ -10,7 +10,7 @@ from bitforbit.cli.fuse import show
 from bitforbit.cli.options import option
 
 if TYPE_CHECKING:
-    from bitforbit.studies.fuse.groups_results import Benchmark
+    from bitforbit.studies.fuse.torchscript.results import Benchmark
 
 _AGREEMENTS = {"bits": "equal bits", "close": "close", "differs": "WRONG"}
 
@@ -34,7 +34,8 @@ def command(
 
     Exits with 1 only if one of our own results is wrong, never for a rival's.
     """
-    from bitforbit.studies.fuse import groups, groups_results
+    from bitforbit.studies.fuse.torchscript import results as groups_results
+    from bitforbit.studies.fuse.torchscript import run as groups
 
     if not 0 <= seconds <= 600:
         raise Error(f"--seconds is {seconds}. Give 0 to 600.")

@@ -41,7 +41,9 @@ def command(
 
     Exits with 1 only if one of our own results fails, never for a rival's.
     """
-    from bitforbit.studies.brain import reporting, running, torch_backends
+    from bitforbit.studies.brain import report as reporting
+    from bitforbit.studies.brain import run as running
+    from bitforbit.studies.brain.baselines import pytorch as torch_backends
 
     extent = running.QUICK if quick else running.FULL
     if durations_ms:

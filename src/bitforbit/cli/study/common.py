@@ -26,7 +26,7 @@ def conduct(
 ) -> None:
     """`study` takes `progress` and `so_far`. `reporting` has `save`, `summary` and `printed`."""
     from bitforbit.report import Facts, Table
-    from bitforbit.studies import keeping
+    from bitforbit.studies.harness import report as keeping
 
     folder = out or options.new_folder(f"study-{name}")
     keeping.FORMAT.free(folder, overwrite)

@@ -35,7 +35,9 @@ def command(
 
     Exits with 1 only if one of our own results is wrong, never for a rival's or for a missed speed.
     """
-    from bitforbit.studies.fuse import reporting, running, works
+    from bitforbit.studies.fuse import report as reporting
+    from bitforbit.studies.fuse import run as running
+    from bitforbit.studies.fuse import workloads as works
 
     study = partial(
         running.study, works.QUICK if quick else works.FULL, graphs=graphs, device=device,

@@ -28,7 +28,9 @@ def command(
 
     Exits with 1 only if one of our own results is wrong, never for a rival's or for a missed speed.
     """
-    from bitforbit.studies.rig import reporting, running, works
+    from bitforbit.studies.rig import report as reporting
+    from bitforbit.studies.rig import run as running
+    from bitforbit.studies.rig import workloads as works
 
     extent = works.QUICK if quick else works.FULL
     study = partial(

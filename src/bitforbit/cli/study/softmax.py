@@ -35,7 +35,9 @@ def command(
     Exits with 1 only if ours or a variant fails a check, never for a rival, a missed speed or a check that
     could not run.
     """
-    from bitforbit.studies.softmax import cases, reporting, running
+    from bitforbit.studies.softmax import report as reporting
+    from bitforbit.studies.softmax import run as running
+    from bitforbit.studies.softmax import workloads as cases
 
     study = partial(
         running.study, cases.QUICK if quick else cases.FULL, device=device, parts=parts or running.PARTS,

@@ -16,11 +16,11 @@ from bitforbit.brain.results.run import DESCENDING, MOTOR
 from bitforbit.core import rng
 from bitforbit.core.progress import Progress, quiet
 from bitforbit.core.sizes import ceil_div
-from bitforbit.studies.brain import standalone
-from bitforbit.studies.brain.benchmark import MAX_BRIAN2_REPEATS, connectome_at
-from bitforbit.studies.brain.choices import Choices
-from bitforbit.studies.brain.loads import PARAMETERS, Load, load_on
-from bitforbit.studies.measuring import repeated, timed
+from bitforbit.studies.brain.baselines import brian2_standalone as standalone
+from bitforbit.studies.brain.bench.run import Choices
+from bitforbit.studies.brain.bench.workloads import MAX_BRIAN2_REPEATS, connectome_at
+from bitforbit.studies.brain.workloads import PARAMETERS, Load, load_on
+from bitforbit.studies.harness.timing import repeated, timed
 
 SILENCED_CELLS, TRIALS = 128, 32
 CALL_STEPS = 20

@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 
 from bitforbit.core import devices
-from bitforbit.studies.fuse import contenders, groups
-from bitforbit.studies.fuse.findings import Compilation
+from bitforbit.studies.fuse import implementations as contenders
 from bitforbit.studies.fuse.programs import isoneutral, passes
-from bitforbit.studies.fuse.works import OURS, Shape
-from bitforbit.studies.measuring import in_new_process
+from bitforbit.studies.fuse.results import Compilation
+from bitforbit.studies.fuse.torchscript import run as groups
+from bitforbit.studies.fuse.workloads import OURS, Shape
+from bitforbit.studies.harness.timing import in_new_process
 
 WHOLE, LONGER, GROUPS = "the whole function", "passes", "the groups"
 

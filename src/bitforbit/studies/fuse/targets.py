@@ -8,10 +8,11 @@ import math
 from collections.abc import Iterator, Sequence
 
 from bitforbit.studies.aims import Target, settled, without
-from bitforbit.studies.findings import place
-from bitforbit.studies.fuse import compiling, works
-from bitforbit.studies.fuse.findings import Findings
-from bitforbit.studies.fuse.works import INDUCTOR, ISONEUTRAL, NUMPY, OURS, XLA, Work, sized
+from bitforbit.studies.fuse import compiling
+from bitforbit.studies.fuse import workloads as works
+from bitforbit.studies.fuse.results import Findings
+from bitforbit.studies.fuse.workloads import INDUCTOR, ISONEUTRAL, NUMPY, OURS, XLA, Work, sized
+from bitforbit.studies.harness.study import place
 
 _GROUPS, _LONGEST = 30, 10
 _MAX_GROWTH = 1.5  # "About linear": a pass takes at most so many times as long as in any shorter program.

@@ -10,10 +10,13 @@ from typing import Any
 from bitforbit import rig
 from bitforbit.audit.checks import confidence
 from bitforbit.core import pool
-from bitforbit.studies.measuring import timed
-from bitforbit.studies.rig import gicp, racing, scenes, works
-from bitforbit.studies.rig.findings import Duel, Side
-from bitforbit.studies.rig.works import Extent, Miss
+from bitforbit.studies.harness.timing import timed
+from bitforbit.studies.rig import baselines as gicp
+from bitforbit.studies.rig import scenes
+from bitforbit.studies.rig import speed as racing
+from bitforbit.studies.rig import workloads as works
+from bitforbit.studies.rig.results import Duel, Side
+from bitforbit.studies.rig.workloads import Deviation, Extent
 
 REPEATS = 15
 ALLOWANCE = 1.25  # small_gicp is as accurate if its errors are at most this many times ours.
@@ -26,7 +29,7 @@ def _turn_s(calls: Sequence[Callable[[], Any]]) -> float:
 
 
 def _duels(
-    work: str, pairs: Sequence[gicp.Pair], owed: Miss, surveyed: bool, rounds: int, seed: int
+    work: str, pairs: Sequence[gicp.Pair], owed: Deviation, surveyed: bool, rounds: int, seed: int
 ) -> list[Duel]:
     """With a `surveyed` truth, equal accuracy means our own errors. Otherwise it is what we `owed`."""
     threads, order = pool.thread_count(), random.Random(seed)
@@ -36,13 +39,13 @@ def _duels(
     ]
     results = [each() for each in ours]
     miss = gicp.worst(
-        [works.miss(pair.scene, each.transform) for pair, each in zip(pairs, results, strict=True)]
+        [works.deviation(pair.scene, each.transform) for pair, each in zip(pairs, results, strict=True)]
     )
     right = all(racing.is_right(each, miss, owed) for each in results)
     answers = len({ours[0]().digest for _ in range(REPEATS)})
     search = gicp.Search(pairs, threads, PATIENCE * _turn_s(ours))
 
-    def duel(bound: Miss, judged: bool) -> Duel:
+    def duel(bound: Deviation, judged: bool) -> Duel:
         setting, within = search.best(bound)
         sides: list[Sequence[Callable[[], Any]]] = [ours, [partial(each.aligned, setting) for each in pairs]]
         times_s: list[list[float]] = [[], []]
@@ -53,7 +56,7 @@ def _duels(
         rival = Side(
             str(setting),
             statistics.median(times_s[1]),
-            gicp.worst([works.miss(each.scene, each.aligned(setting)) for each in pairs]),
+            gicp.worst([works.deviation(each.scene, each.aligned(setting)) for each in pairs]),
             len({pairs[0].aligned(threaded).tobytes() for _ in range(REPEATS)}),
         )
         own = Side("its defaults", statistics.median(times_s[0]), miss, answers)
@@ -62,7 +65,7 @@ def _duels(
 
     if not surveyed:
         return [duel(owed, True)]
-    return [duel(Miss(ALLOWANCE * miss.degrees, ALLOWANCE * miss.metres), True), duel(owed, False)]
+    return [duel(Deviation(ALLOWANCE * miss.degrees, ALLOWANCE * miss.metres), True), duel(owed, False)]
 
 
 def synthetic(points: int, extent: Extent, seed: int) -> list[Duel]:

@@ -7,10 +7,11 @@ import numpy as np
 
 from bitforbit import audit, rig
 from bitforbit.core.text import counted
-from bitforbit.studies import keeping
-from bitforbit.studies.rig import scenes, works
-from bitforbit.studies.rig.findings import Findings
+from bitforbit.studies.harness import report as keeping
+from bitforbit.studies.rig import scenes
+from bitforbit.studies.rig import workloads as works
 from bitforbit.studies.rig.isolating import TIMEOUT_S
+from bitforbit.studies.rig.results import Findings
 
 TITLE = "The reference's bits"
 _CHECKS = ("values", "inputs", "addresses", "poison", "calls", "processes")

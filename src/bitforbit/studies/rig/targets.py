@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from bitforbit.studies.aims import Target, settled
-from bitforbit.studies.findings import place
-from bitforbit.studies.rig.findings import Duel, Findings, Lap, Size
-from bitforbit.studies.rig.works import FULL, OURS, PUBLISHED
+from bitforbit.studies.harness.study import place
+from bitforbit.studies.rig.results import Duel, Findings, Lap, Size
+from bitforbit.studies.rig.workloads import FULL, OURS, PUBLISHED
 
 _OTHER_SIZES = "not at the target's size"
 _MAX_GROWTH = 1.5

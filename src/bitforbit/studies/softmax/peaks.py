@@ -6,10 +6,10 @@ import numpy as np
 
 from bitforbit.audit.gpu import driver
 from bitforbit.audit.worker import memory
-from bitforbit.studies.softmax import contenders
-from bitforbit.studies.softmax.cases import PLAIN, RMS, Case
-from bitforbit.studies.softmax.findings import OURS, Peak, Unavailable
-from bitforbit.studies.softmax.inspecting import Setting
+from bitforbit.studies.softmax import implementations as contenders
+from bitforbit.studies.softmax.checks.outputs import Setting
+from bitforbit.studies.softmax.results import OURS, Peak, Unavailable
+from bitforbit.studies.softmax.workloads import PLAIN, RMS, Case
 
 _TOKENS, _TRANSPOSED = "token_logprobs", ", transposed"
 CALLS = (PLAIN, "log_softmax", "logsumexp", RMS, _TOKENS, PLAIN + _TRANSPOSED)

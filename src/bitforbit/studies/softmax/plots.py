@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from bitforbit.report import COLOURS, Picture, figure, label, png
-from bitforbit.studies.softmax import leads, racing
-from bitforbit.studies.softmax.findings import COPY, INDUCTOR, NUMPY, OURS, PYTORCH, Race, Study
-from bitforbit.studies.softmax.variants import VARIANTS
+from bitforbit.studies.softmax import ratios as leads
+from bitforbit.studies.softmax import speed as racing
+from bitforbit.studies.softmax.baselines.variants import VARIANTS
+from bitforbit.studies.softmax.results import COPY, INDUCTOR, NUMPY, OURS, PYTORCH, Race, Study
 
 _COLOURS = dict(zip((OURS, PYTORCH, INDUCTOR, NUMPY), COLOURS, strict=False)) | {COPY: COLOURS[-1]}
 

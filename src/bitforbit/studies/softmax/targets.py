@@ -7,10 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from bitforbit.studies.aims import Target, settled, without
-from bitforbit.studies.softmax import leads, peaks, racing
-from bitforbit.studies.softmax.cases import COLUMNS, FULL, PLAIN, RMS, ROWS
-from bitforbit.studies.softmax.findings import COPY, INDUCTOR, OURS, PYTORCH, Peak, Race, Study
-from bitforbit.studies.softmax.variants import VARIANTS
+from bitforbit.studies.softmax import peaks
+from bitforbit.studies.softmax import ratios as leads
+from bitforbit.studies.softmax import speed as racing
+from bitforbit.studies.softmax.baselines.variants import VARIANTS
+from bitforbit.studies.softmax.results import COPY, INDUCTOR, OURS, PYTORCH, Peak, Race, Study
+from bitforbit.studies.softmax.workloads import COLUMNS, FULL, PLAIN, RMS, ROWS
 
 _OURS, _COPY = leads.fastest([OURS]), leads.fastest([COPY])
 _OTHER_SIZES = "not at the target's sizes"

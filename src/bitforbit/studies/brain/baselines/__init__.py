@@ -1,0 +1,1 @@
+"""Other implementations of the `malecns` model, which the simulator is measured against."""

@@ -1,0 +1,1 @@
+"""`bitforbit fuse bench`: TorchScript graphs timed beside eager PyTorch and its fusers."""

@@ -1,0 +1,1 @@
+"""The published study's 17 variants, written anew."""

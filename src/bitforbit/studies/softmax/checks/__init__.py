@@ -1,0 +1,1 @@
+"""The correctness checks of the softmax study."""

@@ -1,0 +1,102 @@
+"""Ours and its rivals as functions of one array. All of this runs in workers."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from bitforbit.audit.data.frameworks import FRAMEWORKS
+from bitforbit.core.devices import index_of
+from bitforbit.core.errors import to_install
+from bitforbit.studies.softmax import workloads as cases
+from bitforbit.studies.softmax.baselines.variants import CUDNN, EPSILON, TILES, VARIANTS
+from bitforbit.studies.softmax.results import INDUCTOR, NUMPY, OURS, PYTORCH, Unavailable
+
+Function = Callable[..., Any]
+
+
+def launching() -> Any:
+    """That module, which cannot be imported without CuPy."""
+    return importlib.import_module("bitforbit.studies.softmax.baselines.launch")
+
+
+def open_device(device: str) -> None:
+    if device != "cpu":
+        launching().select(index_of(device))
+
+
+def pytorch(device: str) -> Any:
+    from bitforbit.core import pool
+
+    try:
+        torch = importlib.import_module("torch")
+    except ImportError:
+        raise Unavailable(f"PyTorch is not installed. Run: {to_install('rivals')}") from None
+    if device != "cpu":
+        if not torch.cuda.is_available():
+            raise Unavailable("This build of PyTorch cannot use the GPU.")
+        torch.cuda.set_device(index_of(device))
+    torch.set_num_threads(pool.thread_count())
+    return torch
+
+
+def library(name: str, device: str) -> str:
+    """Whose arrays a contender takes. Raises `Unavailable` if it cannot run here."""
+    if name in (PYTORCH, INDUCTOR):
+        pytorch(device)
+        return "torch"
+    open_device(device)
+    if name == CUDNN:
+        launching().cudnn.handle(index_of(device))
+    return "numpy" if device == "cpu" else "cupy"
+
+
+def upload(host: np.ndarray, arrays: str, device: str) -> Any:
+    return FRAMEWORKS[arrays].upload(host.reshape(-1), device).reshape(host.shape)
+
+
+def poison(array: Any) -> None:
+    if FRAMEWORKS["cupy"].owns(array):
+        launching().poison(array)  # CuPy would compile a kernel for it.
+    else:
+        array[...] = np.nan
+
+
+def _torch_softmax(x: Any) -> Any:
+    return x.softmax(-1)
+
+
+def _torch_rms_softmax(x: Any) -> Any:
+    return (x * (x.square().mean(-1, keepdim=True) + EPSILON).rsqrt()).softmax(-1)
+
+
+def _in_numpy(operator: str, x: np.ndarray) -> np.ndarray:
+    out = x - x.max(-1, keepdims=True)
+    if operator == cases.RMS:
+        out /= np.sqrt(np.square(x).mean(-1, keepdims=True) + np.float32(EPSILON))
+    np.exp(out, out=out)
+    out /= out.sum(-1, keepdims=True)
+    return out
+
+
+@functools.cache
+def _compiled(function: Function) -> Function:
+    """A kernel for each shape, tuned in this process and never by one that shared the GPU."""
+    dynamo, inductor = (importlib.import_module(f"torch.{each}.config") for each in ("_dynamo", "_inductor"))
+    setattr(dynamo, "recompile_limit", 256)  # noqa: B010
+    setattr(inductor, "autotune_local_cache", False)  # noqa: B010
+    return importlib.import_module("torch").compile(function, fullgraph=True, dynamic=False)
+
+
+def function(name: str, operator: str, device: str) -> Function:
+    if name == OURS:
+        return getattr(importlib.import_module("bitforbit.softmax"), operator)
+    library(name, device)
+    if name in VARIANTS:
+        return functools.partial(launching().called, VARIANTS[name], TILES[0])
+    if name == NUMPY:
+        return functools.partial(_in_numpy, operator)
+    eager = _torch_softmax if operator == cases.PLAIN else _torch_rms_softmax
+    return _compiled(eager) if name == INDUCTOR else eager
