@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,8 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from bitforbit.brain.connectome import selection
+from bitforbit.brain.connectome import selection, transmitters
+from bitforbit.brain.connectome.annotations import are_fafb
 from bitforbit.brain.connectome.csr import Wiring, array_hashes, check_input, digest_of, fault
 from bitforbit.brain.connectome.io import native
 from bitforbit.brain.connectome.io import neurons as cells
@@ -19,6 +20,12 @@ from bitforbit.brain.connectome.io.edges import read_edges
 from bitforbit.brain.connectome.io.table import FrameTable
 from bitforbit.brain.connectome.provenance import Source
 from bitforbit.core.errors import Error
+
+NO_SIGNS = (
+    "No cell has a transmitter or a sign, so nothing says which cells excite and which inhibit. Put a "
+    "transmitters.csv (id, transmitter) beside the tables, add a column transmitter or sign to the neurons, "
+    "or pass signs= to brain.load (--signs to `bitforbit brain import`)."
+)
 
 
 @dataclass(frozen=True)
@@ -68,7 +75,35 @@ class Connectome:
         rows = read_edges(edge_table, found.ids)
         notes = (*neuron_table.notes, *edge_table.notes)
         wiring = Wiring(found.ids, found.signs, rows.row_starts, rows.targets, rows.counts)
-        return cls(wiring, found.annotations, name, Source("frames", dropped_edges=rows.dropped, notes=notes))
+        source = Source("frames", dropped_edges=rows.dropped, notes=notes)
+        return cls(wiring, found.annotations, name, source)._with_transmitters("best")
+
+    def _with_transmitters(self, choice: str) -> "Connectome":
+        origin = self.source.origin or self.source
+        annotations, signs = transmitters.choose(self._annotations, self.signs, choice, origin.format)
+        digest = self._digest if np.array_equal(signs, self.signs) else None
+        source = replace(self.source, transmitters=choice)
+        return Connectome(self._wiring._replace(signs=signs), annotations, self.name, source, digest)
+
+    @property
+    def transmitters(self) -> str:
+        """How the transmitters were chosen: "best" or "labelled". See `load`."""
+        return self.source.transmitters
+
+    @property
+    def model(self) -> str:
+        """The model that was published for this connectome: "shiu" for FlyWire, and otherwise "malecns"."""
+        origin = self.source.origin or self.source
+        is_flywire = origin.format in ("flywire", "shiu") or (
+            origin.format == "derived" and are_fafb(self.ids)
+        )
+        return origin.model or ("shiu" if is_flywire else "malecns")
+
+    @property
+    def why_not_simulable(self) -> str | None:
+        """Why simulating this connectome is refused, and the remedy; None if it can be simulated."""
+        unsigned = self.n_edges and not self.signs.any() and not transmitters.has_evidence(self._annotations)
+        return f"{self.name} cannot be simulated. {NO_SIGNS}" if unsigned else None
 
     @property
     def ids(self) -> np.ndarray:
@@ -136,8 +171,14 @@ class Connectome:
 
     def derived(self, wiring: Wiring, how: str, notes: Sequence[str] = ()) -> "Connectome":
         """The same cells with other signs or edges. It has no path, so a saved run keeps a copy of it."""
-        notes = (*self.source.notes, f"Made from {self.source.path or self.name}.", *notes)
-        source = Source("derived", dropped_edges=self.source.dropped_edges, notes=notes)
+        notes = (*self.source.notes, f"Made from {self.source.file_name or self.name}.", *notes)
+        source = Source(
+            "derived",
+            dropped_edges=self.source.dropped_edges,
+            notes=notes,
+            transmitters=self.transmitters,
+            model=self.model,
+        )
         return Connectome(wiring, self._annotations, f"{self.name}, {how}", source)
 
     def summary(self) -> Summary:

@@ -14,6 +14,7 @@ from bitforbit.brain.connectome.io.edges import read_edges
 from bitforbit.brain.connectome.io.opening import open_table
 from bitforbit.brain.connectome.io.table import Table, key
 from bitforbit.brain.connectome.provenance import Source
+from bitforbit.brain.connectome.transmitters import check_choice
 from bitforbit.core.errors import Error, nearest
 from bitforbit.core.files import sha256_of
 from bitforbit.core.progress import Progress, quiet
@@ -26,7 +27,13 @@ ALL_MUTE = (
 )
 
 
-def load(path: PathLike, progress: Progress | None = None, *, edges: PathLike | None = None) -> Connectome:
+def load(
+    path: PathLike,
+    progress: Progress | None = None,
+    *,
+    edges: PathLike | None = None,
+    transmitters: str | None = None,
+) -> Connectome:
     """Read a folder of MaleCNS, FlyWire Codex, neuPrint or Shiu files, two plain tables, or a stored form.
 
     Where a folder holds several releases, `path` names one file of the release that is wanted. With `edges`,
@@ -34,8 +41,10 @@ def load(path: PathLike, progress: Progress | None = None, *, edges: PathLike | 
 
     The name of a connectome that `fetch` has stored works too, unless a file or folder has that name.
     """
+    check_choice(transmitters)
     try:
         if datasets.is_name(path):
+            transmitters = transmitters or "best"
             if edges is not None:
                 raise Error(
                     f"{path} names a whole connectome. Leave out the edges, or name a table of neurons."
@@ -46,8 +55,12 @@ def load(path: PathLike, progress: Progress | None = None, *, edges: PathLike | 
             raise Error(f"{edge_file} is a folder. Name the file of edges.")
         if not edge_file and (folder := native.folder_of(place)):
             connectome = Connectome(*native.read(folder))
+            if transmitters not in (None, connectome.transmitters):
+                connectome = connectome._with_transmitters(transmitters)
         else:
-            connectome = _imported(place, edge_file, progress or quiet)
+            connectome = _imported(place, edge_file, progress or quiet)._with_transmitters(
+                transmitters or "best"
+            )
     except OSError as error:
         cause = f"{error.filename or path}: {error.strerror or error}"
         raise Error(f"Cannot read {cause}. Check the path and its permissions.") from error
@@ -72,7 +85,12 @@ def reopen(source: Source, progress: Progress | None = None) -> Connectome:
         raise Error(
             "This connectome was built from data frames, so no file holds it. Save it, and name the folder."
         )
-    return load(_fetched_copy(source, source.path) or source.path, progress, **source.arguments)
+    return load(
+        _fetched_copy(source, source.path) or source.path,
+        progress,
+        transmitters=source.transmitters,
+        **source.arguments,
+    )
 
 
 def _fetched_copy(source: Source, path: str) -> Path | None:

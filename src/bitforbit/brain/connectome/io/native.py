@@ -46,7 +46,7 @@ def write(
             pq.write_table(annotations, stream)
         about = {
             "name": name,
-            "source": (source.origin or source).to_dict(),
+            "source": replace(source.origin or source, transmitters=source.transmitters).to_dict(),
             "digest": digest,
             "crc32": dict(zip(ARRAYS, map(_checksum, wiring), strict=True)),
         }

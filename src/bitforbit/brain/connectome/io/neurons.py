@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from bitforbit.brain.connectome.annotations import ANNOTATIONS, MISSING, SIDES, SIGNS, TRANSMITTERS
 from bitforbit.brain.connectome.io import ids as numbers
 from bitforbit.brain.connectome.io.table import Column, Table, key
+from bitforbit.brain.connectome.transmitters import SOURCE
 from bitforbit.core.errors import Error
 
 # Where a table has several of a list's names, the earliest wins.
@@ -78,6 +79,8 @@ def read_cells(
         table.notes.append(f"{table.name}: cells that are mute for want of a sign: {blanks:,}.")
     ours = {*ANNOTATIONS, "id", "sign"}
     others = {name: _typed(each) for name, each in columns.items() if key(name) not in ours}
+    if "sign" in columns:
+        others[SOURCE] = pa.array(np.where(_filled(columns["sign"]), "sign", None), pa.string())
     return Cells(ids, signs, pa.table(found | others))
 
 
