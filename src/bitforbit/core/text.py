@@ -1,35 +1,40 @@
-"""Text: the encoding that other people's was saved in, how to show it, and counts in words."""
+"""Text: decoding other people's, showing it safely, and counts in words."""
 
-import codecs
+import math
 import re
 
+from bitforbit.core.errors import Error
+
 WINDOWS = "cp1252"
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # It starts as UTF-16's mark does, so it goes first.
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", WINDOWS]  # UTF-16 and UTF-32 need a byte order mark.
 # A terminal or a browser obeys these instead of showing them.
 _CONTROLS = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def visible(text: str) -> str:
-    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+    """The text with its control characters written as escapes."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def encoding_of(start: bytes) -> str:
-    """That of its byte order mark, or else UTF-8 if `start` can be, or else `WINDOWS`."""
-    for mark, encoding in _MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    try:
-        codecs.getincrementaldecoder("utf-8")().decode(start)
-    except UnicodeDecodeError:
-        return WINDOWS
-    return "utf-8-sig"
+def encoding_of(data: bytes, name: object = "The file") -> str:
+    """The codec that reads `data`, and drops its byte order mark. `name` is for the error."""
+    from charset_normalizer import from_bytes
+
+    # Tables and code look like noise to a detector of prose, so no candidate is dropped for its looks.
+    matches = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
+    possible = {encoding for match in matches for encoding in match.could_be_from_charset}
+    if not (encoding := next((encoding for encoding in _ENCODINGS if encoding in possible), None)):
+        raise Error(
+            f"{name} is truncated, or is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8."
+        )
+    return "utf_8_sig" if encoding == "utf_8" else encoding
+
+
+def decode(data: bytes, name: object) -> str:
+    """A text file's bytes as text, with every line ending as "\\n". `name` is for the error."""
+    return re.sub("\r\n?", "\n", data.decode(encoding_of(data, name)))
 
 
 def counted(number: int, noun: str) -> str:
+    """A number with its noun, as in "1 edge" and "2,000 batches"."""
     return f"{number:,} {noun}" + ("es" if noun.endswith("ch") else "s") * (number != 1)
