@@ -4,16 +4,15 @@ Everything is printed as plain text, because cell names and paths come from othe
 """
 
 import json
-import math
 import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import PurePath
-from typing import Annotated, Any, TextIO
+from typing import Annotated, TextIO
 
 import typer
 
+from bitforbit.core.jsonable import jsonable
 from bitforbit.core.progress import Progress
 from bitforbit.core.text import visible
 
@@ -64,21 +63,9 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         say("  ".join(cells).rstrip())
 
 
-def _plain(value: Any) -> Any:
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, Mapping):
-        return {str(key): _plain(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(each) for each in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        return None
-    return str(value) if isinstance(value, PurePath) else value
-
-
 def print_json(result: Mapping[str, object]) -> None:
     """Print strict JSON. Paths and NumPy values are converted, and NaN and infinity become null."""
-    say(json.dumps(_plain(result), indent=2, allow_nan=False))
+    say(json.dumps(jsonable(result), indent=2, allow_nan=False))
 
 
 @contextmanager

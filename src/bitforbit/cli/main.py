@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from bitforbit import Error, __version__
-from bitforbit.cli import audit, brain, compare, console, demo, doctor, fuse, rig, study, verify
+from bitforbit.cli import audit, brain, compare, console, demo, doctor, fuse, rig, saving, study, verify
 
 BAD_INPUT = 2
 BUG = 70  # Python would exit with 1, which scripts read as a failed check.
@@ -75,6 +75,7 @@ def _run(arguments: list[str]) -> int:
 
     if arguments in ([], ["brain"], ["fuse"], ["rig"], ["study"]):
         arguments = [*arguments, "--help"]
+    saving.diverted.clear()
     try:
         status = typer.main.get_command(app).main(arguments, "bitforbit", standalone_mode=False) or 0
     except Error as error:
@@ -98,4 +99,7 @@ def _run(arguments: list[str]) -> int:
     except Exception as error:
         console.warn(traceback.format_exc())
         return fail(f"{error!r} is a bug in bitforbit. Please report it with the lines above.", BUG)
-    return fail("Interrupted.", status) if status == INTERRUPTED else status
+    if status == INTERRUPTED:
+        return fail("Interrupted.", status)
+    # A script must not go on to read the folder that it named, which holds another result or none.
+    return BAD_INPUT if saving.diverted and not status else status

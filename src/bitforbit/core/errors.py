@@ -1,6 +1,7 @@
 """The one exception that a refusal raises, and what many refusals share."""
 
 import difflib
+import re
 from collections.abc import Iterable
 from numbers import Integral, Real
 
@@ -24,8 +25,19 @@ def finite_number(value: object, name: str) -> float:
 
 
 def to_install(extra: str) -> str:
-    """The remedy for a package that is missing."""
-    return f'pip install "bitforbit[{extra}]"'
+    """The command that installs an extra's packages.
+
+    It names them one by one, which works whether bitforbit itself came from a clone, a git URL or a wheel.
+    """
+    from importlib import metadata
+
+    try:
+        requirements = metadata.requires("bitforbit") or []
+    except metadata.PackageNotFoundError:  # run from a clone that is not installed
+        requirements = []
+    wanted = [line.partition(";")[0] for line in requirements if re.search(f"extra == .{extra}.$", line)]
+    packages = " ".join(f'"{package.strip()}"' for package in wanted or [f".[{extra}]"])
+    return f"pip install {packages} (for bitforbit[{extra}])"
 
 
 def nearest(word: str, known: Iterable[str], most: int = 5) -> list[str]:

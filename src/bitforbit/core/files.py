@@ -1,26 +1,48 @@
-"""Files and folders that appear whole or not at all."""
+"""Users' paths, and files and folders that are written atomically.
 
+A folder is written as a hidden `.NAME.TOKEN.partial` beside its destination, and then renamed. The folder
+that it replaces waits as `.old` meanwhile. A mount point cannot be renamed, so there the hidden folders lie
+inside it, and entries move one by one. The writer holds `.NAME.TOKEN.lock` throughout, which the system
+releases when a process dies. That is how `recover` tells a dead writer's folders from a live one's.
+"""
+
+import errno
 import hashlib
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from bitforbit.core.errors import Error
 
+MANIFEST = "manifest.json"
+# The system makes these, so they count neither as a result nor as the user's files.
+SYSTEM_FILES = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found"}
+_IN_PLACE = ".bitforbit-saving"  # the prefix of the hidden entries inside a mount point
+_MAX_STEM_BYTES = 100  # Names have at most 255 bytes, or 143 on eCryptfs.
+_LOCK_TIMEOUT_S = 60
 
-def _refusal(verb: str, path: object, error: Exception, remedy: str) -> Error:
+
+def user_path(path: object, remedy: str = "Name a file or a folder.") -> Path:
+    """Check a path that a user gave, and expand a leading `~`."""
+    if not isinstance(path, str | os.PathLike) or not (text := os.fsdecode(path)) or "\0" in text:
+        raise Error(f"{path!r:.60} is not a path. {remedy}")
+    return Path(os.path.expanduser(text))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+
+
+def _error(verb: str, path: object, error: Exception, remedy: str) -> Error:
     return Error(f"Cannot {verb} {path!s:.500}: {getattr(error, 'strerror', None) or error}. {remedy}")
 
 
 def unreadable(path: object, error: Exception, remedy: str = "Check the path and its permissions.") -> Error:
-    return _refusal("read", path, error, remedy)
+    return _error("read", path, error, remedy)
 
 
 def unwritable(path: object, error: Exception, remedy: str = "Choose another place.") -> Error:
-    return _refusal("write", path, error, remedy)
+    return _error("write", path, error, remedy)
 
 
 def sha256_of(path: Path) -> str:
@@ -28,8 +50,14 @@ def sha256_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _beside(path: Path, ending: str) -> Path:
-    return path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.{ending}")
+def short_name(path: Path) -> str:
+    """The path's name, or its hash if the name leaves no room for a prefix and a suffix."""
+    name = os.fsencode(path.name)
+    return path.name if len(name) <= _MAX_STEM_BYTES else hashlib.sha256(name).hexdigest()[:32]
+
+
+def _new_prefix(path: Path) -> Path:
+    return path.with_name(f".{short_name(path)}.{secrets.token_hex(4)}")
 
 
 def _flush(path: Path) -> None:
@@ -40,7 +68,7 @@ def _flush(path: Path) -> None:
 @contextmanager
 def atomic_file(path: Path) -> Iterator[Path]:
     """Yield a name to write under, which replaces `path` in one step. Raises OSError."""
-    partial = _beside(path, "partial")
+    partial = Path(f"{_new_prefix(path)}.partial")
     try:
         yield partial
         _flush(partial)
@@ -55,29 +83,124 @@ def write_bytes(path: Path, data: bytes) -> None:
         partial.write_bytes(data)
 
 
+def entries(folder: Path) -> list[Path]:
+    """The folder's entries, without the system's files and those of a save in progress."""
+    listed = (path for path in folder.iterdir() if path.name not in SYSTEM_FILES)
+    return sorted(path for path in listed if not path.name.startswith(_IN_PLACE))
+
+
+def is_pinned(folder: Path) -> bool:
+    """Whether the folder exists and cannot be renamed, as with a container's volume."""
+    if not folder.is_dir():
+        return False
+    try:
+        # `ismount` misses a bind mount within one file system. Linux reports it before the missing file.
+        (probe := _new_prefix(folder)).rename(folder / probe.name)
+    except OSError as error:
+        if error.errno == errno.EXDEV:
+            return True
+    same_owner = not hasattr(os, "geteuid") or folder.stat().st_uid == os.geteuid()
+    return os.path.ismount(folder) or not (same_owner and os.access(folder.parent, os.W_OK))
+
+
+def work_folder(path: Path, purpose: str) -> Path:
+    """A hidden place on the file system of `path` for work that outlives a process. It is never cleared."""
+    path = path.resolve()
+    if is_pinned(path):
+        return path / f"{_IN_PLACE}.{purpose}"
+    return path.with_name(f".{short_name(path)}.{purpose}")
+
+
+@contextmanager
+def _locked(prefix: Path, timeout_s: float) -> Iterator[bool]:
+    """Yield whether the lock was taken. It is not where its writer is alive, or where there are no locks."""
+    import filelock
+
+    lock = filelock.FileLock(f"{prefix}.lock")
+    with suppress(OSError, NotImplementedError):
+        lock.acquire(timeout_s)
+    try:
+        yield lock.is_locked
+    finally:
+        if lock.is_locked:
+            lock.release()
+            with suppress(OSError):
+                Path(lock.lock_file).unlink()
+
+
+def _move_entries(source: Path, target: Path) -> None:
+    for entry in entries(source):
+        entry.rename(target / entry.name)
+
+
+def _finish_or_undo(path: Path, prefix: Path) -> None:
+    """Leave a whole folder at `path`, at whatever step its writer stopped, and delete the rest."""
+    partial, old, new = (Path(f"{prefix}.{state}") for state in ("partial", "old", "new"))
+    if new.is_dir():  # The old entries are all out, so the new ones can come in.
+        _move_entries(new, path)
+    elif old.is_dir() and prefix.parent == path:
+        _move_entries(old, path)
+    elif old.is_dir() and not (path / MANIFEST).exists():
+        if path.exists():
+            path.rmdir()  # This raises if something else has been put there, and both are kept.
+        old.rename(path)
+    shutil.rmtree(partial, ignore_errors=True)
+    if old.is_dir():
+        old.rename(partial)  # A half-deleted folder must never be restored.
+    for folder in partial, new:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def recover(path: Path) -> None:
+    """Restore a folder whose writer was killed, and delete what dead writers left. Never raises."""
+    path = Path(os.path.realpath(path))
+    stems = "|".join(map(re.escape, (path.name, short_name(path))))
+    for folder, pattern in (path.parent, rf"\.(?:{stems})\.[0-9a-f]{{8}}"), (path, re.escape(_IN_PLACE)):
+        with suppress(OSError):
+            matches = (re.fullmatch(rf"({pattern})\.(partial|old|new)", name) for name in os.listdir(folder))  # noqa: PTH208
+            for prefix in {folder / match[1] for match in matches if match}:
+                with suppress(OSError), _locked(prefix, 0) as writer_is_dead:
+                    if writer_is_dead:
+                        _finish_or_undo(path, prefix)
+
+
 @contextmanager
 def atomic_folder(path: Path, *, replace: bool = False) -> Iterator[Path]:
     """Yield a new folder, which becomes `path` when the block ends without an exception.
 
-    Unless `replace` is set, only an empty folder at `path` gives way.
+    Unless `replace` is set, `path` must be missing or empty.
     """
-    path = path.resolve()
-    partial, old = _beside(path, "partial"), _beside(path, "old")
+    recover(path := path.resolve())
     try:
-        partial.mkdir(parents=True)
-        yield partial
-        for file in partial.rglob("*"):
-            if file.is_file():
-                _flush(file)
-        if replace and path.exists():
-            path.rename(old)
-        elif path.is_dir():
-            path.rmdir()
-        partial.rename(path)
-        shutil.rmtree(old, ignore_errors=True)
+        in_place = is_pinned(path)
+        prefix = path / _IN_PLACE if in_place else _new_prefix(path)
+        partial, old, new = (Path(f"{prefix}.{state}") for state in ("partial", "old", "new"))
+        prefix.parent.mkdir(parents=True, exist_ok=True)
+        with _locked(prefix, _LOCK_TIMEOUT_S if in_place else 0):
+            partial.mkdir()
+            try:
+                if path.is_dir():
+                    shutil.copymode(path, partial)  # A private folder stays private.
+                yield partial
+                for file in filter(Path.is_file, partial.rglob("*")):
+                    _flush(file)
+                if in_place:
+                    if not replace and entries(path):
+                        raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY))
+                    old.mkdir()
+                    _move_entries(path, old)
+                    partial.rename(new)
+                else:
+                    if replace and path.exists():
+                        path.rename(old)
+                    elif path.is_dir():
+                        for name in SYSTEM_FILES:
+                            (path / name).unlink(missing_ok=True)
+                        path.rmdir()
+                    partial.rename(path)
+                    with suppress(FileNotFoundError):
+                        old.rename(partial)
+            finally:
+                _finish_or_undo(path, prefix)
     except OSError as error:
         raise unwritable(path, error) from error
-    finally:
-        if old.exists() and not path.exists():
-            old.rename(path)
-        shutil.rmtree(partial, ignore_errors=True)

@@ -1,5 +1,6 @@
 """The one versioned manifest, which says what a stored folder holds and how to check it."""
 
+import hashlib
 import json
 import zipfile
 import zlib
@@ -10,15 +11,19 @@ from typing import Any
 
 from bitforbit import __version__
 from bitforbit.core.errors import Error
-from bitforbit.core.files import sha256_of, unreadable, write_bytes
+from bitforbit.core.files import MANIFEST, recover, sha256_of, unreadable, write_bytes
 
-NAME = "manifest.json"
+NAME = MANIFEST
 _MAX_BYTES = 1 << 28
 # What decoding a file raises when it has the right hash and the wrong contents.
 MALFORMED = (
     KeyError, TypeError, ValueError, OverflowError, AttributeError, EOFError, RecursionError,
     zipfile.BadZipFile, zlib.error,
 )  # fmt: skip
+
+
+class Damaged(Error):
+    """A saved folder that is no longer as it was written."""
 
 
 @dataclass(frozen=True)
@@ -44,8 +49,18 @@ def write(folder: Path, kind: str, version: int, body: Mapping[str, Any]) -> Man
         if path.is_file() and path != folder / NAME
     }
     manifest = Manifest(kind, version, __version__, files, dict(body))
-    write_bytes(folder / NAME, (json.dumps(asdict(manifest), indent=1) + "\n").encode())
+    store(folder, manifest)
     return manifest
+
+
+def store(folder: Path, manifest: Manifest) -> None:
+    """Write the manifest, with a checksum of its own contents. Raises OSError."""
+    fields = json.loads(json.dumps(asdict(manifest)))  # The checksum is of what a reader will see.
+    write_bytes(folder / NAME, (json.dumps(fields | {"sha256": _checksum(fields)}, indent=1) + "\n").encode())
+
+
+def _checksum(fields: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
 
 
 def read(folder: Path, kind: str, newest_version: int) -> Manifest:
@@ -71,7 +86,12 @@ def read(folder: Path, kind: str, newest_version: int) -> Manifest:
 def verify(
     folder: Path, manifest: Manifest, names: Iterable[str] | None = None, *, hashes: bool = True
 ) -> None:
-    """Check the named files, or all, against the manifest. Without `hashes`, only sizes are compared."""
+    """Check the named files, or else all and the manifest itself. Without `hashes`, only sizes count."""
+    if names is None:
+        fields = _fields(folder, manifest.kind)
+        # Release 0.1 wrote no checksum.
+        if fields.pop("sha256", None) not in (None, _checksum(fields)):
+            raise damaged(folder, f"{NAME} has changed since it was written")
     for name in manifest.files if names is None else names:
         if (expected := manifest.files.get(name)) is None:
             raise damaged(folder, f"{NAME} does not list {name}")
@@ -94,14 +114,16 @@ def kind_of(folder: Path) -> str | None:
         return None
 
 
-def damaged(folder: Path, cause: str) -> Error:
-    return Error(f"{folder} is damaged: {cause}. Restore it from a copy, or write it again.")
+def damaged(folder: Path, cause: str) -> Damaged:
+    return Damaged(f"{folder} is damaged: {cause}. Restore it from a copy, or write it again.")
 
 
 def _fields(folder: Path, kind: str) -> dict[str, Any]:
     """The parsed file, with the three fields that every format version has."""
     path = folder / NAME
     try:
+        if not path.is_file():
+            recover(folder)
         if not path.is_file():
             cause = f"has no {NAME}" if folder.is_dir() else "is not a folder"
             cause = cause if folder.exists() else "does not exist"
@@ -114,8 +136,8 @@ def _fields(folder: Path, kind: str) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         raise damaged(folder, f"{NAME} is not valid JSON ({error})") from None
     types = {"kind": str, "format_version": int, "package_version": str}
-    if not isinstance(fields, dict) or any(type(fields.get(key)) is not each for key, each in types.items()):
-        raise Error(f"{path} is not a bitforbit manifest, or is damaged. Name the folder of a stored {kind}.")
+    if not isinstance(fields, dict) or any(type(fields.get(key)) is not types[key] for key in types):
+        raise Damaged(f"{path} is not a bitforbit manifest, or is damaged. Name a stored {kind}'s folder.")
     return fields
 
 
