@@ -1,4 +1,4 @@
-"""`model="shiu"` beside real Brian2, which runs in an environment of its own on the same input events."""
+"""`model="shiu"` against real Brian2, which runs in an environment of its own on the same input events."""
 
 import subprocess
 from dataclasses import asdict, dataclass, field, replace
@@ -10,6 +10,8 @@ from support.circuits import random_circuit
 
 from bitforbit import brain
 from bitforbit.core import rng
+
+pytestmark = pytest.mark.slow
 
 SEED = 2**32 + 5
 

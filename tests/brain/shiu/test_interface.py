@@ -1,5 +1,7 @@
+"""The arguments of `run_exp`."""
+
 import json
-import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -7,16 +9,14 @@ from unittest import mock
 
 import numpy as np
 import pandas as pd
-import pyarrow.parquet as pq
 import pytest
+from brain.shiu.experiments import FILES, IDS, SHORT, record_of, run, spikes_in, write_edges
 
 from bitforbit import Error, brain
 from bitforbit.brain.connectome import load as loading
-from bitforbit.brain.shiu import _run_exp, default_params, get_rate, load_exps, run_exp
+from bitforbit.brain.shiu import Hz, _run_exp, default_params, kHz, ms, mV, run_exp, second, us, uV, volt
 
-IDS = (720575940600000000 + np.random.default_rng(1).choice(10**8, 60, replace=False)).tolist()  # unsorted
-SHORT = {"t_run": 0.03, "n_run": 2}
-FILES = "Completeness.csv", "Connectivity.parquet"
+pytestmark = pytest.mark.usefixtures("synthetic_files")
 
 # Every number differs from its default, and is given here as ours and in SI units.
 OURS = {
@@ -35,34 +35,6 @@ IN_SI = {
         "n_run": 3,
     },
 }
-
-
-def write_edges(seed):
-    rng = np.random.default_rng(seed)
-    pre, post = rng.integers(0, len(IDS), (2, 700))
-    weight = np.where(pre % 5 == 4, -1, 1) * rng.integers(1, 120, pre.size)
-    edges = {"Presynaptic_Index": pre, "Postsynaptic_Index": post, "Excitatory x Connectivity": weight}
-    pd.DataFrame(edges).to_parquet(FILES[1])
-
-
-@pytest.fixture(autouse=True)
-def synthetic_files(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    pd.DataFrame({"Completed": True}, IDS).to_csv(FILES[0])
-    write_edges(seed=2)
-
-
-def run(name="a", cells=IDS[:6], **options):
-    files = {"path_comp": FILES[0], "path_con": FILES[1]}
-    return run_exp(name, cells, "results", **files | {"params": SHORT, "device": "cpu"} | options)
-
-
-def spikes_in(path):
-    return pd.read_parquet(path).drop(columns="exp_name")
-
-
-def record_of(path):
-    return json.loads(pq.read_schema(path).metadata[b"bitforbit"])
 
 
 def assert_holds(path, expected):
@@ -87,13 +59,14 @@ def test_every_argument_reaches_the_model_in_the_originals_order(device):
 def test_the_defaults_are_the_published_ones():
     path = run_exp("plain", IDS[:2], "results", *FILES, device="cpu")
     stimulus = brain.Poisson(IDS[:2], 150)
-    assert_holds(path, brain.simulate(brain.load("."), stimulus, model="shiu", trials=30, device="cpu"))
+    options = {"model": "shiu", "trials": 30, "seed": record_of(path)["seed"], "device": "cpu"}
+    assert_holds(path, brain.simulate(brain.load("."), stimulus, **options))
     assert type(default_params) is dict and default_params.keys() == {*IN_SI, "eqs", "eq_th", "eq_rst"}
 
 
 def test_default_params_can_be_edited_in_place():
     with mock.patch.dict(default_params, IN_SI):
-        edited = run_exp("edited", IDS[:6], "results", *FILES, device="reference")
+        edited = run_exp("edited", IDS[:6], "results", *FILES, seed=0, device="reference")
     assert spikes_in(edited).equals(spikes_in(run(params=IN_SI)))
 
 
@@ -106,6 +79,22 @@ def test_the_second_group_loses_its_refractory_period_at_0_hz():
     assert (
         shortest_gap_s(run(params=strong, neu_exc2=IDS[6:])) < 0.002 < shortest_gap_s(run("b", params=strong))
     )
+
+
+def test_our_units_give_the_spikes_of_plain_numbers():
+    params = default_params | {
+        **{"v_0": -53 * mV, "v_rst": mV * -55, "v_th": -0.047 * volt, "t_mbr": 15 * ms, "tau": 4000 * us},
+        **{"t_rfc": 2.2 * ms / 2, "t_dly": 0.7 * ms, "w_syn": 350 * uV, "f_poi": 12 * mV / mV, "n_run": 3},
+        **{"r_poi": 0.9 * kHz, "r_poi2": np.int64(400) * Hz, "t_run": 0.04 * second},
+    }
+    params = pickle.loads(pickle.dumps(params))  # As a job queue would send them.
+    assert json.loads(json.dumps(params))["r_poi"] == 900 and params["t_run"] / ms == 40
+    with_units, plain = run("b", params=params, neu_exc2=IDS[6:9]), run(params=IN_SI, neu_exc2=IDS[6:9])
+    assert record_of(with_units) == record_of(plain) | {"exp_name": "b"}
+
+
+def test_a_value_with_a_unit_may_have_any_size():
+    assert record_of(run(params=SHORT | {"t_mbr": 20 * second}))["tau_membrane_ms"] == 20_000
 
 
 _WITH_QUANTITIES = """
@@ -130,12 +119,13 @@ for name, value, message in [
 ]:
     with pytest.raises(Error, match=message):
         run_exp(*arguments, params | {{name: value}})
-spikes = load_exps([run_exp(*arguments, params, neu_exc2={second}, device="reference")])
+spikes = load_exps([run_exp(*arguments, params, neu_exc2={second}, seed=0, device="reference")])
 assert get_rate(spikes, params["t_run"], 3)[0].equals(get_rate(spikes, 0.04, 3)[0])
 run_exp("slow", *arguments[1:], params | dict(t_mbr=20 * second), device="reference")
 """
 
 
+@pytest.mark.slow
 def test_real_brian2_quantities_give_the_spikes_of_plain_numbers(brian2_python):
     """In Brian2's interpreter, which borrows from ours the packages that it lacks."""
     version = subprocess.check_output(
@@ -149,36 +139,9 @@ def test_real_brian2_quantities_give_the_spikes_of_plain_numbers(brian2_python):
         Path("results/units.parquet"),
         run(params=IN_SI, neu_exc2=IDS[6:9], device="reference"),
     )
-    assert record_of(with_units) == record_of(plain) and spikes_in(with_units).equals(spikes_in(plain))
+    assert record_of(with_units) == record_of(plain) | {"exp_name": "units"}
+    assert spikes_in(with_units).equals(spikes_in(plain))
     assert record_of("results/slow.parquet")["tau_membrane_ms"] == 20_000
-
-
-def test_an_existing_result_is_kept_without_reading_anything_unless_forced():
-    before = run().read_bytes()
-    with pytest.warns(UserWarning, match=r"a\.parquet exists and is kept.*force_overwrite") as caught:
-        assert run(seed=1, path_comp="missing.csv").read_bytes() == before
-    assert caught[0].filename == __file__
-    assert run(seed=1, force_overwrite=True).read_bytes() != before
-    assert run(force_overwrite=True).read_bytes() == before
-
-
-def test_a_result_that_appears_during_the_run_is_kept():
-    def another_job(label, done, total):
-        if Path("results").exists():
-            Path("results/a.parquet").write_text("theirs")
-
-    with pytest.warns(UserWarning, match="is kept"):
-        assert run(progress=another_job).read_text() == "theirs"
-
-
-@pytest.mark.parametrize("failure", [OSError(28, "No space left on device"), KeyboardInterrupt()])
-def test_a_write_that_fails_leaves_the_old_result_and_nothing_to_skip(failure):
-    before = run().read_bytes()
-    with mock.patch.object(os, "fsync", side_effect=failure):
-        for name in "ab":
-            with pytest.raises(Error if isinstance(failure, OSError) else KeyboardInterrupt):
-                run(name, seed=1, force_overwrite=True)
-    assert {path.name: path.read_bytes() for path in Path("results").iterdir()} == {"a.parquet": before}
 
 
 def test_a_place_that_cannot_be_written_is_refused_before_simulating():
@@ -197,7 +160,7 @@ def test_a_loop_reads_the_connectome_once_and_again_when_it_changes(files):
         assert not spikes_in(run("d", **files)).equals(spikes_in(paths[0])) and load.call_count == 2
 
 
-def test_what_the_reader_doubts_becomes_a_warning():
+def test_the_readers_notes_become_warnings():
     pd.read_parquet(FILES[1]).head(0).to_csv("empty.csv", index=False)
     with pytest.warns(UserWarning, match=r"empty\.csv"):
         run(path_con="empty.csv")
@@ -264,6 +227,8 @@ def test_a_changed_equation_is_refused(name, old, new):
         ({"tau": 0}, "tau in ms is 0"),
         ({"t_run": 0.00015}, "t_run in ms is 0.15"),
         ({"t_run": 0}, "t_run is 0 s"),
+        ({"r_poi": 5 * ms}, "r_poi is 0.005 seconds, which has the wrong unit"),
+        ({"f_poi": 68 * mV}, "wrong unit"),
         ({"n_run": 2.5}, "n_run is 2.5"),
         ({"r_poi": "100 Hz"}, "r_poi is '100 Hz'"),
         ({"r_poi": float("nan")}, "r_poi is nan"),
@@ -305,65 +270,3 @@ def test_n_proc_counts_as_joblib_does_up_to_the_cores(n_proc, threads):
     ):
         run(n_proc=n_proc, device="reference")
     assert simulate.call_args.kwargs["threads"] == threads
-
-
-def test_rates_are_means_and_population_deviations_over_all_trials():
-    paths = [run("weak", IDS[:1], params=SHORT | {"n_run": 5, "r_poi": 20}), run("strong"), run("none", [])]
-    spikes = load_exps(iter(paths))
-    rate, deviation = get_rate(spikes, 0.03, 5, {IDS[0]: "first", str(IDS[1]): "second", 5: "absent"})
-    for frame in rate, deviation:
-        assert (frame.index.name, frame.columns.tolist()) == ("flyid", ["name", "strong", "weak"])
-        assert frame.index.tolist() == sorted(set(spikes["flywire_id"]))
-        assert frame["name"][frame["name"] != ""].to_dict() == {IDS[0]: "first", IDS[1]: "second"}
-    for name in "strong", "weak":
-        trials = spikes[spikes["exp_name"] == name].groupby("flywire_id")["trial"].agg(list)
-        counts = np.array([np.bincount(trials.get(each, []), minlength=5) for each in rate.index])
-        np.testing.assert_allclose(rate[name], (counts / 0.03).mean(axis=1))
-        np.testing.assert_allclose(deviation[name], (counts / 0.03).std(axis=1), atol=1e-9)
-    assert get_rate(spikes, 0.03, 5)[0].equals(rate.drop(columns="name"))
-
-
-def test_a_run_without_spikes_has_the_usual_columns_and_no_rates():
-    spikes = load_exps(run("none", []))
-    assert spikes.empty and spikes.dtypes.equals(load_exps([run()]).dtypes)
-    assert all(frame.empty for frame in get_rate(spikes, 0.03, 2, {IDS[0]: "first"}))
-
-
-@pytest.mark.parametrize(
-    "resave",
-    [
-        lambda spikes: spikes.rename(columns={"flywire_id": "database_id"}).assign(brian_id=1),
-        lambda spikes: spikes.astype({"exp_name": "category", "trial": "int8", "t": "float32"}),
-        lambda spikes: spikes.astype({"flywire_id": str, "trial": float}),
-        lambda spikes: spikes.astype({"flywire_id": "uint64"}).sample(frac=1, random_state=0),
-        lambda spikes: spikes.astype({"flywire_id": "Int64"}),
-    ],
-)
-def test_a_result_that_was_saved_again_gives_the_same_rates(resave):
-    paths = run(), run("b", seed=1)
-    expected = get_rate(load_exps(paths), 0.03, 2)[0]
-    resave(pd.read_parquet(paths[0])).to_parquet(paths[0])
-    assert get_rate(load_exps(paths), 0.03, 2)[0].equals(expected)
-
-
-def test_results_that_would_give_wrong_rates_are_refused_or_pointed_out():
-    spikes = load_exps([path := run()])
-    with pytest.warns(UserWarning, match="both hold the experiment 'a'"):
-        load_exps([path, path])
-    for frame, n_run, message in [
-        (spikes, 1, "trial 1, but n_run is 1"),
-        (spikes.astype({"flywire_id": float}), 2, "has been rounded"),
-        (spikes.assign(exp_name=None), 2, "exp_name is blank"),
-    ]:
-        with pytest.raises(Error, match=message):
-            get_rate(frame, 0.03, n_run)
-    path.write_bytes(path.read_bytes()[:-100])
-    for paths, message in [
-        ([path], "damaged.*force_overwrite"),
-        ([FILES[0]], "no Parquet file"),
-        ([FILES[1]], "needs one column t"),
-        (["missing.parquet"], "Cannot read missing.parquet"),
-        ([], "l_pqt is empty"),
-    ]:
-        with pytest.raises(Error, match=message):
-            load_exps(paths)

@@ -1,10 +1,11 @@
-"""Beside spikes that other people's whole-brain Brian2 runs gave."""
+"""Against the spikes of published whole-brain Brian2 runs."""
 
 import numpy as np
 import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 
+from bitforbit import Error
 from bitforbit.brain.shiu import default_params, get_rate, load_exps, run_exp
 
 P9 = [720575940627652358, 720575940635872101]
@@ -19,16 +20,16 @@ def p9(shared, tmp_path):
     def p9(**changes):
         params = default_params | {"n_run": OUR_TRIALS} | changes
         files = folder / "completeness.csv", folder / "connectivity.parquet"
-        return run_exp("ours", P9, tmp_path, *files, params, device="cpu")
+        return run_exp("ours", P9, tmp_path, *files, params, seed=0, device="cpu")
 
     return p9
 
 
 def standard_errors_apart(path, shared):
     """For each cell, the difference of the two mean rates over its standard error."""
-    ours, spread = (each["ours"] for each in get_rate(load_exps([path]), 1, OUR_TRIALS))
+    ours, spread = (frame["ours"] for frame in get_rate(load_exps([path]), 1, OUR_TRIALS))
     published = load_exps([shared / "brain" / "shiu-630-p9" / "P9.parquet"])
-    theirs, their_spread = (each["P9"] for each in get_rate(published, 1, THEIR_TRIALS))
+    theirs, their_spread = (frame["P9"] for frame in get_rate(published, 1, THEIR_TRIALS))
     assert theirs.size == 196
     cells = pd.DataFrame({"a": ours, "sa": spread, "b": theirs, "sb": their_spread}).fillna(0)
     # Pooled, as if the model were right. One spike's worth is added: rare cells have no spread to go by.
@@ -43,6 +44,7 @@ def test_every_cells_rate_is_the_published_one_within_sampling_error(p9, shared)
 
 
 @pytest.mark.parametrize("changes", [{"w_syn": 0.275e-3 * 1.05}, {"r_poi": 140}, {"t_rfc": 1e-3}])
+@pytest.mark.slow
 def test_that_comparison_tells_a_slightly_different_model(p9, shared, changes):
     assert standard_errors_apart(p9(**changes), shared).abs().max() > 4
 
@@ -61,3 +63,10 @@ def test_the_helpers_give_the_published_figures_for_the_originals_file(shared):
     assert (len(spikes), len(rate)) == (289_073, 404)
     assert rate.loc[MN9].tolist() == ["MN9", pytest.approx(67.0, abs=0.05)]
     assert deviation.loc[MN9].tolist() == ["MN9", pytest.approx(6.6, abs=0.05)]
+
+
+@pytest.mark.parametrize(("t_run", "n_run"), [(1, 90), (1, 31), (1, 10), (0.1, 30), (1.5, 30), (1000, 30)])
+def test_the_originals_spikes_contradict_other_trials_than_its_own(shared, t_run, n_run):
+    for name in "shiu-sugarR_100Hz.parquet", "shiu-630-p9/P9.parquet":
+        with pytest.raises(Error, match="Give the t_run and n_run"):
+            get_rate(load_exps(shared / "brain" / name), t_run, n_run)

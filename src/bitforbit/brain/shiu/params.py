@@ -1,16 +1,13 @@
-"""From the original's dict of Brian2 quantities, or of numbers in SI units, to the simulator's arguments."""
+"""Converts the original program's `params` dict to the simulator's arguments."""
 
-import math
-import numbers
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from bitforbit.brain.models.parameters import Parameters
 from bitforbit.brain.request import MAX_TRIALS
-from bitforbit.core.errors import Error, finite_number, nearest
+from bitforbit.brain.shiu.units import in_si
+from bitforbit.core.errors import Error, nearest
 
 STEP_S = 1e-4  # Brian2's default, which the original keeps.
 
@@ -36,16 +33,22 @@ _PUBLISHED: dict[str, Any] = {
     "eq_th": "v > v_th",
     "eq_rst": "v = v_rst; w = 0; g = 0 * mV",
 }
-default_params = dict(_PUBLISHED)  # Scripts edit it in place.
+default_params = dict(_PUBLISHED)
+"""The published parameters, as plain numbers in seconds, volts and hertz. Scripts may edit it in place.
 
-_POWERS = {  # of metre, kilogram, second, ampere, kelvin, mole and candela
-    "seconds": (0, 0, 1, 0, 0, 0, 0),
-    "hertz": (0, 0, -1, 0, 0, 0, 0),
-    "volts": (2, 1, -3, -1, 0, 0, 0),
-    "": (0, 0, 0, 0, 0, 0, 0),
-}
+| Key | Default | Meaning |
+|---|--:|---|
+| `t_run`, `n_run` | 1, 30 | Length of a trial; number of trials |
+| `v_0`, `v_rst`, `v_th` | -0.052, -0.052, -0.045 | Resting, reset and threshold potential |
+| `t_mbr`, `tau` | 0.02, 0.005 | Membrane and synaptic time constant |
+| `t_rfc`, `t_dly` | 0.0022, 0.0018 | Refractory period; synaptic delay |
+| `w_syn` | 0.000275 | Weight of one synapse |
+| `r_poi`, `r_poi2` | 150, 0 | Input rates of `neu_exc` and `neu_exc2` |
+| `f_poi` | 250 | An input event raises the potential by `f_poi * w_syn` |
+| `eqs`, `eq_th`, `eq_rst` | as published | The equations. Only their spacing and comments may differ |
+"""
 
-# Our name, the unit, and the size from which a plain number was surely meant in ms or mV.
+# The simulator's name, the unit, and the size from which a plain number must have been meant in ms or mV.
 _NEURON = {
     "v_0": ("rest_mv", "volts", 1),
     "v_rst": ("reset_mv", "volts", 1),
@@ -56,7 +59,7 @@ _NEURON = {
     "t_rfc": ("refractory_ms", "seconds", 0.5),
     "t_dly": ("delay_ms", "seconds", 0.1),
 }
-_THEIR_NAMES = {
+ORIGINAL_NAMES = {
     "duration_ms": "t_run in ms",
     "kick_synapses": "f_poi",
     **{
@@ -75,7 +78,7 @@ class Settings(NamedTuple):
 
 
 def settings_of(params: Mapping[str, Any]) -> Settings:
-    """Keys that are left out have their published values."""
+    """Check and convert `params`. Keys that are left out have their published values."""
     if not isinstance(params, Mapping):
         raise Error(f"params is {params!r:.60}. Give a dict, such as a copy of default_params.")
     for name in params:
@@ -92,40 +95,18 @@ def settings_of(params: Mapping[str, Any]) -> Settings:
                 f"{_PUBLISHED[name]!r}. Restore them and change the numbers, or run this model in Brian2."
             )
     neuron = {
-        ours: _thousandths(in_si(params[name], name, unit, too_large))
-        for name, (ours, unit, too_large) in _NEURON.items()
+        ours: _in_milli(in_si(params[name], name, unit, implausible))
+        for name, (ours, unit, implausible) in _NEURON.items()
     }
     kick, t_run = in_si(params["f_poi"], "f_poi", ""), duration_s(params["t_run"])
     try:
-        parameters = Parameters(dt_ms=_thousandths(STEP_S), kick_synapses=kick, **neuron)
-        parameters.steps(_thousandths(t_run), "duration_ms")
+        parameters = Parameters(dt_ms=_in_milli(STEP_S), kick_synapses=kick, **neuron)
+        parameters.steps(_in_milli(t_run), "duration_ms")
     except Error as error:
         message = str(error).replace(", or change dt_ms", "")
-        raise Error(re.sub(r"\w+", lambda word: _THEIR_NAMES.get(word[0], word[0]), message)) from None
+        raise Error(re.sub(r"\w+", lambda word: ORIGINAL_NAMES.get(word[0], word[0]), message)) from None
     rates = (_rate(params[name], name) for name in ("r_poi", "r_poi2"))
-    return Settings(parameters, _thousandths(t_run), trial_count(params["n_run"]), *rates)
-
-
-def in_si(value: Any, name: str, unit: str, too_large: float = math.inf) -> float:
-    """A Brian2 quantity is an array in SI units that knows its dimensions, so Brian2 need not be imported."""
-    is_quantity = hasattr(getattr(value, "dim", None), "get_dimension")
-    wanted = f"a Brian2 quantity in {unit}, or a plain number of {unit}" if unit else "a plain number"
-    if is_quantity:
-        powers = tuple(map(value.dim.get_dimension, ("m", "kg", "s", "A", "K", "mol", "cd")))
-        if powers != _POWERS[unit]:
-            raise Error(f"{name} is {value}, which has the wrong unit. Give {wanted}.")
-    # Other libraries' quantities are arrays too, but not in SI units.
-    plain = np.asarray(value)[()] if is_quantity or type(value) is np.ndarray else value
-    if isinstance(plain, bool) or not isinstance(plain, numbers.Real):
-        raise Error(f"{name} is {value!r:.60}. Give one value: {wanted}.")
-    size = finite_number(float(plain), name)
-    if not is_quantity and abs(size) >= too_large:
-        small = "mV" if unit == "volts" else "ms"
-        raise Error(
-            f"{name} is {size:g}, and a plain number means {unit}. For {size:g} {small}, give "
-            f"{size / 1000:g}. If you do mean {size:g} {unit}, give a Brian2 quantity."
-        )
-    return size
+    return Settings(parameters, _in_milli(t_run), trial_count(params["n_run"]), *rates)
 
 
 def duration_s(t_run: Any) -> float:
@@ -141,21 +122,21 @@ def trial_count(n_run: Any) -> int:
 
 
 def _rate(value: Any, name: str) -> float:
-    if not 0 <= (hz := _tidy(in_si(value, name, "hertz"))) <= 1 / STEP_S:
+    if not 0 <= (hz := _rounded(in_si(value, name, "hertz"))) <= 1 / STEP_S:
         raise Error(f"{name} is {hz:g} Hz. Give 0 to {1 / STEP_S:,.0f} Hz, which is one event a step.")
     return hz
 
 
-def _tidy(value: float) -> float:
-    """Without the last bit's noise, so that -52 * mV and -0.052 both give the spikes of -52.0 mV."""
+def _rounded(value: float) -> float:
+    """Round to 15 digits, so that -52 * mV and -0.052 both give the spikes of -52.0 mV."""
     return float(f"{value:.15g}")
 
 
-def _thousandths(value: float) -> float:
-    return _tidy(1000 * value)
+def _in_milli(value: float) -> float:
+    return _rounded(1000 * value)
 
 
 def _statements(text: str) -> list[list[str]]:
-    """The words and signs of each statement. None of the published ones depends on another's place."""
+    """The tokens of each statement, sorted: the order of the published statements does not matter."""
     lines = re.split(r"[;\n]", re.sub("#.*", "", text))
     return sorted(words for line in lines if (words := re.findall(r"\w+|\S", line)))

@@ -1,9 +1,10 @@
-"""The original's result files: a row for each spike, and the rates that they give."""
+"""Writes and reads result files in the original program's format: Parquet, with a row for each spike."""
 
 import itertools
+import json
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,53 +13,89 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from bitforbit.brain.connectome.io import ids
-from bitforbit.brain.connectome.io.table import Column
 from bitforbit.brain.connectome.load import PathLike
 from bitforbit.brain.results.run import Run
-from bitforbit.brain.shiu.params import STEP_S, duration_s, trial_count
+from bitforbit.brain.shiu.params import STEP_S
 from bitforbit.core.errors import Error
 from bitforbit.core.files import unreadable
 
-_SCHEMA = pa.schema(
+KEY = "bitforbit"  # of the record in a file's metadata, and of the experiments in a frame's attrs
+SCHEMA = pa.schema(
     {"t": pa.float64(), "trial": pa.int64(), "flywire_id": pa.int64(), "exp_name": pa.string()}
 )
-_OTHER_ID = "database_id"  # as later versions of the original call it
 
 
-def parquet_of(run: Run, exp_name: str, record: str) -> bytes:
-    """Rows go by trial, cell and time. Only one trial's are in memory uncompressed."""
-    schema, sink = _SCHEMA.with_metadata({"bitforbit": record}), pa.BufferOutputStream()
+def parquet_of(run: Run, exp_name: str, record: dict[str, Any]) -> bytes:
+    """The file's bytes, sorted by trial, cell and time. Only one trial is in memory uncompressed."""
+    schema, sink = SCHEMA.with_metadata({KEY: json.dumps(record)}), pa.BufferOutputStream()
     pieces = (piece for block in run.iter_spikes() for piece in block.groupby("trial"))
     with pq.ParquetWriter(sink, schema, compression="zstd") as writer:
         for _, of_trial in itertools.groupby(pieces, lambda piece: piece[0]):
             spikes = pd.concat(block for _, block in of_trial).sort_values("id", kind="stable")
-            # Multiplied, as Brian2 does: dividing by 10,000 gives a third of the times another last bit.
+            # Multiplied, as in Brian2: dividing by 10,000 changes the last bit of a third of the times.
             t, names = spikes["step"] * STEP_S, pa.repeat(exp_name, len(spikes))
             writer.write_table(pa.table([t, spikes["trial"], spikes["id"], names], schema=schema))
     return sink.getvalue().to_pybytes()
 
 
 def load_exps(l_pqt: Iterable[PathLike] | PathLike) -> pd.DataFrame:
-    """The spikes of these result files, ours or the original's, in one frame."""
+    """Read result files of `run_exp`, or of the original program, into one frame of spikes.
+
+    Args:
+        l_pqt: The paths of the Parquet files, or one path.
+
+    Returns:
+        A row for each spike: `t` in seconds, `trial`, `flywire_id` (which later versions of the original
+            call `database_id`) and `exp_name`. The frame's `attrs` hold each experiment's recorded `t_run`
+            and `n_run`, which `get_rate` checks.
+
+    Raises:
+        bitforbit.Error: A file is missing, damaged, or no table of spikes.
+
+    Warns:
+        UserWarning: Two files hold the same trials of one `exp_name`.
+
+    Examples:
+        >>> from bitforbit import brain
+        >>> from bitforbit.brain.shiu import load_exps, run_exp
+        >>> cns = brain.synthetic(500, 4000)
+        >>> path = run_exp("one", cns.ids[:3], "results", cns, params={"t_run": 0.05, "n_run": 2})
+        >>> load_exps([path]).columns.tolist()
+        ['t', 'trial', 'flywire_id', 'exp_name']
+    """
     paths = list(l_pqt) if isinstance(l_pqt, Iterable) and not isinstance(l_pqt, str) else [l_pqt]
     if not paths:
         raise Error("l_pqt is empty. Give the paths of the .parquet files that run_exp wrote.")
-    frames = [_read(path) for path in paths]
-    first_file: dict[str, object] = {}
-    for path, frame in zip(paths, frames, strict=True):
-        for name in frame["exp_name"].unique():
-            if name in first_file:
+    frames, experiments = [], dict[str, dict[str, Any]]()
+    first_file: dict[tuple[str, int], int] = {}  # by experiment and trial
+    for number, path in enumerate(paths):
+        spikes, record = read(path)
+        frames.append(spikes)
+        for label, trials in spikes.groupby("exp_name", observed=True)["trial"]:
+            name = str(label)
+            earlier = min(first_file.setdefault((name, trial), number) for trial in trials.unique())
+            if earlier < number:
+                experiments[name] = {"doubled": True}
                 warnings.warn(
-                    f"{first_file[name]} and {path} both hold the experiment {name!r}, so get_rate will add "
-                    "their spikes up. Load one, or give them different values of exp_name.",
+                    f"{paths[earlier]} and {path} both hold the experiment {name!r}, so get_rate cannot tell "
+                    "their spikes apart. Load one, or give them different values of exp_name.",
                     stacklevel=2,
                 )
-            first_file.setdefault(name, path)
-    return pd.concat(frames, ignore_index=True)
+            elif name in experiments:  # Further trials, so one file's record no longer describes it.
+                experiments[name].pop("spikes", None)
+            else:
+                experiments[name] = record and {
+                    "t_run": record["duration_ms"] / 1000,
+                    "n_run": record["n_run"],
+                    "spikes": len(trials),
+                }
+    joined = pd.concat(frames, ignore_index=True)
+    joined.attrs = {KEY: experiments}
+    return joined
 
 
-def _read(path: object) -> pd.DataFrame:
+def read(path: object) -> tuple[pd.DataFrame, dict[str, Any]]:
+    """A file's spikes, and its record of settings, which is empty for the original program's files."""
     if not isinstance(path, str | os.PathLike):
         raise Error(f"l_pqt holds {path!r:.60}. Give the paths of the .parquet files that run_exp wrote.")
     try:
@@ -67,66 +104,41 @@ def _read(path: object) -> pd.DataFrame:
         raise unreadable(path, error, "Give the path of a result file.") from error
     try:
         with file:
-            frame = _checked(pq.ParquetFile(file).read().to_pandas(), str(path), _SCHEMA.names)
-        return frame.astype({"t": np.float64})
-    except (pa.ArrowException, OSError, ValueError, TypeError) as error:
+            table = pq.ParquetFile(file).read()
+        record = dict(json.loads((table.schema.metadata or {}).get(KEY.encode(), "{}")))
+        if record:
+            record |= {"duration_ms": float(record["duration_ms"]), "n_run": int(record["n_run"])}
+        return checked(table.to_pandas(), str(path), SCHEMA.names).astype({"t": np.float64}), record
+    except (pa.ArrowException, OSError, ValueError, TypeError, KeyError) as error:
         raise Error(
-            f"{path} is no Parquet file of spikes, or is damaged ({error}). If its run was cut short, run it "
-            "again with force_overwrite=True."
+            f"{path} is no Parquet file of spikes, or is damaged ({error}). If its run was cut short, delete "
+            "it, or run it again with force_overwrite=True."
         ) from error
 
 
-def _checked(frame: pd.DataFrame, name: str, needed: list[str]) -> pd.DataFrame:
-    """With exact integers for ids and trials, and a name in every row."""
+def checked(frame: pd.DataFrame, source: str, needed: list[str]) -> pd.DataFrame:
+    """The spikes with exact integer ids and trials, and an experiment's name in every row."""
     if "flywire_id" not in frame:
-        frame = frame.rename(columns={_OTHER_ID: "flywire_id"})
+        frame = frame.rename(columns={"database_id": "flywire_id"})
     if missing := [column for column in needed if list(frame.columns).count(column) != 1]:
         raise Error(
-            f"{name} needs one column {missing[0]}. Give the results of run_exp, which have "
-            f"{', '.join(_SCHEMA.names)}. Its columns: {', '.join(map(str, frame.columns[:40])) or 'none'}."
+            f"{source} needs one column {missing[0]}. Give the results of run_exp, which have "
+            f"{', '.join(SCHEMA.names)}. Its columns: {', '.join(map(str, frame.columns[:40])) or 'none'}."
         )
-    if (blank := frame["exp_name"].isna().to_numpy()).any():
-        raise Error(f"{name}, row {blank.argmax()}: exp_name is blank. Fill it in, or remove the row.")
-
-    def column(label: str) -> Column:
-        values = frame[label] if frame[label].dtype.kind in "iuf" else frame[label].astype(str)
-        array = pa.chunked_array(pa.array(values, from_pandas=True)).combine_chunks()
-        text = pa.types.is_large_string(array.type)
-        return Column(name, label, array.cast(pa.string()) if text else array, np.arange(len(frame)))
-
-    return frame.assign(trial=ids.integers(column("trial")), flywire_id=ids.ids(column("flywire_id")))
+    for column in needed:
+        if (blank := frame[column].isna().to_numpy()).any():
+            raise Error(f"{source}, row {blank.argmax()}: {column} is blank. Fill it in, or remove the row.")
+    return frame.assign(**{column: _integers(frame[column], source) for column in ("trial", "flywire_id")})
 
 
-def get_rate(
-    df: pd.DataFrame, t_run: Any, n_run: int, flyid2name: Mapping[int, str] | None = None
-) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Each cell's mean rate in Hz over the trials, and the population deviation of that rate.
-
-    Both frames have a row for each cell that fired in any experiment, a column for each experiment and, given
-    `flyid2name`, a first column `name`. A trial in which a cell was silent counts as 0.
-    """
-    seconds, trials = duration_s(t_run), trial_count(n_run)
-    if not isinstance(df, pd.DataFrame):
-        raise Error(f"df is a {type(df).__name__}. Give the result of load_exps.")
-    if not isinstance(flyid2name, Mapping | pd.Series | None):
-        raise Error(f"flyid2name is a {type(flyid2name).__name__}. Give a dict from ids to names.")
-    spikes = _checked(df, "df", _SCHEMA.names[1:])
-    if (outside := ~spikes["trial"].between(0, trials - 1)).any():
+def _integers(column: pd.Series, source: str) -> np.ndarray:
+    values = np.asarray(column)
+    if values.dtype.kind == "f" and (abs(values) > 2.0 ** (np.finfo(values.dtype).nmant + 1)).any():
         raise Error(
-            f"df has spikes of trial {spikes['trial'][outside].max()}, but n_run is {trials} and trials "
-            "count from 0. Give the n_run that the experiments ran with."
+            f"{source}: {column.name} is {values.dtype}, and has been rounded. Load the result files again, "
+            "and keep the column as integers."
         )
-    counts = spikes.groupby(["flywire_id", "exp_name", "trial"], observed=True).size()
-    total, squares = (
-        each.groupby(level=[0, 1], observed=True).sum().unstack(fill_value=0).rename_axis(index="flyid")
-        for each in (counts, counts**2)
-    )
-    # Whole numbers up to the root, so that equal trials give a deviation of exactly 0.
-    frames = total / (trials * seconds), (trials * squares - total**2) ** 0.5 / (trials * seconds)
-    if flyid2name is not None and len(flyid2name):
-        if "name" in total:
-            raise Error("An experiment is called 'name', as the column of names is. Rename it in df.")
-        names = {str(each): name for each, name in flyid2name.items()}  # JSON's keys are text.
-        for frame in frames:
-            frame.insert(0, "name", [names.get(str(each), "") for each in frame.index])
-    return frames
+    try:
+        return pa.array(values.astype(str) if values.dtype == object else values).cast(pa.int64()).to_numpy()
+    except pa.ArrowException as error:
+        raise Error(f"{source}: {column.name} must hold whole numbers ({error}). Correct it.") from None
