@@ -2,12 +2,12 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pyarrow as pa
 
-from bitforbit.brain._simulate import simulate
+from bitforbit.brain._simulate import run_request
 from bitforbit.brain.connectome import load
 from bitforbit.brain.connectome.connectome import Connectome
 from bitforbit.brain.results import format, tables
@@ -71,13 +71,20 @@ def replay(
     saved = format.read(folder)
     devices.resolve(device)
     pool.thread_count(threads)
-    request = {field.name: getattr(saved.request, field.name) for field in fields(saved.request)}
+    if saved.edited:  # The limits of a new run then hold.
+        saved.request.check()
     cns = _connectome(folder, saved, connectome, progress)
-    run = simulate(cns, **request, device=device, threads=threads, spill_dir=spill_dir, progress=progress)
+    run = run_request(
+        cns, saved.request, device=device, threads=threads, spill_dir=spill_dir, progress=progress,
+        test_ignition=True, after_ms=saved.after_ms,
+    )  # fmt: skip
     differences = [*_changed_files(folder, saved, progress)]
     for table in tables.tables_of(run).values():
         if difference := _in_rows(folder, table, progress) or _in_digest(table.name, saved, run):
             differences.append(difference)
+    if saved.late_spikes not in (None, late := run.late_spikes.tolist()) and not differences:
+        message = f"The trials have {late} late spikes, and the manifest has {saved.late_spikes}."
+        differences.append(Difference("ignition", message))
     return Replay(folder, saved.device, saved.digests, run, tuple(differences))
 
 
@@ -85,7 +92,9 @@ def _connectome(
     folder: Path, saved: Saved, given: Connectome | str | os.PathLike[str] | None, progress: Progress
 ) -> Connectome:
     if given is not None:
-        return _checked(given if isinstance(given, Connectome) else load.load(given, progress), saved)
+        if isinstance(given, Connectome):
+            return _checked(given, saved)
+        return _checked(load.load(given, progress, transmitters=saved.source.transmitters), saved)
     sources = [saved.source]
     if saved.relative_path is not None:
         beside = os.path.normpath(folder.resolve() / saved.relative_path)
@@ -110,6 +119,9 @@ def _connectome(
 def _checked(found: Connectome, saved: Saved) -> Connectome:
     if found.digest == saved.connectome_digest:
         return found
+    # The run may have used the other choice of transmitters, which the annotations still hold.
+    if (other := found._with_transmitters(saved.source.transmitters)).digest == saved.connectome_digest:
+        return other
     before, now = saved.source.files, found.source.files
     changed = [name for name in now if before.get(name, now[name]) != now[name]]
     raise Error(

@@ -4,20 +4,18 @@ import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from bitforbit.brain.connectome.connectome import Connectome
-from bitforbit.brain.engine import scheduler
-from bitforbit.brain.engine.backend import Engine
-from bitforbit.brain.engine.batch import by_reference
-from bitforbit.brain.engine.cpu import backend as cpu
-from bitforbit.brain.engine.plan import Plan, plan_of
+from bitforbit.brain.engine.dispatch import execute
+from bitforbit.brain.engine.plan import MAX_VALUES, plan_of
 from bitforbit.brain.engine.spike_log import Store
 from bitforbit.brain.engine.synapses import graph_of
 from bitforbit.brain.models.parameters import Parameters
 from bitforbit.brain.request import Request
 from bitforbit.brain.results.run import Run
-from bitforbit.brain.stimuli import Stimulus
+from bitforbit.brain.stimuli import Stimulus, driven_ids
 from bitforbit.core import devices, memory, pool
 from bitforbit.core.errors import Error
 from bitforbit.core.progress import Progress, quiet
@@ -28,7 +26,7 @@ def simulate(
     stimuli: Stimulus | Iterable[Stimulus] | None = (),
     duration_ms: float = 1000,
     *,
-    model: str = "malecns",
+    model: str | None = None,
     parameters: Parameters | Mapping[str, float] | None = None,
     trials: int = 1,
     seed: int = 0,
@@ -39,50 +37,82 @@ def simulate(
     traces: ArrayLike | None = None,
     final_state: bool = False,
     all_cells: bool = False,
+    test_ignition: bool = False,
     spill_dir: str | Path | None = None,
     progress: Progress | None = None,
 ) -> Run:
-    """Simulate a connectome from rest. Device, threads and `all_cells` never change the result.
+    """Simulate a connectome from rest. The device, the threads and `all_cells` never change the result.
 
     Args:
-        stimuli: `Poisson`, `Events` and `Silence`.
-        parameters: a `Parameters`, or a dict of those that differ from the defaults.
-        trials: repetitions, which differ only in their random input.
-        device: "auto", "cpu", "cuda", "cuda:N" or "reference".
-        threads: CPU threads; None uses every core.
-        silence: ids whose spikes reach nobody for the whole run.
+        connectome: The wiring, from `load` or `synthetic`.
+        stimuli: One `Poisson`, `Events` or `Silence`, or a list of them.
+        duration_ms: The length of a trial in ms, which must be a whole number of steps.
+        model: "malecns" or "shiu". None means the one published for this connectome, `connectome.model`.
+        parameters: A `Parameters`, or a dict of those that differ from the defaults.
+        trials: The number of repetitions, up to a million. They differ only in their random input.
+        seed: The seed of the random input, from 0 to 2**64 - 1.
+        device: "auto", "cpu", "cuda", "cuda:N", or "reference" for the slow NumPy implementation.
+        threads: The number of CPU threads. None uses every core.
+        silence: Ids whose spikes reach nobody for the whole run.
         record: "spikes", "counts", or the ids whose spikes to record. Counts are always kept.
-        traces: ids whose voltage to record after every step.
-        final_state: also return every cell's last v and g.
-        all_cells: simulate every cell, instead of skipping those that are proved silent.
-        spill_dir: where spikes beyond 256 MB wait; None is the system's temporary folder.
+        traces: Ids whose voltage to record after every step.
+        final_state: Whether to record every cell's last v and g.
+        all_cells: Whether to simulate every cell, and not skip those that are proved silent.
+        test_ignition: Whether to work out `run.ignited` now, by carrying each trial on from its last state.
+            Otherwise its first use simulates the run again.
+        spill_dir: The folder for spikes beyond 256 MB. None is the system's temporary folder.
+        progress: A function that is called with a label, the work done and the total.
+
+    Returns:
+        The spikes, counts and whatever else was recorded.
+
+    Raises:
+        Error: An argument is invalid, an id is unknown, no cell has a sign, a stimulus starts after the
+            trial, the time constants are unstable, or the device is missing. Nothing has been simulated.
+
+    Examples:
+        >>> from bitforbit import brain
+        >>> cns = brain.synthetic(2000, 40_000)
+        >>> run = brain.simulate(cns, brain.Poisson(cns.ids[:10], hz=100), duration_ms=100, trials=2)
+        >>> list(run.spikes.columns)
+        ['trial', 'step', 'id', 'time_ms']
+        >>> run.ignited.shape
+        (2,)
     """
-    began = time.perf_counter()
-    check_connectome(connectome)
+    check_signs(connectome)
     with pool.default_float_mode():
         request = Request.checked(
-            stimuli,
-            duration_ms,
-            model,
-            parameters,
-            trials,
-            seed,
-            silence,
-            record,
-            traces,
-            final_state,
-            all_cells,
+            stimuli, duration_ms, connectome.model if model is None else model, parameters, trials, seed,
+            silence, record, traces, final_state, all_cells,
+        )  # fmt: skip
+    if trials > 1 and (rows := request.trials * np.size(driven_ids(request.stimuli))) > MAX_VALUES:
+        raise Error(
+            f"The stimulated cells alone would have {rows:,} spike counts, and the limit is {MAX_VALUES:,}. "
+            "Ask for fewer trials."
         )
-        plan, store, progress = plan_of(connectome, request), Store(spill_dir), progress or quiet
+    return run_request(
+        connectome, request,
+        device=device, threads=threads, spill_dir=spill_dir, progress=progress, test_ignition=test_ignition,
+    )  # fmt: skip
+
+
+def run_request(
+    connectome: Connectome,
+    request: Request,
+    *,
+    device: str = "auto",
+    threads: int | None = None,
+    spill_dir: str | Path | None = None,
+    progress: Progress | None = None,
+    test_ignition: bool = False,
+    after_ms: float | None = None,
+) -> Run:
+    """`simulate` without its checks of the request, which a stored or derived one need not pass."""
+    began = time.perf_counter()
+    with pool.default_float_mode():
+        plan, store = plan_of(connectome, request, test_ignition, after_ms), Store(spill_dir)
         chosen, threads = devices.resolve(device), pool.thread_count(threads)
-        if chosen.kind == "reference":
-            batches = [by_reference(connectome, plan, store, trial, progress) for trial in range(trials)]
-            device_bytes = 0
-        else:
-            engine = engine_for(connectome, plan, chosen, threads)
-            with engine.running():
-                batches = list(scheduler.batches(engine, plan, store, progress))
-                device_bytes = engine.device_bytes()
+        batches, device_bytes = execute(connectome, plan, chosen, threads, store, progress or quiet)
     return Run(
         connectome,
         request,
@@ -93,12 +123,28 @@ def simulate(
         peak_host_bytes=memory.peak_host_bytes(),
         peak_device_bytes=device_bytes,
         _batches=tuple(batches),
+        _tested=bool(test_ignition),
+        _after_ms=after_ms,
     )
 
 
 def prepare(connectome: Connectome, device: str = "auto") -> None:
-    """Pack the connectome for a device now, and not in the first run. It stays while the connectome does."""
-    check_connectome(connectome)
+    """Pack a connectome's synapses for a device now, so that the first run does not have to.
+
+    The packed form serves every model, and stays for as long as the connectome does.
+
+    Args:
+        connectome: The wiring, from `load` or `synthetic`.
+        device: "auto", "cpu", "cuda", "cuda:N" or "reference".
+
+    Raises:
+        Error: No cell has a sign, or the device is missing.
+
+    Examples:
+        >>> from bitforbit import brain
+        >>> brain.prepare(brain.synthetic(2000, 40_000), "cpu")
+    """
+    check_signs(connectome)
     chosen = devices.resolve(device)
     if chosen.kind == "cpu":
         graph_of(connectome)
@@ -113,9 +159,8 @@ def check_connectome(connectome: object) -> None:
         raise Error(f"connectome is a {type(connectome).__name__}. Give the result of brain.load(path).")
 
 
-def engine_for(connectome: Connectome, plan: Plan, device: devices.Device, threads: int) -> Engine:
-    if device.kind == "cpu":
-        return cpu.Cpu(graph_of(connectome), plan, threads)
-    from bitforbit.brain.engine.cuda.backend import Cuda
-
-    return Cuda(graph_of(connectome), plan, device.index)
+def check_signs(connectome: Connectome) -> None:
+    """Without signs no spike would spread, which would look like a result."""
+    check_connectome(connectome)
+    if reason := connectome.why_not_simulable:
+        raise Error(reason)

@@ -71,7 +71,10 @@ CELLS: dict[str, type[Malecns | Shiu]] = {"malecns": Malecns, "shiu": Shiu}
 def steps(
     cns: Connectome, request: Request, trial: int
 ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """Yield, after each step, the indices of the cells that fired, and every cell's v and g."""
+    """Yield, after each step, the indices of the cells that fired, and every cell's v and g.
+
+    It goes on past the trial's end, without input, and with the cells silenced that were so at the end.
+    """
     stimulated = np.zeros(cns.n_neurons, bool)
     for stimulus in request.stimuli:
         stimulated[cns.indices(stimulus.ids)] |= not isinstance(stimulus, Silence)
@@ -112,6 +115,7 @@ def _stimulation(cns: Connectome, request: Request, trial: int) -> Iterator[tupl
         chance = hz[driven] * (request.parameters.dt_ms / 1000)
         event[driven] |= next(words) < np.floor(chance * 2**32)
         yield event, silenced
+    yield from itertools.repeat((np.zeros(cns.n_neurons, bool), silenced))
 
 
 def _words(ids: np.ndarray, trial: int, seed: int) -> Iterator[np.ndarray]:

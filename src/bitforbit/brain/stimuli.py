@@ -1,5 +1,6 @@
 """What an experimenter does to cells: drive them at random, drive them on given steps, or silence them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -127,3 +128,14 @@ class Silence:
 
 
 Stimulus = Poisson | Events | Silence
+
+
+def driven_ids(stimuli: Iterable[Stimulus]) -> np.ndarray:
+    """The ascending ids of the cells that get an event, or a rate above 0."""
+    ids = [np.zeros(0, np.int64)]
+    for stimulus in stimuli:
+        if isinstance(stimulus, Poisson):
+            ids.append(stimulus.ids[np.broadcast_to(stimulus.table.any(axis=0), stimulus.ids.shape)])
+        elif isinstance(stimulus, Events):
+            ids.append(stimulus.ids)
+    return np.unique(np.concatenate(ids))

@@ -2,6 +2,7 @@
 
 import shlex
 import time
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import typer
@@ -45,7 +46,13 @@ def command(
         generating_s = time.perf_counter() - began
         stimulus = Poisson(cns.select(CELLS), HZ)
 
-        def stage(label: str, device: str, duration_ms: float, final_state: bool = False) -> "Run":
+        def stage(
+            label: str,
+            device: str,
+            duration_ms: float,
+            final_state: bool = False,
+            test_ignition: bool = False,
+        ) -> "Run":
             progress(label, 0, 0)
             return simulate(
                 cns,
@@ -54,10 +61,13 @@ def command(
                 device=device,
                 threads=threads,
                 final_state=final_state,
+                test_ignition=test_ignition,
                 progress=lambda _, done, total: progress(label, done, total),
             )
 
-        first = stage("Compiling, and simulating once", device, DURATION_MS)
+        first = stage(
+            "Compiling, simulating, and testing for ignition", device, DURATION_MS, test_ignition=True
+        )
         run = stage("Simulating again, for the time", device, DURATION_MS)
         reference = stage(
             "Simulating the start with the reference", "reference", CHECKED_MS, final_state=True
@@ -69,7 +79,9 @@ def command(
             if differences
             else (f"identical for {CHECKED_MS} ms: {reference.n_spikes:,} spikes, and every cell's v and g")
         )
-        storage.save(
+        # The timed run holds no test for ignition, so the first is saved, with the timed one's duration.
+        run = replace(first, wall_s=run.wall_s)
+        folder = storage.save(
             run, folder, overwrite=overwrite, progress=progress, notes={"against the reference": verdict}
         )
 
@@ -96,8 +108,10 @@ def command(
                 "brain": f"synthetic: {cns.n_neurons:,} cells, {cns.n_edges:,} edges",
                 "generated in": f"{generating_s:.1f} s",
                 "stimulus": f"{stimulus.ids.size:,} cells of {CELLS} at {HZ} Hz for {DURATION_MS:,} ms",
+                "model": run.request.model,
                 "device": brain_run.describe_device(run),
                 "spikes": f"{run.n_spikes:,} from {run.n_active:,} cells",
+                "ignited": brain_run.describe_ignition(run),
                 "first call": f"{first.wall_s:.3f} s, with compiling and packing the wiring",
                 "speed": f"{run.wall_s:.3f} s, {brain_run.times_real_time(run)}",
                 "reference": verdict,

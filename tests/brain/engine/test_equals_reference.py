@@ -5,6 +5,7 @@ import pytest
 from support.circuits import NO_FORESIGHT, agrees, assert_same, circuit, random_circuit
 
 from bitforbit import brain
+from bitforbit.brain._simulate import run_request
 from bitforbit.brain.engine import scheduler
 from bitforbit.brain.engine.backend import Foresight
 from bitforbit.brain.engine.synapses import graph_of
@@ -23,7 +24,7 @@ def random_case(seed):
         return rng.choice(cns.ids, int(np.ceil(share * cells)))
 
     def span():
-        start, stop = np.sort(rng.integers(0, steps + 20, 2)) / 10
+        start, stop = np.minimum(np.sort(rng.integers(0, steps + 20, 2)), [steps - 1, 10**6]) / 10
         return {"start_ms": start, "stop_ms": stop}
 
     driven, timed = some(0.02), some(0.02).repeat(3)
@@ -33,7 +34,7 @@ def random_case(seed):
         brain.Poisson(
             driven, rng.uniform(0, 900, (9, driven.size)), bin_ms=rng.choice([0.1, 0.7, 5]), **span()
         ),
-        brain.Events(timed, rng.integers(0, steps + 5, timed.size)),
+        brain.Events(timed, rng.integers(0, steps + 5, timed.size) * (np.arange(timed.size) > 0)),
         brain.Silence(some(0.3), **span()),
         brain.Silence(some(0.3), **span()),
     ]
@@ -154,9 +155,6 @@ def test_the_bound_keeps_the_weakest_target_that_fires(fast, model, gap):
         {"threshold_mv": -52},
         {"rest_mv": -44},
         {"synapse_mv": -0.275},
-        {"tau_membrane_ms": 0.07},
-        {"tau_synapse_ms": 0.06},
-        {"tau_synapse_ms": 0.01},  # grows without limit, to infinities and NaN
         {"tau_membrane_ms": 1e9},
     ],
     ids=str,
@@ -165,6 +163,18 @@ def test_parameters_for_which_the_bound_does_not_hold(fast, parameters):
     cns = random_circuit(3, 300, heaviest=200)
     run = agrees(fast, cns, brain.Poisson(cns.ids[:5], 200), 50, parameters=parameters)
     assert run.kept_cells == cns.n_neurons
+
+
+@pytest.mark.parametrize(
+    "parameters", [{"tau_membrane_ms": 0.07}, {"tau_synapse_ms": 0.06}, {"tau_synapse_ms": 0.01}], ids=str
+)
+def test_a_stored_request_with_unstable_time_constants_keeps_its_bits(fast, parameters):
+    """The last grows without limit, to infinities and NaN."""
+    cns = random_circuit(3, 300, heaviest=200)
+    request = brain.Request.checked(
+        brain.Poisson(cns.ids[:5], 200), 50, "malecns", parameters, final_state=True, stored=True
+    )
+    assert_same(*(run_request(cns, request, device=device) for device in (fast, "reference")))
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from bitforbit.brain._simulate import check_connectome
+from bitforbit.brain._simulate import check_connectome, check_signs
 from bitforbit.brain.closed_loop.backend import Controls, Stepper
 from bitforbit.brain.closed_loop.checkpoint import Checkpoint
 from bitforbit.brain.closed_loop.cpu import CpuStepper
@@ -19,7 +19,7 @@ from bitforbit.brain.engine.spike_log import Store
 from bitforbit.brain.engine.synapses import graph_of
 from bitforbit.brain.models import SPIKES, G, V
 from bitforbit.brain.models.parameters import MAX_STEPS, Parameters
-from bitforbit.brain.request import MAX_TRIALS, Request
+from bitforbit.brain.request import TRIAL_NUMBERS, Request
 from bitforbit.brain.stimuli import Poisson, whole_numbers
 from bitforbit.core import devices, pool
 from bitforbit.core.errors import Error, whole_number
@@ -53,7 +53,7 @@ class Simulation:
         inputs: ArrayLike = (),
         outputs: ArrayLike = (),
         *,
-        model: str = "malecns",
+        model: str | None = None,
         parameters: Parameters | Mapping[str, float] | None = None,
         seed: int = 0,
         trial: int = 0,
@@ -63,8 +63,10 @@ class Simulation:
         spill_dir: str | Path | None = None,
         _start: Moment | None = None,
     ) -> None:
-        check_connectome(connectome)
-        self.connectome, self.trial = connectome, whole_number(trial, "trial", 0, MAX_TRIALS - 1)
+        if _start is None:  # A checkpoint resumes whatever was accepted when it was made.
+            check_signs(connectome)
+        model = connectome.model if model is None else model
+        self.connectome, self.trial = connectome, whole_number(trial, "trial", 0, TRIAL_NUMBERS - 1)
         self.inputs, self.outputs = whole_numbers(inputs, "inputs"), whole_numbers(outputs, "outputs")
         self._order = np.argsort(self.inputs)
         if (again := np.flatnonzero(np.diff(self.inputs[self._order]) == 0)).size:
@@ -76,7 +78,7 @@ class Simulation:
         with pool.default_float_mode():
             request = Request.checked(
                 Poisson(self.inputs, 0), self.parameters.dt_ms, model, self.parameters, 1, seed,
-                None, "counts", None, False, all_cells,
+                None, "counts", None, False, all_cells, stored=_start is not None,
             )  # fmt: skip
             plan, store, threads = plan_of(connectome, request), Store(spill_dir), pool.thread_count(threads)
             if (

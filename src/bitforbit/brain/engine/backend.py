@@ -86,6 +86,12 @@ class Engine(Protocol):
         Without a state, it is as if each of the group had fired once.
         """
 
+    def excited(self, group: Any, state: Any) -> bool:
+        """Whether any cell's g, in any trial, has reached the plan's `safe_g`."""
+
+    def spikes_by_window(self, chunk: Chunk) -> np.ndarray:
+        """The number of spikes as [trial, window], on the host."""
+
     def to_host(self, chunk: Chunk) -> Chunk: ...
 
     def to_device(self, chunk: Chunk) -> Chunk: ...

@@ -22,7 +22,9 @@ class Batch:
     traces: np.ndarray  # [trial, step, traced cell]
     final_state: np.ndarray | None  # [trial, v or g, cell]
     kept: np.ndarray  # the cells that were being simulated at the end
+    late_spikes: np.ndarray  # [trial] int64: those within the plan's `ignition_window`
     trial_bytes: int = 0  # of a mean trial's spikes, recorded or not
+    recounts: np.ndarray | None = None  # `counts` with the spikes after the trial's end, if the plan asks
 
 
 def counts_of(trials: range, cells: np.ndarray, spikes: np.ndarray) -> np.ndarray:
@@ -46,7 +48,14 @@ def by_reference(
     spikes = np.zeros((1, plan.cells), np.int64)
     traces = np.empty((1, plan.steps, plan.traced.size), plan.model.dtype)
     chunks, window, final_state = [], [], None
-    for step, (fired, v, g) in enumerate(reference.steps(cns, plan.request, trial)):
+    late_spikes = np.zeros(1, np.int64)
+    for step, (fired, v, g) in zip(
+        range(plan.last_stop), reference.steps(cns, plan.request, trial), strict=False
+    ):
+        if step in plan.ignition_window:
+            late_spikes += fired.size
+        if step >= plan.steps:
+            continue
         spikes[0, fired] += 1
         traces[0, step] = v[plan.traced]
         window.append((step % MAX_WINDOW << CELL_BITS | fired).astype(np.uint32))
@@ -61,4 +70,4 @@ def by_reference(
         if plan.request.final_state and step + 1 == plan.steps:
             final_state = np.array([[v, g]])
     cells = np.arange(plan.cells, dtype=np.int32)
-    return Batch(chunks, counting(trials, cells, spikes), traces, final_state, cells)
+    return Batch(chunks, counting(trials, cells, spikes), traces, final_state, cells, late_spikes)

@@ -13,6 +13,7 @@ from bitforbit.core.errors import Error
 from bitforbit.core.lanes import Expr, where
 
 MAX_RATES = 1 << 27
+_FOREVER = 2**31 - 1  # A trial may go on past its end, in the test for ignition.
 
 
 def _draw(events: Expr, words: Sequence[Expr], limit: Expr, bits: Sequence[Expr]) -> Expr:
@@ -80,7 +81,7 @@ def _rates(
 
     spans = [request.span(stimulus) for stimulus, _ in random]
     changes = [np.append(np.arange(span.start, span.stop, span.step), span.stop) for span in spans if span]
-    bounds = np.unique(_joined([np.array([0, request.steps]), *changes]))
+    bounds = np.unique(_joined([np.array([0, _FOREVER]), *changes]))
     if (bounds.size - 1) * leaders.size > MAX_RATES:
         raise Error(
             f"The stimuli give {leaders.size:,} cells a rate of their own in {bounds.size - 1:,} stretches "
@@ -108,7 +109,7 @@ def silences_of(cns: Connectome, request: Request) -> np.ndarray:
             cells = cns.indices(stimulus.ids).astype(np.int64)
             if span := request.span(stimulus):
                 starts.append(cells << 32 | span.start)
-                stops.append(cells << 32 | span.stop)
+                stops.append(cells << 32 | (span.stop if span.stop < request.steps else _FOREVER))
     if not starts:
         return _joined([])
     opens, closes = np.sort(_joined(starts)), np.sort(_joined(stops))
@@ -116,8 +117,8 @@ def silences_of(cns: Connectome, request: Request) -> np.ndarray:
     return np.sort(_joined([np.delete(opens, merged + 1), np.delete(closes, merged)]))
 
 
-def with_muted(silences: np.ndarray, cells: np.ndarray, steps: int) -> np.ndarray:
+def with_muted(silences: np.ndarray, cells: np.ndarray) -> np.ndarray:
     """What `silences_of` would give if these distinct cells were also silent throughout."""
     opens = cells.astype(np.int64) << 32
     others = silences[~np.isin(silences >> 32, cells)] if silences.size else silences
-    return np.sort(np.concatenate([others, opens, opens | steps]))
+    return np.sort(np.concatenate([others, opens, opens | _FOREVER]))

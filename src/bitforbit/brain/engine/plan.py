@@ -42,7 +42,15 @@ class Plan:
     silences: np.ndarray
     recorded: np.ndarray | None  # [cell] bool, if only chosen cells are recorded
     traced: np.ndarray  # int32, ascending
+    safe_g: float  # see `Bound`; -inf if no g is safe
+    ignition_window: range  # empty if trials are not tested for ignition
     variants: Variants | None = None
+    recount: bool = False  # whether spikes are counted again once that test is over
+
+    @property
+    def last_stop(self) -> int:
+        """The step at which simulating ends, the test for ignition included."""
+        return max(self.steps, self.ignition_window.stop)
 
     @property
     def trials(self) -> int:
@@ -76,7 +84,9 @@ class Plan:
         return tuple(map(int, rng.halves(self.request.seed)))
 
 
-def plan_of(cns: Connectome, request: Request) -> Plan:
+def plan_of(
+    cns: Connectome, request: Request, test_ignition: bool = False, after_ms: float | None = None
+) -> Plan:
     if cns.n_neurons > 1 << CELL_BITS:
         raise Error(f"{cns.n_neurons:,} cells are too many. Simulate at most {1 << CELL_BITS:,}.")
     traced = np.zeros(0, np.int32) if request.traces is None else cns.indices(request.traces).astype(np.int32)
@@ -98,7 +108,8 @@ def plan_of(cns: Connectome, request: Request) -> Plan:
     model, parameters = MODELS[request.model], request.parameters
     delay = parameters.delay_steps
     window = ceil_div(delay, ceil_div(delay, MAX_WINDOW - 1))  # A word of spikes keeps one bit for a tag.
-    bound = None if request.all_cells else bound_of(model.linear(parameters), model.dtype, window)
+    provable = bound_of(model.linear(parameters), model.dtype, window)
+    bound = None if request.all_cells else provable
     tracking = np.array(bound.constants if bound else (0, 0, 0, 0), model.dtype)
     return Plan(
         request=request,
@@ -115,4 +126,6 @@ def plan_of(cns: Connectome, request: Request) -> Plan:
         silences=silences_of(cns, request),
         recorded=recorded,
         traced=traced,
+        safe_g=provable.safe_g if provable else -np.inf,
+        ignition_window=request.ignition_window(after_ms) if test_ignition else range(0),
     )

@@ -5,9 +5,12 @@ brought up to date from the spikes so far. If none fired, the chunk stands; othe
 
 While activity is spreading that happens at every chunk, and it is cheaper to scout: to simulate all cells
 until the activity has settled, and then drop those far from threshold. A GPU starts that way.
+
+To test for ignition, the trials go on past their end without stimuli, until no cell can fire any more.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -23,6 +26,7 @@ from bitforbit.core.sizes import ceil_div
 
 # These decide speed alone.
 FIRST_STEPS = 256
+AFTER_STEPS = 180  # in the first chunks after a trial's end
 GROWTH = 3  # of a chunk's length over the last one's
 SURE_GROWTH = 64  # the same, after a batch that needed no new cell
 NEAR_LEVEL = THRESHOLD_LEVEL * 5 // 8  # Bounds creep up as a run goes on, and each widening replays it.
@@ -68,53 +72,117 @@ class _Trials:
         self.traced_state = circuit.traced and engine.at_rest(circuit.traced, len(trials))
         self.traces = np.empty((len(trials), plan.steps, plan.traced.size), plan.model.dtype)
         self.last: Chunk | None = None  # on the device
-        self.last_is_saved = True
+        self.last_is_saved = self.recording = True
         self.recorded: list[Chunk] = []
         self.history: list[tuple[Chunk, bool]] = []  # and whether it is still on the device
         self.history_bytes = self.widenings = 0
+        self.now, self.late_spikes = 0, np.zeros(len(trials), np.int64)
         self.may_scout = trials == range(1)
         self.records_all = plan.recorded is None and plan.request.record == "spikes"
 
     def run(self, progress: Progress, growth: int, counting: Counting) -> Batch:
+        plan = self.plan
+        if plan.last_stop == plan.steps:
+            self._advance_to(plan.steps, growth, progress)
+            return self._batch(counting)
+
+        # A chunk starts on a window's first step, and a trial seldom ends on one. So its last steps are
+        # simulated twice from the same state: for the result, and again on the way past its end.
+        self._advance_to(plan.steps // plan.window * plan.window, growth, progress)
+        self._save_last()
+        state = self.state
+        before, accepted = self.last, len(self.history)
+        if self.now < plan.steps:
+            while not self._stands(*(tail := self._advance(plan.steps, plan.steps)), rewind=True):
+                state = self.state
+            self._accept(tail[1])
+        batch = self._batch(counting)
+        self.state, self.last = state, before
+        del self.history[accepted:]
+        self._carry_on(progress)
+        return replace(batch, recounts=self._counts(counting)) if plan.recount else batch
+
+    def _counts(self, counting: Counting) -> np.ndarray:
+        kept = self.circuit.kept
+        return counting(self.trials, kept.cells, self._spikes(kept, self.state))
+
+    def _advance(self, stop: int, windows: int) -> tuple[Any, Chunk]:
+        """The state after at most so many windows, and their spikes. Both have yet to be proved."""
+        plan = self.plan
+        span = Span(self.trials, self.now, stop, plan.window).cut(max(windows, plan.windows_in_delay))
+        return self.engine.advance(self.circuit.wiring, self.state, self.last, span, self._save_last)
+
+    def _advance_to(self, stop: int, growth: int, progress: Progress) -> None:
+        """If more is to come, it may end a little sooner: a chunk that another follows must cover a delay."""
         engine, plan, trials = self.engine, self.plan, self.trials
-        shortest = ceil_div(FIRST_STEPS, plan.window)
-        now, windows = 0, shortest
-        while now < plan.steps:
+        windows = shortest = ceil_div(FIRST_STEPS, plan.window)
+        while stop - self.now >= (1 if stop == plan.last_stop else plan.delay):
             if self.circuit.scouting:
                 windows = ceil_div(SCOUT_STEPS, plan.window)
             elif engine.watches(self.circuit.kept, len(trials), self.last):
                 windows = plan.steps
             elif not self.circuit.whole:
-                windows = min(windows, max(engine.at_risk_steps, now // 6) // plan.window)
-            span = Span(trials, now, plan.steps, plan.window).cut(max(windows, plan.windows_in_delay))
-            state, chunk = engine.advance(self.circuit.wiring, self.state, self.last, span, self._save_last)
+                windows = min(windows, max(engine.at_risk_steps, self.now // 6) // plan.window)
+            state, chunk = self._advance(stop, windows)
             if self._stands(state, chunk):
-                narrows = self.circuit.scouting and self._has_scouted(chunk)
+                narrows = self.circuit.scouting and self._has_scouted(chunk, stop)
                 self._accept(chunk)
+                self._count_late_spikes(chunk)
                 if narrows:
                     self._narrow()
-                now, windows = chunk.span.stop, chunk.span.windows * growth
+                self.now, windows = chunk.span.stop, chunk.span.windows * growth
             else:
                 windows, growth = max(shortest, chunk.span.windows // GROWTH), GROWTH
-            done = trials.start * plan.steps + len(trials) * now
-            progress("Simulating", done, plan.trials * plan.steps)
-        self._save_last()
+            progress(
+                "Simulating", trials.start * plan.steps + len(trials) * self.now, plan.trials * plan.steps
+            )
 
-        kept = self.circuit.kept
-        counts = counting(trials, kept.cells, self._spikes(kept, self.state))
+    def _batch(self, counting: Counting) -> Batch:
+        self._save_last()
+        plan, kept = self.plan, self.circuit.kept
+        counts = self._counts(counting)
         if (final_state := self._final_state() if plan.request.final_state else None) is not None:
             final_state[:, V] = plan.in_mv(final_state[:, V])
-        trial_bytes = self.history_bytes // len(trials)
-        return Batch(self.recorded, counts, plan.in_mv(self.traces), final_state, kept.cells, trial_bytes)
+        traces, trial_bytes = plan.in_mv(self.traces), self.history_bytes // len(self.trials)
+        return Batch(self.recorded, counts, traces, final_state, kept.cells, self.late_spikes, trial_bytes)
+
+    def _carry_on(self, progress: Progress) -> None:
+        """Simulate past the trials' end, recording nothing, until the test is over or nothing can fire."""
+        engine, plan = self.engine, self.plan
+        self.recording = False
+        while self.now < plan.last_stop:
+            progress("Simulating", self.trials.stop * plan.steps, plan.trials * plan.steps)
+            steps = max(AFTER_STEPS, (self.now - plan.steps) // 2)
+            state, chunk = self._advance(plan.last_stop, ceil_div(steps, plan.window))
+            if not self._stands(state, chunk):
+                continue
+            self.last, self.last_is_saved, self.now = chunk, False, chunk.span.stop
+            self._count_late_spikes(chunk)
+            # The voltage bound of the other cells already covers all that the spikes so far will do.
+            under_way = engine.spikes_by_window(chunk)[:, -plan.windows_in_delay :].any()
+            if self.now > plan.steps and not (under_way or engine.excited(self.circuit.kept, self.state)):
+                return
+
+    def _count_late_spikes(self, chunk: Chunk) -> None:
+        late, span = self.plan.ignition_window, chunk.span
+        if not late or span.stop <= late.start:
+            return
+        first, offset = divmod(max(0, late.start - span.start), span.window)
+        spikes = self.engine.spikes_by_window(chunk)
+        self.late_spikes += spikes[:, first:].sum(axis=1)
+        if offset and (trials := np.flatnonzero(spikes[:, first])).size:  # The test begins within a window.
+            on_host = self.engine.to_host(chunk)
+            for trial, at in zip(trials, trials * span.windows + first, strict=True):
+                self.late_spikes[trial] -= np.count_nonzero(on_host.decode(at, at + 1)[1] < late.start)
 
     def _should_scout(self, newcomers: np.ndarray, chunk: Chunk) -> bool:
         plan, kept = self.plan, self.circuit.kept.cells.size
         spreads = newcomers.size * plan.edges > SPREADING * plan.cells**2 and 2 * newcomers.size > kept
-        early = self.may_scout and 2 * chunk.span.start < MAX_SCOUT_STEPS
+        early = self.may_scout and self.recording and 2 * chunk.span.start < MAX_SCOUT_STEPS
         return spreads and early and kept + newcomers.size < plan.cells
 
-    def _has_scouted(self, chunk: Chunk) -> bool:
-        if chunk.span.stop == self.plan.steps:
+    def _has_scouted(self, chunk: Chunk, stop: int) -> bool:
+        if chunk.span.stop == stop:
             return self.plan.trials > 1
         last = self.last
         settled = (
@@ -154,8 +222,11 @@ class _Trials:
                 return foreseen
         return near
 
-    def _stands(self, state: Any, chunk: Chunk) -> bool:
-        """Whether the whole brain gives this chunk too. `self.state` moves to its end only if so."""
+    def _stands(self, state: Any, chunk: Chunk, rewind: bool = False) -> bool:
+        """Whether the whole brain gives this chunk too. `self.state` moves to its end only if so.
+
+        With `rewind`, a chunk is rejected whenever cells have to be added.
+        """
         engine, kept = self.engine, self.circuit.kept
         if (cells := self._newcomers(state)) is None:
             self.state = state
@@ -167,7 +238,7 @@ class _Trials:
         wiring = engine.connect(kept, newcomers)
         at_start = self._replay(newcomers, wiring)
         at_end = engine.follow(wiring, at_start, self.last, chunk)
-        stands = not self._spikes(newcomers, at_end).any()
+        stands = not (rewind or self._spikes(newcomers, at_end).any())
         del wiring, self.circuit.wiring  # Their memory serves the wider wiring.
 
         wider = ~self.circuit.outside
@@ -224,11 +295,13 @@ class _Trials:
         self.history_bytes += self.last.nbytes
         needed, chunk = self.circuit.needs_history, self.last
         stays = self.history_bytes <= self.engine.resident_bytes
-        if self.records_all or self.plan.recorded is not None or (needed and not stays):
+        records = self.recording and (self.records_all or self.plan.recorded is not None)
+        if records or (needed and not stays):
             chunk = self.engine.to_host(chunk)
+        if records:
             self.recorded += recording(self.plan, self.store, chunk)
         if needed:
-            on_host = self.recorded[-1] if self.records_all else chunk
+            on_host = self.recorded[-1] if records and self.records_all else chunk
             self.history.append((self.last if stays else on_host, stays))
 
     def _spikes(self, group: Group, state: Any) -> np.ndarray:

@@ -25,6 +25,7 @@ _Motion = tuple[float, float, float]  # Over some steps: u to u, g to u, and g t
 class Bound:
     constants: tuple[float, float, float, float]  # what `track` takes
     scale: float  # from peak times weight to the integer unit
+    safe_g: float  # Without further input, a cell whose g is below this never fires again.
 
     @property
     def lone_peak(self) -> float:
@@ -96,4 +97,9 @@ def bound_of(linear: Linear, dtype: np.dtype, window: int) -> Bound | None:
     for _ in range(window - 1):
         motion = _then(motion, step)
     keep_v, gain, keep_g, crest = (max(each * (1 + slack), 1e-15) for each in (*motion, _crest(step)))
-    return Bound((keep_v, gain, keep_g, crest), 1.001 * linear.synapse_mv / headroom_mv * 2**UNIT_BITS)
+    # v only rises to threshold while g outweighs the leak, unless a reset puts it there.
+    safe_g = (
+        0.99 * (1 - step[0]) * headroom_mv / step[1] if linear.reset_mv < linear.threshold_mv else -np.inf
+    )
+    scale = 1.001 * linear.synapse_mv / headroom_mv * 2**UNIT_BITS
+    return Bound((keep_v, gain, keep_g, crest), scale, safe_g)

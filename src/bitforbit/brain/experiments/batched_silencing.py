@@ -1,23 +1,23 @@
 """One experiment under many silencings, reduced to the counts that a screen needs."""
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from bitforbit.brain._simulate import check_connectome, engine_for
 from bitforbit.brain.connectome.connectome import Connectome
-from bitforbit.brain.engine import scheduler
-from bitforbit.brain.engine.batch import Batch, Counting, by_reference
+from bitforbit.brain.engine.batch import Batch
+from bitforbit.brain.engine.dispatch import execute
 from bitforbit.brain.engine.input_events import with_muted
 from bitforbit.brain.engine.plan import Plan, Variants, plan_of
 from bitforbit.brain.engine.spike_log import Store, in_order
-from bitforbit.brain.models.parameters import MAX_STEPS, Parameters
+from bitforbit.brain.models.parameters import MAX_STEPS
 from bitforbit.brain.request import Request
-from bitforbit.brain.stimuli import Silence, Stimulus, whole_numbers
+from bitforbit.brain.stimuli import Silence, whole_numbers
 from bitforbit.core import devices, pool
 from bitforbit.core.errors import Error
 from bitforbit.core.jit import kernel
@@ -28,19 +28,49 @@ MAX_COUNTS = 1 << 28  # silencings times trials times read-outs
 
 @dataclass(frozen=True, eq=False)
 class Tally:
+    """The spike counts of some trials under each of some silencings."""
+
     counts: np.ndarray  # [silencing, trial, read-out] int64: spikes of all its cells
     first_steps: np.ndarray | None  # the same shape: the step of its first spike, or -1
     spikes: np.ndarray  # [silencing, trial] int64, of all cells
     active: np.ndarray  # [silencing, trial] int64: cells that fired
     device: str
+    late_spikes: np.ndarray | None = None  # [silencing, trial] int64: see `Request.ignition_window`
+
+    @property
+    def ignited(self) -> np.ndarray | None:
+        """[silencing, trial] bool, or None if the trials were not tested."""
+        return None if self.late_spikes is None else self.late_spikes > 0
 
 
-def _distinct(cells: np.ndarray) -> np.ndarray:
-    """Most come in order already, which `np.unique` is slow to find."""
-    return cells if (cells[1:] > cells[:-1]).all() else np.unique(cells)
+class _Rows(NamedTuple):
+    """The arrays of a `Tally`, for the trials of one plan or with a leading axis of silencings."""
+
+    counts: np.ndarray
+    first_steps: np.ndarray
+    spikes: np.ndarray
+    active: np.ndarray
+    late_spikes: np.ndarray
 
 
-def _members(cells: int, groups: Sequence[np.ndarray]) -> Any:
+def _indices(cns: Connectome, groups: Sequence[ArrayLike], name: str) -> list[np.ndarray]:
+    """Each group's distinct cells. An atlas has hundreds of groups, so they are looked up in one call."""
+    ids = [
+        group
+        if isinstance(group, np.ndarray) and group.dtype == np.int64 and group.ndim == 1
+        else whole_numbers(group, name)
+        for group in groups
+    ]
+    cells = cns.indices(np.concatenate([np.zeros(0, np.int64), *ids]))
+    sizes = np.array([group.size for group in ids], np.int64)
+    keys = np.repeat(np.arange(sizes.size) << 32, sizes) | cells
+    if not (keys[1:] > keys[:-1]).all():  # Most are in order already, which `np.unique` is slow to notice.
+        keys = np.unique(keys)
+    starts, cells = np.searchsorted(keys, np.arange(sizes.size + 1) << 32).tolist(), keys & 0xFFFFFFFF
+    return [cells[start:stop] for start, stop in itertools.pairwise(starts)]
+
+
+def _membership(cells: int, groups: Sequence[np.ndarray]) -> Any:
     """A sparse matrix [cell, group] of ones."""
     from scipy import sparse  # It would add a tenth of a second to importing `brain`.
 
@@ -48,10 +78,10 @@ def _members(cells: int, groups: Sequence[np.ndarray]) -> Any:
     return sparse.csc_array((np.ones(members.size, np.int64), members, starts), (cells, len(groups))).tocsr()
 
 
-def _totals(members: Any, _: range, cells: np.ndarray, spikes: np.ndarray) -> np.ndarray:
+def _totals(membership: Any, _: range, cells: np.ndarray, spikes: np.ndarray) -> np.ndarray:
     """A row for each trial: the spikes of each group, those of all cells, and the cells that fired."""
-    totals = np.zeros((len(spikes), members.shape[1] + 2), np.int64)
-    _add_up(spikes, members.indptr[cells], members.indptr[cells + 1], members.indices, totals)
+    totals = np.zeros((len(spikes), membership.shape[1] + 2), np.int64)
+    _add_up(spikes, membership.indptr[cells], membership.indptr[cells + 1], membership.indices, totals)
     return totals
 
 
@@ -59,116 +89,151 @@ def _totals(members: Any, _: range, cells: np.ndarray, spikes: np.ndarray) -> np
 def _add_up(
     spikes: np.ndarray, begins: np.ndarray, ends: np.ndarray, groups: np.ndarray, totals: np.ndarray
 ) -> None:
-    counted = np.flatnonzero(ends > begins)
+    members = np.flatnonzero(ends > begins)
     for trial in range(len(spikes)):
-        own, total, active = spikes[trial], np.int64(0), 0
-        for place in range(own.size):
-            total += own[place]
-            active += own[place] != 0
-        for cell in counted:
+        row, total, active = spikes[trial], np.int64(0), 0
+        for cell in range(row.size):
+            total += row[cell]
+            active += row[cell] != 0
+        for cell in members:
             for at in range(begins[cell], ends[cell]):
-                totals[trial, groups[at]] += own[cell]
+                totals[trial, groups[at]] += row[cell]
         totals[trial, -2], totals[trial, -1] = total, active
 
 
-def _firsts(batch: Batch, first_trial: int, members: Any) -> np.ndarray:
-    firsts = np.full((len(batch.traces), members.shape[1]), MAX_STEPS)
+def _first_steps(batch: Batch, first_trial: int, membership: Any) -> np.ndarray:
+    firsts = np.full((len(batch.counts), membership.shape[1]), MAX_STEPS)
     for trial, step, cell in in_order(batch.chunks):
         earliest = np.unique(trial << 32 | cell, return_index=True)[1]
-        spike, readout = members[cell[earliest]].nonzero()
+        spike, readout = membership[cell[earliest]].nonzero()
         np.minimum.at(firsts, (trial[earliest[spike]] - first_trial, readout), step[earliest[spike]])
     return np.where(firsts < MAX_STEPS, firsts, -1)
 
 
-class _Counter:
-    """Simulates plans, and keeps a few numbers of each trial."""
-
-    def __init__(self, cns: Connectome, device: devices.Device, threads: int, progress: Progress) -> None:
-        self._cns, self._device, self._threads, self._progress = cns, device, threads, progress
-        self._usual: Batch | None = None
-
-    def _batches(self, plan: Plan, counting: Counting) -> Iterator[Batch]:
-        store, progress = Store(None), self._progress
-        if self._device.kind == "reference":
-            for trial in range(plan.trials):
-                yield by_reference(self._cns, plan, store, trial, progress, counting)
-            return
-        engine = engine_for(self._cns, plan, self._device, self._threads)
-        with engine.running():
-            for batch in scheduler.batches(
-                engine, plan, store, progress, plan.variants and self._usual, counting
-            ):
-                yield batch
-        self._usual = batch
-
-    def rows(self, plan: Plan, groups: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """The arrays of a `Tally`, with a row for each of the plan's trials."""
-        members, parts, done = _members(plan.cells, groups), [], 0
-        for batch in self._batches(plan, functools.partial(_totals, members)):
-            parts.append((batch.counts[:, :-2], _firsts(batch, done, members), *batch.counts[:, -2:].T))
-            done += len(batch.counts)
-        return [np.concatenate(each) for each in zip(*parts, strict=True)]
-
-    def apart(self, request: Request, muted: list[np.ndarray], groups: list[np.ndarray]) -> list[np.ndarray]:
-        requests = (request.with_stimulus(Silence(self._cns.ids[each])) for each in muted)
-        parts = [self.rows(plan_of(self._cns, each), groups) for each in requests]
-        return [np.stack(each) for each in zip(*parts, strict=True)]
-
-    def together(
-        self, request: Request, muted: list[np.ndarray], groups: list[np.ndarray]
-    ) -> list[np.ndarray]:
-        """Silencing cells that never fire changes nothing, so such a trial is a copy of the one without."""
-        plan, width = plan_of(self._cns, request), len(groups)
-        counts, firsts, *totals = self.rows(plan, groups + muted)
-        found = [
-            np.repeat(each[None], len(muted), 0) for each in (counts[:, :width], firsts[:, :width], *totals)
-        ]
-        silencing, trial = np.nonzero(counts[:, width:].T)
-        if trial.size:
-            needed, number = np.unique(silencing, return_inverse=True)
-            keys = [with_muted(plan.silences, muted[each], plan.steps) for each in needed]
-            ends = np.cumsum([0, *map(len, keys)])
-            variants = Variants(trial, np.stack([ends[number], ends[number + 1]], axis=1))
-            varied = self.rows(replace(plan, silences=np.concatenate(keys), variants=variants), groups)
-            for whole, rows in zip(found, varied, strict=True):
-                whole[silencing, trial] = rows
-        return found
+def _simulated(
+    run: Callable[..., tuple[list[Batch], int]],
+    plan: Plan,
+    groups: Sequence[np.ndarray],
+    control: Batch | None = None,
+) -> tuple[_Rows, list[Batch]]:
+    membership, parts, done = _membership(plan.cells, groups), [], 0
+    batches, _ = run(
+        plan, store=Store(None), counting=functools.partial(_totals, membership), control=control
+    )
+    for batch in batches:
+        totals, first_steps = batch.counts, _first_steps(batch, done, membership)
+        parts.append((totals[:, :-2], first_steps, totals[:, -2], totals[:, -1], batch.late_spikes))
+        done += len(totals)
+    return _Rows(*map(np.concatenate, zip(*parts, strict=True))), batches
 
 
-def tally(
-    connectome: Connectome,
-    stimuli: Stimulus | Iterable[Stimulus] | None,
-    duration_ms: float,
+def _together(
+    run: Callable[..., tuple[list[Batch], int]],
+    plan: Plan,
+    silenced: list[np.ndarray],
+    readouts: list[np.ndarray],
+) -> _Rows:
+    """Silencing cells that never fire changes nothing, so such a trial is a copy of the control's."""
+    width = len(readouts)
+    control, batches = _simulated(run, replace(plan, recount=True), readouts + silenced)
+    control = control._replace(counts=control.counts[:, :width], first_steps=control.first_steps[:, :width])
+    rows = _Rows(*(np.repeat(array[None], len(silenced), 0) for array in control))
+    # A cell may fire for the first time during the test for ignition.
+    totals = np.concatenate([batch.counts if batch.recounts is None else batch.recounts for batch in batches])
+    silencing, trial = np.nonzero(totals[:, width:-2].T)
+    if trial.size:
+        needed, number = np.unique(silencing, return_inverse=True)
+        keys = [with_muted(plan.silences, silenced[index]) for index in needed]
+        ends = np.cumsum([0, *map(len, keys)])
+        variants = Variants(trial, np.stack([ends[number], ends[number + 1]], axis=1))
+        plan = replace(plan, silences=np.concatenate(keys), variants=variants)
+        for array, varied in zip(rows, _simulated(run, plan, readouts, batches[-1])[0], strict=True):
+            array[silencing, trial] = varied
+    return rows
+
+
+def tally_of(
+    cns: Connectome,
+    request: Request,
     silencings: Sequence[ArrayLike],
-    readouts: Sequence[ArrayLike],
+    readouts: Sequence[ArrayLike] = (),
     *,
     latencies: bool = False,
-    model: str = "malecns",
-    parameters: Parameters | Mapping[str, float] | None = None,
-    trials: int = 1,
-    seed: int = 0,
+    test_ignition: bool = False,
+    after_ms: float | None = None,
     device: str = "auto",
     threads: int | None = None,
     progress: Progress | None = None,
 ) -> Tally:
-    """What `simulate(..., silence=each)` gives for each silencing. A read-out is some ids."""
-    check_connectome(connectome)
-    muted, groups = (
-        [_distinct(connectome.indices(whole_numbers(each, name))) for each in given]
-        for name, given in (("A silencing", silencings), ("A read-out", readouts))
-    )
-    with pool.default_float_mode():
-        record = connectome.ids[np.concatenate(groups)] if latencies and groups else "counts"
-        request = Request.checked(
-            stimuli, duration_ms, model, parameters, trials, seed, None, record, None, False, False
+    """What `simulate(..., silence=ids)` gives for each silencing. A read-out is some ids."""
+    silenced, groups = _indices(cns, silencings, "A silencing"), _indices(cns, readouts, "A read-out")
+    if not 0 < len(silenced) * request.trials * (len(groups) + 1) <= MAX_COUNTS:
+        raise Error(
+            f"There are {len(silenced):,} silencings, {request.trials:,} trials and {len(groups):,} "
+            f"read-outs. Give at least one silencing, empty or not, and at most {MAX_COUNTS:,} counts at a "
+            "time."
         )
-        if not 0 < len(muted) * trials * (len(groups) + 1) <= MAX_COUNTS:
-            raise Error(
-                f"There are {len(muted):,} silencings, {trials:,} trials and {len(groups):,} read-outs. "
-                f"Give at least one silencing, empty or not, and at most {MAX_COUNTS:,} counts at a time."
-            )
-        chosen = devices.resolve(device)
-        counter = _Counter(connectome, chosen, pool.thread_count(threads), progress or quiet)
-        way = counter.apart if len(muted) == 1 or chosen.kind == "reference" else counter.together
-        counts, firsts, spikes, active = way(request, muted, groups)
-    return Tally(counts, firsts if latencies else None, spikes, active, chosen.name)
+    recorded = cns.ids[np.unique(np.concatenate(groups))] if latencies and groups else "counts"
+    request = replace(request, record=recorded, traces=None, final_state=False, all_cells=False)  # type: ignore[arg-type]
+    with pool.default_float_mode():
+        chosen, threads = devices.resolve(device), pool.thread_count(threads)
+        run = functools.partial(execute, cns, device=chosen, threads=threads, progress=progress or quiet)
+        if len(silenced) > 1 and chosen.kind != "reference":
+            rows = _together(run, plan_of(cns, request, test_ignition, after_ms), silenced, groups)
+        else:
+            requests = (request.with_stimulus(Silence(cns.ids[cells])) for cells in silenced)
+            parts = [
+                _simulated(run, plan_of(cns, one, test_ignition, after_ms), groups)[0] for one in requests
+            ]
+            rows = _Rows(*map(np.stack, zip(*parts, strict=True)))
+    first_steps, late_spikes = (
+        rows.first_steps if latencies else None,
+        rows.late_spikes if test_ignition else None,
+    )
+    return Tally(rows.counts, first_steps, rows.spikes, rows.active, chosen.name, late_spikes)
+
+
+def spikes_by_cell(
+    cns: Connectome,
+    request: Request,
+    device: str = "auto",
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> np.ndarray:
+    """Each cell's spikes, summed over all trials, in memory that does not grow with their number."""
+    totals = np.zeros(cns.n_neurons, np.int64)
+
+    def add(_: range, cells: np.ndarray, spikes: np.ndarray) -> np.ndarray:
+        totals[cells] += spikes.sum(axis=0, dtype=np.int64)
+        return totals[:0]
+
+    with pool.default_float_mode():
+        plan = plan_of(cns, replace(request, record="counts", traces=None, final_state=False))
+        execute(
+            cns,
+            plan,
+            devices.resolve(device),
+            pool.thread_count(threads),
+            Store(None),
+            progress or quiet,
+            add,
+        )
+    return totals
+
+
+def tally(
+    cns: Connectome,
+    stimuli: Any,
+    duration_ms: float,
+    silencings: Sequence[ArrayLike],
+    readouts: Sequence[ArrayLike],
+    *,
+    model: str | None = None,
+    parameters: Any = None,
+    trials: int = 1,
+    seed: int = 0,
+    **options: Any,
+) -> Tally:
+    """`tally_of`, with the arguments of `simulate`."""
+    request = Request.checked(stimuli, duration_ms, model or cns.model, parameters, trials, seed, stored=True)
+    return tally_of(cns, request, silencings, readouts, **options)

@@ -31,6 +31,7 @@ class Linear:
     synapse_mv: float
     rest_mv: float
     threshold_mv: float
+    reset_mv: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +44,7 @@ class Model:
     constants: Callable[[Parameters], np.ndarray]  # what `step` takes; the first is a cell's starting v
     linear: Callable[[Parameters], Linear]
     refractory: Callable[[Parameters], int]  # the steps after a spike on which a cell is not free
+    euler_time_constants: tuple[str, ...] = ()  # Forward Euler overshoots if one is below dt.
     from_rest: bool = False  # The row V holds v - rest.
     stimulated: int = 0  # Where driven cells are never refractory, the bit that marks their words of events.
 

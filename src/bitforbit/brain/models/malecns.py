@@ -69,11 +69,12 @@ def _constants(p: Parameters) -> np.ndarray:
 
 
 def _linear(parameters: Parameters) -> Linear:
-    rest, _, threshold, synapse, leak, decay = _constants(parameters).tolist()
-    return Linear(1 - leak, leak, decay, synapse, rest, threshold)
+    rest, reset, threshold, synapse, leak, decay = _constants(parameters).tolist()
+    return Linear(1 - leak, leak, decay, synapse, rest, threshold, reset)
 
 
 _STEP, _DRIFT, _SETTLE = traced(_constants(Parameters()), _step, _drift, _settle)
 MALECNS = Model(
-    "malecns", np.dtype(np.float32), _STEP, _DRIFT, _SETTLE, _constants, _linear, lambda p: p.refractory_steps
-)
+    "malecns", np.dtype(np.float32), _STEP, _DRIFT, _SETTLE, _constants, _linear,
+    lambda p: p.refractory_steps, euler_time_constants=("tau_membrane_ms", "tau_synapse_ms"),
+)  # fmt: skip

@@ -75,7 +75,7 @@ def _constants(p: Parameters) -> np.ndarray:
 
 def _linear(p: Parameters) -> Linear:
     """Input acts one step later here, which changes no peak."""
-    return Linear(*p.exact_step, p.synapse_mv, 0, p.threshold_mv - p.rest_mv)
+    return Linear(*p.exact_step, p.synapse_mv, 0, p.threshold_mv - p.rest_mv, p.reset_mv - p.rest_mv)
 
 
 _STEP, _DRIFT, _SETTLE = traced(_constants(Parameters()), _step, _drift, _settle)

@@ -39,6 +39,8 @@ class Saved:
     relative_path: str | None  # from the run's folder to the connectome
     device: str
     digests: dict[str, str]
+    after_ms: float | None  # of the test for ignition
+    late_spikes: list[int] | None  # None if the run was saved without that test
     edited: bool  # whether the manifest fails its own checksum
 
 
@@ -59,6 +61,11 @@ def write(draft: Draft, run: Run, relative_path: str | None, notes: Mapping[str,
         },
         "request": encoded(run.request, arrays),
         "summary": run.summary(),
+        "ignition": {
+            "after_ms": run._after_ms,
+            "ignited": run.ignited.tolist(),
+            "late_spikes": run.late_spikes.tolist(),
+        },
         "versions": versions.installed(),
         "digests": run.digests,
     }
@@ -73,7 +80,7 @@ def read(folder: Path) -> Saved:
     try:
         with np.load(folder / INPUTS, allow_pickle=False) as arrays:
             request = decoded(body["request"], arrays)
-        connectome = body["connectome"]
+        connectome, ignition = body["connectome"], dict(body.get("ignition", {}))
         source, relative_path = Source.from_dict(connectome["source"]), connectome["relative_path"]
         if not all(isinstance(each, str | None) for each in (source.path, relative_path)):
             raise TypeError("the connectome's path is not text")
@@ -85,6 +92,8 @@ def read(folder: Path) -> Saved:
             relative_path,
             str(body["summary"]["device"]),
             {name: str(digest) for name, digest in body["digests"].items()},
+            ignition.get("after_ms"),
+            ignition.get("late_spikes"),
             edited=body["checksum"] != _checksum(body),
         )
     except manifest.MALFORMED as error:
@@ -132,4 +141,4 @@ def decoded(request: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Req
         build, names = _STIMULI[each["kind"]]
         stimuli.append(build(**values(each, names)))
     settings = values(request, _SETTINGS)
-    return Request.checked(stimuli, parameters=request["parameters"], silence=None, **settings)
+    return Request.checked(stimuli, parameters=request["parameters"], stored=True, **settings)

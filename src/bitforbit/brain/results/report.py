@@ -8,9 +8,10 @@ import pandas as pd
 
 from bitforbit.brain.results import plots
 from bitforbit.brain.results.run import Run
-from bitforbit.brain.stimuli import Events, Poisson, Silence, Stimulus
+from bitforbit.brain.stimuli import Events, Poisson, Silence, Stimulus, driven_ids
 from bitforbit.core import versions
 from bitforbit.core.progress import Progress
+from bitforbit.core.text import counted
 from bitforbit.report import Block, Facts, Page, Section, Table, Text, label
 
 _MAX_ROWS = 15
@@ -27,12 +28,12 @@ def page(run: Run, notes: Mapping[str, str], progress: Progress) -> Page:
         {
             "spikes": run.n_spikes,
             "active cells": run.n_active,
-            "descending spikes": run.n_descending_spikes,
-            "motor spikes": run.n_motor_spikes,
+            **class_spikes(run),
+            "ignited trials": int(run.ignited.sum()),
             "x real time": run.realtime_factor,
         },
         [
-            Section("Activity", [*_activity(run, cells, progress)]),
+            Section("Activity", [*map(Text, caveats(run)), *_activity(run, cells, progress)]),
             *([Section("Rates", [*_rates(run, cells)])] if run.n_spikes else []),
             Section("Request", [*_request(run, cells)]),
             Section(
@@ -41,6 +42,26 @@ def page(run: Run, notes: Mapping[str, str], progress: Progress) -> Page:
             Section("Origin", [Facts(_origin(run)), *([Facts(notes)] if notes else [])]),
         ],
     )
+
+
+def class_spikes(run: Run) -> dict[str, int | str]:
+    """The spikes of descending and of motor neurons, for display."""
+    counts = {"descending spikes": run.n_descending_spikes, "motor spikes": run.n_motor_spikes}
+    return {name: "unknown" if count is None else count for name, count in counts.items()}
+
+
+def caveats(run: Run) -> Iterator[str]:
+    """What a reader must know before trusting the run's rates."""
+    if ignited := int(run.ignited.sum()):
+        yield (
+            f"{ignited:,} of {counted(run.request.trials, 'trial')} ignited: cells kept firing long after "
+            "the stimuli had ended, so the rates say little about the stimuli. `brain.ignition` finds why."
+        )
+    if mute := run.n_mute_driven:
+        yield (
+            f"Mute among the {driven_ids(run.request.stimuli).size:,} stimulated cells: {mute:,}. They have "
+            "no known transmitter, so their spikes reach nobody."
+        )
 
 
 def _activity(run: Run, cells: pd.DataFrame, progress: Progress) -> Iterator[Block]:
@@ -121,7 +142,8 @@ def _poisson(stimulus: Poisson) -> str:
 def _origin(run: Run) -> dict[str, object]:
     source = run.connectome.source
     facts: dict[str, object] = {
-        "connectome": f"{source.path or run.connectome.name} ({source.format})",
+        "connectome": f"{source.file_name or run.connectome.name} ({source.format})",
+        "transmitters": run.connectome.transmitters,
         "digest of its wiring": run.connectome.digest,
         "edges dropped on import": source.dropped_edges,
         "device": f"{run.device}, {run.device_description}",

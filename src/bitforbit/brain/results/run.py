@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,12 +11,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bitforbit.brain.connectome.annotations import descending_cells, motor_cells
 from bitforbit.brain.connectome.connectome import Connectome
 from bitforbit.brain.engine.batch import Batch
-from bitforbit.brain.engine.spike_log import in_order
+from bitforbit.brain.engine.dispatch import execute
+from bitforbit.brain.engine.plan import plan_of
+from bitforbit.brain.engine.spike_log import Store, in_order
 from bitforbit.brain.request import Request
+from bitforbit.brain.stimuli import driven_ids
+from bitforbit.core import devices, pool
 from bitforbit.core.errors import Error, nearest
-from bitforbit.core.progress import Progress
+from bitforbit.core.progress import Progress, quiet
 
 # Superclasses, as MaleCNS and as FlyWire name them.
 DESCENDING = ("descending_neuron", "descending")
@@ -48,6 +53,8 @@ class Run:
     peak_host_bytes: int  # the most that this process has had resident so far
     peak_device_bytes: int  # the GPU memory held, connectome included; 0 without a GPU
     _batches: tuple[Batch, ...]
+    _tested: bool = False  # for ignition, on the way
+    _after_ms: float | None = None
 
     def _columns(self) -> Iterator[np.ndarray]:
         """Blocks of trial, step and id, in digest order."""
@@ -161,20 +168,52 @@ class Run:
         v, g = state[:, 0].ravel(), state[:, 1].ravel()
         return pd.DataFrame({"trial": trial, "id": np.tile(ids, len(state)), "v_mv": v, "g_mv": g})
 
-    def _spikes_of(self, superclasses: tuple[str, ...]) -> int:
-        return int(self._totals[self.connectome.neurons["superclass"].isin(superclasses).to_numpy()].sum())
+    @cached_property
+    def late_spikes(self) -> np.ndarray:
+        """Each trial's spikes within `request.ignition_window()`, long after its stimuli have ended."""
+        batches = self._batches
+        if not self._tested:
+            request = replace(self.request, record="counts", traces=None, final_state=False)
+            # A pickled run may have moved to a machine without its GPU. Every device gives the same answer.
+            is_here = self.device == "reference" or self.device in [one.name for one in devices.available()]
+            device = devices.resolve(self.device if is_here else "auto")
+            with pool.default_float_mode():
+                plan = plan_of(self.connectome, request, True, self._after_ms)
+                batches = tuple(execute(self.connectome, plan, device, self.threads, Store(None), quiet)[0])
+        return np.concatenate([batch.late_spikes for batch in batches])
+
+    @property
+    def ignited(self) -> np.ndarray:
+        """A bool for each trial: whether the network keeps firing by itself once the stimuli have ended.
+
+        The rates of an ignited trial say little about its stimulus. Unless `simulate` was given
+        `test_ignition=True`, the first use of this simulates the run again.
+        """
+        return self.late_spikes > 0
+
+    def _spikes_of(self, members: np.ndarray | None) -> int | None:
+        return None if members is None else int(self._totals[members].sum())
+
+    @property
+    def n_mute_driven(self) -> int:
+        """The number of stimulated cells without a sign. They fire, but their spikes reach nobody."""
+        cns = self.connectome
+        return int(np.count_nonzero(cns.signs[cns.indices(driven_ids(self.request.stimuli))] == 0))
 
     @property
     def n_spikes(self) -> int:
+        """The number of spikes of all cells and trials, recorded or not."""
         return int(self._counts[2].sum())
 
     @property
-    def n_descending_spikes(self) -> int:
-        return self._spikes_of(DESCENDING)
+    def n_descending_spikes(self) -> int | None:
+        """The spikes of descending neurons, or None if the connectome does not say which those are."""
+        return self._spikes_of(descending_cells(self.connectome._frame))
 
     @property
-    def n_motor_spikes(self) -> int:
-        return self._spikes_of(MOTOR)
+    def n_motor_spikes(self) -> int | None:
+        """The spikes of motor neurons, or None if the connectome does not say which those are."""
+        return self._spikes_of(motor_cells(self.connectome._frame))
 
     @property
     def n_active(self) -> int:
@@ -205,6 +244,8 @@ class Run:
             "descending_spikes": self.n_descending_spikes,
             "motor_spikes": self.n_motor_spikes,
             "active_cells": self.n_active,
+            "ignited_trials": int(self.ignited.sum()),
+            "mute_driven_cells": self.n_mute_driven,
             "kept_cells": self.kept_cells,
             "wall_s": self.wall_s,
             "realtime_factor": self.realtime_factor,

@@ -7,7 +7,6 @@ from typing import Annotated
 import typer
 
 from bitforbit.cli import console, options
-from bitforbit.cli.brain import info
 from bitforbit.cli.brain import run as brain_run
 from bitforbit.core.errors import Error
 
@@ -32,11 +31,12 @@ def command(
     Exits with 1 if the repeat differs, or if a file of the run has changed since it was saved.
     """
     from bitforbit.brain import _replay
+    from bitforbit.brain.connectome import load
 
     if edges and not connectome:
         raise Error("--edges needs the table of neurons too. Name it with --connectome.")
     with console.progress_bar() as progress:
-        given = info.load(connectome, edges, progress) if connectome and edges else connectome
+        given = load.load(connectome, progress, edges=edges) if connectome and edges else connectome
         result = _replay.replay(
             folder, device=device, threads=threads, connectome=given, spill_dir=spill_dir, progress=progress
         )
@@ -50,6 +50,7 @@ def command(
                 "saved_device": result.saved_device,
                 "saved_digests": result.saved_digests,
                 **run.summary(),
+                "ignited": run.ignited.tolist(),
                 "digest": run.digests.get("spikes"),
                 "digests": run.digests,
             }
@@ -59,7 +60,9 @@ def command(
             {
                 "saved from": result.saved_device,
                 "repeated on": brain_run.describe_device(run),
+                "model": run.request.model,
                 "spikes": run.n_spikes,
+                "ignited": brain_run.describe_ignition(run),
                 **brain_run.describe_digests(run),
                 "result": "identical" if result else "DIFFERENT",
             }

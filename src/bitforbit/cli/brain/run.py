@@ -1,5 +1,7 @@
 """`bitforbit brain run`"""
 
+import itertools
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -8,6 +10,7 @@ import typer
 
 from bitforbit.cli import console, options
 from bitforbit.cli.brain import info
+from bitforbit.cli.brain.options import Transmitters
 from bitforbit.core.errors import Error, nearest
 from bitforbit.core.text import counted
 
@@ -49,7 +52,15 @@ def command(
     duration_ms: Annotated[float, _option("--duration-ms", shown="MS", about="Length of a trial.")] = 1000,
     trials: Annotated[int, _option("--trials", shown="N", about="Repetitions with other random input.")] = 1,
     seed: Annotated[int, _option("--seed", shown="N", about="Decides the random input.")] = 0,
-    model: Annotated[str, _option("--model", shown="NAME", about="malecns or shiu.")] = "malecns",
+    model: Annotated[
+        str | None,
+        _option(
+            "--model",
+            shown="NAME",
+            about="The neuron model: malecns or shiu. Default: the one published for the connectome, which "
+            "is shiu for FlyWire and otherwise malecns.",
+        ),
+    ] = None,
     settings: Annotated[
         Texts,
         _option(
@@ -75,6 +86,7 @@ def command(
     threads: options.Threads = None,
     spill_dir: options.SpillDir = None,
     edges: info.Edges = None,
+    transmitters: Transmitters = None,
     out: options.Out = None,
     overwrite: options.Overwrite = False,
     as_json: console.Json = False,
@@ -88,23 +100,24 @@ def command(
     them, or a file of ids. Options that take CELLS, FILE, COLUMN or a parameter can be repeated.
     """
     from bitforbit.brain import _simulate
+    from bitforbit.brain.connectome import load
     from bitforbit.brain.experiments import stimulus_files
     from bitforbit.brain.request import Request
     from bitforbit.brain.results import format, storage
     from bitforbit.cli.brain import syntax
-    from bitforbit.core import devices, files, pool
+    from bitforbit.core import devices, pool
 
     parameters, record = syntax.parameters(settings or []), record or ["spikes"]
     if len(record) > 1 and {"spikes", "counts"} & set(record):
         raise Error("--record has several answers. Give spikes, counts, or only cells.")
     # Loading can take a minute, so whatever can be refused without the connectome is refused first.
-    Request.checked((), duration_ms, model, parameters, trials, seed, None, "spikes", None, False, False)
+    Request.checked((), duration_ms, model or "shiu", parameters, trials, seed)  # Any taus suit shiu.
     devices.resolve(device)
     pool.thread_count(threads)
     folder = format.FORMAT.free(out or options.new_folder("run"), overwrite)
 
     with console.progress_bar() as progress:
-        cns = info.load(connectome, edges, progress)
+        cns = load.load(connectome, progress, edges=edges, transmitters=transmitters)
         by = _annotations(rates_by or [], list(cns.neurons.columns))
         reader = stimulus_files.Reader(cns, parameters)
         parse = syntax.Parser(cns, reader)
@@ -118,8 +131,12 @@ def command(
         traced = parse.any_of(traces) if traces else None
         written = {"--poisson": poisson, "--silence": silence, "--traces": traces}
         written["--record"] = None if isinstance(recorded, str) else record
-        notes = {option: "  ".join(texts) for option, texts in written.items() if texts}
-        notes |= {str(path.absolute()): f"SHA-256 {files.sha256_of(path)}" for path in reader.paths}
+        notes = {
+            option: "  ".join(_without_folders(text, reader.paths) for text in texts)
+            for option, texts in written.items()
+            if texts
+        }
+        notes |= file_notes(reader.paths)
 
         progress("Preparing, and compiling on first use", 0, 0)
         run = _simulate.simulate(
@@ -136,14 +153,34 @@ def command(
             traces=traced,
             final_state=final_state,
             all_cells=all_cells,
+            test_ignition=True,
             spill_dir=spill_dir,
             progress=progress,
         )
-        storage.save(run, folder, overwrite=overwrite, progress=progress, notes=notes)
-    remarks = [*cns.source.notes, *reader.notes, *_idle(run.request)]
+        folder = storage.save(run, folder, overwrite=overwrite, progress=progress, notes=notes)
+    remarks = [*remarks_on(run), *cns.source.notes, *reader.notes, *_idle(run.request)]
     if cns.source.dropped_edges:
         remarks.append(f"{cns.source.dropped_edges:,} rows of the edge table were dropped. See `brain info`.")
     _show(run, folder, folder / format.REPORT, by, remarks, as_json)
+
+
+def file_notes(paths: Sequence[Path]) -> dict[str, str]:
+    """The hash of each input file, by name. A whole path would put the user's name in the report."""
+    from bitforbit.core.files import sha256_of
+
+    hashes: dict[str, list[str]] = {}
+    for path in dict.fromkeys(paths):
+        hashes.setdefault(path.name, []).append(sha256_of(path))
+    return {name: f"SHA-256 {', '.join(found)}" for name, found in hashes.items()}
+
+
+def _without_folders(text: str, paths: Sequence[Path]) -> str:
+    """An option's value, with each file that it names reduced to that file's name."""
+    parts = text.split("@")
+    for start, stop in itertools.combinations(range(len(parts) + 1), 2):
+        if (path := Path(os.path.expanduser("@".join(parts[start:stop])))) in paths:  # noqa: PTH111 (it never raises)
+            text = text.replace("@".join(parts[start:stop]), path.name)
+    return text
 
 
 def _annotations(names: Sequence[str], columns: list[str]) -> list[str]:
@@ -171,6 +208,8 @@ def _idle(request: "Request") -> Iterator[str]:
 
 
 def _show(run: "Run", folder: Path, report: Path, by: list[str], remarks: list[str], as_json: bool) -> None:
+    from bitforbit.brain.results.report import class_spikes
+
     header, rows = [], []
     if by:
         rates = run.rates(by)
@@ -179,6 +218,7 @@ def _show(run: "Run", folder: Path, report: Path, by: list[str], remarks: list[s
         rows = sorted((row for row in rows if row[-2]), key=lambda row: -row[-2])
     if as_json:
         result = {**run.summary(), "digest": run.digests.get("spikes"), "digests": run.digests}
+        result |= {"ignited": run.ignited.tolist()}
         result |= {"path": folder.absolute(), "report": report.absolute(), "notes": remarks}
         console.print_json(
             result | ({"rates": [dict(zip(header, row, strict=True)) for row in rows]} if by else {})
@@ -198,11 +238,12 @@ def _show(run: "Run", folder: Path, report: Path, by: list[str], remarks: list[s
     console.facts(
         {
             "simulated": f"{request.trials:,} x {request.duration_ms:,.10g} ms of {run.connectome.name}",
+            "model": f"{request.model}, with the {run.connectome.transmitters} transmitters",
             "device": describe_device(run),
             "spikes": run.n_spikes,
-            "descending spikes": run.n_descending_spikes,
-            "motor spikes": run.n_motor_spikes,
+            **class_spikes(run),
             "active cells": f"{run.n_active:,} of {run.connectome.n_neurons:,}",
+            "ignited": describe_ignition(run),
             "wall time": f"{run.wall_s:,.3f} s with any compiling, {times_real_time(run)}",
             "peak memory": f"{run.peak_host_bytes / 1e6:,.0f} MB{gpu}",
             **describe_digests(run),
@@ -217,6 +258,18 @@ def _show(run: "Run", folder: Path, report: Path, by: list[str], remarks: list[s
 def describe_device(run: "Run") -> str:
     threads = f", {counted(run.threads, 'thread')}" if run.device == "cpu" else ""
     return f"{run.device} ({run.device_description}{threads})"
+
+
+def describe_ignition(run: "Run") -> str:
+    ignited, trials = int(run.ignited.sum()), run.request.trials
+    return f"{'YES' if ignited else 'no'}, {ignited:,} of {counted(trials, 'trial')}"
+
+
+def remarks_on(run: "Run") -> list[str]:
+    """Notes on ignition and on mute cells."""
+    from bitforbit.brain.results.report import caveats
+
+    return list(caveats(run))
 
 
 def times_real_time(run: "Run") -> str:

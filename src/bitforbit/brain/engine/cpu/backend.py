@@ -14,7 +14,7 @@ from bitforbit.brain.engine.plan import Plan
 from bitforbit.brain.engine.spike_log import Chunk, Span
 from bitforbit.brain.engine.synapses import Graph
 from bitforbit.brain.engine.voltage_bound import THRESHOLD_LEVEL
-from bitforbit.brain.models import NEVER, PEAK, READY, ROWS, V
+from bitforbit.brain.models import NEVER, PEAK, READY, ROWS, G, V
 from bitforbit.core import pool
 from bitforbit.core.lanes.vectors import WIDTH
 from bitforbit.core.sizes import ceil_div
@@ -212,7 +212,7 @@ class Cpu:
         if not plan.variants:
             return list(self._drawn(span.trials, span))
         trials = plan.variants.trials[span.trials.start : span.trials.stop].tolist()
-        whole = Span(range(plan.request.trials), 0, plan.steps, plan.window)
+        whole = Span(range(plan.request.trials), 0, plan.last_stop, plan.window)
         if len(whole.trials) * whole.windows * (plan.drive.cells.size + WIDTH) > MAX_SHARED_EVENTS:
             return list(self._drawn(trials, span))
         if self._shared_events is None:
@@ -271,6 +271,12 @@ class Cpu:
             if doubtful.size * peaks.shape[1] <= MAX_DOUBTS:
                 subgraph.lower(*whole, peaks, doubtful, self._sums, found)
         return found
+
+    def excited(self, group: Group, state: np.ndarray) -> bool:
+        return not float(state[:, G].max()) < self._plan.safe_g
+
+    def spikes_by_window(self, chunk: Chunk) -> np.ndarray:
+        return np.diff(chunk.starts).reshape(-1, chunk.span.windows)
 
     def to_host(self, chunk: Chunk) -> Chunk:
         return chunk

@@ -292,6 +292,9 @@ class Cuda(Sweeping):
                 traces[:, start - whole.start : span.stop - whole.start] = self._gpu.download(v)
         return state
 
+    def spikes_by_window(self, chunk: Chunk) -> np.ndarray:
+        return np.diff(self._gpu.download(chunk.starts).ravel()).reshape(-1, chunk.span.windows)
+
     def to_host(self, chunk: Chunk) -> Chunk:
         starts, records = (self._gpu.download(each, finished=True) for each in (chunk.starts, chunk.records))
         return Chunk(chunk.span, starts.ravel(), records)

@@ -224,3 +224,9 @@ class Groups:
         sums, found = self._bounds(group, state), self._memory.empty(self._plan.cells, np.uint8)
         self._kernels.levels(ceil(sums.size, BLOCK), BLOCK, sums, sums.size, found)
         return self._gpu.download(found)
+
+    def excited(self, group: Group, state: Array) -> bool:
+        trials, count, flag = state.shape[0], group.cells.size, self._memory.zeros(1, np.int32)
+        grid = ceil(trials * group.padded, BLOCK)
+        self._kernels.excited(grid, BLOCK, state, trials, count, group.padded, self._plan.safe_g, flag)
+        return bool(self._gpu.download(flag)[0])

@@ -48,6 +48,13 @@ extern "C" __global__ void levels(const Bits* __restrict__ sums, Int count, unsi
     if (cell < count) found[cell] = min(sums[cell] >> UNIT_BITS - LEVEL_BITS, 255ull);
 }
 
+// Sets `flag` if any cell's g, in any trial, could still raise it to threshold.
+extern "C" __global__ void excited(const Real* __restrict__ states, Int trials, Int count, Int padded, double safe_g,
+                                   int* flag) {
+    const Int trial = thread_index() / padded, at = thread_index() % padded;
+    if (trial < trials && at < count && !(states[(trial * ROWS + G) * padded + at] < safe_g)) *flag = 1;
+}
+
 // What a kernel takes to watch the bounds itself, after every `leg` of windows. `sums` holds them at its start.
 #define WATCHING                                                                                              \
     Int leg, const int2 *__restrict__ whole_rows, const Edge *__restrict__ whole_edges,                       \
