@@ -54,6 +54,24 @@ def test_a_name_cannot_reverse_the_text_around_it():
     assert "gnp\\u202e.exe" in Parsed(page_of("gnp\u202e.exe")).texts
 
 
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("/home/jane/data/cells.csv", "cells.csv"),
+        ("from /home/jane/data/ and /srv/b.csv, 3 rows", "from data/ and b.csv, 3 rows"),
+        ('cells = ["@/home/jane/a.txt","/home/jane/b.txt"]', 'cells = ["@a.txt","b.txt"]'),
+        ("--rates=/home/jane/r.csv (/home/jane/x.py:12)", "--rates=r.csv (x.py:12)"),
+        (r"C:\Users\jane\a.csv and 'D:\\jane\\b.csv'", "a.csv and 'b.csv'"),
+        (r"\\server\jane\a.csv file:///home/jane/b", "a.csv b"),
+        ("HERE/a b.csv at 5 spikes/s", "a b.csv at 5 spikes/s"),
+        ("https://example.org/a/b, runs/a/b, a / b / c, R1/R6, /tf, type=/DN.*/", None),
+    ],
+)
+def test_a_page_shows_only_the_name_of_a_path(text, shown, tmp_path):
+    (folder := tmp_path / "Jane O'Doe, PhD" / "my data").mkdir(parents=True)
+    assert Parsed(page_of(text.replace("HERE", str(folder)))).texts.count(shown or text) >= 12
+
+
 def test_a_page_loads_nothing():
     parsed = Parsed(page_of("tame"))
     addresses = [attrs[key] for _, attrs in parsed.tags for key in ("src", "href") if key in attrs]
@@ -106,5 +124,5 @@ def test_a_logarithmic_axis_shows_plain_numbers(values):
         axes = drawn.subplots()
         axes.semilogy(values)
         report.png(drawn)
-        labels = [each.get_text() for each in axes.get_yticklabels(which="both")]
-    assert len([float(each.replace("\N{MINUS SIGN}", "-")) for each in labels if each]) >= 3
+        labels = [label.get_text() for label in axes.get_yticklabels(which="both")]
+    assert len([float(label.replace("\N{MINUS SIGN}", "-")) for label in labels if label]) >= 3

@@ -1,6 +1,7 @@
 """One-file HTML pages, the plots on them, and CSV that is safe to open in a spreadsheet."""
 
 from bitforbit.report.page import Block, Facts, Page, Picture, Section, Table, Text
+from bitforbit.report.paths import names_only
 from bitforbit.report.plots import COLOURS, figure, label, png
 from bitforbit.report.spreadsheet import write_csv
 
@@ -15,6 +16,7 @@ __all__ = [
     "Text",
     "figure",
     "label",
+    "names_only",
     "png",
     "write_csv",
 ]

@@ -8,10 +8,13 @@ from numbers import Integral, Real
 
 from bitforbit import __version__
 from bitforbit.core.text import visible
+from bitforbit.report.paths import names_only
 
 
 @dataclass(frozen=True)
 class Text:
+    """A paragraph."""
+
     text: str
 
 
@@ -24,6 +27,8 @@ class Facts:
 
 @dataclass(frozen=True)
 class Table:
+    """Rows under a header. Columns of numbers are aligned to the right."""
+
     header: Sequence[str]
     rows: Sequence[Sequence[object]]
     caption: str = ""
@@ -31,6 +36,8 @@ class Table:
 
 @dataclass(frozen=True)
 class Picture:
+    """A plot, embedded in the page."""
+
     png: bytes = field(repr=False)
     caption: str
 
@@ -40,30 +47,35 @@ Block = Text | Facts | Table | Picture
 
 @dataclass(frozen=True)
 class Section:
+    """Blocks under a heading."""
+
     title: str
     blocks: Sequence[Block]
 
 
 @dataclass(frozen=True)
 class Page:
+    """A report. `headline` holds the main figures, which are shown in boxes at the top."""
+
     title: str
     subtitle: str = ""
     headline: Mapping[str, object] = field(default_factory=dict)
     sections: Sequence[Section] = ()
 
     def html(self) -> bytes:
-        """The whole page as UTF-8. It holds no script and loads nothing."""
+        """The whole page as UTF-8. It holds no script, loads nothing, and shows no absolute path."""
         import jinja2
 
         environment = jinja2.Environment(
             loader=jinja2.PackageLoader("bitforbit.report"),
             autoescape=True,
+            finalize=lambda value: names_only(str(value)),
             undefined=jinja2.StrictUndefined,
             trim_blocks=True,
             lstrip_blocks=True,
         )
         environment.filters.update(
-            shown=_shown,
+            formatted=_formatted,
             kind=lambda block: type(block).__name__,
             base64=lambda data: base64.b64encode(data).decode(),
             numeric_columns=_numeric_columns,
@@ -79,7 +91,7 @@ def _numeric_columns(table: Table) -> list[bool]:
     ]
 
 
-def _shown(value: object) -> str:
+def _formatted(value: object) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, Integral):

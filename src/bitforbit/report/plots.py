@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from bitforbit.report.paths import names_only
+
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
@@ -32,7 +34,7 @@ _STYLE = {
 }
 
 # Matplotlib's settings belong to the process.
-_drawing = threading.RLock()
+_style_lock = threading.RLock()
 
 
 @contextmanager
@@ -41,32 +43,33 @@ def figure(width_in: float = 9.0, height_in: float = 3.0) -> Iterator[Figure]:
     from matplotlib import rcsetup, style
     from matplotlib.figure import Figure
 
-    with _drawing, style.context(["default", _STYLE, {"axes.prop_cycle": rcsetup.cycler(color=COLOURS)}]):
+    with _style_lock, style.context(["default", _STYLE, {"axes.prop_cycle": rcsetup.cycler(color=COLOURS)}]):
         yield Figure(figsize=(width_in, height_in))
 
 
-def _plain_logarithms(drawn: Figure) -> None:
+def _label_log_axes(plot: Figure) -> None:
     """Matplotlib labels a logarithmic axis in mathematical text, which the style has turned off."""
     from matplotlib import ticker
 
-    for axis in (each for axes in drawn.axes for each in (axes.xaxis, axes.yaxis)):
+    for axis in (axis for axes in plot.axes for axis in (axes.xaxis, axes.yaxis)):
         if axis.get_scale() == "log":
             low, high = axis.get_view_interval()
             axis.set_major_formatter("{x:g}")
             axis.set_minor_formatter("{x:g}" if high < 10 * low else ticker.NullFormatter())
 
 
-def png(drawn: Figure) -> bytes:
-    _plain_logarithms(drawn)
+def png(plot: Figure) -> bytes:
+    """Render a figure as a PNG file's bytes."""
+    _label_log_axes(plot)
     file = io.BytesIO()
     with warnings.catch_warnings():
         # A name in a script that the font lacks is drawn as boxes; the page's tables still show it.
         warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
-        drawn.savefig(file, format="png", metadata={"Software": None})
+        plot.savefig(file, format="png", metadata={"Software": None})
     return file.getvalue()
 
 
 def label(name: object, most: int = 28) -> str:
     """A name as one short line, so that it cannot crowd out the plot."""
-    text = "".join(each if each.isprintable() else " " for each in str(name))
+    text = "".join(letter if letter.isprintable() else " " for letter in names_only(str(name)))
     return text if len(text) <= most else text[: most - 1] + "…"

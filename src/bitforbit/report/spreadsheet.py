@@ -10,7 +10,7 @@ from pathlib import Path
 _FORMULA = re.compile(r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\uff20])")
 
 
-def _defused(value: object) -> object:
+def _escaped(value: object) -> object:
     if isinstance(value, float) and math.isnan(value):
         return ""
     return _FORMULA.sub(r"\1'", value) if isinstance(value, str) else value
@@ -23,5 +23,5 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Iterable[object]
     """
     with path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
         writer = csv.writer(file)
-        writer.writerow(map(_defused, header))
-        writer.writerows(map(_defused, row) for row in rows)
+        writer.writerow(map(_escaped, header))
+        writer.writerows(map(_escaped, row) for row in rows)
