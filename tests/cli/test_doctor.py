@@ -10,8 +10,8 @@ from bitforbit.brain import golden
 def test_the_doctor_finds_every_device_right(bitforbit):
     result = bitforbit("doctor --json")
     assert (result.status, result.json["passed"]) == (0, True)
-    assert [each["name"] for each in result.json["devices"]][:2] == ["reference", "cpu"]
-    assert all(each["checks"] for each in result.json["devices"]) and "numba" in result.json["versions"]
+    assert [device["name"] for device in result.json["devices"]][:2] == ["reference", "cpu"]
+    assert all(device["checks"] for device in result.json["devices"]) and "numba" in result.json["versions"]
     assert (result.json["cuda_problem"] is None) == (len(result.json["devices"]) > 2)
 
 
@@ -28,6 +28,7 @@ def test_the_doctor_fails_on_a_faulty_device(bitforbit, monkeypatch, check, show
     assert result.status == 1 and shown in result.out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["fuse", "softmax"])
 def test_the_array_engines_checks_reach_a_gpu(engine):
     with emulation.gpu(header=ROUGH_RECIPROCAL, optimise="-O0") as card:

@@ -31,7 +31,7 @@ def test_what_is_stored_is_loaded(tmp_path):
 
 def test_every_part_of_a_key_counts():
     parts = [("ab", "c"), ("a", "bc"), ("c", "ab"), ("ab", "c", ""), ("ab", 1), ("ab", "1")]
-    assert len({cache.key(*each) for each in parts * 2}) == len(parts)
+    assert len({cache.key(*key) for key in parts * 2}) == len(parts)
 
 
 @pytest.mark.parametrize(
@@ -50,6 +50,57 @@ def test_a_folder_that_cannot_be_written_stores_nothing(tmp_path):
     block_the_folder(tmp_path)
     cache.store("name", b"code")
     assert cache.load("name") is None
+
+
+posix_only = pytest.mark.skipif(os.name != "posix", reason="this needs POSIX permissions")
+PARTS = ["cache/kernels/name", "cache/kernels", "cache", "."]
+
+
+@posix_only
+@pytest.mark.parametrize("part", PARTS)
+def test_a_cache_that_others_can_write_is_not_used(part, tmp_path):
+    cache.store("name", b"code")
+    mode = (tmp_path / part).stat().st_mode
+    (tmp_path / part).chmod(mode | 0o002)
+    assert cache.load("name") is None
+    if part != PARTS[0]:
+        cache.store("other", b"code")
+        assert str(tmp_path / part) in cache.problem() and not (cache.folder() / "other").exists()
+    (tmp_path / part).chmod(mode)
+    assert cache.load("name") == b"code"
+
+
+@posix_only
+@pytest.mark.parametrize("part", PARTS)
+@pytest.mark.parametrize(("owner", "group", "mode"), [(4321, -1, 0o700), (-1, 4321, 0o770)])
+def test_a_cache_of_another_user_or_group_is_not_used(part, owner, group, mode, tmp_path):
+    cache.store("name", b"code")
+    try:
+        os.chown(tmp_path / part, owner, group)
+    except OSError:
+        pytest.skip("only root can give files away")
+    (tmp_path / part).chmod(mode)
+    assert cache.load("name") is None
+
+
+@posix_only
+def test_a_link_is_judged_by_where_it_leads(tmp_path):
+    (target := tmp_path / "open" / "mine").mkdir(0o700, parents=True)
+    (tmp_path / "cache").symlink_to(target)
+    target.parent.chmod(0o777)
+    assert str(target.parent) in cache.problem()
+    target.parent.chmod(0o1777)  # As in /tmp, only its owner can replace an entry.
+    assert cache.problem() is None
+
+
+@posix_only
+def test_a_lax_umask_does_not_turn_the_cache_off():
+    previous = os.umask(0)
+    try:
+        cache.store("name", b"code")
+    finally:
+        os.umask(previous)
+    assert cache.load("name") == b"code"
 
 
 @pytest.fixture
@@ -75,6 +126,7 @@ def in_new_process(package):
     return tuple(map(int, done.stdout.split()))
 
 
+@pytest.mark.slow
 def test_a_kernel_is_compiled_again_only_after_damage_or_an_edit(package):
     assert in_new_process(package) == (42, 1)
     assert in_new_process(package) == (42, 0)
@@ -86,6 +138,7 @@ def test_a_kernel_is_compiled_again_only_after_damage_or_an_edit(package):
     assert in_new_process(package) == (210, 1)
 
 
+@pytest.mark.slow
 def test_a_kernel_runs_without_a_cache(package, tmp_path):
     block_the_folder(tmp_path)
     assert in_new_process(package) == (42, 1)
