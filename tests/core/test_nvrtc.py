@@ -1,7 +1,10 @@
+import contextlib
+import importlib
 import re
 
 import numpy as np
 import pytest
+from support import emulation
 
 from bitforbit.core import cache
 
@@ -19,18 +22,18 @@ extern "C" __global__ void plain(const float* x, float* out) {
 def compiled(tmp_path, monkeypatch):
     """The PTX of each compilation, made with the options that the product passed."""
     monkeypatch.setenv("BITFORBIT_CACHE", str(tmp_path))
-    program, found = nvrtc.Program, []
+    program, listings = nvrtc.Program, []
 
-    def watched(*arguments):
-        twin = program(*arguments)
-        twin.compile("cubin")  # Asking cuda.core for PTX needs a driver.
-        ptx = bytes(nvrtc.nvrtc.nvrtcGetPTXSize(twin.handle)[1])
-        nvrtc.nvrtc.nvrtcGetPTX(twin.handle, ptx)
-        found.append(ptx.decode())
+    def recording(*arguments):
+        copy = program(*arguments)
+        copy.compile("cubin")  # Asking cuda.core for PTX needs a driver.
+        ptx = bytes(nvrtc.nvrtc.nvrtcGetPTXSize(copy.handle)[1])
+        nvrtc.nvrtc.nvrtcGetPTX(copy.handle, ptx)
+        listings.append(ptx.decode())
         return program(*arguments)
 
-    monkeypatch.setattr(nvrtc, "Program", watched)
-    return found
+    monkeypatch.setattr(nvrtc, "Program", recording)
+    return listings
 
 
 def float_instructions(ptx):
@@ -71,6 +74,37 @@ def test_a_message_names_the_file_and_line(tmp_path):
     source = nvrtc.joined("constexpr int GIVEN = 1;", [tmp_path / "good.cu", tmp_path / "bad.cu"])
     with pytest.raises(Exception, match=r"bad\.cu\(2\).*missing"):
         nvrtc.cubin(source, 90)
+
+
+def test_the_supported_capabilities_are_those_that_compile():
+    assert {75, 90} <= set(nvrtc.capabilities())
+    if 70 in nvrtc.capabilities():
+        assert nvrtc.cubin(SOURCE, 70)
+    else:
+        with pytest.raises(Exception, match="gpu-architecture"):
+            nvrtc.cubin(SOURCE, 70)
+
+
+COOPERATIVE = """
+extern "C" __global__ void echo(double* out, int a, float b, double c, const int* d, long long e) {
+    const double values[] = {(double)a, b, c, (double)(d == nullptr), (double)e, (double)gridDim.x};
+    if (threadIdx.x == 0) out[blockIdx.x] = values[blockIdx.x];
+}"""
+
+
+@pytest.mark.parametrize("emulated", [True, pytest.param(False, marks=pytest.mark.gpu)])
+def test_a_cooperative_launch_passes_every_type_of_argument(emulated):
+    with emulation.gpu() if emulated else contextlib.nullcontext():
+        gpu = (cuda := importlib.import_module("bitforbit.core.cuda")).gpu(0)
+        with gpu.current():
+            kernel, out = gpu.module(COOPERATIVE).echo, cuda.Memory(gpu).zeros(6, np.float64)
+            first = out, np.int32(-3), np.float32(0.5), 0.25, None
+            kernel(6, 32, *first, -(2**40), cooperative=True)
+            assert gpu.download(out).tolist() == [-3, 0.5, 0.25, 1, -(2**40), 6]
+            kernel.bound(6, 32, *first, cooperative=True)(7)
+            assert gpu.download(out).tolist() == [-3, 0.5, 0.25, 1, 7, 6]
+            with pytest.raises(Exception, match=r"(?i)cooperative.launch"):
+                kernel(1 << 20, 32, *first, 0, cooperative=True)
 
 
 @pytest.mark.gpu

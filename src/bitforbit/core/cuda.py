@@ -5,7 +5,7 @@ import ctypes
 import functools
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import cupy
@@ -19,14 +19,16 @@ from bitforbit.core.errors import Error
 from bitforbit.core.sizes import ceil_div
 
 HOPPER = 90
-_OVERLAPS_IN_GRAPHS = (13, 0)  # They came with 12.3, and only the major version is surely the driver's too.
+# Graphs capture programmatic dependent launches from CUDA 12.3, but the driver is only sure to match NVRTC's
+# major version.
+_OVERLAPS_IN_GRAPHS = (13, 0)
 _DEFAULT_SHARED_BYTES = 48 << 10
 _STAGING_BYTES = 16 << 20
 _THREAD_BYTES = 2 << 20  # a huge page
 
 
 def call(name: str, *arguments: Any) -> Any:
-    """What a function of the driver gives besides its status: one result, or a list."""
+    """Call a function of the CUDA driver and check its status. Returns its one result, or a list."""
     status, *results = getattr(driver, name)(*arguments)
     if status != driver.CUresult.CUDA_SUCCESS:
         raise RuntimeError(f"{name} gave {status.name}")
@@ -54,11 +56,16 @@ Argument = Array | int | float | np.generic | None
 
 
 def _values(arguments: tuple[Argument, ...]) -> list[Any]:
-    return [each.pointer if type(each) is Array else 0 if each is None else each for each in arguments]
+    return [value.pointer if type(value) is Array else 0 if value is None else value for value in arguments]
+
+
+def _packed(values: Iterable[Any]) -> bytes:
+    """Eight bytes for each scalar, of which the driver reads as many as the kernel's parameter has."""
+    return b"".join(np.asarray(value).tobytes().ljust(8, b"\0") for value in values)
 
 
 class Kernel:
-    """Python integers arrive as 64 bits, for a pointer or a `long long`; NumPy scalars as they are."""
+    """A compiled kernel. Python integers are passed as 64 bits, and NumPy scalars in their own type."""
 
     def __init__(self, gpu: "Gpu", code: Any, name: str) -> None:
         self._gpu, self._kernel = gpu, code.get_kernel(name)
@@ -78,29 +85,48 @@ class Kernel:
             return
         if shared_bytes > self._shared_allowed:
             self._allow_shared_memory()
-        config = LaunchConfig(grid=grid, block=block, shmem_size=shared_bytes, is_cooperative=cooperative)
-        launch(self._gpu.stream, config, self._kernel, *_values(arguments))
+        if cooperative:
+            self._launch_cooperative(grid, block, shared_bytes, _packed(_values(arguments)))
+        else:
+            config = LaunchConfig(grid=grid, block=block, shmem_size=shared_bytes)
+            launch(self._gpu.stream, config, self._kernel, *_values(arguments))
 
     def bound(
         self, grid: int, block: int, *first: Argument, cooperative: bool = False
     ) -> Callable[..., None]:
-        """A launch that lacks only its last arguments, which are integers. The caller keeps the arrays."""
-        config = LaunchConfig(grid=grid, block=block, is_cooperative=cooperative)
+        """A launch with its first arguments bound. The rest are integers. The caller keeps arrays alive."""
+        if cooperative:
+            return functools.partial(self._launch_cooperative, grid, block, 0, _packed(_values(first)))
+        config = LaunchConfig(grid=grid, block=block)
         return functools.partial(launch, self._gpu.stream, config, self._kernel, *_values(first))
 
-    def on_stream(self, grid: int, block: int, cluster: int = 1, early: bool = False) -> Callable[..., None]:
-        """A launch that takes the handle of a caller's stream, then the kernel's arguments.
+    def _launch_cooperative(
+        self, grid: int | tuple[int, ...], block: int, shared_bytes: int, first: bytes, *rest: int
+    ) -> None:
+        """This calls the driver, which itself rejects too large a grid.
 
-        `grid` counts clusters. On a GPU that `overlaps`, an `early` kernel may begin before the one ahead
-        of it in the stream has ended, and must wait for that itself, as in overlap.cuh.
+        `cuda.core` would first pass the CUkernel to an occupancy query, which needs driver 555.
         """
-        more: dict[str, Any] = {"cluster": cluster} if cluster > 1 else {}
-        more |= {"programmatic_stream_serialization": True} if early and self._gpu.overlaps else {}
-        config, kernel = LaunchConfig(grid=grid, block=block, **more), self._kernel
+        words = ctypes.create_string_buffer(first + _packed(rest))
+        start = ctypes.addressof(words)
+        pointers = np.arange(start, start + len(first) + 8 * len(rest), 8, np.int64)
+        shape = *(*(grid if isinstance(grid, tuple) else (grid,)), 1, 1)[:3], block, 1, 1, shared_bytes
+        kernel, stream = self._kernel.handle, self._gpu.stream.handle
+        call("cuLaunchCooperativeKernel", kernel, *shape, stream, pointers.ctypes.data)
+
+    def on_stream(self, grid: int, block: int, cluster: int = 1, early: bool = False) -> Callable[..., None]:
+        """A function that launches on a caller's stream. It takes the stream's handle, then the arguments.
+
+        `grid` counts clusters. `early` asks for a programmatic dependent launch where the GPU `overlaps`:
+        the kernel may begin before its predecessor has ended, and must wait for it, as in overlap.cuh.
+        """
+        options: dict[str, Any] = {"cluster": cluster} if cluster > 1 else {}
+        options |= {"programmatic_stream_serialization": True} if early and self._gpu.overlaps else {}
+        config, kernel = LaunchConfig(grid=grid, block=block, **options), self._kernel
         return lambda stream, *arguments: launch(_foreign_stream(stream), config, kernel, *arguments)
 
     def allow_cluster(self, cluster: int, block: int) -> bool:
-        """Ask for a cluster of more than the eight blocks that every GPU with clusters has room for."""
+        """Enable clusters beyond the portable size of eight blocks. Returns whether one of them fits."""
         attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
         config = LaunchConfig(grid=1, block=block, cluster=cluster)
         try:
@@ -125,6 +151,8 @@ def _foreign_stream(handle: int) -> Any:
 
 
 class Module:
+    """The kernels of one CUDA source, as attributes."""
+
     def __init__(self, gpu: "Gpu", source: str) -> None:
         self._gpu, self._code = gpu, ObjectCode.from_cubin(nvrtc.cubin(source, gpu.capability))
 
@@ -137,13 +165,13 @@ class Module:
 
 
 def _is_out_of_memory(error: Exception) -> bool:
-    """Contexts and code need memory too, and each library has its own exception for the driver's refusal."""
+    """Contexts and code need memory too, and each library has its own exception for a failed allocation."""
     names = "CUDA_ERROR_OUT_OF_MEMORY", "cudaErrorMemoryAllocation"
-    return isinstance(error, cupy.cuda.memory.OutOfMemoryError) or any(each in str(error) for each in names)
+    return isinstance(error, cupy.cuda.memory.OutOfMemoryError) or any(name in str(error) for name in names)
 
 
 class Gpu:
-    """All work goes down one stream, so freed memory can be handed out again before its last user has run."""
+    """One GPU. All work is on one stream, so freed memory can be reused before its last kernel has run."""
 
     def __init__(self, index: int) -> None:
         card = runtime.getDeviceProperties(index)
@@ -154,7 +182,7 @@ class Gpu:
         self.overlaps = self.capability >= HOPPER and nvrtc.version() >= _OVERLAPS_IN_GRAPHS
         self._device, self._lock = Device(index), threading.RLock()
         self._modules: dict[str, Module] = {}
-        self._seen = threading.local()  # A new thread has no context until it selects one.
+        self._thread_state = threading.local()  # A new thread has no context until it selects one.
         with self.current():
             self.stream, self._side_stream = self._device.create_stream(), self._device.create_stream()
             pinned = (ctypes.c_uint8 * _STAGING_BYTES).from_address(runtime.hostAlloc(_STAGING_BYTES, 0))
@@ -163,7 +191,7 @@ class Gpu:
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        """Have the GPU to one thread, and leave the caller's own choice of device as it was."""
+        """Select the GPU and lock it for this thread. The caller's current device is restored afterwards."""
         try:
             with self._lock, cupy.cuda.Device(self.index):
                 self._device.set_current()
@@ -178,15 +206,15 @@ class Gpu:
 
     @contextlib.contextmanager
     def selected(self) -> Iterator[None]:
-        """For work on a caller's own stream, which need not wait for other threads."""
+        """Select the GPU without locking it, for work on a caller's own stream."""
         with cupy.cuda.Device(self.index):
             self._device.set_current()
-            self._seen.by_thread = True
+            self._thread_state.has_context = True
             yield
 
     def is_selected(self) -> bool:
         """Whether this thread can do without `selected`, which takes some microseconds."""
-        return hasattr(self._seen, "by_thread") and runtime.getDevice() == self.index
+        return hasattr(self._thread_state, "has_context") and runtime.getDevice() == self.index
 
     def module(self, source: str) -> Module:
         if source not in self._modules:
@@ -194,7 +222,7 @@ class Gpu:
         return self._modules[source]
 
     def mapped(self, count: int, dtype: Any) -> np.ndarray:
-        """Zeros on the host, which kernels reach at the same address. A few cost less so than by a copy."""
+        """Zeroed pinned host memory that kernels access directly. For a few values that beats a copy."""
         memory = cupy.cuda.alloc_pinned_memory(max(1, count) * np.dtype(dtype).itemsize)
         array = np.frombuffer(memory, dtype, count)
         array[:] = 0
@@ -205,12 +233,12 @@ class Gpu:
             runtime.memsetAsync(pointer, byte, nbytes, self._main)
 
     def copy(self, to: int, source: int, nbytes: int) -> None:
-        """From the host or the GPU, to the GPU. A host array may change as soon as this returns."""
+        """Copy from the host or the GPU to the GPU. A host array may be changed once this returns."""
         if nbytes:
             runtime.memcpyAsync(to, source, nbytes, runtime.memcpyDefault, self._main)
 
     def download(self, array: Array, *, finished: bool = False) -> np.ndarray:
-        """An array that is known to be `finished` comes while later kernels run."""
+        """Copy an array to the host. A `finished` one, which no kernel writes, does not wait for kernels."""
         host, stream = np.empty(array.shape, array.dtype), self._side if finished else self._main
         flat = host.reshape(-1).view(np.uint8)
         for start in range(0, flat.size, _STAGING_BYTES):
@@ -227,7 +255,7 @@ class Gpu:
         return host
 
     def _unstage(self, piece: np.ndarray) -> None:
-        """Touching fresh pages takes far longer than the transfer, so threads share it."""
+        """Copy out of the staging buffer on several threads, as page faults cost more than the transfer."""
         staged = self._staging[: piece.size]
 
         def copy(share: int) -> None:
@@ -266,15 +294,15 @@ class Memory:
 
     @property
     def held_bytes(self) -> int:
-        """In use or not."""
+        """The size of the pool, in use or not."""
         return self._pool.total_bytes()
 
     def room_bytes(self) -> int:
-        """What the card has free, and what this pool holds unused."""
+        """The memory available: what the GPU has free, plus the pool's unused blocks."""
         return runtime.memGetInfo()[0] + self._pool.free_bytes()
 
     def release(self) -> None:
-        """Give back what no array uses."""
+        """Return the pool's unused blocks to the driver."""
         self._gpu.synchronize()
         self._pool.free_all_blocks()
 
@@ -287,7 +315,7 @@ class Memory:
         return array
 
     def clone(self, source: Array, shape: tuple[int, ...] | None = None) -> Array:
-        """A smaller `shape` takes the first elements."""
+        """Copy an array, or with a smaller `shape` its first elements."""
         array = self.empty(shape or source.shape, source.dtype)
         self._gpu.copy(array.pointer, source.pointer, array.nbytes)
         return array

@@ -1,18 +1,18 @@
-"""Processor instructions that Numba has no word for. Only kernels can call them."""
+"""Numba intrinsics for processor instructions that it lacks. Only kernels can call them."""
 
-import platform
 import sys
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
 from bitforbit.core.lanes.llvm import call
 
-_X86 = platform.machine().lower() in ("x86_64", "amd64")
-_ARM = platform.machine().lower() in ("aarch64", "arm64")
+# `platform.machine()` names the computer, which differs from the process where x64 Python is emulated on Arm.
+_X86 = binding.get_process_triple().startswith("x86_64")
+_ARM = binding.get_process_triple().startswith(("aarch64", "arm64"))
 _I32, _I64, _VOID = ir.IntType(32), ir.IntType(64), ir.VoidType()
 
 # MXCSR with every exception masked, or an empty FPCR: round to nearest, and keep subnormals.
@@ -27,7 +27,7 @@ def address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
 
 @intrinsic
 def prefetch(typing: Any, array: Any, index: Any) -> Any:
-    """Start loading an element, which may lie outside the array."""
+    """Prefetch an element into the cache. The index may lie outside the array."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         pointer = builder.bitcast(address(context, builder, signature, values), cgutils.voidptr_t)
@@ -37,7 +37,7 @@ def prefetch(typing: Any, array: Any, index: Any) -> Any:
 
 
 def _atomic(operation: str) -> Any:
-    """Changes an element atomically, publishing this thread's earlier writes, and returns the old value."""
+    """An intrinsic for an atomic read-modify-write with acquire-release order. It returns the old value."""
 
     def fetch(typing: Any, array: Any, index: Any, value: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -55,7 +55,7 @@ fetch_add, fetch_max = _atomic("add"), _atomic("max")  # `max` is for signed int
 
 @intrinsic
 def acquire(typing: Any, array: Any, index: Any) -> Any:
-    """Read an element, and with it what other threads wrote before their `fetch_add`."""
+    """Load an element with acquire order, which shows what other threads wrote before their `fetch_add`."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         pointer = address(context, builder, signature, values)
@@ -66,7 +66,7 @@ def acquire(typing: Any, array: Any, index: Any) -> Any:
 
 @intrinsic
 def pause(typing: Any) -> Any:
-    """Tell the core that this is a waiting loop."""
+    """Hint to the core that this is a spin-wait loop."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         if _X86:
@@ -77,7 +77,7 @@ def pause(typing: Any) -> Any:
 
 @intrinsic
 def give_way(typing: Any) -> Any:
-    """Offer the core to another thread."""
+    """Yield the core to another thread."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         call(builder, "SwitchToThread" if sys.platform == "win32" else "sched_yield", _I32)
@@ -91,8 +91,8 @@ def call_at(typing: Any, function: Any, words: Any, first: Any, last: Any) -> An
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         data = context.make_array(words)(context, builder, values[1]).data
-        kind = ir.FunctionType(_VOID, [data.type, _I64, _I64])
-        builder.call(builder.inttoptr(values[0], kind.as_pointer()), [data, *values[2:]])
+        prototype = ir.FunctionType(_VOID, [data.type, _I64, _I64])
+        builder.call(builder.inttoptr(values[0], prototype.as_pointer()), [data, *values[2:]])
 
     return types.void(types.int64, words, types.int64, types.int64), emit
 
@@ -109,6 +109,8 @@ def lowest_bit(typing: Any, word: Any) -> Any:
 
 @intrinsic
 def count_bits(typing: Any, word: Any) -> Any:
+    """The number of set bits."""
+
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return context.cast(builder, builder.ctpop(values[0]), word, types.int64)
 

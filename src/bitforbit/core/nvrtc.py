@@ -1,4 +1,4 @@
-"""Strict, cached compilation of CUDA C++. It needs no GPU."""
+"""Cached compilation of CUDA C++ with strict IEEE arithmetic. It needs no GPU."""
 
 import functools
 from collections.abc import Iterable
@@ -16,6 +16,12 @@ _STRICT = {"ftz": False, "fma": False, "prec_div": True, "prec_sqrt": True, "std
 def version() -> tuple[int, int]:
     _, major, minor = nvrtc.nvrtcVersion()
     return major, minor
+
+
+@functools.cache
+def capabilities() -> list[int]:
+    """The compute capabilities that this NVRTC compiles for. Version 13 dropped Volta's."""
+    return nvrtc.nvrtcGetSupportedArchs()[1]
 
 
 def joined(generated: str, files: Iterable[Path]) -> str:
