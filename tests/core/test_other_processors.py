@@ -12,6 +12,8 @@ from bitforbit.cli.doctor import ENGINES
 from bitforbit.core import llvm, machine
 from bitforbit.softmax import cpu, dispatch
 
+pytestmark = pytest.mark.slow
+
 FUSED = r"\bfn?m(add|sub|la|ls)\b"
 
 
@@ -30,15 +32,15 @@ def for_arm(text):
 @pytest.fixture(scope="module")
 def kernels():
     """The LLVM text of all that the engines' known digests run, by name."""
-    found, made = {}, llvm.Function
+    modules, original = {}, llvm.Function
 
-    def watched(text, name, *more, **named):
-        found[f"{name} {len(found)}"] = text
-        return made(text, name, *more, **named)
+    def recording(text, name, *more, **named):
+        modules[f"{name} {len(modules)}"] = text
+        return original(text, name, *more, **named)
 
     cpu._compiled.cache_clear()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(llvm, "Function", watched)
+        patch.setattr(llvm, "Function", recording)
         patch.setattr(dispatch, "_plans", {})
         patch.setattr("bitforbit.fuse.runtime.cpu._loaded", {})
         for engine in ENGINES:
@@ -46,12 +48,12 @@ def kernels():
     gc.unfreeze()  # Frozen objects are not listed.
     objects = gc.get_objects()
     gc.freeze()
-    for each in objects:
-        if type(each) is CPUDispatcher and type(each._cache).__module__ == "bitforbit.core.jit":
-            for compiled in each.overloads.values():
-                name = f"{each.py_func.__module__}.{each.py_func.__qualname__}"
-                found[name] = str(compiled.library._get_module_for_linking())
-    return found
+    for kernel in objects:
+        if type(kernel) is CPUDispatcher and type(kernel._cache).__module__ == "bitforbit.core.jit":
+            for compiled in kernel.overloads.values():
+                name = f"{kernel.py_func.__module__}.{kernel.py_func.__qualname__}"
+                modules[name] = str(compiled.library._get_module_for_linking())
+    return modules
 
 
 def test_nothing_is_contracted_or_needs_x86(kernels):

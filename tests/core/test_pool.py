@@ -11,12 +11,12 @@ import pytest
 from bitforbit import Error
 from bitforbit.core import jit, machine, pool
 
-PATIENCE_S = 60  # Only a deadlock uses it up.
+TIMEOUT_S = 60  # Only a deadlock uses it up.
 
 
 def on_every_thread(threads, task):
     """The results of tasks that can only end if they all run at once."""
-    barrier, results = threading.Barrier(threads, timeout=PATIENCE_S), [None] * threads
+    barrier, results = threading.Barrier(threads, timeout=TIMEOUT_S), [None] * threads
 
     def together(number):
         barrier.wait()
@@ -62,7 +62,7 @@ def test_a_thread_that_wakes_beside_its_caller_moves_and_stays_unpinned(monkeypa
 
 
 def test_two_python_threads_share_the_pool():
-    barrier = threading.Barrier(6, timeout=PATIENCE_S)
+    barrier = threading.Barrier(6, timeout=TIMEOUT_S)
     with ThreadPoolExecutor(2) as callers:
         both = [callers.submit(on_every_thread, 3, barrier.wait) for _ in range(2)]
     assert sorted(both[0].result() + both[1].result()) == list(range(6))
@@ -74,7 +74,7 @@ def test_a_forked_process_has_threads_of_its_own():
     on_every_thread(3, os.getpid)
     child = multiprocessing.get_context("fork").Process(target=on_every_thread, args=(3, os.getpid))
     child.start()
-    child.join(PATIENCE_S)
+    child.join(TIMEOUT_S)
     status = child.exitcode
     child.kill()
     assert status == 0
@@ -137,6 +137,6 @@ def test_the_default_is_the_cores_that_may_be_used(monkeypatch):
 
 
 @pytest.mark.parametrize("threads", [0, -1, pool.MAX_THREADS + 1, 2.0, "2", True])
-def test_a_bad_thread_count_is_refused(threads):
+def test_a_bad_thread_count_is_an_error(threads):
     with pytest.raises(Error, match=r"threads is .*Give"):
         pool.thread_count(threads)

@@ -14,6 +14,8 @@ import pytest
 from bitforbit import Error
 from bitforbit.cli.doctor import ENGINES
 
+pytestmark = pytest.mark.slow
+
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
@@ -36,7 +38,7 @@ def test_threads_may_call_every_engine_at_once(device):
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_forked_process_keeps_the_cpu_and_is_told_about_the_gpu(device):
-    assert all(is_right(engine, each) for engine in ENGINES for each in {"cpu", device})
+    assert all(is_right(engine, name) for engine in ENGINES for name in {"cpu", device})
     with multiprocessing.get_context("fork").Pool(1) as child:
         for engine in ENGINES:
             assert child.apply_async(is_right, (engine, "cpu")).get(120)
@@ -68,7 +70,7 @@ for job in jobs:
 @pytest.mark.gpu
 @pytest.mark.alone
 @pytest.mark.parametrize("room", ["no context", "a context and little else"])
-def test_too_little_gpu_memory_is_named_and_can_be_mended(room):
+def test_too_little_gpu_memory_is_reported_and_recovered_from(room):
     from cupy.cuda import runtime
 
     spare = 64 << 20
@@ -78,14 +80,14 @@ def test_too_little_gpu_memory_is_named_and_can_be_mended(room):
             other.stdout.readline()
             spare = before - runtime.memGetInfo()[0] + (24 << 20)
             other.kill()
-    hoard = runtime.malloc(runtime.memGetInfo()[0] - spare)
+    ballast = runtime.malloc(runtime.memGetInfo()[0] - spare)
     with started(SHORT_OF_MEMORY) as user:
         try:
-            refusals = [user.stdout.readline() for _ in range(2)]
+            errors = [user.stdout.readline() for _ in range(2)]
         finally:
-            runtime.free(hoard)
+            runtime.free(ballast)
         afterwards, _ = user.communicate("\n", timeout=120)
-    assert all("too little free memory" in each and "device='cpu'" in each for each in refusals), refusals
+    assert all("too little free memory" in error and "device='cpu'" in error for error in errors), errors
     assert afterwards.split() == ["True", "True"]
 
 

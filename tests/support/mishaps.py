@@ -1,6 +1,11 @@
-"""Things that go wrong around a program."""
+"""Failures around a program: a full disk, and being killed."""
 
+import itertools
+import os
+import signal
+import warnings
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -15,3 +20,37 @@ def files_limited_to(size):
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def killed_at(
+    step, action, calls=("mkdir", "rename", "replace", "rmdir", "unlink"), counts=lambda path: True
+):
+    """Run `action` in a forked process, which is killed before its call of `os` with that number.
+
+    Only `calls` on paths for which `counts` holds are numbered. Returns whether the process was killed.
+    """
+    if not hasattr(os, "fork"):
+        pytest.skip("this needs fork")
+    numbers = itertools.count()
+
+    def deadly(function):
+        def call(path, *arguments, **options):
+            if counts(Path(path)) and next(numbers) == step:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return function(path, *arguments, **options)
+
+        return call
+
+    with warnings.catch_warnings(action="ignore"):  # about forking with threads
+        child = os.fork()
+    if not child:
+        try:
+            for name in calls:
+                setattr(os, name, deadly(getattr(os, name)))
+            action()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    assert status in (0, -signal.SIGKILL), "the action raised"
+    return bool(status)

@@ -35,7 +35,7 @@ def warn(text: str) -> None:
     _write(text, sys.stderr)
 
 
-def _cell(value: object) -> str:
+def _formatted(value: object) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, int):
@@ -49,13 +49,13 @@ def facts(values: Mapping[str, object]) -> None:
     """Print one name and value a line. Integers get thousands separators, so pass ids as text."""
     width = max(map(len, values), default=0)
     for name, value in values.items():
-        say(f"{name:<{width}}  {_cell(value)}".rstrip())
+        say(f"{name:<{width}}  {_formatted(value)}".rstrip())
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Print aligned columns, with numbers to the right. Lines are never wrapped or cut."""
     rows = list(rows)
-    lines = [list(header), *([_cell(value) for value in row] for row in rows)]
+    lines = [list(header), *([_formatted(value) for value in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     sides = [">" if any(type(row[i]) in (int, float) for row in rows) else "<" for i in range(len(header))]
     for line in lines:
@@ -89,7 +89,7 @@ def progress_bar() -> Iterator[Progress]:
     ) as bar:
 
         def show(label: str, done: int, total: int) -> None:
-            label = _cell(label)
+            label = _formatted(label)
             if bar.tasks and bar.tasks[0].description != label:
                 bar.remove_task(bar.task_ids[0])
             task = bar.task_ids[0] if bar.tasks else bar.add_task(label, total=total or None)
@@ -99,6 +99,7 @@ def progress_bar() -> Iterator[Progress]:
 
 
 def _log_stages() -> Progress:
+    """A callback for logs: it prints each stage as it starts, and its percentage now and then."""
     logged: dict[str, float] = {}
 
     def log(label: str, done: int, total: int) -> None:

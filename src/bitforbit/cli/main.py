@@ -31,7 +31,8 @@ def _program(
 ) -> None:
     """GPU speed with the same bits as your laptop.
 
-    Commands exit with 0, with 1 when a check failed, or with 2 on bad input.
+    Commands exit with 0, with 1 when a check failed, or with 2 on bad input. If the output folder cannot
+    take a finished result, the command saves it elsewhere, says where, and exits with 2.
     """
 
 

@@ -8,14 +8,23 @@ from typing import Annotated, Any
 import typer
 
 Device = Annotated[
-    str, typer.Option("--device", metavar="NAME", help="auto, cpu, cuda, cuda:N or reference.")
+    str,
+    typer.Option(
+        "--device",
+        metavar="NAME",
+        help="auto (a GPU if there is one), cpu, cuda, cuda:N, or reference (plain NumPy).",
+    ),
 ]
 Threads = Annotated[
     int | None,
     typer.Option("--threads", metavar="N", help="CPU threads; all cores if left out. Results do not change."),
 ]
 Overwrite = Annotated[
-    bool, typer.Option("--overwrite", help="Replace an earlier output of this kind in the same place.")
+    bool,
+    typer.Option(
+        "--overwrite",
+        help="Replace an earlier output of this kind, unless you have edited it or added to it.",
+    ),
 ]
 Out = Annotated[
     Path | None,
@@ -29,8 +38,8 @@ SpillDir = Annotated[
 ]
 
 
-def option(name: str, metavar: str | None, text: str, **more: Any) -> Any:
-    return typer.Option(name, metavar=metavar, help=text, **more)
+def option(name: str, metavar: str | None, text: str, **settings: Any) -> Any:
+    return typer.Option(name, metavar=metavar, help=text, **settings)
 
 
 def new_folder(name: str) -> Path:

@@ -1,1 +1,1 @@
-"""What every engine stands on. Import its modules by name: some of them load Numba or CUDA."""
+"""Code that all engines share. Import its modules by name, since some of them load Numba or CUDA."""

@@ -1,6 +1,6 @@
 """NumPy, CuPy and PyTorch arrays as kernels see them: an address, a layout and a stream.
 
-A library is used only once one of its arrays has arrived, so none is imported here but NumPy.
+CuPy and PyTorch are never imported here: a caller who passes their arrays has imported them already.
 """
 
 import ctypes
@@ -18,13 +18,30 @@ from bitforbit.core.errors import Error
 
 
 class Layout(NamedTuple):
+    """How an array lies in memory.
+
+    Attributes:
+        dtype: The type of an element.
+        shape: The length of each axis.
+        strides: The step along each axis, in bytes.
+    """
+
     dtype: np.dtype
     shape: tuple[int, ...]
-    strides: tuple[int, ...]  # In bytes.
+    strides: tuple[int, ...]
 
     @staticmethod
     def dense(dtype: Any, shape: Sequence[int], order: Sequence[int] | None = None) -> "Layout":
-        """`order` lists the axes from the slowest in memory to the fastest."""
+        """Make the layout of an array without gaps.
+
+        Args:
+            dtype: The type of an element.
+            shape: The length of each axis.
+            order: The axes from the slowest in memory to the fastest. C order if left out.
+
+        Returns:
+            The layout.
+        """
         dtype, strides = np.dtype(dtype), [0] * len(shape)
         stride = dtype.itemsize
         for axis in reversed(range(len(shape)) if order is None else order):
@@ -33,43 +50,45 @@ class Layout(NamedTuple):
 
     @property
     def nbytes(self) -> int:
+        """The size of the elements, in bytes."""
         return math.prod(self.shape) * self.dtype.itemsize
 
     @property
     def order(self) -> list[int]:
+        """The axes, from the slowest in memory to the fastest."""
         return sorted(range(len(self.shape)), key=lambda axis: -abs(self.strides[axis]))
 
     @property
     def span(self) -> tuple[int, int]:
-        """Its lowest byte and the one past its highest, counted from its first element."""
+        """The offsets of the lowest byte and of the one past the highest, from the first element."""
         if 0 in self.shape:
             return 0, 0
-        reach = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
-        return sum(min(each, 0) for each in reach), sum(max(each, 0) for each in reach) + self.dtype.itemsize
+        ends = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
+        return sum(min(end, 0) for end in ends), sum(max(end, 0) for end in ends) + self.dtype.itemsize
 
     def ghost(self, address: int = 1 << 40) -> np.ndarray:
-        """An array with no memory, to ask NumPy about. Reading an element would crash."""
+        """An array without memory, for NumPy to work out views on. Reading an element would crash."""
         kind = self.dtype.str if self.dtype.kind in "biuf" else f"|V{self.dtype.itemsize}"
-        face = {"shape": self.shape, "strides": self.strides, "typestr": kind, "data": (address, True)}
-        return np.asarray(_Face(face))
+        fields = {"shape": self.shape, "strides": self.strides, "typestr": kind, "data": (address, True)}
+        return np.asarray(_ArrayInterface(fields))
 
 
-class _Face:
+class _ArrayInterface:
     def __init__(self, interface: dict[str, Any]) -> None:
         self.__array_interface__ = {**interface, "version": 3}
 
 
 class Library:
-    """NumPy, and what the others share with it."""
+    """Access to one library's arrays. This class is NumPy's, and the base of the others."""
 
     name = "NumPy"
 
     def facts(self, array: Any) -> tuple:
-        """Quick to get, and equal for arrays that the same kernels can take."""
+        """A cheap cache key, which is equal for arrays that the same kernels can take."""
         return array.dtype, array.shape, array.strides
 
     def matcher(self, arrays: Sequence[Any]) -> Callable[..., bool] | None:
-        """Tells whether other arrays have these ones' facts, if the library has a quicker way than asking."""
+        """A fast test of whether other arrays have the same `facts` as these, if the library has one."""
         return None
 
     def layout(self, array: Any) -> Layout:
@@ -79,7 +98,7 @@ class Library:
         return "cpu"
 
     def address(self, array: Any) -> int:
-        return _word_at(id(array) + _DATA).value or 0 if _DATA else array.ctypes.data
+        return _word_at(id(array) + _DATA_OFFSET).value or 0 if _DATA_OFFSET else array.ctypes.data
 
     def writable(self, array: Any) -> bool:
         return array.flags.writeable
@@ -91,45 +110,47 @@ class Library:
         return np.ndarray(layout.shape, layout.dtype, strides=layout.strides)
 
     def maker(self, layout: Layout, device: str) -> Callable[[], Any]:
-        """`empty`, for calls that count their microseconds."""
+        """`empty` with its arguments prepared, for low-latency calls."""
         return functools.partial(self.empty, layout, device)
 
     def view(self, array: Any, layout: Layout, offset: int) -> Any:
-        """`offset` counts bytes from the array's first element."""
-        face = {"shape": layout.shape, "strides": layout.strides, "typestr": f"|V{array.itemsize}"}
-        holder = _Face({**face, "data": (self.address(array) + offset, not array.flags.writeable)})
+        """A view with another layout. `offset` counts bytes from the array's first element."""
+        fields = {"shape": layout.shape, "strides": layout.strides, "typestr": f"|V{array.itemsize}"}
+        holder = _ArrayInterface(
+            {**fields, "data": (self.address(array) + offset, not array.flags.writeable)}
+        )
         vars(holder)["base"] = array
         return np.asarray(holder).view(array.dtype)
 
     def scalar(self, array: Any) -> Any:
-        """What the library gives for one element."""
+        """A 0-d array as the library's reductions return it."""
         return array[()]
 
     def upload(self, host: np.ndarray, device: str) -> Any:
-        """Of a contiguous array."""
+        """A contiguous NumPy array as an array of this library on the device."""
         return host
 
     def download(self, array: Any) -> np.ndarray:
         return array
 
     def stream(self, device: str) -> int:
-        """The stream that the caller's own work on this device goes down."""
+        """The handle of the caller's current stream on the device."""
         return 0
 
     def stream_finder(self, device: str) -> Callable[[], int]:
-        """`stream`, for calls that count their microseconds."""
+        """`stream` with its argument prepared, for low-latency calls."""
         return functools.partial(self.stream, device)
 
 
-def _find_data() -> int:
-    """Where an ndarray keeps its address. Reading it there is five times as fast as asking."""
+def _find_data_offset() -> int:
+    """The offset of the data pointer in an ndarray, or 0. Reading it is much faster than `.ctypes.data`."""
     sample, at = np.arange(3)[1:], object.__basicsize__
     known = sys.implementation.name == "cpython" and _word_at(id(sample) + at).value == sample.ctypes.data
     return at if known else 0
 
 
 _word_at = ctypes.c_void_p.from_address
-_DATA = _find_data()
+_DATA_OFFSET = _find_data_offset()
 
 
 class _Cupy(Library):
@@ -181,15 +202,15 @@ class _Torch(Library):
     name = "PyTorch"
 
     def facts(self, array: Any) -> tuple:
-        graded = array.requires_grad and sys.modules["torch"].is_grad_enabled()
-        return array.dtype, array.shape, array.stride(), array.device, graded, array.is_neg()
+        needs_grad = array.requires_grad and sys.modules["torch"].is_grad_enabled()
+        return array.dtype, array.shape, array.stride(), array.device, needs_grad, array.is_neg()
 
     def matcher(self, arrays: Sequence[Any]) -> Callable[..., bool] | None:
-        """Dynamo's check takes a seventh of the time. It is private, and blind to `no_grad`."""
+        """Dynamo's tensor guards are much faster than `facts`, but are private and ignore `no_grad`."""
         try:
             guards = sys.modules["torch"]._C._dynamo.guards.TensorGuards
             check = guards(*arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-            return check if check(*arrays) and not any(each.requires_grad for each in arrays) else None
+            return check if check(*arrays) and not any(array.requires_grad for array in arrays) else None
         except (AttributeError, TypeError, RuntimeError):
             return None
 
@@ -201,7 +222,7 @@ class _Torch(Library):
         if array.requires_grad and torch.is_grad_enabled():
             raise Error("This tensor needs gradients, and would get none. Detach it, or use torch.no_grad().")
         size = array.element_size()
-        return Layout(np.dtype(kind), tuple(array.shape), tuple(size * each for each in array.stride()))
+        return Layout(np.dtype(kind), tuple(array.shape), tuple(size * stride for stride in array.stride()))
 
     def device(self, array: Any) -> str:
         if array.device.type not in ("cpu", "cuda"):
@@ -222,27 +243,27 @@ class _Torch(Library):
 
     def maker(self, layout: Layout, device: str) -> Callable[[], Any]:
         torch, size = sys.modules["torch"], layout.dtype.itemsize
-        strides, dtype = [each // size for each in layout.strides], getattr(torch, layout.dtype.name)
+        strides, dtype = [stride // size for stride in layout.strides], getattr(torch, layout.dtype.name)
         return functools.partial(
             torch.empty_strided, layout.shape, strides, dtype=dtype, device=torch.device(device)
         )
 
     def view(self, array: Any, layout: Layout, offset: int) -> Any:
         """Tensors have no negative strides, so a reversed view is a copy."""
-        size, backward = layout.dtype.itemsize, [i for i, each in enumerate(layout.strides) if each < 0]
+        size, backward = layout.dtype.itemsize, [i for i, step in enumerate(layout.strides) if step < 0]
         start = array.storage_offset() + (offset + layout.span[0]) // size
-        seen = array.as_strided(layout.shape, [abs(each) // size for each in layout.strides], start)
-        return seen.flip(backward) if backward else seen
+        view = array.as_strided(layout.shape, [abs(step) // size for step in layout.strides], start)
+        return view.flip(backward) if backward else view
 
     def upload(self, host: np.ndarray, device: str) -> Any:
         torch = sys.modules["torch"]
-        whole = torch.from_numpy(host.view(f"i{host.itemsize}").copy())  # bfloat16 cannot cross as itself.
-        return whole.view(getattr(torch, host.dtype.name)).to(device)
+        bits = torch.from_numpy(host.view(f"i{host.itemsize}").copy())  # from_numpy rejects bfloat16.
+        return bits.view(getattr(torch, host.dtype.name)).to(device)
 
     def download(self, array: Any) -> np.ndarray:
         layout, torch = self.layout(array), sys.modules["torch"]
-        whole = getattr(torch, f"int{8 * layout.dtype.itemsize}")
-        return array.detach().view(whole).cpu().numpy().view(layout.dtype)
+        integer = getattr(torch, f"int{8 * layout.dtype.itemsize}")
+        return array.detach().view(integer).cpu().numpy().view(layout.dtype)
 
     def stream(self, device: str) -> int:
         return (
@@ -250,7 +271,7 @@ class _Torch(Library):
         )
 
     def stream_finder(self, device: str) -> Callable[[], int]:
-        """Inductor's own way, which makes no Stream object."""
+        """Uses the call that Inductor does, which makes no Stream object."""
         raw = getattr(sys.modules["torch"]._C, "_cuda_getCurrentRawStream", None)
         if raw is None or device == "cpu":
             return super().stream_finder(device)
@@ -261,7 +282,7 @@ NUMPY, CUPY, TORCH = Library(), _Cupy(), _Torch()
 
 
 def library_of(value: object) -> Library | None:
-    """None for anything else, subclasses with arithmetic of their own included."""
+    """The library of an array. None for other values, and for subclasses, whose arithmetic may differ."""
     kind = type(value)
     if kind in (np.ndarray, np.memmap):
         return NUMPY

@@ -1,4 +1,4 @@
-"""The one exception that a refusal raises, and what many refusals share."""
+"""The package's exception, checks of arguments, and parts of error messages."""
 
 import difflib
 import re
@@ -7,14 +7,26 @@ from numbers import Integral, Real
 
 
 class Error(Exception):
-    """A request that cannot be met. The message names the cause, then the remedy."""
+    """Raised for bad input, a missing device or package, or a file that cannot be read or written.
+
+    The message names the cause, then the remedy. Any other exception is a bug in bitforbit.
+
+    Examples:
+        >>> import bitforbit
+        >>> from bitforbit import brain
+        >>> try:
+        ...     brain.Checkpoint.load("absent")
+        ... except bitforbit.Error as error:
+        ...     print(error)
+        absent does not exist. Name the folder of a stored checkpoint.
+    """
 
     __module__ = "bitforbit"
 
 
-def whole_number(value: object, name: str, least: int, most: int = 2**63 - 1) -> int:
-    if isinstance(value, bool) or not (isinstance(value, Integral) and least <= int(value) <= most):
-        raise Error(f"{name} is {value!r:.80}. Give a whole number from {least:,} to {most:,}.")
+def whole_number(value: object, name: str, minimum: int, maximum: int = 2**63 - 1) -> int:
+    if isinstance(value, bool) or not (isinstance(value, Integral) and minimum <= int(value) <= maximum):
+        raise Error(f"{name} is {value!r:.80}. Give a whole number from {minimum:,} to {maximum:,}.")
     return int(value)
 
 
@@ -42,5 +54,5 @@ def to_install(extra: str) -> str:
 
 def nearest(word: str, known: Iterable[str], most: int = 5) -> list[str]:
     """The known words that a misspelt one most resembles, best first."""
-    by_folded = {each.casefold(): each for each in known}
-    return [by_folded[each] for each in difflib.get_close_matches(word.casefold(), by_folded, most, 0.4)]
+    by_folded = {name.casefold(): name for name in known}
+    return [by_folded[match] for match in difflib.get_close_matches(word.casefold(), by_folded, most, 0.4)]

@@ -113,7 +113,7 @@ def work_folder(path: Path, purpose: str) -> Path:
 
 @contextmanager
 def _locked(prefix: Path, timeout_s: float) -> Iterator[bool]:
-    """Yield whether the lock was taken. It is not where its writer is alive, or where there are no locks."""
+    """Yield whether the lock was taken: not if its writer is alive, or if the file system has no locks."""
     import filelock
 
     lock = filelock.FileLock(f"{prefix}.lock")
@@ -123,9 +123,9 @@ def _locked(prefix: Path, timeout_s: float) -> Iterator[bool]:
         yield lock.is_locked
     finally:
         if lock.is_locked:
-            lock.release()
-            with suppress(OSError):
+            with suppress(OSError):  # On Windows, releasing deletes it.
                 Path(lock.lock_file).unlink()
+            lock.release()
 
 
 def _move_entries(source: Path, target: Path) -> None:
@@ -176,7 +176,9 @@ def atomic_folder(path: Path, *, replace: bool = False) -> Iterator[Path]:
         prefix = path / _IN_PLACE if in_place else _new_prefix(path)
         partial, old, new = (Path(f"{prefix}.{state}") for state in ("partial", "old", "new"))
         prefix.parent.mkdir(parents=True, exist_ok=True)
-        with _locked(prefix, _LOCK_TIMEOUT_S if in_place else 0):
+        with _locked(prefix, _LOCK_TIMEOUT_S if in_place else 0) as locked:
+            if locked and in_place:
+                _finish_or_undo(path, prefix)  # The writer that we waited for may have been killed.
             partial.mkdir()
             try:
                 if path.is_dir():

@@ -1,4 +1,4 @@
-"""What the engines' known results share: inputs that are the same on any machine, and their digests."""
+"""Inputs that are the same on any machine, and digests of results, for the engines' golden checks."""
 
 import hashlib
 import importlib
@@ -12,16 +12,16 @@ from bitforbit.core.arrays import CUPY, NUMPY
 
 
 def uniform(count: int, stream: int) -> np.ndarray:
-    """From 0 to 1, by SplitMix64. NumPy does not promise to keep its generators' values."""
+    """Uniform values from 0 to 1, by SplitMix64, since NumPy's generators may change between releases."""
     first = stream << 32
     return (rng.split_mix(0, first, first + count) >> 11) * 2.0**-53
 
 
 def digest_on(device: str, function: Callable[..., Sequence[Any]], *arrays: np.ndarray) -> str:
-    """Of the results of an array function, which runs where its input lives."""
+    """Run an array function on a device, and return the digest of its results."""
     where, library = devices.resolve(device), NUMPY
     if where.kind == "cuda":
         importlib.import_module("cupy")
         library = CUPY
-    results = function(*(library.upload(each.copy(), where.name) for each in arrays))
-    return hashlib.sha256(b"".join(library.download(each).tobytes() for each in results)).hexdigest()[:16]
+    results = function(*(library.upload(array.copy(), where.name) for array in arrays))
+    return hashlib.sha256(b"".join(library.download(array).tobytes() for array in results)).hexdigest()[:16]

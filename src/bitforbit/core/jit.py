@@ -1,4 +1,4 @@
-"""Strict, cached compilation of CPU kernels."""
+"""Cached compilation of Numba kernels with strict IEEE arithmetic."""
 
 import functools
 import hashlib
@@ -20,7 +20,7 @@ _OPTIONS = {"nogil": True, "fastmath": False, "error_model": "numpy"}
 
 @functools.cache
 def _source_digest(package: str) -> str:
-    """Kernels inline code and constants from other files: of their own package, of `core`, or beside them."""
+    """A hash of all source that a package's kernels can inline: its own, `core`'s and the top level's."""
     top, digest = Path(__file__).parents[1], hashlib.sha256()
     for file in sorted({*top.glob("*.py"), *top.glob("core/**/*.py"), *top.glob(f"{package}/**/*.py")}):
         digest.update(file.read_bytes())
@@ -28,7 +28,7 @@ def _source_digest(package: str) -> str:
 
 
 class _Cache(caching.NullCache):
-    """Puts Numba's machine code in our cache; its own misses edits in other files."""
+    """Keeps Numba's machine code in our cache, because Numba's own misses edits in other files."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
@@ -56,7 +56,7 @@ class _Cache(caching.NullCache):
 
 
 def kernel(function: Callable[..., Any], variant: str = "") -> Any:
-    """Compile a function that Python calls. A closure names what it closes over in `variant`."""
+    """Compile a function that Python calls. For a closure, `variant` identifies the captured values."""
     if function.__closure__ and not variant:
         raise TypeError(f"{function.__qualname__} is a closure, so the cache needs its variant")
     function.__qualname__ += variant
@@ -69,12 +69,12 @@ def kernel(function: Callable[..., Any], variant: str = "") -> Any:
 def routine(function: Callable[..., Any], *, inline: bool = False) -> Any:
     """Compile a function that only kernels call, and that allocates nothing.
 
-    It counts no references: threads would fight over the counts of the arrays that they share.
+    Reference counting is off, since threads would contend for the counts of the arrays that they share.
     """
     bare = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
     return numba.njit(**_OPTIONS, **bare, forceinline=inline)(function)
 
 
 def inlined(function: Callable[..., Any]) -> Any:
-    """A routine with many arrays, each of which would cost seven words on the stack at every call."""
+    """Compile a routine that is always inlined. In a call, each array costs seven words on the stack."""
     return routine(function, inline=True)

@@ -1,4 +1,4 @@
-"""Strict, cached compilation of LLVM text for this processor. NUMBA_CPU_NAME and _FEATURES pick another."""
+"""Cached compilation of LLVM IR for this processor, or the one that NUMBA_CPU_NAME and _FEATURES name."""
 
 import contextlib
 import functools
@@ -24,18 +24,18 @@ def _target() -> tuple[str, str, str]:
 
 def _machine() -> Any:
     triple, name, features = _target()
-    # Text without fast-math flags is never contracted.
+    # IR without fast-math flags is never contracted to FMA.
     return binding.Target.from_triple(triple).create_target_machine(name, features, opt=2, jit=True)
 
 
 def vector_bytes() -> int:
-    """Of a register; or of two small ones, so that one works while the other waits."""
+    """The width of a vector: one register, or two 128-bit ones, which hides their latency."""
     return 64 if "+avx512f" in _target()[2].split(",") else 32
 
 
 @contextlib.contextmanager
 def _parsed(text: str) -> Iterator[Any]:
-    """Closed in order: the garbage collector might free the context first."""
+    """Parse and verify IR. The module is closed explicitly, since it must be freed before its context."""
     with binding.create_context() as context, binding.parse_assembly(text, context) as module:
         module.triple = _target()[0]
         module.verify()
@@ -44,7 +44,7 @@ def _parsed(text: str) -> Iterator[Any]:
 
 @contextlib.contextmanager
 def _scheduled(in_order: bool) -> Iterator[None]:
-    """LLVM's scheduler undoes an interleaving to save registers, and has only this global switch."""
+    """Turn off LLVM's scheduler, which undoes interleaving to save registers. The switch is global."""
     if in_order:
         binding.set_option("bitforbit", "-enable-misched=false")
     try:
@@ -62,7 +62,7 @@ def assembly(text: str, in_order: bool = False) -> str:
 class Function:
     """Machine code, which stays at `address` for as long as this object lives.
 
-    With `in_order`, its instructions keep the order of the text.
+    With `in_order`, its instructions keep the order of the IR.
     """
 
     def __init__(self, text: str, name: str, in_order: bool = False) -> None:

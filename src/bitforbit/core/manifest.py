@@ -1,4 +1,4 @@
-"""The one versioned manifest, which says what a stored folder holds and how to check it."""
+"""The manifest of a saved folder: its kind, the version of its format, and the hash of each file."""
 
 import hashlib
 import json
@@ -34,15 +34,17 @@ class File:
 
 @dataclass(frozen=True)
 class Manifest:
+    """`files` is keyed by the path within the folder, with forward slashes. `body` is the kind's own."""
+
     kind: str
     format_version: int
     package_version: str
-    files: dict[str, File]  # by path within the folder, with forward slashes
+    files: dict[str, File]
     body: dict[str, Any]
 
 
 def write(folder: Path, kind: str, version: int, body: Mapping[str, Any]) -> Manifest:
-    """Describe every file now in the folder. Raises OSError, which `atomic_folder` explains."""
+    """Hash every file in the folder and write its manifest. Raises OSError."""
     files = {
         path.relative_to(folder).as_posix(): File(path.stat().st_size, sha256_of(path))
         for path in sorted(folder.rglob("*"))
@@ -77,7 +79,7 @@ def read(folder: Path, kind: str, newest_version: int) -> Manifest:
     files = fields.get("files")
     if fields["format_version"] < 1 or not isinstance(fields.get("body"), dict):
         raise damaged(folder, f"{NAME} is incomplete")
-    if not isinstance(files, dict) or not all(_is_entry(name, entry) for name, entry in files.items()):
+    if not isinstance(files, dict) or not all(_is_valid_entry(name, entry) for name, entry in files.items()):
         raise damaged(folder, f"the list of files in {NAME} is malformed")
     entries = {name: File(entry["size"], entry["sha256"]) for name, entry in files.items()}
     return Manifest(kind, fields["format_version"], fields["package_version"], entries, fields["body"])
@@ -89,8 +91,8 @@ def verify(
     """Check the named files, or else all and the manifest itself. Without `hashes`, only sizes count."""
     if names is None:
         fields = _fields(folder, manifest.kind)
-        # Release 0.1 wrote no checksum.
-        if fields.pop("sha256", None) not in (None, _checksum(fields)):
+        has_checksum = fields.keys() != vars(manifest).keys()  # Release 0.1.0 wrote none.
+        if has_checksum and fields.pop("sha256", None) != _checksum(fields):
             raise damaged(folder, f"{NAME} has changed since it was written")
     for name in manifest.files if names is None else names:
         if (expected := manifest.files.get(name)) is None:
@@ -107,7 +109,7 @@ def verify(
 
 
 def kind_of(folder: Path) -> str | None:
-    """What the folder holds, if it has our manifest, in any version."""
+    """The kind of result in the folder, or None if it has no readable manifest."""
     try:
         return _fields(folder, "result")["kind"]
     except Error:
@@ -141,7 +143,7 @@ def _fields(folder: Path, kind: str) -> dict[str, Any]:
     return fields
 
 
-def _is_entry(name: str, entry: Any) -> bool:
+def _is_valid_entry(name: str, entry: Any) -> bool:
     # Folders get shared, so a name must not lead out of its own on any system.
     inside = all(
         path.parts and not path.anchor and ".." not in path.parts

@@ -1,4 +1,4 @@
-"""How much memory the host has held."""
+"""The peak memory use of this process."""
 
 import contextlib
 import sys
@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def peak_host_bytes() -> int:
-    """The most memory that this process has had resident since it started."""
+    """The peak resident set size since this process started."""
     if sys.platform == "win32":
         import psutil
 

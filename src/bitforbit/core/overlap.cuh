@@ -1,5 +1,5 @@
-// A launch may begin while the kernel before it still runs. Nothing touches global memory before this, and
-// no pointer is `__restrict__`: the compiler would take the data for constant, and might load it too soon.
+// With programmatic dependent launch, a kernel may begin while its predecessor still runs. This waits for it.
+// Touch no global memory before the call, and use no `__restrict__`, which lets loads move above it.
 __device__ __forceinline__ void follow_earlier_kernels(bool release_next) {
 #if defined(__CUDACC_RTC__) && __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");

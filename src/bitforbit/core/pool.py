@@ -17,7 +17,7 @@ from bitforbit.core.errors import Error
 from bitforbit.core.jit import kernel, routine
 
 MAX_THREADS = 1024
-_SPINS = 400  # Some microseconds: a running thread has ended its phase by then, a preempted one has not.
+_SPINS = 400  # A few microseconds. A thread that takes longer has probably been preempted.
 
 
 @kernel
@@ -28,16 +28,16 @@ def _exchange_float_mode(mode: int) -> int:
 @contextlib.contextmanager
 def default_float_mode() -> Iterator[None]:
     """Undo, for the block, any flushing or rounding that another library left set on this thread."""
-    callers = _exchange_float_mode(machine.DEFAULT_FLOAT_MODE)
+    previous = _exchange_float_mode(machine.DEFAULT_FLOAT_MODE)
     try:
         yield
     finally:
-        _exchange_float_mode(callers)
+        _exchange_float_mode(previous)
 
 
 @functools.cache
 def _quota() -> int:
-    """The cores that a container lets this process keep busy."""
+    """The CPU quota of this process's container, in cores."""
     try:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         return math.ceil(int(quota) / int(period))
@@ -65,14 +65,14 @@ def _executor(process: int) -> concurrent.futures.ThreadPoolExecutor:
 
 @functools.cache
 def _core_finder() -> Callable[[], int] | None:
-    """It keeps the interpreter's lock: letting go could hand it to the very thread that is being placed."""
+    """`sched_getcpu`, called with the GIL held: releasing it could run the thread that is being moved."""
     return getattr(ctypes.PyDLL(None), "sched_getcpu", None) if hasattr(os, "sched_setaffinity") else None
 
 
 def _leave(core: int) -> None:
     """Move this thread to another core, and pin it to none.
 
-    Linux may wake a thread beside its waker, call after call, while other cores idle. Once moved, it stays.
+    Linux may keep waking a thread on its waker's core while other cores idle. Once moved, it stays there.
     """
     with contextlib.suppress(OSError):
         if others := (allowed := os.sched_getaffinity(0)) - {core}:
@@ -90,19 +90,19 @@ def for_each(task: Callable[[int], object], count: int, threads: int) -> None:
             while not stopped and (number := next(numbers)) < count:
                 task(number)
 
-    def assist(callers: int | None) -> None:
-        if core and core() == callers:
-            _leave(callers)
+    def assist(caller_core: int | None) -> None:
+        if core and core() == caller_core:
+            _leave(caller_core)
         work()
 
     core = _core_finder()
-    others = [_executor(os.getpid()).submit(assist, core and core()) for _ in range(min(threads, count) - 1)]
+    workers = [_executor(os.getpid()).submit(assist, core and core()) for _ in range(min(threads, count) - 1)]
     try:
         work()
     finally:
         stopped = True
-        for other in others:
-            other.result()
+        for worker in workers:
+            worker.result()
 
 
 @routine

@@ -1,9 +1,9 @@
-"""How long calls tell their caller where they are."""
+"""The progress callback that long calls take."""
 
 from collections.abc import Callable
 
 Progress = Callable[[str, int, int], None]
-"""Called with what is being done, the work finished and the work in all."""
+"""Called with the name of the stage, the work done, and the total work, which is 0 if unknown."""
 
 
 def quiet(label: str, done: int, total: int) -> None:

@@ -9,7 +9,7 @@ from bitforbit.core.lanes import Expr
 
 
 def _multiply(word: Expr, factor: int) -> tuple[Expr, Expr]:
-    """The high and the low word. With a product each, compilers keep both in 32-bit lanes."""
+    """The high and the low word of a product. Multiplying twice lets compilers keep both in 32-bit lanes."""
     return (word.astype(np.uint64) * factor >> 32).astype(np.uint32), word * factor
 
 
@@ -29,7 +29,7 @@ philox = lanes.to_numpy(PHILOX)
 
 
 def split_mix(key: int, start: int, stop: int) -> np.ndarray:
-    """A stretch of SplitMix64 (Steele et al. 2014), short of the last step, which mixes the low bits."""
+    """Values `start` to `stop` of SplitMix64 (Steele et al. 2014), without its last shift of the low bits."""
     bits = np.arange(start, stop, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
     bits = (bits ^ bits >> 30) * np.uint64(0xBF58476D1CE4E5B9)
     return (bits ^ bits >> 27) * np.uint64(0x94D049BB133111EB)

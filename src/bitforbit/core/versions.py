@@ -12,12 +12,12 @@ _PACKAGES = ("numpy", "numba", "llvmlite", "pandas", "pyarrow", "cuda-core", "cu
 
 
 def installed(others: Iterable[str] = ()) -> dict[str, str]:
-    """Versions by name, found without importing anything."""
-    found = {"bitforbit": __version__, "python": platform.python_version()}
+    """The versions of Python, the system, our main dependencies and `others`, none of which is imported."""
+    versions = {"bitforbit": __version__, "python": platform.python_version()}
     for name in *_PACKAGES, *others:
         with contextlib.suppress(metadata.PackageNotFoundError):
-            found[name] = metadata.version(name)
-    return {**found, "system": platform.platform()}
+            versions[name] = metadata.version(name)
+    return {**versions, "system": platform.platform()}
 
 
 def in_words(versions: Mapping[str, str]) -> str:
