@@ -15,7 +15,18 @@ endif
 
 # The names hold the extra, so that a driver installed later is noticed.
 FOR_USE := $(VENV)/.installed-$(or $(CUDA),cpu)
+FOR_TEST := $(FOR_USE)-test
 FOR_WORK := $(FOR_USE)-dev
+
+# Without a GPU the tests still compile every CUDA source, for which they need NVRTC alone.
+COMPILER := $(or $(CUDA),nvrtc)
+# PyTorch and the GPU tracer each need the CUDA line that they were built for. The tracer that goes
+# with PyTorch 2.13 has no build for Python 3.14, which therefore gets the newest PyTorch.
+ifeq ($(CUDA),cuda12)
+WORK_PACKAGES := '.[dev,cuda12]' torch==2.10.0
+else
+WORK_PACKAGES := '.[dev,trace,$(COMPILER)]' 'torch==2.13.0; python_version < "3.14"'
+endif
 
 # BITFORBIT_BRIAN2_PYTHON names an interpreter that has Brian2 already; left empty, its tests are skipped.
 BRIAN2_VENV ?= .venv-brian2
@@ -25,7 +36,7 @@ FOR_BRIAN2 := $(BRIAN2_VENV)/.installed
 endif
 export BITFORBIT_BRIAN2_PYTHON
 
-.PHONY: demo bench test proof lint format
+.PHONY: demo bench test test-slow test-install test-arm proof lint format docs
 
 demo: $(FOR_USE)
 	$(BIN)/python -m bitforbit demo $(ARGS)
@@ -33,10 +44,31 @@ demo: $(FOR_USE)
 bench: $(FOR_USE) $(FOR_BRIAN2)
 	$(BIN)/python -m bitforbit brain bench $(ARGS)
 
-# The tests start about a thousand interpreters, which may have been told to keep no bytecode of their own.
-test: $(FOR_WORK) $(FOR_BRIAN2)
-	@$(BIN)/python -m compileall -q src
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+# The tests start many interpreters, which may have been told to keep no bytecode of their own.
+BYTECODE := -m compileall -q src
+
+test: $(FOR_TEST)
+	@$(BIN)/python $(BYTECODE)
+	$(BIN)/python $(PYTEST) -m 'not slow' $(ARGS)
+
+test-slow: $(FOR_WORK) $(FOR_BRIAN2)
+	@$(BIN)/python $(BYTECODE)
+	$(BIN)/python $(PYTEST) -m slow $(ARGS)
+
+# The extras resolve for every driver and Python, and the quick tests pass on the oldest dependencies allowed.
+test-install: $(FOR_WORK)
+	$(BIN)/python tools/resolve_extras.py
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(VENV)-lowest
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(VENV)-lowest --resolution lowest-direct \
+		--editable '.[test,$(COMPILER)]'
+	$(VENV)-lowest/bin/python $(PYTEST) -m 'not slow' $(ARGS)
+
+test-arm: $(FOR_WORK)
+	tools/arm_digests.sh $(BIN)/uv build/arm
+
+docs: $(FOR_WORK)
+	$(BIN)/python -m mkdocs build --strict --site-dir build/site
 
 proof: $(FOR_WORK)
 	PYTHONPATH=tests $(BIN)/python tools/proof.py $(ARGS)
@@ -61,10 +93,13 @@ $(FOR_USE): pyproject.toml | $(BIN)/pip
 	$(INSTALL) '.$(if $(CUDA),[$(CUDA)])'
 	@touch $@
 
-# Without a GPU the tests still compile every CUDA source, for which they need NVRTC alone.
-$(FOR_WORK): pyproject.toml | $(BIN)/pip
-	$(INSTALL) '.[dev,inspect,trace,$(or $(CUDA),nvrtc)]'
+$(FOR_TEST): pyproject.toml | $(BIN)/pip
+	$(INSTALL) '.[test,$(COMPILER)]'
 	@touch $(FOR_USE) $@
+
+$(FOR_WORK): pyproject.toml | $(BIN)/pip
+	$(INSTALL) $(WORK_PACKAGES)
+	@touch $(FOR_USE) $(FOR_TEST) $@
 
 # Brian2 2.9 needs an older NumPy than ours may be, so it has an environment of its own.
 $(BRIAN2_VENV)/.installed: | $(BIN)/pip

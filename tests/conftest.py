@@ -1,10 +1,13 @@
 import fcntl
 import gc
 import os
+import re
 import tempfile
 from pathlib import Path
 
 import pytest
+
+SLOW_TIER_ONLY = re.compile(r"could not import '(torch|jax|distributed|small_gicp|pypcd4|trimesh)|BRIAN2")
 
 
 def pytest_collection_finish():
@@ -19,8 +22,17 @@ def pytest_runtest_setup(item):
             pytest.skip(f"no GPU: {problem}")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """A quick test that skips for want of a package of the slow tier would run in neither tier."""
+    report = yield
+    if report.skipped and not item.get_closest_marker("slow") and SLOW_TIER_ONLY.search(str(report.longrepr)):
+        report.outcome, report.longrepr = "failed", f"Mark this test as slow: {report.longrepr}"
+    return report
+
+
 @pytest.fixture(autouse=True)
-def turn_on_the_gpu(request):
+def share_the_gpu(request):
     """Tests share the card, but one that judges times or takes all its memory has it alone."""
     if not request.node.get_closest_marker("gpu"):
         yield
