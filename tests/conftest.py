@@ -59,7 +59,7 @@ def shared():
 def flywire(shared):
     from bitforbit import brain
 
-    return brain.load(shared / "brain" / "flywire-783-partial")
+    return brain.load(shared / "brain" / "flywire-783-partial", transmitters="labelled")
 
 
 @pytest.fixture(scope="session")

@@ -44,5 +44,5 @@ def cases(python):
 
 if __name__ == "__main__":
     with ThreadPoolExecutor() as pool:
-        passed = pool.map(lambda python: all([resolved(python, *case) for case in cases(python)]), PYTHONS)
+        passed = pool.map(lambda python: all(resolved(python, *case) for case in cases(python)), PYTHONS)
         sys.exit(not all(passed))
