@@ -26,8 +26,8 @@ def recording(tmp_path_factory):
         for name, cloud in (("top", scene.source), ("side", scene.target)):
             sweeps = np.floor(cloud.times * 8) / 8
             for start in np.unique(sweeps):
-                mine = sweeps == start
-                points = table(cloud.points[mine], t=((cloud.times[mine] - start) * 1e9).astype("u4"))
+                in_sweep = sweeps == start
+                points = table(cloud.points[in_sweep], t=((cloud.times[in_sweep] - start) * 1e9).astype("u4"))
                 out.write(f"/{name}", UNIX_S + start, out.cloud(UNIX_S + start, points, name))
         for time, pose in zip(scene.trajectory.times, scene.trajectory.poses, strict=True):
             out.write("/odom", UNIX_S + time, out.pose("Odometry", UNIX_S + time, pose @ np.linalg.inv(BODY)))
@@ -49,12 +49,14 @@ def test_a_bag_gives_the_planted_mount_and_offset(bitforbit, recording):
     assert done.json["offset_s"] == pytest.approx(0.025, abs=1e-3)
     assert (done.json["source_frame"], done.json["target_frame"]) == ("top", "side")
     assert done.json["inputs"]["target"]["time_unit"] == "ns"
-    assert "PointCloud2" in Path(done.json["report"]).read_text()
+    assert "drive.bag /top (ROS 1 bag of PointCloud2" in Path(done.json["report"]).read_text()
+    assert not any(str(recording.parent) in file.read_text() for file in Path("out").iterdir())
     for saved in ("out", "out/calibration.json", "out/calibration.yaml"):
         assert rig.load_transform(saved).tolist() == done.json["T_source_target"]
     assert "--overwrite" in bitforbit(f"{line} --out out").err
 
 
+@pytest.mark.slow
 def test_the_real_car_gives_what_python_gives_and_says_its_direction(bitforbit, car):
     done = bitforbit(f"{car} --guess-entry 1 --source-frame top --target-frame left --out out")
     assert done.status == 0, done.err
@@ -67,15 +69,15 @@ def test_the_real_car_gives_what_python_gives_and_says_its_direction(bitforbit, 
     assert "offset" not in printed
 
 
-def test_a_doubtful_result_is_saved_with_warnings_and_status_1(bitforbit, monkeypatch):
+def test_an_unconverged_result_is_saved_with_warnings_and_status_1(bitforbit, monkeypatch):
     floor, calibrate = scenes.planted(20_000, at_rest=True, world="floor"), rig.calibrate
     np.save("a.npy", floor.source.points)
     np.save("b.npy", floor.target.points)
 
-    def unsettled(*arguments, **options):
+    def unconverged(*arguments, **options):
         return dataclasses.replace(calibrate(*arguments, **options), converged=False, doubt="It wandered.")
 
-    monkeypatch.setattr(rig, "calibrate", unsettled)
+    monkeypatch.setattr(rig, "calibrate", unconverged)
     done = bitforbit(f"rig calibrate a.npy b.npy --guess {GUESS} --out out")
     assert done.status == 1
     assert "It wandered." in done.err and "UNOBSERVABLE: x, y, yaw" in done.err
@@ -101,7 +103,7 @@ def test_a_doubtful_result_is_saved_with_warnings_and_status_1(bitforbit, monkey
         ("missing.pcd missing.pcd --device abacus", "abacus"),
     ],
 )
-def test_a_refusal_names_the_flag_of_its_own_input(bitforbit, line, message):
+def test_an_error_names_the_flag_of_its_own_input(bitforbit, line, message):
     times, poses = drive()
     for name, more in {"unix": {"t": UNIX_S + SWEEP_S}, "sweep": {"t": SWEEP_S}, "none": {}}.items():
         pcd(Path(f"{name}.pcd"), **more)
@@ -113,6 +115,24 @@ def test_a_refusal_names_the_flag_of_its_own_input(bitforbit, line, message):
     assert (done.status, done.out) == (2, "")
     assert message in done.err
     assert not Path("out").exists()
+
+
+@pytest.mark.slow
+def test_the_report_names_files_without_their_folders(bitforbit, tmp_path):
+    scene, folder = scenes.planted(10_000), tmp_path / "private"
+    folder.mkdir()
+    for name, cloud in (("top", scene.source), ("side", scene.target)):
+        np.savez(folder / name, points=cloud.points, time_s=UNIX_S + cloud.times)
+    rows(folder / "poses.txt", UNIX_S + scene.trajectory.times, scene.trajectory.poses.reshape(-1, 16))
+    (folder / "poses.txt").write_text((folder / "poses.txt").read_text().strip())  # This earns a note.
+    np.savetxt(folder / "guess.txt", scene.guess())
+    np.savetxt(folder / "mount.txt", np.eye(4))
+    inputs = "@top.npz @side.npz --trajectory @poses.txt --guess @guess.txt --mount @mount.txt"
+    done = bitforbit(f"rig calibrate {inputs.replace('@', f'{folder}/')} --out out")
+    assert done.status == 0, done.err
+    report = Path("out/report.html").read_text()
+    assert all(text in report for text in ("top.npz", "guess.txt", "mount.txt", "poses.txt, line"))
+    assert not any("private" in file.read_text() for file in Path("out").iterdir())
 
 
 def test_a_body_s_odometry_without_a_mount_is_remarked_on(bitforbit, recording):

@@ -7,8 +7,8 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 from bitforbit import rig
-from bitforbit.studies.rig import scenes, works
-from bitforbit.studies.rig.works import CAR_BOUND, PLANTED_BOUND, Miss
+from bitforbit.studies.rig import scenes, workloads
+from bitforbit.studies.rig.works import CAR_BOUND, PLANTED_BOUND, Deviation
 
 planted = functools.cache(scenes.planted)
 SHIPPED = {  # initial_extrinsic.txt
@@ -21,8 +21,11 @@ def solved(scene, bound, guess=None):
     result = rig.calibrate(
         scene.source, scene.target, scene.trajectory, scene.guess() if guess is None else guess
     )
-    miss = works.miss(scene, result.transform, result.offset_s)
-    assert result.converged and not result.unobservable and miss.over(bound) <= 1, (result, str(miss))
+    deviation = workloads.deviation(scene, result.transform, result.offset_s)
+    assert result.converged and not result.unobservable and deviation.over(bound) <= 1, (
+        result,
+        str(deviation),
+    )
     return result
 
 
@@ -56,6 +59,7 @@ def test_offsets_of_either_sign(offset_s):
     solved(scenes.planted(30_000, offset_s=offset_s), PLANTED_BOUND)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("drive", ["pose", "utm"])
 def test_semi_synthetic_scans_along_the_real_drive(shared, drive):
     trajectory = rig.load_trajectory(shared / "rig" / "ins" / f"top_center_lidar-{drive}.txt")
@@ -66,34 +70,38 @@ def test_utm_unix_times_and_a_body_with_a_mount():
     scene, mount = planted(outliers=0.0), scenes.transform((1, 2, 90), (1.2, 0.1, 1.8))
     poses = scenes.transform((0, 0, 70), (6e5, 9e6, 40)) @ scene.trajectory.poses @ np.linalg.inv(mount)
     body = rig.Trajectory(scene.trajectory.times + 1.7e9, poses.round(6), mount)
-    clouds = [rig.Cloud(each.points, each.times + 1.7e9) for each in (scene.source, scene.target)]
+    clouds = [rig.Cloud(cloud.points, cloud.times + 1.7e9) for cloud in (scene.source, scene.target)]
     solved(scenes.Planted(*clouds, body, scene.transform, scene.offset_s), PLANTED_BOUND)
 
 
-def test_one_planted_sensor_given_twice():
-    """The bound is about two deviations of this scene's noise, so some other seeds exceed it."""
-    scene = planted(outliers=0.0)
-    solved(twice(scene.source, scene.trajectory), Miss(0.02, 1e-4, 1e-5))
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(20))
+def test_one_planted_sensor_given_twice(seed):
+    """A point meets a plane averaged over many times, not itself. That leaves noise of 0.04 mm along x and y
+    and 0.006 ms, so the bound is five standard deviations or more."""
+    scene = scenes.planted(seed=seed)
+    solved(twice(scene.source, scene.trajectory), Deviation(0.02, 2.5e-4, 3e-5))
 
 
+@pytest.mark.slow
 def test_errors_agree_with_the_reported_deviations():
     ratios = []
     for seed in range(24):
         scene = scenes.planted(30_000, seed)
-        result = solved(scene, works.planted_bound(30_000), scene.guess(seed=seed))
-        turn = Rotation.from_matrix(result.transform[:3, :3] @ scene.transform[:3, :3].T).as_rotvec(
+        result = solved(scene, workloads.planted_bound(30_000), scene.guess(seed=seed))
+        rotation = Rotation.from_matrix(result.transform[:3, :3] @ scene.transform[:3, :3].T).as_rotvec(
             degrees=True
         )
-        errors = [*(result.transform - scene.transform)[:3, 3], *turn, result.offset_s - scene.offset_s]
+        errors = [*(result.transform - scene.transform)[:3, 3], *rotation, result.offset_s - scene.offset_s]
         ratios.append(np.array(errors) / result.deviations)
-    each = np.sqrt(np.mean(np.square(ratios), 0))
+    rms = np.sqrt(np.mean(np.square(ratios), 0))
     # Chi-square with 24 degrees of freedom puts each between these 999 times in 1,000.
-    assert each.min() > 0.55 and each.max() < 1.5, each
+    assert rms.min() > 0.55 and rms.max() < 1.5, rms
 
 
 @pytest.fixture(scope="module")
 def car(shared):
-    return works.car(shared / "rig" / "car")
+    return workloads.car(shared / "rig" / "car")
 
 
 @pytest.mark.parametrize("side", SHIPPED)
@@ -102,11 +110,12 @@ def test_the_cars_files_from_the_shipped_guess(shared, side):
     result = rig.calibrate(folder / "top.pcd", folder / f"{side}.pcd", initial=SHIPPED[side])
     assert (
         result.converged
-        and Miss(*scenes.errors(result.transform, works.CAR_MOUNTS[side])).over(CAR_BOUND) <= 1
+        and Deviation(*scenes.errors(result.transform, workloads.CAR_MOUNTS[side])).over(CAR_BOUND) <= 1
     )
     assert result.offset_s == 0 and result.deviations.offset_s is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("side", SHIPPED)
 def test_the_car_wherever_the_grid_begins(car, side):
     for seed in range(20):
@@ -116,12 +125,16 @@ def test_the_car_wherever_the_grid_begins(car, side):
 
 
 @pytest.mark.parametrize("side", SHIPPED)
+@pytest.mark.slow
 def test_small_gicp_agrees_on_the_car(car, side):
     small_gicp, scene = pytest.importorskip("small_gicp"), car[side]
-    clouds = [each.points.astype(np.float64) for each in (scene.source, scene.target)]
-    theirs = small_gicp.align(*clouds, scene.guess(), downsampling_resolution=0.25).T_target_source
+    clouds = [cloud.points.astype(np.float64) for cloud in (scene.source, scene.target)]
+    from_gicp = small_gicp.align(*clouds, scene.guess(), downsampling_resolution=0.25).T_target_source
     assert (
-        Miss(*scenes.errors(solved(scene, CAR_BOUND, SHIPPED[side]).transform, theirs)).over(CAR_BOUND) <= 1
+        Deviation(*scenes.errors(solved(scene, CAR_BOUND, SHIPPED[side]).transform, from_gicp)).over(
+            CAR_BOUND
+        )
+        <= 1
     )
 
 
@@ -129,4 +142,4 @@ def test_small_gicp_agrees_on_the_car(car, side):
 def test_one_real_scan_given_twice(car, sensor):
     scene = twice(car["left"].source if sensor == "top" else car[sensor].target)
     for seed in range(4):
-        solved(scene, Miss(0.05, 0.005), scene.guess(seed=seed))
+        solved(scene, Deviation(0.05, 0.005), scene.guess(seed=seed))

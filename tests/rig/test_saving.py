@@ -29,9 +29,9 @@ POINTS = np.random.default_rng(0).uniform(-50, 50, (20, 3))
 AWKWARD = "no: #x <b>&amp; --> 'a' \"b\" `id` $HOME; \\ é\U0001f697 coding: rot13"
 
 
-def made(angles=(-4.22, 45.08, 91.85), place=(1e-5, 0.572, -0.404), **changes):
+def calibration(angles=(-4.22, 45.08, 91.85), translation=(1e-5, 0.572, -0.404), **changes):
     result = Calibration(
-        transform(angles, place),
+        transform(angles, translation),
         0.0251234567891,
         True,
         None,
@@ -53,8 +53,8 @@ def made(angles=(-4.22, 45.08, 91.85), place=(1e-5, 0.572, -0.404), **changes):
     return replace(result, **changes)
 
 
-def doubtful():
-    return made(
+def unconverged():
+    return calibration(
         converged=False,
         doubt="The clouds do not overlap.\nGive --initial.",
         unobservable=("z", "offset"),
@@ -86,7 +86,7 @@ def from_ros2(words):
 
 
 def run_script(folder, version):
-    """The arguments that the script gives to a stand-in for ROS."""
+    """The arguments that the script gives to a fake ROS command."""
     if not (shell := shutil.which("sh")):
         pytest.skip("no shell")
     program = folder.parent / ("rosrun" if version == "1" else "ros2")
@@ -110,9 +110,9 @@ def from_ros2_launch(folder):
 
 def from_urdf(folder):
     robot = ElementTree.parse(folder / "mount.urdf")
-    xyz, rpy = (np.array(robot.find("joint/origin").get(each).split(), float) for each in ("xyz", "rpy"))
-    links = [robot.find(f"joint/{each}").get("link") for each in ("parent", "child")]
-    assert [each.get("name") for each in robot.findall("link")] == links
+    xyz, rpy = (np.array(robot.find("joint/origin").get(key).split(), float) for key in ("xyz", "rpy"))
+    links = [robot.find(f"joint/{role}").get("link") for role in ("parent", "child")]
+    assert [link.get("name") for link in robot.findall("link")] == links
     return Rotation.from_euler("xyz", rpy), xyz, *links
 
 
@@ -145,52 +145,52 @@ class Shown(HTMLParser):
 @pytest.mark.parametrize("reader", READERS)
 @pytest.mark.parametrize("angles", [(-4.22, 45.08, 91.85), (20, 90, -30), (10, -90, 70), (180, 0, 0)])
 def test_every_export_takes_target_points_into_the_source(tmp_path, reader, angles):
-    folder = save(made(angles), tmp_path / "out", source_frame="top", target_frame="left")
-    turn, place, parent, child = READERS[reader](folder)
+    folder = save(calibration(angles), tmp_path / "out", source_frame="top", target_frame="left")
+    rotation, translation, parent, child = READERS[reader](folder)
     expected = Rotation.from_euler("xyz", angles, degrees=True).apply(POINTS) + np.array(
         [1e-5, 0.572, -0.404]
     )
-    np.testing.assert_allclose(turn.apply(POINTS) + place, expected, rtol=0, atol=1e-12)
+    np.testing.assert_allclose(rotation.apply(POINTS) + translation, expected, rtol=0, atol=1e-12)
     assert (parent, child) == ("top", "left")
 
 
 @pytest.mark.parametrize("reader", READERS)
 def test_frame_names_stay_text(tmp_path, reader):
-    folder = save(doubtful(), tmp_path / "out", source_frame=AWKWARD, target_frame="1.0")
+    folder = save(unconverged(), tmp_path / "out", source_frame=AWKWARD, target_frame="1.0")
     assert READERS[reader](folder)[2:] == (AWKWARD, "1.0")
 
 
 @pytest.mark.parametrize("name", ["", " ", "a\nb", "a\udcffb", "$(env HOME)", "${x}", "a:=b", "--help", 3])
-def test_a_name_that_ros_cannot_carry_is_refused(tmp_path, name):
+def test_a_name_that_ros_cannot_carry_is_rejected(tmp_path, name):
     with pytest.raises(Error, match="target frame is named"):
-        save(made(), tmp_path / "out", target_frame=name)
+        save(calibration(), tmp_path / "out", target_frame=name)
     assert not any(tmp_path.iterdir())
 
 
 def test_json_and_yaml_say_the_same_in_full_precision(tmp_path):
-    result = made()
+    result = calibration()
     folder = save(result, tmp_path / "out")
-    said = strict_json(folder / "calibration.json")
-    assert said == yaml.safe_load((folder / "calibration.yaml").read_bytes())
-    assert (said["T_source_target"], said["offset_s"]) == (result.transform.tolist(), result.offset_s)
-    np.testing.assert_allclose(said["T_target_source"], np.linalg.inv(result.transform), atol=1e-15)
-    for turn in (
-        Rotation.from_quat(said["quaternion_xyzw"]),
-        Rotation.from_euler("xyz", said["roll_pitch_yaw_deg"], degrees=True),
+    stored = strict_json(folder / "calibration.json")
+    assert stored == yaml.safe_load((folder / "calibration.yaml").read_bytes())
+    assert (stored["T_source_target"], stored["offset_s"]) == (result.transform.tolist(), result.offset_s)
+    np.testing.assert_allclose(stored["T_target_source"], np.linalg.inv(result.transform), atol=1e-15)
+    for rotation in (
+        Rotation.from_quat(stored["quaternion_xyzw"]),
+        Rotation.from_euler("xyz", stored["roll_pitch_yaw_deg"], degrees=True),
     ):
-        np.testing.assert_allclose(turn.as_matrix(), result.transform[:3, :3], atol=1e-14)
+        np.testing.assert_allclose(rotation.as_matrix(), result.transform[:3, :3], atol=1e-14)
 
 
 def test_infinite_deviations_are_valid_json_and_yaml(tmp_path):
-    folder = save(doubtful(), tmp_path / "out")
+    folder = save(unconverged(), tmp_path / "out")
     assert strict_json(folder / "calibration.json")["deviations"]["z_m"] == "Infinity"
     assert yaml.safe_load((folder / "calibration.yaml").read_bytes())["deviations"]["z_m"] == math.inf
 
 
-@pytest.mark.parametrize(("result", "warned"), [(made(), False), (doubtful(), True)])
+@pytest.mark.parametrize(("result", "warned"), [(calibration(), False), (unconverged(), True)])
 def test_every_file_states_its_direction_and_its_warnings(tmp_path, result, warned):
     folder = save(result, tmp_path / "out", source_frame="top", target_frame="left")
-    files = [each for each in folder.iterdir() if each.name != manifest.NAME]
+    files = [file for file in folder.iterdir() if file.name != manifest.NAME]
     assert len(files) == 7
     for file in files:
         text = Shown(folder).text if file.suffix == ".html" else file.read_text()
@@ -202,14 +202,15 @@ def test_every_file_states_its_direction_and_its_warnings(tmp_path, result, warn
 
 
 @pytest.mark.parametrize(
-    "result", [made(), doubtful(), made(offset_s=0.0, deviations=Deviations(1, 1, 1, 1, 1, 1, None))]
+    "result",
+    [calibration(), unconverged(), calibration(offset_s=0.0, deviations=Deviations(1, 1, 1, 1, 1, 1, None))],
 )
 def test_loading_gives_back_every_field(tmp_path, result):
     loaded = load(save(result, tmp_path / "out"))
     assert loaded.digest == result.digest == load(tmp_path / "out" / "calibration.json").digest
-    for each in fields(result):
-        ours, theirs = getattr(loaded, each.name), getattr(result, each.name)
-        np.testing.assert_equal(*(getattr(one, "__dict__", one) for one in (ours, theirs)))
+    for field in fields(result):
+        read, written = getattr(loaded, field.name), getattr(result, field.name)
+        np.testing.assert_equal(*(getattr(one, "__dict__", one) for one in (read, written)))
 
 
 def test_format_1_is_still_read(tmp_path):
@@ -221,7 +222,7 @@ def test_format_1_is_still_read(tmp_path):
 
 
 def test_an_edited_calibration_is_noticed(tmp_path):
-    folder = save(made(), tmp_path / "out")
+    folder = save(calibration(), tmp_path / "out")
     assert audit.verify(folder).ok
     path, body = folder / "calibration.json", manifest.read(folder, "calibration", 1).body
     path.write_text(path.read_text().replace("0.572", "0.573"))
@@ -241,20 +242,20 @@ def test_an_edited_calibration_is_noticed(tmp_path):
 
 
 def test_only_a_calibration_is_overwritten(tmp_path):
-    folder = save(made(), tmp_path / "out")
+    folder = save(calibration(), tmp_path / "out")
     with pytest.raises(Error, match="already holds a calibration"):
-        save(doubtful(), folder)
-    assert not load(save(doubtful(), folder, overwrite=True)).converged
+        save(unconverged(), folder)
+    assert not load(save(unconverged(), folder, overwrite=True)).converged
     (folder / "mine.txt").touch()
     with pytest.raises(Error, match=r"mine\.txt"):
-        save(made(), folder, overwrite=True)
+        save(calibration(), folder, overwrite=True)
     assert list(tmp_path.iterdir()) == [folder]
 
 
 @pytest.mark.parametrize("wrong", [{"result": np.eye(4)}, {"diagnosis": 1}, {"inputs": ["a"]}])
 def test_wrong_arguments_are_named(tmp_path, wrong):
     with pytest.raises(Error, match=f"{next(iter(wrong))} is a"):
-        save(**{"result": made(), "path": tmp_path / "out"} | wrong)
+        save(**{"result": calibration(), "path": tmp_path / "out"} | wrong)
 
 
 def diagnosis(points, residuals, offsets=11):
@@ -265,17 +266,18 @@ def diagnosis(points, residuals, offsets=11):
 def test_the_report_has_its_plots_and_escapes_text(tmp_path):
     inputs = {"<i>source": "<script>x</script>\udcff.pcd"}
     seen = diagnosis(POINTS, POINTS[:, 0] / 1e3)
-    shown = Shown(save(made(), tmp_path / "out", diagnosis=seen, target_frame=AWKWARD, inputs=inputs))
+    shown = Shown(save(calibration(), tmp_path / "out", diagnosis=seen, target_frame=AWKWARD, inputs=inputs))
     assert shown.tags.count("img") == 3 and not {"script", "b", "i"} & set(shown.tags)
-    assert all(each in shown.text for each in (AWKWARD, "<script>x</script>", "45.0800", "25.123 ms"))
+    assert all(text in shown.text for text in (AWKWARD, "<script>x</script>", "45.0800", "25.123 ms"))
 
 
 @pytest.mark.parametrize(("count", "pictures"), [(0, 0), (1, 1), (20, 1)])
 def test_a_report_is_made_when_nothing_matched(tmp_path, count, pictures):
     seen = diagnosis(POINTS[:count], np.full(count, np.nan), offsets=0)
-    assert Shown(save(doubtful(), tmp_path / "out", diagnosis=seen)).tags.count("img") == pictures
+    assert Shown(save(unconverged(), tmp_path / "out", diagnosis=seen)).tags.count("img") == pictures
 
 
+@pytest.mark.slow
 def test_clouds_in_utm_are_drawn_as_near_the_origin():
     centred = POINTS - np.median(POINTS, axis=0)
     near, far = (

@@ -4,7 +4,6 @@ import functools
 from contextlib import contextmanager
 
 import numpy as np
-import pypcd4
 from rosbags import rosbag1, rosbag2, typesys
 from scipy.spatial.transform import Rotation
 
@@ -26,11 +25,19 @@ def table(points=POINTS, **more):
 
 
 def pcd(path, points=POINTS, encoding="binary", **more):
+    """As `binary` or `ascii`."""
     rows = table(points, **more)
-    names = rows.dtype.names
+    types = [rows.dtype[name] for name in rows.dtype.names]
+    header = (
+        f"VERSION 0.7\nFIELDS {' '.join(rows.dtype.names)}\n"
+        f"SIZE {' '.join(str(dtype.itemsize) for dtype in types)}\n"
+        f"TYPE {' '.join(dtype.kind.upper() for dtype in types)}\n"
+        f"COUNT{' 1' * len(types)}\nWIDTH {len(rows)}\nHEIGHT 1\nVIEWPOINT 0 0 0 1 0 0 0\n"
+        f"POINTS {len(rows)}\nDATA {encoding}\n"
+    )
+    lines = (" ".join(map(repr, row)) + "\n" for row in rows.tolist())
     path.parent.mkdir(parents=True, exist_ok=True)
-    cloud = pypcd4.PointCloud.from_points([rows[x] for x in names], names, [rows.dtype[x] for x in names])
-    cloud.save(path, pypcd4.Encoding(encoding))
+    path.write_bytes(header.encode() + (rows.tobytes() if encoding == "binary" else "".join(lines).encode()))
     return path
 
 
@@ -136,3 +143,9 @@ def bag(path, storage, compression=None):
             writer.set_compression(rosbag2.CompressionMode[compression], rosbag2.CompressionFormat.ZSTD)
     with writer:
         yield Recorder(writer, storage == "ros1")
+
+
+def yaml_bomb(template):
+    """A few hundred bytes in which each line holds nine aliases of the one before, inside `template`."""
+    levels = [f"k{n + 1}: &k{n + 1} {template.format(', '.join([f'*k{n}'] * 9))}" for n in range(9)]
+    return "\n".join(["k0: &k0 {a: 1}", *levels])

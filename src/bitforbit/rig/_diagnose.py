@@ -6,54 +6,80 @@ from bitforbit.core import devices, pool
 from bitforbit.rig.backends.base import Problem, backend
 from bitforbit.rig.geometry.se3 import add, dot, turned
 from bitforbit.rig.results.calibration import Calibration, Diagnosis
-from bitforbit.rig.solver import problem as posing
 from bitforbit.rig.solver import sampling
-from bitforbit.rig.solver.gauss_newton import Descent, Estimate
-from bitforbit.rig.solver.multistart import finest
+from bitforbit.rig.solver.gauss_newton import Estimate, GaussNewton
+from bitforbit.rig.solver.multistart import finest_stage
+from bitforbit.rig.solver.problem import CloudLike, TrajectoryLike, make_problem
 
 _POINTS, _COST_POINTS = 30_000, 4096
 _OFFSETS_S = np.arange(-20, 21) / 200
-_AT_ORIGIN = Estimate([0.0, 0.0, 0.0, 1.0], [0.0, 0.0, 0.0], 0.0)
+_IDENTITY = Estimate([0.0, 0.0, 0.0, 1.0], [0.0, 0.0, 0.0], 0.0)
 
 
-def _placed(problem: Problem, of_target: bool, estimate: Estimate) -> tuple[np.ndarray, np.ndarray]:
-    """Some points' numbers, and (3, n) of where they are, from the motion's origin."""
+def _world_points(problem: Problem, of_target: bool, estimate: Estimate) -> tuple[np.ndarray, np.ndarray]:
+    """Return a sample's indices, and its (3, n) positions relative to the motion's origin."""
     cloud, motion = problem.target if of_target else problem.source, problem.motion
-    chosen, _ = sampling.returns(cloud, _POINTS, motion.span)
-    times = np.zeros(len(chosen)) if cloud.times is None else cloud.times[chosen] - motion.epoch_s
+    indices, _ = sampling.sample_returns(cloud, _POINTS, motion.span)
+    times = np.zeros(len(indices)) if cloud.times is None else cloud.times[indices] - motion.epoch_s
     pose, _ = motion.poses(times + estimate.offset_s)
-    carried = add(turned(estimate.turn, list(cloud.points[chosen].T.astype(np.float64))), estimate.place)
-    return chosen, np.array(add(turned(list(pose[3:]), carried), list(pose[:3])))
+    points = list(cloud.points[indices].T.astype(np.float64))
+    in_source = add(turned(estimate.rotation, points), estimate.translation)
+    return indices, np.array(add(turned(list(pose[3:]), in_source), list(pose[:3])))
 
 
 def diagnose(
     result: Calibration,
-    source: posing.CloudLike,
-    target: posing.CloudLike,
-    trajectory: posing.TrajectoryLike | None = None,
+    source: CloudLike,
+    target: CloudLike,
+    trajectory: TrajectoryLike | None = None,
     *,
     device: str = "auto",
     threads: int | None = None,
 ) -> Diagnosis:
-    """Takes the clouds and the trajectory that gave the result."""
-    where, threads = devices.resolve(device), pool.thread_count(threads)
-    problem = posing.pose(source, target, trajectory, result.voxel_m)
-    stage, scale_m = finest(problem.cell_m), 0.5 * problem.cell_m
-    found = Estimate.of(result.transform, result.offset_s)
+    """Sample a calibration's clouds, residuals and cost, for the plots of its report.
+
+    Args:
+        result: What `calibrate` returned.
+        source: The source cloud that gave the result.
+        target: The target cloud that gave the result.
+        trajectory: The trajectory that gave the result, if there was one.
+        device: "auto", "cpu", "cuda", "cuda:N" or "reference".
+        threads: The most CPU threads to use; all if left out.
+
+    Returns:
+        Up to 30,000 points of each cloud with their residuals, and the cost within 0.1 s of the offset. Give
+        it to `save`.
+
+    Raises:
+        Error: An input is malformed, or the device is missing.
+
+    Examples:
+        >>> from bitforbit import rig
+        >>> from bitforbit.studies.rig import scenes
+        >>> drive = scenes.planted(10_000)
+        >>> result = rig.calibrate(drive.source, drive.target, drive.trajectory, drive.guess())
+        >>> diagnosis = rig.diagnose(result, drive.source, drive.target, drive.trajectory)
+        >>> round(float(diagnosis.offsets_s[diagnosis.costs.argmin()]), 3)
+        0.025
+    """
+    resolved, threads = devices.resolve(device), pool.thread_count(threads)
+    problem = make_problem(source, target, trajectory, result.voxel_m)
+    stage, scale_m = finest_stage(problem.cell_m), 0.5 * problem.cell_m
+    calibrated = Estimate.from_transform(result.transform, result.offset_s)
     offsets_s = _OFFSETS_S[: 0 if trajectory is None else None] + result.offset_s
-    clouds, residuals, costs = [_placed(problem, False, _AT_ORIGIN)[1]], [], []
-    with backend(where).opened(problem, where, threads) as engine:
-        descent = Descent(engine, problem.cell_m)
-        for estimate in (Estimate.of(result.initial), found):
-            chosen, world = _placed(problem, True, estimate)
-            descent.begin(stage, chosen)
-            descent.evaluate(estimate, scale_m)
+    clouds, residuals, costs = [_world_points(problem, False, _IDENTITY)[1]], [], []
+    with backend(resolved).opened(problem, resolved, threads) as engine:
+        solver = GaussNewton(engine, problem.cell_m)
+        for estimate in (Estimate.from_transform(result.initial), calibrated):
+            indices, world = _world_points(problem, True, estimate)
+            solver.begin(stage, indices)
+            solver.evaluate(estimate, scale_m)
             *normal, distance, weight, _ = engine.planes()
             clouds.append(world)
             residuals.append(np.where(weight > 0, dot(normal, list(world)) - distance, np.nan))
-        descent.begin(stage, chosen[sampling.spread(len(chosen), _COST_POINTS)])
+        solver.begin(stage, indices[sampling.stratified(len(indices), _COST_POINTS)])
         for offset_s in offsets_s.tolist():
-            equations = descent.evaluate(found._replace(offset_s=offset_s), scale_m)
+            equations = solver.evaluate(calibrated._replace(offset_s=offset_s), scale_m)
             costs.append(1 - equations.fit / max(1, equations.residuals.points))
-    mapped, before, after = (each.T + problem.motion.origin for each in clouds)
-    return Diagnosis(mapped, before, after, residuals[0], residuals[1], offsets_s, np.array(costs))
+    source_points, before, after = (cloud.T + problem.motion.origin for cloud in clouds)
+    return Diagnosis(source_points, before, after, residuals[0], residuals[1], offsets_s, np.array(costs))

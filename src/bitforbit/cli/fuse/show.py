@@ -20,7 +20,7 @@ Ids = Annotated[list[int] | None, option("--id", "N ...", "Only these graphs, co
 
 def selection(words: list[str] | None, ids: list[int] | None) -> tuple[str, list[int] | None]:
     """The path and the ids. An option takes one value, so the 2 of `--id 1 2` arrives beside the path."""
-    from bitforbit.studies.fuse.groups_samples import SAMPLES
+    from bitforbit.studies.fuse.torchscript.samples import SAMPLES
 
     more = [word for word in words or [] if ids and word.isascii() and word.isdigit() and len(word) < 10]
     paths = [word for word in words or [] if word not in more]

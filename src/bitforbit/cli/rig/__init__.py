@@ -1,4 +1,4 @@
-"""`bitforbit rig`"""
+"""The commands of `bitforbit rig`."""
 
 import typer
 

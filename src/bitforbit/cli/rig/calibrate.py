@@ -1,12 +1,13 @@
-"""`bitforbit rig calibrate`"""
+"""The command `bitforbit rig calibrate`."""
 
+import functools
 import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from bitforbit.cli import console, options
+from bitforbit.cli import console, options, saving
 from bitforbit.cli.options import option
 from bitforbit.cli.rig import info
 from bitforbit.cli.rig import options as reader
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from bitforbit.rig.results.summary import Frames
 
 FrameName = Annotated[
-    str | None, typer.Option(metavar="NAME", help="Its frame's name in the outputs; a bag's if left out.")
+    str | None, typer.Option(metavar="NAME", help="This frame's name in the outputs; else a bag's frame_id.")
 ]
 
 
@@ -24,7 +25,7 @@ def command(
     source: Annotated[
         Path, typer.Argument(metavar="SOURCE", help="The reference LiDAR's cloud, folder of scans or bag.")
     ],
-    target: Annotated[Path, typer.Argument(metavar="TARGET", help="That of the LiDAR to be placed.")],
+    target: Annotated[Path, typer.Argument(metavar="TARGET", help="The same for the LiDAR to be located.")],
     out: options.Out = None,
     trajectory: Annotated[
         Path | None,
@@ -32,7 +33,7 @@ def command(
     ] = None,
     guess: Annotated[
         str | None,
-        option("--guess", "TRANSFORM", "Roughly what takes the target's points into the source's frame."),
+        option("--guess", "TRANSFORM", "A rough T_source_target: it takes target points to the source."),
     ] = None,
     guess_entry: reader.Entry = None,
     guess_inverse: Annotated[
@@ -49,9 +50,7 @@ def command(
     every: reader.Every = 1,
     source_frame: FrameName = None,
     target_frame: FrameName = None,
-    voxel_m: Annotated[
-        float, option("--voxel-m", "M", "The size of the map's planes; 0.5 if left out.")
-    ] = 0.5,
+    voxel_m: Annotated[float, option("--voxel-m", "M", "The width of the smallest planes, in metres.")] = 0.5,
     device: options.Device = "auto",
     threads: options.Threads = None,
     overwrite: options.Overwrite = False,
@@ -93,24 +92,25 @@ def command(
 
     TRANSFORM is a file (text, JSON, YAML or .npy), an earlier result's folder, or 'x y z roll pitch yaw deg'
     in metres, with rad for radians. The options after --json are needed only where a file is ambiguous,
-    and the refusal then names one. Exits with 1 if the calibration did not converge.
+    and the error then names the one to give. --trajectory-topic alone reads the poses from SOURCE.
+    If the calibration does not converge, it is still saved, and the exit status is 1.
     """
-    given = dict(locals())
+    parameters = dict(locals())
     from bitforbit import rig
     from bitforbit.cli.rig import inputs as rig_inputs
     from bitforbit.core import devices, pool
     from bitforbit.rig.results import format, storage, summary
 
     folder = out or options.new_folder("calibration")
-    # A bag can take minutes to read, so whatever can be refused without it is refused first.
+    # A bag can take minutes to read, so whatever can be checked without it is checked first.
     summary.Frames(source_frame or "source", target_frame or "target")
     devices.resolve(device)
     pool.thread_count(threads)
     format.FORMAT.free(folder, overwrite)
 
     with console.progress_bar() as progress:
-        inputs = rig_inputs.read(given, progress)
-        for note in inputs.notes:  # Now, since they often explain a refusal that follows.
+        inputs = rig_inputs.read(parameters, progress)
+        for note in inputs.notes:  # Now, since they often explain an error that follows.
             console.warn(f"Note: {note}")
         frames = summary.Frames(
             source_frame or inputs.found["source"].frame or "source",
@@ -120,23 +120,20 @@ def command(
         progress("Calibrating, and compiling on first use", 0, 0)
         result = rig.calibrate(*data, inputs.guess, device, threads, voxel_m=voxel_m, progress=progress)
         progress("Writing the report", 0, 0)
-        lines = {role: info.summary(found) for role, found in inputs.found.items()}
-        lines |= {"guess": f"the inverse of {lines['guess']}"} if guess_inverse else {}
-        lines |= {"mount": f"{'the inverse of ' * bool(mount_inverse)}{mount}"} if mount else {}
-        folder = storage.save(
-            result,
-            folder,
+        save = functools.partial(
+            result.save,
             diagnosis=rig.diagnose(result, *data, device=device, threads=threads),
             source_frame=frames.source,
             target_frame=frames.target,
-            inputs=lines | {f"note {number}": note for number, note in enumerate(inputs.notes, 1)},
+            inputs=rig_inputs.report_lines(inputs, parameters),
             overwrite=overwrite,
         )
+        folder = saving.save(folder, save)
     if as_json:
-        found = {role: info.as_dict(each) for role, each in inputs.found.items()}
-        places = {"path": folder.absolute(), "report": folder.absolute() / storage.REPORT}
+        described = {role: info.as_dict(found) for role, found in inputs.found.items()}
+        paths = {"path": folder.absolute(), "report": folder.absolute() / storage.REPORT}
         console.print_json(
-            format.document(result, frames) | places | {"inputs": found, "notes": inputs.notes}
+            format.to_document(result, frames) | paths | {"inputs": described, "notes": inputs.notes}
         )
     else:
         _show(result, frames, folder, folder / storage.REPORT)
@@ -145,10 +142,10 @@ def command(
     return 0 if result.converged else 1
 
 
-def _residuals(some: "Residuals") -> str:
-    if not some.inliers:
-        return f"none of {some.points:,} points lies near a plane"
-    return f"{1e3 * some.rms_m:.1f} mm RMS; {some.inlier_share:.0%} of {some.points:,} points are inliers"
+def _residuals(fit: "Residuals") -> str:
+    if not fit.inliers:
+        return f"none of {fit.points:,} points lies near a plane"
+    return f"{1e3 * fit.rms_m:.1f} mm RMS; {fit.inlier_share:.0%} of {fit.points:,} points are inliers"
 
 
 def _show(result: "Calibration", frames: "Frames", folder: Path, report: Path) -> None:
@@ -160,12 +157,9 @@ def _show(result: "Calibration", frames: "Frames", folder: Path, report: Path) -
     rows = []
     for name, value, deviation, unit in zip(PARAMETERS, values, result.deviations, units, strict=True):
         if deviation is not None:
-            spread = (
-                f"{deviation * (1e3 if unit == 'ms' else 1):.5f}"
-                if math.isfinite(deviation)
-                else "unobservable"
-            )
-            rows.append([name, f"{round(value, 5) + 0.0:10.5f}", spread, unit])
+            scaled = deviation * (1e3 if unit == "ms" else 1)
+            sigma = f"{scaled:.5f}" if math.isfinite(scaled) else "unobservable"
+            rows.append([name, f"{round(value, 5) + 0.0:10.5f}", sigma, unit])
     console.say(summary.direction(frames))
     console.say(summary.clock(result, frames))
     console.say()
@@ -176,7 +170,7 @@ def _show(result: "Calibration", frames: "Frames", folder: Path, report: Path) -
     console.say()
     console.facts(
         {
-            "quaternion xyzw": " ".join(f"{round(each, 9) + 0.0:.9f}" for each in result.quaternion_xyzw),
+            "quaternion xyzw": " ".join(f"{round(value, 9) + 0.0:.9f}" for value in result.quaternion_xyzw),
             "converged": result.converged,
             "held-out frames": _residuals(result.held_out),
             "all frames": _residuals(result.fitted),

@@ -1,4 +1,4 @@
-"""`bitforbit rig info`"""
+"""The command `bitforbit rig info`."""
 
 import inspect
 from dataclasses import asdict
@@ -47,11 +47,11 @@ def command(
     as_json: console.Json = False,
 ) -> None:
     """Show how a file is understood: its fields, times, extent and conventions, or a bag's topics."""
-    given, defaults = dict(locals()), inspect.signature(command).parameters
+    parameters, defaults = dict(locals()), inspect.signature(command).parameters
     from bitforbit.rig import io
 
-    del given["path"], given["as_json"]
-    chosen = {name: value for name, value in given.items() if value != defaults[name].default}
+    del parameters["path"], parameters["as_json"]
+    chosen = {name: value for name, value in parameters.items() if value != defaults[name].default}
     with console.progress_bar() as progress:
         found = io.info(path, progress=progress, **chosen)
     if as_json:
@@ -61,11 +61,11 @@ def command(
 
 
 def as_dict(found: "Info") -> dict[str, object]:
-    return asdict(found) | {"topics": [each._asdict() for each in found.topics]}
+    return asdict(found) | {"topics": [topic._asdict() for topic in found.topics]}
 
 
 def summary(found: "Info") -> str:
-    """One line, for a report."""
+    """Describe an input in one line, for a report."""
     counts = {"scan": found.scans, "point": found.points, "pose": found.poses}
     parts = [found.format, *(counted(n, noun) for noun, n in counts.items() if n)]
     parts += [f"times: {_times(found)}"] if found.time_base else []
@@ -110,8 +110,8 @@ def _show(found: "Info") -> None:
         facts |= {axis: f"{a:.3f} to {b:.3f} m" for axis, a, b in zip("xyz", *found.extent_m, strict=True)}
     if found.quaternion_order:
         facts["quaternions"] = f"{found.quaternion_order}, because {found.quaternion_reason}"
-    for place, row in enumerate(found.transform or ()):
-        label = " " * place or ("mount" if found.kind == "trajectory" else "transform")
+    for index, row in enumerate(found.transform or ()):
+        label = " " * index or ("mount" if found.kind == "trajectory" else "transform")
         facts[label] = " ".join(f"{round(value, 9) + 0.0:13.9f}" for value in row)
     console.facts({name: value for name, value in facts.items() if value is not None})
     if found.kind == "bag":

@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from bitforbit.cli.rig import info
 from bitforbit.core.errors import Error
 from bitforbit.core.progress import Progress
 from bitforbit.rig.geometry.cloud import Cloud
 from bitforbit.rig.geometry.trajectory import Trajectory
 from bitforbit.rig.io import Info, clouds, extrinsics, trajectories
-from bitforbit.rig.io.errors import flags_spelt, plain_flag
+from bitforbit.rig.io.errors import flag_names, plain_flag
 from bitforbit.rig.io.options import CloudOptions, TrajectoryOptions, refuse_unused
 
 _AT_REST = "a rig at rest, which is what no --trajectory means"
@@ -26,53 +28,76 @@ class Inputs:
     notes: list[str] = field(default_factory=list)
 
 
-def _parameter(given: Mapping[str, Any], role: str, keyword: str) -> str:
-    return f"{role}_{keyword}" if f"{role}_{keyword}" in given else keyword
+def _parameter(parameters: Mapping[str, Any], role: str, keyword: str) -> str:
+    return f"{role}_{keyword}" if f"{role}_{keyword}" in parameters else keyword
 
 
-def _flags(given: Mapping[str, Any], role: str) -> Callable[[str], str]:
-    return lambda keyword: plain_flag(_parameter(given, role, keyword))
+def _flags(parameters: Mapping[str, Any], role: str) -> Callable[[str], str]:
+    return lambda keyword: plain_flag(_parameter(parameters, role, keyword))
 
 
-def _chosen(given: Mapping[str, Any], role: str, kind: type) -> dict[str, Any]:
-    parameters = {each.name: _parameter(given, role, each.name) for each in fields(kind)}
-    return {keyword: given[name] for keyword, name in parameters.items() if name in given}
+def _options_of(parameters: Mapping[str, Any], role: str, kind: type) -> dict[str, Any]:
+    names = {option.name: _parameter(parameters, role, option.name) for option in fields(kind)}
+    return {keyword: parameters[name] for keyword, name in names.items() if name in parameters}
 
 
-def read(given: Mapping[str, Any], progress: Progress) -> Inputs:
-    """`given` holds the command's parameters. The small files come first, so that their refusals do too."""
+def read(parameters: Mapping[str, Any], progress: Progress) -> Inputs:
+    """Read what the command's parameters name. The small files come first, so that their errors do too."""
     inputs = Inputs()
-    path = given["trajectory"] or (given["source"] if given["trajectory_topic"] else None)
+    path = parameters["trajectory"] or (parameters["source"] if parameters["trajectory_topic"] else None)
     settings = {}
     for role in ("source", "target"):
-        with flags_spelt(_flags(given, role)):
-            settings[role] = CloudOptions(times=path is not None, **_chosen(given, role, CloudOptions))
+        with flag_names(_flags(parameters, role)):
+            settings[role] = CloudOptions(
+                times=path is not None, **_options_of(parameters, role, CloudOptions)
+            )
             if path is None:
                 refuse_unused(
                     settings[role], ("time_field", "time_unit", "time_base", "scan_time_s"), _AT_REST
                 )
-    with flags_spelt(_flags(given, "guess")):
-        if given["guess"] is not None:
+    with flag_names(_flags(parameters, "guess")):
+        if parameters["guess"] is not None:
             inputs.guess, inputs.found["guess"] = extrinsics.read_transform(
-                given["guess"], entry=given["guess_entry"], inverse=given["guess_inverse"]
+                parameters["guess"], entry=parameters["guess_entry"], inverse=parameters["guess_inverse"]
             )
-        elif given["guess_entry"] is not None or given["guess_inverse"]:
+        elif parameters["guess_entry"] is not None or parameters["guess_inverse"]:
             raise Error("There is no guess to choose or invert. Give one with --guess.")
-    with flags_spelt(_flags(given, "trajectory")):
-        options = TrajectoryOptions(**_chosen(given, "trajectory", TrajectoryOptions))
+    with flag_names(_flags(parameters, "trajectory")):
+        options = TrajectoryOptions(**_options_of(parameters, "trajectory", TrajectoryOptions))
         if path is None:
-            own = [each.name for each in fields(options) if each.name not in ("utc_offset_h", "allow_coarse")]
-            refuse_unused(options, own, _AT_REST)
+            specific = [
+                option.name
+                for option in fields(options)
+                if option.name not in ("utc_offset_h", "allow_coarse")
+            ]
+            refuse_unused(options, specific, _AT_REST)
         else:
             inputs.trajectory, inputs.found["trajectory"] = trajectories.read_trajectory(path, options)
     for role in ("source", "target"):
-        with flags_spelt(_flags(given, role)):
-            inputs.clouds[role], inputs.found[role] = clouds.read_cloud(given[role], settings[role], progress)
+        with flag_names(_flags(parameters, role)):
+            inputs.clouds[role], inputs.found[role] = clouds.read_cloud(
+                parameters[role], settings[role], progress
+            )
         if path is not None:
             _check_overlap(role, inputs.found[role], inputs.found["trajectory"])
     notes = [note for found in inputs.found.values() for note in found.notes]
-    inputs.notes = list(dict.fromkeys([*notes, *_remarks(inputs.found)]))
+    inputs.notes = list(dict.fromkeys([*notes, *_consistency_notes(inputs.found)]))
     return inputs
+
+
+def report_lines(inputs: Inputs, parameters: Mapping[str, Any]) -> dict[str, str]:
+    """Describe the inputs for the saved report. Reports get shared, so files appear by name only."""
+    lines = {role: info.summary(found) for role, found in inputs.found.items()}
+    if parameters["guess_inverse"]:
+        lines["guess"] = f"the inverse of {lines['guess']}"
+    if mount := parameters["mount"]:
+        lines["mount"] = f"the inverse of {mount}" if parameters["mount_inverse"] else mount
+    lines |= {f"note {number}": note for number, note in enumerate(inputs.notes, 1)}
+    paths = [mount, *(text for found in inputs.found.values() for text in (found.path, found.time_field))]
+    for path in sorted(filter(None, paths), key=len, reverse=True):
+        if len(Path(path).parts) > 1:
+            lines = {label: line.replace(path, Path(path).name) for label, line in lines.items()}
+    return lines
 
 
 def _check_overlap(role: str, cloud: Info, trajectory: Info) -> None:
@@ -90,18 +115,18 @@ def _check_overlap(role: str, cloud: Info, trajectory: Info) -> None:
     )
 
 
-def _remarks(found: Mapping[str, Info]) -> list[str]:
-    remarks, source, trajectory, guess = [], found["source"], found.get("trajectory"), found.get("guess")
+def _consistency_notes(found: Mapping[str, Info]) -> list[str]:
+    notes, source, trajectory, guess = [], found["source"], found.get("trajectory"), found.get("guess")
     if trajectory is None and max(source.scans or 0, found["target"].scans or 0) > 1:
-        remarks.append("There is no --trajectory, so the rig is taken to be at rest during all the scans.")
+        notes.append("There is no --trajectory, so the rig is taken to be at rest during all the scans.")
     if trajectory and trajectory.transform is None and trajectory.frame not in (None, source.frame):
-        remarks.append(
+        notes.append(
             f"The trajectory is that of the frame {trajectory.frame}, and is taken for the source's own. If "
             "that is another place on the rig, give --mount."
         )
     if guess and guess.frame:
-        remarks.append(
+        notes.append(
             f"The guess takes points of {guess.frame} into {guess.parent_frame}. If the target is "
             f"{guess.parent_frame}, change --guess-inverse."
         )
-    return remarks
+    return notes

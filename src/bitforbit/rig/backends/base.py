@@ -1,4 +1,4 @@
-"""What the solver asks of a device."""
+"""The interface between the solver and a device."""
 
 import importlib
 from dataclasses import dataclass
@@ -26,32 +26,32 @@ class Stage(NamedTuple):
     first: int
     last: int
     noise_m: float
-    flatness: float  # The least eigenvalue is under this share of the next.
+    max_flatness: float  # The largest ratio of a voxel's smallest eigenvalue to the next.
     trims: int = TRIMS
 
     def rules(self, cell_m: float) -> np.ndarray:
-        """For `arithmetic.fit`, at each level. Where a coarser one is left to try, more points are asked."""
-        fewest = [6 if level == self.last else 10 for level in range(LEVELS)]
-        return np.array([[cell_m * (1 << k), self.noise_m, self.flatness, fewest[k]] for k in range(LEVELS)])
+        """Return each level's rules for `point_to_plane.fit`. All but the last level ask for more points."""
+        rules = ((cell_m * (1 << k), self.noise_m, self.max_flatness) for k in range(LEVELS))
+        return np.array([[*rule, 6 if level == self.last else 10] for level, rule in enumerate(rules)])
 
 
 class Engine(Protocol):
     source_points: int
 
-    def begin(self, stage: Stage, chosen: np.ndarray | None, scored: bool = False) -> None:
-        """Work from now on with these target points (int32), or all of them. None has a plane yet."""
+    def begin(self, stage: Stage, indices: np.ndarray | None, scored: bool = False) -> None:
+        """Start a stage on these target points (int32), or on all of them. Earlier matches are dropped."""
 
-    def evaluate(self, attempt: np.ndarray) -> np.ndarray:
-        """Match the points, and sum `layout.PAIRS`."""
+    def evaluate(self, params: np.ndarray) -> np.ndarray:
+        """Match the points to planes, and return the sums of `constants.PAIRS`."""
 
     def scores(self) -> np.ndarray:
-        """(BUCKETS, 7) int64: the last pass's gradient by blocks, if it was `scored`."""
+        """Return the last pass's gradient by spatial block, as (BUCKETS, 7) int64, if it was `scored`."""
 
     def planes(self) -> np.ndarray:
-        """(PLANE, points), as last matched."""
+        """Return the planes that were last matched, as (PLANE, points)."""
 
 
 def backend(device: devices.Device) -> Any:
-    """A module with `opened(problem, device, threads)`, a context that gives an engine, and `linearize`."""
+    """Import a device's module. It has `linearize`, and `opened`, a context that yields an `Engine`."""
     name = "reference" if device.kind == "reference" else f"{device.kind}.backend"
     return importlib.import_module(f"bitforbit.rig.backends.{name}")

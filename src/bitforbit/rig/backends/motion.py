@@ -1,4 +1,4 @@
-"""A trajectory as the kernels read it, and whether it can tell a clock offset from a mount."""
+"""A trajectory as constant-velocity segments for the kernels, and the test for a constant twist."""
 
 import math
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ _interpolate = lanes.to_numpy(point_to_plane.interpolate)
 
 @dataclass(frozen=True)
 class Motion:
-    """Times count from `epoch_s` and places from `origin`, so that Unix times and UTM keep their digits."""
+    """Times count from `epoch_s` and positions from `origin`, so that Unix times and UTM stay precise."""
 
     segments: np.ndarray  # (n, SEGMENT); a gap has a negative duration
     starts: np.ndarray  # their first column
@@ -32,7 +32,7 @@ class Motion:
 
     @property
     def span(self) -> tuple[float, float]:
-        """On the clouds' own clock."""
+        """The first and the last time covered, on the clouds' clock."""
         return self.epoch_s, self.epoch_s + float(self.segments[-1, 0] + max(0, self.segments[-1, 1]))
 
     @property
@@ -40,15 +40,15 @@ class Motion:
         return max(0, (len(self.starts) - 1).bit_length() - VIEW_BITS)
 
     def index(self, times: np.ndarray) -> np.ndarray:
-        """Of the segment that holds each time, or the nearest. NaN gets the first, as in the kernels."""
+        """Return the segment that holds each time, or the nearest. NaN gets the first, as in the kernels."""
         return np.searchsorted(self.starts, np.fmax(times, 0), "right") - 1
 
     def at(self, times: np.ndarray) -> np.ndarray:
-        """(SEGMENT, n)"""
+        """Return the segments at these times, as (SEGMENT, n)."""
         return self.segments[self.index(times)].T
 
     def poses(self, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """(7, n) of place and attitude, and whether each time is covered."""
+        """Return (7, n) of position and attitude, and whether each time is covered."""
         *pose, covered = _interpolate(self.at(times), [times])
         return np.array(pose), covered > 0
 
@@ -59,7 +59,7 @@ def at_rest() -> Motion:
     return Motion(segments, np.zeros(1), 0.0, np.zeros(3))
 
 
-def _turn(first: se3.Parts, second: se3.Parts) -> list[np.ndarray]:
+def _rotation_vector(first: se3.Parts, second: se3.Parts) -> list[np.ndarray]:
     """The rotation vector of the shorter way between attitudes, along the body's axes."""
     *axis, cosine = product(inverse(first), second)
     sine = np.sqrt(dot(axis, axis))
@@ -67,64 +67,66 @@ def _turn(first: se3.Parts, second: se3.Parts) -> list[np.ndarray]:
     return scaled(axis, np.where(cosine < 0, -2.0, 2.0) * half / np.where(sine > 0, sine, 1))
 
 
-def along(trajectory: Trajectory, first_s: float, last_s: float) -> Motion:
-    """The part that covers these times. Its middle pose is the origin."""
+def segment_trajectory(trajectory: Trajectory, first_s: float, last_s: float) -> Motion:
+    """Cut out the part of a trajectory that covers these times. Its middle pose becomes the origin."""
     start = min(max(0, int(np.searchsorted(trajectory.times, first_s, "right")) - 1), len(trajectory) - 2)
     part = slice(start, max(start + 2, int(np.searchsorted(trajectory.times, last_s)) + 1))
     times, poses = trajectory.times[part], trajectory.poses[part]
     origin = poses[len(poses) // 2, :3, 3]
-    attitudes, places = se3.quaternions(poses[:, :3, :3]), (poses[:, :3, 3] - origin).T
+    attitudes, positions = se3.quaternions(poses[:, :3, :3]), (poses[:, :3, 3] - origin).T
     if (mount := trajectory.mount) is not None:
-        places = np.array(add(places, turned(attitudes, mount[:3, 3])))
+        positions = np.array(add(positions, turned(attitudes, mount[:3, 3])))
         attitudes = np.array(product(attitudes, se3.quaternions(mount[:3, :3])))
-    since = times - times[0]
-    durations = np.diff(since)
+    elapsed = times - times[0]
+    durations = np.diff(elapsed)
     with np.errstate(all="ignore"):
-        velocities = np.diff(places) / durations
-        rates = np.array(_turn(attitudes[:, :-1], attitudes[:, 1:])) / durations
-        steady = (abs(velocities) < _JUMP_M_S).all(0) & (abs(rates) < _JUMP_RAD_S).all(0)
-    known = steady & (durations <= max(_GAP_S, _GAP_SPACINGS * median(np.diff(trajectory.times))))
-    twists = np.where(known, [*velocities, *rates], 0)
-    columns = [since[:-1], np.where(known, durations, -1), *attitudes[:, :-1], *places[:, :-1], *twists]
-    return Motion(np.stack(columns, 1), since[:-1].copy(), float(times[0]), origin)
+        velocities = np.diff(positions) / durations
+        rates = np.array(_rotation_vector(attitudes[:, :-1], attitudes[:, 1:])) / durations
+        continuous = (abs(velocities) < _JUMP_M_S).all(0) & (abs(rates) < _JUMP_RAD_S).all(0)
+    valid = continuous & (durations <= max(_GAP_S, _GAP_SPACINGS * median(np.diff(trajectory.times))))
+    twists = np.where(valid, [*velocities, *rates], 0)
+    columns = [elapsed[:-1], np.where(valid, durations, -1), *attitudes[:, :-1], *positions[:, :-1], *twists]
+    return Motion(np.stack(columns, 1), elapsed[:-1].copy(), float(times[0]), origin)
 
 
 def median(values: np.ndarray) -> float:
     return float(np.partition(values, len(values) // 2)[len(values) // 2])
 
 
-def _screws(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """(6, n) body displacements between poses. Unlike a chord's, a steady turn's grow evenly with time."""
-    turn, chord = _turn(first[3:], second[3:]), turned(inverse(first[3:]), subtract(second[:3], first[:3]))
-    bend = cross(turn, chord)
-    return np.array([*add(subtract(chord, scaled(bend, 0.5)), scaled(cross(turn, bend), 1 / 12)), *turn])
+def _log_displacements(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Return (6, n) SE(3) logarithms between poses. Unlike chords, they are linear in a steady turn."""
+    rotation = _rotation_vector(first[3:], second[3:])
+    chord = turned(inverse(first[3:]), subtract(second[:3], first[:3]))
+    bend = cross(rotation, chord)
+    translation = add(subtract(chord, scaled(bend, 0.5)), scaled(cross(rotation, bend), 1 / 12))
+    return np.array([*translation, *rotation])
 
 
 def steady_twist(motion: Motion, first_s: float, last_s: float, range_m: float) -> np.ndarray | None:
-    """The body's velocity and rate, if they change by no more than the jitter of its poses between two times.
+    """Return the body's twist if it is constant between two times, up to the poses' jitter; else None.
 
-    An offset then moves every point as another mount would.
+    Under a constant twist, a clock offset moves every point exactly as another mount would.
     """
     ends = np.searchsorted(motion.starts, [first_s, last_s], "right")
     segments = motion.segments[max(0, ends[0] - 1) : max(1, ends[1])].T
-    nodes, known = np.concatenate([segments[6:9], segments[2:6]]), segments[1] > 0
+    nodes, valid = np.concatenate([segments[6:9], segments[2:6]]), segments[1] > 0
     lever = np.array([1, 1, 1, range_m, range_m, range_m])[:, None]
-    if known.sum() < 3:
+    if valid.sum() < 3:
         return np.array([*turned(inverse(segments[2:6, 0]), segments[9:12, 0]), *segments[12:15, 0]])
-    spacing = median(segments[1][known])
-    every = max(1, min(round(_WINDOW_S / spacing), (len(known) - 1) // 2))
+    spacing = median(segments[1][valid])
+    every = max(1, min(round(_WINDOW_S / spacing), (len(valid) - 1) // 2))
 
     def twists(step: int) -> np.ndarray:
         poses = nodes[:, ::step]
-        return lever * _screws(poses[:, :-1], poses[:, 1:]) / np.diff(segments[0, ::step])
+        return lever * _log_displacements(poses[:, :-1], poses[:, 1:]) / np.diff(segments[0, ::step])
 
     windows = twists(every)
     mean = np.array([math.fsum(row) / len(row) for row in windows.tolist()])
     change = math.fsum(np.square(windows - mean[:, None]).ravel().tolist()) / windows.shape[1]
     jitter = 0.0
-    if len(known) > 16:
+    if len(valid) > 16:
         # A third difference leaves little of a real motion and 35 times the variance of white noise, whose
         # median square is 0.455 of its mean.
-        rough = np.square(np.diff(windows if every == 1 else twists(1), 3))
-        jitter = math.fsum(map(median, rough)) / (35 * 0.455 * every * every)
+        third_differences = np.square(np.diff(windows if every == 1 else twists(1), 3))
+        jitter = math.fsum(map(median, third_differences)) / (35 * 0.455 * every * every)
     return None if change > 4 * jitter + _STEADY_M_S * _STEADY_M_S else mean / lever[:, 0]

@@ -11,6 +11,6 @@ _HASH = np.uint64(HASH)
 
 
 @routine
-def hashed(value: Any, size: int) -> Any:
-    """A number under `size`."""
+def hash_below(value: Any, size: int) -> Any:
+    """Hash a value to an integer from 0 to `size` - 1."""
     return np.int64(((np.uint64(value) * _HASH) >> np.uint64(32)) * np.uint64(size) >> np.uint64(32))

@@ -1,4 +1,4 @@
-"""One sensor's points."""
+"""A point cloud, and the checks on arrays that users give."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,8 +10,8 @@ from bitforbit.core.errors import Error
 MAX_POINTS = 1 << 30
 
 
-def numbers(value: Any, name: str, keep: tuple[type, ...] = ()) -> np.ndarray:
-    """A contiguous array of float64, or of its own type if that is one to `keep`."""
+def as_array(value: Any, name: str, keep: tuple[type, ...] = ()) -> np.ndarray:
+    """Convert to a contiguous float64 array. A dtype listed in `keep` is kept."""
     try:
         array = np.asarray(value.get() if hasattr(value, "__cuda_array_interface__") else value)
     except (AttributeError, RuntimeError, TypeError, ValueError) as error:
@@ -23,37 +23,49 @@ def numbers(value: Any, name: str, keep: tuple[type, ...] = ()) -> np.ndarray:
     return np.asarray(array, array.dtype if array.dtype in keep else np.float64, order="C")
 
 
-def seconds(value: Any, name: str) -> np.ndarray:
-    """Times as float64, unless they are plainly in another unit or have lost their digits."""
-    given = numbers(value, name, (np.float16, np.float32))
-    some = given.reshape(-1)[:: max(1, given.size // 1024)]
-    largest = float(np.max(np.abs(some), initial=0, where=np.isfinite(some)))
+def as_seconds(value: Any, name: str) -> np.ndarray:
+    """Convert times to float64, rejecting those that are plainly in another unit or have lost precision."""
+    times = as_array(value, name, (np.float16, np.float32))
+    sample = times.reshape(-1)[:: max(1, times.size // 1024)]
+    largest = float(np.max(np.abs(sample), initial=0, where=np.isfinite(sample)))
     if largest > 1e11:
         raise Error(f"{name} reaches {largest:.3g}, which is no time in seconds. Convert it to seconds.")
-    if given.dtype != np.float64 and np.spacing(given.dtype.type(largest)) > 1e-3:
-        raise Error(f"{name} is {given.dtype}, too coarse for {largest:,.0f} s. Keep times in float64.")
-    return given.astype(np.float64, copy=False)
+    if times.dtype != np.float64 and np.spacing(times.dtype.type(largest)) > 1e-3:
+        raise Error(f"{name} is {times.dtype}, too coarse for {largest:,.0f} s. Keep times in float64.")
+    return times.astype(np.float64, copy=False)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Cloud:
-    """Points in their sensor's own frame, in metres, each with its time in seconds.
+    """One sensor's points, in its own frame, each with the time at which it was measured.
 
-    Points that are not finite or lie at (0, 0, 0) are no returns, and are passed over. The arrays are
-    not copied if they are contiguous already.
+    Points that are not finite or lie at (0, 0, 0) are missing returns, and are ignored. Contiguous arrays are
+    not copied. `len(cloud)` is the number of points.
+
+    Args:
+        points: (n, 3) in metres, float32 or float64.
+        times: (n,) in seconds, or None for a rig at rest. Unix times must be float64.
+
+    Raises:
+        Error: A shape is wrong, or the times are not in seconds or too coarse.
+
+    Examples:
+        >>> from bitforbit import rig
+        >>> rig.Cloud([[1.0, 0.0, 0.0], [0.0, 2.0, 0.0]], times=[0.0, 0.05])
+        <Cloud of 2 points, with times>
     """
 
-    points: np.ndarray  # (n, 3), float32 or float64
-    times: np.ndarray | None = None  # (n,)
+    points: np.ndarray
+    times: np.ndarray | None = None
 
     def __post_init__(self) -> None:
-        points = numbers(self.points, "points", (np.float32,))
+        points = as_array(self.points, "points", (np.float32,))
         if points.ndim < 2 or points.shape[-1] != 3:
             raise Error(f"points has shape {points.shape}. Give x, y and z in an array of shape (n, 3).")
         if points.size > 3 * MAX_POINTS:
             raise Error(f"A cloud holds at most {MAX_POINTS:,} points. Use fewer scans.")
         if self.times is not None:
-            times = seconds(self.times, "times")
+            times = as_seconds(self.times, "times")
             if times.shape not in (points.shape[:-1], (points.size // 3,)):
                 raise Error(
                     f"times has shape {times.shape} and points {points.shape}. Give one time a point."
@@ -68,9 +80,9 @@ class Cloud:
         return f"<Cloud of {len(self):,} points, {'without' if self.times is None else 'with'} times>"
 
 
-def flat(cloud: Cloud) -> tuple[np.ndarray, np.ndarray]:
-    """Points and times (empty at rest), read-only: Numba would compile again for arrays that are not."""
+def kernel_arrays(cloud: Cloud) -> tuple[np.ndarray, np.ndarray]:
+    """Return flat points and times (empty at rest), always read-only so that Numba compiles only once."""
     given = cloud.points, np.zeros(0) if cloud.times is None else cloud.times
-    points, times = ((each if each.flags.aligned else each.copy()).reshape(-1) for each in given)
+    points, times = ((array if array.flags.aligned else array.copy()).reshape(-1) for array in given)
     points.flags.writeable = times.flags.writeable = False
     return points, times

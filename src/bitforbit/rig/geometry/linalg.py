@@ -21,6 +21,7 @@ def _product(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
 
 
 def product(first: np.ndarray, *others: np.ndarray) -> np.ndarray:
+    """Multiply matrices from left to right, adding in a fixed order."""
     for other in others:
         out = np.empty((len(first), other.shape[1]))
         _product(np.ascontiguousarray(first), np.ascontiguousarray(other), out)
@@ -30,7 +31,7 @@ def product(first: np.ndarray, *others: np.ndarray) -> np.ndarray:
 
 @routine
 def _whiten(metric: np.ndarray, rows: np.ndarray) -> None:
-    """Make zeros into rows that are orthonormal under a positive definite metric, by Gram and Schmidt."""
+    """Fill `rows`, which starts as zeros, with a basis orthonormal under `metric`, by Gram-Schmidt."""
     for row in range(len(metric)):
         rows[row, row] = 1
         for other in range(row + 1):
@@ -47,15 +48,15 @@ def _whiten(metric: np.ndarray, rows: np.ndarray) -> None:
 
 @routine
 def _diagonalize(matrix: np.ndarray, rows: np.ndarray) -> None:
-    """Jacobi's rotations, which also turn `rows`."""
+    """Diagonalize a symmetric matrix in place by Jacobi rotations, and apply them to `rows` too."""
     size = len(matrix)
     for _ in range(30):
-        turned = False
+        rotated = False
         for p in range(size):
             for q in range(p + 1, size):
                 if not abs(matrix[p, q]) > 1e-14 * np.sqrt(abs(matrix[p, p] * matrix[q, q])) + 1e-30:
                     continue
-                turned, ratio = True, (matrix[q, q] - matrix[p, p]) / (2 * matrix[p, q])
+                rotated, ratio = True, (matrix[q, q] - matrix[p, p]) / (2 * matrix[p, q])
                 tangent = (1.0 if ratio >= 0 else -1.0) / (abs(ratio) + np.sqrt(1 + ratio * ratio))
                 cosine = 1 / np.sqrt(1 + tangent * tangent)
                 sine = tangent * cosine
@@ -68,13 +69,13 @@ def _diagonalize(matrix: np.ndarray, rows: np.ndarray) -> None:
                     a, b = rows[p, k], rows[q, k]
                     rows[p, k], rows[q, k] = cosine * a - sine * b, sine * a + cosine * b
                 matrix[p, q] = matrix[q, p] = 0
-        if not turned:
+        if not rotated:
             return
 
 
 @kernel
-def _modes(matrix: np.ndarray, metric: np.ndarray, room: np.ndarray) -> None:
-    inner, rows, half = room[0], room[1], room[2]
+def _modes(matrix: np.ndarray, metric: np.ndarray, work: np.ndarray) -> None:
+    inner, rows, half = work[0], work[1], work[2]
     _whiten(metric, rows)
     _multiply(rows, matrix, half)
     _multiply(half, rows.T, inner)
@@ -82,9 +83,12 @@ def _modes(matrix: np.ndarray, metric: np.ndarray, room: np.ndarray) -> None:
 
 
 def modes(matrix: np.ndarray, metric: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The rising values and rows v with `matrix v = value metric v`, of unit length under the metric."""
-    room = np.zeros((3, *matrix.shape))
-    _modes(np.ascontiguousarray(matrix), np.ascontiguousarray(metric), room)
-    values = room[0].diagonal()
+    """Solve the generalized eigenproblem `matrix v = value metric v`.
+
+    Returns the eigenvalues in increasing order, and the eigenvectors as rows of unit length under the metric.
+    """
+    work = np.zeros((3, *matrix.shape))
+    _modes(np.ascontiguousarray(matrix), np.ascontiguousarray(metric), work)
+    values = work[0].diagonal()
     order = values.argsort(kind="stable")
-    return values[order], room[1].take(order, 0)
+    return values[order], work[1].take(order, 0)

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from bitforbit.core.errors import Error
-from bitforbit.rig.geometry.cloud import numbers
+from bitforbit.rig.geometry.cloud import as_array
 
 Parts = Sequence[Any] | np.ndarray
-_ROUNDED = 0.02  # Lets through a rotation that was typed with two decimals.
+_TOLERANCE = 0.02  # Lets through a rotation that was typed with two decimals.
 
 
 def dot(a: Parts, b: Parts) -> Any:
@@ -44,7 +44,7 @@ def unit(a: Parts) -> list[Any]:
 
 
 def product(a: Parts, b: Parts) -> list[Any]:
-    """The quaternion that turns by `b`, then by `a`."""
+    """Multiply quaternions. The result rotates by `b`, then by `a`."""
     (x, y, z, w), (i, j, k, r) = a, b
     return [
         w * i + x * r + (y * k - z * j),
@@ -59,12 +59,13 @@ def inverse(q: Parts) -> list[Any]:
 
 
 def turned(q: Parts, point: Parts) -> list[Any]:
+    """Rotate a point by a unit quaternion."""
     twice = scaled(cross(q, point), 2.0)
     return add(add(point, scaled(twice, q[3])), cross(q, twice))
 
 
 def rows(q: Parts, translation: Parts) -> list[Any]:
-    """The twelve entries of a 3 x 4 transform."""
+    """Return the twelve entries of the 3 x 4 transform, row by row."""
     x, y, z, w = q
     return [
         *(1 - 2 * (y * y + z * z), 2 * (x * y - z * w), 2 * (x * z + y * w), translation[0]),
@@ -74,20 +75,20 @@ def rows(q: Parts, translation: Parts) -> list[Any]:
 
 
 def matrices(q: Parts, translation: Parts) -> np.ndarray:
-    """(..., 4, 4)"""
+    """Build (..., 4, 4) transforms from quaternions and translations."""
     out = np.empty((*np.shape(q[0]), 16))
     for at, value in enumerate([*rows(q, translation), 0, 0, 0, 1]):
         out[..., at] = value
     return out.reshape(*out.shape[:-1], 4, 4)
 
 
-def _entries(given: np.ndarray) -> Any:
-    """Rows of components. One matrix gives plain floats, on which arithmetic is faster."""
-    return given.tolist() if given.ndim == 2 else [list(row) for row in np.moveaxis(given, (-2, -1), (0, 1))]
+def _entries(m: np.ndarray) -> Any:
+    """Split matrices into rows of components. A single matrix gives plain floats, which are faster."""
+    return m.tolist() if m.ndim == 2 else [list(row) for row in np.moveaxis(m, (-2, -1), (0, 1))]
 
 
 def quaternions(rotations: np.ndarray) -> np.ndarray:
-    """(4, ...) with w >= 0, of the rotations nearest to (..., 3, 3) matrices that were rounded."""
+    """Convert (..., 3, 3) matrices, which may be rounded, to the nearest (4, ...) quaternions with w >= 0."""
     (a, b, c), (d, e, f), (g, h, i) = _entries(rotations)
     outer = [  # 4 q q^T
         [1 + a - e - i, b + d, c + g, h - f],
@@ -101,39 +102,39 @@ def quaternions(rotations: np.ndarray) -> np.ndarray:
 
 
 def roll_pitch_yaw_deg(r: np.ndarray) -> tuple[float, ...]:
-    """For display: the last bits are the C library's."""
-    level = math.hypot(r[0, 0], r[1, 0])
+    """Convert a rotation matrix to Euler angles, for display only: the last bits depend on libm."""
+    horizontal = math.hypot(r[0, 0], r[1, 0])
     roll, yaw = math.atan2(r[2, 1], r[2, 2]), math.atan2(r[1, 0], r[0, 0])
-    if level < 1e-9:  # Straight up or down, roll and yaw are one turn.
+    if horizontal < 1e-9:  # Gimbal lock: roll and yaw are about the same axis.
         roll, yaw = 0.0, math.atan2(-r[0, 1], r[1, 1])
-    return tuple(math.degrees(each) + 0.0 for each in (roll, math.atan2(-r[2, 0], level), yaw))
+    return tuple(math.degrees(angle) + 0.0 for angle in (roll, math.atan2(-r[2, 0], horizontal), yaw))
 
 
 def rigid(value: Any, name: str, many: bool = False) -> np.ndarray:
-    """A checked 4 x 4 transform, or (n, 4, 4) of them. The last row may be left out."""
-    given = numbers(value, name)
-    if given.ndim != 2 + many or given.shape[-2:] not in ((3, 4), (4, 4)):
-        raise Error(f"{name} has shape {given.shape}. Give an array of shape ({'n, ' * many}4, 4).")
-    stack = given.reshape(-1, *given.shape[-2:])
+    """Check that `value` is a rigid 4 x 4 transform, or with `many` (n, 4, 4). A 3 x 4 is completed."""
+    array = as_array(value, name)
+    if array.ndim != 2 + many or array.shape[-2:] not in ((3, 4), (4, 4)):
+        raise Error(f"{name} has shape {array.shape}. Give an array of shape ({'n, ' * many}4, 4).")
+    stack = array.reshape(-1, *array.shape[-2:])
 
-    def refuse(bad: Any, problem: str) -> None:
+    def fail_if(bad: Any, problem: str) -> None:
         if np.count_nonzero(bad):
             raise Error(f"{name}{f'[{np.argmax(bad)}]' if many else ''} {problem}.")
 
-    refuse(~np.isfinite(stack).all((1, 2)), "holds NaN or infinity. Give finite numbers")
+    fail_if(~np.isfinite(stack).all((1, 2)), "holds NaN or infinity. Give finite numbers")
     last = np.array([0.0, 0, 0, 1])
-    refuse(
+    fail_if(
         (abs(stack[:, 3:] - last) > 1e-6).any((1, 2)),
         "does not end in the row 0 0 0 1. Transpose it, if its translation is there",
     )
-    x, y, z = _entries(given[..., :3, :3])
+    x, y, z = _entries(array[..., :3, :3])
     with np.errstate(all="ignore"):
         errors = [dot(x, x) - 1, dot(y, y) - 1, dot(z, z) - 1, dot(x, y), dot(x, z), dot(y, z)]
-    refuse(~(np.abs(errors) <= _ROUNDED).all(0), "scales or shears. Its upper left 3 x 3 must be a rotation")
-    refuse(dot(cross(x, y), z) < 0, "is a reflection. Make both frames right-handed")
-    if given.shape[-2] == 4:
-        return given
-    return np.concatenate([given, np.broadcast_to(last, (*given.shape[:-2], 1, 4))], -2)
+    fail_if(~(np.abs(errors) <= _TOLERANCE).all(0), "scales or shears. Its top left 3 x 3 must be a rotation")
+    fail_if(dot(cross(x, y), z) < 0, "is a reflection. Make both frames right-handed")
+    if array.shape[-2] == 4:
+        return array
+    return np.concatenate([array, np.broadcast_to(last, (*array.shape[:-2], 1, 4))], -2)
 
 
 def inverted(transform: np.ndarray) -> np.ndarray:

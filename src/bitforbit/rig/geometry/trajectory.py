@@ -6,24 +6,40 @@ import numpy as np
 
 from bitforbit.core.errors import Error
 from bitforbit.rig.geometry import se3
-from bitforbit.rig.geometry.cloud import seconds
+from bitforbit.rig.geometry.cloud import as_seconds
 
 MAX_POSES = 10_000_000
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Trajectory:
-    """Poses that take the source's points into the world, at rising times in seconds.
+    """The poses of the source sensor over time.
 
-    With `mount`, T_body_source, they are the poses of a body that carries the source.
+    Points outside its time span are left out of a calibration. So are those in a gap between poses that is
+    over 0.5 s and over ten times their usual spacing. `len(trajectory)` is the number of poses.
+
+    Args:
+        times: (n,) increasing times in seconds, on the source's clock.
+        poses: (n, 4, 4) transforms that take the source's points into the world, in metres. UTM coordinates
+            must be float64.
+        mount: The 4 x 4 T_body_source, if the poses are those of a body that carries the source.
+
+    Raises:
+        Error: A pose is not rigid, or the times do not increase.
+
+    Examples:
+        >>> import numpy as np
+        >>> from bitforbit import rig
+        >>> rig.Trajectory([0.0, 0.1], [np.eye(4), np.eye(4)])
+        <Trajectory of 2 poses, 0.000 to 0.100 s>
     """
 
-    times: np.ndarray  # (n,)
-    poses: np.ndarray  # (n, 4, 4)
+    times: np.ndarray
+    poses: np.ndarray
     mount: np.ndarray | None = None
 
     def __post_init__(self) -> None:
-        times = seconds(self.times, "times")
+        times = as_seconds(self.times, "times")
         if times.ndim != 1 or not 2 <= len(times) <= MAX_POSES:
             raise Error(f"times has shape {times.shape}. Give 2 to {MAX_POSES:,} times, one for each pose.")
         poses = se3.rigid(self.poses, "poses", many=True)
@@ -31,10 +47,10 @@ class Trajectory:
             raise Error(f"There are {len(times):,} times and {len(poses):,} poses. Give one time a pose.")
         if not np.isfinite(times).all():
             raise Error(f"times[{np.argmin(np.isfinite(times))}] is not finite. Leave that pose out.")
-        if (late := np.diff(times) <= 0).any():
-            at = int(np.argmax(late)) + 1
+        if (not_later := np.diff(times) <= 0).any():
+            row = int(np.argmax(not_later)) + 1
             raise Error(
-                f"times[{at}] is {times[at]:.6f}, after {times[at - 1]:.6f}. Sort the poses by time, and "
+                f"times[{row}] is {times[row]:.6f}, after {times[row - 1]:.6f}. Sort the poses by time, and "
                 "leave out those that repeat one."
             )
         object.__setattr__(self, "times", times)

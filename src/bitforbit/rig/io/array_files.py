@@ -22,7 +22,7 @@ MAX_BYTES = 1 << 34
 _MAX_COLUMNS = 64
 _POINTS = ("points", "xyz", "cloud", "pointcloud", "point_cloud", "arr_0")
 # NumPy parses a header as Python source, and zipfile has an exception for each way of being damaged.
-_BROKEN = (
+_PARSE_ERRORS = (
     *(ValueError, TypeError, SyntaxError, IndexError, tokenize.TokenError),
     *(zipfile.BadZipFile, zlib.error, EOFError, RuntimeError),
 )
@@ -33,24 +33,24 @@ def _parsing(path: Path) -> Iterator[None]:
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
-    except _BROKEN as error:
+    except _PARSE_ERRORS as error:
         raise Error(f"{path} is truncated or damaged ({str(error)[:200]}). {AGAIN}") from None
 
 
 def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
-    old = np.lib.format.read_magic(file) == (1, 0)
-    return (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(file)
+    version_1 = np.lib.format.read_magic(file) == (1, 0)
+    return (np.lib.format.read_array_header_1_0 if version_1 else np.lib.format.read_array_header_2_0)(file)
 
 
 def _array(file: IO[bytes], size: int, name: object) -> np.ndarray:
-    shape, by_column, dtype = _header(file)
+    shape, fortran_order, dtype = _header(file)
     if dtype.hasobject:
         raise Error(f"{name} holds Python objects, which are not safe to load. Save an array of numbers.")
     needed = math.prod(shape) * dtype.itemsize
     if min(shape, default=0) < 0 or max([needed, *shape]) > MAX_BYTES:
         raise Error(f"{name} claims the shape {shape}, and the limit is {MAX_BYTES:,} bytes. Save a part.")
     scan.check_length(name, needed, size - file.tell())
-    return np.frombuffer(file.read(needed), dtype).reshape(shape, order="F" if by_column else "C")
+    return np.frombuffer(file.read(needed), dtype).reshape(shape, order="F" if fortran_order else "C")
 
 
 def read_array(path: Path) -> np.ndarray:
@@ -63,7 +63,9 @@ def shape_of(path: Path) -> tuple[int, ...]:
         return _header(file)[0]
 
 
-def _named(array: np.ndarray, path: Path, options: CloudOptions, notes: list[str]) -> dict[str, np.ndarray]:
+def _fields_of(
+    array: np.ndarray, path: Path, options: CloudOptions, notes: list[str]
+) -> dict[str, np.ndarray]:
     if array.dtype.names:
         refuse_unused(options, ["columns"], f"{path}, which names its fields")
         return {name: array.reshape(-1)[name] for name in array.dtype.names}
@@ -80,7 +82,7 @@ def _named(array: np.ndarray, path: Path, options: CloudOptions, notes: list[str
                 raise Error(f"{path} has {width} columns, and the first never falls, like a time. {remedy}.")
         if options.times is not False:
             notes.append(f"The first 3 of {width} columns are read as x, y and z. {remedy} to read times.")
-    return _columns(table, [*"xyz", *(f"column_{place}" for place in range(3, width))], path)
+    return _columns(table, [*"xyz", *(f"column_{index}" for index in range(3, width))], path)
 
 
 def _columns(table: np.ndarray, names: list[str], path: Path) -> dict[str, np.ndarray]:
@@ -100,13 +102,13 @@ def _fields(form: str, named: dict[str, np.ndarray], path: Path) -> scan.Fields:
 
 
 def read_npy(path: Path, options: CloudOptions, notes: list[str]) -> scan.Fields:
-    return _fields("NumPy array", _named(read_array(path), path, options, notes), path)
+    return _fields("NumPy array", _fields_of(read_array(path), path, options, notes), path)
 
 
 def read_npz(path: Path, options: CloudOptions, notes: list[str]) -> scan.Fields:
-    """An array of points, or x, y and z; any array of one value a point is a further field."""
+    """Read an array of points, or x, y and z, and any array of times beside them."""
     with _parsing(path), zipfile.ZipFile(path) as archive:
-        members = {each.filename[:-4]: each for each in archive.infolist() if each.filename.endswith(".npy")}
+        members = {item.filename[:-4]: item for item in archive.infolist() if item.filename.endswith(".npy")}
 
         def load(name: str) -> np.ndarray:
             with archive.open(members[name]) as file:
@@ -116,9 +118,9 @@ def read_npz(path: Path, options: CloudOptions, notes: list[str]) -> scan.Fields
             with archive.open(members[name]) as file:
                 return math.prod(_header(file)[0])
 
-        holders = list(members) if len(members) == 1 else [name for name in members if name in _POINTS]
-        if len(holders) == 1:
-            named = _named(load(holders[0]), path, options, notes)
+        point_arrays = list(members) if len(members) == 1 else [name for name in members if name in _POINTS]
+        if len(point_arrays) == 1:
+            named = _fields_of(load(point_arrays[0]), path, options, notes)
         elif members.keys() >= set("xyz"):
             refuse_unused(options, ["columns"], f"{path}, which names its fields")
             named = {"x": load("x").reshape(-1)}
@@ -128,7 +130,7 @@ def read_npz(path: Path, options: CloudOptions, notes: list[str]) -> scan.Fields
             )
         count = max(map(len, named.values()), default=0)
         for name in members:
-            if name in named or (name in holders and len(holders) == 1):
+            if name in named or (name in point_arrays and len(point_arrays) == 1):
                 continue
             wanted = options.times is not False and (scan.is_time(name) or name == options.time_field)
             if size_of(name) == count and (wanted or name in ("y", "z")):
@@ -145,19 +147,17 @@ def read_bin(path: Path, options: CloudOptions) -> scan.Fields:
     names = (
         [*"xyz", "intensity", *["ring"] * nuscenes] if options.columns is None else names_in(options.columns)
     )
-    remedy = (
-        f"If it is whole, name its float32 columns with {option('columns')}, as in 'x,y,z,intensity,ring'."
-    )
-    points, spare = divmod(path.stat().st_size, 4 * len(names))
-    if spare:
+    remedy = f"If it is whole, name its float32 columns with {option('columns')}, as in 'x,y,z,_,_'."
+    points, extra_bytes = divmod(path.stat().st_size, 4 * len(names))
+    if extra_bytes:
         raise Error(f"{path} is truncated, or does not have {len(names)} float32 values a point. {remedy}")
     scan.check_size(path, points, len(names), 0)
     table = np.fromfile(path, "<f4").reshape(-1, len(names))
     named = _columns(table, names, path)
-    # With the wrong width, coordinates land among the intensities; with the wrong type, exponents go wild.
+    # With the wrong width, coordinates land among the intensities; with the wrong type, values are huge.
     with np.errstate(invalid="ignore"):
         sizes = np.abs(np.stack([named.get(axis, table[:, 0])[:4096] for axis in "xyz"]))
-        wild = (np.isfinite(sizes) & (sizes > 1e9)).sum() > sizes.size / 100
-        if wild or (options.columns is None and (table[:, 3:] < -1).sum() > points / 200):
+        implausible = (np.isfinite(sizes) & (sizes > 1e9)).sum() > sizes.size / 100
+        if implausible or (options.columns is None and (table[:, 3:] < -1).sum() > points / 200):
             raise Error(f"{path} does not read as float32 {', '.join(names)}. {remedy}")
     return _fields("nuScenes .bin" if nuscenes else "KITTI .bin", named, path)

@@ -13,7 +13,7 @@ from bitforbit.rig.io.errors import Location, option, reading
 from bitforbit.rig.io.options import CloudOptions
 from bitforbit.rig.io.records import Info, extent_of
 
-_FARTHEST_M = 1000  # No LiDAR on a rig has most of its returns beyond this.
+_MAX_RANGE_M = 1000  # No LiDAR on a rig has most of its returns beyond this.
 
 
 def load_cloud(
@@ -37,23 +37,48 @@ def load_cloud(
     allow_coarse: bool = False,
     progress: Progress | None = None,
 ) -> Cloud:
-    """Read PCD, PLY, KITTI .bin, NumPy, a folder of those, or a bag. What is ambiguous is refused.
+    """Read a cloud from PCD, PLY, KITTI .bin, NumPy, a folder of those, or a ROS bag.
 
-    topic, frame_id  which of a bag's topics, and which frame where sensors share one
-    columns          the names of a .bin's or a plain array's columns, such as "x,y,z,intensity,time"
-    times            True to insist on times, False to pass them over; by default, those that there are
-    time_field       the field of the points' times, or "none" to give each point its scan's time
-    time_unit        s, ms, us or ns
-    time_base        absolute; scan, for times that count from the scan's; or first or last, to put that
-                     point of each scan at the scan's time
-    scan_time_s      the time of a lone scan
-    times_file       one time a line, for each scan of a folder
-    stamp_unit       the unit of those, or of the times in the scans' names
-    utc_offset_h     the zone of dates that name none
-    recorded_time    take the times at which a bag recorded its messages, not their stamps
-    start_s, stop_s  the part to read, counted from the recording's start
-    every            read every nth scan
-    allow_coarse     accept world coordinates that have lost their digits
+    Nothing ambiguous is guessed: the error names the option that settles it. An option that does not apply to
+    the format is an error too. Points that are not finite or lie at (0, 0, 0) are dropped.
+
+    Args:
+        path: The file, the folder of scans or the bag.
+        topic: A bag's topic, where it has several clouds.
+        frame_id: The frame to read, where sensors share a topic.
+        columns: The names of a .bin's or a plain array's columns in order, with `_` for those to ignore, such
+            as "x,y,z,_,time".
+        times: True to require times, False to read none. By default they are read if there are any.
+        time_field: The field of the points' times, or "none" to give each point its scan's time.
+        time_unit: The unit of that field: "s", "ms", "us" or "ns".
+        time_base: What the points' times count from: "absolute"; "scan", the scan's time; or "first" or
+            "last", to put that point of each scan at the scan's time.
+        scan_time_s: The time of a single scan, in seconds.
+        times_file: A file of one time a line, for each scan of a folder.
+        stamp_unit: The unit of the scans' times, in that file or in their names.
+        utc_offset_h: The time zone of dates that name none, in hours ahead of UTC. The machine's zone is
+            never used.
+        recorded_time: Whether to take the times at which a bag recorded its messages, and not their stamps.
+            Their delay then ends up in the offset.
+        start_s: Where to start, in seconds from a bag's first message or a folder's first scan. In a single
+            file it selects points.
+        stop_s: Where to stop, counted in the same way.
+        every: Read every nth scan.
+        allow_coarse: Whether to accept world coordinates that have lost precision.
+        progress: Called with a label, the work done and its total.
+
+    Returns:
+        All the scans as one cloud, with times in seconds on one clock.
+
+    Raises:
+        Error: The file is missing, damaged, too large or ambiguous.
+
+    Examples:
+        >>> import numpy as np
+        >>> from bitforbit import rig
+        >>> np.save("scan.npy", [[1.0, 0.0, 0.0, 0.0], [0.0, 2.0, 0.0, 50.0]])
+        >>> rig.load_cloud("scan.npy", columns="x,y,z,time", time_unit="ms", scan_time_s=7).times.tolist()
+        [7.0, 7.05]
     """
     given = dict(locals())
     del given["path"], given["progress"]
@@ -61,14 +86,14 @@ def load_cloud(
 
 
 def read_cloud(
-    location: Location, options: CloudOptions, progress: Progress = quiet, *, forgiving: bool = False
+    location: Location, options: CloudOptions, progress: Progress = quiet, *, report_time_errors: bool = False
 ) -> tuple[Cloud, Info]:
-    """If `forgiving`, a refusal over the points' times goes into the record, and the cloud has none."""
+    """Read a cloud and describe it. With `report_time_errors`, unusable times go into `time_problem`."""
     notes: list[str] = []
     with reading(location) as path:
-        read = rosbag.scans_in if file_types.of(path) == "bag" else scan_folders.scans_in
-        scans, found = read(path, options, notes, progress)
-    where = f"{path} {found.topic}" if found.topic else str(path)
+        read = rosbag.read_scans if file_types.detect(path) == "bag" else scan_folders.read_scans
+        scans, info = read(path, options, notes, progress)
+    where = f"{path} {info.topic}" if info.topic else str(path)
     dropped, count = sum(scan.dropped for scan in scans), len(scans)
     if not (scans := [scan for scan in scans if len(scan.points)]):
         raise Error(
@@ -79,31 +104,26 @@ def read_cloud(
         try:
             timing = point_timestamps.timing(scans, where, options)
         except Error as error:
-            missing = isinstance(error, point_timestamps.NoTimes) and not options.times
-            if not (missing or forgiving):
+            missing = isinstance(error, point_timestamps.MissingTimes) and not options.times
+            if not (missing or report_time_errors):
                 raise Error(str(error)) from None
-            found = replace(found, time_problem=str(error))
+            info = replace(info, time_problem=str(error))
         else:
             times = np.concatenate(timing.seconds)
-            reason = "; ".join(filter(None, [timing.reason, found.time_reason]))
-            found = replace(
-                found,
-                time_field=timing.field,
-                time_unit=timing.unit,
-                time_base=timing.base,
-                time_reason=reason,
-            )
+            reason = "; ".join(filter(None, [timing.reason, info.time_reason]))
+            info = replace(info, time_field=timing.field, time_unit=timing.unit)
+            info = replace(info, time_base=timing.base, time_reason=reason)
             notes += [timing.note] if timing.note else []
     if times is not None and (untimed := np.isnan(times)).any():
         points, times, dropped = points[~untimed], times[~untimed], dropped + int(untimed.sum())
         notes.append(f"{where}: points left out for having no time: {int(untimed.sum()):,}.")
-    if options.windowed and not found.topic and (scans[0].stamp_s is None or path.is_file()):
-        points, times = _window(points, times, where, options)
+    if options.windowed and not info.topic and (scans[0].stamp_s is None or path.is_file()):
+        points, times = _crop_by_point_times(points, times, where, options)
     _check_range(points, where, options, notes)
     formats = " and ".join(dict.fromkeys(scan.format for scan in scans))
     return Cloud(points, times), replace(
-        found,
-        format=f"{found.format} of {formats}" if found.format else formats,
+        info,
+        format=f"{info.format} of {formats}" if info.format else formats,
         scans=count,
         points=len(points),
         dropped_points=dropped,
@@ -114,10 +134,10 @@ def read_cloud(
     )
 
 
-def _window(
+def _crop_by_point_times(
     points: np.ndarray, times: np.ndarray | None, where: str, options: CloudOptions
 ) -> tuple[np.ndarray, np.ndarray]:
-    """By the points' own times, where there are no scans' times to choose by."""
+    """Apply `start_s` and `stop_s` to the points' own times, where the scans have none."""
     if times is None:
         raise Error(f"{where} has no scan times to choose by. Leave out {option('start_s')} and the stop.")
     if not (inside := options.within(times - times.min())).any():
@@ -127,11 +147,11 @@ def _window(
 
 def _check_range(points: np.ndarray, where: str, options: CloudOptions, notes: list[str]) -> None:
     sample = points[:: max(1, len(points) // 4096)]
-    typical = float(np.quantile(np.abs(sample).max(1), 0.5, method="lower"))
-    if typical > _FARTHEST_M:
+    median_range = float(np.quantile(np.abs(sample).max(1), 0.5, method="lower"))
+    if median_range > _MAX_RANGE_M:
         if not options.allow_coarse:
             digits.check(points, where)
         notes.append(
-            f"{where}: most points lie {typical:,.0f} or more from the origin. A cloud should be in its "
+            f"{where}: most points lie {median_range:,.0f} or more from the origin. A cloud should be in its "
             "sensor's own frame, in metres."
         )

@@ -1,6 +1,7 @@
-"""The transforms that JSON, YAML and lists of numbers hold."""
+"""Finds the transforms in JSON, YAML and lists of numbers."""
 
 import json
+import math
 import re
 import warnings
 from collections.abc import Callable, Iterator
@@ -11,13 +12,14 @@ import numpy as np
 
 from bitforbit.core.errors import Error
 from bitforbit.rig.geometry import se3
-from bitforbit.rig.io import rotations as angles
-from bitforbit.rig.io import text
+from bitforbit.rig.io import rotations, text
 from bitforbit.rig.io.errors import optional
 
-OURS = "T_source_target"
+DEFAULT_KEY = "T_source_target"
 FORMS = "Give a 4 x 4 or a 3 x 4, 'x y z roll pitch yaw deg' (or rad), or 'x y z qx qy qz qw xyzw'."
-_DEEPEST = 16
+MAX_NESTING = 64
+MAX_NAME_LENGTH = 1024
+MAX_ALIASED_CHARACTERS = 500_000
 
 
 class Conventions(NamedTuple):
@@ -28,12 +30,12 @@ class Conventions(NamedTuple):
 @dataclass(frozen=True)
 class Entry:
     name: str
-    matrix: Callable[[], np.ndarray]  # Only the chosen one has to be sound.
+    matrix: Callable[[], np.ndarray]  # Lazy, since only the chosen entry has to be valid.
     frame: str | None = None
     parent_frame: str | None = None
 
 
-def from_numbers(name: str, values: list[float], where: str, said: Conventions) -> Entry:
+def from_numbers(name: str, values: list[float], where: str, stated: Conventions) -> Entry:
     where = f"{where}: {name}" if name else where
 
     def matrix() -> np.ndarray:
@@ -41,60 +43,97 @@ def from_numbers(name: str, values: list[float], where: str, said: Conventions) 
         if not np.isfinite(row).all():
             raise Error(f"{where} holds NaN or infinity. Give finite numbers.")
         if len(values) in (12, 16):
-            found = se3.rigid(row.reshape(-1, 4), where)
-            return se3.inverted(found) if name == "T_target_source" else found
+            transform = se3.rigid(row.reshape(-1, 4), where)
+            return se3.inverted(transform) if name == "T_target_source" else transform
         if len(values) == 6:
-            if said.angle_unit is None and row[:, 3:].any():
+            if stated.angle_unit is None and row[:, 3:].any():
                 raise Error(
                     f"{where} does not say what unit roll, pitch and yaw have. Write deg or rad after the "
                     "numbers (or give load_transform's angle_unit= in Python)."
                 )
-            return angles.from_euler(row[:, 3:], said.angle_unit or "rad", row[:, :3])[0]
+            return rotations.from_euler(row[:, 3:], stated.angle_unit or "rad", row[:, :3])[0]
         if len(values) == 7:
-            angles.check_lengths(row[:, 3:], lambda _: where)
-            if said.order is None:
+            rotations.check_lengths(row[:, 3:], lambda _: where)
+            if stated.order is None:
                 raise Error(
                     f"{where} does not say where its quaternion has w. Write xyzw or wxyz after the numbers "
                     "(or give load_transform's quaternion_order= in Python)."
                 )
-            return angles.from_quaternions(row[:, 3:], said.order, row[:, :3])[0]
+            return rotations.from_quaternions(row[:, 3:], stated.order, row[:, :3])[0]
         raise Error(f"{where} has {len(values)} numbers. {FORMS}")
 
     return Entry(name, matrix)
 
 
-def device(name: str, values: list[float], where: str) -> Entry:
-    """OpenCalib's roll, pitch and yaw in degrees, then x, y and z."""
+def opencalib(name: str, values: list[float], where: str) -> Entry:
+    """Read OpenCalib's roll, pitch and yaw in degrees, then x, y and z."""
     if len(values) != 6:
         raise Error(f"{where}: device {name[:40]} has {len(values)} numbers. Give six.")
     return from_numbers(name, values[3:] + values[:3], where, Conventions("deg", None))
 
 
-def in_json(content: str, where: str, said: Conventions) -> list[Entry]:
+def parse_json(content: str, where: str, stated: Conventions) -> list[Entry]:
     try:
         document = json.loads(content)
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise _too_deep(where) from None
+    except ValueError as error:
         raise Error(f"{where} is not valid JSON ({error}). Correct it.") from None
-    return list(_walk(document, (), where, said, set()))
+    return list(_walk(document, (), where, stated, set()))
 
 
-def in_yaml(content: str, where: str, said: Conventions) -> list[Entry]:
+def _too_deep(where: str) -> Error:
+    return Error(f"{where} is nested over {MAX_NESTING} levels deep. Check that it is the right file.")
+
+
+def check_yaml_limits(content: str, where: str) -> None:
+    """Measure YAML from its events, before loading: aliases and merge keys can expand exponentially."""
+    yaml = optional("ruamel.yaml", f"{where} holds YAML, and")
+    sizes: dict[str | None, float] = {}  # By anchor. It is infinite while open, since an alias then loops.
+    opened: list[tuple[str | None, float]] = []
+    size = aliased = 0.0
+    for event in yaml.YAML(typ="safe", pure=True).parse(content):
+        if isinstance(event, yaml.AliasEvent):
+            size, aliased = size + sizes.get(event.anchor, 0), aliased + sizes.get(event.anchor, 0)
+        elif isinstance(event, yaml.ScalarEvent):
+            sizes[event.anchor] = 1 + len(event.value)
+            size += sizes[event.anchor]
+        elif isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, size))
+            sizes[event.anchor], size = math.inf, size + 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = opened.pop()
+            if sizes[anchor] == math.inf:  # Otherwise the anchor was defined again inside.
+                sizes[anchor] = size - start
+        if len(opened) > MAX_NESTING:
+            raise _too_deep(where)
+        if aliased > MAX_ALIASED_CHARACTERS:
+            raise Error(
+                f"{where} has YAML aliases that expand to over {MAX_ALIASED_CHARACTERS:,} characters. Write "
+                "the values out."
+            )
+
+
+def parse_yaml(content: str, where: str, stated: Conventions) -> list[Entry]:
     yaml = optional("ruamel.yaml", f"{where} is YAML, and")
     content = re.sub(r"\A%YAML:.*|!!opencv-matrix", "", content)  # OpenCV's dialect
     try:
         with warnings.catch_warnings(action="ignore"):
+            check_yaml_limits(content, where)
             document = yaml.YAML(typ="safe", pure=True).load(content)
+    except Error:
+        raise
     except Exception as error:  # Its constructors let through whatever a bad scalar or tag causes.
         cause = " ".join(str(error).split())[:300]
         raise Error(f"{where} is not valid YAML ({cause}). Correct it.") from None
-    return list(_walk(document, (), where, said, set()))
+    return list(_walk(document, (), where, stated, set()))
 
 
 def _row(node: Any) -> list[float] | None:
     if not isinstance(node, list) or len(node) > 16:
         return None
-    if all(isinstance(each, float) or (type(each) in (int, str) and _is_number(each)) for each in node):
-        return [float(str(each)) for each in node]
+    if all(isinstance(item, float) or (type(item) in (int, str) and _is_number(item)) for item in node):
+        return [float(str(item)) for item in node]
     return None
 
 
@@ -106,19 +145,19 @@ def _is_number(value: int | str) -> bool:
 
 def _matrix(node: Any) -> list[float] | None:
     if isinstance(node, list) and len(node) in (3, 4):
-        rows = [row for each in node if (row := _row(each)) and len(row) == 4]
+        rows = [row for item in node if (row := _row(item)) and len(row) == 4]
         return [value for row in rows for value in row] if len(rows) == len(node) else None
     row = _row(node)
     return row if row and len(row) in (12, 16) else None
 
 
-def _halves(node: dict[Any, Any]) -> tuple[Any, Any]:
-    place = node.get("translation", node.get("position"))
-    return place, node.get("rotation", node.get("orientation", node.get("quaternion")))
+def _pose_parts(node: dict[Any, Any]) -> tuple[Any, Any]:
+    translation = node.get("translation", node.get("position"))
+    return translation, node.get("rotation", node.get("orientation", node.get("quaternion")))
 
 
-def _broken(name: str, where: str) -> Entry:
-    """It stays among the entries, so that another is never taken in its place."""
+def _malformed(name: str, where: str) -> Entry:
+    """Make an entry that fails when it is read, so that another is never taken in its place."""
 
     def matrix() -> np.ndarray:
         raise Error(
@@ -129,8 +168,8 @@ def _broken(name: str, where: str) -> Entry:
     return Entry(name, matrix)
 
 
-def _parts(node: dict[Any, Any], said: Conventions) -> tuple[list[float], Conventions] | None:
-    """A translation beside a quaternion, as ROS prints them, or x, y and z beside roll, pitch and yaw."""
+def _named_parts(node: dict[Any, Any], stated: Conventions) -> tuple[list[float], Conventions] | None:
+    """Read a translation beside a quaternion, as ROS prints them, or x, y, z, roll, pitch and yaw."""
 
     def named(part: Any, keys: Any) -> list[float] | None:
         return _row([part.get(key) for key in keys]) if isinstance(part, dict) else None
@@ -138,35 +177,37 @@ def _parts(node: dict[Any, Any], said: Conventions) -> tuple[list[float], Conven
     if values := named(node, [*"xyz", "qx", "qy", "qz", "qw"]):
         return values, Conventions(None, "xyzw")
     if values := named(node, [*"xyz", "roll", "pitch", "yaw"]):
-        return values, said
-    place, turn = _halves(node)
-    if not (values := named(place, "xyz") or _row(place)) or len(values) != 3:
+        return values, stated
+    translation, rotation = _pose_parts(node)
+    if not (values := named(translation, "xyz") or _row(translation)) or len(values) != 3:
         return None
-    if q := named(turn, "xyzw"):
+    if q := named(rotation, "xyzw"):
         return values + q, Conventions(None, "xyzw")
-    return (values + q, said) if (q := _row(turn)) and len(q) == 4 else None
+    return (values + q, stated) if (q := _row(rotation)) and len(q) == 4 else None
 
 
-def _walk(node: Any, keys: tuple[str, ...], where: str, said: Conventions, seen: set[int]) -> Iterator[Entry]:
-    # YAML's aliases can make a small file into an endless tree.
-    if not isinstance(node, dict | list) or len(keys) > _DEEPEST or id(node) in seen:
+def _walk(
+    node: Any, keys: tuple[str, ...], where: str, stated: Conventions, seen: set[int]
+) -> Iterator[Entry]:
+    if not isinstance(node, dict | list) or id(node) in seen:  # An alias is no second transform.
         return
-    name = ".".join(keys).removesuffix(".data")
+    if len(keys) >= MAX_NESTING:
+        raise _too_deep(where)
+    if len(name := ".".join(keys).removesuffix(".data")) > MAX_NAME_LENGTH:
+        raise Error(f"{where} has a path of keys of over {MAX_NAME_LENGTH:,} characters. Shorten them.")
     if values := _matrix(node) or (not keys and _row(node)):
-        yield from_numbers(name, values, where, said)
+        yield from_numbers(name, values, where, stated)
         return
-    if isinstance(node, dict) and (parts := _parts(node, said)):
+    if isinstance(node, dict) and (parts := _named_parts(node, stated)):
         yield from_numbers(name, parts[0], where, parts[1])
         return
-    if isinstance(node, dict) and all(isinstance(each, dict | list) for each in _halves(node)):
-        yield _broken(name, where)
+    if isinstance(node, dict) and all(isinstance(part, dict | list) for part in _pose_parts(node)):
+        yield _malformed(name, where)
         return
     seen.add(id(node))
-    frames = (
-        [node.get(key) for key in ("sensor_name", "target_sensor_name")] if isinstance(node, dict) else []
-    )
+    frames = [node.get("sensor_name"), node.get("target_sensor_name")] if isinstance(node, dict) else []
     for key, child in node.items() if isinstance(node, dict) else enumerate(node):
-        for entry in _walk(child, (*keys, str(key)), where, said, seen):
-            if frames and all(isinstance(each, str) for each in frames):  # OpenCalib's
+        for entry in _walk(child, (*keys, str(key)), where, stated, seen):
+            if frames and all(isinstance(frame, str) for frame in frames):  # OpenCalib's
                 entry = replace(entry, frame=frames[0], parent_frame=frames[1])
             yield entry

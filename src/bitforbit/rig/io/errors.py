@@ -1,4 +1,4 @@
-"""What the readers' refusals share."""
+"""What the readers' checks and error messages share."""
 
 import importlib
 import math
@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 
 from bitforbit.core.errors import Error, to_install
-from bitforbit.core.files import unreadable
+from bitforbit.core.files import unreadable, user_path
 
 Location = str | os.PathLike[str]
 AGAIN = "Copy or save it again."
@@ -25,8 +25,8 @@ _flag: ContextVar[Callable[[str], str]] = ContextVar("flag", default=plain_flag)
 
 
 @contextmanager
-def flags_spelt(flag: Callable[[str], str]) -> Iterator[None]:
-    """For a command that reads several inputs, and so has a flag of its own for each."""
+def flag_names(flag: Callable[[str], str]) -> Iterator[None]:
+    """Spell the flags in messages with `flag`, for a command that has one for each of its inputs."""
     token = _flag.set(flag)
     try:
         yield
@@ -38,9 +38,9 @@ def option(keyword: str) -> str:
     return f"{_flag.get()(keyword)} (the loader's {keyword}= in Python)"
 
 
-def listed(names: Iterable[object], most: int = 12) -> str:
-    texts = [str(each)[:80] for each in names]
-    return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if texts[most:] else "") or "none"
+def listed(names: Iterable[object], limit: int = 12) -> str:
+    texts = [str(name)[:80] for name in names]
+    return ", ".join(texts[:limit]) + (f" and {len(texts) - limit:,} more" if texts[limit:] else "") or "none"
 
 
 def check_choice(keyword: str, value: object, choices: Collection[str]) -> None:
@@ -48,10 +48,10 @@ def check_choice(keyword: str, value: object, choices: Collection[str]) -> None:
         raise Error(f"{option(keyword)} is {value!r:.80}. Choose from {listed(choices)}.")
 
 
-def check_number(keyword: str, value: object, least: float = -math.inf, most: float = math.inf) -> None:
-    if value is None or (isinstance(value, Real) and math.isfinite(value) and least <= float(value) <= most):
+def check_number(keyword: str, value: object, low: float = -math.inf, high: float = math.inf) -> None:
+    if value is None or (isinstance(value, Real) and math.isfinite(value) and low <= float(value) <= high):
         return
-    limits = f" from {least:g}" * math.isfinite(least) + f" to {most:g}" * math.isfinite(most)
+    limits = f" from {low:g}" * math.isfinite(low) + f" to {high:g}" * math.isfinite(high)
     raise Error(f"{option(keyword)} is {value!r:.80}. Give a finite number{limits}.")
 
 
@@ -64,10 +64,8 @@ def optional(module: str, purpose: str) -> ModuleType:
 
 @contextmanager
 def reading(location: Location) -> Iterator[Path]:
-    """Yield the path of a file or folder that exists, and word what the system refuses within the block."""
-    if not isinstance(location, str | os.PathLike) or not os.fspath(location):
-        raise Error(f"{location!r:.80} is no path. Give that of a file or a folder.")
-    path = Path(os.path.expanduser(location))  # noqa: PTH111 - Path's raises for an unknown user.
+    """Yield the path of a file or folder that exists, and turn the block's OSErrors into an `Error`."""
+    path = user_path(location)
     try:
         if not path.exists():
             raise Error(f"{path} does not exist. Check the path.")

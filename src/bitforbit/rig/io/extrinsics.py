@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+import string
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,9 +11,8 @@ import numpy as np
 
 from bitforbit.core.errors import Error
 from bitforbit.rig.geometry import se3
-from bitforbit.rig.io import array_files, documents, file_types, text
-from bitforbit.rig.io import rotations as angles
-from bitforbit.rig.io.documents import Entry
+from bitforbit.rig.io import array_files, documents, file_types, rotations, text
+from bitforbit.rig.io.documents import Conventions, Entry, from_numbers
 from bitforbit.rig.io.errors import Location, check_choice, listed, option, reading
 from bitforbit.rig.io.records import Info, rows_of
 
@@ -32,40 +32,51 @@ def load_transform(
     angle_unit: str | None = None,
     quaternion_order: str | None = None,
 ) -> np.ndarray:
-    """A 4 x 4 from text, JSON, YAML, .npy or a saved calibration, or typed as "x y z roll pitch yaw deg".
+    """Read a rigid transform from text, JSON, YAML, .npy or a saved calibration, or parse a typed one.
 
-    entry             the key or the device, in a file of several
-    inverse           invert what is written
-    angle_unit        deg or rad, for six numbers that are not followed by one
-    quaternion_order  xyzw or wxyz, for seven numbers that are not followed by one
+    Args:
+        path_or_text: A file, a saved calibration's folder, or the transform itself, in metres: "x y z roll
+            pitch yaw deg" (or "rad"), or "x y z qx qy qz qw xyzw".
+        entry: The key or the device, in a file of several transforms.
+        inverse: Whether to invert what is written.
+        angle_unit: "deg" or "rad", for six numbers that are not followed by a unit.
+        quaternion_order: "xyzw" or "wxyz", for seven numbers that are not followed by an order.
+
+    Returns:
+        The 4 x 4 transform.
+
+    Raises:
+        Error: The file is missing or too large, or the transform is malformed or ambiguous.
+
+    Examples:
+        >>> from bitforbit import rig
+        >>> rig.load_transform("0 0.6 -0.4 0 45 90 deg")[:3, 3].tolist()
+        [0.0, 0.6, -0.4]
     """
-    return read_transform(
-        path_or_text, entry=entry, inverse=inverse, angle_unit=angle_unit, quaternion_order=quaternion_order
-    )[0]
+    return read_transform(path_or_text, entry, inverse, angle_unit, quaternion_order)[0]
 
 
 def read_transform(
-    given: Location,
-    *,
+    path_or_text: Location,
     entry: str | int | None = None,
     inverse: bool = False,
     angle_unit: str | None = None,
     quaternion_order: str | None = None,
     entry_keyword: str = "entry",
 ) -> tuple[np.ndarray, Info]:
-    check_choice("angle_unit", angle_unit, angles.ANGLE_UNITS)
-    check_choice("quaternion_order", quaternion_order, angles.ORDERS)
-    said = documents.Conventions(angle_unit, quaternion_order)
-    if isinstance(given, str) and _is_typed(given):
-        where, form = repr(given[:200]), "typed"
-        entries = _in_text(text.plain(given), where, said)
+    check_choice("angle_unit", angle_unit, rotations.ANGLE_UNITS)
+    check_choice("quaternion_order", quaternion_order, rotations.ORDERS)
+    conventions = Conventions(angle_unit, quaternion_order)
+    if isinstance(path_or_text, str) and _is_typed(path_or_text):
+        where, form = repr(path_or_text[:200]), "typed"
+        entries = _parse_text(text.plain(path_or_text), where, conventions)
     else:
-        with reading(given) as path:
-            where, (form, entries) = str(path), _in_file(path, said)
-    chosen = _chosen(entries, entry, where, entry_keyword)
+        with reading(path_or_text) as path:
+            where, (form, entries) = str(path), _read_file(path, conventions)
+    chosen = _choose_entry(entries, entry, where, entry_keyword)
     matrix = chosen.matrix()
-    found = Info(
-        os.fspath(given),
+    info = Info(
+        os.fspath(path_or_text),
         "transform",
         form,
         frame=chosen.frame,
@@ -73,85 +84,79 @@ def read_transform(
         fields=(chosen.name,) if chosen.name else (),
         transform=rows_of(matrix),
     )
-    return _inverted(matrix, found) if inverse else (matrix, found)
+    return _inverted(matrix, info) if inverse else (matrix, info)
 
 
-def _inverted(matrix: np.ndarray, found: Info) -> tuple[np.ndarray, Info]:
+def _inverted(matrix: np.ndarray, info: Info) -> tuple[np.ndarray, Info]:
     matrix = se3.inverted(matrix)
-    return matrix, replace(
-        found, frame=found.parent_frame, parent_frame=found.frame, transform=rows_of(matrix)
-    )
+    return matrix, replace(info, frame=info.parent_frame, parent_frame=info.frame, transform=rows_of(matrix))
 
 
-def read_mount(given: Location, entry: str | int | None, inverse: bool | None) -> tuple[np.ndarray, Info]:
-    """T_body_source. Where the file names its frames, the LiDAR's must be the one that points come from."""
-    matrix, found = read_transform(given, entry=entry, entry_keyword="mount_entry")
-    if inverse is None and found.frame and found.parent_frame:
-        start, end = ("lidar" in each.casefold() for each in (found.frame, found.parent_frame))
+def read_mount(mount: Location, entry: str | int | None, inverse: bool | None) -> tuple[np.ndarray, Info]:
+    """Read T_body_source. Where the file names its frames, it is oriented to start at the LiDAR's."""
+    matrix, info = read_transform(mount, entry=entry, entry_keyword="mount_entry")
+    if inverse is None and info.frame and info.parent_frame:
+        start, end = ("lidar" in frame.casefold() for frame in (info.frame, info.parent_frame))
         if start == end:
             raise Error(
-                f"{found.path} takes points of {found.frame} into {found.parent_frame}, and a mount must "
+                f"{info.path} takes points of {info.frame} into {info.parent_frame}, and a mount must "
                 "take the source's into the body's frame. Say whether to invert it, with "
                 f"{option('mount_inverse')} or its opposite."
             )
         if inverse := end:
-            note = f"{found.path} takes {found.frame} into {found.parent_frame}, so the mount is its inverse."
-            found = replace(found, notes=(note,))
-    return _inverted(matrix, found) if inverse else (matrix, found)
+            note = f"{info.path} takes {info.frame} into {info.parent_frame}, so the mount is its inverse."
+            info = replace(info, notes=(note,))
+    return _inverted(matrix, info) if inverse else (matrix, info)
 
 
-def _is_typed(given: str) -> bool:
-    numbers = re.findall(r"(?<![^\s,;\[(])[-+\N{MINUS SIGN}]?\.?\d", given)
-    return len(numbers) >= 3 and not os.path.lexists(given) and not re.search(r"[/\\]|\.[a-z]{3,4}$", given)
+def _is_typed(value: str) -> bool:
+    numbers = re.findall(r"(?<![^\s,;\[(])[-+\N{MINUS SIGN}]?\.?\d", value)
+    return len(numbers) >= 3 and not os.path.lexists(value) and not re.search(r"[/\\]|\.[a-z]{3,4}$", value)
 
 
-def _in_file(path: Path, said: documents.Conventions) -> tuple[str, list[Entry]]:
+def _read_file(path: Path, conventions: Conventions) -> tuple[str, list[Entry]]:
     if path.is_dir():
         if not (saved := next(filter(Path.is_file, (path / name for name in _SAVED)), None)):
             raise Error(f"{path} holds no {_SAVED[0]}. Give a saved calibration's folder, or a file.")
         path = saved
-    kind, where = file_types.of(path), str(path)
+    kind, where = file_types.detect(path), str(path)
     if kind == "npy":
         array = se3.rigid(array_files.read_array(path), where)
-        return "NumPy array", [documents.from_numbers("", array.ravel().tolist(), where, said)]
+        return "NumPy array", [from_numbers("", array.ravel().tolist(), where, conventions)]
     if kind != "text" or path.stat().st_size > MAX_BYTES:
         what = f"over {MAX_BYTES:,} bytes long" if kind == "text" else file_types.NAMES[kind]
         raise Error(f"{path} is {what}, not a transform. Give a 4 x 4 as text, JSON, YAML or .npy.")
     content = "\n".join(text.lines_of(path))
     suffix = path.suffix.lower()
     if suffix == ".json" or content.lstrip().startswith("{"):
-        return "JSON", documents.in_json(content, where, said)
+        return "JSON", documents.parse_json(content, where, conventions)
     if suffix in (".yaml", ".yml"):
-        return "YAML", documents.in_yaml(content, where, said)
-    return "text", _in_text(content, where, said)
+        return "YAML", documents.parse_yaml(content, where, conventions)
+    return "text", _parse_text(content, where, conventions)
 
 
-def _in_text(content: str, where: str, said: documents.Conventions) -> list[Entry]:
+def _parse_text(content: str, where: str, conventions: Conventions) -> list[Entry]:
     content = re.sub(r"(^[ \t]*#|\s#\s|//).*", "", content, flags=re.MULTILINE)
     if devices := _DEVICE.findall(content):
         if len(devices) != content.lower().count("device_id"):
             raise Error(f"{where}: a device_id lacks its line (Roll,Pitch,Yaw,tx,ty,tz). Complete the file.")
-        return [documents.device(name, _numbers(values, where)[0], where) for name, values in devices]
+        return [documents.opencalib(name, _numbers(values, where)[0], where) for name, values in devices]
     labelled = re.findall(r"^[ \t]*([A-Za-z]\w*)[ \t]*:(.*\d.*)$", content, re.MULTILINE)
     rows = [(name, values) for name, values in labelled if len(values.split()) in (12, 16)]
     if rows:  # KITTI's calib.txt
-        return [
-            documents.from_numbers(name, _numbers(values, where)[0], where, said) for name, values in rows
-        ]
+        return [from_numbers(name, _numbers(values, where)[0], where, conventions) for name, values in rows]
     lines = [line for line in content.splitlines() if re.search(r"\w", line)]
     rest = list(itertools.dropwhile(_TITLE.fullmatch, lines))
     if len(rest) in (3, 4) and len(text.NUMBER.findall(rest[0].replace(",", " "))) >= 4:
         content = "\n".join(rest)  # Only above a matrix: above six numbers, a title may give their order.
     name = re.match(r"\s*([A-Za-z]\w*)\s*[:=]", content)
-    values, said_here = _numbers(content[name.end() if name else 0 :], where)
-    unit, order = said_here.angle_unit or said.angle_unit, said_here.order or said.order
-    return [
-        documents.from_numbers(name[1] if name else "", values, where, documents.Conventions(unit, order))
-    ]
+    values, stated = _numbers(content[name.end() if name else 0 :], where)
+    stated = Conventions(stated.angle_unit or conventions.angle_unit, stated.order or conventions.order)
+    return [from_numbers(name[1] if name else "", values, where, stated)]
 
 
-def _numbers(content: str, where: str) -> tuple[list[float], documents.Conventions]:
-    """With the angle unit or the quaternion order, if a word among them gives one."""
+def _numbers(content: str, where: str) -> tuple[list[float], Conventions]:
+    """Parse numbers, and the angle unit or the quaternion order if a word among them gives one."""
     if bracketed := re.search(r"\([\d.]+\)", content):
         raise Error(f"{where}: {bracketed[0][:40]} may be a negative number. Write it with its sign alone.")
     content = re.sub(r"(np\.)?array|[\[\]()\"]", " ", content.replace("\N{DEGREE SIGN}", " deg "))
@@ -163,29 +168,30 @@ def _numbers(content: str, where: str) -> tuple[list[float], documents.Conventio
     tokens = [x.replace(",", ".") for x in spaced] if decimal else re.split(r"[\s;,]+", content)
     values, units, orders = [], set(), set()
     for token in filter(None, tokens):
-        number, word = re.fullmatch(r"(.*?)([a-z]*)", token.lower(), re.DOTALL).groups()  # type: ignore[union-attr]
-        known = not word or word in angles.ANGLE_UNIT_OF_WORD or word in angles.ORDERS
+        number = token.lower().rstrip(string.ascii_lowercase)
+        word = token.lower()[len(number) :]
+        known = not word or word in rotations.ANGLE_UNIT_OF_WORD or word in rotations.ORDERS
         if not known or (number and not text.NUMBER.fullmatch(number)):
             raise Error(f"{where}: {token[:40]!r} is not a number. {documents.FORMS}")
         values += [float(number)] if number else []
-        units |= {angles.ANGLE_UNIT_OF_WORD[word]} if word in angles.ANGLE_UNIT_OF_WORD else set()
-        orders |= {word} & set(angles.ORDERS)
+        units |= {rotations.ANGLE_UNIT_OF_WORD[word]} if word in rotations.ANGLE_UNIT_OF_WORD else set()
+        orders |= {word} & set(rotations.ORDERS)
     if len(units) > 1 or len(orders) > 1:
         raise Error(f"{where} says {listed(sorted(units | orders))}. Keep one.")
-    return values, documents.Conventions(next(iter(units), None), next(iter(orders), None))
+    return values, Conventions(next(iter(units), None), next(iter(orders), None))
 
 
-def _chosen(entries: list[Entry], entry: str | int | None, where: str, keyword: str) -> Entry:
+def _choose_entry(entries: list[Entry], entry: str | int | None, where: str, keyword: str) -> Entry:
     if not entries:
         raise Error(f"{where} holds no transform. {documents.FORMS}")
-    names = [each.name for each in entries]
+    names = [entry.name for entry in entries]
     if entry is None:
-        fitting = [each for each in entries if each.name == documents.OURS] or entries
+        matching = [entry for entry in entries if entry.name == documents.DEFAULT_KEY] or entries
     else:
-        fitting = [each for each in entries if each.name == str(entry)]
-        fitting = fitting or [each for each in entries if f".{entry}." in f".{each.name}."]
-    if len(fitting) == 1:
-        return fitting[0]
+        matching = [item for item in entries if item.name == str(entry)]
+        matching = matching or [item for item in entries if f".{entry}." in f".{item.name}."]
+    if len(matching) == 1:
+        return matching[0]
     if names == [""]:
         raise Error(f"{where} holds one transform, without a name. Leave out {option(keyword)}.")
     asked = "" if entry is None else f", and {entry!r:.80} does not pick one"

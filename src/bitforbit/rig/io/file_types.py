@@ -1,4 +1,4 @@
-"""What a path holds, by its bytes wherever they tell."""
+"""Detects what a path holds, by its first bytes where they tell and otherwise by its name."""
 
 import re
 from pathlib import Path
@@ -18,8 +18,8 @@ NAMES = {
 }
 SCANS = (".pcd", ".ply", ".bin", ".npy", ".npz")
 BAGS = (".bag", ".db3", ".mcap", ".zstd")
-_MARKS = {b"\x93NUMPY": "npy", b"#ROSBAG": "bag", b"\x89MCAP": "bag", b"SQLite format 3": "bag"}
-_UNREAD = {
+_SIGNATURES = {b"\x93NUMPY": "npy", b"#ROSBAG": "bag", b"\x89MCAP": "bag", b"SQLite format 3": "bag"}
+_UNSUPPORTED = {
     b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
     b"LASF": "LAS or LAZ. Convert it to PCD or PLY, in the sensor's own frame",
     b"ASTM-E57": "E57. Convert it to PCD or PLY, in the sensor's own frame",
@@ -32,16 +32,16 @@ _UNREAD = {
 }
 
 
-def files_in(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
+def list_files(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
     # macOS leaves a hidden file beside each that it copies.
-    visible = (each for each in folder.iterdir() if not each.name.startswith("."))
-    return sorted(each for each in visible if each.suffix.lower() in suffixes and not each.is_dir())
+    visible = (file for file in folder.iterdir() if not file.name.startswith("."))
+    return sorted(file for file in visible if file.suffix.lower() in suffixes and not file.is_dir())
 
 
-def of(path: Path) -> str:
-    """A key of NAMES."""
+def detect(path: Path) -> str:
+    """Return a key of `NAMES`."""
     if path.is_dir():
-        return "bag" if files_in(path, BAGS) and not files_in(path, SCANS) else "folder"
+        return "bag" if list_files(path, BAGS) and not list_files(path, SCANS) else "folder"
     if not path.is_file():
         raise Error(f"{path} is a broken link, a pipe or a device. Put a file in its place.")
     with path.open("rb") as file:
@@ -51,11 +51,12 @@ def of(path: Path) -> str:
         raise Error(f"{path} is empty. {AGAIN}")
     if start.startswith(b"PK") and (suffix == ".npz" or b".npy" in start):
         return "npz"
-    for mark, kind in _MARKS.items():
-        if start.startswith(mark):
+    for signature, kind in _SIGNATURES.items():
+        if start.startswith(signature):
             return kind
-    for mark, what in _UNREAD.items():
-        if start.startswith(mark) and (suffix != ".bin" or len(mark) > 4):  # Bare floats can be any bytes.
+    for signature, what in _UNSUPPORTED.items():
+        # Bare floats can start with any four bytes.
+        if start.startswith(signature) and (suffix != ".bin" or len(signature) > 4):
             raise Error(f"{path} is {what}.")
     if re.match(rb"\s*ply\s", start, re.IGNORECASE):
         return "ply"

@@ -1,4 +1,4 @@
-"""What a user can say about a file, checked before the file is opened. The loaders explain each."""
+"""The loaders' options, checked before a file is opened. The loaders' docstrings explain each."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -75,7 +75,7 @@ class TrajectoryOptions:
 
 
 def refuse_unused(options: object, keywords: Sequence[str], what: str) -> None:
-    """An option that changes nothing shows a misunderstanding, so it is never passed over."""
+    """Reject options that would change nothing, since giving one shows a misunderstanding."""
     for keyword in keywords:
         if getattr(options, keyword) != getattr(type(options), keyword):
             raise Error(f"{option(keyword)} does not apply to {what}. Leave it out.")

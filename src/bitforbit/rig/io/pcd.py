@@ -20,18 +20,18 @@ def read(path: Path, notes: list[str]) -> scan.Fields:
     with path.open("rb") as file:
         header = {words[0].upper(): words[1:] for words in scan.header_lines(file, path, "DATA")}
         names, types, counts, points = _layout(header, path)
-        sizes = [each.itemsize * count for each, count in zip(types, counts, strict=True)]
+        sizes = [dtype.itemsize * count for dtype, count in zip(types, counts, strict=True)]
         scan.check_size(path, points, len(names), sum(sizes))
-        encoding, left = " ".join(header["DATA"]).lower(), path.stat().st_size - file.tell()
+        encoding, remaining = " ".join(header["DATA"]).lower(), path.stat().st_size - file.tell()
         if encoding == "ascii":
-            scan.check_length(path, 2 * sum(counts) * points - 1, left)
-            column = scan.printed_columns(file, types, counts, points, path)
+            scan.check_length(path, 2 * sum(counts) * points - 1, remaining)
+            column = scan.ascii_columns(file, types, counts, points, path)
         elif encoding == "binary":
-            scan.check_length(path, sum(sizes) * points, left)
-            column = scan.stored_columns(file, types, counts, points)
+            scan.check_length(path, sum(sizes) * points, remaining)
+            column = scan.binary_columns(file, types, counts, points)
             scan.check_end(file, path, points)
         elif encoding == "binary_compressed":
-            column = _unpacked(file, left, names, types, sizes, points, path)
+            column = _decompress(file, remaining, names, types, sizes, points, path)
         else:
             raise Error(f"{path} has DATA {encoding[:40]!r}. Save it as ascii, binary or binary_compressed.")
     if not _is_origin(header.get("VIEWPOINT")):
@@ -57,12 +57,12 @@ def _layout(header: dict[str, list[str]], path: Path) -> tuple[list[str], list[n
         if (kind.upper(), size) not in _TYPES:
             raise Error(f"{path}: {name[:40]} has the unknown type {kind[:9]} of size {size[:9]}. {AGAIN}")
         types.append(np.dtype(_TYPES[kind.upper(), size]))
-    counts = [scan.count_in(word, path, "COUNT") for word in header["COUNT"]]
+    counts = [scan.parse_count(word, path, "COUNT") for word in header["COUNT"]]
     if 0 in counts:
         raise Error(f"{path} has a damaged header: a field has COUNT 0. {AGAIN}")
 
     def count(key: str) -> int:
-        return scan.count_in(" ".join(header.get(key, [])), path, key)
+        return scan.parse_count(" ".join(header.get(key, [])), path, key)
 
     points = count("WIDTH") * count("HEIGHT") if "WIDTH" in header else count("POINTS")
     if "POINTS" in header and count("POINTS") != points:
@@ -70,23 +70,23 @@ def _layout(header: dict[str, list[str]], path: Path) -> tuple[list[str], list[n
     return names, types, counts, points
 
 
-def _unpacked(
+def _decompress(
     file: BinaryIO,
-    left: int,
+    remaining: int,
     names: list[str],
     types: list[np.dtype],
     sizes: list[int],
     points: int,
     path: Path,
 ) -> Callable[[int], np.ndarray]:
-    """The data is one field after another; the values of a field with a COUNT stay together by point."""
+    """Decompress the data. It is stored field by field; a field with a COUNT keeps each point's together."""
     data = b""
     if points:
-        scan.check_length(path, 8, left)
+        scan.check_length(path, 8, remaining)
         packed, size = struct.unpack("<II", file.read(8))
-        scan.check_length(path, packed, left - 8)
+        scan.check_length(path, packed, remaining - 8)
         if size != sum(sizes) * points:  # PCL leaves padding out of the data, and other writers keep it.
-            sizes = [0 if name == "_" else each for name, each in zip(names, sizes, strict=True)]
+            sizes = [0 if name == "_" else width for name, width in zip(names, sizes, strict=True)]
         if size != sum(sizes) * points or size > _MAX_LZF_RATIO * packed:
             raise Error(f"{path} is damaged: its {points:,} points cannot unpack to {size:,} bytes. {AGAIN}")
         lzf = optional("lzf", f"{path} is compressed, and")
@@ -96,10 +96,10 @@ def _unpacked(
             data = b""
         if len(data) != size:
             raise Error(f"{path} is damaged: its points do not unpack. {AGAIN}")
-    starts = [0, *itertools.accumulate(each * points for each in sizes)]
+    starts = [0, *itertools.accumulate(size * points for size in sizes)]
 
-    def column(place: int) -> np.ndarray:
-        values = np.frombuffer(memoryview(data)[starts[place] : starts[place + 1]], types[place])
-        return values.reshape(points, sizes[place] // types[place].itemsize)
+    def column(index: int) -> np.ndarray:
+        values = np.frombuffer(memoryview(data)[starts[index] : starts[index + 1]], types[index])
+        return values.reshape(points, sizes[index] // types[index].itemsize)
 
     return column

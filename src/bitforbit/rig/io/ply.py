@@ -28,32 +28,37 @@ class _Element:
 
     @property
     def row_bytes(self) -> int:
-        return sum(each.itemsize for each in self.types)
+        return sum(dtype.itemsize for dtype in self.types)
 
 
 def read(path: Path) -> scan.Fields:
     with path.open("rb") as file:
         encoding, elements = _header(scan.header_lines(file, path, "end_header"), path)
-        place = next((at for at, each in enumerate(elements) if each.name == "vertex" and each.names), None)
-        if place is None:
+        position = next(
+            (index for index, element in enumerate(elements) if element.name == "vertex" and element.names),
+            None,
+        )
+        if position is None:
             raise Error(f"{path} has no vertices. Save the points as the element vertex.")
-        vertex, before = elements[place], [each for each in elements[:place] if each.count]
-        if vertex.has_list or (encoding != "ascii" and any(each.has_list for each in before)):
+        vertex, before = elements[position], [element for element in elements[:position] if element.count]
+        if vertex.has_list or (encoding != "ascii" and any(element.has_list for element in before)):
             raise Error(f"{path} has lists in or before its vertices. Save the points alone.")
         scan.check_size(path, vertex.count, len(vertex.names), vertex.row_bytes)
-        left, last = path.stat().st_size - file.tell(), not any(each.count for each in elements[place + 1 :])
+        remaining, last = (
+            path.stat().st_size - file.tell(),
+            not any(element.count for element in elements[position + 1 :]),
+        )
         if encoding == "ascii":
-            skipped = sum(each.count for each in before)
-            scan.check_length(path, skipped + 2 * len(vertex.names) * vertex.count - 1, left)
-            lines = itertools.islice(
-                filter(bytes.strip, file), skipped, None if last else skipped + vertex.count
-            )
-            column = scan.printed_columns(lines, vertex.types, [1] * len(vertex.types), vertex.count, path)
+            skipped = sum(element.count for element in before)
+            scan.check_length(path, skipped + 2 * len(vertex.names) * vertex.count - 1, remaining)
+            stop = None if last else skipped + vertex.count
+            lines = itertools.islice(filter(bytes.strip, file), skipped, stop)
+            column = scan.ascii_columns(lines, vertex.types, [1] * len(vertex.types), vertex.count, path)
         else:
-            skipped = sum(each.count * each.row_bytes for each in before)
-            scan.check_length(path, skipped + vertex.count * vertex.row_bytes, left)
+            skipped = sum(element.count * element.row_bytes for element in before)
+            scan.check_length(path, skipped + vertex.count * vertex.row_bytes, remaining)
             file.seek(skipped, 1)
-            column = scan.stored_columns(file, vertex.types, [1] * len(vertex.types), vertex.count)
+            column = scan.binary_columns(file, vertex.types, [1] * len(vertex.types), vertex.count)
             if last:
                 scan.check_end(file, path, vertex.count)
     return scan.Fields(f"PLY {encoding}", vertex.names, column)
@@ -68,7 +73,7 @@ def _header(lines: list[list[str]], path: Path) -> tuple[str, list[_Element]]:
             case ["format", name, _] if name in _ORDERS:
                 encoding = name
             case ["element", name, count]:
-                elements.append(_Element(name, scan.count_in(count, path, f"the number of {name[:40]}")))
+                elements.append(_Element(name, scan.parse_count(count, path, f"the number of {name[:40]}")))
             case ["property", "list", _, _, _] if elements:
                 elements[-1].has_list = True
             case ["property", kind, name] if elements and encoding and kind in _TYPES:

@@ -1,6 +1,6 @@
-"""Puts the points of some scans on one clock, in seconds, or says what is needed to do so."""
+"""Converts the points' times in some scans to seconds on one clock, or says which option is needed."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,8 +17,7 @@ _SAME_CLOCK_S = 1.5
 _UNCORRECTED = "{}: all points of a scan share one time, so motion during a sweep is not corrected."
 
 
-@dataclass(frozen=True)
-class Timing:
+class Timing(NamedTuple):
     seconds: list[np.ndarray]  # for each scan; NaN for a point that has no time
     field: str | None
     unit: str | None
@@ -27,8 +26,18 @@ class Timing:
     note: str | None = None
 
 
-class NoTimes(Error):
-    """There is nothing to misread, so a caller that can do without times goes on."""
+class _Ranges(NamedTuple):
+    """The range of a time field in each scan, and the scans' own times."""
+
+    field: str
+    lows: np.ndarray
+    highs: np.ndarray
+    stamps: np.ndarray | None
+    where: str
+
+
+class MissingTimes(Error):
+    """The cloud has no times at all. A caller that can do without them may go on."""
 
 
 def _stamps_remedy(scans: list[Scan]) -> str:
@@ -54,29 +63,34 @@ def timing(scans: list[Scan], where: str, options: CloudOptions) -> Timing:
         )
     stamps = None if first.stamp_s is None else np.array([scan.stamp_s for scan in scans])
     if not first.time_fields:
-        return _by_scan(scans, stamps, where, f"no field among {listed(first.fields)} is taken for times")
+        return _scan_times(scans, stamps, where, f"no field among {listed(first.fields)} is taken for times")
     field = first.time_fields[0]
-    stored = _stored(scans)
-    timed = np.array([at for at, values in enumerate(stored) if not np.isnan(values).all()], int)
+    stored = _raw_times(scans)
+    timed = np.array([index for index, values in enumerate(stored) if not np.isnan(values).all()], int)
     if not len(timed):
-        return _by_scan(scans, stamps, where, f"{field} holds no numbers")
-    lows, highs = (np.array([float(end(stored[at])) for at in timed]) for end in (np.nanmin, np.nanmax))
-    flat, unix = (lows == highs).all(), timestamps.unix_unit(lows.min(), highs.max())
-    if flat and options.time_base != "absolute" and (stamps is not None or not (unix or np.ptp(lows))):
-        return _by_scan(scans, stamps, where, f"{field} is the same for all points of a scan")
-    known = None if stamps is None else stamps[timed]
-    unit, why_unit = _unit(field, stored[0].dtype, lows, highs, known, where, options)
-    per = timestamps.UNITS[unit]
-    _check_digits(field, stored, max(-lows.min(), highs.max()), unit, where, options)
-    base, why_base = _base(field, lows / per, highs / per, known, scans, where, options)
-    seconds = [_placed(values, unit, base, scan.stamp_s) for values, scan in zip(stored, scans, strict=True)]
-    note = _UNCORRECTED.format(where) if flat else None
+        return _scan_times(scans, stamps, where, f"{field} holds no numbers")
+    lows, highs = (np.array([float(end(stored[index])) for index in timed]) for end in (np.nanmin, np.nanmax))
+    constant, unix = (lows == highs).all(), timestamps.unix_unit(lows.min(), highs.max())
+    if constant and options.time_base != "absolute" and (stamps is not None or not (unix or np.ptp(lows))):
+        return _scan_times(scans, stamps, where, f"{field} is the same for all points of a scan")
+    timed_stamps = None if stamps is None else stamps[timed]
+    ranges = _Ranges(field, lows, highs, timed_stamps, where)
+    unit, why_unit = _infer_unit(ranges, stored[0].dtype, options)
+    ticks = timestamps.UNITS[unit]
+    _check_precision(field, stored, max(-lows.min(), highs.max()), unit, where, options)
+    base, why_base = _infer_base(ranges._replace(lows=lows / ticks, highs=highs / ticks), scans, options)
+    seconds = [
+        _absolute(values, unit, base, scan.stamp_s) for values, scan in zip(stored, scans, strict=True)
+    ]
+    note = _UNCORRECTED.format(where) if constant else None
     return Timing(seconds, field, unit, base, f"{why_unit}; {why_base}", note)
 
 
-def _stored(scans: list[Scan]) -> list[np.ndarray]:
-    """With NaN for the times that drivers leave unset: infinities, and zeros among Unix times."""
-    found = []
+def _raw_times(scans: list[Scan]) -> list[np.ndarray]:
+    """Return the stored times, with NaN where drivers leave them unset: infinities, and zeros among Unix
+    times.
+    """
+    cleaned = []
     for scan in scans:
         assert scan.times is not None
         values = scan.times
@@ -85,13 +99,13 @@ def _stored(scans: list[Scan]) -> list[np.ndarray]:
         if zeros.any() and len(rest := values[~unset & ~zeros]):
             unit = timestamps.unix_unit(float(rest.min()), float(rest.max()))
             unset |= zeros & bool(unit and rest.max() - rest.min() < rest.min() / 1e4)
-        found.append(np.where(unset, np.nan, values) if unset.any() else values)
-    return found
+        cleaned.append(np.where(unset, np.nan, values) if unset.any() else values)
+    return cleaned
 
 
-def _by_scan(scans: list[Scan], stamps: np.ndarray | None, where: str, cause: str) -> Timing:
+def _scan_times(scans: list[Scan], stamps: np.ndarray | None, where: str, cause: str) -> Timing:
     if stamps is None:
-        raise NoTimes(
+        raise MissingTimes(
             f"{where} has no times: {cause}, and the scans have none of their own. {_stamps_remedy(scans)}, "
             f"or name the field with {option('time_field')}."
         )
@@ -99,15 +113,8 @@ def _by_scan(scans: list[Scan], stamps: np.ndarray | None, where: str, cause: st
     return Timing(seconds, None, None, "scan", f"{cause}, so each has its scan's", _UNCORRECTED.format(where))
 
 
-def _unit(
-    field: str,
-    dtype: np.dtype,
-    lows: np.ndarray,
-    highs: np.ndarray,
-    stamps: np.ndarray | None,
-    where: str,
-    options: CloudOptions,
-) -> tuple[str, str]:
+def _infer_unit(ranges: _Ranges, dtype: np.dtype, options: CloudOptions) -> tuple[str, str]:
+    field, lows, highs, stamps, where = ranges
     if options.time_unit:
         return options.time_unit, "the unit was given"
     if unit := timestamps.unit_in(field):
@@ -123,44 +130,45 @@ def _unit(
             f"{where}: {field} runs from 0 to 1, as a share of the sweep does. Multiply it by the sweep's "
             f"length, or if it is in seconds, give s with {option('time_unit')}."
         )
-    least, most = SWEEP_S
+    shortest, longest = SWEEP_S
     if stamps is not None and len(stamps) > 1 and (steps := np.diff(np.sort(stamps))).any():
         interval = float(np.median(steps[steps > 0])) / options.every
-        least, most = min(least, interval / 50), 2.5 * interval
-    elif dtype == np.uint32 and field in ("t", "offset_time") and least <= span / 1e9 <= most:
+        shortest, longest = min(shortest, interval / 50), 2.5 * interval
+    elif dtype == np.uint32 and field in ("t", "offset_time") and shortest <= span / 1e9 <= longest:
         return "ns", f"Ouster and Livox store {field} so, and a scan then lasts {span / 1e9:.3g} s"
     elif len(lows) == 1:  # It may be a whole recording.
-        most = LONGEST_FILE_S
-    fitting = [
+        longest = LONGEST_FILE_S
+    plausible = [
         unit
-        for unit, per in timestamps.UNITS.items()
-        if least <= span / per <= most and (per > 1 or dtype.kind == "f")
+        for unit, ticks in timestamps.UNITS.items()
+        if shortest <= span / ticks <= longest and (ticks > 1 or dtype.kind == "f")
     ]
-    if len(fitting) == 1:
-        (unit,) = fitting
+    if len(plausible) == 1:
+        (unit,) = plausible
         return unit, f"only in this unit is a scan's length, {span / timestamps.UNITS[unit]:.3g} s, plausible"
     raise Error(
         f"{where}: {field} runs from {lows[0]:.15g} to {highs[0]:.15g} in a scan, which does not tell its "
-        f"unit. Give {' or '.join(fitting or timestamps.UNITS)} with {option('time_unit')}."
+        f"unit. Give {' or '.join(plausible or timestamps.UNITS)} with {option('time_unit')}."
     )
 
 
-def _check_digits(
+def _check_precision(
     field: str, stored: list[np.ndarray], largest: float, unit: str, where: str, options: CloudOptions
 ) -> None:
-    per, dtype = timestamps.UNITS[unit], stored[0].dtype
-    if largest > 1e11 * per:
+    ticks, dtype = timestamps.UNITS[unit], stored[0].dtype
+    if largest > 1e11 * ticks:
         raise Error(
             f"{where}: {field} reaches {largest:.3g}, which is too much for the unit {unit}. Give the right "
             f"one with {option('time_unit')}."
         )
-    if (
-        dtype.kind == "f"
-        and (step := float(np.spacing(dtype.type(min(largest, float(np.finfo(dtype).max) / 2)))) / per)
-        > timestamps.COARSEST_S
-    ):
+    step = 0.0
+    if dtype.kind == "f":
+        step = float(np.spacing(dtype.type(min(largest, float(np.finfo(dtype).max) / 2)))) / ticks
+    if step > timestamps.COARSEST_S:
         loss = f"is {dtype}, which holds such times to {step:.3g} s"
-    elif not options.time_unit and largest > 1e8 * per and not any((each % per > 0).any() for each in stored):
+    elif (
+        not options.time_unit and largest > 1e8 * ticks and not any((raw % ticks > 0).any() for raw in stored)
+    ):
         loss = "holds whole seconds only"
     else:
         return
@@ -170,15 +178,8 @@ def _check_digits(
     )
 
 
-def _base(
-    field: str,
-    lows: np.ndarray,
-    highs: np.ndarray,
-    stamps: np.ndarray | None,
-    scans: list[Scan],
-    where: str,
-    options: CloudOptions,
-) -> tuple[str, str]:
+def _infer_base(ranges: _Ranges, scans: list[Scan], options: CloudOptions) -> tuple[str, str]:
+    field, lows, highs, stamps, where = ranges
     span = float(np.median(highs - lows))
     near_zero = max(-lows.min(), highs.max()) <= 2 * float((highs - lows).max()) + 0.2
     if options.time_base:
@@ -196,12 +197,12 @@ def _base(
                 f"{option('time_base')}."
             )
         return "absolute", "there is no scan time for them to count from"
-    apart = np.maximum(np.maximum(lows - stamps, stamps - highs), 0)
+    distance = np.maximum(np.maximum(lows - stamps, stamps - highs), 0)
     if len(lows) > 1 and np.ptp(stamps) > 0:
         advances = np.median(np.abs(np.diff(lows - stamps))) < np.median(np.abs(np.diff(lows)))
     else:
-        advances = not near_zero or (abs(stamps[0]) > 0 and apart[0] < span / 2 and lows[0] > span / 2)
-    if advances and np.median(apart) <= _SAME_CLOCK_S:
+        advances = not near_zero or (abs(stamps[0]) > 0 and distance[0] < span / 2 and lows[0] > span / 2)
+    if advances and np.median(distance) <= _SAME_CLOCK_S:
         return "absolute", "they agree with the scans' own times"
     if near_zero and not advances:
         return "scan", "they start again near 0 in each scan, so they count from its time"
@@ -219,7 +220,7 @@ def _base(
     )
 
 
-def _placed(values: np.ndarray, unit: str, base: str, stamp_s: float | None) -> np.ndarray:
+def _absolute(values: np.ndarray, unit: str, base: str, stamp_s: float | None) -> np.ndarray:
     seconds = timestamps.in_seconds(values, unit)
     if base == "absolute" or stamp_s is None or np.isnan(seconds).all():
         return seconds

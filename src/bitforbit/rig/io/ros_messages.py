@@ -27,15 +27,8 @@ _POSES = {
     "geometry_msgs/msg/TransformStamped",
 }
 _FIELD_TYPES = dict(enumerate(["i1", "u1", "i2", "u2", "i4", "u4", "f4", "f8", "i8", "u8", "u1"], 1))
-_LIVOX = {
-    "offset_time": "u4",
-    "x": "f4",
-    "y": "f4",
-    "z": "f4",
-    "reflectivity": "u1",
-    "tag": "u1",
-    "line": "u1",
-}
+_LIVOX = {"offset_time": "u4", "x": "f4", "y": "f4", "z": "f4"}
+_LIVOX |= {"reflectivity": "u1", "tag": "u1", "line": "u1"}
 
 
 class Sweep(NamedTuple):
@@ -58,7 +51,7 @@ def holds(kind: str) -> str | None:
 
 
 @cache
-def _store(ros1: bool) -> Any:
+def _typestore(ros1: bool) -> Any:
     typesys = optional("rosbags.typesys", "Reading a bag")
     store = typesys.get_typestore(typesys.Stores.ROS1_NOETIC if ros1 else typesys.Stores.ROS2_HUMBLE)
     if TF not in store.types:
@@ -67,7 +60,7 @@ def _store(ros1: bool) -> Any:
 
 
 def _decoded(data: bytes, kind: str, ros1: bool, name: str) -> Any:
-    store = _store(ros1)
+    store = _typestore(ros1)
     try:
         return (store.deserialize_ros1 if ros1 else store.deserialize_cdr)(data, kind)
     except Exception as error:  # Generated code, which fails in whatever way the bytes lead it to.
@@ -78,7 +71,7 @@ def _stamp_ns(header: Any) -> int:
     return header.stamp.sec * 10**9 + header.stamp.nanosec
 
 
-def sweep_in(data: bytes, kind: str, ros1: bool, name: str) -> Sweep:
+def decode_sweep(data: bytes, kind: str, ros1: bool, name: str) -> Sweep:
     if kind != POINT_CLOUD:
         return _livox(data, ros1, name)
     cloud = _decoded(data, kind, ros1, name)
@@ -91,8 +84,8 @@ def sweep_in(data: bytes, kind: str, ros1: bool, name: str) -> Sweep:
     if height * width:
         scan.check_length(name, (height - 1) * row_step + width * step, len(cloud.data))
 
-    def column(place: int) -> np.ndarray:
-        field = cloud.fields[place]
+    def column(index: int) -> np.ndarray:
+        field = cloud.fields[index]
         code = _FIELD_TYPES.get(field.datatype)
         if code is None or field.count > 1 or field.offset + int(code[1]) > step:
             raise Error(f"{name}: the field {field.name[:40]} is not one number within a point. {AGAIN}")
@@ -106,7 +99,7 @@ def sweep_in(data: bytes, kind: str, ros1: bool, name: str) -> Sweep:
 
 
 def _livox(data: bytes, ros1: bool, name: str) -> Sweep:
-    """By hand, since a decoder would make an object of every point."""
+    """Decode Livox's CustomMsg by hand, since rosbags would make an object of every point."""
     order = "<" if ros1 or data[1:2] == b"\1" else ">"
     body = bytes(data[4:])  # After ROS 1's sequence number, or CDR's byte order.
     point = np.dtype([(field, order + code) for field, code in _LIVOX.items()])
@@ -122,17 +115,17 @@ def _livox(data: bytes, ros1: bool, name: str) -> Sweep:
         raise Error(f"{name} is truncated, or not Livox's CustomMsg of {count:,} points. {AGAIN}")
     table = np.ndarray(count, point, body, at + 4, (step,))
     names = list(_LIVOX)
-    fields = scan.Fields("Livox CustomMsg", names, lambda place: table[names[place]])
+    fields = scan.Fields("Livox CustomMsg", names, lambda index: table[names[index]])
     return Sweep(seconds * 10**9 + nanoseconds, frame, fields)
 
 
-def poses_in(data: bytes, kind: str, ros1: bool, name: str) -> Iterator[Pose]:
+def read_poses(data: bytes, kind: str, ros1: bool, name: str) -> Iterator[Pose]:
     message = _decoded(data, kind, ros1, name)
-    for each in message.transforms if kind == TF else message.poses if kind == PATH else [message]:
-        if hasattr(each, "transform"):
-            p, q = each.transform.translation, each.transform.rotation
+    for item in message.transforms if kind == TF else message.poses if kind == PATH else [message]:
+        if hasattr(item, "transform"):
+            p, q = item.transform.translation, item.transform.rotation
         else:
-            pose = getattr(each.pose, "pose", each.pose)
+            pose = getattr(item.pose, "pose", item.pose)
             p, q = pose.position, pose.orientation
-        frames = (text.lstrip("/") for text in (each.header.frame_id, getattr(each, "child_frame_id", "")))
-        yield Pose(_stamp_ns(each.header), next(frames), next(frames), (p.x, p.y, p.z, q.x, q.y, q.z, q.w))
+        frames = (text.lstrip("/") for text in (item.header.frame_id, getattr(item, "child_frame_id", "")))
+        yield Pose(_stamp_ns(item.header), next(frames), next(frames), (p.x, p.y, p.z, q.x, q.y, q.z, q.w))

@@ -1,9 +1,10 @@
 """Scans and poses from ROS 1 bags, ROS 2 bags and MCAP files."""
 
 import struct
+import threading
 from collections import Counter, deque
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 from bitforbit.core.errors import Error
 from bitforbit.core.progress import Progress
 from bitforbit.rig.geometry.trajectory import MAX_POSES
-from bitforbit.rig.io import file_types, ros_messages, rotations, timestamps
+from bitforbit.rig.io import documents, file_types, ros_messages, rotations, timestamps
 from bitforbit.rig.io import scan as scans
 from bitforbit.rig.io.errors import listed, option, optional
 from bitforbit.rig.io.options import CloudOptions, TrajectoryOptions, refuse_unused
@@ -20,6 +21,7 @@ from bitforbit.rig.io.pose_tables import Poses
 from bitforbit.rig.io.records import Info, Topic
 
 _WORLDS = ("map", "odom", "world", "earth", "utm", "camera_init")
+_YAML_LOCK = threading.Lock()
 _REPAIRS = {
     ".bag": "Run `rosbag reindex` on it",
     ".mcap": "Run `mcap recover` on it",
@@ -32,7 +34,7 @@ class Bag:
 
     def __init__(self, path: Path, stack: ExitStack) -> None:
         self.path = path
-        files = file_types.files_in(path, file_types.BAGS) if path.is_dir() else [path]
+        files = file_types.list_files(path, file_types.BAGS) if path.is_dir() else [path]
         parts = [path] if (path / "metadata.yaml").is_file() else files
         storages = set(map(_storage, files))
         if len(storages) > 1:
@@ -42,27 +44,25 @@ class Bag:
         self.format = {".bag": "ROS 1 bag", ".db3": "ROS 2 bag", ".mcap": "MCAP"}[self._storage]
         module = optional("rosbags.rosbag1" if self.ros1 else "rosbags.rosbag2", f"{path} is a bag, and")
         self._readers = []
-        with self._library():
+        with self._library_errors(), nullcontext() if self.ros1 else _limited_yaml(path):
             for part in parts:
                 reader = module.Reader(part)
                 reader.open()
                 stack.callback(_close, reader)
                 self._readers.append(reader)
-            self._readers.sort(key=lambda each: each.start_time)
+            self._readers.sort(key=lambda reader: reader.start_time)
             self.start_ns = int(self._readers[0].start_time)
-            self.end_ns = int(max(each.end_time for each in self._readers))
+            self.end_ns = int(max(reader.end_time for reader in self._readers))
             counts: Counter[tuple[str, str]] = Counter()
-            for each in (each for reader in self._readers for each in reader.connections):
-                counts[str(each.topic), str(each.msgtype)] += int(each.msgcount)
-        self.topics = tuple(
-            Topic(*key, count, ros_messages.holds(key[1])) for key, count in sorted(counts.items())
-        )
+            for connection in (connection for reader in self._readers for connection in reader.connections):
+                counts[str(connection.topic), str(connection.msgtype)] += int(connection.msgcount)
+        self.topics = tuple(Topic(*key, counts[key], ros_messages.holds(key[1])) for key in sorted(counts))
 
     @contextmanager
-    def _library(self) -> Iterator[None]:
+    def _library_errors(self) -> Iterator[None]:
         try:
             yield
-        except PermissionError:
+        except (PermissionError, Error):
             raise
         except Exception as error:  # rosbags, SQLite, YAML and three decompressors each have their own.
             cause = " ".join((str(error) or repr(error)).split()).rstrip(".")[:300]
@@ -71,35 +71,54 @@ class Bag:
             ) from None
 
     def topic(self, name: str | None, holds: str) -> Topic:
-        usable = [each for each in self.topics if each.holds == holds and each.messages]
+        usable = [topic for topic in self.topics if topic.holds == holds and topic.messages]
         if name is None:
-            fitting = [
-                each for each in usable if each.type not in (ros_messages.TF, ros_messages.PATH)
-            ] or usable
-            fitting = [each for each in fitting if each.name != "/tf_static"]
+            direct = [topic for topic in usable if topic.type not in (ros_messages.TF, ros_messages.PATH)]
+            matching = [topic for topic in direct or usable if topic.name != "/tf_static"]
         else:
-            fitting = [each for each in usable if each.name.lstrip("/") == str(name).lstrip("/")]
-        if len(fitting) == 1:
-            return fitting[0]
+            matching = [topic for topic in usable if topic.name.lstrip("/") == str(name).lstrip("/")]
+        if len(matching) == 1:
+            return matching[0]
         if not usable:
-            present = listed(f"{each.name} ({each.messages:,} {each.type})" for each in self.topics)
+            present = listed(f"{topic.name} ({topic.messages:,} {topic.type})" for topic in self.topics)
             raise Error(
                 f"{self.path} has no topic that holds a {holds}; it has {present}. Give a bag with "
                 + ("PointCloud2 messages, decoded from any raw packets." if holds == "cloud" else "odometry.")
             )
-        problem = f"no {holds} on {name!r:.80}" if name is not None and not fitting else f"no single {holds}"
+        problem = f"no {holds} on {name!r:.80}" if name is not None and not matching else f"no single {holds}"
         raise Error(
-            f"{self.path} has {problem}. Choose from {listed(each.name for each in usable)} with "
+            f"{self.path} has {problem}. Choose from {listed(topic.name for topic in usable)} with "
             f"{option('topic')}."
         )
 
     def read(self, topic: Topic, start_ns: int | None, stop_ns: int | None) -> Iterator[tuple[int, bytes]]:
-        """Each message with the time at which it was recorded."""
-        with self._library():
+        """Yield each message with the time at which it was recorded."""
+        with self._library_errors():
             for reader in self._readers:
-                if wanted := [each for each in reader.connections if (each.topic, each.msgtype) == topic[:2]]:
+                if wanted := [
+                    connection
+                    for connection in reader.connections
+                    if (connection.topic, connection.msgtype) == topic[:2]
+                ]:
                     for _, recorded_ns, data in reader.messages(wanted, start_ns, stop_ns):
                         yield int(recorded_ns), bytes(data)
+
+
+@contextmanager
+def _limited_yaml(path: Path) -> Iterator[None]:
+    """Check the YAML that rosbags loads, which it has no hook for: the metadata, and each topic's QoS."""
+    modules: list[Any] = [optional(f"rosbags.rosbag2.{name}", "A bag") for name in ("reader", "metadata")]
+    with _YAML_LOCK, ExitStack() as stack:
+
+        class Limited(optional("ruamel.yaml", "Reading a bag").YAML):  # type: ignore[misc]
+            def load(self, content: str) -> Any:
+                documents.check_yaml_limits(content, str(path))
+                return super().load(content)
+
+        for module in filter(lambda module: hasattr(module, "YAML"), modules):
+            stack.callback(setattr, module, "YAML", module.YAML)
+            module.YAML = Limited
+        yield
 
 
 def _close(reader: Any) -> None:
@@ -142,28 +161,28 @@ def _stamps_reason(recorded: bool) -> str:
     return "the times at which the bag recorded them" if recorded else "the stamps in the messages' headers"
 
 
-def scans_in(
+def read_scans(
     path: Path, options: CloudOptions, notes: list[str], progress: Progress
 ) -> tuple[list[scans.Scan], Info]:
     refuse_unused(options, ("columns", "scan_time_s", "times_file", "stamp_unit"), f"{path}, which is a bag")
     frames: Counter[str] = Counter()
     with opened(path) as bag:
         topic = bag.topic(options.topic, "cloud")
-        found = scans.gathered(_scans(bag, topic, options, frames, progress), path)
+        kept = scans.collect(_scans(bag, topic, options, frames, progress), path)
     frame = _frame(frames, options.frame_id, f"{path} {topic.name}") if frames else None
-    if not found:
+    if not kept:
         raise Error(
             f"{path} lasts {(bag.end_ns - bag.start_ns) / 1e9:.3f} s, and {topic.name} has no scan in "
             f"the part that was read. Change {option('start_s')} or the stop."
         )
     if frame in _WORLDS:
         notes.append(f"{topic.name} is in the frame {frame}. A cloud should be in its sensor's own frame.")
-    stamps = {scan.stamp_s for scan in found}
-    if stamps == {0} or len(stamps) == 1 < len(found):  # The driver never set them.
-        for scan in found:
+    stamps = {scan.stamp_s for scan in kept}
+    if stamps == {0} or len(stamps) == 1 < len(kept):  # The driver never set them.
+        for scan in kept:
             scan.stamp_s = None
-    reason = None if found[0].stamp_s is None else f"scan times are {_stamps_reason(options.recorded_time)}"
-    return found, Info(
+    reason = None if kept[0].stamp_s is None else f"scan times are {_stamps_reason(options.recorded_time)}"
+    return kept, Info(
         str(path), "cloud", bag.format, topic.name, frame or None, time_reason=reason, topics=bag.topics
     )
 
@@ -172,32 +191,32 @@ def _scans(
     bag: Bag, topic: Topic, options: CloudOptions, frames: Counter[str], progress: Progress
 ) -> Iterator[scans.Scan]:
     start, stop = (
-        None if each is None else bag.start_ns + round(each * 1e9)
-        for each in (options.start_s, options.stop_s)
+        None if seconds is None else bag.start_ns + round(seconds * 1e9)
+        for seconds in (options.start_s, options.stop_s)
     )
     first, last = start or bag.start_ns, min(stop or bag.end_ns, bag.end_ns)
     for recorded_ns, data in bag.read(topic, start, stop):
         progress(f"Reading {topic.name}", recorded_ns - first, last - first)
         name = f"{bag.path} {topic.name} at {(recorded_ns - bag.start_ns) / 1e9:.3f} s"
-        sweep = ros_messages.sweep_in(data, topic.type, bag.ros1, name)
+        sweep = ros_messages.decode_sweep(data, topic.type, bag.ros1, name)
         frames[frame := sweep.frame.lstrip("/")] += 1
         wanted = options.frame_id is None or frame == str(options.frame_id).lstrip("/")
         # An empty scan often comes without fields.
         if wanted and (frames[frame] - 1) % options.every == 0 and sweep.fields.names:
-            scan = scans.scan_of(name, sweep.fields, options)
+            scan = scans.make_scan(name, sweep.fields, options)
             scan.stamp_s = (recorded_ns if options.recorded_time else sweep.stamp_ns) / 10**9
             yield scan
 
 
 def _frame(frames: Counter[str], wanted: str | None, where: str) -> str:
-    fitting = [each for each in frames if wanted is None or each == str(wanted).lstrip("/")]
-    if len(fitting) != 1:
-        names = listed(each or "''" for each in frames)
+    matching = [frame for frame in frames if wanted is None or frame == str(wanted).lstrip("/")]
+    if len(matching) != 1:
+        names = listed(frame or "''" for frame in frames)
         raise Error(f"{where} holds the frames {names}. Choose one of them with {option('frame_id')}.")
-    return fitting[0]
+    return matching[0]
 
 
-def poses_in(path: Path, options: TrajectoryOptions) -> Poses:
+def read_poses(path: Path, options: TrajectoryOptions) -> Poses:
     unused = ("columns", "times_file", "time_unit", "quaternion_order", "angle_unit")
     refuse_unused(options, unused, f"{path}, which is a bag")
     poses: list[ros_messages.Pose] = []
@@ -208,7 +227,7 @@ def poses_in(path: Path, options: TrajectoryOptions) -> Poses:
             refuse_unused(options, ["recorded_time"], f"{name}, which is a Path")
             records = iter(deque(records, 1))
         for recorded_ns, data in records:
-            for pose in ros_messages.poses_in(data, topic.type, bag.ros1, name):
+            for pose in ros_messages.read_poses(data, topic.type, bag.ros1, name):
                 poses.append(pose._replace(stamp_ns=recorded_ns) if options.recorded_time else pose)
             if len(poses) > MAX_POSES:
                 raise Error(f"{name} has over {MAX_POSES:,} poses. Cut the bag to the part with the scans.")
@@ -229,11 +248,11 @@ def poses_in(path: Path, options: TrajectoryOptions) -> Poses:
         notes.append(f"{name}: poses left out for being NaN or unset: {int(unset.sum()):,}.")
         stamps, values = stamps[~unset], values[~unset]
 
-    def where(at: int) -> str:
-        return f"{name} at {stamps[at] / 1e9:.3f} s"
+    def where(index: int) -> str:
+        return f"{name} at {stamps[index] / 1e9:.3f} s"
 
     rotations.check_lengths(values[:, 3:], where)
-    found = Info(
+    info = Info(
         str(path),
         "trajectory",
         f"{bag.format} of {topic.type.rpartition('/')[2]}",
@@ -249,4 +268,4 @@ def poses_in(path: Path, options: TrajectoryOptions) -> Poses:
     )
     with np.errstate(all="ignore"):
         matrices = rotations.from_quaternions(values[:, 3:], "xyzw", values[:, :3])
-    return Poses(timestamps.in_seconds(stamps, "ns"), matrices, where, found)
+    return Poses(timestamps.in_seconds(stamps, "ns"), matrices, where, info)

@@ -23,7 +23,7 @@ _TIMES = {"t", "time", "times", "timestamp", "timestamps", "stamp", "offsettime"
 class Fields:
     format: str
     names: Sequence[str]
-    column: Callable[[int], np.ndarray]  # the values of the field at this place in `names`
+    column: Callable[[int], np.ndarray]  # gives the values of the field at an index of `names`
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Scan:
     name: str
     format: str
     fields: tuple[str, ...]
-    points: np.ndarray  # real returns only
+    points: np.ndarray  # valid returns only
     dropped: int
     time_fields: tuple[str, ...]  # those that could hold the times
     times: np.ndarray | None  # as stored, if there is just one such field
@@ -43,26 +43,26 @@ def is_time(name: str) -> bool:
     return "".join(word for word in words if word not in timestamps.UNIT_OF_WORD) in _TIMES
 
 
-def scan_of(name: str, fields: Fields, options: CloudOptions) -> Scan:
+def make_scan(name: str, fields: Fields, options: CloudOptions) -> Scan:
     names = list(fields.names)
-    folded = [each.casefold() for each in names]
+    folded = [name.casefold() for name in names]
     if any(folded.count(axis) != 1 for axis in "xyz"):
         raise Error(f"{name} has the fields {listed(names)}. Save it with one x, one y and one z.")
 
-    def column(place: int) -> np.ndarray:
-        values = fields.column(place)
+    def column(index: int) -> np.ndarray:
+        values = fields.column(index)
         if values.dtype.kind not in "fiu" or values.shape[1:] not in ((), (1,)):
-            raise Error(f"{name}: the field {names[place]} is not one number a point. Save it as such.")
+            raise Error(f"{name}: the field {names[index]} is not one number a point. Save it as such.")
         return values.reshape(-1).astype(values.dtype.newbyteorder("="), copy=False)
 
     x, y, z = axes = [column(folded.index(axis)) for axis in "xyz"]
-    if any(each.dtype.kind != "f" for each in axes):
+    if any(axis.dtype.kind != "f" for axis in axes):
         raise Error(f"{name} has whole numbers for coordinates, of unknown unit. Save floats, in metres.")
-    wanted = [each for each in names if is_time(each)]
+    wanted = [name for name in names if is_time(name)]
     if options.times is False or options.time_field == "none":
         wanted = []
     elif options.time_field is not None:
-        wanted = [each for each in names if each == options.time_field]
+        wanted = [name for name in names if name == options.time_field]
         if not wanted:
             raise Error(
                 f"{name} has no field {options.time_field!r:.80}, only {listed(names)}. Give one of those "
@@ -70,14 +70,14 @@ def scan_of(name: str, fields: Fields, options: CloudOptions) -> Scan:
             )
     times = column(names.index(wanted[0])) if len(wanted) == 1 else None
     with np.errstate(invalid="ignore"):  # Signalling NaNs.
-        real = np.isfinite(x) & np.isfinite(y) & np.isfinite(z) & ((x != 0) | (y != 0) | (z != 0))
-    dtype = np.float32 if max(each.itemsize for each in axes) <= 4 else np.float64
-    points = np.stack([each[real] for each in axes], 1, dtype=dtype)
-    times = None if times is None else times[real]
+        valid = np.isfinite(x) & np.isfinite(y) & np.isfinite(z) & ((x != 0) | (y != 0) | (z != 0))
+    dtype = np.float32 if max(axis.itemsize for axis in axes) <= 4 else np.float64
+    points = np.stack([axis[valid] for axis in axes], 1, dtype=dtype)
+    times = None if times is None else times[valid]
     return Scan(name, fields.format, tuple(names), points, len(x) - len(points), tuple(wanted), times)
 
 
-def gathered(scans: Iterable[Scan], name: object) -> list[Scan]:
+def collect(scans: Iterable[Scan], name: object) -> list[Scan]:
     kept, points = [], 0
     for scan in scans:
         kept.append(scan)
@@ -95,10 +95,10 @@ def check_size(name: object, points: int, fields: int, point_bytes: int) -> None
         (fields, MAX_FIELDS, "fields"),
         (point_bytes, MAX_POINT_BYTES, "bytes a point"),
     )
-    for count, most, what in limits:
-        if not 0 <= count <= most:
+    for count, limit, what in limits:
+        if not 0 <= count <= limit:
             raise Error(
-                f"{name} claims {count:,} {what}, and the limit is {most:,}. If it is not damaged, save a "
+                f"{name} claims {count:,} {what}, and the limit is {limit:,}. If it is not damaged, save a "
                 "part of it."
             )
 
@@ -114,10 +114,10 @@ def check_end(file: BinaryIO, name: object, points: int) -> None:
 
 
 def header_lines(file: BinaryIO, name: object, last: str) -> list[list[str]]:
-    """The words of each line, up to the one that starts with `last`."""
-    lines, left = [], MAX_HEADER_BYTES
-    while left > 0 and (line := file.readline(left)):
-        left -= len(line)
+    """Return the words of each header line, up to the one that starts with `last`."""
+    lines, remaining = [], MAX_HEADER_BYTES
+    while remaining > 0 and (line := file.readline(remaining)):
+        remaining -= len(line)
         if words := line.decode("utf-8-sig", "replace").split():
             lines.append(words)
             if words[0].casefold() == last.casefold():
@@ -127,30 +127,30 @@ def header_lines(file: BinaryIO, name: object, last: str) -> list[list[str]]:
     )
 
 
-def count_in(word: str, name: object, what: str) -> int:
+def parse_count(word: str, name: object, what: str) -> int:
     if not (word.isascii() and word.isdecimal() and len(word) < 20):
         raise Error(f"{name} has a damaged header: {what} is {word[:40]!r}, which is no count. {AGAIN}")
     return int(word)
 
 
 def _row(types: Sequence[np.dtype], counts: Sequence[int]) -> np.dtype:
-    """Its fields are f0, f1 and so on, since a file's own names can repeat."""
-    return np.dtype([("", each, (count,)) for each, count in zip(types, counts, strict=True)])
+    """Return a row's dtype. Its fields are f0, f1 and so on, since a file's own names can repeat."""
+    return np.dtype([("", dtype, (count,)) for dtype, count in zip(types, counts, strict=True)])
 
 
-def stored_columns(
+def binary_columns(
     file: BinaryIO, types: Sequence[np.dtype], counts: Sequence[int], points: int
 ) -> Callable[[int], np.ndarray]:
     table = np.fromfile(file, _row(types, counts), points)
-    return lambda place: table[f"f{place}"]
+    return lambda index: table[f"f{index}"]
 
 
-def printed_columns(
+def ascii_columns(
     lines: Iterable[bytes], types: Sequence[np.dtype], counts: Sequence[int], points: int, name: object
 ) -> Callable[[int], np.ndarray]:
-    """Parses `points` lines. Whole numbers stay whole, since float64 cannot hold Unix nanoseconds."""
+    """Parse `points` lines. Integers stay integers, since float64 cannot hold Unix nanoseconds."""
     # Colours and padding are printed in whatever type their writer liked, so narrow fields pass as floats.
-    wide = [each if each.kind != "f" and each.itemsize == 8 else np.dtype(np.float64) for each in types]
+    wide = [dtype if dtype.kind != "f" and dtype.itemsize == 8 else np.dtype(np.float64) for dtype in types]
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*contained no data")
@@ -161,11 +161,11 @@ def printed_columns(
     if len(table) != points:
         raise Error(f"{name} has {len(table):,} rows of points, and its header says {points:,}. {AGAIN}")
 
-    def column(place: int) -> np.ndarray:
-        values = table[f"f{place}"]
+    def column(index: int) -> np.ndarray:
+        values = table[f"f{index}"]
         with np.errstate(all="ignore"):
-            stored = values.astype(types[place])
-            if types[place].kind != "f":
+            stored = values.astype(types[index])
+            if types[index].kind != "f":
                 return stored if (stored == values).all() else values
             # Writers that declare float32 often print UTM coordinates and Unix times in full.
             return values if (np.abs(stored - values) > 1e-4).any() else stored

@@ -16,16 +16,16 @@ from bitforbit.rig.io.options import CloudOptions, refuse_unused
 from bitforbit.rig.io.pose_tables import TIMES_FILES
 from bitforbit.rig.io.records import Info
 
-_FASTEST_S = 0.004
+_MIN_SCAN_INTERVAL_S = 0.004
 # Seconds and nanoseconds are often joined by an underscore.
 _NUMBER = re.compile(r"(?<!\d)(?:(\d{10})[_-](\d{9}|\d{6})|(\d{1,20})(?:\.(\d{1,20}))?)(?!\d)", re.ASCII)
 
 
-def scans_in(
+def read_scans(
     path: Path, options: CloudOptions, notes: list[str], progress: Progress
 ) -> tuple[list[scans.Scan], Info]:
     refuse_unused(options, ("topic", "frame_id", "recorded_time"), f"{path}, which is no bag")
-    files = _files_in(path) if path.is_dir() else [path]
+    files = _scan_files(path) if path.is_dir() else [path]
     if len(files) > 1:
         refuse_unused(options, ["scan_time_s"], f"{path}, which holds several scans")
     stamps, reason = None, None
@@ -42,19 +42,18 @@ def scans_in(
     chosen = chosen[:: options.every]
 
     def read() -> Iterator[scans.Scan]:
-        for done, at in enumerate(chosen):
+        for done, index in enumerate(chosen):
             progress(f"Reading {path.name}", done, len(chosen))
-            scan = scans.scan_of(str(files[at]), _fields(files[at], options, notes), options)
-            scan.stamp_s = None if stamps is None else float(stamps[at])
+            scan = scans.make_scan(str(files[index]), _fields(files[index], options, notes), options)
+            scan.stamp_s = None if stamps is None else float(stamps[index])
             yield scan
 
-    return scans.gathered(read(), path), Info(
-        str(path), "cloud", "folder" * path.is_dir(), time_reason=reason
-    )
+    info = Info(str(path), "cloud", "folder" * path.is_dir(), time_reason=reason)
+    return scans.collect(read(), path), info
 
 
 def _fields(path: Path, options: CloudOptions, notes: list[str]) -> scans.Fields:
-    kind = file_types.of(path)
+    kind = file_types.detect(path)
     if kind in ("pcd", "ply"):
         refuse_unused(options, ["columns"], f"{path}, which names its fields")
         return pcd.read(path, notes) if kind == "pcd" else ply.read(path)
@@ -67,24 +66,24 @@ def _fields(path: Path, options: CloudOptions, notes: list[str]) -> scans.Fields
     )
 
 
-def _natural(path: Path) -> tuple[list[str | Decimal], str]:
+def _natural_order(path: Path) -> tuple[list[str | Decimal], str]:
     parts = re.split(r"([0-9]+(?:\.[0-9]+)?)", path.stem.casefold())
-    return [Decimal(part) if place % 2 else part for place, part in enumerate(parts)], path.name
+    return [Decimal(part) if index % 2 else part for index, part in enumerate(parts)], path.name
 
 
-def _files_in(folder: Path) -> list[Path]:
-    files = file_types.files_in(folder, file_types.SCANS)
+def _scan_files(folder: Path) -> list[Path]:
+    files = file_types.list_files(folder, file_types.SCANS)
     if not files:
         for name in ("data", "velodyne"):  # KITTI's raw and odometry sets.
             if (folder / name).is_dir():
-                return _files_in(folder / name)
+                return _scan_files(folder / name)
         raise Error(
             f"{folder} holds no file ending in {listed(file_types.SCANS)}. Give the folder of the scans."
         )
-    if len(suffixes := sorted({each.suffix.lower() for each in files})) > 1:
+    if len(suffixes := sorted({file.suffix.lower() for file in files})) > 1:
         raise Error(f"{folder} mixes {listed(suffixes)} files. Keep one sensor's scans there, in one format.")
-    files.sort(key=_natural)
-    series = {re.sub(r"[\d\W_]+", "", each.stem.casefold()): each.name for each in files}
+    files.sort(key=_natural_order)
+    series = {re.sub(r"[\d\W_]+", "", file.stem.casefold()): file.name for file in files}
     if len(series) > 1:
         raise Error(
             f"The names in {folder} differ in more than their numbers ({listed(series.values(), 4)}), so "
@@ -99,9 +98,9 @@ def _stamps(path: Path, files: list[Path], options: CloudOptions) -> tuple[np.nd
     location, home = options.times_file, files[0].parent
     if location is None and path.is_dir():
         homes = [home, home.absolute().parent] if home.absolute().name in ("data", "velodyne") else [home]
-        location = next(filter(Path.is_file, (each / name for each in homes for name in TIMES_FILES)), None)
+        location = next(filter(Path.is_file, (home / name for home in homes for name in TIMES_FILES)), None)
     if location is None:
-        stamps = _named(files, str(path), options)
+        stamps = _stamps_in_names(files, str(path), options)
         return (stamps.seconds, f"scan times are from the names: {stamps.reason}") if stamps else (None, None)
     with reading(location) as file:
         stamps = text.read_times(file, options.stamp_unit, "stamp_unit", options.utc_offset_h)
@@ -113,37 +112,32 @@ def _stamps(path: Path, files: list[Path], options: CloudOptions) -> tuple[np.nd
     return stamps.seconds, f"scan times are from {file.name}: {stamps.reason}"
 
 
-def _named(files: list[Path], where: str, options: CloudOptions) -> timestamps.Stamps | None:
-    stamps = _numbered(files, where, options) or _dated(files, options)
-    if stamps and len(files) > 1 and np.median(np.diff(np.sort(stamps.seconds))) < _FASTEST_S:
+def _stamps_in_names(files: list[Path], where: str, options: CloudOptions) -> timestamps.Stamps | None:
+    stamps = _numeric_stamps(files, where, options) or _date_stamps(files, options)
+    if stamps and len(files) > 1 and np.median(np.diff(np.sort(stamps.seconds))) < _MIN_SCAN_INTERVAL_S:
         return None  # A counter after the recording's start looks like a fraction of a second.
     return stamps
 
 
-def _numbered(files: list[Path], where: str, options: CloudOptions) -> timestamps.Stamps | None:
-    """Small whole numbers count the scans, unless a unit is given for them."""
-    rows = [
-        [
-            Decimal(f"{a or c}.{b or d or 0}")
-            for a, b, c, d in _NUMBER.findall(timestamps.DATE.sub("", each.stem))
-        ]
-        for each in files
-    ]
+def _numeric_stamps(files: list[Path], where: str, options: CloudOptions) -> timestamps.Stamps | None:
+    """Find scan times among the names' numbers. Small integers are counters, unless a unit is given."""
+    matches = [_NUMBER.findall(timestamps.DATE.sub("", file.stem)) for file in files]
+    rows = [[Decimal(f"{a or c}.{b or d or 0}") for a, b, c, d in numbers] for numbers in matches]
     if len({len(row) for row in rows}) > 1:
         return None
-    columns = [each for each in zip(*rows, strict=True) if len(set(each)) == len(files)]
-    unix = [each for each in columns if timestamps.unix_unit(float(min(each)), float(max(each)))]
+    columns = [column for column in zip(*rows, strict=True) if len(set(column)) == len(files)]
+    unix = [column for column in columns if timestamps.unix_unit(float(min(column)), float(max(column)))]
     if not options.stamp_unit:  # Whole seconds say when a recording began, not when a scan did.
-        unix = [each for each in unix if max(each) > 10**11 or any(value % 1 for value in each)]
-        columns = [each for each in columns if len(each) > 1 and any(value % 1 for value in each)]
-    if len(fitting := unix or columns) != 1:
+        unix = [column for column in unix if max(column) > 10**11 or any(value % 1 for value in column)]
+        columns = [column for column in columns if len(column) > 1 and any(value % 1 for value in column)]
+    if len(candidates := unix or columns) != 1:
         return None
-    return timestamps.from_numbers(fitting[0], f"The names in {where}", options.stamp_unit, "stamp_unit")
+    return timestamps.from_numbers(candidates[0], f"The names in {where}", options.stamp_unit, "stamp_unit")
 
 
-def _dated(files: list[Path], options: CloudOptions) -> timestamps.Stamps | None:
-    dates = [found for each in files if (found := timestamps.DATE.search(each.stem))]
-    moments = [each for found in dates if (each := timestamps.date_seconds(found[0], options.utc_offset_h))]
-    if len(set(moments)) != len(files) or not any(found["fraction"] for found in dates):
+def _date_stamps(files: list[Path], options: CloudOptions) -> timestamps.Stamps | None:
+    dates = [match for file in files if (match := timestamps.DATE.search(file.stem))]
+    moments = [each for match in dates if (each := timestamps.date_seconds(match[0], options.utc_offset_h))]
+    if len(set(moments)) != len(files) or not any(match["fraction"] for match in dates):
         return None
     return timestamps.from_dates(moments, bool(dates[0]["zone"]), options.utc_offset_h)

@@ -1,4 +1,4 @@
-"""How a file is understood, whatever it holds."""
+"""Describes a file of any kind that the rig reads."""
 
 import inspect
 import itertools
@@ -16,8 +16,8 @@ from bitforbit.rig.io.records import Info
 from bitforbit.rig.io.trajectories import read_trajectory
 
 _KEYWORDS = {
-    "cloud": {each.name for each in fields(CloudOptions)},
-    "trajectory": {each.name for each in fields(TrajectoryOptions)},
+    "cloud": {field.name for field in fields(CloudOptions)},
+    "trajectory": {field.name for field in fields(TrajectoryOptions)},
     "transform": set(inspect.signature(extrinsics.load_transform).parameters) - {"path_or_text"},
 }
 
@@ -25,15 +25,35 @@ _KEYWORDS = {
 def info(
     path: Location, *, kind: str | None = None, progress: Progress | None = None, **options: Any
 ) -> Info:
-    """Read a cloud, a trajectory or a transform with its loader's options, and say how it was understood.
+    """Read a cloud, a trajectory, a transform or a bag, and describe how it was understood.
 
-    `kind` is one of those three, and is found from the file if left out. Of a bag without options, only
-    the topics are listed. A cloud whose points' times would be refused is described, with that refusal as
-    its `time_problem`.
+    Without options, a bag's topics are listed. A cloud whose times are ambiguous is still described, with the
+    error as its `time_problem`.
+
+    Args:
+        path: The file or folder.
+        kind: "cloud", "trajectory" or "transform"; detected if left out.
+        progress: Called with a label, the work done and its total.
+        **options: Those of `load_cloud`, `load_trajectory` or `load_transform`.
+
+    Returns:
+        The format, counts, fields, extent and time span, with the time unit, time base and quaternion order
+        that were chosen, and why.
+
+    Raises:
+        Error: The file cannot be read, or an option does not apply to it.
+
+    Examples:
+        >>> import numpy as np
+        >>> from bitforbit import rig
+        >>> np.save("points.npy", [[1.0, 0.0, 0.0], [0.0, 0.0, 0.0]])
+        >>> found = rig.info("points.npy")
+        >>> found.kind, found.points, found.dropped_points
+        ('cloud', 1, 1)
     """
     check_choice("kind", kind, _KEYWORDS)
     with reading(path) as file:
-        if kind is None and file_types.of(file) == "bag":
+        if kind is None and file_types.detect(file) == "bag":
             listing = rosbag.describe(file)
             if not options:
                 return listing
@@ -42,7 +62,7 @@ def info(
     for keyword in options.keys() - _KEYWORDS[kind]:
         raise Error(f"{option(keyword)} does not apply to {file}, which is read as a {kind}. Leave it out.")
     if kind == "cloud":
-        return read_cloud(file, CloudOptions(**options), progress or quiet, forgiving=True)[1]
+        return read_cloud(file, CloudOptions(**options), progress or quiet, report_time_errors=True)[1]
     if kind == "trajectory":
         return read_trajectory(file, TrajectoryOptions(**options))[1]
     return extrinsics.read_transform(file, **options)[1]
@@ -50,13 +70,13 @@ def info(
 
 def _kind_of_topic(bag: Info, options: dict[str, Any]) -> str:
     wanted = str(options.get("topic")).lstrip("/")
-    held = {each.holds for each in bag.topics if each.name.lstrip("/") == wanted and each.holds}
-    held = held or {each.holds for each in bag.topics if each.holds}
-    return "trajectory" if held == {"trajectory"} else "cloud"
+    kinds = {topic.holds for topic in bag.topics if topic.name.lstrip("/") == wanted and topic.holds}
+    kinds = kinds or {topic.holds for topic in bag.topics if topic.holds}
+    return "trajectory" if kinds == {"trajectory"} else "cloud"
 
 
 def _kind(path: Path) -> str:
-    container = file_types.of(path)
+    container = file_types.detect(path)
     if container == "folder" and any(path.glob("calibration.*")):
         return "transform"
     if container == "npy" and array_files.shape_of(path) in ((3, 4), (4, 4)):

@@ -31,7 +31,7 @@ DATE = re.compile(
 
 
 def words(name: str) -> list[str]:
-    """`timeStamp [ns]` has the words time, stamp and ns."""
+    """Split a column's name into lower-case words: `timeStamp [ns]` gives time, stamp and ns."""
     return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name[:200]).casefold())
 
 
@@ -39,9 +39,9 @@ def unit_in(name: str) -> str | None:
     return next((UNIT_OF_WORD[word] for word in words(name) if word in UNIT_OF_WORD), None)
 
 
-def unix_unit(least: float, most: float) -> str | None:
-    """The unit in which both are Unix times of this century."""
-    return next((u for u, per in UNITS.items() if _UNIX_S[0] <= least / per <= most / per < _UNIX_S[1]), None)
+def unix_unit(low: float, high: float) -> str | None:
+    """Return the unit in which both are Unix times of this century, if there is one."""
+    return next((u for u, per in UNITS.items() if _UNIX_S[0] <= low / per <= high / per < _UNIX_S[1]), None)
 
 
 def in_seconds(values: np.ndarray, unit: str) -> np.ndarray:
@@ -52,10 +52,12 @@ def in_seconds(values: np.ndarray, unit: str) -> np.ndarray:
 
 
 def date_seconds(text: str, utc_offset_h: float) -> Decimal | None:
-    """Unix time, if `text` is a date with the year first. The offset is for dates without a zone."""
-    if not (found := DATE.fullmatch(text)):
+    """Convert a date with the year first to Unix time, or return None. The offset is for dates without a
+    zone.
+    """
+    if not (match := DATE.fullmatch(text)):
         return None
-    year, _, month, day, hour, minute, second, mark, digits, zone = found.groups()
+    year, _, month, day, hour, minute, second, mark, digits, zone = match.groups()
     try:
         moment = datetime(int(year), int(month), int(day), int(hour), int(minute), int(second), tzinfo=UTC)
     except ValueError:
@@ -78,19 +80,19 @@ class Stamps(NamedTuple):
 
 def from_dates(values: Sequence[Decimal], zoned: bool, utc_offset_h: float) -> Stamps:
     reason = "dates with a zone" if zoned else f"dates without a zone, taken as UTC{utc_offset_h:+g}"
-    return Stamps(np.array([float(each) for each in values]), "s", reason)
+    return Stamps(np.array([float(value) for value in values]), "s", reason)
 
 
 def from_numbers(
     values: Sequence[Decimal], where: str, unit: str | None, keyword: str, column: str = ""
 ) -> Stamps:
-    """`keyword` is the option that gave `unit`, or could."""
-    rough = np.array(values, np.float64)
-    if not np.abs(rough).max() < 1e21:
+    """Convert times to seconds, inferring the unit unless the option `keyword` gave it."""
+    floats = np.array(values, np.float64)
+    if not np.abs(floats).max() < 1e21:
         raise Error(f"{where}: a time is {max(values, key=abs):.3g}, too large for any unit. Correct it.")
-    steps = np.abs(np.diff(rough))
+    steps = np.abs(np.diff(floats))
     step = float(np.median(steps[steps > 0])) if steps.any() else 0.0
-    unix = unix_unit(rough.min(), rough.max())
+    unix = unix_unit(floats.min(), floats.max())
     if unit:
         reason = "the unit was given"
     elif unit := unit_in(column):
@@ -99,19 +101,19 @@ def from_numbers(
         unit, reason = unix, "they are Unix times in this unit"
     elif 0 < step < _SHORTEST_STEP_S:
         raise Error(
-            f"{where}: the times start at {rough[0]:.15g} and lie {step:.3g} apart, as a spreadsheet's days "
+            f"{where}: the times start at {floats[0]:.15g} and lie {step:.3g} apart, as a spreadsheet's days "
             f"do. Save them as seconds, or if they are, give s with {option(keyword)}."
         )
-    elif step < 2 and (rough % 1).any() and np.abs(rough).max() < _UNIX_S[1]:
+    elif step < 2 and (floats % 1).any() and np.abs(floats).max() < _UNIX_S[1]:
         unit, reason = "s", f"they lie {step:.3g} apart, which is too little for another unit"
     else:
         raise Error(
-            f"{where}: the times start at {rough[0]:.15g} and lie {step:.6g} apart, which does not tell "
+            f"{where}: the times start at {floats[0]:.15g} and lie {step:.6g} apart, which does not tell "
             f"their unit. Give s, ms, us or ns with {option(keyword)}."
         )
-    if np.abs(rough).max() > 1e11 * UNITS[unit]:
+    if np.abs(floats).max() > 1e11 * UNITS[unit]:
         raise Error(
-            f"{where}: the times reach {np.abs(rough).max():.3g}, which is too much for the unit {unit}. "
+            f"{where}: the times reach {np.abs(floats).max():.3g}, which is too much for the unit {unit}. "
             f"Give the right one with {option(keyword)}."
         )
-    return Stamps(np.array([float(each / UNITS[unit]) for each in values]), unit, reason)
+    return Stamps(np.array([float(value / UNITS[unit]) for value in values]), unit, reason)

@@ -16,7 +16,7 @@ from bitforbit.rig.io.errors import Location, option, reading
 from bitforbit.rig.io.options import TrajectoryOptions
 from bitforbit.rig.io.records import Info, extent_of, rows_of
 
-_LATE_S = 1.0  # Messages overtake each other by less than this; a clock that restarts goes back by more.
+_MAX_DISORDER_S = 1.0  # Messages arrive out of order by less; a clock that restarts goes back by more.
 _MAX_REPEATS = 0.1
 
 
@@ -37,19 +37,43 @@ def load_trajectory(
     mount_inverse: bool | None = None,
     allow_coarse: bool = False,
 ) -> Trajectory:
-    """Read TUM, KITTI, CSV, rows of a time and a matrix, or a bag's poses. What is ambiguous is refused.
+    """Read poses from TUM, KITTI, CSV, rows of a time and a matrix, or a ROS bag.
 
-    topic, frame_id   which of a bag's topics, and which child frame in it
-    columns           their names in order, such as "time,x,y,z,qw,qx,qy,qz"
-    times_file        one time a line, for poses that have none; times.txt beside them if left out
-    time_unit         s, ms, us or ns
-    utc_offset_h      the zone of dates that name none
-    recorded_time     take the times at which a bag recorded its messages, not their stamps
-    quaternion_order  xyzw or wxyz
-    angle_unit        deg or rad
-    mount             T_body_source, for a body's poses: an array, or whatever `load_transform` takes, with
-                      `mount_entry` and `mount_inverse` as its `entry` and `inverse`
-    allow_coarse      accept world coordinates that have lost their digits
+    Nothing ambiguous is guessed: the error names the option that settles it. An option that does not apply to
+    the format is an error too.
+
+    Args:
+        path: The file or the bag.
+        topic: A bag's topic, where it has several with poses.
+        frame_id: The frame to read, where a topic holds several. In `/tf`, the child.
+        columns: The names of unnamed columns in order, with `_` for those to ignore, such as
+            "time,x,y,z,qw,qx,qy,qz".
+        times_file: A file of one time a line, for poses that have none; `times.txt` beside them if left out.
+        time_unit: "s", "ms", "us" or "ns".
+        utc_offset_h: The time zone of dates that name none, in hours ahead of UTC. The machine's zone is
+            never used.
+        recorded_time: Whether to take the times at which a bag recorded its messages, and not their stamps.
+        quaternion_order: "xyzw" or "wxyz", where the file does not show it.
+        angle_unit: "deg" or "rad", for roll, pitch and yaw.
+        mount: T_body_source, if the poses are those of a body that carries the source: a 4 x 4 array, or
+            anything that `load_transform` reads.
+        mount_entry: The key or the device, in a mount's file of several transforms.
+        mount_inverse: Whether the mount is written the other way round. If left out, it is taken as written,
+            unless its file names its frames.
+        allow_coarse: Whether to accept world coordinates that have lost precision.
+
+    Returns:
+        The poses, sorted by time.
+
+    Raises:
+        Error: The file is missing, damaged, too large or ambiguous.
+
+    Examples:
+        >>> from pathlib import Path
+        >>> from bitforbit import rig
+        >>> _ = Path("poses.tum").write_text("0.0 0 0 0 0 0 0 1\\n0.1 1 0 0 0 0 0 1\\n")
+        >>> rig.load_trajectory("poses.tum")
+        <Trajectory of 2 poses, 0.000 to 0.100 s>
     """
     given = dict(locals())
     return read_trajectory(given.pop("path"), TrajectoryOptions(**given))[0]
@@ -57,8 +81,8 @@ def load_trajectory(
 
 def read_trajectory(location: Location, options: TrajectoryOptions) -> tuple[Trajectory, Info]:
     with reading(location) as path:
-        times, poses, where, found = _poses_in(path, options)
-    notes = list(found.notes)
+        times, poses, where, info = _read_poses(path, options)
+    notes = list(info.notes)
     if (bad := ~np.isfinite(poses).all((1, 2))).any():
         raise Error(f"{where(int(bad.argmax()))}: the pose is not finite. Remove it.")
     _check_rigid(poses, where)
@@ -73,7 +97,7 @@ def read_trajectory(location: Location, options: TrajectoryOptions) -> tuple[Tra
         notes.append(f"{path} has a gap of {steps.max():.3g} s after {times[steps.argmax()]:.3f} s.")
     mount = _mount(options, notes)
     return Trajectory(times, poses, mount), replace(
-        found,
+        info,
         poses=len(times),
         span_s=(float(times[0]), float(times[-1])),
         extent_m=extent_of(poses[:, :3, 3]),
@@ -82,10 +106,10 @@ def read_trajectory(location: Location, options: TrajectoryOptions) -> tuple[Tra
     )
 
 
-def _poses_in(path: Path, options: TrajectoryOptions) -> pose_tables.Poses:
-    kind = file_types.of(path)
+def _read_poses(path: Path, options: TrajectoryOptions) -> pose_tables.Poses:
+    kind = file_types.detect(path)
     if kind == "bag":
-        return rosbag.poses_in(path, options)
+        return rosbag.read_poses(path, options)
     if kind == "text":
         return pose_tables.from_text(path, options)
     raise Error(f"{path} is {file_types.NAMES[kind]}, not a trajectory. Give TUM, KITTI, CSV or a bag.")
@@ -95,28 +119,28 @@ def _check_rigid(poses: np.ndarray, where: Callable[[int], str]) -> None:
     try:
         se3.rigid(poses, "pose", many=True)
     except Error as error:
-        at, _, problem = str(error).removeprefix("pose[").partition("] ")
-        raise Error(f"{where(int(at))}: the pose {problem}") from None
+        row, _, problem = str(error).removeprefix("pose[").partition("] ")
+        raise Error(f"{where(int(row))}: the pose {problem}") from None
 
 
 def _in_order(
     times: np.ndarray, poses: np.ndarray, where: Callable[[int], str], notes: list[str]
 ) -> np.ndarray:
-    """The poses to keep, by rising time."""
-    back = np.maximum.accumulate(times) - times
-    if back.max() > _LATE_S and (np.diff(times) > 0).any():
-        at = int(np.argmax(back > _LATE_S))
-        raise Error(f"{where(at)}: time goes back by {back[at]:.6g} s. Keep one run, sorted by time.")
-    if back.any():
+    """Return the indices of the poses to keep, in order of time."""
+    behind = np.maximum.accumulate(times) - times
+    if behind.max() > _MAX_DISORDER_S and (np.diff(times) > 0).any():
+        row = int(np.argmax(behind > _MAX_DISORDER_S))
+        raise Error(f"{where(row)}: time goes back by {behind[row]:.6g} s. Keep one run, sorted by time.")
+    if behind.any():
         notes.append("The poses were sorted by time.")
     order = np.argsort(times, kind="stable")
     repeats = np.flatnonzero(np.diff(times[order]) == 0) + 1
     differing = repeats[(poses[order[repeats]] != poses[order[repeats - 1]]).any((1, 2))]
     if len(differing) > _MAX_REPEATS * len(times):
-        at = int(order[differing[0]])
-        rounded = times[at] % 1 == 0
+        row = int(order[differing[0]])
+        rounded = times[row] % 1 == 0
         raise Error(
-            f"{where(at)}: {len(differing):,} poses share their time with another, here {times[at]:.15g} s. "
+            f"{where(row)}: {len(differing):,} poses share their time with others, here {times[row]:.15g} s. "
             + ("The times have lost digits: export them again." if rounded else "Give one pose a time.")
         )
     if len(repeats):
@@ -132,6 +156,6 @@ def _mount(options: TrajectoryOptions, notes: list[str]) -> np.ndarray | None:
     if not isinstance(options.mount, str | os.PathLike):
         mount = se3.rigid(options.mount, "mount")
         return se3.inverted(mount) if options.mount_inverse else mount
-    mount, found = extrinsics.read_mount(options.mount, options.mount_entry, options.mount_inverse)
-    notes.extend(found.notes)
+    mount, info = extrinsics.read_mount(options.mount, options.mount_entry, options.mount_inverse)
+    notes.extend(info.notes)
     return mount

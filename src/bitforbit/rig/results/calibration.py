@@ -1,4 +1,4 @@
-"""What a calibration gives."""
+"""The records that a calibration returns."""
 
 import hashlib
 import os
@@ -10,12 +10,25 @@ import numpy as np
 
 from bitforbit.rig.geometry import se3
 
-# Roll, pitch and yaw are here small turns about the source's x, y and z axes, through the target's origin.
+# Here roll, pitch and yaw are small rotations about the source's axes, through the target's origin.
 PARAMETERS = ("x", "y", "z", "roll", "pitch", "yaw", "offset")
 
 
 class Deviations(NamedTuple):
-    """One standard deviation of each parameter; infinite where the data leaves it free."""
+    """One standard deviation of each parameter.
+
+    It is infinite where the data leaves the parameter free, or the calibration did not converge. It describes
+    noise only, and leaves out errors of the trajectory and of a sensor's own beams.
+
+    Attributes:
+        x_m: Of the translation along the source's x axis, in metres.
+        y_m: Along its y axis.
+        z_m: Along its z axis.
+        roll_deg: Of a small rotation about the source's x axis, in degrees.
+        pitch_deg: About its y axis.
+        yaw_deg: About its z axis.
+        offset_s: Of the clock offset, in seconds; None for a rig at rest.
+    """
 
     x_m: float
     y_m: float
@@ -23,94 +36,159 @@ class Deviations(NamedTuple):
     roll_deg: float
     pitch_deg: float
     yaw_deg: float
-    offset_s: float | None  # None for a rig at rest
+    offset_s: float | None
 
 
 @dataclass(frozen=True)
 class Residuals:
-    """The distances of some target points from their planes."""
+    """How well a set of target points fits the source's planes.
 
-    points: int  # real returns, within the trajectory's time
-    matched: int  # those with a plane of the source nearby
-    inliers: int  # those within `Calibration.gate_m` of it
-    rms_m: float  # of the inliers
+    Attributes:
+        points: The number of valid returns within the trajectory's time.
+        matched: How many of those have a plane of the source nearby.
+        inliers: How many lie within `Calibration.gate_m` of their plane.
+        rms_m: The RMS distance of the inliers from their planes, in metres.
+    """
+
+    points: int
+    matched: int
+    inliers: int
+    rms_m: float
 
     @property
     def inlier_share(self) -> float:
+        """The inliers as a fraction of `points`."""
         return self.inliers / max(1, self.points)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Calibration:
-    transform: np.ndarray  # 4 x 4, T_source_target: takes target points into the source's frame
-    offset_s: float  # add to the target's times
+    """The extrinsic transform and the clock offset between two LiDARs, as `calibrate` found them.
+
+    Check `converged` and `unobservable` before you use it. Its seven parameters are x, y, z, roll, pitch, yaw
+    and offset, in metres, radians and seconds. In `covariance` and `free_directions`, the angles are small
+    rotations about the source's axes.
+
+    Attributes:
+        transform: The 4 x 4 T_source_target, which takes target points into the source's frame.
+        offset_s: The seconds to add to the target's times, to put them on the source's clock.
+        converged: Whether the result can be used.
+        doubt: Why it did not converge, or None.
+        unobservable: For each direction that the data leaves free, the name of the parameter that dominates
+            it. Those directions stay at the guess.
+        free_directions: A row of the seven parameters for each of those directions.
+        deviations: One standard deviation of each parameter.
+        covariance: The 7 x 7 covariance of the parameters, with the free directions held fixed.
+        fitted: The residuals of all target points.
+        held_out: The residuals of every fifth frame, measured before any step had used it.
+        gate_m: The largest distance of an inlier from its plane, in metres.
+        iterations: The number of passes over target points.
+        initial: The 4 x 4 guess.
+        voxel_m: The width of the smallest planes, in metres.
+        source_points: The number of source points in the map.
+        device: Where it ran, such as "cpu" or "cuda:0".
+        device_description: The name of that processor or GPU.
+        wall_s: The seconds that it took, with any compiling.
+    """
+
+    transform: np.ndarray
+    offset_s: float
     converged: bool
-    doubt: str | None  # why it is not `converged`
-    unobservable: tuple[str, ...]  # for each free direction, the parameter that it mostly is
-    free_directions: np.ndarray  # a row for each of those over PARAMETERS, in metres, radians and seconds
+    doubt: str | None
+    unobservable: tuple[str, ...]
+    free_directions: np.ndarray
     deviations: Deviations
-    covariance: np.ndarray  # 7 x 7 over PARAMETERS, with the free directions held
-    fitted: Residuals  # all target points
-    held_out: Residuals  # frames that no step had seen when they were measured
+    covariance: np.ndarray
+    fitted: Residuals
+    held_out: Residuals
     gate_m: float
     iterations: int
-    initial: np.ndarray  # the guess
+    initial: np.ndarray
     voxel_m: float
-    source_points: int  # those in the map
+    source_points: int
     device: str
     device_description: str
     wall_s: float
 
     @property
     def inlier_share(self) -> float:
+        """The fraction of all target points that are inliers."""
         return self.fitted.inlier_share
 
     @property
     def translation_m(self) -> tuple[float, ...]:
+        """The transform's x, y and z, in metres."""
         return tuple(self.transform[:3, 3].tolist())
 
     @property
     def quaternion_xyzw(self) -> tuple[float, ...]:
+        """The transform's rotation as a unit quaternion x, y, z, w, with w >= 0."""
         return tuple(se3.quaternions(self.transform[:3, :3]).tolist())
 
     @property
     def roll_pitch_yaw_deg(self) -> tuple[float, ...]:
-        """R = Rz(yaw) Ry(pitch) Rx(roll), as ROS and URDF have it."""
+        """The transform's rotation in degrees, with R = Rz(yaw) Ry(pitch) Rx(roll) as in ROS and URDF."""
         return se3.roll_pitch_yaw_deg(self.transform[:3, :3])
 
     @property
     def digest(self) -> str:
-        """Of the answer and its statistics; the same on every device."""
+        """A hash of the answer and its statistics. It is the same on every device and at any thread count."""
         counts = (self.offset_s, self.converged, *astuple(self.fitted), *astuple(self.held_out))
         parts = (self.transform, self.free_directions, self.covariance, np.array(counts))
-        data = b"".join((each + 0.0).astype("<f8").tobytes() for each in parts)
+        data = b"".join((part + 0.0).astype("<f8").tobytes() for part in parts)
         return hashlib.sha256(data).hexdigest()[:16]
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False, **options: Any) -> Path:
-        """The `options` are those of `rig.save`."""
+        """Write the calibration to a folder, as `rig.save` does.
+
+        Args:
+            path: The folder to make.
+            overwrite: Whether to replace an earlier calibration there.
+            **options: `diagnosis`, `source_frame`, `target_frame` and `inputs`, as for `rig.save`.
+
+        Returns:
+            The folder.
+
+        Raises:
+            Error: The folder holds something else or cannot be written, or a frame's name is unusable.
+        """
         from bitforbit.rig.results import storage
 
         return storage.save(self, path, overwrite=overwrite, **options)
 
     def __repr__(self) -> str:
-        place = ", ".join(f"{each:.4f}" for each in self.translation_m)
-        angles = ", ".join(f"{each:.3f}" for each in self.roll_pitch_yaw_deg)
+        translation = ", ".join(f"{value:.4f}" for value in self.translation_m)
+        angles = ", ".join(f"{angle:.3f}" for angle in self.roll_pitch_yaw_deg)
         offset = "" if self.deviations.offset_s is None else f", offset {1e3 * self.offset_s:.3f} ms"
         free = f", unobservable: {' '.join(self.unobservable)}" if self.unobservable else ""
-        doubt = "" if self.converged else ", NOT CONVERGED"
-        return (
-            f"<Calibration ({place}) m, ({angles}) deg{offset}{free}{doubt}, {self.digest} on {self.device}>"
-        )
+        status = "" if self.converged else ", NOT CONVERGED"
+        pose = f"({translation}) m, ({angles}) deg"
+        return f"<Calibration {pose}{offset}{free}{status}, {self.digest} on {self.device}>"
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Diagnosis:
-    """Samples for plots. Clouds are in the trajectory's world, or else in the source's frame."""
+    """Samples of a calibration's clouds, residuals and cost, as `diagnose` returns them.
 
-    source: np.ndarray  # (m, 3)
-    before: np.ndarray  # (k, 3), the target at the guess
-    after: np.ndarray  # (k, 3), the same points at the result
-    residuals_before_m: np.ndarray  # (k,), signed; NaN where no plane is near
+    The points are in metres, in the trajectory's world, or in the source's frame for a rig at rest.
+
+    Attributes:
+        source: (m, 3) source points.
+        before: (k, 3) target points, placed by the guess.
+        after: (k, 3): the same points, placed by the result.
+        residuals_before_m: (k,) signed distances from the planes at the guess; NaN where no plane is near.
+        residuals_after_m: (k,): the same at the result.
+        offsets_s: Clock offsets around the result, in seconds; empty for a rig at rest.
+        costs: The mean robust cost at each of those offsets, from 0 to 1, with the transform held fixed.
+    """
+
+    source: np.ndarray
+    before: np.ndarray
+    after: np.ndarray
+    residuals_before_m: np.ndarray
     residuals_after_m: np.ndarray
-    offsets_s: np.ndarray  # empty for a rig at rest
-    costs: np.ndarray  # the mean robust cost at each of those, 0 to 1, with the mount held
+    offsets_s: np.ndarray
+    costs: np.ndarray
+
+    def __repr__(self) -> str:
+        return f"<Diagnosis of {len(self.source):,} source and {len(self.after):,} target points>"

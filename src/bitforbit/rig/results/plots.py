@@ -1,7 +1,5 @@
 """The pictures of a calibration's report."""
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -19,12 +17,12 @@ _BINS = 80
 _SOURCE, _TARGET, _BEFORE = report.COLOURS[0], report.COLOURS[1], "#999999"
 
 
-def _drawn(points: np.ndarray) -> np.ndarray:
+def _thinned(points: np.ndarray) -> np.ndarray:
     finite = points[np.isfinite(points).all(1)].astype(np.float64)
     return finite[:: max(1, ceil_div(len(finite), _MAX_DRAWN))]
 
 
-def _view(axes: Axes, clouds: list[np.ndarray], up: int, low: np.ndarray, high: np.ndarray) -> None:
+def _view(axes: "Axes", clouds: list[np.ndarray], up: int, low: np.ndarray, high: np.ndarray) -> None:
     for points, colour, name in zip(clouds, (_SOURCE, _TARGET), ("source", "target"), strict=True):
         size = float(np.clip(150 / np.sqrt(1 + len(points)), 0.9, 2.0))
         axes.plot(points[:, 0], points[:, up], ".", ms=size, mew=0, alpha=0.6, color=colour, label=name)
@@ -33,7 +31,7 @@ def _view(axes: Axes, clouds: list[np.ndarray], up: int, low: np.ndarray, high: 
 
 
 def clouds(diagnosis: Diagnosis) -> report.Picture | None:
-    source, before, after = map(_drawn, (diagnosis.source, diagnosis.before, diagnosis.after))
+    source, before, after = map(_thinned, (diagnosis.source, diagnosis.before, diagnosis.after))
     if not len(after):
         return None
     # Matplotlib would label a map's coordinates with their first digits only.
@@ -43,38 +41,37 @@ def clouds(diagnosis: Diagnosis) -> report.Picture | None:
     # A few far returns would shrink the rest to a dot.
     low, high = np.percentile(after, [2, 98], axis=0)
     centre, half = (low + high) / 2, max(1.0, 0.55 * float((high - low).max()))
-    reach = np.array([half, half, max(half / 3, 0.55 * (high - low)[2])])
-    tall = reach[2] / half
-    with report.figure(9.0, 5.1 + 3.9 * tall) as figure:
-        grid = figure.subplots(2, 2, height_ratios=[1, tall])
+    half_sizes = np.array([half, half, max(half / 3, 0.55 * (high - low)[2])])
+    aspect = half_sizes[2] / half
+    with report.figure(9.0, 5.1 + 3.9 * aspect) as figure:
+        grid = figure.subplots(2, 2, height_ratios=[1, aspect])
         for column, (target, title) in enumerate([(before, "At the guess"), (after, "Calibrated")]):
             for row, side in enumerate(["from above", "from the side"]):
-                _view(grid[row, column], [source, target], 1 + row, centre - reach, centre + reach)
+                _view(grid[row, column], [source, target], 1 + row, centre - half_sizes, centre + half_sizes)
                 grid[row, column].set_title(f"{title}, {side}")
         figure.legend(
             *grid[0, 0].get_legend_handles_labels(), loc="outside upper right", ncols=2, markerscale=8
         )
-        moved = (
-            f" The axes count from ({', '.join(f'{each:.0f}' for each in origin)}) m." if origin.any() else ""
-        )
-        return report.Picture(
-            report.png(figure), f"{len(source):,} source points and {len(after):,} target points.{moved}"
-        )
+        caption = f"{len(source):,} source points and {len(after):,} target points."
+        if origin.any():
+            caption += f" The axes count from ({', '.join(f'{value:.0f}' for value in origin)}) m."
+        return report.Picture(report.png(figure), caption)
 
 
 def residuals(result: Calibration, diagnosis: Diagnosis) -> report.Picture | None:
     total = len(diagnosis.residuals_after_m)
     before, after = (
-        1e3 * each[np.isfinite(each)] for each in (diagnosis.residuals_before_m, diagnosis.residuals_after_m)
+        1e3 * values[np.isfinite(values)]
+        for values in (diagnosis.residuals_before_m, diagnosis.residuals_after_m)
     )
     if not len(before) + len(after):
         return None
     wide = max(1e3 * result.gate_m, float(np.percentile(np.abs(np.concatenate([before, after])), 98)), 1.0)
     close = float(np.clip(6 * np.median(np.abs(after)), 0.01, wide)) if len(after) else wide
     with report.figure() as figure:
-        for axes, reach, title in zip(figure.subplots(1, 2), (wide, close), ("All", "Close up"), strict=True):
+        for axes, limit, title in zip(figure.subplots(1, 2), (wide, close), ("All", "Close up"), strict=True):
             for values, colour, name in ((before, _BEFORE, "at the guess"), (after, _TARGET, "calibrated")):
-                counts, edges = np.histogram(values, _BINS, (-reach, reach))
+                counts, edges = np.histogram(values, _BINS, (-limit, limit))
                 axes.stairs(100 * counts / total, edges, color=colour, fill=True, alpha=0.6, label=name)
             axes.set(title=title, xlabel="distance from the plane (mm)", ylabel="% of target points")
         figure.axes[0].legend()

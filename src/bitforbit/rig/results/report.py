@@ -14,8 +14,8 @@ from bitforbit.rig.results.summary import Frames
 
 
 def page(result: Calibration, frames: Frames, diagnosis: Diagnosis | None, inputs: Mapping[str, str]) -> Page:
-    warnings = [Text(each) for each in summary.warnings(result, frames)]
-    uses = {
+    warnings = [Text(warning) for warning in summary.warnings(result, frames)]
+    commands = {
         "ROS 2": ros.ros2_command(result, frames),
         "ROS 1": ros.ros1_command(result, frames),
         "URDF": ros.urdf_origin(result),
@@ -29,8 +29,8 @@ def page(result: Calibration, frames: Frames, diagnosis: Diagnosis | None, input
             *([Section("Warnings", [*warnings, *_free_directions(result)])] if warnings else []),
             Section("Answer", [*_answer(result, frames)]),
             Section("Fit", [*_fit(result, diagnosis)]),
-            Section("In ROS", [Facts(uses)]),
-            Section("Origin", [*([Facts(inputs)] if inputs else []), Facts(_origin(result))]),
+            Section("In ROS", [Facts(commands)]),
+            Section("Origin", [*([Facts(inputs)] if inputs else []), Facts(_provenance(result))]),
         ],
     )
 
@@ -48,7 +48,7 @@ def _headline(result: Calibration) -> dict[str, object]:
 def _free_directions(result: Calibration) -> Iterator[Block]:
     if result.unobservable:
         rows = [
-            (name, *(f"{round(each, 3) + 0.0:.3f}" for each in direction))
+            (name, *(f"{round(value, 3) + 0.0:.3f}" for value in direction))
             for name, direction in zip(result.unobservable, result.free_directions, strict=True)
         ]
         caption = "The changes that fit the data equally well, in metres, radians and seconds."
@@ -56,28 +56,28 @@ def _free_directions(result: Calibration) -> Iterator[Block]:
 
 
 def _parameters(transform: np.ndarray, offset_s: float) -> list[str]:
-    place = (f"{each:.5f}" for each in transform[:3, 3])
-    angles = (f"{each:.4f}" for each in se3.roll_pitch_yaw_deg(transform[:3, :3]))
-    return [*place, *angles, f"{offset_s:.6f}"]
+    translation = (f"{value:.5f}" for value in transform[:3, 3])
+    angles = (f"{angle:.4f}" for angle in se3.roll_pitch_yaw_deg(transform[:3, :3]))
+    return [*translation, *angles, f"{offset_s:.6f}"]
 
 
 def _answer(result: Calibration, frames: Frames) -> Iterator[Block]:
     yield Text(f"{summary.direction(frames)} {summary.clock(result, frames)}")
     units = ("m", "m", "m", "degrees", "degrees", "degrees", "s")
-    found, guess = _parameters(result.transform, result.offset_s), _parameters(result.initial, 0.0)
+    values, guess = _parameters(result.transform, result.offset_s), _parameters(result.initial, 0.0)
     rows = [
         (f"{name} ({unit})", value, _deviation(deviation), start)
         for name, unit, value, deviation, start in zip(
-            PARAMETERS, units, found, result.deviations, guess, strict=True
+            PARAMETERS, units, values, result.deviations, guess, strict=True
         )
         if deviation is not None
     ]
     yield Table(
         ["parameter", "result", "standard deviation", "guess"],
         rows,
-        "R = Rz(yaw) Ry(pitch) Rx(roll). The angles' deviations are of turns about the source's x, y and z.",
+        "R = Rz(yaw) Ry(pitch) Rx(roll). The angles' deviations are about the source's x, y and z axes.",
     )
-    matrix = [[f"{each:.9f}" for each in row] for row in result.transform]
+    matrix = [[f"{value:.9f}" for value in row] for row in result.transform]
     yield Table(["R", "", "", "t (m)"], matrix, "T_source_target")
 
 
@@ -89,8 +89,8 @@ def _deviation(value: float) -> str:
 
 def _fit(result: Calibration, diagnosis: Diagnosis | None) -> Iterator[Block]:
     rows = [
-        (name, each.points, each.matched, each.inliers, 1e3 * each.rms_m if each.inliers else None)
-        for name, each in (("all", result.fitted), ("held out", result.held_out))
+        (name, fit.points, fit.matched, fit.inliers, 1e3 * fit.rms_m if fit.inliers else None)
+        for name, fit in (("all", result.fitted), ("held out", result.held_out))
     ]
     yield Table(
         ["target frames", "points", "near a plane", "inliers", "their RMS distance (mm)"],
@@ -102,10 +102,10 @@ def _fit(result: Calibration, diagnosis: Diagnosis | None) -> Iterator[Block]:
         yield Text("This calibration was saved without a diagnosis, so it has no plots.")
         return
     pictures = plots.clouds(diagnosis), plots.residuals(result, diagnosis), plots.costs(result, diagnosis)
-    yield from (each for each in pictures if each)
+    yield from (picture for picture in pictures if picture)
 
 
-def _origin(result: Calibration) -> dict[str, object]:
+def _provenance(result: Calibration) -> dict[str, object]:
     return {
         "voxel": f"{result.voxel_m:g} m",
         "iterations": result.iterations,

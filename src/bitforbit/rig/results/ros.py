@@ -15,20 +15,20 @@ _FLAGS = ("--x", "--y", "--z", "--qx", "--qy", "--qz", "--qw", "--frame-id", "--
 
 
 def _notes(result: Calibration, frames: Frames) -> list[str]:
-    """Lines for a comment. Wrapping also removes any line break that would end one."""
+    """Return the lines of a file's comment. Wrapping also removes line breaks, which would end it."""
     sentences = [
-        *(f"WARNING. {each}" for each in summary.warnings(result, frames)),
+        *(f"WARNING. {warning}" for warning in summary.warnings(result, frames)),
         summary.direction(frames),
         summary.clock(result, frames),
     ]
     if result.deviations.offset_s is not None:
         sentences.append("This file has no place for a clock offset: apply it in the target's driver.")
-    wrapped = (textwrap.wrap(each, 100, break_long_words=False, break_on_hyphens=False) for each in sentences)
+    wrapped = (textwrap.wrap(text, 100, break_long_words=False, break_on_hyphens=False) for text in sentences)
     # Python looks for an encoding in the first two lines, so they hold no user's text.
-    return [f"Made by bitforbit, digest {result.digest}.", "", *(line for each in wrapped for line in each)]
+    return [f"Made by bitforbit, digest {result.digest}.", "", *(line for lines in wrapped for line in lines)]
 
 
-def _hashed(result: Calibration, frames: Frames) -> str:
+def _hash_comment(result: Calibration, frames: Frames) -> str:
     return "\n".join(f"# {line}".rstrip() for line in _notes(result, frames))
 
 
@@ -47,7 +47,7 @@ def _ros2_arguments(result: Calibration, frames: Frames) -> list[tuple[str, str]
 
 
 def _joint_name(frames: Frames) -> str:
-    """Also a node's name, which starts with a letter and holds only letters, digits and underscores."""
+    """Name the joint. It names a node too, so it holds only letters, digits and underscores."""
     return "mount_" + re.sub("[^A-Za-z0-9]+", "_", f"{frames.source[:80]}_to_{frames.target[:80]}")
 
 
@@ -62,7 +62,7 @@ def ros2_command(result: Calibration, frames: Frames) -> str:
 
 def shell_script(result: Calibration, frames: Frames) -> str:
     return f"""#!/bin/sh
-{_hashed(result, frames)}
+{_hash_comment(result, frames)}
 
 if [ "$ROS_VERSION" = 1 ]; then
   exec {ros1_command(result, frames)}
@@ -82,9 +82,9 @@ def ros1_launch(result: Calibration, frames: Frames) -> str:
 
 
 def ros2_launch(result: Calibration, frames: Frames) -> str:
-    """In Python, the one launch format of ROS 2 that passes its arguments on as they are."""
+    """Write a Python launch file: the one ROS 2 launch format that passes its arguments on unchanged."""
     arguments = "\n".join(f"        {flag!r}, {value!r}," for flag, value in _ros2_arguments(result, frames))
-    return f"""{_hashed(result, frames)}
+    return f"""{_hash_comment(result, frames)}
 
 from launch import LaunchDescription
 from launch_ros.actions import Node
@@ -105,7 +105,7 @@ def generate_launch_description():
 
 
 def urdf_origin(result: Calibration) -> str:
-    angles = (repr(math.radians(each)) for each in result.roll_pitch_yaw_deg)
+    angles = (repr(math.radians(angle)) for angle in result.roll_pitch_yaw_deg)
     return f'<origin xyz="{" ".join(map(repr, result.translation_m))}" rpy="{" ".join(angles)}"/>'
 
 

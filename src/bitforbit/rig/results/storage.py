@@ -25,9 +25,33 @@ def save(
     inputs: Mapping[str, str] | None = None,
     overwrite: bool = False,
 ) -> Path:
-    """Write JSON, YAML, the forms that ROS reads, and a report, whose plots need the `diagnosis`.
+    """Write a calibration to a folder: JSON, YAML, ROS launch files, URDF and an HTML report.
 
-    `inputs` are labelled lines for the report. `overwrite` replaces an earlier calibration, and nothing else.
+    The folder appears whole or not at all.
+
+    Args:
+        result: What `calibrate` returned.
+        path: The folder to make.
+        diagnosis: What `diagnose` returned. Without it the report has no plots.
+        source_frame: The source's name in the outputs, where it is the parent frame.
+        target_frame: The target's name, the child frame.
+        inputs: Labelled lines for the report, such as the names of the input files.
+        overwrite: Whether to replace an earlier calibration there. Nothing else is ever replaced.
+
+    Returns:
+        The folder.
+
+    Raises:
+        Error: The folder holds something else or cannot be written, or ROS could not carry a frame's name.
+
+    Examples:
+        >>> from bitforbit import rig
+        >>> from bitforbit.studies.rig import scenes
+        >>> scene = scenes.planted(10_000, at_rest=True)
+        >>> result = rig.calibrate(scene.source, scene.target, initial=scene.guess())
+        >>> folder = rig.save(result, "left-mount", source_frame="top", target_frame="left")
+        >>> (folder / "mount.urdf").exists()
+        True
     """
     if not isinstance(result, Calibration):
         raise Error(f"result is a {type(result).__name__}. Give what rig.calibrate returned.")
@@ -37,7 +61,7 @@ def save(
         raise Error(f"inputs is a {type(inputs).__name__}. Give a mapping of labels to text.")
     frames = Frames(source_frame, target_frame)
     notes = {str(label): str(text) for label, text in (inputs or {}).items()}
-    document = format.document(result, frames)
+    document = format.to_document(result, frames)
     texts = {
         JSON: format.as_json(document) + "\n",
         "calibration.yaml": format.as_yaml(document) + "\n",
@@ -57,17 +81,35 @@ def save(
 
 
 def load(path: str | os.PathLike[str]) -> Calibration:
-    """The calibration that `save` wrote, with the same digest."""
-    place = format.FORMAT.at(path)
-    if place.name == JSON and not place.is_dir():
-        place = place.parent
-    contents = format.FORMAT.read(place)
-    manifest.verify(place, contents, [JSON])
+    """Read a saved calibration.
+
+    Args:
+        path: The folder that `save` wrote, or its `calibration.json`.
+
+    Returns:
+        The calibration, with the digest that it was saved with.
+
+    Raises:
+        Error: It is no saved calibration, was changed since, or needs a newer release.
+
+    Examples:
+        >>> from bitforbit import rig
+        >>> from bitforbit.studies.rig import scenes
+        >>> scene = scenes.planted(10_000, at_rest=True)
+        >>> result = rig.calibrate(scene.source, scene.target, initial=scene.guess())
+        >>> rig.load(result.save("saved-mount")).digest == result.digest
+        True
+    """
+    folder = format.FORMAT.at(path)
+    if folder.name == JSON and not folder.is_dir():
+        folder = folder.parent
+    contents = format.FORMAT.read(folder)
+    manifest.verify(folder, contents, [JSON])
     try:
-        result = format.calibration(json.loads((place / JSON).read_bytes()))
+        result = format.from_document(json.loads((folder / JSON).read_bytes()))
         intact = result.digest == contents.body["digest"]
     except manifest.MALFORMED as error:
-        raise manifest.damaged(place, f"{JSON} is incomplete or malformed ({error!r:.200})") from error
+        raise manifest.damaged(folder, f"{JSON} is incomplete or malformed ({error!r:.200})") from error
     if not intact:
-        raise manifest.damaged(place, f"the numbers in {JSON} do not have the digest that was saved")
+        raise manifest.damaged(folder, f"the numbers in {JSON} do not have the digest that was saved")
     return result

@@ -1,4 +1,4 @@
-"""The sentences that every saved file carries, so that none can be used the wrong way round, or unwarned."""
+"""The frames' names, and the sentences on direction, clock and warnings that every saved file carries."""
 
 import re
 from dataclasses import dataclass
@@ -19,9 +19,9 @@ class Frames:
         for role, name in (("source", self.source), ("target", self.target)):
             if not isinstance(name, str) or not name.strip() or not name.isprintable():
                 raise Error(f"The {role} frame is named {name!r:.60}. Give one line of printable text.")
-            if found := _INSTRUCTION.search(name):
+            if match := _INSTRUCTION.search(name):
                 raise Error(
-                    f"The {role} frame is named {name!r:.60}, and ROS would take its {found[0]!r} for an "
+                    f"The {role} frame is named {name!r:.60}, and ROS would take its {match[0]!r} for an "
                     "instruction. Give the frame another name."
                 )
 
@@ -44,15 +44,15 @@ def clock(result: Calibration, frames: Frames) -> str:
 
 
 def warnings(result: Calibration, frames: Frames) -> list[str]:
-    found = []
+    sentences = []
     if not result.converged:
-        found.append(f"NOT CONVERGED: do not use this transform. {result.doubt or ''}".strip())
+        sentences.append(f"NOT CONVERGED: do not use this transform. {result.doubt or ''}".strip())
     if result.unobservable:
-        found.append(
+        sentences.append(
             f"UNOBSERVABLE: {', '.join(result.unobservable)}. The data leaves "
             f"{'this direction' if len(result.unobservable) == 1 else 'these directions'} free, so the "
             "result repeats the guess there."
         )
     if frames.source == frames.target:
-        found.append(f"Both frames are named {frames.source}, which ROS refuses. Rename one of them.")
-    return found
+        sentences.append(f"Both frames are named {frames.source}, which ROS forbids. Rename one of them.")
+    return sentences

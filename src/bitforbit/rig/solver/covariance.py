@@ -1,4 +1,4 @@
-"""How far an answer can be trusted: its free directions, by name, and the deviations of the rest."""
+"""The uncertainty of a solution: its unobservable directions, and the covariance of the rest."""
 
 import math
 from typing import NamedTuple
@@ -9,10 +9,10 @@ from bitforbit.rig.backends.constants import SCORE_SCALE
 from bitforbit.rig.geometry import linalg
 from bitforbit.rig.geometry.se3 import add, cross
 from bitforbit.rig.results.calibration import PARAMETERS, Deviations
-from bitforbit.rig.solver.gauss_newton import Estimate
-from bitforbit.rig.solver.normal_equations import Equations
+from bitforbit.rig.solver.gauss_newton import Solution
+from bitforbit.rig.solver.normal_equations import NormalEquations
 
-_INVOLVED = 0.01  # A parameter is unknown once this share of it, squared, lies along free directions.
+_MAX_FREE_SHARE = 0.01  # A parameter is unknown once this much of it, squared, lies along free directions.
 _MOVING_M_S = 0.05  # Faster than this, an unknown offset leaves the mount unknown along the motion too.
 _DEGREES = 180 / math.pi
 
@@ -24,53 +24,55 @@ class Uncertainty(NamedTuple):
     covariance: np.ndarray
 
 
-def _covariance(equations: Equations, scores: np.ndarray, inverse: np.ndarray) -> np.ndarray:
-    """Neighbouring points share their planes' errors, so the gradient's variance is taken between blocks.
+def _covariance(equations: NormalEquations, scores: np.ndarray, inverse: np.ndarray) -> np.ndarray:
+    """Compute a cluster-robust (sandwich) covariance, with spatial blocks as the clusters.
 
-    Where few blocks fix a direction, the fit has used up their scatter. No direction is therefore given
-    less variance than independent points would leave.
+    Neighbouring points share their planes' errors, so they are not independent. Where only a few blocks
+    constrain a direction, the fit absorbs their scatter, so the variance of independent points is the floor.
     """
-    shares = scores / SCORE_SCALE
-    independent = equations.noise_m * equations.noise_m * equations.curvature * equations.hessian
-    metric = independent + 1e-9 * equations.noise_m * equations.noise_m * equations.doubt + 1e-100 * np.eye(7)
-    ratios, rows = linalg.modes(linalg.product(shares.T, shares), metric)
-    back = linalg.product(rows, metric, inverse) / equations.curvature
-    return linalg.product(back.T * np.maximum(ratios, 1), back)
+    block_gradients = scores / SCORE_SCALE
+    noise_m = equations.noise_m
+    independent = noise_m * noise_m * equations.curvature * equations.hessian
+    metric = independent + 1e-9 * noise_m * noise_m * equations.noise_hessian + 1e-100 * np.eye(7)
+    ratios, rows = linalg.modes(linalg.product(block_gradients.T, block_gradients), metric)
+    propagated = linalg.product(rows, metric, inverse) / equations.curvature
+    return linalg.product(propagated.T * np.maximum(ratios, 1), propagated)
 
 
-def _named(free: np.ndarray, count: int) -> dict[int, np.ndarray]:
-    """A basis of a projector's range, in which each direction is mostly one parameter."""
-    found = {}
+def _basis_by_parameter(projector: np.ndarray, count: int) -> dict[int, np.ndarray]:
+    """Return a basis of a projector's range, keyed by the parameter that dominates each vector."""
+    basis = {}
     for _ in range(count):
-        main = int(np.argmax(free.diagonal()))
-        found[main] = free[:, main] / free[main, main]
-        free = free - found[main][:, None] * free[main]
-    return dict(sorted(found.items()))
+        parameter = int(np.argmax(projector.diagonal()))
+        basis[parameter] = projector[:, parameter] / projector[parameter, parameter]
+        projector = projector - basis[parameter][:, None] * projector[parameter]
+    return dict(sorted(basis.items()))
 
 
-def assess(
-    equations: Equations,
-    scores: np.ndarray,
-    active: slice,
-    free: int,
-    twist: np.ndarray | None,
-    estimate: Estimate,
+def estimate_uncertainty(
+    solution: Solution, scores: np.ndarray, active: slice, free_count: int, twist: np.ndarray | None
 ) -> Uncertainty:
-    """`twist` is the trajectory's, if it is so steady that the offset was left out."""
+    """Name the free directions, and give each parameter's standard deviation.
+
+    `scores` is the gradient by spatial block. `twist` is the trajectory's velocity if that is constant, in
+    which case the offset was not estimated.
+    """
+    equations, estimate = solution.equations, solution.estimate
     modes = equations.modes(active)
-    onto = equations.projector(modes.rows[:free])
-    kept = np.eye(7) - onto
-    covariance = linalg.product(kept, _covariance(equations, scores, modes.inverse(free)), kept.T)
-    directions, unknown = _named(onto, free), onto.diagonal() > _INVOLVED
+    projector = equations.projector(modes.rows[:free_count])
+    complement = np.eye(7) - projector
+    robust = _covariance(equations, scores, modes.inverse(free_count))
+    covariance = linalg.product(complement, robust, complement.T)
+    directions, unknown = _basis_by_parameter(projector, free_count), projector.diagonal() > _MAX_FREE_SHARE
     if twist is not None:
         velocity, rate = twist[:3], twist[3:]
-        directions[6] = -np.array([*add(velocity, cross(rate, estimate.place)), *rate, -1]) + 0.0
+        directions[6] = -np.array([*add(velocity, cross(rate, estimate.translation)), *rate, -1]) + 0.0
         unknown |= abs(directions[6]) * equations.levers > _MOVING_M_S
         unknown[6] = True
     units = np.array([1, 1, 1, _DEGREES, _DEGREES, _DEGREES, 1])
     *mount, offset = np.where(unknown, np.inf, np.sqrt(abs(covariance.diagonal())) * units).tolist()
     return Uncertainty(
-        tuple(PARAMETERS[each] for each in directions),
+        tuple(PARAMETERS[direction] for direction in directions),
         np.array(list(directions.values())).reshape(-1, 7),
         Deviations._make([*mount, offset if active.stop == 7 or twist is not None else None]),
         covariance,

@@ -11,16 +11,16 @@ from bitforbit.rig.backends.constants import AXIS_BITS, AXIS_MASK, CELL_BITS, LA
 from bitforbit.rig.backends.cpu import voxel_map
 from bitforbit.rig.backends.cpu.rows import over_rows
 from bitforbit.rig.backends.cpu.voxel_map import EACH_AXIS, Map
-from bitforbit.rig.backends.point_to_plane import AGAIN, FITTED, SLAB, UPRIGHT, WEIGHT
-from bitforbit.rig.backends.voxel_hash import hashed
+from bitforbit.rig.backends.point_to_plane import FITTED, NORMAL_AXIS, REFIT, SLAB, WEIGHT
+from bitforbit.rig.backends.voxel_hash import hash_below
 
 _fit, _anchor = over_rows(point_to_plane.fit, 1), over_rows(point_to_plane.anchor, 1)
 _PROBES = 4
 CACHE_WORDS = 2 + PLANE  # A claim, a key and a plane: one cache line.
 
 
-class Bench(NamedTuple):
-    """One thread's room for fitting."""
+class Scratch(NamedTuple):
+    """One thread's working arrays for fitting planes."""
 
     runs: np.ndarray
     near: np.ndarray  # the voxel's records
@@ -30,7 +30,7 @@ class Bench(NamedTuple):
 
 
 class Planes(NamedTuple):
-    """A stage's view of the map."""
+    """The map, the fitting rules and the plane cache of one stage."""
 
     map: Map
     segments: np.ndarray
@@ -41,12 +41,12 @@ class Planes(NamedTuple):
     last: int
     trims: int
     view_shift: int
-    most: int  # records in a cell
+    max_records: int  # records in a cell
 
 
 @inlined
 def _height(record: int, fitted: np.ndarray) -> np.uint64:
-    """Above the slab's lower face. Unsigned, so that one comparison tests both faces."""
+    """Return the height above the slab's lower face. Unsigned, one comparison tests both faces."""
     a, b, c = np.int32(fitted[SLAB]), np.int32(fitted[SLAB + 1]), np.int32(fitted[SLAB + 2])
     height = a * (record & 0xFFFF) + b * (record >> 16 & 0xFFFF) + c * (record >> 32 & 0xFFFF)
     return np.uint64(height - np.int64(fitted[SLAB + 3] - fitted[SLAB + 4]))
@@ -54,7 +54,7 @@ def _height(record: int, fitted: np.ndarray) -> np.uint64:
 
 @inlined
 def _sum_slab(near: np.ndarray, count: int, fitted: np.ndarray, moments: np.ndarray) -> None:
-    """Integers, so the compiler is free to add them a vector at a time."""
+    """Sum the moments of the slab's points. They are integers, so the compiler may vectorize the sum."""
     width = np.uint64(2 * fitted[SLAB + 4])
     n = sx = sy = sz = xx = xy = xz = yy = yz = zz = 0
     for at in range(count):
@@ -69,13 +69,13 @@ def _sum_slab(near: np.ndarray, count: int, fitted: np.ndarray, moments: np.ndar
 
 @inlined
 def _sum_column(near: np.ndarray, count: int, fitted: np.ndarray, moments: np.ndarray) -> None:
-    """The slab's points that lie in the middle half of every axis but an upright one."""
+    """Sum the slab's points that lie in the voxel's middle half, on every axis but the normal's."""
     width = np.uint64(2 * fitted[SLAB + 4])
-    along = (EACH_AXIS ^ 1 << 16 * np.int64(fitted[UPRIGHT]) >> 16) << CELL_BITS
+    axes = (EACH_AXIS ^ 1 << 16 * np.int64(fitted[NORMAL_AXIS]) >> 16) << CELL_BITS
     n = sx = sy = sz = 0
     for at in range(count):
         record = near[np.uint64(at)]
-        inside = (_height(record, fitted) <= width) & ((record ^ record << 1) & along == along)
+        inside = (_height(record, fitted) <= width) & ((record ^ record << 1) & axes == axes)
         record = record if inside else 0
         x, y, z = record & 0xFFFF, record >> 16 & 0xFFFF, record >> 32 & 0xFFFF
         n, sx, sy, sz = n + inside, sx + x, sy + y, sz + z
@@ -83,8 +83,8 @@ def _sum_column(near: np.ndarray, count: int, fitted: np.ndarray, moments: np.nd
 
 
 @inlined
-def _fit_voxel(planes: Planes, level: int, vertex: int, bench: Bench) -> None:
-    runs, near, voxel, moments, fitted = bench
+def _fit_voxel(planes: Planes, level: int, vertex: int, scratch: Scratch) -> None:
+    runs, near, voxel, moments, fitted = scratch
     rules = planes.rules[np.uint64(level)]
     count = voxel_map.gather(planes.map, level, vertex, rules[3], runs, near)
     for at in range(FITTED):
@@ -106,7 +106,7 @@ def _fit_voxel(planes: Planes, level: int, vertex: int, bench: Bench) -> None:
             break
         _fit(rules, voxel, moments, fitted)
         before = moments[0]
-        if not fitted[AGAIN]:
+        if not fitted[REFIT]:
             break
     if fitted[WEIGHT]:
         _sum_column(near, count, fitted, moments)
@@ -114,24 +114,24 @@ def _fit_voxel(planes: Planes, level: int, vertex: int, bench: Bench) -> None:
 
 
 @inlined
-def _home(planes: Planes, key: int) -> int:
-    return hashed(key, len(planes.cache) - _PROBES)
+def _home_slot(planes: Planes, key: int) -> int:
+    return hash_below(key, len(planes.cache) - _PROBES)
 
 
 @inlined
-def _look_up(planes: Planes, level: int, vertex: int, bench: Bench) -> None:
-    """A plane depends on its key alone, so it does not matter which thread fits it, or how often."""
-    cache, cached, fitted, key = planes.cache, planes.cached, bench.fitted, vertex | level << 3 * AXIS_BITS
-    home, slot = _home(planes, key), 0
+def _look_up(planes: Planes, level: int, vertex: int, scratch: Scratch) -> None:
+    """Fetch or fit a plane. It depends on its key alone, so any thread may fit it, even twice."""
+    cache, cached, fitted, key = planes.cache, planes.cached, scratch.fitted, vertex | level << 3 * AXIS_BITS
+    home, slot = _home_slot(planes, key), 0
     for slot in range(home, home + _PROBES):
-        held = machine.acquire(cache, CACHE_WORDS * slot + 1)
-        if held == 0:
+        stored_key = machine.acquire(cache, CACHE_WORDS * slot + 1)
+        if stored_key == 0:
             break
-        if held == key:
+        if stored_key == key:
             for at in range(PLANE):
                 fitted[at] = cached[np.uint64(slot), 2 + at]
             return
-    _fit_voxel(planes, level, vertex, bench)
+    _fit_voxel(planes, level, vertex, scratch)
     if machine.fetch_add(cache, CACHE_WORDS * slot, 1) == 0:
         for at in range(PLANE):
             cached[np.uint64(slot), 2 + at] = fitted[at]
@@ -140,26 +140,26 @@ def _look_up(planes: Planes, level: int, vertex: int, bench: Bench) -> None:
 
 @routine
 def coarser(key: int, levels: int) -> int:
-    """The nearest vertex some levels up."""
+    """Return the key of the nearest vertex some levels up."""
     return (key + (1 << levels >> 1) * ONES) >> levels & (AXIS_MASK >> levels) * ONES
 
 
 @routine
-def rematch(planes: Planes, keys: np.ndarray, memory: np.ndarray, bench: Bench) -> None:
-    """Give a row's points the planes of their keys. `memory` holds each lane's plane, then its key."""
+def rematch(planes: Planes, keys: np.ndarray, matches: np.ndarray, scratch: Scratch) -> None:
+    """Give a row's points the planes of their keys. `matches` holds each lane's plane, then its key."""
     for lane in range(LANES):
-        if keys[lane] != memory[PLANE, lane]:
+        if keys[lane] != matches[PLANE, lane]:
             key = np.int64(keys[lane]) | planes.first << 3 * AXIS_BITS
-            machine.prefetch(planes.cache, CACHE_WORDS * _home(planes, key))
+            machine.prefetch(planes.cache, CACHE_WORDS * _home_slot(planes, key))
     for lane in range(LANES):
-        if keys[lane] == memory[PLANE, lane]:
+        if keys[lane] == matches[PLANE, lane]:
             continue
-        key, memory[PLANE, lane] = np.int64(keys[lane]), keys[lane]
+        key, matches[PLANE, lane] = np.int64(keys[lane]), keys[lane]
         for row in range(PLANE):
-            bench.fitted[row] = 0
+            scratch.fitted[row] = 0
         for level in range(planes.first, planes.last + 1 if key else 0):
-            _look_up(planes, level, coarser(key, level - planes.first), bench)
-            if bench.fitted[WEIGHT]:
+            _look_up(planes, level, coarser(key, level - planes.first), scratch)
+            if scratch.fitted[WEIGHT]:
                 break
         for row in range(PLANE):
-            memory[row, lane] = bench.fitted[row]
+            matches[row, lane] = scratch.fitted[row]

@@ -1,4 +1,4 @@
-"""Programs as steps of a CPU kernel, from tables to a table. A table has a row of lanes for each value."""
+"""Calls lane programs from CPU kernels. They read and write tables, with one row of lanes for each value."""
 
 import math
 from collections.abc import Callable
@@ -15,60 +15,61 @@ from bitforbit.core.jit import kernel
 from bitforbit.core.lanes import llvm, vectors
 
 _I64 = ir.IntType(64)
-_WIDTH = vectors.WIDTH // 4  # One register of float64: these programs have work enough without a second.
+# One register of float64: these programs keep the processor busy without a second.
+_WIDTH = vectors.WIDTH // 4
 
 
 def aligned(allocate: Callable[[int], np.ndarray], *shape: int) -> np.ndarray:
-    """On a cache line, from `np.zeros` or `np.empty`. Unlike a kernel's, it costs nothing until touched."""
-    room = allocate(math.prod(shape) + 8)
-    return room[-room.ctypes.data // 8 % 8 :][: room.size - 8].reshape(shape)
+    """Allocate on a cache line, with `np.zeros` or `np.empty`. Pages cost nothing until they are touched."""
+    buffer = allocate(math.prod(shape) + 8)
+    return buffer[-buffer.ctypes.data // 8 % 8 :][: buffer.size - 8].reshape(shape)
 
 
 @kernel
 def aligned_table(rows: int, count: int) -> np.ndarray:
-    """Of zeros. A vector that straddles two cache lines costs twice."""
+    """Allocate zeros on a cache line, inside a kernel. A vector that straddles two lines costs twice."""
     flat = np.zeros(rows * count + 8)
     skip = -np.int64(flat.ctypes.data) // 8 % 8
     return flat[skip : skip + rows * count].reshape(rows, count)
 
 
 def over_rows(program: lanes.Program, count: int) -> Any:
-    """`step(shared, *tables, out)`, for tables of `count` lanes. The first group is the same for all lanes.
+    """Wrap a program as `step(shared, *tables, out)`, for tables of `count` lanes.
 
-    A result is stored as soon as it is known, so `out` may be an input only if no later result reads its row.
+    Its first group is the same for all lanes. A result is stored as soon as it is known, so `out` may be an
+    input only if no later result reads its row.
     """
     width = min(count, _WIDTH)
-    kind = llvm.vector_type(np.dtype(np.float64), width).as_pointer()
+    vector_pointer = llvm.vector_type(np.dtype(np.float64), width).as_pointer()
     groups = [group for group in program.parameters.values() if isinstance(group, tuple)]
-    places = {each: (number, row) for number, group in enumerate(groups) for row, each in enumerate(group)}
+    locations = {expr: (number, row) for number, group in enumerate(groups) for row, expr in enumerate(group)}
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         arrays = zip(signature.args[0], cgutils.unpack_tuple(builder, values[0]), strict=True)
-        tables = [context.make_array(each)(context, builder, value).data for each, value in arrays]
+        tables = [context.make_array(kind)(context, builder, value).data for kind, value in arrays]
         with cgutils.for_range(builder, _I64(count // width)) as loop:
-            starts = [builder.gep(each, [builder.mul(loop.index, _I64(width))]) for each in tables]
+            starts = [builder.gep(table, [builder.mul(loop.index, _I64(width))]) for table in tables]
 
-            def at(number: int, row: int) -> Any:
-                return builder.bitcast(builder.gep(starts[number], [_I64(row * count)]), kind)
+            def pointer(number: int, row: int) -> Any:
+                return builder.bitcast(builder.gep(starts[number], [_I64(row * count)]), vector_pointer)
 
             def value_of(step: lanes.Expr) -> Any:
-                if step not in places:
-                    return llvm.instruction(builder, step, [known[each] for each in step.operands], width)
-                number, row = places[step]
+                if step not in locations:
+                    return llvm.instruction(builder, step, [emitted[arg] for arg in step.operands], width)
+                number, row = locations[step]
                 if number:
-                    return builder.load(at(number, row), align=8)
+                    return builder.load(pointer(number, row), align=8)
                 return llvm.broadcast(builder, builder.load(builder.gep(tables[0], [_I64(row)])), width)
 
-            known: dict[lanes.Expr, Any] = {}
+            emitted: dict[lanes.Expr, Any] = {}
             for row, result in enumerate(program.results):
-                for step in lanes.steps_of([result], known):
-                    known[step] = value_of(step)
-                builder.store(known[result], at(-1, row), align=8)
+                for step in lanes.steps_of([result], emitted):
+                    emitted[step] = value_of(step)
+                builder.store(emitted[result], pointer(-1, row), align=8)
 
     def step(typing: Any, *given: Any) -> Any:
-        fits = len(given) == len(groups) + 1 and all(
-            x.layout == "C" and x.dtype == types.float64 for x in given
-        )
+        dense = all(table.layout == "C" and table.dtype == types.float64 for table in given)
+        fits = dense and len(given) == len(groups) + 1
         return (types.void(types.StarArgTuple.from_types(given)), emit) if fits else None
 
     return intrinsic(step)

@@ -14,9 +14,10 @@ from bitforbit.core import lanes, machine, pool
 from bitforbit.core.errors import Error
 from bitforbit.core.jit import inlined, kernel, routine
 from bitforbit.core.lanes.vectors import WIDTH, load, store, to_numba
-from bitforbit.rig.backends.constants import AXIS_BITS, AXIS_MASK, CELL_BITS, COARSE_CROWD, CROWD, ONES
+from bitforbit.rig.backends import constants
+from bitforbit.rig.backends.constants import AXIS_BITS, AXIS_MASK, CELL_BITS, COARSE_CAPACITY, ONES
 from bitforbit.rig.backends.cpu.rows import aligned
-from bitforbit.rig.backends.voxel_hash import hashed
+from bitforbit.rig.backends.voxel_hash import hash_below
 
 DEPTH = 3
 EACH_AXIS = 1 | 1 << 16 | 1 << 32
@@ -40,13 +41,14 @@ class Map(NamedTuple):
     blocks: np.ndarray  # (slots, 4) int64: a key or 0, the mask, and the number of its first cell
     begins: np.ndarray  # the records that come before each cell's
     records: np.ndarray  # int64: x, y and z within the block, and the view, in 16 bits each
-    thinned: np.ndarray  # [start // COARSE_CROWD, depth] of a crowded cell: start << 24 | size of those kept
+    # [start // COARSE_CAPACITY, depth] of an overfull cell: start << 24 | size of the points kept
+    thinned: np.ndarray
     base: int  # the finest level
 
 
 @routine
 def _slot(blocks: np.ndarray, key: int, slot: Any) -> Any:
-    """From its home on, the slot that holds a key, or the free one where it belongs."""
+    """Probe linearly from `slot` for the one that holds a key, or the free one where it belongs."""
     while (blocks[np.uint64(slot), _KEY] != key) & (blocks[np.uint64(slot), _KEY] != 0):
         slot = slot & -_CHUNK | slot + 1 & _CHUNK - 1  # Within its chunk, and so within its shard.
     return np.uint64(slot)
@@ -58,34 +60,34 @@ def _bit(x: int, y: int, z: int) -> int:
 
 
 @routine
-def _cells_under(blocks: np.ndarray, slot: int, bits: Any) -> Any:
-    """The number of the first cell at or past a bit of the block, which may be 64."""
+def _cell_at(blocks: np.ndarray, slot: int, bits: Any) -> Any:
+    """Return the index of the first cell at or past a bit of the block's mask. The bit may be 64."""
     lower = (1 << bits // 2 << bits - bits // 2) - 1
     return np.uint64(blocks[slot, _FIRST] + machine.count_bits(blocks[slot, _MASK] & lower))
 
 
 @routine
-def _crowd(level: int) -> int:
-    return COARSE_CROWD if level else CROWD
+def _capacity(level: int) -> int:
+    return COARSE_CAPACITY if level else constants.CELL_CAPACITY
 
 
 @kernel
-def _mark(placed: np.ndarray, found: Map, low: int, high: int, own: np.ndarray) -> tuple[int, int]:
-    """List the points of some slots, each as its slot, bit and number, unless a chunk gets too full.
+def _list_points(quanta: np.ndarray, voxels: Map, low: int, high: int, listed: np.ndarray) -> tuple[int, int]:
+    """List the points whose blocks hash to slots `low` to `high`, each as its slot, bit and index.
 
-    Gives the points listed, and the points read.
+    Returns the points listed and the points read. It stops early if a chunk of the table gets too full.
     """
-    blocks, base = found.blocks, found.base
+    blocks, base = voxels.blocks, voxels.base
     blocks[low:high].ravel()[:] = 0
     keys, homes = np.empty(_CHUNK, np.int64), np.empty(_CHUNK, np.int64)
     picked, filled = np.empty(_CHUNK + 1, np.uint64), np.zeros(len(blocks) // _CHUNK, np.int32)
     count, shift = 0, CELL_BITS + base
-    for first in range(0, len(placed) // 4, _CHUNK):
-        chunk, size = placed[4 * first : 4 * (first + _CHUNK)], 0
+    for first in range(0, len(quanta) // 4, _CHUNK):
+        chunk, size = quanta[4 * first : 4 * (first + _CHUNK)], 0
         for at in range(len(chunk) // 4):
             x, y, z = chunk[4 * at] >> shift, chunk[4 * at + 1] >> shift, chunk[4 * at + 2] >> shift
             key = x >> 2 | y >> 2 << AXIS_BITS | z >> 2 << 2 * AXIS_BITS
-            keys[at], homes[at] = key << 6 | _bit(x, y, z), hashed(key, len(blocks)) if key else -1
+            keys[at], homes[at] = key << 6 | _bit(x, y, z), hash_below(key, len(blocks)) if key else -1
         for at in range(len(chunk) // 4):
             picked[np.uint64(size)] = at
             size += (low <= homes[at]) & (homes[at] < high)
@@ -100,124 +102,126 @@ def _mark(placed: np.ndarray, found: Map, low: int, high: int, own: np.ndarray) 
                 return count, first
             blocks[slot, _KEY] = key
             blocks[slot, _MASK] |= 1 << bit
-            own[np.uint64(count)] = (np.int64(slot) << 6 | bit) << _NUMBER_BITS | first + np.int64(picked[at])
+            number = first + np.int64(picked[at])
+            listed[np.uint64(count)] = (np.int64(slot) << 6 | bit) << _NUMBER_BITS | number
             count += 1
-    return count, len(placed) // 4
+    return count, len(quanta) // 4
 
 
 @routine
-def _sort(placed: np.ndarray, found: Map, own: np.ndarray, cell: int, cells: int, ranks: np.ndarray) -> None:
-    """Put records in the order of their cells, from `found.begins[cell]` on, and their ranks likewise."""
-    blocks, begins, records, start = found.blocks, found.begins, found.records, found.begins[cell]
+def _sort(
+    quanta: np.ndarray, voxels: Map, listed: np.ndarray, cell: int, cells: int, ranks: np.ndarray
+) -> None:
+    """Counting-sort the records by cell, from `voxels.begins[cell]` on, with their hashed ranks."""
+    blocks, begins, records, start = voxels.blocks, voxels.begins, voxels.records, voxels.begins[cell]
     for at in range(cell + 1, cell + cells + 2):
         begins[at] = 0
-    for at in range(len(own)):
-        home = _cells_under(blocks, np.uint64(own[at] >> _NUMBER_BITS + 6), own[at] >> _NUMBER_BITS & 63)
-        own[at] = np.int64(home) + 1 << _NUMBER_BITS | own[at] & (1 << _NUMBER_BITS) - 1
+    for at in range(len(listed)):
+        home = _cell_at(blocks, np.uint64(listed[at] >> _NUMBER_BITS + 6), listed[at] >> _NUMBER_BITS & 63)
+        listed[at] = np.int64(home) + 1 << _NUMBER_BITS | listed[at] & (1 << _NUMBER_BITS) - 1
         begins[home + np.uint64(2)] += 1
     begins[cell + 1] = start
     for at in range(cell + 1, cell + cells + 1):
         begins[at + 1] += begins[at]
-    for at in range(len(own)):
-        if at + 16 < len(own):
-            machine.prefetch(records, begins[np.uint64(own[at + 16] >> _NUMBER_BITS)])
-        number, after = own[at] & (1 << _NUMBER_BITS) - 1, np.uint64(own[at] >> _NUMBER_BITS)
-        record, to = np.int64(placed[np.uint64(4 * number + 3)]) << 48, begins[after]
+    for at in range(len(listed)):
+        if at + 16 < len(listed):
+            machine.prefetch(records, begins[np.uint64(listed[at + 16] >> _NUMBER_BITS)])
+        number, after = listed[at] & (1 << _NUMBER_BITS) - 1, np.uint64(listed[at] >> _NUMBER_BITS)
+        record, to = np.int64(quanta[np.uint64(4 * number + 3)]) << 48, begins[after]
         for axis in range(3):
-            record |= (placed[np.uint64(4 * number + axis)] >> found.base & 0xFFFF) << 16 * axis
-        records[np.uint64(to)], ranks[np.uint64(to - start)] = record, hashed(number, 1 << 32)
+            record |= (quanta[np.uint64(4 * number + axis)] >> voxels.base & 0xFFFF) << 16 * axis
+        records[np.uint64(to)], ranks[np.uint64(to - start)] = record, hash_below(number, 1 << 32)
         begins[after] = to + 1
 
 
 @routine
-def _thin(found: Map, slot: int, ranks: np.ndarray, start: int, end: int) -> tuple[int, int]:
-    """Copy what a block's crowded cells keep to `end`. Gives the new end, and the most that one kept."""
-    begins, records, most = found.begins, found.records, 0
+def _thin(voxels: Map, slot: int, ranks: np.ndarray, start: int, end: int) -> tuple[int, int]:
+    """Copy what a block's overfull cells keep to `end`. Return the new end and the largest count."""
+    begins, records, max_records = voxels.begins, voxels.records, 0
     for depth in range(DEPTH):
-        mask, cell = found.blocks[slot, _MASK], found.blocks[slot, _FIRST]
-        crowd, span = _crowd(found.base + depth), 1 << 3 * depth
-        if begins[cell + machine.count_bits(mask)] - begins[cell] <= crowd:
+        mask, cell = voxels.blocks[slot, _MASK], voxels.blocks[slot, _FIRST]
+        capacity, span = _capacity(voxels.base + depth), 1 << 3 * depth
+        if begins[cell + machine.count_bits(mask)] - begins[cell] <= capacity:
             continue
         while mask:
             group = mask & ((1 << span // 2 << span - span // 2) - 1 << (machine.lowest_bit(mask) & -span))
             mask, after, before = mask ^ group, cell + machine.count_bits(group), end
             first, count = begins[cell], begins[after] - begins[cell]
-            if count > crowd:
+            if count > capacity:
                 for at in range(first, first + count):
                     records[np.uint64(end)] = records[np.uint64(at)]
-                    end += np.int64(ranks[np.uint64(at - start)]) * count >> 32 < crowd
-                found.thinned[first // COARSE_CROWD, depth] = before << 24 | end - before
-                most = max(most, end - before)
+                    end += np.int64(ranks[np.uint64(at - start)]) * count >> 32 < capacity
+                voxels.thinned[first // COARSE_CAPACITY, depth] = before << 24 | end - before
+                max_records = max(max_records, end - before)
             cell = after
-    return end, most
+    return end, max_records
 
 
 @kernel
-def _fill(placed: np.ndarray, found: Map, low: int, high: int, own: np.ndarray, cell: int) -> int:
-    """Sort and thin a shard, from a cell on. Gives the most records that a cell kept."""
-    blocks, begins, cells, start = found.blocks, found.begins, 0, (1 + DEPTH) * cell
+def _fill(quanta: np.ndarray, voxels: Map, low: int, high: int, listed: np.ndarray, cell: int) -> int:
+    """Sort and thin a shard, from a cell on. Return the most records that a cell kept."""
+    blocks, begins, cells, start = voxels.blocks, voxels.begins, 0, (1 + DEPTH) * cell
     crowded, count = np.empty(high - low + 1, np.int64), 0
     for slot in range(low, high):
         blocks[slot, _FIRST] = cell + cells
         cells += machine.count_bits(blocks[slot, _MASK])
-    ranks, begins[cell] = np.empty(len(own), np.uint32), start
-    _sort(placed, found, own, cell, cells, ranks)
+    ranks, begins[cell] = np.empty(len(listed), np.uint32), start
+    _sort(quanta, voxels, listed, cell, cells, ranks)
     for slot in range(low, high):
-        size = begins[_cells_under(blocks, slot, 64)] - begins[_cells_under(blocks, slot, 0)]
+        size = begins[_cell_at(blocks, slot, 64)] - begins[_cell_at(blocks, slot, 0)]
         crowded[np.uint64(count)] = slot
-        count += size > COARSE_CROWD
-    end, most = start + len(own), CROWD
+        count += size > COARSE_CAPACITY
+    end, max_records = start + len(listed), constants.CELL_CAPACITY
     for slot in crowded[:count]:
-        end, kept = _thin(found, slot, ranks, start, end)
-        most = max(most, kept)
-    return most
+        end, kept = _thin(voxels, slot, ranks, start, end)
+        max_records = max(max_records, kept)
+    return max_records
 
 
-def _room(count: int, shards: int, slots: int, base: int) -> tuple[Map, np.ndarray]:
-    """A map and the shards' lists, for the worst case: pages that are never written cost nothing.
+def _allocate(count: int, shards: int, slots: int, base: int) -> tuple[Map, np.ndarray]:
+    """Allocate a map and the shards' lists for the worst case. Pages that are never written cost nothing.
 
-    They are one allocation, which gets huge pages and is reused by the next. Faults on small pages would take
-    longer than the map does.
+    One allocation gets huge pages and is reused by the next. Faults on small pages would take longer than
+    building the map.
     """
     if slots > _MAX_SLOTS:
         raise Error("The source's points are too many and too scattered to map. Use fewer scans.")
     cells = count + 2 * shards
     records = (1 + DEPTH) * cells + WIDTH
-    sizes = 4 * slots, cells, records, (records // COARSE_CROWD + 1) * DEPTH, shards * count
-    ends, flat = list(itertools.accumulate(sizes)), aligned(np.empty, sum(sizes)).view(np.int64)
-    blocks, begins, kept, thinned, lists = (
-        flat[end - size : end] for size, end in zip(sizes, ends, strict=True)
-    )
-    found = Map(blocks.reshape(-1, 4), begins, kept, thinned.reshape(-1, DEPTH), base)
-    return found, lists.reshape(shards, count)
+    sizes = 4 * slots, cells, records, (records // COARSE_CAPACITY + 1) * DEPTH, shards * count
+    memory = aligned(np.empty, sum(sizes)).view(np.int64)
+    parts = itertools.pairwise([0, *itertools.accumulate(sizes)])
+    blocks, begins, kept, thinned, lists = (memory[start:end] for start, end in parts)
+    voxels = Map(blocks.reshape(-1, 4), begins, kept, thinned.reshape(-1, DEPTH), base)
+    return voxels, lists.reshape(shards, count)
 
 
-def build(placed: np.ndarray, base: int, threads: int) -> tuple[Map, int]:
-    """The map of (4 * points,) quanta and views, and the most records in any of its cells."""
-    count, shards = len(placed) // 4, min(threads, _MAX_SHARDS)
+def build(quanta: np.ndarray, base: int, threads: int) -> tuple[Map, int]:
+    """Build the map of (4 * points,) quanta and views. Also return the most records in any cell."""
+    count, shards = len(quanta) // 4, min(threads, _MAX_SHARDS)
     slots, marked = max(min(count // 2, 1 << 16), count // 8), np.zeros((shards, 2), np.int64)
-    most: list[int] = []
+    max_records: list[int] = []
 
     def mark(shard: int) -> None:
-        marked[shard] = _mark(placed, found, shard * each, (shard + 1) * each, lists[shard])
+        marked[shard] = _list_points(quanta, voxels, shard * width, (shard + 1) * width, lists[shard])
 
     def fill(shard: int) -> None:
-        cell, own = int(marked[:shard, 0].sum()) + 2 * shard, lists[shard, : marked[shard, 0]]
-        most.append(_fill(placed, found, shard * each, (shard + 1) * each, own, cell))
+        cell, listed = int(marked[:shard, 0].sum()) + 2 * shard, lists[shard, : marked[shard, 0]]
+        max_records.append(_fill(quanta, voxels, shard * width, (shard + 1) * width, listed, cell))
 
     while True:
-        each = (slots // (shards * _CHUNK) + 1) * _CHUNK
-        found, lists = _room(count, shards, shards * each, base)
+        width = (slots // (shards * _CHUNK) + 1) * _CHUNK
+        voxels, lists = _allocate(count, shards, shards * width, base)
         pool.for_each(mark, shards, shards)
         if (read := int(marked[:, 1].min())) == count:
             pool.for_each(fill, shards, shards)
-            return found, max(most)
-        slots = min(8, 2 * count // (read + 1)) * shards * each
+            return voxels, max(max_records)
+        slots = min(8, 2 * count // (read + 1)) * shards * width
 
 
 @inlined
 def _copy(records: np.ndarray, run: np.ndarray, depth: int, corner: int, near: np.ndarray, at: int) -> None:
-    """Whole vectors, which may run past the last point: most runs then take no branch on their length."""
+    """Copy a run in whole vectors, even past its end, so that most runs need no branch on their length."""
     done, shift = 0, (corner & 1 | (corner >> 1 & 1) << 16 | corner >> 2 << 32) << CELL_BITS
     while True:
         store(near, at + done, _within_voxel(load(records, run[0] + done), depth, shift)[0])
@@ -227,26 +231,26 @@ def _copy(records: np.ndarray, run: np.ndarray, depth: int, corner: int, near: n
 
 
 @inlined
-def gather(found: Map, level: int, vertex: int, fewest: float, runs: np.ndarray, near: np.ndarray) -> int:
+def gather(voxels: Map, level: int, vertex: int, fewest: float, runs: np.ndarray, near: np.ndarray) -> int:
     """Count the records of the eight cells around a vertex, and copy them if they are enough."""
-    blocks, depth = found.blocks, level - found.base
+    blocks, depth = voxels.blocks, level - voxels.base
     count, span = 0, 1 << 3 * depth
     for corner in range(8):
         x, y, z = corner & 1, corner >> 1 & 1, corner >> 2
         cell = vertex - ONES + x + (y << AXIS_BITS) + (z << 2 * AXIS_BITS) << depth
         key = cell >> 2 & (AXIS_MASK >> 2) * ONES
-        slot = _slot(blocks, key, hashed(key, len(blocks)))
+        slot = _slot(blocks, key, hash_below(key, len(blocks)))
         bit = _bit(cell, cell >> AXIS_BITS, cell >> 2 * AXIS_BITS)
-        start = found.begins[_cells_under(blocks, slot, bit)]
-        size = found.begins[_cells_under(blocks, slot, bit + span)] - start
-        if size > _crowd(level):
-            kept = found.thinned[np.uint64(start // COARSE_CROWD), np.uint64(depth)]
+        start = voxels.begins[_cell_at(blocks, slot, bit)]
+        size = voxels.begins[_cell_at(blocks, slot, bit + span)] - start
+        if size > _capacity(level):
+            kept = voxels.thinned[np.uint64(start // COARSE_CAPACITY), np.uint64(depth)]
             start, size = kept >> 24, kept & 0xFFFFFF
-        machine.prefetch(found.records, start)
+        machine.prefetch(voxels.records, start)
         runs[corner, 0], runs[corner, 1], count = start, size, count + size
     if count >= fewest:
         at = 0
         for corner in range(8):
-            _copy(found.records, runs[corner], depth, corner, near, at)
+            _copy(voxels.records, runs[corner], depth, corner, near, at)
             at += runs[corner, 1]
     return count

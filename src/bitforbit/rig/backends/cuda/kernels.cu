@@ -1,4 +1,4 @@
-// The solver's passes on a GPU. All floating-point arithmetic but the sums is generated from arithmetic.py.
+// The solver's passes on a GPU. All floating-point arithmetic but the sums is generated from point_to_plane.py.
 
 typedef long long Long;
 typedef unsigned long long Word;
@@ -6,7 +6,7 @@ typedef unsigned long long Word;
 struct Scan {
     const void* points;
     const double *times, *segments, *starts;  // No times at rest.
-    Long wide, segment_count;                 // Wide points are float64.
+    Long is_float64, segment_count;
     double epoch_s;
 };
 
@@ -27,14 +27,14 @@ struct Map {
     Long first, last, trims, view_shift;
 };
 
-struct Attempt {
-    double values[ATTEMPT];
+struct PassParams {
+    double values[PASS_PARAMS];
 };
 
 struct Target {
-    const int* chosen;  // null for all points
+    const int* indices;  // null for all points
     Long count;
-    double* memory;  // Rows of `count`: the plane, its key, and the fit to the plane before.
+    double* matches;  // Rows of `count`: the plane, its key, and the fit to the plane before.
 };
 
 // Arguments that stay the same for a stage lie in one block of device memory.
@@ -44,9 +44,9 @@ struct Setting {
     Target target;
 };
 
-__device__ Long thread_number() { return (Long)blockIdx.x * blockDim.x + threadIdx.x; }
+__device__ Long thread_index() { return (Long)blockIdx.x * blockDim.x + threadIdx.x; }
 
-__device__ Long hashed(Word value, Word size) { return (value * HASH >> 32) * size >> 32; }
+__device__ Long hash_below(Word value, Word size) { return (value * HASH >> 32) * size >> 32; }
 
 __device__ Word coarser(Word key, int levels) {
     return (key + (1 << levels >> 1) * ONES) >> levels & (AXIS_MASK >> levels) * ONES;
@@ -55,7 +55,7 @@ __device__ Word coarser(Word key, int levels) {
 __device__ Long load(const Scan& scan, Long number, double offset_s, double (&point)[4], double (&segment)[SEGMENT]) {
     for (int axis = 0; axis < 3; axis++) {
         const Long at = 3 * number + axis;
-        point[axis] = scan.wide ? ((const double*)scan.points)[at] : ((const float*)scan.points)[at];
+        point[axis] = scan.is_float64 ? ((const double*)scan.points)[at] : ((const float*)scan.points)[at];
     }
     point[3] = scan.times ? __dadd_rn(__dsub_rn(scan.times[number], scan.epoch_s), offset_s) : 0;
     int found = 0;
@@ -67,29 +67,29 @@ __device__ Long load(const Scan& scan, Long number, double offset_s, double (&po
 
 // The map. Integer atomics decide where a cell and its records lie, and nothing depends on that.
 
-extern "C" __global__ void place(const Setting* setting, double cell_m, Long first, Long last, uint4* placed, Word* usable) {
-    const Long number = first + thread_number();
+extern "C" __global__ void quantize_source(const Setting* setting, double cell_m, Long first, Long last, uint4* quantized, Word* usable) {
+    const Long number = first + thread_index();
     double quanta[3] = {};
     if (number < last) {
         const double cell[] = {cell_m};
         double point[4], segment[SEGMENT];
         const unsigned view = load(setting->scan, number, 0, point, segment) >> setting->map.view_shift;
         quantize(cell, point, segment, quanta);
-        placed[number] = make_uint4(quanta[0], quanta[1], quanta[2], view);
+        quantized[number] = make_uint4(quanta[0], quanta[1], quanta[2], view);
     }
     const int count = __syncthreads_count(quanta[0] > 0);
     if (threadIdx.x == 0) atomicAdd(usable, (Word)count);
 }
 
-extern "C" __global__ void count_cells(const uint4* placed, Long first, Long last, Long level, Cell* cells, Long size, unsigned* slots) {
-    const Long number = first + thread_number();
-    if (number >= last || !placed[number].x) return;
-    const uint4 point = placed[number];
+extern "C" __global__ void count_cells(const uint4* quantized, Long first, Long last, Long level, Cell* cells, Long size, unsigned* slots) {
+    const Long number = first + thread_index();
+    if (number >= last || !quantized[number].x) return;
+    const uint4 point = quantized[number];
     const int shift = CELL_BITS + level;
     const Word key = point.x >> shift | (Word)(point.y >> shift) << AXIS_BITS | (Word)(point.z >> shift) << 2 * AXIS_BITS;
-    for (Long slot = hashed(key, size);; slot = slot + 1 < size ? slot + 1 : 0) {
-        const Word held = atomicCAS(&cells[slot].key, 0ull, key);
-        if (held == 0 || held == key) {
+    for (Long slot = hash_below(key, size);; slot = slot + 1 < size ? slot + 1 : 0) {
+        const Word stored_key = atomicCAS(&cells[slot].key, 0ull, key);
+        if (stored_key == 0 || stored_key == key) {
             slots[number] = slot;
             atomicAdd(&cells[slot].count, 1u);
             return;
@@ -97,23 +97,23 @@ extern "C" __global__ void count_cells(const uint4* placed, Long first, Long las
     }
 }
 
-// A cell gets room for all its points, and `crowds` keeps their number.
-extern "C" __global__ void allot(Cell* cells, Long size, unsigned* crowds, unsigned* taken) {
-    const Long slot = thread_number();
+// A cell gets room for all its points. `totals` keeps their count, for thinning.
+extern "C" __global__ void allocate_cells(Cell* cells, Long size, unsigned* totals, unsigned* taken) {
+    const Long slot = thread_index();
     if (slot >= size || !cells[slot].count) return;
-    crowds[slot] = cells[slot].count;
+    totals[slot] = cells[slot].count;
     cells[slot].start = atomicAdd(taken, cells[slot].count);
     cells[slot].count = 0;
 }
 
-extern "C" __global__ void group(
-    const uint4* placed, Long first, Long last, Long level, Cell* cells, const unsigned* slots, const unsigned* crowds, Word* records
+extern "C" __global__ void fill_cells(
+    const uint4* quantized, Long first, Long last, Long level, Cell* cells, const unsigned* slots, const unsigned* totals, Word* records
 ) {
-    const Long number = first + thread_number();
-    if (number >= last || !placed[number].x) return;
+    const Long number = first + thread_index();
+    if (number >= last || !quantized[number].x) return;
     const unsigned slot = slots[number];
-    if (hashed(number, crowds[slot]) >= (level ? COARSE_CROWD : CROWD)) return;
-    const uint4 point = placed[number];
+    if (hash_below(number, totals[slot]) >= (level ? COARSE_CAPACITY : CELL_CAPACITY)) return;
+    const uint4 point = quantized[number];
     const Word within = (1 << CELL_BITS) - 1;
     records[cells[slot].start + atomicAdd(&cells[slot].count, 1u)] =
         (point.x >> level & within) | (point.y >> level & within) << 16 | (point.z >> level & within) << 32 | (Word)point.w << 48;
@@ -126,7 +126,7 @@ struct Voxel {
     unsigned starts[8], counts[8];
 
     // Calls `visit(x, y, z, view)` for the points within a slab. One of all zeros holds every point.
-    template <class Visit> __device__ void each(const double (&fitted)[FITTED], Visit visit) const {
+    template <class Visit> __device__ void for_each(const double (&fitted)[FITTED], Visit visit) const {
         const int a = fitted[SLAB], b = fitted[SLAB + 1], c = fitted[SLAB + 2];
         const Long low = (Long)fitted[SLAB + 3] - (Long)fitted[SLAB + 4], width = 2 * (Long)fitted[SLAB + 4];
         // One loop over all eight runs, so that a warp waits for its longest voxel and not for eight longest cells.
@@ -151,19 +151,19 @@ __device__ void fit_voxel(const Setting& setting, int number, Word vertex, doubl
     unsigned count = 0;
     for (Word corner = 0; corner < 8; corner++) {
         const Word key = vertex - ONES + (corner & 1) + ((corner >> 1 & 1) << AXIS_BITS) + (corner >> 2 << 2 * AXIS_BITS);
-        Long slot = hashed(key, level.slots);
+        Long slot = hash_below(key, level.slots);
         Cell cell = level.cells[slot];
         while (cell.key != key && cell.key != 0) cell = level.cells[slot = slot + 1 < level.slots ? slot + 1 : 0];
         near.starts[corner] = cell.start, count += near.counts[corner] = cell.count;
     }
-    for (double& each : fitted) each = 0;
+    for (double& value : fitted) value = 0;
     if (count < level.rules[3]) return;
 
     double voxel[VOXEL], moments[MOMENTS], before = -1;
     for (int trim = 0; trim <= setting.map.trims; trim++) {
         int n = 0, sx = 0, sy = 0, sz = 0, first = 0xFFFF, last = 0;
         Long xx = 0, xy = 0, xz = 0, yy = 0, yz = 0, zz = 0;
-        near.each(fitted, [&](int x, int y, int z, int view) {
+        near.for_each(fitted, [&](int x, int y, int z, int view) {
             n++, sx += x, sy += y, sz += z, first = min(first, view), last = max(last, view);
             xx += x * x, xy += x * y, xz += x * z, yy += y * y, yz += y * z, zz += z * z;
         });
@@ -180,14 +180,14 @@ __device__ void fit_voxel(const Setting& setting, int number, Word vertex, doubl
         for (int at = 0; at < MOMENTS; at++) moments[at] = sums[at];
         fit(level.rules, voxel, moments, fitted);
         before = n;
-        if (!fitted[AGAIN]) break;
+        if (!fitted[REFIT]) break;
     }
     if (!fitted[WEIGHT]) return;
 
-    const int upright = fitted[UPRIGHT];
+    const int normal_axis = fitted[NORMAL_AXIS];
     int n = 0, sx = 0, sy = 0, sz = 0;
-    auto central = [&](int place, int axis) { return axis == upright || ((place ^ place << 1) >> CELL_BITS & 1); };
-    near.each(fitted, [&](int x, int y, int z, int) {
+    auto central = [&](int value, int axis) { return axis == normal_axis || ((value ^ value << 1) >> CELL_BITS & 1); };
+    near.for_each(fitted, [&](int x, int y, int z, int) {
         if (central(x, 1) && central(y, 2) && central(z, 3)) n++, sx += x, sy += y, sz += z;
     });
     const double column[] = {(double)n, (double)sx, (double)sy, (double)sz};
@@ -197,34 +197,34 @@ __device__ void fit_voxel(const Setting& setting, int number, Word vertex, doubl
     fitted[3] = distance[0];
 }
 
-__device__ __forceinline__ void find(
-    const Setting& setting, const Attempt& attempt, Long at, double (&plane)[PLANE], double (&located)[LOCATED]
+__device__ __forceinline__ void locate_target(
+    const Setting& setting, const PassParams& params, Long at, double (&plane)[PLANE], double (&located)[LOCATED]
 ) {
     const Target& target = setting.target;
     double point[4], segment[SEGMENT];
-    load(setting.scan, target.chosen ? target.chosen[at] : at, attempt.values[OFFSET], point, segment);
-    for (int row = 0; row < PLANE; row++) plane[row] = target.memory[row * target.count + at];
-    locate(attempt.values, point, segment, plane, located);
+    load(setting.scan, target.indices ? target.indices[at] : at, params.values[OFFSET], point, segment);
+    for (int row = 0; row < PLANE; row++) plane[row] = target.matches[row * target.count + at];
+    locate(params.values, point, segment, plane, located);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) match(const Setting* setting, const Attempt* attempt, Long first, Long last) {
-    const Long at = first + thread_number(), count = setting->target.count;
+extern "C" __global__ void __launch_bounds__(THREADS) match(const Setting* setting, const PassParams* params, Long first, Long last) {
+    const Long at = first + thread_index(), count = setting->target.count;
     if (at >= last) return;
-    double plane[PLANE], located[LOCATED], *memory = setting->target.memory + at;
-    find(*setting, *attempt, at, plane, located);
-    memory[(PLANE + 1) * count] = located[LOCATED - 1];
-    if (located[0] == memory[PLANE * count]) return;
-    memory[PLANE * count] = located[0];
+    double plane[PLANE], located[LOCATED], *matches = setting->target.matches + at;
+    locate_target(*setting, *params, at, plane, located);
+    matches[(PLANE + 1) * count] = located[LOCATED - 1];
+    if (located[0] == matches[PLANE * count]) return;
+    matches[PLANE * count] = located[0];
     const Word key = located[0];
     double fitted[FITTED] = {};
     for (int level = setting->map.first; key && level <= setting->map.last && !fitted[WEIGHT]; level++)
         fit_voxel(*setting, level, coarser(key, level - setting->map.first), fitted);
-    for (int row = 0; row < PLANE; row++) memory[row * count] = fitted[row];
+    for (int row = 0; row < PLANE; row++) matches[row * count] = fitted[row];
 }
 
-// Sums. A warp takes a tile, and its lanes are the tree's.
+// Sums. A warp takes a tile, and its lanes are the lanes of the summation tree.
 
-__device__ __forceinline__ double folded(double sum) {
+__device__ __forceinline__ double warp_sum(double sum) {
     for (int half = LANES / 2; half; half /= 2) sum = __dadd_rn(sum, __shfl_xor_sync(~0u, sum, half));
     return sum;
 }
@@ -232,27 +232,27 @@ __device__ __forceinline__ double folded(double sum) {
 template <int COUNT> __device__ __forceinline__ void store_tile(double (&sums)[COUNT], Long tile, double* tiles) {
 #pragma unroll
     for (int pair = 0; pair < COUNT; pair++) {
-        const double sum = folded(sums[pair]);
+        const double sum = warp_sum(sums[pair]);
         if (threadIdx.x % LANES == pair % LANES) tiles[tile * COUNT + pair] = sum;
     }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) accumulate(
-    const Setting* setting, const Attempt* attempt, Long first, Long last, double* tiles, Word* scores
+    const Setting* setting, const PassParams* params, Long first, Long last, double* tiles, Word* scores
 ) {
-    const Long tile = first / TILE + thread_number() / LANES, count = setting->target.count;
+    const Long tile = first / TILE + thread_index() / LANES, count = setting->target.count;
     if (tile * TILE >= last) return;
     double sums[PAIRS] = {};
 #pragma unroll 1
     for (Long at = tile * TILE + threadIdx.x % LANES; at < min(last, (tile + 1) * TILE); at += LANES) {
         double plane[PLANE], located[LOCATED], added[PAIRS + 7];
-        find(*setting, *attempt, at, plane, located);
-        located[LOCATED - 1] = setting->target.memory[(PLANE + 1) * count + at];
-        add_point(attempt->values, located, plane, sums, added);
+        locate_target(*setting, *params, at, plane, located);
+        located[LOCATED - 1] = setting->target.matches[(PLANE + 1) * count + at];
+        add_point(params->values, located, plane, sums, added);
 #pragma unroll
         for (int pair = 0; pair < PAIRS; pair++) sums[pair] = added[pair];
         if (!scores || !plane[WEIGHT]) continue;
-        Word* bucket = scores + 7 * hashed(coarser(located[0], BLOCK_LEVELS), BUCKETS);
+        Word* bucket = scores + 7 * hash_below(coarser(located[0], BLOCK_LEVELS), BUCKETS);
 #pragma unroll
         for (int column = 0; column < 7; column++) atomicAdd(bucket + column, (Word)(Long)added[PAIRS + column]);
     }
@@ -263,14 +263,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) accumulate(
 extern "C" __global__ void total(const double* tiles, Long count, double* out) {
     double sum = 0;
     for (Long tile = threadIdx.x; tile < count; tile += LANES) sum = __dadd_rn(sum, tiles[tile * gridDim.x + blockIdx.x]);
-    sum = folded(sum);
+    sum = warp_sum(sum);
     if (threadIdx.x == 0) out[blockIdx.x] = sum;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) linearize_rows(
     const double* transform, const double* rows, Long first, Long last, double* out, double* tiles
 ) {
-    const Long tile = first / TILE + thread_number() / LANES;
+    const Long tile = first / TILE + thread_index() / LANES;
     if (tile * TILE >= last) return;
     double sums[NORMAL_PAIRS] = {};
 #pragma unroll 1

@@ -1,21 +1,20 @@
-"""The text of the GPU's kernels. It needs no GPU."""
+"""Generates the source of the GPU's kernels. It needs no GPU."""
 
 import dataclasses
 import functools
 from pathlib import Path
 
 from bitforbit.core import lanes, nvrtc
-from bitforbit.rig.backends import constants as layout
-from bitforbit.rig.backends import point_to_plane
+from bitforbit.rig.backends import constants, point_to_plane
 
 THREADS = 128  # `accumulate` holds 60 sums a thread, so a larger block would not fit a multiprocessor twice.
 
 
 def _function(program: lanes.Program) -> str:
-    """The program, with its results in one array."""
+    """Render a program as a device function that returns its results in one array."""
     groups = {name: len(group) for name, group in program.parameters.items() if isinstance(group, tuple)}
     parameters = "".join(f"const double (&{name})[{size}], " for name, size in groups.items())
-    arguments = ", ".join([*groups, *(f"out[{at}]" for at in range(len(program.results)))])
+    arguments = ", ".join([*groups, *(f"out[{index}]" for index in range(len(program.results)))])
     inner = dataclasses.replace(program, name=f"{program.name}_apart")
     return (
         f"{lanes.to_cuda(inner)}__device__ __forceinline__ void {program.name}"
@@ -25,17 +24,15 @@ def _function(program: lanes.Program) -> str:
 
 @functools.cache
 def source() -> str:
-    named = vars(layout) | vars(point_to_plane) | {"THREADS": THREADS}
-    named |= {"PAIRS": len(layout.PAIRS), "NORMAL_PAIRS": len(layout.NORMAL_PAIRS)}
-    kinds = {"HASH": "unsigned long long", "ONES": "unsigned long long", "SCORE_SCALE": "double"}
-    constants = [
-        f"constexpr {kinds.get(name, 'int')} {name} = {value}{'ull' * (value > 2**31)};\n"
-        for name, value in named.items()
+    values = vars(constants) | vars(point_to_plane) | {"THREADS": THREADS}
+    values |= {"PAIRS": len(constants.PAIRS), "NORMAL_PAIRS": len(constants.NORMAL_PAIRS)}
+    types = {"HASH": "unsigned long long", "ONES": "unsigned long long", "SCORE_SCALE": "double"}
+    definitions = [
+        f"constexpr {types.get(name, 'int')} {name} = {value}{'ull' * (value > 2**31)};\n"
+        for name, value in values.items()
         if name.isupper() and name[0] != "_"
     ]
-    programs = [
-        getattr(point_to_plane, name)
-        for name in ("quantize", "locate", "fit", "anchor", "add_point", "add_row")
-    ]
-    generated = "".join([*constants, *map(_function, programs)])
+    names = "quantize", "locate", "fit", "anchor", "add_point", "add_row"
+    programs = [getattr(point_to_plane, name) for name in names]
+    generated = "".join([*definitions, *map(_function, programs)])
     return nvrtc.joined(generated, [Path(__file__).with_name("kernels.cu")])

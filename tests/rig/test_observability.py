@@ -22,11 +22,18 @@ def test_a_floor_fixes_only_height_and_tilt(rings):
     scene = scenes.planted(20_000, at_rest=True, world="floor", rings=rings)
     result, guess = solved(scene), scene.guess()
     assert result.unobservable == ("x", "y", "yaw")
-    assert [math.isinf(each) for each in result.deviations[:6]] == [True, True, False, False, False, True]
+    assert [math.isinf(deviation) for deviation in result.deviations[:6]] == [
+        True,
+        True,
+        False,
+        False,
+        False,
+        True,
+    ]
     assert np.allclose(result.transform[2], scene.transform[2], rtol=0, atol=1e-3)
     assert np.allclose(result.transform[:2, 3], guess[:2, 3], rtol=0, atol=1e-3)
-    turn = result.transform[:3, :3] @ guess[:3, :3].T
-    assert abs(turn[1, 0] - turn[0, 1]) < 1e-4
+    rotation = result.transform[:3, :3] @ guess[:3, :3].T
+    assert abs(rotation[1, 0] - rotation[0, 1]) < 1e-4
 
 
 @pytest.mark.parametrize(("points", "rings"), [(20_000, 0), (20_000, 8), (100_000, 16)])
@@ -43,7 +50,7 @@ def test_a_parked_car_has_no_offset_but_its_mount_is_found():
     scene = scenes.planted(30_000, trajectory=scenes.sampled(scenes.parked))
     result = solved(scene)
     assert result.unobservable == ("offset",) and result.offset_s == 0
-    assert [math.isinf(each) for each in result.deviations] == [False] * 6 + [True]
+    assert [math.isinf(deviation) for deviation in result.deviations] == [False] * 6 + [True]
     assert scenes.errors(result.transform, scene.transform)[1] < 0.002
 
 

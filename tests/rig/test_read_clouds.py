@@ -8,9 +8,7 @@ import zipfile
 
 import lzf
 import numpy as np
-import pypcd4
 import pytest
-import trimesh
 from support.rig_files import POINTS, SWEEP_S, UNIX_S, pcd, table
 
 from bitforbit import Error
@@ -80,25 +78,32 @@ def saved(path, data):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoding", ENCODINGS)
 def test_pcd_from_pypcd4(tmp_path, encoding):
-    points = np.tile(
-        np.round(POINTS * 64) / 64, (4, 1)
-    )  # It prints ten decimals, and packs only what shrinks.
-    path = pcd(tmp_path / "a.pcd", points, encoding, ring=np.zeros(192, "u2"), timestamp=np.tile(TIMES, 4))
+    pypcd4, path = pytest.importorskip("pypcd4"), tmp_path / "a.pcd"
+    # It prints ten decimals, and compresses only what shrinks.
+    points = np.tile(np.round(POINTS * 64) / 64, (4, 1))
+    rows = table(points, ring=np.zeros(192, "u2"), timestamp=np.tile(TIMES, 4))
+    columns = [rows[name] for name in rows.dtype.names]
+    cloud = pypcd4.PointCloud.from_points(columns, rows.dtype.names, [column.dtype for column in columns])
+    cloud.save(path, pypcd4.Encoding(encoding))
     assert_same(load_cloud(path), points, np.tile(TIMES, 4))
     assert info(path).format == f"PCD {encoding}"
 
 
-@pytest.mark.parametrize(("encoding", "keep"), [*((each, False) for each in ENCODINGS), (ENCODINGS[2], True)])
+@pytest.mark.parametrize(
+    ("encoding", "keep"), [*((encoding, False) for encoding in ENCODINGS), (ENCODINGS[2], True)]
+)
 def test_organised_pcd_with_padding_and_counts(tmp_path, encoding, keep):
     assert_same(load_cloud(saved(tmp_path / "any name", by_hand(encoding, keep))))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["top", "left", "right"])
 def test_the_real_scans_equal_what_pypcd4_reads(shared, name):
     path = shared / "rig" / "car" / f"{name}.pcd"
-    theirs = pypcd4.PointCloud.from_path(path)
+    theirs = pytest.importorskip("pypcd4").PointCloud.from_path(path)
     assert_same(load_cloud(path), theirs.numpy(("x", "y", "z")), theirs.pc_data["timestamp"])
 
 
@@ -107,8 +112,10 @@ def test_ply_with_times_and_other_elements(tmp_path, encoding):
     assert_same(load_cloud(saved(tmp_path / "a.ply", ply(encoding))))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoding", ["ascii", "binary"])
 def test_ply_from_trimesh(tmp_path, encoding):
+    trimesh = pytest.importorskip("trimesh")
     points = np.round(POINTS * 64) / 64
     mesh = trimesh.Trimesh(points, [[0, 1, 2]], process=False)
     for shape in (mesh, trimesh.PointCloud(points, colors=np.full((48, 4), 200))):
@@ -160,7 +167,7 @@ def test_a_plain_array_s_times_are_read_only_by_name(tmp_path):
     assert_same(load_cloud(path, columns=["t", "x", "y", "z"]), POINTS.astype(np.float64))
 
 
-def test_pickles_are_refused(tmp_path):
+def test_pickles_are_rejected(tmp_path):
     np.save(tmp_path / "a.npy", POINTS.astype(object))
     np.savez(tmp_path / "a.npz", points=POINTS.astype(object))
     for name in ("a.npy", "a.npz"):
@@ -178,7 +185,7 @@ def test_points_that_are_no_returns_are_dropped_and_counted(tmp_path):
         load_cloud(pcd(path, 0 * POINTS))
 
 
-def test_utm_is_refused_in_float32_and_kept_where_its_digits_are(tmp_path):
+def test_utm_is_rejected_in_float32_and_kept_where_its_digits_are(tmp_path):
     world = POINTS + np.array([500_000.0, 5_400_000.0, 0.0])
     path = pcd(tmp_path / "a.pcd", world.astype(np.float32))
     with pytest.raises(Error, match=r"float32.*--allow-coarse"):
@@ -207,7 +214,7 @@ def test_utm_is_refused_in_float32_and_kept_where_its_digits_are(tmp_path):
         (b"DATA ", b"DAT", "have no DATA"),
     ],
 )
-def test_a_wrong_pcd_header_is_refused(tmp_path, old, new, message):
+def test_a_wrong_pcd_header_is_rejected(tmp_path, old, new, message):
     for encoding in ENCODINGS[new == b"TYPE I" :]:
         with pytest.raises(Error, match=message):
             load_cloud(saved(tmp_path / "a.pcd", by_hand(encoding).replace(old, new)))
@@ -217,13 +224,13 @@ def samples():
     npy, npz = io.BytesIO(), io.BytesIO()
     np.save(npy, table(t=TIMES))
     np.savez_compressed(npz, points=POINTS, times=TIMES)
-    found = {f"{each}.pcd": by_hand(each) for each in ENCODINGS}
-    found |= {f"{each}.ply": ply(each) for each in ("ascii", "binary_big_endian")}
+    found = {f"{encoding}.pcd": by_hand(encoding) for encoding in ENCODINGS}
+    found |= {f"{encoding}.ply": ply(encoding) for encoding in ("ascii", "binary_big_endian")}
     return found | {"a.npy": npy.getvalue(), "a.npz": npz.getvalue()}
 
 
 @pytest.mark.parametrize("name", samples())
-def test_a_truncated_file_is_refused(tmp_path, name):
+def test_a_truncated_file_is_rejected(tmp_path, name):
     data = samples()[name]
     for size in range(0, len(data) - 110, 37):
         with pytest.raises(Error, match=name):
@@ -232,7 +239,7 @@ def test_a_truncated_file_is_refused(tmp_path, name):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", samples())
-def test_damage_gives_finite_points_or_a_refusal(tmp_path, name):
+def test_damage_gives_finite_points_or_an_error(tmp_path, name):
     rng, clean, refused = np.random.default_rng(1), samples()[name], 0
     for _ in range(100):
         data = np.frombuffer(clean, np.uint8).copy()
@@ -244,7 +251,7 @@ def test_damage_gives_finite_points_or_a_refusal(tmp_path, name):
     assert refused > 10
 
 
-def test_an_absurd_array_is_refused_from_its_header(tmp_path):
+def test_an_absurd_array_is_rejected_from_its_header(tmp_path):
     header = io.BytesIO()
     np.lib.format.write_array_header_1_0(
         header, {"descr": "<f4", "fortran_order": False, "shape": (10**12, 3)}
@@ -282,7 +289,7 @@ def test_a_folder_is_read_in_natural_order(tmp_path, monkeypatch):
         load_cloud(tmp_path)
 
 
-def test_a_folder_of_several_sensors_is_refused(shared):
+def test_a_folder_of_several_sensors_is_rejected(shared):
     with pytest.raises(Error, match="several sensors"):
         load_cloud(shared / "rig" / "car", times=False)
 
@@ -296,7 +303,7 @@ def test_a_wrong_option_is_named(tmp_path, options):
 def test_a_missing_package_is_named_with_its_extra(tmp_path, monkeypatch):
     path = saved(tmp_path / "a.pcd", by_hand("binary_compressed"))
     monkeypatch.setitem(sys.modules, "lzf", None)
-    with pytest.raises(Error, match=r'pip install "bitforbit\[rig\]"'):
+    with pytest.raises(Error, match=r"pip install .*bitforbit\[rig\]"):
         load_cloud(path)
 
 

@@ -4,7 +4,7 @@ import sqlite3
 
 import numpy as np
 import pytest
-from support.rig_files import POINTS, SWEEP_S, UNIX_S, bag, drive, table
+from support.rig_files import POINTS, SWEEP_S, UNIX_S, bag, drive, table, yaml_bomb
 
 from bitforbit import Error
 from bitforbit.rig.io import info, load_cloud, load_trajectory
@@ -44,7 +44,7 @@ def assert_whole(path):
 @pytest.mark.parametrize(
     ("storage", "compression"),
     [
-        *((each, None) for each in STORAGES),
+        *((storage, None) for storage in STORAGES),
         ("ros1", "BZ2"),
         ("ros1", "LZ4"),
         ("sqlite3", "FILE"),
@@ -72,6 +72,17 @@ def test_a_bag_without_definitions(tmp_path):
     assert_whole(storage_file(path))
 
 
+def test_yaml_that_expands_is_rejected_wherever_a_bag_holds_it(tmp_path):
+    path, bomb = recording(tmp_path / "drive", "sqlite3"), yaml_bomb("{{<<: [{}]}}")
+    with sqlite3.connect(storage_file(path)) as database:
+        database.execute("UPDATE topics SET offered_qos_profiles = ?", [bomb])
+    database.close()
+    (path / "metadata.yaml").write_text(bomb)
+    for bag_or_file in (path, storage_file(path)):
+        with pytest.raises(Error, match="aliases that expand"):
+            info(bag_or_file)
+
+
 def test_a_recording_split_into_files(tmp_path):
     recording(tmp_path / "drive_9.bag", "ros1", stamps=STAMPS[:3])
     recording(tmp_path / "drive_10.bag", "ros1", stamps=STAMPS[3:])
@@ -89,7 +100,7 @@ def test_a_window_and_every_nth_scan(tmp_path, storage):
 
 def test_topics_are_listed_and_never_guessed(tmp_path):
     path = recording(tmp_path / "drive.bag", "ros1")
-    topics = [(each.name, each.messages, each.holds) for each in info(path).topics]
+    topics = [(topic.name, topic.messages, topic.holds) for topic in info(path).topics]
     assert topics == [
         ("/chatter", 8, None),
         ("/odom", 8, "trajectory"),
@@ -150,7 +161,7 @@ def test_every_kind_of_pose(tmp_path, storage):
 
 
 @pytest.mark.parametrize(("part", "value"), [("width", 49), ("height", 2**31), ("point_step", 8)])
-def test_a_message_that_contradicts_itself_is_refused(tmp_path, part, value):
+def test_a_message_that_contradicts_itself_is_rejected(tmp_path, part, value):
     with bag(path := tmp_path / "drive.bag", "ros1") as out:
         setattr(message := out.cloud(UNIX_S, table()), part, value)
         out.write("/top", UNIX_S, message)
@@ -158,7 +169,7 @@ def test_a_message_that_contradicts_itself_is_refused(tmp_path, part, value):
         load_cloud(path)
 
 
-def test_empty_scans_are_passed_over(tmp_path):
+def test_empty_scans_are_skipped(tmp_path):
     with bag(path := tmp_path / "drive.bag", "ros1") as out:
         nothing = (0, 0, [], False, 0, 0, np.zeros(0, np.uint8), True)
         out.write("/top", UNIX_S, out.new("sensor_msgs/PointCloud2", out.header(UNIX_S, "lidar"), *nothing))
@@ -167,7 +178,7 @@ def test_empty_scans_are_passed_over(tmp_path):
 
 
 @pytest.mark.parametrize("storage", STORAGES)
-def test_a_truncated_bag_is_refused(tmp_path, storage):
+def test_a_truncated_bag_is_rejected(tmp_path, storage):
     file = storage_file(recording(tmp_path / "drive", storage))
     data = file.read_bytes()
     for size in (20, 100, len(data) // 2, len(data) - 4100):

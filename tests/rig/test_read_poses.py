@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
-from support.rig_files import UNIX_S, drive, quaternions, rows
+from support.rig_files import UNIX_S, drive, quaternions, rows, yaml_bomb
 
 from bitforbit import Error
 from bitforbit.rig.io import info, load_trajectory, load_transform
@@ -29,7 +29,7 @@ def assert_drive(trajectory, times=TIMES, poses=POSES):
 
 
 def prefixed(prefix, names):
-    return ",".join(prefix + each for each in names)
+    return ",".join(prefix + name for name in names)
 
 
 @pytest.mark.parametrize(
@@ -169,7 +169,7 @@ def test_as_spreadsheets_save_it(tmp_path, save):
 )
 def test_dates(tmp_path, form, offset_h, ahead_h):
     lines = rows(path := tmp_path / "a.txt", MATRICES).read_text().splitlines()
-    dates = [datetime.fromtimestamp(each + 3600 * ahead_h, UTC).strftime(form) for each in TIMES]
+    dates = [datetime.fromtimestamp(time + 3600 * ahead_h, UTC).strftime(form) for time in TIMES]
     path.write_text("".join(f"{date} {line}\n" for date, line in zip(dates, lines, strict=True)))
     assert_drive(load_trajectory(path, utc_offset_h=offset_h))
 
@@ -188,7 +188,7 @@ def test_dates(tmp_path, form, offset_h, ahead_h):
         (lambda lines: ["time x y z roll pitch heading speed", *lines], "clockwise"),
     ],
 )
-def test_a_fault_is_refused_with_its_line(tmp_path, change, message):
+def test_a_fault_is_rejected_with_its_line(tmp_path, change, message):
     path = rows(tmp_path / "a.txt", TIMES, PLACES, XYZW)
     path.write_text("\n".join(change(path.read_text().splitlines())))
     with pytest.raises(Error, match=message):
@@ -230,7 +230,7 @@ def test_the_real_mount_is_turned_the_way_that_fits_the_real_drive(shared):
     assert apart_m(mount_inverse=False) > 50
 
 
-def test_a_mount_whose_frames_do_not_show_the_lidar_is_refused(tmp_path):
+def test_a_mount_whose_frames_do_not_show_the_lidar_is_rejected(tmp_path):
     path, file = rows(tmp_path / "a.txt", TIMES, MATRICES), tmp_path / "mount.json"
     file.write_text(json.dumps({"sensor_name": "a", "target_sensor_name": "b", "data": MOUNT.tolist()}))
     with pytest.raises(Error, match="--mount-inverse"):
@@ -300,7 +300,7 @@ def test_a_transform_in_numpy_s_file(tmp_path):
         ("no such file 1 2 3.txt", "does not exist"),
     ],
 )
-def test_a_doubtful_transform_is_refused(text, message):
+def test_a_ambiguous_transform_is_rejected(text, message):
     with pytest.raises(Error, match=message):
         load_transform(text)
 
@@ -324,14 +324,35 @@ def test_a_broken_transform_is_named_and_not_replaced_by_its_neighbour(tmp_path,
     assert load_transform(path, entry="right")[:3, 3].tolist() == [1, 2, 3]
 
 
-def test_yaml_aliases_do_not_multiply_the_work(tmp_path):
-    levels = [f"k{at + 1}: &k{at + 1} [{', '.join([f'*k{at}'] * 9)}]" for at in range(15)]
-    (path := tmp_path / "a.yaml").write_text("\n".join(["k0: &k0 [a]", *levels]))
-    with pytest.raises(Error, match="holds no transform"):
-        load_transform(path)
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("aliases.yaml", yaml_bomb("[{}]"), "aliases that expand to over 500,000"),
+        ("merges.yaml", yaml_bomb("{{<<: [{}]}}"), "aliases that expand to over 500,000"),
+        ("key.yaml", f"a: &a {'x' * 9999}\n? [{'*a, ' * 9999}]\n: 1", "aliases that expand"),
+        ("loop.yaml", "a: &a {<<: *a}", "aliases that expand"),
+        ("deep.yaml", "[" * 30_000, "over 64 levels"),
+        ("deep.json", "[" * 30_000 + "]" * 30_000, "over 64 levels"),
+        ("nested.json", '{"a":' * 65 + "1" + "}" * 65, "over 64 levels"),
+        ("key.json", json.dumps({"k" * 2000: [np.eye(4).tolist()]}), "over 1,024 characters"),
+        ("entities.urdf", '<!DOCTYPE r [<!ENTITY a "x"><!ENTITY b "&a;&a;">]>\n<r>&b;</r>', "not a number"),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_a_small_file_that_expands_is_rejected_with_the_limit(tmp_path, name, content, message):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(Error, match=message):
+        info(tmp_path / name)
+
+
+def test_ordinary_aliases_and_merge_keys_are_read(tmp_path):
+    (path := tmp_path / "a.yaml").write_text(
+        "level: &level {roll: 0, pitch: 0, yaw: 0}\nleft: {<<: *level, x: 1, y: 2, z: 3}\n"
+    )
+    assert load_transform(path)[:3, 3].tolist() == [1, 2, 3]
 
 
 def test_rotations_have_the_same_bits_everywhere():
     typed = ["1 2 3 10 -20 130 deg", "1 2 3 0.1 -0.2 2.3 rad", "1 2 3 0.18 0.37 0.55 0.73 xyzw"]
-    found = [load_transform(each, inverse=inverse) for each in typed for inverse in (False, True)]
+    found = [load_transform(text, inverse=inverse) for text in typed for inverse in (False, True)]
     assert hashlib.sha256(np.array(found, "<f8").tobytes()).hexdigest()[:16] == "e583f50c5a2906fd"

@@ -18,9 +18,9 @@ def tumbling(seed, origin=(0, 0, 0), epoch_s=0.0):
 
 
 def by_scipy(trajectory, times):
-    turns = Slerp(trajectory.times, Rotation.from_matrix(trajectory.poses[:, :3, :3]))(times)
-    return turns, np.stack(
-        [np.interp(times, trajectory.times, each) for each in trajectory.poses[:, :3, 3].T], 1
+    rotations = Slerp(trajectory.times, Rotation.from_matrix(trajectory.poses[:, :3, :3]))(times)
+    return rotations, np.stack(
+        [np.interp(times, trajectory.times, axis) for axis in trajectory.poses[:, :3, 3].T], 1
     )
 
 
@@ -28,9 +28,9 @@ def by_scipy(trajectory, times):
 def test_poses_are_scipys(origin, epoch_s):
     trajectory = tumbling(0, origin, epoch_s)
     times = np.r_[trajectory.times, np.random.default_rng(1).uniform(*trajectory.times[[0, -1]], 500)]
-    poses, (turns, places) = rig.interpolate(trajectory, times).poses, by_scipy(trajectory, times)
-    assert np.abs(poses[:, :3] - places).max() < 1e-8
-    assert (Rotation.from_quat(poses[:, 3:]) * turns.inv()).magnitude().max() < 1e-12
+    poses, (rotations, positions) = rig.interpolate(trajectory, times).poses, by_scipy(trajectory, times)
+    assert np.abs(poses[:, :3] - positions).max() < 1e-8
+    assert (Rotation.from_quat(poses[:, 3:]) * rotations.inv()).magnitude().max() < 1e-12
 
 
 def test_a_body_and_its_mount_give_the_sensors_poses():
@@ -43,7 +43,7 @@ def test_a_body_and_its_mount_give_the_sensors_poses():
 
 
 @pytest.mark.parametrize("time", [-1.0, 5.0, 20.0, np.nan])
-def test_a_time_outside_the_poses_or_in_a_gap_is_refused(time):
+def test_a_time_outside_the_poses_or_in_a_gap_is_rejected(time):
     whole = scenes.sampled(scenes.weaving)
     known = (whole.times < 4) | (whole.times > 6)
     with pytest.raises(Error, match="has no pose at"):
@@ -58,9 +58,9 @@ def test_all_seven_columns_are_central_differences(seed):
     times = trajectory.times[segments] + rng.uniform(0.01, 0.09, 700)
 
     def residuals(step):
-        carried = Rotation.from_rotvec(step[3:6]).apply(points @ mount[:3, :3].T + mount[:3, 3]) + step[:3]
-        turns, places = by_scipy(trajectory, times + step[6])
-        return roots * np.sum(normals * (turns.apply(carried) + places - centres), 1)
+        in_source = Rotation.from_rotvec(step[3:6]).apply(points @ mount[:3, :3].T + mount[:3, 3]) + step[:3]
+        rotations, positions = by_scipy(trajectory, times + step[6])
+        return roots * np.sum(normals * (rotations.apply(in_source) + positions - centres), 1)
 
     poses, velocities, rates = rig.interpolate(trajectory, times)
     found = rig.linearize(points, centres, normals, poses, roots, mount, velocities=velocities, rates=rates)

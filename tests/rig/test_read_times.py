@@ -1,4 +1,4 @@
-"""Points' times land on one clock in seconds, or the refusal names the option that settles them."""
+"""Points' times land on one clock in seconds, or the error names the option that settles them."""
 
 import numpy as np
 import pytest
@@ -63,7 +63,7 @@ def test_missing_or_equal_times_become_the_scan_s_with_a_note(tmp_path, values):
 
 
 @pytest.mark.parametrize("more", [{}, {"t": np.zeros(48, "f4")}])
-def test_a_cloud_without_times_is_refused_only_where_they_are_needed(tmp_path, more):
+def test_a_cloud_without_times_is_rejected_only_where_they_are_needed(tmp_path, more):
     path = pcd(tmp_path / "a.pcd", **more)
     assert load_cloud(path).times is None
     with pytest.raises(Error, match=r"no times.*--scan-time-s .*scan_time_s="):
@@ -100,7 +100,7 @@ def test_a_cloud_without_times_is_refused_only_where_they_are_needed(tmp_path, m
         ({"t": np.full(48, 1.6449175e09)}, "whole seconds", {"time_unit": "s"}, 1.6449175e09),
     ],
 )
-def test_what_is_ambiguous_is_refused_and_an_option_settles_it(tmp_path, fields, flag, options, expected):
+def test_what_is_ambiguous_is_rejected_and_an_option_settles_it(tmp_path, fields, flag, options, expected):
     path = pcd(tmp_path / "a.pcd", **fields)
     with pytest.raises(Error, match=flag):
         load_cloud(path)
@@ -182,9 +182,9 @@ def test_numbers_that_count_scans_are_no_times(tmp_path):
 @pytest.mark.parametrize(
     ("scans", "times", "lines"),
     [
-        ("", "times.txt", [f"{each:.12e}" for each in STAMPS]),
-        ("", "times.txt", ["time", *(f"{each:.3f}".replace(".", ",") for each in STAMPS)]),
-        ("velodyne", "times.txt", [f"{at} {each:.3f}" for at, each in enumerate(STAMPS)]),
+        ("", "times.txt", [f"{stamp:.12e}" for stamp in STAMPS]),
+        ("", "times.txt", ["time", *(f"{stamp:.3f}".replace(".", ",") for stamp in STAMPS)]),
+        ("velodyne", "times.txt", [f"{at} {stamp:.3f}" for at, stamp in enumerate(STAMPS)]),
         ("data", "timestamps.txt", [f"2023-11-14 22:13:20.{250 + 125 * at}000000" for at in range(3)]),
     ],
 )
@@ -199,7 +199,7 @@ def test_scan_times_in_a_list(tmp_path, scans, times, lines):
     assert len(load_cloud(tmp_path, times=False)) == 3 * 48
 
 
-def test_scans_saved_differently_are_refused(tmp_path):
+def test_scans_saved_differently_are_rejected(tmp_path):
     pcd(folder(tmp_path, "t", lambda _: SWEEP_S) / f"{UNIX_S + 1}.5.pcd")
     with pytest.raises(Error, match="all saved alike"):
         load_cloud(tmp_path)

@@ -17,8 +17,8 @@ from bitforbit.rig.backends.cpu import voxel_map
 from bitforbit.rig.backends.cuda import source as cuda_source
 from bitforbit.rig.backends.reference import Engine as Reference
 from bitforbit.rig.solver import multistart
-from bitforbit.rig.solver import problem as posing
-from bitforbit.rig.solver.gauss_newton import Descent, Estimate
+from bitforbit.rig.solver.gauss_newton import Estimate, GaussNewton
+from bitforbit.rig.solver.problem import make_problem
 from bitforbit.studies.rig import scenes
 
 DEVICES = [
@@ -87,10 +87,10 @@ def test_any_thread_count_gives_the_references_bits(untidy, threads):
 
 @pytest.mark.parametrize(("device", "context"), DEVICES[1:])
 def test_the_size_of_a_launch_changes_nothing(untidy, monkeypatch, device, context):
-    def spans(gpu, count, times=1):
+    def spans(gpu, count, factor=1):
         return [(first, min(count, first + 4096)) for first in range(0, count, 4096)]
 
-    monkeypatch.setattr(cpu, "_SPAN", 1024)
+    monkeypatch.setattr(cpu, "_POINTS_PER_CALL", 1024)
     with context():
         if device == "cuda":
             monkeypatch.setattr(backend(devices.resolve(device)), "_spans", spans)
@@ -115,16 +115,16 @@ def test_every_level_of_the_map_gives_the_references_planes(monkeypatch, scatter
     """Scattered points have a block each, and overflow the first table."""
     source, target, _ = room.scanned(30_000, False)
     extra = np.random.default_rng(1).normal(2, scatter_m, (60_000, 3)).astype(np.float32)
-    problem = posing.pose(np.concatenate([source.points, extra]), target.points[:3000], None, 0.5)
-    tables, allocate = [], voxel_map._room
-    monkeypatch.setattr(voxel_map, "_room", lambda *given: tables.append(given[-1]) or allocate(*given))
+    problem = make_problem(np.concatenate([source.points, extra]), target.points[:3000], None, 0.5)
+    tables, allocate = [], voxel_map._allocate
+    monkeypatch.setattr(voxel_map, "_allocate", lambda *given: tables.append(given[-1]) or allocate(*given))
     engines = cpu.Engine(problem, threads), Reference(problem)
-    for stage in (multistart.finest(0.25), *(Stage(level, level, 0.1, 0.25) for level in (1, 2, 3))):
+    for stage in (multistart.finest_stage(0.25), *(Stage(level, level, 0.1, 0.25) for level in (1, 2, 3))):
         for engine in engines:
-            (descent := Descent(engine, 0.25)).begin(stage, None)
-            descent.evaluate(Estimate.of(room.MOUNT), 0.1)
-        ours, theirs = (each.planes() for each in engines)
-        assert np.array_equal(ours, theirs) and ours.any()
+            (solver := GaussNewton(engine, 0.25)).begin(stage, None)
+            solver.evaluate(Estimate.from_transform(room.MOUNT), 0.1)
+        fast, reference = (engine.planes() for engine in engines)
+        assert np.array_equal(fast, reference) and fast.any()
     assert (tables.count(0) > 1) == (scatter_m > 1)
 
 
@@ -150,7 +150,7 @@ def test_the_linearization_has_the_references_bits(count, device, context):
         assert getattr(found, name).tobytes() == getattr(expected, name).tobytes()
 
 
-@pytest.mark.parametrize("capability", [75, 89, 90])
+@pytest.mark.parametrize("capability", [90, *(pytest.param(sm, marks=pytest.mark.slow) for sm in (75, 89))])
 def test_the_kernels_compile(capability):
     pytest.importorskip("cuda.core")
     assert nvrtc.cubin(cuda_source.source(), capability)[:4] == b"\x7fELF"
