@@ -22,10 +22,10 @@ def rounded(value, bits):
 
 def parts(value, *lengths):
     """Numbers of so many bits each, whose sum is nearest to the value."""
-    found = []
+    pieces = []
     for bits in lengths:
-        found.append(rounded(value - sum(found), bits))
-    return found
+        pieces.append(rounded(value - sum(pieces), bits))
+    return pieces
 
 
 def errors(coefficients, samples):
@@ -42,8 +42,8 @@ def remez(samples, count):
         error = errors(coefficients, samples)
         if max(map(abs, error)) < 1.01 * abs(level):
             return coefficients
-        runs = itertools.groupby(enumerate(error), lambda each: each[1] > 0)
-        chosen = [max(run, key=lambda each: abs(each[1]))[0] for _, run in runs]
+        runs = itertools.groupby(enumerate(error), lambda point: point[1] > 0)
+        chosen = [max(run, key=lambda point: abs(point[1]))[0] for _, run in runs]
         while len(chosen) > count + 1:
             chosen.pop(0 if abs(error[chosen[0]]) < abs(error[chosen[-1]]) else -1)
     raise ArithmeticError("the exchange does not settle")
@@ -102,7 +102,7 @@ def polynomials(bits):
     quarter = mp.pi / 4 * either(1.01, 1.00001)
     last_erf, last_erfc = either(4, 6), either(10.5, 27.5)
     mantissas = -0.293, 0.4143
-    found = {
+    targets = {
         "exp": (
             lambda r: (mp.expm1(r) - r) / r**2,
             lambda r: r**2 / exp(r),
@@ -159,12 +159,12 @@ def polynomials(bits):
         "inverse_cbrt": (lambda f: 1 / mp.cbrt(1 + f), lambda f: mp.cbrt(1 + f), mantissas, either(5, 6)),
     }
     if bits == 24:
-        found["log1p"] = lambda f: (log(1 + f) - f) / f**2, lambda f: f**2 / log(1 + f), mantissas, 8
-    return found
+        targets["log1p"] = lambda f: (log(1 + f) - f) / f**2, lambda f: f**2 / log(1 + f), mantissas, 8
+    return targets
 
 
 def table(bits):
-    found = {
+    constants = {
         "ln2": parts(mp.ln2, bits, bits),
         "short_ln2": parts(mp.ln2, bits - (8 if bits == 24 else 11), bits),  # Exact times any exponent.
         "log2_e": parts(1 / mp.ln2, bits, bits),
@@ -174,13 +174,13 @@ def table(bits):
     }
     for name, (function, weight, (low, high), count) in polynomials(bits).items():
         paired = 3 if name == "erfc" else 0
-        found[name], lows, error = fit(function, weight, mpf(low), mpf(high), count, bits, paired)
+        constants[name], lows, error = fit(function, weight, mpf(low), mpf(high), count, bits, paired)
         if lows:
-            found[f"{name}_lows"] = lows
+            constants[f"{name}_lows"] = lows
         sys.stdout.write(
             f"{name:14}{count:3} terms of {bits} bits: error {mp.nstr(error * 2**bits, 2)} / 2^{bits}\n"
         )
-    return found
+    return constants
 
 
 def wrapped(words, indent):

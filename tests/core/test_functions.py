@@ -94,14 +94,14 @@ def by_numpy(name, dtype, arguments):
 def compiled(traced, width=16):
     """A loop over arrays, compiled with no optimisation pass."""
     word, values = ir.IntType(64), [*traced.arguments, *traced.results]
-    kinds = [llvm.vector_type(each.dtype, width).as_pointer() for each in values]
+    kinds = [llvm.vector_type(operand.dtype, width).as_pointer() for operand in values]
     function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), [word, *kinds]), "loop")
     entry, body, end = (function.append_basic_block() for _ in range(3))
     ir.IRBuilder(entry).branch(body)
     builder = ir.IRBuilder(body)
     index = builder.phi(word)
-    *sources, target = (builder.gep(each, [index]) for each in function.args[1:])
-    (result,) = llvm.emit(builder, traced, [builder.load(each, align=4) for each in sources], width)
+    *sources, target = (builder.gep(pointer, [index]) for pointer in function.args[1:])
+    (result,) = llvm.emit(builder, traced, [builder.load(source, align=4) for source in sources], width)
     builder.store(result, target, align=4)
     following = builder.add(index, word(1))
     index.add_incoming(word(0), entry)
@@ -122,16 +122,20 @@ def compiled(traced, width=16):
             len(arguments[0]),
             ctypes.CFUNCTYPE(None, ctypes.c_int64, *[ctypes.c_void_p] * len(values)),
         )
-        arrays = [np.pad(each, (0, -count % width)) if count % width else each for each in arguments]
+        arrays = [
+            np.pad(argument, (0, -count % width)) if count % width else argument for argument in arguments
+        ]
         arrays.append(np.empty(len(arrays[0]), values[-1].dtype))
-        kind(engine.get_function_address("loop"))(-(-count // width), *(each.ctypes.data for each in arrays))
+        kind(engine.get_function_address("loop"))(
+            -(-count // width), *(array.ctypes.data for array in arrays)
+        )
         return arrays[-1][:count]
 
     return run
 
 
 def by_llvm(name, dtype, arguments):
-    return compiled(program(name, dtype))(*(np.ascontiguousarray(each, dtype) for each in arguments))
+    return compiled(program(name, dtype))(*(np.ascontiguousarray(argument, dtype) for argument in arguments))
 
 
 @functools.cache
@@ -196,7 +200,7 @@ def samples(name, dtype, count, seed=0):
         y = np.where(most, (2.1 * random.random(count) - 1.08) * info.maxexp / rough_log2, np.rint(y))
     elif name in ("arctan2", "hypot", "logaddexp"):
         y = np.where(random.random(count) < 0.5, x * (6 * random.random(count) - 3), y)
-    return [each.astype(dtype) for each in (x, y)][: len(program(name, dtype).arguments)]
+    return [column.astype(dtype) for column in (x, y)][: len(program(name, dtype).arguments)]
 
 
 def specials(name, dtype):
@@ -204,7 +208,7 @@ def specials(name, dtype):
     info = np.finfo(dtype)
     sizes = [0, info.smallest_subnormal, info.tiny, 0.5, 1 - info.epsneg, 1, 1 + info.eps, 2, 2.5, 3]
     sizes += [2 / info.eps - 1, 2 / info.eps, info.max, np.inf, np.nan]
-    values = [*sizes, *(-float(each) for each in sizes)]
+    values = [*sizes, *(-float(magnitude) for magnitude in sizes)]
     return list(
         np.array(list(itertools.product(values, repeat=len(program(name, dtype).arguments))), dtype).T
     )
@@ -216,7 +220,7 @@ def erfc_nodes():
     with mp.workprec(90):
         points = [mp.mpf(i) / 64 for i in range(28 * 64 + 1)]
         rows = map(mp.erfc, points), (-2 / mp.sqrt(mp.pi) * mp.exp(-x * x) for x in points)
-        return np.array([[np.longdouble(mp.nstr(each, 25)) for each in row] for row in rows])
+        return np.array([[np.longdouble(mp.nstr(element, 25)) for element in row] for row in rows])
 
 
 def long_erf(name, x):
@@ -239,7 +243,7 @@ def truth(name, arguments):
     wider = np.float64 if arguments[0].dtype == np.float32 else np.longdouble
     if np.finfo(wider).nmant < np.finfo(arguments[0].dtype).nmant + 11:
         pytest.skip("long double is no wider than float64 here")
-    x, *rest = (each.astype(wider) for each in arguments)
+    x, *rest = (argument.astype(wider) for argument in arguments)
     if name in ("erf", "erfc"):
         return getattr(scipy.special, name)(x) if wider is np.float64 else long_erf(name, x)
     return 1 / (1 + np.exp(-x)) if name == "sigmoid" else getattr(np, name)(x, *rest)
@@ -290,7 +294,7 @@ def nearest_to_quarter_turns(dtype):
         while mantissas[-1] < 2 ** (info.nmant + 1):
             mantissas.append(a // b * mantissas[-1] + mantissas[-2])
             a, b = b, a % b
-        found += [math.ldexp(each, exponent) for each in mantissas[-4:-1]]
+        found += [math.ldexp(convergent, exponent) for convergent in mantissas[-4:-1]]
     return np.array(found, dtype)
 
 
@@ -330,7 +334,7 @@ def test_what_the_type_holds_exactly_comes_out_exactly(dtype):
         ("tanh", [[-np.inf, 1e17, np.inf]], [-1, 1, 1]),
     ]  # fmt: skip
     got = [by_llvm(name, dtype, np.broadcast_arrays(*map(np.atleast_1d, given))) for name, given, _ in cases]
-    assert [case[0] for case, each in zip(cases, got, strict=True) if (each != case[2]).any()] == []
+    assert [case[0] for case, computed in zip(cases, got, strict=True) if (computed != case[2]).any()] == []
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -354,7 +358,7 @@ def test_a_lane_does_not_depend_on_the_width_or_on_its_neighbours_slow_path(widt
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("capability", [75, 89, 90])
+@pytest.mark.parametrize("capability", [*(pytest.param(old, marks=pytest.mark.slow) for old in (75, 89)), 90])
 def test_every_function_compiles_for_cuda(dtype, capability):
     pytest.importorskip("cuda.core")
     from bitforbit.core import nvrtc
@@ -363,7 +367,7 @@ def test_every_function_compiles_for_cuda(dtype, capability):
     assert [name for name in functions.__all__ if f".text.each_{name}\0".encode() not in code] == []
 
 
-def test_an_integer_is_refused():
+def test_an_integer_is_rejected():
     with pytest.raises(TypeError, match="not defined for int32"):
         lanes.trace(functions.exp, x=np.int32)
 
@@ -375,7 +379,8 @@ def every_float32(name):
     def error(x):
         got, true = function(x).astype(np.float64), function(x.astype(np.float64))
         a, b = (
-            lanes.where(abs(each) > 2.0**128, lanes.copysign(2.0**128, each), each) for each in (got, true)
+            lanes.where(abs(array) > 2.0**128, lanes.copysign(2.0**128, array), array)
+            for array in (got, true)
         )
         size = lanes.minimum(lanes.maximum(abs(true), 2.0**-126), 2.0**127)
         distance = abs(a - b) * 2.0**23 / (size.view(np.uint64) >> 52 << 52).view(np.float64)

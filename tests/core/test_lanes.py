@@ -38,7 +38,7 @@ def values(dtype):
             np.nan,
         ]
         special += [0.5, 2.5, 2.0**31, 2.0**32, 2.0**63, 2.0**64]
-        special += [-each for each in special]
+        special += [-number for number in special]
         rows[:, 1024:2048] = random.uniform(-2, 2, (3, 1024)) * info.tiny
         rows[:, 2048:] = random.uniform(-8, 8, (3, COUNT - 2048))
     else:
@@ -108,7 +108,7 @@ class Plain:
 
     @staticmethod
     def popcount(a):
-        return np.array([int(each).bit_count() for each in a], a.dtype)
+        return np.array([int(element).bit_count() for element in a], a.dtype)
 
     @staticmethod
     def shifted(a, b):
@@ -197,7 +197,7 @@ def by_vectors(program, rows):
 
 def cuda_source(program):
     given = lanes.C_TYPES[program.arguments[0].dtype]
-    outs = ", ".join(f"{lanes.C_TYPES[each.dtype]}* out{n}" for n, each in enumerate(program.results))
+    outs = ", ".join(f"{lanes.C_TYPES[result.dtype]}* out{n}" for n, result in enumerate(program.results))
     results = ", ".join(f"out{n}[i]" for n in range(len(program.results)))
     return f"""{lanes.to_cuda(program)}
     extern "C" __global__ void each(const {given}* rows, {outs}) {{
@@ -243,7 +243,7 @@ def test_the_values_would_show_fusing_and_flushing():
 
 
 @pytest.mark.parametrize("dtype", FLOATS + INTEGERS)
-@pytest.mark.parametrize("capability", [75, 89, 90])
+@pytest.mark.parametrize("capability", [*(pytest.param(old, marks=pytest.mark.slow) for old in (75, 89)), 90])
 def test_every_operation_compiles_for_cuda(dtype, capability):
     pytest.importorskip("cuda.core")
     from bitforbit.core import nvrtc
@@ -298,7 +298,7 @@ def test_a_scalar_stands_for_every_lane_and_a_store_touches_only_its_own():
     assert array.tolist() == [before[0], *(-2 * lanes_), before[-1]]
 
 
-def test_a_vector_of_the_wrong_type_is_refused():
+def test_a_vector_of_the_wrong_type_is_rejected():
     with pytest.raises(TypeError, match="takes x as int32, not uint32"):
         jit.kernel(lambda array: SCALE(vectors.load(array, 0), 2)[0] is None)(
             np.zeros(vectors.WIDTH, np.uint32)

@@ -8,7 +8,8 @@
     lanes.to_cuda(program)     # the source of a __device__ function
     vectors.to_numba(program)  # a function of vectors, for kernels (`lanes.vectors` loads Numba)
 
-Each operation rounds once, and no type changes unasked, so the three give the same bits.
+A lane is one element of a SIMD vector, or one GPU thread. Each operation rounds once and there are no
+implicit conversions, so the three targets give the same bits.
 A kernel with loads and stores of its own walks `steps_of(results)`, and renders each step with
 `llvm.instruction` or `cuda.expression`.
 """

@@ -1,4 +1,4 @@
-"""Programs as NumPy functions."""
+"""Renders a program as a NumPy function."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from bitforbit.core.lanes.expression import Expr, Program
-from bitforbit.core.lanes.fused import multiply_add
+from bitforbit.core.lanes.numpy_fma import multiply_add
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "add": np.add,
@@ -50,7 +50,7 @@ def _rarely(program: Program, *operands: Any) -> Any:
     condition, usual, *arguments = np.broadcast_arrays(*operands)
     result = usual.copy()
     if condition.any():
-        (result[condition],) = program.render([each[condition] for each in arguments], _evaluate)
+        (result[condition],) = program.render([argument[condition] for argument in arguments], _evaluate)
     return result
 
 
@@ -82,7 +82,9 @@ def to_numpy(program: Program) -> Callable[..., tuple[np.ndarray, ...]]:
         flat: list[Any] = []
         for parameter, value in zip(program.parameters.values(), given, strict=True):
             flat.extend(value if isinstance(parameter, tuple) else [value])
-        arrays = [np.asarray(value, each.dtype) for value, each in zip(flat, program.arguments, strict=True)]
+        arrays = [
+            np.asarray(value, argument.dtype) for value, argument in zip(flat, program.arguments, strict=True)
+        ]
         with np.errstate(all="ignore"):
             return tuple(program.render(arrays, _evaluate))
 

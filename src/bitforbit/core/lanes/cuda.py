@@ -1,4 +1,4 @@
-"""Programs as CUDA C++."""
+"""Renders a program as CUDA C++."""
 
 import functools
 
@@ -45,12 +45,12 @@ def _declarations(program: Program) -> tuple[list[str], list[str]]:
 @functools.cache
 def _lambda(program: Program) -> str:
     lines, (result,) = _declarations(program)
-    parameters = ", ".join(f"{C_TYPES[each.dtype]} {each.value}" for each in program.arguments)
+    parameters = ", ".join(f"{C_TYPES[argument.dtype]} {argument.value}" for argument in program.arguments)
     return f"[]({parameters}) {{ {' '.join(lines)} return {result}; }}"
 
 
 def expression(step: Expr, *x: str) -> str:
-    """One step in terms of its operands' names. It needs no header, and parentheses if it is nested."""
+    """Return C++ for one step, given its operands' names. Parenthesise it to nest it."""
     dtype, wide = step.dtype, step.dtype.itemsize == 8
     match step.op:
         case "constant":
@@ -61,7 +61,7 @@ def expression(step: Expr, *x: str) -> str:
             return f"__{'d' if wide else 'f'}{step.op}_rn({', '.join(x)})"
         case "add" | "sub" | "mul" | "and" | "or" | "xor":
             # Signed overflow is undefined in C++, so integers wrap as unsigned ones.
-            return _from_bits(f" {_SYMBOLS[step.op]} ".join(_to_bits(each, dtype) for each in x), dtype)
+            return _from_bits(f" {_SYMBOLS[step.op]} ".join(_to_bits(operand, dtype) for operand in x), dtype)
         case "shl":
             return _from_bits(f"{_to_bits(x[0], dtype)} << {step.value}", dtype)
         case "shl_each":
@@ -79,7 +79,7 @@ def expression(step: Expr, *x: str) -> str:
         case "quotient":
             return f"{x[0]} / {x[1]}"
         case "saturate":
-            # The conversions saturate, but most of them give the least integer for NaN.
+            # The intrinsics saturate, but most of them give the minimum integer for NaN.
             target = f"{'u' if dtype.kind == 'u' else ''}{'ll' if wide else 'int'}"
             return f"{x[0]} == {x[0]} ? __{C_TYPES[step.operands[0].dtype]}2{target}_rz({x[0]}) : 0"
         case "rarely":
@@ -105,10 +105,10 @@ def to_cuda(program: Program) -> str:
     lines, results = _declarations(program)
     lines += [f"out{i}_ = {result};" for i, result in enumerate(results)]
     parameters = [
-        f"const {C_TYPES[each[0].dtype]} (&{name})[{len(each)}]"
-        if isinstance(each, tuple)
-        else f"{C_TYPES[each.dtype]} {name}"
-        for name, each in program.parameters.items()
+        f"const {C_TYPES[parameter[0].dtype]} (&{name})[{len(parameter)}]"
+        if isinstance(parameter, tuple)
+        else f"{C_TYPES[parameter.dtype]} {name}"
+        for name, parameter in program.parameters.items()
     ]
     parameters += [f"{C_TYPES[result.dtype]}& out{i}_" for i, result in enumerate(program.results)]
     body = "".join(f"    {line}\n" for line in lines)

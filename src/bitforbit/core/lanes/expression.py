@@ -1,4 +1,4 @@
-"""Typed expressions, and the programs that tracing a function of them gives."""
+"""Typed element-wise expressions, and the straight-line programs that are traced from functions of them."""
 
 import functools
 import hashlib
@@ -68,7 +68,7 @@ class Expr:
         return self._shift("shr", bits)
 
     def _shift(self, op: str, bits: "int | Expr") -> "Expr":
-        """A length that differs between lanes is taken modulo the width."""
+        """Build a shift. A shift count that is itself an `Expr` is taken modulo the type's width."""
         if isinstance(bits, Expr):
             length = self.of_kind(op, "iu").alike(bits) & 8 * self.dtype.itemsize - 1
             return Expr(f"{op}_each", self.dtype, (self, length))
@@ -92,12 +92,13 @@ class Expr:
         return Expr("view", np.dtype(dtype), (self,))
 
     def of_kind(self, op: str, kinds: str) -> "Expr":
+        """Return the expression, or raise TypeError if its dtype's kind is not among `kinds`."""
         if self.dtype.kind not in kinds:
             raise TypeError(f"{op} is not defined for {self.dtype}")
         return self
 
     def alike(self, other: Any) -> "Expr":
-        """An operand of this type. A Python number takes the type; anything else must have it."""
+        """Return `other` as an operand of this type. Python numbers are converted; others must match."""
         if not hasattr(other, "dtype"):
             if isinstance(other, float) and self.dtype.kind != "f":
                 raise TypeError(f"{other} is not a {self.dtype}")
@@ -112,8 +113,8 @@ def constant(value: Any, dtype: Any) -> Expr:
     return Expr("constant", dtype, value=dtype.type(value))
 
 
-def _model(*operands: Any) -> Expr:
-    """The first that is an expression, whose type the others take."""
+def _first_expr(*operands: Any) -> Expr:
+    """Return the first operand that is an `Expr`. Plain numbers take its type."""
     for operand in operands:
         if isinstance(operand, Expr):
             return operand
@@ -121,23 +122,23 @@ def _model(*operands: Any) -> Expr:
 
 
 def _of_floats(op: str, *operands: Any) -> Expr:
-    model = _model(*operands).of_kind(op, "f")
-    return Expr(op, model.dtype, tuple(map(model.alike, operands)))
+    like = _first_expr(*operands).of_kind(op, "f")
+    return Expr(op, like.dtype, tuple(map(like.alike, operands)))
 
 
 def where(condition: Expr, chosen: Any, otherwise: Any) -> Expr:
-    model = _model(chosen, otherwise)
-    operands = (condition.of_kind("where", "b"), model.alike(chosen), model.alike(otherwise))
-    return Expr("where", model.dtype, operands)
+    like = _first_expr(chosen, otherwise)
+    operands = (condition.of_kind("where", "b"), like.alike(chosen), like.alike(otherwise))
+    return Expr("where", like.dtype, operands)
 
 
 def maximum(a: Expr, b: Any) -> Expr:
-    """The larger; `b` if they are equal or either is NaN."""
+    """Return the larger, or `b` if they are equal or either is NaN."""
     return where(a > b, a, b)
 
 
 def minimum(a: Expr, b: Any) -> Expr:
-    """The smaller; `b` if they are equal or either is NaN."""
+    """Return the smaller, or `b` if they are equal or either is NaN."""
     return where(a < b, a, b)
 
 
@@ -163,12 +164,12 @@ def trunc(x: Expr) -> Expr:
 
 
 def rint(x: Expr) -> Expr:
-    """The nearest whole number; the even one of two."""
+    """Round to the nearest integer, with ties to even."""
     return _of_floats("rint", x)
 
 
 def copysign(size: Any, sign: Any) -> Expr:
-    """Targets disagree on the sign of a NaN that arithmetic gave, and this shows it."""
+    """Return `size` with the sign of `sign`. The sign of a computed NaN differs between targets."""
     return _of_floats("copysign", size, sign)
 
 
@@ -178,9 +179,9 @@ def fmod(a: Any, b: Any) -> Expr:
 
 
 def quotient(a: Any, b: Any) -> Expr:
-    """Of integers, rounded towards zero. Dividing by 0 gives 0, and dividing by -1 wraps."""
-    model = _model(a, b).of_kind("quotient", "iu")
-    a, b = model.alike(a), model.alike(b)
+    """Divide integers, rounding towards zero. Dividing by 0 gives 0, and dividing by -1 wraps."""
+    like = _first_expr(a, b).of_kind("quotient", "iu")
+    a, b = like.alike(a), like.alike(b)
     if b.op == "constant" and int(b.value) not in (0, -1):
         return Expr("quotient", a.dtype, (a, b))
     traps = b.equals(0) | b.equals(-1) if a.dtype.kind == "i" else b.equals(0)
@@ -188,7 +189,7 @@ def quotient(a: Any, b: Any) -> Expr:
 
 
 def saturate(x: Expr, dtype: Any) -> Expr:
-    """A float as an integer: rounded towards zero, held to the type's range, and 0 for NaN."""
+    """Convert a float to an integer type: truncated, clamped to the type's range, and 0 for NaN."""
     if _lane_type(dtype).kind not in "iu":
         raise TypeError(f"cannot saturate to {np.dtype(dtype)}")
     return Expr("saturate", np.dtype(dtype), (x.of_kind("saturate", "f"),))
@@ -203,7 +204,7 @@ def rarely(condition: Expr, usual: Expr, function: Callable[..., Expr], *argumen
 
     The function is traced once for each set of types, and may use no expression but its arguments.
     """
-    program = _slow_path(function, tuple(each.dtype for each in arguments))
+    program = _slow_path(function, tuple(argument.dtype for argument in arguments))
     usual.alike(program.results[0])
     return Expr("rarely", usual.dtype, (condition.of_kind("rarely", "b"), usual, *arguments), program)
 
@@ -222,6 +223,8 @@ def _slow_path(function: Callable[..., Expr], dtypes: tuple[np.dtype, ...]) -> "
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Program:
+    """A traced function: its parameters, its steps in order of evaluation, and its results."""
+
     name: str
     parameters: dict[str, Expr | tuple[Expr, ...]]
     steps: tuple[Expr, ...]  # Each comes after its operands.
@@ -229,13 +232,13 @@ class Program:
 
     @property
     def arguments(self) -> list[Expr]:
-        """The parameters, with groups laid flat."""
-        groups = (each if isinstance(each, tuple) else (each,) for each in self.parameters.values())
+        """The parameters, with groups flattened."""
+        groups = (group if isinstance(group, tuple) else (group,) for group in self.parameters.values())
         return [argument for group in groups for argument in group]
 
     @functools.cached_property
     def digest(self) -> str:
-        """Equal for programs of the same steps, in every process."""
+        """A hash of the steps, which is the same in every process."""
         lines = [repr(argument.dtype) for argument in self.arguments]
 
         def record(step: Expr, *operands: int) -> int:
@@ -258,7 +261,10 @@ class Program:
 
 
 def steps_of(results: Iterable[Expr], known: Container[Expr] = ()) -> list[Expr]:
-    """What the results need beyond the `known`, leaves included: depth first, each after its operands."""
+    """List the expressions that the results depend on, leaves included, each after its operands.
+
+    Expressions in `known`, and what only they depend on, are left out.
+    """
     steps: dict[Expr, None] = {}
     pending = [(result, False) for result in results][::-1]
     while pending:  # No recursion: a program may be deeper than Python's stack.

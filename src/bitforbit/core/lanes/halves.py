@@ -21,7 +21,7 @@ def unpack(bits: Expr, dtype: np.dtype) -> Expr:
 
 
 def pack(value: Expr, dtype: np.dtype) -> Expr:
-    """Of a value that is rounded already."""
+    """Return the 16 bits of a value that `rounded` has already rounded to this type."""
     bits = value.view(np.uint32)
     if dtype == BFLOAT16:
         return bits >> 16
@@ -30,7 +30,7 @@ def pack(value: Expr, dtype: np.dtype) -> Expr:
 
 
 def rounded(value: Expr, dtype: np.dtype) -> Expr:
-    """The nearest half, ties to even. A double reaches bfloat16 through float32, as in ml_dtypes."""
+    """Round to nearest, ties to even. float64 goes to bfloat16 through float32, as in ml_dtypes."""
     if value.dtype == np.float64:
         value = _to_odd(value) if dtype == FLOAT16 else value.astype(np.float32)
     bits = value.view(np.uint32)
@@ -45,6 +45,6 @@ def rounded(value: Expr, dtype: np.dtype) -> Expr:
 
 
 def _to_odd(value: Expr) -> Expr:
-    """To float32, keeping in the last bit whether anything was lost: the next rounding is then exact."""
+    """Convert to float32 with round-to-odd, so that rounding again to float16 is still correct."""
     bits, lost = value.view(np.uint64), (1 << 29) - 1
     return ((bits | (bits & lost) + lost) & (1 << 64) - 1 - lost).view(np.float64).astype(np.float32)

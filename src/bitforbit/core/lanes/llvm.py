@@ -48,7 +48,7 @@ def broadcast(builder: Any, scalar: Any, width: int) -> Any:
 
 
 def constant(value: Any, dtype: np.dtype, width: int) -> Any:
-    return _constant(dtype.type(value).tobytes(), dtype, width)  # As keys, 0.0 and -0.0 would be one.
+    return _constant(dtype.type(value).tobytes(), dtype, width)  # As cache keys, 0.0 and -0.0 are equal.
 
 
 @functools.lru_cache(4096)
@@ -74,9 +74,9 @@ def _compare(builder: Any, symbol: str, dtype: np.dtype, a: Any, b: Any) -> Any:
 
 
 def _saturate(builder: Any, x: Any, old: np.dtype, new: np.dtype, width: int) -> Any:
-    """LLVM's own saturating conversions go a lane at a time on x86."""
+    """Convert with saturation. LLVM's own saturating conversions are not vectorised on x86."""
     info = np.iinfo(new)
-    low, beyond, zero = (constant(float(each), old, width) for each in (info.min, info.max + 1, 0))
+    low, beyond, zero = (constant(float(bound), old, width) for bound in (info.min, info.max + 1, 0))
     raised = builder.select(builder.fcmp_ordered(">", x, low), x, low)
     inside = builder.select(builder.fcmp_ordered("<", x, beyond), raised, zero)
     whole = (builder.fptosi if new.kind == "i" else builder.fptoui)(inside, vector_type(new, width))
@@ -84,10 +84,10 @@ def _saturate(builder: Any, x: Any, old: np.dtype, new: np.dtype, width: int) ->
 
 
 def _slow_path(module: Any, program: Program, width: int) -> Any:
-    """One function in the module, however many steps call it."""
+    """Return the slow path's function, which is defined once in a module however many steps call it."""
     name = f"lanes.{program.digest}.v{width}"
     if name not in module.globals:
-        given = [vector_type(each.dtype, width) for each in program.arguments]
+        given = [vector_type(argument.dtype, width) for argument in program.arguments]
         kind = ir.FunctionType(vector_type(program.results[0].dtype, width), given)
         function = ir.Function(module, kind, name)
         function.linkage = "internal"
@@ -105,12 +105,12 @@ def _rarely(builder: Any, program: Program, operands: Sequence[Any], width: int)
     builder.cbranch(builder.icmp_unsigned("!=", mask, mask.type(0)), slow, after).set_weights([1, 2000])
     builder.position_at_end(slow)
     rare = builder.call(_slow_path(builder.module, program, width), arguments)
-    mended = builder.select(condition, rare, usual)
+    blended = builder.select(condition, rare, usual)
     builder.branch(after)
     builder.position_at_end(after)
     result = builder.phi(usual.type)
     result.add_incoming(usual, before)
-    result.add_incoming(mended, slow)
+    result.add_incoming(blended, slow)
     return result
 
 

@@ -40,7 +40,7 @@ def _pointer(context: Any, builder: Any, signature: Any, values: Any) -> Any:
 
 @intrinsic
 def load(typing: Any, array: Any, index: Any) -> Any:
-    """WIDTH elements of a contiguous array, from a flat index on."""
+    """Load WIDTH elements of a contiguous array, starting at a flat index."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.load(_pointer(context, builder, signature, values), align=4)
@@ -67,7 +67,7 @@ def splat(typing: Any, scalar: Any) -> Any:
 
 @intrinsic
 def nonzero(typing: Any, vector: Any) -> Any:
-    """A word with a bit for each lane of an integer vector that is not zero."""
+    """Return a bit mask of the lanes of an integer vector that are not zero."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         lanes = builder.icmp_unsigned("!=", values[0], values[0].type(None))
@@ -84,17 +84,22 @@ def _flatten(builder: Any, kind: Any, value: Any) -> Iterator[tuple[Any, Any]]:
         yield kind, value
 
 
-def _picked(builder: Any, first: Any, second: Any, lanes: range) -> Any:
+def _shuffle(builder: Any, first: Any, second: Any, lanes: range) -> Any:
     return builder.shuffle_vector(first, second, ir.VectorType(ir.IntType(32), len(lanes))(list(lanes)))
 
 
 def _in_halves(builder: Any, program: Program, arguments: list[Any]) -> list[Any]:
-    """Given a mask that spans two AVX2 registers, LLVM packs it into bytes and unpacks it for each use."""
+    """Emit the program on each half of the vectors.
+
+    Given a mask that spans two AVX2 registers, LLVM would pack it into bytes and unpack it for each use.
+    """
     halves = [
-        llvm.emit(builder, program, [_picked(builder, each, each, lanes) for each in arguments], _HALF)
+        llvm.emit(
+            builder, program, [_shuffle(builder, argument, argument, lanes) for argument in arguments], _HALF
+        )
         for lanes in (range(_HALF), range(_HALF, WIDTH))
     ]
-    return [_picked(builder, low, high, range(WIDTH)) for low, high in zip(*halves, strict=True)]
+    return [_shuffle(builder, low, high, range(WIDTH)) for low, high in zip(*halves, strict=True)]
 
 
 def to_numba(program: Program) -> Any:

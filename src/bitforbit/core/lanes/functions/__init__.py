@@ -4,13 +4,13 @@ Each is within 1 ULP of the true value in float64 and 2 ULP in float32, and has 
 Results depend on every operation here and on its order, so golden digests pin them all.
 """
 
-from bitforbit.core.lanes.functions.angles import arccos, arcsin, arctan, arctan2
-from bitforbit.core.lanes.functions.circular import cos, sin, tan
+from bitforbit.core.lanes.functions.error_function import erf, erfc
 from bitforbit.core.lanes.functions.exponentials import exp, exp2, expm1, sigmoid
-from bitforbit.core.lanes.functions.gaussian import erf, erfc
 from bitforbit.core.lanes.functions.hyperbolic import arccosh, arcsinh, arctanh, cosh, sinh, tanh
+from bitforbit.core.lanes.functions.inverse_trig import arccos, arcsin, arctan, arctan2
 from bitforbit.core.lanes.functions.logarithms import log, log1p, log2, log10, logaddexp
 from bitforbit.core.lanes.functions.powers import cbrt, hypot, power
+from bitforbit.core.lanes.functions.trig import cos, sin, tan
 
 __all__ = [
     "arccos",

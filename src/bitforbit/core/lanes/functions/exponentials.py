@@ -1,8 +1,9 @@
-"""e^x is 2^n e^r, for the whole n that leaves |r| at most ln(2) / 2."""
+"""Exponentials. e^x is computed as 2^n e^r, with the integer n chosen so that |r| <= ln(2) / 2."""
 
 from typing import NamedTuple
 
 from bitforbit.core.lanes.expression import Expr, fma, where
+from bitforbit.core.lanes.functions.double_word import Pair, exact_fma, exact_sum, ordered_sum
 from bitforbit.core.lanes.functions.formats import (
     at_least,
     at_most,
@@ -11,14 +12,13 @@ from bitforbit.core.lanes.functions.formats import (
     polynomial,
     power_of_two,
 )
-from bitforbit.core.lanes.functions.pairs import Pair, exact_fma, exact_sum, ordered_sum
 
 
 class Exponent(NamedTuple):
-    """A whole number, up to twice the range of exponents."""
+    """An integer n, of up to twice the format's range of exponents."""
 
     n: Expr
-    word: Expr  # Its last bits hold n and two biases.
+    word: Expr  # Its low bits hold n plus twice the bias.
 
     @staticmethod
     def nearest(x: Expr, factor: float | None = None) -> "Exponent":
@@ -28,25 +28,26 @@ class Exponent(NamedTuple):
         return Exponent(total - offset, bits(total))
 
     def scale(self, x: Expr) -> Expr:
-        """x 2^n. In two halves, so that only the second product overflows or rounds to a subnormal."""
+        """Return x 2^n, in two products so that only the second can overflow or round to a subnormal."""
         half, shift = self.word >> 1, format_of(x).fraction
         return x * (half << shift).view(x.dtype) * (self.word - half << shift).view(x.dtype)
 
 
-def held(x: Expr) -> Expr:
-    """Within bounds that `Exponent` can hold, far beyond which e^x is 0 or infinite already."""
+def clamp_exponent(x: Expr) -> Expr:
+    """Clamp x to what `Exponent` can represent. e^x is 0 or infinite well inside those bounds."""
     limit = float(format_of(x).bias)
     return at_most(at_least(x, -limit), limit)
 
 
 def _reduced(x: Expr) -> tuple[Exponent, Expr]:
-    """The remainder is exact, but lacks the low part of n ln 2."""
+    """Return n and x - n ln 2. The remainder is exact, but omits the low part of ln 2."""
     table = format_of(x).table
     exponent = Exponent.nearest(x, table["log2_e"][0])
     return exponent, fma(exponent.n, -table["ln2"][0], x)
 
 
 def exp_parts(x: Expr) -> tuple[Exponent, Expr]:
+    """Return n and e^r."""
     table = format_of(x).table
     exponent, r = _reduced(x)
     r = fma(exponent.n, -table["ln2"][1], r)
@@ -54,23 +55,23 @@ def exp_parts(x: Expr) -> tuple[Exponent, Expr]:
 
 
 def _expm1_parts(x: Expr, low: Expr | None = None) -> tuple[Exponent, Pair]:
-    """n and e^r - 1."""
+    """Return n and e^r - 1."""
     exponent, r = _reduced(x)
     ln2_low = format_of(x).table["ln2"][1]
-    rest = exponent.n * -ln2_low if low is None else fma(exponent.n, -ln2_low, low)
+    residual = exponent.n * -ln2_low if low is None else fma(exponent.n, -ln2_low, low)
     high, error = exact_fma(r * 0.5, r, r)
     tail = fma(r * r * r, polynomial(r, "exp_tail"), error)
-    return exponent, Pair(high, fma(rest, 1 + high + tail, tail))
+    return exponent, Pair(high, fma(residual, 1 + high + tail, tail))
 
 
 def exp_pair(x: Expr, low: Expr | None = None) -> tuple[Exponent, Pair]:
-    """n and e^r for x + low, to some five bits more than the type has."""
-    exponent, less_one = _expm1_parts(x, low)
-    return exponent, ordered_sum(1, less_one.high).plus(less_one.low).normal()
+    """Return n and e^r for x + low, with about five bits more than the type has."""
+    exponent, minus_one = _expm1_parts(x, low)
+    return exponent, ordered_sum(1, minus_one.high).plus(minus_one.low).normal()
 
 
 def exp(x: Expr) -> Expr:
-    exponent, mantissa = exp_parts(held(x))
+    exponent, mantissa = exp_parts(clamp_exponent(x))
     return exponent.scale(mantissa)
 
 
@@ -83,11 +84,11 @@ def exp2(x: Expr) -> Expr:
 
 def expm1(x: Expr) -> Expr:
     form = format_of(x)
-    exponent, less_one = _expm1_parts(at_most(at_least(x, -40), 710 if form.wide else 89))
+    exponent, minus_one = _expm1_parts(at_most(at_least(x, -40), 710 if form.wide else 89))
     half = power_of_two(exponent.n - 1)  # 2^n itself may overflow where the result does not.
     whole = exact_sum(half, -0.5)
-    high, low = ordered_sum(whole.high, half * less_one.high)
-    return where(abs(x) < form.negligible**2 / 2, x, (high + fma(half, less_one.low, low + whole.low)) * 2)
+    high, low = ordered_sum(whole.high, half * minus_one.high)
+    return where(abs(x) < form.negligible**2 / 2, x, (high + fma(half, minus_one.low, low + whole.low)) * 2)
 
 
 def sigmoid(x: Expr) -> Expr:
@@ -99,9 +100,9 @@ def sigmoid(x: Expr) -> Expr:
     else:
         exponent, mantissa = exp_parts(argument)
     e = exponent.scale(mantissa)
-    above, inverse = where(negative, e, 1), 1 / (1 + e)
-    guess = above * inverse
-    rest = fma(-guess, e, above - guess)
+    numerator, inverse = where(negative, e, 1), 1 / (1 + e)
+    estimate = numerator * inverse
+    residual = fma(-estimate, e, numerator - estimate)
     if form.wide:
-        rest = fma(exponent.scale(low), where(negative, 1 - guess, -guess), rest)
-    return fma(rest, inverse, guess)
+        residual = fma(exponent.scale(low), where(negative, 1 - estimate, -estimate), residual)
+    return fma(residual, inverse, estimate)

@@ -1,4 +1,4 @@
-"""What the functions know of float32 and float64: exponents, powers of two, and polynomials."""
+"""The float32 and float64 formats, and helpers for exponents, powers of two and polynomials."""
 
 import math
 from collections.abc import Sequence
@@ -19,11 +19,12 @@ class Format:
 
     @property
     def wide(self) -> bool:
+        """Whether this is float64."""
         return self.fraction == 52
 
     @property
     def rounder(self) -> float:
-        """Adding this rounds to a whole number, which the last bits of the sum then hold."""
+        """The magic constant: adding it rounds to an integer, which lands in the sum's low bits."""
         return 1.5 * 2.0**self.fraction
 
     @property
@@ -51,23 +52,23 @@ def bits(x: Expr) -> Expr:
 
 
 def at_most(x: Expr, limit: float) -> Expr:
-    """NaN stays NaN."""
+    """Clamp from above. NaN stays NaN."""
     return minimum(x.alike(limit), x)
 
 
 def at_least(x: Expr, limit: float) -> Expr:
-    """NaN stays NaN."""
+    """Clamp from below. NaN stays NaN."""
     return maximum(x.alike(limit), x)
 
 
 def polynomial(x: Expr, terms: str | Sequence[float]) -> Expr:
-    """Of coefficients from the lowest up, or their name in the table."""
+    """Evaluate a polynomial, given its coefficients from the lowest up or their name in the table."""
     terms = format_of(x).table[terms] if isinstance(terms, str) else terms
     if len(terms) < 9:
         total = x.alike(terms[-1])
         rest = terms[:-1]
     else:
-        # Two chains halve a CPU's wait. The lowest terms stay in one, where they round best.
+        # Two Horner chains halve the latency. The lowest terms stay in one, for accuracy.
         square = x * x
         total = fma(polynomial(square, terms[4::2]), x, polynomial(square, terms[3::2]))
         rest = terms[:3]
@@ -77,7 +78,7 @@ def polynomial(x: Expr, terms: str | Sequence[float]) -> Expr:
 
 
 def power_of_two(n: Expr) -> Expr:
-    """Of a whole number in the range of normal exponents."""
+    """Return 2^n, for an integer n in the range of normal exponents."""
     form = format_of(n)
     return (bits(n + (form.rounder + form.bias)) << form.fraction).view(n.dtype)
 
@@ -86,7 +87,7 @@ def split_exponent(x: Expr) -> tuple[Expr, Expr]:
     """A positive, finite x as (1 + f) 2^e, with 1 + f between sqrt(1/2) and sqrt(2). Returns f and e."""
     form = format_of(x)
     one, start, rounder = (
-        int(x.dtype.type(each).view(form.word)) for each in (1, math.sqrt(0.5), form.rounder)
+        int(x.dtype.type(value).view(form.word)) for value in (1, math.sqrt(0.5), form.rounder)
     )
     subnormal = x < form.least_normal
     word = bits(x * where(subnormal, x.alike(2.0**form.fraction), 1)) + (one - start)

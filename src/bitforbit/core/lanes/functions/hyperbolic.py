@@ -3,16 +3,23 @@
 import math
 
 from bitforbit.core.lanes.expression import Expr, copysign, fma, where
+from bitforbit.core.lanes.functions.double_word import (
+    Pair,
+    divide,
+    exact_product,
+    exact_sum,
+    ordered_sum,
+    root,
+)
 from bitforbit.core.lanes.functions.exponentials import exp_pair
 from bitforbit.core.lanes.functions.formats import at_most, bits, format_of, polynomial, power_of_two
 from bitforbit.core.lanes.functions.logarithms import log_pair
-from bitforbit.core.lanes.functions.pairs import Pair, divide, exact_product, exact_sum, ordered_sum, root
 
 
 def tanh(x: Expr) -> Expr:
     """(m (c + r) + r) / (m (c + r) + c), for |x| = n ln(2) / 2 + r, m = (2^n - 1) / 2 and c = r coth r.
 
-    c needs half the terms that e^r would. The quotient is a guess, which its exact remainder then corrects.
+    c needs half the terms that e^r would. The quotient is estimated, then corrected by its exact remainder.
     """
     form = format_of(x)
     ln2_high, ln2_low = form.table["ln2"]
@@ -24,16 +31,16 @@ def tanh(x: Expr) -> Expr:
     z = r * r
     excess = z * polynomial(z, "coth")
     c = 1 + excess
-    both = c + r
-    inverse = 1 / fma(m, both, c)
-    # Without its last bits, the guess leaves the next two lines exact.
-    guess = (bits(fma(m, both, r) * inverse) & 2 ** (8 * x.dtype.itemsize) - 256).view(x.dtype)
-    shared = fma(-guess, m, m)
-    of_c, of_r = shared - guess, shared + 1
-    rest = fma(of_c, excess, fma(of_r, r, of_c))
-    if form.wide:  # What r lacks of n ln(2) / 2. It matters only for small n, where `of_r` is near 1.4.
-        rest = fma(n, -0.7 * ln2_low, rest)
-    return copysign(fma(rest, inverse, guess), x)
+    c_plus_r = c + r
+    inverse = 1 / fma(m, c_plus_r, c)
+    # Clearing the estimate's low bits makes the next two lines exact.
+    estimate = (bits(fma(m, c_plus_r, r) * inverse) & 2 ** (8 * x.dtype.itemsize) - 256).view(x.dtype)
+    shared = fma(-estimate, m, m)
+    c_factor, r_factor = shared - estimate, shared + 1
+    residual = fma(c_factor, excess, fma(r_factor, r, c_factor))
+    if form.wide:  # the low part of n ln(2) / 2; it matters only for small n, where r_factor is near 1.4
+        residual = fma(n, -0.7 * ln2_low, residual)
+    return copysign(fma(residual, inverse, estimate), x)
 
 
 def _half_sum(x: Expr, sign: int) -> Expr:
@@ -46,7 +53,7 @@ def _half_sum(x: Expr, sign: int) -> Expr:
 
 
 def _odd(x: Expr, size: Expr) -> Expr:
-    """Near 0, where the functions are x, pairs that hold 1 + x have too few bits for it."""
+    """Give `size` the sign of x. Near 0 return x itself, since a pair that holds 1 + x loses its bits."""
     return where(abs(x) < format_of(x).negligible, x, copysign(size, x))
 
 
@@ -58,7 +65,7 @@ def cosh(x: Expr) -> Expr:
     return _half_sum(x, 1)
 
 
-def _area(a: Expr, one: int) -> Expr:
+def _log_of_root_sum(a: Expr, one: int) -> Expr:
     """log(a + sqrt(a^2 + one)), which is log(2 a) long before a^2 overflows."""
     square = exact_product(a, a)
     high, low = root(*exact_sum(square.high, one).plus(square.low).normal())
@@ -69,11 +76,11 @@ def _area(a: Expr, one: int) -> Expr:
 
 
 def arcsinh(x: Expr) -> Expr:
-    return _odd(x, _area(abs(x), 1))
+    return _odd(x, _log_of_root_sum(abs(x), 1))
 
 
 def arccosh(x: Expr) -> Expr:
-    return where(x < 1, math.nan, _area(x, -1))
+    return where(x < 1, math.nan, _log_of_root_sum(x, -1))
 
 
 def arctanh(x: Expr) -> Expr:

@@ -1,9 +1,18 @@
-"""log((1 + f) 2^e) is e ln 2 + 2 artanh(s / 2), for s = f / (1 + f / 2): a short series in s^2."""
+"""Logarithms. log((1 + f) 2^e) = e ln 2 + 2 artanh(s / 2) for s = f / (1 + f / 2), a short series in s^2."""
 
 import math
 
 from bitforbit.core.lanes.expression import Expr, fma, where
-from bitforbit.core.lanes.functions.exponentials import exp_pair, held
+from bitforbit.core.lanes.functions.double_word import (
+    Pair,
+    exact_fma,
+    exact_product,
+    exact_sum,
+    multiply,
+    ordered_sum,
+    table_pair,
+)
+from bitforbit.core.lanes.functions.exponentials import clamp_exponent, exp_pair
 from bitforbit.core.lanes.functions.formats import (
     at_most,
     format_of,
@@ -11,19 +20,10 @@ from bitforbit.core.lanes.functions.formats import (
     power_of_two,
     split_exponent,
 )
-from bitforbit.core.lanes.functions.pairs import (
-    Pair,
-    exact_fma,
-    exact_product,
-    exact_sum,
-    multiply,
-    named,
-    ordered_sum,
-)
 
 
-def with_limits(x: Expr, logarithm: Expr) -> Expr:
-    """The logarithm of x, put right where x is not positive and finite."""
+def with_special_cases(x: Expr, logarithm: Expr) -> Expr:
+    """Replace the logarithm with C99's value where x is not positive and finite."""
     return where(x > 0, where(x < math.inf, logarithm, x), where(x.equals(0), x.alike(-math.inf), math.nan))
 
 
@@ -31,17 +31,17 @@ def _ratio(f: Expr, low: Expr | None = None) -> Pair:
     inverse = 1 / fma(f, 0.5, 1)
     s = f * inverse
     half = s * -0.5
-    rest = fma(half, f, f - s)
-    return Pair(s, (rest if low is None else fma(low, 1 + half, rest)) * inverse)
+    residual = fma(half, f, f - s)
+    return Pair(s, (residual if low is None else fma(low, 1 + half, residual)) * inverse)
 
 
 def _with_exponent(e: Expr, logarithm: Pair) -> Pair:
-    high, low = named("short_ln2", e)
+    high, low = table_pair("short_ln2", e)
     return ordered_sum(e * high, logarithm.high).plus(fma(e, low, logarithm.low))
 
 
 def log_pair(x: Expr, low: Expr | None = None, doublings: Expr | None = None) -> Pair:
-    """Of (x + low) 2^doublings, to some five bits more than the type has."""
+    """Return log((x + low) 2^doublings), with about five bits more than the type has."""
     f, e = split_exponent(x)
     if low is not None:
         f, low = ordered_sum(f, low * power_of_two(-at_most(e, format_of(x).bias - 1)))
@@ -51,12 +51,12 @@ def log_pair(x: Expr, low: Expr | None = None, doublings: Expr | None = None) ->
     return _with_exponent(e if doublings is None else e + doublings, Pair(s.high, tail))
 
 
-def long_log(x: Expr) -> Pair:
-    """To some twelve bits more than the type has, for `power` multiplies its error by up to 745."""
+def extended_log(x: Expr) -> Pair:
+    """Return log(x) with about twelve extra bits, because `power` multiplies its error by up to 745."""
     f, e = split_exponent(x)
     s = _ratio(f)
     z = exact_product(s.high, s.high)
-    twelfth, tail = named("twelfth", x), polynomial(z.high, "log_tail")
+    twelfth, tail = table_pair("twelfth", x), polynomial(z.high, "log_tail")
     series = exact_fma(z.high, tail, twelfth.high).plus(fma(z.low, tail, twelfth.low))
     cube = exact_product(z.high, s.high)
     high, low = multiply(Pair(cube.high, fma(z.low, s.high, cube.low)), series)
@@ -67,28 +67,28 @@ def long_log(x: Expr) -> Pair:
 def log(x: Expr) -> Expr:
     form = format_of(x)
     f, e = split_exponent(x)
-    if not form.wide:  # For so few bits, a series in f costs less than the division.
-        return with_limits(x, fma(e, form.table["ln2"][0], fma(f * f, polynomial(f, "log1p"), f)))
+    if not form.wide:  # In float32, a series in f costs less than the division.
+        return with_special_cases(x, fma(e, form.table["ln2"][0], fma(f * f, polynomial(f, "log1p"), f)))
     # With s = f - f^2 / 2 + s f^2 / 4, the rounding of s touches only small terms.
-    high, low = named("short_ln2", x)
+    high, low = table_pair("short_ln2", x)
     half = f * 0.5
     s = f / (1 + half)
     z = s * s
     small = fma(s, fma(z, polynomial(z, "log"), half * half), e * low)
-    return with_limits(x, fma(e, high, f + fma(-half, f, small)))
+    return with_special_cases(x, fma(e, high, f + fma(-half, f, small)))
 
 
 def log2(x: Expr) -> Expr:
-    return with_limits(x, multiply(log_pair(x), named("log2_e", x)).rounded())
+    return with_special_cases(x, multiply(log_pair(x), table_pair("log2_e", x)).rounded())
 
 
 def log10(x: Expr) -> Expr:
-    return with_limits(x, multiply(log_pair(x), named("log10_e", x)).rounded())
+    return with_special_cases(x, multiply(log_pair(x), table_pair("log10_e", x)).rounded())
 
 
 def log1p(x: Expr) -> Expr:
     high, low = exact_sum(x, 1)
-    return where(x.equals(0), x, with_limits(high, log_pair(high, low).rounded()))
+    return where(x.equals(0), x, with_special_cases(high, log_pair(high, low).rounded()))
 
 
 def logaddexp(a: Expr, b: Expr) -> Expr:
@@ -96,7 +96,7 @@ def logaddexp(a: Expr, b: Expr) -> Expr:
     first = a > b
     larger, smaller = where(first, a, b), where(first, b, a)
     gap = exact_sum(smaller, -larger)
-    argument = held(gap.high)
+    argument = clamp_exponent(gap.high)
     exponent, mantissa = exp_pair(argument, where(argument.equals(gap.high), gap.low, 0))
     total = ordered_sum(1, exponent.scale(mantissa.high))
     high, low = log_pair(*total).plus(exponent.scale(mantissa.low) / total.high)

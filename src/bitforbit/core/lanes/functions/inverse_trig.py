@@ -1,20 +1,21 @@
-"""The inverses of sine, cosine and tangent: some eighths of a turn, plus or minus a short series."""
+"""Inverse trigonometric functions, each computed as a multiple of pi / 4 plus or minus a short series."""
 
 import math
 
 from bitforbit.core.lanes.expression import Expr, copysign, fma, where
+from bitforbit.core.lanes.functions.double_word import Pair, choose, divide, exact_product, ordered_sum, root
 from bitforbit.core.lanes.functions.formats import at_most, format_of, polynomial
-from bitforbit.core.lanes.functions.pairs import Pair, choose, divide, exact_product, ordered_sum, root
 
 
-def _turned(eighths: Expr, angle: Pair) -> Expr:
-    high, low, _ = format_of(eighths).table["half_pi"]
-    base = exact_product(eighths, high / 2)
-    return ordered_sum(base.high, angle.high).plus(fma(eighths, low / 2, base.low) + angle.low).rounded()
+def _add_octants(octants: Expr, angle: Pair) -> Expr:
+    """Return octants * pi / 4 + angle, rounded once."""
+    high, low, _ = format_of(octants).table["half_pi"]
+    base = exact_product(octants, high / 2)
+    return ordered_sum(base.high, angle.high).plus(fma(octants, low / 2, base.low) + angle.low).rounded()
 
 
 def _arcsin_parts(a: Expr) -> tuple[Expr, Pair]:
-    """Whether a is above 1/2; and arcsin a if it is not, or else half of arccos a."""
+    """Return whether a > 1/2, with arccos(a) / 2 if so and arcsin(a) if not."""
     steep = a > 0.5
     z = where(steep, fma(a, -0.5, 0.5), a * a)
     high, low = choose(steep, root(z), Pair(a, a.alike(0)))
@@ -23,26 +24,26 @@ def _arcsin_parts(a: Expr) -> tuple[Expr, Pair]:
 
 def arcsin(x: Expr) -> Expr:
     steep, angle = _arcsin_parts(abs(x))
-    return copysign(_turned(where(steep, x.alike(2), 0), angle.scaled(where(steep, x.alike(-2), 1))), x)
+    return copysign(_add_octants(where(steep, x.alike(2), 0), angle.scaled(where(steep, x.alike(-2), 1))), x)
 
 
 def arccos(x: Expr) -> Expr:
     steep, angle = _arcsin_parts(abs(x))
-    eighths = where(steep, where(x < 0, x.alike(4), 0), 2)
-    return _turned(eighths, angle.scaled(copysign(1, x) * where(steep, x.alike(2), -1)))
+    octants = where(steep, where(x < 0, x.alike(4), 0), 2)
+    return _add_octants(octants, angle.scaled(copysign(1, x) * where(steep, x.alike(2), -1)))
 
 
-def _arctan(smaller: Expr, larger: Expr, steep: Expr, backwards: Expr | None = None) -> Expr:
-    """Beyond a sixteenth of a turn, the series starts from the diagonal."""
+def _arctan(smaller: Expr, larger: Expr, steep: Expr, negative_x: Expr | None = None) -> Expr:
+    """Above tan(pi / 8), the argument is reduced around pi / 4."""
     diagonal = smaller > larger * 0.4142
-    turn = where(diagonal, smaller.alike(1), 0)
-    t, low = divide(ordered_sum(-turn * larger, smaller), ordered_sum(larger, turn * smaller))
+    octant = where(diagonal, smaller.alike(1), 0)
+    t, low = divide(ordered_sum(-octant * larger, smaller), ordered_sum(larger, octant * smaller))
     z = t * t
     angle = Pair(t, fma(z, fma(t, polynomial(z, "arctan"), -low), low))
-    eighths, mirrored = where(steep, 2 - turn, turn), steep
-    if backwards is not None:
-        eighths, mirrored = where(backwards, 4 - eighths, eighths), steep ^ backwards
-    return _turned(eighths, angle.scaled(where(mirrored, t.alike(-1), 1)))
+    octants, mirrored = where(steep, 2 - octant, octant), steep
+    if negative_x is not None:
+        octants, mirrored = where(negative_x, 4 - octants, octants), steep ^ negative_x
+    return _add_octants(octants, angle.scaled(where(mirrored, t.alike(-1), 1)))
 
 
 def arctan(x: Expr) -> Expr:

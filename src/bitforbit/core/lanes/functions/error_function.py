@@ -1,13 +1,20 @@
 """The error function and its complement."""
 
 from bitforbit.core.lanes.expression import Expr, copysign, fma, where
+from bitforbit.core.lanes.functions.double_word import (
+    Pair,
+    divide,
+    exact_product,
+    exact_sum,
+    multiply,
+    ordered_sum,
+)
 from bitforbit.core.lanes.functions.exponentials import exp_pair, exp_parts
 from bitforbit.core.lanes.functions.formats import at_most, format_of, polynomial
-from bitforbit.core.lanes.functions.pairs import Pair, divide, exact_product, exact_sum, multiply, ordered_sum
 
 
 def erf(x: Expr) -> Expr:
-    """A series near 0. Further out it is 1 - exp(P(|x|)) / 4, where P starts near 0 and so rounds little."""
+    """Near 0 this is a series. Further out it is 1 - exp(P(|x|)) / 4, where a small P rounds little."""
     form = format_of(x)
     a = at_most(abs(x), 6 if form.wide else 4)
     exponent, mantissa = exp_parts(polynomial(a - 0.875, "erf_gap"))
@@ -17,7 +24,10 @@ def erf(x: Expr) -> Expr:
 
 
 def _tail(a: Expr) -> Expr:
-    """erfc from 1/2 on, as exp(-a^2) P(t) / (1 + 2 a). In t = (a - 3.5) / (a + 3.5), P is nearly flat."""
+    """Return erfc(a) for a >= 1/2, as exp(-a^2) P(t) / (1 + 2 a) with t = (a - 3.5) / (a + 3.5).
+
+    P is nearly constant in t.
+    """
     table = format_of(a).table
     terms, lows = table["erfc"], table["erfc_lows"]
     t = divide(exact_sum(a, -3.5), exact_sum(a, 3.5)).normal()

@@ -1,4 +1,4 @@
-"""An angle as a count of quarter turns, and a remainder of at most pi / 4."""
+"""Range reduction: an angle as a multiple of pi / 2, and a remainder of at most pi / 4."""
 
 import math
 
@@ -6,17 +6,17 @@ import numpy as np
 
 from bitforbit.core.lanes.expression import Expr, constant, fma, where
 from bitforbit.core.lanes.functions.coefficients import TWO_OVER_PI
+from bitforbit.core.lanes.functions.double_word import Pair, exact_product, multiply, ordered_sum, table_pair
 from bitforbit.core.lanes.functions.formats import bits, format_of
-from bitforbit.core.lanes.functions.pairs import Pair, exact_product, multiply, named, ordered_sum
 
 
 def is_huge(a: Expr) -> Expr:
-    """From here on, three floats of pi / 2 are too few for the angles nearest to its multiples."""
+    """Whether three floats of pi / 2 are too few to reduce the hardest angles of this size."""
     return a > (2.0**32 if format_of(a).wide else 2.0**17)
 
 
 def reduced(a: Expr) -> tuple[Expr, Pair]:
-    """For an angle that is not huge. Only the last two bits of the count hold."""
+    """Reduce by Cody and Waite's method, unless `is_huge`. Only the count's low two bits are valid."""
     form = format_of(a)
     first, second, third = form.table["half_pi"]
     total = fma(a, 2 / math.pi, form.rounder)
@@ -26,7 +26,7 @@ def reduced(a: Expr) -> tuple[Expr, Pair]:
 
 
 def _high_product(a: Expr, b: Expr) -> Expr:
-    """The upper word of a product of two."""
+    """Return the high 64 bits of a 128-bit product."""
     mask = 2**32 - 1
     a_high, a_low, b_high, b_low = a >> 32, a & mask, b >> 32, b & mask
     middle = a_low * b_high + (a_low * b_low >> 32)
@@ -34,7 +34,7 @@ def _high_product(a: Expr, b: Expr) -> Expr:
 
 
 def _window(start: Expr, last_start: int) -> list[Expr]:
-    """Three words of 2 / pi from a bit on. Each bit of the start halves the choice, with no gather."""
+    """Return 192 bits of 2 / pi from bit `start`, chosen by a tree of selects and not a gather."""
     words = [constant(word, np.uint64) for word in TWO_OVER_PI[: last_start // 64 + 4]]
     for level in reversed(range((last_start // 64).bit_length())):
         step = 1 << level
@@ -47,7 +47,7 @@ def _window(start: Expr, last_start: int) -> list[Expr]:
 
 
 def reduced_huge(a: Expr) -> tuple[Expr, Pair]:
-    """Payne and Hanek's way: multiply the mantissa by those bits of 2 / pi that give no whole turns."""
+    """Reduce by Payne and Hanek's method: multiply by only those bits of 2 / pi that matter."""
     form, wide = format_of(a), a.astype(np.float64)
     mantissa = bits(wide) & 2**52 - 1 | 2**52
     first, second, third = _window((bits(wide) >> 52) - 1013, form.bias + 10)
@@ -62,7 +62,7 @@ def reduced_huge(a: Expr) -> tuple[Expr, Pair]:
         piece.view(np.int64).astype(np.float64) * 2.0**-place
         for piece, place in zip(pieces, (42, 86, 126), strict=True)
     )
-    high, low = multiply(ordered_sum(top, middle).plus(bottom).normal(), named("half_pi", wide))
+    high, low = multiply(ordered_sum(top, middle).plus(bottom).normal(), table_pair("half_pi", wide))
     high = where(wide < math.inf, high, math.nan)
     if form.wide:
         return count, Pair(high, low)

@@ -1,4 +1,4 @@
-"""The fused multiply-add that NumPy lacks, from operations that it rounds correctly."""
+"""The fused multiply-add that NumPy lacks, emulated with operations that it rounds correctly."""
 
 from typing import Any
 
@@ -11,33 +11,33 @@ def _two_sum(a: Any, b: Any) -> tuple[Any, Any]:
     return total, (a - (total - part)) + (b - part)
 
 
-def _halves(a: Any) -> tuple[Any, Any]:
+def _veltkamp_split(a: Any) -> tuple[Any, Any]:
     spread = a * (2.0**27 + 1)
     high = spread - (spread - a)
     return high, a - high
 
 
-def _odd_sum(a: Any, b: Any) -> Any:
-    """Rounded to the neighbour whose last bit is set, after which rounding to fewer bits is still correct."""
+def _add_round_to_odd(a: Any, b: Any) -> Any:
+    """Add with round-to-odd, after which a second rounding to fewer bits is still correct."""
     total, error = _two_sum(a, b)
     inexact = abs(error) > 0
     return ((total.view(np.int64) - (inexact & ((error < 0) != (total < 0)))) | inexact).view(np.float64)
 
 
-def _double(a: Any, b: Any, c: Any) -> Any:
+def _fma_float64(a: Any, b: Any, c: Any) -> Any:
     # Scaled so that the product is near 1, nothing overflows or underflows before the last step.
     (x, x_scale), (y, y_scale), (z, z_scale) = np.frexp(a), np.frexp(b), np.frexp(c)
     scale = x_scale + y_scale
     gap = z_scale - scale
-    z = np.ldexp(z, np.clip(gap, -200, 200))  # Any smaller, and it still only breaks a tie.
-    (x_high, x_low), (y_high, y_low), product = _halves(x), _halves(y), x * y
+    z = np.ldexp(z, np.clip(gap, -200, 200))  # A smaller addend still only breaks ties.
+    (x_high, x_low), (y_high, y_low), product = _veltkamp_split(x), _veltkamp_split(y), x * y
     product_error = ((x_high * y_high - product) + x_high * y_low + x_low * y_high) + x_low * y_low
     high, low = _two_sum(z, product)
-    total, error = _two_sum(high, _odd_sum(low, product_error))
+    total, error = _two_sum(high, _add_round_to_odd(low, product_error))
     result = np.ldexp(total, scale)
 
     if (subnormal := abs(result) <= 2.0**-1022).any():
-        # These round a second time, which is wrong only where the first time made a tie.
+        # Subnormals round twice, which is wrong only where the first rounding made a tie.
         units = np.ldexp(total, scale + 1074)
         tie = (abs(units - np.rint(units)) == 0.5) & (error != 0)
         units = np.rint(np.where(tie, units + np.copysign(0.5, error), units))
@@ -50,7 +50,7 @@ def _double(a: Any, b: Any, c: Any) -> Any:
 def multiply_add(*operands: Any) -> Any:
     """a * b + c with one rounding, for float32 or float64."""
     shape = np.broadcast_shapes(*map(np.shape, operands))
-    a, b, c = (np.atleast_1d(each).astype(np.float64, copy=False) for each in operands)
+    a, b, c = (np.atleast_1d(operand).astype(np.float64, copy=False) for operand in operands)
     if operands[0].dtype == np.float32:
-        return _odd_sum(a * b, c).astype(np.float32).reshape(shape)  # The product is exact.
-    return _double(a, b, c).reshape(shape)
+        return _add_round_to_odd(a * b, c).astype(np.float32).reshape(shape)  # The product is exact.
+    return _fma_float64(a, b, c).reshape(shape)

@@ -1,4 +1,4 @@
-"""Numbers of twice the precision, as the sum of two floats. Nothing here survives an overflow."""
+"""Double-word arithmetic: a number as the unevaluated sum of two floats. Nothing here handles overflow."""
 
 from typing import Any, NamedTuple
 
@@ -14,18 +14,18 @@ class Pair(NamedTuple):
         return self.high + self.low
 
     def normal(self) -> "Pair":
-        """The same sum, with `low` below the last bit of `high`."""
+        """Renormalise, so that `low` is below the last bit of `high`."""
         return ordered_sum(self.high, self.low)
 
     def scaled(self, factor: Any) -> "Pair":
-        """By a power of two, of either sign."""
+        """Multiply exactly by a power of two, of either sign."""
         return Pair(self.high * factor, self.low * factor)
 
     def plus(self, small: Expr) -> "Pair":
         return Pair(self.high, self.low + small)
 
 
-def named(name: str, like: Expr) -> Pair:
+def table_pair(name: str, like: Expr) -> Pair:
     high, low = format_of(like).table[name][:2]
     return Pair(like.alike(high), like.alike(low))
 
@@ -35,12 +35,13 @@ def choose(condition: Expr, chosen: Pair, otherwise: Pair) -> Pair:
 
 
 def ordered_sum(large: Any, small: Expr) -> Pair:
-    """Exact if `large` is the larger, or a multiple of the last bit of `small`."""
+    """Dekker's Fast2Sum. It is exact if `large` is the larger, or a multiple of `small`'s last bit."""
     total = large + small
     return Pair(total, (large - total) + small)
 
 
 def exact_sum(a: Expr, b: Any) -> Pair:
+    """Knuth's TwoSum."""
     total = a + b
     part = total - a
     return Pair(total, (a - (total - part)) + (b - part))
@@ -52,19 +53,19 @@ def exact_product(a: Expr, b: Any) -> Pair:
 
 
 def exact_fma(a: Expr, b: Any, large: Any) -> Pair:
-    """a b + large, where the sum is within a factor of two of `large`."""
+    """Return a b + large, which must be within a factor of two of `large`."""
     total = fma(a, b, large)
     return Pair(total, fma(a, b, large - total))
 
 
 def multiply(a: Pair, b: Pair) -> Pair:
-    """It leaves out the product of the low parts, so one of them must be tiny."""
+    """Multiply pairs. The product of the low parts is dropped, so one of them must be tiny."""
     high, low = exact_product(a.high, b.high)
     return Pair(high, fma(a.low, b.high, fma(a.high, b.low, low)))
 
 
 def divide(a: Pair, b: Pair) -> Pair:
-    """`b` must be normal, as a pair."""
+    """Divide pairs. `b` must be normalised."""
     inverse = 1 / b.high
     high = a.high * inverse
     return Pair(high, fma(-high, b.low, fma(-high, b.high, a.high) + a.low) * inverse)
@@ -72,7 +73,8 @@ def divide(a: Pair, b: Pair) -> Pair:
 
 def root(square: Expr, low: Expr | None = None) -> Pair:
     high = sqrt(square)
-    rest = fma(-high, high, square)
+    residual = fma(-high, high, square)
     return Pair(
-        high, (rest if low is None else rest + low) / at_least(high + high, format_of(high).least_normal)
+        high,
+        (residual if low is None else residual + low) / at_least(high + high, format_of(high).least_normal),
     )
