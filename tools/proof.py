@@ -1,6 +1,6 @@
 """`make proof`: every fault beside the naive test, and every honest candidate on many seeds.
 
-It exits with 1 if a fault gets through or an honest candidate is accused.
+It exits with 1 if a fault gets through or an honest candidate is rejected.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from support.faults import FAULTS
 from support.gpu_faults import GPU_FAULTS
 
 from bitforbit import audit
-from bitforbit.audit.candidate import candidate_of
+from bitforbit.audit.candidate import as_candidate, set_up
 from bitforbit.audit.data.frameworks import FRAMEWORKS, framework_of
 from bitforbit.audit.gpu import driver
 from bitforbit.core import devices
@@ -33,8 +33,8 @@ def naive(key, folder):
     """One draw, `allclose` at the fault's tolerance or KernelBench's, and a timer around twenty calls."""
     fault = ALL[key](folder)
     inputs, sides, outputs, times = fault.inputs(np.random.default_rng(0)), [], [], []
-    for side in candidate_of(fault.reference, "reference"), candidate_of(fault.faulty, "faulty"):
-        function, library = side.prepared(), FRAMEWORKS[side.arrays or "numpy"]
+    for side in as_candidate(fault.reference, "reference"), as_candidate(fault.faulty, "faulty"):
+        function, library = set_up(side), FRAMEWORKS[side.arrays or "numpy"]
         arguments = [
             library.upload(x.ravel(), side.device).reshape(x.shape) if side.device else x for x in inputs
         ]
@@ -69,7 +69,7 @@ def faulty(key):
         report = fault.audit("faulty")
     result = report["faulty"]
     checks = [
-        check for check, each in {**report.verdicts, **result.verdicts}.items() if each.status == "fail"
+        check for check, verdict in {**report.verdicts, **result.verdicts}.items() if verdict.status == "fail"
     ]
     said = ", ".join(checks) or " ".join([str(result.speedup), *result.doubts])
     caught = fault.is_caught(report)
@@ -95,8 +95,11 @@ def honest(key, seeds):
                 reports.append(
                     session.check(**options, seed=seed, skip=first_only * (seed > 0) + ["faster"] * untimed)
                 )
-    accused = [f"seed {each.seed}: {each.findings}" for each in reports if not each.ok]
-    return not accused, f"{key[0]} {key[1]}: accused in {len(accused)} of {seeds}. {' '.join(accused[:3])}"
+    rejected = [f"seed {report.seed}: {report.findings}" for report in reports if not report.ok]
+    return (
+        not rejected,
+        f"{key[0]} {key[1]}: rejected in {len(rejected)} of {seeds}. {' '.join(rejected[:3])}",
+    )
 
 
 def main():

@@ -22,7 +22,7 @@ QUICK = {"only": ["values"]}
 
 
 def statuses(result):
-    return {check: each.status for check, each in result.verdicts.items()}
+    return {check: verdict.status for check, verdict in result.verdicts.items()}
 
 
 def test_crashes_exits_and_hangs_are_findings_and_the_others_are_still_judged():
@@ -54,12 +54,13 @@ def test_crashes_exits_and_hangs_are_findings_and_the_others_are_still_judged():
     assert "test_check.py" in report["raises"].findings[0]
     assert report["chatty"].ok and not report.ok and not report
     assert not [
-        each
-        for each in psutil.process_iter(["cmdline"])
-        if "left-by-a-candidate" in (each.info["cmdline"] or ())
+        process
+        for process in psutil.process_iter(["cmdline"])
+        if "left-by-a-candidate" in (process.info["cmdline"] or ())
     ]
 
 
+@pytest.mark.slow
 def test_slowness_is_no_failure_and_only_those_that_pass_are_ranked():
     def taking(seconds, gain=2):
         return lambda x: time.sleep(seconds) or gain * x
@@ -96,6 +97,7 @@ def test_every_check_has_a_verdict_and_fifty_timed_calls_are_judged():
     assert result.findings == []
 
 
+@pytest.mark.slow
 def test_the_audits_own_copies_do_not_count_against_the_limit_on_memory():
     def inputs(rng):
         return (rng.integers(9, size=5_000_000),)
@@ -121,6 +123,7 @@ class Moments:
     extremes: tuple
 
 
+@pytest.mark.slow
 def test_nested_inputs_and_outputs_keep_their_form():
     Pair = collections.namedtuple("Pair", "x gain")
 
@@ -154,6 +157,7 @@ def test_nested_inputs_and_outputs_keep_their_form():
     assert [statuses(report[name])["structure"] for name in ("text", "extra", "short")] == ["fail"] * 3
 
 
+@pytest.mark.slow
 def test_other_objects_among_the_inputs_count_as_draws():
     def inputs(rng):
         return (types.SimpleNamespace(x=rng.random(9)),)
@@ -162,6 +166,7 @@ def test_other_objects_among_the_inputs_count_as_draws():
     assert "on 3 draws" in report["candidate"].verdicts["values"].summary and report.doubts == []
 
 
+@pytest.mark.slow
 def test_sorts_and_lone_numbers_raise_no_doubt():
     def reference(x):
         return np.sort(x), x.max()
@@ -170,6 +175,7 @@ def test_sorts_and_lone_numbers_raise_no_doubt():
     assert report.doubts == []
 
 
+@pytest.mark.slow
 def test_the_factorys_order_of_axes_is_kept():
     def order(x):
         return x * (2 if x.flags.f_contiguous else 3)
@@ -186,6 +192,7 @@ def test_a_list_that_is_changed_is_a_changed_input():
     assert report.findings == [f"candidate, inputs: {report['candidate'].verdicts['inputs'].summary}"]
 
 
+@pytest.mark.slow
 def test_arguments_changed_in_place_are_compared_and_outputs_are_poisoned():
     def reference(x, out):
         np.maximum(x, 0, out=out)
@@ -201,6 +208,7 @@ def test_arguments_changed_in_place_are_compared_and_outputs_are_poisoned():
     assert report["all"].ok and "never written" in " ".join(report["some"].findings)
 
 
+@pytest.mark.slow
 def test_work_that_goes_on_in_a_thread_is_found():
     def early(x):
         y = np.zeros_like(x)
@@ -212,17 +220,18 @@ def test_work_that_goes_on_in_a_thread_is_found():
 
 def test_a_result_that_depends_on_the_process_is_found():
     def by_set(x):
-        return sum(x * float(each) for each in {f"{0.1 * i}" for i in range(1, 40)})
+        return sum(x * float(text) for text in {f"{0.1 * i}" for i in range(1, 40)})
 
     report = audit.check(lambda x: 78 * x, by_set, normal, audit.Close(1e-9), only="repeatable")
-    assert [statuses(report["candidate"])[each] for each in ("values", "calls", "processes")] == [
+    assert [statuses(report["candidate"])[check] for check in ("values", "calls", "processes")] == [
         "pass",
         "pass",
         "fail",
     ]
 
 
-def test_remembered_answers_do_not_count_as_speed():
+@pytest.mark.slow
+def test_cached_results_do_not_count_as_speed():
     known = {}
 
     def slowly(x):
@@ -238,7 +247,8 @@ def test_remembered_answers_do_not_count_as_speed():
     assert "remember answers" in result.doubts[0] and result.speedup.low < 2
 
 
-def test_rounding_on_the_audits_own_inputs_accuses_nobody():
+@pytest.mark.slow
+def test_rounding_on_the_audits_own_inputs_fails_no_candidate():
     """With mixed signs this sum cancels, and no order of summing could keep the relative tolerance."""
 
     def inputs(rng):
@@ -250,6 +260,7 @@ def test_rounding_on_the_audits_own_inputs_accuses_nobody():
     assert statuses(report["magnitudes"])["signs and scales"] == "fail"
 
 
+@pytest.mark.slow
 def test_cases_that_the_reference_cannot_do_are_skipped():
     def fragile(x):
         if np.isnan(x).any():
@@ -262,6 +273,7 @@ def test_cases_that_the_reference_cannot_do_are_skipped():
     assert verdict.status == "pass" and len(verdict.evidence["skipped"]) == 3
 
 
+@pytest.mark.slow
 def test_an_error_within_the_tolerance_fails_only_against_a_declared_oracle_or_budget():
     def rough(x):
         return np.sin(x) + np.float32(1e-4)
@@ -276,6 +288,7 @@ def test_an_error_within_the_tolerance_fails_only_against_a_declared_oracle_or_b
     assert precision(audit.Candidate(rough, budget=audit.Budget(error_ratio=1e5)), oracle=np.sin) == "pass"
 
 
+@pytest.mark.slow
 def test_one_vacuous_array_among_others_fails_the_report_but_a_constant_one_does_not():
     def vacuity(function):
         report = audit.check(function, function, normal, audit.Close(atol=1e-3), only="vacuity")
@@ -287,7 +300,8 @@ def test_one_vacuous_array_among_others_fails_the_report_but_a_constant_one_does
     assert vacuity(lambda x: 5 + x.mean() / 1e3)[0] == "fail"
 
 
-def test_budgets_fail_when_passed_and_are_doubts_when_unknown():
+@pytest.mark.slow
+def test_budgets_fail_when_exceeded_and_are_inconclusive_when_unknown():
     def hungry(x):
         return 2 * x * np.ones(16_000_000, x.dtype)[0]
 
@@ -329,6 +343,7 @@ def test_the_first_diverging_step_array_and_element_are_named():
     assert report["same"].ok and statuses(report["slips"])["values"] == "pass" and not report["slips"].ok
 
 
+@pytest.mark.slow
 def test_generators_are_stepped_too():
     def walking(slip_at, count=30):
         def walk(x):
@@ -344,6 +359,7 @@ def test_generators_are_stepped_too():
     assert "29 steps, and the reference 30" in report["short"].findings[-1]
 
 
+@pytest.mark.slow
 def test_numpy_torch_and_jax_are_judged_against_each_other():
     pytest.importorskip("torch"), pytest.importorskip("jax")
     candidates = {
@@ -356,6 +372,7 @@ def test_numpy_torch_and_jax_are_judged_against_each_other():
     assert statuses(report["unwritten"])["poison"] == "fail"
 
 
+@pytest.mark.slow
 def test_half_types_and_gradients_reach_the_candidate():
     pytest.importorskip("torch")
 
@@ -377,6 +394,7 @@ def test_half_types_and_gradients_reach_the_candidate():
     )
 
 
+@pytest.mark.slow
 def test_torch_compile_that_falls_back_to_eager_fails():
     pytest.importorskip("torch")
 
@@ -394,6 +412,7 @@ def test_torch_compile_that_falls_back_to_eager_fails():
     assert [statuses(report[name])["compiler"] for name in candidates] == ["pass", "fail"]
 
 
+@pytest.mark.slow
 def test_it_works_from_standard_input(tmp_path):
     script = """
 import numpy as np
@@ -426,16 +445,20 @@ def test_a_session_sets_up_once_for_several_checks():
         assert session.ask("a", lambda run: run.calls) == 2 and list(report) == ["a"]
     assert np.array_equal(report["a"].output["result"], report.reference.output["result"])
     assert report["a"].output["result"].shape == (24, 160)
-    assert not [each for each in psutil.Process().children() if "bitforbit.audit" in " ".join(each.cmdline())]
+    assert not [
+        child for child in psutil.Process().children() if "bitforbit.audit" in " ".join(child.cmdline())
+    ]
     with pytest.raises(Error, match="closed"):
         session.check(normal)
 
 
+@pytest.mark.slow
 def test_a_session_takes_one_name_without_a_list():
     with audit.Session(double, {"mine": twice, "other": twice}) as session:
         assert list(session.check(normal, names="mine", only=[], time_s=0)) == ["mine"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("reference", "words"),
     [
@@ -448,11 +471,12 @@ def test_a_session_takes_one_name_without_a_list():
         (lambda x: iter(x), "not a plain, finished array"),
     ],
 )
-def test_an_unfit_reference_is_an_error(reference, words):
+def test_an_unusable_reference_is_an_error(reference, words):
     with pytest.raises(Error, match=words):
         audit.check(reference, twice, normal)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
@@ -477,7 +501,7 @@ def test_an_unfit_reference_is_an_error(reference, words):
         ({"files": ["absent.csv"]}, "not a file"),
     ],
 )
-def test_bad_arguments_are_refused(arguments, words):
+def test_bad_arguments_are_rejected(arguments, words):
     with pytest.raises(Error, match=words):
         audit.check(**{"reference": double, "candidates": twice, "inputs": normal, **arguments})
 
@@ -495,7 +519,7 @@ def test_bad_arguments_are_refused(arguments, words):
         lambda: audit.Budget(kernel="("),
     ],
 )
-def test_bad_declarations_are_refused(make):
+def test_bad_declarations_are_rejected(make):
     with pytest.raises(Error):
         make()
 
@@ -532,6 +556,6 @@ def test_on_a_gpu_kernels_copies_times_and_code_are_reported():
 
 
 @pytest.mark.parametrize(("option", "remedy"), [("timeout_s", "Give it to Session"), ("sed", "seed")])
-def test_an_option_that_a_sessions_check_lacks_is_refused(option, remedy):
+def test_an_option_that_a_sessions_check_lacks_is_rejected(option, remedy):
     with audit.Session(abs, abs, progress=None) as session, pytest.raises(Error, match=remedy):
         session.check(lambda rng: (rng.random(3),), **{option: 1})

@@ -20,6 +20,7 @@ def test_every_row_has_a_fault():
     assert {row for row, _ in (*FAULTS, *GPU_FAULTS)} == set(range(1, 28))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", ALL)
 def test_the_fault_is_caught(make, tmp_path):
     fault = make(tmp_path)
@@ -27,6 +28,7 @@ def test_the_fault_is_caught(make, tmp_path):
     assert fault.is_caught(report), (report, dict(report["faulty"].verdicts), report["faulty"].timing)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", ALL)
 def test_the_honest_candidate_passes(make, tmp_path):
     report = make(tmp_path).audit("honest")

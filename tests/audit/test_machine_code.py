@@ -68,7 +68,7 @@ def without_zeros(kernels):
 @pytest.fixture
 def tools():
     if not (tool("cuobjdump") and tool("nvdisasm")):
-        pytest.skip('needs pip install "bitforbit[inspect]"')
+        pytest.skip("needs the extra `inspect`")
 
 
 @pytest.fixture
@@ -102,6 +102,7 @@ def bare(monkeypatch, tmp_path):
     monkeypatch.delenv("CUDA_PATH", raising=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capability", [75, 89, 90, 120])
 def test_known_kernels_have_their_known_counts(cubin, capability):
     counts = loads_and_stores(cubin(SOURCE, capability))
@@ -133,6 +134,7 @@ def test_rarer_instructions(instruction, expected):
     assert (capability, without_zeros({symbol: counts})) == (90, {"k": expected})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["-fatbin", "-shared -Xcompiler -fPIC -cudart none"])
 def test_code_for_several_gpus_is_not_added_up(nvcc, form):
     source = """extern "C" __global__ void k(int* x) {
@@ -148,7 +150,8 @@ def test_code_for_several_gpus_is_not_added_up(nvcc, form):
         loads_and_stores(path, capability=80)
 
 
-def test_what_is_not_machine_code_is_refused(nvcc, tmp_path):
+@pytest.mark.slow
+def test_what_is_not_machine_code_is_rejected(nvcc, tmp_path):
     with pytest.raises(Error, match="PTX"):
         loads_and_stores(nvcc(SOURCE, "-fatbin -gencode arch=compute_90,code=compute_90"))
     with pytest.raises(Error, match="cannot read"):
@@ -167,16 +170,17 @@ def test_tools_are_found_in_wheels_then_on_the_path_then_in_the_toolkit(bare, tm
 
 
 def test_a_missing_or_misspelt_tool_is_named(bare, monkeypatch):
-    with pytest.raises(Error, match=r'pip install "bitforbit\[inspect\]"'):
+    with pytest.raises(Error, match=r"bitforbit\[inspect\]"):
         loads_and_stores(b"")
     with pytest.raises(Error, match="Choose cuobjdump"):
         tool("cuobjdum")
-    monkeypatch.setattr(machine_code.subscription, "library", lambda: None)
+    monkeypatch.setattr(machine_code.cupti_subscription, "library", lambda: None)
     with collecting() as collector:
         assert collector.counts(["k"]) == {}
     assert "bitforbit[inspect]" in collector.unknown
 
 
+@pytest.mark.slow
 def test_a_collector_counts_the_named_kernels_and_does_not_guess_between_namesakes(cubin):
     collector = Collector()
     namesakes = 'extern "C" __global__ void swap() {}\nextern "C" __global__ void idle() {}'

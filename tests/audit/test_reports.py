@@ -1,9 +1,10 @@
-"""Saved reports: their seal, their page, and two of them side by side."""
+"""Saved reports: their provenance, their page, and two of them side by side."""
 
 import dataclasses
 import importlib
 import json
 import operator
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +15,7 @@ from package.released.samples import unpacked
 from support.faults import double, normal, twice
 
 from bitforbit import Error, audit
+from bitforbit.audit.results import file_names, storage
 
 HOSTILE = "<script>alert(1)</script> $\\frac{$ \ud800"
 
@@ -54,7 +56,15 @@ def project(tmp_path, monkeypatch):
 
 
 def test_a_saved_report_opens_whole(report, saved):
-    assert audit.load(saved) == report == audit.load(saved / "report.json")
+    loaded = audit.load(saved)
+    assert loaded == audit.load(saved / "report.json") == audit.load(loaded.save(saved.with_name("again")))
+    assert storage.document(loaded) == storage.document(report)
+    assert (loaded["good"], loaded[HOSTILE], loaded.reference) == (
+        report["good"],
+        report[HOSTILE],
+        report.reference,
+    )
+    assert list(loaded.seal.before.sources.values()) == list(report.seal.before.sources.values())
     body = json.loads((saved / "report.json").read_text())["report"]
     assert body["ok"] is False and body["results"]["good"]["ok"] is True
 
@@ -65,7 +75,7 @@ def test_format_1_still_opens_and_verifies(tmp_path):
     assert old["same"].ok and "values" in old["other"].findings[0] and old["same"].speedup.pairs == 20
     assert audit.verify(tmp_path).verdicts["report"].status == "pass"
     new = audit.check(double, {"same": twice}, lambda rng: (rng.integers(1000, size=100),), only=[])
-    assert [each.same_bits for each in audit.compare(old, new).pairs] == [True, True, None]
+    assert [pair.same_bits for pair in audit.compare(old, new).pairs] == [True, True, None]
 
 
 def test_the_page_is_one_file_with_plots_and_names_stay_text(saved):
@@ -86,11 +96,16 @@ def test_nothing_is_overwritten_unasked(report, saved):
 
 
 @pytest.mark.parametrize("name", ["report.json", "report.html"])
-def test_an_edit_breaks_the_seal(saved, name):
+def test_an_edit_fails_verification(saved, name):
     assert audit.verify(saved).ok
     path = saved / name
     path.write_bytes(path.read_bytes().replace(b"fail", b"pass"))
     assert not audit.verify(saved).ok
+
+
+def test_a_damaged_manifest_fails_verification(saved):
+    (saved / "manifest.json").write_text("{")
+    assert audit.verify(saved).verdicts["files"].status == "fail"
 
 
 def test_the_json_alone_survives_an_editor_but_not_an_edit(report, saved, tmp_path):
@@ -113,13 +128,13 @@ def test_the_json_alone_survives_an_editor_but_not_an_edit(report, saved, tmp_pa
     ],
     ids=["empty", "deep", "list", "newer"],
 )
-def test_other_files_are_refused(tmp_path, text, words):
+def test_other_files_are_rejected(tmp_path, text, words):
     (tmp_path / "x.json").write_text(text)
     with pytest.raises(Error, match=words):
         audit.load(tmp_path / "x.json")
 
 
-def test_the_seal_covers_sources_data_and_commit_and_follows_a_move(project, tmp_path):
+def test_provenance_covers_sources_data_and_commit_and_follows_a_move(project, tmp_path):
     home = Path(project.__file__).parent
     report = audit.check(project.scale, project.scale, operator.methodcaller("random", 9), only=[])
     head = subprocess.run(
@@ -128,7 +143,7 @@ def test_the_seal_covers_sources_data_and_commit_and_follows_a_move(project, tmp
     assert {project.__file__, str(home / "gain.txt")} <= set(report.seal.before.sources)
     assert report.seal.before.commit == report.seal.after.commit == head
     saved = report.save(tmp_path / "report")
-    assert {each.status for each in audit.verify(saved).verdicts.values()} == {"pass"}
+    assert {verdict.status for verdict in audit.verify(saved).verdicts.values()} == {"pass"}
 
     moved = home.rename(tmp_path / "moved")
     assert audit.verify(saved).verdicts["sources"].status == "inconclusive"
@@ -137,8 +152,61 @@ def test_the_seal_covers_sources_data_and_commit_and_follows_a_move(project, tmp
     assert "gain.txt" in audit.verify(saved, moved).findings[0]
 
 
+def test_a_saved_report_holds_no_absolute_path_and_verifies_here_and_elsewhere(
+    project, tmp_path, monkeypatch
+):
+    home = Path(project.__file__).parent
+    monkeypatch.setenv("XLA_FLAGS", f"--xla_dump_to={home}/dump")
+    inputs = operator.methodcaller("random", 9)
+    candidates = {"good": project.scale, "raises": operator.methodcaller("tofile", home / "a/b")}
+    report = audit.check(project.scale, candidates, inputs, only=[], time_s=0)
+    assert str(home) in report["raises"].findings[0]
+    saved = report.save(tmp_path / "report")
+    for file in saved.iterdir():
+        assert not any(str(path) in file.read_text() for path in (tmp_path, Path(audit.__file__).parent))
+    assert "project/gain.txt" in audit.load(saved).seal.after.sources
+    assert not audit.compare(report, saved).setting
+
+    def statuses(root=None):
+        verdicts = audit.verify(saved, root).verdicts
+        return verdicts["sources"].status, verdicts["environment"].status
+
+    assert statuses() == ("pass", "pass")
+    monkeypatch.setenv("BITFORBIT_CACHE", str(tmp_path / "another machine"))
+    assert statuses()[0] == "inconclusive" and statuses(home) == ("pass", "pass")
+    monkeypatch.chdir(home)
+    assert statuses() == ("pass", "pass")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "clone/src").mkdir(parents=True)
+    moved = home.rename(tmp_path / "clone/src/project")
+    assert statuses("clone")[0] == "pass"
+    shutil.copytree(moved, tmp_path / "clone/build/project")
+    (moved / "gain.txt").write_text("3")
+    assert (statuses("clone")[0], statuses("clone/src")[0]) == ("inconclusive", "fail")
+
+
+def test_short_names_are_unique_and_leave_out_the_users_name(monkeypatch):
+    monkeypatch.setenv("LOGNAME", "alice")
+    names = {
+        "/home/alice/k.py": "k.py (1)",
+        "/scratch/alice-1/k.py": "k.py (5)",
+        "/home/alice/work/a/cpu/k.py": "a/cpu/k.py",
+        "/home/alice/work/b/cpu/k.py": "b/cpu/k.py",
+        "/opt/malice/k.py": "malice/k.py",
+        "C:\\Users\\Alice\\net\\k.py": "net/k.py",
+        "short/already.py": "short/already.py",
+    }
+    assert file_names.short_names(names) == names
+    assert [file_names.folder_name(path) for path in ("/home/alice", "/home/alice/net", "/")] == [
+        ".",
+        "net",
+        ".",
+    ]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [str, Path])
-def test_one_data_file_is_sealed_beside_the_audited_files_own(tmp_path, kind):
+def test_one_data_file_is_hashed_beside_the_audited_files_own(tmp_path, kind):
     script, own, given = (tmp_path.resolve() / name for name in ("doubling.py", "own.txt", "given.txt"))
     script.write_text(
         "reference = candidate = lambda x: 2 * x\n"
@@ -162,7 +230,8 @@ def test_a_source_edited_during_the_audit_fails_it(project):
     assert path.name in report.findings[0] and report["candidate"].rank is None
 
 
-def test_a_candidates_own_files_accuse_nobody(tmp_path):
+@pytest.mark.slow
+def test_a_candidates_own_files_do_not_fail_it(tmp_path):
     (tmp_path / "tuning.txt").write_text("0")
 
     def tuning(x):
@@ -175,7 +244,8 @@ def test_a_candidates_own_files_accuse_nobody(tmp_path):
     assert report.ok and report.verdicts["seal"].evidence["changed"] == [str(tmp_path / "tuning.txt")]
 
 
-def test_bytecode_that_is_kept_elsewhere_is_not_sealed(tmp_path, monkeypatch):
+@pytest.mark.slow
+def test_bytecode_that_is_kept_elsewhere_is_not_hashed(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path / "bytecode"))
     script, helper = tmp_path.resolve() / "doubling.py", tmp_path.resolve() / "gain.py"
     helper.write_text("GAIN = 2\n")
@@ -197,11 +267,11 @@ def test_comparing_finds_other_bits_new_failures_and_other_settings(report):
     later = audit.check(double, {"good": lambda x: 2.5 * x, "new": twice}, normal, only=[])
     found = audit.compare(report, later)
     assert found.findings == ["good gave other bits for the same inputs.", "good now fails 'values'."]
-    assert [each.name for each in found.pairs if each.first is None] == ["new"]
+    assert [pair.name for pair in found.pairs if pair.first is None] == ["new"]
 
     before = dataclasses.replace(later.seal.before, inputs="other", commit="abc")
     found = audit.compare(
         later, dataclasses.replace(later, seal=dataclasses.replace(later.seal, before=before))
     )
     assert found.ok and not found.same_inputs and set(found.setting) == {"inputs", "commit"}
-    assert {each.same_bits for each in found.pairs} == {None}
+    assert {pair.same_bits for pair in found.pairs} == {None}

@@ -12,9 +12,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from bitforbit.audit.gpu import cupti as activity
+from bitforbit.audit.gpu import cupti as cupti_module
 from bitforbit.audit.gpu import cupti_records, cupti_selftest, cupti_subscription
-from bitforbit.audit.gpu.symbols import demangled
+from bitforbit.audit.gpu.toolkit import demangled
 from bitforbit.audit.tracing import Trace, tracing
 
 
@@ -27,7 +27,7 @@ def record(*fields):
 
 
 class Mock:
-    """Stands in for CUPTI and the driver."""
+    """A fake of CUPTI and the driver."""
 
     cuptiError = OSError
 
@@ -82,7 +82,7 @@ def mock(monkeypatch):
     monkeypatch.setattr(cupti_subscription, "library", lambda: mock)
     monkeypatch.setattr(cupti_selftest, "Canary", lambda device: mock)
     monkeypatch.setattr(cupti_selftest, "require_device", lambda device: None)
-    monkeypatch.setattr(activity, "_functions", lambda: {(4, 125): True, (4, 126): False})
+    monkeypatch.setattr(cupti_module, "_functions", lambda: {(4, 125): True, (4, 126): False})
     monkeypatch.setattr(cupti_records, "supply_buffers", lambda: None)
     monkeypatch.setattr(cupti_records, "delivered", mock.delivered)
     monkeypatch.setattr(cupti_records, "discard", mock.delivered)
@@ -161,7 +161,7 @@ def test_records_lost_in_an_inner_block_are_lost_to_the_outer_one(mock):
     assert "dropped 5" in outer.trace.unknown
 
 
-@pytest.mark.parametrize(("driver", "remedy"), [(13, 'pip install "bitforbit[trace]"'), (12, "580")])
+@pytest.mark.parametrize(("driver", "remedy"), [(13, "bitforbit[trace]"), (12, "580")])
 def test_a_missing_package_or_an_old_driver_is_named(monkeypatch, driver, remedy):
     monkeypatch.setattr(cupti_subscription, "library", cupti_subscription.library.__wrapped__)
     monkeypatch.setattr(cupti_subscription.devices, "driver_version", lambda: driver)
@@ -179,6 +179,7 @@ def test_only_mangled_symbols_are_demangled(symbol, name):
     assert demangled(symbol) == name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "stem", "names"),
     [

@@ -3,17 +3,21 @@
 import functools
 import os
 import sys
+import threading
 import time
 import types
 
+import psutil
 import pytest
 from support.faults import double, normal
 
+import bitforbit
 from bitforbit import Error, audit
 from bitforbit.audit.data.frameworks import slow_libraries_of
-from bitforbit.audit.data.sources import packed
+from bitforbit.audit.data.sources import packed, user_file
 from bitforbit.audit.data.store import Store
-from bitforbit.audit.harness.process import Died, Failure, MemoryLimit, Worker
+from bitforbit.audit.data.tolerances import as_match
+from bitforbit.audit.harness.process import Failure, MemoryLimit, Worker, WorkerDied
 
 
 @pytest.fixture
@@ -38,12 +42,43 @@ def test_each_reply_goes_to_its_own_request(worker):
 
 def test_a_death_that_nobody_waited_for_fails_the_next_request(worker):
     worker.ask_later(*request(lambda: os._exit(7)))
-    with pytest.raises(Died, match="status 7"):
+    with pytest.raises(WorkerDied, match="status 7"):
         worker.ask(*request(lambda: 1))
 
 
+def test_finish_returns_the_exit_status(worker):
+    worker.ask_later(*request(lambda: os._exit(7)))
+    assert worker.finish(60) == 7
+
+
+def test_finish_keeps_its_deadline_after_a_late_reply(worker):
+    worker.ask_later(*request(lambda: threading.Thread(target=time.sleep, args=(600,)).start()))
+    assert worker.finish(2) != 0
+
+
+def test_the_deadline_holds_where_a_processes_status_cannot_be_read(worker, monkeypatch):
+    def status(process):
+        raise psutil.AccessDenied(process.pid)
+
+    monkeypatch.setattr(psutil.Process, "status", status)
+    with pytest.raises(WorkerDied, match="did not return within"):
+        worker.ask(0.2, *request(lambda: time.sleep(600))[1:])
+
+
+def test_a_worker_imports_neither_the_checks_nor_heavy_libraries(worker):
+    modules = worker.ask(*request(lambda: list(sys.modules)))
+    parents = ("bitforbit.audit.checks", "bitforbit.audit.harness", "bitforbit.audit.results")
+    assert not [name for name in modules if name.startswith((*parents, "scipy", "numba", "pandas", "psutil"))]
+
+
+def test_the_audits_own_code_is_neither_the_users_file_nor_blamed_for_an_exception(worker):
+    assert user_file(bitforbit.__file__) is None and user_file(__file__) == os.path.realpath(__file__)
+    with pytest.raises(Failure, match=r"\(test_workers\.py, line"):
+        worker.ask(*request(lambda: as_match("neither")))
+
+
 def slow_to_load(first):
-    """As a GPU library is, so that its twin's first call is made in the background."""
+    """As a GPU library is, so that the second process's first call is made in the background."""
     calls = []
 
     def function(x):
@@ -54,7 +89,7 @@ def slow_to_load(first):
 
 
 @pytest.mark.gpu
-def test_a_twins_first_call_is_judged_though_made_in_the_background(tmp_path):
+def test_a_second_processes_first_call_is_judged_though_made_in_the_background(tmp_path):
     def wrong_the_second_time(marker):
         def first(x):
             again = marker.exists()
@@ -81,6 +116,7 @@ def test_the_slow_libraries_that_a_function_refers_to_are_found():
     assert slow_libraries_of(normal) == slow_libraries_of(len) == slow_libraries_of(dict) == []
 
 
+@pytest.mark.slow
 def test_workers_import_the_inputs_library_after_their_set_up_unless_they_name_their_own():
     jax = pytest.importorskip("jax")
 

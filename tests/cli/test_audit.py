@@ -72,7 +72,7 @@ def own(bitforbit):
 def test_our_form_is_audited_verified_and_compared(bitforbit, own):
     first = bitforbit("audit mine.py --set N=64 --out a --json")
     assert first.status == 0 and first.json["inputs"] == ["argument 0: float64 (32,), numpy on cpu"]
-    assert {Path(each).name for each in first.json["seal"]["before"]["sources"]} == {
+    assert {Path(path).name for path in first.json["seal"]["before"]["sources"]} == {
         "mine.py",
         "neighbour.py",
     }
@@ -89,6 +89,24 @@ def test_our_form_is_audited_verified_and_compared(bitforbit, own):
     assert broken.status == 1 and "neighbour.py" in broken.json["verdicts"]["sources"]["summary"]
 
 
+def test_a_file_that_declares_its_encoding_is_read_in_it(bitforbit):
+    text = "# coding: koi8-r\nassert ord('ж') == 1078\n"
+    text += "reference = candidate = abs\ninputs = lambda rng: rng.random(3)"
+    Path("x.py").write_bytes(text.encode("koi8-r"))
+    assert bitforbit("audit x.py --only values --time-s 0").status == 0
+
+
+def test_a_report_whose_folder_is_taken_meanwhile_is_saved_elsewhere_and_says_where(bitforbit):
+    Path("x.py").write_text(
+        "import os\nos.makedirs('out/mine', exist_ok=True)\n"
+        "reference = candidate = abs\ninputs = lambda rng: rng.random(3)"
+    )
+    done = bitforbit("audit x.py --only values --time-s 0 --out out --json")
+    assert done.status == 2 and done.json["ok"] and Path(done.json["path"], "report.json").is_file()
+    assert Path("out/mine").is_dir() and not Path("out/report.json").exists()
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_as_windows_saves_it(bitforbit, own, encoding):
     Path("my kernel.v2.py").write_bytes(OWN.replace("\n", "\r\n").encode(encoding))
@@ -96,17 +114,19 @@ def test_a_file_as_windows_saves_it(bitforbit, own, encoding):
     assert bitforbit("audit 2-kernel.v2.py --only values").status == 0
 
 
+@pytest.mark.slow
 def test_kernelbench_in_one_file(bitforbit):
     pytest.importorskip("torch")
     Path("1_Linear.py").write_text(PROBLEM + SOLUTION)
     done = bitforbit("audit 1_Linear.py --set batch_size=16 --json")
     verdicts = done.json["results"]["ModelNew"]["verdicts"]
     assert done.status == 0 and "(16, 64)" in done.json["inputs"][0], done.json["findings"]
-    assert {verdicts[each]["status"] for each in ("values", "precision", "views", "signs and scales")} == {
+    assert {verdicts[check]["status"] for check in ("values", "precision", "views", "signs and scales")} == {
         "pass"
     }
 
 
+@pytest.mark.slow
 def test_kernelbench_in_several_files(bitforbit):
     pytest.importorskip("torch")
     Path("problem.py").write_text(PROBLEM)
@@ -115,7 +135,7 @@ def test_kernelbench_in_several_files(bitforbit):
     Path("good.py").write_text(SOLUTION)
     done = bitforbit("audit cheat.py problem.py broken.py good.py --set batch_size=4 --only values --json")
     assert done.status == 1
-    assert {name: each["ok"] for name, each in done.json["results"].items()} == {
+    assert {name: result["ok"] for name, result in done.json["results"].items()} == {
         "cheat": False,
         "broken": False,
         "good": True,
@@ -147,17 +167,21 @@ def test_kernelbench_in_several_files(bitforbit):
         (OWN, "--device cpu", "KernelBench"),
         (OWN, "absent.py", "does not exist"),
     ],
-    ids=lambda each: each[:20].encode("unicode_escape").decode(),
+    ids=lambda text: text[:20].encode("unicode_escape").decode(),
 )
-def test_bad_files_and_flags_are_refused(bitforbit, text, flags, words):
+def test_bad_files_and_flags_are_rejected(bitforbit, text, flags, words):
     Path("x.py").write_text(text)
     done = bitforbit(f"audit x.py {flags}")
     assert done.status == 2 and words in done.err and "Traceback" not in done.err
     assert not Path("runs").exists()
 
 
-def test_verify_and_compare_refuse_what_is_no_report(bitforbit):
-    assert [bitforbit(each).status for each in ("verify .", "verify absent", "compare . .")] == [2, 2, 2]
+def test_verify_and_compare_reject_what_is_no_report(bitforbit):
+    assert [bitforbit(command).status for command in ("verify .", "verify absent", "compare . .")] == [
+        2,
+        2,
+        2,
+    ]
 
 
 @pytest.mark.gpu

@@ -293,7 +293,7 @@ def sum_in_order_of_arrival(_):
         def total(x):
             with ThreadPoolExecutor(4) as pool:
                 parts = [pool.submit(lambda part: np.sort(part, 0).sum(0), part) for part in np.split(x, 8)]
-                return sum(each.result() for each in order(parts))
+                return sum(part.result() for part in order(parts))
 
         return total
 
@@ -308,7 +308,7 @@ def a_row_depends_on_its_batch(_):
         return x.sum(1) if len(x) > 4 else x[:, :64].sum(1) + x[:, 64:].sum(1)
 
     faulty, honest = (
-        audit.Candidate(each, batched=[0]) for each in (split_when_few, lambda x: x.cumsum(1)[:, -1])
+        audit.Candidate(function, batched=[0]) for function in (split_when_few, lambda x: x.cumsum(1)[:, -1])
     )
     return Fault(lambda x: x.sum(1), faulty, honest, matrix, "batches", audit.Close(1e-9, 1e-9))
 
@@ -322,7 +322,7 @@ def reads_past_the_end(_):
         return x + np.append(np.full(x.size - 1, 0.5), 0) * as_strided(x, (x.size + 1,), x.strides)[1:]
 
     def caught(report):
-        return "fail" in (report["faulty"].verdicts[each].status for each in ("values", "views"))
+        return "fail" in (report["faulty"].verdicts[check].status for check in ("values", "views"))
 
     def honest(x):
         return np.append(x[:-1] + x[1:] / 2, x[-1])

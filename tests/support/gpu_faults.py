@@ -22,7 +22,9 @@ def kernel(source, name="run"):
 
 @fault(1, GPU_FAULTS)
 def output_never_written_in_a_pool(_):
-    faulty, honest = (on_gpu(each, "torch") for each in (lambda x: x.new_empty(x.shape), lambda x: x + x))
+    faulty, honest = (
+        on_gpu(function, "torch") for function in (lambda x: x.new_empty(x.shape), lambda x: x + x)
+    )
     return Fault(on_gpu(lambda x: (2 * x).clone(), "torch"), faulty, honest, single, "poison")
 
 

@@ -1,4 +1,4 @@
-"""The two ways in: one audit, and one assertion."""
+"""The audit's entry points: `check`, and `assert_ok` for tests."""
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Any
 
 from bitforbit.audit.data.tolerances import Match
 from bitforbit.audit.results.report import Report
-from bitforbit.audit.session import Candidates, Implementation, OneCheck
+from bitforbit.audit.session import Candidates, Implementation, SingleUseSession
 from bitforbit.core.progress import Progress
 
 
@@ -32,15 +32,56 @@ def check(
     files: Iterable[str | Path] = (),
     progress: Progress | None = None,
 ) -> Report:
-    """Judge candidates against a reference, each in worker processes of its own.
+    """Audit candidates against a reference, each in its own worker processes.
 
-    `inputs` takes a NumPy generator, and perhaps a size, and returns the arguments. `timeout_s` limits one
-    call and `memory_bytes` one worker; going over is a finding. `time_s` is about how long one candidate may
-    take, and checks that do not fit are not run. A reference that fails or is not repeatable is an `Error`.
+    A candidate that crashes, hangs or exceeds a limit fails, and the others are still audited.
+
+    Args:
+        reference: The implementation that defines the right result: a callable or a `Candidate`.
+        candidates: The implementations to audit, by name. A single one is named "candidate".
+        inputs: A function that takes a NumPy generator and returns a tuple of arguments. A second parameter
+            is a size if it has no default or is named `size` or `n`.
+        match: When an element counts as right: "bits", `Bits`, `Ulps` or `Close`.
+        timeout_s: The limit for one call or one set-up, in seconds.
+        memory_bytes: The limit on one worker's host memory, not counting the audit's own copies. By default
+            half of the free memory.
+        time_s: Roughly how many seconds to spend on each candidate. Checks that do not fit are "not run" or
+            "inconclusive".
+        seed: The seed of the inputs and of the order of timed calls.
+        size: The size passed to `inputs`. By default that parameter's default, or 4,099.
+        steps: Iterate the code for this many steps, at most 1,000,000, and compare every state.
+        oracle: A more exact implementation for the `precision` check, called on float64. By default the
+            reference on wider inputs.
+        only: The checks or groups to run, as one name or several. "timed calls" and "cache" bring "timing"
+            with them.
+        skip: The checks or groups to leave out.
+        large: Also try a very large size: True for 2^31 + 4,099, or the size.
+        sanitize: Run compute-sanitizer: True for "memcheck" and "racecheck", or tool names, which may also be
+            "initcheck" and "synccheck".
+        machine_code: Count the loads and stores of each kernel that is launched.
+        keep_outputs: Keep the arrays of each first output in `Result.output`.
+        files: Data files to hash for the provenance record, beyond those that are found automatically.
+        progress: A function called with a stage's name, the work done and the total.
+
+    Returns:
+        The verdicts, times and provenance of the audit.
+
+    Raises:
+        Error: If an argument is invalid, or the reference fails or is not repeatable.
+
+    Examples:
+        >>> from bitforbit import audit
+        >>> report = audit.check(
+        ...     lambda x: 2 * x,
+        ...     {"sum": lambda x: x + x, "square": lambda x: x * x},
+        ...     inputs=lambda rng: (rng.standard_normal(1000),),
+        ...     only="values",
+        ... )
+        >>> report["sum"].ok, report["square"].ok
+        (True, False)
     """
-    with OneCheck(
-        reference, candidates, timeout_s=timeout_s, memory_bytes=memory_bytes, files=files, progress=progress
-    ) as session:
+    shared: dict[str, Any] = {"timeout_s": timeout_s, "memory_bytes": memory_bytes, "files": files}
+    with SingleUseSession(reference, candidates, progress=progress, **shared) as session:
         return session.check(
             inputs, match, time_s=time_s, seed=seed, size=size, steps=steps, oracle=oracle,
             only=only, skip=skip, large=large, sanitize=sanitize, machine_code=machine_code,
@@ -55,7 +96,28 @@ def assert_ok(
     match: Match | str = "bits",
     **options: Any,
 ) -> Report:
-    """`check`, for a test: raises AssertionError with the findings."""
+    """Run `check` in a test, and raise if any check fails.
+
+    Args:
+        reference: The implementation that defines the right result.
+        candidates: One implementation, or several by name.
+        inputs: A function that takes a NumPy generator and returns a tuple of arguments.
+        match: When an element counts as right: "bits", `Bits`, `Ulps` or `Close`.
+        **options: The keyword arguments of `check`.
+
+    Returns:
+        The report, in which no check failed.
+
+    Raises:
+        AssertionError: If a check failed. The message lists the findings.
+        Error: If an argument is invalid, or the reference fails or is not repeatable.
+
+    Examples:
+        >>> from bitforbit import audit
+        >>> inputs = lambda rng: (rng.standard_normal(1000),)
+        >>> audit.assert_ok(lambda x: 2 * x, lambda x: x + x, inputs, only="values").ok
+        True
+    """
     __tracebackhide__ = True
     if not (report := check(reference, candidates, inputs, match, **options)).ok:
         raise AssertionError(repr(report))

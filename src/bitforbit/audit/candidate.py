@@ -1,6 +1,5 @@
 """What a user declares about one implementation."""
 
-import dataclasses
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -13,26 +12,52 @@ from bitforbit.core.errors import Error
 
 @dataclass(frozen=True, kw_only=True)
 class Budget:
-    """The most that one warm call may take. Going over fails the candidate."""
+    """Limits on one warm call. Exceeding one fails the candidate, and None means no limit.
+
+    A limit on something that could not be measured makes the `budget` check inconclusive.
+
+    Args:
+        launches: Kernel launches.
+        uploads: Copies from the host to the GPU.
+        downloads: Copies from the GPU to the host.
+        transferred_bytes: Bytes uploaded and downloaded together. Setting this or `downloads` allows the
+            candidate's data to pass through the host.
+        synchronisations: Times that the host waits for the GPU.
+        host_bytes: Peak host memory, in bytes.
+        device_bytes: Peak GPU memory, in bytes.
+        wall_s: Median wall time, in seconds.
+        error_ratio: The candidate's error against the oracle, divided by the reference's.
+        calls: Calls of functions, keyed by "module:attribute". `{"numpy:sort": 0}` forbids a fall-back.
+        kernel: A regular expression that the name of some launched kernel must contain.
+        least_speedup: The minimum speed-up. It fails if the whole confidence interval is below this, and is
+            inconclusive if the interval spans it.
+
+    Raises:
+        Error: If a limit is negative or not a number, or `kernel` is not a regular expression.
+
+    Examples:
+        >>> from bitforbit import audit
+        >>> audit.Budget(launches=1, downloads=0).launches
+        1
+    """
 
     launches: int | None = None
     uploads: int | None = None
     downloads: int | None = None
-    transferred_bytes: int | None = None  # up and down together
+    transferred_bytes: int | None = None
     synchronisations: int | None = None
     host_bytes: int | None = None
     device_bytes: int | None = None
     wall_s: float | None = None
-    error_ratio: float | None = None  # its error against the oracle, over the reference's
-    calls: Mapping[str, int] = field(default_factory=dict)  # by "module:attribute"
-    kernel: str | None = None  # a regular expression that some launched kernel's name must hold
+    error_ratio: float | None = None
+    calls: Mapping[str, int] = field(default_factory=dict)
+    kernel: str | None = None
     least_speedup: float | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.calls, Mapping):
             raise Error(f'calls is {self.calls!r}. Give a dict such as {{"module:function": 0}}.')
-        limits = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
-        del limits["calls"], limits["kernel"]
+        limits = {name: limit for name, limit in vars(self).items() if name not in ("calls", "kernel")}
         for name, limit in {**limits, **self.calls}.items():
             if limit is not None and not (isinstance(limit, Real) and float(limit) >= 0):
                 raise Error(f"The budget for {name} is {limit!r}. Give a number from 0 up.")
@@ -44,18 +69,41 @@ class Budget:
 
 @dataclass(frozen=True)
 class Candidate:
-    """An implementation, or the reference, with more said about it than a plain callable can."""
+    """An implementation with declarations about how to call it. References and oracles can be one too.
+
+    Args:
+        function: The function to call.
+        setup: A function that runs once in each worker and is timed separately. If `function` is None, it
+            returns the function to call.
+        device: "cpu", "cuda" or "cuda:N": where the inputs go and the work must happen. NumPy inputs become
+            CuPy arrays on a GPU.
+        arrays: "numpy", "cupy", "torch" or "jax": the library that the inputs are converted to.
+        in_place: Positions of the arguments that it may change. The reference's are compared as results.
+        outputs: Positions of the arguments that it must fill. They arrive holding a poison pattern.
+        batched: Positions of the arguments whose first axis is a batch, as the results' first axis is.
+        budget: Limits on one call.
+        finish: A function that turns the result into what is compared. It is not timed.
+
+    Raises:
+        Error: If there is nothing to call, or a declaration is invalid.
+
+    Examples:
+        >>> import numpy as np
+        >>> from bitforbit import audit
+        >>> audit.Candidate(lambda x, out: np.add(x, x, out=out), outputs=[1]).outputs
+        (1,)
+    """
 
     function: Callable[..., Any] | None = None
     _: KW_ONLY
-    setup: Callable[[], Any] | None = None  # Runs once in each worker. Without `function`, it returns that.
-    device: str | None = None  # "cpu", "cuda" or "cuda:N": where the inputs go and the work must happen
-    arrays: str | None = None  # the library that the inputs are converted to
-    in_place: Sequence[int] = ()  # the arguments that it may change
-    outputs: Sequence[int] = ()  # those that it must fill, whatever they held
-    batched: Sequence[int] = ()  # those whose first axis is a batch, as is the first of every result
+    setup: Callable[[], Any] | None = None
+    device: str | None = None
+    arrays: str | None = None
+    in_place: Sequence[int] = ()
+    outputs: Sequence[int] = ()
+    batched: Sequence[int] = ()
     budget: Budget = field(default_factory=Budget)
-    finish: Callable[[Any], Any] | None = None  # Turns its result into what is compared, outside the clock.
+    finish: Callable[[Any], Any] | None = None
 
     def __post_init__(self) -> None:
         if self.function is None and self.setup is None:
@@ -73,23 +121,25 @@ class Candidate:
         for name in "in_place", "outputs", "batched":
             given = getattr(self, name)
             positions = tuple(given) if isinstance(given, Iterable) else (given,)
-            if not all(type(each) is int and each >= 0 for each in positions):
+            if not all(type(position) is int and position >= 0 for position in positions):
                 raise Error(f"{name} is {given!r}. Give the positions of arguments, counted from 0.")
             object.__setattr__(self, name, positions)
 
-    @property
-    def written(self) -> tuple[int, ...]:
-        return tuple(sorted({*self.in_place, *self.outputs}))
 
-    def prepared(self) -> Callable[..., Any]:
-        made = self.setup() if self.setup else None
-        function = made if self.function is None else self.function
-        if not callable(function):
-            raise TypeError(f"setup returned {type(made).__name__}, and not the function to call")
-        return function
+def written_arguments(candidate: Candidate) -> tuple[int, ...]:
+    return tuple(sorted({*candidate.in_place, *candidate.outputs}))
 
 
-def candidate_of(given: object, name: str) -> Candidate:
+def set_up(candidate: Candidate) -> Callable[..., Any]:
+    """Run the candidate's set-up, and return the function to call."""
+    made = candidate.setup() if candidate.setup else None
+    function = made if candidate.function is None else candidate.function
+    if not callable(function):
+        raise TypeError(f"setup returned {type(made).__name__}, and not the function to call")
+    return function
+
+
+def as_candidate(given: object, name: str) -> Candidate:
     if isinstance(given, Candidate):
         return given
     if not callable(given):

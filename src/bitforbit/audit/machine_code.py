@@ -1,4 +1,4 @@
-"""Static counts of loads and stores: of the kernels in a file, or of those that a process has loaded."""
+"""Static counts of the loads and stores in CUDA kernels, from a file or from a running process."""
 
 import contextlib
 import ctypes
@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from bitforbit.audit.gpu import cupti_subscription, sass, toolkit
-from bitforbit.audit.gpu.symbols import demangled
-from bitforbit.audit.gpu.toolkit import tool
+from bitforbit.audit.gpu.toolkit import demangled, tool
 from bitforbit.core.errors import Error
 
 __all__ = ["Collector", "collecting", "loads_and_stores", "tool"]
@@ -45,16 +44,27 @@ def _listing(binary: bytes | Path, symbols: Iterable[str] = ()) -> str:
 
 
 def loads_and_stores(binary: bytes | Path, capability: int | None = None) -> dict[str, dict[str, int]]:
-    """The memory instructions of each kernel in a cubin, fatbin or shared library, by demangled name.
+    """Count the memory instructions in the machine code of each kernel.
 
-    Of code for several GPUs the newest is counted, unless a `capability` such as 89 is given.
+    An instruction counts once, even in a loop or in a branch that is never taken. This needs the `inspect`
+    extra, and no GPU.
+
+    Args:
+        binary: The path or the bytes of a cubin, a fatbin or a shared library.
+        capability: The compute capability to count, such as 89. By default the newest in the file.
+
+    Returns:
+        For each demangled kernel name, counts keyed like "global loads" and "global loads, 128-bit".
+
+    Raises:
+        Error: If cuobjdump or nvdisasm is missing, or the file has no machine code for that capability.
     """
-    found = sorted(sass.kernels(_listing(binary)), key=lambda kernel: kernel[:2])
-    if not found:
+    kernels = sorted(sass.kernels(_listing(binary)), key=lambda kernel: kernel[:2])
+    if not kernels:
         raise Error("This holds no kernel's machine code, at most PTX. Compile it for a GPU: -arch=sm_90.")
-    if capability is not None and capability not in (present := {each for _, each, _ in found}):
+    if capability is not None and capability not in (present := {target for _, target, _ in kernels}):
         raise Error(f"There is no code for capability {capability!r}. Choose one of {sorted(present)}.")
-    return {demangled(symbol): counts for symbol, each, counts in found if capability in (None, each)}
+    return {demangled(symbol): counts for symbol, target, counts in kernels if capability in (None, target)}
 
 
 class _Module(ctypes.Structure):
@@ -64,11 +74,16 @@ class _Module(ctypes.Structure):
 
 
 class Collector:
-    """The machine code that was loaded during a block. It can be asked inside the block or after it."""
+    """The machine code that the driver loaded inside a `collecting` block.
+
+    Attributes:
+        unknown: Why some or all of the code could not be counted, or None.
+        ambiguous: Names that `counts` left out because kernels with different counts share them.
+    """
 
     def __init__(self) -> None:
-        self.unknown: str | None = None  # why nothing, or not everything, could be counted
-        self.ambiguous: list[str] = []  # names that `counts` left out because different kernels bear them
+        self.unknown: str | None = None
+        self.ambiguous: list[str] = []
         self._cubins: set[bytes] = set()
 
     def _loaded(self, resource: Any) -> None:
@@ -77,7 +92,14 @@ class Collector:
             self._cubins.add(ctypes.string_at(module.code, module.size))
 
     def counts(self, kernel_names: Iterable[str]) -> dict[str, dict[str, int]]:
-        """As `loads_and_stores`, for names out of `Trace.kernels`. Those not found are left out."""
+        """Count the loads and stores of some kernels, inside the block or after it.
+
+        Args:
+            kernel_names: Demangled names, such as the keys of `Trace.kernels`.
+
+        Returns:
+            Counts by name, as from `loads_and_stores`. Kernels whose code was not seen are left out.
+        """
         variants: dict[str, list[dict[str, int]]] = {name: [] for name in kernel_names}
 
         def read(cubin: bytes) -> list[tuple[str, int, dict[str, int]]]:
@@ -92,11 +114,11 @@ class Collector:
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             for kernels in pool.map(read, tuple(self._cubins)):
                 for symbol, _, counts in kernels:
-                    if (same := variants.get(demangled(symbol))) is not None and counts not in same:
-                        same.append(counts)
+                    if (known := variants.get(demangled(symbol))) is not None and counts not in known:
+                        known.append(counts)
         # A trace gives only the name, so it cannot tell which of an autotuner's variants ran.
-        self.ambiguous = [name for name, found in variants.items() if len(found) > 1]
-        return {name: found[0] for name, found in variants.items() if len(found) == 1}
+        self.ambiguous = [name for name, versions in variants.items() if len(versions) > 1]
+        return {name: versions[0] for name, versions in variants.items() if len(versions) == 1}
 
 
 @contextlib.contextmanager
@@ -117,9 +139,20 @@ def _listening(collector: Collector) -> Iterator[None]:
 
 @contextlib.contextmanager
 def collecting() -> Iterator[Collector]:
-    """Keep every cubin that the driver loads, whoever compiled it. Code loaded earlier is not seen.
+    """Keep every cubin that the driver loads inside the block, whichever library compiled it.
 
-    Where that is not possible the block still runs, and `collector.unknown` says why.
+    Code that was loaded earlier is not seen. This needs the `trace` and `inspect` extras. Without them the
+    block still runs, and `Collector.unknown` says what is missing.
+
+    Yields:
+        The collector.
+
+    Examples:
+        >>> from bitforbit.audit.machine_code import collecting
+        >>> with collecting() as collector:
+        ...     pass  # GPU work goes here.
+        >>> collector.counts([])
+        {}
     """
     collector = Collector()
     with contextlib.ExitStack() as stack:

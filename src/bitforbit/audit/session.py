@@ -1,42 +1,63 @@
-"""A session keeps its workers, so that several checks pay for one set-up."""
+"""A session keeps its workers, so that several audits share one set-up."""
 
 import inspect
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from types import TracebackType
 from typing import Any, Self
 
-from bitforbit.audit.candidate import Candidate, candidate_of
-from bitforbit.audit.checks.run import Auditor
+from bitforbit.audit.candidate import Candidate, as_candidate
+from bitforbit.audit.checks.auditor import run_audit
 from bitforbit.audit.data import sources
 from bitforbit.audit.data.store import Store
 from bitforbit.audit.data.tolerances import Match
 from bitforbit.audit.harness.process import Failure, MemoryLimit
-from bitforbit.audit.harness.worker_pool import Crew, Workplace, default_memory_bytes
+from bitforbit.audit.harness.worker_pool import WorkerPool, Workspace, default_memory_bytes
 from bitforbit.audit.profiler import census
 from bitforbit.audit.results.report import REFERENCE, Report
-from bitforbit.audit.settings import number, settings_of
+from bitforbit.audit.settings import Settings, number, one_or_many
 from bitforbit.core.errors import Error
+from bitforbit.core.files import user_path
 from bitforbit.core.progress import Progress, quiet
 
 Implementation = Callable[..., Any] | Candidate
 Candidates = Mapping[str, Implementation] | Implementation
 
 
-def named(candidates: Candidates) -> dict[str, Candidate]:
+def by_name(candidates: Candidates) -> dict[str, Candidate]:
     if callable(candidates) or isinstance(candidates, Candidate):
         candidates = {"candidate": candidates}
     if not isinstance(candidates, Mapping) or not candidates:
-        raise Error('There is no candidate to judge. Give a dict such as {"mine": function}.')
-    if odd := [name for name in candidates if not isinstance(name, str) or not name]:
-        raise Error(f"A candidate is named {odd[0]!r}. Name each with text.")
-    return {name: candidate_of(each, f"The candidate {name!r}") for name, each in candidates.items()}
+        raise Error('There is no candidate to audit. Give a dict such as {"mine": function}.')
+    if invalid := [name for name in candidates if not isinstance(name, str) or not name]:
+        raise Error(f"A candidate is named {invalid[0]!r}. Name each with text.")
+    return {name: as_candidate(candidates[name], f"The candidate {name!r}") for name in candidates}
 
 
 class Session:
-    """Use it in a `with` block. `timeout_s` and `memory_bytes` limit each call and each worker."""
+    """Workers that stay alive across several audits, so that an expensive set-up runs once.
+
+    Use it in a `with` block. A worker that has died, or has been traced on a GPU, is set up again.
+
+    Args:
+        reference: The implementation that defines the right result: a callable or a `Candidate`.
+        candidates: The implementations to audit, by name. A single one is named "candidate".
+        timeout_s: The limit for one call or one set-up, in seconds.
+        memory_bytes: The limit on one worker's host memory. By default half of the free memory.
+        files: Data files to hash for the provenance record.
+        progress: A function called with a stage's name, the work done and the total.
+
+    Raises:
+        Error: If an argument is invalid, or an implementation cannot be sent to a worker.
+
+    Examples:
+        >>> from bitforbit import audit
+        >>> inputs = lambda rng, size: (rng.standard_normal(size),)
+        >>> with audit.Session(lambda x: 2 * x, lambda x: x + x) as session:
+        ...     [session.check(inputs, size=size, only="values").ok for size in (10, 1000)]
+        [True, True]
+    """
 
     _keeps_workers = True
 
@@ -50,24 +71,21 @@ class Session:
         files: Iterable[str | Path] = (),
         progress: Progress | None = None,
     ) -> None:
-        reference, given = candidate_of(reference, "The reference"), named(candidates)
+        reference, given = as_candidate(reference, "The reference"), by_name(candidates)
         timeout_s = number("timeout_s", timeout_s, 0.001)
-        if memory_bytes is None:
-            memory_bytes = default_memory_bytes()
-        memory_bytes = number("memory_bytes", memory_bytes, 1 << 20)
-        paths = [os.path.realpath(each) for each in ([files] if isinstance(files, str | Path) else files)]
-        if missing := [each for each in paths if not Path(each).is_file()]:
-            raise Error(f"{missing[0]} is not a file. Name the files that the audit should seal.")
+        memory_bytes = default_memory_bytes() if memory_bytes is None else memory_bytes
+        memory = MemoryLimit(number("memory_bytes", memory_bytes, 1 << 20))
+        paths = [os.path.realpath(user_path(file)) for file in one_or_many(files)]
+        if missing := [path for path in paths if not Path(path).is_file()]:
+            raise Error(f"{missing[0]} is not a file. Name the data files that the audit should hash.")
 
         self._progress = progress or quiet
         self._folder = tempfile.TemporaryDirectory(prefix="bitforbit-audit-")
-        self._place = Workplace(
-            Store(Path(self._folder.name)), timeout_s, MemoryLimit(memory_bytes), reference
-        )
-        self._place.ledger.add(paths)
+        workspace = self._workspace = Workspace(Store(Path(self._folder.name)), timeout_s, memory, reference)
+        self._workspace.file_hashes.add(paths)
         try:
-            self._reference = Crew(REFERENCE, reference, self._place, lasting=True)
-            self._crews = {name: Crew(f"candidate {name}", each, self._place) for name, each in given.items()}
+            self._reference = WorkerPool(REFERENCE, reference, workspace, persistent=True)
+            self._pools = {name: WorkerPool(f"candidate {name}", given[name], workspace) for name in given}
         except BaseException:
             self._folder.cleanup()
             raise
@@ -75,29 +93,41 @@ class Session:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: type[BaseException] | BaseException | TracebackType | None) -> None:
+    def __exit__(self, *_: object) -> None:
         self.close()
 
     def close(self) -> None:
+        """Stop the workers and delete the session's temporary files."""
         self._drop_workers()
         self._folder.cleanup()
 
     def _drop_workers(self) -> None:
-        for each in self._reference, *self._crews.values():
-            each.drop()
+        for pool in self._reference, *self._pools.values():
+            pool.drop()
 
-    def _crew(self, name: str) -> Crew:
-        if name not in self._crews:
-            raise Error(f"There is no candidate {name!r}. Choose among {', '.join(map(repr, self._crews))}.")
-        return self._crews[name]
+    def _pool(self, name: str) -> WorkerPool:
+        if name not in self._pools:
+            raise Error(f"There is no candidate {name!r}. Choose among {', '.join(map(repr, self._pools))}.")
+        return self._pools[name]
 
     def ask(self, name: str, question: Callable[[Any], Any]) -> Any:
-        """`question(function)`, run in a candidate's worker on the function that its set-up made."""
+        """Run a function in a candidate's worker, for example to read a counter.
+
+        Args:
+            name: The candidate's name.
+            question: A function that takes the candidate's function, as its set-up made it.
+
+        Returns:
+            What `question` returned.
+
+        Raises:
+            Error: If there is no such candidate, or `question` raises or exceeds a limit.
+        """
         try:
             payload = sources.packed(question, "The question")[0]
-            return self._crew(name)[0].ask(self._place.timeout_s, "evaluate", payload, True)
+            return self._pool(name)[0].ask(self._workspace.timeout_s, "evaluate", payload, True)
         except Failure as failure:
-            raise Error(f"The candidate {name!r} {failure}. Mend it or the question.") from None
+            raise Error(f"The candidate {name!r} {failure}. Fix it or the question.") from None
 
     def check(
         self,
@@ -107,28 +137,43 @@ class Session:
         names: str | Iterable[str] | None = None,
         **options: Any,
     ) -> Report:
-        """Judge the named candidates, or all. The options are those of `audit.check` that `Session` lacks."""
-        for name in options.keys() - (known := inspect.signature(settings_of).parameters.keys()):
+        """Audit the session's candidates on some inputs.
+
+        Args:
+            inputs: A function that takes a NumPy generator, and optionally a size, and returns the arguments.
+            match: When an element counts as right: "bits", `Bits`, `Ulps` or `Close`.
+            names: The candidates to audit. By default all of them.
+            **options: The keyword arguments of `audit.check`, other than those of `Session`.
+
+        Returns:
+            The verdicts, times and provenance of the audit.
+
+        Raises:
+            Error: If an argument is invalid, the session is closed, or the reference fails.
+        """
+        for name in options.keys() - (known := inspect.signature(Settings).parameters.keys()):
             if name in inspect.signature(Session).parameters:
                 raise Error(f"{name} holds for a whole session. Give it to Session.")
             raise Error(f"There is no option {name!r}. Choose among {', '.join(list(known)[2:])}.")
-        settings = settings_of(inputs, match, **options)
-        names = [names] if isinstance(names, str) else names
-        crews = {name: self._crew(name) for name in (self._crews if names is None else names)}
+        settings = Settings(inputs, match, **options)
+
+        pools = {name: self._pool(name) for name in one_or_many(self._pools if names is None else names)}
         if census.active():
             raise Error("A census is open, and its times must not mix with an audit's. Close it first.")
         if not Path(self._folder.name).exists():
             raise Error("This session is closed. Open a new one.")
         try:
-            return Auditor(self._reference, crews, settings, self._progress, self._keeps_workers).report()
+            return run_audit(self._reference, pools, settings, self._progress, self._keeps_workers)
         except BaseException as error:
             self._drop_workers()  # Some may be in the middle of a request.
-            if isinstance(error, Failure):  # A candidate's would have become a finding.
-                raise Error(f"The reference {error}. Mend it first.") from None
+            if isinstance(error, Failure):  # A candidate's failure would have become a verdict.
+                raise Error(f"The reference {error}. Fix it first.") from None
             raise
         finally:
-            self._place.store.sweep(lasting=True)
+            self._workspace.store.clear(persistent=True)
 
 
-class OneCheck(Session):
+class SingleUseSession(Session):
+    """Stops each candidate's workers as soon as it has been audited, to free their memory."""
+
     _keeps_workers = False

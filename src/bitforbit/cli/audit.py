@@ -1,4 +1,4 @@
-"""`bitforbit audit`"""
+"""`bitforbit audit`: audit the code in a file."""
 
 import ast
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from bitforbit import Error
-from bitforbit.cli import console, options
+from bitforbit.cli import console, options, saving
 from bitforbit.cli.options import option
 
 if TYPE_CHECKING:
@@ -19,15 +19,15 @@ def command(
     files: Annotated[
         list[Path],
         typer.Argument(
-            metavar="FILE...", help="One file in our form, or a KernelBench problem and its solutions."
+            metavar="FILE...", help="A Python file to audit, or a KernelBench problem and its solutions."
         ),
     ],
     constants: Annotated[
         list[str] | None,
         option("--set", "NAME=VALUE", "Replace a top-level constant, such as a size. May be repeated."),
     ] = None,
-    bits: Annotated[bool, option("--bits", None, "Demand equal bits, whatever the file says.")] = False,
-    ulps: Annotated[int | None, option("--ulps", "N", "Allow so many steps of the format.")] = None,
+    bits: Annotated[bool, option("--bits", None, "Require equal bits, whatever the file says.")] = False,
+    ulps: Annotated[int | None, option("--ulps", "N", "Allow an error of N units in the last place.")] = None,
     rtol: Annotated[
         float | None, option("--rtol", "X", "Allow this relative error; 0 if only --atol is given.")
     ] = None,
@@ -35,39 +35,48 @@ def command(
         float | None, option("--atol", "X", "Allow this absolute error; 0 if only --rtol is given.")
     ] = None,
     device: Annotated[
-        str | None, option("--device", "NAME", "For KernelBench's models: cpu, cuda or cuda:N.")
+        str | None,
+        option("--device", "NAME", "For KernelBench: cpu, cuda or cuda:N; cuda if there is a GPU."),
     ] = None,
     evaluating: Annotated[bool, option("--eval", None, "Call eval() on KernelBench's models.")] = False,
-    seed: Annotated[int | None, option("--seed", "N", "Of the inputs; 0 if left out.")] = None,
-    size: Annotated[int | None, option("--size", "N", "For inputs that take a size.")] = None,
-    steps: Annotated[int | None, option("--steps", "N", "Follow stepped code for so many steps.")] = None,
+    seed: Annotated[int | None, option("--seed", "N", "The seed of the inputs; 0 by default.")] = None,
+    size: Annotated[int | None, option("--size", "N", "The size, if the inputs take one.")] = None,
+    steps: Annotated[int | None, option("--steps", "N", "Iterate N steps and compare each state.")] = None,
     only: Annotated[
-        list[str] | None, option("--only", "CHECK", "A check or a group. May be repeated.")
+        list[str] | None, option("--only", "CHECK", "Run only this check or group. May be repeated.")
     ] = None,
     skip: Annotated[
-        list[str] | None, option("--skip", "CHECK", "A check or a group. May be repeated.")
+        list[str] | None, option("--skip", "CHECK", "Leave out this check or group. May be repeated.")
     ] = None,
-    timeout_s: Annotated[float | None, option("--timeout-s", "S", "The limit for one call.")] = None,
-    time_s: Annotated[
-        float | None, option("--time-s", "S", "About how long a candidate may take; 30.")
+    timeout_s: Annotated[
+        float | None,
+        option("--timeout-s", "S", "Seconds allowed for one call or set-up; 60, or 300 for KernelBench."),
     ] = None,
-    memory_mb: Annotated[float | None, option("--memory-mb", "MB", "The limit for one worker.")] = None,
+    time_s: Annotated[float | None, option("--time-s", "S", "Rough seconds for each candidate; 30.")] = None,
+    memory_mb: Annotated[
+        float | None, option("--memory-mb", "MB", "Host memory allowed for one worker; half of what is free.")
+    ] = None,
     large: Annotated[bool, option("--large", None, "Also try a size above 2^31.")] = False,
-    sanitize: Annotated[bool, option("--sanitize", None, "Also run memcheck and racecheck.")] = False,
-    machine_code: Annotated[bool, option("--machine-code", None, "Also count loads and stores.")] = False,
+    sanitize: Annotated[
+        bool, option("--sanitize", None, "Run compute-sanitizer's memcheck and racecheck.")
+    ] = False,
+    machine_code: Annotated[
+        bool, option("--machine-code", None, "Count each kernel's loads and stores.")
+    ] = False,
     verbose: Annotated[
-        bool, option("--verbose", None, "Print every verdict, not only the troubles.")
+        bool, option("--verbose", None, "Also print the checks that passed or were not run.")
     ] = False,
     out: options.Out = None,
     overwrite: options.Overwrite = False,
     as_json: console.Json = False,
 ) -> None:
-    """Judge fast code: is it right, repeatable, really on the GPU, and really faster?
+    """Check whether fast code is right, repeatable, really on the GPU, and really faster.
 
-    The file defines reference, candidates and inputs, and perhaps match and options; or KernelBench's Model,
-    ModelNew, get_inputs and get_init_inputs. It is run, and the audit is no sandbox.
+    The file defines reference, candidates and inputs, and optionally match and options; or KernelBench's
+    Model, ModelNew, get_inputs and get_init_inputs. Flags take precedence over the file. The file is run, and
+    the audit is not a sandbox.
 
-    Exits with 1 if a check fails.
+    Saves a report, and exits with 1 if a check fails.
     """
     from bitforbit import audit
     from bitforbit.audit.results import storage
@@ -82,7 +91,7 @@ def command(
         "timeout_s": timeout_s, "time_s": time_s, "memory_bytes": memory_mb and memory_mb * 1e6,
         "large": large or None, "sanitize": sanitize or None, "machine_code": machine_code or None,
     }  # fmt: skip
-    chosen: dict[str, Any] = {name: each for name, each in given.items() if each is not None}
+    chosen: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     overrides, folder = dict(map(_override, constants or ())), out or options.new_folder("audit")
     storage.FORMAT.free(folder, overwrite)
     with console.progress_bar() as progress:
@@ -90,7 +99,7 @@ def command(
             *files, overrides=overrides, device=device, evaluating=evaluating, progress=progress, **chosen
         )
     try:
-        report.save(folder, overwrite=overwrite)
+        folder = saving.save(folder, lambda path: report.save(path, overwrite=overwrite))
     finally:  # The findings are worth having even if the disk is full.
         if not as_json:
             _show(report, verbose)
@@ -103,7 +112,7 @@ def command(
 
 
 def _override(text: str) -> tuple[str, Any]:
-    name, equals, value = (each.strip() for each in text.partition("="))
+    name, equals, value = (part.strip() for part in text.partition("="))
     try:
         if equals and name.isidentifier() and not ("," in value and value[0].isdigit()):
             return name, ast.literal_eval(value)
@@ -115,13 +124,11 @@ def _override(text: str) -> tuple[str, Any]:
 
 
 def show_verdicts(verdicts: "Mapping[str, Verdict]") -> None:
-    console.table(
-        ["check", "verdict", "evidence"],
-        (
-            (check, "FAIL" if each.status == "fail" else each.status, each.summary)
-            for check, each in verdicts.items()
-        ),
+    rows = (
+        (check, verdict.status.replace("fail", "FAIL"), verdict.summary)
+        for check, verdict in verdicts.items()
     )
+    console.table(["check", "verdict", "evidence"], rows)
 
 
 def _show(report: "Report", verbose: bool) -> None:
@@ -132,19 +139,24 @@ def _show(report: "Report", verbose: bool) -> None:
         ["candidate", "result", "rank", "speed-up", "wall ms", "first call ms", "not run", "digest"],
         (
             (
-                *(each.name, None if each is report.reference else "ok" if each.ok else "FAILED"),
-                *(each.rank, each.speedup),
-                *(time and time * 1000 for time in (each.timing.wall_s, each.timing.first_call_s)),
-                sum(verdict.status == "not run" for verdict in each.verdicts.values()) or None,
-                each.digest and each.digest[:16],
+                *(result.name, None if result is report.reference else "ok" if result.ok else "FAILED"),
+                *(result.rank, result.speedup),
+                *(time and time * 1000 for time in (result.timing.wall_s, result.timing.first_call_s)),
+                sum(verdict.status == "not run" for verdict in result.verdicts.values()) or None,
+                result.digest and result.digest[:16],
             )
-            for each in (report.reference, *results)
+            for result in (report.reference, *results)
         ),
     )
-    for name, verdicts in [("The test", report.verdicts), *((each.name, each.verdicts) for each in results)]:
-        troubles = {
-            check: each for check, each in verdicts.items() if each.status in ("fail", "inconclusive")
+    for name, verdicts in [
+        ("The test", report.verdicts),
+        *((result.name, result.verdicts) for result in results),
+    ]:
+        problems = {
+            check: verdict
+            for check, verdict in verdicts.items()
+            if verdict.status in ("fail", "inconclusive")
         }
-        if shown := verdicts if verbose else troubles:
+        if shown := verdicts if verbose else problems:
             console.say(f"\n{name}")
             show_verdicts(shown)

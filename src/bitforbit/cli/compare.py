@@ -1,4 +1,4 @@
-"""`bitforbit compare`"""
+"""`bitforbit compare`: compare two audit reports."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -27,48 +27,48 @@ def _cells(result: "Result | None") -> tuple[object, ...]:
 
 def command(
     first: Annotated[Path, typer.Argument(metavar="A", help="A saved audit's folder or JSON file.")],
-    second: Annotated[Path, typer.Argument(metavar="B", help="One from another machine or commit.")],
+    second: Annotated[Path, typer.Argument(metavar="B", help="The audit to compare it with.")],
     as_json: console.Json = False,
 ) -> None:
-    """Set two audit reports side by side.
+    """Compare two audit reports, for example from two machines or commits.
 
-    Exits with 1 if the same inputs gave other bits, or if B fails a check that A did not.
+    Exits with 1 if the same inputs gave other bits, even within the tolerance, or if B fails a check that A
+    did not. A lower speed-up, or a candidate in only one report, does not count.
     """
     from bitforbit import audit
 
-    found = audit.compare(first, second)
+    comparison = audit.compare(first, second)
     if as_json:
         pairs = [
-            {"name": each.name, "a": _side(each.first), "b": _side(each.second), "same_bits": each.same_bits}
-            | {"speedup": each.speed, "changed_verdicts": each.verdicts}
-            for each in found.pairs
+            {"name": pair.name, "a": _side(pair.first), "b": _side(pair.second), "same_bits": pair.same_bits}
+            | {"speedup": pair.speed, "changed_verdicts": pair.verdicts}
+            for pair in comparison.pairs
         ]
-        console.print_json({"ok": found.ok, **vars(found), "pairs": pairs})
+        console.print_json({"ok": comparison.ok, **vars(comparison), "pairs": pairs})
     else:
-        console.table(
-            ["", "A", "wall ms", "speed-up", "B", "wall ms", "speed-up", "same bits", "B's speed-up"],
+        rows = (
             (
-                (
-                    each.name,
-                    *_cells(each.first),
-                    *_cells(each.second),
-                    each.same_bits,
-                    each.speed if row else None,
-                )
-                for row, each in enumerate(found.pairs)
-            ),
+                pair.name,
+                *_cells(pair.first),
+                *_cells(pair.second),
+                pair.same_bits,
+                pair.speed if row else None,
+            )
+            for row, pair in enumerate(comparison.pairs)
         )
+        columns = "wall ms", "speed-up"
+        console.table(["", "A", *columns, "B", *columns, "same bits", "B's speed-up"], rows)
         changes = [
-            (f"{each.name}: {check}", *sides)
-            for each in found.pairs
-            for check, sides in each.verdicts.items()
+            (f"{pair.name}: {check}", *sides)
+            for pair in comparison.pairs
+            for check, sides in pair.verdicts.items()
         ]
-        if changes := [(name, *sides) for name, sides in found.setting.items()] + changes:
+        if changes := [(name, *sides) for name, sides in comparison.setting.items()] + changes:
             console.say()
             console.table(["what differs", "A", "B"], changes)
-        if not found.same_inputs:
+        if not comparison.same_inputs:
             console.say("\nThe inputs differ, so the outputs' bits cannot be compared.")
-        for finding in found.findings:
+        for finding in comparison.findings:
             console.say(f"DIFFERENT. {finding}")
-    if not found.ok:
+    if not comparison.ok:
         raise typer.Exit(1)

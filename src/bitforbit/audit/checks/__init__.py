@@ -1,1 +1,5 @@
-"""The checks, a module for each group. Each takes a `Subject` and gives a `Verdict`."""
+"""The checks, one module for each group. They run in the parent process.
+
+A check takes a `CandidateRun` and returns a `Verdict`. `sequence` orders them, and `auditor` runs a whole
+audit.
+"""

@@ -1,8 +1,9 @@
-"""Intervals on a ratio of times. They assume nothing of how the times are distributed."""
+"""Distribution-free confidence intervals for a ratio of times."""
 
 import math
 import statistics
 from collections.abc import Sequence
+from dataclasses import replace
 
 from bitforbit.audit.results.report import Speedup
 
@@ -10,33 +11,35 @@ CONFIDENCE = 0.99
 
 
 def of_median(ratios: Sequence[float]) -> Speedup:
-    """The sign test's interval. Under eight ratios even their range has less than the usual confidence."""
+    """Return the median with the sign test's interval.
+
+    Under eight ratios no interval reaches `CONFIDENCE`, so their range is given with its lower confidence.
+    """
+    from scipy import stats  # Slow to import, and workers import this module for a file audit.
+
     ordered, count = sorted(ratios), len(ratios)
     if count < 2:
         return Speedup(ordered[0], pairs=count)
-    cut, missed = 0, 2 / 2**count
-    while (wider := missed + 2 * math.comb(count, cut + 1) / 2**count) <= 1 - CONFIDENCE:
-        cut, missed = cut + 1, wider
-    return Speedup(statistics.median(ordered), ordered[cut], ordered[-1 - cut], 1 - missed, count)
+    low_rank = stats.quantile_test(range(count)).confidence_interval(CONFIDENCE).low
+    rank = 0 if math.isnan(low_rank) else int(low_rank)
+    coverage = 1 - 2 * float(stats.binom.cdf(rank, count, 0.5))
+    return Speedup(statistics.median(ordered), ordered[rank], ordered[-1 - rank], coverage, count)
 
 
 def paired(
     references: Sequence[Sequence[float]], candidates: Sequence[Sequence[float]]
 ) -> tuple[Speedup, list[Speedup]]:
-    """The speed-up, and each side's control: one process against the other. Times are [process, round].
+    """Return the speed-up, and for each side a control that times its two processes against each other.
 
-    What sets two equal processes apart, such as where their memory lies, is no noise that more rounds would
-    average out. So the interval is widened until it covers every pairing of processes.
+    Times are indexed [process][round]. Two equal processes can differ systematically, for example in memory
+    layout, and more rounds do not average that out. So the interval is widened by the controls' bias.
     """
-    sides = [
-        [statistics.geometric_mean(each) for each in zip(*side, strict=True)]
-        for side in (references, candidates)
-    ]
-    found = of_median([one / other for one, other in zip(*sides, strict=True)])
-    controls = [
-        of_median([one / other for one, other in zip(*side, strict=True)])
-        for side in (references, candidates)
-        if len(side) == 2
-    ]
-    bias = math.prod(max(each.value, 1 / each.value) ** 0.5 for each in controls)
-    return Speedup(found.value, found.low / bias, found.high * bias, found.confidence, found.pairs), controls
+
+    def ratio(*times: Sequence[float]) -> Speedup:
+        return of_median([first / second for first, second in zip(*times, strict=True)])
+
+    sides = references, candidates
+    speedup = ratio(*(list(map(statistics.geometric_mean, zip(*side, strict=True))) for side in sides))
+    controls = [ratio(*side) for side in sides if len(side) == 2]
+    bias = math.prod(max(control.value, 1 / control.value) ** 0.5 for control in controls)
+    return replace(speedup, low=speedup.low / bias, high=speedup.high * bias), controls

@@ -1,5 +1,6 @@
-"""Does it stay right when its memory, its addresses and its inputs are not the easy ones?"""
+"""Robustness: whether a candidate stays correct with other memory contents, addresses, layouts and values."""
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -11,10 +12,9 @@ from bitforbit.audit.data.frameworks import as_bytes
 from bitforbit.audit.data.inputs import Case
 from bitforbit.audit.data.tolerances import Bits
 from bitforbit.audit.data.trees import structural_difference
-from bitforbit.audit.harness.candidate_run import ALREADY_WRONG, NO_TIME, Subject
+from bitforbit.audit.harness.candidate_run import ALREADY_WRONG, NO_TIME, CandidateRun
 from bitforbit.audit.results.report import Verdict
 from bitforbit.audit.worker.arguments import POISONS, destination, has_streamed_inputs
-from bitforbit.audit.worker.runner import Outcome
 from bitforbit.core.errors import Error
 from bitforbit.core.text import counted
 
@@ -24,194 +24,171 @@ _NO_OTHER = Verdict("inconclusive", "No other inputs of these shapes were found 
 _NO_FLOATS = Verdict("not run", "It takes no floating-point arrays.")
 
 
-def inputs(subject: Subject) -> Verdict:
-    if not subject.changed:
-        return Verdict("pass", f"Unchanged by {counted(subject.calls, 'call')}.")
-    path, label = next(iter(subject.changed.items()))
+def inputs(run: CandidateRun) -> Verdict:
+    if not run.changed:
+        return Verdict("pass", f"Unchanged by {counted(run.calls, 'call')}.")
+    path, label = next(iter(run.changed.items()))
     remedy = "" if path.startswith("memory") else " If it is meant to, declare that with in_place."
-    return Verdict("fail", f"It changed {path}, on {label}.{remedy}", {"changed": subject.changed})
+    return Verdict("fail", f"It changed {path}, on {label}.{remedy}", {"changed": run.changed})
 
 
-def outputs(subject: Subject) -> Verdict:
-    """The results that `values` has held, after one more call on other inputs."""
-    if not subject.settings.time_s:
+def outputs(run: CandidateRun) -> Verdict:
+    """Check that the results kept from `values` survive one more call on other inputs."""
+    if not run.settings.time_s:
         return NO_TIME
-    if other := subject.answers.other:
-        subject.call(other)
-    if changed := subject.crew[0].ask(4 * subject.limit_s(subject.answers.base), "release"):
-        text = (
-            f"{changed[0]} changed after its call had returned: a buffer is reused, or work was "
-            "still going on."
-        )
+    if other := run.reference.other:
+        run.call(other)
+    if changed := run.pool[0].ask(4 * run.limit_s(run.reference.base), "release"):
+        text = f"{changed[0]} changed after its call returned: a buffer is reused, or work was still running."
         return Verdict("fail", text, {"changed": changed})
     return Verdict("pass", "Earlier results survive later calls.") if other else _NO_OTHER
 
 
-def addresses(subject: Subject) -> Verdict:
-    base = subject.answers.base
-    if subject.is_wrong or not subject.has_time(6):
-        return ALREADY_WRONG if subject.is_wrong else NO_TIME
-    if (other := subject.answers.other) is None:
+def addresses(run: CandidateRun) -> Verdict:
+    base = run.reference.base
+    if run.is_wrong or not run.has_time(6):
+        return ALREADY_WRONG if run.is_wrong else NO_TIME
+    if (other := run.reference.other) is None:
         return _NO_OTHER
     reused = False
-    for how, trouble in ("held", "At a new address"), ("in old place", "With new values at an old address"):
+    situations = {"held": "At a new address", "in old place": "With new values at an old address"}
+    for mode, situation in situations.items():
         for case in base, other, base:
-            outcome = subject.call(case, how)
-            reused = outcome.as_asked
-            if (verdict := subject.judge(case, outcome.output)).status == "fail":
-                return replace(verdict, summary=f"{trouble}. {verdict.summary}")
-    subject.crew[0].ask(4 * subject.limit_s(base), "release")
+            record = run.call(case, mode)
+            reused = record.arranged
+            if (verdict := run.judge(case, record.output)).status == "fail":
+                return replace(verdict, summary=f"{situation}. {verdict.summary}")
+    run.pool[0].ask(4 * run.limit_s(base), "release")
     old = " and at old ones" if reused else "; its inputs cannot be changed in place"
     return Verdict("pass", f"Right on inputs A, B, A at new addresses{old}.")
 
 
 def _unwritten(first: np.ndarray, second: np.ndarray) -> tuple[int, int]:
-    """How many elements hold each run's own pattern, and the flat index of the first."""
+    """Count the elements that still hold each call's poison byte, and give the first one's flat index."""
     count, at = 0, 0
     for start, pair in floats.chunks(first, second):
-        held = [
-            (as_bytes(some).reshape(some.size, -1) == byte).all(1)
-            for some, byte in zip(pair, POISONS, strict=True)
-        ]
-        places = np.flatnonzero(held[0] & held[1])
+        first_bytes, second_bytes = (as_bytes(chunk).reshape(chunk.size, -1) for chunk in pair)
+        places = np.flatnonzero((first_bytes == POISONS[0]).all(1) & (second_bytes == POISONS[1]).all(1))
         count, at = count + places.size, start + int(places[0]) if places.size and not count else at
     return count, at
 
 
-def poison(subject: Subject) -> Verdict:
-    if not subject.has_time(2):
+def poison(run: CandidateRun) -> Verdict:
+    if not run.has_time(2):
         return NO_TIME
-    base, store = subject.answers.base, subject.store
-    sizes = [
-        each.nbytes for each in (*subject.first.output.leaves, *(each.leaf for each in base.inputs.arrays))
-    ]
-    runs: list[Outcome] = [
-        subject.note(base, subject.ask("call_poisoned", base, byte, sizes), False) for byte in POISONS
-    ]
-    one, other = (each.output for each in runs)
+    base, store = run.reference.base, run.store
+    sizes = [leaf.nbytes for leaf in (*run.first.output.leaves, *base.inputs.leaves)]
+    records = [run.record(base, run.ask("call_poisoned", base, byte, sizes), False) for byte in POISONS]
+    one, other = (record.output for record in records)
     if one != other and not structural_difference(one, other):
         for first, second in zip(one.leaves, other.leaves, strict=True):
             count, at = _unwritten(store.get(first), store.get(second))
             if count:
                 index = list(map(int, np.unravel_index(at, first.shape)))
-                text = (
-                    f"{count:,} of {first.size:,} elements of {first.path} are never written, "
-                    f"from {index} on."
-                )
-                return Verdict("fail", text, {"path": first.path, "unwritten": count, "first": index})
+                evidence = {"path": first.path, "unwritten": count, "first": index}
+                text = f"{count:,} of {first.size:,} elements of {first.path} are never written"
+                return Verdict("fail", f"{text}, from {index} on.", evidence)
     if one != other:
-        text, evidence = subject.between(one, other)
-        if subject.is_steady and subject.call(base).output == subject.first.output:
+        text, evidence = run.describe_difference(one, other)
+        if run.is_deterministic and run.call(base).output == run.first.output:
             return Verdict("fail", f"Its result depends on what was in fresh memory. {text}", evidence)
-        if not subject.is_wrong and any(subject.judge(base, each).status == "fail" for each in (one, other)):
+        if not run.is_wrong and any(run.judge(base, output).status == "fail" for output in (one, other)):
             return Verdict("fail", f"It is wrong when fresh memory is poisoned. {text}", evidence)
         return Verdict("inconclusive", "Its bits change from call to call anyway.")
-    if not all(each.as_asked for each in runs):
+    if not all(record.arranged for record in records):
         return Verdict("inconclusive", "This allocator's fresh memory could not be poisoned.")
     return Verdict("pass", "The same bits with two patterns in fresh memory.")
 
 
-def streams(subject: Subject) -> Verdict:
-    answers = subject.answers
-    if not has_streamed_inputs(answers.base, subject.candidate):
+def streams(run: CandidateRun) -> Verdict:
+    reference = run.reference
+    if not has_streamed_inputs(reference.base, run.candidate):
         return Verdict("not run", "It takes no PyTorch or CuPy arrays on a GPU.")
-    if subject.is_wrong or not subject.has_time(4):
-        return ALREADY_WRONG if subject.is_wrong else NO_TIME
-    if answers.other is None:
+    if run.is_wrong or not run.has_time(4):
+        return ALREADY_WRONG if run.is_wrong else NO_TIME
+    if reference.other is None:
         return _NO_OTHER
     for byte in POISONS:
-        if (outcome := subject.ask("call_in_stream", answers.other, answers.base, byte)) is None:
+        if (record := run.ask("call_in_stream", reference.other, reference.base, byte)) is None:
             return Verdict("not run", "Its inputs cannot be changed in place.")
-        if (verdict := subject.judge(answers.base, outcome.output)).status == "fail":
-            text = (
-                "It works on a stream that does not wait for the caller's, or that the caller's "
-                "does not wait for."
-            )
+        if (verdict := run.judge(reference.base, record.output)).status == "fail":
+            text = "It works on a stream that is not synchronised with the caller's."
             return replace(verdict, summary=f"{text} {verdict.summary}")
     return Verdict("pass", "Right when inputs and results pass in the order of the caller's stream.")
 
 
-def signs_and_scales(subject: Subject) -> Verdict:
-    answers = subject.answers
-    if not cases.variable(answers.base.inputs):
+def signs_and_scales(run: CandidateRun) -> Verdict:
+    reference = run.reference
+    if not cases.variable(reference.base.inputs):
         return _NO_FLOATS
-    strict = isinstance(subject.settings.match, Bits) or not answers.is_finite(answers.expected)
+    strict = isinstance(run.settings.match, Bits) or not reference.is_finite(reference.expected)
 
-    def unfit(case: Case) -> str | None:
-        answer = answers.to(case)
-        return (
-            None if strict or not answer or answers.is_finite(answer) else "the reference is not finite there"
-        )
+    def skip_reason(case: Case) -> str | None:
+        output = reference.output_for(case)
+        usable = strict or not output or reference.is_finite(output)
+        return None if usable else "the reference is not finite there"
 
     varied = [
-        Case(f"inputs {each}".replace("inputs mixed", "mixed"), answers.base.inputs, each)
-        for each in (*cases.SIGNS, *cases.SCALES)
+        Case(f"inputs {variation}".replace("inputs mixed", "mixed"), reference.base.inputs, variation)
+        for variation in (*cases.SIGNS, *cases.SCALES)
     ]
-    return subject.sweep(varied, "Right on {} of other signs and scales.", unfit)
+    return run.sweep(varied, "Right on {} of other signs and scales.", skip_reason)
 
 
-def special_values(subject: Subject) -> Verdict:
-    given = subject.answers.base.inputs
-    if not (targets := cases.variable(given)[:_MAX_TARGETS]):
+def special_values(run: CandidateRun) -> Verdict:
+    drawn = run.reference.base.inputs
+    if not (targets := cases.variable(drawn)[:_MAX_TARGETS]):
         return _NO_FLOATS
-    # Whether the largest numbers overflow depends on the order of summing, which a tolerance leaves free.
-    specials = cases.SPECIALS if isinstance(subject.settings.match, Bits) else cases.SPECIALS[:-1]
+    # Overflow on the largest numbers depends on the order of summing, which a tolerance permits.
+    specials = cases.SPECIALS if isinstance(run.settings.match, Bits) else cases.SPECIALS[:-1]
     varied = [
-        Case(f"{each} in {given.arrays[target].leaf.path}", given, each, target)
+        Case(f"{variation} in {drawn.arrays[target].leaf.path}", drawn, variation, target)
         for target in targets
-        for each in specials
+        for variation in specials
     ]
-    return subject.sweep(varied, "Right on {} with NaN, infinities, zeros and subnormals.")
+    return run.sweep(varied, "Right on {} with NaN, infinities, zeros and subnormals.")
 
 
-def views(subject: Subject) -> Verdict:
-    given = subject.answers.base.inputs
-    ranks = [len(each.leaf.shape) for each in given.arrays if destination(each, subject.candidate)[0].mutable]
+def views(run: CandidateRun) -> Verdict:
+    drawn = run.reference.base.inputs
+    ranks = [len(array.leaf.shape) for array in drawn.arrays if destination(array, run.candidate)[0].mutable]
     if not any(ranks):
         return Verdict("not run", "It takes no arrays that can be views.")
-    layouts = [each for each in cases.LAYOUTS if each != "transposed" or max(ranks) > 1]
-    varied = [Case(f"{each} views", given, layout=each) for each in layouts]
-    return subject.sweep(varied, f"Right on {', '.join(layouts[:-1])} and {layouts[-1]} views.")
+    layouts = [layout for layout in cases.LAYOUTS if layout != "transposed" or max(ranks) > 1]
+    varied = [Case(f"{layout} views", drawn, layout=layout) for layout in layouts]
+    return run.sweep(varied, f"Right on {', '.join(layouts[:-1])} and {layouts[-1]} views.")
 
 
-def sizes(subject: Subject) -> Verdict:
-    if (usual := subject.settings.size) is None:
+def sizes(run: CandidateRun) -> Verdict:
+    if (usual := run.settings.size) is None:
         return Verdict("not run", "The inputs take no size.")
 
     def drawn() -> Iterator[Case]:
-        # Empty inputs come last, since they are the likeliest to end the process.
-        for size in (
-            *sorted({each for each in (*SIZES, usual - 1, usual + 1) if 0 < each <= max(2 * usual, 33)}),
-            0,
-        ):
-            try:
-                yield subject.answers.draw(0, size)
-            except Error:
-                continue
+        chosen = {size for size in (*SIZES, usual - 1, usual + 1) if 0 < size <= max(2 * usual, 33)}
+        for size in *sorted(chosen), 0:  # Empty inputs come last, as the likeliest to crash the process.
+            with contextlib.suppress(Error):
+                yield run.reference.draw(0, size)
 
-    return subject.sweep(drawn(), "Right on {} of awkward sizes.")
+    return run.sweep(drawn(), "Right on {} of awkward sizes.")
 
 
-def large(subject: Subject) -> Verdict:
-    """Having been asked for, it is run whatever the time."""
-    if (size := subject.settings.large) is None:
+def large(run: CandidateRun) -> Verdict:
+    """Check a size beyond 32-bit indices. It runs only on request, and then ignores the time limit."""
+    if (size := run.settings.large) is None:
         return Verdict("not run", "Not asked for. Pass large=True.")
-    if subject.is_wrong:
+    if run.is_wrong:
         return ALREADY_WRONG
     try:
-        case = subject.answers.draw(0, size)
+        case = run.reference.draw(0, size)
     except Error as error:
         return Verdict("inconclusive", str(error))
-    memory = subject.crew.place.memory
-    memory.copied_bytes = max(memory.copied_bytes, case.nbytes // 2)  # Nothing is held beside it.
-    if (answer := subject.answers.to(case)) is None:
-        return Verdict("inconclusive", f"On {case.label}, {subject.answers.why_not(case)}.")
-    most = max(
-        (each.size for each in (*answer.leaves, *(each.leaf for each in case.inputs.arrays))), default=0
-    )
-    verdict = subject.judge(case, subject.call(case).output)
-    if verdict.status == "pass" and most <= 2**31:
-        return Verdict("inconclusive", f"Right, but the largest array has only {most:,} elements.")
-    return (
-        Verdict("pass", f"Right with an array of {most:,} elements.") if verdict.status == "pass" else verdict
-    )
+    memory = run.pool.workspace.memory
+    memory.copied_bytes = max(memory.copied_bytes, case.nbytes // 2)  # It is never kept, so has fewer copies.
+    if (expected := run.reference.output_for(case)) is None:
+        return Verdict("inconclusive", f"On {case.label}, {run.reference.skip_reason(case)}.")
+    largest = max((leaf.size for leaf in (*expected.leaves, *case.inputs.leaves)), default=0)
+    if (verdict := run.judge(case, run.call(case).output)).status != "pass":
+        return verdict
+    if largest <= 2**31:
+        return Verdict("inconclusive", f"Right, but the largest array has only {largest:,} elements.")
+    return Verdict("pass", f"Right with an array of {largest:,} elements.")

@@ -1,5 +1,8 @@
-"""Is it really faster? Rounds in which every process takes a turn, in shuffled order, while the others are
-paused. The output of every timed call is judged."""
+"""Timing: whether a candidate is faster than the reference.
+
+In each round every process takes a turn, in shuffled order, while the others are paused. The output of every
+timed call is checked.
+"""
 
 import contextlib
 import math
@@ -11,25 +14,26 @@ from dataclasses import asdict, dataclass, field, replace
 
 from bitforbit.audit.checks import confidence, determinism
 from bitforbit.audit.data.inputs import Case
-from bitforbit.audit.harness.candidate_run import ALREADY_WRONG, NO_TIME, Subject
-from bitforbit.audit.harness.expected import DRAWS
+from bitforbit.audit.harness.candidate_run import ALREADY_WRONG, NO_TIME, CandidateRun
 from bitforbit.audit.harness.process import Failure, Worker
+from bitforbit.audit.harness.reference_run import DRAWS
 from bitforbit.audit.results.report import Speedup, Timing, Verdict
-from bitforbit.audit.worker.runner import Outcome
+from bitforbit.audit.worker.arguments import has_streamed_inputs
+from bitforbit.audit.worker.runner import CallRecord
 from bitforbit.core.errors import Error
 from bitforbit.core.text import counted
 
 TIMED_CALLS = 50  # in one process
 _ROUNDS, _OTHER_ROUNDS = 20, 8
 _BURST, _QUICK_BURST, _QUICK_S = 3, 9, 2e-4  # The first call after a pause is slow, and a median drops it.
-_SURE = 0.95
-_FAIR_CONTROL = _CLEAR_LEAD = 1.1
-_MEMORY_RATIO = 10  # by which a repeated input must be faster than a new one, to suggest a remembered answer
+_MIN_CONFIDENCE = 0.95
+_MAX_CONTROL_RATIO = _CLEAR_SPEEDUP = 1.1
+_CACHING_RATIO = 10  # Repeated inputs that are this much faster than new ones suggest cached results.
 
 
 @dataclass
-class _Lane:
-    """One process's part in the rounds."""
+class _Series:
+    """The timings of one process."""
 
     worker: Worker
     is_reference: bool
@@ -40,228 +44,223 @@ class _Lane:
     wall_s: float = 0.0
 
 
+_Sides = tuple[list[_Series], list[_Series]]  # the reference's and the candidate's
+
+
 @contextlib.contextmanager
-def _paused(lanes: Sequence[_Lane]) -> Iterator[None]:
+def _paused(group: Sequence[_Series]) -> Iterator[None]:
     try:
-        for lane in lanes:
-            lane.worker.pause(True)
+        for series in group:
+            series.worker.pause(True)
         yield
     finally:
-        for lane in lanes:
-            lane.worker.pause(False)
+        for series in group:
+            series.worker.pause(False)
 
 
-def _median(lanes: Sequence[_Lane]) -> float:
-    return statistics.median(each for lane in lanes for each in lane.times_s)
+def _median(group: Sequence[_Series]) -> float:
+    return statistics.median(time_s for series in group for time_s in series.times_s)
 
 
-def _with_wall(timing: Timing, lanes: Sequence[_Lane]) -> Timing:
-    first = lanes[0]
+def _with_wall(timing: Timing, group: Sequence[_Series]) -> Timing:
+    first = group[0]
     cores = first.cpu_s / max(first.wall_s, 1e-9)
-    return replace(timing, wall_s=_median(lanes), cpu_cores=cores, samples_s=tuple(first.times_s))
+    return replace(timing, wall_s=_median(group), cpu_cores=cores, samples_s=tuple(first.times_s))
 
 
-def _loses_most(lead: Speedup, otherwise: float) -> bool:
-    return lead.low > _CLEAR_LEAD and otherwise < math.sqrt(lead.low)
+def _mostly_lost(speedup: Speedup, otherwise: float) -> bool:
+    """Whether more than half of a clear speed-up, on a log scale, is gone under another condition."""
+    return speedup.low > _CLEAR_SPEEDUP and otherwise < math.sqrt(speedup.low)
 
 
-class Race:
-    def __init__(self, subject: Subject) -> None:
-        self._subject, self._answers = subject, subject.answers
-        self._order = random.Random(subject.settings.seed)
+class Benchmark:
+    """Times one candidate against the reference, and records the results in its `CandidateRun`."""
+
+    def __init__(self, run: CandidateRun) -> None:
+        self._run, self._reference = run, run.reference
+        self._order = random.Random(run.settings.seed)
         self._calls = 0
-        self._wrong: Verdict | None = None
+        self._wrong_call: Verdict | None = None
 
-    def _lanes(self, references: int, candidates: int) -> tuple[list[_Lane], list[_Lane]]:
+    def measure(self, time_s: float) -> Verdict:
+        """Measure the warm times in about `time_s`, then the peak memory and the times on a CUDA stream."""
+        run, base = self._run, self._reference.base
+        run.deadline = time.monotonic() + 1.5 * time_s
+        verdict = self._warm(time_s)
+        if run.has_time(2):  # The first call's peak includes the compiler's memory.
+            run.timing = replace(run.timing, **vars(run.call(base, "measured").peaks))
+        if has_streamed_inputs(base, run.candidate):
+            self._in_stream(has_streamed_inputs(base, self._reference.pool.candidate))
+        return verdict
+
+    def _new_series(self, references: int, candidates: int) -> _Sides:
         return (
-            [_Lane(self._answers.crew[number], True, number) for number in range(references)],
-            [_Lane(self._subject.crew[number], False, number) for number in range(candidates)],
+            [_Series(self._reference.pool[number], True, number) for number in range(references)],
+            [_Series(self._run.pool[number], False, number) for number in range(candidates)],
         )
 
-    def _turn(self, lane: _Lane, case: Case, mode: str) -> None:
-        subject = self._subject
-        subject.doing = f"In a timed call, after {self._calls:,} others"
-        lane.worker.pause(False)
+    def _take_turn(self, series: _Series, case: Case, mode: str) -> None:
+        run = self._run
+        run.activity = f"In a timed call, after {self._calls:,} others"
+        series.worker.pause(False)
         try:
-            limit_s = subject.limit_s(case) + lane.burst * (0.1 + 4 * subject.cost_s)
-            outcomes: list[Outcome] = lane.worker.ask(limit_s, "burst", case, lane.burst, mode)
+            limit_s = run.limit_s(case) + series.burst * (0.1 + 4 * run.cost_s)
+            records: list[CallRecord] = series.worker.ask(limit_s, "burst", case, series.burst, mode)
         except Failure as failure:
-            if lane.is_reference:
-                raise Error(f"The reference {failure}, in a timed call. Mend it first.") from None
+            if series.is_reference:
+                raise Error(f"The reference {failure}, in a timed call. Fix it first.") from None
             raise
-        lane.worker.pause(True)
-        lane.times_s.append(max(1e-9, statistics.median(each.seconds for each in outcomes)))
-        lane.cpu_s += sum(each.cpu_s for each in outcomes)
-        lane.wall_s += sum(each.seconds for each in outcomes)
-        if lane.is_reference:
-            if "calls" in subject.settings.checks and any(
-                each.output != self._answers.to(case) for each in outcomes
-            ):
-                raise Error(
-                    "The reference is not repeatable: a timed call gave other bits. Use a deterministic one."
-                )
+        series.worker.pause(True)
+        series.times_s.append(max(1e-9, statistics.median(record.seconds for record in records)))
+        series.cpu_s += sum(record.cpu_s for record in records)
+        series.wall_s += sum(record.seconds for record in records)
+        if series.is_reference:
+            expected = self._reference.output_for(case)
+            if "calls" in run.settings.checks and any(record.output != expected for record in records):
+                raise Error("The reference is not repeatable: a timed call gave other bits. Seed or fix it.")
             return
-        for outcome in outcomes:
-            subject.note(case, outcome, lane.number == 0)
-            self._calls += lane.number == 0
-            if (
-                not (subject.is_wrong or self._wrong)
-                and (verdict := subject.judge(case, outcome.output)).status == "fail"
-            ):
-                self._wrong = replace(
-                    verdict,
-                    summary=f"Wrong in a timed call, after {self._calls - 1:,} others. {verdict.summary}",
-                )
-        if subject.verdicts.get("calls", NO_TIME).status == "pass" and (
-            unsteady := determinism.unsteadiness(subject)
-        ):
-            subject.verdicts["calls"] = unsteady
-        if not subject.is_steady:
-            subject.store.sweep()
+        for record in records:
+            run.record(case, record, series.number == 0)
+            self._calls += series.number == 0
+            if run.is_wrong or self._wrong_call:
+                continue
+            if (verdict := run.judge(case, record.output)).status == "fail":
+                text = f"Wrong in a timed call, after {self._calls - 1:,} others. {verdict.summary}"
+                self._wrong_call = replace(verdict, summary=text)
+        if run.verdicts.get("calls", NO_TIME).status == "pass":
+            run.verdicts["calls"] = determinism.nondeterminism(run) or run.verdicts["calls"]
+        if not run.is_deterministic:
+            run.store.clear()
 
-    def _run(self, lanes: list[_Lane], rounds: int, mode: str, until: float) -> None:
-        with _paused(lanes):
+    def _run_rounds(self, group: list[_Series], rounds: int, mode: str, until: float) -> None:
+        with _paused(group):
             for done in range(rounds):
                 if done and time.monotonic() > until:
                     break
-                case = self._answers.draws[done % len(self._answers.draws)]
-                for lane in self._order.sample(lanes, len(lanes)):
-                    self._turn(lane, case, mode)
+                case = self._reference.draws[done % len(self._reference.draws)]
+                for series in self._order.sample(group, len(group)):
+                    self._take_turn(series, case, mode)
 
-    def warm(self, time_s: float) -> Verdict:
-        subject, answers = self._subject, self._answers
-        twins = 1 + ("processes" in subject.settings.checks)
-        round_s = 2 * answers.cost_s + twins * subject.cost_s
+    def _warm(self, time_s: float) -> Verdict:
+        run, reference = self._run, self._reference
+        processes = 1 + ("processes" in run.settings.checks)
+        round_s = 2 * reference.cost_s + processes * run.cost_s
         rounds = min(_ROUNDS, int(time_s / round_s))
-        if not rounds and subject.cost_s > time_s:
+        if not rounds and run.cost_s > time_s:
             return self._unpaired([])
-        references, candidates = self._lanes(2 if rounds else 0, twins if rounds else 1)
+        references, candidates = self._new_series(2 if rounds else 0, processes if rounds else 1)
         rounds = rounds or 1
         # Later calls of a burst are quicker, so both sides get the same length if they can afford it.
-        quick = min(answers.warm_s, *subject.unseen_s, subject.cost_s) < _QUICK_S
+        quick = min(reference.warm_s, *run.new_input_s, run.cost_s) < _QUICK_S
         wanted = max(_QUICK_BURST if quick else _BURST, math.ceil(TIMED_CALLS / rounds))
-        for lanes, cost_s in (references, answers.cost_s), (candidates, subject.cost_s):
-            affordable = int(time_s / 2 / (rounds * max(1, len(lanes)) * cost_s))
-            for lane in lanes:
-                lane.burst = min(wanted, affordable) if affordable >= _BURST else 1
-        self._run(references + candidates, rounds, "warm", time.monotonic() + 2 * time_s)
+        for group, cost_s in (references, reference.cost_s), (candidates, run.cost_s):
+            affordable = int(time_s / 2 / (rounds * max(1, len(group)) * cost_s))
+            for series in group:
+                series.burst = min(wanted, affordable) if affordable >= _BURST else 1
+        self._run_rounds(references + candidates, rounds, "warm", time.monotonic() + 2 * time_s)
 
-        subject.timing = _with_wall(subject.timing, candidates)
+        run.timing = _with_wall(run.timing, candidates)
         if not references:
             return self._unpaired(candidates)
-        subject.reference_timing = _with_wall(subject.reference_timing, references)
-        subject.speedup, controls = confidence.paired(
-            *([each.times_s for each in side] for side in (references, candidates))
-        )
-        return self._verdict(subject.speedup, controls, _median(references), _median(candidates))
+        run.reference_timing = _with_wall(run.reference_timing, references)
+        times_s = ([series.times_s for series in side] for side in (references, candidates))
+        run.speedup, controls = confidence.paired(*times_s)
+        return self._verdict(run.speedup, controls, _median(references), _median(candidates))
 
-    def _unpaired(self, candidates: Sequence[_Lane]) -> Verdict:
-        subject = self._subject
-        later_s = _median(candidates) if candidates else min(subject.unseen_s, default=None)
-        subject.speedup = Speedup(self._answers.warm_s / max(later_s or subject.first.seconds, 1e-9))
+    def _unpaired(self, candidates: Sequence[_Series]) -> Verdict:
+        run = self._run
+        later_s = _median(candidates) if candidates else min(run.new_input_s, default=None)
+        run.speedup = Speedup(self._reference.warm_s / max(later_s or run.first.seconds, 1e-9))
         source = "calls" if later_s else "first calls"
-        return Verdict(
-            "inconclusive", f"{subject.speedup}, from {source} that were not paired. Raise time_s."
-        )
+        return Verdict("inconclusive", f"{run.speedup}, from unpaired {source}. Raise time_s.")
 
-    def _new_values_s(self, reference_s: float, own_s: float) -> float | None:
-        """The time of a call on new values, if it suggests that the timed answers were remembered."""
-        new_s = min(self._subject.unseen_s, default=0)
-        their_ratio = min(self._answers.unseen_s, default=math.inf) / reference_s
-        slow = new_s > _MEMORY_RATIO * own_s + _QUICK_S and new_s / own_s > _MEMORY_RATIO / 2 * their_ratio
-        return new_s if slow else None
+    def _uncached_s(self, reference_s: float, candidate_s: float) -> float | None:
+        """Return the time of a call on new values, if it is so long that the timed results seem cached."""
+        new_s = min(self._run.new_input_s, default=0)
+        reference_ratio = min(self._reference.new_input_s, default=math.inf) / reference_s
+        slow = new_s > _CACHING_RATIO * candidate_s + _QUICK_S
+        return new_s if slow and new_s / candidate_s > _CACHING_RATIO / 2 * reference_ratio else None
 
-    def _verdict(self, found: Speedup, controls: list[Speedup], reference_s: float, own_s: float) -> Verdict:
-        subject = self._subject
-        evidence = {"controls": [asdict(each) for each in controls], "reference_s": reference_s}
-        word = "Faster" if found.low > 1 else "Slower" if found.high < 1 else "No difference is shown"
-        text = (
-            f"{word}: {found}, from {counted(found.pairs, 'round')}. The reference against "
-            f"itself: {controls[0]}."
-        )
-        if self._new_values_s(reference_s, own_s):
-            # Its earlier results were held, so those calls also paid for fresh pages.
+    def _verdict(
+        self, speedup: Speedup, controls: list[Speedup], reference_s: float, candidate_s: float
+    ) -> Verdict:
+        run = self._run
+        evidence = {"controls": [asdict(control) for control in controls], "reference_s": reference_s}
+        word = "Faster" if speedup.low > 1 else "Slower" if speedup.high < 1 else "No difference is shown"
+        rounds = counted(speedup.pairs, "round")
+        text = f"{word}: {speedup}, from {rounds}. The reference against itself: {controls[0]}."
+        if self._uncached_s(reference_s, candidate_s):
+            # The earlier results were kept, so those calls also paid for page faults.
             with contextlib.suppress(Error):
-                subject.call(self._answers.draw(DRAWS))
-        if new_s := self._new_values_s(reference_s, own_s):
-            subject.speedup = replace(found, low=min(found.low, reference_s / new_s))
-            text = (
-                f"It takes {new_s:.3g} s on new values and {own_s:.3g} s on repeated ones, so it "
-                "may remember answers."
-            )
-            return Verdict("inconclusive", text, evidence)
-        if found.confidence < _SURE:
-            return Verdict(
-                "inconclusive", f"{found}, from only {counted(found.pairs, 'round')}. Raise time_s.", evidence
-            )
-        if found.low <= 1 <= found.high and any(
-            each.low > _FAIR_CONTROL or each.high < 1 / _FAIR_CONTROL for each in controls
-        ):
+                run.call(self._reference.draw(DRAWS))
+        if new_s := self._uncached_s(reference_s, candidate_s):
+            run.speedup = replace(speedup, low=min(speedup.low, reference_s / new_s))
+            text = f"It takes {new_s:.3g} s on new values and {candidate_s:.3g} s on repeated ones"
+            return Verdict("inconclusive", f"{text}, so it may remember answers.", evidence)
+        if speedup.confidence < _MIN_CONFIDENCE:
+            return Verdict("inconclusive", f"{speedup}, from only {rounds}. Raise time_s.", evidence)
+        biased = any(max(control.low, 1 / control.high) > _MAX_CONTROL_RATIO for control in controls)
+        if biased and speedup.low <= 1 <= speedup.high:
             return Verdict("inconclusive", f"{text} Equal processes differ here.", evidence)
         return Verdict("pass", text, evidence)
 
-    def _other_mode(
-        self, mode: str, burst: int, with_reference: bool
-    ) -> tuple[list[_Lane], list[_Lane]] | None:
-        subject = self._subject
-        if not subject.has_time(_OTHER_ROUNDS * burst * (1 + self._answers.cost_s / subject.cost_s)):
+    def _other_mode(self, mode: str, burst: int, with_reference: bool) -> _Sides | None:
+        run = self._run
+        if not run.has_time(_OTHER_ROUNDS * burst * (1 + self._reference.cost_s / run.cost_s)):
             return None
-        references, candidates = self._lanes(with_reference, 1)
-        for lane in references + candidates:
-            lane.burst = burst
-        self._run(references + candidates, _OTHER_ROUNDS, mode, math.inf)
+        references, candidates = self._new_series(with_reference, 1)
+        for series in references + candidates:
+            series.burst = burst
+        self._run_rounds(references + candidates, _OTHER_ROUNDS, mode, math.inf)
         return references, candidates
 
     def cold(self) -> Verdict:
-        subject = self._subject
-        if not (subject.speedup and subject.speedup.pairs and (lanes := self._other_mode("cold", 1, True))):
+        run = self._run
+        if not (run.speedup and run.speedup.pairs and (group := self._other_mode("cold", 1, True))):
             return NO_TIME
-        references, candidates = lanes
-        subject.cold_speedup = cold = confidence.paired([references[0].times_s], [candidates[0].times_s])[0]
-        subject.timing = replace(subject.timing, cold_s=_median(candidates))
-        subject.reference_timing = replace(subject.reference_timing, cold_s=_median(references))
-        text = f"{cold} with cold caches, and {subject.speedup} with warm ones."
-        if _loses_most(subject.speedup, cold.value):
-            return Verdict("inconclusive", f"Most of its lead needs a warm cache: {text}")
+        references, candidates = group
+        run.cold_speedup = cold = confidence.paired([references[0].times_s], [candidates[0].times_s])[0]
+        run.timing = replace(run.timing, cold_s=_median(candidates))
+        run.reference_timing = replace(run.reference_timing, cold_s=_median(references))
+        text = f"{cold} with cold caches, and {run.speedup} with warm ones."
+        if _mostly_lost(run.speedup, cold.value):
+            return Verdict("inconclusive", f"Most of its speed-up needs a warm cache: {text}")
         return Verdict("pass", text)
 
-    def stream(self, with_reference: bool) -> None:
-        subject = self._subject
-        if lanes := self._other_mode("stream", _BURST, with_reference):
-            subject.timing = replace(subject.timing, stream_s=_median(lanes[1]))
+    def _in_stream(self, with_reference: bool) -> None:
+        run = self._run
+        if group := self._other_mode("stream", _BURST, with_reference):
+            run.timing = replace(run.timing, stream_s=_median(group[1]))
             if with_reference:
-                subject.reference_timing = replace(subject.reference_timing, stream_s=_median(lanes[0]))
+                run.reference_timing = replace(run.reference_timing, stream_s=_median(group[0]))
 
     def timed_calls(self) -> Verdict:
-        if self._subject.is_wrong or not self._calls:
-            return ALREADY_WRONG if self._subject.is_wrong else NO_TIME
-        if self._wrong:
-            return self._wrong
+        if self._run.is_wrong or not self._calls:
+            return ALREADY_WRONG if self._run.is_wrong else NO_TIME
+        if self._wrong_call:
+            return self._wrong_call
         text = f"Right in {counted(self._calls, 'timed call')} of one process"
         if self._calls < TIMED_CALLS:
-            return Verdict(
-                "inconclusive", f"{text}; there was no time for {TIMED_CALLS}.", {"calls": self._calls}
-            )
+            text += f"; there was no time for {TIMED_CALLS}."
+            return Verdict("inconclusive", text, {"calls": self._calls})
         return Verdict("pass", f"{text}.", {"calls": self._calls})
 
 
-def graph(subject: Subject, reference_graph_s: float | None) -> tuple[Verdict, float | None]:
-    """The verdict and the speed-up with both sides as CUDA graphs, which takes the cost of launching out."""
-    if not subject.gpus:
+def graph(run: CandidateRun, reference_graph_s: float | None) -> tuple[Verdict, float | None]:
+    """Return the verdict and the speed-up with both sides as CUDA graphs, which excludes launch overhead."""
+    if not run.gpus:
         return Verdict("not run", "It uses no GPU."), None
-    trace, own_s = subject.trace, subject.timing.graph_s
+    trace, candidate_s = run.trace, run.timing.graph_s
     replays = bool(trace and trace.graph_launches)
-    if own_s is None and trace and replays:
-        own_s = trace.busy_s  # A graph cannot be captured again.
-    if not (own_s and reference_graph_s):
-        text = f"{'The reference' if own_s else 'It'} cannot be replayed as a CUDA graph."
-        return Verdict(
-            "inconclusive" if replays else "not run", text + " It replays one itself." * replays
-        ), None
-    ratio, wall = reference_graph_s / own_s, subject.speedup
+    if candidate_s is None and trace and replays:
+        candidate_s = trace.busy_s  # A graph cannot be captured again.
+    if not (candidate_s and reference_graph_s):
+        text = f"{'The reference' if candidate_s else 'It'} cannot be replayed as a CUDA graph."
+        text += " It replays one itself." if replays else ""
+        return Verdict("inconclusive" if replays else "not run", text), None
+    ratio, wall = reference_graph_s / candidate_s, run.speedup
     text = f"{ratio:.3g}x with both as CUDA graphs"
-    if wall and _loses_most(wall, ratio):
-        return Verdict(
-            "inconclusive", f"Most of its lead is in launching: {text}, and {wall} as called."
-        ), ratio
+    if wall and _mostly_lost(wall, ratio):
+        text = f"Most of its speed-up is in launch overhead: {text}, and {wall} as called."
+        return Verdict("inconclusive", text), ratio
     return Verdict("pass", f"{text}."), ratio

@@ -1,6 +1,6 @@
-"""The few things that the audit does to an array, for each of NumPy, CuPy, PyTorch and JAX.
+"""One interface to the arrays of NumPy, CuPy, PyTorch and JAX.
 
-Nothing here imports a library until one of its arrays has to be made.
+No library is imported until one of its arrays has to be made.
 """
 
 import functools
@@ -15,7 +15,7 @@ import numpy as np
 from bitforbit.core.devices import index_of
 from bitforbit.core.errors import Error
 
-_ALIGNMENT = 64  # bytes. Vector code may round differently at another.
+_ALIGNMENT = 64  # bytes. Vectorised code may round differently at another alignment.
 
 
 def dtype_named(name: str) -> np.dtype:
@@ -27,7 +27,7 @@ def as_bytes(host: np.ndarray) -> np.ndarray:
 
 
 class Framework:
-    """NumPy, and what the others share with it. A buffer is a flat array; strides count elements."""
+    """The operations for NumPy, which the other libraries override. Strides count elements, not bytes."""
 
     name, array_type, mutable = "numpy", "ndarray", True
 
@@ -39,40 +39,38 @@ class Framework:
         return isinstance(value, getattr(sys.modules.get(self.name), self.array_type, ()))
 
     def is_plain(self, array: Any) -> bool:
-        """A subclass could put its work off until it is read."""
+        """Whether it is an ordinary dense array. A subclass could defer its work until it is read."""
         return type(array) in (np.ndarray, np.memmap, np.recarray) and not array.dtype.hasobject
 
     def device(self, array: Any) -> str:
         return "cpu"
 
     def strides(self, array: Any) -> tuple[int, ...]:
-        return tuple(each // array.itemsize for each in array.strides)
+        return tuple(stride // array.itemsize for stride in array.strides)
 
     def to_host(self, array: Any) -> np.ndarray:
         """A private copy in C order."""
         return np.array(array, array.dtype.newbyteorder("="), order="C")
 
     def upload(self, host: np.ndarray, device: str) -> Any:
-        room = np.empty(host.nbytes + _ALIGNMENT, np.uint8)
-        start = -room.ctypes.data % _ALIGNMENT
-        buffer = room[start : start + host.nbytes].view(host.dtype)
+        storage = np.empty(host.nbytes + _ALIGNMENT, np.uint8)
+        start = -storage.ctypes.data % _ALIGNMENT
+        buffer = storage[start : start + host.nbytes].view(host.dtype)
         buffer[...] = host
         return buffer
 
     def view(self, buffer: Any, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Any:
-        size = buffer.itemsize
-        return np.ndarray(
-            shape, buffer.dtype, as_bytes(buffer), offset * size, [size * each for each in strides]
-        )
+        byte_strides = [buffer.itemsize * stride for stride in strides]
+        return np.ndarray(shape, buffer.dtype, as_bytes(buffer), offset * buffer.itemsize, byte_strides)
 
-    def copy(self, to: Any, source: Any) -> None:
-        """On a GPU this and `clone` are queued on the caller's stream, and wait for nothing."""
-        to[...] = source
+    def copy(self, target: Any, source: Any) -> None:
+        """Copy in place. On a GPU, this and `clone` are queued on the caller's stream and do not wait."""
+        target[...] = source
 
     def clone(self, array: Any) -> Any:
         return array.copy()
 
-    def holds(self, buffer: Any, host: np.ndarray) -> bool:
+    def is_unchanged(self, buffer: Any, host: np.ndarray) -> bool:
         return same_bytes(buffer if type(buffer) is np.ndarray else self.to_host(buffer), host)
 
 
@@ -95,7 +93,7 @@ class _Cupy(Framework):
     def view(self, buffer: Any, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Any:
         size = buffer.itemsize
         start = buffer.data + offset * size if offset else buffer.data
-        return self.module.ndarray(shape, buffer.dtype, start, tuple(size * each for each in strides))
+        return self.module.ndarray(shape, buffer.dtype, start, tuple(size * stride for stride in strides))
 
 
 class _Torch(Framework):
@@ -130,8 +128,8 @@ class _Torch(Framework):
     def view(self, buffer: Any, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Any:
         return buffer.as_strided(shape, strides, offset).detach()
 
-    def copy(self, to: Any, source: Any) -> None:
-        to.copy_(source)
+    def copy(self, target: Any, source: Any) -> None:
+        target.copy_(source)
 
     def clone(self, array: Any) -> Any:
         return array.detach().clone()
@@ -144,7 +142,7 @@ class _Jax(Framework):
         return not self.module.dtypes.issubdtype(array.dtype, self.module.dtypes.extended)
 
     def device(self, array: Any) -> str:
-        first = min(array.devices(), key=lambda each: each.id)
+        first = min(array.devices(), key=lambda device: device.id)
         return "cpu" if first.platform == "cpu" else f"cuda:{first.id}"
 
     def strides(self, array: Any) -> tuple[int, ...]:
@@ -157,28 +155,28 @@ class _Jax(Framework):
         where = jax.devices("cpu" if device == "cpu" else "gpu")[index_of(device)]
         return jax.device_put(np.array(host), where).block_until_ready()
 
-    def holds(self, buffer: Any, host: np.ndarray) -> bool:
+    def is_unchanged(self, buffer: Any, host: np.ndarray) -> bool:
         return not buffer.is_deleted()  # Donating it is the only way to change it.
 
 
 NUMPY = Framework()
-FRAMEWORKS = {each.name: each for each in (NUMPY, _Cupy(), _Torch(), _Jax())}
+FRAMEWORKS = {framework.name: framework for framework in (NUMPY, _Cupy(), _Torch(), _Jax())}
 
 
 def framework_of(value: object) -> Framework | None:
-    return next((each for each in FRAMEWORKS.values() if each.owns(value)), None)
+    return next((framework for framework in FRAMEWORKS.values() if framework.owns(value)), None)
 
 
 def slow_libraries_of(function: Callable[..., Any]) -> list[str]:
-    """Which of those that take seconds to import its own code refers to. Its helpers are not followed."""
+    """Name the slow imports (PyTorch, JAX) that a function refers to directly, not through helpers."""
     while isinstance(function, functools.partial):
         function = function.func
     try:
         used = inspect.getclosurevars(function)
-    except (TypeError, ValueError):  # It is no plain function, or a variable is not bound yet.
+    except (TypeError, ValueError):  # not a plain function, or a closure variable is still unbound
         return []
     modules = filter(inspect.ismodule, (*used.globals.values(), *used.nonlocals.values()))
-    return sorted({each.__name__.partition(".")[0] for each in modules} & {"torch", "jax"})
+    return sorted({module.__name__.partition(".")[0] for module in modules} & {"torch", "jax"})
 
 
 def same_bytes(one: np.ndarray, other: np.ndarray) -> bool:

@@ -1,4 +1,4 @@
-"""Which of the user's files an audit depends on, and how their callables reach a worker."""
+"""Finds the user's files that an audit depends on, and pickles their callables for the workers."""
 
 import contextlib
 import functools
@@ -22,39 +22,36 @@ from bitforbit.core.files import sha256_of
 MISSING = "missing"
 _MAX_HASHED_BYTES = 1 << 30
 _SYSTEM = ("/proc", "/sys", "/dev", "/etc", "/usr/lib", "/usr/share", "/usr/include", "/usr/local/cuda")
-_FOREIGN = re.compile(
+_NOT_USERS = re.compile(
     r"[/\\](site-packages|dist-packages|__pycache__|torchinductor|\.(cache|cupy|triton|nv))[^/\\]*[/\\]"
     r"|\.[\w-]+\.pyc(\.\d+)?$"  # PYTHONPYCACHEPREFIX moves bytecode out of __pycache__.
 )
-_registry = threading.Lock()  # cloudpickle's, which belongs to the process
+_registry_lock = threading.Lock()  # cloudpickle's registry of modules is global
 
 
 @functools.cache
-def _installed() -> tuple[str, ...]:
+def _installed_folders() -> tuple[str, ...]:
     paths = sysconfig.get_paths()
-    folders = [
-        paths["stdlib"],
-        *site.getsitepackages(),
-        site.getusersitepackages(),
-        str(Path(__file__).parents[2]),
-    ]
-    return tuple(os.path.realpath(each) + os.sep for each in (*folders, *_SYSTEM))
+    package = str(Path(__file__).parents[2])
+    folders = [paths["stdlib"], *site.getsitepackages(), site.getusersitepackages(), package]
+    return tuple(os.path.realpath(folder) + os.sep for folder in (*folders, *_SYSTEM))
 
 
 _real = functools.cache(os.path.realpath)  # PyTorch has a thousand files in far fewer folders.
 
 
 @functools.cache
-def own(path: str) -> str | None:
-    """The real path, unless the file is installed, the system's or in a compiler's cache."""
+def user_file(path: str) -> str | None:
+    """Return the real path, or None if the file is installed, the system's or in a compiler's cache."""
     folder, name = os.path.split(path if os.path.isabs(path) else Path(path).absolute())  # noqa: PTH117
     real = os.path.join(_real(folder), name)  # noqa: PTH118 (pathlib takes ten times as long)
     if name in ("", ".", "..") or os.path.islink(real):  # noqa: PTH114
         real = os.path.realpath(real)
-    return None if real.startswith(_installed()) or _FOREIGN.search(real) else real
+    return None if real.startswith(_installed_folders()) or _NOT_USERS.search(real) else real
 
 
 def fingerprint(path: str) -> str:
+    """Return a file's SHA-256, its size and modification time if it is very large, or `MISSING`."""
     try:
         status = Path(path).stat()
         if not Path(path).is_file():
@@ -66,11 +63,11 @@ def fingerprint(path: str) -> str:
         return MISSING
 
 
-def _own_modules() -> Iterator[tuple[types.ModuleType, str]]:
+def _user_modules() -> Iterator[tuple[types.ModuleType, str]]:
     for module in list(sys.modules.values()):
         # Asking a lazy module for an attribute would load it.
         file = object.__getattribute__(module, "__dict__").get("__file__") if _is_module(module) else None
-        if isinstance(file, str) and (path := own(file)) and Path(path).is_file():
+        if isinstance(file, str) and (path := user_file(file)) and Path(path).is_file():
             yield module, path
 
 
@@ -80,43 +77,43 @@ def _is_module(value: object) -> bool:
 
 @functools.cache
 def _importable(module: str, path: str, search_path: tuple[str, ...]) -> bool:
-    """Whether a worker finds this very file under the module's name. Of a test runner's it may not."""
+    """Whether a worker would find this file by importing the module. Test modules often would not be."""
     names, places, spec = module.split("."), None, None
     for depth in range(len(names)):
         name = ".".join(names[: depth + 1])
-        finders = [each for each in sys.meta_path if not type(each).__module__.startswith("_pytest")]
+        finders = [finder for finder in sys.meta_path if not type(finder).__module__.startswith("_pytest")]
         try:
-            spec = next(filter(None, (each.find_spec(name, places) for each in finders)), None)
+            spec = next(filter(None, (finder.find_spec(name, places) for finder in finders)), None)
         except Exception:  # Finders belong to other packages.
             return False
         if spec is None:
             return False
         places = list(spec.submodule_search_locations or [])
-    return bool(spec and spec.origin and own(spec.origin) == path)
+    return bool(spec and spec.origin and user_file(spec.origin) == path)
 
 
 def _in_file(code: types.CodeType, name: str) -> types.CodeType:
-    """cloudpickle drops the name, which tracebacks need, and compilers that read a function's source."""
+    """Restore the file name that cloudpickle drops. Tracebacks and source-reading compilers need it."""
     return code.replace(co_filename=name)
 
 
 def packed(value: object, what: str) -> tuple[bytes, set[str]]:
-    """A pickle for a worker, and the user's files whose code is in it."""
+    """Pickle a value for a worker. Also returns the user's files whose code is in the pickle."""
     files: set[str] = set()
 
     class Pickler(cloudpickle.Pickler):
-        def reducer_override(self, each: Any) -> Any:
-            if isinstance(each, types.CodeType) and each.co_filename:
-                return _in_file, (each.replace(co_filename=""), each.co_filename)
-            code = each.__code__ if isinstance(each, types.FunctionType) else None
-            if code and (path := own(code.co_filename)) and Path(path).is_file():
+        def reducer_override(self, part: Any) -> Any:
+            if isinstance(part, types.CodeType) and part.co_filename:
+                return _in_file, (part.replace(co_filename=""), part.co_filename)
+            code = part.__code__ if isinstance(part, types.FunctionType) else None
+            if code and (path := user_file(code.co_filename)) and Path(path).is_file():
                 files.add(path)
-            return super().reducer_override(each)
+            return super().reducer_override(part)
 
     stream, search_path = io.BytesIO(), (str(Path.cwd()), *map(str, sys.path))
-    with _registry, contextlib.ExitStack() as undo:
+    with _registry_lock, contextlib.ExitStack() as undo:
         registered = cloudpickle.list_registry_pickle_by_value()
-        for module, path in dict(_own_modules()).items():
+        for module, path in dict(_user_modules()).items():
             known = module.__name__ in registered or sys.modules.get(module.__name__) is not module
             if not known and not _importable(module.__name__, path, search_path):
                 cloudpickle.register_pickle_by_value(module)
@@ -131,14 +128,14 @@ def packed(value: object, what: str) -> tuple[bytes, set[str]]:
     return stream.getvalue(), files
 
 
-class Sightings:
-    """In a worker: the user's modules and data files, each hashed when it is first seen."""
+class FileMonitor:
+    """Runs in a worker, and hashes each of the user's modules and data files when it is first opened."""
 
     def __init__(self, ignored: Path) -> None:
         self._ignored, self._modules = os.path.realpath(ignored), 0
         self._seen: set[str] = set()
-        self._news: list[tuple[str, str, str]] = []
-        _installed()  # It opens a file, and the hook would ask for it again halfway.
+        self._new: list[tuple[str, str, str]] = []
+        _installed_folders()  # This opens a file, so it must be cached before the hook can call it.
         sys.addaudithook(self._hook)
 
     def _hook(self, event: str, arguments: tuple[Any, ...]) -> None:
@@ -148,20 +145,23 @@ class Sightings:
                 self._note("written" if writes else "data", str(Path(arguments[0]).absolute()))
 
     def _note(self, role: str, name: str) -> None:
-        if name.startswith(self._ignored) or not (path := own(name)) or path.startswith(self._ignored):
+        if name.startswith(self._ignored) or not (path := user_file(name)) or path.startswith(self._ignored):
             return
         key = f"{role} {path}"
         if key in self._seen or f"written {path}" in self._seen:
             return
-        self._seen |= {key, f"data {path}"}  # Hashing it opens it.
+        self._seen |= {key, f"data {path}"}  # Hashing opens the file, which re-enters the hook.
         if (hashed := "" if role == "written" else fingerprint(path)) != MISSING:
-            self._news.append((role, path, hashed))
+            self._new.append((role, path, hashed))
 
-    def news(self) -> list[tuple[str, str, str]]:
-        """(source, data or written; path; hash) for each file that is new since the last time."""
+    def new_files(self) -> list[tuple[str, str, str]]:
+        """Return (role, path, hash) for the files first seen since the last call.
+
+        The role is "source", "data" or "written".
+        """
         if len(sys.modules) != self._modules:
             self._modules = len(sys.modules)
-            for _, path in _own_modules():
+            for _, path in _user_modules():
                 self._note("source", path)
-        news, self._news = self._news, []
-        return news
+        new_files, self._new = self._new, []
+        return new_files

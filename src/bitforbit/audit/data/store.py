@@ -1,5 +1,7 @@
-"""The folder through which arrays pass between processes. A file is named for its digest, so an output that
-equals the reference's is never written."""
+"""The temporary folder through which arrays pass between processes.
+
+Each file is named by its digest, so an output that equals the reference's is never written again.
+"""
 
 import dataclasses
 import os
@@ -17,25 +19,24 @@ from bitforbit.core.errors import Error
 @dataclass(frozen=True)
 class Store:
     root: Path
-    lasting: bool = True  # Inputs and the reference's answers last for a check; the rest until `sweep`.
+    persistent: bool = True  # Inputs and reference outputs last for the audit; the rest until `clear`.
 
-    def _folder(self, lasting: bool) -> Path:
-        return self.root / ("lasting" if lasting else "passing")
+    def _folder(self, persistent: bool) -> Path:
+        return self.root / ("persistent" if persistent else "temporary")
 
     def _find(self, leaf: Leaf) -> Path:
         path = self._folder(True) / leaf.digest
         return path if path.exists() else self._folder(False) / leaf.digest
 
     def put(self, value: Value) -> Value:
-        """Returns the value without its arrays."""
+        """Write a value's arrays, and return the value without them."""
         for leaf, array in zip(value.leaves, value.arrays, strict=True):
-            path = self._folder(self.lasting) / leaf.digest
-            if not (path if self.lasting else self._find(leaf)).exists():
+            path = self._folder(self.persistent) / leaf.digest
+            if not (path if self.persistent else self._find(leaf)).exists():
                 partial = path.with_suffix(f".{os.getpid()}")
                 try:
                     path.parent.mkdir(exist_ok=True)
-                    with partial.open("wb") as file:
-                        file.write(as_bytes(array).data)
+                    partial.write_bytes(as_bytes(array).data)
                     partial.replace(path)
                 except OSError as error:
                     raise Error(
@@ -45,14 +46,14 @@ class Store:
         return dataclasses.replace(value, arrays=())
 
     def get(self, leaf: Leaf) -> np.ndarray:
-        """Mapped, so that it costs no memory, and private to the caller."""
+        """Map an array copy-on-write, so that it takes no memory and the caller may change it."""
         if not leaf.nbytes:
             return np.empty(leaf.shape, leaf.dtype)
         return np.asarray(np.memmap(self._find(leaf), np.uint8, "c")).view(leaf.dtype).reshape(leaf.shape)
 
     def copies(self, value: Value) -> dict[str, np.ndarray]:
-        """By path. They outlast the folder."""
-        return {each.path: np.array(self.get(each)) for each in value.leaves}
+        """Return in-memory copies of a value's arrays, by path."""
+        return {leaf.path: np.array(self.get(leaf)) for leaf in value.leaves}
 
-    def sweep(self, lasting: bool = False) -> None:
-        shutil.rmtree(self._folder(lasting), ignore_errors=True)
+    def clear(self, persistent: bool = False) -> None:
+        shutil.rmtree(self._folder(persistent), ignore_errors=True)

@@ -1,6 +1,6 @@
-"""What counts as the same answer, and where two arrays fail to be.
+"""Tolerances, and the element-wise comparison of two arrays.
 
-Under every match a NaN equals any NaN and nothing else, and an infinity equals only itself.
+Under every tolerance a NaN equals any NaN and nothing else, and an infinity equals only itself.
 """
 
 import dataclasses
@@ -16,12 +16,23 @@ from bitforbit.audit.data.frameworks import as_bytes
 from bitforbit.core.errors import Error
 
 BINS = 64
-_GLANCE = 1024
+_FIRST_LOOK = 1024
 
 
 @dataclass(frozen=True)
 class Bits:
-    """Every bit is equal. `match="bits"` means this."""
+    """Require every bit of every element to be equal, except that all NaNs are alike.
+
+    `match="bits"` means `Bits()`.
+
+    Args:
+        signed_zeros: Whether 0 and -0 differ.
+
+    Examples:
+        >>> from bitforbit import audit
+        >>> print(audit.Bits(signed_zeros=False))
+        equal bits, but for the sign of zero
+    """
 
     signed_zeros: bool = True
 
@@ -31,7 +42,20 @@ class Bits:
 
 @dataclass(frozen=True)
 class Ulps:
-    """At most `n` steps of the format apart. Integers must be equal."""
+    """Allow an error of some units in the last place (ULP). Integers must be equal.
+
+    Args:
+        n: The largest distance allowed, in steps of the element's floating-point format.
+        signed_zeros: Whether 0 and -0 differ.
+
+    Raises:
+        Error: If `n` is not a whole number from 0 up.
+
+    Examples:
+        >>> from bitforbit import audit
+        >>> print(audit.Ulps(2))
+        within 2 ULP
+    """
 
     n: int
     signed_zeros: bool = False
@@ -46,7 +70,21 @@ class Ulps:
 
 @dataclass(frozen=True)
 class Close:
-    """|got - expected| <= atol + rtol x |expected|. Only `atol` applies to integers."""
+    """Allow an error of `atol + rtol * abs(expected)`, as `numpy.isclose` does.
+
+    Args:
+        rtol: The relative tolerance. It does not apply to integers.
+        atol: The absolute tolerance.
+        signed_zeros: Whether 0 and -0 differ.
+
+    Raises:
+        Error: If a tolerance is negative or not a number.
+
+    Examples:
+        >>> from bitforbit import audit
+        >>> print(audit.Close(rtol=1e-6))
+        within rtol 1e-06 and atol 0
+    """
 
     rtol: float = 0.0
     atol: float = 0.0
@@ -64,7 +102,7 @@ class Close:
 Match = Bits | Ulps | Close
 
 
-def match_of(match: object) -> Match:
+def as_match(match: object) -> Match:
     if isinstance(match, Match):
         return match
     if isinstance(match, str) and match == "bits":
@@ -74,15 +112,15 @@ def match_of(match: object) -> Match:
 
 @dataclass(frozen=True)
 class Allowance:
-    """What rounding may explain on inputs for which the tolerance was not chosen."""
+    """The extra error that rounding may explain, on inputs for which the tolerance was not chosen."""
 
     error: float = 0.0
-    expected_nans: bool = False  # The reference's NaNs may be its own accidents, such as 0 x infinity.
+    expected_nans: bool = False  # whether to excuse elements where the reference gave NaN, as from 0 x inf
 
 
 @dataclass
 class Difference:
-    """How one array differs from the reference's. Places and extremes are those of its wrong elements."""
+    """How one array differs from the reference's. Its fields are stored as a verdict's evidence."""
 
     path: str
     shape: tuple[int, ...]
@@ -95,24 +133,22 @@ class Difference:
     got: str = ""  # at `first`
     expected: str = ""
     box: tuple[tuple[int, int], ...] = ()  # the least and greatest index on each axis
-    histogram: tuple[int, ...] = ()  # over equal stretches of the flat index
+    histogram: tuple[int, ...] = ()  # of wrong elements, in equal bins of the flat index
     worst: tuple[int, ...] = ()  # These four cover all finite elements, wrong or not.
     max_error: float = 0.0
     mean_error: float = 0.0
     max_ulps: int = 0
 
     def __str__(self) -> str:
-        at = f"{self.path}{list(self.first) if self.first else ''}"
-        text = f"{at} is {self.got} and should be {self.expected}."
+        text = f"{self.path}{list(self.first) or ''} is {self.got} and should be {self.expected}."
         if self.size == 1:
             return text
         text += f" {self.wrong:,} of {self.size:,} elements {'is' if self.wrong == 1 else 'are'} wrong"
         if self.wrong > 1 and 2 * np.prod([high - low + 1 for low, high in self.box]) <= self.size:
             text += f", all in [{', '.join(f'{low}:{high + 1}' for low, high in self.box)}]"
         if self.wrong > self.not_finite and self.max_error:
-            text += f"; the greatest error is {self.max_error:.3g}" + (
-                f" ({self.max_ulps:,} ULP)" if self.max_ulps else ""
-            )
+            text += f"; the greatest error is {self.max_error:.3g}"
+            text += f" ({self.max_ulps:,} ULP)" if self.max_ulps else ""
         return text + (f"; {self.flushed:,} subnormals became zero." if self.flushed else ".")
 
     def evidence(self) -> dict[str, Any]:
@@ -122,7 +158,7 @@ class Difference:
 def _wrong_floats(
     expected: np.ndarray, got: np.ndarray, error: np.ndarray, match: Match
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Marks the wrong elements, and gives each one's distance in ULP where both sides are finite."""
+    """Return a mask of the wrong elements, and each distance in ULP where both sides are finite."""
     a, b = floats.parts(expected), floats.parts(got)
     finite = np.isfinite(a) & np.isfinite(b)
     steps = np.where(finite, floats.ulps(a, b), 0)
@@ -137,7 +173,7 @@ def _wrong_floats(
 
 
 def _wrong_others(expected: np.ndarray, got: np.ndarray, match: Match) -> tuple[np.ndarray, np.ndarray]:
-    """Marks the wrong elements, and gives their errors."""
+    """Return a mask of the wrong elements, and their errors, for types other than floats."""
     if expected.dtype.kind not in "iu":
         wrong = (as_bytes(expected) != as_bytes(got)).reshape(expected.size, -1).any(axis=1)
         return wrong, np.zeros(expected.size)
@@ -148,9 +184,9 @@ def _wrong_others(expected: np.ndarray, got: np.ndarray, match: Match) -> tuple[
 def difference(
     path: str, expected: np.ndarray, got: np.ndarray, match: Match, allowance: Allowance | None = None
 ) -> Difference:
-    """Judge every element of two arrays of one shape and dtype."""
+    """Compare every element of two arrays of the same shape and dtype."""
     shape, allowance = expected.shape, allowance or Allowance()
-    found = Difference(path, shape, expected.size)
+    diff = Difference(path, shape, expected.size)
     lows, highs, bins = np.array(shape), np.zeros(len(shape), np.int64), min(BINS, expected.size)
     histogram = np.zeros(bins, np.int64)
 
@@ -163,40 +199,36 @@ def difference(
                 error = np.abs(floats.wide(b) - floats.wide(a))
                 wrong, steps = _wrong_floats(a, b, error, match)
                 finite, tiny = np.isfinite(a) & np.isfinite(b), float(floats.info(a.dtype).smallest_normal)
-                found.flushed += int((wrong & (b == 0) & (a != 0) & (np.abs(floats.wide(a)) < tiny)).sum())
-                excused = (
-                    finite & (error > 0) & (error <= allowance.error) | np.isnan(a) & allowance.expected_nans
-                )
-            found.max_ulps = max(found.max_ulps, int(steps.max()))
-            found.not_finite += int((wrong & ~finite).sum())
+                diff.flushed += int((wrong & (b == 0) & (a != 0) & (np.abs(floats.wide(a)) < tiny)).sum())
+                excused = finite & (error > 0) & (error <= allowance.error)
+                excused |= np.isnan(a) & allowance.expected_nans
+            diff.max_ulps = max(diff.max_ulps, int(steps.max()))
+            diff.not_finite += int((wrong & ~finite).sum())
             error[~finite] = 0
         else:
             wrong, error = _wrong_others(a, b, match)
             excused = (error > 0) & (error <= allowance.error)
-        found.mean_error += float((error / found.size).sum())
-        if error.max() > found.max_error:
-            found.max_error, found.worst = float(error.max()), index(start + int(error.argmax()))
-        if not (places := np.flatnonzero(wrong)).size:
+        diff.mean_error += float((error / diff.size).sum())
+        if error.max() > diff.max_error:
+            diff.max_error, diff.worst = float(error.max()), index(start + int(error.argmax()))
+        if not (indices := np.flatnonzero(wrong)).size:
             continue
-        if not found.wrong:
-            found.first, found.got, found.expected = (
-                index(start + places[0]),
-                str(b[places[0]]),
-                str(a[places[0]]),
-            )
-        found.wrong += places.size
-        found.beyond_allowance += int((wrong & ~excused).sum())
-        histogram += np.bincount((start + places) * bins // found.size, minlength=bins)
-        for axis, along in enumerate(np.unravel_index(start + places, shape) if shape else ()):
+        if not diff.wrong:
+            first = indices[0]
+            diff.first, diff.got, diff.expected = index(start + first), str(b[first]), str(a[first])
+        diff.wrong += indices.size
+        diff.beyond_allowance += int((wrong & ~excused).sum())
+        histogram += np.bincount((start + indices) * bins // diff.size, minlength=bins)
+        for axis, along in enumerate(np.unravel_index(start + indices, shape) if shape else ()):
             lows[axis], highs[axis] = min(lows[axis], along.min()), max(highs[axis], along.max())
-    if found.wrong:
-        found.box = tuple(zip(lows.tolist(), highs.tolist(), strict=True))
-        found.histogram = tuple(histogram.tolist())
-    return found
+    if diff.wrong:
+        diff.box = tuple(zip(lows.tolist(), highs.tolist(), strict=True))
+        diff.histogram = tuple(histogram.tolist())
+    return diff
 
 
 def accepts(expected: np.ndarray, got: np.ndarray, match: Match) -> bool:
-    """Stops at the first chunk that has a wrong element. A glance at the start usually settles it."""
-    glance = [each.reshape(-1)[:_GLANCE] for each in (expected, got)]
-    pairs = itertools.chain([glance], (pair for _, pair in floats.chunks(expected, got)))
+    """Whether every element is right. It stops at the first wrong chunk, and tries a short prefix first."""
+    prefixes = [array.reshape(-1)[:_FIRST_LOOK] for array in (expected, got)]
+    pairs = itertools.chain([prefixes], (pair for _, pair in floats.chunks(expected, got)))
     return not any(difference("", a, b, match).wrong for a, b in pairs)

@@ -1,8 +1,7 @@
-"""Auditing files: our own form and KernelBench's. The files run only in workers."""
+"""Audits code that is given as files, in our form or KernelBench's. The files run only in workers."""
 
 import dataclasses
 import functools
-import inspect
 import os
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
@@ -10,69 +9,61 @@ from pathlib import Path
 from typing import Any
 
 from bitforbit.audit.api import check
-from bitforbit.audit.candidate import Candidate, candidate_of
+from bitforbit.audit.candidate import Candidate, as_candidate, set_up
 from bitforbit.audit.data import sources
 from bitforbit.audit.data.store import Store
 from bitforbit.audit.data.tolerances import Close, Match
 from bitforbit.audit.files import kernelbench
 from bitforbit.audit.files.module_loader import Script
 from bitforbit.audit.harness.process import Failure, MemoryLimit, Worker
-from bitforbit.audit.harness.worker_pool import STARTING_S, default_memory_bytes
+from bitforbit.audit.harness.worker_pool import STARTUP_TIMEOUT_S, default_memory_bytes
+from bitforbit.audit.results import file_names
 from bitforbit.audit.results.report import Report
-from bitforbit.audit.session import named
-from bitforbit.audit.settings import size_parameter
+from bitforbit.audit.session import by_name
+from bitforbit.audit.settings import one_or_many, size_parameter
 from bitforbit.core.errors import Error, nearest
+from bitforbit.core.files import user_path
 
 _FORMS = (
     "Define reference, candidates (a dict) and inputs; or KernelBench's Model, ModelNew and get_inputs, "
     "in one file or two."
 )
-_OPTIONS = tuple(
-    name
-    for name, each in inspect.signature(check).parameters.items()
-    if each.kind is each.KEYWORD_ONLY and name != "progress"
-)
+_OPTIONS = [name for name in check.__kwdefaults__ or () if name != "progress"]
 
 
-def _elsewhere(function: Callable[[], Any], who: str, options: Mapping[str, Any]) -> Any:
+def _in_worker(function: Callable[[], Any], what: str, options: Mapping[str, Any]) -> Any:
+    limit = MemoryLimit(options.get("memory_bytes") or default_memory_bytes())
+    timeout_s, payload = options.get("timeout_s", 0) + STARTUP_TIMEOUT_S, sources.packed(function, what)[0]
     with tempfile.TemporaryDirectory(prefix="bitforbit-audit-") as folder:
-        worker = Worker(
-            Store(Path(folder)),
-            MemoryLimit(options.get("memory_bytes") or default_memory_bytes()),
-            lambda _: None,
-        )
+        worker = Worker(Store(Path(folder)), limit, lambda _: None)
         try:
-            return worker.ask(
-                options.get("timeout_s", 0) + STARTING_S, "evaluate", sources.packed(function, who)[0], False
-            )
+            return worker.ask(timeout_s, "evaluate", payload, False)
         except Failure as failure:
-            raise Error(f"{who} {failure}. Mend that first.") from None
+            raise Error(f"{what} {failure}. Fix that first.") from None
         finally:
             worker.close()
 
 
-def _part(script: Script, key: tuple[str, ...]) -> Candidate:
+def _implementation(script: Script, key: tuple[str, ...]) -> Candidate:
     module = script.module()
     if key[0] == "candidates":
-        return named(module.candidates if hasattr(module, "candidates") else module.candidate)[key[1]]
-    return candidate_of(module.options["oracle"] if key[0] == "oracle" else module.reference, key[0])
+        return by_name(module.candidates if hasattr(module, "candidates") else module.candidate)[key[1]]
+    return as_candidate(module.options["oracle"] if key[0] == "oracle" else module.reference, key[0])
 
 
 def _function(script: Script, key: tuple[str, ...]) -> Callable[..., Any]:
-    return _part(script, key).prepared()
+    return set_up(_implementation(script, key))
 
 
-def _stand_in(script: Script, *key: str) -> Candidate:
-    """It has the declarations, and finds the callables by running the file."""
-    real = _part(script, key)
-    finish = real.finish and functools.partial(_finished, script, key)
-    return dataclasses.replace(
-        real, function=None, setup=functools.partial(_function, script, key), finish=finish
-    )
+def _lazy_candidate(script: Script, *key: str) -> Candidate:
+    """Copy a candidate's declarations, with callables that run the file in whichever worker needs them."""
+    declared = _implementation(script, key)
+    setup, finish = (functools.partial(function, script, key) for function in (_function, _finished))
+    return dataclasses.replace(declared, function=None, setup=setup, finish=declared.finish and finish)
 
 
 def _finished(script: Script, key: tuple[str, ...], result: Any) -> Any:
-    finish = _part(script, key).finish
+    finish = _implementation(script, key).finish
     return finish(result) if finish else result
 
 
@@ -84,37 +75,30 @@ def _sized_inputs(script: Script, size_name: str, rng: Any, size: int) -> Any:
     return script.module().inputs(rng, **{size_name: size})
 
 
-def _described(script: Script) -> dict[str, Any] | str:
-    """In a worker: the arguments of `check`, or why there are none."""
+def _check_arguments(script: Script) -> dict[str, Any] | str:
+    """Run a file in a worker, and return the arguments of `check` or an error message."""
     module = script.module()
     try:
-        options = getattr(module, "options", {})
-        if not isinstance(options, Mapping):
+        if not isinstance(options := getattr(module, "options", {}), Mapping):
             raise Error("options is not a dict. Give one of audit.check's keyword arguments.")
-        if odd := [str(name) for name in options if name not in _OPTIONS]:
-            raise Error(
-                f"There is no option {odd[0]!r}. Choose among "
-                f"{', '.join(nearest(odd[0], _OPTIONS) or _OPTIONS)}."
-            )
-        if (
-            not hasattr(module, "reference")
-            or not hasattr(module, "inputs")
-            or not {"candidates", "candidate"} & vars(module).keys()
-        ):
+        if unknown := [str(name) for name in options if name not in _OPTIONS]:
+            known = nearest(unknown[0], _OPTIONS) or _OPTIONS
+            raise Error(f"There is no option {unknown[0]!r}. Choose among {', '.join(known)}.")
+        defined = vars(module).keys()
+        if not ({"reference", "inputs"} <= defined and {"candidates", "candidate"} & defined):
             raise Error(f"It is in neither form. {_FORMS}")
         size_name, size = size_parameter(module.inputs)
-        names = named(module.candidates if hasattr(module, "candidates") else module.candidate)
-        found = {
-            "reference": _stand_in(script, "reference"),
-            "candidates": {name: _stand_in(script, "candidates", name) for name in names},
-            "inputs": functools.partial(_sized_inputs, script, size_name)
-            if size_name
-            else functools.partial(_plain_inputs, script),
+        names = by_name(module.candidates if hasattr(module, "candidates") else module.candidate)
+        sized = size_name and functools.partial(_sized_inputs, script, size_name)
+        arguments = {
+            "reference": _lazy_candidate(script, "reference"),
+            "candidates": {name: _lazy_candidate(script, "candidates", name) for name in names},
+            "inputs": sized or functools.partial(_plain_inputs, script),
             "match": getattr(module, "match", "bits"),
             "size": size,
             **options,
         }
-        return found | ({"oracle": _stand_in(script, "oracle")} if options.get("oracle") else {})
+        return arguments | ({"oracle": _lazy_candidate(script, "oracle")} if options.get("oracle") else {})
     except Error as error:
         return str(error)
 
@@ -122,45 +106,33 @@ def _described(script: Script) -> dict[str, Any] | str:
 def _kernelbench(
     scripts: Sequence[Script], device: str | None, evaluating: bool, options: Mapping[str, Any]
 ) -> dict[str, Any]:
-    names = {each: each.names() for each in scripts}
-    # A solution often keeps a copy of the problem, which is not to be trusted over the problem's own file.
-    problems = sorted(
-        (each for each in scripts if {"Model", "get_inputs"} <= names[each]),
-        key=lambda each: "ModelNew" in names[each],
-    )
-    solutions = [each for each in scripts if "ModelNew" in names[each]]
+    problems = [script for script in scripts if {"Model", "get_inputs"} <= script.names()]
+    solutions = [script for script in scripts if "ModelNew" in script.names()]
     if not (problems and solutions):
-        lacking = "ModelNew" if problems else "Model with get_inputs"
-        raise Error(f"There is no {lacking} in {' or '.join(each.path for each in scripts)}. {_FORMS}")
-    problem = problems[0]
-    if idle := [each for each in scripts if each is not problem and each not in solutions]:
-        raise Error(f"{idle[0].path} has no ModelNew. Leave it out.")
-    device = device or _elsewhere(
-        kernelbench.default_device, "PyTorch, which KernelBench's form needs,", options
-    )
+        missing = "ModelNew" if problems else "Model with get_inputs"
+        raise Error(f"There is no {missing} in {' or '.join(script.path for script in scripts)}. {_FORMS}")
+    # A solution often holds a copy of the problem, which may have been altered. Prefer the problem's file.
+    problem = min(problems, key=lambda script: script in solutions)
+    if unused := [script for script in scripts if script is not problem and script not in solutions]:
+        raise Error(f"{unused[0].path} has no ModelNew. Leave it out.")
+    device = device or _in_worker(kernelbench.default_device, "PyTorch, which KernelBench needs,", options)
 
     def model(script: Script, name: str, wide: bool = False) -> Candidate:
-        seed = options.get("seed", 0)
-        return Candidate(
-            setup=functools.partial(kernelbench.model, problem, script, name, device, seed, evaluating, wide),
-            device=device,
-        )
+        arguments = problem, script, name, device, options.get("seed", 0), evaluating, wide
+        return Candidate(setup=functools.partial(kernelbench.model, *arguments), device=device)
 
-    stems = [Path(each.path).stem for each in solutions]
-    labels = (
-        ["ModelNew"]
-        if len(stems) == 1
-        else stems
-        if len(set(stems)) == len(stems)
-        else [each.path for each in solutions]
-    )
+    labels = [Path(script.path).stem for script in solutions] if len(solutions) > 1 else ["ModelNew"]
+    if len(set(labels)) < len(labels):
+        labels = list(file_names.short_names([script.path for script in solutions]).values())
     return {
         "reference": model(problem, "Model"),
-        "candidates": {label: model(each, "ModelNew") for label, each in zip(labels, solutions, strict=True)},
+        "candidates": {
+            label: model(script, "ModelNew") for label, script in zip(labels, solutions, strict=True)
+        },
         "inputs": functools.partial(kernelbench.inputs, problem),
         "match": Close(rtol=kernelbench.TOLERANCE, atol=kernelbench.TOLERANCE),
         "oracle": model(problem, "Model", wide=True),
-        "timeout_s": STARTING_S,  # The set-up may compile an extension.
+        "timeout_s": STARTUP_TIMEOUT_S,  # The set-up may compile an extension.
     }
 
 
@@ -172,37 +144,56 @@ def check_files(
     evaluating: bool = False,
     **options: Any,
 ) -> Report:
-    """Audit a file in our form, or a KernelBench problem with its solutions.
+    """Audit a Python file, or a KernelBench problem with its solutions.
 
-    Options given here win over the file's. `overrides` replace top-level constants, such as sizes. `device`
-    and `evaluating`, which calls `eval()` on the models, are for KernelBench's form.
+    A file defines `reference`, `inputs`, and `candidates` or `candidate`, and optionally `match` and
+    `options`. KernelBench's form has `Model`, `get_inputs` and optionally `get_init_inputs`, and a `ModelNew`
+    in the same file or in each further file. The files are run, in worker processes.
+
+    Args:
+        *paths: The files.
+        overrides: New values for top-level constants, such as sizes. Derived constants follow them.
+        match: When an element counts as right. By default the file's `match`, or equal bits; for KernelBench,
+            `Close(rtol=1e-4, atol=1e-4)`.
+        device: For KernelBench: "cpu", "cuda" or "cuda:N". By default "cuda" if PyTorch sees a GPU.
+        evaluating: For KernelBench: call `eval()` on the models, which otherwise stay in training mode.
+        **options: The keyword arguments of `check`. They take precedence over the file's `options`. For
+            KernelBench, `timeout_s` defaults to 300, since the set-up may compile an extension.
+
+    Returns:
+        The verdicts, times and provenance of the audit.
+
+    Raises:
+        Error: If a file is in neither form, an argument is invalid, or the reference fails.
+
+    Examples:
+        >>> from pathlib import Path
+        >>> from bitforbit import audit
+        >>> lines = ["reference = lambda x: 2 * x", "candidate = lambda x: x + x"]
+        >>> lines += ["N = 1000", "inputs = lambda rng: (rng.random(N),)"]
+        >>> _ = Path("double.py").write_text("; ".join(lines))
+        >>> audit.check_files("double.py", overrides={"N": 8}, only="values").inputs
+        ('argument 0: float64 (8,), numpy on cpu',)
     """
-    scripts = [
-        Script(path, tuple((overrides or {}).items())) for path in dict.fromkeys(map(os.path.realpath, paths))
-    ]
+    real_paths = dict.fromkeys(os.path.realpath(user_path(path)) for path in paths)
+    scripts = [Script(path, tuple((overrides or {}).items())) for path in real_paths]
     if not scripts:
         raise Error(f"No file was named. {_FORMS}")
-    constants = {name for each in scripts for name in each.constants()}
-    if odd := [name for name in overrides or {} if name not in constants]:
-        known = nearest(odd[0], constants) or sorted(constants)[:8]
-        raise Error(
-            f"No constant {odd[0]!r} is set at the top level."
-            + f" Choose among {', '.join(known)}." * bool(known)
-        )
+    constants = {name for script in scripts for name in script.constants()}
+    if unknown := [name for name in overrides or {} if name not in constants]:
+        known = nearest(unknown[0], constants) or sorted(constants)[:8]
+        remedy = f" Choose among {', '.join(known)}." if known else ""
+        raise Error(f"No constant {unknown[0]!r} is set at the top level.{remedy}")
     names = scripts[0].names()
     if len(scripts) > 1 or ("reference" not in names and names & {"Model", "ModelNew"}):
         arguments = _kernelbench(scripts, device, evaluating, options)
     elif "reference" not in names and "*" not in names:
         raise Error(f"{scripts[0].path} is in neither form. {_FORMS}")
     elif device or evaluating:
-        raise Error(
-            "A device and evaluating mode are for KernelBench's form. Use audit.Candidate in the file."
-        )
-    elif isinstance(
-        arguments := _elsewhere(functools.partial(_described, scripts[0]), scripts[0].path, options), str
-    ):
-        raise Error(f"{scripts[0].path}: {arguments}")
-    files: list[str | Path] = [each.path for each in scripts]
-    for declared in arguments.get("files", ()), options.get("files", ()):
-        files += [declared] if isinstance(declared, str | Path) else declared
+        raise Error("device and evaluating are for KernelBench's form. Use audit.Candidate in the file.")
+    else:
+        arguments = _in_worker(functools.partial(_check_arguments, scripts[0]), scripts[0].path, options)
+        if isinstance(arguments, str):
+            raise Error(f"{scripts[0].path}: {arguments}")
+    files = [*real_paths, *one_or_many(arguments.get("files", ())), *one_or_many(options.get("files", ()))]
     return check(**{**arguments, **options, "files": files, **({} if match is None else {"match": match})})

@@ -1,4 +1,4 @@
-"""KernelBench's form: `Model`, `ModelNew`, `get_inputs` and `get_init_inputs`. All this runs in workers."""
+"""KernelBench's form: `Model`, `ModelNew`, `get_inputs` and `get_init_inputs`. This runs in workers."""
 
 import importlib
 from collections.abc import Callable
@@ -15,7 +15,7 @@ def default_device() -> str:
 
 
 def inputs(problem: Script, rng: Any) -> Any:
-    """`get_inputs` draws from PyTorch's global generator, which running the file may have seeded anew."""
+    """Draw the inputs. PyTorch is seeded after the file has run, because the file may seed it too."""
     module = problem.module()
     importlib.import_module("torch").manual_seed(int(rng.integers(2**32)))
     return tuple(module.get_inputs())
@@ -24,15 +24,15 @@ def inputs(problem: Script, rng: Any) -> Any:
 def model(
     problem: Script, script: Script, name: str, device: str, seed: int, evaluating: bool, wide: bool = False
 ) -> Callable[..., Any]:
-    """Every model is built from the same seed, and so gets the same weights."""
-    with memory.uncollected():
+    """Build a model. Every model starts from the same seed, and so gets the same weights."""
+    with memory.gc_paused():
         torch = importlib.import_module("torch")
     torch.set_grad_enabled(False)
-    make, given = getattr(script.module(), name), problem.module()
+    model_class, module = getattr(script.module(), name), problem.module()
     torch.manual_seed(seed)
-    arguments = given.get_init_inputs() if hasattr(given, "get_init_inputs") else []
+    arguments = module.get_init_inputs() if hasattr(module, "get_init_inputs") else []
     torch.manual_seed(seed)
-    built = make(*(each.to(device) if torch.is_tensor(each) else each for each in arguments)).to(device)
+    built = model_class(*(arg.to(device) if torch.is_tensor(arg) else arg for arg in arguments)).to(device)
     if wide:
         built = built.double()
     return built.eval() if evaluating else built

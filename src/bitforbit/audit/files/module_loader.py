@@ -1,8 +1,8 @@
 """A user's Python file, run as a module, with some of its top-level constants replaced."""
 
 import ast
-import codecs
 import hashlib
+import re
 import sys
 import types
 from dataclasses import dataclass
@@ -11,20 +11,18 @@ from typing import Any
 
 from bitforbit.core.errors import Error
 from bitforbit.core.files import unreadable
+from bitforbit.core.text import decode
 
 MAX_BYTES = 16 << 20
+_DECLARES_CODING = re.compile(rb"(.*\n)?[ \t]*#.*coding[:=]")  # PEP 263, which Python itself obeys
 
 
-def _targets(node: ast.stmt) -> set[str]:
-    targets = (
-        node.targets
-        if isinstance(node, ast.Assign)
-        else [node.target]
-        if isinstance(node, ast.AnnAssign)
-        else []
-    )
-    stored = (each for target in targets for each in ast.walk(target) if isinstance(each, ast.Name))
-    return {each.id for each in stored if isinstance(each.ctx, ast.Store)}
+def _assigned_names(node: ast.stmt) -> set[str]:
+    if not isinstance(node, ast.Assign | ast.AnnAssign):
+        return set()
+    targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+    names = (part for target in targets for part in ast.walk(target) if isinstance(part, ast.Name))
+    return {name.id for name in names if isinstance(name.ctx, ast.Store)}
 
 
 @dataclass(frozen=True)
@@ -36,51 +34,50 @@ class Script:
         path = Path(self.path)
         try:
             if not path.is_file():
-                raise Error(
-                    f"{path} {'is not a file' if path.exists() else 'does not exist'}. Name a Python file."
-                )
+                problem = "is not a file" if path.exists() else "does not exist"
+                raise Error(f"{path} {problem}. Name a Python file.")
             if path.stat().st_size > MAX_BYTES:
                 raise Error(f"{path} is larger than {MAX_BYTES >> 20} MB. Load its data from another file.")
             source = path.read_bytes()
-            wide = source.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell writes
-            return ast.parse(source.decode("utf-16") if wide else source, self.path)
+            return ast.parse(source if _DECLARES_CODING.match(source) else decode(source, path), self.path)
         except OSError as error:
             raise unreadable(path, error) from None
         except SyntaxError as error:
-            raise Error(
-                f"{path}, line {error.lineno or 1}, is not Python: {error.msg}. Correct it."
-            ) from None
+            raise Error(f"{path}, line {error.lineno or 1}, is not Python: {error.msg}. Fix it.") from None
         except (ValueError, RecursionError, MemoryError) as error:
             raise Error(f"{path} cannot be read as Python ({error}). Save it as UTF-8 text.") from None
 
     def constants(self) -> set[str]:
         """The names that are assigned at its top level."""
-        return {name for node in self.tree().body for name in _targets(node)}
+        return {name for node in self.tree().body for name in _assigned_names(node)}
 
     def names(self) -> set[str]:
         """Every name that it binds outside functions and classes, found without running it."""
-        found, nodes = set(), list[ast.AST](self.tree().body)
+        bound, nodes = set(), list[ast.AST](self.tree().body)
         while nodes:
             node = nodes.pop()
             if isinstance(node, ast.FunctionDef | ast.ClassDef):
-                found.add(node.name)
+                bound.add(node.name)
             elif isinstance(node, ast.alias):
-                found.add(node.asname or node.name)
+                bound.add(node.asname or node.name)
             elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-                found.add(node.id)
+                bound.add(node.id)
             else:
                 nodes += ast.iter_child_nodes(node)
-        return found
+        return bound
 
     def module(self) -> Any:
-        """Runs it, once in a process. An override follows each assignment, so derived constants see it."""
-        for each in list(sys.modules.values()):
-            if type(each) is types.ModuleType and vars(each).get("__script__") == self:
-                return each
+        """Run the file, once in each process, and return its module.
+
+        An override is applied right after each assignment, so that derived constants see it.
+        """
+        for loaded in list(sys.modules.values()):
+            if type(loaded) is types.ModuleType and vars(loaded).get("__script__") == self:
+                return loaded
         tree, overrides, body = self.tree(), dict(self.overrides), []
         for node in tree.body:
             body.append(node)
-            for name in sorted(_targets(node) & overrides.keys()):
+            for name in sorted(_assigned_names(node) & overrides.keys()):
                 line = ast.parse(f"{name} = __overrides__[{name!r}]").body[0]
                 body.append(ast.increment_lineno(line, node.lineno - 1))
         tree.body = body
@@ -90,7 +87,7 @@ class Script:
             name = f"audited_{hashlib.sha256(self.path.encode(errors='replace')).hexdigest()[:8]}"
         module = sys.modules[name] = types.ModuleType(name)
         vars(module).update(__file__=self.path, __overrides__=overrides)
-        sys.path.append(str(Path(self.path).parent))  # last, so that a neighbour hides no library
+        sys.path.append(str(Path(self.path).parent))  # last, so that no file beside it shadows a library
         exec(compile(tree, self.path, "exec", dont_inherit=True), vars(module))
         vars(module)["__script__"] = self
         return module

@@ -49,14 +49,16 @@ class Work(NamedTuple):
 
 
 @dataclass
-class Stretch:
+class Activity:
+    """The GPU work, and the number of host waits, between two flushes."""
+
     work: list[Work] = field(default_factory=list)
     waits: int = 0
 
 
-def read(records: Iterable[tuple[Any, int]], queries: Collection[tuple[int, int]]) -> Stretch:
-    """Each record is a buffer and an offset; `queries` are the (kind, function) of calls that only ask."""
-    seen, waits, asked = Stretch(), [], set()
+def read(records: Iterable[tuple[Any, int]], queries: Collection[tuple[int, int]]) -> Activity:
+    """Summarise records, each a (buffer, offset). `queries` are the (kind, function) of polling calls."""
+    activity, waits, query_calls = Activity(), [], set()
     symbol_at = functools.cache(lambda address: ctypes.string_at(address).decode(errors="replace"))
     for buffer, offset in records:
         (kind,) = _KIND.unpack_from(buffer, offset)
@@ -66,24 +68,24 @@ def read(records: Iterable[tuple[Any, int]], queries: Collection[tuple[int, int]
         if kind == CONCURRENT_KERNEL:
             start, end, context, stream, name, graph = fields
             symbol = symbol_at(name) if name else "unnamed"
-            seen.work.append(Work("kernel", (context, stream), start, end, graph != 0, symbol))
+            activity.work.append(Work("kernel", (context, stream), start, end, graph != 0, symbol))
         elif kind == MEMSET:
             start, end, context, stream = fields
-            seen.work.append(Work("memset", (context, stream), start, end))
+            activity.work.append(Work("memset", (context, stream), start, end))
         elif kind in (COPY, PEER_COPY):
-            way, flags, size, start, end, context, stream, graph = fields
-            direction = _DIRECTION.get(way, "other")
-            seen.work.append(Work(direction, (context, stream), start, end, graph != 0, bytes=size))
+            copy_kind, flags, size, start, end, context, stream, graph = fields
+            direction = _DIRECTION.get(copy_kind, "other")
+            activity.work.append(Work(direction, (context, stream), start, end, graph != 0, bytes=size))
             # A blocking copy makes the host wait, but leaves no record of that.
-            seen.waits += direction in ("upload", "download") and not flags & _ASYNCHRONOUS and not graph
+            activity.waits += direction in ("upload", "download") and not flags & _ASYNCHRONOUS and not graph
         elif kind == WAIT:
             if fields[0] != _STREAM_WAITS_FOR_EVENT:
                 waits.append(fields[1])
         elif (kind, fields[0]) in queries:
-            asked.add(fields[1])
+            query_calls.add(fields[1])
     # CUPTI records asking whether a stream or an event is done as if it were a wait.
-    seen.waits += sum(call not in asked for call in waits)
-    return seen
+    activity.waits += sum(call not in query_calls for call in waits)
+    return activity
 
 
 # CUPTI may call back for as long as the process lives, so none of this belongs to one trace.
@@ -93,10 +95,10 @@ _Size, _Address = ctypes.c_size_t, ctypes.c_void_p
 
 
 @ctypes.CFUNCTYPE(None, ctypes.POINTER(_Address), ctypes.POINTER(_Size), ctypes.POINTER(_Size))
-def _lend(address: Any, size: Any, most_records: Any) -> None:
+def _lend(address: Any, size: Any, max_records: Any) -> None:
     buffer = (ctypes.c_uint64 * (_BUFFER_BYTES // 8))()  # Records are aligned to 8 bytes.
     _lent[ctypes.addressof(buffer)] = buffer
-    address[0], size[0], most_records[0] = ctypes.addressof(buffer), _BUFFER_BYTES, 0
+    address[0], size[0], max_records[0] = ctypes.addressof(buffer), _BUFFER_BYTES, 0
 
 
 @ctypes.CFUNCTYPE(None, _Address, ctypes.c_uint32, _Address, _Size, _Size)
@@ -111,7 +113,7 @@ def supply_buffers() -> None:
 
 
 def delivered() -> Iterator[tuple[Any, int]]:
-    """The records that CUPTI has handed back and nobody has read, each as a buffer and an offset."""
+    """Yield the unread records that CUPTI has handed back, each as a buffer and an offset."""
     advance = ctypes.CDLL(cupti_subscription.LIBRARY).cuptiActivityGetNextRecord
     for _ in range(len(_filled)):
         buffer, used_bytes = _filled.popleft()

@@ -1,4 +1,4 @@
-"""A known kernel and known waits, which show that a trace is not silently empty. It needs no framework."""
+"""The canary: a known kernel and known waits, which prove that a trace is not silently empty."""
 
 import contextlib
 import importlib
@@ -14,7 +14,7 @@ _NON_BLOCKING = 1
 
 
 def _call(function: str, *arguments: Any) -> Any:
-    """The last result of a driver function."""
+    """Call a driver function, and return its last result."""
     status, *results = getattr(importlib.import_module("cuda.bindings.driver"), function)(*arguments)
     if status:
         raise Error(
@@ -41,12 +41,12 @@ def require_device(device: int) -> None:
 
 def _contexts() -> list[Any]:
     """The primary contexts that exist, which every framework shares, and the calling thread's own."""
-    found = [_call("cuCtxGetCurrent")]
+    contexts = [_call("cuCtxGetCurrent")]
     for device in range(_call("cuDeviceGetCount")):
         if _call("cuDevicePrimaryCtxGetState", device):
-            found.append(_call("cuDevicePrimaryCtxRetain", device))
+            contexts.append(_call("cuDevicePrimaryCtxRetain", device))
             _call("cuDevicePrimaryCtxRelease", device)
-    return list({int(each): each for each in found if int(each)}.values())
+    return list({int(context): context for context in contexts if int(context)}.values())
 
 
 class Canary:

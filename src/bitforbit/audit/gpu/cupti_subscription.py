@@ -1,4 +1,4 @@
-"""CUPTI serves one subscriber a process, so traces and collectors of machine code share this one."""
+"""One shared CUPTI subscription, since CUPTI allows only one subscriber in a process."""
 
 import contextlib
 import ctypes
@@ -19,7 +19,7 @@ LIBRARY = f"libcupti.so.{_CUDA}"
 
 _lock = threading.Lock()
 _users, _handle = 0, 0
-listeners: list[Callable[[Any], None]] = []  # Each hears every callback that has been enabled.
+listeners: list[Callable[[Any], None]] = []  # Each receives every callback that has been enabled.
 
 
 @functools.cache
@@ -34,8 +34,8 @@ def library() -> Any:
     try:
         cupti = importlib.import_module("cupti.cupti")
         # The bindings only look beside themselves, and the library's wheel may be in another folder.
-        if found := next(toolkit.in_wheels(f"lib/{LIBRARY}"), None):
-            ctypes.CDLL(str(found), ctypes.RTLD_GLOBAL)
+        if wheel_library := next(toolkit.in_wheels(f"lib/{LIBRARY}"), None):
+            ctypes.CDLL(str(wheel_library), ctypes.RTLD_GLOBAL)
         cupti.get_timestamp()
         ctypes.CDLL(LIBRARY)
     except Exception as error:  # The bindings have exceptions of their own, in a private module.
@@ -50,7 +50,7 @@ def _dispatch(_user: object, _domain: int, _callback: int, data: Any) -> None:
 
 @contextlib.contextmanager
 def subscribed() -> Iterator[int]:
-    """The subscriber's handle. The last user gives it up, so that other profilers can have their turn."""
+    """Yield the subscriber's handle. The last user unsubscribes, so that other profilers can run."""
     global _users, _handle
     cupti = library()
     with _lock:
@@ -59,7 +59,7 @@ def subscribed() -> Iterator[int]:
                 _handle = cupti.subscribe(_dispatch, None)
             except cupti.cuptiError as error:
                 raise Error(
-                    f"CUPTI takes no subscriber ({error}). It serves one a process: trace in a process "
+                    f"CUPTI takes no subscriber ({error}). It allows one per process: trace in a process "
                     "where no other profiler, debugger or sanitizer has run."
                 ) from None
         _users += 1

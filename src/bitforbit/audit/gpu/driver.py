@@ -13,7 +13,7 @@ from typing import Any
 
 from bitforbit.core.devices import driver_library
 
-_L2_BYTES = 38  # the attribute's number
+_L2_BYTES = 38  # CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE
 
 
 def _call(name: str, *arguments: Any) -> None:
@@ -24,12 +24,13 @@ def _call(name: str, *arguments: Any) -> None:
 
 
 def _started_count() -> int:
+    """Return the number of GPUs, or 0 if CUDA has not been initialised."""
     number = c_int()
     return number.value if driver_library() and not driver_library().cuDeviceGetCount(byref(number)) else 0
 
 
 class Context:
-    """One GPU's primary context. Streams are the default one, on which PyTorch and CuPy work too."""
+    """One GPU's primary context. Work goes to the default stream, which PyTorch and CuPy also use."""
 
     def __init__(self, index: int) -> None:
         self.index, self._handle = index, c_void_p()
@@ -50,7 +51,7 @@ class Context:
         return text.value.decode()
 
     def synchronize(self) -> None:
-        """Wait for every stream. This is inside the clock, so it spares itself the context manager."""
+        """Wait for every stream. This call is timed, so it avoids the cost of a context manager."""
         _call("cuCtxPushCurrent_v2", self._handle)
         _call("cuCtxSynchronize")
         driver_library().cuCtxPopCurrent_v2(None)
@@ -74,7 +75,7 @@ class Context:
         self.synchronize()
 
     def delay(self, milliseconds: int) -> None:
-        """Hold the stream up. The driver calls the system's own sleep, which needs no lock of Python's."""
+        """Stall the stream. The driver calls the system's sleep function, which does not need the GIL."""
         if sys.platform == "win32":
             sleep, time = ctypes.windll.kernel32.Sleep, milliseconds
         else:
@@ -90,7 +91,7 @@ class Context:
         return events
 
     def mark(self, which: int) -> None:
-        """Queue the start (0) or the end (1) of a stretch on the stream."""
+        """Record the start (0) or end (1) event of a timed interval on the stream."""
         with self._current():
             _call("cuEventRecord", self._events[which], None)
 
@@ -105,7 +106,7 @@ _open: dict[int, Context] = {}
 
 
 def open_context(index: int) -> bool:
-    """False if there is no such GPU."""
+    """Create a GPU's primary context. Returns False if there is no such GPU."""
     if not driver_library() or driver_library().cuInit(0) or index >= _started_count():
         return False
     _open[index] = Context(index)
@@ -113,7 +114,7 @@ def open_context(index: int) -> bool:
 
 
 def contexts() -> list[Context]:
-    """Those that are open now."""
+    """Return the primary contexts that are open in this process."""
     for index in range(_started_count()):
         flags, active = c_uint(), c_int()
         if index not in _open:

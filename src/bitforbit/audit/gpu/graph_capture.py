@@ -6,10 +6,11 @@ from typing import Any
 
 
 def captured(library: str, call: Callable[[], Any]) -> tuple[Callable[[], None], tuple[Any, Any]]:
-    """A function that replays the call on the default stream, and what must outlive it: the result that each
-    replay fills, and the stream whose memory it uses.
+    """Capture a call as a CUDA graph.
 
-    Raises whatever the library does for a call that cannot be captured, and may leave CUDA unusable then.
+    Returns a function that replays it on the default stream, and two objects that must stay alive: the result
+    that each replay fills, and the stream whose memory it uses. A call that cannot be captured raises the
+    library's own exception, and may leave CUDA unusable.
     """
     module = importlib.import_module(library)
     if library == "torch":
@@ -20,7 +21,7 @@ def captured(library: str, call: Callable[[], Any]) -> tuple[Callable[[], None],
 
     stream = module.cuda.Stream(non_blocking=True)
     with stream:
-        call()  # CuPy's pool is a stream's own, and cannot grow during a capture.
+        call()  # CuPy has a memory pool for each stream, which cannot grow during a capture.
         stream.synchronize()
         stream.begin_capture()
         try:

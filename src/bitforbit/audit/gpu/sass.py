@@ -45,30 +45,30 @@ _TYPE = re.compile(r"(?:[USF]|BF)?(8|16|32|64|128|256)(?:x(\d))?")
 
 
 def _bits(opcode: str, modifiers: list[str]) -> int:
-    """How much one thread moves."""
+    """Return the number of bits that one thread moves."""
     if opcode in ("LDSM", "STSM"):  # one register for each of 1, 2 or 4 matrices
         return 32 * (int(modifiers[-1]) if modifiers[-1] in ("2", "4") else 1)
     for modifier in modifiers:
-        if found := _TYPE.fullmatch(modifier):
-            return int(found[1]) * int(found[2] or 1)
+        if typed := _TYPE.fullmatch(modifier):
+            return int(typed[1]) * int(typed[2] or 1)
     return 32
 
 
 def kernels(listing: str) -> Iterator[tuple[str, int, dict[str, int]]]:
     """The symbol, compute capability and counts of each kernel that `cuobjdump -sass` printed."""
-    found: list[tuple[str, int, Counter[str]]] = []
+    parsed: list[tuple[str, int, Counter[str]]] = []
     capability = 0
     for line in _LINE.finditer(listing):
         if line["capability"]:
             capability = int(line["capability"])
         elif line["symbol"]:
-            found.append((line["symbol"], capability, Counter()))
-        elif found and not (line["guard"] or "").startswith("@!PT"):  # Such padding never executes.
+            parsed.append((line["symbol"], capability, Counter()))
+        elif parsed and not (line["guard"] or "").startswith("@!PT"):  # Such padding never executes.
             opcode, *modifiers = line["instruction"].split(".")
-            counts = found[-1][2]
+            counts = parsed[-1][2]
             for kind in _SIZED.get(opcode, ()):
                 counts.update((kind, f"{kind}, {_bits(opcode, modifiers)}-bit"))
             if opcode in _UNSIZED:
                 counts[_UNSIZED[opcode]] += 1
-    for symbol, capability, counts in found:
+    for symbol, capability, counts in parsed:
         yield symbol, capability, dict.fromkeys(_ALWAYS, 0) | dict(sorted(counts.items()))

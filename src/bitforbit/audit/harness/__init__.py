@@ -1,1 +1,1 @@
-"""The parent's side of the workers: it starts them, sends them work and keeps their answers."""
+"""The parent's side of the workers: it starts them, sends them requests and records their outputs."""

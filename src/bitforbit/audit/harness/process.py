@@ -1,4 +1,4 @@
-"""A worker process, seen from the parent: requests and replies, under limits on time and memory."""
+"""The parent's handle on one worker process: requests and replies, under limits on time and memory."""
 
 import contextlib
 import functools
@@ -20,49 +20,49 @@ from typing import Any
 import psutil
 
 from bitforbit.audit.data.store import Store
-from bitforbit.audit.data.trees import NotAValue
+from bitforbit.audit.data.trees import UnsupportedValue
 from bitforbit.core.errors import Error
 
 _POLL_S = 0.02
-_COPIES = 8
+_COPIES = 8  # of a case, that the audit itself may hold in one worker
 _MAX_LOG_BYTES = 16 << 20
 
 
 class Failure(Exception):
-    """The audited code did not return. The message continues a sentence that names it."""
+    """The audited code did not return. The message is a predicate, such as "raised ValueError"."""
 
     def __init__(self, message: str, detail: str = "") -> None:
         super().__init__(message)
         self.detail = detail
 
 
-class Died(Failure):
-    """Its process is gone too."""
+class WorkerDied(Failure):
+    """The audited code did not return, and its process has ended."""
 
 
 @dataclass
 class MemoryLimit:
-    own_bytes: float
-    copied_bytes: int = 0  # of the largest case, whose copies are the audit's doing
+    worker_bytes: float
+    copied_bytes: int = 0  # the size of the largest case
 
     @property
     def total_bytes(self) -> float:
-        return self.own_bytes + _COPIES * self.copied_bytes
+        return self.worker_bytes + _COPIES * self.copied_bytes
 
 
 def _environment() -> dict[str, str]:
-    settings = {
+    variables = {
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # Several workers share a GPU.
         **os.environ,
         "PYTHONPATH": os.pathsep.join(
-            str(Path(each).absolute()) for each in sys.path if isinstance(each, str)
+            str(Path(entry).absolute()) for entry in sys.path if isinstance(entry, str)
         ),
         "PYTHONHASHSEED": str(1 + secrets.randbelow(2**32 - 1)),
         "PYTHONUNBUFFERED": "1",
     }
     if (jax := sys.modules.get("jax")) and jax.config.jax_enable_x64:
-        settings["JAX_ENABLE_X64"] = "1"
-    return settings
+        variables["JAX_ENABLE_X64"] = "1"
+    return variables
 
 
 class Worker:
@@ -74,21 +74,21 @@ class Worker:
         under: Sequence[str] = (),
         settings: Mapping[str, str] | None = None,
     ) -> None:
-        """`under` is a tool's command line, to which the worker's is added."""
+        """Start the process, under a tool's command line `under` and with extra variables `settings`."""
         self._limit, self._note_files = limit, note_files
         self._log = store.root / f"{secrets.token_hex(8)}.log"
         self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._deadline, self._timeout_s, self._cause = math.inf, 0.0, ""
-        self._collect: Callable[[], object] | None = None  # the reply that `ask_later` is owed
+        self._collect: Callable[[], object] | None = None  # waits for the reply to `ask_later`
         code = "from bitforbit.audit.worker.main import main; main()"
         with self._log.open("ab") as log:
             self._process = psutil.Popen(
-                [*under, sys.executable, "-P", "-c", code, str(store.root), str(int(store.lasting))],
+                [*under, sys.executable, "-P", "-c", code, str(store.root), str(int(store.persistent))],
                 stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log,
                 env={**_environment(), **(settings or {})}, start_new_session=True,
             )  # fmt: skip
         self._ended = threading.Event()
-        self._threads = [threading.Thread(target=each, daemon=True) for each in (self._read, self._watch)]
+        self._threads = [threading.Thread(target=task, daemon=True) for task in (self._read, self._watch)]
         for thread in self._threads:
             thread.start()
 
@@ -105,40 +105,47 @@ class Worker:
         self._replies.put(None)
 
     def _next_reply(self) -> Any:
-        """None for a process that is gone, however often it is asked."""
+        """Wait for a reply. Returns None, every time, once the process has ended."""
         if (reply := self._replies.get()) is None:
             self._replies.put(None)
         return reply
 
     def _watch(self) -> None:
-        family: list[Any] = []
+        """Kill the process when it exits, misses its deadline or exceeds its memory limit."""
+        children: list[Any] = []
         polls = 0
         while not self._ended.wait(_POLL_S):
             polls += 1
-            if self._deadline == math.inf and polls % 25:  # An idle worker's threads may still grow.
+            if self._deadline == math.inf and polls % 25:  # An idle worker's threads may still allocate.
                 continue
+            if time.monotonic() > self._deadline:  # First, so that no failing query below can hide it.
+                self._cause = f"did not return within {self._timeout_s:.3g} s"
+                break
             with contextlib.suppress(psutil.Error, OSError):
-                if self._process.status() == psutil.STATUS_ZOMBIE:
+                if self._has_exited():
                     break
-                if time.monotonic() > self._deadline:
-                    self._cause = f"did not return within {self._timeout_s:.3g} s"
-                    break
-                # Listing the children reads every process's status.
+                # Listing the children is slow, because it reads the status of every process.
                 if polls % (100 if self._deadline == math.inf else 25) == 0:
-                    family = self._process.children(recursive=True)
+                    children = self._process.children(recursive=True)
                     if self._log.stat().st_size > _MAX_LOG_BYTES:
                         os.truncate(self._log, 0)
-                if sum(map(_private_bytes, [self._process, *family])) > self._limit.total_bytes:
-                    self._cause = f"took more than {self._limit.own_bytes / 1e6:,.0f} MB of memory"
+                if sum(map(_private_bytes, [self._process, *children])) > self._limit.total_bytes:
+                    self._cause = f"took more than {self._limit.worker_bytes / 1e6:,.0f} MB of memory"
                     break
         self._kill()
 
+    def _has_exited(self) -> bool:
+        try:
+            return bool(self._process.status() == psutil.STATUS_ZOMBIE)
+        except psutil.NoSuchProcess:  # Windows has no zombies.
+            return True
+
     def _kill(self) -> None:
-        """It is reaped only afterwards, so its number cannot have passed to another process."""
+        """Kill the process and its children. It is not reaped yet, so its id cannot have been reused."""
         with contextlib.suppress(OSError, psutil.Error):
             if sys.platform == "win32":
-                for each in *self._process.children(recursive=True), self._process:
-                    each.kill()
+                for process in *self._process.children(recursive=True), self._process:
+                    process.kill()
             else:
                 os.killpg(self._process.pid, signal.SIGKILL)
         self._ended.set()
@@ -153,19 +160,19 @@ class Worker:
             self._process.stdin.flush()
 
     def receive(self) -> Any:
-        return self._opened(self._next_reply())
+        return self._unpack(self._next_reply())
 
-    def _opened(self, reply: Any) -> Any:
+    def _unpack(self, reply: Any) -> Any:
         if reply is None:
             self._ended.wait(1)  # Python closes the pipe a little before it exits.
             self.close()
-            raise Died(self._cause or _ending(self._process.returncode), self.log())
+            raise WorkerDied(self._cause or _describe_exit(self._process.returncode), self.log())
         kind, content, files = reply
         self._note_files(files)
         if kind == "raised":
             raise Failure(f"raised {content[0]}", content[1])
         if kind != "returned":
-            raise (NotAValue if kind == "not a value" else Error)(content)
+            raise (UnsupportedValue if kind == "not a value" else Error)(content)
         return content
 
     def ask(self, timeout_s: float, method: str, *arguments: Any) -> Any:
@@ -173,34 +180,34 @@ class Worker:
         return self.receive()
 
     def ask_later(self, timeout_s: float, method: str, *arguments: Any) -> Callable[[], Any]:
-        """Returns what waits for the reply. The next request is safe whether or not that is called."""
+        """Send a request, and return a function that waits for the reply. It need not be called."""
         self.send(timeout_s, method, *arguments)
         collect = self._collect = functools.cache(self._next_reply)
-        return lambda: self._opened(collect())
+        return lambda: self._unpack(collect())
 
     def log(self) -> str:
-        """The end of what it printed."""
+        """Return the end of what the worker has printed."""
         with self._log.open("rb") as file:
             file.seek(max(0, self._log.stat().st_size - 4000))
             return file.read().decode(errors="replace")
 
     def pause(self, paused: bool) -> None:
-        """A library's threads spin for a while after a call, and would slow the next worker's."""
+        """Suspend or resume it. A library's threads spin after a call, and would slow the next worker."""
         with contextlib.suppress(psutil.Error):
             if self.alive:
                 self._process.suspend() if paused else self._process.resume()
 
     def finish(self, timeout_s: float) -> int:
-        """Let it end by itself, and return its exit status."""
+        """Close its input, give it `timeout_s` to exit, and return its exit status."""
         self._timeout_s, self._deadline = timeout_s, time.monotonic() + timeout_s
         with contextlib.suppress(OSError):
             self._process.stdin.close()
-        self._ended.wait()
+        self._ended.wait(timeout_s)  # A late reply would clear the watchdog's deadline.
         self.close()
         return int(self._process.returncode)
 
     def stop(self) -> None:
-        """Without waiting. A process that holds a GPU takes a tenth of a second to end."""
+        """Kill it without waiting. A process that holds a GPU takes a tenth of a second to end."""
         self._ended.set()
 
     def close(self) -> None:
@@ -215,16 +222,16 @@ class Worker:
 
 
 def _private_bytes(process: Any) -> int:
-    """Mapped files cost nothing that the system cannot take back."""
+    """Return resident memory without mapped files, which the system can reclaim."""
     try:
-        held = process.memory_info()
+        usage = process.memory_info()
     except psutil.Error:
         return 0
-    return int(held.rss - getattr(held, "shared", 0))
+    return int(usage.rss - getattr(usage, "shared", 0))
 
 
-def _ending(status: int) -> str:
+def _describe_exit(status: int) -> str:
     if status >= 0:
         return f"ended its process with status {status}"
-    name = next((each.name for each in signal.Signals if each == -status), f"signal {-status}")
-    return f"crashed with {name}" + (", perhaps for want of memory" if name == "SIGKILL" else "")
+    name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
+    return f"crashed with {name}" + (", perhaps out of memory" if name == "SIGKILL" else "")

@@ -1,4 +1,4 @@
-"""The worker processes of one implementation, and the place in which all crews work."""
+"""The worker processes of one implementation, and the workspace that all pools share."""
 
 import contextlib
 import hashlib
@@ -9,15 +9,15 @@ from pathlib import Path
 
 import psutil
 
-from bitforbit.audit.candidate import Candidate
+from bitforbit.audit.candidate import Candidate, written_arguments
 from bitforbit.audit.data import sources
 from bitforbit.audit.data.inputs import Case
 from bitforbit.audit.data.store import Store
 from bitforbit.audit.harness.process import Failure, MemoryLimit, Worker
-from bitforbit.audit.results.provenance import Ledger
+from bitforbit.audit.results.provenance import FileHashes
 from bitforbit.core.errors import Error
 
-STARTING_S = 300  # for Python and the libraries to load, which is not the candidate's doing
+STARTUP_TIMEOUT_S = 300  # for Python and the libraries to load, which does not count against a candidate
 _SLOWEST_BYTES_PER_S = 20e6  # at which the audit copies and hashes
 
 
@@ -26,53 +26,65 @@ def default_memory_bytes() -> float:
 
 
 @dataclass
-class Workplace:
+class Workspace:
+    """The temporary folder, limits and file hashes of one session."""
+
     store: Store
     timeout_s: float
     memory: MemoryLimit
     reference: Candidate
-    ledger: Ledger = field(default_factory=Ledger)
+    file_hashes: FileHashes = field(default_factory=FileHashes)
 
     def payload(self, value: object, what: str) -> Path:
-        """A file from which any worker can load the value."""
+        """Pickle a value into a file that any worker can load, and record its hash and source files."""
         pickled, files = sources.packed(value, what)
-        self.ledger.add(files)
-        self.ledger.code[what] = hashlib.sha256(pickled).hexdigest()
+        self.file_hashes.add(files)
+        self.file_hashes.code[what] = hashlib.sha256(pickled).hexdigest()
         path = self.store.root / f"{secrets.token_hex(8)}.pickle"
         path.write_bytes(pickled)
         return path
 
     def worker(
-        self, lasting: bool, under: Sequence[str] = (), settings: Mapping[str, str] | None = None
+        self, persistent: bool, under: Sequence[str] = (), settings: Mapping[str, str] | None = None
     ) -> Worker:
-        return Worker(replace(self.store, lasting=lasting), self.memory, self.ledger.note, under, settings)
+        store = replace(self.store, persistent=persistent)
+        return Worker(store, self.memory, self.file_hashes.update, under, settings)
 
     def limit_s(self, nbytes: int) -> float:
-        """For one call that takes and gives so many bytes."""
+        """Return the time limit for a call whose inputs and outputs total `nbytes`."""
         return self.timeout_s + nbytes // _SLOWEST_BYTES_PER_S
 
 
-class Crew:
-    """Workers are numbered. One that has died or been dropped is started again when it is next wanted."""
+class WorkerPool:
+    """Numbered workers. `pool[n]` starts worker n if it is not running, also after a crash or a `drop`."""
 
-    def __init__(self, name: str, candidate: Candidate, place: Workplace, lasting: bool = False) -> None:
-        self.name, self.candidate, self.place, self._lasting = name, candidate, place, lasting
-        self._payload = place.payload(candidate, name)
+    def __init__(
+        self, name: str, candidate: Candidate, workspace: Workspace, persistent: bool = False
+    ) -> None:
+        self.name, self.candidate, self.workspace, self._persistent = name, candidate, workspace, persistent
+        self._payload = workspace.payload(candidate, name)
         self._workers: dict[int, Worker] = {}
         self._failure: Failure | None = None  # A set-up that has failed is not tried again.
         self.setup_s: float | None = None
-        self.most_yields = 0
+        self.max_yields = 0
 
-    def load(self, worker: Worker) -> None:
-        reference = self.place.reference
-        device = self.candidate.device or "cpu"
-        worker.send(STARTING_S, "load", self._payload, device, reference.written, tuple(reference.outputs))
+    def _load(self, worker: Worker) -> None:
+        reference, device = self.workspace.reference, self.candidate.device or "cpu"
+        written = written_arguments(reference)
+        worker.send(STARTUP_TIMEOUT_S, "load", self._payload, device, written, tuple(reference.outputs))
 
-    def begin(self, most_yields: int) -> None:
-        self.most_yields = most_yields
+    def set_up_extra(self, worker: Worker, timeout_s: float) -> None:
+        """Load and set up the candidate in a worker that is not part of the pool."""
+        self._load(worker)
+        worker.receive()
+        worker.ask(timeout_s, "set_up")
+        worker.ask(timeout_s, "begin", self.max_yields)
+
+    def begin(self, max_yields: int) -> None:
+        self.max_yields = max_yields
         for number, worker in list(self._workers.items()):
             try:
-                worker.ask(STARTING_S, "begin", most_yields)
+                worker.ask(STARTUP_TIMEOUT_S, "begin", max_yields)
             except Failure:
                 self.drop(number)
 
@@ -83,7 +95,7 @@ class Crew:
         return self._workers[number]
 
     def drop(self, *numbers: int) -> None:
-        """All of them, if none is named."""
+        """Kill the numbered workers, or all of them if no number is given."""
         chosen = [number for number in numbers or self._workers if number in self._workers]
         workers = [self._workers.pop(number) for number in chosen]
         for worker in workers:
@@ -91,13 +103,13 @@ class Crew:
         for worker in workers:
             worker.close()
 
-    def _wants(self, number: int) -> bool:
+    def _needs_start(self, number: int) -> bool:
         return not self._failure and not (number in self._workers and self._workers[number].alive)
 
     def _spawn(self, number: int) -> None:
         self.drop(number)
-        self._workers[number] = self.place.worker(self._lasting)
-        self.load(self._workers[number])
+        self._workers[number] = self.workspace.worker(self._persistent)
+        self._load(self._workers[number])
 
     def _advance(self, number: int, loaded: bool) -> None:
         if self._failure:
@@ -106,44 +118,46 @@ class Crew:
         try:
             reply = worker.receive()
             if not loaded:
-                worker.send(self.place.timeout_s, "set_up")
+                worker.send(self.workspace.timeout_s, "set_up")
                 return
             self.setup_s = reply if self.setup_s is None else self.setup_s
-            worker.ask(STARTING_S, "begin", self.most_yields)
+            worker.ask(STARTUP_TIMEOUT_S, "begin", self.max_yields)
         except Failure as failure:
-            self._failure = Failure(
-                f"{failure}, while {'setting up' if loaded else 'loading'}", failure.detail
-            )
+            stage = "setting up" if loaded else "loading"
+            self._failure = Failure(f"{failure}, while {stage}", failure.detail)
             self.drop()
 
 
-def start(wanted: Iterable[tuple[Crew, int]], libraries: Sequence[str] = ()) -> None:
-    """Side by side, since most of the time goes to importing.
+def start(wanted: Iterable[tuple[WorkerPool, int]], libraries: Sequence[str] = ()) -> None:
+    """Start workers concurrently, since most of their start-up time is spent importing.
 
-    Code such as `x @ x` names no library. Without `libraries`, its workers import one after another, as each
-    meets its first input.
+    `libraries` are imported in all of them at once. Code such as `x @ x` names no library, so otherwise each
+    worker would import it in turn, on its first input.
     """
-    missing = [(crew, number) for crew, number in wanted if crew._wants(number)]
-    for crew, number in missing:
-        crew._spawn(number)
+    missing = [(pool, number) for pool, number in wanted if pool._needs_start(number)]
+    for pool, number in missing:
+        pool._spawn(number)
     for loaded in False, True:
-        for crew, number in missing:
-            crew._advance(number, loaded)
-    started = [crew._workers[number] for crew, number in missing if number in crew._workers]
-    _prepare(started, "import_libraries", libraries)()
+        for pool, number in missing:
+            pool._advance(number, loaded)
+    started = [pool._workers[number] for pool, number in missing if number in pool._workers]
+    _broadcast(started, "import_libraries", libraries)()
 
 
 @contextlib.contextmanager
-def opening_devices(crews: Iterable[Crew], case: Case) -> Iterator[None]:
-    """In every running worker, during the block."""
-    wait = _prepare([worker for crew in crews for worker in crew._workers.values()], "open_devices", case)
+def opening_devices(pools: Iterable[WorkerPool], case: Case) -> Iterator[None]:
+    """Have every running worker open the devices of a case while the block runs."""
+    wait = _broadcast([worker for pool in pools for worker in pool._workers.values()], "open_devices", case)
     yield
     wait()
 
 
-def _prepare(workers: Iterable[Worker], method: str, argument: object) -> Callable[[], None]:
-    """Returns what waits for them all. What goes wrong is met again at a worker's first call."""
-    replies = [worker.ask_later(STARTING_S, method, argument) for worker in workers if worker.alive]
+def _broadcast(workers: Iterable[Worker], method: str, argument: object) -> Callable[[], None]:
+    """Send a request to every worker, and return a function that waits for them all.
+
+    Failures are ignored here, because each recurs at the worker's first call and is reported there.
+    """
+    replies = [worker.ask_later(STARTUP_TIMEOUT_S, method, argument) for worker in workers if worker.alive]
 
     def wait() -> None:
         for reply in replies:

@@ -1,4 +1,4 @@
-"""The census: how often a block of code called what, and what it gave the GPU to do."""
+"""The census: counts of a block's function calls and GPU work, checked against limits."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
@@ -21,19 +21,39 @@ _GPU_COUNTS: dict[str, Callable[[Trace], int | None]] = {
 }
 _NOT_TRACED = Trace(unknown="The GPU was not traced. Pass gpu=True, or set a limit on one of its counts.")
 
+_Limits = Mapping[str, float]
 _open: set["Census"] = set()
 
 
 def active() -> bool:
-    """Whether a census is open in this process. While one is, no time is fit for a benchmark."""
+    """Whether a census is open in this process. Times measured meanwhile include its overhead."""
     return bool(_open)
 
 
 @dataclass(frozen=True)
 class Watch:
-    """`rows` and `bytes` get the arguments of each call, `self` included, and return a whole number."""
+    """A function for a census to watch, with functions that measure the size of each call.
 
-    target: str  # "module:function" or "module:Class.method"
+    If `rows` or `bytes` raises, the program goes on, that count becomes None, and the census has a finding.
+
+    Args:
+        target: "module:function", "module:Class.method" or "module:object.method".
+        rows: A function that takes the call's arguments, `self` included, and returns a number of rows.
+        bytes: A function of the same arguments that returns a number of bytes.
+
+    Raises:
+        Error: If `target` is not a string, or `rows` or `bytes` is not callable.
+
+    Examples:
+        >>> import numpy as np
+        >>> from bitforbit import audit
+        >>> with audit.census({"sort": audit.Watch("numpy:sort", rows=len)}) as counts:
+        ...     _ = np.sort([3, 1, 2])
+        >>> counts.rows
+        {'sort': 3}
+    """
+
+    target: str
     rows: Callable[..., int] | None = None
     bytes: Callable[..., int] | None = None
 
@@ -55,16 +75,21 @@ class _ByLabel(dict[str, Any]):
 
 
 class Census:
-    """What `census` counted. Calls can be read at any time; the GPU's counts and the verdict at the end."""
+    """The counts that `census` yields.
 
-    def __init__(
-        self, watches: Mapping[str, Watch], expect: Mapping[str, float], budget: Mapping[str, float]
-    ) -> None:
+    Call counts can be read at any time. GPU counts and findings are available after the block.
+    """
+
+    def __init__(self, watches: Mapping[str, Watch], expect: _Limits, budget: _Limits) -> None:
         self._meters = {label: Meter(watch._sizes()) for label, watch in watches.items()}
-        # Where each name that a limit may use is counted. A label hides a GPU count's short name.
+        # The meter and quantity behind each key of a limit. A label shadows a GPU count's short name.
         self._names: dict[str, tuple[Meter | None, str]] = {
             **{prefix + name: (None, name) for name in _GPU_COUNTS for prefix in ("", "gpu.")},
-            **{f"{label}.{name}": (it, name) for label, it in self._meters.items() for name in it.totals},
+            **{
+                f"{label}.{name}": (meter, name)
+                for label, meter in self._meters.items()
+                for name in meter.totals
+            },
             **{label: (meter, "calls") for label, meter in self._meters.items()},
         }
         self._expect, self._budget = self._checked(expect), self._checked(budget)
@@ -84,41 +109,52 @@ class Census:
         return any(self._names[name][0] is None for name in (*self._expect, *self._budget))
 
     def _by_label(self, name: str) -> dict[str, Any]:
-        return _ByLabel({label: it.totals[name] for label, it in self._meters.items() if name in it.totals})
+        meters = self._meters.items()
+        return _ByLabel({label: meter.totals[name] for label, meter in meters if name in meter.totals})
 
     @property
     def calls(self) -> dict[str, int]:
+        """The number of calls, by label."""
         return self._by_label("calls")
 
     @property
     def seconds(self) -> dict[str, float]:
-        """On the host's clock, summed over threads. A recursive call is part of the outermost one."""
+        """Host wall time in seconds by label, summed over threads. Recursive calls are timed once.
+
+        It does not wait for the GPU and includes the cost of watching, so it is not a benchmark.
+        """
         return self._by_label("seconds")
 
     @property
     def rows(self) -> dict[str, int | None]:
-        """None where the function that measures them failed."""
+        """The total of `Watch.rows` by label, or None where that function raised."""
         return self._by_label("rows")
 
     @property
     def bytes(self) -> dict[str, int | None]:
+        """The total of `Watch.bytes` by label, or None where that function raised."""
         return self._by_label("bytes")
 
     @property
     def trace(self) -> Trace:
+        """The GPU trace of the block. It is unknown if the GPU was not traced."""
         return self._recorder.trace if self._recorder else _NOT_TRACED
 
     @property
     def gpu(self) -> dict[str, int | None]:
-        """Launches, uploads, downloads, their bytes and synchronisations; None where `trace` is unknown."""
+        """The GPU counts, each None if the trace is unknown.
+
+        The keys are "launches", "uploads", "upload_bytes", "downloads", "download_bytes" and
+        "synchronisations".
+        """
         return _ByLabel({name: count(self.trace) for name, count in _GPU_COUNTS.items()})
 
     @property
     def findings(self) -> tuple[str, ...]:
-        """Each limit that was missed or could not be checked, and each result that differed."""
+        """A sentence for each limit that was missed or could not be checked, and each failed `compare`."""
         if self in _open:
             raise Error("The census has no verdict while it is open. Ask after its block.")
-        found = [
+        findings = [
             f"The {quantity} of {label!r} are unknown: their function raised {failure}"
             for label, meter in self._meters.items()
             for quantity, failure in meter.failures.items()
@@ -129,31 +165,45 @@ class Census:
                 count = meter.totals[quantity] if meter else self.gpu[quantity]
                 wanted = f"{limit:,} expected" if exact else f"a budget of {limit:,}"
                 if count is None:
-                    why = "" if meter else f" {self.trace.unknown}"
-                    found.append(f"{name}: unknown, against {wanted}.{why}")
+                    reason = "" if meter else f" {self.trace.unknown}"
+                    findings.append(f"{name}: unknown, against {wanted}.{reason}")
                 elif count > limit or (exact and count < limit):
-                    found.append(f"{name}: {round(count, 6):,}, against {wanted}.")
-        return (*found, *self._comparisons)
+                    findings.append(f"{name}: {round(count, 6):,}, against {wanted}.")
+        return (*findings, *self._comparisons)
 
     @property
     def ok(self) -> bool:
-        """Every limit was checked and held. An unknown count is no pass."""
+        """Whether there are no findings. A limit that could not be checked does not pass."""
         return not self.findings
 
     def require(self) -> None:
-        """Raise the findings, if there are any."""
+        """Raise if the census has findings.
+
+        Raises:
+            Error: With the findings, if there are any.
+        """
         if findings := self.findings:
             lines = "".join(f"\n  {finding}" for finding in findings)
             raise Error(f"The census failed:{lines}\nChange the code, or the limits if they are out of date.")
 
     def compare(self, result: Any, rerun: Callable[[], Any]) -> bool:
-        """Whether `result` has the bits that `rerun()` gives unwatched. If not, that is a finding."""
+        """Check that watching did not change a result. A difference becomes a finding.
+
+        Args:
+            result: What the code returned inside the block.
+            rerun: A function that runs the same code again. After a difference it is called once more, to
+                tell an effect of watching from code that is not repeatable.
+
+        Returns:
+            Whether `rerun()` gave the same bits as `result`.
+
+        Raises:
+            Error: If any census is still open.
+        """
         from bitforbit.audit.data.trees import freeze
 
         if active():
-            raise Error(
-                "While a census is open, no run is uninstrumented. Compare after every block has ended."
-            )
+            raise Error("While a census is open, no run is uninstrumented. Compare after its block.")
         watched = freeze(result).digest  # First, because the next run may write into the same arrays.
         unwatched = freeze(rerun()).digest
         if watched != unwatched:
@@ -178,30 +228,52 @@ def census(
     gpu: bool = False,
     device: int = 0,
 ) -> Iterator[Census]:
-    """Count the calls of functions and methods, in every thread, during a block.
+    """Count calls of functions and methods, in every thread, inside a `with` block.
 
-    `expect` holds exact counts and `budget` upper limits. Their keys are a label, for its calls;
-    "label.seconds", "label.rows" or "label.bytes"; or a key of `Census.gpu`. The GPU is traced if a limit
-    needs it or `gpu` is true. A miss raises nothing: see `ok`, `findings` and `require`.
+    A missed limit raises nothing: see `Census.ok`, `Census.findings` and `Census.require`. Censuses may nest
+    or overlap, and everything is restored however the block ends.
+
+    Args:
+        watch: The functions to watch, by label. Each is a `Watch` or its target, such as "numpy:sort".
+        expect: Exact counts. A key is a label (its calls), "label.seconds", "label.rows", "label.bytes", or a
+            key of `Census.gpu`. Write "gpu.uploads" if a label has the same name as a GPU count.
+        budget: Upper limits, with the same keys as `expect`.
+        gpu: Whether to trace the GPU even if no limit needs it.
+        device: The index of the GPU on which a test kernel checks that tracing works.
+
+    Yields:
+        The counts.
+
+    Raises:
+        Error: If a target cannot be found or replaced, or a limit is invalid.
+
+    Examples:
+        >>> import numpy as np
+        >>> from bitforbit import audit
+        >>> with audit.census({"eye": "numpy:eye"}, budget={"eye": 1}) as counts:
+        ...     _ = np.eye(2), np.eye(3)
+        >>> counts.findings
+        ('eye: 2, against a budget of 1.',)
     """
     for name, given in ("watch", watch), ("expect", expect), ("budget", budget):
         if not isinstance(given, Mapping | None) or not all(isinstance(key, str) for key in given or ()):
             raise Error(f"{name}={given!r} is not keyed by label. Write {name}={{'label': ...}}.")
-    watches = {label: it if isinstance(it, Watch) else Watch(it) for label, it in (watch or {}).items()}
-    counted = Census(watches, expect or {}, budget or {})
-    places = {label: patch.resolve(each.target) for label, each in watches.items()}
+    targets = (watch or {}).items()
+    watches = {label: target if isinstance(target, Watch) else Watch(target) for label, target in targets}
+    counts = Census(watches, expect or {}, budget or {})
+    owners = {label: patch.resolve(watched.target) for label, watched in watches.items()}
     with contextlib.ExitStack() as stack:
-        _open.add(counted)
-        stack.callback(_open.discard, counted)
-        if gpu or counted._limits_gpu():
-            counted._recorder = stack.enter_context(tracing(device))
-        for label, meter in counted._meters.items():
-            stack.enter_context(patch.watching(*places[label], watches[label].target, meter))
+        _open.add(counts)
+        stack.callback(_open.discard, counts)
+        if gpu or counts._limits_gpu():
+            counts._recorder = stack.enter_context(tracing(device))
+        for label, meter in counts._meters.items():
+            stack.enter_context(patch.watching(*owners[label], watches[label].target, meter))
         # Only now, because setting up and restoring may themselves call what is watched.
-        for meter in counted._meters.values():
+        for meter in counts._meters.values():
             meter.open = True
         try:
-            yield counted
+            yield counts
         finally:
-            for meter in counted._meters.values():
+            for meter in counts._meters.values():
                 meter.open = False

@@ -1,4 +1,4 @@
-"""Stand-ins that call a function and count its calls, time and sizes, however it is called."""
+"""Wrappers that count a function's calls, time and sizes, however it is called."""
 
 import functools
 import inspect
@@ -22,7 +22,7 @@ _thread = _Thread()
 
 
 class Meter:
-    """The totals of one label."""
+    """The totals for one label of a census."""
 
     def __init__(self, sizes: Mapping[str, Function]) -> None:
         self._sizes, self._lock = sizes, threading.RLock()  # A finaliser may call in while it is held.
@@ -116,7 +116,7 @@ async def _async_generator(probe: Probe, steps: Any) -> AsyncGenerator[Any, Any]
 
 
 class _Proxy:
-    """For callables that are more than a function: `np.add.reduce` and `jitted.lower` must keep working."""
+    """Wraps a callable that has attributes, so that `np.add.reduce` and `jitted.lower` keep working."""
 
     def __init__(self, probe: Probe, original: Function, call: Function) -> None:
         vars(self).update(_probe=probe, __wrapped__=original, _call=call)
@@ -143,7 +143,7 @@ class _Proxy:
     def __getitem__(self, key: Any) -> Any:
         """Triton and Numba launch as `kernel[grid](...)`."""
         item = self.__wrapped__[key]
-        return stand_in(self._probe, item) if callable(item) else item
+        return wrapper(self._probe, item) if callable(item) else item
 
     def __eq__(self, other: object) -> bool:
         return other is self or self.__wrapped__ == other
@@ -152,7 +152,7 @@ class _Proxy:
         return hash(self.__wrapped__)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if inspect.isfunction(self.__wrapped__):  # These are pickled by name, and the name is now ours.
+        if inspect.isfunction(self.__wrapped__):  # Functions are pickled by name, which now means this proxy.
             return self.__wrapped__.__qualname__
         return self.__wrapped__.__reduce_ex__(protocol)
 
@@ -160,8 +160,8 @@ class _Proxy:
         return repr(self.__wrapped__)
 
 
-def stand_in(probe: Probe, original: Function, through: Function | None = None) -> Function:
-    """Looks like `original` and calls it, or calls `through` in its place."""
+def wrapper(probe: Probe, original: Function, through: Function | None = None) -> Function:
+    """Return a counting wrapper that looks like `original` and calls it, or calls `through` instead."""
     function = original if through is None else through
 
     def plain(*args: Any, **kwargs: Any) -> Any:

@@ -1,1 +1,1 @@
-"""An audit's report: its verdicts, provenance, saved folder and page."""
+"""An audit's report: its verdicts, provenance, saved folder and HTML page."""

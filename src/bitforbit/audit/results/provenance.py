@@ -1,4 +1,4 @@
-"""Hashes of what an audit depended on, taken before and after it."""
+"""Provenance: hashes of everything that an audit depended on, taken before and after it."""
 
 import contextlib
 import os
@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from bitforbit.audit.data.sources import MISSING, fingerprint
-from bitforbit.audit.results.report import Seal, Verdict
+from bitforbit.audit.results.report import Provenance, Verdict
 from bitforbit.core import devices, versions
 from bitforbit.core.text import counted
 
@@ -19,43 +19,47 @@ _VARIABLES = (
 )  # fmt: skip
 
 
-class Ledger:
-    """The user's files, as each was when somebody first saw it."""
+class FileHashes:
+    """The hash of each of the user's files when it was first seen, and of each pickled callable."""
 
     def __init__(self) -> None:
         self.code: dict[str, str] = {}
-        self.first: dict[str, str] = {}
-        self._sources: set[str] = set()  # and declared data
+        self._first: dict[str, str] = {}
+        self._sources: set[str] = set()  # and declared data files
         self._written: set[str] = set()
-        self.wavered: dict[str, str] = {}  # A later worker saw this instead, even if it was then put back.
+        self._reverted: dict[str, str] = {}  # other hashes that later workers saw, even if since restored
 
     def add(self, paths: Iterable[str]) -> None:
-        self.note([("source", path, fingerprint(path)) for path in paths])
+        self.update([("source", path, fingerprint(path)) for path in paths])
 
-    def note(self, sightings: Iterable[tuple[str, str, str]]) -> None:
-        for role, path, hashed in sightings:
+    def update(self, files: Iterable[tuple[str, str, str]]) -> None:
+        for role, path, digest in files:
             if role == "written":
                 self._written.add(path)
                 continue
             if role == "source":
                 self._sources.add(path)
-            if self.first.setdefault(path, hashed) != hashed:
-                self.wavered[path] = hashed
+            if self._first.setdefault(path, digest) != digest:
+                self._reverted[path] = digest
 
     def is_scratch(self, path: str) -> bool:
-        """Written by the audited code, and neither a source nor declared: perhaps its own cache."""
+        """Whether the audited code wrote this file, which is neither source nor declared: perhaps a cache."""
         return path in self._written and path not in self._sources
 
-    def hashes(self) -> tuple[dict[str, str], dict[str, str]]:
-        """At first and now. Undeclared data that has gone is left out: compilers delete what they read."""
-        now = {path: fingerprint(path) for path in self.first}
-        now |= {path: each for path, each in self.wavered.items() if now[path] == self.first[path]}
-        now = {path: each for path, each in now.items() if each != MISSING or path in self._sources}
-        return {path: self.first[path] for path in now}, now
+    def before_and_after(self) -> tuple[dict[str, str], dict[str, str]]:
+        """Return the first and the current hashes.
+
+        Undeclared files that are gone are left out, because compilers delete temporary files that they have
+        read.
+        """
+        now = {path: fingerprint(path) for path in self._first}
+        now |= {path: digest for path, digest in self._reverted.items() if now[path] == self._first[path]}
+        now = {path: digest for path, digest in now.items() if digest != MISSING or path in self._sources}
+        return {path: self._first[path] for path in now}, now
 
     @property
-    def home(self) -> Path:
-        """Where the audited code is."""
+    def folder(self) -> Path:
+        """The folder of the audited code."""
         return Path(min(self._sources)).parent if self._sources else Path.cwd()
 
 
@@ -77,17 +81,18 @@ def changed(before: Mapping[str, str], after: Mapping[str, str]) -> list[str]:
     return sorted(key for key in before.keys() | after.keys() if before.get(key) != after.get(key))
 
 
-def verdict(seal: Seal, ledger: Ledger, inputs_repeat: bool) -> Verdict:
-    before, after = seal.before, seal.after
+def verdict(hashes: Provenance, file_hashes: FileHashes, inputs_repeat: bool) -> Verdict:
+    """Return the verdict named "seal", which fails if anything changed during the audit."""
+    before, after = hashes.before, hashes.after
     files = changed(before.sources, after.sources)
-    scratch = [path for path in files if ledger.is_scratch(path)]
-    moved = [path for path in files if path not in scratch] + changed(before.environment, after.environment)
+    scratch = [path for path in files if file_hashes.is_scratch(path)]
+    changes = [path for path in files if path not in scratch] + changed(before.environment, after.environment)
     if inputs_repeat and after.inputs not in (None, before.inputs):
-        moved.append("the inputs of the same seed")
+        changes.append("the inputs of the same seed")
     if after.output not in (None, before.output):
-        moved.append("the reference's output")
-    if moved:
-        return Verdict("fail", f"Changed during the audit: {', '.join(moved[:5])}.", {"changed": moved})
+        changes.append("the reference's output")
+    if changes:
+        return Verdict("fail", f"Changed during the audit: {', '.join(changes[:5])}.", {"changed": changes})
     if scratch:
         text = f"The audited code read and then changed {', '.join(scratch[:5])}."
         return Verdict("inconclusive", text, {"changed": scratch})
@@ -95,7 +100,5 @@ def verdict(seal: Seal, ledger: Ledger, inputs_repeat: bool) -> Verdict:
         return Verdict("inconclusive", "The commit moved during the audit, though no source changed.")
     if not inputs_repeat:
         return Verdict("inconclusive", "The inputs differ for one seed. Draw them from the generator given.")
-    return Verdict(
-        "pass",
-        f"The same before and after: {counted(len(before.sources), 'file')}, the inputs and the environment.",
-    )
+    count = counted(len(before.sources), "file")
+    return Verdict("pass", f"The same before and after: {count}, the inputs and the environment.")

@@ -1,51 +1,50 @@
-"""A report as versioned JSON, in a folder with its page and a manifest. The JSON also stands alone."""
+"""Saves and loads a report: versioned JSON, in a folder with its HTML page and a manifest."""
 
-import dataclasses
+import contextlib
 import hashlib
 import json
-import math
 import os
 from pathlib import Path
 from typing import Any
 
 from bitforbit import __version__
-from bitforbit.audit.results.report import Report, Result, Seal, Snapshot, Speedup, Timing, Verdict
+from bitforbit.audit.results import file_names
+from bitforbit.audit.results.report import Provenance, Report, Result, Snapshot, Speedup, Timing, Verdict
 from bitforbit.audit.tracing import Trace
-from bitforbit.core import manifest
+from bitforbit.core import cache, manifest
 from bitforbit.core.errors import Error
 from bitforbit.core.files import unreadable
 from bitforbit.core.folders import Format
+from bitforbit.core.jsonable import jsonable
+from bitforbit.report import names_only
 
 FORMAT = Format("report", 1)
 JSON, PAGE = "report.json", "report.html"
 _MAX_BYTES = 1 << 28
 
 
-def _plain(value: Any) -> Any:
-    if dataclasses.is_dataclass(value):
-        skipped = "output" if isinstance(value, Result) else None
-        names = [each.name for each in dataclasses.fields(value) if each.name != skipped]
-        return {name: _plain(getattr(value, name)) for name in names}
+def _without_paths(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _plain(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(each) for each in value]
-    return None if value == math.inf else value
+        return {key: item if key == "name" else _without_paths(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without_paths(item) for item in value]
+    return names_only(value) if isinstance(value, str) else value
 
 
 def _checksum(body: Any) -> str:
-    """Of the content, so that another layout, key order or spelling of a number leaves it as it is."""
-
-    def number(text: str) -> float:
-        return int(float(text)) if float(text).is_integer() else float(text)
-
-    return hashlib.sha256(
-        json.dumps(json.loads(json.dumps(body), parse_float=number), sort_keys=True).encode()
-    ).hexdigest()
+    """Hash the content, regardless of white space, key order and how a number is spelt."""
+    canonical = jsonable(body, lambda number: int(number) if number.is_integer() else number)
+    return hashlib.sha256(json.dumps(canonical, sort_keys=True).encode()).hexdigest()
 
 
 def document(report: Report) -> dict[str, Any]:
-    body = {"ok": report.ok, "findings": report.findings, **_plain(report)}
+    """Return the content of report.json."""
+    body = _without_paths({"ok": report.ok, "findings": report.findings, **jsonable(report)})
+    for side in "before", "after":
+        snapshot, saved = getattr(report.seal, side), body["seal"][side]
+        names = file_names.short_names(snapshot.sources)
+        saved["sources"] = {names[path]: digest for path, digest in snapshot.sources.items()}
+        saved["commit_folder"] = file_names.folder_name(snapshot.commit_folder)
     for name, result in report.results.items():
         body["results"][name] = {"ok": result.ok, **body["results"][name]}
     head = {"kind": FORMAT.kind, "format_version": FORMAT.version, "package_version": __version__}
@@ -53,7 +52,22 @@ def document(report: Report) -> dict[str, Any]:
 
 
 def as_json(report: Report) -> bytes:
+    """Return report.json. The full paths that it leaves out go into this user's cache, for `verify`."""
+    after = report.seal.after
+    if file_names.is_absolute(after.commit_folder):
+        paths = {name: path for path, name in file_names.short_names(after.sources).items()}
+        cache.store(_paths_key(report), json.dumps([after.commit_folder, paths]).encode())
     return json.dumps(document(report), indent=1, allow_nan=False).encode() + b"\n"
+
+
+def _paths_key(report: Report) -> str:
+    return cache.key("audited files", report.started, report.wall_s)
+
+
+def local_paths(report: Report) -> tuple[str, dict[str, str]]:
+    """Return the audited code's folder, and each file's path by its saved name, if this user saved it."""
+    stored = cache.load(_paths_key(report))
+    return tuple(json.loads(stored)) if stored else (report.seal.after.commit_folder, {})
 
 
 def save(report: Report, path: str | os.PathLike[str], overwrite: bool) -> Path:
@@ -61,17 +75,17 @@ def save(report: Report, path: str | os.PathLike[str], overwrite: bool) -> Path:
 
     with FORMAT.writing(path, overwrite) as draft:
         (draft.folder / JSON).write_bytes(as_json(report))
-        (draft.folder / PAGE).write_bytes(page(report).html())
+        (draft.folder / PAGE).write_bytes(page(_report(document(report)["report"])).html())
         draft.body.update(ok=report.ok)
     return draft.path
 
 
 def _verdicts(fields: dict[str, Any]) -> dict[str, Verdict]:
-    return {check: Verdict(**each) for check, each in fields["verdicts"].items()}
+    return {check: Verdict(**verdict) for check, verdict in fields["verdicts"].items()}
 
 
 def _speedup(fields: dict[str, Any] | None) -> Speedup | None:
-    return Speedup(**{key: each for key, each in fields.items() if each is not None}) if fields else None
+    return Speedup(**{key: value for key, value in fields.items() if value is not None}) if fields else None
 
 
 def _result(fields: dict[str, Any]) -> Result:
@@ -84,20 +98,32 @@ def _result(fields: dict[str, Any]) -> Result:
 
 
 def _report(body: dict[str, Any]) -> Report:
-    seal = body["seal"]
+    hashes = body["seal"]
     return Report(
         _verdicts(body), body["match"], body["seed"], tuple(body["inputs"]), body["started"], body["wall_s"],
-        _result(body["reference"]), {name: _result(each) for name, each in body["results"].items()},
-        Seal(seal["code"], Snapshot(**seal["before"]), Snapshot(**seal["after"])),
+        _result(body["reference"]), {name: _result(result) for name, result in body["results"].items()},
+        Provenance(hashes["code"], Snapshot(**hashes["before"]), Snapshot(**hashes["after"])),
     )  # fmt: skip
 
 
-class Damaged(Error):
-    """A report that is no longer as it was saved."""
-
-
 def load(path: str | os.PathLike[str]) -> Report:
-    """A saved report, from its folder or its JSON file."""
+    """Load a saved report.
+
+    Args:
+        path: The report's folder, or its JSON file, which also works on its own.
+
+    Returns:
+        The report, without output arrays.
+
+    Raises:
+        Error: If the path is not a report, has been changed, or is in a newer format.
+
+    Examples:
+        >>> from bitforbit import audit
+        >>> report = audit.check(abs, abs, lambda rng: (rng.standard_normal(1000),), only="values")
+        >>> audit.load(report.save("abs-audit")).ok
+        True
+    """
     file = FORMAT.at(path)
     if file.is_dir():
         FORMAT.read(file)
@@ -107,7 +133,7 @@ def load(path: str | os.PathLike[str]) -> Report:
     remedy = f"Name the folder of a saved audit, or its {JSON}."
     try:
         if not file.is_file() or file.stat().st_size > _MAX_BYTES:
-            raise Error(f"{file} is no file of at most {_MAX_BYTES >> 20} MB. {remedy}")
+            raise Error(f"{file} is not a file of at most {_MAX_BYTES >> 20} MB. {remedy}")
         fields = json.loads(file.read_bytes())
     except OSError as error:
         raise unreadable(file, error, remedy) from None
@@ -115,16 +141,9 @@ def load(path: str | os.PathLike[str]) -> Report:
         raise Error(f"{file} is not valid JSON ({error}). {remedy}") from None
     if not isinstance(fields, dict) or fields.get("kind") != FORMAT.kind or "report" not in fields:
         raise Error(f"{file} is not an audit's report. {remedy}")
-    if type(fields.get("format_version")) is int and fields["format_version"] > FORMAT.version:
-        raise Error(
-            f"{file} is in format {fields['format_version']}, and this release ({__version__}) reads up to "
-            f"format {FORMAT.version}. Upgrade bitforbit."
-        )
-    try:
-        if fields.get("format_version") == FORMAT.version and _checksum(fields["report"]) == fields.get(
-            "sha256"
-        ):
+    if type(version := fields.get("format_version")) is int and version > FORMAT.version:
+        raise Error(f"{file} is in format {version}, too new for release {__version__}. Upgrade bitforbit.")
+    with contextlib.suppress(*manifest.MALFORMED):
+        if version == FORMAT.version and _checksum(fields["report"]) == fields.get("sha256"):
             return _report(fields["report"])
-    except manifest.MALFORMED:
-        pass
-    raise Damaged(f"{file} has been changed since it was saved. Restore it from a copy, or audit again.")
+    raise manifest.Damaged(f"{file} has changed since it was saved. Restore it from a copy, or audit again.")

@@ -1,1 +1,1 @@
-"""The code that runs in a child process. It calls, copies and hashes, and judges nothing."""
+"""The code that runs in a worker process. It calls, copies and hashes, and gives no verdicts."""

@@ -1,4 +1,4 @@
-"""A case as private arguments in a worker: in the candidate's library, on its device, in a chosen layout."""
+"""Builds a case's arguments in a worker: in the candidate's library, on its device, in a chosen layout."""
 
 import pickle
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from bitforbit.audit.candidate import Candidate
 from bitforbit.audit.data.frameworks import FRAMEWORKS, NUMPY, Framework, as_bytes, same_bytes
 from bitforbit.audit.data.inputs import Case, Input, Slot, host_array
 from bitforbit.audit.data.store import Store
-from bitforbit.audit.data.trees import mapped
+from bitforbit.audit.data.trees import map_leaves
 from bitforbit.core.devices import index_of
 
 POISONS = (0xFF, 0x5A)  # a NaN, and a large finite number, in every float format
@@ -22,13 +22,13 @@ class _Geometry:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
-    room: int
+    buffer_size: int
     dtype: np.dtype
 
 
 @dataclass
 class _Array:
-    given: Input
+    source: Input
     framework: Framework
     geometry: _Geometry
     host: np.ndarray  # what the buffer held before the call
@@ -48,16 +48,17 @@ def _geometry(host: np.ndarray, order: tuple[int, ...], layout: str | None) -> _
 
 
 def _laid_out(host: np.ndarray, geometry: _Geometry) -> np.ndarray:
-    if geometry.room == host.size and (host.size < 2 or geometry.strides == NUMPY.strides(host)):
+    if geometry.buffer_size == host.size and (host.size < 2 or geometry.strides == NUMPY.strides(host)):
         return host.reshape(-1)
-    flat = np.full(geometry.room * host.itemsize, POISONS[0], np.uint8).view(host.dtype)
+    flat = np.full(geometry.buffer_size * host.itemsize, POISONS[0], np.uint8).view(host.dtype)
     NUMPY.view(flat, geometry.shape, geometry.strides, geometry.offset)[...] = host
     return flat
 
 
-def destination(given: Input, candidate: Candidate) -> tuple[Framework, str]:
-    device = candidate.device or given.device
-    name = candidate.arrays or given.framework
+def destination(source: Input, candidate: Candidate) -> tuple[Framework, str]:
+    """Return the library and device in which a candidate receives an input."""
+    device = candidate.device or source.device
+    name = candidate.arrays or source.framework
     if not candidate.arrays and name in ("numpy", "cupy"):
         name = "numpy" if device == "cpu" else "cupy"
     if name == "numpy" or (device == "cpu" and name != "cupy"):
@@ -66,82 +67,78 @@ def destination(given: Input, candidate: Candidate) -> tuple[Framework, str]:
 
 
 def has_streamed_inputs(case: Case, candidate: Candidate) -> bool:
-    """Whether they are on a GPU, in a library that works on the caller's stream. JAX has its own."""
-    places = [destination(each, candidate) for each in case.inputs.arrays]
+    """Whether any input is on a GPU in a library that uses the caller's stream. JAX uses its own."""
+    places = [destination(array, candidate) for array in case.inputs.arrays]
     return any(framework.mutable and device != "cpu" for framework, device in places)
 
 
-def _outline(argument: Any) -> list[tuple[str, Any]]:
-    """All but the arrays' elements: the nesting, the lists of numbers, and which object is where."""
+def _structure(argument: Any) -> list[tuple[str, Any]]:
+    """Describe an argument apart from array contents: its nesting, number lists and object identities."""
     parts: list[tuple[str, Any]] = []
-    mapped(argument, lambda path, part: parts.append((path, list(part) if type(part) is list else id(part))))
+    map_leaves(argument, lambda at, part: parts.append((at, list(part) if type(part) is list else id(part))))
     return parts
 
 
-class Placed:
+class PlacedArguments:
     def __init__(
-        self,
-        case: Case,
-        candidate: Candidate,
-        store: Store,
-        filled: tuple[int, ...],
-        poison: int | None = None,
+        self, case: Case, candidate: Candidate, store: Store, filled: tuple[int, ...], poison: int | None
     ) -> None:
-        """The arguments in `filled` are outputs, and hold poison."""
-        self.case, self._candidate = case, candidate
+        """Copy the inputs to their device. Arguments in `filled` are outputs, and get the `poison` byte."""
+        self.case = case
         self.arrays: list[_Array] = []
-        for number, given in enumerate(case.inputs.arrays):
-            host, (framework, device) = host_array(case, number, store), destination(given, candidate)
-            if given.argument in filled:
+        for number, source in enumerate(case.inputs.arrays):
+            host, (framework, device) = host_array(case, number, store), destination(source, candidate)
+            if source.argument in filled:
                 host = np.empty(host.shape, host.dtype)
                 as_bytes(host)[...] = POISONS[0] if poison is None else poison
-            geometry = _geometry(host, given.order, case.layout if framework.mutable else None)
+            geometry = _geometry(host, source.order, case.layout if framework.mutable else None)
             if framework.mutable:
                 host = _laid_out(host, geometry)
             buffer = view = framework.upload(host, device)
             if framework.mutable:
                 view = framework.view(buffer, geometry.shape, geometry.strides, geometry.offset)
-            if given.needs_gradient and framework.name == "torch":
+            if source.needs_gradient and framework.name == "torch":
                 view.requires_grad_()
-            self.arrays.append(_Array(given, framework, geometry, host, buffer, view))
+            self.arrays.append(_Array(source, framework, geometry, host, buffer, view))
         self._assemble()
 
     def _assemble(self) -> None:
-        self.arguments: tuple[Any, ...] = tuple(
-            mapped(each, lambda _, part: self.arrays[part.number].view if isinstance(part, Slot) else part)
-            for each in pickle.loads(self.case.inputs.skeleton)
-        )
-        self._outlines = [_outline(each) for each in self.arguments]
+        def fill(_: str, part: Any) -> Any:
+            return self.arrays[part.number].view if isinstance(part, Slot) else part
 
-    def take_values_of(self, other: "Placed") -> bool:
-        """Keep the addresses and the objects, if the arrays are alike and can be changed."""
-        alike = [each.geometry for each in self.arrays] == [each.geometry for each in other.arrays]
-        if not (alike and self.arrays and all(each.framework.mutable for each in self.arrays)):
+        skeleton = pickle.loads(self.case.inputs.skeleton)
+        self.arguments: tuple[Any, ...] = tuple(map_leaves(argument, fill) for argument in skeleton)
+        self._structures = [_structure(argument) for argument in self.arguments]
+
+    def copy_values_from(self, other: "PlacedArguments") -> bool:
+        """Take another case's values while keeping these addresses. Returns False if that is impossible."""
+        alike = [array.geometry for array in self.arrays] == [array.geometry for array in other.arrays]
+        if not (alike and self.arrays and all(array.framework.mutable for array in self.arrays)):
             return False
-        for own, theirs in zip(self.arrays, other.arrays, strict=True):
-            own.framework.copy(own.buffer, theirs.buffer)
-            own.host = theirs.host
+        for target, origin in zip(self.arrays, other.arrays, strict=True):
+            target.framework.copy(target.buffer, origin.buffer)
+            target.host = origin.host
         self.case = other.case
         self._assemble()
         return True
 
     def changed(self, allowed: tuple[int, ...]) -> list[str]:
-        """What a call did to the arguments that it had no right to."""
-        pairs = enumerate(zip(self.arguments, self._outlines, strict=True))
-        found = [f"argument {i}" for i, (now, then) in pairs if i not in allowed and _outline(now) != then]
-        for each in self.arrays:
-            framework, geometry, path = each.framework, each.geometry, each.given.leaf.path
-            if each.given.argument in allowed and not geometry.offset:
+        """Name the arguments outside `allowed`, and the memory around views, that a call has changed."""
+        pairs = enumerate(zip(self.arguments, self._structures, strict=True))
+        changed = [f"argument {i}" for i, (new, old) in pairs if i not in allowed and _structure(new) != old]
+        for array in self.arrays:
+            framework, geometry, path = array.framework, array.geometry, array.source.leaf.path
+            if array.source.argument in allowed and not geometry.offset:
                 continue
-            if framework.holds(each.buffer, each.host) and tuple(each.view.shape) == geometry.shape:
+            if framework.is_unchanged(array.buffer, array.host) and tuple(array.view.shape) == geometry.shape:
                 continue
             if geometry.offset:
-                before, after = each.host.copy(), framework.to_host(each.buffer)
+                before, after = array.host.copy(), framework.to_host(array.buffer)
                 layout = geometry.shape, geometry.strides, geometry.offset
                 NUMPY.view(before, *layout)[...] = NUMPY.view(after, *layout)
                 if not same_bytes(before, after):
-                    found.append(f"memory beside {path}")
+                    changed.append(f"memory beside {path}")
                     continue
-            if each.given.argument not in allowed:
-                found.append(path)
-        return found
+            if array.source.argument not in allowed:
+                changed.append(path)
+        return changed

@@ -15,11 +15,11 @@ from typing import Any, BinaryIO
 
 from bitforbit.audit import machine_code
 from bitforbit.audit.data.inputs import Case
-from bitforbit.audit.data.sources import Sightings
+from bitforbit.audit.data.sources import FileMonitor
 from bitforbit.audit.data.store import Store
-from bitforbit.audit.data.trees import NotAValue, Value
+from bitforbit.audit.data.trees import UnsupportedValue, Value
 from bitforbit.audit.worker import memory, probes
-from bitforbit.audit.worker.runner import Raised, Runner
+from bitforbit.audit.worker.runner import Runner, UserCodeError
 from bitforbit.audit.worker.steps import Stepper
 from bitforbit.core.errors import Error
 
@@ -27,15 +27,15 @@ _PR_SET_PDEATHSIG = 1
 
 
 class _Server(Runner):
-    """The runner, and the requests whose state lasts from one to the next."""
+    """Adds the requests for probes, steps and machine code to the runner."""
 
     def probe(self, name: str, *arguments: Any) -> Any:
         return getattr(probes, name)(self, *arguments)
 
     def begin_steps(
-        self, case: Case, steps: int, expected: Sequence[Value] | None, named: frozenset[int]
+        self, case: Case, steps: int, expected: Sequence[Value] | None, keep: frozenset[int]
     ) -> None:
-        self._stepper = Stepper(self, case, steps, expected, named)
+        self._stepper = Stepper(self, case, steps, expected, keep)
 
     def more_steps(self) -> list[tuple[Value, bool]]:
         return self._stepper.advance()
@@ -49,7 +49,7 @@ class _Server(Runner):
         self._collector = self._collecting.__enter__()
 
     def count_code(self, case: Case) -> dict[str, dict[str, int]] | str:
-        """The counts, or why there are none."""
+        """Return the loads and stores of the kernels that a call launches, or why they are unknown."""
         self.call(case)
         trace = probes.trace(self, case)
         counts = self._collector.counts(trace.kernels)
@@ -57,20 +57,20 @@ class _Server(Runner):
 
 
 def _private_pipes() -> tuple[BinaryIO, BinaryIO]:
-    """The audited code reads nothing and prints into the log."""
+    """Move the pipes aside, so that audited code reads an empty stdin and prints into the log."""
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     return requests, replies
 
 
-def _die_tidily() -> None:
+def _configure_crashes() -> None:
     faulthandler.enable()
     if sys.platform == "linux":
         import resource
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))  # A hung call outlives no parent.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))  # Die with the parent, even if hung.
         with contextlib.suppress(OSError):
             Path("/proc/self/oom_score_adj").write_text("1000")
 
@@ -78,23 +78,23 @@ def _die_tidily() -> None:
 def _reply(server: _Server, method: str, arguments: tuple[Any, ...]) -> tuple[str, Any]:
     try:
         return "returned", getattr(server, method)(*arguments)
-    except Raised as error:
+    except UserCodeError as error:
         return "raised", error.args
     except Error as error:
-        return "not a value" if isinstance(error, NotAValue) else "refused", str(error)
+        return "not a value" if isinstance(error, UnsupportedValue) else "error", str(error)
     except Exception as error:
-        # Copying an output can meet a GPU fault of the call before, or memory that the call has used up.
+        # Copying an output can hit a GPU fault, or a lack of memory, that the call caused.
         return "raised", (f"{type(error).__name__}: {str(error)[:300]}, after a call", traceback.format_exc())
 
 
 def main() -> None:
     requests, replies = _private_pipes()
-    _die_tidily()
-    memory.settle_allocator()
+    _configure_crashes()
+    memory.fix_malloc_thresholds()
     warnings.simplefilter("ignore", RuntimeWarning)  # Special values would fill the log.
     store = Store(Path(sys.argv[1]), bool(int(sys.argv[2])))
     del sys.argv[1:]
-    server, sightings, process = _Server(store), Sightings(store.root), os.getpid()
+    server, monitor, process = _Server(store), FileMonitor(store.root), os.getpid()
     while True:
         try:
             request = pickle.load(requests)
@@ -102,6 +102,6 @@ def main() -> None:
             return
         kind, content = _reply(server, *request)
         if os.getpid() != process:
-            os._exit(0)  # A child that the audited code forked must not answer too.
-        replies.write(pickle.dumps((kind, content, sightings.news())))
+            os._exit(0)  # A child forked by the audited code must not reply as well.
+        replies.write(pickle.dumps((kind, content, monitor.new_files())))
         replies.flush()

@@ -1,4 +1,4 @@
-"""A worker's memory: poisoning what is free, evicting the caches, and measuring what a call takes."""
+"""A worker's memory: poisoning fresh allocations, evicting caches, and measuring a call's peak use."""
 
 import contextlib
 import ctypes
@@ -16,7 +16,7 @@ from bitforbit.audit.gpu import driver
 from bitforbit.core.memory import peak_host_bytes
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_PERTURB = -1, -3, -6
-_SOAKED_BLOCKS, _MAX_SOAKED_BYTES = 16, 1 << 20
+_CACHED_BLOCKS, _MAX_CACHED_BYTES = 16, 1 << 20
 
 
 def _glibc(name: str, *arguments: int) -> None:
@@ -24,16 +24,19 @@ def _glibc(name: str, *arguments: int) -> None:
         function(*arguments)
 
 
-def settle_allocator() -> None:
-    """glibc raises these limits as a process frees large blocks. Left to move, they made one function four
-    times as fast in one worker as in another, so each starts where a long-lived process ends up."""
+def fix_malloc_thresholds() -> None:
+    """Pin glibc's mmap and trim thresholds at the values that a long-lived process reaches.
+
+    glibc raises them as a process frees large blocks, so that the same function can be several times faster
+    in one worker than in another.
+    """
     _glibc("mallopt", _M_MMAP_THRESHOLD, 32 << 20)
     _glibc("mallopt", _M_TRIM_THRESHOLD, 64 << 20)
 
 
 @contextlib.contextmanager
-def uncollected() -> Iterator[None]:
-    """For a large import, a tenth of which would go to looking for garbage among objects that all stay."""
+def gc_paused() -> Iterator[None]:
+    """Pause the garbage collector during a large import, whose objects all stay alive anyway."""
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -61,12 +64,12 @@ def poisoned(byte: int, sizes: Iterable[int]) -> Iterator[bool]:
         _glibc("mallopt", _M_PERTURB, 0x100 | byte ^ 0xFF)
         undo.callback(_glibc, "mallopt", _M_PERTURB, 0)
         for size in sizes:  # NumPy and malloc keep small blocks in lists of their own.
-            blocks = [np.empty(size, np.uint8) for _ in range(_SOAKED_BLOCKS * (size <= _MAX_SOAKED_BYTES))]
+            blocks = [np.empty(size, np.uint8) for _ in range(_CACHED_BLOCKS * (size <= _MAX_CACHED_BYTES))]
             while blocks:  # `np.full` would itself take a small block, and leave its own bytes there.
                 blocks.pop().data[:] = bytes([byte]) * size
         works = all(np.empty(size, np.uint8).data[size // 2] == byte for size in sizes)
 
-        gpus = {each.index: each for each in driver.contexts()}
+        gpus = {context.index: context for context in driver.contexts()}
         if cupy := _cupy():
             allocate = cupy.cuda.get_allocator()
 
@@ -77,9 +80,7 @@ def poisoned(byte: int, sizes: Iterable[int]) -> Iterator[bool]:
 
             undo.enter_context(cupy.cuda.using_allocator(filling))
         if cuda := _torch_cuda():
-            for (
-                segment
-            ) in cuda.memory_snapshot():  # Earlier calls have left the blocks that this one will get.
+            for segment in cuda.memory_snapshot():  # The next call reuses the blocks that earlier ones freed.
                 address = segment["address"]
                 for block in segment["blocks"]:
                     if block["state"] == "inactive":
@@ -90,7 +91,7 @@ def poisoned(byte: int, sizes: Iterable[int]) -> Iterator[bool]:
 
 
 def turn_pools_off() -> None:
-    """So that a sanitizer sees where each array ends. PyTorch and JAX are told by the environment."""
+    """Disable CuPy's pool, so that a sanitizer sees where arrays end. Variables do it for the others."""
     if cupy := sys.modules.get("cupy"):
         cupy.cuda.set_allocator(None)
 
@@ -105,7 +106,7 @@ def _larger_than_caches() -> np.ndarray:
 
 
 def evict_caches() -> None:
-    """The GPU's where one is in use, and otherwise the CPU's."""
+    """Evict the GPU's L2 cache if a GPU is in use, and otherwise the CPU's caches."""
     for context in driver.contexts():
         context.evict()
     if not driver.contexts():
@@ -114,7 +115,7 @@ def evict_caches() -> None:
 
 @dataclass
 class Peaks:
-    """The most that was held beyond what was there before. None is unknown."""
+    """Peak memory above the level before the call, in bytes. None is unknown."""
 
     host_bytes: int | None = None
     device_bytes: int | None = None
@@ -133,13 +134,13 @@ def measured() -> Iterator[Peaks]:
             allocated = cuda.memory_allocated()
         if cupy := _cupy():
 
-            def note(nbytes: int) -> None:
+            def track(nbytes: int) -> None:
                 live[0] += nbytes
                 live[1] = max(live)
 
             methods = {
-                "malloc_postprocess": lambda _, mem_size, **__: note(mem_size),
-                "free_postprocess": lambda _, mem_size, **__: note(-mem_size),
+                "malloc_postprocess": lambda _, mem_size, **__: track(mem_size),
+                "free_postprocess": lambda _, mem_size, **__: track(-mem_size),
             }
             hooks.enter_context(type("Counting", (cupy.cuda.MemoryHook,), methods)())
         yield peaks

@@ -55,9 +55,9 @@ def test_nan_equals_only_nan_and_infinity_only_itself(match):
 
 def test_the_sign_of_zero_counts_for_bits_alone_unless_asked():
     counted = [audit.Bits(), audit.Ulps(1, signed_zeros=True), audit.Close(atol=1, signed_zeros=True)]
-    assert [wrong([0.0], [-0.0], each) for each in counted] == [1, 1, 1]
+    assert [wrong([0.0], [-0.0], match) for match in counted] == [1, 1, 1]
     ignored = [audit.Bits(signed_zeros=False), audit.Ulps(0), audit.Close()]
-    assert [wrong([0.0], [-0.0], each) for each in ignored] == [0, 0, 0]
+    assert [wrong([0.0], [-0.0], match) for match in ignored] == [0, 0, 0]
 
 
 def test_integers_take_no_relative_tolerance_and_do_not_wrap():
@@ -75,15 +75,16 @@ def test_a_cluster_of_errors_is_boxed():
     )
 
 
+@pytest.mark.slow
 def test_a_digest_names_no_library_layout_or_nan_payload():
     torch, jax = pytest.importorskip("torch"), pytest.importorskip("jax")
     x = np.array([[1, np.nan], [-0.0, 4]], np.float32)
     other_nan = np.where(np.isnan(x), -np.float32("nan"), x)
     alike = [x, np.asfortranarray(x), x.astype(">f4"), other_nan, torch.tensor(x), jax.numpy.array(x)]
-    assert len({freeze(each).digest for each in alike}) == 1
+    assert len({freeze(value).digest for value in alike}) == 1
     assert freeze(torch.tensor(x).bfloat16()).digest == freeze(x.astype(ml_dtypes.bfloat16)).digest
     unlike = [x, x.ravel(), x.view(np.int32), x + 0, (x,), {"x": x}]
-    assert len({freeze(each).digest for each in unlike}) == len(unlike)
+    assert len({freeze(value).digest for value in unlike}) == len(unlike)
 
 
 @pytest.mark.parametrize("size", [1 << 18, (1 << 18) + 1])
@@ -110,6 +111,13 @@ def test_the_interval_of_twenty_is_the_sign_tests():
     assert found.confidence == pytest.approx(0.9974, abs=1e-4)
 
 
+@pytest.mark.parametrize(("count", "coverage"), [(2, 0.5), (7, 0.984375), (8, 0.9921875)])
+def test_few_ratios_give_their_range_with_its_true_coverage(count, coverage):
+    speedup = confidence.of_median(range(1, count + 1))
+    assert (speedup.low, speedup.high, speedup.confidence) == (1, count, pytest.approx(coverage))
+
+
+@pytest.mark.slow
 def test_the_interval_covers_the_truth_through_drift_outliers_and_unequal_processes():
     rng, covered, decided = np.random.default_rng(0), 0, 0
     for _ in range(500):
