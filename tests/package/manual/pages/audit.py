@@ -35,4 +35,4 @@ def after(text, names):
 
 
 def check(names, printed):
-    assert (names["found"]["first_step"], names["found"]["first_wrong_step"]) == (0, 24)
+    assert (names["evidence"]["first_step"], names["evidence"]["first_wrong_step"]) == (0, 24)
