@@ -3,7 +3,7 @@
     pip install torch transformers
     python examples/softmax_gpt2.py [cpu|cuda]
 
-The model, 550 MB, is downloaded once. It runs once on the CPU, so every contender sees the same logits.
+The model, 550 MB, is downloaded once. It runs once on the CPU, so every implementation sees the same logits.
 """
 
 import sys
@@ -32,13 +32,15 @@ def logits_and_next_tokens() -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def compare(logits: torch.Tensor, tokens: torch.Tensor, device: str, compiled: bool = True) -> None:
-    contenders = {"bitforbit": log_softmax, "PyTorch": torch.log_softmax}
+    implementations = {"bitforbit": log_softmax, "PyTorch": torch.log_softmax}
     if compiled:
-        contenders["torch.compile"] = torch.compile(lambda x, axis: torch.log_softmax(x, axis), dynamic=False)
+        implementations["torch.compile"] = torch.compile(
+            lambda x, axis: torch.log_softmax(x, axis), dynamic=False
+        )
     exact, x = torch.log_softmax(logits.double(), -1), logits.to(device)
     print(f"{len(x)} rows of {x.shape[1]:,} logits on {device}. Rows whose bits differ from the row's alone:")
     print(f"{'':14}{'in a batch':>12}{'transposed':>12}{'on the CPU':>12}{'worst error':>13}")
-    for name, function in contenders.items():
+    for name, function in implementations.items():
         alone = torch.cat([function(row[None].clone(), -1) for row in x]).cpu()
         others = function(x, -1), function(x.T.contiguous(), 0).T, function(logits, -1)
         changed = "".join(f"{(other.cpu() != alone).any(-1).sum():12}" for other in others)
@@ -47,8 +49,8 @@ def compare(logits: torch.Tensor, tokens: torch.Tensor, device: str, compiled: b
     ours, at = token_logprobs(x, tokens.to(device)).cpu(), (torch.arange(len(x)), tokens)
     print(f"token_logprobs has the bits of log_softmax: {torch.equal(ours, log_softmax(logits)[at])}")
     theirs = torch.log_softmax(x, -1).cpu()[at]
-    for name, each in ("float64", exact[at]), ("bitforbit", ours), ("PyTorch", theirs):
-        print(f"Log-likelihood of the text, {name}: {each.double().sum():.6f}")
+    for name, logprobs in ("float64", exact[at]), ("bitforbit", ours), ("PyTorch", theirs):
+        print(f"Log-likelihood of the text, {name}: {logprobs.double().sum():.6f}")
 
 
 if __name__ == "__main__":

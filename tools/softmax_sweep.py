@@ -1,8 +1,8 @@
-"""Times every launch shape on a GPU and checks its bits against the CPU's: python tools/softmax_sweep.py
+"""Times every launch config on a GPU and checks its bits against the CPU's: python tools/softmax_sweep.py
 
-Each line gives the microseconds of the shape that `shapes.py` chooses, replayed as a graph; then those of the
-same shape with less overlap of launches, and with barriers for mailboxes; then the fastest shapes. A shape
-reads cluster x warps x tiles a warp / registers. It ends with the host's time for an eager call.
+Each line gives the microseconds of the config that `launch_config.py` chooses, replayed as a graph; then
+those of the same config with less overlap of launches, and without mbarriers; then the fastest configs. A
+config reads cluster x warps x tiles per warp / registers. Last comes the host's time for an eager call.
 """
 
 import functools
@@ -18,13 +18,16 @@ from cuda.bindings import driver
 from bitforbit import softmax as family
 from bitforbit.core import nvrtc, pool
 from bitforbit.core.arrays import Layout
+from bitforbit.core.sizes import ceil_div
 from bitforbit.softmax import cuda_source, geometry, launch_config
 from bitforbit.softmax.arithmetic import OPERATIONS
-from bitforbit.softmax.launch_config import Shape
+from bitforbit.softmax.launch_config import LaunchConfig
 
 WIDTHS = (1024, 2048, 4096, 8192, 16_384, 32_768, 50_257, 65_536, 131_072, 262_144)
-SIZES = [(name, np.float32, rows, 131_072) for name in ("softmax", "rms_softmax") for rows in (1, 16, 32, 64)]
-SIZES += [
+WORKLOADS = [
+    (name, np.float32, rows, 131_072) for name in ("softmax", "rms_softmax") for rows in (1, 16, 32, 64)
+]
+WORKLOADS += [
     ("softmax", dtype, rows, width)
     for rows in (8192, 1, 32, 256)
     for dtype in (ml_dtypes.bfloat16, np.float32)
@@ -41,48 +44,54 @@ def checked(result):
     return values[0] if values else None
 
 
-def label(shape):
-    if shape.parts:
-        return f"{shape.parts} parts of {shape.teams}"
-    if shape.teams * shape.cluster * shape.held == 1:
-        return f"{shape.stack} teams of {shape.team}/{shape.registers}"
-    return f"{shape.cluster}x{shape.teams}x{shape.held}/{shape.registers}"
+def label(config):
+    if config.parts:
+        return f"{config.parts} parts of {config.groups}"
+    if config.groups * config.cluster * config.tiles_per_group == 1:
+        return f"{config.rows_per_block} groups of {config.group_size}/{config.registers}"
+    return f"{config.cluster}x{config.groups}x{config.tiles_per_group}/{config.registers}"
 
 
-class Size:
-    def __init__(self, card, name, dtype, count, width):
+class Workload:
+    def __init__(self, limits, name, dtype, count, width):
         self.operation, layout = OPERATIONS[name], Layout.dense(dtype, (count, width))
-        self.rows, self.card = geometry.describe(layout, layout, layout, 1), card
-        self.chunk = launch_config.chunk(self.rows, False, 0)
-        self.chosen = chosen = next(launch_config.candidates(self.operation, self.rows, self.chunk, card))
-        self.plainer = [chosen._replace(overlap=min(each, chosen.overlap)) for each in (1, 0)]
-        self.plainer.append(chosen._replace(mailed=chosen.cluster == 1))
-        self.others = [each for each in self._others() if each.blocks and each.teams <= 32]
+        self.rows, self.limits = geometry.describe(layout, layout, layout, 1), limits
+        self.chunk = launch_config.chunk_size(self.rows, False, 0)
+        self.chosen = chosen = next(launch_config.candidates(self.operation, self.rows, self.chunk, limits))
+        self.simpler = [chosen._replace(overlap=min(level, chosen.overlap)) for level in (1, 0)]
+        self.simpler.append(chosen._replace(mbarrier=chosen.cluster == 1))
+        self.others = [other for other in self._others() if other.blocks and other.groups <= 32]
 
     def _others(self):
         tiles, arrangements = self.rows.tiles, []
         for cluster in 1, 2, 4, 8, 16:
-            for held in 1, 2, 4:
-                if cluster <= self.card.largest_cluster and tiles >= 2 * cluster * held:
+            for tiles_per_group in 1, 2, 4:
+                if cluster <= self.limits.max_cluster and tiles >= 2 * cluster * tiles_per_group:
                     arrangements.append(
-                        Shape(teams=-(-tiles // (cluster * held)), held=held, cluster=cluster)
+                        LaunchConfig(
+                            groups=ceil_div(tiles, cluster * tiles_per_group),
+                            tiles_per_group=tiles_per_group,
+                            cluster=cluster,
+                        )
                     )
         if tiles == 1:
-            arrangements = [Shape(stack=stack) for stack in (1, 2, 4, 8)] + [Shape(team=64)]
+            arrangements = [
+                LaunchConfig(rows_per_block=rows_per_block) for rows_per_block in (1, 2, 4, 8)
+            ] + [LaunchConfig(group_size=64)]
         if tiles >= 16:
-            parts = [-(-tiles // teams) for teams in (4, 16)]
-            arrangements += [Shape(teams=4, parts=each) for each in parts]
-        for each in arrangements:
-            shape = launch_config.with_registers(each, self.operation, self.rows, self.chunk)
-            yield shape._replace(overlap=self.chosen.overlap)
+            parts = [ceil_div(tiles, groups) for groups in (4, 16)]
+            arrangements += [LaunchConfig(groups=4, parts=count) for count in parts]
+        for arrangement in arrangements:
+            config = launch_config.with_registers(arrangement, self.operation, self.rows, self.chunk)
+            yield config._replace(overlap=self.chosen.overlap)
 
     @property
     def all(self):
-        return list(dict.fromkeys([self.chosen, *self.plainer, *self.others]))
+        return list(dict.fromkeys([self.chosen, *self.simpler, *self.others]))
 
     def sources(self):
         variant = functools.partial(cuda_source.Variant.of, self.operation, self.rows, self.chunk)
-        return [cuda_source.source(variant(shape)) for shape in self.all]
+        return [cuda_source.source(variant(config)) for config in self.all]
 
 
 def replayed_us(stream, call, calls):
@@ -104,70 +113,82 @@ def replayed_us(stream, call, calls):
     return 1e3 * statistics.median(times) / calls
 
 
-def measure(gpu, size, calls):
-    """Microseconds by shape, and the shapes whose first or last rows are wrong."""
+def measure(gpu, workload, calls):
+    """Microseconds by config, and the configs whose first or last rows are wrong."""
     from bitforbit.core.cuda import Memory
     from bitforbit.softmax.cuda import Launches
 
-    rows, memory, stream = size.rows, Memory(gpu), int(gpu.stream.handle)
+    rows, memory, stream = workload.rows, Memory(gpu), int(gpu.stream.handle)
     sample = (
         np.random.default_rng(0).normal(0, 3, (min(rows.rows, DISTINCT_ROWS), rows.width)).astype(rows.dtype)
     )
-    wanted = getattr(family, size.operation.name)(sample).tobytes()
+    wanted = getattr(family, workload.operation.name)(sample).tobytes()
     x, out = (memory.empty((rows.rows, rows.width), rows.dtype) for _ in range(2))
-    seen, filled = memory.empty(sample.shape, rows.dtype), sample.nbytes
+    readback, filled = memory.empty(sample.shape, rows.dtype), sample.nbytes
     gpu.copy(x.pointer, sample.ctypes.data, filled)
     while filled < x.nbytes:
         gpu.copy(x.pointer + filled, x.pointer, min(filled, x.nbytes - filled))
         filled *= 2
     ends = [out.pointer, out.pointer + out.nbytes - sample.nbytes]
     times, wrong = {}, []
-    for shape in size.all:
-        launches = Launches(gpu, size.operation, rows, size.chunk, shape)
+    for config in workload.all:
+        launches = Launches(gpu, workload.operation, rows, workload.chunk, config)
         if not launches.fits:
             continue
         workspace = memory.empty(max(1, launches.workspace_bytes), np.uint8)
-        arguments = (x.pointer, x.pointer, out.pointer, 0, 0, 0, workspace.pointer, 1.0, *launches.numbers)
+        arguments = (
+            x.pointer,
+            x.pointer,
+            out.pointer,
+            0,
+            0,
+            0,
+            workspace.pointer,
+            1.0,
+            *launches.integer_arguments,
+        )
 
         def call(launches=launches, arguments=arguments):
-            for launch in launches.each:
+            for launch in launches.kernels:
                 launch(stream, *arguments)
 
         call()  # The first launch loads the code.
         for end in ends:
             gpu.fill(end, 0xFF, sample.nbytes)
-        times[shape] = replayed_us(stream, call, max(1, min(calls, (1 << 30) // x.nbytes)))
+        times[config] = replayed_us(stream, call, max(1, min(calls, (1 << 30) // x.nbytes)))
         for end in ends:
-            gpu.copy(seen.pointer, end, sample.nbytes)
-            if gpu.download(seen).tobytes() != wanted:
-                wrong.append(shape)
+            gpu.copy(readback.pointer, end, sample.nbytes)
+            if gpu.download(readback).tobytes() != wanted:
+                wrong.append(config)
     return times, wrong
 
 
-def lines(sizes, calls=32, seconds=SECONDS):
+def lines(workloads, calls=32, seconds=SECONDS):
     from bitforbit.core.cuda import gpu
-    from bitforbit.softmax.cuda import card
+    from bitforbit.softmax.cuda import limits_of
 
     device, start = gpu(0), time.monotonic()
-    sizes = [Size(card(device), *each) for each in sizes]
-    sources = list(dict.fromkeys(source for size in sizes for source in size.sources()))
+    workloads = [Workload(limits_of(device), *arguments) for arguments in workloads]
+    sources = list(dict.fromkeys(source for workload in workloads for source in workload.sources()))
     pool.for_each(lambda i: nvrtc.cubin(sources[i], device.capability), len(sources), pool.thread_count())
-    yield f"{device.name}, {card(device)}: {len(sources)} kernels in {time.monotonic() - start:.0f} s"
-    for done, size in enumerate(sizes):
+    yield f"{device.name}, {limits_of(device)}: {len(sources)} kernels in {time.monotonic() - start:.0f} s"
+    for done, workload in enumerate(workloads):
         if time.monotonic() - start > seconds:
-            yield f"Out of time, with {len(sizes) - done} sizes left"
+            yield f"Out of time, with {len(workloads) - done} workloads left"
             return
         with device.current():
-            times, wrong = measure(device, size, calls)
-        own = [
-            f"{times[shape]:.1f}" if shape in times else "refused" for shape in (size.chosen, *size.plainer)
+            times, wrong = measure(device, workload, calls)
+        rows = workload.rows
+        chosen_us = [
+            f"{times[config]:.1f}" if config in times else "rejected"
+            for config in (workload.chosen, *workload.simpler)
         ]
-        best = sorted({size.chosen, *size.others} & times.keys(), key=times.get)[:2]
+        best = sorted({workload.chosen, *workload.others} & times.keys(), key=times.get)[:2]
         yield (
-            f"{size.operation.name[:3]} {size.rows.dtype.name[:3]} {size.rows.rows}x{size.rows.width} "
-            f"{label(size.chosen)} {own[0]} ({' '.join(own[1:])}) best "
-            + ", ".join(f"{label(shape)} {times[shape]:.1f}" for shape in best)
-            + "".join(f"\nWRONG BITS: {shape}" for shape in dict.fromkeys(wrong))
+            f"{workload.operation.name[:3]} {rows.dtype.name[:3]} {rows.rows}x{rows.width} "
+            f"{label(workload.chosen)} {chosen_us[0]} ({' '.join(chosen_us[1:])}) best "
+            + ", ".join(f"{label(config)} {times[config]:.1f}" for config in best)
+            + "".join(f"\nWRONG BITS: {config}" for config in dict.fromkeys(wrong))
         )
 
 
@@ -183,7 +204,7 @@ def host_us():
 
 if __name__ == "__main__":
     failed = False
-    for line in lines(SIZES[: int(sys.argv[1])] if sys.argv[1:] else SIZES):
+    for line in lines(WORKLOADS[: int(sys.argv[1])] if sys.argv[1:] else WORKLOADS):
         failed |= "WRONG" in line
         sys.stdout.write(line + "\n")
         sys.stdout.flush()

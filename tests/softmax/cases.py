@@ -32,7 +32,7 @@ def bits(array):
     return array.dtype.name, array.shape, hashlib.sha256(array.tobytes()).hexdigest()[:16]
 
 
-def there(array, device):
+def to_device(array, device):
     """A NumPy array stays one on the CPU, and is a tensor on a GPU."""
     if device == "cpu":
         return array
@@ -40,13 +40,15 @@ def there(array, device):
     return TORCH.upload(np.ascontiguousarray(array), device)
 
 
-def here(array):
+def to_host(array):
     return array if isinstance(array, np.ndarray) else TORCH.download(array)
 
 
 def public(name, x, device="cpu", tokens=0, **options):
-    arguments = [tokens if isinstance(tokens, int) else there(tokens, device)] * (name == "token_logprobs")
-    return here(getattr(family, name)(there(x, device), *arguments, **options))
+    arguments = [tokens if isinstance(tokens, int) else to_device(tokens, device)] * (
+        name == "token_logprobs"
+    )
+    return to_host(getattr(family, name)(to_device(x, device), *arguments, **options))
 
 
 def exact(name, x, temperature=1.0):
@@ -72,13 +74,13 @@ class Problem:
         self.upstream = logits((rows,), real, 2)
 
     def expected(self):
-        more = {"tokens": self.tokens, "g": self.g, "upstream": self.upstream}
-        return reference.evaluate(self.name, self.x, self.temperature, **more)
+        inputs = {"tokens": self.tokens, "g": self.g, "upstream": self.upstream}
+        return reference.evaluate(self.name, self.x, self.temperature, **inputs)
 
-    def solve(self, matrix=np.asarray, side=np.asarray, threads=None):
-        """`matrix` and `side` put an array where and how it is to lie."""
+    def solve(self, matrix=np.asarray, per_row=np.asarray, threads=None):
+        """`matrix` and `per_row` give an array its device and layout."""
         g = matrix(self.g) if self.operation.arrays == 2 else None
-        temperature, tokens, upstream = map(side, (self.temperature, self.tokens, self.upstream))
+        temperature, tokens, upstream = map(per_row, (self.temperature, self.tokens, self.upstream))
         return dispatch.run(self.name, matrix(self.x), -1, temperature, None, threads, tokens, g, upstream)
 
 

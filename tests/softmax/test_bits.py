@@ -14,15 +14,15 @@ from softmax.cases import (
     TYPES,
     Problem,
     bits,
-    here,
     layouts,
     logits,
     public,
-    there,
+    to_device,
+    to_host,
 )
 
 from bitforbit.core import machine, pool
-from bitforbit.softmax import cpu, dispatch, log_softmax, softmax, token_logprobs
+from bitforbit.softmax import cpu, log_softmax, softmax, token_logprobs
 from bitforbit.softmax.arithmetic import OPERATIONS
 
 on_each_device = pytest.mark.parametrize("device", DEVICES)
@@ -61,7 +61,7 @@ def test_golden_digests(device, name, dtype):
     def solve(problem):
         if device == "reference":
             return problem.expected()
-        return here(problem.solve(*[lambda array: there(array, device)] * 2))
+        return to_host(problem.solve(*[lambda array: to_device(array, device)] * 2))
 
     assert digest(name, dtype, solve) == GOLDEN[name, dtype]
 
@@ -85,9 +85,9 @@ def test_every_operation_and_type_has_a_digest():
 )
 def test_no_layout_changes_a_bit(name, dtype, width):
     problem = Problem(name, dtype, 19, width)
-    wanted = bits(problem.expected())
-    assert {key: bits(problem.solve(lay)) for key, lay in layouts().items()} == dict.fromkeys(
-        layouts(), wanted
+    expected = bits(problem.expected())
+    assert {key: bits(problem.solve(lay_out)) for key, lay_out in layouts().items()} == dict.fromkeys(
+        layouts(), expected
     )
 
 
@@ -96,12 +96,12 @@ def test_no_layout_changes_a_bit(name, dtype, width):
 @pytest.mark.parametrize("shape", [(700, 3), (67, 200), (19, 1024), (19, 5000), (5, 50_257), (4, 1_100_000)])
 def test_no_layout_changes_a_bit_on_a_gpu(dtype, shape):
     def upload(array):
-        return there(array, "cuda:0")
+        return to_device(array, "cuda:0")
 
     problem = Problem("softmax", dtype, *shape)
-    for key, lay in layouts(upload).items():
+    for key, lay_out in layouts(upload).items():
         if key != "reversed":  # Tensors have no negative strides.
-            assert bits(here(problem.solve(lay, upload))) == bits(problem.solve()), key
+            assert bits(to_host(problem.solve(lay_out, upload))) == bits(problem.solve()), key
 
 
 @on_each_device
@@ -125,18 +125,21 @@ def test_masked_padding_changes_no_bit(device):
 
 @on_each_device
 def test_token_logprobs_are_the_bits_of_log_softmax(device):
-    x, tokens = there(logits((2, 5, 3000)), device), np.arange(10).reshape(2, 5) * 333
-    wanted = np.take_along_axis(here(log_softmax(x, temperature=0.8)), tokens[..., None], -1)[..., 0]
-    assert bits(here(token_logprobs(x, there(tokens, device), temperature=0.8))) == bits(wanted)
+    x, tokens = to_device(logits((2, 5, 3000)), device), np.arange(10).reshape(2, 5) * 333
+    expected = np.take_along_axis(to_host(log_softmax(x, temperature=0.8)), tokens[..., None], -1)[..., 0]
+    assert bits(to_host(token_logprobs(x, to_device(tokens, device), temperature=0.8))) == bits(expected)
 
 
 @on_each_device
 def test_a_temperature_for_each_row_gives_the_bits_of_that_number(device):
-    x, each = logits((3, 781)), np.array([0.3, 1.0, 1.7])
+    x, temperatures = logits((3, 781)), np.array([0.3, 1.0, 1.7])
     for name in PUBLIC:
-        wanted = [public(name, row, device, temperature=float(own)) for row, own in zip(x, each, strict=True)]
-        for given in each, each[:, None]:
-            assert bits(public(name, x, device, temperature=there(given, device))) == bits(wanted)
+        expected = [
+            public(name, row, device, temperature=float(value))
+            for row, value in zip(x, temperatures, strict=True)
+        ]
+        for given in temperatures, temperatures[:, None]:
+            assert bits(public(name, x, device, temperature=to_device(given, device))) == bits(expected)
 
 
 @pytest.mark.parametrize(
@@ -148,10 +151,10 @@ def test_a_temperature_for_each_row_gives_the_bits_of_that_number(device):
         ("softmax", 19, 9000, "transposed"),
     ],
 )
+@pytest.mark.usefixtures("fresh_plans")
 def test_no_thread_count_changes_a_bit(monkeypatch, name, rows, width, layout):
     monkeypatch.setattr(cpu, "_THREAD_WORK", 1000)
     monkeypatch.setattr(cpu, "_TASK_WORK", 1000)
-    monkeypatch.setattr(dispatch, "_plans", {})
     used, for_each = [], pool.for_each
     monkeypatch.setattr(pool, "for_each", lambda *given: (used.append(given[2]), for_each(*given)))
     problem = Problem(name, np.float32, rows, width)
@@ -162,16 +165,17 @@ def test_no_thread_count_changes_a_bit(monkeypatch, name, rows, width, layout):
 @pytest.mark.skipif(machine.DEFAULT_FLOAT_MODE != 0x1F80, reason="this sets x86's control register")
 def test_a_callers_flushing_and_rounding_change_no_bit():
     x = np.float32([[0, -86, 0.1, 0.2, 0.3, 0.4]])
-    wanted = softmax(x, temperature=0.99)
-    assert 0 < wanted[0, 1] < np.finfo(np.float32).tiny
+    expected = softmax(x, temperature=0.99)
+    assert 0 < expected[0, 1] < np.finfo(np.float32).tiny
     for mode in 0x9FC0, 0x5F80, 0x3F80:
         usual = pool._exchange_float_mode(mode)
-        got = softmax(x, temperature=0.99)
+        actual = softmax(x, temperature=0.99)
         assert pool._exchange_float_mode(usual) & ~0x3F == mode
-        assert bits(got) == bits(wanted)
+        assert bits(actual) == bits(expected)
 
 
 @pytest.mark.skipif(machine.DEFAULT_FLOAT_MODE != 0x1F80, reason="this names an x86 processor")
+@pytest.mark.slow
 def test_a_processor_with_short_vectors_and_no_fma_gives_the_same_bits():
     code = (
         "from softmax.test_bits import *\n"

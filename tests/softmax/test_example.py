@@ -1,4 +1,4 @@
-"""The GPT-2 example, and the manual's. No test downloads the model."""
+"""The GPT-2 example. No test downloads the model."""
 
 import re
 import runpy
@@ -9,6 +9,7 @@ import pytest
 from softmax.cases import logits
 
 torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.slow
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "softmax_gpt2.py"))
 
 

@@ -1,4 +1,4 @@
-"""Axes, shapes, `out`, memory and refusals."""
+"""Axes, shapes, `out`, memory and errors."""
 
 import concurrent.futures
 import subprocess
@@ -7,7 +7,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from softmax.cases import BFLOAT16, DEVICES, PUBLIC, bits, here, logits, public, there
+from softmax.cases import BFLOAT16, DEVICES, PUBLIC, bits, logits, public, to_device, to_host
 
 from bitforbit import Error
 from bitforbit.softmax import log_softmax, logsumexp, rms_softmax, softmax, token_logprobs
@@ -20,14 +20,14 @@ X = logits((4, 6))
 @pytest.mark.parametrize("axis", range(-1, 3))
 def test_any_axis_of_any_view_gives_the_bits_of_plain_rows(device, axis):
     base = logits((6, 5, 9, 14))
-    x, given = (each[1:, :, ::2, 2:9].swapaxes(0, 2) for each in (base, there(base, device)))
+    x, given = (array[1:, :, ::2, 2:9].swapaxes(0, 2) for array in (base, to_device(base, device)))
     rows = np.ascontiguousarray(np.moveaxis(x, axis, -1))
     tokens = np.arange(rows[..., 0].size).reshape(rows.shape[:-1]) % rows.shape[-1]
     temperature = np.linspace(0.5, 2, rows.shape[-2])
-    wanted, each = log_softmax(rows, temperature=temperature), there(temperature, device)
-    assert bits(here(log_softmax(given, axis, each))) == bits(np.moveaxis(wanted, -1, axis))
-    picked = np.take_along_axis(wanted, tokens[..., None], -1)[..., 0]
-    assert bits(here(token_logprobs(given, there(tokens, device), axis, each))) == bits(picked)
+    expected, temperatures = log_softmax(rows, temperature=temperature), to_device(temperature, device)
+    assert bits(to_host(log_softmax(given, axis, temperatures))) == bits(np.moveaxis(expected, -1, axis))
+    picked = np.take_along_axis(expected, tokens[..., None], -1)[..., 0]
+    assert bits(to_host(token_logprobs(given, to_device(tokens, device), axis, temperatures))) == bits(picked)
 
 
 def test_broadcast_and_unaligned_arrays():
@@ -56,12 +56,12 @@ def test_rows_of_no_elements(device):
 @pytest.mark.parametrize("function", [softmax, log_softmax, rms_softmax])
 def test_out_may_be_x_or_interleave_with_it(device, width, function):
     x = logits((5, width))
-    wanted, both = bits(function(x)), there(np.stack([x, x], axis=-1), device)
+    expected, both = bits(function(x)), to_device(np.stack([x, x], axis=-1), device)
     source, out = both[..., 0], both[..., 1]
     assert function(source, out=out) is out
-    assert (bits(here(out)), bits(here(source))) == (wanted, bits(x))
-    own = there(x.copy(), device)
-    assert bits(here(function(own, out=own))) == wanted
+    assert (bits(to_host(out)), bits(to_host(source))) == (expected, bits(x))
+    copy = to_device(x.copy(), device)
+    assert bits(to_host(function(copy, out=copy))) == expected
 
 
 @pytest.mark.parametrize("order", "CF")
@@ -69,16 +69,16 @@ def test_nothing_around_out_is_written(order):
     x, frame = np.array(logits((19, 37)), order=order), np.full((21, 39), 7, np.float32, order)
     softmax(x, out=frame[1:-1, 1:-1])
     logsumexp(x, out=frame[1:-1, 0])
-    wanted = np.pad(softmax(x), 1, constant_values=7)
-    wanted[1:-1, 0] = logsumexp(x)
-    assert bits(frame) == bits(wanted)
+    expected = np.pad(softmax(x), 1, constant_values=7)
+    expected[1:-1, 0] = logsumexp(x)
+    assert bits(frame) == bits(expected)
 
 
 def test_lists_and_numbers_of_any_kind_serve_as_temperatures_and_tokens():
-    wanted = bits(token_logprobs(X, np.full(4, 2), temperature=2.0))
+    expected = bits(token_logprobs(X, np.full(4, 2), temperature=2.0))
     for temperature in 2, np.float16(2), np.array(2.0), [2, 2, 2, 2], np.full((1,), 2, BFLOAT16):
         for tokens in 2, np.uint8(2), [2] * 4, np.full((4, 1), 2, np.int32):
-            assert bits(token_logprobs(X, tokens, temperature=temperature)) == wanted
+            assert bits(token_logprobs(X, tokens, temperature=temperature)) == expected
 
 
 @pytest.mark.parametrize(
@@ -97,7 +97,7 @@ def test_no_temporary_is_as_large_as_the_input(dtype, shape, axis):
 def test_python_threads_may_call_at_once():
     inputs = [logits((8, 3000), seed=seed) for seed in range(4)] * 20
     with concurrent.futures.ThreadPoolExecutor(4) as threads:
-        assert list(map(bits, threads.map(softmax, inputs))) == [bits(softmax(each)) for each in inputs]
+        assert list(map(bits, threads.map(softmax, inputs))) == [bits(softmax(x)) for x in inputs]
 
 
 def _shifted():
@@ -106,8 +106,8 @@ def _shifted():
 
 
 def _into_temperatures():
-    each = np.ones(4, np.float32)
-    return logsumexp(X, temperature=each, out=each)
+    temperatures = np.ones(4, np.float32)
+    return logsumexp(X, temperature=temperatures, out=temperatures)
 
 
 @pytest.mark.parametrize(
@@ -150,7 +150,7 @@ def _into_temperatures():
         (_into_temperatures, "out overlaps temperature"),
     ],
 )
-def test_bad_input_is_refused_by_name(call, message):
+def test_bad_input_is_named_in_an_error(call, message):
     with pytest.raises(Error, match=message):
         call()
 
@@ -159,7 +159,7 @@ def test_bad_input_is_refused_by_name(call, message):
     "temperature",
     [0.0, np.float16(0), -1, np.nan, np.inf, 1e-40, None, "1", True, 1j, [1, 1, 0, 1], np.full(4, 1e300)],
 )
-def test_a_bad_temperature_is_refused(temperature):
+def test_a_bad_temperature_is_an_error(temperature):
     with pytest.raises(Error, match=r"temperature is .* positive"):
         softmax(X, temperature=temperature)
 

@@ -4,7 +4,7 @@ import concurrent.futures
 
 import numpy as np
 import pytest
-from softmax.cases import DEVICES, PUBLIC, TYPES, bits, here, logits, public
+from softmax.cases import DEVICES, PUBLIC, TYPES, bits, logits, public, to_host
 
 from bitforbit import Error
 from bitforbit import softmax as family
@@ -12,6 +12,7 @@ from bitforbit.core.arrays import TORCH
 from bitforbit.softmax import log_softmax, logsumexp, row_arguments, softmax, token_logprobs
 
 torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.slow
 on_each_device = pytest.mark.parametrize("device", DEVICES)
 
 
@@ -23,7 +24,7 @@ def ours(name, x, temperature=1.0, axis=-1):
     return getattr(family, name)(x, *[2] * (name == "token_logprobs"), axis, temperature)
 
 
-def theirs(name, x, temperature):
+def in_pytorch(name, x, temperature):
     if name == "rms_softmax":
         x = x / (x.square().mean(-1, keepdim=True) + 1e-5).sqrt()
     scaled = x / temperature[:, None]
@@ -44,18 +45,18 @@ def gradients(function, name, x, temperature, upstream=None):
 def test_a_tensor_comes_back_as_one_with_numpys_bits(device, dtype):
     x = tensor((3, 781), device, dtype)
     for given in x, torch.nn.Parameter(x):
-        got = softmax(given)
-        assert (type(got), got.dtype, got.device) == (torch.Tensor, x.dtype, x.device)
-        assert bits(here(got.detach())) == bits(public("softmax", here(x)))
+        actual = softmax(given)
+        assert (type(actual), actual.dtype, actual.device) == (torch.Tensor, x.dtype, x.device)
+        assert bits(to_host(actual.detach())) == bits(public("softmax", to_host(x)))
 
 
 @on_each_device
 @pytest.mark.parametrize("name", PUBLIC)
 def test_gradients_agree_with_pytorchs_in_float64(device, name):
     x, temperature = tensor((3, 3000), device), torch.tensor([0.6, 1.0, 2.5], device=device)
-    wanted = gradients(theirs, name, x.double(), temperature.double())
-    for got, exact in zip(gradients(ours, name, x, temperature), wanted, strict=True):
-        assert (got - exact).abs().max() < 2e-5 * exact.abs().max()
+    expected = gradients(in_pytorch, name, x.double(), temperature.double())
+    for actual, exact in zip(gradients(ours, name, x, temperature), expected, strict=True):
+        assert (actual - exact).abs().max() < 2e-5 * exact.abs().max()
 
 
 @pytest.mark.parametrize("name", PUBLIC)
@@ -72,23 +73,23 @@ def test_a_rows_gradient_depends_on_that_row_alone(device, name):
     upstream = tensor(ours(name, x).shape, seed=1)
     alone = gradients(ours, name, x[3:4], temperature[3:4], upstream[3:4])
     for batch in x, x.T.contiguous().T:
-        together = gradients(ours, name, *(each.to(device) for each in (batch, temperature, upstream)))
-        assert [bits(here(each[3:4])) for each in together] == [bits(here(each)) for each in alone]
+        together = gradients(ours, name, *(value.to(device) for value in (batch, temperature, upstream)))
+        assert [bits(to_host(value[3:4])) for value in together] == [bits(to_host(value)) for value in alone]
 
 
 @pytest.mark.parametrize("name", ["softmax", "logsumexp", "token_logprobs"])
 def test_masked_logits_get_no_gradient_and_spoil_none(name):
     x = tensor((2, 781))
     x[:, 600:] = -torch.inf
-    of_x, of_temperature = gradients(ours, name, x, torch.ones(2))
-    assert not of_x[:, 600:].any() and of_x.isfinite().all() and of_temperature.isfinite().all()
+    x_grad, temperature_grad = gradients(ours, name, x, torch.ones(2))
+    assert not x_grad[:, 600:].any() and x_grad.isfinite().all() and temperature_grad.isfinite().all()
 
 
 def test_one_learned_temperature_sums_the_rows_gradients():
     x, shared = tensor((3, 10)), torch.tensor(0.8, requires_grad=True)
     logsumexp(x, temperature=shared).sum().backward()
-    each = gradients(theirs, "logsumexp", x, torch.full((3,), 0.8), torch.ones(3))[1]
-    torch.testing.assert_close(shared.grad, each.sum())
+    value = gradients(in_pytorch, "logsumexp", x, torch.full((3,), 0.8), torch.ones(3))[1]
+    torch.testing.assert_close(shared.grad, value.sum())
 
 
 @on_each_device
@@ -108,9 +109,9 @@ def test_per_sample_gradients_have_the_bits_of_each_sample_alone(capfd, name, ma
     upstream = tensor(ours(name, x[:, 0]).shape, seed=1)
     loss = torch.func.grad(lambda *given: (ours(name, *given) * upstream).sum(), (0, 1))
     together = torch.vmap(loss, (1, mapped))(x, temperature)
-    for i, own in enumerate(temperature.expand(3)):
-        alone = gradients(ours, name, x[:, i], own, upstream)
-        assert all(torch.equal(each[i], wanted) for each, wanted in zip(together, alone, strict=True))
+    for i, local in enumerate(temperature.expand(3)):
+        alone = gradients(ours, name, x[:, i], local, upstream)
+        assert all(torch.equal(value[i], expected) for value, expected in zip(together, alone, strict=True))
     assert not capfd.readouterr().err  # PyTorch warns where it must loop.
 
 
@@ -120,11 +121,11 @@ def test_a_jacobian():
 
 
 def test_lists_and_numpy_arrays_serve_with_gradients_too():
-    x, each = tensor((2, 10)), np.array([1, 2])[::-1]
-    wanted = token_logprobs(x, each, temperature=each)
+    x, value = tensor((2, 10)), np.array([1, 2])[::-1]
+    expected = token_logprobs(x, value, temperature=value)
     with torch.device("meta"):
-        for given in each, [2, 1]:
-            assert torch.equal(token_logprobs(x.requires_grad_(), given, temperature=given), wanted)
+        for given in value, [2, 1]:
+            assert torch.equal(token_logprobs(x.requires_grad_(), given, temperature=given), expected)
 
 
 @on_each_device
@@ -137,17 +138,17 @@ def test_compiling_breaks_no_graph_and_changes_no_bit(device):
     for rows in 3, 5:  # The second is compiled for any number of rows.
         x = tensor((rows, 781), device).requires_grad_()
         more = torch.arange(rows, device=device), torch.full((rows, 1), 0.9, device=device)
-        found = []
+        outputs = []
         for function in model, compiled:
             results = function(x, *more)
             (gradient,) = torch.autograd.grad(results[0].sum(), x)
-            found.append([bits(here(each.detach())) for each in (*results, gradient)])
-        assert found[0] == found[1]
+            outputs.append([bits(to_host(value.detach())) for value in (*results, gradient)])
+        assert outputs[0] == outputs[1]
 
 
 def test_a_changing_temperature_is_not_compiled_again_and_again():
     x = tensor((2, 10))
-    compiled = torch.compile(lambda x, each: softmax(x, -1, each), fullgraph=True, backend="eager")
+    compiled = torch.compile(lambda x, value: softmax(x, -1, value), fullgraph=True, backend="eager")
     for step in range(12):  # Beyond eight compilations, `fullgraph` fails.
         assert torch.equal(compiled(x, 1 + step / 10), softmax(x, -1, 1 + step / 10))
 
@@ -167,8 +168,8 @@ def test_meta_tensors_and_vmap():
     x = tensor((3, 2, 10))
     assert torch.equal(torch.vmap(softmax, 1, 1)(x), softmax(x))
     tokens, picked = torch.arange(3), torch.vmap(token_logprobs)
-    for each in picked, torch.compile(picked, fullgraph=True, backend="aot_eager"):
-        assert torch.equal(each(x, tokens), token_logprobs(x, tokens[:, None]))
+    for value in picked, torch.compile(picked, fullgraph=True, backend="aot_eager"):
+        assert torch.equal(value(x, tokens), token_logprobs(x, tokens[:, None]))
 
 
 def test_writing_into_a_saved_tensor_is_noticed():
@@ -180,8 +181,8 @@ def test_writing_into_a_saved_tensor_is_noticed():
 
 
 def test_a_gpus_tensors_of_temperatures_are_made_dense_by_pytorch():
-    own = row_arguments.Sides(TORCH, "cuda:0", (2, 3, 4), 2, np.dtype(np.float32))
-    dense = own._converted(torch.tensor([[[1]], [[2]]], dtype=torch.bfloat16), (2, 1), np.dtype(np.float32))
+    local = row_arguments.RowArguments(TORCH, "cuda:0", (2, 3, 4), 2, np.dtype(np.float32))
+    dense = local._converted(torch.tensor([[[1]], [[2]]], dtype=torch.bfloat16), (2, 1), np.dtype(np.float32))
     assert (dense.dtype, dense.stride(), dense.tolist()) == (torch.float32, (3, 1), [[1] * 3, [2] * 3])
 
 
@@ -191,8 +192,8 @@ def _second_derivative(x):
 
 
 def _freed(x):
-    (own := x.clone()).untyped_storage().resize_(0)
-    softmax(own)
+    (local := x.clone()).untyped_storage().resize_(0)
+    softmax(local)
 
 
 def _forward_mode(x):
@@ -225,7 +226,7 @@ def _forward_mode(x):
         (_forward_mode, "no forward-mode"),
     ],
 )
-def test_bad_tensors_are_refused_by_name(call, message):
+def test_bad_tensors_are_named_in_an_error(call, message):
     with pytest.raises(Error, match=message):
         call(tensor((2, 10)))
 
@@ -245,18 +246,18 @@ def test_calls_are_captured_on_the_callers_stream(width):
     eager, graph = chain(x, tokens, temperature), torch.cuda.CUDAGraph()
     assert torch.equal(eager.cpu(), chain(x.cpu(), tokens.cpu(), temperature.cpu()))
     with torch.cuda.graph(graph):
-        got = chain(x, tokens, temperature)
+        actual = chain(x, tokens, temperature)
     for seed in 1, 2:
         x.copy_(tensor((4, width), seed=seed))
         graph.replay()
-        assert torch.equal(got.cpu(), chain(x.cpu(), tokens.cpu(), temperature.cpu()))
+        assert torch.equal(actual.cpu(), chain(x.cpu(), tokens.cpu(), temperature.cpu()))
 
 
 @pytest.mark.gpu
-def test_a_gpu_gives_nan_for_a_bad_token_or_temperature_and_refuses_host_arrays():
+def test_a_gpu_gives_nan_for_a_bad_token_or_temperature_and_rejects_host_arrays():
     x, tokens = tensor((4, 781), "cuda:0"), torch.tensor([-1, 781, 5, 5], device="cuda")
-    got = token_logprobs(x, tokens, temperature=torch.tensor([1.0, 1, 0, 1], device="cuda"))
-    assert got.isnan().tolist() == [True, True, True, False]
+    actual = token_logprobs(x, tokens, temperature=torch.tensor([1.0, 1, 0, 1], device="cuda"))
+    assert actual.isnan().tolist() == [True, True, True, False]
     with pytest.raises(Error, match="Move it there"):
         token_logprobs(x, tokens.cpu())
 
@@ -264,6 +265,6 @@ def test_a_gpu_gives_nan_for_a_bad_token_or_temperature_and_refuses_host_arrays(
 @pytest.mark.gpu
 def test_a_new_thread_may_call_first():
     x = tensor((4, 781), "cuda:0")
-    wanted = softmax(x)
+    expected = softmax(x)
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        assert all(torch.equal(each, wanted) for each in thread.map(softmax, [x, x]))
+        assert all(torch.equal(value, expected) for value in thread.map(softmax, [x, x]))

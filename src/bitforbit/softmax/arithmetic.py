@@ -3,15 +3,15 @@
 A row is cut into tiles. An operation takes up to three phases over them:
 
 1. Sums of its `terms`.
-2. Exponentials. A tile weighs its elements against its own top, so it waits for no other tile. The row then
-   weighs each tile's sum against the highest top.
+2. Weights, which are exp(x - maximum). A tile subtracts its own maximum, so it waits for no other tile. Each
+   tile's sum is then rescaled to the row's maximum, as in online softmax.
 3. Results, from a few `constants` of the row.
 """
 
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -21,19 +21,19 @@ from bitforbit.core.lanes import Expr, Program, fma, functions, halves, where
 from bitforbit.core.lanes.functions.formats import at_least, at_most, bits, format_of, polynomial
 
 TILE = 1024
-# A tile's sum adds the pairs whose positions differ by each of these in turn. The first four lie within a
-# GPU thread that loads 16 bytes at a time, and the first two spare a CPU three quarters of its shuffles.
+# A tile's reduction tree: each level adds the pairs whose positions differ by one of these. The first four
+# lie within a GPU thread that loads 16 bytes at a time, and the first two save a CPU most of its shuffles.
 DISTANCES = (512, 256, 1, 2, 128, 64, 32, 16, 8, 4)
-# Tile t joins strand t % STRANDS, in float64. The strands are rounded, and then folded in half until one is.
-STRANDS = 32
+# Tile t is added to float64 accumulator t % ACCUMULATORS. The accumulators are rounded and added pairwise.
+ACCUMULATORS = 32
 
-COLDEST, HOTTEST = 2.0**-100, 2.0**100  # Between these temperatures, none of `rates` overflows.
+MIN_TEMPERATURE, MAX_TEMPERATURE = 2.0**-100, 2.0**100  # Between these, none of `scales` overflows.
 EPSILON = 1e-5
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 COMPUTED_IN: dict[np.dtype, np.dtype] = {FLOAT64: FLOAT64, **dict.fromkeys([FLOAT32, *halves.TYPES], FLOAT32)}
 
-# (2^r - 1) / r for |r| <= 1/2, by Remez's exchange: a term shorter than core's, and good to 1e-7.
+# (2^r - 1) / r for |r| <= 1/2, by the Remez algorithm: one term fewer than core's, with an error of 1e-7.
 _SHORT_EXP2 = (
     0.6931470036506653,
     0.24022242426872253,
@@ -44,53 +44,59 @@ _SHORT_EXP2 = (
 
 
 class Row(NamedTuple):
+    """What is known of a row after its reductions."""
+
     inverse: Expr  # of the temperature
     width: Expr
     sums: tuple[Expr, ...]
-    top: Expr
+    maximum: Expr
     total: Expr  # of the weights
     upstream: Expr  # The gradient of the row's one result.
 
 
 class Element(NamedTuple):
+    """What is known of one element when its result is computed."""
+
     x: Expr
-    g: Expr  # The second array: a gradient.
-    weight: Expr  # within its tile
-    tile_weight: Expr
+    g: Expr  # The incoming gradient, in a backward operation.
+    weight: Expr  # exp(x - the tile's maximum)
+    tile_scale: Expr  # exp(the tile's maximum - the row's)
     chosen: Expr  # Whether it is at the row's token.
 
 
 @dataclass(frozen=True, eq=False)
 class Operation:
+    """A forward or backward function of rows, as expressions for each phase."""
+
     name: str
     constants: Callable[[Row], tuple[Expr, ...]]
     result: Callable[..., Expr]  # of an Element and the constants
     terms: Callable[[Expr, Expr], tuple[Expr, ...]] | None = None  # They are 0 where x and g are.
     exponential: bool = True
     per_row: bool = False  # One result a row: that of the element at its token, if it has one.
-    arrays: int = 1
+    arrays: int = 1  # 2 if it reads g as well as x.
     tokens: bool = False
-    upstream: bool = False
+    upstream: bool = False  # It reads a gradient for each row.
     rms: bool = False  # The first sum is of squares, and their root mean multiplies the temperature.
-    unbounded: bool = False  # +inf is a value like any other, and does not turn the row to NaN.
+    allows_infinity: bool = False  # +inf is a value like any other, and does not turn the row to NaN.
 
     @property
     def phases(self) -> int:
         return (self.terms is not None) + self.exponential + 1
 
 
-def _exponential(gap: Expr, slope: Expr | float) -> Expr:
-    """2^(gap slope), for a gap from the floor, where it is exactly 0, up to 0, where it is exactly 1."""
-    form = format_of(gap)
+def _exponential(shift: Expr, log2_scale: Expr | float) -> Expr:
+    """2^(shift * log2_scale). It is exactly 0 at the cutoff, and exactly 1 for a shift of 0."""
+    form = format_of(shift)
     offset = form.rounder + form.bias
-    whole = fma(gap, slope, offset)
-    rest = fma(gap, slope, offset - whole)
-    series = polynomial(rest, (1, *(form.table["exp2"] if form.wide else _SHORT_EXP2)))
-    return series * (bits(whole) << form.fraction).view(gap.dtype)
+    rounded = fma(shift, log2_scale, offset)
+    remainder = fma(shift, log2_scale, offset - rounded)
+    series = polynomial(remainder, (1, *(form.table["exp2"] if form.wide else _SHORT_EXP2)))
+    return series * (bits(rounded) << form.fraction).view(shift.dtype)
 
 
-def _floor(x: Expr) -> float:
-    """Where e^x has the exponent field of zero."""
+def _cutoff(x: Expr) -> float:
+    """The x at which the exponent field of e^x is zero."""
     return -format_of(x).bias * format_of(x).table["ln2"][0]
 
 
@@ -99,7 +105,7 @@ def _log2_e(x: Expr) -> float:
 
 
 def _exp(x: Expr) -> Expr:
-    return _exponential(at_least(x, _floor(x)), _log2_e(x))
+    return _exponential(at_least(x, _cutoff(x)), _log2_e(x))
 
 
 def _mean_square(width: Expr, squares: Expr) -> Expr:
@@ -107,7 +113,7 @@ def _mean_square(width: Expr, squares: Expr) -> Expr:
 
 
 def _probability(element: Element, reciprocal: Expr) -> Expr:
-    return element.weight * (element.tile_weight * reciprocal)
+    return element.weight * (element.tile_scale * reciprocal)
 
 
 def _reciprocal(row: Row) -> tuple[Expr, ...]:
@@ -115,14 +121,14 @@ def _reciprocal(row: Row) -> tuple[Expr, ...]:
 
 
 def _logarithm(row: Row) -> tuple[Expr, ...]:
-    return row.top, row.inverse, -functions.log(row.total)
+    return row.maximum, row.inverse, -functions.log(row.total)
 
 
-def _log_probability(element: Element, top: Expr, inverse: Expr, shift: Expr) -> Expr:
-    return fma(element.x - top, inverse, shift)
+def _log_probability(element: Element, maximum: Expr, inverse: Expr, offset: Expr) -> Expr:
+    return fma(element.x - maximum, inverse, offset)
 
 
-def _itself(element: Element, constant: Expr) -> Expr:
+def _row_constant(element: Element, constant: Expr) -> Expr:
     return constant
 
 
@@ -132,22 +138,24 @@ LOG_SOFTMAX = Operation("log_softmax", _logarithm, _log_probability)
 TOKEN_LOGPROBS = Operation("token_logprobs", _logarithm, _log_probability, per_row=True, tokens=True)
 LOGSUMEXP = Operation(
     "logsumexp",
-    lambda row: (fma(row.top, row.inverse, functions.log(row.total)),),
-    _itself,
+    lambda row: (fma(row.maximum, row.inverse, functions.log(row.total)),),
+    _row_constant,
     per_row=True,
-    unbounded=True,
+    allows_infinity=True,
 )
 
 
-def _backward(name: str, constants: Callable, result: Callable, terms: Callable, **more: bool) -> Operation:
-    return Operation(name, constants, result, terms, exponential=False, arrays=2, **more)
+def _backward(
+    name: str, constants: Callable, result: Callable, terms: Callable, **options: bool
+) -> Operation:
+    return Operation(name, constants, result, terms, exponential=False, arrays=2, **options)
 
 
 def _sum_and_inverse(row: Row) -> tuple[Expr, ...]:
     return row.sums[0], row.inverse
 
 
-def _reciprocal_and_gain(row: Row) -> tuple[Expr, ...]:
+def _reciprocal_and_factor(row: Row) -> tuple[Expr, ...]:
     return 1 / row.total, row.upstream * row.inverse
 
 
@@ -161,7 +169,7 @@ def _rms_constants(row: Row) -> tuple[Expr, ...]:
     return -(row.sums[1] / row.width / mean_square), 1 / lanes.sqrt(mean_square)
 
 
-def _temperature_slope(row: Row) -> tuple[Expr, ...]:
+def _temperature_gradient(row: Row) -> tuple[Expr, ...]:
     return (-(row.sums[1] * row.inverse),)
 
 
@@ -169,25 +177,27 @@ def _temperature_slope(row: Row) -> tuple[Expr, ...]:
 SOFTMAX_BACKWARD = _backward(
     "softmax_backward",
     _sum_and_inverse,
-    lambda at, mean, inverse: at.x * (at.g - mean) * inverse,
+    lambda element, mean, inverse: element.x * (element.g - mean) * inverse,
     lambda x, g: (x * g,),
 )
 LOG_SOFTMAX_BACKWARD = _backward(
     "log_softmax_backward",
     _sum_and_inverse,
-    lambda at, total, inverse: fma(_exp(at.x), -total, at.g) * inverse,
+    lambda element, total, inverse: fma(_exp(element.x), -total, element.g) * inverse,
     lambda x, g: (g,),
 )
 LOGSUMEXP_BACKWARD = Operation(
     "logsumexp_backward",
-    _reciprocal_and_gain,
-    lambda at, reciprocal, gain: _probability(at, reciprocal) * gain,
+    _reciprocal_and_factor,
+    lambda element, reciprocal, factor: _probability(element, reciprocal) * factor,
     upstream=True,
 )
 TOKEN_LOGPROBS_BACKWARD = Operation(
     "token_logprobs_backward",
-    _reciprocal_and_gain,
-    lambda at, reciprocal, gain: (where(at.chosen, gain.alike(1), 0) - _probability(at, reciprocal)) * gain,
+    _reciprocal_and_factor,
+    lambda element, reciprocal, factor: (
+        (where(element.chosen, factor.alike(1), 0) - _probability(element, reciprocal)) * factor
+    ),
     tokens=True,
     upstream=True,
 )
@@ -195,34 +205,32 @@ TOKEN_LOGPROBS_BACKWARD = Operation(
 RMS_BACKWARD = _backward(
     "rms_backward",
     _rms_constants,
-    lambda at, pull, scale: fma(at.x, pull, at.g) * scale,
+    lambda element, correction, scale: fma(element.x, correction, element.g) * scale,
     _squares_and_products,
 )
 TEMPERATURE_BACKWARD = _backward(
-    "temperature_backward", _temperature_slope, _itself, _squares_and_products, per_row=True
+    "temperature_backward", _temperature_gradient, _row_constant, _squares_and_products, per_row=True
 )
-RMS_TEMPERATURE_BACKWARD = _backward(
-    "rms_temperature_backward", _temperature_slope, _itself, _squares_and_products, per_row=True, rms=True
-)
+RMS_TEMPERATURE_BACKWARD = replace(TEMPERATURE_BACKWARD, name="rms_temperature_backward", rms=True)
 
-OPERATIONS = {each.name: each for each in list(globals().values()) if isinstance(each, Operation)}
+OPERATIONS = {value.name: value for value in list(globals().values()) if isinstance(value, Operation)}
 
 
 class Programs(NamedTuple):
     """An operation in one type. Each program has the same parameters and results for every operation."""
 
     terms: Program
-    rates: Program
-    gap: Program  # The caller raises it to the floor, NaN staying NaN. GPUs do that in one instruction.
-    weigh: Program
+    scales: Program  # From the temperature: its inverse, that times log2(e), and the cutoff.
+    shift: Program  # x - maximum. The caller clamps it at the cutoff, for which GPUs have one instruction.
+    exponentiate: Program
     constants: Program
     result: Program
     sums: int  # How many of the two terms count.
     weighted: bool  # Whether the result needs the element's weight.
 
     @property
-    def each(self) -> tuple[Program, ...]:
-        return self.terms, self.rates, self.gap, self.weigh, self.constants, self.result
+    def all(self) -> tuple[Program, ...]:
+        return self.terms, self.scales, self.shift, self.exponentiate, self.constants, self.result
 
 
 @functools.cache
@@ -235,53 +243,55 @@ def programs(operation: Operation, real: np.dtype) -> Programs:
     def terms(x: Expr, g: Expr) -> tuple[Expr, ...]:
         return padded(operation.terms(x, g) if operation.terms else (), 2)
 
-    def rates(temperature: Expr, width: Expr, squares: Expr) -> tuple[Expr, ...]:
+    def scales(temperature: Expr, width: Expr, squares: Expr) -> tuple[Expr, ...]:
         if operation.rms:
             temperature = temperature * lanes.sqrt(_mean_square(width, squares))
         # The product with a root mean square may leave the range that callers keep to.
-        hottest = HOTTEST * 2.0 ** (512 if real == FLOAT64 else 16)
-        usable = (temperature >= COLDEST / 2**16) & (temperature <= hottest)
+        upper = MAX_TEMPERATURE * 2.0 ** (512 if real == FLOAT64 else 16)
+        usable = (temperature >= MIN_TEMPERATURE / 2**16) & (temperature <= upper)
         temperature = where(usable, temperature, math.nan)
         inverse = 1 / temperature
-        return inverse, inverse * _log2_e(zero), temperature * _floor(zero)
+        return inverse, inverse * _log2_e(zero), temperature * _cutoff(zero)
 
-    def gap(x: Expr, top: Expr) -> Expr:
-        return at_most(x - at_most(top, float(np.finfo(real).max)), 0) if operation.unbounded else x - top
+    def shift(x: Expr, maximum: Expr) -> Expr:
+        if operation.allows_infinity:
+            return at_most(x - at_most(maximum, float(np.finfo(real).max)), 0)
+        return x - maximum
 
-    def weigh(raised: Expr, slope: Expr) -> Expr:
-        return _exponential(raised, slope)
+    def exponentiate(clamped: Expr, log2_scale: Expr) -> Expr:
+        return _exponential(clamped, log2_scale)
 
-    def own_constants(inverse: Expr, width: Expr, first: Expr, second: Expr, *rest: Expr) -> tuple[Expr, ...]:
-        # Adding 0 makes a sum of -0 what it would be with padding, which some launches have and some lack.
-        return operation.constants(Row(inverse, width, (first + 0, second + 0), *rest))
+    def row_constants(inverse: Expr, width: Expr, sum0: Expr, sum1: Expr, *rest: Expr) -> tuple[Expr, ...]:
+        # Adding 0 turns a sum of -0 into +0, as padding does, which only some launches have.
+        return operation.constants(Row(inverse, width, (sum0 + 0, sum1 + 0), *rest))
 
     def constants(**row: Expr) -> tuple[Expr, ...]:
-        return padded(own_constants(*row.values()), 3)
+        return padded(row_constants(*row.values()), 3)
 
     def result(a: Expr, b: Expr, c: Expr, **element: Expr) -> Expr:
-        return operation.result(Element(**element), *(a, b, c)[: len(own_constants(*[zero] * 7))])
+        return operation.result(Element(**element), *(a, b, c)[: len(row_constants(*[zero] * 7))])
 
     def traced(function: Callable, names: str) -> Program:
         return lanes.trace(
             function, **{name: np.bool_ if name == "chosen" else real for name in names.split()}
         )
 
-    last = traced(result, "x g weight tile_weight chosen a b c")
+    result_program = traced(result, "x g weight tile_scale chosen a b c")
     return Programs(
         traced(terms, "x g"),
-        traced(rates, "temperature width squares"),
-        traced(gap, "x top"),
-        traced(weigh, "raised slope"),
-        traced(constants, "inverse width first second top total upstream"),
-        last,
+        traced(scales, "temperature width squares"),
+        traced(shift, "x maximum"),
+        traced(exponentiate, "clamped log2_scale"),
+        traced(constants, "inverse width first second maximum total upstream"),
+        result_program,
         len(operation.terms(zero, zero)) if operation.terms else 0,
-        last.parameters["weight"] in lanes.steps_of(last.results),
+        result_program.parameters["weight"] in lanes.steps_of(result_program.results),
     )
 
 
 @functools.cache
 def conversions(half: np.dtype) -> tuple[Program, Program]:
-    """From a half's bits and back, for processors with no instruction for it."""
+    """Conversions from a half type's bits to float32 and back, for processors without such instructions."""
 
     def widen(word: Expr) -> Expr:
         return halves.unpack(word, half)

@@ -1,4 +1,4 @@
-"""An operation as an LLVM function: `kernel(words, first, last)` does a range of rows along one axis."""
+"""Generates an operation's LLVM function: `kernel(words, first, last)` computes a range of rows."""
 
 from typing import Any, NamedTuple
 
@@ -7,12 +7,13 @@ from llvmlite import ir
 
 from bitforbit.core.lanes import llvm
 from bitforbit.softmax import arithmetic
-from bitforbit.softmax.arithmetic import FLOAT64, STRANDS, TILE, Operation
-from bitforbit.softmax.cpu_vectors import I8, I64, INT64, Across, Along, Builder
+from bitforbit.softmax.arithmetic import ACCUMULATORS, FLOAT64, TILE, Operation
+from bitforbit.softmax.cpu_vectors import I8, I64, INT64, AcrossRows, AlongRow, Builder
 
 NAME = "kernel"
 
-# The words. Each of the six arrays has its address, and at STRIDES more its bytes from row to row.
+# Indices of the int64 argument words: six addresses, then from STRIDES each array's bytes from row to row,
+# then from STEPS the bytes from element to element of x, g and out.
 X, G, OUT, TEMPERATURES, TOKENS, UPSTREAM = range(6)
 STRIDES, STEPS = 6, 12
 WIDTH, TILES, SCRATCH, PARTIALS = range(15, 19)
@@ -20,9 +21,9 @@ WIDTH, TILES, SCRATCH, PARTIALS = range(15, 19)
 PHASE, FIRST_TILE, LAST_TILE = range(19, 22)
 WORDS, EVERY_PHASE = 22, -1
 
-PARTIALS_A_TILE = 4  # Two sums, the top, and the sum of the weights.
-_TOP, _WEIGHTS = 2, 3
-_AHEAD = 24  # elements
+PARTIALS_PER_TILE = 4  # Two sums, the maximum, and the sum of the weights.
+_MAXIMUM, _WEIGHTS = 2, 3
+_PREFETCH_DISTANCE = 24  # elements
 
 
 class Variant(NamedTuple):
@@ -31,11 +32,11 @@ class Variant(NamedTuple):
     operation: Operation
     dtype: np.dtype
     lanes: int
-    across: bool
+    across: bool  # Whether each lane holds another row.
     span: int
     tiled: bool  # Whether a row has more than one tile.
     dense: tuple[bool, ...]  # Whether a vector's lanes lie side by side in x, g and out.
-    keep: str  # Where weights wait for their row's total: in "out", in "scratch", or "" to be made again.
+    weights_in: str  # Where weights wait for the row's total: "out", "scratch", or "" to recompute them.
 
     @property
     def slot_bytes(self) -> int:
@@ -44,7 +45,7 @@ class Variant(NamedTuple):
     @property
     def buffer_bytes(self) -> int:
         """The scratch memory has three such buffers, and then any weights that are kept."""
-        return max(self.span * self.slot_bytes, STRANDS * 64)
+        return max(self.span * self.slot_bytes, ACCUMULATORS * 64)
 
 
 def source(variant: Variant) -> str:
@@ -52,6 +53,8 @@ def source(variant: Variant) -> str:
 
 
 class _Function:
+    """Emits the function on construction. Its methods emit code, and return LLVM values."""
+
     def __init__(self, variant: Variant) -> None:
         self.variant, self.operation, self.module = variant, variant.operation, ir.Module()
         self.real = real = arithmetic.COMPUTED_IN[variant.dtype]
@@ -61,12 +64,12 @@ class _Function:
         function.attributes.add("nounwind")
         words, first, self.last = function.args
         self.b = b = Builder(function.append_basic_block(), variant.lanes, real)
-        self.vectors = (Across if variant.across else Along)(b, variant.span)
+        self.vectors = (AcrossRows if variant.across else AlongRow)(b, variant.span)
         self.words = [b.load(b.gep(words, [I64(i)])) for i in range(WORDS)]
         self.buffers = [b.at(self._pointer(SCRATCH), I64(i), variant.buffer_bytes) for i in range(4)]
         self.zero, self.lowest = b.number(0), b.number(np.finfo(real).min)
-        self.width = b.spread(b.sitofp(self.words[WIDTH], self.zero.type.element))
-        b.repeat(first, self.last, self.vectors.rows, self._row)
+        self.width = b.broadcast(b.sitofp(self.words[WIDTH], self.zero.type.element))
+        b.loop(first, self.last, self.vectors.rows, self._row)
         b.ret_void()
 
     def _row(self, row: Any) -> None:
@@ -79,30 +82,30 @@ class _Function:
         if programs.sums:
             sums[: programs.sums] = self._sums()
             self.phase += 1
-        temperature = self._side(TEMPERATURES, self.real)
-        inverse, self.slope, self.floor = b.run(programs.rates, temperature, self.width, sums[0])
+        temperature = self._row_argument(TEMPERATURES, self.real)
+        inverse, self.log2_scale, self.cutoff = b.run(programs.scales, temperature, self.width, sums[0])
 
-        self.top = total = self.zero
+        self.row_max = total = self.zero
         if operation.exponential:
-            self.top, total = self._exponentials()
+            self.row_max, total = self._exponentials()
             self.phase += 1
 
-        self.tokens = self._side(TOKENS, INT64) if operation.tokens else None
-        upstream = self._side(UPSTREAM, self.real) if operation.upstream else self.zero
-        self.constants = b.run(programs.constants, inverse, self.width, *sums, self.top, total, upstream)
-        self.nowhere = llvm.constant(False, np.dtype(np.bool_), b.lanes)
+        self.tokens = self._row_argument(TOKENS, INT64) if operation.tokens else None
+        upstream = self._row_argument(UPSTREAM, self.real) if operation.upstream else self.zero
+        self.constants = b.run(programs.constants, inverse, self.width, *sums, self.row_max, total, upstream)
+        self.none_chosen = llvm.constant(False, np.dtype(np.bool_), b.lanes)
         if operation.per_row:
-            self._write_one()
+            self._write_row_result()
         elif self.variant.tiled:
-            b.repeat(*self._own_tiles(), 1, self._write_tile)
+            b.loop(*self._tile_range(), 1, self._write_tile)
         else:
             self._write_tile(I64(0))
 
     def _sums(self) -> list[Any]:
         if not self.variant.tiled:
             return self._sum_tile(I64(0))
-        self.b.repeat(*self._own_tiles(), 1, lambda tile: self._post(tile, 0, self._sum_tile(tile)))
-        return [self._row_sum(lambda tile, k=k: self._posted(tile, k)) for k in range(self.programs.sums)]
+        self.b.loop(*self._tile_range(), 1, lambda tile: self._put_partials(tile, 0, self._sum_tile(tile)))
+        return [self._row_sum(lambda tile, k=k: self._partial(tile, k)) for k in range(self.programs.sums)]
 
     def _sum_tile(self, tile: Any) -> list[Any]:
         b, (start, count), used = self.b, self._extent(tile), range(self.programs.sums)
@@ -112,105 +115,106 @@ class _Function:
             for k, term in zip(used, b.run(self.programs.terms, x, g), strict=False):
                 b.write(term, self._slot(k, at), self.real)
 
-        self.vectors.each(count, terms)
+        self.vectors.for_each(count, terms)
         return [self._tile_sum(k, count) for k in used]
 
     def _exponentials(self) -> list[Any]:
         b = self.b
         if not self.variant.tiled:
-            return self._weigh_tile(I64(0))
-        b.repeat(*self._own_tiles(), 1, lambda tile: self._post(tile, _TOP, self._weigh_tile(tile)))
-        (top,) = b.repeat(
-            I64(0),
-            self._merged(),
-            1,
-            lambda tile, top: [b.higher(self._posted(tile, _TOP), top)],
-            self.lowest,
-        )
+            return self._exponentiate_tile(I64(0))
+
+        def exponentiate(tile: Any) -> None:
+            self._put_partials(tile, _MAXIMUM, self._exponentiate_tile(tile))
+
+        def running_max(tile: Any, so_far: Any) -> list[Any]:
+            return [b.maximum(self._partial(tile, _MAXIMUM), so_far)]
+
+        b.loop(*self._tile_range(), 1, exponentiate)
+        (row_max,) = b.loop(I64(0), self._tiles_to_reduce(), 1, running_max, self.lowest)
 
         def weighted(tile: Any) -> Any:
-            return b.fmul(self._posted(tile, _WEIGHTS), self._weigh(self._posted(tile, _TOP), top))
+            return b.fmul(self._partial(tile, _WEIGHTS), self._weight(self._partial(tile, _MAXIMUM), row_max))
 
-        return [top, self._row_sum(weighted)]
+        return [row_max, self._row_sum(weighted)]
 
-    def _weigh_tile(self, tile: Any) -> list[Any]:
+    def _exponentiate_tile(self, tile: Any) -> list[Any]:
         b, variant, (start, count) = self.b, self.variant, self._extent(tile)
         direct = variant.dense[X] and variant.dtype == self.real and not variant.across
 
-        def highest(at: Any, mask: Any, top: Any, other: Any) -> list[Any]:
+        def running_max(at: Any, mask: Any, chain: Any, other: Any) -> list[Any]:
             x = self._read(X, b.add(start, at), mask)
-            self._look_ahead(X, b.add(start, at))
+            self._prefetch(X, b.add(start, at))
             if not direct:
                 b.write(x, self._slot(0, at), self.real)
             x = x if mask is None else b.select(mask, x, self.lowest)
-            return [other, b.higher(top, x)]  # Two chains take turns, so that neither waits.
+            return [other, b.maximum(chain, x)]  # Two alternating chains hide the instruction's latency.
 
-        top = self.vectors.highest(b.higher(*self.vectors.each(count, highest, self.lowest, self.lowest)))
-        top = b.higher(top, self.lowest)
+        chains = self.vectors.for_each(count, running_max, self.lowest, self.lowest)
+        tile_max = b.maximum(self.vectors.reduce_max(b.maximum(*chains)), self.lowest)
 
-        def weigh(at: Any, mask: Any) -> None:
+        def exponentiate(at: Any, mask: Any) -> None:
             position = b.add(start, at)
-            weight = self._weigh(self._read(X, position, mask) if direct else self._held(0, at), top)
-            b.write(
-                weight if mask is None else b.select(mask, weight, self.zero), self._slot(0, at), self.real
-            )
-            if variant.keep:
-                b.write(weight, self._kept(position), self.real, mask)
-            if variant.dense[X] and not variant.across:  # The next tile arrives while this one is busy.
-                b.prefetch(self._place(X, b.add(position, I64(TILE))))
-                if variant.keep == "out" or not (variant.tiled or self.operation.per_row):
-                    b.prefetch(self._place(OUT, b.add(position, I64(TILE // 2))))
+            x = self._read(X, position, mask) if direct else self._buffered(0, at)
+            weight = self._weight(x, tile_max)
+            padded = weight if mask is None else b.select(mask, weight, self.zero)
+            b.write(padded, self._slot(0, at), self.real)
+            if variant.weights_in:
+                b.write(weight, self._saved_weight(position), self.real, mask)
+            if variant.dense[X] and not variant.across:  # Load the next tile during this one's arithmetic.
+                b.prefetch(self._element(X, b.add(position, I64(TILE))))
+                if variant.weights_in == "out" or not (variant.tiled or self.operation.per_row):
+                    b.prefetch(self._element(OUT, b.add(position, I64(TILE // 2))))
 
-        self.vectors.each(count, weigh)
-        return [top, self._tile_sum(0, count)]
+        self.vectors.for_each(count, exponentiate)
+        return [tile_max, self._tile_sum(0, count)]
 
     def _write_tile(self, tile: Any) -> None:
         b, variant, (start, count) = self.b, self.variant, self._extent(tile)
         weighted = self.programs.weighted
-        tile_top = self._posted(tile, _TOP) if variant.tiled and weighted else None
-        tile_weight = b.number(1) if tile_top is None else self._weigh(tile_top, self.top)
+        tile_max = self._partial(tile, _MAXIMUM) if variant.tiled and weighted else None
+        tile_scale = b.number(1) if tile_max is None else self._weight(tile_max, self.row_max)
 
         def write(at: Any, mask: Any) -> None:
             position = b.add(start, at)
             x, g = (self._read(array, position, mask) for array in (X, G))
-            if variant.keep:
-                weight = b.read(self._kept(position), self.real, mask)
+            if variant.weights_in:
+                weight = b.read(self._saved_weight(position), self.real, mask)
             else:
-                weight = self._held(0, at) if tile_top is None else self._weigh(x, tile_top)
-            self._look_ahead(OUT, position)
+                weight = self._buffered(0, at) if tile_max is None else self._weight(x, tile_max)
+            self._prefetch(OUT, position)
             if variant.tiled:
-                self._look_ahead(X, position)
-            chosen = self.nowhere
+                self._prefetch(X, position)
+            chosen = self.none_chosen
             if self.tokens is not None:
                 chosen = b.icmp_signed("==", self.vectors.positions(position), self.tokens)
-            (result,) = b.run(self.programs.result, x, g, weight, tile_weight, chosen, *self.constants)
-            b.write(result, self._place(OUT, position), variant.dtype, mask, self._lane_stride(OUT))
+            (result,) = b.run(self.programs.result, x, g, weight, tile_scale, chosen, *self.constants)
+            b.write(result, self._element(OUT, position), variant.dtype, mask, self._lane_stride(OUT))
 
-        self.vectors.each(count, write)
+        self.vectors.for_each(count, write)
 
-    def _write_one(self) -> None:
+    def _write_row_result(self) -> None:
         b, dtype, words, x = self.b, self.variant.dtype, self.words, self.zero
-        first, last = self._own_tiles()
+        first, last = self._tile_range()
         with b.if_then(b.and_(b.icmp_signed("==", first, I64(0)), b.icmp_signed("<", first, last))):
             if self.tokens is not None:
                 x = self.vectors.get_at(self.starts[X], self.tokens, words[STEPS], dtype, words[STRIDES])
-            (result,) = b.run(self.programs.result, x, x, x, x, self.nowhere, *self.constants)
+            (result,) = b.run(self.programs.result, x, x, x, x, self.none_chosen, *self.constants)
             self.vectors.put(result, self.starts[OUT], dtype, words[STRIDES + OUT])
 
-    def _look_ahead(self, array: int, position: Any) -> None:
-        """A processor does not follow strides of a page or more by itself."""
-        if self.variant.across and self.variant.dense[array] and self.variant.span > 2 * _AHEAD:
-            self.b.prefetch(self._place(array, self.b.add(position, I64(_AHEAD))))
+    def _prefetch(self, array: int, position: Any) -> None:
+        """Hardware prefetchers do not follow strides of a page or more."""
+        if self.variant.across and self.variant.dense[array] and self.variant.span > 2 * _PREFETCH_DISTANCE:
+            self.b.prefetch(self._element(array, self.b.add(position, I64(_PREFETCH_DISTANCE))))
 
-    def _weigh(self, x: Any, top: Any) -> Any:
-        (gap,) = self.b.run(self.programs.gap, x, top)
-        return self.b.run(self.programs.weigh, self.b.higher(self.floor, gap), self.slope)[0]
+    def _weight(self, x: Any, maximum: Any) -> Any:
+        (shift,) = self.b.run(self.programs.shift, x, maximum)
+        return self.b.run(self.programs.exponentiate, self.b.maximum(self.cutoff, shift), self.log2_scale)[0]
 
     def _tile_sum(self, buffer: int, count: Any) -> Any:
         b, step = self.b, self.vectors.step
         filled = b.and_(b.add(count, I64(step - 1)), I64(-step))
         span = I64(self.vectors.span)
-        b.repeat(filled, span, step, lambda at: b.write(self.zero, self._slot(buffer, at), self.real))
+        b.loop(filled, span, step, lambda at: b.write(self.zero, self._slot(buffer, at), self.real))
         return self.vectors.total(self.buffers[buffer], self.buffers[2])
 
     def _row_sum(self, of_tile: Any) -> Any:
@@ -219,37 +223,37 @@ class _Function:
         def add(tile: Any, total: Any) -> list[Any]:
             return [b.fadd(total, b.fpext(of_tile(tile), wide.type))]
 
-        def strand(first: Any) -> None:
-            (total,) = b.repeat(first, self._merged(), STRANDS, add, wide)
+        def accumulate(first: Any) -> None:
+            (total,) = b.loop(first, self._tiles_to_reduce(), ACCUMULATORS, add, wide)
             b.write(b.fptrunc(total, self.zero.type), b.at(self.buffers[2], first, 64), self.real)
 
         def folded(first: int, distance: int) -> Any:
-            if distance == STRANDS:
+            if distance == ACCUMULATORS:
                 return b.read(b.at(self.buffers[2], I64(first), 64), self.real)
             return b.fadd(folded(first, 2 * distance), folded(first + distance, 2 * distance))
 
-        b.repeat(I64(0), I64(STRANDS), 1, strand)
+        b.loop(I64(0), I64(ACCUMULATORS), 1, accumulate)
         return folded(0, 1)
 
-    def _own_tiles(self) -> tuple[Any, Any]:
-        """Those that this call takes in the present phase."""
+    def _tile_range(self) -> tuple[Any, Any]:
+        """The tiles that this call computes in the current phase."""
         b, (phase, first, last) = self.b, self.words[PHASE : LAST_TILE + 1]
         due = b.or_(b.icmp_signed("==", phase, I64(EVERY_PHASE)), b.icmp_signed("==", phase, I64(self.phase)))
         return first, b.select(due, last, first)
 
-    def _merged(self) -> Any:
-        """The tiles to merge: none, unless this call goes on to a later phase."""
+    def _tiles_to_reduce(self) -> Any:
+        """All the row's tiles if this call goes on to a later phase, and otherwise none."""
         later = self.b.icmp_unsigned(">", self.words[PHASE], I64(self.phase))
         return self.b.select(later, self.words[TILES], I64(0))
 
     def _extent(self, tile: Any) -> tuple[Any, Any]:
         start = self.b.mul(tile, I64(TILE))
-        return start, self.b.least(self.b.sub(self.words[WIDTH], start), I64(TILE))
+        return start, self.b.minimum(self.b.sub(self.words[WIDTH], start), I64(TILE))
 
     def _pointer(self, word: int) -> Any:
         return self.b.inttoptr(self.words[word], I8.as_pointer())
 
-    def _place(self, array: int, position: Any) -> Any:
+    def _element(self, array: int, position: Any) -> Any:
         known = self.variant.dense[array] and not self.variant.across
         step = self.variant.dtype.itemsize if known else self.words[STEPS + array]
         return self.b.at(self.starts[array], position, step)
@@ -262,27 +266,27 @@ class _Function:
     def _read(self, array: int, position: Any, mask: Any) -> Any:
         if array >= self.operation.arrays:
             return self.zero
-        return self.b.read(self._place(array, position), self.variant.dtype, mask, self._lane_stride(array))
+        return self.b.read(self._element(array, position), self.variant.dtype, mask, self._lane_stride(array))
 
-    def _side(self, array: int, dtype: np.dtype) -> Any:
+    def _row_argument(self, array: int, dtype: np.dtype) -> Any:
         return self.vectors.get(self.starts[array], dtype, self.words[STRIDES + array])
 
     def _slot(self, buffer: int, at: Any) -> Any:
         return self.b.at(self.buffers[buffer], at, self.vectors.slot_bytes)
 
-    def _held(self, buffer: int, at: Any) -> Any:
+    def _buffered(self, buffer: int, at: Any) -> Any:
         return self.b.read(self._slot(buffer, at), self.real)
 
-    def _kept(self, position: Any) -> Any:
-        return self._place(OUT, position) if self.variant.keep == "out" else self._slot(3, position)
+    def _saved_weight(self, position: Any) -> Any:
+        return self._element(OUT, position) if self.variant.weights_in == "out" else self._slot(3, position)
 
-    def _partial(self, tile: Any, which: int) -> Any:
-        index = self.b.add(self.b.mul(tile, I64(PARTIALS_A_TILE)), I64(which))
+    def _partial_address(self, tile: Any, which: int) -> Any:
+        index = self.b.add(self.b.mul(tile, I64(PARTIALS_PER_TILE)), I64(which))
         return self.b.at(self._pointer(PARTIALS), index, self.vectors.slot_bytes)
 
-    def _post(self, tile: Any, first: int, values: list[Any]) -> None:
+    def _put_partials(self, tile: Any, first: int, values: list[Any]) -> None:
         for which, value in enumerate(values, first):
-            self.vectors.put(value, self._partial(tile, which), self.real)
+            self.vectors.put(value, self._partial_address(tile, which), self.real)
 
-    def _posted(self, tile: Any, which: int) -> Any:
-        return self.vectors.get(self._partial(tile, which), self.real)
+    def _partial(self, tile: Any, which: int) -> Any:
+        return self.vectors.get(self._partial_address(tile, which), self.real)

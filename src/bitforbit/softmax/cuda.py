@@ -1,4 +1,4 @@
-"""An operation on a GPU, queued on the caller's stream. Nothing waits, so a graph can capture a call."""
+"""Launches an operation on the caller's stream. Nothing synchronises, so a CUDA graph can capture it."""
 
 import functools
 from collections.abc import Callable
@@ -13,43 +13,42 @@ from bitforbit.core.sizes import ceil_div
 from bitforbit.softmax import cuda_source, launch_config
 from bitforbit.softmax.arithmetic import COMPUTED_IN, Operation
 from bitforbit.softmax.geometry import Geometry
-from bitforbit.softmax.launch_config import Card, Shape
+from bitforbit.softmax.launch_config import PORTABLE_CLUSTER, GpuLimits, LaunchConfig
 
-LARGEST_CLUSTER = 16
+MAX_CLUSTER = 16
 
 
 @functools.cache
-def card(gpu: cuda.Gpu) -> Card:
-    largest = (
-        min(LARGEST_CLUSTER, 1 << gpu.multiprocessors.bit_length() - 1)
-        if gpu.capability >= cuda.HOPPER
-        else 1
-    )
-    return Card(gpu.multiprocessors, largest, gpu.overlaps)
+def limits_of(gpu: cuda.Gpu) -> GpuLimits:
+    max_cluster = min(MAX_CLUSTER, 1 << gpu.multiprocessors.bit_length() - 1)
+    return GpuLimits(gpu.multiprocessors, max_cluster if gpu.capability >= cuda.HOPPER else 1, gpu.overlaps)
 
 
 class Launches:
-    """The kernels of one shape. `fits` is False if the GPU has no room for its cluster."""
+    """The kernels of one launch configuration. `fits` is False if the GPU has no room for its cluster."""
 
-    def __init__(self, gpu: cuda.Gpu, operation: Operation, rows: Geometry, chunk: int, shape: Shape) -> None:
-        variant = cuda_source.Variant.of(operation, rows, chunk, shape)
-        self.numbers = cuda_source.numbers(rows, shape)
-        groups = ceil_div(rows.rows, shape.stack * shape.abreast)
-        self.each: list[Callable[..., None]] = []
+    def __init__(
+        self, gpu: cuda.Gpu, operation: Operation, rows: Geometry, chunk: int, config: LaunchConfig
+    ) -> None:
+        variant = cuda_source.Variant.of(operation, rows, chunk, config)
+        self.integer_arguments = cuda_source.integer_arguments(rows, config)
+        grid = ceil_div(rows.rows, config.rows_per_block * config.interleaved)
+        threads, cluster = config.threads, config.cluster
+        self.kernels: list[Callable[..., None]] = []
         with gpu.current():
             module = gpu.module(cuda_source.source(variant))
             for name in variant.kernels:
                 kernel = getattr(module, name)
-                self.fits = shape.cluster <= launch_config.PORTABLE_CLUSTER or kernel.allow_cluster(
-                    shape.cluster, shape.threads
-                )
-                grid = groups if operation.per_row and name == "writing" else groups * max(shape.parts, 1)
-                self.each.append(kernel.on_stream(grid, shape.threads, shape.cluster, shape.overlap > 0))
-        pairs = (operation.phases - 1) * rows.rows * rows.tiles if shape.parts else 0
+                self.fits = cluster <= PORTABLE_CLUSTER or kernel.allow_cluster(cluster, threads)
+                parts = 1 if operation.per_row and name == "write_results" else config.parts or 1
+                self.kernels.append(kernel.on_stream(grid * parts, threads, cluster, config.overlap > 0))
+        pairs = (operation.phases - 1) * rows.rows * rows.tiles if config.parts else 0
         self.workspace_bytes = 2 * pairs * COMPUTED_IN[rows.dtype].itemsize
 
 
 class Kernels:
+    """One plan's launches, chosen for each alignment of the arrays when it first occurs."""
+
     def __init__(
         self, operation: Operation, rows: Geometry, library: Library, device: str, threads: int | None
     ) -> None:
@@ -57,44 +56,32 @@ class Kernels:
         self._gpu = cuda.gpu(devices.resolve(device).index)
         self._stream = library.stream_finder(device)
         self._by_alignment: dict[int, tuple[Launches, Callable[[], Any] | None]] = {}
-        self._out_bits = (rows.dtype.itemsize if operation.per_row else launch_config.WIDEST_ACCESS) - 1
+        self._out_mask = (rows.dtype.itemsize if operation.per_row else launch_config.MAX_ACCESS_BYTES) - 1
 
-    def __call__(
-        self,
-        x: int,
-        g: int,
-        out: int,
-        temperatures: int,
-        tokens: int,
-        upstream: int,
-        number: float,
-        fresh: bool,
-    ) -> None:
+    def __call__(self, addresses: tuple[int, ...], temperature: float, fresh: bool) -> None:
+        """`addresses` are those of x, g, out, temperatures, tokens and upstream; 0 for any that is unused."""
         if not self._gpu.is_selected():
             with self._gpu.selected():
-                return self(x, g, out, temperatures, tokens, upstream, number, fresh)
-        bits = (x | g | out & self._out_bits) % launch_config.WIDEST_ACCESS
-        launches, make = self._by_alignment.get(bits) or self._prepare(bits)
-        # The library's own pool knows the stream, and what a captured graph must keep.
-        workspace = make and make()
-        partials, stream = self._library.address(workspace) if make else 0, self._stream()
-        for launch in launches.each:
-            launch(stream, x, g, out, temperatures, tokens, upstream, partials, number, *launches.numbers)
+                return self(addresses, temperature, fresh)
+        x, g, out = addresses[:3]
+        misalignment = (x | g | out & self._out_mask) % launch_config.MAX_ACCESS_BYTES
+        launches, allocate = self._by_alignment.get(misalignment) or self._prepare(misalignment)
+        # The array library's allocator is ordered with the stream, and safe under graph capture.
+        workspace = allocate and allocate()
+        partials, stream = self._library.address(workspace) if allocate else 0, self._stream()
+        for launch in launches.kernels:
+            launch(stream, *addresses, partials, temperature, *launches.integer_arguments)
 
-    def _prepare(self, bits: int) -> tuple[Launches, Callable[[], Any] | None]:
+    def _prepare(self, misalignment: int) -> tuple[Launches, Callable[[], Any] | None]:
         operation, rows = self._operation, self._rows
-        if any(
-            each % rows.dtype.itemsize
-            for strides in (rows.steps, *rows.strides)
-            for each in (bits, *strides[:3])
-        ):
+        steps = (step for axis in (rows.steps, *rows.strides) for step in axis[:3])
+        if any(offset % rows.dtype.itemsize for offset in (misalignment, *steps)):
             raise Error("x or out is not aligned to its elements, which a GPU needs. Pass a copy.")
-        chunk = launch_config.chunk(rows, operation.per_row, bits)
-        options = launch_config.candidates(operation, rows, chunk, card(self._gpu))
-        launches = next(
-            found for each in options if (found := Launches(self._gpu, operation, rows, chunk, each)).fits
-        )
+        chunk = launch_config.chunk_size(rows, operation.per_row, misalignment)
+        configs = launch_config.candidates(operation, rows, chunk, limits_of(self._gpu))
+        options = (Launches(self._gpu, operation, rows, chunk, config) for config in configs)
+        launches = next(option for option in options if option.fits)
         workspace = Layout.dense(np.uint8, [launches.workspace_bytes])
-        make = self._library.maker(workspace, self._device) if launches.workspace_bytes else None
-        self._by_alignment[bits] = launches, make
-        return launches, make
+        allocate = self._library.maker(workspace, self._device) if launches.workspace_bytes else None
+        self._by_alignment[misalignment] = launches, allocate
+        return launches, allocate

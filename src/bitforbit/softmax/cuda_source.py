@@ -1,4 +1,4 @@
-"""The CUDA source of an operation in one launch shape. Widths, strides and row counts are arguments."""
+"""Generates the CUDA source of an operation in one launch configuration. Sizes and strides are arguments."""
 
 import functools
 from pathlib import Path
@@ -10,14 +10,14 @@ from bitforbit.core import lanes, nvrtc
 from bitforbit.core.lanes import halves
 from bitforbit.softmax import arithmetic
 from bitforbit.softmax.arithmetic import Operation
-from bitforbit.softmax.geometry import Geometry
-from bitforbit.softmax.launch_config import Shape
+from bitforbit.softmax.geometry import Geometry, Strides
+from bitforbit.softmax.launch_config import LaunchConfig
 
 _HERE = Path(__file__).parent
 _OVERLAP = _HERE.parent / "core" / "overlap.cuh"
 _POINTERS = {"x": "char", "g": "char", "out": "char", "temperatures": "const Real"}
 _POINTERS |= {"tokens": "const long long", "upstream": "const Real", "partials": "Pair"}
-_NUMBERS = ("rows", "width", "parts", "release_next", "x_step", "g_step", "out_step")
+_INTEGERS = ("rows", "width", "parts", "release_next", "x_step", "g_step", "out_step")
 
 
 class Variant(NamedTuple):
@@ -29,36 +29,32 @@ class Variant(NamedTuple):
     rank: int
     dense: bool
     chunk: int
-    shape: Shape
+    config: LaunchConfig
 
     @staticmethod
-    def of(operation: Operation, rows: Geometry, chunk: int, shape: Shape) -> "Variant":
-        fixed = shape._replace(parts=min(shape.parts, 1), overlap=0)
+    def of(operation: Operation, rows: Geometry, chunk: int, config: LaunchConfig) -> "Variant":
+        fixed = config._replace(parts=min(config.parts, 1), overlap=0)
         return Variant(operation, rows.dtype, rows.span, len(rows.sizes), rows.dense, chunk, fixed)
 
     @property
     def kernels(self) -> list[str]:
-        """In the order of their launches."""
-        if not self.shape.parts:
+        """Their names, in launch order."""
+        if not self.config.parts:
             return ["resident"]
-        return (
-            ["summing"] * bool(self.operation.terms) + ["weighing"] * self.operation.exponential + ["writing"]
-        )
+        sums, weights = bool(self.operation.terms), self.operation.exponential
+        return ["tile_sums"] * sums + ["tile_weights"] * weights + ["write_results"]
 
 
-def numbers(rows: Geometry, shape: Shape) -> list[int]:
+def integer_arguments(rows: Geometry, config: LaunchConfig) -> list[int]:
     """The arguments after the pointers and the temperature."""
-    axes = [
-        each
-        for size, strides in zip(rows.sizes[::-1], rows.strides[::-1], strict=True)
-        for each in (size, *strides)
-    ]
-    return [rows.rows, rows.width, shape.parts, int(shape.overlap == 2), *rows.steps[:3], *axes]
+    fastest_first = zip(rows.sizes[::-1], rows.strides[::-1], strict=True)
+    axes = [word for size, strides in fastest_first for word in (size, *strides)]
+    return [rows.rows, rows.width, config.parts, int(config.overlap == 2), *rows.steps[:3], *axes]
 
 
 @functools.cache
 def source(variant: Variant) -> str:
-    operation, dtype, shape = variant.operation, variant.dtype, variant.shape
+    operation, dtype, config = variant.operation, variant.dtype, variant.config
     real, half = arithmetic.COMPUTED_IN[dtype], dtype in halves.TYPES
     programs = arithmetic.programs(operation, real)
     settings = {
@@ -69,22 +65,22 @@ def source(variant: Variant) -> str:
         "SUMS": programs.sums,
         "WEIGHTED": programs.weighted,
         "TILE": arithmetic.TILE,
-        "STRANDS": arithmetic.STRANDS,
+        "ACCUMULATORS": arithmetic.ACCUMULATORS,
     }
     for owner, names in (
         (operation, "exponential per_row tokens upstream"),
         (variant, "span rank dense chunk"),
-        (shape, "team teams held cluster stack abreast mailed blocks"),
+        (config, "group_size groups tiles_per_group cluster rows_per_block interleaved mbarrier blocks"),
     ):
         settings |= {name.upper(): getattr(owner, name) for name in names.split()}
     masked = int(np.array(-np.inf, dtype).view(f"u{dtype.itemsize}"))
     from_bits = "__longlong_as_double" if real.itemsize == 8 else "__uint_as_float"
-    whole = [
-        *_NUMBERS,
-        *(f"{name}{i}" for i in range(variant.rank) for name in ("size", "x", "g", "out", "side")),
+    integers = [
+        *_INTEGERS,
+        *(f"{name}{i}" for i in range(variant.rank) for name in ("size", *Strides._fields)),
     ]
     parameters = [f"{kind}* {name}" for name, kind in _POINTERS.items()]
-    parameters += ["double temperature", *(f"long long {name}" for name in whole)]
+    parameters += ["double temperature", *(f"long long {name}" for name in integers)]
     lines = [
         *(f"#define {name} {int(value)}" for name, value in settings.items()),
         f"using Real = {lanes.C_TYPES[real]};",
@@ -92,14 +88,14 @@ def source(variant: Variant) -> str:
         f"using Word = {'unsigned' if half else 'Real'};",
         f"#define MASKED {f'{masked * 0x10001:#x}u' if half else f'{from_bits}({masked:#x})'}",
         f"#define LOWEST Real({float(np.finfo(real).min).hex()})",
-        f"#define COLDEST Real({arithmetic.COLDEST.hex()})",
-        f"#define HOTTEST Real({arithmetic.HOTTEST.hex()})",
+        f"#define MIN_TEMPERATURE Real({arithmetic.MIN_TEMPERATURE.hex()})",
+        f"#define MAX_TEMPERATURE Real({arithmetic.MAX_TEMPERATURE.hex()})",
         f"constexpr int DISTANCES[] = {{{', '.join(map(str, arithmetic.DISTANCES))}}};",
-        # The same bits, but a whole division's slow path needs registers that the row has taken.
+        # A reciprocal gives the same bits. A full division's slow path needs registers that hold the row.
         "#define __fdiv_rn(a, b) ((a) == 1 ? __frcp_rn(b) : __fdiv_rn(a, b))",
         f"#define PARAMETERS {', '.join(parameters)}",
-        f"#define ARGUMENTS {', '.join([*_POINTERS, 'temperature', *whole])}",
-        *map(lanes.to_cuda, [*programs.each, *(arithmetic.conversions(dtype) if half else ())]),
+        f"#define ARGUMENTS {', '.join([*_POINTERS, 'temperature', *integers])}",
+        *map(lanes.to_cuda, [*programs.all, *(arithmetic.conversions(dtype) if half else ())]),
     ]
-    files = ["hardware.cuh", "tiles.cuh", "phases.cuh", "streamed.cu" if shape.parts else "resident.cu"]
+    files = ["hardware.cuh", "tiles.cuh", "phases.cuh", "streamed.cu" if config.parts else "resident.cu"]
     return nvrtc.joined("\n".join(lines), [_OVERLAP, *(_HERE / name for name in files)])

@@ -1,9 +1,4 @@
-"""The public functions.
-
-Each takes a NumPy, CuPy or PyTorch array of float16, bfloat16, float32 or float64, and returns one of the
-same kind, type and device. A *row* runs along `axis`. `temperature` divides x, and is a number or an array
-with one for each row. `out` receives the result. `threads` limits the CPU's threads, and changes no bit.
-"""
+"""The public functions, and whether a call goes through PyTorch's dispatcher or straight to a kernel."""
 
 import sys
 from typing import Any
@@ -14,28 +9,112 @@ from bitforbit.softmax import dispatch
 def softmax(
     x: Any, axis: int = -1, temperature: Any = 1.0, out: Any = None, *, threads: int | None = None
 ) -> Any:
-    """The exponentials of x / temperature, each over their row's sum. `out` may be x itself."""
+    """Compute exp(x / temperature), divided by its sum along each row.
+
+    Args:
+        x: A NumPy, CuPy or PyTorch array of float16, bfloat16, float32 or float64, with any rank and strides.
+        axis: The axis along which a row runs.
+        temperature: Divides the logits. A number from 2^-100 to 2^100, or an array with one for each row.
+        out: An array that receives the result. It may be `x` itself, but must not overlap it otherwise.
+        threads: The most CPU threads to use; every core by default. It changes no bit.
+
+    Returns:
+        An array with the library, type, device and shape of `x`.
+
+    Raises:
+        bitforbit.Error: An argument has the wrong type, shape, device or value. On a GPU, a bad value inside
+            an array of temperatures makes its row NaN instead, since checking it would synchronise.
+
+    Examples:
+        >>> import numpy as np
+        >>> from bitforbit.softmax import softmax
+        >>> softmax(np.array([[0.0, 0.0, -np.inf]], np.float32)).tolist()
+        [[0.5, 0.5, 0.0]]
+    """
     return _call("softmax", x, axis, temperature, out, threads)
 
 
 def log_softmax(
     x: Any, axis: int = -1, temperature: Any = 1.0, out: Any = None, *, threads: int | None = None
 ) -> Any:
-    """The logarithm of `softmax`, accurate where that would underflow. `out` may be x itself."""
+    """Compute the logarithm of `softmax`, accurately even where the probability underflows.
+
+    Args:
+        x: A NumPy, CuPy or PyTorch array of float16, bfloat16, float32 or float64, with any rank and strides.
+        axis: The axis along which a row runs.
+        temperature: Divides the logits. A number from 2^-100 to 2^100, or an array with one for each row.
+        out: An array that receives the result. It may be `x` itself, but must not overlap it otherwise.
+        threads: The most CPU threads to use; every core by default. It changes no bit.
+
+    Returns:
+        An array with the library, type, device and shape of `x`.
+
+    Raises:
+        bitforbit.Error: An argument has the wrong type, shape, device or value. On a GPU, a bad value inside
+            an array of temperatures makes its row NaN instead, since checking it would synchronise.
+
+    Examples:
+        >>> import numpy as np
+        >>> from bitforbit.softmax import log_softmax
+        >>> log_softmax(np.array([1000.0, 0.0]), temperature=2).tolist()
+        [0.0, -500.0]
+    """
     return _call("log_softmax", x, axis, temperature, out, threads)
 
 
 def rms_softmax(
     x: Any, axis: int = -1, temperature: Any = 1.0, out: Any = None, *, threads: int | None = None
 ) -> Any:
-    """`softmax` of x / sqrt(mean(x^2) + 1e-5), with the mean taken along each row. `out` may be x itself."""
+    """Compute the `softmax` of x / sqrt(mean(x^2) + 1e-5), with the mean taken along each row.
+
+    Args:
+        x: A NumPy, CuPy or PyTorch array of float16, bfloat16, float32 or float64, with any rank and strides.
+        axis: The axis along which a row runs.
+        temperature: Divides the logits. A number from 2^-100 to 2^100, or an array with one for each row.
+        out: An array that receives the result. It may be `x` itself, but must not overlap it otherwise.
+        threads: The most CPU threads to use; every core by default. It changes no bit.
+
+    Returns:
+        An array with the library, type, device and shape of `x`.
+
+    Raises:
+        bitforbit.Error: An argument has the wrong type, shape, device or value. On a GPU, a bad value inside
+            an array of temperatures makes its row NaN instead, since checking it would synchronise.
+
+    Examples:
+        >>> import numpy as np
+        >>> from bitforbit.softmax import rms_softmax
+        >>> rms_softmax(np.array([100.0, -100.0])).round(3).tolist()
+        [0.881, 0.119]
+    """
     return _call("rms_softmax", x, axis, temperature, out, threads)
 
 
 def logsumexp(
     x: Any, axis: int = -1, temperature: Any = 1.0, out: Any = None, *, threads: int | None = None
 ) -> Any:
-    """log(sum(exp(x / temperature))) of each row. The result lacks the axis."""
+    """Compute log(sum(exp(x / temperature))) of each row, without overflow.
+
+    Args:
+        x: A NumPy, CuPy or PyTorch array of float16, bfloat16, float32 or float64, with any rank and strides.
+        axis: The axis along which a row runs.
+        temperature: Divides the logits. A number from 2^-100 to 2^100, or an array with one for each row.
+        out: An array that receives the result. It must not overlap `x`.
+        threads: The most CPU threads to use; every core by default. It changes no bit.
+
+    Returns:
+        One value for each row, with the library, type and device of `x`, and its shape without `axis`.
+
+    Raises:
+        bitforbit.Error: An argument has the wrong type, shape, device or value. On a GPU, a bad value inside
+            an array of temperatures makes its row NaN instead, since checking it would synchronise.
+
+    Examples:
+        >>> import numpy as np
+        >>> from bitforbit.softmax import logsumexp
+        >>> logsumexp(np.array([[1000.0, 1000.0], [0.0, -np.inf]])).round(3).tolist()
+        [1000.693, 0.0]
+    """
     return _call("logsumexp", x, axis, temperature, out, threads)
 
 
@@ -48,23 +127,42 @@ def token_logprobs(
     *,
     threads: int | None = None,
 ) -> Any:
-    """The bits of `log_softmax` at one token in each row, without writing the rows.
+    """Compute `log_softmax` at one token in each row, with the same bits, without writing the rows.
 
-    A token outside its row is an error; on a GPU, where looking would mean waiting, its result is NaN.
+    Args:
+        x: A NumPy, CuPy or PyTorch array of float16, bfloat16, float32 or float64, with any rank and strides.
+        tokens: An index into the row, from 0: one integer, or an array with one for each row.
+        axis: The axis along which a row runs.
+        temperature: Divides the logits. A number from 2^-100 to 2^100, or an array with one for each row.
+        out: An array that receives the result. It must not overlap `x`.
+        threads: The most CPU threads to use; every core by default. It changes no bit.
+
+    Returns:
+        One value for each row, with the library, type and device of `x`, and its shape without `axis`.
+
+    Raises:
+        bitforbit.Error: An argument has the wrong type, shape, device or value. On a GPU, a bad value inside
+            an array of tokens or temperatures makes its row NaN instead, since checking it would synchronise.
+
+    Examples:
+        >>> import numpy as np
+        >>> from bitforbit.softmax import token_logprobs
+        >>> token_logprobs(np.array([[0.0, 0.0], [1000.0, 0.0]]), [0, 1]).round(3).tolist()
+        [-0.693, -1000.0]
     """
     return _call("token_logprobs", x, axis, temperature, out, threads, tokens)
 
 
 def _call(name: str, x: Any, axis: int, temperature: Any, out: Any, threads: Any, tokens: Any = None) -> Any:
     torch = sys.modules.get("torch")
-    if torch is not None and isinstance(x, torch.Tensor) and _watched(torch, x, temperature):
-        from bitforbit.softmax.operators import call
+    if torch is not None and isinstance(x, torch.Tensor) and _needs_operator(torch, x, temperature):
+        from bitforbit.softmax.operators import _apply
 
-        return call(name, x, axis, temperature, out, threads, tokens)
+        return _apply(name, x, axis, temperature, out, threads, tokens)
     return dispatch.run(name, x, axis, temperature, out, threads, tokens)
 
 
-def _watched(torch: Any, x: Any, temperature: Any) -> bool:
+def _needs_operator(torch: Any, x: Any, temperature: Any) -> bool:
     """Whether PyTorch must see the call as an operator. Its dispatcher costs more than the launch does."""
     return (
         torch.compiler.is_compiling()

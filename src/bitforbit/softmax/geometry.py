@@ -14,7 +14,7 @@ class Strides(NamedTuple):
     x: int  # These three in bytes.
     g: int
     out: int
-    side: int  # In elements of the dense arrays with a value for each row, such as the temperatures.
+    per_row: int  # In elements, for the dense arrays with a value for each row, such as the temperatures.
 
 
 class Geometry(NamedTuple):
@@ -43,7 +43,7 @@ class Geometry(NamedTuple):
         return all(step == self.dtype.itemsize for step in self.steps[:3])
 
     @property
-    def columnar(self) -> bool:
+    def interleaved(self) -> bool:
         """Whether neighbours in memory belong to different rows."""
         return self.sizes[-1] >= 4 and 0 < abs(self.strides[-1].x) < abs(self.steps.x)
 
@@ -53,16 +53,16 @@ def without(values: tuple[int, ...], axis: int) -> tuple[int, ...]:
 
 
 def describe(x: Layout, g: Layout, out: Layout, axis: int) -> Geometry:
-    """`out` has the shape of x, or lacks the axis."""
+    """Merge the axes that count rows where their strides allow. `out` has the shape of x, or lacks `axis`."""
     size, width, batch = x.dtype.itemsize, x.shape[axis], without(x.shape, axis)
     if len(out.shape) < len(x.shape):
         out = Layout(out.dtype, x.shape, (*out.strides[:axis], size, *out.strides[axis:]))
-    steps = [each.strides[axis] if width > 1 else size for each in (x, g, out)]
-    across = [*(without(each.strides, axis) for each in (x, g, out)), Layout.dense(np.uint8, batch).strides]
+    steps = [array.strides[axis] if width > 1 else size for array in (x, g, out)]
+    across = [*(without(array.strides, axis) for array in (x, g, out)), Layout.dense(np.uint8, batch).strides]
     axes = [(count, Strides(*strides)) for count, *strides in zip(batch, *across, strict=True) if count != 1]
     merged: list[tuple[int, Strides]] = []
-    for count, strides in sorted(axes, key=lambda each: -abs(each[1].x or each[1].out)):
-        joins = merged and merged[-1][1] == tuple(count * each for each in strides)
-        merged.append((count * merged.pop()[0] if joins else count, strides))
+    for count, strides in sorted(axes, key=lambda pair: -abs(pair[1].x or pair[1].out)):
+        mergeable = merged and merged[-1][1] == tuple(count * stride for stride in strides)
+        merged.append((count * merged.pop()[0] if mergeable else count, strides))
     sizes, all_strides = zip(*merged or [(1, Strides(0, 0, 0, 0))], strict=True)
-    return Geometry(x.dtype, width, Strides(*steps, side=0), sizes, all_strides)  # type: ignore[misc]
+    return Geometry(x.dtype, width, Strides(*steps, per_row=0), sizes, all_strides)  # type: ignore[misc]

@@ -1,4 +1,4 @@
-"""Synthetic rows whose digests are known, which show that a device on this machine gives our bits."""
+"""Known digests of synthetic rows, with which `bitforbit doctor` checks a device."""
 
 from functools import partial
 from typing import Any
@@ -16,8 +16,8 @@ _CASES: dict[str, tuple[str, Any, tuple[int, int], str]] = {
 }
 
 
-def _results(name: str, slowly: bool, x: Any) -> list[Any]:
-    return [reference.evaluate(name, x, 0.7) if slowly else dispatch.run(name, x, -1, 0.7, None, None)]
+def _results(name: str, by_reference: bool, x: Any) -> list[Any]:
+    return [reference.evaluate(name, x, 0.7) if by_reference else dispatch.run(name, x, -1, 0.7, None, None)]
 
 
 def _digest(name: str, dtype: Any, shape: tuple[int, int], device: str) -> str:
@@ -28,4 +28,4 @@ def _digest(name: str, dtype: Any, shape: tuple[int, int], device: str) -> str:
 
 def check(device: str) -> dict[str, bool]:
     """Whether each case is right on this device."""
-    return {case: _digest(*given[:3], device) == given[3] for case, given in _CASES.items()}
+    return {case: _digest(*row[:3], device) == row[3] for case, row in _CASES.items()}

@@ -1,4 +1,4 @@
-// Instructions that only some GPUs have. Each has a twin in plain C++, for the others or for an emulator.
+// Instructions that only some GPUs have. Each has a fallback in plain C++, for other GPUs and the emulator.
 
 #define INLINE __device__ __forceinline__
 
@@ -32,33 +32,34 @@ INLINE unsigned narrowed(float lower, float upper) {
 }
 #endif
 
-// NaN stays NaN.
-INLINE Real at_least(Real value, Real floor) {
+// The larger of the two, except that a NaN value stays NaN.
+INLINE Real at_least(Real value, Real cutoff) {
 #if defined(__CUDACC_RTC__) && __CUDA_ARCH__ >= 800 && !DOUBLE
-    asm("max.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(floor));
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(cutoff));
     return value;
 #else
-    return floor > value ? floor : value;
+    return cutoff > value ? cutoff : value;
 #endif
 }
 
-// Of values that are not NaN.
-INLINE Real warp_top(Real value) {
+// The maximum over a warp. No value may be NaN.
+INLINE Real warp_max(Real value) {
 #if __CUDA_ARCH__ >= 800 && !DOUBLE
-    // One instruction for integers, which sort as the floats do once a negative's digits are flipped.
-    const int bits = __float_as_int(value), top = __reduce_max_sync(~0u, bits ^ (bits >> 31 & 0x7FFFFFFF));
-    return __int_as_float(top ^ (top >> 31 & 0x7FFFFFFF));
+    // Integers reduce in one instruction, and sort as the floats do once a negative's low bits are flipped.
+    const int bits = __float_as_int(value);
+    const int maximum = __reduce_max_sync(~0u, bits ^ (bits >> 31 & 0x7FFFFFFF));
+    return __int_as_float(maximum ^ (maximum >> 31 & 0x7FFFFFFF));
 #else
 #pragma unroll
-    for (int apart = 16; apart; apart /= 2) value = fmax(value, __shfl_xor_sync(~0u, value, apart));
+    for (int offset = 16; offset; offset /= 2) value = fmax(value, __shfl_xor_sync(~0u, value, offset));
     return value;
 #endif
 }
 
-// A mailbox counts the bytes that the blocks of a cluster send to this one. A cluster barrier would do, but
-// its release also waits for the thread's traffic with global memory.
+// An mbarrier counts the bytes that the cluster's blocks send to this one. A cluster barrier would do, but
+// its release also waits for the thread's accesses to global memory.
 #if CLUSTER > 1
-using Mailbox = unsigned long long;
+using Mbarrier = unsigned long long;
 
 #ifdef __CUDACC_RTC__
 INLINE unsigned shared_address(const void* pointer) { return (unsigned)__cvta_generic_to_shared(pointer); }
@@ -69,16 +70,16 @@ INLINE unsigned remote_address(const void* pointer, unsigned rank) {
     return address;
 }
 
-INLINE void open_mailbox(Mailbox* box, unsigned bytes) {
-    const unsigned address = shared_address(box);
+INLINE void init_mbarrier(Mbarrier* barrier, unsigned bytes) {
+    const unsigned address = shared_address(barrier);
     asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" :: "r"(address) : "memory");
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
                  :: "r"(address), "r"(bytes) : "memory");
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-INLINE void mail(Pair pair, Pair* slot, Mailbox* box, unsigned rank) {
-    const unsigned to = remote_address(slot, rank), counter = remote_address(box, rank);
+INLINE void send_pair(Pair pair, Pair* slot, Mbarrier* barrier, unsigned rank) {
+    const unsigned to = remote_address(slot, rank), counter = remote_address(barrier, rank);
 #if DOUBLE
     asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f64 [%0], {%1, %2}, [%3];"
                  :: "r"(to), "d"(pair.first), "d"(pair.second), "r"(counter) : "memory");
@@ -88,22 +89,22 @@ INLINE void mail(Pair pair, Pair* slot, Mailbox* box, unsigned rank) {
 #endif
 }
 
-INLINE bool is_full(Mailbox* box) {
+INLINE bool has_arrived(Mbarrier* barrier) {
     unsigned full;
     asm volatile("{\n.reg .pred p;\n"
                  "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%1], 0;\n"
                  "selp.u32 %0, 1, 0, p;\n}"
-                 : "=r"(full) : "r"(shared_address(box)) : "memory");
+                 : "=r"(full) : "r"(shared_address(barrier)) : "memory");
     return full;
 }
 #else
-INLINE void open_mailbox(Mailbox* box, unsigned bytes) { *box = bytes; }
+INLINE void init_mbarrier(Mbarrier* barrier, unsigned bytes) { *barrier = bytes; }
 
-INLINE void mail(Pair pair, Pair* slot, Mailbox* box, unsigned rank) {
+INLINE void send_pair(Pair pair, Pair* slot, Mbarrier* barrier, unsigned rank) {
     *(Pair*)__cluster_map_shared_rank(slot, rank) = pair;
-    atomicAdd((Mailbox*)__cluster_map_shared_rank(box, rank), -(Mailbox)sizeof(Pair));
+    atomicAdd((Mbarrier*)__cluster_map_shared_rank(barrier, rank), -(Mbarrier)sizeof(Pair));
 }
 
-INLINE bool is_full(Mailbox* box) { return atomicAdd(box, 0) == 0; }
+INLINE bool has_arrived(Mbarrier* barrier) { return atomicAdd(barrier, 0) == 0; }
 #endif
 #endif

@@ -1,4 +1,7 @@
-"""How a launch spreads rows over a GPU. No choice here changes a bit; tools/softmax_sweep.py times them."""
+"""Chooses how a launch spreads rows over a GPU. No choice changes a bit.
+
+tools/softmax_sweep.py times the alternatives, and gave the thresholds here.
+"""
 
 import math
 from collections.abc import Iterator
@@ -9,104 +12,107 @@ from bitforbit.softmax.arithmetic import TILE, Operation
 from bitforbit.softmax.geometry import Geometry
 
 WARP = 32
-WIDEST_ACCESS = 16  # bytes
+MAX_ACCESS_BYTES = 16
 PORTABLE_CLUSTER = 8
 _SECTOR = 32  # bytes
-_SCHEDULERS, _REGISTERS = 4, 512  # A multiprocessor's schedulers have so many registers a lane.
+_SCHEDULERS, _REGISTERS = 4, 512  # Warp schedulers in a multiprocessor, and registers per lane in each.
 
 
-class Card(NamedTuple):
+class GpuLimits(NamedTuple):
     multiprocessors: int
-    largest_cluster: int  # 1 before Hopper
+    max_cluster: int  # 1 before Hopper
     overlaps: bool  # Whether a launch can begin before the kernel ahead of it has ended.
 
 
-class Shape(NamedTuple):
-    team: int = WARP  # threads that hold a tile
-    teams: int = 1  # of one row, in a block
-    held: int = 1  # tiles of a team
-    cluster: int = 1  # blocks that hold a row
-    stack: int = 1  # Rows of one tile each share a block.
-    abreast: int = 1  # Interleaved rows share a warp.
-    parts: int = 0  # If any, the row does not stay in registers, and so many blocks share it.
-    registers: int = 0  # of a thread, at most
-    mailed: bool = True  # A cluster exchanges through mailboxes, or else at barriers.
-    overlap: int = 0  # 1 begins before the kernel ahead has ended, and 2 also lets the next one do so.
+class LaunchConfig(NamedTuple):
+    group_size: int = WARP  # The threads that hold one tile are a group.
+    groups: int = 1  # Groups of a block that work on one row.
+    tiles_per_group: int = 1
+    cluster: int = 1  # Blocks that hold one row.
+    rows_per_block: int = 1  # More than 1 only for rows of one tile.
+    interleaved: int = 1  # Rows that share a warp, because they are interleaved in memory.
+    parts: int = 0  # If not 0, the row is streamed from memory in each phase, by this many blocks.
+    registers: int = 0  # The limit for a thread.
+    mbarrier: bool = True  # A cluster synchronises through mbarriers, or else through cluster barriers.
+    overlap: int = 0  # Programmatic dependent launch: 1 starts early, and 2 also lets the next kernel do so.
 
     @property
     def threads(self) -> int:
-        return self.team * self.teams * self.stack * self.abreast
+        return self.group_size * self.groups * self.rows_per_block * self.interleaved
 
     @property
     def blocks(self) -> int:
-        """That the registers of a multiprocessor hold."""
+        """How many blocks fit in the registers of a multiprocessor."""
         return min(_SCHEDULERS * (_REGISTERS // self.registers) * WARP // self.threads, 16)
 
 
-def chunk(rows: Geometry, per_row: bool, addresses: int) -> int:
-    """The elements in one access. `addresses` has the bits of every array's."""
+def chunk_size(rows: Geometry, per_row: bool, addresses: int) -> int:
+    """The elements in one memory access. `addresses` is the bitwise OR of the arrays' addresses."""
     size, arrays = rows.dtype.itemsize, 2 if per_row else 3
-    count = min(WIDEST_ACCESS // size, rows.span)
-    offsets = [addresses, rows.width * size, *(each for strides in rows.strides for each in strides[:arrays])]
-    return count if rows.dense and not any(each % (count * size) for each in offsets) else 1
+    count = min(MAX_ACCESS_BYTES // size, rows.span)
+    offsets = [addresses, rows.width * size, *(step for axis in rows.strides for step in axis[:arrays])]
+    return count if rows.dense and not any(offset % (count * size) for offset in offsets) else 1
 
 
-def with_registers(shape: Shape, operation: Operation, rows: Geometry, elements: int) -> Shape:
-    """Enough for a thread's values and the compiler's temporaries, as read from its listings."""
+def with_registers(config: LaunchConfig, operation: Operation, rows: Geometry, chunk: int) -> LaunchConfig:
+    """Allow registers for a thread's values and for the temporaries seen in the compiler's listings."""
+    tiles = config.tiles_per_group
     if not rows.dense:
-        spare = 96
-    elif operation.rms and shape.held == 1:
-        spare = 48
-    elif elements == 1 or shape.held > 1 or len(rows.sizes) > 1 or operation.terms or operation.upstream:
-        spare = 32
+        temporaries = 96
+    elif operation.rms and tiles == 1:
+        temporaries = 48
+    elif chunk == 1 or tiles > 1 or len(rows.sizes) > 1 or operation.terms or operation.upstream:
+        temporaries = 32
     else:
-        spare = 24
-    values = shape.held * rows.span // shape.team * operation.arrays + spare + 16 * bool(shape.parts)
+        temporaries = 24
+    values = tiles * rows.span // config.group_size * operation.arrays + temporaries + 16 * bool(config.parts)
     words = 2.5 if rows.dtype.itemsize == 8 else 1
-    return shape._replace(registers=min(255, 8 * math.ceil(words * values / 8)))
+    return config._replace(registers=min(255, 8 * math.ceil(words * values / 8)))
 
 
-def candidates(operation: Operation, rows: Geometry, elements: int, card: Card) -> Iterator[Shape]:
-    """The best first. A card may refuse a cluster that is not portable, and takes any other shape."""
-    for arrangement in _arrangements(operation, rows, elements, card):
-        shape = with_registers(arrangement, operation, rows, elements)._replace(overlap=2 * card.overlaps)
-        if shape.abreast > 1:  # There is no other way, so at worst it spills.
-            most = _SCHEDULERS * _REGISTERS * WARP // shape.threads
-            yield shape._replace(registers=min(shape.registers, most))
-        elif shape.blocks and shape.teams <= WARP:
-            yield shape
+def candidates(operation: Operation, rows: Geometry, chunk: int, gpu: GpuLimits) -> Iterator[LaunchConfig]:
+    """Configurations, best first. A GPU may reject a cluster above the portable size, but no other."""
+    for layout in _arrangements(operation, rows, chunk, gpu):
+        config = with_registers(layout, operation, rows, chunk)._replace(overlap=2 * gpu.overlaps)
+        if config.interleaved > 1:  # There is no alternative, so at worst it spills registers.
+            limit = _SCHEDULERS * _REGISTERS * WARP // config.threads
+            yield config._replace(registers=min(config.registers, limit))
+        elif config.blocks and config.groups <= WARP:
+            yield config
 
 
-def _arrangements(operation: Operation, rows: Geometry, elements: int, card: Card) -> Iterator[Shape]:
+def _arrangements(operation: Operation, rows: Geometry, chunk: int, gpu: GpuLimits) -> Iterator[LaunchConfig]:
     span, tiles = rows.span, rows.tiles
-    load = rows.rows * tiles * span / TILE / card.multiprocessors  # whole tiles for each multiprocessor
-    if rows.columnar:
-        team = min(WARP, max(1, span // 16))
-        abreast = max(_SECTOR // rows.dtype.itemsize, WARP // team)
+    load = rows.rows * tiles * span / TILE / gpu.multiprocessors  # in tiles per multiprocessor
+    if rows.interleaved:
+        group_size = min(WARP, max(1, span // 16))
+        config = LaunchConfig(interleaved=max(_SECTOR // rows.dtype.itemsize, WARP // group_size))
         if tiles == 1:
-            yield Shape(team, abreast=abreast, stack=max(1, 128 // (team * abreast)))
+            config = config._replace(group_size=group_size)
+            yield config._replace(rows_per_block=max(1, 128 // config.threads))
         else:
-            yield Shape(abreast=abreast, parts=_parts(ceil_div(rows.rows, abreast), tiles, card))
+            yield config._replace(parts=_parts(ceil_div(rows.rows, config.interleaved), tiles, gpu))
     elif tiles == 1:
-        # A thread with more values spends less on shuffles, but a small call is over sooner with fewer.
-        team = min(WARP, span // elements, max(8, span // 16) if load >= 4 else WARP)
-        yield Shape(team, stack=(128 if rows.rows * team >= 128 * card.multiprocessors else WARP) // team)
+        # A thread with more values needs fewer shuffles, but a small call ends sooner with more threads.
+        group_size = min(WARP, span // chunk, max(8, span // 16) if load >= 4 else WARP)
+        threads = 128 if rows.rows * group_size >= 128 * gpu.multiprocessors else WARP
+        yield LaunchConfig(group_size, rows_per_block=threads // group_size)
     else:
         # With two tiles a warp and four warps a block, the registers hold 40 tiles and not 32. That pays
-        # where arithmetic binds, and not memory.
+        # when the kernel is compute-bound.
         paired = load > (24 if operation.rms else 128 if rows.dtype.itemsize == 2 else math.inf)
-        # Tiles of a block. Small blocks spread a small call, since a multiprocessor moves only 64 bytes a
-        # cycle, and in a large call they fill the gaps that other clusters leave.
-        each = 2 if load <= 4 and 4 < tiles <= 16 else 8 if paired or tiles <= 16 else 4
-        cluster = min(card.largest_cluster, 1 << (ceil_div(tiles, each) - 1).bit_length())
+        # A multiprocessor moves only 64 bytes a cycle, so a small call needs many small blocks. In a large
+        # call they fill the gaps that other clusters leave.
+        per_block = 2 if load <= 4 and 4 < tiles <= 16 else 8 if paired or tiles <= 16 else 4
+        cluster = min(gpu.max_cluster, 1 << (ceil_div(tiles, per_block) - 1).bit_length())
         while cluster:
-            for held in (2, 1) if paired and 6 * cluster < tiles <= 8 * cluster else (1, 2):
-                yield Shape(teams=ceil_div(tiles, cluster * held), held=held, cluster=cluster)
+            for depth in (2, 1) if paired and 6 * cluster < tiles <= 8 * cluster else (1, 2):
+                yield LaunchConfig(WARP, ceil_div(tiles, cluster * depth), depth, cluster)
             cluster //= 2
-        teams = 4 if load <= 16 else 8
-        yield Shape(teams=teams, parts=_parts(rows.rows, ceil_div(tiles, teams), card))
+        groups = 4 if load <= 16 else 8
+        yield LaunchConfig(groups=groups, parts=_parts(rows.rows, ceil_div(tiles, groups), gpu))
 
 
-def _parts(groups: int, most: int, card: Card) -> int:
-    """Enough blocks to fill the card several times. Each merges the whole row again."""
-    return min(most, ceil_div(16 * card.multiprocessors, groups), 4 * card.multiprocessors)
+def _parts(row_groups: int, limit: int, gpu: GpuLimits) -> int:
+    """Enough blocks to fill the GPU several times, but no more: each repeats the row's reduction."""
+    return min(limit, ceil_div(16 * gpu.multiprocessors, row_groups), 4 * gpu.multiprocessors)

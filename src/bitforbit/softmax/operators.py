@@ -1,14 +1,22 @@
-"""The functions as operators, `torch.ops.bitforbit.*`, for autograd, `torch.func` and `torch.compile`."""
+"""The functions as operators, `torch.ops.bitforbit.*`, for autograd, `torch.func` and `torch.compile`.
+
+Importing this module registers them, which loading an exported program needs. It takes PyTorch 2.8 or newer.
+"""
 
 import functools
 from typing import Any
 
 import numpy as np
 import torch
-from torch.fx.experimental.symbolic_shapes import has_static_value
+from torch.fx.experimental import symbolic_shapes
 
 from bitforbit.core.errors import Error, whole_number
 from bitforbit.softmax import dispatch, row_arguments, validation
+
+if not hasattr(symbolic_shapes, "has_static_value"):
+    raise Error(
+        f"Gradients and tracing need PyTorch 2.8 or newer, and this is {torch.__version__}. Upgrade it."
+    )
 
 _PER_ROW = ("logsumexp", "token_logprobs")
 _NAMES = ("softmax", "log_softmax", "rms_softmax", *_PER_ROW)
@@ -16,8 +24,8 @@ _TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _SETTINGS = "int axis, float temperature, Tensor? temperatures, Tensor? tokens, int? threads"
 
 
-def call(name: str, x: Any, axis: int, temperature: Any, out: Any, threads: Any, tokens: Any) -> Any:
-    """`torch.compile` traces this function."""
+def _apply(name: str, x: Any, axis: int, temperature: Any, out: Any, threads: Any, tokens: Any) -> Any:
+    """Check the arguments and call an operator. `torch.compile` traces this function."""
     if x.dtype not in _TYPES:
         raise validation.wrong_type(x.dtype)
     if x.is_nested:
@@ -25,57 +33,56 @@ def call(name: str, x: Any, axis: int, temperature: Any, out: Any, threads: Any,
     axis = validation.axis_of(axis, x.ndim)
     if threads is not None and type(threads) is not int:
         threads = whole_number(threads, "threads", 1, 1024)
-    number, temperatures = 1.0, None
+    scalar, temperatures = 1.0, None
     if isinstance(temperature, torch.Tensor | np.ndarray | list | tuple):
-        temperatures = _for_rows("temperature", temperature, x, axis)
-    elif isinstance(temperature, float) and not has_static_value(temperature):
+        temperatures = _row_argument("temperature", temperature, x, axis)
+    elif isinstance(temperature, float) and not symbolic_shapes.has_static_value(temperature):
         # As an operator's argument, each new value would be compiled afresh.
         temperatures = x.new_ones((), dtype=torch.float64) * temperature
     else:
-        number = validation.temperature_of(temperature)
+        scalar = validation.temperature_of(temperature)
     if name == "token_logprobs":
-        tokens = _for_rows("tokens", tokens, x, axis)
-    _refuse_tangents(x, temperatures)
-    inputs = x, axis, number, temperatures, tokens, threads
-    result = _Forward.apply(name, *inputs) if _transformed() else getattr(torch.ops.bitforbit, name)(*inputs)
+        tokens = _row_argument("tokens", tokens, x, axis)
+    _reject_tangents(x, temperatures)
+    inputs = x, axis, scalar, temperatures, tokens, threads
+    result = (
+        _Forward.apply(name, *inputs) if _under_torch_func() else getattr(torch.ops.bitforbit, name)(*inputs)
+    )
     if out is None:
         return result
     if result.requires_grad:
         raise Error("A result in out would get no gradients. Leave out unset, or use torch.no_grad().")
-    if not isinstance(out, torch.Tensor) or (out.dtype, out.shape, out.device) != (
-        x.dtype,
-        result.shape,
-        x.device,
-    ):
+    expected = x.dtype, result.shape, x.device
+    if not isinstance(out, torch.Tensor) or (out.dtype, out.shape, out.device) != expected:
         raise Error(f"out does not fit. Give a tensor of {x.dtype} {tuple(result.shape)} on {x.device}.")
     return out.copy_(result)
 
 
-def _transformed() -> bool:
-    """`torch.func.grad` refuses an operator's own derivative, and needs a Function."""
+def _under_torch_func() -> bool:
+    """`torch.func.grad` cannot use an operator's registered derivative, and needs an autograd Function."""
     return not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
 
 
-def _for_rows(name: str, given: Any, x: Any, axis: int) -> Any:
-    whole = name == "tokens"
+def _row_argument(name: str, given: Any, x: Any, axis: int) -> Any:
+    is_integer = name == "tokens"
     if isinstance(given, int | np.integer) and not isinstance(given, bool):
         if not -(2**63) <= given < 2**63:
-            row_arguments.inside(int(given), x.shape[axis])
+            row_arguments.checked_token(int(given), x.shape[axis])
         return torch.full((), given, dtype=torch.int64, device=x.device)
     if not isinstance(given, torch.Tensor):
         if not torch.compiler.is_compiling():
-            given = row_arguments.host_array(name, given, np.dtype(np.int64 if whole else np.float64))
-        given = torch.as_tensor(given, dtype=None if whole else torch.float64, device="cpu")
+            given = row_arguments.host_array(name, given, np.dtype(np.int64 if is_integer else np.float64))
+        given = torch.as_tensor(given, dtype=None if is_integer else torch.float64, device="cpu")
     if given.is_meta and not x.is_meta:  # PyTorch would skip the kernel, and return unwritten memory.
         raise Error(f"{name} is on meta, and x is on {x.device}. Move it there.")
-    return given.reshape(validation.side_shape(name, given.shape, x.shape, axis))
+    return given.reshape(validation.row_argument_shape(name, given.shape, x.shape, axis))
 
 
-def _refuse_tangents(*tensors: Any) -> None:
-    """PyTorch would drop them without a word."""
+def _reject_tangents(*tensors: Any) -> None:
+    """PyTorch would silently drop forward-mode tangents."""
     forward_ad = torch.autograd.forward_ad
     if forward_ad._current_level >= 0 and any(
-        each is not None and forward_ad.unpack_dual(each).tangent is not None for each in tensors
+        tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
     ):
         raise Error(
             "These functions have no forward-mode derivative. Use reverse mode: backward() or grad()."
@@ -91,29 +98,19 @@ def _result(name: str, x: Any, axis: int, *rest: Any) -> Any:
 
 
 def _forward(
-    name: str, x: Any, axis: int, number: float, temperatures: Any, tokens: Any, threads: Any
+    name: str, x: Any, axis: int, scalar: float, temperatures: Any, tokens: Any, threads: Any
 ) -> Any:
-    temperature = number if temperatures is None else temperatures
+    temperature = scalar if temperatures is None else temperatures
     return dispatch.run(name, x, axis, temperature, _result(name, x, axis), threads, tokens, fresh=True)
 
 
-def _empty_gradients(
-    name: str,
-    gradient: Any,
-    x: Any,
-    y: Any,
-    both: bool,
-    axis: int,
-    number: float,
-    temperatures: Any,
-    *rest: Any,
-) -> tuple:
-    saved = x if y is None else y
+def _empty_gradients(name: str, gradient: Any, x: Any, y: Any, both: bool, *settings: Any) -> tuple:
+    saved, (_, _, temperatures, *_) = x if y is None else y, settings
     return torch.empty_like(saved), temperatures.new_empty(temperatures.shape) if both else saved.new_empty(0)
 
 
-def _summed(rows: Any, shape: tuple[int, ...]) -> Any:
-    """Over the rows that share a temperature, by halves. The order of PyTorch's sum follows the device."""
+def _sum_to_shape(rows: Any, shape: tuple[int, ...]) -> Any:
+    """Sum the rows that share a temperature, pairwise: the order of PyTorch's sum depends on the device."""
     rows = rows.double()
     for axis, size in enumerate((1,) * (rows.ndim - len(shape)) + shape):
         if size == 1 and rows.shape[axis] == 0:
@@ -124,40 +121,30 @@ def _summed(rows: Any, shape: tuple[int, ...]) -> Any:
     return rows.reshape(shape)
 
 
-def _gradients(
-    name: str,
-    gradient: Any,
-    x: Any,
-    y: Any,
-    both: bool,
-    axis: int,
-    number: float,
-    temperatures: Any,
-    tokens: Any,
-    threads: Any,
-) -> tuple:
-    """That of x, and with `both` that of the temperatures."""
-    of_x, of_temperatures = _empty_gradients(name, gradient, x, y, both, axis, number, temperatures)
-    temperature = number if temperatures is None else temperatures
+def _gradients(name: str, gradient: Any, x: Any, y: Any, both: bool, *settings: Any) -> tuple:
+    """The gradient of x, and with `both` that of the temperatures. `y` is the forward result."""
+    axis, scalar, temperatures, tokens, threads = settings
+    x_grad, temperature_grad = _empty_gradients(name, gradient, x, y, both, *settings)
+    temperature = scalar if temperatures is None else temperatures
 
-    def run(operation: str, source: Any, out: Any, **more: Any) -> None:
-        dispatch.run(operation, source, axis, temperature, out, threads, fresh=True, **more)
+    def run(operation: str, source: Any, out: Any, **inputs: Any) -> None:
+        dispatch.run(operation, source, axis, temperature, out, threads, fresh=True, **inputs)
 
     rms = "rms_" if name == "rms_softmax" else ""
     if name in _PER_ROW:
-        run(f"{name}_backward", x, of_x, tokens=tokens, upstream=gradient)
+        run(f"{name}_backward", x, x_grad, tokens=tokens, upstream=gradient)
     else:
-        run(f"{name.removeprefix(rms)}_backward", y, of_x, g=gradient)
+        run(f"{name.removeprefix(rms)}_backward", y, x_grad, g=gradient)
     if both:
-        run(f"{rms}temperature_backward", x, of_rows := _rows_like(x, axis), g=of_x)
-        of_temperatures.copy_(_summed(of_rows, tuple(temperatures.shape)))
+        run(f"{rms}temperature_backward", x, row_grads := _rows_like(x, axis), g=x_grad)
+        temperature_grad.copy_(_sum_to_shape(row_grads, tuple(temperatures.shape)))
     if rms:
-        run("rms_backward", x, of_x, g=of_x)
-    return of_x, of_temperatures
+        run("rms_backward", x, x_grad, g=x_grad)
+    return x_grad, temperature_grad
 
 
 def _save(name: str, ctx: Any, inputs: tuple, output: Any) -> None:
-    x, ctx.axis, ctx.number, temperatures, tokens, ctx.threads = inputs
+    x, ctx.axis, ctx.scalar, temperatures, tokens, ctx.threads = inputs
     ctx.both = temperatures is not None and temperatures.requires_grad
     needs_x = ctx.both or name not in ("softmax", "log_softmax")
     ctx.save_for_backward(x if needs_x else None, None if name in _PER_ROW else output, temperatures, tokens)
@@ -165,14 +152,14 @@ def _save(name: str, ctx: Any, inputs: tuple, output: Any) -> None:
 
 def _backward(name: str, ctx: Any, gradient: Any) -> tuple:
     x, y, temperatures, tokens = ctx.saved_tensors
-    operator = _Gradients.apply if _transformed() else torch.ops.bitforbit.softmax_gradients
-    of_x, of_temperatures = operator(
-        name, gradient, x, y, ctx.both, ctx.axis, ctx.number, temperatures, tokens, ctx.threads
+    operator = _Gradients.apply if _under_torch_func() else torch.ops.bitforbit.softmax_gradients
+    x_grad, temperature_grad = operator(
+        name, gradient, x, y, ctx.both, ctx.axis, ctx.scalar, temperatures, tokens, ctx.threads
     )
-    return of_x, None, None, of_temperatures if ctx.both else None, None, None
+    return x_grad, None, None, temperature_grad if ctx.both else None, None, None
 
 
-def _refuse_second(ctx: Any, *gradients: Any) -> None:
+def _reject_second_derivative(ctx: Any, *gradients: Any) -> None:
     raise Error("These functions have no second derivative. Use PyTorch's own where you need one.")
 
 
@@ -184,28 +171,30 @@ def _batched(info: Any, tensor: Any, dim: int | None, rank: int = 0) -> Any:
     return tensor[(slice(None), *[None] * (rank - tensor.ndim))]
 
 
-def _mapped_forward(operator: Any, info: Any, dims: tuple, *inputs: Any) -> tuple:
+def _vmap_forward(operator: Any, info: Any, dims: tuple, *inputs: Any) -> tuple:
     """`vmap` only adds rows."""
-    x, axis, number, temperatures, tokens, threads = inputs
+    x, axis, scalar, temperatures, tokens, threads = inputs
     x = _batched(info, x, dims[0])
     temperatures, tokens = (
-        each if dim is None else _batched(info, each, dim, x.ndim - 1)
-        for each, dim in zip((temperatures, tokens), dims[3:5], strict=True)
+        tensor if dim is None else _batched(info, tensor, dim, x.ndim - 1)
+        for tensor, dim in zip((temperatures, tokens), dims[3:5], strict=True)
     )
-    return operator(x, axis + 1, number, temperatures, tokens, threads), 0
+    return operator(x, axis + 1, scalar, temperatures, tokens, threads), 0
 
 
-def _mapped_gradients(operator: Any, info: Any, dims: tuple, *inputs: Any) -> tuple:
-    name, *_, both, axis, number, temperatures, tokens, threads = inputs
+def _vmap_gradients(operator: Any, info: Any, dims: tuple, *inputs: Any) -> tuple:
+    name, *_, both, axis, scalar, temperatures, tokens, threads = inputs
     gradient, x, y = (_batched(info, inputs[i], dims[i]) for i in (1, 2, 3))
     rank = (x if y is None else y).ndim - 1
-    own = _batched(info, temperatures, dims[7])
-    each = temperatures if dims[7] is None and not both else _batched(info, own, 0, rank)
+    per_sample = _batched(info, temperatures, dims[7])
+    per_row = temperatures if dims[7] is None and not both else _batched(info, per_sample, 0, rank)
     tokens = _batched(info, tokens, dims[8], rank)
-    of_x, of_temperatures = operator(name, gradient, x, y, both, axis + 1, number, each, tokens, threads)
-    return (
-        ((of_x, of_temperatures.reshape(own.shape)), (0, 0)) if both else ((of_x, of_temperatures), (0, None))
+    x_grad, temperature_grad = operator(
+        name, gradient, x, y, both, axis + 1, scalar, per_row, tokens, threads
     )
+    if both:
+        return (x_grad, temperature_grad.reshape(per_sample.shape)), (0, 0)
+    return (x_grad, temperature_grad), (0, None)
 
 
 class _Forward(torch.autograd.Function):
@@ -224,7 +213,7 @@ class _Forward(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, dims: tuple, name: str, *inputs: Any) -> tuple:
-        return _mapped_forward(functools.partial(_Forward.apply, name), info, dims[1:], *inputs)
+        return _vmap_forward(functools.partial(_Forward.apply, name), info, dims[1:], *inputs)
 
 
 class _Gradients(torch.autograd.Function):
@@ -238,15 +227,15 @@ class _Gradients(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, dims: tuple, *inputs: Any) -> tuple:
-        return _mapped_gradients(_Gradients.apply, info, dims, *inputs)
+        return _vmap_gradients(_Gradients.apply, info, dims, *inputs)
 
-    backward = staticmethod(_refuse_second)
+    backward = staticmethod(_reject_second_derivative)
 
 
-def _register(name: str, schema: str, function: Any, fake: Any, mapped: Any) -> Any:
+def _register(name: str, schema: str, function: Any, fake: Any, vmap_rule: Any) -> Any:
     operator = torch.library.custom_op(f"bitforbit::{name}", function, mutates_args=(), schema=schema)
     operator.register_fake(fake)
-    operator.register_vmap(functools.partial(mapped, operator))
+    operator.register_vmap(functools.partial(vmap_rule, operator))
     return operator
 
 
@@ -255,13 +244,13 @@ _register(
     f"(str name, Tensor gradient, Tensor? x, Tensor? y, bool both, {_SETTINGS}) -> (Tensor, Tensor)",
     _gradients,
     _empty_gradients,
-    _mapped_gradients,
-).register_autograd(_refuse_second)
+    _vmap_gradients,
+).register_autograd(_reject_second_derivative)
 for _name in _NAMES:
     _register(
         _name,
         f"(Tensor x, {_SETTINGS}) -> Tensor",
         functools.partial(_forward, _name),
         functools.partial(_result, _name),
-        _mapped_forward,
+        _vmap_forward,
     ).register_autograd(functools.partial(_backward, _name), setup_context=functools.partial(_save, _name))

@@ -1,8 +1,8 @@
-// The three phases of an operation on one tile, and the merging of a row's tiles.
+// The three phases of an operation on one tile, and the reduction over a row's tiles.
 
-struct Axis { long long size, x, g, out, side; };
+struct Axis { long long size, x, g, out, per_row; };
 
-struct Call {
+struct Arguments {
     char *x, *g, *out;
     const Real* temperatures;
     const long long* tokens;
@@ -13,69 +13,70 @@ struct Call {
     Axis axes[RANK];  // The fastest first.
 };
 
-struct Rate { Real inverse, slope, floor; };
+struct Scales { Real inverse, log2_scale, cutoff; };
 
 struct Row {
     char *x, *g, *out;
-    long long side, width;
-    bool exists;  // The rows that fill up the last block are empty, but join its barriers.
+    long long per_row, width;
+    bool exists;  // False for the rows that pad the last block, which only take part in its barriers.
 
-    INLINE Row(const Call& call, long long number) : x(call.x), g(call.g), out(call.out), side(0) {
-        exists = ABREAST * STACK == 1 || number < call.rows;
-        width = exists ? call.width : 0;
+    INLINE Row(const Arguments& args, long long number) : x(args.x), g(args.g), out(args.out), per_row(0) {
+        exists = INTERLEAVED * ROWS_PER_BLOCK == 1 || number < args.rows;
+        width = exists ? args.width : 0;
         unsigned long long rest = exists ? number : 0;
 #pragma unroll
         for (int i = 0; i < RANK; i++) {
-            const Axis& axis = call.axes[i];
+            const Axis& axis = args.axes[i];
             const unsigned long long outer = i + 1 < RANK ? rest / axis.size : 0;
             const long long index = rest - outer * axis.size;
-            x += index * axis.x, g += index * axis.g, out += index * axis.out, side += index * axis.side;
+            x += index * axis.x, g += index * axis.g, out += index * axis.out;
+            per_row += index * axis.per_row;
             rest = outer;
         }
     }
 
     // A temperature or a token out of range makes the whole row NaN.
-    INLINE Rate rate(const Call& call, Pair sums) const {
-        Real temperature = call.temperatures ? call.temperatures[side] : (Real)call.temperature;
-        if (!(temperature >= COLDEST && temperature <= HOTTEST)) temperature = 0;
-        if (TOKENS && token(call) < 0) temperature = 0;
-        Rate rate;
-        rates(temperature, (Real)call.width, sums.first, rate.inverse, rate.slope, rate.floor);
-        return rate;
+    INLINE Scales scale(const Arguments& args, Pair sums) const {
+        Real temperature = args.temperatures ? args.temperatures[per_row] : (Real)args.temperature;
+        if (!(temperature >= MIN_TEMPERATURE && temperature <= MAX_TEMPERATURE)) temperature = 0;
+        if (TOKENS && token(args) < 0) temperature = 0;
+        Scales scale;
+        scales(temperature, (Real)args.width, sums.first, scale.inverse, scale.log2_scale, scale.cutoff);
+        return scale;
     }
 
-    INLINE long long token(const Call& call) const {
-        const long long given = TOKENS ? call.tokens[side] : -1;
-        return given >= 0 && given < width ? given : -1;
+    INLINE long long token(const Arguments& args) const {
+        const long long index = TOKENS ? args.tokens[per_row] : -1;
+        return index >= 0 && index < width ? index : -1;
     }
 };
 
-INLINE Real weight_of(Real x, Real top, const Rate& rate) {
-    Real below, weight;
-    gap(x, top, below);
-    weigh(at_least(below, rate.floor), rate.slope, weight);
+INLINE Real weight_of(Real x, Real maximum, const Scales& scale) {
+    Real shifted, weight;
+    shift(x, maximum, shifted);
+    exponentiate(at_least(shifted, scale.cutoff), scale.log2_scale, weight);
     return weight;
 }
 
 struct Constants {
     Real a, b, c;
 
-    // `weights` are the row's top and its total weight.
-    INLINE Constants(const Call& call, const Row& row, const Rate& rate, Pair sums, Pair weights) {
-        const Real upstream = UPSTREAM ? call.upstream[row.side] : 0;
-        constants(rate.inverse, (Real)call.width, sums.first, sums.second, weights.first, weights.second,
+    // `weights` are the row's maximum and its total weight.
+    INLINE Constants(const Arguments& args, const Row& row, const Scales& scale, Pair sums, Pair weights) {
+        const Real upstream = UPSTREAM ? args.upstream[row.per_row] : 0;
+        constants(scale.inverse, (Real)args.width, sums.first, sums.second, weights.first, weights.second,
                   upstream, a, b, c);
     }
 };
 
-// A tile's way through the phases. The compiler drops the members that an operation never reads again.
-struct Work {
+// What a tile keeps between phases. The compiler drops the members that an operation never reads again.
+struct TileState {
     Tile x, g;
-    Real weights[VALUES], top;
+    Real weights[VALUES], maximum;
 
-    INLINE void load(const Call& call, const Row& row, const Extent& extent) {
-        x.load(row.x, call.x_step, extent, SUMS ? Word(0) : MASKED);
-        if (ARRAYS == 2) g.load(row.g, call.g_step, extent, Word(0));
+    INLINE void load(const Arguments& args, const Row& row, const Extent& extent) {
+        x.load(row.x, args.x_step, extent, SUMS ? Word(0) : MASKED);
+        if (ARRAYS == 2) g.load(row.g, args.g_step, extent, Word(0));
     }
 
     INLINE Pair terms_at(int i) const {
@@ -89,20 +90,20 @@ struct Work {
         return {first, SUMS == 2 ? tile_sum([&](int i) { return terms_at(i).second; }) : 0};
     }
 
-    INLINE void find_weights(const Rate& rate) {
+    INLINE void compute_weights(const Scales& scale) {
 #pragma unroll
-        for (int i = 0; i < VALUES; i++) weights[i] = weight_of(x[i], top, rate);
+        for (int i = 0; i < VALUES; i++) weights[i] = weight_of(x[i], maximum, scale);
     }
 
-    INLINE Pair exponentials(const Extent& extent, const Rate& rate) {
+    INLINE Pair exponentials(const Extent& extent, const Scales& scale) {
         if (SUMS) x.pad(extent, MASKED);
-        top = tile_top(x);
-        return {top, tile_sum([&](int i) { return weights[i] = weight_of(x[i], top, rate); })};
+        maximum = tile_max(x);
+        return {maximum, tile_sum([&](int i) { return weights[i] = weight_of(x[i], maximum, scale); })};
     }
 
-    INLINE void write(const Call& call, const Row& row, const Extent& extent, Real tile_weight,
-                      const Constants& known) const {
-        const int chosen = (int)max(-1ll, min(row.token(call) - extent.first, (long long)SPAN));
+    INLINE void write(const Arguments& args, const Row& row, const Extent& extent, Real tile_scale,
+                      const Constants& k) const {
+        const int chosen = (int)max(-1ll, min(row.token(args) - extent.first, (long long)SPAN));
         Tile tile;
 #pragma unroll
         for (int c = 0; c < CHUNKS; c++) {
@@ -110,21 +111,21 @@ struct Work {
 #pragma unroll
             for (int j = 0; j < CHUNK; j++) {
                 const int i = c * CHUNK + j;
-                result(x[i], ARRAYS == 2 ? g[i] : 0, WEIGHTED ? weights[i] : 0, tile_weight,
-                       TOKENS && chosen == c * TEAM * CHUNK + j, known.a, known.b, known.c, results[j]);
+                result(x[i], ARRAYS == 2 ? g[i] : 0, WEIGHTED ? weights[i] : 0, tile_scale,
+                       TOKENS && chosen == c * STRIDE + j, k.a, k.b, k.c, results[j]);
             }
             tile.chunks[c] = chunk_of(results);
         }
-        tile.store(row.out, call.out_step, extent);
+        tile.store(row.out, args.out_step, extent);
     }
 };
 
-// Of an operation with one result a row.
-INLINE void write_one(const Call& call, const Row& row, const Constants& known) {
-    const long long token = row.token(call);
-    const Stored stored = token < 0 ? 0 : *(const Stored*)(row.x + token * call.x_step);
+// For an operation with one result per row.
+INLINE void write_row_result(const Arguments& args, const Row& row, const Constants& k) {
+    const long long token = row.token(args);
+    const Stored stored = token < 0 ? 0 : *(const Stored*)(row.x + token * args.x_step);
     Real value;
-    result(value_in(filled(stored), 0), 0, 0, 0, false, known.a, known.b, known.c, value);
+    result(value_in(filled(stored), 0), 0, 0, 0, false, k.a, k.b, k.c, value);
 #if HALF
     *(Stored*)row.out = narrowed(value, 0.0f);
 #else
@@ -132,20 +133,20 @@ INLINE void write_one(const Call& call, const Row& row, const Constants& known) 
 #endif
 }
 
-// One warp merges a row's pairs, a strand in each lane. There are KNOWN of them, or else `count`.
-template <int KNOWN> struct Merger {
-    // With few tiles, each group of lanes merges them all, in fewer steps.
+// One warp reduces a row's pairs, with an accumulator in each lane. There are COUNT pairs, or if 0, `count`.
+template <int COUNT> struct Reducer {
+    // With few tiles, each set of LANES lanes reduces them all, in fewer steps.
     static constexpr int LANES =
-        KNOWN == 0 || KNOWN > 16 ? STRANDS : KNOWN > 8 ? 16 : KNOWN > 4 ? 8 : KNOWN > 2 ? 4 : 2;
+        COUNT == 0 || COUNT > 16 ? ACCUMULATORS : COUNT > 8 ? 16 : COUNT > 4 ? 8 : COUNT > 2 ? 4 : 2;
     const Pair* pairs;
     int count;
 
-    template <class Visit> INLINE void each(Visit visit) const {
+    template <class Visit> INLINE void for_each(Visit visit) const {
         const int lane = threadIdx.x % LANES;
-        if constexpr (KNOWN > 0) {
+        if constexpr (COUNT > 0) {
 #pragma unroll
-            for (int first = 0; first < KNOWN; first += LANES)
-                if (first + LANES <= KNOWN || first + lane < KNOWN) visit(pairs[first + lane]);
+            for (int first = 0; first < COUNT; first += LANES)
+                if (first + LANES <= COUNT || first + lane < COUNT) visit(pairs[first + lane]);
         } else {
 #pragma unroll 4
             for (int tile = lane; tile < count; tile += LANES) visit(pairs[tile]);
@@ -154,16 +155,16 @@ template <int KNOWN> struct Merger {
 
     template <class Term> INLINE Real sum(Term term) const {
         Real value = 0;
-        if constexpr (KNOWN > 0 && KNOWN <= STRANDS) {
-            each([&](Pair pair) { value = term(pair); });
+        if constexpr (COUNT > 0 && COUNT <= ACCUMULATORS) {
+            for_each([&](Pair pair) { value = term(pair); });
         } else {
-            double strand = 0;
-            each([&](Pair pair) { strand = sum_of(strand, (double)term(pair)); });
-            value = (Real)strand;
+            double accumulator = 0;
+            for_each([&](Pair pair) { accumulator = sum_of(accumulator, (double)term(pair)); });
+            value = (Real)accumulator;
         }
 #pragma unroll
-        for (int apart = LANES / 2; apart; apart /= 2)
-            value = sum_of(value, __shfl_xor_sync(~0u, value, apart));
+        for (int distance = LANES / 2; distance; distance /= 2)
+            value = sum_of(value, __shfl_xor_sync(~0u, value, distance));
         return value;
     }
 
@@ -172,10 +173,10 @@ template <int KNOWN> struct Merger {
         return {first, SUMS == 2 ? sum([](Pair pair) { return pair.second; }) : 0};
     }
 
-    INLINE Pair weights(const Rate& rate) const {
-        Real top = LOWEST;
-        each([&](Pair pair) { top = fmax(top, pair.first); });
-        top = warp_top(top);
-        return {top, sum([&](Pair pair) { return pair.second * weight_of(pair.first, top, rate); })};
+    INLINE Pair weights(const Scales& scale) const {
+        Real maximum = LOWEST;
+        for_each([&](Pair pair) { maximum = fmax(maximum, pair.first); });
+        maximum = warp_max(maximum);
+        return {maximum, sum([&](Pair pair) { return pair.second * weight_of(pair.first, maximum, scale); })};
     }
 };

@@ -1,4 +1,4 @@
-"""The bits that every device must give, slowly, in NumPy."""
+"""The reference implementation in NumPy, whose bits every device must give."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from bitforbit.core.lanes import to_numpy
 from bitforbit.core.sizes import ceil_div
-from bitforbit.softmax.arithmetic import COMPUTED_IN, DISTANCES, OPERATIONS, STRANDS, TILE, programs
+from bitforbit.softmax.arithmetic import ACCUMULATORS, COMPUTED_IN, DISTANCES, OPERATIONS, TILE, programs
 
 
 def _tiled(rows: np.ndarray, fill: float, real: np.dtype) -> np.ndarray:
@@ -24,10 +24,10 @@ def _tile_sums(values: np.ndarray) -> np.ndarray:
 
 
 def _row_sums(tile_sums: np.ndarray) -> np.ndarray:
-    strands = np.zeros((len(tile_sums), STRANDS, 1), np.float64)
+    accumulators = np.zeros((len(tile_sums), ACCUMULATORS, 1), np.float64)
     for tile in range(tile_sums.shape[1]):
-        strands[:, tile % STRANDS] += tile_sums[:, tile]
-    folded = strands.astype(tile_sums.dtype)
+        accumulators[:, tile % ACCUMULATORS] += tile_sums[:, tile]
+    folded = accumulators.astype(tile_sums.dtype)
     while folded.shape[1] > 1:
         folded = np.add(*np.split(folded, 2, axis=1))
     return folded
@@ -37,26 +37,26 @@ def _row_sums(tile_sums: np.ndarray) -> np.ndarray:
 def evaluate(
     name: str, x: np.ndarray, temperature: Any = 1.0, *, tokens: Any = 0, g: Any = None, upstream: Any = 0
 ) -> np.ndarray:
-    """An operation, such as "softmax", along the rows of a matrix."""
+    """Evaluate an operation, such as "softmax", along the rows of a matrix."""
     operation, real, (rows, width) = OPERATIONS[name], COMPUTED_IN[x.dtype], x.shape
-    terms, rates, gap, weigh, constants, result = map(to_numpy, programs(operation, real).each)
-    temperature, tokens, upstream = (np.reshape(each, (-1, 1, 1)) for each in (temperature, tokens, upstream))
+    terms, scales, shift, exponentiate, constants, result = map(to_numpy, programs(operation, real).all)
+    temperature, tokens, upstream = (np.reshape(arg, (-1, 1, 1)) for arg in (temperature, tokens, upstream))
     values, g = _tiled(x, 0, real), _tiled(x if g is None else g, 0, real)
 
     sums = [_row_sums(_tile_sums(np.broadcast_to(term, values.shape))) for term in terms(values, g)]
-    inverse, slope, floor = rates(temperature, width, sums[0])
+    inverse, log2_scale, cutoff = scales(temperature, width, sums[0])
 
-    def weight(value: np.ndarray, top: np.ndarray) -> np.ndarray:
-        return weigh(np.maximum(gap(value, top)[0], floor), slope)[0]
+    def weight(value: np.ndarray, maximum: np.ndarray) -> np.ndarray:
+        return exponentiate(np.maximum(shift(value, maximum)[0], cutoff), log2_scale)[0]
 
     masked = _tiled(x, -np.inf, real)
-    tile_tops = masked.max(axis=2, keepdims=True, initial=np.finfo(real).min)
-    top = tile_tops.max(axis=1, keepdims=True)
-    weights, tile_weights = weight(masked, tile_tops), weight(tile_tops, top)
-    total = _row_sums(_tile_sums(weights) * tile_weights)
+    tile_maxima = masked.max(axis=2, keepdims=True, initial=np.finfo(real).min)
+    maximum = tile_maxima.max(axis=1, keepdims=True)
+    weights, tile_scales = weight(masked, tile_maxima), weight(tile_maxima, maximum)
+    total = _row_sums(_tile_sums(weights) * tile_scales)
 
     chosen = np.arange(masked.shape[1] * TILE).reshape(-1, TILE) == tokens
-    row = constants(inverse, width, *sums, top, total, upstream)
-    (results,) = result(values, g, weights, tile_weights, chosen, *row)
+    row = constants(inverse, width, *sums, maximum, total, upstream)
+    (results,) = result(values, g, weights, tile_scales, chosen, *row)
     results = np.broadcast_to(results, values.shape).reshape(rows, masked.shape[1] * TILE).astype(x.dtype)
     return results[np.arange(rows), tokens.ravel()] if operation.per_row else results[:, :width]

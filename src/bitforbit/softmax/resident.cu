@@ -1,49 +1,50 @@
 // One launch that reads and writes each element once. A row stays in the registers of part of a warp, of a
-// block, or of a cluster of blocks, and each team holds HELD tiles of it.
+// block, or of a cluster of blocks, and each group of threads holds TILES_PER_GROUP tiles of it.
 
-constexpr int SLOTS = CLUSTER * TEAMS * HELD;  // Those beyond the row's end hold tiles of padding.
+constexpr int SLOTS = CLUSTER * GROUPS * TILES_PER_GROUP;  // Those past the row's end hold padding.
 constexpr int EXCHANGES = (SUMS > 0) + EXPONENTIAL;
 
-// Where the teams of a row tell each other a pair for each tile. Every block has the whole row's.
-struct Board {
-    Pair pairs[SLOTS], merged;
+// Shared memory through which a row's groups exchange a pair for each tile. Every block gets all the pairs.
+struct Exchange {
+    Pair pairs[SLOTS], reduced;
 #if CLUSTER > 1
-    Mailbox box;
+    Mbarrier barrier;
 #endif
 
-    template <class Merge> INLINE Pair exchange(const Pair (&own)[HELD], int first_tile, Merge merge) {
-        if constexpr (SLOTS == 1) return own[0];
+    template <class Reduce>
+    INLINE Pair exchange(const Pair (&local)[TILES_PER_GROUP], int first_tile, Reduce reduce) {
+        if constexpr (SLOTS == 1) return local[0];
         const unsigned lane = threadIdx.x % 32;
 #pragma unroll
-        for (int h = 0; h < HELD; h++) {
+        for (int h = 0; h < TILES_PER_GROUP; h++) {
             Pair* slot = &pairs[first_tile + h];
 #if CLUSTER > 1
-            if (lane < CLUSTER && MAILED) mail(own[h], slot, &box, lane);
-            if (lane < CLUSTER && !MAILED) *(Pair*)__cluster_map_shared_rank(slot, lane) = own[h];
+            if (lane < CLUSTER && MBARRIER) send_pair(local[h], slot, &barrier, lane);
+            if (lane < CLUSTER && !MBARRIER) *(Pair*)__cluster_map_shared_rank(slot, lane) = local[h];
 #else
-            if (lane == 0) *slot = own[h];
+            if (lane == 0) *slot = local[h];
 #endif
         }
-        // Every warp merges a short row. For a long one that would cost a fifth of all instructions.
-        constexpr bool ALL_MERGE = SLOTS <= STRANDS;
-        const bool merges = ALL_MERGE || threadIdx.x < 32;
+        // Every warp reduces a short row. For a long one that would cost a fifth of all instructions.
+        constexpr bool ALL_REDUCE = SLOTS <= ACCUMULATORS;
+        const bool reduces = ALL_REDUCE || threadIdx.x < 32;
 #if CLUSTER > 1
-        if (!MAILED) __cluster_barrier_arrive(), __cluster_barrier_wait();
-        else if (merges) while (!is_full(&box)) {}
+        if (!MBARRIER) __cluster_barrier_arrive(), __cluster_barrier_wait();
+        else if (reduces) while (!has_arrived(&barrier)) {}
 #else
         __syncthreads();
 #endif
-        if constexpr (ALL_MERGE) return merge(Merger<SLOTS>{pairs});
-        if (merges) {
-            const Pair pair = merge(Merger<SLOTS>{pairs});
-            if (lane == 0) merged = pair;
+        if constexpr (ALL_REDUCE) return reduce(Reducer<SLOTS>{pairs});
+        if (reduces) {
+            const Pair pair = reduce(Reducer<SLOTS>{pairs});
+            if (lane == 0) reduced = pair;
         }
         __syncthreads();
-        return merged;
+        return reduced;
     }
 };
 
-// A block may be written to only once it has started. By the time that a tile is summed, all have.
+// A block's shared memory may be written only once it has started. This wait comes late, so it is short.
 INLINE void await_cluster() {
 #if CLUSTER > 1
     __cluster_barrier_wait();
@@ -51,51 +52,53 @@ INLINE void await_cluster() {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) resident(PARAMETERS) {
-    const Call call = {ARGUMENTS};
-    __shared__ Board boards[EXCHANGES];
+    const Arguments args = {ARGUMENTS};
+    __shared__ Exchange shared[EXCHANGES];
 #if CLUSTER > 1
-    if (MAILED && threadIdx.x == 0)
-        for (int i = 0; i < EXCHANGES; i++) open_mailbox(&boards[i].box, SLOTS * sizeof(Pair));
+    if (MBARRIER && threadIdx.x == 0)
+        for (int i = 0; i < EXCHANGES; i++) init_mbarrier(&shared[i].barrier, SLOTS * sizeof(Pair));
     __cluster_barrier_arrive_relaxed();
 #endif
-    const unsigned team = threadIdx.x / (ABREAST * TEAM);
-    const long long group = (long long)(blockIdx.x / CLUSTER) * STACK + (STACK > 1 ? team : 0);
-    const Row row(call, group * ABREAST + threadIdx.x % ABREAST);
-    const int first_tile = (blockIdx.x % CLUSTER * TEAMS + team % TEAMS) * HELD;
+    const unsigned group = threadIdx.x / (INTERLEAVED * GROUP_SIZE);
+    const long long first_row = (long long)(blockIdx.x / CLUSTER) * ROWS_PER_BLOCK;
+    const long long row_group = first_row + (ROWS_PER_BLOCK > 1 ? group : 0);
+    const Row row(args, row_group * INTERLEAVED + threadIdx.x % INTERLEAVED);
+    const int first_tile = (blockIdx.x % CLUSTER * GROUPS + group % GROUPS) * TILES_PER_GROUP;
     const auto extent = [&](int h) { return Extent(first_tile + h, (int)row.width); };
-    // Always true, but the compiler would otherwise leave the arguments unread until the wait is over.
-    if ((long long)row.x + row.width >= 0) follow_earlier_kernels(call.release_next);
+    // Always true. It makes the compiler load the arguments before the wait, not after it.
+    if ((long long)row.x + row.width >= 0) follow_earlier_kernels(args.release_next);
 
-    Work work[HELD];
-    Pair own[HELD], sums = {}, weights = {};
+    TileState state[TILES_PER_GROUP];
+    Pair local[TILES_PER_GROUP], sums = {}, weights = {};
 #pragma unroll
-    for (int h = 0; h < HELD; h++) work[h].load(call, row, extent(h));
+    for (int h = 0; h < TILES_PER_GROUP; h++) state[h].load(args, row, extent(h));
 
     if constexpr (SUMS > 0) {
 #pragma unroll
-        for (int h = 0; h < HELD; h++) own[h] = work[h].sums();
+        for (int h = 0; h < TILES_PER_GROUP; h++) local[h] = state[h].sums();
         await_cluster();
-        sums = boards[0].exchange(own, first_tile, [](Merger<SLOTS> merger) { return merger.sums(); });
+        sums = shared[0].exchange(local, first_tile, [](Reducer<SLOTS> reducer) { return reducer.sums(); });
     }
-    const Rate rate = row.rate(call, sums);
+    const Scales scale = row.scale(args, sums);
 
     if constexpr (EXPONENTIAL) {
 #pragma unroll
-        for (int h = 0; h < HELD; h++) own[h] = work[h].exponentials(extent(h), rate);
+        for (int h = 0; h < TILES_PER_GROUP; h++) local[h] = state[h].exponentials(extent(h), scale);
         if (SUMS == 0) await_cluster();
-        const auto merge = [&](Merger<SLOTS> merger) { return merger.weights(rate); };
-        weights = boards[EXCHANGES - 1].exchange(own, first_tile, merge);
+        const auto reduce = [&](Reducer<SLOTS> reducer) { return reducer.weights(scale); };
+        weights = shared[EXCHANGES - 1].exchange(local, first_tile, reduce);
     }
 
     if constexpr (PER_ROW) {
-        if (row.exists && first_tile == 0 && member() == 0)
-            write_one(call, row, Constants(call, row, rate, sums, weights));
+        if (row.exists && first_tile == 0 && rank_in_group() == 0)
+            write_row_result(args, row, Constants(args, row, scale, sums, weights));
     } else {
-        const Constants known(call, row, rate, sums, weights);
+        const Constants row_constants(args, row, scale, sums, weights);
 #pragma unroll
-        for (int h = 0; h < HELD; h++) {
-            const Real tile_weight = WEIGHTED && SLOTS > 1 ? weight_of(work[h].top, weights.first, rate) : 1;
-            work[h].write(call, row, extent(h), tile_weight, known);
+        for (int h = 0; h < TILES_PER_GROUP; h++) {
+            const Real tile_scale =
+                WEIGHTED && SLOTS > 1 ? weight_of(state[h].maximum, weights.first, scale) : 1;
+            state[h].write(args, row, extent(h), tile_scale, row_constants);
         }
     }
 }

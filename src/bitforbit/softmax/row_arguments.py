@@ -1,4 +1,4 @@
-"""The arrays with a value for each row, made dense and of the type that kernels read, without waiting."""
+"""Converts per-row arguments to dense arrays of the type that kernels read, without synchronising a GPU."""
 
 import sys
 from typing import Any
@@ -9,24 +9,23 @@ from bitforbit.core.arrays import CUPY, NUMPY, TORCH, Layout, Library, library_o
 from bitforbit.core.devices import index_of
 from bitforbit.core.errors import Error
 from bitforbit.softmax import validation
-from bitforbit.softmax.arithmetic import COLDEST, HOTTEST
 from bitforbit.softmax.geometry import without
 
 _INT64 = np.dtype(np.int64)
 
 
-def number(temperature: Any) -> float | None:
-    """The temperature, unless it is an array that the kernel must read."""
+def scalar_temperature(temperature: Any) -> float | None:
+    """The temperature as a number, or None if it is an array that the kernel must read."""
     library = library_of(temperature)
     if library is None:
         return None if isinstance(temperature, list | tuple) else validation.temperature_of(temperature)
     if temperature.ndim == 0 and library.device(temperature) == "cpu":
-        library.layout(temperature)  # It refuses a tensor whose gradient would be lost.
+        library.layout(temperature)  # This raises for a tensor whose gradient would be lost.
         return validation.temperature_of(temperature.item())
     return None
 
 
-def inside(token: int, width: int) -> int:
+def checked_token(token: int, width: int) -> int:
     if not 0 <= token < width:
         raise Error(
             f"tokens holds {token}, and rows have {width} elements. Give tokens from 0 to {width - 1}."
@@ -36,13 +35,13 @@ def inside(token: int, width: int) -> int:
 
 def host_array(name: str, given: Any, dtype: np.dtype) -> np.ndarray:
     """A dense copy of a list or a NumPy array."""
-    array = given if library_of(given) is NUMPY else _listed(name, given, dtype)
+    array = given if library_of(given) is NUMPY else _from_list(name, given, dtype)
     _check_type(name, array.dtype, dtype)
     return array.astype(dtype, "C")
 
 
-class Sides:
-    """Its methods return arrays of `library`. Values are checked on the CPU; a GPU gives NaN for bad ones."""
+class RowArguments:
+    """Converts one plan's arguments. Values are checked only on the CPU; a GPU gives NaN for bad ones."""
 
     def __init__(
         self, library: Library, device: str, shape: tuple[int, ...], axis: int, real: np.dtype
@@ -54,17 +53,17 @@ class Sides:
 
     def temperatures(self, given: Any) -> Any:
         dense = self._dense("temperature", given, self._real)
-        if self._device == "cpu" and not (usable := (dense >= COLDEST) & (dense <= HOTTEST)).all():
-            raise validation.wrong_temperature(dense[~usable][0].item())
+        if self._device == "cpu" and not (valid := validation.is_temperature(dense)).all():
+            raise validation.wrong_temperature(dense[~valid][0].item())
         return dense
 
     def tokens(self, given: Any) -> Any:
         width = self._shape[self._axis]
         if isinstance(given, int | np.integer) and not isinstance(given, bool):
-            return self._repeated(inside(int(given), width))
+            return self._repeated(checked_token(int(given), width))
         dense = self._dense("tokens", given, _INT64)
         if self._device == "cpu" and (outside := dense.view(np.uint64) >= width).any():
-            inside(dense[outside][0].item(), width)
+            checked_token(dense[outside][0].item(), width)
         return dense
 
     def upstream(self, given: Any) -> Any:
@@ -84,8 +83,8 @@ class Sides:
     def _dense(self, name: str, given: Any, dtype: np.dtype) -> Any:
         library = library_of(given)
         if library is None:
-            library, given = NUMPY, _listed(name, given, dtype)
-        kind = (name, library, library.facts(given)) if library is not TORCH or _plain(given) else None
+            library, given = NUMPY, _from_list(name, given, dtype)
+        kind = (name, library, library.facts(given)) if library is not TORCH or _is_strided(given) else None
         if library is self.library and kind in self._ready:
             return given
         layout, device = library.layout(given), library.device(given)
@@ -95,7 +94,7 @@ class Sides:
                 "as an array of the same library: copying it here would wait for the GPU."
             )
         _check_type(name, layout.dtype, dtype)
-        shape = validation.side_shape(name, layout.shape, self._shape, self._axis)
+        shape = validation.row_argument_shape(name, layout.shape, self._shape, self._axis)
         if library is self.library and shape == self._batch and layout == Layout.dense(dtype, layout.shape):
             self._ready.add(kind)
             return given
@@ -114,16 +113,16 @@ class Sides:
 
 
 def _check_type(name: str, given: np.dtype, wanted: np.dtype) -> None:
-    whole = wanted == _INT64
-    if given.kind not in "iu" and (whole or (given.kind != "f" and given.name != "bfloat16")):
-        raise Error(f"{name} holds {given}. Give {'whole' if whole else 'real'} numbers.")
+    is_integer = wanted == _INT64
+    if given.kind not in "iu" and (is_integer or (given.kind != "f" and given.name != "bfloat16")):
+        raise Error(f"{name} holds {given}. Give {'whole' if is_integer else 'real'} numbers.")
 
 
-def _plain(tensor: Any) -> bool:
+def _is_strided(tensor: Any) -> bool:
     return tensor.layout == sys.modules["torch"].strided and not tensor.is_nested
 
 
-def _listed(name: str, given: Any, dtype: np.dtype) -> np.ndarray:
+def _from_list(name: str, given: Any, dtype: np.dtype) -> np.ndarray:
     try:
         if isinstance(given, list | tuple):
             array = np.array(given)

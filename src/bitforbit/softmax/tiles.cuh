@@ -1,34 +1,36 @@
-// A tile in the registers of a TEAM of threads, each with every TEAM-th CHUNK of it.
+// A tile in the registers of a group of threads, which take its chunks in turn. A chunk is one memory access.
 //
-// Neighbouring threads read neighbouring memory: they are one team's members where a row is contiguous, and
-// the same member for ABREAST rows where the rows interleave.
+// Accesses are coalesced: neighbouring threads belong to one group where a row is contiguous, and to
+// INTERLEAVED different rows where rows interleave in memory.
 
-constexpr int VALUES = SPAN / TEAM, CHUNKS = VALUES / CHUNK;
-constexpr int THREADS = ABREAST * TEAM * TEAMS * STACK;
+constexpr int VALUES = SPAN / GROUP_SIZE, CHUNKS = VALUES / CHUNK;  // in a thread
+constexpr int STRIDE = GROUP_SIZE * CHUNK;  // elements from one of a thread's chunks to its next
+constexpr int THREADS = INTERLEAVED * GROUP_SIZE * GROUPS * ROWS_PER_BLOCK;
 constexpr int PACKED = HALF && CHUNK > 1 ? 2 : 1;  // values in a word
 
 struct alignas(CHUNK * sizeof(Stored) < 16 ? sizeof(Word) * (CHUNK / PACKED) : 16) Chunk {
     Word words[CHUNK / PACKED];
 };
 
-INLINE int member() { return threadIdx.x / ABREAST % TEAM; }
+INLINE int rank_in_group() { return threadIdx.x / INTERLEAVED % GROUP_SIZE; }
 
 // This thread's part of a tile in memory.
 struct Extent {
     long long first;  // its first position in the row
     int left;         // elements from there to the row's end, or at least to the tile's
-    bool whole;
+    bool full;
 
     template <class Index> INLINE Extent(Index tile, Index width) {
-        // On Hopper, CUDA 13.0 clamps at zero in one instruction, and then compares the result wrongly.
+        // Clamped at -1, not 0: for Hopper, CUDA 13.0 miscompiles a comparison with a value clamped at 0.
         const Index rest = width - tile * TILE;
         const int count = (int)max(Index(-1), min(rest, Index(SPAN)));
-        first = tile * TILE + member() * CHUNK, left = count - member() * CHUNK, whole = rest >= SPAN;
+        const int offset = rank_in_group() * CHUNK;
+        first = tile * TILE + offset, left = count - offset, full = rest >= SPAN;
     }
-    INLINE bool has(int chunk) const { return chunk * TEAM * CHUNK < left; }
+    INLINE bool has(int chunk) const { return chunk * STRIDE < left; }
 };
 
-INLINE char* beyond(char* address, long long elements, long long step) {
+INLINE char* advance(char* address, long long elements, long long step) {
     return address + elements * (DENSE ? (long long)sizeof(Stored) : step);
 }
 
@@ -71,36 +73,36 @@ INLINE Chunk filled(Word word) {
     return chunk;
 }
 
-// Halves stay packed until they are used, so that all loads are in flight together.
+// 16-bit floats stay packed until they are used, so that all loads are in flight together.
 struct Tile {
     Chunk chunks[CHUNKS];
 
     INLINE void load(char* row, long long step, const Extent& extent, Word padding) {
-        char* first = beyond(row, extent.first, step);
-        if (extent.whole) {
+        char* first = advance(row, extent.first, step);
+        if (extent.full) {
 #pragma unroll
-            for (int c = 0; c < CHUNKS; c++) chunks[c] = read_chunk(beyond(first, c * TEAM * CHUNK, step));
+            for (int c = 0; c < CHUNKS; c++) chunks[c] = read_chunk(advance(first, c * STRIDE, step));
         } else {
 #pragma unroll
             for (int c = 0; c < CHUNKS; c++) {
                 chunks[c] = filled(padding);
-                if (extent.has(c)) chunks[c] = read_chunk(beyond(first, c * TEAM * CHUNK, step));
+                if (extent.has(c)) chunks[c] = read_chunk(advance(first, c * STRIDE, step));
             }
         }
     }
     INLINE void store(char* row, long long step, const Extent& extent) const {
-        char* first = beyond(row, extent.first, step);
-        if (CHUNK == 1 && extent.whole) {  // Only then does a test for each chunk cost much.
+        char* first = advance(row, extent.first, step);
+        if (CHUNK == 1 && extent.full) {  // With wider chunks, testing each costs too little to avoid.
 #pragma unroll
-            for (int c = 0; c < CHUNKS; c++) write_chunk(beyond(first, c * TEAM * CHUNK, step), chunks[c]);
+            for (int c = 0; c < CHUNKS; c++) write_chunk(advance(first, c * STRIDE, step), chunks[c]);
         } else {
 #pragma unroll
             for (int c = 0; c < CHUNKS; c++)
-                if (extent.has(c)) write_chunk(beyond(first, c * TEAM * CHUNK, step), chunks[c]);
+                if (extent.has(c)) write_chunk(advance(first, c * STRIDE, step), chunks[c]);
         }
     }
     INLINE void pad(const Extent& extent, Word padding) {
-        if (extent.whole) return;
+        if (extent.full) return;
 #pragma unroll
         for (int c = 0; c < CHUNKS; c++)
             if (!extent.has(c)) chunks[c] = filled(padding);
@@ -108,38 +110,38 @@ struct Tile {
     INLINE Real operator[](int index) const { return value_in(chunks[index / CHUNK], index % CHUNK); }
 };
 
-// The value of the member whose number differs in one bit.
-template <int BIT> INLINE Real partners(Real value) {
-    if constexpr (BIT * ABREAST < 32) {
-        return __shfl_xor_sync(~0u, value, BIT * ABREAST);
+// The value of the thread whose rank in the group differs in this bit.
+template <int BIT> INLINE Real shuffle_xor(Real value) {
+    if constexpr (BIT * INTERLEAVED < 32) {
+        return __shfl_xor_sync(~0u, value, BIT * INTERLEAVED);
     } else {
         __shared__ Real swapped[THREADS];
         __syncthreads();
         swapped[threadIdx.x] = value;
         __syncthreads();
-        return swapped[threadIdx.x ^ BIT * ABREAST];
+        return swapped[threadIdx.x ^ BIT * INTERLEAVED];
     }
 }
 
-template <int BIT = TEAM / 2> INLINE Real team_top(Real value) {
-    if constexpr (TEAM == 32 && ABREAST == 1) return warp_top(value);
+template <int BIT = GROUP_SIZE / 2> INLINE Real group_max(Real value) {
+    if constexpr (GROUP_SIZE == 32 && INTERLEAVED == 1) return warp_max(value);
     else if constexpr (BIT == 0) return value;
-    else return team_top<BIT / 2>(fmax(value, partners<BIT>(value)));
+    else return group_max<BIT / 2>(fmax(value, shuffle_xor<BIT>(value)));
 }
 
-// NaN is passed over here, and reaches the result through the sum.
-INLINE Real tile_top(const Tile& tile) {
-    Real tops[4] = {LOWEST, tile[1 % VALUES], tile[2 % VALUES], tile[3 % VALUES]};
+// fmax ignores NaN, which reaches the result through the sum.
+INLINE Real tile_max(const Tile& tile) {
+    Real maxima[4] = {LOWEST, tile[1 % VALUES], tile[2 % VALUES], tile[3 % VALUES]};
 #pragma unroll
     for (int i = 0; i < VALUES; i++)
-        if (i == 0 || i > 3) tops[i % 4] = fmax(tops[i % 4], tile[i]);
-    return team_top(fmax(fmax(tops[0], tops[1]), fmax(tops[2], tops[3])));
+        if (i == 0 || i > 3) maxima[i % 4] = fmax(maxima[i % 4], tile[i]);
+    return group_max(fmax(fmax(maxima[0], maxima[1]), fmax(maxima[2], maxima[3])));
 }
 
 INLINE float sum_of(float a, float b) { return __fadd_rn(a, b); }
 INLINE double sum_of(double a, double b) { return __dadd_rn(a, b); }
 
-// The sum of `term(i)` over the team's values, depth first so that few partial sums are alive at once.
+// The sum of `term(i)` over the group's values, depth first so that few partial sums are alive at once.
 // Each distance lies either within a thread or between two.
 template <int STEP = sizeof(DISTANCES) / sizeof(int) - 1, int INDEX = 0, class Term>
 INLINE Real tile_sum(Term term) {
@@ -147,12 +149,12 @@ INLINE Real tile_sum(Term term) {
         return term(INDEX);
     } else if constexpr (DISTANCES[STEP] >= SPAN) {
         return tile_sum<STEP - 1, INDEX>(term);
-    } else if constexpr (DISTANCES[STEP] >= CHUNK && DISTANCES[STEP] < CHUNK * TEAM) {
-        const Real own = tile_sum<STEP - 1, INDEX>(term);
-        return sum_of(own, partners<DISTANCES[STEP] / CHUNK>(own));
+    } else if constexpr (DISTANCES[STEP] >= CHUNK && DISTANCES[STEP] < STRIDE) {
+        const Real local = tile_sum<STEP - 1, INDEX>(term);
+        return sum_of(local, shuffle_xor<DISTANCES[STEP] / CHUNK>(local));
     } else {
-        constexpr int APART = DISTANCES[STEP] < CHUNK ? DISTANCES[STEP] : DISTANCES[STEP] / TEAM;
+        constexpr int OFFSET = DISTANCES[STEP] < CHUNK ? DISTANCES[STEP] : DISTANCES[STEP] / GROUP_SIZE;
         const Real first = tile_sum<STEP - 1, INDEX>(term);
-        return sum_of(first, tile_sum<STEP - 1, INDEX + APART>(term));
+        return sum_of(first, tile_sum<STEP - 1, INDEX + OFFSET>(term));
     }
 }

@@ -1,4 +1,4 @@
-"""Refusals of an axis, a type, a temperature or an `out`. `torch.compile` traces the first few."""
+"""Checks of the axis, type, temperature and `out`. `torch.compile` traces all but the last two."""
 
 from collections.abc import Sequence
 from numbers import Integral
@@ -8,13 +8,13 @@ import numpy as np
 
 from bitforbit.core.arrays import Layout
 from bitforbit.core.errors import Error
-from bitforbit.softmax.arithmetic import COLDEST, HOTTEST
+from bitforbit.softmax.arithmetic import MAX_TEMPERATURE, MIN_TEMPERATURE
 
-_OVERLAP_WORK = 100_000
+_OVERLAP_WORK = 100_000  # An exact overlap test can take exponential time.
 
 
 def axis_of(axis: Any, rank: int) -> int:
-    """Counted from the first."""
+    """The axis as a number from 0."""
     if rank == 0:
         raise Error("x has no axes, and so no rows. Give an array with at least one axis.")
     if isinstance(axis, bool) or not isinstance(axis, Integral) or not -rank <= int(axis) < rank:
@@ -33,39 +33,44 @@ def wrong_temperature(value: Any) -> Error:
     )
 
 
+def is_temperature(values: Any) -> Any:
+    return (values >= MIN_TEMPERATURE) & (values <= MAX_TEMPERATURE)
+
+
 def temperature_of(value: Any) -> float:
     if isinstance(value, np.generic):  # In float16 the limits would be 0 and infinity.
         value = value.item()
-    if isinstance(value, bool) or not isinstance(value, int | float) or not COLDEST <= value <= HOTTEST:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not is_temperature(value):
         raise wrong_temperature(value)
     return float(value)
 
 
-def side_shape(name: str, given: Sequence[int], shape: Sequence[int], axis: int) -> tuple[int, ...]:
-    """The shape of an array with a value for each row, less the axis if it keeps that with a length of 1."""
-    batch, own = (*shape[:axis], *shape[axis + 1 :]), tuple(given)
-    if len(own) == len(shape) and own[axis] == 1:
-        own = own[:axis] + own[axis + 1 :]
-    if len(own) > len(batch) or any(a != 1 and a != b for a, b in zip(own[::-1], batch[::-1], strict=False)):
+def row_argument_shape(name: str, given: Sequence[int], shape: Sequence[int], axis: int) -> tuple[int, ...]:
+    """The shape of an array with a value for each row, without the row axis if it has that with length 1."""
+    batch, kept = (*shape[:axis], *shape[axis + 1 :]), tuple(given)
+    if len(kept) == len(shape) and kept[axis] == 1:
+        kept = kept[:axis] + kept[axis + 1 :]
+    trailing = zip(kept[::-1], batch[::-1], strict=False)
+    if len(kept) > len(batch) or any(size != 1 and size != needed for size, needed in trailing):
         raise Error(f"{name} has shape {tuple(given)}. Give one value for each row: shape {batch}.")
-    return own
+    return kept
 
 
-def fitting(out: Layout, wanted: Layout) -> None:
-    if (out.dtype, out.shape) != (wanted.dtype, wanted.shape):
-        raise Error(f"out is {out.dtype} {out.shape}. Give an array of {wanted.dtype} {wanted.shape}.")
-    reach = out.dtype.itemsize
+def check_out(out: Layout, expected: Layout) -> None:
+    if (out.dtype, out.shape) != (expected.dtype, expected.shape):
+        raise Error(f"out is {out.dtype} {out.shape}. Give an array of {expected.dtype} {expected.shape}.")
+    extent = out.dtype.itemsize
     for stride, size in sorted(zip(map(abs, out.strides), out.shape, strict=True)):
-        if size > 1 and stride < reach and out.nbytes:
+        if size > 1 and stride < extent and out.nbytes:
             raise Error(f"out's strides {out.strides} make its elements overlap. Give an ordinary array.")
-        reach += stride * (size - 1)
+        extent += stride * (size - 1)
 
 
-def apart(name: str, given: Layout, address: int, out: Layout, out_address: int) -> None:
+def check_no_overlap(name: str, given: Layout, address: int, out: Layout, out_address: int) -> None:
     """An array that is read must be `out` itself, or share no element with it."""
     if address == out_address and given.shape == out.shape:
         pairs = zip(given.shape, given.strides, out.strides, strict=True)
-        if all(size == 1 or own == other for size, own, other in pairs):
+        if all(size == 1 or stride == other for size, stride, other in pairs):
             return
     try:
         shared = np.shares_memory(given.ghost(address), out.ghost(out_address), _OVERLAP_WORK)  # type: ignore[arg-type]
