@@ -4,7 +4,7 @@ from bitforbit import brain
 from bitforbit.brain.vision import visual_audit
 
 ACH = "acetylcholine"
-STRONG, WEAK = 3000, 1  # One spike fires the target within a millisecond; or never.
+STRONG, WEAK = 3000, 1  # One strong spike fires its target within a millisecond; weak ones never do.
 
 # id, type, superclass, side, transmitter
 CELLS = [

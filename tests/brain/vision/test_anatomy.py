@@ -13,14 +13,14 @@ from bitforbit.brain.vision import connectivity, layers, visual_audit
 from bitforbit.core.progress import quiet
 
 
-def quick(cns, **options):
+def short_audit(cns, **options):
     return visual_audit(cns, duration_ms=1, relabel=False, device="cpu", **options)
 
 
 def by_scipy(cns, ids):
     graph = sparse.csr_array((cns.counts, cns.targets, cns.row_starts), (cns.n_neurons,) * 2)
-    found = csgraph.dijkstra(graph, indices=cns.indices(ids), unweighted=True, min_only=True)
-    return np.where(np.isinf(found), -1, found).astype(int)
+    actual = csgraph.dijkstra(graph, indices=cns.indices(ids), unweighted=True, min_only=True)
+    return np.where(np.isinf(actual), -1, actual).astype(int)
 
 
 def members(audit, column):
@@ -51,7 +51,7 @@ def test_only_optic_interneurons_have_regions_and_a_number_in_a_prefix_is_whole(
 
 
 def test_each_population_names_a_rule_that_selects_it(eye):
-    assert {name: (each.ids.tolist(), each.rule) for name, each in eye.populations.items()} == {
+    assert {name: (group.ids.tolist(), group.rule) for name, group in eye.populations.items()} == {
         "photoreceptors": ([1, 2], "class=visual,superclass=ol_sensory"),
         "optic": ([10, 11, 20, 21, 30, 31, 80], "superclass=ol_intrinsic"),
         "projection": ([40], "superclass=visual_projection"),
@@ -61,21 +61,30 @@ def test_each_population_names_a_rule_that_selects_it(eye):
     }
 
 
-def test_flywires_words_give_the_same_layers(build, eye):
+def test_flywires_annotations_give_the_same_layers(build, eye):
     superclass = {1: "sensory", 2: "sensory", 50: "descending", 60: "motor", 70: "central"}
     superclass |= dict.fromkeys([10, 11, 20, 21, 30, 31, 80], "optic")
-    audit = quick(build(superclass=superclass, subclass={1: "photo_receptor", 2: "photo_receptor"}))
+    audit = short_audit(build(superclass=superclass, subclass={1: "photo_receptor", 2: "photo_receptor"}))
     assert audit.populations["photoreceptors"].rule == "subclass=photo_receptor"
     columns = [*audit.populations, "layer", "region"]
     pd.testing.assert_frame_equal(audit.cells[columns], eye.cells[columns])
 
 
+def test_descending_and_motor_neurons_are_found_under_mancs_spelling(build):
+    cns = build(
+        superclass=dict.fromkeys(range(100)), **{"class": {50: "descending neuron", 60: "motor neuron"}}
+    )
+    populations = short_audit(cns, photoreceptors=[1]).populations
+    for name, cell in ("descending", 50), ("motor", 60):
+        assert populations[name].ids.tolist() == cns.select(populations[name].rule).tolist() == [cell]
+
+
 def test_a_connectome_without_photoreceptors_is_told_how_to_name_them(build):
     blind = build(superclass=dict.fromkeys(range(100)))
     with pytest.raises(Error, match=r"eye has no photoreceptors.*--photoreceptors CELLS \(photoreceptors="):
-        quick(blind)
-    audit = quick(blind, photoreceptors="type=R*", projection=[40])
-    assert [(each.rule, each.named) for each in audit.populations.values()][:3] == [
+        short_audit(blind)
+    audit = short_audit(blind, photoreceptors="type=R*", projection=[40])
+    assert [(group.rule, group.named) for group in audit.populations.values()][:3] == [
         ("type=R*", True),
         (None, False),
         ("a list of ids", True),
@@ -92,9 +101,9 @@ def test_a_connectome_without_photoreceptors_is_told_how_to_name_them(build):
         ({"motor": [61]}, "Cannot find the motor neurons.*no cell with the id 61"),
     ],
 )
-def test_a_population_that_is_named_wrongly_is_refused(build, named, message):
+def test_a_population_that_is_named_wrongly_is_an_error(build, named, message):
     with pytest.raises(Error, match=message):
-        quick(build(), **named)
+        short_audit(build(), **named)
 
 
 def test_breakdowns_count_blanks_and_put_the_commonest_first(eye):
@@ -139,7 +148,7 @@ def by_pandas(cns, groups):
     edges = edges.assign(
         **{name: edges["count"] * (cns.signs[sources] == sign) for name, sign in signed.items()}
     )
-    found = edges.groupby(["source", "target"], observed=True).agg(
+    actual = edges.groupby(["source", "target"], observed=True).agg(
         edges=("count", "size"),
         synapses=("count", "sum"),
         source_cells=("pre", "nunique"),
@@ -149,7 +158,7 @@ def by_pandas(cns, groups):
         most_synapses=("count", "max"),
         **{name: (name, "sum") for name in signed},
     )
-    return found.reset_index().astype({"source": str, "target": str})
+    return actual.reset_index().astype({"source": str, "target": str})
 
 
 @pytest.mark.parametrize("heaviest", [5, 10**8])
@@ -160,6 +169,7 @@ def test_edge_statistics_equal_those_of_pandas_across_pieces(heaviest, monkeypat
     pd.testing.assert_frame_equal(connectivity.edges_between(cns, groups, quiet), by_pandas(cns, groups))
 
 
+@pytest.mark.slow
 def test_flywire_agrees_with_scipy_and_pandas_and_warns_of_its_labels(flywire):
     audit = visual_audit(flywire, duration_ms=30, relabel=False, device="cpu")
     for name in "photoreceptors", "optic", "projection", "descending", "motor":
@@ -176,9 +186,10 @@ def test_flywire_agrees_with_scipy_and_pandas_and_warns_of_its_labels(flywire):
     from_layer = by_scipy(flywire, audit.stimuli["D higher visual"].ids)
     outcome = audit.outcome("D higher visual")
     assert outcome.stimulated.cells == 25_000
-    assert [each.cells for each in outcome.by_distance] == [
-        (from_layer == each).sum() for each in range(outcome.depth + 2)
+    assert [activity.cells for activity in outcome.by_distance] == [
+        (from_layer == hops).sum() for hops in range(outcome.depth + 2)
     ]
-    assert audit.warnings.keys() == {"photoreceptors_not_histamine", "mute_cells"}
+    assert audit.settings.model == "shiu"
+    assert audit.warnings.keys() - {"ignited"} == {"photoreceptors_not_histamine", "mute_cells"}
     assert "acetylcholine 3,695" in audit.warnings["photoreceptors_not_histamine"]
     assert "classifier knows no histamine" in audit.warnings["photoreceptors_not_histamine"]

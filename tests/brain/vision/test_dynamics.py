@@ -4,11 +4,12 @@ import hashlib
 
 import numpy as np
 import pytest
+from brain.vision.conftest import EDGES, STRONG
 
 from bitforbit import Error, brain
 from bitforbit.brain.models import MODELS
 from bitforbit.brain.vision import protocols, visual_audit
-from bitforbit.brain.vision.sign_rules import AS_LABELLED, EXCITE, INHIBIT, UNMUTED
+from bitforbit.brain.vision.labellings import AS_LABELLED, EXCITE, INHIBIT, UNMUTED
 
 # In so small a brain, activity spreads only through stronger synapses.
 SETTINGS = {"duration_ms": 40, "hz": 120, "cap": 150, "parameters": {"synapse_mv": 1.5}, "seed": 2**40 + 1}
@@ -41,7 +42,7 @@ def test_depth_in_a_known_circuit(eye):
         "D central brain": 0,
     }
     assert eye.outcome("A", EXCITE).depth == 6
-    assert [each.active for each in eye.outcome("A", EXCITE).by_distance] == [2, 2, 1, 1, 1, 1, 1, 0]
+    assert [activity.active for activity in eye.outcome("A", EXCITE).by_distance] == [2, 2, 1, 1, 1, 1, 1, 0]
 
 
 def test_stimulated_cells_are_not_downstream(eye):
@@ -74,12 +75,36 @@ def test_photoreceptors_that_excite_are_warned_of(build):
 
 def test_without_relabelling_the_warnings_stay(build, eye):
     audit = visual_audit(build(), hz=200, relabel=False, device="cpu")
-    assert audit.outcomes == tuple(each for each in eye.outcomes if each.labelling == AS_LABELLED)
+    assert audit.outcomes == tuple(outcome for outcome in eye.outcomes if outcome.labelling == AS_LABELLED)
     assert audit.warnings.keys() == eye.warnings.keys()
     with pytest.raises(Error, match="relabel=True"):
         audit.outcome("A", EXCITE)
     with pytest.raises(Error, match=r"no test 'C'\. Choose from A, B, C first order"):
         audit.outcome("C")
+
+
+def test_a_loop_that_sustains_itself_is_reported_as_ignited(build, eye):
+    assert not eye.tests["ignited"].any()
+    audit = visual_audit(build([*EDGES, (40, 30, STRONG)]), hz=200, device="cpu")
+    ignited = [test for test in audit.stimuli if audit.outcome(test).ignited]
+    assert ignited == [
+        "C first order",
+        "C second order",
+        "D first order",
+        "D second order",
+        "D higher visual",
+    ]
+    assert f"These tests ignited: {', '.join(ignited)}." in audit.warnings["ignited"]
+    assert audit.outcome("A", EXCITE).ignited
+    assert [test["ignited"] for test in audit.to_dict()["tests"]] == audit.tests["ignited"].tolist()
+
+
+def test_a_connectome_without_signs_is_an_error():
+    cns = brain.Connectome.from_frames(
+        {"id": [1, 2], "transmitter": [None, None]}, {"pre": [1], "post": [2], "weight": [5]}
+    )
+    with pytest.raises(Error, match="sign"):
+        visual_audit(cns, photoreceptors=[1])
 
 
 def plain_search(cns, ids):
@@ -103,6 +128,7 @@ def test_every_figure_follows_from_the_spikes_of_the_test_run_alone(small, audit
         distance = spikes["id"].map(plain_search(small, stimulus.ids))
         beyond = spikes[distance > 0]
         assert (outcome.digest, outcome.spikes, outcome.depth) == (run.digest, run.n_spikes, distance.max())
+        assert outcome.ignited == run.ignited[0]
         assert (outcome.descending.spikes, outcome.motor.spikes) == (
             run.n_descending_spikes,
             run.n_motor_spikes,
@@ -110,7 +136,7 @@ def test_every_figure_follows_from_the_spikes_of_the_test_run_alone(small, audit
         assert (outcome.downstream.spikes, outcome.downstream.active) == (len(beyond), beyond["id"].nunique())
         assert outcome.downstream.first_spike_ms == min(beyond["time_ms"], default=None)
         assert outcome.downstream_motor.spikes == beyond["superclass"].str.endswith("motor").sum()
-        assert [each.spikes for each in outcome.by_distance[: outcome.depth + 1]] == np.bincount(
+        assert [activity.spikes for activity in outcome.by_distance[: outcome.depth + 1]] == np.bincount(
             distance
         ).tolist()
         types = beyond["type"].value_counts()
@@ -126,10 +152,13 @@ def test_every_figure_follows_from_the_spikes_of_the_test_run_alone(small, audit
 
 
 @pytest.mark.parametrize("labelling", [INHIBIT, EXCITE, UNMUTED])
+@pytest.mark.slow
 def test_a_labelling_equals_a_connectome_built_with_those_signs(small, audit, labelling):
     """Also in the tests that the audit did not repeat."""
-    eyes = audit.cells["photoreceptors"]
-    cells, sign = {INHIBIT: (eyes, -1), EXCITE: (eyes, 1), UNMUTED: (small.signs == 0, 1)}[labelling]
+    receptors = audit.cells["photoreceptors"]
+    cells, sign = {INHIBIT: (receptors, -1), EXCITE: (receptors, 1), UNMUTED: (small.signs == 0, 1)}[
+        labelling
+    ]
     edges = {"pre": np.repeat(small.ids, np.diff(small.row_starts)), "post": small.ids[small.targets]}
     other = brain.Connectome.from_frames(
         {"id": small.ids, "sign": np.where(cells, sign, small.signs)}, edges | {"weight": small.counts}
@@ -169,7 +198,12 @@ def test_the_flicker_is_a_sine_with_fixed_bits():
 
 @pytest.mark.parametrize(
     ("device", "threads"),
-    [("reference", None), ("cpu", 1), ("cpu", 3), pytest.param("cuda", None, marks=pytest.mark.gpu)],
+    [
+        pytest.param("reference", None, marks=pytest.mark.slow),
+        ("cpu", 1),
+        ("cpu", 3),
+        pytest.param("cuda", None, marks=pytest.mark.gpu),
+    ],
 )
 def test_every_device_gives_the_same_audit(small, device, threads):
     audit = visual_audit(small, **SETTINGS, device=device, threads=threads)
@@ -195,13 +229,16 @@ def test_model_and_seed_reach_the_runs(build, model):
         ({"cap": 2.5}, "cap is 2.5"),
         ({"duration_ms": 0.05}, "whole number of 0.1 ms steps"),
         ({"duration_ms": 10**6}, "at most 100,000"),
-        ({"parameters": {"dt_ms": 25, "delay_ms": 25, "refractory_ms": 0}, "hz": 1}, "rates of test B"),
+        (
+            {"parameters": {"dt_ms": 25, "delay_ms": 25, "refractory_ms": 0}, "hz": 1, "model": "shiu"},
+            "rates of test B",
+        ),
         ({"seed": -1}, "seed is -1"),
         ({"model": "hh"}, "no model 'hh'"),
         ({"threads": 0}, "threads is 0"),
     ],
 )
-def test_bad_settings_are_refused(build, options, message):
+def test_bad_settings_are_errors(build, options, message):
     with pytest.raises(Error, match=message):
         visual_audit(build(), **options)
 

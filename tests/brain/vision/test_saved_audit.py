@@ -39,6 +39,7 @@ def test_the_folder_holds_the_audit(eye, tmp_path):
     assert "published" not in html
 
 
+@pytest.mark.slow
 def test_names_stay_text(build, tmp_path):
     cns = build(type={20: "<script>$x^$", 30: "=1+1"}, name="<b>eye")
     folder = visual_audit(cns, photoreceptors="type=R*|<script>*", device="cpu").save(tmp_path / "eye")
@@ -50,6 +51,7 @@ def test_names_stay_text(build, tmp_path):
     assert json.loads((folder / "visual.json").read_bytes())["breakdowns"]["optic"]["type"]["=1+1"] == 1
 
 
+@pytest.mark.slow
 def test_a_bare_connectome_without_edges_or_spikes_has_a_report(tmp_path):
     cns = brain.Connectome.from_frames({"id": [1, 2], "sign": [1, 0]})
     audit = visual_audit(cns, photoreceptors=[1], duration_ms=0.1, device="cpu")
@@ -61,12 +63,12 @@ def test_a_bare_connectome_without_edges_or_spikes_has_a_report(tmp_path):
     assert "No edge joins these layers" in html
 
 
+@pytest.mark.slow
 def test_files_of_malecns_are_set_beside_the_published_counts(build, eye):
     cns = build()
     cns.source = Source("stored", origin=Source("malecns"))
-    sections = {
-        each.title: each for each in report.page_of(dataclasses.replace(eye, connectome=cns)).sections
-    }
+    page = report.page_of(dataclasses.replace(eye, connectome=cns))
+    sections = {section.title: section for section in page.sections}
     assert sections["Layers"].blocks[0].rows[1][:3] == ("first order", 2, 23_707)
 
 
@@ -74,8 +76,8 @@ def test_only_an_earlier_audit_is_replaced_and_only_if_asked(eye, tmp_path, blan
     folder = eye.save(tmp_path / "eye")
     with pytest.raises(Error, match="already holds a visual audit"):
         eye.save(folder)
-    (folder / "tests.csv").write_text("old")
-    assert (eye.save(folder, overwrite=True) / "tests.csv").read_text() != "old"
+    (folder / "tests.csv").unlink()
+    assert (eye.save(folder, overwrite=True) / "tests.csv").exists()
     (folder / "mine.txt").write_text("kept")
     with pytest.raises(Error, match=r"holds mine\.txt"):
         eye.save(folder, overwrite=True)

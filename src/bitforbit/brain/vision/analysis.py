@@ -1,4 +1,4 @@
-"""The visual audit, from populations to warnings."""
+"""The entry point of the visual audit."""
 
 import time
 from collections.abc import Mapping
@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bitforbit.brain._simulate import check_connectome
+from bitforbit.brain._simulate import check_signs
 from bitforbit.brain.connectome.annotations import ANNOTATIONS
 from bitforbit.brain.connectome.connectome import Connectome
 from bitforbit.brain.models.parameters import Parameters
 from bitforbit.brain.vision import caveats, connectivity, layers, protocols
-from bitforbit.brain.vision.dynamics import Bench
-from bitforbit.brain.vision.populations import Population, populations_of, visual_ids
+from bitforbit.brain.vision.dynamics import outcomes_of
+from bitforbit.brain.vision.populations import NAMEABLE, Population, populations_of, visual_ids
 from bitforbit.brain.vision.result import VisualAudit
 from bitforbit.core import devices, memory, pool
 from bitforbit.core.progress import Progress, quiet
@@ -31,49 +31,67 @@ def visual_audit(
     hz: float = 50,
     cap: int = 25_000,
     relabel: bool = True,
-    model: str = "malecns",
+    model: str | None = None,
     parameters: Parameters | Mapping[str, float] | None = None,
     seed: int = 0,
     device: str = "auto",
     threads: int | None = None,
     progress: Progress | None = None,
 ) -> VisualAudit:
-    """Sort a connectome into visual layers, count the edges between them, and run tests A to D.
+    """Sort a connectome into visual layers, count the edges between them, and see how far activity spreads.
 
-    Device and threads never change the result.
+    Layers go by distance from the photoreceptors. Tests A to D each drive one layer with Poisson input, for
+    one trial from rest, and are tested for ignition. The device and threads never change a finding.
 
     Args:
-        photoreceptors, optic, projection, descending, motor: a selection or ids, in place of the rules
-            that find these cells in MaleCNS and FlyWire.
-        duration_ms: of each test.
-        hz: the Poisson input of tests A, C and D.
-        cap: the most cells of a layer that test D stimulates. The seed chooses them.
-        relabel: repeat the tests with other signs for photoreceptors and for mute cells.
-        model, parameters, seed, device, threads: as for `simulate`.
+        connectome: The wiring, from `load` or `synthetic`.
+        photoreceptors: The cells at which the layers start, as a selection or ids. This and the next four
+            replace the rules that find each population in MaleCNS and FlyWire.
+        optic: The optic interneurons.
+        projection: The visual projection neurons.
+        descending: The descending neurons.
+        motor: The motor neurons.
+        duration_ms: The length of each test in ms, at most a million steps.
+        hz: The input rate of tests A, C and D, in Hz.
+        cap: The most cells of a layer that test D stimulates. The seed chooses them.
+        relabel: Whether to repeat the tests with other signs for photoreceptors and for mute cells.
+        model: "malecns" or "shiu". None means the one published for this connectome, `connectome.model`.
+        parameters: A `Parameters`, or a dict of those that differ from the defaults.
+        seed: The seed of the random input.
+        device: "auto", "cpu", "cuda", "cuda:N" or "reference".
+        threads: The number of CPU threads. None uses every core.
+        progress: Called with a label, the work done and the total work.
+
+    Returns:
+        The findings.
+
+    Raises:
+        bitforbit.Error: No photoreceptors are found, no cell has a sign, or an argument is invalid.
+
+    Examples:
+        >>> from bitforbit import brain
+        >>> audit = brain.visual_audit(brain.synthetic(500, 4000), duration_ms=20, relabel=False)
+        >>> audit.outcome("A").downstream.spikes  # Photoreceptors inhibit.
+        0
     """
     began, progress = time.perf_counter(), progress or quiet
-    check_connectome(connectome)
-    settings = protocols.Settings.checked(model, parameters, seed, duration_ms, hz, cap)
+    check_signs(connectome)
+    model = connectome.model if model is None else model
+    settings = protocols.settings_of(model, parameters, seed, duration_ms, hz, cap)
     chosen, threads = devices.resolve(device), pool.thread_count(threads)
-    named = {
-        "photoreceptors": photoreceptors,
-        "optic": optic,
-        "projection": projection,
-        "descending": descending,
-        "motor": motor,
-    }
+    named = dict(zip(NAMEABLE, (photoreceptors, optic, projection, descending, motor), strict=True))
     neurons = connectome.neurons[["id", *ANNOTATIONS, "sign"]]
     populations = populations_of(connectome, neurons, named)
     with pool.default_float_mode():
         progress("Finding layers", 0, 0)
-        cells = _placed(connectome, neurons, populations)
+        cells = _annotated(connectome, neurons, populations)
         layer_edges = connectivity.edges_between(connectome, cells["layer"].array, progress)
         region_edges = connectivity.edges_between(connectome, cells["region"].array, progress)
         stimuli = dict(protocols.stimuli_of(cells, settings))
-        picked = [each.ids for test, each in stimuli.items() if test.startswith("D")]
-        cells["in_test_d"] = np.isin(connectome.ids, np.concatenate(picked))
-        bench = Bench(connectome, cells, stimuli, settings, chosen.name, threads, progress)
-        outcomes = tuple(bench.outcomes(relabel))
+        capped = [stimulus.ids for test, stimulus in stimuli.items() if test.startswith("D")]
+        cells["in_test_d"] = np.isin(connectome.ids, np.concatenate(capped))
+        options = {"device": chosen.name, "threads": threads}
+        outcomes = tuple(outcomes_of(connectome, cells, stimuli, settings, relabel, progress, **options))
     return VisualAudit(
         connectome=connectome,
         settings=settings,
@@ -94,8 +112,8 @@ def visual_audit(
     )
 
 
-def _placed(cns: Connectome, neurons: pd.DataFrame, populations: Mapping[str, Population]) -> pd.DataFrame:
-    flags = {name: np.isin(cns.ids, each.ids) for name, each in populations.items()}
+def _annotated(cns: Connectome, neurons: pd.DataFrame, populations: Mapping[str, Population]) -> pd.DataFrame:
+    flags = {name: np.isin(cns.ids, population.ids) for name, population in populations.items()}
     distance = layers.distances(cns, populations["photoreceptors"].ids)
     return neurons.assign(
         **flags,

@@ -1,7 +1,5 @@
 """Counts of the edges between groups of cells, and of the cells within each group."""
 
-from collections.abc import Mapping
-
 import numpy as np
 import pandas as pd
 
@@ -11,18 +9,8 @@ from bitforbit.core.progress import Progress
 
 BREAKDOWNS = ("type", "instance", "side", "transmitter")
 _EDGE_COLUMNS = (
-    "source",
-    "target",
-    "edges",
-    "synapses",
-    "source_cells",
-    "target_cells",
-    "mean_synapses",
-    "median_synapses",
-    "most_synapses",
-    "inhibitory_synapses",
-    "mute_synapses",
-    "excitatory_synapses",
+    *("source", "target", "edges", "synapses", "source_cells", "target_cells"),
+    *(f"{kind}_synapses" for kind in ("mean", "median", "most", "inhibitory", "mute", "excitatory")),
 )
 
 
@@ -32,19 +20,21 @@ def edges_between(cns: Connectome, groups: pd.Categorical, progress: Progress) -
     size = len(names) + 1
     codes = np.where(groups.codes < 0, len(names), groups.codes).astype(np.int8)
     sends, receives = np.zeros((2, cns.n_neurons, size), bool)  # [cell, the group at the other end]
-    # Few (pair, sign, count) occur, so their frequencies are small, and give every statistic exactly.
-    tallies, done = [pd.Series([], np.zeros(0, np.int64), np.int64)], 0
-    kinds = (codes.astype(np.int64) * size * 3 + cns.signs + 1) << 32
-    offsets = codes.astype(np.int64) * 3 << 32
+    # A histogram over (pair of groups, sign, synapse count) is small, and gives every statistic exactly.
+    histograms, done = [pd.Series([], np.zeros(0, np.int64), np.int64)], 0
+    source_keys = (codes.astype(np.int64) * size * 3 + cns.signs + 1) << 32
+    target_keys = codes.astype(np.int64) * 3 << 32
     wiring = Wiring(cns.ids, cns.signs, cns.row_starts, cns.targets, cns.counts)
     for sources, targets, counts in wiring.pieces():
         progress("Counting edges", done, cns.n_edges)
         done += counts.size
         sends[sources, codes[targets]] = receives[targets, codes[sources]] = True
-        keys, frequencies = np.unique(kinds[sources] + offsets[targets] + counts, return_counts=True)
-        tallies.append(pd.Series(frequencies, keys))
-    tally = pd.concat(tallies).groupby(level=0).sum()
-    keys, frequencies = tally.index.to_numpy(), tally.to_numpy()
+        keys, frequencies = np.unique(
+            source_keys[sources] + target_keys[targets] + counts, return_counts=True
+        )
+        histograms.append(pd.Series(frequencies, keys))
+    histogram = pd.concat(histograms).groupby(level=0).sum()
+    keys, frequencies = histogram.index.to_numpy(), histogram.to_numpy()
     (pairs, signs), counts = np.divmod(keys >> 32, 3), keys & 0xFFFFFFFF
 
     rows = []
@@ -52,16 +42,16 @@ def edges_between(cns: Connectome, groups: pd.Categorical, progress: Progress) -
         source, target = divmod(pair, size)
         if len(names) in (source, target):
             continue
-        ours = pairs == pair
-        synapses = counts[ours] * frequencies[ours]
-        edges, total = int(frequencies[ours].sum()), int(synapses.sum())
+        in_pair = pairs == pair
+        synapses = counts[in_pair] * frequencies[in_pair]
+        edges, total = int(frequencies[in_pair].sum()), int(synapses.sum())
         rows.append(
             (
                 *(names[source], names[target], edges, total),
                 int(sends[codes == source, target].sum()),
                 int(receives[codes == target, source].sum()),
-                *(total / edges, _median(counts[ours], frequencies[ours]), int(counts[ours].max())),
-                *(int(synapses[signs[ours] == sign].sum()) for sign in range(3)),
+                *(total / edges, _median(counts[in_pair], frequencies[in_pair]), int(counts[in_pair].max())),
+                *(int(synapses[signs[in_pair] == sign].sum()) for sign in range(3)),
             )
         )
     return pd.DataFrame(rows, columns=_EDGE_COLUMNS)
@@ -75,19 +65,11 @@ def _median(values: np.ndarray, frequencies: np.ndarray) -> float:
 
 
 def commonest(values: pd.Series) -> dict[str, int]:
-    """Cells by value. A blank is the empty text."""
+    """The number of cells with each value, commonest first. Blanks count as the empty text."""
     return ranked(values.astype("string").fillna("").value_counts())
 
 
-def ranked(tally: pd.Series) -> dict[str, int]:
-    """The greatest first, and ties by name: pandas leaves their order to the processor's sort."""
-    pairs = zip(tally.index.tolist(), tally.tolist(), strict=True)
-    return dict(sorted(pairs, key=lambda each: (-each[1], each[0])))
-
-
-def breakdowns(cells: pd.DataFrame, groups: Mapping[str, np.ndarray]) -> dict[str, dict[str, dict[str, int]]]:
-    """[group][annotation][value]: cells. `groups` holds a mask for each."""
-    return {
-        name: {column: commonest(cells[column][mask]) for column in BREAKDOWNS}
-        for name, mask in groups.items()
-    }
+def ranked(histogram: pd.Series) -> dict[str, int]:
+    """The greatest first, and ties by name: in pandas their order depends on the processor."""
+    pairs = zip(histogram.index.tolist(), histogram.tolist(), strict=True)
+    return dict(sorted(pairs, key=lambda pair: (-pair[1], pair[0])))

@@ -1,7 +1,8 @@
-"""Runs the tests, as labelled and then under each other labelling."""
+"""Simulates the tests with the connectome's own signs, and then under each other labelling."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,69 +10,49 @@ import pandas as pd
 from bitforbit.brain._simulate import simulate
 from bitforbit.brain.connectome.connectome import Connectome
 from bitforbit.brain.stimuli import Poisson
-from bitforbit.brain.vision import layers, sign_rules
+from bitforbit.brain.vision import labellings, layers
 from bitforbit.brain.vision.protocols import Settings
 from bitforbit.brain.vision.responses import Outcome, outcome_of
 from bitforbit.core.progress import Progress
 
 
-@dataclass
-class Bench:
-    """One connectome's tests on one device."""
+def outcomes_of(
+    cns: Connectome,
+    cells: pd.DataFrame,
+    stimuli: Mapping[str, Poisson],
+    settings: Settings,
+    relabel: bool,
+    progress: Progress,
+    **options: Any,
+) -> Iterator[Outcome]:
+    """`options` go to `simulate`."""
+    options |= {"model": settings.model, "parameters": settings.parameters, "seed": settings.seed}
+    # With whole layers driven, proving the other cells silent costs more than it saves.
+    options |= {"duration_ms": settings.duration_ms, "all_cells": True, "test_ignition": True}
+    distances = {test: layers.distances(cns, stimulus.ids) for test, stimulus in stimuli.items()}
+    # Where a layer is within the cap, D repeats A or C.
+    first_like = {test: next(t for t in stimuli if _same(stimuli[t], stimuli[test])) for test in stimuli}
+    fired: dict[str, np.ndarray] = {}  # by test, with the connectome's own signs
 
-    cns: Connectome
-    cells: pd.DataFrame
-    stimuli: Mapping[str, Poisson]
-    settings: Settings
-    device: str
-    threads: int | None
-    progress: Progress
-    _distances: dict[str, np.ndarray] = field(default_factory=dict)
-
-    def outcomes(self, relabel: bool) -> Iterator[Outcome]:
-        given = self._series(sign_rules.AS_LABELLED, self.cns, list(self.stimuli))
-        yield from (outcome for outcome, _ in given.values())
-        if not relabel:
-            return
-        for labelling, signs in sign_rules.alternatives(self.cns, self.cells["photoreceptors"].to_numpy()):
-            # A sign acts only through its cell's spikes, so the other tests would repeat bit for bit.
-            changed = signs != self.cns.signs
-            if tests := [test for test, (_, fired) in given.items() if changed[fired].any()]:
-                other = self._series(labelling, sign_rules.with_signs(self.cns, signs), tests)
-                yield from (outcome for outcome, _ in other.values())
-
-    def _series(
-        self, labelling: str, cns: Connectome, tests: list[str]
-    ) -> dict[str, tuple[Outcome, np.ndarray]]:
-        """Each test's outcome, and the indices of the cells that fired."""
-        label, found = f"Simulating ({labelling})", dict[str, tuple[Outcome, np.ndarray]]()
+    def series(labelling: str, signed: Connectome, tests: list[str]) -> Iterator[Outcome]:
+        label, outcomes = f"Simulating ({labelling})", dict[str, Outcome]()
         for done, test in enumerate(tests):
-            self.progress(label, done, len(tests))
-            # Under the cap, D repeats A and C.
-            if twin := next((each for each in found if _same(self.stimuli[each], self.stimuli[test])), None):
-                found[test] = replace(found[twin][0], test=test), found[twin][1]
-            else:
-                found[test] = self._run(labelling, cns, test)
-        self.progress(label, len(tests), len(tests))
-        return found
+            progress(label, done, len(tests))
+            if first_like[test] == test:
+                run = simulate(signed, stimuli[test], **options)
+                outcomes[test] = outcome_of(test, labelling, run, cells, distances[test])
+                fired.setdefault(test, cns.indices(run.counts["id"]))
+            yield replace(outcomes[first_like[test]], test=test)
+        progress(label, len(tests), len(tests))
 
-    def _run(self, labelling: str, cns: Connectome, test: str) -> tuple[Outcome, np.ndarray]:
-        settings, stimulus = self.settings, self.stimuli[test]
-        run = simulate(
-            cns,
-            stimulus,
-            settings.duration_ms,
-            model=settings.model,
-            parameters=settings.parameters,
-            seed=settings.seed,
-            device=self.device,
-            threads=self.threads,
-            all_cells=True,  # With whole layers driven, proving the rest silent costs more than it saves.
-        )
-        if test not in self._distances:
-            self._distances[test] = layers.distances(cns, stimulus.ids)
-        outcome = outcome_of(test, labelling, run, self.cells, self._distances[test])
-        return outcome, cns.indices(run.counts["id"])
+    yield from series(labellings.AS_LABELLED, cns, list(stimuli))
+    for labelling, signs in (
+        labellings.alternatives(cns, cells["photoreceptors"].to_numpy()) if relabel else ()
+    ):
+        # A sign acts only through its cell's spikes, so the other tests would repeat bit for bit.
+        changed = signs != cns.signs
+        if tests := [test for test in stimuli if changed[fired[first_like[test]]].any()]:
+            yield from series(labelling, labellings.with_signs(cns, signs), tests)
 
 
 def _same(one: Poisson, other: Poisson) -> bool:

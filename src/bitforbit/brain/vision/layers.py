@@ -22,27 +22,29 @@ REGIONS = (*PREFIXES, "unassigned")
 
 
 def distances(cns: Connectome, sources: np.ndarray) -> np.ndarray:
-    """[cell] int32: the fewest edges from any of these ids, whatever their signs, or -1 if no path leads."""
-    found = np.full(cns.n_neurons, -1, np.int32)
-    found[cns.indices(sources)] = 0
-    _search(cns.row_starts, cns.targets, found, np.empty_like(found))
-    return found
+    """For each cell, the fewest edges from any of these ids, whatever their signs; -1 if unreachable."""
+    distance = np.full(cns.n_neurons, -1, np.int32)
+    distance[cns.indices(sources)] = 0
+    _breadth_first_search(cns.row_starts, cns.targets, distance, np.empty_like(distance))
+    return distance
 
 
 # SciPy's searches from several sources would copy the graph, with a float64 for each edge.
 @kernel
-def _search(row_starts: np.ndarray, targets: np.ndarray, found: np.ndarray, queue: np.ndarray) -> None:
+def _breadth_first_search(
+    row_starts: np.ndarray, targets: np.ndarray, distance: np.ndarray, queue: np.ndarray
+) -> None:
     head = tail = 0
-    for cell in range(found.size):
-        if found[cell] == 0:
+    for cell in range(distance.size):
+        if distance[cell] == 0:
             queue[tail] = cell
             tail += 1
-    while head < tail < found.size:
+    while head < tail < distance.size:
         source = queue[head]
         head += 1
         for edge in range(row_starts[source], row_starts[source + 1]):
-            if found[targets[edge]] < 0:
-                found[targets[edge]] = found[source] + 1
+            if distance[targets[edge]] < 0:
+                distance[targets[edge]] = distance[source] + 1
                 queue[tail] = targets[edge]
                 tail += 1
 
@@ -60,12 +62,12 @@ def regions_of(types: pd.Series, optic: np.ndarray) -> pd.Categorical:
     return pd.Categorical.from_codes(np.where(optic, by_type[codes], -1), REGIONS)
 
 
-# A number is whole: T1 starts T1a, and not T12.
+# A prefix that ends in a number matches that whole number: T1 matches T1a, but not T12.
 _PATTERNS = [
-    re.compile("|".join(each + r"(?![0-9])" * each[-1].isdigit() for each in prefixes))
+    re.compile("|".join(prefix + r"(?![0-9])" * prefix[-1].isdigit() for prefix in prefixes))
     for prefixes in PREFIXES.values()
 ]
 
 
 def _region(name: str) -> int:
-    return next((code for code, each in enumerate(_PATTERNS) if each.match(name)), len(PREFIXES))
+    return next((code for code, pattern in enumerate(_PATTERNS) if pattern.match(name)), len(PREFIXES))

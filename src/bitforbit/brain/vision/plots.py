@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 
 from bitforbit import report
+from bitforbit.brain.vision.labellings import AS_LABELLED, EXCITE, INHIBIT, UNMUTED
 from bitforbit.brain.vision.layers import LAYERS
 from bitforbit.brain.vision.result import VisualAudit
-from bitforbit.brain.vision.sign_rules import AS_LABELLED, EXCITE, INHIBIT, UNMUTED
 from bitforbit.core.sizes import ceil_div
 
 if TYPE_CHECKING:
@@ -21,15 +21,15 @@ _LABELLING_COLOURS = {AS_LABELLED: report.COLOURS[-1]} | dict(
     zip((INHIBIT, EXCITE, UNMUTED), report.COLOURS, strict=False)
 )
 _SIGNS = {1: ("excitatory", report.COLOURS[1]), -1: ("inhibitory", report.COLOURS[0]), 0: ("mute", _GREY)}
-_MAX_DISTANCES = 12  # Further ones share the last place.
+_MAX_DISTANCES = 12  # Greater distances share the last column.
 
 
 def _distance_names(count: int) -> list[str]:
-    names = [str(each) for each in range(min(count, _MAX_DISTANCES))]
+    names = list(map(str, range(min(count, _MAX_DISTANCES))))
     return [*names[:-1], f"{names[-1]}+"] if count > _MAX_DISTANCES else names
 
 
-def _folded(counts: Sequence[int]) -> np.ndarray:
+def _capped_distances(counts: Sequence[int]) -> np.ndarray:
     return np.add.reduceat(np.array(counts), np.arange(min(len(counts), _MAX_DISTANCES)))
 
 
@@ -37,9 +37,9 @@ def layers(audit: VisualAudit) -> report.Picture:
     cells = audit.cells
     with report.figure(9, 2.8) as figure:
         left, right = figure.subplots(1, 2)
-        counts = _folded(audit.distances)
+        counts = _capped_distances(audit.distances)
         bars = left.bar(_distance_names(len(audit.distances)), counts, color=_GREY)
-        left.bar_label(bars, [f"{each:,}" for each in counts], fontsize=7, padding=1)
+        left.bar_label(bars, [f"{count:,}" for count in counts], fontsize=7, padding=1)
         left.set(xlabel="edges from the nearest photoreceptor", ylabel="cells")
         left.locator_params(axis="y", integer=True)
         starts = np.zeros(len(audit.layers))
@@ -54,14 +54,14 @@ def layers(audit: VisualAudit) -> report.Picture:
         return report.Picture(report.png(figure), "Cells by distance, and each layer's cells by sign.")
 
 
-def _short(number: float) -> str:
+def _abbreviated(number: float) -> str:
     for unit, size in ("G", 1e9), ("M", 1e6), ("k", 1e3):
         if number >= 0.9995 * size:
             return f"{number / size:.3g} {unit}"
     return f"{number:.0f}"
 
 
-def _grid(axes: "Axes", shades: np.ndarray, texts: np.ndarray, colours: str) -> None:
+def _heatmap(axes: "Axes", shades: np.ndarray, texts: np.ndarray, colours: str) -> None:
     """Shades run from 0 to 1, and are NaN where there is nothing to show."""
     axes.imshow(shades, cmap=colours, vmin=0, vmax=1, aspect="auto")
     for row, column in np.argwhere(~np.isnan(shades)):
@@ -83,10 +83,10 @@ def wiring(edges: pd.DataFrame, groups: Sequence[str], what: str) -> report.Pict
     with report.figure(9, 1 + 0.4 * len(groups)) as figure:
         left, right = figure.subplots(1, 2, sharey=True)
         shades = np.log1p(synapses) / np.log1p(np.nanmax(synapses))
-        _grid(left, shades**3, np.vectorize(_short)(np.nan_to_num(synapses)), "Blues")
-        _grid(right, (balance + 1) / 2, np.char.mod("%+.2f", balance), "RdBu_r")
+        _heatmap(left, shades**3, np.vectorize(_abbreviated)(np.nan_to_num(synapses)), "Blues")
+        _heatmap(right, (balance + 1) / 2, np.char.mod("%+.2f", balance), "RdBu_r")
         for axes, title in (left, "synapses"), (right, "(excitatory - inhibitory) / all"):
-            axes.set_xticks(range(len(groups)), [each.replace(" ", "\n") for each in groups], fontsize=8)
+            axes.set_xticks(range(len(groups)), [name.replace(" ", "\n") for name in groups], fontsize=8)
             axes.set(title=title, xlabel="to")
         left.set_yticks(range(len(groups)), groups)
         left.set_ylabel("from")
@@ -95,18 +95,18 @@ def wiring(edges: pd.DataFrame, groups: Sequence[str], what: str) -> report.Pict
 
 def depths(audit: VisualAudit) -> report.Picture:
     outcomes = [audit.outcome(test) for test in audit.stimuli]
-    names = _distance_names(max(len(each.by_distance) for each in outcomes))
+    names = _distance_names(max(len(outcome.by_distance) for outcome in outcomes))
     shades = np.full((len(outcomes), len(names)), np.nan)
     texts = np.full(shades.shape, "", object)
     for row, outcome in enumerate(outcomes):
-        active = _folded([each.active for each in outcome.by_distance])
-        cells = _folded([each.cells for each in outcome.by_distance])
+        active = _capped_distances([activity.active for activity in outcome.by_distance])
+        cells = _capped_distances([activity.cells for activity in outcome.by_distance])
         shades[row, : cells.size] = np.sqrt(active / cells)
         between = " of " if len(names) <= 6 else "\nof "
         texts[row, : cells.size] = [f"{a:,}{between}{b:,}" for a, b in zip(active, cells, strict=True)]
     with report.figure(9, 0.7 + 0.32 * len(outcomes)) as figure:
         axes = figure.subplots()
-        _grid(axes, shades, texts, "Blues")
+        _heatmap(axes, shades, texts, "Blues")
         axes.set_xticks(range(len(names)), names)
         axes.set_yticks(range(len(outcomes)), list(audit.stimuli))
         axes.set_xlabel("edges from the nearest stimulated cell")
@@ -116,7 +116,7 @@ def depths(audit: VisualAudit) -> report.Picture:
     )
 
 
-def courses(audit: VisualAudit) -> report.Picture:
+def time_courses(audit: VisualAudit) -> report.Picture:
     rows = ceil_div(len(audit.stimuli), 3)
     with report.figure(9, 0.6 + 1.7 * rows) as figure:
         panels = figure.subplots(rows, 3, squeeze=False).ravel()
@@ -124,7 +124,7 @@ def courses(audit: VisualAudit) -> report.Picture:
             outcome = audit.outcome(test)
             edges = np.array(outcome.bin_edges_ms)
             curves = [(outcome.stimulated_over_time, _GREY)]
-            curves += [(outcome.downstream_over_time[name], each) for name, each in _LAYER_COLOURS.items()]
+            curves += [(outcome.downstream_over_time[name], rgb) for name, rgb in _LAYER_COLOURS.items()]
             for spikes, colour in curves:
                 if any(spikes):
                     axes.stairs(spikes / np.diff(edges), edges, baseline=None, color=colour, linewidth=1.1)
@@ -137,7 +137,7 @@ def courses(audit: VisualAudit) -> report.Picture:
         figure.supxlabel("time (ms)", fontsize=9)
         figure.supylabel("spikes a millisecond", fontsize=9)
         colours = {"stimulated": _GREY} | _LAYER_COLOURS
-        lines = [panels[0].plot([], [], color=each, linewidth=3)[0] for each in colours.values()]
+        lines = [panels[0].plot([], [], color=colour, linewidth=3)[0] for colour in colours.values()]
         figure.legend(lines, list(colours), loc="outside upper center", ncols=len(colours), handlelength=1)
         picture = report.png(figure)
     return report.Picture(
@@ -147,7 +147,7 @@ def courses(audit: VisualAudit) -> report.Picture:
 
 
 def labellings(audit: VisualAudit) -> report.Picture:
-    tried, tests = list(dict.fromkeys(each.labelling for each in audit.outcomes)), list(audit.stimuli)
+    tried, tests = audit.tests["labelling"].unique(), list(audit.stimuli)
     height = 0.8 / len(tried)
     with report.figure(9, 0.9 + 0.14 * len(tests) * len(tried)) as figure:
         axes = figure.subplots()
@@ -155,7 +155,7 @@ def labellings(audit: VisualAudit) -> report.Picture:
             spikes = [audit.outcome(test, labelling).downstream.spikes for test in tests]
             places = np.arange(len(tests)) - 0.4 + (place + 0.5) * height
             bars = axes.barh(places, spikes, height, color=_LABELLING_COLOURS[labelling], label=labelling)
-            axes.bar_label(bars, [f"{each:,}" for each in spikes], fontsize=7, padding=2)
+            axes.bar_label(bars, [f"{count:,}" for count in spikes], fontsize=7, padding=2)
         axes.set_yticks(range(len(tests)), tests)
         axes.set(xlabel="downstream spikes", ylim=(len(tests) - 0.5, -0.5))
         axes.set_xlim(0, 1.08 * max(axes.dataLim.xmax, 1))

@@ -1,22 +1,30 @@
-"""A visual audit as one page."""
+"""A visual audit's HTML report."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from itertools import islice
 
 import pandas as pd
 
-from bitforbit.brain.vision import plots, published
+from bitforbit.brain.vision import plots
 from bitforbit.brain.vision.caveats import format_of
-from bitforbit.brain.vision.layers import PREFIXES, UNREACHABLE
+from bitforbit.brain.vision.labellings import AS_LABELLED
+from bitforbit.brain.vision.layers import LAYERS, PREFIXES, REGIONS, UNREACHABLE
 from bitforbit.brain.vision.populations import TITLES
-from bitforbit.brain.vision.protocols import FLICKER_HZ, SWING_HZ, TONIC_HZ
+from bitforbit.brain.vision.protocols import AMPLITUDE_HZ, FLICKER_HZ, TONIC_HZ
 from bitforbit.brain.vision.result import VisualAudit
-from bitforbit.brain.vision.sign_rules import AS_LABELLED
 from bitforbit.core import versions
 from bitforbit.report import Block, Facts, Page, Section, Table, Text, label
 
-_MAX_VALUES = 9  # Every transmitter fits.
+# What a published study found in the real MaleCNS v1.0.
+_PUBLISHED_CELLS = (
+    {"photoreceptors": 6_091, "optic": 89_403, "projection": 9_203}
+    | dict(zip(LAYERS, (6_091, 23_707, 81_483, 4_407, 50_717), strict=True))
+    | dict(zip(REGIONS, (14_929, 50_994, 1_655, 14_340, 7_485), strict=True))
+)
+_PUBLISHED_SPIKES = {"A": 27_585, "B": 16_871}
+
+_MAX_VALUES = 11  # Every transmitter fits.
 _LAYER_RULES = (
     "the photoreceptors",
     "one edge from a photoreceptor",
@@ -25,12 +33,13 @@ _LAYER_RULES = (
     "three or more, any other cell, even in the nerve cord",
     "no path from a photoreceptor; in no layer, and never stimulated",
 )
-_TEST_HEADER = ("test", "stimulated", "spikes", "downstream", "from cells", "descending", "motor", "depth")
+_TEST_COLUMNS = ("stimulated", "spikes", "downstream", "from cells", "descending", "motor", "depth")
 
 
 def page_of(audit: VisualAudit) -> Page:
     cns, settings = audit.connectome, audit.settings
-    remarks = [Text(each) for each in (*audit.warnings.values(), *audit.notes)]
+    remarks = [Text(remark) for remark in (*audit.warnings.values(), *audit.notes)]
+    outcomes = [audit.outcome(test) for test in audit.stimuli]
     return Page(
         f"Visual audit of {'a synthetic brain' if format_of(cns) == 'synthetic' else label(cns.name, 80)}",
         f"{cns.n_neurons:,} cells, {cns.n_edges:,} edges; tests of {settings.duration_ms:,.10g} ms, "
@@ -40,7 +49,8 @@ def page_of(audit: VisualAudit) -> Page:
             "first order": audit.layers["first order"],
             "second order": audit.layers["second order"],
             "downstream in A": audit.outcome("A").downstream.spikes,
-            "greatest depth": max(audit.outcome(test).depth for test in audit.stimuli),
+            "ignited": f"{sum(outcome.ignited for outcome in outcomes)} of {len(outcomes)} tests",
+            "greatest depth": max(outcome.depth for outcome in outcomes),
         },
         [
             *([Section("Warnings and notes", remarks)] if remarks else []),
@@ -57,12 +67,12 @@ def page_of(audit: VisualAudit) -> Page:
 
 
 def _counts(audit: VisualAudit, what: str, rows: Mapping[str, tuple[int, str]], caption: str = "") -> Table:
-    """Names with their cells and rules; for MaleCNS's files also what was published."""
+    """A table of groups with their cells and rules, and for MaleCNS's files the published counts."""
     compared = format_of(audit.connectome) == "malecns"
     return Table(
         [what, "cells", *["published for MaleCNS v1.0"] * compared, "rule"],
         [
-            (TITLES.get(name, name), cells, *[published.CELLS.get(name)] * compared, rule)
+            (TITLES.get(name, name), cells, *[_PUBLISHED_CELLS.get(name)] * compared, rule)
             for name, (cells, rule) in rows.items()
         ],
         caption,
@@ -71,12 +81,10 @@ def _counts(audit: VisualAudit, what: str, rows: Mapping[str, tuple[int, str]], 
 
 def _populations(audit: VisualAudit) -> Iterator[Block]:
     rows = {
-        name: (each.ids.size, "as you named them: " * each.named + label(each.rule or "none matched", 300))
-        for name, each in audit.populations.items()
+        name: (group.ids.size, "as you named them: " * group.named + label(group.rule or "none matched", 300))
+        for name, group in audit.populations.items()
     }
-    caption = (
-        "Other visual cells have an optic or visual superclass, and are in none of the first three rows."
-    )
+    caption = "Other visual cells have an optic or visual superclass, but are not in the first three rows."
     yield _counts(audit, "population", rows, caption)
 
 
@@ -91,10 +99,8 @@ def _regions(audit: VisualAudit) -> Iterator[Block]:
     if not audit.populations["optic"].ids.size:
         yield Text("Regions divide the optic interneurons, and none were found.")
         return
-    rules = {name: f"type starts with {', '.join(each)}" for name, each in PREFIXES.items()}
-    rows = {
-        name: (cells, rules.get(name, "any other type, or none")) for name, cells in audit.regions.items()
-    }
+    rules = {name: f"type starts with {', '.join(prefixes)}" for name, prefixes in PREFIXES.items()}
+    rows = {name: (size, rules.get(name, "any other type, or none")) for name, size in audit.regions.items()}
     caption = "The optic interneurons, by the name of their type and not by position."
     if format_of(audit.connectome) == "malecns":
         caption += " The published study did not list its prefixes, so expect differences of up to 5%."
@@ -117,7 +123,7 @@ def _tests(audit: VisualAudit) -> Iterator[Block]:
     yield Facts(
         {
             "A": f"Poisson input to every photoreceptor at {hz}",
-            "B": f"The same at {TONIC_HZ} + {SWING_HZ} sin(2π {FLICKER_HZ} t) Hz",
+            "B": f"The same at {TONIC_HZ} + {AMPLITUDE_HZ} sin(2π {FLICKER_HZ} t) Hz",
             "C": f"{hz} to all first-order cells; then, from rest, to all second-order cells",
             "D": f"{hz} to each layer in turn; to at most {cap:,} of its cells, which the seed chooses",
         }
@@ -126,28 +132,30 @@ def _tests(audit: VisualAudit) -> Iterator[Block]:
         audit,
         AS_LABELLED,
         "Stimulated cells, and spikes. Downstream, descending and motor spikes leave out those of stimulated "
-        "cells. Depth is the greatest distance, in edges, from the stimulated cells to a cell that fired.",
+        "cells. Depth is the greatest distance, in edges, from the stimulated cells to a cell that fired. "
+        "A test ignited if cells still fired long after its input had ended.",
     )
-    if format_of(audit.connectome) == "malecns":
-        spikes = " and ".join(f"{count:,} in {test}" for test, count in published.SPIKES.items())
+    if format_of(audit.connectome) == audit.settings.model == "malecns":
+        spikes = " and ".join(f"{count:,} in {test}" for test, count in _PUBLISHED_SPIKES.items())
         yield Text(
             f"Spikes published for MaleCNS v1.0, in 100 ms: {spikes}, with none downstream in A. That study "
             "had other random input, and did not give the waveform of B."
         )
     yield plots.depths(audit)
-    yield plots.courses(audit)
-    busiest = [(test, _listed(audit.outcome(test).downstream_types, None)) for test in audit.stimuli]
-    if rows := [row for row in busiest if row[1]]:
+    yield plots.time_courses(audit)
+    most_active = [(test, _top_values(audit.outcome(test).downstream_types, None)) for test in audit.stimuli]
+    if rows := [row for row in most_active if row[1]]:
         yield Table(["test", "the downstream types with most spikes"], rows)
 
 
 def _outcomes(audit: VisualAudit, labelling: str, caption: str) -> Table:
     tests = audit.tests[audit.tests["labelling"] == labelling].drop(columns=["labelling", "digest"])
-    return Table(_TEST_HEADER, [*tests.itertuples(index=False)], caption)
+    rows = [(*row, "yes" if ignited else "no") for *row, ignited in tests.itertuples(index=False)]
+    return Table(["test", *_TEST_COLUMNS, "ignited"], rows, caption)
 
 
 def _labellings(audit: VisualAudit) -> Iterator[Block]:
-    others = dict.fromkeys(each.labelling for each in audit.outcomes if each.labelling != AS_LABELLED)
+    others = [name for name in audit.tests["labelling"].unique() if name != AS_LABELLED]
     if not audit.relabelled:
         yield Text("Other labels were not tried.")
     elif not others:
@@ -159,7 +167,7 @@ def _labellings(audit: VisualAudit) -> Iterator[Block]:
         yield _outcomes(audit, labelling, caption)
 
 
-def _listed(counts: Mapping[str, int], more: str | None = "more") -> str:
+def _top_values(counts: Mapping[str, int], more: str | None = "more") -> str:
     shown = [
         f"{label(name, 40) or '(blank)'} ({count:,})" for name, count in islice(counts.items(), _MAX_VALUES)
     ]
@@ -169,11 +177,11 @@ def _listed(counts: Mapping[str, int], more: str | None = "more") -> str:
 
 def _breakdowns(audit: VisualAudit) -> Iterator[Block]:
     yield Text("The commonest values, with their cells. breakdowns.csv and visual.json hold every value.")
-    groups: Sequence[str] = [name for name in audit.breakdowns if name != UNREACHABLE]
+    groups = [name for name in audit.breakdowns if name != UNREACHABLE]
     for annotation in "transmitter", "side", "type", "instance":
         tallies = {name: tally for name in groups if (tally := audit.breakdowns[name][annotation])}
         if any(value for tally in tallies.values() for value in tally):
-            rows = [(TITLES.get(name, name), _listed(tally)) for name, tally in tallies.items()]
+            rows = [(TITLES.get(name, name), _top_values(tally)) for name, tally in tallies.items()]
             yield Table(["group", f"by {annotation}"], rows)
         else:
             yield Text(f"These cells have no {annotation}.")
@@ -181,7 +189,7 @@ def _breakdowns(audit: VisualAudit) -> Iterator[Block]:
 
 def _digests(audit: VisualAudit) -> Iterator[Block]:
     yield Text("SHA-256, the same on every device: of all the findings, and of each run's spikes.")
-    runs = {f"{each.test}, {each.labelling}": each.digest for each in audit.outcomes}
+    runs = {f"{outcome.test}, {outcome.labelling}": outcome.digest for outcome in audit.outcomes}
     yield Facts({"this audit": audit.digest} | runs)
 
 
@@ -189,8 +197,9 @@ def _origin(audit: VisualAudit) -> Facts:
     cns, parameters = audit.connectome, asdict(audit.settings.parameters)
     return Facts(
         {
-            "connectome": f"{cns.source.path or cns.name} ({format_of(cns)})",
+            "connectome": f"{cns.source.file_name or cns.name} ({format_of(cns)})",
             "digest of its wiring": cns.digest,
+            "transmitters": cns.transmitters,
             "parameters": ", ".join(f"{name} {value:.12g}" for name, value in parameters.items()),
             "device": f"{audit.device}, {audit.device_description}",
             "wall time, with any compiling": f"{audit.wall_s:,.1f} s",

@@ -4,7 +4,6 @@ import json
 import os
 from pathlib import Path
 
-import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -22,9 +21,8 @@ def save(
 ) -> Path:
     with FORMAT.writing(path, overwrite) as draft:
         (progress or quiet)("Drawing the report", 0, 0)
-        (draft.folder / JSON).write_bytes(
-            json.dumps(audit.to_dict(), indent=1, allow_nan=False).encode() + b"\n"
-        )
+        text = json.dumps(audit.to_dict(), indent=1, allow_nan=False)
+        (draft.folder / JSON).write_bytes(f"{text}\n".encode())
         (draft.folder / REPORT).write_bytes(page.page_of(audit).html())
         _write_tables(audit, draft.folder)
         draft.body.update(digest=audit.digest)
@@ -34,12 +32,8 @@ def save(
 def _write_tables(audit: VisualAudit, folder: Path) -> None:
     with (folder / "cells.parquet").open("wb") as file:
         pq.write_table(pa.Table.from_pandas(audit.cells, preserve_index=False), file, compression="zstd")
-    frames: dict[str, pd.DataFrame] = {
-        "tests": audit.tests,
-        "layer_edges": audit.layer_edges,
-        "region_edges": audit.region_edges,
-    }
-    for name, frame in frames.items():
+    for name in "tests", "layer_edges", "region_edges":
+        frame = getattr(audit, name)
         report.write_csv(folder / f"{name}.csv", list(frame.columns), frame.itertuples(index=False))
     rows = (
         (group, annotation, value, cells)

@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from bitforbit.cli import console, options
+from bitforbit.cli import console, options, saving
 from bitforbit.cli.brain import info
+from bitforbit.cli.brain.options import Transmitters
 from bitforbit.cli.options import option
 from bitforbit.core.errors import Error
 
@@ -15,7 +16,7 @@ Texts = list[str] | None
 
 
 def _cells(name: str, what: str) -> Any:
-    return option(name, "CELLS", f"The {what}, in place of the rule.")
+    return option(name, "CELLS", f"The {what}, if not those that the rule finds.")
 
 
 def command(
@@ -25,16 +26,19 @@ def command(
     projection: Annotated[Texts, _cells("--projection", "visual projection neurons")] = None,
     descending: Annotated[Texts, _cells("--descending", "descending neurons")] = None,
     motor: Annotated[Texts, _cells("--motor", "motor neurons")] = None,
-    duration_ms: Annotated[float, option("--duration-ms", "MS", "Length of each test.")] = 100,
-    hz: Annotated[float, option("--hz", "HZ", "Poisson input of tests A, C and D.")] = 50,
+    duration_ms: Annotated[float, option("--duration-ms", "MS", "Length of each test, in ms.")] = 100,
+    hz: Annotated[float, option("--hz", "HZ", "Rate of the Poisson input in tests A, C and D.")] = 50,
     cap: Annotated[int, option("--cap", "N", "The most cells of a layer that test D stimulates.")] = 25_000,
     relabel: Annotated[
         bool,
         option("--relabel/--no-relabel", None, "Also try other signs for photoreceptors and mute cells."),
     ] = True,
-    model: Annotated[str, option("--model", "NAME", "The neuron model.")] = "malecns",
-    settings: Annotated[Texts, option("--set", "NAME=NUMBER", "A parameter, as in `brain run`.")] = None,
-    seed: Annotated[int, option("--seed", "N", "Decides the random input, and the cells under the cap.")] = 0,
+    model: Annotated[
+        str | None, option("--model", "NAME", "malecns or shiu; the connectome's own if left out.")
+    ] = None,
+    transmitters: Transmitters = None,
+    settings: Annotated[Texts, option("--set", "NAME=NUMBER", "Change a parameter of the model.")] = None,
+    seed: Annotated[int, option("--seed", "N", "Seed of the input, and of the cells that D takes.")] = 0,
     device: options.Device = "auto",
     threads: options.Threads = None,
     edges: info.Edges = None,
@@ -47,41 +51,42 @@ def command(
     \b
         bitforbit brain visual flywire-783 --out eyes
 
+    Test A drives the photoreceptors at a constant rate, and B at a flickering one. C drives the first-order
+    and then the second-order cells, and D each layer in turn. Each test says whether it ignited.
+
     Rules find the populations of MaleCNS and FlyWire; name them for any other connectome. CELLS is a
     selection such as 'type=R1-6|R7|R8', ids with commas between them, or a file of ids. Options that take
     CELLS or a parameter can be repeated.
     """
+    from bitforbit.brain.connectome.load import load
     from bitforbit.brain.experiments import stimulus_files
     from bitforbit.brain.vision import populations, protocols, result, storage, visual_audit
     from bitforbit.cli.brain import syntax
     from bitforbit.core import devices, pool
 
-    # Loading can take a minute, so whatever can be refused without the connectome is refused first.
+    # Loading can take a minute, so check first whatever does not need the connectome.
     parameters = syntax.parameters(settings or [])
-    protocols.Settings.checked(model, parameters, seed, duration_ms, hz, cap)
+    # Until the connectome's model is known, shiu stands for it: it accepts whatever another model does.
+    protocols.settings_of("shiu" if model is None else model, parameters, seed, duration_ms, hz, cap)
     devices.resolve(device)
     pool.thread_count(threads)
     folder = result.FORMAT.free(out or options.new_folder("visual"), overwrite)
 
     with console.progress_bar() as progress:
-        cns = info.load(connectome, edges, progress)
+        cns = load(connectome, progress, edges=edges, transmitters=transmitters)
         reader = stimulus_files.Reader(cns, parameters)
+        parser = syntax.Parser(cns, reader)
 
         def named(name: str, texts: Texts) -> populations.Named | None:
-            if not texts:
-                return None
             try:
-                return populations.Named(syntax.Parser(cns, reader).any_of(texts), " or ".join(texts))
+                return populations.Named(parser.any_of(texts), " or ".join(texts)) if texts else None
             except Error as error:
-                raise Error(f"{name}: {error}") from None
+                raise Error(f"--{name}: {error}") from None
 
+        given = zip(populations.NAMEABLE, (photoreceptors, optic, projection, descending, motor), strict=True)
         audit = visual_audit(
             cns,
-            photoreceptors=named("--photoreceptors", photoreceptors),
-            optic=named("--optic", optic),
-            projection=named("--projection", projection),
-            descending=named("--descending", descending),
-            motor=named("--motor", motor),
+            **{name: named(name, texts) for name, texts in given},
             duration_ms=duration_ms,
             hz=hz,
             cap=cap,
@@ -93,7 +98,7 @@ def command(
             threads=threads,
             progress=progress,
         )
-        audit.save(folder, overwrite=overwrite, progress=progress)
+        folder = saving.save(folder, lambda path: audit.save(path, overwrite=overwrite, progress=progress))
     notes = [*audit.notes, *reader.notes]
     if as_json:
         places = {"path": folder.absolute(), "report": (folder / storage.REPORT).absolute()}
@@ -103,32 +108,25 @@ def command(
 
 
 def _show(audit: "VisualAudit", folder: Path, report: Path, notes: list[str]) -> None:
+    from bitforbit.brain.vision.labellings import AS_LABELLED
     from bitforbit.brain.vision.populations import TITLES
-    from bitforbit.brain.vision.sign_rules import AS_LABELLED
 
-    rows = [(TITLES[name], each.ids.size, each.rule or "(none)") for name, each in audit.populations.items()]
+    rows = [(TITLES[key], group.ids.size, group.rule or "(none)") for key, group in audit.populations.items()]
     tests = audit.tests[audit.tests["labelling"] == AS_LABELLED]
-    columns = [
-        "stimulated_cells",
-        "spikes",
-        "downstream_spikes",
-        "descending_spikes",
-        "motor_spikes",
-        "depth",
-    ]
-    tables = (
+    tests = tests.drop(columns=["labelling", "downstream_cells", "digest"])
+    tests["ignited"] = tests["ignited"].map({True: "YES", False: "no"})
+    for header, lines in (
         (["population", "cells", "rule"], rows),
         (["layer", "cells"], audit.layers.items()),
         (["region", "cells"], audit.regions.items()),
-        (
-            ["test", *(each.replace("_", " ") for each in columns)],
-            tests[["test", *columns]].itertuples(index=False),
-        ),
-    )
-    for header, lines in tables:
+        ([column.replace("_", " ") for column in tests], tests.itertuples(index=False)),
+    ):
         console.table(header, lines)
         console.say()
-    console.facts({"device": audit.device, "digest": audit.digest, "saved in": folder, "report": report})
+    facts = {"model": audit.settings.model, "transmitters": audit.connectome.transmitters}
+    console.facts(
+        facts | {"device": audit.device, "digest": audit.digest, "saved in": folder, "report": report}
+    )
     for warning in audit.warnings.values():
         console.warn(f"Warning: {warning}")
     for note in notes:
