@@ -33,18 +33,20 @@ def _owner(array):
 def moved(arguments, device, at_end=True):
     """Copies that overlap as the arguments do, and the bytes that they lie in."""
     memory, copies = {}, []
-    for each in arguments:
-        if not isinstance(each, np.ndarray):
-            copies.append(each)
+    for argument in arguments:
+        if not isinstance(argument, np.ndarray):
+            copies.append(argument)
             continue
-        owner = _owner(each)
+        owner = _owner(argument)
         low, high = np.lib.array_utils.byte_bounds(owner)
         if id(owner) not in memory:
             raw = np.frombuffer(ctypes.string_at(low, high - low), np.uint8)
             memory[id(owner)] = (
                 _upload(raw, device) if device in ("cupy", "torch-cuda") else fenced(raw, at_end)
             )
-        copies.append(_view(memory[id(owner)], each, each.ctypes.data - low if each.size else 0, device))
+        copies.append(
+            _view(memory[id(owner)], argument, argument.ctypes.data - low if argument.size else 0, device)
+        )
     return copies, list(memory.values())
 
 
@@ -68,14 +70,14 @@ def _view(raw, like, offset, device):
 
         flat = torch.as_tensor(raw).view(getattr(torch, like.dtype.name))
         return flat.as_strided(
-            like.shape, [each // like.itemsize for each in like.strides], offset // like.itemsize
+            like.shape, [stride // like.itemsize for stride in like.strides], offset // like.itemsize
         )
     return np.ndarray(like.shape, like.dtype, raw, offset, like.strides if like.size else None)
 
 
 def on_host(value):
     if isinstance(value, tuple | list):
-        return [on_host(each) for each in value]
+        return [on_host(item) for item in value]
     library = arrays.library_of(value)
     return library.download(value) if library else value
 
@@ -122,9 +124,9 @@ def check(device, function, *arguments, oracle=None, at_end=True):
 
 def _covered(arguments):
     copies, memory = moved(arguments, "cpu")
-    for each in memory:
-        each[...] = 0
-    for each in copies:
-        if isinstance(each, np.ndarray):
-            each.view(f"i{each.itemsize}")[...] = -1
-    return [each != 0 for each in memory]
+    for raw in memory:
+        raw[...] = 0
+    for copy in copies:
+        if isinstance(copy, np.ndarray):
+            copy.view(f"i{copy.itemsize}")[...] = -1
+    return [raw != 0 for raw in memory]

@@ -15,7 +15,7 @@ static double rough_reciprocal(double b) { return upper_half(1 / upper_half(b));
 
 @pytest.fixture
 def emulated():
-    """A card beneath CuPy's stand-in, which runs the CUDA source on the host."""
+    """A card beneath the emulated CuPy, which runs the CUDA source on the host."""
     with emulation.gpu(header=ROUGH_RECIPROCAL, optimise="-O0") as card:
         yield card
 

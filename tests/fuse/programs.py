@@ -111,7 +111,7 @@ class Writer:
         if roll < 0.2:
             return f"{name}.transpose({self.random.sample(range(len(shape)), len(shape))})"
         if roll < 0.3:
-            first = pick([each for each in range(1, 9) if math.prod(shape) % each == 0])
+            first = pick([size for size in range(1, 9) if math.prod(shape) % size == 0])
             return (
                 f"{name}.reshape({pick([(-1,), (first, -1), (-1, first), shape[::-1], (*shape[:-2], -1)])})"
             )

@@ -105,7 +105,7 @@ def test_overlapping_launches_see_each_others_results():
         a[...] = b[::-1] ^ b
 
     fast, host = fuse.jit(step), np.arange(2 * 300_001, dtype=np.uint32).reshape(2, -1)
-    given, stream = [cupy.asarray(each) for each in host], cupy.cuda.Stream()
+    given, stream = [cupy.asarray(array) for array in host], cupy.cuda.Stream()
     with stream:
         fast(*given)
         stream.begin_capture()  # A graph leaves no gaps in which a kernel could finish anyway.
@@ -115,7 +115,7 @@ def test_overlapping_launches_see_each_others_results():
         stream.synchronize()
     for _ in range(100):
         step(*host)
-    assert_same([each.get() for each in given], list(host))
+    assert_same([array.get() for array in given], list(host))
 
 
 def test_autograd_is_never_bypassed():
@@ -274,7 +274,7 @@ def test_launches_take_the_callers_stream_and_wait_for_nothing(emulated):
     fast(cupy.asarray(x), cupy.asarray(y), dt)
     before = emulated.synchronisations
     fast(cupy.asarray(x), cupy.asarray(y), 2 * dt)
-    assert {each.stream for each in emulated.launches} == {99}
+    assert {launche.stream for launche in emulated.launches} == {99}
     assert emulated.synchronisations == before
 
 
@@ -303,8 +303,8 @@ def test_a_shared_launch_compiles(capability):
 def test_a_call_can_be_captured_as_a_graph():
     torch = pytest.importorskip("torch")
     x, y, dt = arguments()
-    on_gpu, graph = [torch.from_numpy(each).cuda() for each in (x, y)], torch.cuda.CUDAGraph()
-    fused_mixed(*(each.clone() for each in on_gpu), dt)
+    on_gpu, graph = [torch.from_numpy(array).cuda() for array in (x, y)], torch.cuda.CUDAGraph()
+    fused_mixed(*(tensor.clone() for tensor in on_gpu), dt)
     with torch.cuda.graph(graph):
         got = fused_mixed(*on_gpu, dt)
     for _ in range(2):
@@ -312,7 +312,7 @@ def test_a_call_can_be_captured_as_a_graph():
         assert_same(comparing.on_host([*got, on_gpu[0]]), [*fused_mixed(x, y, dt), x])
 
 
-def test_arrays_on_two_devices_are_refused_but_constants_follow(emulated):
+def test_arrays_on_two_devices_are_rejected_but_constants_follow(emulated):
     import cupy
 
     weights, x = np.arange(6.0)[::-2], np.ones(3)

@@ -16,7 +16,7 @@ CONSTANTS = [0.001, -3.0, 2 - 2.0**-52, 1 + 2.0**-52, 1e-250, 7e200]
 
 
 def divisions(a, b):
-    return a / b, 1 / b, b / a, *(a / each for each in CONSTANTS)
+    return a / b, 1 / b, b / a, *(a / constant for constant in CONSTANTS)
 
 
 def nearly_ties(count):
@@ -45,7 +45,7 @@ def test_the_ends_of_the_range(everywhere):
     sizes = [0, 5e-324, 3e-310, np.inf, np.nan, np.finfo(float).max, 2 - 2.0**-52]
     sizes += [2.0**n * f for n in (-1022, -970, -901, -600, -300, 0, 300, 600, 1016) for f in (0.9, 1, 1.7)]
     a, b = np.array(list(itertools.product([*sizes, *np.negative(sizes)], repeat=2))).T
-    # One doubt redoes the whole point, which would hide a doubt that another division missed.
+    # One inexact division redoes the whole point, which would hide a case that another missed.
     everywhere(lambda a, b, c: (a / b, *(c / n for n in range(3, 20, 2))), a, b, np.ones(len(a)))
     everywhere(lambda b, c: (1 / b, *(c / n for n in range(3, 20, 2))), b, np.ones(len(a)))
     everywhere(divisions, a, b)
@@ -55,7 +55,7 @@ def test_any_bits(everywhere):
     everywhere(divisions, *np.random.default_rng(1).integers(0, 2**64, (2, 20_000), np.uint64).view(float))
 
 
-def test_a_second_attempt_finds_its_inputs_and_leaves_no_stray_store(everywhere):
+def test_the_slow_path_finds_its_inputs_and_leaves_no_stray_store(everywhere):
     def update(a, b, flagged):
         flagged[~(1 / b > 1e250)] = 5.0  # NaN, on the first attempt at a subnormal.
         a[...] = sum(a / (b + n) for n in range(9))
@@ -77,7 +77,7 @@ def test_several_points_a_thread(everywhere, monkeypatch):
 
 
 @pytest.mark.parametrize("divisor, again", [(3.0, False), (-1e-20, False), (0.0, True), (1e-300, True)])
-def test_zeros_and_ordinary_numbers_need_no_second_attempt(divisor, again):
+def test_zeros_and_ordinary_numbers_need_no_slow_path(divisor, again):
     a = np.array([0.0, -0.0, 1.0, -1e30, 1e-30])
     with emulation.gpu(header=f"{ROUGH_RECIPROCAL}#define __ddiv_rn(a, b) 777.0\n"):
         fast = fuse.jit(lambda a, b: [a / (b * n) for n in range(1, 9)])
@@ -85,8 +85,10 @@ def test_zeros_and_ordinary_numbers_need_no_second_attempt(divisor, again):
     comparing.assert_same(got, np.full(5, 777.0) if again else a / divisor)
 
 
-def test_a_divisor_that_is_never_used_needs_no_second_attempt(monkeypatch):
-    monkeypatch.setattr(loop_order, "cells", lambda kernel: [])  # The edges take the quick way too.
+def test_a_divisor_that_is_never_used_needs_no_slow_path(monkeypatch):
+    monkeypatch.setattr(
+        loop_order, "interior_regions", lambda kernel: []
+    )  # The edges take the branchless path too.
 
     def slopes(out, a, b):
         out[...] = 1

@@ -91,7 +91,7 @@ def test_exact_ufuncs_give_numpys_bits_and_types(everywhere, dtype):
     x, y = np.repeat(values, len(values)), np.tile(values, len(values))
     unary, binary = defined(UNARY, x), defined(BINARY, x, y)
     assert len(unary) > 10 and len(binary) > 15
-    everywhere(lambda x, y: [*(each(x) for each in unary), *(each(x, y) for each in binary)], x, y)
+    everywhere(lambda x, y: [*(ufunc(x) for ufunc in unary), *(ufunc(x, y) for ufunc in binary)], x, y)
 
 
 def test_bfloat16_computes_as_ml_dtypes_does(everywhere, request):
@@ -104,7 +104,7 @@ def test_bfloat16_computes_as_ml_dtypes_does(everywhere, request):
 
 @pytest.mark.parametrize("first", ["bool", "int8", "uint8", "int32", "uint32", "int64", "uint64", *FLOATS])
 def test_mixed_types_are_promoted_as_numpy_does(check, first):
-    others = [awkward(each)[None] for each in ["bool", *WHOLE, *FLOATS]]
+    others = [awkward(dtype)[None] for dtype in ["bool", *WHOLE, *FLOATS]]
     check(
         lambda x, *others: [(x * y, x < y, x == y, np.where(x, x, y)) for y in others],
         awkward(first)[:, None],
@@ -116,7 +116,7 @@ def test_mixed_types_are_promoted_as_numpy_does(check, first):
 def test_python_numbers_are_weak_and_numpys_are_not(check, dtype):
     def mixed(x, *numbers):
         return (
-            [(x * each, each + x, x > each) for each in (*numbers, 3, 0.1, True)],
+            [(x * number, number + x, x > number) for number in (*numbers, 3, 0.1, True)],
             x < -1,
             x != 2**62,
             x >= 300,
@@ -150,7 +150,7 @@ def test_floats_out_of_range_saturate_and_nan_gives_zero(everywhere, dtype):
         def one(value, limits):
             return 0 if math.isnan(value) else int(min(max(value, limits.min), limits.max))
 
-        return [np.array([one(each, np.iinfo(to)) for each in x.tolist()], to) for to in WHOLE]
+        return [np.array([one(value, np.iinfo(to)) for value in x.tolist()], to) for to in WHOLE]
 
     everywhere(lambda x: [x.astype(to) for to in WHOLE], awkward(dtype), oracle=saturated)
 
@@ -171,7 +171,7 @@ def test_division_is_true_division(everywhere):
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_nan_and_infinity_pass_through_extremes(everywhere, dtype):
     values = [np.nan, np.inf, -np.inf, 1, -2]
-    x, y, z = (np.array(each, dtype) for each in zip(*itertools.product(values, repeat=3), strict=True))
+    x, y, z = (np.array(column, dtype) for column in zip(*itertools.product(values, repeat=3), strict=True))
 
     def extremes(x, y, z):
         return (
@@ -203,7 +203,7 @@ def test_squared_bools_have_numpys_types(check):
     check(lambda x: (x**2, x[0] ** 2, x**3), np.array([True, False]))
 
 
-def test_whole_powers_wrap(everywhere):
+def test_integer_powers_wrap(everywhere):
     x, exponents = awkward("int32"), np.arange(len(awkward("int32")), dtype=np.int32)
     everywhere(lambda x, e, n: (x**3, x**0, x**n, x**e, 2**e, (x > 0) ** 2), x, exponents, 5)
 
@@ -263,7 +263,7 @@ def test_transcendentals_are_close_to_a_wider_numpy(dtype, ulps):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_small_whole_powers_are_within_an_ulp_over_the_whole_range(dtype):
+def test_small_integer_powers_are_within_an_ulp_over_the_whole_range(dtype):
     exponents, limits, rng = [*range(-8, -1), *range(3, 9)], np.finfo(dtype), np.random.default_rng(5)
     for exponent in exponents:
         low, high = sorted([(limits.minexp - limits.nmant) / exponent, limits.maxexp / exponent])
@@ -293,5 +293,5 @@ def test_a_mixed_program_has_a_known_digest(everywhere):
 
     x = (np.arange(1100 * 35).reshape(1100, 35) * 7919 % 10007 - 5000) / 1024
     everywhere(fast := fuse.jit(program), x, oracle=fast.reference)
-    digest = hashlib.sha256(b"".join(each.tobytes() for each in outcome(fast, [x], "cpu")[0]))
+    digest = hashlib.sha256(b"".join(result.tobytes() for result in outcome(fast, [x], "cpu")[0]))
     assert digest.hexdigest()[:16] == "3df58ee942573879"

@@ -15,7 +15,7 @@ def ocean(shape=(23, 19, 11)):
 
 
 def operations(explained):
-    return sum(each.operations for each in explained.kernels)
+    return sum(kernel.operations for kernel in explained.kernels)
 
 
 def smoothing(count):
@@ -99,7 +99,7 @@ def test_explain_counts_bytes_names_reasons_and_runs_nothing():
     x, y = np.arange(1000.0), np.ones(20, np.float32)
     explained = fuse.jit(shift).explain(x, y)
     assert (x == np.arange(1000)).all()
-    assert {each.reason for each in explained.materialised} == {
+    assert {value.reason for value in explained.materialised} == {
         "it is a reduction",
         "it is updated in place, and its old values are read at other positions",
     }
@@ -112,9 +112,9 @@ def test_explain_counts_bytes_names_reasons_and_runs_nothing():
 def test_a_costly_broadcast_value_is_computed_once():
     column, field = (fuse.Layout.dense(float, shape) for shape in [(2000, 1), (2000, 2000)])
     explained = fuse.jit(lambda c, x: np.sin(np.exp(c)) * x).explain(column, field)
-    assert [each.shape for each in explained.materialised] == [(2000, 1)]
+    assert [value.shape for value in explained.materialised] == [(2000, 1)]
 
 
-def test_explain_refuses_an_unknown_device():
+def test_explain_rejects_an_unknown_device():
     with pytest.raises(bitforbit.Error, match="no device 'tpu'"):
         fuse.jit(np.negative).explain(np.ones(3), device="tpu")

@@ -25,7 +25,7 @@ def test_the_reference_equals_numpy(seed):
 def either_way(seed, monkeypatch):
     """These arrays are so small that nearly every program would be one launch."""
     if seed % 4 < 2:
-        monkeypatch.setattr(cuda, "_LONGEST_CHAIN", 1)
+        monkeypatch.setattr(cuda, "_MAX_CHAIN", 1)
 
 
 @pytest.mark.parametrize("seed", range(300, 325))

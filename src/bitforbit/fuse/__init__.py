@@ -1,4 +1,4 @@
-"""Ordinary array code as a few kernels, with its bits unchanged and equal on every device."""
+"""Fuses NumPy code and TorchScript graphs into a few kernels, with the same bits on every device."""
 
 from bitforbit.core.arrays import Layout
 from bitforbit.fuse.explain import Explanation, KernelSummary, Materialised

@@ -1,7 +1,7 @@
 """What a call would do: its kernels, the bytes that they move, and what they keep in memory."""
 
 import importlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from bitforbit.core.errors import Error
 from bitforbit.core.text import counted
@@ -14,56 +14,87 @@ from bitforbit.fuse.tracer.trace import Trace
 
 @dataclass(frozen=True)
 class KernelSummary:
-    """Bytes count each element once, however often it is used."""
+    """One kernel of a plan. Its bytes count each element once, however often it is used.
+
+    Attributes:
+        loops: The length of each loop, from the outermost.
+        operations: The number of element-wise operations at each point.
+        reads: The names of the arrays that it reads.
+        writes: The names of the arrays that it writes.
+        bytes_read: The bytes that it reads.
+        bytes_written: The bytes that it writes.
+        source: Its LLVM IR or CUDA C++.
+    """
 
     loops: tuple[int, ...]
-    operations: int  # At each point.
+    operations: int
     reads: tuple[str, ...]
     writes: tuple[str, ...]
     bytes_read: int
     bytes_written: int
-    source: str
+    source: str = field(repr=False)
 
 
 @dataclass(frozen=True)
 class Materialised:
-    """A value that one kernel writes for a later one to read."""
+    """A value that is not fused: one kernel writes it for a later one to read.
+
+    Attributes:
+        name: What it is, with the line of your code that made it.
+        shape: Its shape.
+        dtype: The name of its element type.
+        temporary_bytes: The size of its temporary buffer; 0 if it is written to an output.
+        reason: Why it was not inlined.
+    """
 
     name: str
     shape: tuple[int, ...]
     dtype: str
-    temporary_bytes: int  # 0 if it is written to an output.
+    temporary_bytes: int
     reason: str
 
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
+    """The plan of one call, as `Fused.explain` returns it. Printing it shows the summary and the sources.
+
+    Attributes:
+        name: The function's name.
+        device: The device that the sources are for.
+        kernels: The kernels, in the order in which they run.
+        materialised: The values that one kernel writes for another.
+        workspace_bytes: The memory that the temporaries share. On a CPU the function keeps it between calls.
+        pinned: The lines at which a number's value is part of the trace, so that another value traces again.
+    """
+
     name: str
     device: str
     kernels: tuple[KernelSummary, ...]
     materialised: tuple[Materialised, ...]
-    workspace_bytes: int  # Temporaries share it.
-    pinned: tuple[str, ...]  # Lines that need a number's value, so that another value is traced anew.
+    workspace_bytes: int
+    pinned: tuple[str, ...]
 
     @property
     def bytes_moved(self) -> int:
-        return sum(each.bytes_read + each.bytes_written for each in self.kernels)
+        """The bytes that all the kernels read and write."""
+        return sum(kernel.bytes_read + kernel.bytes_written for kernel in self.kernels)
 
     @property
     def summary(self) -> str:
+        """The plan in a few lines, without the sources."""
         count = counted(len(self.kernels), "kernel")
         lines = [
             f"{self.name} on {self.device}: {count}, {self.bytes_moved:,} bytes moved, "
             f"{self.workspace_bytes:,} bytes of temporaries"
         ]
-        for number, each in enumerate(self.kernels):
-            points = " x ".join(map(str, each.loops))
-            lines.append(f"Kernel {number}: {points} points, {each.operations} operations each")
-            lines.append(f"  reads {each.bytes_read:,} bytes: {', '.join(each.reads) or 'nothing'}")
-            lines.append(f"  writes {each.bytes_written:,} bytes: {', '.join(each.writes)}")
+        for number, kernel in enumerate(self.kernels):
+            points = " x ".join(map(str, kernel.loops))
+            lines.append(f"Kernel {number}: {points} points, {kernel.operations} operations each")
+            lines.append(f"  reads {kernel.bytes_read:,} bytes: {', '.join(kernel.reads) or 'nothing'}")
+            lines.append(f"  writes {kernel.bytes_written:,} bytes: {', '.join(kernel.writes)}")
         lines += [
-            f"Materialised: {each.name}, {each.dtype}{list(each.shape)}, as {each.reason}"
-            for each in self.materialised
+            f"Materialised: {value.name}, {value.dtype}{list(value.shape)}, as {value.reason}"
+            for value in self.materialised
         ]
         lines += [f"A number decides a shape or the like at {', '.join(self.pinned)}"] if self.pinned else []
         return "\n".join(lines)
@@ -72,45 +103,36 @@ class Explanation:
         return self.summary
 
     def __str__(self) -> str:
-        sources = (f"Source of kernel {number}:\n{each.source}" for number, each in enumerate(self.kernels))
+        sources = (
+            f"Source of kernel {number}:\n{kernel.source}" for number, kernel in enumerate(self.kernels)
+        )
         return "\n\n".join([self.summary, *sources])
 
 
 def explain(name: str, trace: Trace, device: str | None) -> Explanation:
-    device, plan = executor.place(trace)[1] if device is None else device, planner.plan(trace.graph)
+    device, plan = executor.choose_device(trace)[1] if device is None else device, planner.plan(trace.graph)
     if device == "cpu":
         sources = importlib.import_module("bitforbit.fuse.runtime.cpu").sources(plan)
     elif str(device).partition(":")[0] == "cuda":
-        sources = [cuda.source(each, executor.aligned(trace, plan)).text for each in plan.kernels]
+        sources = [cuda.source(kernel, executor.aligned(trace, plan)).text for kernel in plan.kernels]
     else:
         raise Error(f"There is no device {device!r} to explain. Choose cpu or cuda.")
     used = {buffer for kernel in plan.kernels for buffer in kernel.buffers}
-    kept = [
-        (plan.buffers[number], number in plan.offsets, why)
-        for number, why in plan.reasons.items()
-        if number in used
-    ]
-    materialised = [
-        Materialised(
-            buffer.name, buffer.layout.shape, str(buffer.layout.dtype), buffer.layout.nbytes * temporary, why
-        )
-        for buffer, temporary, why in kept
-    ]
-    kernels = (_summary(plan, *each) for each in zip(plan.kernels, sources, strict=True))
-    return Explanation(
-        name,
-        device,
-        tuple(kernels),
-        tuple(materialised),
-        plan.workspace_bytes,
-        tuple(filter(None, trace.pinned)),
-    )
+    materialised = []
+    for number, reason in plan.reasons.items():
+        if number in used:
+            label, layout = plan.buffers[number].name, plan.buffers[number].layout
+            nbytes = layout.nbytes if number in plan.offsets else 0
+            materialised.append(Materialised(label, layout.shape, str(layout.dtype), nbytes, reason))
+    pinned = tuple(filter(None, trace.pinned))
+    kernels = (_summary(plan, *pair) for pair in zip(plan.kernels, sources, strict=True))
+    return Explanation(name, device, tuple(kernels), tuple(materialised), plan.workspace_bytes, pinned)
 
 
 def _summary(plan: planner.Plan, kernel: Kernel, source: str) -> KernelSummary:
     reads = _bytes(plan, kernel, [term.value for term in kernel.loads])
     writes = _bytes(plan, kernel, [store.access for store in kernel.stores])
-    read, written = (tuple(dict.fromkeys(plan.buffers[k].name for k in each)) for each in (reads, writes))
+    read, written = (tuple(dict.fromkeys(plan.buffers[k].name for k in counts)) for counts in (reads, writes))
     count = sum(term.kind == "apply" for term in kernel.terms)
     return KernelSummary(
         tuple(map(len, kernel.box)), count, read, written, sum(reads.values()), sum(writes.values()), source
@@ -118,16 +140,15 @@ def _summary(plan: planner.Plan, kernel: Kernel, source: str) -> KernelSummary:
 
 
 def _bytes(plan: planner.Plan, kernel: Kernel, accesses: list[Access]) -> dict[int, int]:
-    """Accesses that differ by whole steps of their loops are taken to cover the same elements."""
+    """Count the bytes by buffer. Accesses that differ by whole loop steps count as the same elements."""
     points: dict[int, dict[tuple, int]] = {}
     for buffer, offset, _ in accesses:
         values = offset.values(kernel.box)
         key = offset.terms, offset.constant % values.step if offset.terms else offset.constant
-        points.setdefault(buffer, {})[key] = indices.volume(
-            kernel.box[each] for each in set(offset.variables())
-        )
-    layouts = {buffer: plan.buffers[buffer].layout for buffer in points}
-    return {
-        k: min(layouts[k].nbytes, layouts[k].dtype.itemsize * sum(each.values()))
-        for k, each in points.items()
-    }
+        loops = (kernel.box[variable] for variable in set(offset.variables()))
+        points.setdefault(buffer, {})[key] = indices.volume(loops)
+    nbytes = {}
+    for buffer, counts in points.items():
+        layout = plan.buffers[buffer].layout
+        nbytes[buffer] = min(layout.nbytes, layout.dtype.itemsize * sum(counts.values()))
+    return nbytes

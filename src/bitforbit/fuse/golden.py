@@ -1,4 +1,4 @@
-"""Programs whose digests are known, which show that a device on this machine gives our bits."""
+"""Programs with known digests, which show that a device on this machine gives the reference's bits."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""What a graph means: each node computed in turn, as a whole NumPy array. No planner, no compiler."""
+"""The reference interpreter: each node in turn, as a whole NumPy array, with no planner or compiler."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -9,11 +9,11 @@ import numpy as np
 from bitforbit.core import lanes, pool
 from bitforbit.fuse.ir import ops, reductions
 from bitforbit.fuse.ir.graph import Fold, Graph, Node, in_order
-from bitforbit.fuse.ir.views import Window
+from bitforbit.fuse.ir.views import View
 
 
 def run(graph: Graph, arrays: dict[int, np.ndarray], scalars: Sequence[Any]) -> None:
-    """`arrays` holds each argument and result, by its buffer's number."""
+    """Run a graph in place. `arrays` holds each argument and result, by its buffer's number."""
     memory = {number: buffer.table for number, buffer in enumerate(graph.buffers)} | arrays
     numbers = dict(enumerate(scalars))
     for stage in graph.stages:
@@ -29,7 +29,7 @@ def evaluate(roots: list[Node], memory: dict[int, Any], scalars: dict[int, Any])
     uses = Counter([*roots, *(operand for node in nodes for operand in node.operands)])
     with pool.default_float_mode(), np.errstate(all="ignore"):
         for node in nodes:
-            values[node] = _value(node, [values[each] for each in node.operands], memory, scalars)
+            values[node] = _value(node, [values[operand] for operand in node.operands], memory, scalars)
             for operand in node.operands:
                 uses[operand] -= 1
                 if not uses[operand]:
@@ -49,36 +49,35 @@ def _value(node: Node, operands: list[np.ndarray], memory: dict[int, Any], scala
             return np.arange(node.size, dtype=node.dtype)
         case "apply":
             return _apply(node.value, node.dtype, operands)
-        case "window":
+        case "view":
             return np.broadcast_to(operands[0][_indices(node.value)], node.shape)
         case "reshape":
             return operands[0].reshape(node.shape)
         case "update":
             changed = np.array(operands[0])
-            changed[tuple(np.broadcast_to(each, node.value.shape) for each in _indices(node.value))] = (
-                operands[1]
-            )
+            key = tuple(np.broadcast_to(index, node.value.shape) for index in _indices(node.value))
+            changed[key] = operands[1]
             return changed
     return _fold(node, node.value, operands[0])
 
 
-def _indices(window: Window) -> tuple[Any, ...]:
-    grid = np.indices(window.shape, sparse=True)
-    return tuple(start if along is None else start + step * grid[along] for start, step, along in window.axes)
+def _indices(view: View) -> tuple[Any, ...]:
+    grid = np.indices(view.shape, sparse=True)
+    return tuple(start if along is None else start + step * grid[along] for start, step, along in view.axes)
 
 
 def _apply(name: str, dtype: np.dtype, operands: list[np.ndarray]) -> np.ndarray:
-    types = {f"x{i}": ops.lane_type(each.dtype) for i, each in enumerate(operands)}
+    types = {f"x{i}": ops.lane_type(array.dtype) for i, array in enumerate(operands)}
     program = lanes.trace(lambda **given: ops.evaluate(name, dtype, list(given.values())), **types)
-    (result,) = lanes.to_numpy(program)(*(np.atleast_1d(each) for each in operands))
+    (result,) = lanes.to_numpy(program)(*(np.atleast_1d(operand) for operand in operands))
     return np.broadcast_to(result, np.atleast_1d(operands[0]).shape).astype(dtype).reshape(operands[0].shape)
 
 
 def _fold(node: Node, fold: Fold, source: np.ndarray) -> np.ndarray:
     total = np.full(node.shape, reductions.identity(fold.operation, node.dtype), node.dtype)
     run, lane = np.indices(node.shape[fold.axis : fold.axis + 2])
-    for turn in range(fold.turns):
-        position = (run * fold.turns + turn) * fold.lanes + lane
+    for trip in range(fold.trips):
+        position = (run * fold.trips + trip) * fold.lanes + lane
         inside = (position < source.shape[fold.axis]).reshape(
             run.shape + (1,) * (source.ndim - fold.axis - 1)
         )

@@ -10,6 +10,7 @@ from bitforbit import Error
 from bitforbit.fuse.torchscript import load_ir
 
 torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.slow
 F = torch.nn.functional
 
 HALVES = [torch.float16, torch.bfloat16]
@@ -40,7 +41,7 @@ def ours(name, *operands):
         return "NoneType" if value is None else type(value).__name__
 
     names = ", ".join(f"%{at}" for at in range(len(operands)))
-    inputs = ", ".join(f"%{at} : {declared(each)}" for at, each in enumerate(operands))
+    inputs = ", ".join(f"%{at} : {declared(operand)}" for at, operand in enumerate(operands))
     (graph,) = load_ir(f"graph({inputs}):\n%y = aten::{name}({names})\nreturn (%y)")
     return graph.reference(*operands)
 
@@ -79,9 +80,7 @@ BINARY = (
 def test_exact_operations_on_two_tensors_give_eagers_bits(name, dtype):
     x, y = values(dtype), values(dtype, 1)
     if name in ("remainder", "fmod", "floor_divide") and dtype.is_floating_point:
-        x, y = (
-            each.where(each.abs() != torch.tensor(1e-40).to(dtype), 1) for each in (x, y)
-        )  # Eager's overflow.
+        x, y = (t.where(t.abs() != torch.tensor(1e-40).to(dtype), 1) for t in (x, y))  # Eager's overflow.
     expected = getattr(torch, name)(x, y)
     if name == "floor_divide" and dtype in HALVES:  # Eager rounds after each of its steps, and we round once.
         expected = (x.float() // y.float()).to(dtype)
@@ -227,7 +226,7 @@ def test_results_have_eagers_shapes_and_strides(case):
         else getattr(torch.ops.aten, name)(*operands)
     )
     for one, other in zip(
-        *(each if isinstance(each, list) else [each] for each in (got, expected)), strict=True
+        *(value if isinstance(value, list) else [value] for value in (got, expected)), strict=True
     ):
         assert_same(one, other)
         long = [axis for axis, size in enumerate(other.shape) if size > 1 and other.numel()]
@@ -271,6 +270,6 @@ def test_composite_operations_are_close_to_eagers():
     ],
     ids=lambda each: each[0] if isinstance(each, tuple) else "",
 )
-def test_what_pytorch_refuses_or_we_cannot_fuse_is_refused_with_its_line(case, message):
+def test_what_pytorch_rejects_or_we_cannot_fuse_is_rejected_with_its_line(case, message):
     with pytest.raises(Error, match=f"line 2: in aten::{case[0]}, .*{message}"):
         ours(*case)

@@ -15,9 +15,8 @@ from bitforbit.fuse.torchscript import load_ir
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
-pytestmark = pytest.mark.filterwarnings(
-    "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning"
-)
+IGNORED = "DeprecationWarning", "FutureWarning", "torch.jit.TracerWarning"
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings(*(f"ignore::{name}" for name in IGNORED))]
 
 
 def normal(*shape, seed=0, dtype=torch.float32):
@@ -25,7 +24,7 @@ def normal(*shape, seed=0, dtype=torch.float32):
 
 
 def copies(arguments):
-    return [each.clone() if torch.is_tensor(each) else each for each in arguments]
+    return [argument.clone() if torch.is_tensor(argument) else argument for argument in arguments]
 
 
 def assert_equal(got, expected):
@@ -182,7 +181,7 @@ def test_each_result_keeps_its_shape_and_autocasting_goes_by_the_declared_device
         ((X, Y.T, 0.5, 2), r"line 11: in aten::add, shapes \(2, 3\) and \(2,\) do not broadcast"),
     ],
 )
-def test_arguments_that_contradict_the_graph_are_refused(arguments, message):
+def test_arguments_that_contradict_the_graph_are_rejected(arguments, message):
     with pytest.raises(Error, match=message):
         load_ir(GROUP)[0](*arguments)
 
@@ -195,10 +194,10 @@ def test_no_name_from_the_text_reaches_the_source():
     )
     for device in "cpu", "cuda":
         (kernel, *_) = kernels = load_ir(text)[0].explain(device=device).kernels
-        assert len(kernel.source) > 200 and not any("marker" in each.source for each in kernels)
+        assert len(kernel.source) > 200 and not any("marker" in kernel.source for kernel in kernels)
 
 
-def test_an_endless_loop_is_refused():
+def test_an_endless_loop_is_rejected():
     text = """graph(%go : bool, %turns : int):
       = prim::Loop(%turns, %go) block0(%turn : int): -> (%go)
       return ()"""
@@ -206,7 +205,7 @@ def test_an_endless_loop_is_refused():
         load_ir(text)[0](True, 2**62)
 
 
-def test_no_misuse_of_an_operation_gives_anything_but_a_refusal():
+def test_no_misuse_of_an_operation_gives_anything_but_an_error():
     from bitforbit.fuse.torchscript import lowering
 
     rng, ran = random.Random(0), 0
@@ -223,7 +222,7 @@ def test_no_misuse_of_an_operation_gives_anything_but_a_refusal():
     kinds = ["Tensor", "Tensor", "int", *given]
     for name in sorted(lowering.names()) * 8:
         name += "_" * (rng.random() < 0.1)
-        count = rng.choice([each for each in range(10) if lowering.takes(name, each)][:4] or [1])
+        count = rng.choice([n for n in range(10) if lowering.takes(name, n)][:4] or [1])
         chosen = [rng.choice(kinds) if at or rng.random() < 0.3 else "Tensor" for at in range(count)]
         inputs = ", ".join(f"%{at} : {kind}" for at, kind in enumerate(chosen))
         text = f"graph({inputs}):\n%y = {name}({re.sub(' : [^,]+', '', inputs)})\nreturn (%y)"
@@ -251,7 +250,7 @@ def test_the_shared_graphs_agree_with_pytorch(shared):
     for path in paths:
         text, (graph,) = path.read_text(), load_ir(path)
         arguments = [
-            torch.from_numpy(each) if isinstance(each, np.ndarray) else each for each in graph.example(4)
+            torch.from_numpy(arg) if isinstance(arg, np.ndarray) else arg for arg in graph.example(4)
         ]
         results = graph(*arguments)
         rounds = re.search("aten::(tanh|log|sqrt)", text)
@@ -272,7 +271,7 @@ def test_the_shared_graphs_have_the_cpus_bits_on_a_gpu(shared):
     for graph in *load_ir(shared / "fuse" / "isoneutral"), *load_ir(shared / "fuse" / "public"):
         arguments = graph.example(4)
         comparing.assert_same(
-            *(comparing.outcome(graph, arguments, each)[0] for each in ("torch-cuda", "cpu"))
+            *(comparing.outcome(graph, arguments, device)[0] for device in ("torch-cuda", "cpu"))
         )
 
 
@@ -281,6 +280,6 @@ def test_the_shared_graphs_have_the_cpus_bits_on_a_gpu(shared):
 def test_a_gpu_gives_the_cpus_bits(function):
     (graph,) = load_ir(str(torch.jit.script(function).graph))
     arguments = normal(4, 6), normal(4, 6, seed=1)
-    on_gpu = graph(*(each.cuda() for each in arguments))
-    assert all(each.is_cuda for each in on_gpu)
-    assert_equal(tuple(each.cpu() for each in on_gpu), graph(*arguments))
+    on_gpu = graph(*(argument.cuda() for argument in arguments))
+    assert all(tensor.is_cuda for tensor in on_gpu)
+    assert_equal(tuple(tensor.cpu() for tensor in on_gpu), graph(*arguments))

@@ -27,7 +27,7 @@ def scaling(factor):
 
 def factors(source):
     """What each graph multiplies by. The interpreter saves compiling them all."""
-    return [each.reference(np.ones((2, 3), np.float32), 0)[0, 0] for each in load_ir(source)]
+    return [graph.reference(np.ones((2, 3), np.float32), 0)[0, 0] for graph in load_ir(source)]
 
 
 def logged(text, prefix="[DEBUG tensorexpr_fuser.cpp:766] "):
@@ -53,7 +53,7 @@ FORMS = {
     "a page": f'Raw\nimport os; os.abort()\nir = ["""{TWO[0]}""", """{TWO[1]}"""]\nif x:\nload_graph(ir)\n',
     "repr": f"graphs = {list(TWO)!r}",
     "json": json.dumps(TWO, indent=1),
-    "markdown": "".join(f"My graph(s):\n```\n{each}```\n" for each in TWO),
+    "markdown": "".join(f"My graph(s):\n```\n{text}```\n" for text in TWO),
     "prefixed": logged("".join(TWO), "[DUMP pass.cpp:1] "),
     "log": logged(scaling(9) + exported(TWO[0]) + OPTIMISED + exported(TWO[1])),
     "a job's log": logged("".join(map(exported, TWO)), "12:00 [rank0]: [DEBUG a.cpp:7] ").replace(
@@ -88,7 +88,7 @@ def test_a_folder_is_read_in_natural_order(tmp_path):
 
 
 @pytest.mark.parametrize("form", ["plain", "a page", "repr", "log"])
-def test_a_graph_that_is_cut_short_is_refused_wherever_the_cut_falls(form):
+def test_a_graph_that_is_cut_short_is_rejected_wherever_the_cut_falls(form):
     text = FORMS[form]
     start, end = text.rindex("graph(%") + len("graph("), text.rindex("return (%z)") + len("return (%z")
     for cut in range(start, end + 1):
@@ -121,12 +121,12 @@ def test_a_graph_that_is_cut_short_is_refused_wherever_the_cut_falls(form):
     ],
     ids=lambda each: each[:40] if "\n" not in str(each) else "",
 )
-def test_a_refusal_names_the_line_and_the_cause(text, message):
+def test_an_error_names_the_line_and_the_cause(text, message):
     with pytest.raises(Error, match=message):
         load_ir(text)
 
 
-def test_a_refusal_names_the_file(tmp_path):
+def test_an_error_names_the_file(tmp_path):
     (tmp_path / "b.ir").write_text(TWO[0].replace("aten::add", "aten::conv2d"), "utf-8")
     with pytest.raises(Error, match=r"b\.ir, line 6: aten::conv2d"):
         load_ir(tmp_path)
@@ -136,9 +136,8 @@ LIMITS = {
     "nested more than 32": "graph(%x : " + "(" * 5000,
     "nested more than 32 deep": "graph(%x : int" + "[]" * 5000,
     "more than 32 deep": "graph(%c : bool):" + " = prim::If(%c) block0():" * 5000,
-    "more than 1,000 items": "graph(" + "".join(f"%x{each}, " for each in range(1001)) + "%y):",
-    "more than 10,000 operations": "graph(%x):"
-    + "".join(f"%{each} = aten::neg(%x)\n" for each in range(10_001)),
+    "more than 1,000 items": "graph(" + "".join(f"%x{n}, " for n in range(1001)) + "%y):",
+    "more than 10,000 operations": "graph(%x):" + "".join(f"%{n} = aten::neg(%x)\n" for n in range(10_001)),
     "33 dimensions": "graph(%x : Float(" + "1, " * 32 + "1)):",
     "longer than 4 MB": "graph(%x):" + "# padding\n" * 500_000 + "return (%x)",
     "more than 10,000 graphs": "graph(%x): return (%x)\n" * 10_001,
@@ -151,7 +150,7 @@ def test_each_limit_is_stated(message):
         load_ir(LIMITS[message])
 
 
-def test_a_huge_file_is_refused(tmp_path):
+def test_a_huge_file_is_rejected(tmp_path):
     with (tmp_path / "huge.log").open("wb") as file:
         file.truncate(extract.MAX_BYTES + 1)
     with pytest.raises(Error, match="more than 64 MB"):
@@ -194,9 +193,9 @@ def test_types_of_every_age_are_read(printed, shown):
     assert str(load_ir(f"graph(%x : {printed}):\nreturn (%x)")[0].inputs[0].type) == shown
 
 
-def test_no_damage_to_a_text_gives_anything_but_a_refusal():
+def test_no_damage_to_a_text_gives_anything_but_an_error():
     rng, outcomes = random.Random(0), {True: 0, False: 0}
-    texts = [re.findall(r"\w+|\s+|.", each) for each in FORMS.values()]
+    texts = [re.findall(r"\w+|\s+|.", value) for value in FORMS.values()]
     words = [
         *{word: 0 for text in texts for word in text},
         "\0",
@@ -230,11 +229,14 @@ assert load_ir({TWO[0]!r})[0](np.ones((2, 3), np.float32), 3).sum() == 30"""
 
 def test_the_saved_page_holds_the_thirty_groups(shared):
     def outline(path):
-        bodies = [each.parsed.body for each in load_ir(shared / "fuse" / path)]
+        bodies = [graph.parsed.body for graph in load_ir(shared / "fuse" / path)]
         return [
-            [(each.operation, repr(each.inputs), each.attributes) for each in body.statements]
+            [
+                (statement.operation, repr(statement.inputs), statement.attributes)
+                for statement in body.statements
+            ]
             for body in bodies
         ]
 
     assert outline("gist_page.txt") == outline("isoneutral") and len(outline("isoneutral")) == 30
-    assert [each.operations for each in load_ir(shared / "fuse" / "public" / "graph_export.log")] == [3]
+    assert [graph.operations for graph in load_ir(shared / "fuse" / "public" / "graph_export.log")] == [3]

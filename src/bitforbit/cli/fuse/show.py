@@ -1,4 +1,4 @@
-"""`bitforbit fuse show`"""
+"""The command `bitforbit fuse show`."""
 
 from typing import Annotated
 
@@ -19,7 +19,7 @@ Ids = Annotated[list[int] | None, option("--id", "N ...", "Only these graphs, co
 
 
 def selection(words: list[str] | None, ids: list[int] | None) -> tuple[str, list[int] | None]:
-    """The path and the ids. An option takes one value, so the 2 of `--id 1 2` arrives beside the path."""
+    """Return the path and the ids. An option takes one value, so the 2 of `--id 1 2` is in `words`."""
     from bitforbit.studies.fuse.torchscript.samples import SAMPLES
 
     more = [word for word in words or [] if ids and word.isascii() and word.isdigit() and len(word) < 10]
@@ -32,10 +32,13 @@ def selection(words: list[str] | None, ids: list[int] | None) -> tuple[str, list
 def command(
     words: Words = None,
     ids: Ids = None,
-    device: Annotated[str, option("--device", "NAME", "auto, cpu or cuda. No GPU is needed.")] = "auto",
+    device: Annotated[str, option("--device", "NAME", "The source to show: auto, cpu or cuda.")] = "auto",
     as_json: console.Json = False,
 ) -> None:
-    """Print the plan and the source of the kernels for TorchScript graphs."""
+    """Print the plan and the kernels' source for TorchScript graphs.
+
+    Nothing runs, so --device cuda needs no GPU.
+    """
     from bitforbit.core import devices
     from bitforbit.fuse.torchscript.load import load_some
 

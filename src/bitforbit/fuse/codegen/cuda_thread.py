@@ -7,7 +7,7 @@ import numpy as np
 from bitforbit.core import lanes, pool
 from bitforbit.core.lanes import C_TYPES, Expr, cuda
 from bitforbit.fuse.codegen import body as bodies
-from bitforbit.fuse.codegen.body import Body, Cell, Output
+from bitforbit.fuse.codegen.body import Body, MemRef, Output
 from bitforbit.fuse.ir import ops
 from bitforbit.fuse.plan import indices, loop_order
 from bitforbit.fuse.plan.indices import Box, Division, Guard, Index
@@ -29,7 +29,7 @@ def _is_division(step: Expr) -> bool:
 
 
 class Writer:
-    """A thread's points are `first`, and then every `step`th."""
+    """Writes a thread's statements. Its points are `first`, and then every `step`th."""
 
     def __init__(self, kernel: Kernel, index: str, aligned: frozenset[int], loads_first: bool) -> None:
         self.kernel, self.index, self.aligned = kernel, index, aligned
@@ -38,37 +38,37 @@ class Writer:
         self.scalars = {position: f"s{number}" for number, position in enumerate(kernel.scalars)}
         self._count = indices.volume(kernel.loops)
 
-    def at_once(self, step: int, each: int, quick: bool) -> list[str]:
-        """It returns if all the points lie in one cell, and no `quick` division is in doubt."""
+    def fast_path(self, step: int, count: int, branchless: bool) -> list[str]:
+        """Write code that returns if all points lie in one region and every branchless division is exact."""
         kernel, lines = self.kernel, []
-        cells = loop_order.cells(kernel) or ([kernel] if each > 1 or quick else [])
-        suffixes = [f"_{number}" for number in range(each)] if cells else []
+        regions = loop_order.interior_regions(kernel) or ([kernel] if count > 1 or branchless else [])
+        suffixes = [f"_{number}" for number in range(count)] if regions else []
         for number, suffix in enumerate(suffixes):
             lines += _coordinates(kernel.loops, f"first + {step * number}", suffix)
-        for cell in cells:
-            tests = [f"first + {step * (each - 1)} < {self._count}"]
+        for region in regions:
+            tests = [f"first + {step * (count - 1)} < {self._count}"]
             for suffix in suffixes:
-                sides = ((indices.variable(n), side[0], side[-1]) for n, side in enumerate(cell.loops))
+                sides = ((indices.variable(n), side[0], side[-1]) for n, side in enumerate(region.loops))
                 guards = indices.guards(sides, kernel.box)
-                tests += [_Point(self, cell, suffix, quick).holds(guards)] if guards else []
-            work, final = self._together(cell, suffixes, quick)
-            if quick:
-                work = ["bool sure = true;", *work, *braced("if (sure)", [*final, "return;"])]
-            lines += braced(f"if ({' && '.join(tests)})", work if quick else [*work, "return;"])
+                tests += [_Point(self, region, suffix, branchless).holds(guards)] if guards else []
+            work, deferred = self._together(region, suffixes, branchless)
+            if branchless:
+                work = ["bool exact = true;", *work, *braced("if (exact)", [*deferred, "return;"])]
+            lines += braced(f"if ({' && '.join(tests)})", work if branchless else [*work, "return;"])
         return lines
 
-    def one_by_one(self, step: int, each: int) -> list[str]:
-        """With every guard."""
+    def general_path(self, step: int, count: int) -> list[str]:
+        """Write code that takes the points one by one, with every guard."""
         lines = [*_coordinates(self.kernel.loops, "point", ""), *self._together(self.kernel, [""], False)[0]]
-        if each == 1:
+        if count == 1:
             return ["const Unsigned point = first;", f"if (point >= {self._count}) return;", *lines]
-        going = f"point <= first + {step * (each - 1)} && point < {self._count}"
-        return ["#pragma unroll 1", *braced(f"for (Unsigned point = first; {going}; point += {step})", lines)]
+        test = f"point <= first + {step * (count - 1)} && point < {self._count}"
+        return ["#pragma unroll 1", *braced(f"for (Unsigned point = first; {test}; point += {step})", lines)]
 
-    def _together(self, kernel: Kernel, suffixes: list[str], quick: bool) -> tuple[list[str], list[str]]:
-        """The work, and the stores that must wait until it is sure."""
-        body, lines, final = Body(kernel), list[str](), list[str]()
-        points = [_Point(self, kernel, suffix, quick) for suffix in suffixes]
+    def _together(self, kernel: Kernel, suffixes: list[str], branchless: bool) -> tuple[list[str], list[str]]:
+        """Return the statements, and the stores that must wait until the divisions are known to be exact."""
+        body, lines, deferred = Body(kernel), list[str](), list[str]()
+        points = [_Point(self, kernel, suffix, branchless) for suffix in suffixes]
         if len(points) > 1 or self._loads_first:
             steps = lanes.steps_of(body.before(body.outputs))
             lines += [line for point in points for line in point.write([s for s in steps if s.op == "load"])]
@@ -78,20 +78,22 @@ class Writer:
             for run in bodies.neighbours(body.outputs, lambda _: 1 << 62):
                 for pack in self._packs(run):
                     lines += point.write(list(body.before(pack)))
-                    # A second attempt mends a wrong value, but not a lost input or a needless store.
-                    waits = quick and (pack[0].cell.access.buffer in read or not all(map(_is_certain, pack)))
-                    (final if waits else lines).extend(point.store(pack))
-        return lines, final
+                    # The slow path can correct a wrong value, but not a lost input or a needless store.
+                    waits = branchless and (
+                        pack[0].ref.access.buffer in read or not all(map(_is_certain, pack))
+                    )
+                    (deferred if waits else lines).extend(point.store(pack))
+        return lines, deferred
 
     def _packs(self, run: list[Output]) -> list[list[Output]]:
-        """Adjacent stores go as one where they are aligned: each store costs a pass over its sectors."""
+        """Group adjacent, aligned stores into vectors: each store costs a pass over its sectors."""
         packs = []
         while run:
-            buffer, offset, _ = run[0].cell.access
-            size, count = run[0].cell.dtype.itemsize, 1
-            room = math.gcd(WIDEST_ACCESS, offset.constant, *(factor for _, factor in offset.terms))
-            while buffer in self.aligned and 2 * count <= min(len(run), room // size):
-                if run[2 * count - 1].cell.access.offset.constant != offset.constant + (2 * count - 1) * size:
+            buffer, offset, _ = run[0].ref.access
+            size, count = run[0].ref.dtype.itemsize, 1
+            alignment = math.gcd(WIDEST_ACCESS, offset.constant, *(factor for _, factor in offset.terms))
+            while buffer in self.aligned and 2 * count <= min(len(run), alignment // size):
+                if run[2 * count - 1].ref.access.offset.constant != offset.constant + (2 * count - 1) * size:
                     break
                 count *= 2
             packs.append(run[:count])
@@ -102,8 +104,8 @@ class Writer:
 class _Point:
     """One point's statements. Its names end in its suffix."""
 
-    def __init__(self, writer: Writer, kernel: Kernel, suffix: str, quick: bool) -> None:
-        self._writer, self._box, self._suffix, self._quick = writer, kernel.box, suffix, quick
+    def __init__(self, writer: Writer, kernel: Kernel, suffix: str, branchless: bool) -> None:
+        self._writer, self._box, self._suffix, self._quick = writer, kernel.box, suffix, branchless
         self._names: dict[Expr, str] = {}
         self._count = 0
 
@@ -119,7 +121,7 @@ class _Point:
         return " + ".join([*parts, *([str(index.constant)] if index.constant or not parts else [])])
 
     def _divided(self, division: Division) -> str:
-        """Raised above zero first, where machine division rounds down."""
+        """Write a floor division. The dividend is shifted above zero, where machine division rounds down."""
         raised = max(0, -(division.dividend.bounds(self._box)[0] // division.divisor))
         value = f"(Unsigned)({self._index(division.dividend.scaled(1, raised * division.divisor))})"
         if division.remainder:
@@ -136,9 +138,9 @@ class _Point:
             f"{self._index(index)} {sign} {bound}" for index, sign, bound in sides if bound is not None
         )
 
-    def _place(self, cell: Cell, kind: str) -> str:
-        """The constant is added to the pointer, where it becomes part of the instruction."""
-        buffer, offset, _ = cell.access
+    def _lvalue(self, ref: MemRef, kind: str) -> str:
+        """Write an access. Its constant is added to the pointer, and so becomes part of the instruction."""
+        buffer, offset, _ = ref.access
         moving = self._index(Index(0, offset.terms))
         return f"*({kind}*)({self._writer.bases[buffer]} + ({moving}) + {offset.constant})"
 
@@ -151,17 +153,15 @@ class _Point:
             case "guard":
                 return self.holds(step.value)
             case "load":
-                place, guards = (
-                    self._place(step.value, f"const {_element(step.value.dtype)}"),
-                    step.value.access.guards,
-                )
-                # The stand-in is never used, but dividing by a zero, or by the difference of two equal
-                # stand-ins, would send the whole warp down the slow path.
-                stand_in = f"{1 + self._count / 1024}f" if step.dtype.kind == "f" else 0
-                return f"{self.holds(guards)} ? {place} : {stand_in}" if guards else place
+                lvalue = self._lvalue(step.value, f"const {_element(step.value.dtype)}")
+                guards = step.value.access.guards
+                # The dummy value is never used. But dividing by zero, or by the difference of two equal
+                # dummies, would send the whole warp down the slow path.
+                dummy = f"{1 + self._count / 1024}f" if step.dtype.kind == "f" else 0
+                return f"{self.holds(guards)} ? {lvalue} : {dummy}" if guards else lvalue
         if self._quick and _is_division(step):
             return self._quotient(*step.operands)
-        text = cuda.expression(step, *(self._names[each] for each in step.operands))
+        text = cuda.expression(step, *(self._names[operand] for operand in step.operands))
         return f"({text}) ^ {_HIDDEN_ZERO}" if step.op == "where" and step.dtype == np.int32 else text
 
     def _quotient(self, dividend: Expr, divisor: Expr) -> str:
@@ -171,10 +171,10 @@ class _Point:
             with pool.default_float_mode():
                 inverse = self._expression(divisor.alike(1 / divisor.value))
         else:
-            inverse = f"reciprocal({b}, sure)"
+            inverse = f"reciprocal({b}, exact)"
             if dividend.op == "constant" and dividend.value == 1:
                 return inverse
-        return f"quotient({a}, {b}, {inverse}, sure)"
+        return f"quotient({a}, {b}, {inverse}, exact)"
 
     def write(self, results: list[Expr]) -> list[str]:
         lines = []
@@ -187,7 +187,7 @@ class _Point:
         return lines
 
     def fold(self, body: Body) -> list[str]:
-        lines, turn, totals = [], f"i{len(self._box) - 1}{self._suffix}", {}
+        lines, trip, totals = [], f"i{len(self._box) - 1}{self._suffix}", {}
         for output in body.outputs:
             assert output.total is not None and output.start is not None and output.following is not None
             totals[output.following] = self._names[output.total] = self._fresh()
@@ -195,21 +195,21 @@ class _Point:
             lines.append(f"{C_TYPES[output.total.dtype]} {totals[output.following]} = {start};")
         inner = self.write(list(totals)) + [f"{name} = {self._names[step]};" for step, name in totals.items()]
         self._names = totals  # What the loop declared ends with it.
-        loop = f"for (Index {turn} = 0; {turn} < {len(self._box[-1])}; ++{turn})"
+        loop = f"for (Index {trip} = 0; {trip} < {len(self._box[-1])}; ++{trip})"
         return [*lines, f"#pragma unroll {8 if len(inner) < 64 else 1}", *braced(loop, inner)]
 
     def store(self, pack: list[Output]) -> list[str]:
-        kind = _element(pack[0].cell.dtype)
+        kind = _element(pack[0].ref.dtype)
         values = [f"({kind}){self._names[output.value]}" for output in pack]
         tests = [self._names[output.when] if output.when is not None else "" for output in pack]
         singly = [
-            f"{f'if ({test}) ' if test else ''}{self._place(output.cell, kind)} = {value};"
+            f"{f'if ({test}) ' if test else ''}{self._lvalue(output.ref, kind)} = {value};"
             for output, test, value in zip(pack, tests, values, strict=True)
         ]
         if len(pack) == 1:
             return singly
         wide = f"Pack<{kind}, {len(pack)}>"
-        whole = f"{self._place(pack[0].cell, wide)} = {wide}{{{{{', '.join(values)}}}}};"
+        whole = f"{self._lvalue(pack[0].ref, wide)} = {wide}{{{{{', '.join(values)}}}}};"
         if not any(tests):
             return [whole]
         together = f"if ({' && '.join(dict.fromkeys(filter(None, tests)))}) {whole}"
@@ -217,7 +217,7 @@ class _Point:
 
 
 def _is_certain(output: Output) -> bool:
-    """No division decides whether it is stored."""
+    """Test that no division decides whether it is stored."""
     return output.when is None or all(step.op != "div" for step in lanes.steps_of([output.when]))
 
 

@@ -1,6 +1,6 @@
 """A kernel as an LLVM function: `kernel(words, first, last)` does a range of units.
 
-A unit is a stretch of the innermost loop, which goes a vector at a time. `words` holds the address of each
+A unit is a chunk of the innermost loop, which goes a vector at a time. `words` holds the address of each
 buffer and then the bits of each scalar.
 """
 
@@ -15,7 +15,7 @@ from bitforbit.core.lanes import Expr, llvm
 from bitforbit.core.sizes import ceil_div
 from bitforbit.fuse.codegen import body as bodies
 from bitforbit.fuse.codegen.body import Body, Output
-from bitforbit.fuse.codegen.llvm_memory import I1, I64, LONGEST_STRIDE, Memory
+from bitforbit.fuse.codegen.llvm_memory import I1, I64, MAX_STRIDE, Memory
 from bitforbit.fuse.codegen.schedule import interleaved
 from bitforbit.fuse.ir.ops import BOOL
 from bitforbit.fuse.plan import indices, loop_order
@@ -23,10 +23,10 @@ from bitforbit.fuse.plan.indices import Guard
 from bitforbit.fuse.plan.terms import Kernel
 
 NAME = "kernel"
-_STRETCH = 4096  # points
-_NARROW = 4  # A loop so short would leave most lanes idle.
+_CHUNK = 4096  # points
+_NARROW = 4  # A loop this short would leave most lanes idle.
 _LIGHT_FOLD, _FOLD_VECTORS = 100, 4  # steps; vectors at a time
-_WORTH_TWO = 1500  # The largest cost for which a second copy of the code is worth its compile time.
+_MAX_DUPLICATED = 1500  # The largest cost for which a second copy of the code is worth its compile time.
 
 
 @dataclass(frozen=True)
@@ -38,13 +38,13 @@ class Source:
 
 
 def source(kernel: Kernel, vector_bytes: int) -> Source:
-    while len(kernel.loops) > 1 and len(kernel.loops[-1]) <= min(_NARROW, _WORTH_TWO // kernel.cost):
-        kernel = loop_order.written_out(kernel)
+    while len(kernel.loops) > 1 and len(kernel.loops[-1]) <= min(_NARROW, _MAX_DUPLICATED // kernel.cost):
+        kernel = loop_order.unrolled(kernel)
     body = Body(kernel)
     steps = lanes.steps_of(output.value for output in body.outputs)
     width = vector_bytes // max(4, *(step.dtype.itemsize for step in steps))
     if kernel.folds and len(steps) <= _LIGHT_FOLD:
-        # A turn waits for the one before it and jumps in memory, so it should take several cache lines.
+        # A trip waits for the one before and jumps in memory, so it should take several cache lines.
         width = max(width, min(_FOLD_VECTORS * width, 1 << len(kernel.loops[-1]).bit_length() - 1))
     function = _Function(kernel, body, width)
     return Source(str(function.module), function.units, kernel.buffers, list(kernel.scalars))
@@ -54,8 +54,8 @@ class _Function:
     def __init__(self, kernel: Kernel, body: Body, width: int) -> None:
         self.kernel, self.width, self.module = kernel, width, ir.Module()
         *rows, length = map(len, kernel.loops)
-        stretches = ceil_div(length, _STRETCH)
-        self.units = math.prod(rows) * stretches
+        chunks = ceil_div(length, _CHUNK)
+        self.units = math.prod(rows) * chunks
         function = ir.Function(
             self.module, ir.FunctionType(ir.VoidType(), [I64.as_pointer(), I64, I64]), NAME
         )
@@ -63,71 +63,71 @@ class _Function:
         function.attributes.alignstack = 64  # Otherwise a spilled vector straddles two cache lines.
         words, first, last = function.args
         builder = ir.IRBuilder(function.append_basic_block())
-        given = [
-            builder.load(builder.gep(words, [I64(i)]))
-            for i in range(len(kernel.buffers) + len(kernel.scalars))
-        ]
+        count = len(kernel.buffers) + len(kernel.scalars)
+        given = [builder.load(builder.gep(words, [I64(i)])) for i in range(count)]
         self.bases = dict(zip(kernel.buffers, given, strict=False))
         self.scalars = dict(zip(kernel.scalars, given[len(kernel.buffers) :], strict=True))
 
-        unit = _enter(builder, first)
-        rest, self.variables = builder.udiv(unit, I64(stretches)), list[Any]()
+        unit = _open_loop(builder, first)
+        rest, self.variables = builder.udiv(unit, I64(chunks)), list[Any]()
         for size in reversed(rows):
             self.variables.insert(0, builder.urem(rest, I64(size)))
             rest = builder.udiv(rest, I64(size))
-        start = builder.mul(builder.urem(unit, I64(stretches)), I64(_STRETCH))
-        self._stretch(builder, body, start, _least(builder, builder.add(start, I64(_STRETCH)), I64(length)))
-        _repeat(builder, unit, 1, last)
+        start = builder.mul(builder.urem(unit, I64(chunks)), I64(_CHUNK))
+        self._chunk(builder, body, start, _min(builder, builder.add(start, I64(_CHUNK)), I64(length)))
+        _close_loop(builder, unit, 1, last)
         builder.ret_void()
 
-    def _stretch(self, builder: Any, body: Body, start: Any, stop: Any) -> None:
-        """Whole vectors inside a cell take its code. The rest take the general code, which masks."""
+    def _chunk(self, builder: Any, body: Body, start: Any, stop: Any) -> None:
+        """Write one chunk. Vectors inside an interior region take its code, and the rest masked code."""
         kernel, width, length = self.kernel, self.width, len(self.kernel.loops[-1])
         tail = (Guard(indices.variable(len(kernel.loops) - 1), None, length - 1),) if length % width else ()
-        cells = [cell for cell in loop_order.cells(kernel) if len(cell.loops[-1]) >= 2 * width]
-        if tail and not cells and length >= 4 * width and kernel.cost <= _WORTH_TWO // 4:
-            cells = [kernel]
-        at, until, joined = _enter(builder, start), stop, builder.append_basic_block()
+        regions = [
+            region for region in loop_order.interior_regions(kernel) if len(region.loops[-1]) >= 2 * width
+        ]
+        if tail and not regions and length >= 4 * width and kernel.cost <= _MAX_DUPLICATED // 4:
+            regions = [kernel]
+        at, until, joined = _open_loop(builder, start), stop, builder.append_basic_block()
         reached = []
-        for cell in cells:
-            *rows, span = cell.loops
+        for region in regions:
+            *rows, span = region.loops
             inside = I1(1)
             for variable, side in zip(self.variables, rows, strict=True):
                 within = builder.icmp_unsigned("<", builder.sub(variable, I64(side.start)), I64(len(side)))
                 inside = builder.and_(inside, within)
-            limit = builder.sub(_least(builder, stop, I64(span.stop)), I64(width - 1))
+            limit = builder.sub(_min(builder, stop, I64(span.stop)), I64(width - 1))
             early = builder.icmp_signed("<", at, I64(span.start))
-            until = builder.select(
-                builder.and_(inside, early), _least(builder, until, I64(span.start)), until
-            )
+            until = builder.select(builder.and_(inside, early), _min(builder, until, I64(span.start)), until)
             fits = builder.and_(
                 builder.and_(inside, builder.not_(early)), builder.icmp_signed("<", at, limit)
             )
-            own, other = builder.append_basic_block(), builder.append_basic_block()
-            builder.cbranch(fits, own, other)
-            builder.position_at_end(own)
-            reached.append((self._loop(builder, cell, Body(cell), (), at, limit), builder.block))
+            inside_block, next_block = builder.append_basic_block(), builder.append_basic_block()
+            builder.cbranch(fits, inside_block, next_block)
+            builder.position_at_end(inside_block)
+            reached.append((self._loop(builder, region, Body(region), (), at, limit), builder.block))
             builder.branch(joined)
-            builder.position_at_end(other)
+            builder.position_at_end(next_block)
         reached.append((self._loop(builder, kernel, body, tail, at, until), builder.block))
         builder.branch(joined)
         builder.position_at_end(joined)
         following = builder.phi(I64)
         for value, block in reached:
             following.add_incoming(value, block)
-        _repeat(builder, at, following, stop)
+        _close_loop(builder, at, following, stop)
 
     def _loop(
         self, outer: Any, kernel: Kernel, body: Body, tail: tuple[Guard, ...], start: Any, stop: Any
     ) -> Any:
-        """Returns where it ended, and leaves the builder after the loop."""
+        """Write a vector loop. Return the index at which it ends, and leave the builder after it."""
         if not body.outputs:
             steps = outer.udiv(outer.add(outer.sub(stop, start), I64(self.width - 1)), I64(self.width))
             return outer.add(start, outer.mul(steps, I64(self.width)))
         head = outer.append_basic_block()
         inner = ir.IRBuilder(head)
         at = inner.phi(I64)
-        variables = [*self.variables, _hidden(inner, at), *([_enter(inner, I64(0))] if kernel.folds else [])]
+        variables = [*self.variables, _opaque(inner, at)]
+        if kernel.folds:
+            variables.append(_open_loop(inner, I64(0)))
         memory = Memory(outer, inner, variables, len(self.variables), kernel.box, self.width, self.bases)
         steps = _Steps(memory, self.scalars, tail)
         if kernel.folds:
@@ -141,13 +141,13 @@ class _Function:
                 steps.write([step])
         at.add_incoming(start, outer.block)
         outer.branch(head)
-        following = _repeat(inner, at, self.width, stop)
+        following = _close_loop(inner, at, self.width, stop)
         outer.position_at_end(inner.block)
         return following
 
 
 class _Steps:
-    """Each step goes before the loop if it can, and else where it is first needed."""
+    """Writes steps, hoisting those that do not vary out of the loop."""
 
     def __init__(self, memory: Memory, scalars: dict[int, Any], tail: tuple[Guard, ...]) -> None:
         self.memory, self.scalars, self.tail = memory, scalars, tail
@@ -161,7 +161,7 @@ class _Steps:
                 value, varies = self._leaf(step)
             else:
                 varies = not self.varying.isdisjoint(step.operands)
-                operands = [self.values[each] for each in step.operands]
+                operands = [self.values[operand] for operand in step.operands]
                 value = llvm.instruction(
                     memory.inner if varies else memory.outer, step, operands, memory.width
                 )
@@ -182,9 +182,9 @@ class _Steps:
             offset, *(guard.position for guard in guards)
         )
 
-    def fold(self, body: Body, turn: Any, turns: int) -> None:
-        """The builder stands at the head of the loop over turns."""
-        inner, (_, before) = self.memory.inner, turn.incomings[0]
+    def fold(self, body: Body, trip: Any, trips: int) -> None:
+        """Write a reduction. The builder must be at the head of the loop over its trips."""
+        inner, (_, before) = self.memory.inner, trip.incomings[0]
         for output in body.outputs:
             assert output.total is not None and output.start is not None
             start = llvm.instruction(inner, output.start, [], self.memory.width)
@@ -194,37 +194,32 @@ class _Steps:
         self.write(output.following for output in body.outputs)
         for output in body.outputs:
             self.values[output.total].add_incoming(self.values[output.following], inner.block)  # type: ignore[index]
-        _repeat(inner, turn, 1, I64(turns))
+        _close_loop(inner, trip, 1, I64(trips))
 
     def stored(self, output: Output) -> tuple:
-        when = output.when
+        value, when = self.values[output.value], output.when
         if when is None or when.op == "guard":
-            return (
-                output.cell,
-                self.values[output.value],
-                (when.value if when is not None else ()) + self.tail,
-                None,
-            )
-        return output.cell, self.values[output.value], self.tail, self.values[when]
+            return output.ref, value, (when.value if when is not None else ()) + self.tail, None
+        return output.ref, value, self.tail, self.values[when]
 
 
 def _runs(outputs: list[Output], memory: Memory) -> list[list[Output]]:
     def reach(output: Output) -> int:
-        return min(abs(memory.stride(output.cell) or 1), LONGEST_STRIDE) * output.cell.dtype.itemsize
+        return min(abs(memory.stride(output.ref) or 1), MAX_STRIDE) * output.ref.dtype.itemsize
 
     return bodies.neighbours(outputs, reach)
 
 
-def _hidden(builder: Any, counter: Any) -> Any:
-    """Seeing a counter, LLVM gives each address a counter of its own, and spills them all."""
+def _opaque(builder: Any, counter: Any) -> Any:
+    """Hide a counter from LLVM, which would give each address a counter of its own, and spill them all."""
     return builder.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [counter], False)
 
 
-def _least(builder: Any, first: Any, second: Any) -> Any:
+def _min(builder: Any, first: Any, second: Any) -> Any:
     return builder.select(builder.icmp_signed("<", first, second), first, second)
 
 
-def _enter(builder: Any, start: Any) -> Any:
+def _open_loop(builder: Any, start: Any) -> Any:
     """Open a loop that runs at least once, and return its counter."""
     before, head = builder.block, builder.append_basic_block()
     builder.branch(head)
@@ -234,7 +229,7 @@ def _enter(builder: Any, start: Any) -> Any:
     return counter
 
 
-def _repeat(builder: Any, counter: Any, step: Any, stop: Any) -> Any:
+def _close_loop(builder: Any, counter: Any, step: Any, stop: Any) -> Any:
     """Close the loop. `step` is a number to add, or the counter's next value."""
     following = builder.add(counter, I64(step)) if isinstance(step, int) else step
     counter.add_incoming(following, builder.block)

@@ -7,19 +7,19 @@ import numpy as np
 from llvmlite import ir
 
 from bitforbit.core.lanes import llvm
-from bitforbit.fuse.codegen.body import Cell
+from bitforbit.fuse.codegen.body import MemRef
 from bitforbit.fuse.ir import ops
 from bitforbit.fuse.plan.indices import Box, Division, Guard, Index
 
 I1, I32, I64 = ir.IntType(1), ir.IntType(32), ir.IntType(64)
-LONGEST_STRIDE = 8  # Up to so many elements, whole vectors and shuffles beat gathers and scatters.
+MAX_STRIDE = 8  # Up to this many elements, whole vectors and shuffles beat gathers and scatters.
 
 Points = tuple[int | None, ...]  # For each lane of memory, the point that it belongs to.
 Mask = Any  # None where every lane counts.
 
 
 class Memory:
-    """Lanes go along one loop variable. What depends on outer ones alone is written before that loop."""
+    """Vectorizes along one loop variable. What depends only on outer ones is hoisted out of that loop."""
 
     def __init__(
         self, outer: Any, inner: Any, variables: list[Any], along: int, box: Box, width: int,
@@ -28,7 +28,7 @@ class Memory:
         self.outer, self.inner, self.width = outer, inner, width
         self._variables, self._along, self._box, self._bases = variables, along, box, bases
         self._in_order: Points = tuple(range(width))
-        self._known: dict[tuple, Any] = {}
+        self._cache: dict[tuple, Any] = {}
 
     def varies(self, *positions: Index) -> bool:
         return any(number >= self._along for index in positions for number in index.variables())
@@ -36,10 +36,10 @@ class Memory:
     def builder(self, *positions: Index) -> Any:
         return self.inner if self.varies(*positions) else self.outer
 
-    def _once(self, key: tuple, make: Callable[[], Any]) -> Any:
-        if key not in self._known:
-            self._known[key] = make()
-        return self._known[key]
+    def _memo(self, key: tuple, make: Callable[[], Any]) -> Any:
+        if key not in self._cache:
+            self._cache[key] = make()
+        return self._cache[key]
 
     def _vector(self, kind: Any, values: Sequence[int]) -> Any:
         return ir.VectorType(kind, len(values))(list(values))
@@ -48,7 +48,7 @@ class Memory:
         return llvm.broadcast(builder, value, self.width)
 
     def _divided(self, builder: Any, division: Division, value: Any, number: Callable[[int], Any]) -> Any:
-        """Raised above zero first, where machine division rounds down."""
+        """Write a floor division. The dividend is shifted above zero, where machine division rounds down."""
         raised = max(0, -(division.dividend.bounds(self._box)[0] // division.divisor))
         value, divisor = builder.add(value, number(raised * division.divisor)), number(division.divisor)
         if division.remainder:
@@ -56,7 +56,7 @@ class Memory:
         return builder.sub(builder.udiv(value, divisor), number(raised))
 
     def scalar(self, index: Index) -> Any:
-        """At the first lane."""
+        """Return an index's value at the first lane."""
 
         def make() -> Any:
             builder = self.builder(index)
@@ -72,10 +72,10 @@ class Memory:
                 return builder.mul(self._divided(builder, atom, self.scalar(atom.dividend), I64), I64(factor))
             return self._variables[atom] if factor == 1 else builder.mul(self._variables[atom], I64(factor))
 
-        return self._once(("scalar", index), make)
+        return self._memo(("scalar", index), make)
 
     def vector(self, index: Index, kind: Any, points: Points | None = None) -> Any:
-        lanes = tuple(each or 0 for each in points or self._in_order)
+        lanes = tuple(point or 0 for point in points or self._in_order)
 
         def number(value: int) -> Any:
             return self._vector(kind, [value] * self.width)
@@ -84,7 +84,7 @@ class Memory:
             builder = self.builder(index)
             uneven = [term for term in index.terms if Index(0, (term,)).slope(self._along) is None]
             even = Index(index.constant, tuple(term for term in index.terms if term not in uneven))
-            value = self._once(
+            value = self._memo(
                 ("splat", even, kind), lambda: self._splat(builder, builder.trunc(self.scalar(even), kind))
             )
             if slope := even.slope(self._along):
@@ -95,14 +95,14 @@ class Memory:
                 value = builder.add(value, builder.mul(part, number(factor)))
             return value
 
-        return self._once(("vector", index, kind, lanes), make)
+        return self._memo(("vector", index, kind, lanes), make)
 
-    def _kind(self, index: Index) -> Any:
-        """Lanes past the box's end may wrap: they are masked by their variable, which has room to spare."""
+    def _index_type(self, index: Index) -> Any:
+        """Choose 32 or 64 bits. Lanes past the box's end may wrap, but their loop variable masks them."""
         return I32 if index.magnitude(self._box) < 1 << 30 else I64
 
     def _holds(self, guards: Sequence[Guard]) -> Any:
-        """Of guards that are the same in every lane."""
+        """Evaluate guards that are the same in every lane."""
         builder, (index, low, high) = self.builder(*(guard.position for guard in guards)), guards[-1]
 
         def make() -> Any:
@@ -110,7 +110,7 @@ class Memory:
                 return builder.and_(self._holds(guards[:-1]), self._holds(guards[-1:]))
             return _between(builder, self.scalar(index), low, high, I64)
 
-        return self._once(("holds", *guards), make)
+        return self._memo(("holds", *guards), make)
 
     def mask(self, guards: Sequence[Guard], points: Points | None = None) -> Mask:
         points = points or self._in_order
@@ -120,8 +120,8 @@ class Memory:
 
         def make() -> Mask:
             if None in points:
-                used = self._vector(I1, [each is not None for each in points])
-                rest = self.mask(guards, tuple(each or 0 for each in points))
+                used = self._vector(I1, [point is not None for point in points])
+                rest = self.mask(guards, tuple(point or 0 for point in points))
                 return used if rest is None else builder.and_(rest, used)
             if uniform and others:
                 return builder.and_(self.mask(uniform), self.mask(others, points))
@@ -130,34 +130,34 @@ class Memory:
             if not others:
                 return self._splat(builder, self._holds(uniform)) if uniform else None
             index, low, high = others[0]
-            kind = self._kind(index)
+            kind = self._index_type(index)
             value = self.vector(index, kind, points)
             return _between(builder, value, low, high, lambda n: self._vector(kind, [n] * self.width))
 
-        return self._once(("mask", uniform, others, points), make)
+        return self._memo(("mask", uniform, others, points), make)
 
-    def _address(self, cell: Cell, plus: int = 0) -> Any:
-        """Constants come last, where they cost nothing."""
-        buffer, offset, _ = cell.access
+    def _address(self, ref: MemRef, plus: int = 0) -> Any:
+        """Return the first lane's address. The constant is added last, where it costs nothing."""
+        buffer, offset, _ = ref.access
         fixed = Index(0, tuple(term for term in offset.terms if not self.varies(Index(0, (term,)))))
         moving = Index(0, tuple(term for term in offset.terms if term not in fixed.terms))
-        row = self._once(
+        row = self._memo(
             ("row", buffer, fixed), lambda: self.outer.add(self._bases[buffer], self.scalar(fixed))
         )
         if moving.terms:
-            row = self._once(("at", buffer, fixed, moving), lambda: self.inner.add(row, self.scalar(moving)))
+            row = self._memo(("at", buffer, fixed, moving), lambda: self.inner.add(row, self.scalar(moving)))
         return self.builder(offset).add(row, I64(offset.constant + plus))
 
-    def _scattered(self, cell: Cell, element: Any) -> Any:
-        kind, builder = self._kind(cell.access.offset), self.inner
-        offsets = builder.sext(self.vector(cell.access.offset, kind), ir.VectorType(I64, self.width))
-        addresses = builder.add(self._splat(builder, self._bases[cell.access.buffer]), offsets)
+    def _scattered(self, ref: MemRef, element: Any) -> Any:
+        kind, builder = self._index_type(ref.access.offset), self.inner
+        offsets = builder.sext(self.vector(ref.access.offset, kind), ir.VectorType(I64, self.width))
+        addresses = builder.add(self._splat(builder, self._bases[ref.access.buffer]), offsets)
         return builder.inttoptr(addresses, ir.VectorType(element.as_pointer(), self.width))
 
-    def stride(self, cell: Cell) -> int | None:
-        """In elements, if it is short and whole."""
-        slope, size = cell.access.offset.slope(self._along), cell.dtype.itemsize
-        short = slope is not None and slope % size == 0 and abs(slope) <= LONGEST_STRIDE * size
+    def stride(self, ref: MemRef) -> int | None:
+        """Return the stride in elements, if it is short and a whole number."""
+        slope, size = ref.access.offset.slope(self._along), ref.dtype.itemsize
+        short = slope is not None and slope % size == 0 and abs(slope) <= MAX_STRIDE * size
         return slope // size if short and slope is not None else None
 
     def _masked(self, verb: str, kind: Any, *arguments: Any) -> Any:
@@ -166,63 +166,63 @@ class Memory:
         result = kind if verb in ("load", "gather") else ir.VoidType()
         return llvm.call(self.inner, f"llvm.masked.{verb}.{suffix}.{pointer}", result, *arguments)
 
-    def load(self, cell: Cell, tail: tuple[Guard, ...]) -> Any:
-        """`tail` keeps lanes past the loop's end from reading."""
-        element, stride, guards = _element(cell.dtype), self.stride(cell), cell.access.guards
+    def load(self, ref: MemRef, tail: tuple[Guard, ...]) -> Any:
+        """Load a vector. `tail` keeps lanes past the loop's end from reading."""
+        element, stride, guards = _element(ref.dtype), self.stride(ref), ref.access.guards
         kind, positions = ir.VectorType(element, self.width), [guard.position for guard in guards]
-        builder = self.builder(cell.access.offset, *positions)
+        builder = self.builder(ref.access.offset, *positions)
         if stride == 0 and all(index.slope(self._along) == 0 for index in positions):
-            address = self._address(cell)
+            address = self._address(ref)
             if guards:
-                address = builder.select(self._holds(guards), address, self._bases[cell.access.buffer])
+                address = builder.select(self._holds(guards), address, self._bases[ref.access.buffer])
             value = self._splat(
                 builder, builder.load(builder.inttoptr(address, element.as_pointer()), align=1)
             )
         elif stride:
-            value = self._load_strided(cell, stride, kind, guards + tail)
+            value = self._load_strided(ref, stride, kind, guards + tail)
         else:
             mask = self.mask(guards + tail) or self._vector(I1, [1] * self.width)
-            value = self._masked("gather", kind, self._scattered(cell, element), I32(1), mask, kind(None))
-        widen = builder.sext if cell.dtype.kind == "i" else builder.zext
-        return value if cell.dtype.itemsize >= 4 else widen(value, ir.VectorType(I32, self.width))
+            value = self._masked("gather", kind, self._scattered(ref, element), I32(1), mask, kind(None))
+        widen = builder.sext if ref.dtype.kind == "i" else builder.zext
+        return value if ref.dtype.itemsize >= 4 else widen(value, ir.VectorType(I32, self.width))
 
-    def _load_strided(self, cell: Cell, stride: int, kind: Any, guards: tuple[Guard, ...]) -> Any:
-        """Vectors from the first lane's element to the last lane's, and never past either."""
+    def _load_strided(self, ref: MemRef, stride: int, kind: Any, guards: tuple[Guard, ...]) -> Any:
+        """Load the vectors from the first lane's element to the last lane's, never past either."""
         width, low = self.width, min(0, stride * (self.width - 1))
         last = low + abs(stride) * (width - 1) + 1 - width
-        parts, places = list[Any](), dict[int | None, tuple[int, int]]()
+        parts, sources = list[Any](), dict[int | None, tuple[int, int]]()
         for start in dict.fromkeys(min(low + part * width, last) for part in range(abs(stride))):
             points = tuple(
                 None if (start + lane) % stride else (start + lane) // stride for lane in range(width)
             )
-            places |= {point: (len(parts), lane) for lane, point in enumerate(points)}
-            pointer = self.inner.inttoptr(self._address(cell, start * cell.dtype.itemsize), kind.as_pointer())
+            sources |= {point: (len(parts), lane) for lane, point in enumerate(points)}
+            pointer = self.inner.inttoptr(self._address(ref, start * ref.dtype.itemsize), kind.as_pointer())
             if guards:
                 parts.append(
                     self._masked("load", kind, pointer, I32(1), self.mask(guards, points), kind(None))
                 )
             else:
                 parts.append(self.inner.load(pointer, align=1))
-        return self._picked(parts, [places[point] for point in range(width)])
+        return self._shuffled(parts, [sources[point] for point in range(width)])
 
-    def _picked(self, vectors: list[Any], places: list[tuple[int, int] | None]) -> Any:
-        """Each lane from one vector's lane; any value where the place is None."""
-        used = list(dict.fromkeys(place[0] for place in places if place))
-        value, lanes = vectors[used[0]], [place[1] if place else 0 for place in places]
+    def _shuffled(self, vectors: list[Any], sources: list[tuple[int, int] | None]) -> Any:
+        """Take each lane from a (vector, lane) source. Where that is None, any value will do."""
+        used = list(dict.fromkeys(source[0] for source in sources if source))
+        value, lanes = vectors[used[0]], [source[1] if source else 0 for source in sources]
         if len(used) == 1 and lanes == list(range(self.width)):
             return value
         for number in used[1:] or used:
             picks = [
-                self.width + place[1] if place and place[0] == number else lane
-                for place, lane in zip(places, lanes, strict=True)
+                self.width + source[1] if source and source[0] == number else lane
+                for source, lane in zip(sources, lanes, strict=True)
             ]
             value = self.inner.shuffle_vector(value, vectors[number], self._vector(I32, picks))
             # Lanes of vectors yet to come hold anything for now.
             lanes = list(range(self.width))
         return value
 
-    def store(self, run: list[tuple[Cell, Any, tuple[Guard, ...], Mask]]) -> None:
-        """Neighbouring cells within one stride: each with its value, its guards and any further mask."""
+    def store(self, run: list[tuple[MemRef, Any, tuple[Guard, ...], Mask]]) -> None:
+        """Store neighbours within one stride, each with its value, its guards and any further mask."""
         first, builder, width = run[0][0], self.inner, self.width
         element, stride, size = _element(first.dtype), self.stride(first), first.dtype.itemsize
         kind = ir.VectorType(element, width)
@@ -230,42 +230,36 @@ class Memory:
         if not stride and first.access.offset.slope(self._along) == 0:
             stride = 1  # A loop of one point.
         if not stride:
-            for (cell, _, guards, extra), value in zip(run, values, strict=True):
+            for (ref, _, guards, extra), value in zip(run, values, strict=True):
                 mask = self._both(self.mask(guards), extra) or self._vector(I1, [1] * width)
-                self._masked("scatter", kind, value, self._scattered(cell, element), I32(1), mask)
+                self._masked("scatter", kind, value, self._scattered(ref, element), I32(1), mask)
             return
-        places = {
-            (cell.access.offset.constant - first.access.offset.constant) // size + stride * point: (
-                member,
-                point,
-            )
-            for member, (cell, *_) in enumerate(run)
-            for point in range(width)
-        }
-        for start in range(min(places), max(places) + 1, width):
-            part = [places.get(start + lane) for lane in range(width)]
+        offsets = [(ref.access.offset.constant - first.access.offset.constant) // size for ref, *_ in run]
+        sources = {at + stride * lane: (k, lane) for k, at in enumerate(offsets) for lane in range(width)}
+        for start in range(min(sources), max(sources) + 1, width):
+            part = [sources.get(start + lane) for lane in range(width)]
             if not any(part):
                 continue
-            value, mask = self._picked(values, part), self._store_mask(run, part)
+            value, mask = self._shuffled(values, part), self._store_mask(run, part)
             pointer = builder.inttoptr(self._address(first, start * size), kind.as_pointer())
             if mask is None:
                 builder.store(value, pointer, align=1)
             else:
                 self._masked("store", kind, value, pointer, I32(1), mask)
 
-    def _store_mask(self, run: list[tuple[Cell, Any, tuple[Guard, ...], Mask]], part: list) -> Mask:
+    def _store_mask(self, run: list[tuple[MemRef, Any, tuple[Guard, ...], Mask]], part: list) -> Mask:
         """Members with the same guards share their comparisons."""
-        found = []
-        for guards in dict.fromkeys(run[place[0]][2] for place in part if place):
-            points = tuple(place[1] if place and run[place[0]][2] == guards else None for place in part)
-            found.append(self.mask(guards, points))
-        mask = found[0]
-        for other in found[1:]:
+        masks = []
+        for guards in dict.fromkeys(run[source[0]][2] for source in part if source):
+            points = tuple(source[1] if source and run[source[0]][2] == guards else None for source in part)
+            masks.append(self.mask(guards, points))
+        mask = masks[0]
+        for other in masks[1:]:
             mask = self.inner.or_(mask, other)
         if all(extra is None for *_, extra in run):
             return mask
         extras = [extra or self._vector(I1, [1] * self.width) for *_, extra in run]
-        return self._both(mask, self._picked(extras, part))
+        return self._both(mask, self._shuffled(extras, part))
 
     def _both(self, first: Mask, second: Mask) -> Mask:
         return self.inner.and_(first, second) if first and second else first or second

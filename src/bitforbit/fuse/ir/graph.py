@@ -13,7 +13,7 @@ import numpy as np
 
 from bitforbit.core.arrays import Layout
 from bitforbit.fuse.ir import ops
-from bitforbit.fuse.ir.views import Shape, Window
+from bitforbit.fuse.ir.views import Shape, View
 
 _serials = itertools.count()
 
@@ -28,9 +28,9 @@ class Node:
     constant  a NumPy scalar
     iota                                            0, 1, 2 and so on
     apply     an operation's name   all of this shape
-    window    a Window              its source
+    view      a View                its source
     reshape                         its source, read in C order
-    update    a Window              an array, and what the window on it is set to
+    update    a View                an array, and the value that is assigned to the view
     fold      a Fold                its source
     """
 
@@ -40,7 +40,7 @@ class Node:
     operands: tuple["Node", ...] = ()
     value: Any = None
     origin: str = ""  # The user's line.
-    serial: int = field(default_factory=_serials.__next__)  # Above its operands'.
+    serial: int = field(default_factory=_serials.__next__)  # Larger than its operands'.
 
     @property
     def size(self) -> int:
@@ -49,17 +49,17 @@ class Node:
 
 @dataclass(frozen=True)
 class Fold:
-    """One level of a reduction. Of each run of `lanes * turns` elements, lane l combines l, l + lanes, ..."""
+    """One level of a reduction. Of each run of `lanes * trips` elements, lane l combines l, l + lanes, ..."""
 
     operation: str
     axis: int  # It becomes two axes: the run, and the lane.
     lanes: int
-    turns: int
+    trips: int
 
 
 @dataclass(frozen=True)
 class Buffer:
-    """Memory. Its role is "argument", "table" (a constant), "result" or "temporary"."""
+    """An array in memory. Its role is "argument", "table" (a constant), "result" or "temporary"."""
 
     name: str
     role: str
@@ -94,11 +94,11 @@ def iota(count: int) -> Node:
 
 
 def apply(operation: str, *operands: Node) -> Node:
-    """An element-wise operation of `operations.TABLE`, on operands that broadcast together."""
-    dtype = ops.result_type(operation, [each.dtype for each in operands])
-    shapes = {each.shape for each in operands} - {()} or {()}
-    shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*(each.shape for each in operands))
-    return Node("apply", shape, dtype, tuple(broadcast(each, shape) for each in operands), operation)
+    """An element-wise operation of `ops.TABLE`, on operands that broadcast together."""
+    dtype = ops.result_type(operation, [node.dtype for node in operands])
+    shapes = {node.shape for node in operands} - {()} or {()}
+    shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*(node.shape for node in operands))
+    return Node("apply", shape, dtype, tuple(broadcast(node, shape) for node in operands), operation)
 
 
 def cast(node: Node, dtype: Any) -> Node:
@@ -106,20 +106,20 @@ def cast(node: Node, dtype: Any) -> Node:
     return node if dtype == node.dtype else Node("apply", node.shape, dtype, (node,), "cast")
 
 
-def window(node: Node, seen: Window) -> Node:
-    if node.kind == "window":
-        node, seen = node.operands[0], node.value.then(seen)
-    if seen.shape == node.shape and seen == Window.whole(node.shape):
+def view(node: Node, index_map: View) -> Node:
+    if node.kind == "view":
+        node, index_map = node.operands[0], node.value.then(index_map)
+    if index_map.shape == node.shape and index_map == View.whole(node.shape):
         return node
-    return Node("window", seen.shape, node.dtype, (node,), seen)
+    return Node("view", index_map.shape, node.dtype, (node,), index_map)
 
 
 def broadcast(node: Node, shape: Shape) -> Node:
-    return node if node.shape == shape else window(node, Window.broadcasting(node.shape, shape))
+    return node if node.shape == shape else view(node, View.broadcasting(node.shape, shape))
 
 
 def part(node: Node, axis: int, indices: range) -> Node:
-    return window(node, Window.slicing(node.shape, axis, indices))
+    return view(node, View.slicing(node.shape, axis, indices))
 
 
 def reshape(node: Node, shape: Shape) -> Node:
@@ -132,34 +132,34 @@ def reshape(node: Node, shape: Shape) -> Node:
     return Node("reshape", shape, node.dtype, (node,))
 
 
-def update(node: Node, seen: Window, value: Node) -> Node:
-    """`node`, with the window on it set to `value`, which has its type and broadcasts to the window."""
-    value = broadcast(value, seen.shape)
+def update(node: Node, index_map: View, value: Node) -> Node:
+    """Return `node` with a view of it set to `value`, which has its type and broadcasts to the view."""
+    value = broadcast(value, index_map.shape)
     if not value.size:
         return node
     if value.size == node.size:
-        return window(value, seen.inverse(node.shape))
-    return Node("update", node.shape, node.dtype, (node, value), seen)
+        return view(value, index_map.inverse(node.shape))
+    return Node("update", node.shape, node.dtype, (node, value), index_map)
 
 
 def concatenate(nodes: Sequence[Node], axis: int) -> Node:
-    """Of nodes that agree in type, and in shape off the axis."""
+    """Join nodes that agree in type, and in shape on the other axes."""
     first, start = nodes[0], 0
-    shape = (*first.shape[:axis], sum(each.shape[axis] for each in nodes), *first.shape[axis + 1 :])
+    shape = (*first.shape[:axis], sum(node.shape[axis] for node in nodes), *first.shape[axis + 1 :])
     joined = full(shape, 0, first.dtype)
     for node in nodes:
-        joined = update(joined, Window.slicing(shape, axis, range(start, start + node.shape[axis])), node)
+        joined = update(joined, View.slicing(shape, axis, range(start, start + node.shape[axis])), node)
         start += node.shape[axis]
     return joined
 
 
 def in_order(roots: Iterable[Node]) -> list[Node]:
-    """Every node that the roots need, each after its operands."""
+    """Return every node that the roots depend on, in topological order."""
     pending = list(roots)
-    found = set(pending)
+    visited = set(pending)
     while pending:
         for operand in pending.pop().operands:
-            if operand not in found:
-                found.add(operand)
+            if operand not in visited:
+                visited.add(operand)
                 pending.append(operand)
-    return sorted(found, key=lambda node: node.serial)
+    return sorted(visited, key=lambda node: node.serial)

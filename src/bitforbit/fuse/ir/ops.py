@@ -18,9 +18,9 @@ DTYPES = (*map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8".split()), *halves.TYP
 class Operation(NamedTuple):
     function: Callable[..., Expr]
     kinds: str  # Of operands: b, i, u or f.
-    cost: int = 1  # About as many additions.
-    exact: bool = False  # It gives an operand or the like, so a narrow type needs no rounding after it.
-    tests: bool = False
+    cost: int = 1  # Roughly, in additions.
+    exact: bool = False  # Its result fits the operands' type, so a narrow type needs no rounding.
+    predicate: bool = False
 
 
 def kind_of(dtype: np.dtype) -> str:
@@ -33,7 +33,7 @@ def lane_type(dtype: np.dtype) -> np.dtype:
 
 
 def stored_type(dtype: np.dtype) -> np.dtype:
-    """The lanes that memory is widened to, and narrowed from."""
+    """Return the lane type that loads are widened to, and stores narrowed from."""
     return np.dtype(np.uint32) if dtype == BOOL or dtype in halves.TYPES else lane_type(dtype)
 
 
@@ -51,7 +51,7 @@ def result_type(name: str, operands: Sequence[np.dtype]) -> np.dtype:
     operation, values = TABLE[name], operands[1:] if name == "where" else operands
     if len(set(values)) != 1 or kind_of(values[0]) not in operation.kinds:
         raise TypeError(f"{name} is not defined for {' and '.join(map(str, values))}")
-    return BOOL if operation.tests else values[0]
+    return BOOL if operation.predicate else values[0]
 
 
 def cost(name: str) -> int:
@@ -59,7 +59,7 @@ def cost(name: str) -> int:
 
 
 def evaluate(name: str, dtype: np.dtype, operands: Sequence[Expr]) -> Expr:
-    """`dtype` is the result's."""
+    """Build an operation's expression. `dtype` is that of the result."""
     if name == "cast":
         return _cast(operands[0], dtype)
     operation = TABLE[name]
@@ -84,33 +84,35 @@ def _cast(value: Expr, dtype: np.dtype) -> Expr:
         return halves.rounded(value, dtype) if dtype in halves.TYPES else value.astype(dtype)
     if dtype == lane:
         return lanes.saturate(value, dtype)
-    whole, limits = lanes.saturate(value, np.int32), np.iinfo(dtype)
-    return where(whole < limits.min, limits.min, where(whole > limits.max, limits.max, whole)).astype(lane)
+    integer, limits = lanes.saturate(value, np.int32), np.iinfo(dtype)
+    return where(integer < limits.min, limits.min, where(integer > limits.max, limits.max, integer)).astype(
+        lane
+    )
 
 
 def _by_kind(**choices: Callable[..., Expr]) -> Callable[..., Expr]:
-    """Each key lists the kinds that its function serves."""
+    """Choose a function by the operands' kind. Each keyword lists the kinds that it serves."""
     table = {kind: function for kinds, function in choices.items() for kind in kinds}
     return lambda *operands: table[operands[0].dtype.kind](*operands)
 
 
 def _compare(test: Callable[[Expr, Expr], Expr]) -> Operation:
     function = _by_kind(b=lambda a, b: test(a.astype(np.uint32), b.astype(np.uint32)), iuf=test)
-    return Operation(function, "biuf", tests=True)
+    return Operation(function, "biuf", predicate=True)
 
 
-def _extreme(beats: Callable[[Expr, Expr], Expr], logical: Callable[[Expr, Expr], Expr]) -> Operation:
+def _extreme(wins: Callable[[Expr, Expr], Expr], logical: Callable[[Expr, Expr], Expr]) -> Operation:
     """NaN wins from either side, and a tie goes to the second."""
     function = _by_kind(
         b=logical,
-        iu=lambda a, b: where(beats(a, b), a, b),
-        f=lambda a, b: where(a.differs(a), a, where(beats(a, b), a, b)),
+        iu=lambda a, b: where(wins(a, b), a, b),
+        f=lambda a, b: where(a.differs(a), a, where(wins(a, b), a, b)),
     )
     return Operation(function, "biuf", 2, exact=True)
 
 
-def _ignoring_nan(beats: Callable[[Expr, Expr], Expr], logical: Callable[[Expr, Expr], Expr]) -> Operation:
-    function = _by_kind(b=logical, iuf=lambda a, b: where(b.differs(b), a, where(beats(a, b), a, b)))
+def _ignoring_nan(wins: Callable[[Expr, Expr], Expr], logical: Callable[[Expr, Expr], Expr]) -> Operation:
+    function = _by_kind(b=logical, iuf=lambda a, b: where(b.differs(b), a, where(wins(a, b), a, b)))
     return Operation(function, "biuf", 2, exact=True)
 
 
@@ -127,14 +129,14 @@ def _sign(x: Expr) -> Expr:
     return positive if x.dtype.kind == "u" else where(x < 0, -1, positive)
 
 
-def _whole_divmod(a: Expr, b: Expr) -> tuple[Expr, Expr]:
+def _int_divmod(a: Expr, b: Expr) -> tuple[Expr, Expr]:
     quotient = lanes.quotient(a, b)
-    rest = _whole_fmod(a, b)
+    rest = _int_fmod(a, b)
     wrong_side = rest.differs(0) & ((rest < 0) ^ (b < 0))
     return where(wrong_side, quotient - 1, quotient), where(wrong_side, rest + b, rest)
 
 
-def _whole_fmod(a: Expr, b: Expr) -> Expr:
+def _int_fmod(a: Expr, b: Expr) -> Expr:
     return where(b.equals(0), 0, a - lanes.quotient(a, b) * b)
 
 
@@ -150,7 +152,7 @@ def _float_divmod(a: Expr, b: Expr) -> tuple[Expr, Expr]:
     return where(b.equals(0), a / b, quotient), rest
 
 
-def _whole_power(base: Expr, exponent: Expr) -> Expr:
+def _int_power(base: Expr, exponent: Expr) -> Expr:
     result = base.alike(1)
     for bit in range(8 * base.dtype.itemsize):
         result = where(((exponent >> bit) & 1).differs(0), result * base, result)
@@ -159,34 +161,36 @@ def _whole_power(base: Expr, exponent: Expr) -> Expr:
 
 
 def _short_power(x: Expr, exponent: int) -> Expr:
-    """Products that carry their rounding errors: as accurate as `power`, in a tenth of the operations."""
+    """Multiply with error compensation: as accurate as `power`, in a tenth of the operations."""
     high = x * x
     low = lanes.fma(x, x, -high)
     for _ in range(abs(exponent) - 2):
         product = high * x
         high, low = product, lanes.fma(low, x, lanes.fma(high, x, -product))
     plain = high if exponent > 0 else 1 / high
-    mended = high + low if exponent > 0 else lanes.fma(plain, lanes.fma(-plain, high, 1) - plain * low, plain)
+    corrected = (
+        high + low if exponent > 0 else lanes.fma(plain, lanes.fma(-plain, high, 1) - plain * low, plain)
+    )
     # Near the ends of the range the errors themselves are lost.
     limit = 2.0 ** (960 if x.dtype.itemsize == 8 else 96)
     extreme = (abs(high) > limit) | (abs(high) < 1 / limit) & x.differs(0)
-    return lanes.rarely(extreme, where(x.equals(0), plain, mended), functions.power, x, x.alike(exponent))
+    return lanes.rarely(extreme, where(x.equals(0), plain, corrected), functions.power, x, x.alike(exponent))
 
 
-def _out_of_shifts(length: Expr) -> Expr:
+def _shift_overflows(length: Expr) -> Expr:
     return (length < 0) | (length >= 8 * length.dtype.itemsize)
 
 
 def _right_shift(x: Expr, length: Expr) -> Expr:
-    return where(_out_of_shifts(length), (x >> 8 * x.dtype.itemsize - 1) >> 1, x >> length)
+    return where(_shift_overflows(length), (x >> 8 * x.dtype.itemsize - 1) >> 1, x >> length)
 
 
 def _rounding(function: Callable[[Expr], Expr]) -> Operation:
     return Operation(_by_kind(biu=_same, f=function), "biuf", exact=True)
 
 
-def _test(function: Callable[[Expr], Expr]) -> Operation:
-    return Operation(_by_kind(biu=_never, f=function), "biuf", tests=True)
+def _predicate(function: Callable[[Expr], Expr]) -> Operation:
+    return Operation(_by_kind(biu=_never, f=function), "biuf", predicate=True)
 
 
 _COSTS = {
@@ -195,7 +199,7 @@ _COSTS = {
     60: "sin cos tan erfc arcsin arccos arctan arctan2 arcsinh arccosh arctanh logaddexp",
 }
 SHORT_POWERS = {exponent: f"power {exponent}" for exponent in (*range(-8, -1), *range(3, 9))}
-_TRANSCENDENTAL = {name: price for price, names in _COSTS.items() for name in names.split()}
+_TRANSCENDENTAL = {name: units for units, names in _COSTS.items() for name in names.split()}
 
 TABLE: dict[str, Operation] = {
     "add": Operation(_by_kind(b=operator.or_, iuf=operator.add), "biuf"),
@@ -208,7 +212,7 @@ TABLE: dict[str, Operation] = {
     "absolute": Operation(_by_kind(bu=_same, i=lambda x: where(x < 0, -x, x), f=abs), "biuf"),
     "sign": Operation(_sign, "iuf", 4, exact=True),
     "copysign": Operation(lanes.copysign, "f", exact=True),
-    "signbit": Operation(lambda x: x.view(f"i{x.dtype.itemsize}") < 0, "f", tests=True),
+    "signbit": Operation(lambda x: x.view(f"i{x.dtype.itemsize}") < 0, "f", predicate=True),
     "floor": _rounding(lanes.floor),
     "ceil": _rounding(lanes.ceil),
     "trunc": _rounding(lanes.trunc),
@@ -223,29 +227,29 @@ TABLE: dict[str, Operation] = {
     "greater_equal": _compare(operator.ge),
     "equal": _compare(Expr.equals),
     "not_equal": _compare(Expr.differs),
-    "isnan": _test(lambda x: x.differs(x)),
-    "isinf": _test(lambda x: abs(x).equals(math.inf)),
+    "isnan": _predicate(lambda x: x.differs(x)),
+    "isinf": _predicate(lambda x: abs(x).equals(math.inf)),
     "isfinite": Operation(
-        _by_kind(biu=lambda x: ~_never(x), f=lambda x: abs(x) < math.inf), "biuf", tests=True
+        _by_kind(biu=lambda x: ~_never(x), f=lambda x: abs(x) < math.inf), "biuf", predicate=True
     ),
     "where": Operation(where, "biuf", exact=True),
     "bitwise_and": Operation(operator.and_, "biu", exact=True),
     "bitwise_or": Operation(operator.or_, "biu", exact=True),
     "bitwise_xor": Operation(operator.xor, "biu", exact=True),
     "invert": Operation(operator.invert, "biu"),
-    "left_shift": Operation(lambda x, length: where(_out_of_shifts(length), 0, x << length), "iu", 3),
+    "left_shift": Operation(lambda x, length: where(_shift_overflows(length), 0, x << length), "iu", 3),
     "right_shift": Operation(_right_shift, "iu", 4),
     "floor_divide": Operation(
-        _by_kind(iu=lambda a, b: _whole_divmod(a, b)[0], f=lambda a, b: _float_divmod(a, b)[0]), "iuf", 60
+        _by_kind(iu=lambda a, b: _int_divmod(a, b)[0], f=lambda a, b: _float_divmod(a, b)[0]), "iuf", 60
     ),
     "remainder": Operation(
-        _by_kind(iu=lambda a, b: _whole_divmod(a, b)[1], f=lambda a, b: _float_divmod(a, b)[1]), "iuf", 60
+        _by_kind(iu=lambda a, b: _int_divmod(a, b)[1], f=lambda a, b: _float_divmod(a, b)[1]), "iuf", 60
     ),
-    "fmod": Operation(_by_kind(iu=_whole_fmod, f=lanes.fmod), "iuf", 60),
-    "power": Operation(_by_kind(iu=_whole_power, f=functions.power), "iuf", 120),
+    "fmod": Operation(_by_kind(iu=_int_fmod, f=lanes.fmod), "iuf", 60),
+    "power": Operation(_by_kind(iu=_int_power, f=functions.power), "iuf", 120),
     **{
         name: Operation(functools.partial(_short_power, exponent=exponent), "f", 8 + 3 * abs(exponent))
         for exponent, name in SHORT_POWERS.items()
     },
-    **{name: Operation(getattr(functions, name), "f", price) for name, price in _TRANSCENDENTAL.items()},
+    **{name: Operation(getattr(functions, name), "f", units) for name, units in _TRANSCENDENTAL.items()},
 }

@@ -1,6 +1,6 @@
 """Reductions, in a tree that the reduced lengths alone decide.
 
-Axes are reduced one by one, from the first. Up to 32 elements are combined in order. More are dealt out to
+Axes are reduced one by one, from the first. Up to 32 elements are combined in order. More are spread over
 lanes, each of which combines up to 32, and the lanes' results are reduced in the same way. Neighbouring
 lanes read neighbouring elements, which suits vectors and warps alike.
 """
@@ -14,8 +14,8 @@ from bitforbit.core.sizes import ceil_div
 from bitforbit.fuse.ir import graph, ops, source_lines
 from bitforbit.fuse.ir.graph import Fold, Node
 
-_TURNS, _FEW_LANES, _LANES = 32, 8, 32
-_WRITTEN_OUT = 8  # So few need no loop, and fuse with what follows.
+_MAX_TRIPS, _FEW_LANES, _LANES = 32, 8, 32
+_UNROLLED = 8  # This many need no loop, and so fuse with what follows.
 
 
 def identity(operation: str, dtype: np.dtype) -> Any:
@@ -29,17 +29,17 @@ def identity(operation: str, dtype: np.dtype) -> Any:
 
 
 def reduce(operation: str, node: Node, axes: Iterable[int]) -> Node:
-    """With add, multiply, minimum or maximum. The reduced axes stay, at size 1."""
+    """Reduce with add, multiply, minimum or maximum. The reduced axes stay, at size 1."""
     axes = sorted(axes)
     start = graph.constant(identity(operation, node.dtype), node.dtype)
     if not node.size:
         return graph.broadcast(start, tuple(1 if i in axes else size for i, size in enumerate(node.shape)))
     for axis in axes:
         before, after = node.shape[:axis], node.shape[axis + 1 :]
-        while (count := node.shape[axis]) > _WRITTEN_OUT:
-            lanes = 1 if count <= _TURNS else _FEW_LANES if count <= _TURNS * _FEW_LANES else _LANES
-            fold = Fold(operation, axis, lanes, min(_TURNS, ceil_div(count, lanes)))
-            runs = ceil_div(count, lanes * fold.turns)
+        while (count := node.shape[axis]) > _UNROLLED:
+            lanes = 1 if count <= _MAX_TRIPS else _FEW_LANES if count <= _MAX_TRIPS * _FEW_LANES else _LANES
+            fold = Fold(operation, axis, lanes, min(_MAX_TRIPS, ceil_div(count, lanes)))
+            runs = ceil_div(count, lanes * fold.trips)
             node = Node(
                 "fold", (*before, runs, lanes, *after), node.dtype, (node,), fold, source_lines.line()
             )

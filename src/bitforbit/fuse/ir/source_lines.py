@@ -1,4 +1,4 @@
-"""Whose code is running, and which of the user's lines."""
+"""Tells the user's code from libraries', and finds the user's line for messages."""
 
 import bisect
 import dis
@@ -16,7 +16,7 @@ _OURS = str(Path(__file__).parents[1])
 
 
 def is_library(module: str | None, file: str | None = None) -> bool:
-    """Trusted to give the same answer each time. A user's own file may share a standard module's name."""
+    """Test if a module is a library, trusted not to change. A user's file may share a standard name."""
     top = (module or "").partition(".")[0]
     if top in sys.stdlib_module_names and top != "__main__":
         file = file or getattr(sys.modules.get(module or ""), "__file__", None) or "<"
@@ -51,15 +51,15 @@ def described(file: str, number: int) -> str:
 
 
 def where_raised(error: BaseException) -> tuple[str, bool]:
-    """The user's innermost line, and whether it is a `raise` or an `assert` of theirs."""
+    """Return the user's innermost line, and whether it is their own `raise` or `assert`."""
     frames = [(frame, number) for frame, number in traceback.walk_tb(error.__traceback__) if _is_users(frame)]
     if not frames:
         return "", False
     (frame, number), last = frames[-1], error.__traceback__
     while last and last.tb_next:
         last = last.tb_next
-    own = last is not None and last.tb_frame is frame
-    raised = own and last is not None and dis.opname[frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    last_op = last and last.tb_frame is frame and dis.opname[frame.f_code.co_code[last.tb_lasti]]
+    raised = last_op == "RAISE_VARARGS"
     return described(frame.f_code.co_filename, number), raised
 
 
@@ -71,15 +71,14 @@ def is_called(frame: FrameType) -> bool:
 
 @functools.lru_cache(256)
 def _calls(code: CodeType) -> tuple[list[int], set[int]]:
-    """A call starts in the source where the thing that it calls does."""
-    steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
-    starts = [
-        (each.positions.lineno, each.positions.col_offset) if each.positions else (0, None) for each in steps
-    ]
-    calls = {start for each, start in zip(steps, starts, strict=True) if each.opname.startswith("CALL")}
+    """Return a code object's offsets, and those of names that start where a call does."""
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    spans = [step.positions for step in steps]
+    starts = [(span.lineno, span.col_offset) if span else (0, None) for span in spans]
+    calls = {start for step, start in zip(steps, starts, strict=True) if step.opname.startswith("CALL")}
     called = {
-        each.offset
-        for each, following, start in zip(steps, steps[1:], starts, strict=False)
+        step.offset
+        for step, following, start in zip(steps, steps[1:], starts, strict=False)
         if start[1] is not None and start in calls and following.opname not in ("LOAD_ATTR", "LOAD_METHOD")
     }
-    return [each.offset for each in steps], called
+    return [step.offset for step in steps], called

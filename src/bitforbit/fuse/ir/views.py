@@ -1,4 +1,4 @@
-"""What slicing, transposing and broadcasting do to indices."""
+"""Views as affine maps of indices: what slicing, transposing and broadcasting do."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -16,67 +16,67 @@ class Axis(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Window:
-    """An array of `shape`, seen in another. An axis that nothing goes along is broadcast."""
+class View:
+    """An array of `shape` that indexes into a source. An axis that no source axis follows is broadcast."""
 
     shape: Shape
     axes: tuple[Axis, ...]  # One for each axis of the source.
 
     @staticmethod
-    def of(shape: Iterable[int], axes: Iterable[Axis]) -> "Window":
-        """In the one form that equal windows share."""
+    def of(shape: Iterable[int], axes: Iterable[Axis]) -> "View":
+        """Build a view in canonical form, so that equal views compare equal."""
         shape = tuple(shape)
-        still = (None, *(axis for axis, size in enumerate(shape) if size == 1))
-        return Window(shape, tuple(Axis(axis.start) if axis.along in still else axis for axis in axes))
+        fixed = (None, *(axis for axis, size in enumerate(shape) if size == 1))
+        return View(shape, tuple(Axis(axis.start) if axis.along in fixed else axis for axis in axes))
 
     @staticmethod
-    def whole(shape: Shape) -> "Window":
-        return Window.permuting(shape, range(len(shape)))
+    def whole(shape: Shape) -> "View":
+        return View.permuting(shape, range(len(shape)))
 
     @staticmethod
-    def permuting(shape: Shape, order: Sequence[int]) -> "Window":
+    def permuting(shape: Shape, order: Sequence[int]) -> "View":
         axes = (Axis(0, 1, order.index(axis)) for axis in range(len(shape)))
-        return Window.of((shape[axis] for axis in order), axes)
+        return View.of((shape[axis] for axis in order), axes)
 
     @staticmethod
-    def slicing(shape: Shape, axis: int, part: range) -> "Window":
-        axes = [Axis(0, 1, each) for each in range(len(shape))]
+    def slicing(shape: Shape, axis: int, part: range) -> "View":
+        axes = [Axis(0, 1, i) for i in range(len(shape))]
         axes[axis] = Axis(part.start, part.step, axis)
-        return Window.of((*shape[:axis], len(part), *shape[axis + 1 :]), axes)
+        return View.of((*shape[:axis], len(part), *shape[axis + 1 :]), axes)
 
     @staticmethod
-    def broadcasting(shape: Shape, wider: Shape) -> "Window":
+    def broadcasting(shape: Shape, wider: Shape) -> "View":
         new = len(wider) - len(shape)
         axes = (Axis(0) if size == 1 else Axis(0, 1, new + axis) for axis, size in enumerate(shape))
-        return Window.of(wider, axes)
+        return View.of(wider, axes)
 
-    def then(self, inner: "Window") -> "Window":
-        """A window on this one, as a window on its source."""
+    def then(self, inner: "View") -> "View":
+        """Compose: turn a view of this view into a view of its source."""
         axes = []
         for axis in self.axes:
             through = Axis(0) if axis.along is None else inner.axes[axis.along]
             axes.append(Axis(axis.start + axis.step * through.start, axis.step * through.step, through.along))
-        return Window.of(inner.shape, axes)
+        return View.of(inner.shape, axes)
 
     def ranges(self) -> list[range]:
-        """The indices that it covers on each axis of the source, ascending."""
-        found = []
+        """Return the indices that it covers on each axis of the source, ascending."""
+        result = []
         for start, step, along in self.axes:
             last = start if along is None else start + step * (self.shape[along] - 1)
-            found.append(range(min(start, last), max(start, last) + 1, abs(step) or 1))
-        return found
+            result.append(range(min(start, last), max(start, last) + 1, abs(step) or 1))
+        return result
 
     def strides(self, of_source: Shape) -> Shape:
-        found = [0] * len(self.shape)
+        result = [0] * len(self.shape)
         for axis, stride in zip(self.axes, of_source, strict=True):
             if axis.along is not None:
-                found[axis.along] = axis.step * stride
-        return tuple(found)
+                result[axis.along] = axis.step * stride
+        return tuple(result)
 
-    def inverse(self, source: Shape) -> "Window":
-        """Of a window that covers every element once."""
+    def inverse(self, source: Shape) -> "View":
+        """Invert a view that covers every element of its source once."""
         axes = [Axis(0)] * len(self.shape)
         for index, (start, step, along) in enumerate(self.axes):
             if along is not None:
                 axes[along] = Axis(-start * step, step, index)
-        return Window.of(source, axes)
+        return View.of(source, axes)

@@ -1,4 +1,4 @@
-"""Updating in place: kernels go in an order that reads before it overwrites, and copies cover the rest."""
+"""Write-after-read hazards: kernels are ordered to read before they overwrite, and copies cover the rest."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -16,21 +16,21 @@ def ordered(drafts: list[Draft]) -> list[Draft]:
     phases: dict[int, list[Draft]] = defaultdict(list)
     for draft in drafts:
         phases[draft.phase] += [draft] if draft.writes else []
-    found = []
+    result = []
     for phase in sorted(phases, reverse=True):
         reads = {draft: {read.buffer for read in draft.reads if read.old} for draft in phases[phase]}
         writes = {draft: {write.piece.buffer for write in draft.writes} for draft in reads}
-        spoils = {a: {b for b in reads if b is not a and writes[a] & reads[b]} for a in reads}
-        while spoils:
-            found.append(first := min(spoils, key=lambda draft: len(spoils[draft])))
-            del spoils[first]
-            for others in spoils.values():
+        clobbers = {a: {b for b in reads if b is not a and writes[a] & reads[b]} for a in reads}
+        while clobbers:
+            result.append(first := min(clobbers, key=lambda draft: len(clobbers[draft])))
+            del clobbers[first]
+            for others in clobbers.values():
                 others.discard(first)
-    return found
+    return result
 
 
-def spoilt(drafts: list[Draft], graph: Graph) -> Iterator[tuple[Draft, Read, Box]]:
-    """Each read that may find its element overwritten, with the part of the buffer that it covers."""
+def clobbered(drafts: list[Draft], graph: Graph) -> Iterator[tuple[Draft, Read, Box]]:
+    """Yield each read that may find its element overwritten, with the part of the buffer that it covers."""
     written: dict[int, list[tuple[Draft, Piece]]] = defaultdict(list)
     shared: set[int] = set()
     for draft in drafts:
@@ -43,19 +43,15 @@ def spoilt(drafts: list[Draft], graph: Graph) -> Iterator[tuple[Draft, Read, Box
             pairs = zip(read.position, graph.buffers[read.buffer].layout.shape, strict=True)
             covered = [indices.clipped(index.values(draft.box), size) for index, size in pairs]
             # A point may read the very element that it then writes.
-            if all(covered) and (
-                read.buffer in shared
-                or any(
-                    indices.may_meet(covered, piece.ranges)
-                    for writer, piece in written[read.buffer]
-                    if writer is not draft or piece.position != read.position
-                )
-            ):
+            writes = written.get(read.buffer, ())
+            others = (p for writer, p in writes if writer is not draft or p.position != read.position)
+            overwritten = (indices.may_meet(covered, part.ranges) for part in others)
+            if all(covered) and (read.buffer in shared or any(overwritten)):
                 yield draft, read, indices.hull([covered])
 
 
 def parts_to_copy(covered: list[Box]) -> list[Box]:
-    """Edges are copied one by one, anything more as one box."""
+    """Choose the boxes to copy: thin edges one by one, and anything larger as one box."""
     parts: list[Box] = []
     for box in sorted(dict.fromkeys(covered), key=indices.volume, reverse=True):
         for number, other in enumerate(parts):
@@ -66,8 +62,5 @@ def parts_to_copy(covered: list[Box]) -> list[Box]:
         else:
             parts.append(box)
     whole = indices.hull(parts)
-    return (
-        [whole]
-        if len(parts) > _MAX_COPIES or 2 * sum(map(indices.volume, parts)) > indices.volume(whole)
-        else parts
-    )
+    scattered = len(parts) <= _MAX_COPIES and 2 * sum(map(indices.volume, parts)) <= indices.volume(whole)
+    return parts if scattered else [whole]

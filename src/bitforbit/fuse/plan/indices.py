@@ -24,7 +24,7 @@ class Index(NamedTuple):
     terms: tuple[tuple["int | Division", int], ...] = ()
 
     def scaled(self, factor: int, plus: int = 0) -> "Index":
-        terms = self.terms if factor == 1 else tuple((atom, factor * each) for atom, each in self.terms)
+        terms = self.terms if factor == 1 else tuple((atom, factor * slope) for atom, slope in self.terms)
         return Index(self.constant * factor + plus, terms if factor else ())
 
     def variables(self) -> Iterator[int]:
@@ -32,7 +32,7 @@ class Index(NamedTuple):
             yield from [atom] if isinstance(atom, int) else atom.dividend.variables()
 
     def slope(self, variable: int) -> int | None:
-        """What one step of the variable adds; None if that differs from step to step."""
+        """Return what one step of the variable adds, or None if that is not constant."""
         if any(
             isinstance(atom, Division) and variable in atom.dividend.variables() for atom, _ in self.terms
         ):
@@ -40,21 +40,21 @@ class Index(NamedTuple):
         return dict(self.terms).get(variable, 0)
 
     def bounds(self, box: Box) -> tuple[int, int]:
-        """Neither is passed, though they may not be reached."""
+        """Return a lower and an upper bound, which need not be tight."""
         low = high = self.constant
         for atom, factor in self.terms:
             if isinstance(atom, int):
-                least, most = box[atom].start, box[atom].stop - 1
+                lowest, highest = box[atom].start, box[atom].stop - 1
             elif atom.remainder:
-                least, most = 0, atom.divisor - 1
+                lowest, highest = 0, atom.divisor - 1
             else:
-                least, most = (each // atom.divisor for each in atom.dividend.bounds(box))
-            low += factor * (least if factor > 0 else most)
-            high += factor * (most if factor > 0 else least)
+                lowest, highest = (bound // atom.divisor for bound in atom.dividend.bounds(box))
+            low += factor * (lowest if factor > 0 else highest)
+            high += factor * (highest if factor > 0 else lowest)
         return low, high
 
     def magnitude(self, box: Box) -> int:
-        """No step in computing it is larger."""
+        """Return a bound on every intermediate value in computing it."""
         inner = [
             atom.dividend.magnitude(box) + atom.divisor for atom, _ in self.terms if type(atom) is Division
         ]
@@ -62,12 +62,12 @@ class Index(NamedTuple):
         return max([abs(self.constant) + sum(parts), *inner])
 
     def values(self, box: Box) -> range:
-        """A range that holds all that it takes."""
+        """Return a range that includes all its values."""
         low, high = self.bounds(box)
         return range(low, high + 1, math.gcd(*(factor for _, factor in self.terms)) or 1)
 
     def substituted(self, variables: Sequence["Index"], box: Box) -> "Index":
-        """`box` is the new variables'."""
+        """Replace each loop variable by an index. `box` is that of the new variables."""
         parts = []
         for atom, factor in self.terms:
             if isinstance(atom, int):
@@ -87,10 +87,10 @@ def total(parts: Iterable[tuple[Index, int]], constant: int = 0) -> Index:
     factors: dict[int | Division, int] = {}
     for index, factor in parts:
         constant += index.constant * factor
-        for atom, each in index.terms:
-            factors[atom] = factors.get(atom, 0) + each * factor
+        for atom, slope in index.terms:
+            factors[atom] = factors.get(atom, 0) + slope * factor
     for atom, factor in factors.items():
-        # A quotient and its remainder that make up their dividend: how a contiguous reshape comes free.
+        # Recombine a quotient and its remainder, which makes a contiguous reshape free.
         if isinstance(atom, Division) and atom.remainder and factor:
             quotient = atom._replace(remainder=False)
             if factors.get(quotient) == factor * atom.divisor:
@@ -101,11 +101,11 @@ def total(parts: Iterable[tuple[Index, int]], constant: int = 0) -> Index:
 
 
 def divide(index: Index, divisor: int, box: Box) -> tuple[Index, Index]:
-    """The quotient and the remainder, with a division left in them only if the box needs one."""
-    whole = tuple((atom, factor // divisor) for atom, factor in index.terms if factor % divisor == 0)
+    """Return the quotient and the remainder. They contain a division only if the box needs one."""
+    divisible = tuple((atom, factor // divisor) for atom, factor in index.terms if factor % divisor == 0)
     rest = Index(index.constant % divisor, tuple(term for term in index.terms if term[1] % divisor))
-    quotient = Index(index.constant // divisor, whole)
-    low, high = (each // divisor for each in rest.bounds(box))
+    quotient = Index(index.constant // divisor, divisible)
+    low, high = (bound // divisor for bound in rest.bounds(box))
     if low == high:
         return quotient.scaled(1, low), rest.scaled(1, -low * divisor)
     parts = [Index(0, ((Division(remainder, rest, divisor), 1),)) for remainder in (False, True)]
@@ -120,19 +120,19 @@ class Guard(NamedTuple):
     high: int | None
 
 
-def guards(wanted: Iterable[tuple[Index, int | None, int | None]], box: Box) -> tuple[Guard, ...] | None:
-    """Those that the box does not settle; None if one holds nowhere in it."""
-    left = []
-    for index, low, high in wanted:
-        least, most = index.bounds(box)
-        if (low is not None and most < low) or (high is not None and least > high):
+def guards(conditions: Iterable[tuple[Index, int | None, int | None]], box: Box) -> tuple[Guard, ...] | None:
+    """Drop the conditions that hold all over the box. Return None if one holds nowhere in it."""
+    remaining = []
+    for index, low, high in conditions:
+        lowest, highest = index.bounds(box)
+        if (low is not None and highest < low) or (high is not None and lowest > high):
             return None
         # Without the constant, guards on one variable share their arithmetic.
-        low = None if low is None or least >= low else low - index.constant
-        high = None if high is None or most <= high else high - index.constant
+        low = None if low is None or lowest >= low else low - index.constant
+        high = None if high is None or highest <= high else high - index.constant
         if low is not None or high is not None:
-            left.append(Guard(Index(0, index.terms), low, high))
-    return tuple(dict.fromkeys(left))
+            remaining.append(Guard(Index(0, index.terms), low, high))
+    return tuple(dict.fromkeys(remaining))
 
 
 def inside(position: Sequence[Index], shape: Sequence[int], box: Box) -> tuple[Guard, ...] | None:
@@ -140,13 +140,15 @@ def inside(position: Sequence[Index], shape: Sequence[int], box: Box) -> tuple[G
 
 
 def certain_part(guard: Guard, variable: int, box: Box) -> range:
-    """The values of one variable at which the guard holds whatever the others are."""
+    """Return the values of one variable at which the guard holds, whatever the others are."""
     slope, whole = guard.position.slope(variable), box[variable]
     if not slope:
         return range(0)
-    least, most = Index(0, tuple(term for term in guard.position.terms if term[0] != variable)).bounds(box)
-    low = None if guard.low is None else guard.low - least
-    high = None if guard.high is None else guard.high - most
+    lowest, highest = Index(0, tuple(term for term in guard.position.terms if term[0] != variable)).bounds(
+        box
+    )
+    low = None if guard.low is None else guard.low - lowest
+    high = None if guard.high is None else guard.high - highest
     if slope < 0:
         slope, low, high = -slope, None if high is None else -high, None if low is None else -low
     start = whole.start if low is None else max(whole.start, ceil_div(low, slope))
@@ -159,7 +161,7 @@ def volume(ranges: Iterable[range]) -> int:
 
 def hull(boxes: Iterable[Sequence[range]]) -> Box:
     return tuple(
-        range(min(each[0] for each in axis), max(each[-1] for each in axis) + 1)
+        range(min(axi[0] for axi in axis), max(axi[-1] for axi in axis) + 1)
         for axis in zip(*boxes, strict=True)
     )
 

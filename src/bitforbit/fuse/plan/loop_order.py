@@ -1,4 +1,4 @@
-"""The order of a kernel's loops, and the parts of its box that deserve code of their own."""
+"""Orders a kernel's loops, and finds the interior regions that get code without guards."""
 
 import itertools
 from collections.abc import Sequence
@@ -7,12 +7,12 @@ from bitforbit.fuse.plan import indices
 from bitforbit.fuse.plan.indices import Box, Index
 from bitforbit.fuse.plan.terms import Kernel, Store, Terms
 
-_MAX_CELLS = 4
+_MAX_REGIONS = 4
 _SMALL_CODE = 600  # A cost that compiles in no time.
 
 
-def arranged(kernel: Kernel) -> Kernel:
-    """At least one loop. Loops start at zero, follow memory from the outside in, and merge where they can."""
+def reordered(kernel: Kernel) -> Kernel:
+    """Normalise the loops: at least one, each from zero, ordered by stride, and merged where possible."""
     offsets = [store.access.offset for store in kernel.stores]
     if kernel.folds:  # It reads far more than it writes.
         offsets = [*(term.value.offset for term in kernel.loads), *offsets]
@@ -21,13 +21,13 @@ def arranged(kernel: Kernel) -> Kernel:
     used = set(kernel.indices())
     runs: list[list[int]] = []
     for number in order:
-        if runs and all(_continues(index, runs[-1][-1], number, kernel.box) for index in used):
+        if runs and all(_can_merge(index, runs[-1][-1], number, kernel.box) for index in used):
             runs[-1].append(number)
         else:
             runs.append([number])
     runs = [*(runs or [[]]), *([[len(order)]] if kernel.folds else [])]
 
-    variables = [Index(each.start) for each in kernel.box]
+    variables = [Index(side.start) for side in kernel.box]
     for new, run in enumerate(runs):
         for old in run[-1:]:
             variables[old] = indices.variable(new).scaled(1, kernel.box[old].start)
@@ -36,13 +36,13 @@ def arranged(kernel: Kernel) -> Kernel:
     )
 
 
-def _continues(index: Index, outer: int, inner: int, box: Box) -> bool:
+def _can_merge(index: Index, outer: int, inner: int, box: Box) -> bool:
     slope = index.slope(inner)
     return slope is not None and index.slope(outer) == slope * len(box[inner])
 
 
-def written_out(kernel: Kernel) -> Kernel:
-    """Without its innermost loop: each point does that loop's work."""
+def unrolled(kernel: Kernel) -> Kernel:
+    """Unroll the innermost loop completely."""
     last, terms = len(kernel.loops) - 1, Terms()
     box = kernel.box[:last] + kernel.box[last + 1 :]
     stores: list[Store] = []
@@ -52,8 +52,8 @@ def written_out(kernel: Kernel) -> Kernel:
     return Kernel(box, tuple(stores))
 
 
-def cells(kernel: Kernel) -> list[Kernel]:
-    """The kernel in large boxes where its guards are settled, if that makes it notably cheaper there."""
+def interior_regions(kernel: Kernel) -> list[Kernel]:
+    """Specialise the kernel to large boxes in which its guards are constant, where that saves work."""
     guards = set(kernel.guards())
     sides = []
     for number, whole in enumerate(kernel.loops):
@@ -63,19 +63,19 @@ def cells(kernel: Kernel) -> list[Kernel]:
             cuts |= {part.start, part.stop} if part else set()
         spans = itertools.starmap(range, itertools.pairwise(sorted(cuts)))
         sides.append([span for span in spans if 8 * len(span) >= len(whole)])
-    found, size = [], 0
+    regions, size = [], 0
     for box in _largest(sides, indices.volume(kernel.loops)) if guards else ():
-        cell = kernel.over(box + kernel.box[len(box) :])
-        size += cell.cost
-        if cell.cost > 0.85 * kernel.cost or size > max(kernel.cost, _SMALL_CODE):
+        region = kernel.over(box + kernel.box[len(box) :])
+        size += region.cost
+        if region.cost > 0.85 * kernel.cost or size > max(kernel.cost, _SMALL_CODE):
             break
-        found.append(cell)
-    return found
+        regions.append(region)
+    return regions
 
 
 def _largest(sides: Sequence[list[range]], points: int) -> list[Box]:
     boxes: list[Box] = [()]
     for spans in sides:
         grown = ((*box, span) for box in boxes for span in spans)
-        boxes = sorted(grown, key=indices.volume, reverse=True)[:_MAX_CELLS]
+        boxes = sorted(grown, key=indices.volume, reverse=True)[:_MAX_REGIONS]
     return [box for box in boxes if 8 * indices.volume(box) >= points]

@@ -1,4 +1,4 @@
-"""From a group's pieces to terms: every node without a home is written out at the positions that want it."""
+"""Lowers a group's pieces to terms. A node that is not materialised is inlined at each of its uses."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -6,15 +6,15 @@ from typing import NamedTuple
 from bitforbit.fuse.ir import reductions
 from bitforbit.fuse.ir.graph import Node
 from bitforbit.fuse.plan import indices
-from bitforbit.fuse.plan.dependencies import Element, Position, exists, needs
-from bitforbit.fuse.plan.fusion import Group, Home
+from bitforbit.fuse.plan.dependencies import Element, Position, exists, operands_at
+from bitforbit.fuse.plan.fusion import Group, Spill
 from bitforbit.fuse.plan.indices import Box, Guard
 from bitforbit.fuse.plan.pieces import Piece
 from bitforbit.fuse.plan.terms import Term, Terms, in_order
 
 
 class Read(NamedTuple):
-    """A load's value until its address is known. An `old` one wants memory as the stage found it."""
+    """A load before its address is known. An `old` one needs memory as it was at the start of the stage."""
 
     buffer: int
     position: Position
@@ -37,48 +37,45 @@ class Draft:
     reads: list[Read]
 
 
-def lower(group: Group, homes: dict[Node, Home]) -> Draft:
-    terms, made = Terms(), dict[Element, Term]()
-    here = {
-        piece.node
-        for piece in group.pieces
-        if piece.node in homes and homes[piece.node].buffer == piece.buffer
-    }
+def lower(group: Group, spills: dict[Node, Spill]) -> Draft:
+    terms, lowered = Terms(), dict[Element, Term]()
+    spilled = (piece for piece in group.pieces if piece.node in spills)
+    here = {piece.node for piece in spilled if spills[piece.node].buffer == piece.buffer}
 
-    def term_of(wanted: Element) -> Term:
-        pending: list[tuple[Element, tuple[list[Element], tuple[Guard, ...]] | None]] = [(wanted, None)]
+    def term_of(root: Element) -> Term:
+        pending: list[tuple[Element, tuple[list[Element], tuple[Guard, ...]] | None]] = [(root, None)]
         while pending:  # No recursion: a program may be deeper than Python's stack.
-            element, found = pending.pop()
+            element, reads = pending.pop()
             node, position = element
-            if found is not None:
-                made[element] = _joined(terms, element, [made[each] for each in found[0]], found[1])
-            elif element in made:
+            if reads is not None:
+                lowered[element] = _combine(terms, element, [lowered[read] for read in reads[0]], reads[1])
+            elif element in lowered:
                 continue
-            elif node in homes and node not in here:
-                made[element] = terms.make("load", node.dtype, Read(homes[node].buffer, position, False))
+            elif node in spills and node not in here:
+                lowered[element] = terms.make("load", node.dtype, Read(spills[node].buffer, position, False))
             else:
-                found = needs(node, position, group.box)
-                pending.append((element, found))
-                for operand, at in found[0]:
-                    if at is position or exists(operand, at, group.box):
-                        pending.append(((operand, at), None))
+                reads = operands_at(node, position, group.box)
+                pending.append((element, reads))
+                for operand, index in reads[0]:
+                    if index is position or exists(operand, index, group.box):
+                        pending.append(((operand, index), None))
                     else:
-                        made[operand, at] = terms.constant(0, operand.dtype)
-        return made[wanted]
+                        lowered[operand, index] = terms.constant(0, operand.dtype)
+        return lowered[root]
 
     box = indices.hull(piece.box for piece in group.pieces) + group.box[len(group.pieces[0].box) :]
     writes = []
     for piece in group.pieces:
         unchanged = terms.make("load", piece.node.dtype, Read(piece.buffer, piece.position, True))
-        value, when = _changes(terms, term_of((piece.node, piece.position)), unchanged)
-        edges = ((indices.variable(number), each[0], each[-1]) for number, each in enumerate(piece.box))
+        value, when = _conditional_store(terms, term_of((piece.node, piece.position)), unchanged)
+        edges = ((indices.variable(number), side[0], side[-1]) for number, side in enumerate(piece.box))
         when = terms.where(terms.guard(indices.guards(edges, box)), when, terms.false)
         writes += [Write(piece, value, when)] if when is not terms.false else []
     used = in_order(term for write in writes for term in write[1:])
     return Draft(group.phase, box, writes, [term.value for term in used if term.kind == "load"])
 
 
-def _joined(terms: Terms, element: Element, operands: list[Term], guards: tuple[Guard, ...]) -> Term:
+def _combine(terms: Terms, element: Element, operands: list[Term], guards: tuple[Guard, ...]) -> Term:
     node, position = element
     match node.kind:
         case "load":
@@ -94,8 +91,8 @@ def _joined(terms: Terms, element: Element, operands: list[Term], guards: tuple[
     return terms.where(terms.guard(guards), *operands) if guards else operands[0]
 
 
-def _changes(terms: Terms, value: Term, unchanged: Term) -> tuple[Term, Term]:
-    """What to store, and when: an element that keeps its value is neither read nor written."""
+def _conditional_store(terms: Terms, value: Term, unchanged: Term) -> tuple[Term, Term]:
+    """Return what to store, and when: an element that keeps its value is neither read nor written."""
     choices = []
     while value.kind == "apply" and value.value == "where":
         choices.append(value.operands[:2])

@@ -30,14 +30,10 @@ def plan(graph: Graph) -> Plan:
     kernels: list[Kernel] = []
     read: set[int] = set()
     for stage in reversed(graph.stages):
-        used = (
-            k
-            for k, node in stage.items()
-            if node.size and (k in read or graph.buffers[k].role != "temporary")
-        )
-        needed = {buffer: stage[buffer] for buffer in used}
-        kernels[:0] = found = planner.stage(needed)
-        read |= {term.value.buffer for kernel in found for term in kernel.loads}
+        live = {k for k in stage if k in read or graph.buffers[k].role != "temporary"}
+        needed = {buffer: node for buffer, node in stage.items() if node.size and buffer in live}
+        kernels[:0] = planned = planner.stage(needed)
+        read |= {term.value.buffer for kernel in planned for term in kernel.loads}
     offsets, size = _lay_out(kernels, planner.buffers)
     for number in offsets:
         planner.reasons.setdefault(number, "it is needed after an argument that shares memory is written")
@@ -47,31 +43,31 @@ def plan(graph: Graph) -> Plan:
 class _Planner:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.buffers, self.reasons = graph, list(graph.buffers), dict[int, str]()
-        self._in_place = {number for number, each in enumerate(graph.buffers) if each.role == "argument"}
+        self._in_place = {number for number, buffer in enumerate(graph.buffers) if buffer.role == "argument"}
         # Temporaries lie in memory as the largest argument of their rank does.
-        given = sorted(
-            (graph.buffers[number].layout for number in self._in_place), key=lambda each: each.nbytes
+        layouts = sorted(
+            (graph.buffers[number].layout for number in self._in_place), key=lambda layout: layout.nbytes
         )
-        self._orders = {len(layout.shape): layout.order for layout in given if 0 not in layout.strides}
+        self._orders = {len(layout.shape): layout.order for layout in layouts if 0 not in layout.strides}
 
     def stage(self, outputs: dict[int, Node]) -> list[Kernel]:
         grouping = Grouping(outputs, self._in_place, self._temporary)
-        self.reasons |= {home.buffer: home.reason for home in grouping.homes.values()}
-        drafts = hazards.ordered([lowering.lower(group, grouping.homes) for group in grouping.groups])
-        spoilt: dict[int, list[tuple[Draft, Read, Box]]] = defaultdict(list)
-        for found in hazards.spoilt(drafts, self.graph):
-            spoilt[found[1].buffer].append(found)
+        self.reasons |= {spill.buffer: spill.reason for spill in grouping.spills.values()}
+        drafts = hazards.ordered([lowering.lower(group, grouping.spills) for group in grouping.groups])
+        clobbered: dict[int, list[tuple[Draft, Read, Box]]] = defaultdict(list)
+        for hazard in hazards.clobbered(drafts, self.graph):
+            clobbered[hazard[1].buffer].append(hazard)
 
         copies: dict[tuple[int, ...], list[tuple[int, int, Box]]] = defaultdict(list)
-        instead: dict[tuple[Draft, Read], tuple[int, Box]] = {}
-        for buffer, reads in spoilt.items():
+        moved: dict[tuple[Draft, Read], tuple[int, Box]] = {}
+        for buffer, reads in clobbered.items():
             for part in hazards.parts_to_copy([covered for *_, covered in reads]):
                 copy = self._snapshot(buffer, part)
                 copies[tuple(len(side) for side in part if len(side) > 1)].append((copy, buffer, part))
-                instead |= {(draft, read): (copy, part) for draft, read, box in reads if _holds(part, box)}
-        kernels = [self._copying(shape, parts) for shape, parts in copies.items()]
-        kernels += [self._addressed(draft, instead) for draft in drafts]
-        return [loop_order.arranged(kernel) for kernel in kernels if kernel.stores]
+                moved |= {(draft, read): (copy, part) for draft, read, box in reads if _contains(part, box)}
+        kernels = [self._copy_kernel(shape, parts) for shape, parts in copies.items()]
+        kernels += [self._addressed(draft, moved) for draft in drafts]
+        return [loop_order.reordered(kernel) for kernel in kernels if kernel.stores]
 
     def _temporary(self, node: Node) -> int:
         order = None if node.kind == "fold" else self._orders.get(len(node.shape))
@@ -89,26 +85,26 @@ class _Planner:
     def _access(self, buffer: int, position: Position) -> Access:
         return Access(buffer, indices.total(zip(position, self.buffers[buffer].layout.strides, strict=True)))
 
-    def _copying(self, shape: tuple[int, ...], parts: list[tuple[int, int, Box]]) -> Kernel:
+    def _copy_kernel(self, shape: tuple[int, ...], parts: list[tuple[int, int, Box]]) -> Kernel:
         terms, stores = Terms(), []
         for copy, source, part in parts:
             numbers = iter(range(len(shape)))
-            at = tuple(indices.variable(next(numbers)) if len(side) > 1 else Index(0) for side in part)
-            origin = tuple(index.scaled(1, side.start) for index, side in zip(at, part, strict=True))
+            position = tuple(indices.variable(next(numbers)) if len(side) > 1 else Index(0) for side in part)
+            origin = tuple(i.scaled(1, side.start) for i, side in zip(position, part, strict=True))
             value = terms.make("load", self.buffers[source].layout.dtype, self._access(source, origin))
-            stores.append(Store(self._access(copy, at), value, terms.true))
+            stores.append(Store(self._access(copy, position), value, terms.true))
         return Kernel(tuple(map(range, shape)), tuple(stores))
 
-    def _addressed(self, draft: Draft, instead: dict[tuple[Draft, Read], tuple[int, Box]]) -> Kernel:
+    def _addressed(self, draft: Draft, moved: dict[tuple[Draft, Read], tuple[int, Box]]) -> Kernel:
         terms = Terms()
 
         def leaf(term: Term) -> Term:
             if term.kind != "load":
                 return terms.make(term.kind, term.dtype, term.value)
             buffer, position, _ = term.value
-            if (draft, term.value) in instead:
-                buffer, part = instead[draft, term.value]
-                position = tuple(at.scaled(1, -side.start) for at, side in zip(position, part, strict=True))
+            if (draft, term.value) in moved:
+                buffer, part = moved[draft, term.value]
+                position = tuple(i.scaled(1, -side.start) for i, side in zip(position, part, strict=True))
             guards = indices.inside(position, self.buffers[buffer].layout.shape, draft.box)
             if guards is None:
                 return terms.constant(0, term.dtype)
@@ -121,21 +117,21 @@ class _Planner:
         return Kernel(draft.box, Kernel(draft.box, stores).with_leaves(leaf, terms)).over(draft.box)
 
 
-def _holds(outer: Box, inner: Box) -> bool:
+def _contains(outer: Box, inner: Box) -> bool:
     return indices.hull([outer, inner]) == outer
 
 
 def _lay_out(kernels: list[Kernel], buffers: list[Buffer]) -> tuple[dict[int, int], int]:
-    """A temporary takes the lowest gap, and leaves it after its last use."""
+    """Allocate the temporaries in one workspace, first fit, freeing each after its last use."""
     last = {buffer: number for number, kernel in enumerate(kernels) for buffer in kernel.buffers}
-    offsets, taken, size = dict[int, int](), dict[int, range](), 0
+    offsets, live, size = dict[int, int](), dict[int, range](), 0
     for number, kernel in enumerate(kernels):
         for buffer in kernel.buffers:
             if buffers[buffer].role == "temporary" and buffer not in offsets:
                 start, length = 0, ceil_div(buffers[buffer].layout.nbytes, _ALIGNMENT) * _ALIGNMENT
-                for other in sorted(taken.values(), key=lambda each: each.start):
+                for other in sorted(live.values(), key=lambda span: span.start):
                     start = other.stop if other.start < start + length else start
-                offsets[buffer], taken[buffer] = start, range(start, start + length)
+                offsets[buffer], live[buffer] = start, range(start, start + length)
                 size = max(size, start + length)
-        taken = {buffer: place for buffer, place in taken.items() if last[buffer] > number}
+        live = {buffer: extent for buffer, extent in live.items() if last[buffer] > number}
     return offsets, size

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -36,11 +36,11 @@ class Store(NamedTuple):
     access: Access
     value: Term
     when: Term
-    combine: str | None = None  # The operation that joins the values of all turns.
+    combine: str | None = None  # The operation that joins the values of all trips.
 
 
 class Terms:
-    """Makes equal terms the same object, which shares common subexpressions."""
+    """Interns terms, so that equal ones are one object. That eliminates common subexpressions."""
 
     def __init__(self) -> None:
         self._made: dict[tuple, Term] = {}
@@ -83,7 +83,7 @@ class Terms:
 
 
 def in_order(roots: Iterable[Term]) -> list[Term]:
-    """Operands first."""
+    """Return the terms that the roots depend on, operands first."""
     ordered: dict[Term, None] = {}
     pending = [(root, False) for root in reversed(list(roots))]
     while pending:
@@ -99,7 +99,7 @@ def in_order(roots: Iterable[Term]) -> list[Term]:
 class Kernel:
     """Stores, done at every point of a box. No point reads what another writes, so any order will do."""
 
-    box: Box  # With a fold, the last variable is its turn: a loop inside each point.
+    box: Box  # With a fold, the last variable is its trip counter: a loop inside each point.
     stores: tuple[Store, ...]
 
     @property
@@ -129,10 +129,10 @@ class Kernel:
 
     @cached_property
     def cost(self) -> int:
-        """Of one point, in additions."""
-        prices = {"load": 2, "guard": 2, "index": 1}
-        each = (ops.cost(t.value) if t.kind == "apply" else prices.get(t.kind, 0) for t in self.terms)
-        return sum(each) + 2 * len(self.stores) + sum(len(term.value.guards) for term in self.loads)
+        """The cost of one point, in additions."""
+        costs = {"load": 2, "guard": 2, "index": 1}
+        per_term = (ops.cost(t.value) if t.kind == "apply" else costs.get(t.kind, 0) for t in self.terms)
+        return sum(per_term) + 2 * len(self.stores) + sum(len(term.value.guards) for term in self.loads)
 
     def guards(self) -> Iterator[Guard]:
         for term in self.terms:
@@ -147,11 +147,11 @@ class Kernel:
         yield from (guard.position for guard in self.guards())
 
     def with_leaves(self, leaf: Callable[[Term], Term], terms: Terms) -> tuple[Store, ...]:
-        """Its stores, with `leaf` standing for each load, guard and index."""
+        """Return its stores, with each load, guard and index replaced by `leaf(term)`."""
         new: dict[Term, Term] = {}
         for term in self.terms:
             if term.kind == "apply":
-                new[term] = terms.apply(term.value, term.dtype, [new[each] for each in term.operands])
+                new[term] = terms.apply(term.value, term.dtype, [new[operand] for operand in term.operands])
             else:
                 same = term.kind in ("constant", "scalar")
                 new[term] = terms.make(term.kind, term.dtype, term.value) if same else leaf(term)
@@ -161,8 +161,8 @@ class Kernel:
     def over(
         self, box: Box, variables: Sequence[Index] | None = None, terms: Terms | None = None
     ) -> "Kernel":
-        """The same work in a new box, with `variables` for the old ones. Guards that it settles go."""
-        made, known = terms or Terms(), dict[Index, Index]()
+        """Move the kernel to a new box, with `variables` for the old ones, and simplify its guards there."""
+        pool, known = terms or Terms(), dict[Index, Index]()
         given = [indices.variable(number) for number in range(len(box))] if variables is None else variables
 
         def moved(index: Index) -> Index:
@@ -170,20 +170,18 @@ class Kernel:
                 known[index] = index.substituted(given, box)
             return known[index]
 
-        def settled(guards: tuple[Guard, ...]) -> tuple[Guard, ...] | None:
+        def simplified(guards: tuple[Guard, ...]) -> tuple[Guard, ...] | None:
             return indices.guards(((moved(index), low, high) for index, low, high in guards), box)
 
         def leaf(term: Term) -> Term:
             if term.kind == "guard":
-                return made.guard(settled(term.value))
+                return pool.guard(simplified(term.value))
             if term.kind == "index":
-                return made.make("index", term.dtype, moved(term.value))
-            if (guards := settled(term.value.guards)) is None:
-                return made.constant(0, term.dtype)
-            return made.make("load", term.dtype, Access(term.value.buffer, moved(term.value.offset), guards))
+                return pool.make("index", term.dtype, moved(term.value))
+            if (guards := simplified(term.value.guards)) is None:
+                return pool.constant(0, term.dtype)
+            return pool.make("load", term.dtype, Access(term.value.buffer, moved(term.value.offset), guards))
 
-        stores = self.with_leaves(leaf, made)
-        places = (Access(store.access.buffer, moved(store.access.offset)) for store in stores)
-        return replace(
-            self, box=box, stores=tuple(s._replace(access=a) for s, a in zip(stores, places, strict=True))
-        )
+        stores = self.with_leaves(leaf, pool)
+        accesses = (Access(store.access.buffer, moved(store.access.offset)) for store in stores)
+        return Kernel(box, tuple(s._replace(access=a) for s, a in zip(stores, accesses, strict=True)))

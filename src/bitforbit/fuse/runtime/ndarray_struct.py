@@ -22,7 +22,7 @@ _IDENTITY = object.__basicsize__ + 8
 _ITEMS = tuple.__basicsize__
 _INT, _WRITEABLE = 0xFFFFFFFF, 0x400
 
-# The columns of what is expected. After them comes a size and a stride for each axis.
+# The columns of the expected layouts. After them come a size and a stride for each axis.
 _TYPE, _WRITTEN, _LOW, _HIGH, _AXES, _FIRST_AXIS = range(6)
 
 
@@ -34,12 +34,12 @@ def _is_as_declared() -> bool:
     if sys.implementation.name != "cpython" or sys.byteorder != "little" or sys.maxsize < 2**62:
         return False
     sample = np.empty((3, 5), np.float32)[1:]
-    at, kind, alone = id(sample), sample.dtype, (sample,)
+    header, kind, alone = id(sample), sample.dtype, (sample,)
     return (
-        _word(id(alone) + _ITEMS) == at
-        and (_word(at + _DATA), _word(at + _RANK) & _INT) == (NUMPY.address(sample), 2)
-        and (_word(at + _DTYPE), _word(at + _FLAGS) & _INT) == (id(kind), sample.flags.num)
-        and (_word(_word(at + _SHAPE) + 8), _word(_word(at + _STRIDES) + 8)) == (5, 4)
+        _word(id(alone) + _ITEMS) == header
+        and (_word(header + _DATA), _word(header + _RANK) & _INT) == (NUMPY.address(sample), 2)
+        and (_word(header + _DTYPE), _word(header + _FLAGS) & _INT) == (id(kind), sample.flags.num)
+        and (_word(_word(header + _SHAPE) + 8), _word(_word(header + _STRIDES) + 8)) == (5, 4)
         and (_word(id(kind) + _IDENTITY) & 0xFFFFFF).to_bytes(3, "little") == b"ff="
         and _word(id(kind) + _IDENTITY) >> 32 == kind.num
     )
@@ -49,19 +49,19 @@ READABLE = _is_as_declared()
 
 
 def expected(layouts: Sequence[Layout], written: Sequence[bool]) -> np.ndarray:
-    """A row for each array."""
-    rank = max((len(each.shape) for each in layouts), default=0)
+    """Return a row of expected facts for each array, for `admit`."""
+    rank = max((len(layout.shape) for layout in layouts), default=0)
     rows = np.zeros((len(layouts), _FIRST_AXIS + 2 * rank), np.int64)
     for row, layout, changes in zip(rows, layouts, written, strict=True):
         words = [_word(id(layout.dtype) + _IDENTITY), changes, *layout.span, len(layout.shape)]
-        words += [each for axis in zip(layout.shape, layout.strides, strict=True) for each in axis]
+        words += [axi for axis in zip(layout.shape, layout.strides, strict=True) for axi in axis]
         row[: len(words)] = words
     return rows
 
 
 @intrinsic
 def pointer(typing: Any, address: Any) -> Any:
-    """To 64-bit words."""
+    """Cast an address to a pointer to 64-bit words."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.inttoptr(values[0], ir.IntType(64).as_pointer())
@@ -76,25 +76,25 @@ def _load(address: int) -> int:
 
 @routine
 def admit(rows: np.ndarray, words: np.ndarray) -> bool:
-    """The first word is the id of a tuple of arrays, whose addresses then become the first words.
+    """Check arrays against `rows`. Return False if one differs, or overlaps one that is written.
 
-    False if one is not as expected, or overlaps one that is written.
+    The first word is the id of a tuple of the arrays. Their data addresses then replace the first words.
     """
     arrays = words[0]
     for i in range(len(rows)):
-        at = _load(arrays + _ITEMS + 8 * i)
-        if _load(_load(at + _DTYPE) + _IDENTITY) != rows[i, _TYPE]:
+        header = _load(arrays + _ITEMS + 8 * i)
+        if _load(_load(header + _DTYPE) + _IDENTITY) != rows[i, _TYPE]:
             return False
-        if _load(at + _RANK) & _INT != rows[i, _AXES]:
+        if _load(header + _RANK) & _INT != rows[i, _AXES]:
             return False
-        if rows[i, _WRITTEN] and not _load(at + _FLAGS) & _WRITEABLE:
+        if rows[i, _WRITTEN] and not _load(header + _FLAGS) & _WRITEABLE:
             return False
         for axis in range(rows[i, _AXES]):
-            if _load(_load(at + _SHAPE) + 8 * axis) != rows[i, _FIRST_AXIS + 2 * axis]:
+            if _load(_load(header + _SHAPE) + 8 * axis) != rows[i, _FIRST_AXIS + 2 * axis]:
                 return False
-            if _load(_load(at + _STRIDES) + 8 * axis) != rows[i, _FIRST_AXIS + 2 * axis + 1]:
+            if _load(_load(header + _STRIDES) + 8 * axis) != rows[i, _FIRST_AXIS + 2 * axis + 1]:
                 return False
-        words[i] = _load(at + _DATA)
+        words[i] = _load(header + _DATA)
     for i in range(len(rows)):
         for j in range(len(rows) if rows[i, _WRITTEN] else 0):
             low = max(words[i] + rows[i, _LOW], words[j] + rows[j, _LOW])

@@ -1,4 +1,4 @@
-"""Arguments for a graph that came without any: what it declares, and a sensible choice where it is silent."""
+"""Makes up arguments for a graph: what it declares, and a sensible choice where it is silent."""
 
 import math
 from typing import Any
@@ -8,7 +8,7 @@ import psutil
 
 from bitforbit.core.arrays import Layout
 from bitforbit.core.errors import Error
-from bitforbit.fuse.torchscript.nodes import Parsed, Type, Value, refusal
+from bitforbit.fuse.torchscript.nodes import Parsed, Type, Value, error_at
 from bitforbit.fuse.torchscript.ops.shape import checked
 from bitforbit.fuse.torchscript.promotion import BOOL, FLOAT, is_float
 
@@ -16,47 +16,46 @@ _ELEMENTS_LOG2 = 20  # Of a tensor whose sizes are open.
 # Which operand of an operation must be a mask.
 _MASKS = {"aten::where": 0, "aten::masked_fill": 1, "aten::masked_fill_": 1}
 _BITWISE = ("aten::__and__", "aten::__or__", "aten::__xor__", "aten::bitwise_")
-_POSITIVE = (
-    "aten::log",
-    "aten::log2",
-    "aten::log10",
-    "aten::log1p",
-    "aten::sqrt",
-    "aten::rsqrt",
-    "aten::batch_norm",
-)
+_POSITIVE = {f"aten::{name}" for name in ("log", "log2", "log10", "log1p", "sqrt", "rsqrt", "batch_norm")}
 
 
 def layouts(parsed: Parsed) -> list[Any]:
     """An argument for each input, with a `Layout` for each tensor."""
     inputs, masks = parsed.body.inputs, _masks(parsed)
-    exponents = {each.inputs[1] for each in parsed.body.everything() if each.operation == "aten::pow"}
-    tensors = [each for value in inputs for each in _tensors(value.type)]
-    shapes = [each.sizes for each in tensors if each.sizes is not None]
+    exponents = {op.inputs[1] for op in parsed.body.everything() if op.operation == "aten::pow"}
+    tensors = [tensor for value in inputs for tensor in _tensors(value.type)]
+    shapes = [tensor.sizes for tensor in tensors if tensor.sizes is not None]
     # Open sizes must broadcast with those that other inputs declare.
-    known = {-1 - at: size for shape in shapes for at, size in enumerate(shape[::-1]) if size and size > 1}
+    known = {
+        -1 - axis: size for shape in shapes for axis, size in enumerate(shape[::-1]) if size and size > 1
+    }
     rank = max([2 * (len(shapes) < len(tensors)), *map(len, shapes)])
-    widest = tuple(known.get(at) for at in range(-rank, 0))
+    widest = tuple(known.get(axis) for axis in range(-rank, 0))
     if not any(None in shape for shape in shapes) and any(len(shape) > 1 for shape in shapes):
         widest = tuple(size or 1 for size in widest)
-    room = _ELEMENTS_LOG2 - math.log2(math.prod(known.values()))
-    side = 2 ** max(2, int(room / (widest.count(None) or 1)))
-    usual = next((each.dtype for each in tensors if each.dtype is not None and is_float(each.dtype)), FLOAT)
+    spare_log2 = _ELEMENTS_LOG2 - math.log2(math.prod(known.values()))
+    side = 2 ** max(2, int(spare_log2 / (widest.count(None) or 1)))
+    default_dtype = next(
+        (tensor.dtype for tensor in tensors if tensor.dtype is not None and is_float(tensor.dtype)), FLOAT
+    )
 
     def example(value: Value, kind: Type) -> Any:
         if kind.kind == "Tensor":
             sizes = widest if kind.sizes is None else kind.sizes
             shape = checked(
-                [known.get(at, side) if size is None else size for at, size in enumerate(sizes, -len(sizes))]
+                [
+                    known.get(axis, side) if size is None else size
+                    for axis, size in enumerate(sizes, -len(sizes))
+                ]
             )
-            dtype = (BOOL if value in masks else usual) if kind.dtype is None else kind.dtype
+            dtype = (BOOL if value in masks else default_dtype) if kind.dtype is None else kind.dtype
             if kind.strides is None or None in sizes:
                 return Layout.dense(dtype, shape)
-            return Layout(dtype, shape, tuple(dtype.itemsize * each for each in kind.strides))
+            return Layout(dtype, shape, tuple(dtype.itemsize * stride for stride in kind.strides))
         if kind.kind == "Optional":
             return example(value, kind.parts[0])
         if kind.kind == "Tuple":
-            return tuple(example(value, each) for each in kind.parts)
+            return tuple(example(value, part) for part in kind.parts)
         if kind.kind == "List" and kind.parts[0].kind == "Tensor":
             return [example(value, kind.parts[0])] * 2
         numbers = {"int": 1, "float": 0.75, "Scalar": 0.75, "bool": False, "NoneType": None}
@@ -69,32 +68,32 @@ def layouts(parsed: Parsed) -> list[Any]:
         return type(number)(2) if value in exponents and number else number
 
     try:
-        return [example(each, each.type) for each in inputs]
+        return [example(value, value.type) for value in inputs]
     except Error as error:
-        raise refusal(parsed.source, parsed.line, str(error)) from None
+        raise error_at(parsed.source, parsed.line, str(error)) from None
 
 
 def _tensors(kind: Type) -> list[Type]:
-    return [kind] if kind.kind == "Tensor" else [each for part in kind.parts for each in _tensors(part)]
+    return [kind] if kind.kind == "Tensor" else [tensor for part in kind.parts for tensor in _tensors(part)]
 
 
 def _masks(parsed: Parsed) -> set[Value]:
-    found: set[Value] = set()
+    masks: set[Value] = set()
     for statement in parsed.body.everything():
         if statement.operation.startswith(_BITWISE):
-            found.update(statement.inputs)
+            masks.update(statement.inputs)
         elif statement.operation in _MASKS:
-            found.add(statement.inputs[_MASKS[statement.operation]])
-    return found
+            masks.add(statement.inputs[_MASKS[statement.operation]])
+    return masks
 
 
 def arguments(parsed: Parsed, seed: int) -> list[Any]:
-    """Standard normal, or positive where a root or a logarithm would leave mostly NaN to compare."""
+    """Draw standard normal values, or positive ones where a root or a logarithm would give mostly NaN."""
     rng = np.random.default_rng(seed)
     positive = any(
-        each.operation.removesuffix("_") in _POSITIVE
-        or (each.operation == "aten::pow" and each.inputs[1].type.kind != "int")
-        for each in parsed.body.everything()
+        op.operation.removesuffix("_") in _POSITIVE
+        or (op.operation == "aten::pow" and op.inputs[1].type.kind != "int")
+        for op in parsed.body.everything()
     )
 
     def filled(example: Any) -> Any:
@@ -105,11 +104,11 @@ def arguments(parsed: Parsed, seed: int) -> list[Any]:
             message = (
                 f"an input spans {example.span[1]:,} bytes, more than is free here. Declare smaller sizes."
             )
-            raise refusal(parsed.source, parsed.line, message)
+            raise error_at(parsed.source, parsed.line, message)
         values: np.ndarray
         if is_float(example.dtype):
             values = rng.uniform(0.5, 1.5, count) if positive else rng.standard_normal(count)
-        else:  # No zeros among integers, since eager refuses to divide by them.
+        else:  # No zeros among integers, since eager raises on dividing by them.
             values = rng.integers(0, 2, count) if example.dtype == BOOL else rng.integers(1, 100, count)
         return np.ndarray(
             example.shape, example.dtype, values.astype(example.dtype).view(np.uint8), 0, example.strides

@@ -2,7 +2,6 @@
 
 import ast
 import io
-import json
 import os
 import re
 import warnings
@@ -10,9 +9,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from bitforbit.core.errors import Error
-from bitforbit.core.files import unreadable
+from bitforbit.core.files import unreadable, user_path
+from bitforbit.core.text import encoding_of
 from bitforbit.fuse.torchscript.lexer import Scanner
-from bitforbit.fuse.torchscript.nodes import Parsed, refusal
+from bitforbit.fuse.torchscript.nodes import Parsed, error_at
 from bitforbit.fuse.torchscript.parser import parse
 
 MAX_BYTES = 64 << 20  # In one file or text.
@@ -41,27 +41,27 @@ def find(path_or_text: str | os.PathLike[str]) -> list[Parsed]:
             "function, pass str(function.graph)."
         )
     if isinstance(path_or_text, str) and ("\n" in path_or_text or re.search(_OPENING, path_or_text)):
-        place, texts = "The text", iter([("the text", io.StringIO(path_or_text, newline=None).read())])
+        origin, texts = "The text", iter([("the text", io.StringIO(path_or_text, newline=None).read())])
     else:
-        place = os.fspath(path_or_text)
-        texts = ((str(file), _read(file)) for file in _files(Path(place)))
+        origin = os.fspath(path_or_text)
+        texts = ((str(file), _read(file)) for file in _files(user_path(origin)))
     graphs: list[Parsed] = []
     for source, text in texts:
         for graph in _graphs_in(text, source):
             if len(graphs) == MAX_GRAPHS:
-                raise refusal(source, graph.line, f"there are more than {MAX_GRAPHS:,} graphs. Split them.")
+                raise error_at(source, graph.line, f"there are more than {MAX_GRAPHS:,} graphs. Split them.")
             graphs.append(graph)
         # A folder's other files need hold no graph.
         if source.lower().endswith(".ir") and (not graphs or graphs[-1].source != source):
             raise _none_in(source)
     if not graphs:
-        raise _none_in(place)
+        raise _none_in(origin)
     return graphs
 
 
-def _none_in(place: str) -> Error:
+def _none_in(origin: str) -> Error:
     return Error(
-        f"{place} holds no TorchScript graph. One starts with `graph(%`: save str(function.graph), or a log "
+        f"{origin} holds no TorchScript graph. One starts with `graph(%`: save str(function.graph), or a log "
         'made with PYTORCH_JIT_LOG_LEVEL=">>tensorexpr_fuser".'
     )
 
@@ -70,15 +70,17 @@ def _files(path: Path) -> list[Path]:
     """A folder's files, with 2.ir before 10.ir."""
 
     def natural(file: Path) -> list[str | int]:
-        return [int(part) if at % 2 else part for at, part in enumerate(re.split("([0-9]+)", file.name))]
+        return [
+            int(part) if index % 2 else part for index, part in enumerate(re.split("([0-9]+)", file.name))
+        ]
 
     try:
         if not path.is_dir():
             return [path]
-        files = [each for each in path.iterdir() if each.suffix.lower() in _ENDINGS and each.is_file()]
+        files = [file for file in path.iterdir() if file.suffix.lower() in _ENDINGS and file.is_file()]
     except OSError as error:
         raise unreadable(path, error) from error
-    return sorted((each for each in files if not each.name.startswith(".")), key=natural)
+    return sorted((file for file in files if not file.name.startswith(".")), key=natural)
 
 
 def _read(path: Path) -> str:
@@ -92,8 +94,8 @@ def _read(path: Path) -> str:
         raise Error(
             f"{path} is an archive. For a saved model, write out str(torch.jit.load(...).inlined_graph)."
         )
-    # Only comments hold anything but ASCII, so a byte from another encoding does no harm.
-    return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "replace").read()
+    # A graph is ASCII, so dropping NULs also reads UTF-16 and UTF-32 that lack a byte order mark.
+    return io.StringIO(data.decode(encoding_of(data, path)).replace("\0", ""), newline=None).read()
 
 
 def _check_size(size: int, source: str) -> None:
@@ -104,20 +106,20 @@ def _check_size(size: int, source: str) -> None:
 
 
 def _graphs_in(text: str, source: str) -> Iterator[Parsed]:
-    """A log shows each graph after every pass. Where it marks some as exported, those are the groups."""
+    """Yield a text's graphs. A log shows each after every pass, so exported ones take precedence."""
     _check_size(len(text), source)
     marks, line, counted = _MARK.finditer(text), 1, 0
     for opening in marks:
         line, counted = line + text.count("\n", counted, opening.start()), opening.end()
         closing = None if opening[1] else next(marks, None)
         if closing is None or not closing[1]:
-            raise refusal(source, line, f"{opening[0].strip()} has no partner. Copy the whole log.")
+            raise error_at(source, line, f"{opening[0].strip()} has no partner. Copy the whole log.")
         lines = text[opening.end() : closing.start()].split("\n")
         if _PREFIX.match(lines[-1]):  # Then lines without a prefix are the program's own output.
-            lines = [each if _PREFIX.match(each) else "" for each in lines]
+            lines = [line if _PREFIX.match(line) else "" for line in lines]
         graphs = list(_scan(Scanner(_PREFIX.sub("", "\n".join(lines)), source, line)))
         if not graphs:
-            raise refusal(source, line, "no graph follows <GRAPH_EXPORT>. Copy the whole log.")
+            raise error_at(source, line, "no graph follows <GRAPH_EXPORT>. Copy the whole log.")
         yield from graphs
     if not counted:
         logged = any(f"[{level} " in text for level in ("DEBUG", "DUMP", "UPDATE"))
@@ -125,20 +127,18 @@ def _graphs_in(text: str, source: str) -> Iterator[Parsed]:
 
 
 def _scan(scanner: Scanner) -> Iterator[Parsed]:
-    """An optimised graph gives way to the fusion groups that are printed after it."""
-    while found := _LANDMARK.search(scanner.text, scanner.at):
-        scanner.begin(found.end("group") if found["group"] else found.start())
-        if found["stray"]:
-            raise scanner.refuse(
-                "this line is part of a graph whose start is missing. Copy it from `graph(`."
-            )
-        if found["quote"] and (literal := _literal(scanner, found["quote"])):
+    """Yield the graphs ahead. An optimised graph is replaced by the fusion groups printed after it."""
+    while match := _LANDMARK.search(scanner.text, scanner.at):
+        scanner.begin(match.end("group") if match["group"] else match.start())
+        if match["stray"]:
+            raise scanner.error("this line is part of a graph whose start is missing. Copy it from `graph(`.")
+        if match["quote"] and (literal := _literal(scanner, match["quote"])):
             yield from _scan(literal)
             continue
-        scanner.at = found.end() - len("graph(")
+        scanner.at = match.end() - len("graph(")
         graph = parse(scanner)
-        holds_groups = any(_GROUP.fullmatch(each.operation) for each in graph.body.everything())
-        if "Fallback" not in (found["group"] or "") and not (
+        holds_groups = any(_GROUP.fullmatch(op.operation) for op in graph.body.everything())
+        if "Fallback" not in (match["group"] or "") and not (
             holds_groups and _WITH.match(scanner.text, scanner.at)
         ):
             yield graph
@@ -146,11 +146,11 @@ def _scan(scanner: Scanner) -> Iterator[Parsed]:
 
 def _literal(scanner: Scanner, quote: str) -> Scanner | None:
     """A string on one line with \\n for its line breaks, as `repr` and JSON write it."""
-    line, found = scanner.line, scanner.match(_LITERALS[quote])
-    if not found:
+    line, match = scanner.line, scanner.match(_LITERALS[quote])
+    if not match:
         return None
     try:
         with warnings.catch_warnings(action="ignore"):  # Of unknown escapes, as in a Windows path.
-            return Scanner(ast.literal_eval(found[0]), scanner.source, line, escaped=True)
+            return Scanner(ast.literal_eval(match[0]), scanner.source, line, escaped=True)
     except (SyntaxError, ValueError) as error:
-        raise scanner.refuse(f"this string cannot be read ({error}). Save the graph as plain text.") from None
+        raise scanner.error(f"this string cannot be read ({error}). Save the graph as plain text.") from None

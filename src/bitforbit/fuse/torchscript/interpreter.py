@@ -1,4 +1,4 @@
-"""Steps through a graph. Branches, loops, numbers and lists are settled here; tensors are the caller's."""
+"""Interprets a graph. Branches, loops, numbers and lists are evaluated here, and tensors by a callback."""
 
 import itertools
 import operator
@@ -7,8 +7,8 @@ from typing import Any
 
 from bitforbit.core.errors import Error
 from bitforbit.fuse.torchscript import functional
-from bitforbit.fuse.torchscript.nodes import Block, Parsed, Statement, Value, refusal
-from bitforbit.fuse.torchscript.ops.scalar import PLAIN
+from bitforbit.fuse.torchscript.nodes import Block, Parsed, Statement, Value, error_at
+from bitforbit.fuse.torchscript.ops.scalar import SCALAR
 
 MAX_STEPS = 100_000  # With loops unrolled.
 
@@ -17,14 +17,14 @@ Call = Callable[[str, list[Any]], Any]
 
 
 class _Located(Exception):
-    """Carries a refusal past the statements around the one that it names."""
+    """Carries an error past the statements around the one that it names."""
 
 
 def walk(parsed: Parsed, arguments: Sequence[Any], call: Call) -> list[Any]:
     try:
         return _Walk(call).block(parsed.body, arguments)
     except _Located as located:
-        raise refusal(parsed.source, *located.args) from None
+        raise error_at(parsed.source, *located.args) from None
 
 
 class _Walk:
@@ -38,7 +38,7 @@ class _Walk:
         for statement in block.statements:
             try:
                 self._count()
-                results = self._results(statement, [self._values[each] for each in statement.inputs])
+                results = self._results(statement, [self._values[value] for value in statement.inputs])
                 if len(results) != len(statement.outputs):
                     raise Error(
                         f"it gives {len(results)} results, not {len(statement.outputs)}. Check the sizes."
@@ -46,7 +46,7 @@ class _Walk:
             except (Error, ArithmeticError) as error:
                 raise _Located(statement.line, f"in {statement.operation}, {error}") from None
             self._values.update(zip(statement.outputs, results, strict=True))
-        return [self._values[each] for each in block.outputs]
+        return [self._values[output] for output in block.outputs]
 
     def _count(self) -> None:
         if next(self._steps) > MAX_STEPS:
@@ -68,23 +68,23 @@ class _Walk:
         if name == "prim::ConstantChunk":
             return self._do("aten::chunk", [*operands, attributes.get("chunks"), attributes.get("dim")])
         if name == "prim::CallFunction":
-            name, operands = functional.called(attributes["name"], operands[1:])
+            name, operands = functional.to_aten(attributes["name"], operands[1:])
         result = self._do(name, operands)
         return [result] if statement.outputs else []
 
     def _do(self, name: str, operands: list[Any]) -> Any:
-        if bound := PLAIN.bind(name, operands):
+        if bound := SCALAR.bind(name, operands):
             return bound()
         return self._call(name, operands)
 
-    def _loop(self, body: Block, turns: Any, going: Any, *carried: Any) -> Sequence[Any]:
-        if not isinstance(turns, int):
-            raise Error("the number of turns is no int. Correct the graph.")
+    def _loop(self, body: Block, trips: Any, proceed: Any, *carried: Any) -> Sequence[Any]:
+        if not isinstance(trips, int):
+            raise Error("the trip count is no int. Correct the graph.")
         state = list(carried)
-        for turn in range(operator.index(turns)):
-            if not _flag(going):
+        for trip in range(operator.index(trips)):
+            if not _flag(proceed):
                 break
-            going, *state = self.block(body, [turn, *state])
+            proceed, *state = self.block(body, [trip, *state])
         return state
 
 

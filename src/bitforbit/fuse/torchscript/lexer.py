@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from bitforbit.core.errors import Error
-from bitforbit.fuse.torchscript.nodes import refusal
+from bitforbit.fuse.torchscript.nodes import error_at
 
 MAX_CHARACTERS = 4 << 20  # In one graph.
 MAX_ITEMS = 1000  # In one list: of inputs, operands, results or numbers.
@@ -37,60 +37,60 @@ class Scanner:
     def skip(self) -> None:
         self.at = _BLANK.match(self.text, self.at).end()  # type: ignore[union-attr]
         if self.at > self._stop:
-            raise self.refuse(f"the graph is longer than {MAX_CHARACTERS >> 20} MB. Split it.")
+            raise self.error(f"the graph is longer than {MAX_CHARACTERS >> 20} MB. Split it.")
 
-    def sees(self, word: str) -> bool:
+    def peek(self, word: str) -> bool:
         self.skip()
         return self.text.startswith(word, self.at)
 
-    def takes(self, word: str) -> bool:
-        if found := self.sees(word):
+    def accept(self, word: str) -> bool:
+        if result := self.peek(word):
             self.at += len(word)
-        return found
+        return result
 
     def match(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
         self.skip()
-        if found := pattern.match(self.text, self.at):
-            self.at = found.end()
-        return found
+        if result := pattern.match(self.text, self.at):
+            self.at = result.end()
+        return result
 
-    def need(self, word: str) -> None:
-        if not self.takes(word):
+    def expect(self, word: str) -> None:
+        if not self.accept(word):
             raise self.expected(repr(word))
 
-    def need_match(self, pattern: re.Pattern[str], what: str) -> re.Match[str]:
-        if found := self.match(pattern):
-            return found
+    def expect_match(self, pattern: re.Pattern[str], what: str) -> re.Match[str]:
+        if result := self.match(pattern):
+            return result
         raise self.expected(what)
 
     def items(self, read: Callable[[], _Item], close: str) -> tuple[_Item, ...]:
-        """What stands between commas, up to and including `close`."""
+        """Read items between commas, up to and including `close`."""
         self.enter()
-        found: list[_Item] = []
-        while not self.takes(close):
-            if found and not self.takes(","):
+        result: list[_Item] = []
+        while not self.accept(close):
+            if result and not self.accept(","):
                 raise self.expected(f"',' or {close!r}")
-            if len(found) == MAX_ITEMS:
-                raise self.refuse(f"a list has more than {MAX_ITEMS:,} items. Split the graph.")
-            found.append(read())
+            if len(result) == MAX_ITEMS:
+                raise self.error(f"a list has more than {MAX_ITEMS:,} items. Split the graph.")
+            result.append(read())
         self.leave()
-        return tuple(found)
+        return tuple(result)
 
     def enter(self) -> None:
         self._depth += 1
         if self._depth > MAX_DEPTH:
-            raise self.refuse(f"blocks, types or lists are nested more than {MAX_DEPTH} deep. Flatten them.")
+            raise self.error(f"blocks, types or lists are nested more than {MAX_DEPTH} deep. Flatten them.")
 
     def leave(self) -> None:
         self._depth -= 1
 
-    def refuse(self, message: str, line: int | None = None) -> Error:
-        return refusal(self.source, line or self.line, message)
+    def error(self, message: str, line: int | None = None) -> Error:
+        return error_at(self.source, line or self.line, message)
 
     def expected(self, what: str) -> Error:
         rest = self.text[self.at : self.at + 40].partition("\n")[0]
         if not rest or rest.startswith(('"""', "'''", "graph(")):
-            # The blank lines at the end of a file are no place to send anybody.
+            # Point at the graph's last line, not at blank lines after it.
             self.at = max(self._counted, len(self.text[: self.at].rstrip()))
-            return self.refuse("the graph stops before its end. Copy all of it, down to `return (...)`.")
-        return self.refuse(f"expected {what}, but found {rest!r}. Compare it with what PyTorch printed.")
+            return self.error("the graph stops before its end. Copy all of it, down to `return (...)`.")
+        return self.error(f"expected {what}, but found {rest!r}. Compare it with what PyTorch printed.")

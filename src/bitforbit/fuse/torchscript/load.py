@@ -1,4 +1,4 @@
-"""From text to callables."""
+"""Loads TorchScript text as callable graphs."""
 
 import functools
 import os
@@ -11,8 +11,8 @@ import numpy as np
 from bitforbit.core.errors import Error
 from bitforbit.fuse.explain import Explanation
 from bitforbit.fuse.function import Fused
-from bitforbit.fuse.torchscript import examples, extract, interpreter, lowering, preparing
-from bitforbit.fuse.torchscript.nodes import DTYPE_NAMED, Parsed, Type, Value, refusal
+from bitforbit.fuse.torchscript import examples, extract, interpreter, lowering, validation
+from bitforbit.fuse.torchscript.nodes import DTYPE_NAMED, Parsed, Type, Value, error_at
 from bitforbit.fuse.torchscript.promotion import category, exact_type, node_as
 from bitforbit.fuse.torchscript.tensors import Tensor
 from bitforbit.fuse.tracer import scalar
@@ -22,31 +22,68 @@ _NUMBERS: dict[str, Any] = {"bool": bool, "int": int, "float": int | float, "Sca
 
 
 class ScriptGraph(Fused):
-    """Call it with an argument for each of `inputs`. Sizes and strides may differ from those declared."""
+    """A TorchScript graph that runs as fused kernels. `load_ir` makes these.
+
+    Call it with NumPy, CuPy or PyTorch arrays and numbers, in the order of `inputs`. It returns one result or
+    a tuple. Types and ranks must be the declared ones; sizes, strides and the device are free.
+
+    Attributes:
+        name: The file and the line that the graph starts on.
+        notes: What to know about it, such as constants that became further arguments.
+    """
 
     def __init__(self, parsed: Parsed, threads: int | None = None) -> None:
         self.name, self._text = f"{parsed.source}:{parsed.line}", parsed
-        self.parsed, self.notes = preparing.prepare(parsed)
-        super().__init__(functools.partial(_run, self.parsed), name=self.name, watch=False, threads=threads)
+        self.parsed, self.notes = validation.prepare(parsed)
+        super().__init__(
+            functools.partial(_run, self.parsed), name=self.name, guard_all=False, threads=threads
+        )
         self.__doc__ = ScriptGraph.__doc__
 
     @property
     def inputs(self) -> tuple[Value, ...]:
+        """The graph's inputs in order, each with its `name` and declared `type`."""
         return self.parsed.body.inputs
 
     @property
     def operations(self) -> int:
+        """The number of `aten::` operations and function calls in the graph."""
         return sum(
-            each.operation.startswith("aten::") or each.operation == "prim::CallFunction"
-            for each in self.parsed.body.everything()
+            op.operation.startswith("aten::") or op.operation == "prim::CallFunction"
+            for op in self.parsed.body.everything()
         )
 
     def example(self, seed: int = 0) -> list[Any]:
-        """Seeded arguments: NumPy arrays with the declared types, sizes and strides, and numbers."""
+        """Make arguments with the declared types, sizes and strides.
+
+        Floats are standard normal, or between 0.5 and 1.5 if the graph takes roots or logarithms. Sizes that
+        are not declared make about a million elements.
+
+        Args:
+            seed: The seed of the values.
+
+        Returns:
+            NumPy arrays and numbers, one for each of `inputs`.
+
+        Raises:
+            Error: No value can be made up for an input, or one would not fit in memory.
+        """
         return examples.arguments(self.parsed, seed)
 
     def explain(self, /, *args: Any, device: str | None = None, **kwargs: Any) -> Explanation:
-        """Without arguments, for those that the graph declares."""
+        """Show what a call would do, without running it.
+
+        Args:
+            *args: The graph's arguments; those that it declares if left out.
+            device: "cpu" or "cuda", which needs no GPU; where the arguments are if left out.
+            **kwargs: Not accepted: a graph takes its arguments by position.
+
+        Returns:
+            The kernels with their sources, the bytes that they move, and the values that are not fused.
+
+        Raises:
+            Error: The arguments do not fit the graph, or the device is unknown.
+        """
         return super().explain(*(args or examples.layouts(self.parsed)), device=device, **kwargs)
 
     def __reduce__(self) -> Any:
@@ -57,10 +94,34 @@ class ScriptGraph(Fused):
 
 
 def load_ir(path_or_text: str | os.PathLike[str], *, threads: int | None = None) -> list[ScriptGraph]:
-    """A callable for each TorchScript graph in a file, a folder or a text. Nothing in it is executed."""
+    """Read TorchScript's printed graphs as fused functions. It needs no PyTorch, and executes none of the
+    text.
+
+    Args:
+        path_or_text: `str(function.graph)` itself, or a file or folder of graphs: `.ir` files, JIT logs,
+            Python lists or JSON.
+        threads: The most CPU threads to use; all if left out.
+
+    Returns:
+        A callable for each graph, in order.
+
+    Raises:
+        Error: There is no graph, or one is cut short, too large or uses an unsupported operation. The message
+            names the file and the line.
+
+    Examples:
+        >>> import numpy as np
+        >>> from bitforbit import fuse
+        >>> (relu,) = fuse.load_ir("graph(%x : Float(*)): %y : Float(*) = aten::relu(%x) return (%y)")
+        >>> relu(np.float32([-1, 2])).tolist()
+        [0.0, 2.0]
+    """
     graphs = list(load_some(path_or_text, None, threads).values())
     if rounded := [
-        f"{each.parsed.source}, {note}" for each in graphs for note in each.notes if preparing.ROUNDED in note
+        f"{graph.parsed.source}, {note}"
+        for graph in graphs
+        for note in graph.notes
+        if validation.ROUNDED in note
     ]:
         warnings.warn(rounded[0], stacklevel=2)
     return graphs
@@ -69,22 +130,22 @@ def load_ir(path_or_text: str | os.PathLike[str], *, threads: int | None = None)
 def load_some(
     path_or_text: str | os.PathLike[str], ids: Sequence[int] | None, threads: int | None = None
 ) -> dict[int, ScriptGraph]:
-    """The others must be well formed, but may hold operations that we lack."""
-    found = extract.find(path_or_text)
+    """Load the graphs with these ids. The others must be well formed, but may hold unsupported operations."""
+    graphs = extract.find(path_or_text)
     for number in ids or ():
-        if not 0 <= number < len(found):
-            raise Error(f"There is no graph {number}. Choose from 0 to {len(found) - 1}.")
-    return {number: ScriptGraph(found[number], threads) for number in ids or range(len(found))}
+        if not 0 <= number < len(graphs):
+            raise Error(f"There is no graph {number}. Choose from 0 to {len(graphs) - 1}.")
+    return {number: ScriptGraph(graphs[number], threads) for number in ids or range(len(graphs))}
 
 
 def leaves(value: Any) -> list[Any]:
-    return [leaf for each in value for leaf in leaves(each)] if type(value) in (list, tuple) else [value]
+    return [leaf for item in value for leaf in leaves(item)] if type(value) in (list, tuple) else [value]
 
 
 def mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    """The same lists and tuples, around other leaves."""
+    """Apply a function to each leaf of nested lists and tuples."""
     if type(value) in (list, tuple):
-        return type(value)(mapped(function, each) for each in value)
+        return type(value)(mapped(function, item) for item in value)
     return function(value)
 
 
@@ -93,7 +154,7 @@ def _run(parsed: Parsed, *arguments: Any, **named: Any) -> Any:
     if named or len(arguments) != len(inputs):
         wanted = ", ".join(map(repr, inputs))
         given = "takes none by name" if named else f"got {len(arguments)}"
-        raise refusal(
+        raise error_at(
             parsed.source,
             parsed.line,
             f"the graph takes {len(inputs)} arguments and {given}. Pass {wanted:.500}.",
@@ -103,12 +164,12 @@ def _run(parsed: Parsed, *arguments: Any, **named: Any) -> Any:
         try:
             operands.append(_operand(argument, value.type))
         except Error as error:
-            raise refusal(
+            raise error_at(
                 parsed.source, parsed.line, f"argument {position} is for {value}, but {error}"
             ) from None
     results = interpreter.walk(parsed, operands, lowering.lower)
     outputs = results[0] if len(results) == 1 else tuple(results)
-    return mapped(lambda each: each.array if type(each) is Tensor else each, outputs)
+    return mapped(lambda leaf: leaf.array if type(leaf) is Tensor else leaf, outputs)
 
 
 def _operand(argument: Any, kind: Type) -> Any:
@@ -118,7 +179,7 @@ def _operand(argument: Any, kind: Type) -> Any:
     if kind.kind == "Optional":
         return _operand(argument, kind.parts[0])
     if kind.kind == "List" and isinstance(value, list | tuple):
-        return [_operand(each, kind.parts[0]) for each in argument]
+        return [_operand(item, kind.parts[0]) for item in argument]
     if kind.kind == "Tuple" and isinstance(value, list | tuple) and len(value) == len(kind.parts):
         return tuple(map(_operand, argument, kind.parts))
     if kind.kind == "str" and type(value) is str:
@@ -131,17 +192,12 @@ def _operand(argument: Any, kind: Type) -> Any:
         if isinstance(value, np.generic):
             argument = scalar.host(type(value).item, argument)
         if isinstance(scalar.plain(argument), _NUMBERS.get(kind.kind, ())):
-            return (
-                argument
-                if kind.kind in ("Scalar", type(scalar.plain(argument)).__name__)
-                else scalar.host({"int": int, "float": float}[kind.kind], argument)
-            )
-        if (
-            kind.sizes == ()
-            and kind.dtype is not None
-            and category(exact_type(argument)) <= category(kind.dtype)
-        ):
-            return Tensor.of(node_as(argument, kind.dtype), ())
+            if kind.kind in ("Scalar", type(scalar.plain(argument)).__name__):
+                return argument
+            return scalar.host({"int": int, "float": float}[kind.kind], argument)
+        dtype = kind.dtype
+        if kind.sizes == () and dtype is not None and category(exact_type(argument)) <= category(dtype):
+            return Tensor.of(node_as(argument, dtype), ())
     got = "an array" if type(argument) is Traced else f"of type {type(value).__name__}"
     raise Error(f"it is {got}. Pass what the graph declares.")
 

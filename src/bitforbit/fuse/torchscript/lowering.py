@@ -4,12 +4,10 @@ import dataclasses
 from typing import Any
 
 from bitforbit.core.errors import Error
-from bitforbit.fuse.torchscript.ops import (
-    shape,  # noqa: F401
-)
-from bitforbit.fuse.torchscript.ops.scalar import PLAIN
+from bitforbit.fuse.torchscript.ops import arithmetic, creation, reductions, shape, unary  # noqa: F401
+from bitforbit.fuse.torchscript.ops.scalar import SCALAR
 from bitforbit.fuse.torchscript.overloads import TENSOR
-from bitforbit.fuse.torchscript.promotion import category, convert, stretched
+from bitforbit.fuse.torchscript.promotion import category, convert, expanded
 from bitforbit.fuse.torchscript.tensors import Tensor, order_like
 
 _AUGMENTED = {f"aten::__i{name}__": f"aten::__{name}__" for name in ("and", "or", "xor", "lshift", "rshift")}
@@ -18,18 +16,18 @@ _VIEWS = {f"aten::{name}_" for name in ("squeeze", "unsqueeze", "t", "transpose"
 
 
 def out_of_place(name: str) -> str | None:
-    """The operation whose result an in-place one writes into its first operand."""
+    """Return the pure form of an in-place operation, or None if it is not in place."""
     if name in TENSOR.overloads or name in _VIEWS:
         return None
     return _AUGMENTED.get(name) or (name[:-1] if name[:-1] in TENSOR.overloads and name[-1] == "_" else None)
 
 
 def names() -> set[str]:
-    return {*TENSOR.overloads, *PLAIN.overloads}
+    return {*TENSOR.overloads, *SCALAR.overloads}
 
 
 def takes(name: str, count: int) -> bool:
-    return PLAIN.takes(name, count) or TENSOR.takes(out_of_place(name) or name, count)
+    return SCALAR.takes(name, count) or TENSOR.takes(out_of_place(name) or name, count)
 
 
 def lower(name: str, operands: list[Any]) -> Any:
@@ -37,14 +35,14 @@ def lower(name: str, operands: list[Any]) -> Any:
     bound = TENSOR.bind(pure or name, operands)
     result = bound() if bound else None
     if result is None or (pure and not (isinstance(result, Tensor) and isinstance(operands[0], Tensor))):
-        kinds = ", ".join(each.__class__.__name__ for each in operands)
+        kinds = ", ".join(operand.__class__.__name__ for operand in operands)
         raise Error(
             f"operands of ({kinds:.200}) are not supported. Write it another way, or check the arguments."
         )
     if pure:
         return _written(operands[0], result)
-    if isinstance(result, Tensor) and not result.settled:
-        order = order_like(result.shape, [each for each in operands if isinstance(each, Tensor)])
+    if isinstance(result, Tensor) and not result.has_layout:
+        order = order_like(result.shape, [operand for operand in operands if isinstance(operand, Tensor)])
         return dataclasses.replace(Tensor.of(result.node, order), number=result.number)
     return result
 
@@ -61,6 +59,6 @@ def _written(target: Tensor, result: Tensor) -> Tensor:
         raise Error(
             "the tensor is read-only or expanded, and cannot be changed in place. Pass or make a copy."
         )
-    array.assign(stretched(convert(result.node, target.dtype), target.shape))
+    array.assign(expanded(convert(result.node, target.dtype), target.shape))
     target.number = None
     return target

@@ -58,7 +58,7 @@ class Value:
 
 
 @dataclass(frozen=True)
-class Printed:
+class TensorLiteral:
     """The elements of a tensor constant. `sizes` is None where only the type has them."""
 
     elements: tuple[int | float, ...] | None  # None for <Tensor>.
@@ -97,5 +97,5 @@ class Parsed:
     line: int
 
 
-def refusal(source: str, line: int, message: str) -> Error:
+def error_at(source: str, line: int, message: str) -> Error:
     return Error(f"{source}, line {line}: {message}")

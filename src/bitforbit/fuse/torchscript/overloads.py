@@ -15,11 +15,11 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 class _Overload(NamedTuple):
     function: Callable[..., Any]
     kinds: list[Any]
-    least: int
+    required: int
     open_ended: bool
 
     def takes(self, count: int) -> bool:
-        return self.least <= count and (self.open_ended or count <= len(self.kinds))
+        return self.required <= count and (self.open_ended or count <= len(self.kinds))
 
 
 class Table:
@@ -31,41 +31,41 @@ class Table:
 
         def register(function: _Function) -> _Function:
             parameters = list(inspect.signature(function).parameters.values())
-            fixed = [each for each in parameters if each.kind != each.VAR_POSITIONAL]
-            kinds = [object if each.annotation in (each.empty, Any) else each.annotation for each in fixed]
-            least = sum(each.default is each.empty for each in fixed)
+            fixed = [parameter for parameter in parameters if parameter.kind != parameter.VAR_POSITIONAL]
+            kinds = [object if p.annotation in (p.empty, Any) else p.annotation for p in fixed]
+            required = sum(p.default is p.empty for p in fixed)
             for name in names.split():
-                overload = _Overload(function, kinds, least, len(fixed) < len(parameters))
+                overload = _Overload(function, kinds, required, len(fixed) < len(parameters))
                 self.overloads.setdefault(name if "::" in name else f"aten::{name}", []).append(overload)
             return function
 
         return register
 
     def takes(self, name: str, count: int) -> bool:
-        return any(each.takes(count) for each in self.overloads.get(name, ()))
+        return any(overload.takes(count) for overload in self.overloads.get(name, ()))
 
     def bind(self, name: str, operands: Sequence[Any]) -> Callable[[], Any] | None:
         for overload in self.overloads.get(name, ()):
             pairs = list(zip(operands, overload.kinds, strict=False))
             if overload.takes(len(operands)) and all(_fits(*pair) for pair in pairs):
-                given = [*(_pinned(*pair) for pair in pairs), *operands[len(pairs) :]]
+                given = [*(_specialized(*pair) for pair in pairs), *operands[len(pairs) :]]
                 return functools.partial(overload.function, *given)
         return None
 
 
 def _fits(value: Any, kind: Any) -> bool:
     if isinstance(kind, UnionType):
-        return any(_fits(value, each) for each in get_args(kind))
+        return any(_fits(value, option) for option in get_args(kind))
     if get_origin(kind) is list:
-        return isinstance(value, list) and all(_fits(each, get_args(kind)[0]) for each in value)
+        return isinstance(value, list) and all(_fits(item, get_args(kind)[0]) for item in value)
     return isinstance(value, kind)  # A run-time number passes for one of its type.
 
 
-def _pinned(value: Any, kind: Any) -> Any:
-    """A size, an axis or a flag is part of the kernel, so another value compiles another."""
+def _specialized(value: Any, kind: Any) -> Any:
+    """Specialize on sizes, axes and flags. They are part of the kernel, so another value compiles another."""
     kinds = get_args(kind) if isinstance(kind, UnionType) else (kind,)
     if isinstance(value, list) and list[int] in kinds:
-        return [operator.index(each) for each in value]
+        return [operator.index(item) for item in value]
     if isinstance(value, Scalar) and Scalar not in kinds and object not in kinds:
         return bool(value) if bool in kinds else operator.index(value)
     return value

@@ -19,7 +19,7 @@ _BLOCK = re.compile(r"block[0-9]{1,9}\(")
 def parse(scanner: Scanner) -> Parsed:
     """From `graph(` to the end of `return (...)`."""
     line = scanner.line
-    scanner.need("graph(")
+    scanner.expect("graph(")
     return Parsed(_Parser(scanner).block("return"), scanner.source, line)
 
 
@@ -32,13 +32,13 @@ class _Parser:
         scanner, outside = self._scanner, len(self._visible)
         scanner.enter()
         inputs = self._define(scanner.items(self._declared, ")"))
-        scanner.need(":")
+        scanner.expect(":")
         statements = []
-        while not scanner.takes(ending):
-            if not (scanner.sees("%") or scanner.sees("=")):
+        while not scanner.accept(ending):
+            if not (scanner.peek("%") or scanner.peek("=")):
                 raise scanner.expected(f"an operation or `{ending} (...)`")
             statements.append(self._statement())
-        scanner.need("(")
+        scanner.expect("(")
         outputs = scanner.items(self._used, ")")
         while len(self._visible) > outside:
             self._visible.popitem()
@@ -49,13 +49,13 @@ class _Parser:
         scanner, line = self._scanner, self._scanner.line
         self._statements += 1
         if self._statements > MAX_STATEMENTS:
-            raise scanner.refuse(f"the graph has more than {MAX_STATEMENTS:,} operations. Split it.")
+            raise scanner.error(f"the graph has more than {MAX_STATEMENTS:,} operations. Split it.")
         outputs = scanner.items(self._declared, "=")
-        operation = scanner.need_match(_OPERATION, "an operation such as aten::add")[0]
+        operation = scanner.expect_match(_OPERATION, "an operation such as aten::add")[0]
         if operation.startswith("^"):
-            raise scanner.refuse(f"{operation} calls Python, which is not in the text. Script that function.")
-        attributes = dict(scanner.items(self._attribute, "]")) if scanner.takes("[") else {}
-        scanner.need("(")
+            raise scanner.error(f"{operation} calls Python, which is not in the text. Script that function.")
+        attributes = dict(scanner.items(self._attribute, "]")) if scanner.accept("[") else {}
+        scanner.expect("(")
         inputs = scanner.items(self._used, ")")
         scanner.match(_SCOPE)
         blocks = []
@@ -64,22 +64,22 @@ class _Parser:
         return Statement(operation, inputs, self._define(outputs, line), line, attributes, tuple(blocks))
 
     def _attribute(self) -> tuple[str, Any]:
-        return self._scanner.need_match(_ATTRIBUTE, "name=value")[1], read_attribute(self._scanner)
+        return self._scanner.expect_match(_ATTRIBUTE, "name=value")[1], read_attribute(self._scanner)
 
     def _declared(self) -> Value:
-        name = self._scanner.need_match(_VALUE, "a value such as %x")[1]
-        return Value(name, read_type(self._scanner) if self._scanner.takes(":") else Type())
+        name = self._scanner.expect_match(_VALUE, "a value such as %x")[1]
+        return Value(name, read_type(self._scanner) if self._scanner.accept(":") else Type())
 
     def _define(self, values: tuple[Value, ...], line: int | None = None) -> tuple[Value, ...]:
         for value in values:
             if self._visible.setdefault(value.name, value) is not value:
-                raise self._scanner.refuse(f"%{value.name} is defined twice. Rename one of them.", line)
+                raise self._scanner.error(f"%{value.name} is defined twice. Rename one of them.", line)
         return values
 
     def _used(self) -> Value:
-        name = self._scanner.need_match(_VALUE, "a value such as %x")[1]
+        name = self._scanner.expect_match(_VALUE, "a value such as %x")[1]
         if name not in self._visible:
             if self._scanner.at == len(self._scanner.text):
                 raise self._scanner.expected("')'")
-            raise self._scanner.refuse(f"%{name} is used but not defined. Check that no line is missing.")
+            raise self._scanner.error(f"%{name} is used but not defined. Check that no line is missing.")
         return self._visible[name]

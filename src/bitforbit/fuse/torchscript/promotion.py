@@ -35,7 +35,7 @@ def promote(one: np.dtype, other: np.dtype) -> np.dtype:
     if one == other or category(one) != category(other):
         return max(one, other, key=category)
     if is_float(one):
-        return max(FLOAT, one, other, key=lambda each: each.itemsize)
+        return max(FLOAT, one, other, key=lambda dtype: dtype.itemsize)
     return np.promote_types(one, other)
 
 
@@ -44,13 +44,13 @@ def exact_type(number: Number) -> np.dtype:
 
 
 def result_type(*operands: Operand) -> np.dtype:
-    """Tensors outrank 0-dim tensors, and those numbers. A lower rank counts only if of a higher category."""
+    """Promote as PyTorch does: tensors outrank 0-dim tensors, and those numbers, within a category."""
     ranks: list[list[np.dtype]] = [[], [], []]
-    for each in operands:
-        if isinstance(each, Tensor):
-            ranks[0 if each.shape else 1].append(each.dtype)
+    for operand in operands:
+        if isinstance(operand, Tensor):
+            ranks[0 if operand.shape else 1].append(operand.dtype)
         else:
-            ranks[2].append(FLOAT if is_float(exact_type(each)) else exact_type(each))
+            ranks[2].append(FLOAT if is_float(exact_type(operand)) else exact_type(operand))
     return max((functools.reduce(promote, rank) for rank in ranks if rank), key=category)
 
 
@@ -59,12 +59,12 @@ def float_type(*operands: Operand) -> np.dtype:
     return dtype if is_float(dtype) else FLOAT
 
 
-def working(dtype: np.dtype) -> np.dtype:
+def opmath(dtype: np.dtype) -> np.dtype:
     return FLOAT if dtype in HALVES else dtype
 
 
 def convert(node: Node, dtype: np.dtype) -> Node:
-    """By the same detours as PyTorch, which round twice and let negative floats wrap."""
+    """Cast through the same intermediate types as PyTorch, which round twice and let negative floats wrap."""
     if node.dtype != dtype and dtype in HALVES:
         node = graph.cast(node, FLOAT)
     elif dtype == BYTE and is_float(node.dtype):
@@ -79,10 +79,10 @@ def node_as(operand: Operand, dtype: np.dtype) -> Node:
 
 
 def widened(operand: Operand, dtype: np.dtype) -> Node:
-    """An operand of an operation on `dtype`, in the working type. A number is never rounded to a half."""
+    """Convert an operand to the type that `dtype` is computed in. A number is never rounded to a half."""
     if isinstance(operand, Tensor):
-        return graph.cast(node_as(operand, dtype), working(dtype))
-    return node_as(operand, working(dtype))
+        return graph.cast(node_as(operand, dtype), opmath(dtype))
+    return node_as(operand, opmath(dtype))
 
 
 def rounded(node: Node, dtype: np.dtype) -> Tensor:
@@ -91,20 +91,21 @@ def rounded(node: Node, dtype: np.dtype) -> Tensor:
 
 def do(operation: str, *operands: Node | float) -> Node:
     """`graph.apply`, with plain numbers taking the type of the last node."""
-    nodes = [each for each in operands if isinstance(each, Node)]
-    shapes: Any = [each.shape for each in nodes]
+    nodes = [operand for operand in operands if isinstance(operand, Node)]
+    shapes: Any = [node.shape for node in nodes]
     try:
         np.broadcast_shapes(*shapes)
     except ValueError:
-        listed = " and ".join(str(each) for each in shapes if each)
+        listed = " and ".join(str(shape) for shape in shapes if shape)
         raise Error(f"shapes {listed} do not broadcast. Check the sizes of the arguments.") from None
     dtype = nodes[-1].dtype
     return graph.apply(
-        operation, *(each if isinstance(each, Node) else graph.constant(each, dtype) for each in operands)
+        operation,
+        *(operand if isinstance(operand, Node) else graph.constant(operand, dtype) for operand in operands),
     )
 
 
-def stretched(node: Node, shape: tuple[int, ...]) -> Node:
+def expanded(node: Node, shape: tuple[int, ...]) -> Node:
     fits = all(size in (1, wanted) for size, wanted in zip(node.shape[::-1], shape[::-1], strict=False))
     if not fits or len(node.shape) > len(shape):
         raise Error(f"shape {node.shape} does not broadcast to {shape}. Check the sizes of the arguments.")

@@ -7,7 +7,7 @@ import numpy as np
 
 from bitforbit.core.arrays import Layout
 from bitforbit.fuse.ir.graph import Node
-from bitforbit.fuse.ir.views import Shape, Window
+from bitforbit.fuse.ir.views import Shape, View
 from bitforbit.fuse.tracer.array import Traced
 from bitforbit.fuse.tracer.scalar import Scalar
 
@@ -16,15 +16,15 @@ Number = int | float | Scalar
 
 @dataclass(eq=False)
 class Tensor:
-    """A stand-in array without NumPy's operators, whose rules of promotion are not PyTorch's."""
+    """A traced array without NumPy's operators, whose promotion rules differ from PyTorch's."""
 
     array: Traced
-    settled: bool = True  # If not, it is a new result that has yet to be laid out like its operands.
+    has_layout: bool = True  # False for a new result that has yet to be laid out like its operands.
     number: Number | None = None  # What prim::NumToTensor made it from.
 
     @staticmethod
     def of(node: Node, order: Sequence[int] | None = None) -> "Tensor":
-        """`order` lists the axes from the slowest in memory to the fastest."""
+        """Make a new tensor. `order` lists the axes from the slowest in memory to the fastest."""
         return Tensor(Traced.of(node, Layout.dense(node.dtype, node.shape, order).strides), order is not None)
 
     @property
@@ -39,29 +39,29 @@ class Tensor:
     def node(self) -> Node:
         return self.array.node
 
-    def window(self, seen: Window) -> "Tensor":
-        return Tensor(self.array.seen(seen))
+    def view(self, view: View) -> "Tensor":
+        return Tensor(self.array.viewed(view))
 
 
 Operand = Tensor | Number
 
 
 def order_like(shape: Shape, operands: Sequence[Tensor]) -> list[int]:
-    """Eager's order for a result: for each pair of axes, the first operand that goes along both decides."""
+    """Return eager's axis order for a result. For each pair of axes, the first operand with both decides."""
     aligned = [
-        [0] * (len(shape) - len(each.shape))
-        + [abs(step) * (size > 1) for size, step in zip(each.shape, each.array.strides, strict=True)]
-        for each in operands
-        if len(each.shape) <= len(shape)
+        [0] * (len(shape) - len(operand.shape))
+        + [abs(step) * (size > 1) for size, step in zip(operand.shape, operand.array.strides, strict=True)]
+        for operand in operands
+        if len(operand.shape) <= len(shape)
     ]
     order = list(range(len(shape)))[::-1]
     for start in range(1, len(order)):
         moving = start
         for other in range(start - 1, -1, -1):
             pairs = ((strides[order[other]], strides[order[moving]]) for strides in aligned)
-            verdict = next((a - b for a, b in pairs if a and b and a != b), 0)
-            if verdict < 0:
+            difference = next((a - b for a, b in pairs if a and b and a != b), 0)
+            if difference < 0:
                 break
-            if verdict > 0:
+            if difference > 0:
                 order[other], order[moving], moving = order[moving], order[other], other
     return order[::-1]

@@ -1,4 +1,5 @@
-"""Runs a function on stand-ins for everything that it can reach, and records what it looked at.
+"""Runs a function on proxies of everything that it can reach, and builds a graph and guards.
 
-The function itself, its globals and its arguments are never touched: it is a copy that runs.
+A guard checks at each later call that a value which the function read is unchanged. The function itself, its
+globals and its arguments are never touched: a copy of it runs.
 """

@@ -11,8 +11,8 @@ from bitforbit.core.arrays import Layout
 from bitforbit.fuse import reference
 from bitforbit.fuse.ir import graph, source_lines
 from bitforbit.fuse.ir.graph import Node
-from bitforbit.fuse.ir.views import Shape, Window
-from bitforbit.fuse.tracer.context import Storage, active, current, refuse
+from bitforbit.fuse.ir.views import Shape, View
+from bitforbit.fuse.tracer.context import Storage, active, current, fail
 from bitforbit.fuse.tracer.scalar import HANDLERS, is_number, plain
 
 _DATA = (
@@ -22,10 +22,10 @@ _DATA = (
 
 
 class Traced:
-    """`steps` lead from the storage to this view: each is a window or a new shape."""
+    """A traced array. `steps` lead from its storage to it: each is a view or a new shape."""
 
     def __init__(
-        self, storage: Storage, layout: Layout, steps: tuple[Window | Shape, ...] = (), offset: int = 0, *,
+        self, storage: Storage, layout: Layout, steps: tuple[View | Shape, ...] = (), offset: int = 0, *,
         writable: bool = True, is_scalar: bool = False,
     ) -> None:  # fmt: skip
         self.storage, self.layout, self.steps, self.offset = storage, layout, steps, offset
@@ -34,56 +34,48 @@ class Traced:
 
     @staticmethod
     def of(node: Node, strides: Shape | None = None, is_scalar: bool = False) -> "Traced":
-        """A new array. Its strides are in bytes, and leave no gaps."""
-        session = current()
-        session.count()
+        """Make a new array. `strides` are in bytes, and leave no gaps."""
+        state = current()
+        state.count()
         node.origin = node.origin or source_lines.line()
-        layout = (
-            Layout.dense(node.dtype, node.shape)
-            if strides is None
-            else Layout(node.dtype, node.shape, strides)
-        )
-        return Traced(Storage(session, node, layout.strides), layout, is_scalar=is_scalar and not node.shape)
+        layout = Layout.dense(node.dtype, node.shape)
+        layout = layout if strides is None else layout._replace(strides=strides)
+        return Traced(Storage(state, node, layout.strides), layout, is_scalar=is_scalar and not node.shape)
 
-    def _through(self) -> list[Node]:
-        if self.storage.session is not active.get():
-            refuse("This array was made while a function was traced, and has no data. Return it instead.")
+    def _nodes(self) -> list[Node]:
+        if self.storage.state is not active.get():
+            fail("This array was made while a function was traced, and has no data. Return it instead.")
         nodes = [self.storage.value]
         for step in self.steps:
-            nodes.append(
-                graph.window(nodes[-1], step) if isinstance(step, Window) else graph.reshape(nodes[-1], step)
-            )
+            base = nodes[-1]
+            nodes.append(graph.view(base, step) if isinstance(step, View) else graph.reshape(base, step))
         return nodes
 
     @property
     def node(self) -> Node:
-        if (
-            self._read is None
-            or self._read[0] is not self.storage.value
-            or self.storage.session is not active.get()
-        ):
-            self._read = self.storage.value, self._through()[-1]
+        storage = self.storage
+        if not self._read or self._read[0] is not storage.value or storage.state is not active.get():
+            self._read = self.storage.value, self._nodes()[-1]
         return self._read[1]
 
     def assign(self, value: Node) -> None:
         if not self.writable:
-            refuse("This array is read-only, or its elements overlap in memory. Write to a copy.")
-        value, session = graph.broadcast(value, self.shape), current()
-        session.count()
-        for step, base in zip(self.steps[::-1], self._through()[-2::-1], strict=True):
-            value = (
-                graph.update(base, step, value)
-                if isinstance(step, Window)
-                else graph.reshape(value, base.shape)
-            )
+            fail("This array is read-only, or its elements overlap in memory. Write to a copy.")
+        value, state = graph.broadcast(value, self.shape), current()
+        state.count()
+        for step, base in zip(self.steps[::-1], self._nodes()[-2::-1], strict=True):
+            if isinstance(step, View):
+                value = graph.update(base, step, value)
+            else:
+                value = graph.reshape(value, base.shape)
         value.origin = value.origin or source_lines.line()
-        session.write(self.storage, value)
+        state.write(self.storage, value)
 
-    def seen(self, window: Window) -> "Traced":
+    def viewed(self, view: View) -> "Traced":
         last = self.steps[-1] if self.steps else None
-        steps = (*self.steps[:-1], last.then(window)) if isinstance(last, Window) else (*self.steps, window)
-        start = sum(axis.start * stride for axis, stride in zip(window.axes, self.strides, strict=True))
-        layout = Layout(self.dtype, window.shape, window.strides(self.strides))
+        steps = (*self.steps[:-1], last.then(view)) if isinstance(last, View) else (*self.steps, view)
+        start = sum(axis.start * stride for axis, stride in zip(view.axes, self.strides, strict=True))
+        layout = Layout(self.dtype, view.shape, view.strides(self.strides))
         return Traced(
             self.storage, layout, steps, self.offset + start, writable=self.writable and not self.is_scalar
         )
@@ -92,18 +84,18 @@ class Traced:
         return Traced(self.storage, layout, (*self.steps, layout.shape), self.offset, writable=self.writable)
 
     def is_constant(self) -> bool:
-        """No argument's data goes into it."""
+        """Test whether it depends on no argument's data."""
         loads = (node for node in graph.in_order([self.node]) if node.kind == "load")
         return all(current().buffers[node.value].role == "table" for node in loads)
 
-    def concrete(self, refusal: str) -> np.ndarray:
+    def concrete(self, message: str) -> np.ndarray:
         if not self.is_constant():
-            refuse(refusal)
-        session, nodes = current(), graph.in_order([self.node])
+            fail(message)
+        state, nodes = current(), graph.in_order([self.node])
         numbers = {
-            node.value: session.numbers[node.value].pinned() for node in nodes if node.kind == "scalar"
+            node.value: state.numbers[node.value].specialize() for node in nodes if node.kind == "scalar"
         }
-        tables = {number: buffer.table for number, buffer in enumerate(session.buffers)}
+        tables = {number: buffer.table for number, buffer in enumerate(state.buffers)}
         (values,) = reference.evaluate([self.node], tables, numbers)
         values.flags.writeable = False
         return values
@@ -165,7 +157,7 @@ class Traced:
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"'numpy.ndarray' object has no attribute {name!r}")
         if not callable(getattr(np.ndarray, name)):
-            refuse(f"An array's .{name} cannot be traced. Use it outside the function.")
+            fail(f"An array's .{name} cannot be traced. Use it outside the function.")
         return lambda *args, **kwargs: HANDLERS["function"](getattr(np.ndarray, name), self, *args, **kwargs)
 
     def __copy__(self) -> "Traced":
@@ -180,16 +172,16 @@ class Traced:
     __hash__ = None  # type: ignore[assignment]
 
 
-def _operator(ufunc: np.ufunc, way: str) -> Callable[..., Any]:
+def _operator(ufunc: np.ufunc, prefix: str) -> Callable[..., Any]:
     def method(self: Any, other: Any) -> Any:
-        taken = is_number(other) or type(other) in (list, tuple, complex)  # The last is refused by name.
-        if not (taken or hasattr(type(other), "__array_ufunc__")):
+        supported = is_number(other) or type(other) in (list, tuple, complex)  # A complex gets its own error.
+        if not (supported or hasattr(type(other), "__array_ufunc__")):
             return NotImplemented
-        function, inputs = ufunc, (other, self) if way == "r" else (self, other)
-        of_bools = ufunc is np.power and way != "r" and self.dtype == bool and not self.is_scalar
-        if of_bools and type(plain(other)) is int and other == 2:  # NumPy's short cut has another type.
+        function, inputs = ufunc, (other, self) if prefix == "r" else (self, other)
+        of_bools = ufunc is np.power and prefix != "r" and self.dtype == bool and not self.is_scalar
+        if of_bools and type(plain(other)) is int and other == 2:  # NumPy's shortcut gives another type.
             function, inputs = np.square, (self,)  # type: ignore[assignment]
-        options = {"out": (self,)} if way == "i" and not self.is_scalar else {}
+        options = {"out": (self,)} if prefix == "i" and not self.is_scalar else {}
         return self.__array_ufunc__(function, "__call__", *inputs, **options)
 
     return method
@@ -202,16 +194,11 @@ def with_operators(kind: type) -> None:
         "matmul:matmul"
     )
     comparisons = "lt:less le:less_equal gt:greater ge:greater_equal eq:equal ne:not_equal"
-    for pairs, ways in ((arithmetic, ("", "r", "i")), (comparisons, ("",))):
+    for pairs, prefixes in ((arithmetic, ("", "r", "i")), (comparisons, ("",))):
         for short, name in (pair.split(":") for pair in pairs.split()):
-            for way in ways:
-                setattr(kind, f"__{way}{short}__", _operator(getattr(np, name), way))
-    for short, ufunc in {
-        "neg": np.negative,
-        "pos": np.positive,
-        "abs": np.absolute,
-        "invert": np.invert,
-    }.items():
+            for prefix in prefixes:
+                setattr(kind, f"__{prefix}{short}__", _operator(getattr(np, name), prefix))
+    for short, ufunc in ("neg", np.negative), ("pos", np.positive), ("abs", np.abs), ("invert", np.invert):
         setattr(kind, f"__{short}__", lambda self, ufunc=ufunc: ufunc(self))
 
 

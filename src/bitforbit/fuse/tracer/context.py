@@ -1,4 +1,4 @@
-"""The state of one trace: its buffers, what is pending for them, and its recipe."""
+"""The state of one trace: its buffers, its pending writes and its guards."""
 
 import contextvars
 import weakref
@@ -11,28 +11,28 @@ from bitforbit.core.arrays import Layout, Library
 from bitforbit.core.errors import Error
 from bitforbit.fuse.ir import graph, ops
 from bitforbit.fuse.ir.graph import Buffer, Graph, Node
-from bitforbit.fuse.tracer.guard_code import Recipe
+from bitforbit.fuse.tracer.guard_code import GuardCode
 
 MAX_OPERATIONS = 200_000
 MAX_INPUTS = 2_000  # Arrays, and numbers that reach a kernel. Together they fit one launch's parameters.
 _OVERLAP_WORK = 100_000
 
-active: contextvars.ContextVar["Session | None"] = contextvars.ContextVar("session", default=None)
+active: contextvars.ContextVar["TraceState | None"] = contextvars.ContextVar("trace", default=None)
 
 
 class Storage:
     """Memory that arrays are views of. `buffer` is set for an argument's."""
 
     def __init__(
-        self, session: "Session", value: Node, strides: tuple[int, ...], buffer: int | None = None
+        self, state: "TraceState", value: Node, strides: tuple[int, ...], buffer: int | None = None
     ) -> None:
-        self.session, self.value, self.strides, self.buffer = session, value, strides, buffer
-        session.storages[self] = None
+        self.state, self.value, self.strides, self.buffer = state, value, strides, buffer
+        state.storages[self] = None
 
 
 @dataclass
-class Given:
-    """An array from outside. `name` is its variable in the recipe."""
+class Input:
+    """An array from outside. `name` is its variable in the guard function."""
 
     name: str
     buffer: int
@@ -44,14 +44,14 @@ class Given:
     written: bool = False
 
 
-class Session:
+class TraceState:
     def __init__(self) -> None:
-        self.recipe, self.buffers, self.given = Recipe(), list[Buffer](), list[Given]()
+        self.guard, self.buffers, self.inputs = GuardCode(), list[Buffer](), list[Input]()
         self.storages: weakref.WeakKeyDictionary[Storage, None] = weakref.WeakKeyDictionary()
-        self.scalars: dict[str, Node] = {}  # By their variables in the recipe.
+        self.scalars: dict[str, Node] = {}  # By their variables in the guard function.
         self.numbers: list[Any] = []  # The scalars themselves.
         self.pinned: dict[str, None] = {}  # Lines at which a number's value was needed.
-        self.refusal: Error | None = None
+        self.error: Error | None = None
         self._stages: list[dict[int, Node]] = []
         self._pending: dict[int, Storage] = {}
         self._overlaps: set[tuple[int, int]] = set()
@@ -61,7 +61,7 @@ class Session:
     def count(self) -> None:
         self._operations += 1
         if self._operations > MAX_OPERATIONS:
-            refuse(
+            fail(
                 f"The function takes over {MAX_OPERATIONS:,} operations. Fuse one step, and loop outside it."
             )
 
@@ -75,7 +75,7 @@ class Session:
         self._check_inputs()
         buffer = self.add(label, "argument", layout)
         storage = Storage(self, graph.load(buffer, layout), layout.strides, buffer)
-        for other in self.given:
+        for other in self.inputs:
             theirs = self.buffers[other.buffer].layout
             if other.device != device or not address:
                 continue
@@ -84,8 +84,8 @@ class Session:
                 break
             if _share_memory(layout, address, theirs, other.address) and other.storage.buffer == other.buffer:
                 self._overlaps |= {(buffer, other.buffer), (other.buffer, buffer)}
-        self.given.append(Given(name, buffer, library, device, address, captured, storage))
-        self._settle_overlaps()
+        self.inputs.append(Input(name, buffer, library, device, address, captured, storage))
+        self._flush_overlapping()
         return storage
 
     def scalar(self, name: str, number: Any, dtype: np.dtype) -> Node:
@@ -96,11 +96,11 @@ class Session:
         return self.scalars[name]
 
     def _check_inputs(self) -> None:
-        if len(self.given) + len(self.scalars) >= MAX_INPUTS:
-            refuse(f"The function takes over {MAX_INPUTS:,} arrays and numbers. Put the numbers in an array.")
+        if len(self.inputs) + len(self.scalars) >= MAX_INPUTS:
+            fail(f"The function takes over {MAX_INPUTS:,} arrays and numbers. Put the numbers in an array.")
 
     def table(self, array: np.ndarray) -> Node:
-        """An array that the function made from constants."""
+        """Return the node of an array that the function made from constants."""
         check_type(array.dtype, "An array")
         if array.size <= 1:
             return graph.full(array.shape, array.reshape(-1)[0] if array.size else 0, array.dtype)
@@ -114,19 +114,18 @@ class Session:
         storage.value = value
         if storage.buffer is not None:
             self._pending[storage.buffer] = storage
-            for given in self.given:
-                given.written |= given.storage is storage
-            self._settle_overlaps()
+            for argument in self.inputs:
+                argument.written |= argument.storage is storage
+            self._flush_overlapping()
 
-    def _settle_overlaps(self) -> None:
-        """Arguments that overlap see each other's writes only through memory, so a write ends the stage."""
+    def _flush_overlapping(self) -> None:
+        """End the stage if an overlapping argument was written: the others see that only through memory."""
         if not any(first in self._pending for first, _ in self._overlaps):
             return
         for storage in list(self.storages):
             node = storage.value
-            if storage.buffer is None and (
-                node.kind != "load" or self.buffers[node.value].role == "argument"
-            ):
+            unsaved = node.kind != "load" or self.buffers[node.value].role == "argument"
+            if storage.buffer is None and unsaved:
                 buffer = self.add("a value", "temporary", Layout.dense(node.dtype, node.shape))
                 self._pending[buffer] = storage
         self._stages.append({buffer: storage.value for buffer, storage in self._pending.items()})
@@ -140,23 +139,23 @@ class Session:
         return Graph(tuple(self.buffers), scalars, (*self._stages, last), frozenset(self._overlaps))
 
 
-def current() -> Session:
-    if (session := active.get()) is None:
+def current() -> TraceState:
+    if (state := active.get()) is None:
         raise Error("This value was made while a function was traced, and has no data. Return it instead.")
-    return session
+    return state
 
 
-def refuse(message: str) -> NoReturn:
-    """The trace fails even if the function catches the error: its other path may be the wrong one."""
+def fail(message: str) -> NoReturn:
+    """Raise an `Error`. The trace fails even if the function catches it, since it may then branch wrongly."""
     error = Error(message)
-    if (session := active.get()) is not None and session.refusal is None:
-        session.refusal = error
+    if (state := active.get()) is not None and state.error is None:
+        state.error = error
     raise error
 
 
 def check_type(dtype: np.dtype, what: str) -> None:
     if dtype not in ops.DTYPES:
-        refuse(
+        fail(
             f"{what} is of type {dtype}. Use bool, integers or floats of up to 64 bits, in native byte order."
         )
 

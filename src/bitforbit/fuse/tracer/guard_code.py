@@ -1,6 +1,6 @@
-"""The Python function that repeats a traced call: it checks that nothing has changed, and then runs kernels.
+"""Generates the guard function of a trace: it checks that nothing has changed, and then runs the kernels.
 
-Its text holds only our own names. Whatever comes from the user, even a key, is held as an object.
+Its text holds only our own names. Whatever comes from the user, even a key, is bound as an object.
 """
 
 from collections.abc import Callable, Iterable
@@ -9,17 +9,17 @@ from typing import Any
 MISS = object()  # What it returns, having changed nothing, if the trace does not fit the call.
 
 
-class Recipe:
+class GuardCode:
     def __init__(self) -> None:
-        self._held: dict[str, Any] = {"MISS": MISS}
+        self._bound: dict[str, Any] = {"MISS": MISS}
         self._names: dict[object, str] = {}
         self._lines: dict[str, None] = {}
 
-    def hold(self, value: object) -> str:
+    def bind(self, value: object) -> str:
         key = (type(value), repr(value)) if type(value) in (int, float, str) else id(value)
         if key not in self._names:
-            self._names[key] = f"c{len(self._held)}"
-            self._held[self._names[key]] = value
+            self._names[key] = f"c{len(self._bound)}"
+            self._bound[self._names[key]] = value
         return self._names[key]
 
     def let(self, expression: str) -> str:
@@ -32,14 +32,14 @@ class Recipe:
         self._lines[f"if not ({condition}): return MISS"] = None
 
     def require_type(self, name: str, value: object) -> None:
-        self.require(f"type({name}) is {self.hold(type(value))}")
+        self.require(f"type({name}) is {self.bind(type(value))}")
 
     def require_equal(self, name: str, value: Any) -> None:
-        """Of a value whose type is required already. Equality cannot tell -0.0 from 0.0, or NaN from NaN."""
+        """Guard a value whose type is guarded already. Equality cannot tell -0.0 from 0.0, or match NaN."""
         if value == 0 or value != value:
-            self.require(f"repr({name}) == {self.hold(repr(value))}")
+            self.require(f"repr({name}) == {self.bind(repr(value))}")
         else:
-            self.require(f"{name} == {self.hold(value)}")
+            self.require(f"{name} == {self.bind(value)}")
 
     def function(self, given: str, afterwards: list[str]) -> Callable[..., Any]:
         """`f(args, kwargs, run)`. `run` takes `given`, and returns MISS or `results` for the last lines."""
@@ -54,12 +54,12 @@ class Recipe:
         return self.defined("args, kwargs, run", lines + afterwards)
 
     def defined(self, parameters: str, lines: list[str]) -> Callable[..., Any]:
-        """A function of these lines, which may name whatever is held."""
-        scope = dict(self._held)
+        """A function of these lines, which may name whatever is bound."""
+        scope = dict(self._bound)
         exec(compile("\n    ".join([f"def call({parameters}):", *lines]), "<bitforbit.fuse>", "exec"), scope)
         return scope.pop("call")
 
 
 def listed(names: Iterable[str]) -> str:
-    """A tuple, of any length."""
+    """Write a tuple of these names, of any length."""
     return f"({''.join(f'{name}, ' for name in names)})"

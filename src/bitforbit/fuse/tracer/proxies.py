@@ -1,23 +1,20 @@
-"""Stand-ins for modules, classes and instances, which report each attribute as it is read."""
+"""Proxies for modules, classes and instances, which report each attribute as it is read."""
 
 import functools
 import inspect
 import sys
 import types
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from bitforbit.fuse.ir import source_lines
 from bitforbit.fuse.tracer import scalar
 from bitforbit.fuse.tracer.array import Traced
-from bitforbit.fuse.tracer.context import refuse
+from bitforbit.fuse.tracer.context import fail
 from bitforbit.fuse.tracer.numpy_api import creation, dispatch
 from bitforbit.fuse.tracer.numpy_api.operands import holds
-
-if TYPE_CHECKING:
-    from bitforbit.fuse.tracer.guards import Watcher
 
 _ABSENT = object()
 _CHANGING = {
@@ -33,15 +30,15 @@ _FORWARDED = (
 
 
 class Opaque:
-    """Something whose changes we could not see. Using it in any way is refused."""
+    """Something whose changes we could not see. Using it in any way is an error."""
 
     def __init__(self, problem: str) -> None:
         vars(self)["_problem"] = problem
 
-    def _refuse(self, *args: Any, **kwargs: Any) -> Any:
-        refuse(vars(self)["_problem"])
+    def _fail(self, *args: Any, **kwargs: Any) -> Any:
+        fail(vars(self)["_problem"])
 
-    __getattr__ = __setattr__ = __array__ = __array_ufunc__ = __next__ = __str__ = _refuse
+    __getattr__ = __setattr__ = __array__ = __array_ufunc__ = __next__ = __str__ = _fail
 
 
 def changing(name: str) -> Opaque:
@@ -50,103 +47,107 @@ def changing(name: str) -> Opaque:
     )
 
 
-class Watched:
+class Proxy:
     """A user's module, class or instance. One without a `name` was made during the trace, and is its own."""
 
-    __slots__ = ("_watch",)  # So that even `__dict__` is the original's.
-    __dataclass_fields__ = property(lambda self: self._watch.original.__dataclass_fields__)
+    __slots__ = ("_proxied",)  # So that even `__dict__` is the original's.
+    __dataclass_fields__ = property(lambda self: self._proxied.original.__dataclass_fields__)
 
-    def __init__(
-        self, watcher: "Watcher", original: Any, name: str | None, label: str, captured: bool
-    ) -> None:
-        state = {"watcher": watcher, "original": original, "name": name, "label": label, "captured": captured}
-        object.__setattr__(self, "_watch", types.SimpleNamespace(**state, assigned={}, read={}))
+    def __init__(self, builder: Any, original: Any, name: str | None, label: str, captured: bool) -> None:
+        fields = {
+            "builder": builder,
+            "original": original,
+            "name": name,
+            "label": label,
+            "captured": captured,
+        }
+        object.__setattr__(self, "_proxied", types.SimpleNamespace(**fields, assigned={}, read={}))
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return type(self._watch.original)
+        return type(self._proxied.original)
 
     def __getattr__(self, attribute: str) -> Any:
-        watch = self._watch
-        original, watcher = watch.original, watch.watcher
-        if attribute in watch.assigned:
-            return watch.assigned[attribute]
-        if attribute in watch.read:
-            return watch.read[attribute]
+        proxied = self._proxied
+        original, builder = proxied.original, proxied.builder
+        if attribute in proxied.assigned:
+            return proxied.assigned[attribute]
+        if attribute in proxied.read:
+            return proxied.read[attribute]
         found = inspect.getattr_static(original, attribute, _ABSENT)
         own = not isinstance(original, type) and attribute in getattr(original, "__dict__", ())
         if not own and isinstance(found, types.FunctionType | property | staticmethod | classmethod):
-            if watch.name and not isinstance(original, type) and hasattr(original, "__dict__"):
-                watcher.recipe.require(f"{watcher.recipe.hold(attribute)} not in vars({watch.name})")
-            return watcher.member(self, original, attribute)
+            if proxied.name and not isinstance(original, type) and hasattr(original, "__dict__"):
+                builder.guard.require(f"{builder.guard.bind(attribute)} not in vars({proxied.name})")
+            return builder.member(self, original, attribute)
         if found is _ABSENT and hasattr(type(original), "__getattr__") and not attribute.startswith("__"):
-            return watcher.member(self, original, "__getattr__")(attribute)
+            return builder.member(self, original, "__getattr__")(attribute)
         if isinstance(found, functools.cached_property):
-            found = watcher.held(found.func)(self)
-        elif watch.name is None and (
+            found = builder.wrap_bound(found.func)(self)
+        elif proxied.name is None and (
             own or isinstance(found, types.MemberDescriptorType | types.GetSetDescriptorType)
         ):
             return getattr(original, attribute)
         else:
-            owner = watch.name or watcher.recipe.hold(type(original))
-            key = watcher.recipe.hold(attribute)
+            owner = proxied.name or builder.guard.bind(type(original))
+            key = builder.guard.bind(attribute)
             if not hasattr(original, attribute):
-                watcher.recipe.require(f"not hasattr({owner}, {key})")
-            value, name = getattr(original, attribute), watcher.recipe.let(f"getattr({owner}, {key})")
-            found = watcher.stand_in(value, name, f"{watch.label}.{attribute}", watch.captured)
-        watch.read[attribute] = found
+                builder.guard.require(f"not hasattr({owner}, {key})")
+            value, name = getattr(original, attribute), builder.guard.let(f"getattr({owner}, {key})")
+            found = builder.wrap(value, name, f"{proxied.label}.{attribute}", proxied.captured)
+        proxied.read[attribute] = found
         return found
 
     def __setattr__(self, attribute: str, value: Any) -> None:
-        watch = self._watch
-        found = inspect.getattr_static(type(watch.original), attribute, None)
+        proxied = self._proxied
+        found = inspect.getattr_static(type(proxied.original), attribute, None)
         if isinstance(found, property) and found.fset:
-            watch.watcher.held(found.fset)(self, value)
-        elif watch.name is None:
-            setattr(watch.original, attribute, value)
-        elif getattr(getattr(watch.original, "__dataclass_params__", None), "frozen", False):
+            proxied.builder.wrap_bound(found.fset)(self, value)
+        elif proxied.name is None:
+            setattr(proxied.original, attribute, value)
+        elif getattr(getattr(proxied.original, "__dataclass_params__", None), "frozen", False):
             raise AttributeError(f"cannot assign to field {attribute!r}")
-        elif attribute in watch.assigned or watch.read.get(attribute, _ABSENT) is not value:
-            watch.assigned[attribute] = value
+        elif attribute in proxied.assigned or proxied.read.get(attribute, _ABSENT) is not value:
+            proxied.assigned[attribute] = value
 
     def __delattr__(self, attribute: str) -> None:
-        refuse("Deleting an attribute cannot be traced. Do it outside the function.")
+        fail("Deleting an attribute cannot be traced. Do it outside the function.")
 
     def __instancecheck__(self, value: Any) -> bool:
-        return isinstance(value, self._watch.original)
+        return isinstance(value, self._proxied.original)
 
     def __repr__(self) -> str:
-        return f"<watched {self._watch.label}>"
+        return f"<proxy of {self._proxied.label}>"
 
 
 def _forwarded(name: str) -> Callable[..., Any]:
-    def method(self: Watched, *args: Any, **kwargs: Any) -> Any:
-        watch = self._watch
-        if isinstance(watch.original, type) and name == "__call__":
-            return watch.watcher.construct(watch.original, *args, **kwargs)
-        if isinstance(inspect.getattr_static(type(watch.original), name, None), types.FunctionType):
-            return watch.watcher.member(self, type(watch.original), name)(*args, **kwargs)
-        if name in ("__eq__", "__ne__") and watch.name is not None and isinstance(watch.original, type):
-            return (original_of(args[0]) is watch.original) == (name == "__eq__")
-        defaults = {"__bool__": True, "__hash__": id(watch.original)}
+    def method(self: Proxy, *args: Any, **kwargs: Any) -> Any:
+        proxied = self._proxied
+        if isinstance(proxied.original, type) and name == "__call__":
+            return proxied.builder.construct(proxied.original, *args, **kwargs)
+        if isinstance(inspect.getattr_static(type(proxied.original), name, None), types.FunctionType):
+            return proxied.builder.member(self, type(proxied.original), name)(*args, **kwargs)
+        if name in ("__eq__", "__ne__") and proxied.name is not None and isinstance(proxied.original, type):
+            return (original_of(args[0]) is proxied.original) == (name == "__eq__")
+        defaults = {"__bool__": True, "__hash__": id(proxied.original)}
         if name in defaults or (len(args) == 1 and name not in ("__call__", "__getitem__", "__contains__")):
             return defaults.get(name, NotImplemented)
-        raise TypeError(f"{watch.label} has no {name}")
+        raise TypeError(f"{proxied.label} has no {name}")
 
     return method
 
 
 for _name in _FORWARDED.split():
-    setattr(Watched, f"__{_name}__", _forwarded(f"__{_name}__"))
-    setattr(Opaque, f"__{_name}__", Opaque._refuse)
+    setattr(Proxy, f"__{_name}__", _forwarded(f"__{_name}__"))
+    setattr(Opaque, f"__{_name}__", Opaque._fail)
 
 
 def original_of(value: Any) -> Any:
-    return value._watch.original if type(value) is Watched else value
+    return value._proxied.original if type(value) is Proxy else value
 
 
 class Library:
-    """A module that is trusted not to change. Its functions learn to take stand-ins."""
+    """A module that is trusted not to change. Its functions learn to take traced values."""
 
     def __init__(self, module: types.ModuleType) -> None:
         vars(self)["_module"] = module

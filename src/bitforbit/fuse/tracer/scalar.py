@@ -11,62 +11,58 @@ from bitforbit.fuse.ir import graph, ops, source_lines
 from bitforbit.fuse.ir.graph import Node
 from bitforbit.fuse.tracer.context import active, check_type, current
 
-# How stand-ins answer NumPy's "ufunc" and "function" calls, and "get" and "set" items. `numpy_api` fills it.
+# How traced values answer NumPy's "ufunc" and "function" calls, and "get" and "set" items. `numpy_api` fills
+# it.
 HANDLERS: dict[str, Callable[..., Any]] = {}
 
-_CARRIERS = {
-    "f": np.dtype(np.float64),
-    "i": np.dtype(np.int64),
-    "u": np.dtype(np.uint64),
-    "b": np.dtype(np.int64),
-}
+_WIDE_TYPES = {"f": np.dtype("f8"), "i": np.dtype("i8"), "u": np.dtype("u8"), "b": np.dtype("i8")}
 
 
 class Scalar:
-    """It stands for `value`. Anything that needs the value itself pins it: another value is traced anew."""
+    """A traced number. Whatever needs its value specializes the trace, so another value traces again."""
 
     def __init__(self, value: Any, name: str) -> None:
-        self.value, self.name = value, name  # `name` is its variable in the recipe.
-        current().recipe.require_type(name, value)
+        self.value, self.name = value, name  # `name` is its variable in the guard function.
+        current().guard.require_type(name, value)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return type(self.value)
 
-    def pinned(self) -> Any:
-        session = current()
-        session.recipe.require_equal(self.name, self.value)
-        session.pinned[source_lines.line()] = None
+    def specialize(self) -> Any:
+        state = current()
+        state.guard.require_equal(self.name, self.value)
+        state.pinned[source_lines.line()] = None
         return self.value
 
     def __bool__(self) -> bool:
-        """Only the outcome is pinned."""
-        current().recipe.require(self.name if self.value else f"not {self.name}")
+        """Guard the outcome of the branch only, not the value."""
+        current().guard.require(self.name if self.value else f"not {self.name}")
         return bool(self.value)
 
     def __index__(self) -> int:
-        return operator.index(self.pinned())
+        return operator.index(self.specialize())
 
     def __int__(self) -> int:
-        return int(host(int, self).pinned())
+        return int(host(int, self).specialize())
 
     def __float__(self) -> float:
-        return float(self.pinned())
+        return float(self.specialize())
 
     def __hash__(self) -> int:
-        return hash(self.pinned())
+        return hash(self.specialize())
 
     def __format__(self, form: str) -> str:
-        return format(self.pinned(), form)
+        return format(self.specialize(), form)
 
     def __str__(self) -> str:
-        return str(self.pinned())
+        return str(self.specialize())
 
     def __repr__(self) -> str:
-        return repr(self.pinned()) if active.get() else f"<traced {self.value!r}>"
+        return repr(self.specialize()) if active.get() else f"<traced {self.value!r}>"
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
-        return np.array(self.pinned(), dtype)
+        return np.array(self.specialize(), dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         return HANDLERS["ufunc"](ufunc, method, *inputs, **options)
@@ -83,10 +79,10 @@ class Scalar:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        found = getattr(self.value, name)
-        if callable(found):
+        attribute = getattr(self.value, name)
+        if callable(attribute):
             return lambda *args, **kwargs: host(getattr(type(self.value), name), self, *args, **kwargs)
-        return host(getattr, self, name) if name in ("real", "imag", "numerator", "T") else found
+        return host(getattr, self, name) if name in ("real", "imag", "numerator", "T") else attribute
 
 
 def is_number(value: object) -> bool:
@@ -95,49 +91,49 @@ def is_number(value: object) -> bool:
 
 
 def plain(value: Any) -> Any:
-    """Today's value, to look at its type."""
+    """Return the value at tracing time, without a guard. Use it only for its type."""
     return value.value if type(value) is Scalar else value
 
 
 def host(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Call a function of numbers now, and again at each later call."""
-    result = function(*map(plain, args), **{key: plain(each) for key, each in kwargs.items()})
-    if not any(type(each) is Scalar for each in (*args, *kwargs.values())):
+    result = function(*map(plain, args), **{key: plain(arg) for key, arg in kwargs.items()})
+    if not any(type(arg) is Scalar for arg in (*args, *kwargs.values())):
         return result
-    session = current()
-    session.count()
-    recipe = session.recipe
+    state = current()
+    state.count()
+    guard = state.guard
 
     def name(value: Any) -> str:
-        return value.name if type(value) is Scalar else recipe.hold(value)
+        return value.name if type(value) is Scalar else guard.bind(value)
 
-    options = ", ".join(f"{recipe.hold(key)}: {name(each)}" for key, each in kwargs.items())
-    made = recipe.let(
-        f"{recipe.hold(function)}({', '.join(map(name, args))}{f', **{{{options}}}' * bool(kwargs)})"
+    options = ", ".join(f"{guard.bind(key)}: {name(arg)}" for key, arg in kwargs.items())
+    variable = guard.let(
+        f"{guard.bind(function)}({', '.join(map(name, args))}{f', **{{{options}}}' * bool(kwargs)})"
     )
     if type(result) is tuple and all(map(is_number, result)):
-        return tuple(Scalar(each, recipe.let(f"{made}[{i}]")) for i, each in enumerate(result))
+        return tuple(Scalar(item, guard.let(f"{variable}[{i}]")) for i, item in enumerate(result))
     if is_number(result):
-        return Scalar(result, made)
-    for each in (*args, *kwargs.values()):
-        if type(each) is Scalar:
-            each.pinned()
+        return Scalar(result, variable)
+    for arg in (*args, *kwargs.values()):
+        if type(arg) is Scalar:
+            arg.specialize()
     return result
 
 
 def node_of(number: Any, dtype: Any) -> Node:
-    """A Python number goes straight to the type, and an integer must fit; a NumPy one is cast."""
+    """Make a number's node. A Python number is converted, and an integer must fit; a NumPy one is cast."""
     value, dtype = plain(number), np.dtype(dtype)
-    own = value.dtype if isinstance(value, np.generic) else dtype
-    check_type(own, "A number")
+    exact = value.dtype if isinstance(value, np.generic) else dtype
+    check_type(exact, "A number")
     if type(number) is not Scalar:
-        return graph.cast(graph.constant(value, own), dtype)
-    kind = ops.kind_of(own)
+        return graph.cast(graph.constant(value, exact), dtype)
+    kind = ops.kind_of(exact)
     if kind != "f" and not isinstance(value, np.generic):
-        number = host(own.type, number)
+        number = host(exact.type, number)
     if type(number.value) is not (carried := float if kind == "f" else int):
         number = host(carried, number)
-    return graph.cast(graph.cast(current().scalar(number.name, number, _CARRIERS[kind]), own), dtype)
+    return graph.cast(graph.cast(current().scalar(number.name, number, _WIDE_TYPES[kind]), exact), dtype)
 
 
 def _method(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
@@ -148,7 +144,7 @@ def _method(function: Callable[..., Any], reflected: bool = False) -> Callable[.
             return NotImplemented
         if function in (operator.eq, operator.ne) and (others[0] is None or type(others[0]) is str):
             return function is operator.ne
-        return function(*others, self.pinned()) if reflected else function(self.pinned(), *others)
+        return function(*others, self.specialize()) if reflected else function(self.specialize(), *others)
 
     return method
 

@@ -19,10 +19,10 @@ from bitforbit.fuse.torchscript.promotion import (
     float_type,
     is_float,
     node_as,
+    opmath,
     result_type,
     rounded,
     widened,
-    working,
 )
 from bitforbit.fuse.torchscript.tensors import Number, Operand, Tensor
 from bitforbit.fuse.tracer.scalar import Scalar, host
@@ -41,10 +41,12 @@ def _add(x: Operand, y: Operand, alpha: Number, negated: bool) -> Tensor:
     a, b, scale = widened(x, dtype), widened(y, dtype), widened(alpha, dtype)
     if dtype == BOOL:
         return Tensor.of(do("bitwise_or", a, do("bitwise_and", b, scale)))
-    plain = not isinstance(alpha, Scalar) and alpha == 1
-    if is_float(dtype) and not plain:  # Eager's kernels contract this, on both devices.
+    unscaled = not isinstance(alpha, Scalar) and alpha == 1
+    if is_float(dtype) and not unscaled:  # Eager's kernels contract this, on both devices.
         return rounded(do("fma", b, do("negative", scale) if negated else scale, a), dtype)
-    return rounded(do("subtract" if negated else "add", a, b if plain else do("multiply", b, scale)), dtype)
+    return rounded(
+        do("subtract" if negated else "add", a, b if unscaled else do("multiply", b, scale)), dtype
+    )
 
 
 @TENSOR("add")
@@ -65,7 +67,7 @@ def rsub(x: Tensor, y: Operand, alpha: Number = 1) -> Tensor:
 def _factor(y: Operand, dtype: np.dtype) -> Node:
     """Eager reads a second operand of one element as a number, without rounding it to a half."""
     if isinstance(y, Tensor) and dtype in HALVES and math.prod(y.shape) == 1:
-        return node_as(y, working(dtype))
+        return node_as(y, opmath(dtype))
     return widened(y, dtype)
 
 
@@ -110,17 +112,17 @@ def power(x: Operand, y: Operand) -> Tensor:
     exponent = node_as(y, dtype)
     if is_float(dtype) or dtype == BYTE or not isinstance(y, Tensor):
         return Tensor.of(do("power", base, exponent))
-    # Only 1 and -1 have whole reciprocals.
+    # Only 1 and -1 have integer reciprocals.
     negative = do("less", exponent, 0)
-    whole = do("power", base, do("where", negative, do("bitwise_and", exponent, 1), exponent))
+    integer = do("power", base, do("where", negative, do("bitwise_and", exponent, 1), exponent))
     vanishes = do("bitwise_and", negative, do("not_equal", do("absolute", base), 1))
-    return Tensor.of(do("where", vanishes, 0, whole))
+    return Tensor.of(do("where", vanishes, 0, integer))
 
 
 def _special_power(x: Node, exponent: Number) -> Node | None:
     """The exponents for which eager never calls pow. One given at run time gets a kernel of its own."""
     if x.dtype == np.float16:  # But bfloat16 rounds after each product.
-        x = graph.cast(x, working(x.dtype))
+        x = graph.cast(x, opmath(x.dtype))
     if exponent == 2:
         return do("multiply", x, x)
     if exponent == 3:
@@ -132,7 +134,7 @@ def _special_power(x: Node, exponent: Number) -> Node | None:
     if exponent == 0.5:
         return do("sqrt", x)
     if exponent == -0.5:
-        return do("divide", 1, do("sqrt", graph.cast(x, working(x.dtype))))
+        return do("divide", 1, do("sqrt", graph.cast(x, opmath(x.dtype))))
     if exponent == -1:
         return do("divide", 1, x)
     return do("divide", 1, do("multiply", x, x)) if exponent == -2 else None
@@ -146,22 +148,22 @@ def square(x: Tensor) -> Tensor:
 @TENSOR("addcmul")
 def addcmul(x: Tensor, y: Tensor, z: Tensor, value: Number = 1) -> Tensor:
     dtype = _numeric(x, y, z)
-    a, b, c, scale = (widened(each, dtype) for each in (x, y, z, value))
+    a, b, c, scale = (widened(term, dtype) for term in (x, y, z, value))
     return rounded(do("add", a, do("multiply", do("multiply", scale, b), c)), dtype)
 
 
 @TENSOR("addcdiv")
 def addcdiv(x: Tensor, y: Tensor, z: Tensor, value: Number = 1) -> Tensor:
     dtype = float_type(x, y, z)
-    a, b, c, scale = (widened(each, dtype) for each in (x, y, z, value))
+    a, b, c, scale = (widened(term, dtype) for term in (x, y, z, value))
     return rounded(do("add", a, do("divide", do("multiply", scale, b), c)), dtype)
 
 
 @TENSOR("lerp")
 def lerp(start: Tensor, end: Tensor, weight: Operand) -> Tensor:
-    """From the nearer end, so that weights of 0 and 1 are exact."""
+    """Interpolate from the nearer end, so that weights of 0 and 1 are exact."""
     dtype = float_type(start, end)
-    a, b, w = (widened(each, dtype) for each in (start, end, weight))
+    a, b, w = (widened(term, dtype) for term in (start, end, weight))
     near = do("less", do("absolute", w), 0.5)
     share = do("where", near, w, do("subtract", w, 1))
     return rounded(do("fma", share, do("subtract", b, a), do("where", near, a, b)), dtype)

@@ -8,23 +8,11 @@ from bitforbit.core.errors import Error
 from bitforbit.fuse.ir import graph
 from bitforbit.fuse.ir.graph import Node
 from bitforbit.fuse.ir.reductions import reduce
+from bitforbit.fuse.torchscript import promotion
 from bitforbit.fuse.torchscript.ops.shape import axis_of, view
 from bitforbit.fuse.torchscript.ops.unary import in_floats
 from bitforbit.fuse.torchscript.overloads import TENSOR
-from bitforbit.fuse.torchscript.promotion import (
-    BOOL,
-    BYTE,
-    LONG,
-    convert,
-    do,
-    is_float,
-    node_as,
-    numbered,
-    rounded,
-    stretched,
-    widened,
-    working,
-)
+from bitforbit.fuse.torchscript.promotion import BOOL, BYTE, LONG, do, is_float, node_as, numbered, rounded
 from bitforbit.fuse.torchscript.tensors import Number, Tensor
 
 Axes = list[int] | None
@@ -32,13 +20,13 @@ Axes = list[int] | None
 
 def _axes(x: Tensor, axes: Axes) -> tuple[int, ...]:
     rank = len(x.shape)
-    chosen = {axis_of(each, rank or 1) for each in axes} if axes else range(rank)
-    return tuple(axis for axis in range(rank) if axis in chosen)
+    reduced = {axis_of(axis, rank or 1) for axis in axes} if axes else range(rank)
+    return tuple(axis for axis in range(rank) if axis in reduced)
 
 
-def _result(node: Node, axes: tuple[int, ...], keep: bool, dtype: np.dtype) -> Tensor:
-    shape = tuple(size for axis, size in enumerate(node.shape) if keep or axis not in axes)
-    return Tensor.of(convert(graph.reshape(node, shape), dtype), range(len(shape)))
+def _result(node: Node, axes: tuple[int, ...], keepdim: bool, dtype: np.dtype) -> Tensor:
+    shape = tuple(size for axis, size in enumerate(node.shape) if keepdim or axis not in axes)
+    return Tensor.of(promotion.convert(graph.reshape(node, shape), dtype), range(len(shape)))
 
 
 def _mean(node: Node, axes: tuple[int, ...]) -> Node:
@@ -52,36 +40,36 @@ def _extreme(operation: str, node: Node, axes: tuple[int, ...]) -> Node:
 
 
 @TENSOR("sum")
-def total(x: Tensor, axes: Axes, keep: bool, number: int | None = None) -> Tensor:
-    dtype = numbered(number) if number is not None else x.dtype if is_float(x.dtype) else LONG
-    chosen = _axes(x, axes)
-    return _result(reduce("add", widened(x, dtype), chosen), chosen, keep, dtype)
+def total(x: Tensor, axes: Axes, keepdim: bool, dtype_id: int | None = None) -> Tensor:
+    dtype = numbered(dtype_id) if dtype_id is not None else x.dtype if is_float(x.dtype) else LONG
+    reduced = _axes(x, axes)
+    return _result(reduce("add", promotion.widened(x, dtype), reduced), reduced, keepdim, dtype)
 
 
 @TENSOR("sum")
-def total_of_all(x: Tensor, number: int | None = None) -> Tensor:
-    return total(x, None, False, number)
+def total_of_all(x: Tensor, dtype_id: int | None = None) -> Tensor:
+    return total(x, None, False, dtype_id)
 
 
 @TENSOR("mean")
-def mean(x: Tensor, axes: Axes, keep: bool, number: int | None = None) -> Tensor:
-    dtype = x.dtype if number is None else numbered(number)
+def mean(x: Tensor, axes: Axes, keepdim: bool, dtype_id: int | None = None) -> Tensor:
+    dtype = x.dtype if dtype_id is None else numbered(dtype_id)
     if not is_float(dtype):
         raise Error(f"PyTorch does not define this for {dtype}. Convert the tensor.")
-    chosen = _axes(x, axes)
-    return _result(_mean(widened(x, dtype), chosen), chosen, keep, dtype)
+    reduced = _axes(x, axes)
+    return _result(_mean(promotion.widened(x, dtype), reduced), reduced, keepdim, dtype)
 
 
 @TENSOR("mean")
-def mean_of_all(x: Tensor, number: int | None = None) -> Tensor:
-    return mean(x, None, False, number)
+def mean_of_all(x: Tensor, dtype_id: int | None = None) -> Tensor:
+    return mean(x, None, False, dtype_id)
 
 
 def _extremes(name: str, operation: str) -> None:
     @TENSOR(f"a{name}")
-    def along(x: Tensor, axes: Axes = None, keep: bool = False) -> Tensor:
-        chosen = _axes(x, axes)
-        return _result(_extreme(operation, x.node, chosen), chosen, keep, x.dtype)
+    def along(x: Tensor, axes: Axes = None, keepdim: bool = False) -> Tensor:
+        reduced = _axes(x, axes)
+        return _result(_extreme(operation, x.node, reduced), reduced, keepdim, x.dtype)
 
     @TENSOR(name)
     def of_all(x: Tensor) -> Tensor:
@@ -90,16 +78,16 @@ def _extremes(name: str, operation: str) -> None:
 
 def _quantifier(name: str, operation: str) -> None:
     @TENSOR(name)
-    def lower(x: Tensor, axis: int | None = None, keep: bool = False) -> Tensor:
-        chosen = _axes(x, None if axis is None else [axis])
+    def lower(x: Tensor, axis: int | None = None, keepdim: bool = False) -> Tensor:
+        reduced = _axes(x, None if axis is None else [axis])
         return _result(
-            reduce(operation, node_as(x, BOOL), chosen), chosen, keep, BYTE if x.dtype == BYTE else BOOL
+            reduce(operation, node_as(x, BOOL), reduced), reduced, keepdim, BYTE if x.dtype == BYTE else BOOL
         )
 
 
 def _softmax(name: str) -> None:
     @TENSOR(name)
-    def lower(x: Tensor, axis: int, number: int | None = None) -> Tensor:
+    def lower(x: Tensor, axis: int, dtype_id: int | None = None) -> Tensor:
         axes = _axes(x, [axis])
 
         def formula(x: Node) -> Node:
@@ -107,14 +95,12 @@ def _softmax(name: str) -> None:
                 return x
             shifted = do("subtract", x, reduce("maximum", x, axes))
             weights = do("exp", shifted)
-            whole = reduce("add", weights, axes)
-            return (
-                do("divide", weights, whole)
-                if name == "softmax"
-                else do("subtract", shifted, do("log", whole))
-            )
+            total_weight = reduce("add", weights, axes)
+            if name == "softmax":
+                return do("divide", weights, total_weight)
+            return do("subtract", shifted, do("log", total_weight))
 
-        return in_floats(formula, x if number is None else rounded(x.node, numbered(number)))
+        return in_floats(formula, x if dtype_id is None else rounded(x.node, numbered(dtype_id)))
 
 
 _extremes("max", "maximum")
@@ -133,13 +119,13 @@ def _normalised(
     for operation, term in ("multiply", weight), ("add", bias):
         if term:
             node = do(operation, node, node_as(term, dtype))
-    return rounded(stretched(node, x.shape), x.dtype)
+    return rounded(promotion.expanded(node, x.shape), x.dtype)
 
 
 def _floats(x: Tensor) -> Node:
     if not is_float(x.dtype):
         raise Error(f"PyTorch does not define this for {x.dtype}. Convert the tensor.")
-    return node_as(x, working(x.dtype))
+    return node_as(x, promotion.opmath(x.dtype))
 
 
 @TENSOR("layer_norm")
@@ -163,7 +149,7 @@ def batch_norm(
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
-    centre: Tensor,
+    running_mean: Tensor,
     variance: Tensor,
     training: bool,
     momentum: Number,
@@ -173,6 +159,6 @@ def batch_norm(
     if training:
         raise Error("only inference is supported. Put the model in eval().")
     node, sizes = _floats(x), [-1] + [1] * (len(x.shape) - 2)
-    middle, spread = (node_as(view(each, sizes), node.dtype) for each in (centre, variance))
-    scale, shift = (each and view(each, sizes) for each in (weight, bias))
-    return _normalised(x, do("subtract", node, middle), spread, epsilon, scale, shift)
+    centre, var = (node_as(view(stat, sizes), node.dtype) for stat in (running_mean, variance))
+    scale, shift = (term and view(term, sizes) for term in (weight, bias))
+    return _normalised(x, do("subtract", node, centre), var, epsilon, scale, shift)

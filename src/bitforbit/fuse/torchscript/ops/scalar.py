@@ -18,10 +18,10 @@ from bitforbit.fuse.torchscript.overloads import Table
 from bitforbit.fuse.torchscript.tensors import Number
 from bitforbit.fuse.tracer.scalar import host
 
-PLAIN = Table()
+SCALAR = Table()
 
 
-def _in_64_bits(function: Callable[..., Any]) -> Callable[..., Any]:
+def _wrapping_int64(function: Callable[..., Any]) -> Callable[..., Any]:
     def wrapping(*numbers: Any) -> Any:
         try:
             result = function(*numbers)
@@ -32,11 +32,11 @@ def _in_64_bits(function: Callable[..., Any]) -> Callable[..., Any]:
     return wrapping
 
 
-def _as_kernels_do(operation: str) -> Callable[..., float]:
-    """The host's libm differs between machines, and Python raises where TorchScript gives NaN."""
+def _portable(operation: str) -> Callable[..., float]:
+    """Compute as kernels do: libm differs between machines, and Python raises where TorchScript gives NaN."""
 
     def function(*numbers: float) -> float:
-        node = graph.apply(operation, *(graph.constant(each, np.float64) for each in numbers))
+        node = graph.apply(operation, *(graph.constant(number, np.float64) for number in numbers))
         return float(reference.evaluate([node], {}, {})[0])
 
     return function
@@ -46,7 +46,7 @@ def _divide(a: float, b: float) -> float:
     return float(a) / float(b) if b else a * math.copysign(math.inf, b)
 
 
-def _whole(function: Callable[[float], int]) -> Callable[[float], int]:
+def _to_int(function: Callable[[float], int]) -> Callable[[float], int]:
     def checked(number: float) -> int:
         if not abs(number) < 2**63:
             raise Error(f"{number} is no int of 64 bits. Check the arguments.")
@@ -60,19 +60,19 @@ def _alike(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
 
 
 def _unary(names: str, function: Callable[[Any], Any]) -> None:
-    @PLAIN(names)
+    @SCALAR(names)
     def lower(x: Number) -> Any:
         return host(function, x)
 
 
 def _binary(names: str, function: Callable[[Any, Any], Any]) -> None:
-    @PLAIN(names)
+    @SCALAR(names)
     def lower(x: Number, y: Number) -> Any:
         return host(function, x, y)
 
 
 def _bitwise(name: str) -> None:
-    @PLAIN(f"__{name}__")
+    @SCALAR(f"__{name}__")
     def lower(x: Number, y: Number) -> Any:
         if isinstance(x, float) or isinstance(y, float):
             raise Error("an operand is a float. Give ints or bools.")
@@ -80,125 +80,125 @@ def _bitwise(name: str) -> None:
 
 
 for _name in "add", "sub", "mul", "floordiv":
-    _binary(_name, _in_64_bits(getattr(operator, _name)))
+    _binary(_name, _wrapping_int64(getattr(operator, _name)))
 for _name in "eq", "ne", "lt", "le", "gt", "ge":
     _binary(_name, getattr(operator, _name))
 for _name in "and", "or", "xor":
     _bitwise(_name)
 for _name in "exp", "expm1", "log", "log1p", "log10", "sin", "cos", "tan", "tanh", "erf":
-    _unary(_name, _as_kernels_do(_name))
+    _unary(_name, _portable(_name))
 _binary("div", _divide)
-_binary("remainder", _in_64_bits(operator.mod))
-_binary("pow", _as_kernels_do("power"))
+_binary("remainder", _wrapping_int64(operator.mod))
+_binary("pow", _portable("power"))
 _binary("prim::min", _alike(min))
 _binary("prim::max", _alike(max))
 _unary("sqrt", lambda x: math.sqrt(x) if x >= 0 else math.nan)
-_unary("neg", _in_64_bits(operator.neg))
-_unary("prim::abs", _in_64_bits(abs))
+_unary("neg", _wrapping_int64(operator.neg))
+_unary("prim::abs", _wrapping_int64(abs))
 _unary("fabs", math.fabs)
-_unary("floor", _whole(math.floor))
-_unary("ceil", _whole(math.ceil))
-_unary("Int", _whole(int))
+_unary("floor", _to_int(math.floor))
+_unary("ceil", _to_int(math.ceil))
+_unary("Int", _to_int(int))
 _unary("Float", float)
 _unary("Bool", bool)
 _unary("__not__", operator.not_)
 
 
-@PLAIN("__range_length")
+@SCALAR("__range_length")
 def range_length(start: int, stop: int, step: int) -> int:
     return max(0, -((start - stop) // step))
 
 
-@PLAIN("__derive_index")
-def derive_index(turn: int, start: int, step: int) -> int:
-    return start + turn * step
+@SCALAR("__derive_index")
+def derive_index(index: int, start: int, step: int) -> int:
+    return start + index * step
 
 
-@PLAIN("prim::ListConstruct")
+@SCALAR("prim::ListConstruct")
 def make_list(*items: Any) -> list[Any]:
     return list(items)
 
 
-@PLAIN("prim::TupleConstruct")
+@SCALAR("prim::TupleConstruct")
 def make_tuple(*items: Any) -> tuple[Any, ...]:
     return items
 
 
-@PLAIN("list")
+@SCALAR("list")
 def listed(items: list | tuple) -> list[Any]:
     return list(items)
 
 
-@PLAIN("len")
+@SCALAR("len")
 def length(items: list) -> int:
     return len(items)
 
 
-@PLAIN("__getitem__ prim::TupleIndex")
+@SCALAR("__getitem__ prim::TupleIndex")
 def item(items: list | tuple, index: int) -> Any:
     if not -len(items) <= index < len(items):
         raise Error(f"there is no index {index} among {len(items)}. Check the ranks of the arguments.")
     return items[index]
 
 
-@PLAIN("slice")
+@SCALAR("slice")
 def part(items: list, start: int | None = None, stop: int | None = None, step: int = 1) -> list[Any]:
     return items[start : stop : step or None]
 
 
-@PLAIN("add")
+@SCALAR("add")
 def joined(one: list, other: list) -> list[Any]:
-    return _short(one + other)
+    return _check_length(one + other)
 
 
-@PLAIN("append")
+@SCALAR("append")
 def append(items: list, last: Any) -> list[Any]:
     items.append(last)
-    return _short(items)
+    return _check_length(items)
 
 
-def _short(items: list[Any]) -> list[Any]:
+def _check_length(items: list[Any]) -> list[Any]:
     if len(items) > MAX_ITEMS:
         raise Error(f"a list grows beyond {MAX_ITEMS:,} items. Split the graph.")
     return items
 
 
-@PLAIN("eq")
+@SCALAR("eq")
 def equal(one: str | list[int], other: str | list[int]) -> bool:
     return one == other
 
 
-@PLAIN("ne")
+@SCALAR("ne")
 def unequal(one: str | list[int], other: str | list[int]) -> bool:
     return one != other
 
 
-@PLAIN("__is__")
+@SCALAR("__is__")
 def same(one: Any, other: Any) -> bool:
     return one is other
 
 
-@PLAIN("__isnot__")
+@SCALAR("__isnot__")
 def distinct(one: Any, other: Any) -> bool:
     return one is not other
 
 
-@PLAIN("prim::unchecked_cast prim::profile prim::profile_ivalue _unwrap_optional")
+@SCALAR("prim::unchecked_cast prim::profile prim::profile_ivalue _unwrap_optional")
 def unchanged(value: Any) -> Any:
     return value
 
 
-@PLAIN("prim::Uninitialized warn")
+@SCALAR("prim::Uninitialized warn")
 def nothing(*ignored: Any) -> None:
     return None
 
 
-@PLAIN("format")
+@SCALAR("format")
 def formatted(pattern: str, *values: Any) -> str:
-    """Only ever a message, so the braces may stay."""
+    """Return the pattern unfilled, since it only ever becomes an error message."""
     return pattern
 
 
-@PLAIN("prim::RaiseException")
+@SCALAR("prim::RaiseException")
 def throw(message: str, kind: str | None = None) -> None:
     raise Error(f"the graph raises {message!r:.200}. Check the arguments.")

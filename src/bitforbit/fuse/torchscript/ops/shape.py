@@ -8,11 +8,11 @@ from bitforbit.core.arrays import Layout
 from bitforbit.core.errors import Error
 from bitforbit.core.sizes import ceil_div
 from bitforbit.fuse.ir import graph
-from bitforbit.fuse.ir.views import Axis, Shape, Window
+from bitforbit.fuse.ir.views import Axis, Shape, View
 from bitforbit.fuse.torchscript.lexer import MAX_ITEMS
 from bitforbit.fuse.torchscript.literals import MAX_RANK
 from bitforbit.fuse.torchscript.overloads import TENSOR
-from bitforbit.fuse.torchscript.promotion import node_as, promote, stretched
+from bitforbit.fuse.torchscript.promotion import expanded, node_as, promote
 from bitforbit.fuse.torchscript.tensors import Tensor, order_like
 
 
@@ -23,11 +23,8 @@ def axis_of(axis: int, rank: int) -> int:
 
 
 def checked(sizes: list[int] | Shape) -> Shape:
-    if (
-        min(sizes, default=0) < 0
-        or len(sizes) > MAX_RANK
-        or math.prod(max(size, 1) for size in sizes) >= 2**56
-    ):
+    too_large = len(sizes) > MAX_RANK or math.prod(max(size, 1) for size in sizes) >= 2**56
+    if too_large or min(sizes, default=0) < 0:
         raise Error(f"no tensor can have sizes {list(sizes)!s:.200}. Check them.")
     return tuple(sizes)
 
@@ -42,13 +39,13 @@ def _inferred(x: Tensor, sizes: list[int]) -> Shape:
     return checked(shape)
 
 
-def _without(x: Tensor, fixed: dict[int, int]) -> Tensor:
+def _select_axes(x: Tensor, fixed: dict[int, int]) -> Tensor:
     """With each of some axes fixed at an index."""
     kept = [axis for axis in range(len(x.shape)) if axis not in fixed]
     axes = (
         Axis(fixed[axis]) if axis in fixed else Axis(0, 1, kept.index(axis)) for axis in range(len(x.shape))
     )
-    return x.window(Window.of((x.shape[axis] for axis in kept), axes))
+    return x.view(View.of((x.shape[axis] for axis in kept), axes))
 
 
 @TENSOR("size prim::shape")
@@ -78,7 +75,7 @@ def numel(x: Tensor) -> int:
 
 @TENSOR("reshape view _unsafe_view")
 def view(x: Tensor, sizes: list[int]) -> Tensor:
-    """NumPy copies exactly where PyTorch's reshape does, and where its view would refuse."""
+    """NumPy copies exactly where PyTorch's reshape does, and where its view would raise."""
     return Tensor(x.array.reshape(_inferred(x, sizes)))
 
 
@@ -122,24 +119,24 @@ def _order(rank: int, memory_format: int | None) -> list[int] | None:
 @TENSOR("unsqueeze")
 def unsqueeze(x: Tensor, axis: int) -> Tensor:
     axis = axis_of(axis, len(x.shape) + 1)
-    axes = (Axis(0, 1, each + (each >= axis)) for each in range(len(x.shape)))
-    return x.window(Window.of(checked((*x.shape[:axis], 1, *x.shape[axis:])), axes))
+    axes = (Axis(0, 1, i + (i >= axis)) for i in range(len(x.shape)))
+    return x.view(View.of(checked((*x.shape[:axis], 1, *x.shape[axis:])), axes))
 
 
 @TENSOR("squeeze")
 def squeeze(x: Tensor, axes: int | list[int] | None = None) -> Tensor:
     rank = len(x.shape)
     listed = range(rank) if axes is None else [axes] if isinstance(axes, int) else axes
-    chosen = [axis_of(each, rank or 1) for each in listed]
-    return _without(x, {axis: 0 for axis in range(rank) if axis in chosen and x.shape[axis] == 1})
+    chosen = [axis_of(dim, rank or 1) for dim in listed]
+    return _select_axes(x, {axis: 0 for axis in range(rank) if axis in chosen and x.shape[axis] == 1})
 
 
 @TENSOR("expand broadcast_to")
 def expand(x: Tensor, sizes: list[int], implicit: bool = False) -> Tensor:
-    own = [-1] * (len(sizes) - len(x.shape)) + list(x.shape)
-    shape = checked([kept if size == -1 else size for size, kept in zip(sizes, own, strict=False)])
-    stretched(x.node, shape)
-    return x.window(Window.broadcasting(x.shape, shape))
+    current = [-1] * (len(sizes) - len(x.shape)) + list(x.shape)
+    shape = checked([kept if size == -1 else size for size, kept in zip(sizes, current, strict=False)])
+    expanded(x.node, shape)
+    return x.view(View.broadcasting(x.shape, shape))
 
 
 @TENSOR("expand_as")
@@ -149,15 +146,15 @@ def expand_as(x: Tensor, other: Tensor) -> Tensor:
 
 @TENSOR("permute")
 def permute(x: Tensor, order: list[int]) -> Tensor:
-    order = [axis_of(each, len(x.shape)) for each in order]
+    order = [axis_of(axis, len(x.shape)) for axis in order]
     if sorted(order) != list(range(len(x.shape))):
         raise Error(f"{order} is no order of {len(x.shape)} dimensions. Check the ranks of the arguments.")
-    return x.window(Window.permuting(x.shape, order))
+    return x.view(View.permuting(x.shape, order))
 
 
 @TENSOR("transpose swapaxes swapdims")
 def transpose(x: Tensor, one: int, other: int) -> Tensor:
-    one, other = (axis_of(each, len(x.shape) or 1) for each in (one, other))
+    one, other = (axis_of(axis, len(x.shape) or 1) for axis in (one, other))
     return permute(x, [{one: other, other: one}.get(axis, axis) for axis in range(len(x.shape))])
 
 
@@ -179,7 +176,7 @@ def part(
     if step < 1:
         raise Error(f"the step is {step}. Give one from 1 up.")
     indices = range(x.shape[axis])[start:stop:step]
-    return x.window(Window.slicing(x.shape, axis, indices or range(0)))
+    return x.view(View.slicing(x.shape, axis, indices or range(0)))
 
 
 @TENSOR("narrow")
@@ -198,7 +195,7 @@ def select(x: Tensor, axis: int, index: int) -> Tensor:
     extent = size(x, axis)
     if not -extent <= index < extent:
         raise Error(f"there is no index {index} among {extent}. Check the sizes of the arguments.")
-    return _without(x, {axis_of(axis, len(x.shape)): index % extent})
+    return _select_axes(x, {axis_of(axis, len(x.shape)): index % extent})
 
 
 def _pieces(count: int) -> range:
@@ -217,7 +214,7 @@ def split(x: Tensor, sizes: int | list[int], axis: int = 0) -> list[Tensor]:
     extent = size(x, axis)
     if isinstance(sizes, int):
         count = ceil_div(extent, sizes) if sizes > 0 else 0
-        sizes = [min(sizes, extent - sizes * each) for each in _pieces(count)] or [0]
+        sizes = [min(sizes, extent - sizes * i) for i in _pieces(count)] or [0]
     if sum(sizes) != extent:
         raise Error(f"pieces of {sizes} do not add up to {extent}. Check the sizes of the arguments.")
     starts = itertools.accumulate(sizes, initial=0)
@@ -235,26 +232,24 @@ def chunk(x: Tensor, count: int, axis: int = 0) -> list[Tensor]:
 def cat(tensors: list[Tensor], axis: int = 0) -> Tensor:
     if not tensors:
         raise Error("the list is empty. Give at least one tensor.")
-    dtype = functools.reduce(promote, (each.dtype for each in tensors))
+    dtype = functools.reduce(promote, (tensor.dtype for tensor in tensors))
     # For old programs' sake, PyTorch lets an empty vector join anything.
-    joined = [each for each in tensors if each.shape != (0,)]
+    joined = [tensor for tensor in tensors if tensor.shape != (0,)]
     if not joined:
         return Tensor.of(graph.full((0,), 0, dtype))
     axis = axis_of(axis, len(joined[0].shape))
-    if len({(len(each.shape), each.shape[:axis], each.shape[axis + 1 :]) for each in joined}) > 1:
-        shapes = ", ".join(str(each.shape) for each in joined)
+    if len({(len(t.shape), t.shape[:axis], t.shape[axis + 1 :]) for t in joined}) > 1:
+        shapes = ", ".join(str(t.shape) for t in joined)
         raise Error(f"shapes {shapes:.200} differ off dimension {axis}. Check the sizes of the arguments.")
-    node = graph.concatenate([node_as(each, dtype) for each in joined], axis)
+    node = graph.concatenate([node_as(t, dtype) for t in joined], axis)
     rank = len(checked(node.shape))
-    channels_last = rank in (4, 5) and all(
-        order_like(each.shape, [each]) == _order(rank, 2) for each in joined
-    )
+    channels_last = rank in (4, 5) and all(order_like(t.shape, [t]) == _order(rank, 2) for t in joined)
     return Tensor.of(node, _order(rank, 2 if channels_last else 0))
 
 
 @TENSOR("stack")
 def stack(tensors: list[Tensor], axis: int = 0) -> Tensor:
-    return cat([unsqueeze(each, axis) for each in tensors], axis)
+    return cat([unsqueeze(tensor, axis) for tensor in tensors], axis)
 
 
 @TENSOR("flip")

@@ -20,7 +20,7 @@ _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 def in_floats(formula: Callable[..., Node], x: Tensor, *others: Operand) -> Tensor:
     dtype = float_type(x)
-    return rounded(formula(*(widened(each, dtype) for each in (x, *others))), dtype)
+    return rounded(formula(*(widened(operand, dtype) for operand in (x, *others))), dtype)
 
 
 def _function(names: str, formula: Callable[[Node], Node] | str) -> None:
@@ -35,12 +35,12 @@ def _exact(names: str, on_floats: Callable[[Node], Node], otherwise: Callable[[N
         return Tensor.of((on_floats if is_float(x.dtype) else otherwise)(x.node))
 
 
-def _refuse(x: Node) -> Node:
+def _undefined(x: Node) -> Node:
     raise Error(f"PyTorch does not define this for {x.dtype}. Convert the tensor.")
 
 
 def _of(operation: str) -> Callable[[Node], Node]:
-    return lambda x: _refuse(x) if x.dtype == BOOL and operation != "invert" else do(operation, x)
+    return lambda x: _undefined(x) if x.dtype == BOOL and operation != "invert" else do(operation, x)
 
 
 def _sign(x: Node) -> Node:
@@ -50,7 +50,7 @@ def _sign(x: Node) -> Node:
     return do("subtract", *(graph.cast(do(side, x, 0), x.dtype) for side in ("greater", "less")))
 
 
-def _six(x: Node) -> Node:
+def _ramp(x: Node) -> Node:
     return do("minimum", do("maximum", do("add", x, 3), 0), 6)
 
 
@@ -70,8 +70,8 @@ _function("rsqrt", lambda x: do("divide", 1, do("sqrt", x)))
 _function("frac", lambda x: do("subtract", x, do("trunc", x)))
 _function("silu", lambda x: do("divide", x, do("add", 1, do("exp", do("negative", x)))))
 _function("mish", lambda x: do("multiply", x, do("tanh", _softplus(x))))
-_function("hardsigmoid", lambda x: do("divide", _six(x), 6))
-_function("hardswish", lambda x: do("divide", do("multiply", x, _six(x)), 6))
+_function("hardsigmoid", lambda x: do("divide", _ramp(x), 6))
+_function("hardswish", lambda x: do("divide", do("multiply", x, _ramp(x)), 6))
 _function(
     "log_sigmoid", lambda x: do("subtract", do("minimum", x, 0), _softplus(do("negative", do("absolute", x))))
 )
@@ -79,7 +79,7 @@ _function(
 _exact("neg negative", _of("negative"), _of("negative"))
 _exact("abs absolute", _of("absolute"), _of("absolute"))
 _exact("sign sgn", _sign, _sign)
-_exact("bitwise_not", _refuse, _of("invert"))
+_exact("bitwise_not", _undefined, _of("invert"))
 for _names, _name in {"floor": "floor", "ceil": "ceil", "trunc fix": "trunc", "round": "rint"}.items():
     _exact(_names, _of(_name), lambda x: x)
 for _name in "isnan", "isinf":
@@ -98,10 +98,10 @@ def nan_to_num(
 ) -> Tensor:
     if not is_float(x.dtype):
         return Tensor.of(x.node)
-    most, source = float(ml_dtypes.finfo(x.dtype).max), x.node
+    largest, source = float(ml_dtypes.finfo(x.dtype).max), x.node
     node = do("where", do("isnan", source), node_as(0 if nan is None else nan, x.dtype), source)
     for sign, given in (1, up), (-1, down):
-        value = node_as(sign * most if given is None else given, x.dtype)
+        value = node_as(sign * largest if given is None else given, x.dtype)
         node = do("where", do("equal", source, sign * math.inf), value, node)
     return Tensor.of(node)
 
@@ -118,7 +118,7 @@ def relu6(x: Tensor) -> Tensor:
 
 @TENSOR("hardtanh")
 def hardtanh(x: Tensor, low: Number = -1, high: Number = 1) -> Tensor:
-    return clamp(x, *(Tensor.of(node_as(each, x.dtype)) for each in (low, high)))
+    return clamp(x, *(Tensor.of(node_as(bound, x.dtype)) for bound in (low, high)))
 
 
 @TENSOR("leaky_relu")
@@ -198,7 +198,7 @@ def celu(x: Tensor, alpha: Number = 1.0) -> Tensor:
 
 
 @TENSOR("dropout dropout_ feature_dropout alpha_dropout")
-def dropout(x: Tensor, share: Number, training: bool) -> Tensor:
-    if training and share != 0:
+def dropout(x: Tensor, probability: Number, training: bool) -> Tensor:
+    if training and probability != 0:
         raise Error("random numbers are needed, which no two devices draw alike. Put the model in eval().")
     return x

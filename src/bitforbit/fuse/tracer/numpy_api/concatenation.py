@@ -9,56 +9,56 @@ from bitforbit.core.arrays import Layout
 from bitforbit.fuse.ir import graph
 from bitforbit.fuse.ir.graph import Node
 from bitforbit.fuse.tracer.array import Traced
-from bitforbit.fuse.tracer.context import refuse
+from bitforbit.fuse.tracer.context import fail
 from bitforbit.fuse.tracer.numpy_api.dispatch import implements, on_constants
-from bitforbit.fuse.tracer.numpy_api.operands import as_array, copied, delivered, new, shape_of, typed
+from bitforbit.fuse.tracer.numpy_api.operands import as_array, copied, new, shape_of, to_out, typed
 from bitforbit.fuse.tracer.numpy_api.shape import along, at_least, axes_of, axis_of, broadcast_to, expand_dims
 
 
 @implements(np.concatenate)
 def _concatenate(arrays: Any, /, axis: Any = 0, out: Any = None, *, dtype: Any = None) -> Traced:
-    parts = [as_array(each) if axis is not None else as_array(each).ravel() for each in arrays]
+    parts = [as_array(array) if axis is not None else as_array(array).ravel() for array in arrays]
     if not parts or not parts[0].ndim:
         raise ValueError("need at least one array, of at least one dimension, to concatenate")
     axis = axis_of(0 if axis is None else axis, parts[0].ndim)
-    if len({(each.ndim, each.shape[:axis], each.shape[axis + 1 :]) for each in parts}) > 1:
-        raise ValueError(f"shapes {[each.shape for each in parts]} must match except along axis {axis}")
-    kind = np.result_type(*(each.dtype for each in parts)) if dtype is None else np.dtype(dtype)
-    node = graph.concatenate([typed(each, kind) for each in parts], axis)
-    return delivered(Traced.of(node, Layout.dense(kind, node.shape, _shared_order(parts)).strides), out)
+    if len({(part.ndim, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}) > 1:
+        raise ValueError(f"shapes {[part.shape for part in parts]} must match except along axis {axis}")
+    kind = np.result_type(*(part.dtype for part in parts)) if dtype is None else np.dtype(dtype)
+    node = graph.concatenate([typed(part, kind) for part in parts], axis)
+    return to_out(Traced.of(node, Layout.dense(kind, node.shape, _shared_order(parts)).strides), out)
 
 
 def _shared_order(parts: list[Traced]) -> list[int]:
-    """An axis moves outward only past those where every array that has both agrees."""
+    """Return NumPy's axis order: an axis moves outward past another only if all arrays with both agree."""
     order: list[int] = []
     for axis in range(parts[0].ndim):
-        place = len(order)
+        position = len(order)
         for earlier in reversed(range(len(order))):
             other = order[earlier]
-            both = [each for each in parts if 1 not in (each.shape[axis], each.shape[other])]
-            if any(abs(each.strides[axis]) <= abs(each.strides[other]) for each in both):
+            both = [part for part in parts if 1 not in (part.shape[axis], part.shape[other])]
+            if any(abs(part.strides[axis]) <= abs(part.strides[other]) for part in both):
                 break
-            place = earlier if both else place
-        order.insert(place, axis)
+            position = earlier if both else position
+        order.insert(position, axis)
     return order
 
 
 @implements(np.stack)
 def _stack(arrays: Any, axis: Any = 0, out: Any = None, *, dtype: Any = None) -> Traced:
-    parts = [as_array(each) for each in arrays]
-    if len({each.shape for each in parts}) != 1:
+    parts = [as_array(array) for array in arrays]
+    if len({part.shape for part in parts}) != 1:
         raise ValueError("all input arrays must have the same shape")
-    return _concatenate([expand_dims(each, axis) for each in parts], axis, out, dtype=dtype)
+    return _concatenate([expand_dims(part, axis) for part in parts], axis, out, dtype=dtype)
 
 
 @implements(np.vstack)
 def _vstack(tup: Any) -> Traced:
-    return _concatenate([at_least(each, 2) for each in tup])
+    return _concatenate([at_least(array, 2) for array in tup])
 
 
 @implements(np.hstack)
 def _hstack(tup: Any) -> Traced:
-    return _concatenate([at_least(each, 1) for each in tup], int(np.ndim(tup[0]) > 1))
+    return _concatenate([at_least(array, 1) for array in tup], int(np.ndim(tup[0]) > 1))
 
 
 @implements(np.append)
@@ -72,13 +72,11 @@ def _roll(a: Any, shift: Any, axis: Any = None) -> Traced:
     if axis is None:
         return _roll(a.ravel(), shift, 0).reshape(a.shape)
     node = a.node
-    for distance, each in np.broadcast(shape_of(shift), shape_of(axis)):
-        each = axis_of(each, a.ndim)
-        size = a.shape[each]
-        if size and (cut := -int(distance) % size):
-            node = graph.concatenate(
-                [graph.part(node, each, range(cut, size)), graph.part(node, each, range(cut))], each
-            )
+    for distance, rolled in np.broadcast(shape_of(shift), shape_of(axis)):
+        dim = axis_of(rolled, a.ndim)
+        if (size := a.shape[dim]) and (cut := -int(distance) % size):
+            halves = [graph.part(node, dim, range(cut, size)), graph.part(node, dim, range(cut))]
+            node = graph.concatenate(halves, dim)
     return copied(a, node)
 
 
@@ -90,8 +88,8 @@ def _diff(a: Any, n: Any = 1, axis: Any = -1, prepend: Any = None, append: Any =
         raise ValueError(f"order must be non-negative but got {times}")
     if times and (prepend is not None or append is not None):
         edge = (*a.shape[:axis], 1, *a.shape[axis + 1 :])
-        parts = (each for each in (prepend, a, append) if each is not None)
-        a = _concatenate([each if np.ndim(each) else broadcast_to(each, edge) for each in parts], axis)
+        parts = (part for part in (prepend, a, append) if part is not None)
+        a = _concatenate([part if np.ndim(part) else broadcast_to(part, edge) for part in parts], axis)
     for _ in range(times):
         after, before = along(a, axis, slice(1, None)), along(a, axis, slice(-1))
         a = after != before if a.dtype == bool else after - before  # type: ignore[operator]
@@ -106,22 +104,19 @@ def _gradient(f: Any, *varargs: Any, axis: Any = None) -> Any:
     if any(map(np.ndim, spacings)):
         return on_constants("np.gradient with uneven spacing", np.gradient, f, *varargs, axis=axis)
     values: Any = f.astype(np.float64) if f.dtype.kind in "iu" else f
-    found = []
-    for each, step in zip(axes, spacings, strict=True):
-        line: Any = np.moveaxis(values, each, 0)
+    slopes = []
+    for dim, step in zip(axes, spacings, strict=True):
+        line: Any = np.moveaxis(values, dim, 0)
         slope: Any = np.empty_like(values)
-        out: Any = np.moveaxis(slope, each, 0)
-        out[1:-1], out[0], out[-1] = (
-            (line[2:] - line[:-2]) / (2.0 * step),
-            (line[1] - line[0]) / step,
-            (line[-1] - line[-2]) / step,
-        )
-        found.append(slope)
-    return found[0] if len(found) == 1 else tuple(found)
+        out: Any = np.moveaxis(slope, dim, 0)
+        out[1:-1] = (line[2:] - line[:-2]) / (2.0 * step)
+        out[0], out[-1] = (line[1] - line[0]) / step, (line[-1] - line[-2]) / step
+        slopes.append(slope)
+    return slopes[0] if len(slopes) == 1 else tuple(slopes)
 
 
 def _pairs(given: Any, rank: int) -> list[tuple[Any, Any]]:
-    """A value for before and one for after each axis, from any of the forms that np.pad takes."""
+    """Expand any form that np.pad takes into a (before, after) pair for each axis."""
     rows = [given] if not np.ndim(given) or not np.ndim(given[0]) else list(given)
     rows = [list(row) if np.ndim(row) else [row] for row in rows]
     if len(rows) not in (1, rank) or not {len(row) for row in rows} <= {1, 2}:
@@ -135,12 +130,10 @@ def _pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values:
     if mode not in ("constant", "empty", "edge", "wrap", "reflect", "symmetric"):
         return on_constants(f"np.pad in mode {mode!r}", np.pad, array, pad_width, mode)
     if type(pad_width) is dict:
-        given = {axis_of(axis, array.ndim): _pairs(each, 1)[0] for axis, each in pad_width.items()}
+        given = {axis_of(axis, array.ndim): _pairs(width, 1)[0] for axis, width in pad_width.items()}
         pad_width = [given.get(axis, (0, 0)) for axis in range(array.ndim)]
-    node = array.node
-    for axis, (pair, values) in enumerate(
-        zip(_pairs(pad_width, array.ndim), _pairs(constant_values, array.ndim), strict=True)
-    ):
+    node, widths, fills = array.node, _pairs(pad_width, array.ndim), _pairs(constant_values, array.ndim)
+    for axis, (pair, values) in enumerate(zip(widths, fills, strict=True)):
         before, after = shape_of(pair)
         if min(before, after) < 0:
             raise ValueError("index can't contain negative values")
@@ -150,14 +143,11 @@ def _pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values:
                 graph.broadcast(typed(as_array(v), node.dtype), _resized(node, axis, n))
                 for v, n in zip(values, (before, after), strict=True)
             ]
-            parts = [ends[0], node, ends[1]]
+            left, right = ends[:1], ends[1:]
         else:
-            parts = [
-                *_beyond(node, axis, range(-before, 0), mode),
-                node,
-                *_beyond(node, axis, range(size, size + after), mode),
-            ]
-        node = graph.concatenate(parts, axis)
+            left = _padding(node, axis, range(-before, 0), mode)
+            right = _padding(node, axis, range(size, size + after), mode)
+        node = graph.concatenate([*left, node, *right], axis)
     return new(node, [array], "A")
 
 
@@ -165,22 +155,22 @@ def _resized(node: Node, axis: int, size: int) -> tuple[int, ...]:
     return (*node.shape[:axis], size, *node.shape[axis + 1 :])
 
 
-def _beyond(node: Node, axis: int, wanted: range, mode: str) -> list[Node]:
-    """What lies at indices outside the array, as a few slices of it."""
-    size, parts, at = node.shape[axis], [], wanted.start
+def _padding(node: Node, axis: int, wanted: range, mode: str) -> list[Node]:
+    """Return the values at indices outside the array, as a few slices of it."""
+    size, parts, start = node.shape[axis], [], wanted.start
     if wanted and not size:
-        refuse(f"An empty axis cannot be padded in mode {mode!r}. Use mode 'constant'.")
+        fail(f"An empty axis cannot be padded in mode {mode!r}. Use mode 'constant'.")
     if wanted and (mode == "edge" or size == 1):
-        edge = 0 if at < 0 else size - 1
+        edge = 0 if start < 0 else size - 1
         return [
             graph.broadcast(graph.part(node, axis, range(edge, edge + 1)), _resized(node, axis, len(wanted)))
         ]
-    back = {"reflect": range(size - 2, 0, -1), "symmetric": range(size - 1, -1, -1)}.get(mode, range(0))
-    while at < wanted.stop:
-        phase = at % (size + len(back))
-        run = (range(phase, size) if phase < size else back[phase - size :])[: wanted.stop - at]
+    mirrored = {"reflect": range(size - 2, 0, -1), "symmetric": range(size - 1, -1, -1)}.get(mode, range(0))
+    while start < wanted.stop:
+        phase = start % (size + len(mirrored))
+        run = (range(phase, size) if phase < size else mirrored[phase - size :])[: wanted.stop - start]
         parts.append(graph.part(node, axis, run))
-        at += len(run)
+        start += len(run)
     return parts
 
 

@@ -6,16 +6,9 @@ import numpy as np
 
 from bitforbit.fuse.ir import graph
 from bitforbit.fuse.tracer.array import Traced
+from bitforbit.fuse.tracer.numpy_api import operands
 from bitforbit.fuse.tracer.numpy_api.dispatch import implements, on_constants
-from bitforbit.fuse.tracer.numpy_api.operands import (
-    as_array,
-    as_operand,
-    copied,
-    fitted,
-    new,
-    shape_of,
-    typed,
-)
+from bitforbit.fuse.tracer.numpy_api.operands import as_array, as_operand, copied, new, shape_of, typed
 from bitforbit.fuse.tracer.scalar import Scalar, plain
 
 
@@ -23,7 +16,7 @@ def _filling(shape: Any, value: Any, dtype: Any) -> graph.Node:
     sizes = shape_of(shape)
     if min(sizes, default=0) < 0:
         raise ValueError("negative dimensions are not allowed")
-    return fitted(typed(as_operand(value), np.dtype(dtype)), sizes)
+    return operands.fit_to(typed(as_operand(value), np.dtype(dtype)), sizes)
 
 
 @implements(np.full)
@@ -46,11 +39,8 @@ def _ones(shape: Any, dtype: Any = None, order: str = "C") -> Traced:
 @implements(np.full_like)
 def _full_like(a: Any, fill_value: Any, dtype: Any = None, order: str = "K", *, shape: Any = None) -> Traced:
     a = as_array(a)[...]
-    return copied(
-        a,
-        _filling(a.shape if shape is None else shape, fill_value, a.dtype if dtype is None else dtype),
-        order,
-    )
+    shape, dtype = a.shape if shape is None else shape, a.dtype if dtype is None else dtype
+    return copied(a, _filling(shape, fill_value, dtype), order)
 
 
 @implements(np.zeros_like, np.empty_like)
@@ -65,7 +55,7 @@ def _ones_like(a: Any, dtype: Any = None, order: str = "K", *, shape: Any = None
 
 @implements(np.arange)
 def _arange(*bounds: Any, dtype: Any = None) -> Traced:
-    if not 1 <= len(bounds) <= 3 or not all(type(plain(each)) is int for each in bounds):
+    if not 1 <= len(bounds) <= 3 or not all(type(plain(bound)) is int for bound in bounds):
         return on_constants("np.arange", np.arange, *bounds, dtype=dtype)
     values, kind = range(*bounds), np.dtype(np.int64)
     if dtype is not None and (
@@ -121,6 +111,6 @@ def _copy_method(a: Traced, order: str = "C") -> Traced:
 
 
 def convert(kind: type, value: Any) -> Traced:
-    """`np.float32(x)`"""
+    """Cast as `np.float32(x)` does."""
     array = as_array(value)
     return new(typed(array, np.dtype(kind)), [array], is_scalar=True)

@@ -1,4 +1,4 @@
-"""Whatever NumPy takes as an array, as a traced one; and the layout that NumPy gives a result."""
+"""Converts NumPy's operands to traced arrays, and gives results the layout that NumPy would."""
 
 import operator
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from bitforbit.fuse.ir import graph
 from bitforbit.fuse.ir.graph import Node
 from bitforbit.fuse.ir.views import Shape
 from bitforbit.fuse.tracer.array import Traced
-from bitforbit.fuse.tracer.context import check_type, current, refuse
+from bitforbit.fuse.tracer.context import check_type, current, fail
 from bitforbit.fuse.tracer.scalar import Scalar, is_number, node_of, plain
 
 
@@ -21,21 +21,21 @@ def as_array(value: Any) -> Traced:
     if is_number(value):
         return Traced.of(node_of(value, np.asarray(plain(value)).dtype))
     if type(value) in (list, tuple) and holds(value, (Traced, Scalar)):
-        return np.stack([as_array(each) for each in value])  # type: ignore[return-value]
+        return np.stack([as_array(item) for item in value])  # type: ignore[return-value]
     if isinstance(value, np.ndarray) and type(value) is not np.ndarray:
-        refuse(f"A {type(value).__name__} has arithmetic of its own. Pass a plain array.")
+        fail(f"A {type(value).__name__} has arithmetic of its own. Pass a plain array.")
     array = np.asarray(value)
-    return Traced.of(current().table(array), like(array.dtype, array.shape, [array]))
+    return Traced.of(current().table(array), _result_strides(array.dtype, array.shape, [array]))
 
 
 def holds(value: Any, kinds: tuple[type, ...]) -> bool:
     if type(value) in (list, tuple, dict):
-        return any(holds(each, kinds) for each in (value.values() if type(value) is dict else value))
+        return any(holds(item, kinds) for item in (value.values() if type(value) is dict else value))
     return type(value) in kinds
 
 
 def as_operand(value: Any) -> Any:
-    """Numbers stay, since a Python number takes the type of the array that it meets."""
+    """Convert to a traced array, unless it is a number: a Python number takes the other operand's type."""
     return value if is_number(value) else as_array(value)
 
 
@@ -47,19 +47,13 @@ def type_of(operand: Any) -> Any:
     return np.dtype(bool) if isinstance(value, bool) else int if isinstance(value, int) else float
 
 
-def common_type(*operands: Any) -> np.dtype:
-    return np.result_type(
-        *(kind if isinstance(kind, np.dtype) else kind() for kind in map(type_of, operands))
-    )
-
-
 def typed(operand: Any, dtype: np.dtype) -> Node:
     check_type(dtype, "The result")
     return graph.cast(operand.node, dtype) if type(operand) is Traced else node_of(operand, dtype)
 
 
-def fitted(node: Node, shape: Shape) -> Node:
-    """To be assigned to an array of this shape."""
+def fit_to(node: Node, shape: Shape) -> Node:
+    """Broadcast a value that is to be assigned to an array of this shape."""
     extra = len(node.shape) - len(shape)
     if extra > 0 and set(node.shape[:extra]) == {1}:
         node = graph.reshape(node, node.shape[extra:])
@@ -74,30 +68,32 @@ def shape_of(given: Any) -> Shape:
     return tuple(map(operator.index, given if many else [given]))
 
 
-def like(dtype: np.dtype, shape: Shape, operands: Sequence[Any], order: str = "K") -> Shape:
-    """A new array's strides. They decide whether a later reshape is a view, so they must be NumPy's."""
+def _result_strides(dtype: np.dtype, shape: Shape, operands: Sequence[Any], order: str = "K") -> Shape:
+    """Return NumPy's strides for a new array. They decide whether a later reshape is a view."""
     arrays = [
-        Layout(each.dtype, each.shape, each.strides) for each in operands if getattr(each, "ndim", 0) > 1
+        Layout(operand.dtype, operand.shape, operand.strides)
+        for operand in operands
+        if getattr(operand, "ndim", 0) > 1
     ]
     if order == "A":
-        order = "F" if arrays and all(each.ghost().flags.fnc for each in arrays) else "C"
+        order = "F" if arrays and all(array.ghost().flags.fnc for array in arrays) else "C"
     if order not in ("C", "F", "K"):
         raise ValueError(f"order must be one of 'C', 'F', 'A', or 'K' (got {order!r})")
     axes = list(range(len(shape)))[:: -1 if order == "F" else 1]
-    if order == "K" and 0 not in shape and any(each.order != sorted(each.order) for each in arrays):
+    if order == "K" and 0 not in shape and any(array.order != sorted(array.order) for array in arrays):
         few = [min(size, 2) for size in shape]
         small = [a._replace(shape=tuple(map(min, a.shape, few[-len(a.shape) :]))).ghost() for a in arrays]
-        made = np.nditer([*small, None], op_dtypes=[*[None] * len(small), "u1"], itershape=few)
-        axes = Layout(dtype, shape, made.operands[-1].strides).order
+        iterator = np.nditer([*small, None], op_dtypes=[*[None] * len(small), "u1"], itershape=few)
+        axes = Layout(dtype, shape, iterator.operands[-1].strides).order
     return Layout.dense(dtype, shape, axes).strides
 
 
 def new(node: Node, operands: Sequence[Any] = (), order: str = "K", is_scalar: bool = False) -> Traced:
-    return Traced.of(node, like(node.dtype, node.shape, operands, order), is_scalar)
+    return Traced.of(node, _result_strides(node.dtype, node.shape, operands, order), is_scalar)
 
 
 def copied(array: Traced, node: Node, order: str = "K") -> Traced:
-    """With the layout of a copy of `array`, which is not quite a ufunc's: broadcast axes go last."""
+    """Make an array laid out as a copy of `array`. Unlike in a ufunc's result, broadcast axes go last."""
     if order == "K" and len(node.shape) == array.ndim and not array.layout.ghost().flags.forc:
         return Traced.of(
             node, Layout.dense(node.dtype, node.shape, array.layout.order).strides, array.is_scalar
@@ -106,17 +102,18 @@ def copied(array: Traced, node: Node, order: str = "K") -> Traced:
     return new(node, alike, "A" if order == "K" else order, array.is_scalar)
 
 
-def delivered(result: Traced, out: Any, casting: Any = "same_kind") -> Traced:
+def to_out(result: Traced, out: Any, casting: Any = "same_kind") -> Traced:
+    """Write the result to `out` and return that, if it is given."""
     out = out[0] if type(out) is tuple else out
     if out is None:
         return result
     if type(out) is not Traced or out.is_scalar:
-        refuse("`out` is no array that the function was given or made with `np.`. Make it with np.empty.")
+        fail("`out` is no array that the function was given or made with `np.`. Make it with np.empty.")
     if not np.can_cast(result.dtype, out.dtype, casting):
         raise TypeError(
             f"Cannot cast the output from {result.dtype} to {out.dtype} with casting rule {casting!r}"
         )
     if result.ndim > out.ndim:
         raise ValueError(f"output of shape {out.shape} does not match the result's shape {result.shape}")
-    out.assign(fitted(graph.cast(result.node, out.dtype), out.shape))
+    out.assign(fit_to(graph.cast(result.node, out.dtype), out.shape))
     return out

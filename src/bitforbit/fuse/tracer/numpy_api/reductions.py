@@ -1,4 +1,4 @@
-"""Sums and their kin, with NumPy's types and our own order."""
+"""Reductions, with NumPy's result types and the fuser's fixed order."""
 
 import math
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from bitforbit.fuse.ir.graph import Node
 from bitforbit.fuse.ir.ops import BOOL
 from bitforbit.fuse.tracer.array import Traced
 from bitforbit.fuse.tracer.numpy_api.dispatch import implements
-from bitforbit.fuse.tracer.numpy_api.operands import as_array, as_operand, delivered, new, typed
+from bitforbit.fuse.tracer.numpy_api.operands import as_array, as_operand, new, to_out, typed
 from bitforbit.fuse.tracer.numpy_api.shape import axes_of
 
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
@@ -24,21 +24,21 @@ def _axes(axis: Any, rank: int) -> tuple[int, ...]:
 
 
 def _reduced(operation: str, a: Traced, axis: Any, dtype: np.dtype, where: Any = True) -> Node:
-    """Halves accumulate in float32. The reduced axes stay."""
+    """Reduce, keeping the axes. Half types accumulate in float32."""
     node = graph.cast(typed(a, dtype), _FLOAT32 if dtype in halves.TYPES else dtype)
     if where is not True:
-        idle = graph.constant(reductions.identity(operation, node.dtype), node.dtype)
-        node = graph.apply("where", np.broadcast_to(as_array(where), a.shape).node, node, idle)  # type: ignore[attr-defined]
+        identity = graph.constant(reductions.identity(operation, node.dtype), node.dtype)
+        node = graph.apply("where", np.broadcast_to(as_array(where), a.shape).node, node, identity)  # type: ignore[attr-defined]
     return reductions.reduce(operation, node, _axes(axis, a.ndim))
 
 
 def _result(node: Node, a: Traced, axis: Any, keepdims: Any, out: Any) -> Traced:
     result: Any = new(node, [a])
     if not keepdims:
-        result = result[tuple(0 if each in _axes(axis, a.ndim) else slice(None) for each in range(a.ndim))]
+        result = result[tuple(0 if i in _axes(axis, a.ndim) else slice(None) for i in range(a.ndim))]
     if out is not None and as_array(out[0] if type(out) is tuple else out).shape != result.shape:
         raise ValueError(f"the output of this reduction must have shape {result.shape}")
-    return delivered(result, out, "unsafe")
+    return to_out(result, out, "unsafe")
 
 
 def _accumulating(operation: str) -> Callable[..., Traced]:
@@ -47,12 +47,9 @@ def _accumulating(operation: str) -> Callable[..., Traced]:
         initial: Any = None, where: Any = True,
     ) -> Traced:  # fmt: skip
         a = as_array(a)
-        wanted = (out[0] if type(out) is tuple else out).dtype if dtype is None and out is not None else None
-        kind = (
-            np.sum(np.zeros(0, a.dtype), dtype=dtype).dtype
-            if wanted is None
-            else np.result_type(a.dtype, wanted)
-        )
+        kind = np.sum(np.zeros(0, a.dtype), dtype=dtype).dtype
+        if dtype is None and out is not None:
+            kind = np.result_type(a.dtype, (out[0] if type(out) is tuple else out).dtype)
         node = _reduced(operation, a, axis, kind, where)
         if initial is not None:
             node = graph.apply(operation, typed(as_operand(initial), node.dtype), node)
@@ -100,7 +97,7 @@ implements(np.all, np.ndarray.all)(_logical("minimum"))
 
 
 def _count(a: Traced, axis: Any) -> int:
-    return math.prod(a.shape[each] for each in _axes(axis, a.ndim))
+    return math.prod(a.shape[i] for i in _axes(axis, a.ndim))
 
 
 def _average(a: Traced, axis: Any, dtype: Any, count: Any) -> Node:
@@ -129,7 +126,7 @@ def _std(
     a: Any, axis: Any = None, dtype: Any = None, out: Any = None, ddof: Any = 0, keepdims: Any = False
 ) -> Traced:
     root: Any = np.sqrt(_var(a, axis, dtype, None, ddof, keepdims))
-    return delivered(root, out)
+    return to_out(root, out)
 
 
 @implements(np.count_nonzero)

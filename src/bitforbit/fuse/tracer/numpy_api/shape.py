@@ -9,10 +9,10 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from bitforbit.core.arrays import Layout
 from bitforbit.fuse.ir import graph
-from bitforbit.fuse.ir.views import Window
+from bitforbit.fuse.ir.views import View
 from bitforbit.fuse.tracer.array import Traced
 from bitforbit.fuse.tracer.numpy_api.dispatch import implements
-from bitforbit.fuse.tracer.numpy_api.operands import as_array, fitted, new, shape_of
+from bitforbit.fuse.tracer.numpy_api.operands import as_array, fit_to, new, shape_of
 
 
 def axes_of(axis: Any, rank: int) -> tuple[int, ...]:
@@ -33,7 +33,7 @@ def _transpose(a: Any, axes: Any = None) -> Traced:
     order = list(range(a.ndim))[::-1] if axes is None else list(axes_of(axes, a.ndim))
     if len(order) != a.ndim:
         raise ValueError("axes don't match array")
-    return a.seen(Window.permuting(a.shape, order)) if a.ndim else a
+    return a.viewed(View.permuting(a.shape, order)) if a.ndim else a
 
 
 @implements(np.ndarray.transpose)
@@ -125,8 +125,8 @@ def broadcast_to(array: Any, shape: Any) -> Traced:
     array, sizes = as_array(array), shape_of(shape)
     if array.ndim > len(sizes):
         raise ValueError("input operand has more dimensions than allowed by the axis remapping")
-    fitted(array.node, sizes)
-    view = array.seen(Window.broadcasting(array.shape, sizes))
+    fit_to(array.node, sizes)
+    view = array.viewed(View.broadcasting(array.shape, sizes))
     view.writable = False
     return view
 
@@ -134,7 +134,7 @@ def broadcast_to(array: Any, shape: Any) -> Traced:
 @implements(np.broadcast_arrays)
 def _broadcast_arrays(*args: Any) -> tuple[Traced, ...]:
     shape = np.broadcast_shapes(*map(np.shape, args))
-    return tuple(as_array(each) if np.shape(each) == shape else broadcast_to(each, shape) for each in args)
+    return tuple(as_array(arg) if np.shape(arg) == shape else broadcast_to(arg, shape) for arg in args)
 
 
 @implements(np.meshgrid)
@@ -146,7 +146,7 @@ def _meshgrid(*xi: Any, sparse: Any = False, indexing: str = "xy") -> tuple[Trac
         _reshape(x, [-1 if i == axis else 1 for i in range(len(xi))])
         for x, axis in zip(xi, axes, strict=True)
     ]
-    return tuple(each.copy() for each in (lines if sparse else _broadcast_arrays(*lines)))
+    return tuple(grid.copy() for grid in (lines if sparse else _broadcast_arrays(*lines)))
 
 
 @implements(np.split)

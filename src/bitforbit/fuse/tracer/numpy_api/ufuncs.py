@@ -11,10 +11,10 @@ from bitforbit.fuse.ir import graph, ops
 from bitforbit.fuse.ir.graph import Node, apply, cast
 from bitforbit.fuse.ir.ops import BOOL
 from bitforbit.fuse.tracer.array import Traced
-from bitforbit.fuse.tracer.context import refuse
+from bitforbit.fuse.tracer.context import fail
 from bitforbit.fuse.tracer.numpy_api import dispatch
 from bitforbit.fuse.tracer.numpy_api.indexing import Selection
-from bitforbit.fuse.tracer.numpy_api.operands import as_array, as_operand, delivered, new, type_of, typed
+from bitforbit.fuse.tracer.numpy_api.operands import as_array, as_operand, new, to_out, type_of, typed
 from bitforbit.fuse.tracer.scalar import HANDLERS, Scalar, host, is_number
 
 _COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
@@ -42,12 +42,12 @@ def _heaviside(x: Node, middle: Node) -> Node:
 
 
 def _logical(name: str) -> Callable[..., Node]:
-    return lambda *operands: apply(name, *(cast(each, BOOL) for each in operands))
+    return lambda *operands: apply(name, *(cast(operand, BOOL) for operand in operands))
 
 
 def _reciprocal(x: Node) -> Node:
     if ops.kind_of(x.dtype) != "f":
-        refuse("The reciprocal of integers cannot be traced. Convert them to floats first.")
+        fail("The reciprocal of integers cannot be traced. Convert them to floats first.")
     return apply("divide", _alike(x, 1), x)
 
 
@@ -79,9 +79,9 @@ _SHORT_POWERS: dict[float, Callable[[Node], Node]] = {
 
 
 def call(ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-    for each in inputs:
-        if type(each) is Selection:
-            return each.__array_ufunc__(ufunc, method, *inputs, **options)
+    for arg in inputs:
+        if type(arg) is Selection:
+            return arg.__array_ufunc__(ufunc, method, *inputs, **options)
     if method == "__call__" and "out" not in options and all(map(is_number, inputs)):
         return host(ufunc, *inputs, **options)
     if method == "reduce" and ufunc in _REDUCTIONS:
@@ -90,21 +90,18 @@ def call(ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         first, second = map(as_array, inputs)
         method, inputs = "__call__", (first[(..., *[None] * second.ndim)], second)
     known = ufunc.__name__ in _COMPOSED or ufunc.__name__ in ops.TABLE
-    if (
-        method != "__call__"
-        or not known
-        or not options.keys() <= {"out", "where", "dtype", "casting", "order"}
-    ):
+    supported = options.keys() <= {"out", "where", "dtype", "casting", "order"}
+    if method != "__call__" or not known or not supported:
         name = f"np.{ufunc.__name__}" + ("" if method == "__call__" else f".{method}")
         return dispatch.on_constants(name, getattr(ufunc, method), *inputs, **options)
-    return _call(ufunc, [as_operand(each) for each in inputs], **options)
+    return _call(ufunc, [as_operand(arg) for arg in inputs], **options)
 
 
 def _call(
     ufunc: np.ufunc, operands: list[Any], out: Any = None, where: Any = True, dtype: Any = None,
     casting: Any = "same_kind", order: str = "K",
 ) -> Any:  # fmt: skip
-    name, kinds = ufunc.__name__, [type_of(each) for each in operands]
+    name, kinds = ufunc.__name__, [type_of(operand) for operand in operands]
     if name in _COMPARISONS and all(np.dtype(kind).kind in "iu" for kind in kinds):
         nodes = [_compare_integers(name, *operands)]
     else:
@@ -113,7 +110,7 @@ def _call(
         if name in ("power", "float_power") and is_number(operands[1]):
             nodes = [_power(typed(operands[0], loop[0]), operands[1])]
         else:
-            given = [typed(each, kind) for each, kind in zip(operands, loop, strict=False)]
+            given = [typed(arg, kind) for arg, kind in zip(operands, loop, strict=False)]
             made = _COMPOSED[name](*given) if name in _COMPOSED else apply(name, *given)
             nodes = list(made) if type(made) is tuple else [made]
     results = []
@@ -121,15 +118,15 @@ def _call(
         result = new(node, operands, order, is_scalar=True)
         if where is not True:
             if target is None:
-                refuse("A ufunc with `where` and no `out` leaves elements unset. Give it `out`.")
-            changed = delivered(result, as_array(target).copy(), casting)
+                fail("A ufunc with `where` and no `out` leaves elements unset. Give it `out`.")
+            changed = to_out(result, as_array(target).copy(), casting)
             result = new(apply("where", as_array(where).node, changed.node, target.node))
-        results.append(delivered(result, target, casting))
+        results.append(to_out(result, target, casting))
     return results[0] if ufunc.nout == 1 else tuple(results)
 
 
 def _power(base: Node, exponent: Any) -> Node:
-    """Short cuts go by the exponent's value, as NumPy's do, so they are a branch on it."""
+    """Raise to a number. NumPy's shortcuts depend on the exponent's value, so the trace branches on it."""
     if ops.kind_of(base.dtype) == "f":
         if host(_SHORT_POWERS.__contains__, exponent):
             return _SHORT_POWERS[float(exponent)](base)
@@ -146,7 +143,7 @@ def _power(base: Node, exponent: Any) -> Node:
 
 
 def _compare_integers(name: str, first: Any, second: Any) -> Node:
-    """By value, whatever their types: a Python integer need not fit the array's."""
+    """Compare by value, whatever the types: a Python integer need not fit the array's."""
     array, other = (first, second) if type(first) is Traced else (second, first)
     if type_of(other) is int:
         limits = np.iinfo(array.dtype)

@@ -1,4 +1,4 @@
-"""Checks a parsed graph, and settles what its text leaves implicit. No sizes are needed yet."""
+"""Checks a parsed graph, and makes explicit what its text leaves out. No sizes are needed yet."""
 
 import dataclasses
 import math
@@ -8,7 +8,7 @@ import numpy as np
 
 from bitforbit.core.errors import Error, nearest
 from bitforbit.fuse.torchscript import functional, lowering
-from bitforbit.fuse.torchscript.nodes import Block, Parsed, Printed, Statement, Type, Value, refusal
+from bitforbit.fuse.torchscript.nodes import Block, Parsed, Statement, TensorLiteral, Type, Value, error_at
 from bitforbit.fuse.torchscript.promotion import DOUBLE, LONG, is_float
 
 _NUMBERS = {"int": int, "float": float, "bool": bool}
@@ -20,16 +20,16 @@ _INLINE = "Print `.inlined_graph` instead of `.graph`."
 
 
 def prepare(parsed: Parsed) -> tuple[Parsed, tuple[str, ...]]:
-    """The graph as it is walked, and what its user should know about it."""
-    work = _Preparation(parsed)
-    body = work.block(parsed.body)
-    inputs = tuple(each for each in body.inputs if not _is_module(each))
+    """Return the graph in the form that is interpreted, and notes for its user."""
+    checker = _Checker(parsed)
+    body = checker.block(parsed.body)
+    inputs = tuple(value for value in body.inputs if not _is_module(value))
     for value in inputs:
         if not _can_be_passed(value.type):
             message = f"input {value} is not supported. Use tensors, numbers, strings, lists and tuples."
-            raise refusal(parsed.source, parsed.line, message)
-    body = dataclasses.replace(body, inputs=(*inputs, *work.lifted))
-    return dataclasses.replace(parsed, body=body), tuple(work.notes)
+            raise error_at(parsed.source, parsed.line, message)
+    body = dataclasses.replace(body, inputs=(*inputs, *checker.extra_inputs))
+    return dataclasses.replace(parsed, body=body), tuple(checker.notes)
 
 
 def _is_module(value: Value) -> bool:
@@ -40,13 +40,13 @@ def _can_be_passed(kind: Type) -> bool:
     return kind.kind in _ARGUMENTS and all(map(_can_be_passed, kind.parts))
 
 
-class _Preparation:
+class _Checker:
     def __init__(self, parsed: Parsed) -> None:
         self._parsed = parsed
         self._constants: dict[Value, Any] = {}
         self._attributes: dict[tuple[Value, str], Value] = {}
-        self._same: dict[Value, Value] = {}
-        self.lifted: list[Value] = []  # What the text does not hold, so that the caller must pass it.
+        self._aliases: dict[Value, Value] = {}
+        self.extra_inputs: list[Value] = []  # What the text does not hold, so that the caller must pass it.
         self.notes: list[str] = []
 
     def block(self, block: Block) -> Block:
@@ -60,16 +60,16 @@ class _Preparation:
                     )
                 statements += self._statement(statement)
             except Error as error:
-                raise refusal(self._parsed.source, statement.line, str(error)) from None
+                raise error_at(self._parsed.source, statement.line, str(error)) from None
         try:
             return Block(block.inputs, tuple(statements), self._used(block.outputs))
         except Error as error:
-            raise refusal(self._parsed.source, self._parsed.line, str(error)) from None
+            raise error_at(self._parsed.source, self._parsed.line, str(error)) from None
 
     def _used(self, values: tuple[Value, ...]) -> tuple[Value, ...]:
         if any(map(_is_module, values)):
             raise Error(f"a module is called or passed on, and its code is not in this text. {_INLINE}")
-        return tuple(self._same.get(each, each) for each in values)
+        return tuple(self._aliases.get(value, value) for value in values)
 
     def _statement(self, statement: Statement) -> list[Statement]:
         name, inputs = statement.operation, statement.inputs
@@ -93,11 +93,11 @@ class _Preparation:
     def _constant(self, statement: Statement) -> list[Statement]:
         (output,) = statement.outputs
         given = statement.attributes.get("name" if output.type.kind == "Function" else "value")
-        if isinstance(given, Printed) and given.elements is None:
+        if isinstance(given, TensorLiteral) and given.elements is None:
             self._lift(output, statement.line)
             return []
         value = self._constants[output] = _typed(given, output.type)
-        if isinstance(given, Printed) and given.rounded:
+        if isinstance(given, TensorLiteral) and given.rounded:
             self.notes.append(
                 f"line {statement.line}: {ROUNDED}, so %{output.name} may differ from the one that was "
                 "traced. Scripting keeps every digit."
@@ -108,20 +108,22 @@ class _Preparation:
         (owner,), (output,) = statement.inputs, statement.outputs
         if not _is_module(owner) or not (_is_module(output) or _can_be_passed(output.type)):
             raise Error(f"attribute {output} is not supported. Pass it as an argument.")
-        key = self._same.get(owner, owner), str(statement.attributes.get("name"))
-        self._same[output] = self._attributes.setdefault(key, output)
-        if self._same[output] is output and not _is_module(output):
+        key = self._aliases.get(owner, owner), str(statement.attributes.get("name"))
+        self._aliases[output] = self._attributes.setdefault(key, output)
+        if self._aliases[output] is output and not _is_module(output):
             self._lift(output, statement.line)
 
     def _lift(self, value: Value, line: int) -> None:
-        self.lifted.append(value)
+        self.extra_inputs.append(value)
         self.notes.append(f"line {line}: the text does not hold %{value.name}, so it is a further argument.")
 
     def _on_one_device(self, inputs: tuple[Value, ...]) -> tuple[Value, ...]:
         """Autocasting looks at the device. Going by the declared one gives the same types everywhere."""
-        declared = [each.type.device for each in (inputs[0], *self._parsed.body.inputs) if each.type.device]
+        declared = [
+            value.type.device for value in (inputs[0], *self._parsed.body.inputs) if value.type.device
+        ]
         on_cpu = declared[0] == "cpu" if declared else self._constants.get(inputs[1]) is False
-        return (inputs[0], *(each for each in inputs[1 + on_cpu :: 2] for _ in range(2)))
+        return (inputs[0], *(value for value in inputs[1 + on_cpu :: 2] for _ in range(2)))
 
     def _unwrapped(self, statement: Statement) -> list[Statement]:
         """Tracing prints the 0.5 of `x * 0.5` as a tensor. Only the result's type shows which it was."""
@@ -137,7 +139,7 @@ class _Preparation:
 
 def _check(statement: Statement) -> None:
     name, inputs, outputs = statement.operation, len(statement.inputs), len(statement.outputs)
-    blocks = [(len(each.inputs), len(each.outputs)) for each in statement.blocks]
+    blocks = [(len(block.inputs), len(block.outputs)) for block in statement.blocks]
     if name == "prim::If":
         fits = inputs == 1 and blocks == [(0, outputs)] * 2
     elif name == "prim::Loop":
@@ -152,7 +154,7 @@ def _check(statement: Statement) -> None:
         fits = lowering.takes(name, inputs) and outputs <= 1 and not blocks
     else:
         space, _, short = name.partition("::")
-        known = [each.partition("::")[2] for each in lowering.names() if each.startswith(space)]
+        known = [name.partition("::")[2] for name in lowering.names() if name.startswith(space)]
         similar = ", ".join(nearest(short, known, 3)) or "none"
         raise Error(f"{name} is not supported (nearest: {similar}). Run it outside the graph.")
     if not fits:
@@ -165,7 +167,7 @@ def _typed(value: Any, kind: Type) -> Any:
     """A bool is printed as 1, and a float that was written by hand may lack its point."""
     if value is None and kind.kind in ("NoneType", "Optional", "Tensor"):
         return None
-    if isinstance(value, Printed) and kind.kind == "Tensor":
+    if isinstance(value, TensorLiteral) and kind.kind == "Tensor":
         return _array(value, kind)
     if isinstance(value, str) and kind.kind in ("str", "Device", "Function"):
         return value
@@ -176,18 +178,18 @@ def _typed(value: Any, kind: Type) -> Any:
     if kind.kind == "Optional":
         return _typed(value, kind.parts[0])
     if isinstance(value, list) and kind.kind == "List" and kind.parts[0].kind in ("str", *_NUMBERS):
-        return [_typed(each, kind.parts[0]) for each in value]
+        return [_typed(item, kind.parts[0]) for item in value]
     if isinstance(value, tuple) and kind.kind == "Tuple" and len(value) == len(kind.parts):
         return tuple(map(_typed, value, kind.parts))
     raise Error(f"{value!r:.60} is no constant of type {kind}. Correct it, or pass it as an argument.")
 
 
-def _array(printed: Printed, kind: Type) -> np.ndarray:
+def _array(printed: TensorLiteral, kind: Type) -> np.ndarray:
     elements = printed.elements or ()
-    whole = all(isinstance(each, int) for each in elements)
-    dtype = kind.dtype or (LONG if whole else DOUBLE)
+    integral = all(isinstance(element, int) for element in elements)
+    dtype = kind.dtype or (LONG if integral else DOUBLE)
     sizes = printed.sizes or tuple(1 if size is None else size for size in kind.sizes or ())
-    if math.prod(sizes) != len(elements) or not (whole or is_float(dtype)):
+    if math.prod(sizes) != len(elements) or not (integral or is_float(dtype)):
         raise Error(f"{list(elements)} is no constant of type {kind}. Pass it as an argument.")
     with np.errstate(over="ignore"):
         return np.array(elements).astype(dtype).reshape(sizes)

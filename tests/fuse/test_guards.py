@@ -65,7 +65,7 @@ def test_a_new_number_is_not_traced_again(traces):
     assert len(traces) == 1
 
 
-def test_a_branch_pins_its_outcome_and_a_shape_its_value(traces):
+def test_a_branch_guards_its_outcome_and_a_shape_its_value(traces):
     fast = fuse.jit(lambda x, dt, n: (x + dt if dt > 0 else x - dt)[:n])
     for dt, n, count in [(1.0, 3, 1), (2.0, 3, 1), (-1.0, 3, 2), (-5.0, 3, 2), (1.0, 4, 3), (7.0, 3, 3)]:
         agrees(fast, X, dt, n)
@@ -129,8 +129,8 @@ def test_shapes_strides_types_and_overlap():
     for dtype in ("f8", "f4"):
         for cut in cuts:
             got, expected = X.astype(dtype), X.astype(dtype)
-            fast(*(eval(f"got{each}", {"got": got}) for each in cut.split(", ")))
-            step(*(eval(f"got{each}", {"got": expected}) for each in cut.split(", ")))
+            fast(*(eval(f"got{index}", {"got": got}) for index in cut.split(", ")))
+            step(*(eval(f"got{index}", {"got": expected}) for index in cut.split(", ")))
             assert_same(got, expected, cut)
 
 
@@ -335,8 +335,8 @@ def test_an_array_made_from_constants_is_new_at_each_call():
         return made, np.cumsum(np.arange(4))
 
     fast = fuse.jit(function)
-    for each in fast(X):
-        each[...] = 99
+    for array in fast(X):
+        array[...] = 99
     agrees(fast, X)
 
 
@@ -350,7 +350,7 @@ def test_an_attribute_added_to_a_function_is_seen():
     assert fast(x).tolist() == [0, 2, 4]
 
 
-def test_values_that_would_come_by_an_unwatched_way_are_refused(tmp_path):
+def test_values_that_would_come_by_an_unguarded_way_are_rejected(tmp_path):
     file = tmp_path / "factor"
     file.write_text("2")
     for function in (

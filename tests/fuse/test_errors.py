@@ -1,4 +1,4 @@
-"""What cannot be traced is refused with the user's line, before any argument changes."""
+"""What cannot be traced raises an error with the user's line, before any argument changes."""
 
 import inspect
 import random
@@ -74,7 +74,7 @@ def test_the_line_is_the_helpers():
         fuse.jit(lambda x: helper(x) + 1)(np.ones(3))
 
 
-def test_catching_a_refusal_does_not_hide_it():
+def test_catching_an_error_does_not_hide_it():
     def hopeful(x):
         try:
             return np.sort(x)
@@ -100,7 +100,7 @@ def test_the_functions_own_exceptions_stay_its_own():
     assert x.tolist() == [1, 1, 1]
 
 
-def test_a_number_that_stops_fitting_is_refused_on_a_warm_call():
+def test_a_number_that_stops_fitting_is_rejected_on_a_warm_call():
     fast, x = fuse.jit(lambda x, n: x + n), np.zeros(3, np.uint8)
     assert fast(x, 255).tolist() == [255] * 3
     with pytest.raises(Error, match="256 out of bounds"):
@@ -153,7 +153,7 @@ def test_effects_that_cannot_be_repeated():
     with pytest.raises(Error, match="changes the length of LOG"):
         fuse.jit(lambda x: LOG.append(x + 1))(np.ones(2))
     with pytest.raises(Error, match="gives a generator"):
-        fuse.jit(lambda x: (each for each in x))(np.ones(2))
+        fuse.jit(lambda x: (value for value in x))(np.ones(2))
     assert LOG == []
 
 
