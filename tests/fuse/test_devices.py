@@ -296,7 +296,7 @@ def test_a_shared_launch_compiles(capability):
     given = shallow_water.inputs(np.random.default_rng(0), (8, 8))
     plan = planner.plan(trace.trace(step, given, {}, True).graph)
     (source,) = cuda.launches(plan.kernels, frozenset())
-    assert "carefully(" in source.text and nvrtc.cubin(source.text, capability).startswith(b"\x7fELF")
+    assert "slow_path(" in source.text and nvrtc.cubin(source.text, capability).startswith(b"\x7fELF")
 
 
 @pytest.mark.gpu

@@ -33,7 +33,7 @@ def nearly_ties(count):
 
 def test_the_method_is_in_use():
     x = np.ones(4)
-    assert "carefully(" in fuse.jit(divisions).explain(x, x + 1, device="cuda").kernels[0].source
+    assert "slow_path(" in fuse.jit(divisions).explain(x, x + 1, device="cuda").kernels[0].source
 
 
 def test_quotients_that_are_nearly_ties(everywhere):

@@ -70,7 +70,7 @@ def test_a_branch_guards_its_outcome_and_a_shape_its_value(traces):
     for dt, n, count in [(1.0, 3, 1), (2.0, 3, 1), (-1.0, 3, 2), (-5.0, 3, 2), (1.0, 4, 3), (7.0, 3, 3)]:
         agrees(fast, X, dt, n)
         assert len(traces) == count
-    assert fast.explain(X, 1.0, 3).pinned[0].startswith("test_changes.py:")
+    assert fast.explain(X, 1.0, 3).pinned[0].startswith("test_guards.py:")
 
 
 def test_the_type_and_sign_of_a_number_matter():
