@@ -1,9 +1,13 @@
+import contextlib
+import shutil
+import warnings
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
 from bitforbit import brain
+from bitforbit.cli import console
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 FILE = """
@@ -45,6 +49,8 @@ def test_a_screen_is_run_resumed_and_one_condition_saved_as_a_run(bitforbit, fil
     )
     assert alone.status == 0 and alone.json["agrees_with_the_screen"]
     assert alone.json["readouts"][0]["rate_hz"] == pytest.approx(best["rate_hz"])
+    assert (first["model"], alone.json["model"], alone.json["ignited_trials"]) == ("malecns", "malecns", 0)
+    assert str(Path.cwd()) not in Path("one/report.html").read_text("utf-8")
     assert brain.replay("one", device="cpu")
     with mock.patch.object(brain.Screen, "agrees", return_value=False):
         assert bitforbit(f"brain condition runs/screen-taste {best['condition']}").status == 1
@@ -65,6 +71,7 @@ def test_a_screen_is_run_resumed_and_one_condition_saved_as_a_run(bitforbit, fil
         assert refused.status == 2 and message in refused.err
 
 
+@pytest.mark.slow
 def test_ignition_is_flagged_by_every_command_and_the_edge_is_found(bitforbit, files):
     plain = bitforbit("brain experiment sound.toml -o plain --json").json
     assert plain["digest"] == brain.Experiment.load("sound.toml").run().digest
@@ -75,13 +82,30 @@ def test_ignition_is_flagged_by_every_command_and_the_edge_is_found(bitforbit, f
     assert "outlasted the stimuli" in screened.err and f"Silencing {sustainer}" in screened.err
     control = bitforbit("brain ignition runs/screen-sound --condition 0 --gain 0.2 --gain 1 --json").json
 
-    quiet, lit = bitforbit("brain ignition sound.toml --gain 0.2 --gain 1 -o edge --json").json["edge"]
-    assert 0.2 <= quiet < lit <= 1 and control["edge"] == [quiet, lit]
-    assert f"up to {quiet:g}, and some did at {lit:g}" in Path("edge/report.html").read_text("utf-8")
+    quiet, ignited = bitforbit("brain ignition sound.toml --gain 0.2 --gain 1 -o edge --json").json["edge"]
+    assert 0.2 <= quiet < ignited <= 1 and control["edge"] == [quiet, ignited]
+    assert f"up to {quiet:g}, and some did at {ignited:g}" in Path("edge/report.html").read_text("utf-8")
     Path("sound.toml").write_text(
         Path("sound.toml").read_text().replace("[screen]", f"edits.gain = {quiet}\n[screen]")
     )
     assert "In 0 of 3 trials" in bitforbit("brain ignition sound.toml --no-sweep").out
+
+
+@pytest.mark.parametrize("command", ["experiment", "ignition --no-sweep", "screen"])
+def test_a_result_whose_folder_is_taken_meanwhile_is_saved_beside_it(bitforbit, files, monkeypatch, command):
+    def take_the_folder(label, done, total):
+        if label in ("Simulating", "Testing for ignition") or (label == "Screening" and done == total):
+            shutil.rmtree("out", ignore_errors=True)
+            if command != "screen" or label == "Screening":
+                Path("out").mkdir()
+                Path("out/mine.txt").write_text("mine")
+
+    monkeypatch.setattr(console, "progress_bar", lambda: contextlib.nullcontext(take_the_folder))
+    with warnings.catch_warnings(action="ignore"):
+        outcome = bitforbit(f"brain {command} taste.toml -o out --json")
+    assert outcome.status == 2 and Path(outcome.json["path"]).name.startswith("out-")
+    assert Path(outcome.json["report"]).is_file() and bitforbit(f"verify {outcome.json['path']}").status == 0
+    assert [path.name for path in Path("out").iterdir()] == ["mine.txt"]
 
 
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("synthetic-*.toml")), ids=lambda path: path.name)
@@ -90,6 +114,7 @@ def test_the_synthetic_examples_reach_their_read_outs(path):
     assert experiment.readouts(experiment.run(device="cpu"))["rate_hz"].all()
 
 
+@pytest.mark.slow
 def test_the_manuals_screen_runs_on_flywire(flywire):
     experiment = brain.Experiment.load(EXAMPLES / "sugar-screen.toml")
     keys = {"action": "silence", "exclude": ["sugar", "motor"], "most_active": 3}

@@ -11,7 +11,7 @@ def relay():
     loner (9) -> motor, but nothing drives it.
     """
     types = ["sense", "sense", "relay", "relay", "brake", "idler", "motor", "motor", "loner"]
-    transmitters = ["gaba" if each == "brake" else "acetylcholine" for each in types]
+    transmitters = ["gaba" if name == "brake" else "acetylcholine" for name in types]
     edges = [(pre, post, 60) for pre in (1, 2) for post in (3, 4, 5, 6)]
     edges += [(pre, post, weight) for pre, weight in [(3, 90), (4, 90), (5, 50), (9, 200)] for post in (7, 8)]
     pre, post, weight = zip(*edges, strict=True)

@@ -55,7 +55,7 @@ def test_sign_rules_go_by_transmitter_and_cells_override_them():
     edits = {"signs": {"GLUT": 1, "missing": 1, "dopamine": 0}, "cells": {"cells": 2, "sign": 0}}
     experiment = brain.Experiment(brain.Connectome.from_frames(neurons), edits=edits)
     assert experiment.connectome.signs.tolist() == [1, 0, 1, -1]
-    assert [each.cells for each in experiment.edits] == [2, 1, 0, 1]
+    assert [change.cells for change in experiment.edits] == [2, 1, 0, 1]
     assert experiment.setup().notes == ["Edit: sign 0 for transmitter dopamine: nothing changed."]
 
 

@@ -1,3 +1,6 @@
+import tracemalloc
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -117,10 +120,87 @@ def test_every_condition_run_alone_has_its_counts_and_first_spikes(taste, device
     assert not screen.agrees(1, screen.run(0, device="cpu"))
 
 
+NUMBERS = ["rate_hz", "effect_hz", "low_hz", "high_hz", "joint_low_hz", "joint_high_hz", "p", "q"]
+
+
+@pytest.mark.parametrize("action", [{"action": "silence"}, {"action": "activate", "rates_hz": 300}])
+def test_a_mute_candidate_gets_no_number_and_a_partly_mute_one_says_so(on_relay, tmp_path, action):
+    keys = action | {"candidates": [[3], [3, 4], [5]], "by": "entry", "latencies": True, "matched": 2}
+    edits = {"cells": {"cells": 3, "sign": 0}}
+    screen = brain.screen(on_relay(screen=keys, edits=edits), tmp_path / "s", device="cpu")
+    effects = brain.Screen.load(screen.save()).effects.set_index("candidate")
+    mute, partly = effects.loc["id=3"], effects.loc["id=3|4"]
+    assert mute[[*NUMBERS, "matched_hz", "matched_p", "matched_q", "latency_ms", "shift_p"]].isna().all()
+    assert (mute["rank"], mute["significant"]) == (3, False) and "no known transmitter" in mute["note"]
+    assert partly[NUMBERS].notna().all() and partly["note"] == "1 of 2 cells mute"
+    assert effects["mute_cells"].to_dict() == {"id=3": 1, "id=3|4": 1, "id=5": 0}
+    assert "1 of 3 candidates are mute" in (tmp_path / "s" / "report.html").read_text("utf-8")
+    # The mute candidate is no test, so it does not enter the corrections.
+    others = brain.screen(on_relay(screen=keys | {"candidates": [[3, 4], [5]]}, edits=edits), device="cpu")
+    assert np.array_equal(others.effects[NUMBERS], screen.effects[NUMBERS][:2])
+
+
+def test_a_screen_of_only_mute_candidates_can_be_reported(on_relay, tmp_path):
+    keys = {"action": "silence", "candidates": 1, "gains": [1, 2], "latencies": True}
+    screen = brain.screen(on_relay(screen=keys, edits={"cells": {"cells": 1, "sign": 0}}), device="cpu")
+    page = (screen.save(tmp_path / "s") / "report.html").read_text("utf-8")
+    assert "1 of 1 candidates are mute" in page and "1 of the 2 stimulated cells are mute" in page
+
+
+EVENTS = brain.Events(np.repeat([1, 2], 40), np.tile(np.arange(40) * 50, 2))
+
+
+@pytest.mark.parametrize(
+    "stimuli",
+    [
+        EVENTS,
+        [EVENTS, brain.Poisson([9], 0)],
+        [EVENTS, brain.Poisson([6], 100)],  # The idler reaches no read-out.
+        brain.Poisson([1, 2], 10_000),  # an event on every step
+    ],
+)
+def test_identical_trials_give_an_effect_but_no_test(on_relay, stimuli):
+    keys = {"action": "silence", "candidates": 3, "latencies": True}
+    (row,) = brain.screen(on_relay(trials=30, stimuli=stimuli, screen=keys), device="cpu").effects.iloc
+    assert row["effect_hz"] < 0 and row["shift_ms"] > 0
+    assert row[[*NUMBERS[2:], "shift_low_ms", "shift_p", "shift_q"]].isna().all()
+    assert not row["significant"] and "identical trials" in row["note"]
+
+
+def test_random_activation_on_top_of_events_is_tested(on_relay):
+    keys = {"action": "activate", "candidates": 9, "rates_hz": [0, 100]}
+    effects = brain.screen(on_relay(stimuli=EVENTS, screen=keys), device="cpu").effects
+    assert effects["p"].isna().tolist() == [True, False] and effects["significant"].tolist() == [False, True]
+
+
+@pytest.mark.slow
+def test_an_atlas_is_ranked_in_little_more_memory_than_its_table(monkeypatch):
+    """1,305 candidates x 5 rates x 815 read-outs. Random counts replace the simulator's."""
+    cns, rng = brain.Connectome.from_frames({"id": range(1305), "sign": [1] * 1305}), np.random.default_rng(0)
+
+    def random_counts(cns, request, silencings, readouts, **_):
+        totals = np.zeros((1, 2), np.int64)
+        return SimpleNamespace(counts=rng.integers(0, 9, (1, 2, 815)), spikes=totals, active=totals)
+
+    monkeypatch.setattr("bitforbit.brain.experiments.batched_silencing.tally_of", random_counts)
+    keys = {"action": "activate", "candidates": cns.ids, "rates_hz": [10, 20, 50, 100, 200]}
+    readouts = {"cells": cns.ids[:815], "by": "id"}
+    atlas = brain.Experiment(cns, trials=2, readouts=readouts, screen=keys, ignition={"test": "none"})
+    screen = brain.screen(atlas, device="cpu")
+    tracemalloc.start()
+    effects, peak = screen.effects, tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(effects) == 1305 * 5 * 815 and peak < 1.6 * effects.memory_usage().sum()
+    row = effects.iloc[4_000_000]
+    numbers = row["condition"], screen.find("control", hz=row["stimulus_hz"])
+    rate, control = (screen.trials(n).groupby("readout")["spikes"].mean()[row["readout"]] for n in numbers)
+    assert row["effect_hz"] == rate - control
+
+
 def test_most_active_takes_those_that_fire_most_and_none_that_is_silent(on_relay):
     experiment = on_relay(screen={"action": "silence", "most_active": 100})
     spikes = experiment.run(device="cpu").rates().set_index("id")["spikes"]
-    expected = [f"id={each}" for each in spikes[spikes > 0].sort_values(ascending=False, kind="stable").index]
+    expected = [f"id={cell}" for cell in spikes[spikes > 0].sort_values(ascending=False, kind="stable").index]
     assert "id=9" not in expected
     assert brain.screen(experiment, device="cpu").conditions["candidate"].tolist() == ["control", *expected]
 
@@ -145,7 +225,7 @@ def test_entries_are_candidates_and_only_the_named_stimulus_varies(relay, on_rel
         ({"readouts": None}, "needs read-outs"),
         ({"stimuli": None}, "No cell is stimulated"),
         ({"screen": {"action": "activate", "candidates": 1}}, "at no rate"),
-        ({"screen": {"action": "inhibit", "candidates": 1}}, '"silence" or "activate"'),
+        ({"screen": {"action": "inhibit", "candidates": 1}}, "'silence' or 'activate'"),
         ({"screen": BY_TYPE | {"rates_hz": [5, 5]}}, "each once"),
         ({"screen": BY_TYPE | {"rates_hz": 10_001}}, "more than one event a step"),
         ({"screen": BY_TYPE | {"start_ms": 200}}, "cover no step"),
@@ -153,7 +233,9 @@ def test_entries_are_candidates_and_only_the_named_stimulus_varies(relay, on_rel
         ({"screen": BY_TYPE | {"by": "class"}}, "none of these cells has a class"),
         ({"screen": BY_TYPE | {"candidates": 9, "most_active": 1}}, "No candidate fires"),
         ({"screen": BY_TYPE | {"gains": np.arange(9000) / 10, "matched": 9000}}, "limit is 100,000,000"),
-        ({"trials": 2**21}, "trials x read-outs"),
+        ({"screen": BY_TYPE | {"gains": np.arange(999), "rates_hz": np.arange(999)}}, "levels"),
+        ({"trials": 2**19, "readouts": [7, 8, 9]}, "trials x read-outs"),
+        ({"trials": 2 * 10**6, "screen": {"action": "silence", "most_active": 1}}, "trials"),
     ],
 )
 def test_a_screen_that_cannot_be_run_is_refused_and_leaves_nothing(on_relay, tmp_path, keys, message):

@@ -1,7 +1,11 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
 from bitforbit import Error, brain
+from bitforbit.brain.experiments import groups
 
 FILE = """\
 # Süßes
@@ -48,7 +52,7 @@ def by_hand(relay):
     return brain.simulate(relay, stimuli, 100, trials=2, seed=7, parameters=parameters, device="reference")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_a_file_gives_the_run_that_it_declares(folder, by_hand, encoding, newline):
     (folder / "e.toml").write_text(FILE, encoding, newline=newline)
@@ -90,15 +94,20 @@ def test_python_takes_the_same_keys_and_also_objects(relay, by_hand):
         ("gain = 0.5", "model = 'shiu'", "move model above the first table"),
         ("left =", "trials =", "move trials above the first table"),
         ("gain = 0.5", "signs = { dopamin = 0 }", "Did you mean dopamine?"),
-        ("gain = 0.5", "gain = 0,5", "decimal point"),
+        ("gain = 0.5", "gain = 0,5", "not valid TOML.*line 26"),
         ("gain = 0.5", "gain = nan", "edits.gain is nan"),
         ("gain = 0.5", "edges = { pre = 1, post = 2 }", "exactly one of synapses, gain"),
-        ('"wiring"', '"C:\\Users\\me"', "forward slashes"),
-        ('"wiring"', "\u201cwiring\u201d", "straight quotes"),
+        ('"wiring"', '"C:\\Users\\me"', "not valid TOML.*line 2,"),
+        ('"wiring"', "\u201cwiring\u201d", "not valid TOML.*line 2,"),
         ('"wiring"', '"wirng"', "wirng does not exist"),
-        ("seed = 7", "seed = 7\nseed = 8", "once"),
+        ("seed = 7", "seed = 7\nseed = 8", "Cannot overwrite a value"),
+        ("gain = 0.5", "gain = '2'", "edits.gain is '2'"),
+        ("gain = 0.5", "gain = true", "edits.gain is True"),
+        ("gain = 0.5", "cells = [{ cells = 1, sign = 2 }]", "edits.cells #1.sign is 2"),
+        ("gain = 0.5", "cells = [{ sign = 1 }]", "edits.cells #1 lacks the key cells"),
+        ("seed = 7", "transmitters = 'all'", "'best' or 'labelled'"),
         ("trials = 2", "trials = 2.5", "trials is 2.5"),
-        ("hz = 150", "hz = 150 Hz", "without a unit"),
+        ("hz = 150", "hz = 150 Hz", "not valid TOML.*line 19"),
         ("hz = 150\nstop_ms = 80", "hz = '150 Hz'", "stimuli #1: hz is '150 Hz'"),
         ("hz = 150", "hz = [1, 2]", "bin_ms"),
         ("stop_ms = 80", "stop_ms = 80.05", "stimuli #1: .*not a whole number"),
@@ -109,7 +118,7 @@ def test_python_takes_the_same_keys_and_also_objects(relay, by_hand):
         ('name = "others"', 'name = "motor"', "readouts has motor twice"),
     ],
 )
-def test_a_slip_is_refused_with_its_place_and_remedy(folder, old, new, message):
+def test_a_mistake_is_refused_with_its_place_and_remedy(folder, old, new, message):
     assert old in FILE
     (folder / "e.toml").write_text(FILE.replace(old, new), "utf-8")
     with pytest.raises(Error, match=rf"e\.toml.*{message}"):
@@ -120,10 +129,15 @@ def test_a_slip_is_refused_with_its_place_and_remedy(folder, old, new, message):
     ("data", "message"),
     [
         (b"", "lacks the key connectome"),
-        ("# Süß".encode("cp1252"), "Save it as UTF-8"),
+        (b"\x81\x8d\x90", "Save it as UTF-8"),
+        (b"a" + b".a" * 30_000 + b" = 1", "dotted key of over 16 parts"),
+        (b"[a" + b' . \'a.b\' ."\\""' * 10_000 + b"]", "dotted key of over 16 parts"),
+        (b"".join(b"[%d.a.b.c]\n" % n for n in range(50_000)), "over 100,000 tables"),
+        (b"a = " + b"[" * 10_000, "not valid TOML"),
+        (b'connectome = "nowhere"\ntrials = 1_000_000_000', "trials is 1000000000"),
         (b"#" * 2**23, "over 4 MB"),
     ],
-    ids=["empty", "legacy", "huge"],
+    ids=["empty", "binary", "dotted", "quoted", "tables", "nested", "trials", "huge"],
 )
 def test_what_is_no_experiment_is_refused(tmp_path, data, message):
     (tmp_path / "e.toml").write_bytes(data)
@@ -134,3 +148,84 @@ def test_what_is_no_experiment_is_refused(tmp_path, data, message):
 def test_a_misspelt_keyword_is_refused_before_anything_is_loaded():
     with pytest.raises(Error, match="Did you mean stimuli"):
         brain.Experiment("nowhere", stimulus=[])
+
+
+@pytest.mark.slow
+def test_numpy_scalars_paths_and_long_lists_of_rates_are_taken(relay, folder):
+    plain = brain.Experiment(
+        relay, duration_ms=50, stimuli={"cells": 1, "hz": 300}, edits={"min_synapses": 61}
+    )
+    stimulus = {"cells": folder / "ids.txt", "hz": np.float32(300), "stop_ms": None}
+    other = plain.changed(connectome=folder / "wiring", stimuli=stimulus, edits={"min_synapses": np.int8(61)})
+    assert other.run(device="cpu").digest == plain.run(device="cpu").digest
+    rates = ", ".join(["300.0"] * 150_000)
+    text = 'connectome = "wiring"\nduration_ms = 50\nedits.min_synapses = 61\n'
+    text += f"[[stimuli]]\ncells = 1\nbin_ms = 1\nhz = [{rates}]"
+    (folder / "e.toml").write_text(text)
+    assert brain.Experiment.load(folder / "e.toml").run(device="cpu").digest == plain.run(device="cpu").digest
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"stimuli": {"cells": 1, "hz": 100, "start_ms": 200}},
+        {"stimuli": {"cells": 1, "hz": 100, "start_ms": 50, "stop_ms": 50}},
+        {"stimuli": {"cells": 1, "hz": [0, 0, 100], "bin_ms": 100}},
+        {"stimuli": brain.Events([1], [2000])},
+        {"silence": {"cells": 3, "start_ms": 5000}},
+    ],
+)
+def test_a_stimulus_that_misses_the_trial_is_refused(on_relay, keys):
+    with pytest.raises(Error, match=r"#1: .*(after|within) the trial"):
+        on_relay(**keys).run(device="cpu")
+
+
+def test_naming_too_many_cells_is_refused(relay, monkeypatch):
+    monkeypatch.setattr(groups, "MAX_NAMED_CELLS", 100)
+    with pytest.raises(Error, match="names over 100 cells"):
+        brain.Experiment(relay, groups={"all": "type=*", "again": ["all"] * 20}).run()
+
+
+def test_a_selection_may_compare_numbers(relay):
+    experiment = brain.Experiment(relay, duration_ms=1, readouts=["sign<0", "sign>=1"])
+    assert experiment.readouts(experiment.run(device="cpu"))["cells"].tolist() == [1, 8]
+
+
+@pytest.fixture
+def codex(tmp_path):
+    """Synthetic rows under FlyWire's headers. Cell 2 has no label, and scores as cholinergic."""
+    scores = "da_avg,ser_avg,gaba_avg,glut_avg,ach_avg,oct_avg"
+    rows = [f"{cell},{label},0,0,0,0.1,0.9,0" for cell, label in [(1, "ACH"), (2, ""), (3, "ACH")]]
+    (tmp_path / "neurons.csv").write_text("\n".join([f"root_id,nt_type,{scores}", *rows]))
+    (tmp_path / "connections.csv").write_text("pre_root_id,post_root_id,syn_count\n1,2,300\n2,3,300\n")
+    return brain.Experiment(tmp_path, duration_ms=50, stimuli={"cells": 1, "hz": 200}, readouts=3)
+
+
+def test_the_model_and_transmitters_left_out_are_the_connectomes_own_and_its_best(codex, relay):
+    run = codex.run(device="cpu")
+    assert (run.request.model, run.n_active) == ("shiu", 3) and "shiu" in repr(codex)
+    assert codex.changed(transmitters="labelled").run(device="cpu").n_active == 2
+    assert codex.changed(model="malecns").run(device="cpu").request.model == "malecns"
+    assert codex.changed(connectome=relay).run(device="cpu").request.model == "malecns"
+    screen = brain.screen(codex.changed(screen={"action": "silence", "candidates": 2}), device="cpu")
+    assert screen.summary()["model"] == brain.ignition(codex, device="cpu").summary()["model"] == "shiu"
+    with pytest.raises(Error, match="loaded already"):
+        codex.changed(connectome=codex.connectome, transmitters="labelled").run()
+
+
+def test_resuming_under_other_defaults_says_which_keys_to_add(codex, tmp_path):
+    codex = codex.changed(screen={"action": "silence", "candidates": 1})
+    before = codex.changed(model="malecns", transmitters="labelled")
+    expected = brain.screen(before, tmp_path / "s", device="cpu").run(0, device="cpu").digest
+    with pytest.raises(Error, match='model = "malecns" and transmitters = "labelled": to resume'):
+        brain.screen(codex, tmp_path / "s", device="cpu")
+    for connectome in None, tmp_path:
+        assert (
+            brain.Screen.load(tmp_path / "s", connectome=connectome).run(0, device="cpu").digest == expected
+        )
+
+
+@pytest.mark.slow
+def test_importing_the_simulator_does_not_import_pydantic():
+    code = "import sys, bitforbit.brain; sys.exit('pydantic' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -8,7 +8,7 @@ from support.circuits import circuit, random_circuit
 from bitforbit import brain
 from bitforbit.brain.experiments.requests import Simulator
 from bitforbit.brain.screens import plan
-from bitforbit.brain.screens.null_sets import Chooser
+from bitforbit.brain.screens.null_sets import CellSampler
 from bitforbit.brain.screens.shuffled_wiring import shuffled
 
 
@@ -30,7 +30,7 @@ def test_a_shuffle_keeps_degrees_weights_and_self_loops_and_little_else():
 
 
 def test_shuffles_are_uniform_over_the_wirings_with_those_degrees():
-    """Four sources, each with one of four targets: 24 wirings."""
+    """Four sources, counts with one of four targets: 24 wirings."""
     cns = circuit([1] * 8, [(pre, pre + 4, 1) for pre in range(4)])
     seen = Counter(tuple(shuffled(cns, 0, number).targets) for number in range(1, 481))
     assert len(seen) == 24
@@ -45,32 +45,41 @@ def test_a_wiring_that_allows_no_swap_stays():
 
 def draws(experiment, candidate=0):
     design = plan.design_of(experiment, Simulator(experiment.connectome, "cpu", None))
-    chooser, count = Chooser(experiment.connectome, design), len(design.candidates)
+    sampler, count = CellSampler(experiment.connectome, design), len(design.candidates)
     numbers = range(1 + count + candidate, design.count, count)
-    return [chooser.cells(design.condition(number)) for number in numbers]
+    return [sampler.cells(design.condition(number)) for number in numbers]
 
 
 def test_matched_cells_are_drawn_evenly_from_those_alike():
     """Four kinds of 30 cells: weak and strong, exciting and inhibiting."""
     cns = circuit([1, -1] * 60 + [1], [(cell, 120, 3 if cell < 60 else 300) for cell in range(120)])
     keys = {"action": "activate", "rates_hz": 50, "candidates": [0, 2, 61], "by": "entry", "matched": 300}
-    found = np.array(draws(brain.Experiment(cns, duration_ms=1, readouts=120, screen=keys)))
-    assert (found[:, 0] < found[:, 1]).all()
-    weak, strong = Counter(found[:, :2].ravel().tolist()), Counter(found[:, 2].tolist())
+    drawn = np.array(draws(brain.Experiment(cns, duration_ms=1, readouts=120, screen=keys)))
+    assert (drawn[:, 0] < drawn[:, 1]).all()
+    weak, strong = Counter(drawn[:, :2].ravel().tolist()), Counter(drawn[:, 2].tolist())
     assert (set(weak), set(strong)) == (set(range(0, 60, 2)), set(range(61, 120, 2)))
-    assert min(stats.chisquare(list(each.values())).pvalue for each in (weak, strong)) > 0.001
+    assert min(stats.chisquare(list(counts.values())).pvalue for counts in (weak, strong)) > 0.001
 
 
 def test_a_cell_that_fires_is_matched_with_cells_that_fire(taste):
     experiment = taste.changed(screen={"action": "silence", "most_active": 1, "matched": 40})
-    found = set(np.concatenate(draws(experiment)).tolist())
-    assert len(found) > 10
-    assert found <= set(experiment.run(device="cpu").counts["id"])
+    drawn = set(np.concatenate(draws(experiment)).tolist())
+    assert len(drawn) > 10
+    assert drawn <= set(experiment.run(device="cpu").counts["id"])
 
 
 def test_a_candidate_of_every_cell_can_still_be_matched(small, taste):
     keys = {"action": "silence", "candidates": small.ids, "by": "entry", "matched": 1}
     assert np.array_equal(draws(taste.changed(screen=keys))[0], small.ids)
+
+
+def test_mute_cells_are_matched_only_with_mute_cells_and_others_with_others():
+    """Ten excitatory cells are too few for a pool, so it widens to all cells, most of which are mute."""
+    cns = circuit([1] * 10 + [-1] * 5 + [0] * 15, [(cell, 29, 5) for cell in range(29)])
+    keys = {"action": "activate", "rates_hz": 50, "candidates": [0, 1, 20], "by": "entry", "matched": 100}
+    drawn = np.array(draws(brain.Experiment(cns, duration_ms=1, readouts=29, screen=keys)))
+    assert set(drawn[:, :2].ravel().tolist()) == set(range(15))
+    assert set(drawn[:, 2].tolist()) == set(range(15, 30))
 
 
 def test_null_columns_compare_each_null_with_its_own_control(taste):
@@ -85,9 +94,9 @@ def test_null_columns_compare_each_null_with_its_own_control(taste):
     cells = len(taste.connectome.select("class=gustatory|"))
     assert table["change"].nunique() > 10
     for row in screen.effects.itertuples():
-        own = table[(table["candidate"] == row.candidate) & (table["gain"] == row.gain)]
+        rows = table[(table["candidate"] == row.candidate) & (table["gain"] == row.gain)]
         for null, column, count in ("matched", "draw", 5), ("shuffled", "shuffle", 2):
-            changes = own["change"][own[column] > 0]
+            changes = rows["change"][rows[column] > 0]
             assert len(changes) == count
             as_large = (changes.abs() >= abs(table["change"][row.condition])).sum()
             assert getattr(row, f"{null}_p") == (1 + as_large) / (1 + count)

@@ -1,7 +1,11 @@
 import csv
 import json
+import multiprocessing
+import os
 import shutil
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -10,8 +14,9 @@ import pytest
 from package.released.samples import unpacked
 
 from bitforbit import Error, brain
-from bitforbit.brain.experiments.batched_silencing import Tally
-from bitforbit.brain.screens import records
+from bitforbit.brain.screens import records, storage
+from bitforbit.brain.screens.verify import verify
+from bitforbit.core import manifest
 
 DIGEST_1 = "abbaaafeca44fad03e8c32867fc247d21ad776284c2b9ab27702c1d0264c67f4"
 
@@ -66,10 +71,10 @@ def test_only_damaged_conditions_are_run_again(taste, stored, damage):
     ],
 )
 def test_a_changed_experiment_is_not_resumed(taste, stored, keys, part):
-    before = {each.name: each.read_bytes() for each in stored.iterdir()}
+    before = {path.name: path.read_bytes() for path in stored.iterdir()}
     with pytest.raises(Error, match=f"What differs: [^.]*{part}"):
         brain.screen(taste.changed(**keys), stored, device="cpu")
-    assert {each.name: each.read_bytes() for each in stored.iterdir()} == before
+    assert {path.name: path.read_bytes() for path in stored.iterdir()} == before
 
 
 def test_other_cells_under_the_same_name_are_a_change_and_another_spelling_is_not(on_relay, tmp_path):
@@ -97,6 +102,101 @@ def test_overwriting_replaces_a_screen_and_nothing_else(taste, stored, tmp_path)
     with pytest.raises(Error, match="left alone"):
         brain.screen(other, tmp_path / "mine", overwrite=True)
     assert brain.screen(other, stored, overwrite=True, device="cpu").computed == 25
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize("overwrite_again", [True, False])
+def test_the_old_screen_stays_until_its_replacement_is_whole(taste, stored, tmp_path, overwrite_again):
+    def interrupt(label, done, total):
+        if label == "Screening" and done >= 10:
+            raise KeyboardInterrupt
+
+    before, other = contents(stored), taste.changed(seed=6)
+    for experiment in taste.changed(seed=7), other:
+        with pytest.raises(KeyboardInterrupt):
+            brain.screen(experiment, stored, overwrite=True, device="cpu", batch=5, progress=interrupt)
+    assert contents(stored) == before and brain.screen(taste, stored, device="cpu").computed == 0
+    resumed = brain.screen(other, stored, overwrite=overwrite_again, device="cpu")
+    assert (resumed.computed, resumed.path) == (15, stored)
+    assert brain.Screen.load(stored).digest == resumed.digest == brain.screen(other, device="cpu").digest
+    assert list(tmp_path.iterdir()) == [stored]
+
+
+def test_a_screen_that_was_replaced_while_it_ran_is_saved_beside_its_folder(taste, taste_digest, tmp_path):
+    def replace(label, done, total):
+        if label == "Screening" and done == 5:
+            brain.screen(taste.changed(seed=6), tmp_path / "s", overwrite=True, device="cpu")
+
+    with pytest.warns(UserWarning, match="saved in .*s-.* instead"):
+        screen = brain.screen(taste, tmp_path / "s", device="cpu", batch=5, progress=replace)
+    assert brain.Screen.load(screen.path).digest == taste_digest != brain.Screen.load(tmp_path / "s").digest
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_threads_and_forks_read_the_same_trials(taste, stored):
+    for screen in brain.Screen.load(stored), brain.screen(taste, device="cpu"):
+        expected = [screen.trials(number) for number in range(25)]
+
+        def reads_right(screen=screen, expected=expected):
+            assert all(screen.trials(number).equals(expected[number]) for number in range(25))
+
+        with ThreadPoolExecutor(4) as threads:
+            assert not any(future.exception() for future in [threads.submit(reads_right) for _ in range(4)])
+        if hasattr(os, "fork"):
+            children = [multiprocessing.get_context("fork").Process(target=reads_right) for _ in range(3)]
+            for step in "start", "join":
+                for child in children:
+                    getattr(child, step)()
+            assert [child.exitcode for child in children] == [0, 0, 0]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_verify_covers_every_file(tmp_path, version):
+    unpacked(f"screen-{version}", tmp_path)
+    if version == 1:  # As that release left it: with tables, and no hashes of them.
+        listing = (tmp_path / "manifest.json").read_bytes()
+        brain.Screen.load(tmp_path).save()
+        (tmp_path / "manifest.json").write_bytes(listing)
+
+    def check():
+        manifest.verify(tmp_path, storage.FORMAT.read(tmp_path))
+        verify(tmp_path)
+
+    check()
+    assert contents(tmp_path).keys() >= {*storage.DERIVED, "conditions.bin"}
+    for name, whole in contents(tmp_path).items():
+        for damaged in b"", whole[: len(whole) // 2], None:
+            (tmp_path / name).unlink() if damaged is None else (tmp_path / name).write_bytes(damaged)
+            with pytest.raises(Error):
+                check()
+        (tmp_path / name).write_bytes(whole)
+    effects = pd.read_csv(tmp_path / "effects.csv")
+    effects.assign(effect_hz=effects["effect_hz"] + 1).to_csv(tmp_path / "effects.csv", index=False)
+    with pytest.raises(Error, match=r"effects\.csv"):
+        check()
+
+
+def test_a_table_that_the_user_edited_is_not_written_over(taste, tmp_path):
+    table = unpacked("screen-2", tmp_path / "s") / "effects.csv"
+    table.write_text("my notes")
+    with pytest.raises(Error, match=r"effects\.csv has changed"):
+        brain.Screen.load(tmp_path / "s").save()
+    with pytest.raises(Error, match=r"effects\.csv has changed"):
+        brain.screen(taste, tmp_path / "s", overwrite=True, device="cpu")
+    assert table.read_text() == "my notes"
+
+
+def test_a_report_holds_no_folders(relay, tmp_path):
+    home = tmp_path / "Ada Lovelace"
+    relay.save(home / "wiring")
+    (home / "motor.txt").write_text("7\n8\n")
+    keys = f"connectome = '{home / 'wiring'}'\nreadouts = '{home / 'motor.txt'}'\nduration_ms = 10\n"
+    (home / "e.toml").write_text(keys + "screen = { action = 'activate', candidates = 3, rates_hz = 500 }")
+    page = (brain.screen(home / "e.toml", device="cpu").save(home / "s") / "report.html").read_text("utf-8")
+    assert "motor.txt" in page and "Lovelace" not in page and tmp_path.name not in page
 
 
 def test_a_full_disk_is_named_and_the_screen_resumes(taste, tmp_path, taste_digest):
@@ -146,13 +246,28 @@ def test_format_1_is_read_resumed_and_reproduced_with_its_nulls(tmp_path, device
     assert 0 < resumed.computed < resumed.n_conditions and resumed.digest == DIGEST_1
 
 
+def test_format_1_is_copied_and_reported_without_claiming_what_it_did_not_test(tmp_path):
+    copy = brain.Screen.load(brain.Screen.load(unpacked("screen-1", tmp_path / "a")).save(tmp_path / "b"))
+    assert copy.digest == DIGEST_1 and copy.summary()["mute_candidates"] is None
+    assert all(
+        copy.agrees(number, copy.run(number, device="cpu")) for number in range(0, copy.n_conditions, 3)
+    )
+
+
+def test_format_2_is_read_and_reproduced(tmp_path):
+    """The folder was written when the format was new. Never write it again."""
+    screen = brain.Screen.load(unpacked("screen-2", tmp_path))
+    assert screen.summary()["mute_candidates"] == 1 and screen.ignited[:2] == (0, screen.n_conditions)
+    assert brain.screen(tmp_path / "experiment.toml", device="cpu").digest == screen.digest
+
+
 def test_a_later_format_and_an_edited_design_are_refused(stored):
     design = (stored / "design.json").read_text()
     (stored / "design.json").write_text(design.replace('"seed": 5', '"seed": 6'))
     with pytest.raises(Error, match=r"design\.json has changed"):
         brain.Screen.load(stored)
     fields = json.loads((stored / "manifest.json").read_text())
-    (stored / "manifest.json").write_text(json.dumps(fields | {"format_version": 2}))
+    (stored / "manifest.json").write_text(json.dumps(fields | {"format_version": 3}))
     with pytest.raises(Error, match="Upgrade bitforbit"):
         brain.Screen.load(stored)
 
@@ -175,17 +290,18 @@ def test_saved_tables_hold_the_results_and_names_stay_text(on_relay, tmp_path):
     assert (folder / "effects.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_number_of_conditions(on_relay, tmp_path):
     """The simulator is left out, so that many conditions are quick. Their records take 10 and 80 MB."""
 
-    def nothing(cns, stimuli, duration_ms, silencings, readouts, *, trials, **_):
-        totals = np.ones((len(silencings), trials), np.int64)
-        return Tally(np.ones((*totals.shape, len(readouts)), np.int64), None, totals, totals, "cpu")
+    def nothing(cns, request, silencings, readouts, **_):
+        totals = np.ones((len(silencings), request.trials), np.int64)
+        return SimpleNamespace(counts=totals[..., None], spikes=totals, active=totals)
 
     def peak(levels):
         keys = {"action": "silence", "candidates": "type=*", "gains": np.arange(levels) / 10}
         tracemalloc.start()
-        with mock.patch("bitforbit.brain.experiments.batched_silencing.tally", nothing):
+        with mock.patch("bitforbit.brain.experiments.batched_silencing.tally_of", nothing):
             brain.screen(on_relay(trials=1000, screen=keys), tmp_path / str(levels), device="cpu")
         most = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()

@@ -21,7 +21,7 @@ posix = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
 
 
 @contextmanager
-def counting_graphs():
+def counting_pickles():
     """Yields a mock that is called whenever this process serialises a connectome."""
     with mock.patch.object(
         brain.Connectome, "__reduce__", autospec=True, side_effect=brain.Connectome.__reduce__
@@ -59,9 +59,9 @@ class Bare(Executor):
 def test_batches_threads_and_devices_do_not_change_the_digest(taste, taste_digest, batch):
     assert brain.screen(taste, device="cpu", batch=batch, threads=1).digest == taste_digest
     assert brain.screen(taste, device="cpu", batch=batch, executor=Bare()).digest == taste_digest
-    with ThreadPoolExecutor(3) as pool, counting_graphs() as sent:
+    with ThreadPoolExecutor(3) as pool, counting_pickles() as sent:
         assert brain.screen(taste, device="cpu", batch=batch, executor=pool).digest == taste_digest
-    assert not sent.called and not jobs.here().hosts
+    assert not sent.called and not jobs.process_state().runners
 
 
 def test_several_local_devices_share_the_work(taste, taste_digest):
@@ -80,18 +80,19 @@ def test_auto_and_cuda_mean_every_gpu():
 @pytest.mark.parametrize("device", ["cuda", "cuda,cpu"])
 def test_gpus_give_the_same_digest(taste, taste_digest, device):
     screen = brain.screen(taste, device=device, batch=3)
-    assert screen.digest == taste_digest and any(each.startswith("cuda") for each in screen.devices)
+    assert screen.digest == taste_digest and any(name.startswith("cuda") for name in screen.devices)
 
 
 @posix
+@pytest.mark.slow
 def test_processes_get_the_graph_once_and_a_killed_one_loses_nothing(taste, taste_digest, tmp_path):
     options = {"device": "cpu", "batch": 1}
     with processes(1) as pool:
-        with counting_graphs() as sent:
+        with counting_pickles() as sent:
             assert brain.screen(taste, executor=pool, **options).digest == taste_digest
         assert not sent.called  # The worker mapped a stored copy.
         with (
-            counting_graphs() as sent,
+            counting_pickles() as sent,
             mock.patch.object(brain.Connectome, "save", side_effect=Error("full")),
         ):
             assert brain.screen(taste, executor=pool, **options).digest == taste_digest
@@ -106,7 +107,7 @@ def test_processes_get_the_graph_once_and_a_killed_one_loses_nothing(taste, tast
     assert 0 < resumed.computed <= 25 - progress.done and resumed.digest == taste_digest
 
 
-def test_a_workers_refusal_and_a_closed_executor_are_explained(taste):
+def test_a_workers_error_and_a_closed_executor_are_explained(taste):
     with ThreadPoolExecutor(1) as pool, pytest.raises(Error, match="cuda:999"):
         brain.screen(taste, executor=pool, device="cuda:999")
     with pytest.raises(Error, match="takes no work"):
@@ -160,6 +161,7 @@ def stop_a_driver(folder, how, *arguments):
 
 
 @posix
+@pytest.mark.slow
 @pytest.mark.parametrize(("how", "status"), [("SIGKILL", -9), ("SIGINT", 130)])
 def test_a_killed_or_interrupted_driver_resumes_with_nothing_lost(taste_digest, tmp_path, how, status):
     assert stop_a_driver(tmp_path, getattr(signal, how)) == (status, 4)
@@ -184,42 +186,45 @@ def client():
         yield client
 
 
-def graphs_held(client):
-    code = "len(__import__('bitforbit.brain.screens.worker', fromlist=['here']).here().hosts)"
+def connectomes_held(client):
+    code = "len(__import__('bitforbit.brain.screens.worker', fromlist=['_']).process_state().runners)"
     return sorted(client.run(lambda: eval(code)).values())
 
 
 @posix
+@pytest.mark.slow
 def test_dask_gets_the_graph_once_and_outlives_a_killed_worker(client, taste, taste_digest):
     held = []
 
     def kill_a_worker():
-        held.extend(graphs_held(client))
+        held.extend(connectomes_held(client))
         before = set(client.nthreads())
         os.kill(min(client.run(os.getpid).values()), signal.SIGKILL)
         for _ in range(1200):  # until its replacement has joined, and has the graph too
-            if set(client.nthreads()) - before and graphs_held(client) == [1, 1]:
+            if set(client.nthreads()) - before and connectomes_held(client) == [1, 1]:
                 return held.extend([1, 1])
             time.sleep(0.1)
 
     options = {"scheduler": client.scheduler.address, "device": "cpu", "batch": 1}
-    with counting_graphs() as sent:
+    with counting_pickles() as sent:
         assert brain.screen(taste, progress=once(4, kill_a_worker), **options).digest == taste_digest
     assert (sent.call_count, held) == (1, [1, 1, 1, 1])
-    assert graphs_held(client) == [0, 0]
+    assert connectomes_held(client) == [0, 0]
 
 
 @posix
+@pytest.mark.slow
 def test_a_driver_killed_on_a_cluster_resumes_and_clears_up_after_it(client, taste_digest, tmp_path):
     status, done = stop_a_driver(tmp_path, signal.SIGKILL, "--scheduler", client.scheduler.address)
-    assert status == -9 and graphs_held(client) == [1, 1]
+    assert status == -9 and connectomes_held(client) == [1, 1]
     resumed = brain.screen(
         tmp_path / "e.toml", tmp_path / "s", scheduler=client.scheduler.address, device="cpu"
     )
     assert (resumed.computed, resumed.digest) == (25 - done, taste_digest)
-    assert graphs_held(client) == [0, 0]
+    assert connectomes_held(client) == [0, 0]
 
 
+@pytest.mark.slow
 def test_a_scheduler_that_is_not_there_is_named(taste):
     dask = pytest.importorskip("dask")
     with socket.socket() as deaf, dask.config.set({"distributed.comm.timeouts.connect": "0.2s"}):

@@ -1,23 +1,28 @@
 """Declared changes to a connectome's signs and edges, and the record of what each one did."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from bitforbit.brain.connectome.connectome import Connectome
 from bitforbit.brain.connectome.csr import INPUT_LIMIT, Wiring
-from bitforbit.brain.experiments.groups import Namer, name_of
+from bitforbit.brain.experiments.groups import CellResolver, name_of
 from bitforbit.core.errors import Error
 
-MAX_PAIRS = 1 << 24  # that one edit sets
-_FINEST_GAIN = 10**6  # With gains up to 1,000, twice a count times a numerator fits 63 bits.
+if TYPE_CHECKING:
+    from bitforbit.brain.experiments.config import EditsTable
+
+MAX_PAIRS = 1 << 24  # of cells, that one edit connects
+_MAX_DENOMINATOR = 10**6  # With gains up to 1,000, twice a count times a numerator fits 63 bits.
 
 
 @dataclass(frozen=True, eq=False)
 class Edit:
+    """One change to the wiring, with its cells as ids."""
+
     kind: str  # min_synapses, sign, gain or synapses
     text: str
     value: float
@@ -27,12 +32,19 @@ class Edit:
 
 @dataclass(frozen=True)
 class Change:
-    """What one edit did."""
+    """What one edit did to the connectome.
+
+    Attributes:
+        edit: The edit in words.
+        cells: The number of cells whose sign changed.
+        edges: The number of edges changed, added or removed.
+        synapses: The number of synapses gained, or lost if negative.
+    """
 
     edit: str
-    cells: int  # whose sign changed
-    edges: int  # changed, added or removed
-    synapses: int  # gained, or lost if negative
+    cells: int
+    edges: int
+    synapses: int
 
     def __str__(self) -> str:
         if self.edges:
@@ -40,45 +52,45 @@ class Change:
         return f"{self.edit}: {f'{self.cells:,} cells' if self.cells else 'nothing'} changed"
 
 
-def declared(given: Mapping[str, Any], namer: Namer) -> Iterator[Edit]:
-    """In the order in which they act: threshold, sign rules, cells, edges."""
-    if (least := given.get("min_synapses")) is not None:
-        yield Edit("min_synapses", f"edges of fewer than {least:,} synapses removed", least)
-    for name, sign in given.get("signs", {}).items():
-        neurons = namer.connectome.neurons
-        ids = neurons["id"][neurons["transmitter"].fillna("missing") == name].to_numpy()
-        yield Edit("sign", f"sign {sign} for transmitter {name}", sign, ids)
-    for place, each in enumerate(given.get("cells", ()), 1):
-        ids, name = namer.ids(each["cells"], f"edits.cells #{place}"), name_of(each["cells"])
-        if (sign := each.get("sign")) is not None:
-            yield Edit("sign", f"sign {sign} for {name}", sign, ids)
-        if (gain := each.get("output_gain")) is not None:
+def declared(table: "EditsTable", resolver: CellResolver) -> Iterator[Edit]:
+    """The edits in the order in which they act: threshold, sign rules, cells, edges."""
+    if (minimum := table.min_synapses) is not None:
+        yield Edit("min_synapses", f"edges of fewer than {minimum:,} synapses removed", minimum)
+    for transmitter, sign in table.signs.items():
+        neurons = resolver.connectome.neurons
+        ids = neurons["id"][neurons["transmitter"].fillna("missing") == transmitter].to_numpy()
+        yield Edit("sign", f"sign {sign} for transmitter {transmitter}", sign, ids)
+    for number, edit in enumerate(table.cells, 1):
+        ids, name = resolver.ids(edit.cells, f"edits.cells #{number}"), name_of(edit.cells)
+        if edit.sign is not None:
+            yield Edit("sign", f"sign {edit.sign} for {name}", edit.sign, ids)
+        if (gain := edit.output_gain) is not None:
             yield Edit("gain", f"outputs of {name} times {gain:g}", gain, pre=ids)
-        if (gain := each.get("input_gain")) is not None:
+        if (gain := edit.input_gain) is not None:
             yield Edit("gain", f"inputs of {name} times {gain:g}", gain, post=ids)
-    for place, each in enumerate(given.get("edges", ()), 1):
-        pre, post = (namer.ids(each[end], f"edits.edges #{place}.{end}") for end in ("pre", "post"))
-        ends = f"edges from {name_of(each['pre'])} to {name_of(each['post'])}"
-        if "gain" in each:
-            yield Edit("gain", f"{ends} times {each['gain']:g}", each["gain"], pre, post)
-        else:
-            yield Edit(
-                "synapses", f"{ends} set to {each['synapses']:,} synapses", each["synapses"], pre, post
-            )
+    for number, edges in enumerate(table.edges, 1):
+        pre = resolver.ids(edges.pre, f"edits.edges #{number}.pre")
+        post = resolver.ids(edges.post, f"edits.edges #{number}.post")
+        name = f"edges from {name_of(edges.pre)} to {name_of(edges.post)}"
+        if (gain := edges.gain) is not None:
+            yield Edit("gain", f"{name} times {gain:g}", gain, pre, post)
+        if (synapses := edges.synapses) is not None:
+            yield Edit("synapses", f"{name} set to {synapses:,} synapses", synapses, pre, post)
 
 
 def applied(cns: Connectome, edits: Sequence[Edit]) -> tuple[Connectome, tuple[Change, ...]]:
+    """The edited connectome, and what each edit changed."""
     if not edits:
         return cns, ()
-    draft = _Draft(cns)
-    changes = tuple(map(draft.apply, edits))
-    if not any(each.cells or each.edges for each in changes):
+    editor = _Editor(cns)
+    changes = tuple(map(editor.apply, edits))
+    if not any(change.cells or change.edges for change in changes):
         return cns, changes
-    return cns.derived(draft.wiring(), "edited", [f"Edit: {each}." for each in changes]), changes
+    return cns.derived(editor.wiring(), "edited", [f"Edit: {change}." for change in changes]), changes
 
 
-class _Draft:
-    """Removed edges stay, with a count of 0, until the end."""
+class _Editor:
+    """A working copy of the wiring. Removed edges stay in it with a count of 0."""
 
     def __init__(self, cns: Connectome) -> None:
         self._cns = cns
@@ -97,8 +109,8 @@ class _Draft:
         old = self._counts[edges].astype(np.int64)
         if edit.kind == "gain":
             # As a fraction, 0.35 times 10 is a half, and rounds up; as a float it is a little less.
-            above, below = Fraction(edit.value).limit_denominator(_FINEST_GAIN).as_integer_ratio()
-            new = (old * (2 * above) + below) // (2 * below)
+            gain = Fraction(edit.value).limit_denominator(_MAX_DENOMINATOR)
+            new = (old * (2 * gain.numerator) + gain.denominator) // (2 * gain.denominator)
         else:
             new = np.full_like(old, edit.value) if edit.kind == "synapses" else old * (old >= edit.value)
         if new.max(initial=0) >= INPUT_LIMIT:
@@ -123,9 +135,9 @@ class _Draft:
         new = np.setdiff1d(pre[:, None] << 32 | post, present)
         if new.size:
             rows = new >> 32
-            places = self._starts[rows] + np.searchsorted(present, new) - np.searchsorted(present, rows << 32)
-            self._targets = np.insert(self._targets, places, new & 0xFFFFFFFF)
-            self._counts = np.insert(self._counts, places, 0)
+            at = self._starts[rows] + np.searchsorted(present, new) - np.searchsorted(present, rows << 32)
+            self._targets = np.insert(self._targets, at, new & 0xFFFFFFFF)
+            self._counts = np.insert(self._counts, at, 0)
             self._starts = self._starts + np.searchsorted(rows, np.arange(self._starts.size))
 
     def wiring(self) -> Wiring:

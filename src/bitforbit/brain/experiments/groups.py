@@ -1,7 +1,8 @@
-"""From the ways in which an experiment names cells to their ids."""
+"""Turns the group names, selections, files and ids of an experiment into sets of cells."""
 
+import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,10 +12,14 @@ import numpy as np
 from bitforbit.brain.connectome.connectome import Connectome
 from bitforbit.brain.experiments.stimulus_files import Reader
 from bitforbit.core.errors import Error, nearest
+from bitforbit.core.files import user_path
 
 Cells = Sequence[str | np.ndarray]
+NamedCells = tuple[str, np.ndarray]
 
-_SELECTION = re.compile(r"[\w ]+!?=|[\d\s,;|+-]*$")
+MAX_NAMED_CELLS = 1 << 24  # in one experiment, counting a cell each time that it is named
+NO_CELLS = np.zeros(0, np.int64)
+_SELECTION = re.compile(r"[\w ]+(!?=|[<>])|[\d\s,;|+-]*$")
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,28 +31,36 @@ class Groups:
     starts: np.ndarray  # [group + 1]
 
     @classmethod
-    def of(cls, pairs: Sequence[tuple[str, np.ndarray]]) -> "Groups":
-        ids = np.concatenate([np.zeros(0, np.int64), *(ids for _, ids in pairs)])
-        starts = np.cumsum([0, *(ids.size for _, ids in pairs)], dtype=np.int64)
-        return cls(tuple(name for name, _ in pairs), ids, starts)
+    def of(cls, named: Iterable[NamedCells], where: str = "") -> "Groups":
+        groups: dict[str, np.ndarray] = {}
+        for name, ids in named:
+            if name in groups:
+                raise Error(f"{where} has {name} twice. Keep one, or give each a name in groups.")
+            groups[name] = ids
+        starts = np.cumsum([0, *map(len, groups.values())], dtype=np.int64)
+        return cls(tuple(groups), np.concatenate([NO_CELLS, *groups.values()]), starts)
 
     @property
     def sizes(self) -> np.ndarray:
         return np.diff(self.starts)
 
+    def sums(self, cns: Connectome, values: np.ndarray) -> np.ndarray:
+        """Each group's total of `values`, which has an integer for each cell of the connectome."""
+        return np.add.reduceat(values[cns.indices(self.ids)], self.starts[:-1], dtype=np.int64)
+
     def __len__(self) -> int:
         return len(self.names)
 
-    def __getitem__(self, place: int) -> np.ndarray:
-        return self.ids[self.starts[place] : self.starts[place + 1]]
+    def __getitem__(self, index: int) -> np.ndarray:
+        return self.ids[self.starts[index] : self.starts[index + 1]]
 
     def __iter__(self) -> Iterator[np.ndarray]:
-        return (self[place] for place in range(len(self)))
+        return (self[index] for index in range(len(self)))
 
 
 @contextmanager
-def within(where: object) -> Iterator[None]:
-    """Say which file or key a refusal is about."""
+def errors_about(where: object) -> Iterator[None]:
+    """Start the message of an error in the block with the file or key that it is about."""
     try:
         yield
     except Error as error:
@@ -57,63 +70,66 @@ def within(where: object) -> Iterator[None]:
 
 
 def name_of(cells: Cells) -> str:
-    """Ids are named as a selection, which a spreadsheet will not take for a number and round."""
+    """A name for some cells. Ids become a selection, which a spreadsheet will not round as a number."""
 
-    def one(part: str | np.ndarray) -> str:
+    def name(part: str | np.ndarray) -> str:
         if isinstance(part, str):
             return f"id={part}" if part.isdecimal() else part
         more = f" and {part.size - 3:,} more" if part.size > 3 else ""
         return f"id={'|'.join(map(str, part[:3]))}{more}"
 
-    return " + ".join(map(one, cells[:3])) + (f" and {len(cells) - 3:,} more" if len(cells) > 3 else "")
+    return " + ".join(map(name, cells[:3])) + (f" and {len(cells) - 3:,} more" if len(cells) > 3 else "")
 
 
-def distinct(pairs: Sequence[tuple[str, np.ndarray]], where: str) -> Groups:
-    seen = set()
-    for name, _ in pairs:
-        if name in seen:
-            raise Error(f"{where} has {name} twice. Keep one, or give each a name in groups.")
-        seen.add(name)
-    return Groups.of(pairs)
-
-
-class Namer:
-    """A group may use those declared before it. Files are found from `folder`."""
+class CellResolver:
+    """Looks up the ids of cells. A group may use those declared before it, and paths start from `folder`."""
 
     def __init__(
         self, connectome: Connectome, groups: Mapping[str, Cells], folder: Path, reader: Reader
     ) -> None:
         self.connectome, self.reader, self._folder = connectome, reader, folder
-        self.groups: dict[str, np.ndarray] = {}
+        self._groups: dict[str, np.ndarray] = {}
+        self._selected: dict[str, np.ndarray] = {}
+        self._named_cells = 0
         for name, cells in groups.items():
-            self.groups[name] = self.ids(cells, f"groups.{name}")
+            self._groups[name] = self.ids(cells, f"groups.{name}")
 
     def path(self, text: str) -> Path:
-        return beside(self._folder, text)
+        return self._folder / user_path(text)
 
     def ids(self, cells: Cells, where: str) -> np.ndarray:
-        with within(where):
-            return np.unique(np.concatenate([self._part(each) for each in cells]))
+        parts = []
+        with errors_about(where):
+            for part in cells:
+                parts.append(self._lookup(part))
+                self._named_cells += parts[-1].size
+                if self._named_cells > MAX_NAMED_CELLS:
+                    raise Error(
+                        f"The experiment names over {MAX_NAMED_CELLS:,} cells, counting repeats. Split it up."
+                    )
+        return np.unique(np.concatenate(parts))
 
-    def _part(self, part: str | np.ndarray) -> np.ndarray:
+    def _lookup(self, part: str | np.ndarray) -> np.ndarray:
         if not isinstance(part, str):
             return self.connectome.ids[self.connectome.indices(part)]
-        if part in self.groups:
-            return self.groups[part]
+        if part in self._groups:
+            return self._groups[part]
         if not _SELECTION.match(part) and exists(path := self.path(part)):
             return self.reader.cells(path)
         if _SELECTION.match(part) or "=" in part:
-            return self.connectome.select(part)
-        close = nearest(part, self.groups, 1)
+            if part not in self._selected:
+                self._selected[part] = self.connectome.select(part)
+            return self._selected[part]
+        close = nearest(part[:80], self._groups, 1)
         raise Error(
             f"{part!r:.80} is neither a group declared before it, nor a selection, nor a file. "
             + (f"Did you mean {close[0]}?" if close else 'Write a column and a value, as in "type=DNa02".')
         )
 
-    def split(self, ids: np.ndarray, by: Sequence[str], where: str) -> list[tuple[str, np.ndarray]]:
-        """A group for each cell, or for each value of some annotations. Blank cells are left out."""
+    def split(self, ids: np.ndarray, by: Sequence[str], where: str) -> list[NamedCells]:
+        """A group for each cell, or for each value of some annotations. Unannotated cells are left out."""
         if list(by) == ["id"]:
-            return [(f"id={each}", ids[place : place + 1]) for place, each in enumerate(ids.tolist())]
+            return [(f"id={cell}", ids[index : index + 1]) for index, cell in enumerate(ids.tolist())]
         neurons = self.connectome.neurons.iloc[self.connectome.indices(ids)]
         for column in by or [""]:
             if column not in neurons.columns:
@@ -132,15 +148,5 @@ class Namer:
         return [(name, np.array(members[name], np.int64)) for name in sorted(members)]
 
 
-def beside(folder: Path, text: str) -> Path:
-    try:
-        return folder / Path(text).expanduser()
-    except RuntimeError:  # an unknown user
-        return folder / text
-
-
 def exists(path: Path) -> bool:
-    try:
-        return path.exists()
-    except OSError:  # too long for a name
-        return False
+    return os.path.exists(path)  # noqa: PTH110 (Path.exists raises for a text too long to be a name)

@@ -9,23 +9,26 @@ import numpy as np
 from bitforbit.brain import _simulate
 from bitforbit.brain.connectome.connectome import Connectome
 from bitforbit.brain.experiments import batched_silencing
+from bitforbit.brain.experiments.groups import NO_CELLS
 from bitforbit.brain.request import Request
 from bitforbit.brain.results.run import Run
 from bitforbit.core.progress import Progress
 
-NOBODY = np.zeros(0, np.int64)
-
 
 def with_gain(request: Request, gain: float) -> Request:
-    """The gain scales a synapse's effect, and not the counts, so nothing is rounded or packed again."""
+    """Scale the effect of a synapse. The synapse counts stay, so nothing is rounded or packed again."""
     parameters = request.parameters
     return replace(request, parameters=replace(parameters, synapse_mv=parameters.synapse_mv * gain))
 
 
-def simulate(cns: Connectome, request: Request, **options: Any) -> Run:
-    """`options` are further arguments of `brain.simulate`."""
-    arguments = {field.name: getattr(request, field.name) for field in fields(request)}
-    return _simulate.simulate(cns, **arguments | options)
+def simulate(cns: Connectome, request: Request, after_ms: float | None = None, /, **options: Any) -> Run:
+    """Run a request. `options` are arguments of `brain.simulate`, and replace the request's own."""
+    settings = {field.name: getattr(request, field.name) for field in fields(request)}
+    settings |= {name: options.pop(name) for name in (*settings, "silence") if name in options}
+    if after_ms is not None:  # A run that is tested later, on demand, would go on for the default time.
+        options = {"test_ignition": True, "after_ms": after_ms} | options
+    # An old screen's request may be one that is no longer accepted, and must still run.
+    return _simulate.run_request(cns, Request.checked(**settings, stored=True), **options)
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,15 +44,19 @@ class Simulator:
         options = {"device": self.device, "threads": self.threads, "progress": self.progress}
         return simulate(self.connectome, request, record=record, **options)
 
+    def spikes_by_cell(self, request: Request) -> np.ndarray:
+        """Each cell's spikes, summed over the trials."""
+        return batched_silencing.spikes_by_cell(
+            self.connectome, request, self.device, self.threads, self.progress
+        )
+
     def tally(
         self,
         request: Request,
-        silencings: Sequence[np.ndarray] = (NOBODY,),
+        silencings: Sequence[np.ndarray] = (NO_CELLS,),
         readouts: Sequence[np.ndarray] = (),
-        latencies: bool = False,
+        **options: Any,
     ) -> batched_silencing.Tally:
-        return batched_silencing.tally(
-            self.connectome, request.stimuli, request.duration_ms, silencings, readouts, latencies=latencies,
-            model=request.model, parameters=request.parameters, trials=request.trials, seed=request.seed,
-            device=self.device, threads=self.threads, progress=self.progress,
-        )  # fmt: skip
+        """Spike counts for each set of silenced cells. `options` are further ones of `tally_of`."""
+        options |= {"device": self.device, "threads": self.threads, "progress": self.progress}
+        return batched_silencing.tally_of(self.connectome, request, silencings, readouts, **options)

@@ -1,7 +1,5 @@
-"""An experiment's file, as editors save it."""
+"""Reads an experiment's TOML file, within limits that keep the parser's time and memory small."""
 
-import io
-import json
 import re
 import tomllib
 from pathlib import Path
@@ -9,20 +7,20 @@ from typing import Any
 
 from bitforbit.core.errors import Error
 from bitforbit.core.files import unreadable
+from bitforbit.core.text import decode
 
 MAX_BYTES = 1 << 22
+MAX_KEY_PARTS = 16  # tomllib's cost grows with the square of a dotted key's length.
+MAX_TABLES = 100_000  # tomllib takes a kilobyte for each.
 
-_SLIPS = {
-    "[\u2018\u2019\u201c\u201d]": "Use straight quotes, not a word processor's.",
-    "[\u00a0\u200b\u3000\ufeff]": "The line holds an invisible character or an odd space. Type it again.",
-    r'"[^"]*\\': "Write a path with forward slashes, or in 'single quotes'.",
-    r"=\s*[0-9]+,[0-9]": "Write numbers with a decimal point, and without commas.",
-    r"=\s*[^\s\"'\[{]": 'Put text in "quotes". Write numbers without a unit, and true in lower case.',
-}
+_KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
+_LONG_KEY = re.compile(rf"(?:\.{_KEY_PART}){{{MAX_KEY_PARTS}}}")
+# A header or an inline table, or a dot within a key. The dot of a number has none of these after it.
+_TABLE = re.compile(rf"^[ \t]*+\[{_KEY_PART}\]|^[ \t]*+\[\[|{{|\.{_KEY_PART}(?=[.=]|\][ \t]*+(?:#|$))", re.M)
 
 
 def read(path: Path) -> tuple[dict[str, Any], str]:
-    """The keys, and the text."""
+    """The file's keys, and its text."""
     try:
         if path.exists() and not path.is_file():
             raise Error(f"{path} is not a file. Name an experiment's TOML file.")
@@ -35,19 +33,12 @@ def read(path: Path) -> tuple[dict[str, Any], str]:
             f"{path} is over {MAX_BYTES >> 20} MB. Name an experiment's TOML file, and keep long lists of "
             "ids in files of their own."
         )
-    try:
-        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
-    except UnicodeError as error:
-        raise Error(f"{path} is not UTF-8 or UTF-16 text ({error}). Save it as UTF-8.") from None
+    text = decode(data, path)
+    if _LONG_KEY.search(text):
+        raise Error(f"{path} has a dotted key of over {MAX_KEY_PARTS} parts. No experiment has such a key.")
+    if len(_TABLE.findall(text)) > MAX_TABLES:
+        raise Error(f"{path} has over {MAX_TABLES:,} tables. Keep long lists in files of their own.")
     try:
         return tomllib.loads(text), text
     except (ValueError, RecursionError) as error:
-        raise Error(f"{path} is not valid TOML: {error}. {_remedy(text, str(error))}") from None
-
-
-def _remedy(text: str, message: str) -> str:
-    found = re.search(r"at line (\d+)", message)
-    line = text.rstrip().rpartition("\n")[2] if not found else text.split("\n")[int(found[1]) - 1]
-    if "overwrite" in message or "twice" in message:
-        return "Give each key and [table] once; a list of tables is written [[table]]."
-    return next((advice for slip, advice in _SLIPS.items() if re.search(slip, line)), "Correct that line.")
+        raise Error(f"{path} is not valid TOML: {error!s:.300}. Correct that line.") from None

@@ -8,7 +8,7 @@ from typing import Any
 import distributed
 
 from bitforbit.brain.connectome.connectome import Connectome
-from bitforbit.brain.screens.worker import Host, here
+from bitforbit.brain.screens.worker import JobRunner, process_state
 from bitforbit.core.errors import Error
 
 LOST = (distributed.KilledWorker, ConnectionError, distributed.comm.CommClosedError)
@@ -16,7 +16,7 @@ _COUNT_EVERY_S = 2
 _PLUGIN = "bitforbit-graph-"
 
 
-class _Graph(distributed.WorkerPlugin):
+class _ConnectomePlugin(distributed.WorkerPlugin):
     """The scheduler hands a plugin to each worker once, also to those that join or restart later."""
 
     idempotent = False
@@ -25,24 +25,24 @@ class _Graph(distributed.WorkerPlugin):
         self._key, self._connectome = key, connectome
 
     def setup(self, worker: Any) -> None:
-        here().hosts[self._key] = Host(self._connectome)
+        process_state().runners[self._key] = JobRunner(self._connectome)
 
     def teardown(self, worker: Any) -> None:
-        here().hosts.pop(self._key, None)
+        process_state().runners.pop(self._key, None)
 
 
 class Cluster:
     def __init__(self, client: Any) -> None:
         self._client = client
         self.executor = client.get_executor(pure=False)
-        self._threads, self._counted = 0, -float("inf")
+        self._threads, self._counted_at = 0, -float("inf")
 
     def threads(self) -> int:
-        """Of all workers. They may come and go."""
-        if time.monotonic() - self._counted > _COUNT_EVERY_S:
+        """The threads of all workers, which may join and leave."""
+        if time.monotonic() - self._counted_at > _COUNT_EVERY_S:
             if self._client.status != "running":
                 raise ConnectionError("the scheduler is gone")
-            self._threads, self._counted = sum(self._client.nthreads().values()), time.monotonic()
+            self._threads, self._counted_at = sum(self._client.nthreads().values()), time.monotonic()
         return self._threads
 
     @contextmanager
@@ -51,7 +51,7 @@ class Cluster:
         with ExitStack() as stack:
             stack.callback(self._release, name := _PLUGIN + screen)
             try:
-                self._client.register_plugin(_Graph(key, connectome), name)
+                self._client.register_plugin(_ConnectomePlugin(key, connectome), name)
             except (ImportError, AttributeError, OSError) as error:
                 raise Error(
                     f"The cluster cannot take the connectome ({error}). Install this release of bitforbit on "

@@ -10,11 +10,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bitforbit.brain.experiments.groups import Groups
-from bitforbit.brain.experiments.requests import NOBODY, with_gain
+from bitforbit.brain.experiments.groups import NO_CELLS, Groups
+from bitforbit.brain.experiments.requests import with_gain
 from bitforbit.brain.request import Request
 from bitforbit.brain.stimuli import Events, Poisson, Silence
 from bitforbit.core.errors import Error
+
+# A stored screen is resumed and rerun by the rules that it began with. Version 1 let mute cells be drawn as
+# matches for any cell, and by default tested only busy conditions for ignition.
+VERSION = 2
+BUSY_SHARE = 100  # A condition is busy if more than one cell in so many fired in a trial.
 
 
 class Level(NamedTuple):
@@ -32,10 +37,13 @@ class Condition(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Design:
+    """The conditions of a screen."""
+
     request: Request  # at a gain of 1
     readouts: Groups
     candidates: Groups
     labels: tuple[str, ...]  # [candidate] its cells' type, if they share one that its name does not give
+    mute_cells: np.ndarray  # [candidate] its cells of sign 0; NaN where a stored screen does not say
     action: str  # silence or activate
     start_ms: float
     stop_ms: float | None
@@ -45,13 +53,28 @@ class Design:
     latencies: bool
     matched: int
     shuffles: int
-    ignition: str  # which conditions are tested: suspects, all or none
+    ignition: str  # suspects, all or none
     after_ms: float | None
     activity: np.ndarray  # [2, cell] id and spikes of those that fire in the plain experiment, for matching
+    version: int = VERSION
+
+    @property
+    def tests_every_condition(self) -> bool:
+        """For ignition. "suspects" then differs from "all" only in how a quiet condition is recorded."""
+        return self.ignition == "all" or (self.ignition == "suspects" and self.version > 1)
+
+    @property
+    def all_mute(self) -> np.ndarray:
+        """Marks the candidates whose spikes reach no cell, because none of their cells has a sign."""
+        return self.mute_cells == self.candidates.sizes
 
     @cached_property
     def levels(self) -> list[Level]:
         return [Level(gain, rate) for gain in self.gains for rate in self.rates_hz or [None]]
+
+    @property
+    def n_levels(self) -> int:
+        return len(self.gains) * max(len(self.rates_hz), 1)
 
     def block_size(self, shuffle: int) -> int:
         return 1 + len(self.candidates) * (1 if shuffle else 1 + self.matched)
@@ -62,42 +85,39 @@ class Design:
 
     def control(self, shuffle: int, level: int) -> int:
         """The number of a block's first condition."""
-        levels = len(self.gains) * max(len(self.rates_hz), 1)
         if not shuffle:
             return level * self.block_size(0)
-        return levels * self.block_size(0) + ((shuffle - 1) * levels + level) * self.block_size(1)
+        shuffled_blocks = (shuffle - 1) * self.n_levels + level
+        return self.n_levels * self.block_size(0) + shuffled_blocks * self.block_size(1)
 
     def condition(self, number: int) -> Condition:
-        if (
-            isinstance(number, bool)
-            or not isinstance(number, int | np.integer)
-            or not 0 <= number < self.count
-        ):
+        is_whole = isinstance(number, int | np.integer) and not isinstance(number, bool)
+        if not is_whole or not 0 <= number < self.count:
             raise Error(f"There is no condition {number!r}. Give a number from 0 to {self.count - 1}.")
         number = int(number)
-        if (beyond := number - self.control(1, 0)) < 0:
-            block, place = divmod(number, self.block_size(0))
+        if (past_real_wiring := number - self.control(1, 0)) < 0:
+            block, offset = divmod(number, self.block_size(0))
         else:
-            block, place = divmod(beyond, self.block_size(1))
-            block += len(self.levels)
-        draw, candidate = divmod(place - 1, len(self.candidates)) if place else (0, None)
-        return Condition(number, block // len(self.levels), block % len(self.levels), candidate, draw)
+            block, offset = divmod(past_real_wiring, self.block_size(1))
+            block += self.n_levels
+        draw, candidate = divmod(offset - 1, len(self.candidates)) if offset else (0, None)
+        return Condition(number, block // self.n_levels, block % self.n_levels, candidate, draw)
 
     @property
     def batched(self) -> bool:
-        """Whether the conditions of a block differ only in who is silenced throughout."""
+        """Whether the conditions of a block differ only in which cells are silenced throughout."""
         return self.action == "silence" and not self.start_ms and self.stop_ms is None
 
-    def request_at(self, level: int, cells: np.ndarray = NOBODY, gain: float | None = None) -> Request:
-        """The control's, or with `cells` a condition's.
+    def request_at(self, level: int, cells: np.ndarray = NO_CELLS, gain: float | None = None) -> Request:
+        """The request of a level's control, or of the condition that acts on `cells`.
 
-        The control names no candidate, not even at 0 Hz: a model may treat every named cell apart.
+        The control names no candidate, not even at 0 Hz: under shiu that would end its refractory period.
         """
         gain, rate_hz = self.levels[level].gain if gain is None else gain, self.levels[level].rate_hz
         stimuli = list(self.request.stimuli)
-        for place in self.varied:
-            if isinstance(old := stimuli[place], Poisson) and rate_hz is not None:
-                stimuli[place] = Poisson(old.ids, rate_hz, old.start_ms, old.stop_ms)
+        for index in self.varied:
+            if isinstance(old := stimuli[index], Poisson) and rate_hz is not None:
+                stimuli[index] = Poisson(old.ids, rate_hz, old.start_ms, old.stop_ms)
         request = with_gain(replace(self.request, stimuli=tuple(stimuli)), gain)
         if not cells.size:
             return request
@@ -105,15 +125,29 @@ class Design:
             return request.with_stimulus(Silence(cells, self.start_ms, self.stop_ms))
         return request.with_stimulus(Poisson(cells, rate_hz or 0, self.start_ms, self.stop_ms))
 
+    def has_fixed_input(self, level: int) -> bool:
+        """Whether some input is the same in every trial: given events, or an event on every step."""
+        every_step_hz = 1000 / self.request.parameters.dt_ms
+        return any(
+            (stimulus.hz >= every_step_hz).any()
+            if isinstance(stimulus, Poisson)
+            else isinstance(stimulus, Events)
+            for stimulus in self.request_at(level, self.candidates[0]).stimuli
+        )
+
     @property
     def onset_step(self) -> int:
         """What latencies count from: the activation's start, or the first stimulus's."""
         request = self.request
         if self.action == "activate":
             return request.parameters.steps(self.start_ms, "start_ms")
-        starts = [request.span(each).start for each in request.stimuli if isinstance(each, Poisson)]
-        events = [each.steps for each in request.stimuli if isinstance(each, Events) and each.steps.size]
-        return min([*starts, *(int(each.min()) for each in events)], default=0)
+        starts = []
+        for stimulus in request.stimuli:
+            if isinstance(stimulus, Poisson):
+                starts.append(request.span(stimulus).start)
+            elif isinstance(stimulus, Events) and stimulus.steps.size:
+                starts.append(int(stimulus.steps.min()))
+        return min(starts, default=0)
 
     def describe(self, condition: Condition) -> str:
         what = "control"

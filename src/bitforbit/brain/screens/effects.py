@@ -7,124 +7,178 @@ import pandas as pd
 
 from bitforbit.brain.screens import statistics
 from bitforbit.brain.screens.design import Design
-from bitforbit.brain.screens.records import UNTESTED, Records
+from bitforbit.brain.screens.records import Records, ignited_trials
 from bitforbit.brain.screens.statistics import Paired
 
-Columns = dict[str, np.ndarray]  # each [candidate, read-out]
+Columns = dict[str, np.ndarray]  # Each broadcasts to [candidate, read-out].
+
+MUTE = "mute: no known transmitter or sign, so its spikes reach no cell"
+IDENTICAL = "identical trials, so no test"
 
 
 def effects(design: Design, records: Records, alpha: float) -> pd.DataFrame:
     """A row for each read-out, level and candidate, in that order; the largest effects come first."""
-    levels = [_level(design, records, level) for level in range(len(design.levels))]
-    found = {name: np.stack([each[name] for each in levels]) for name in levels[0]}
-    order = np.argsort(-np.abs(found["change"]), axis=1, kind="stable")  # on integers, so the same anywhere
-    found = {
-        name: np.take_along_axis(each, order, 1).transpose(2, 0, 1).ravel() for name, each in found.items()
-    }
-    readout, level, rank = np.indices((len(design.readouts), *order.shape[:2])).reshape(3, -1)
-    candidate = order.transpose(2, 0, 1).ravel()
+    shape = len(design.readouts), design.n_levels, len(design.candidates)
+    table: dict[str, np.ndarray] = {}
+    for level in range(design.n_levels):  # An atlas has millions of rows, so only the result is held whole.
+        order, columns = _level(design, records, level, alpha)
+        for name, values in columns.items():
+            if name not in table:
+                table[name] = np.empty(shape, values.dtype)
+            table[name][:, level] = np.take_along_axis(np.broadcast_to(values, order.shape), order, 0).T
+    table["rank"][:] = np.arange(1, shape[2] + 1)
+    table = {name: values.ravel() for name, values in table.items()}
 
-    trials = design.request.trials
-    hz = 1000 / (design.readouts.sizes[readout] * design.request.duration_ms)  # of one spike in a trial
-    rate = Paired(np.full(hz.size, trials), found["change"] / trials * hz, found["error"] * hz)
-    p = statistics.p_values(rate)
-    q = statistics.q_values(p)
-    gains, rates = np.array(design.levels, float).T
+    for name in "q", "shift_q", "matched_q", "shuffled_q":
+        if name in table:
+            table[name] = statistics.q_values(table[name])
+    table["significant"] &= table["q"] <= alpha
+    tests = int(np.count_nonzero(~np.isnan(table["p"]))) or 1
+    rate = Paired(np.array([design.request.trials]), table["effect_hz"], table["joint_low_hz"])
+    table["joint_low_hz"], table["joint_high_hz"] = statistics.interval(rate, alpha / tests)
+    # With its dtype given, a column of text stays a pointer a row.
+    series = {name: pd.Series(values, dtype=values.dtype, copy=False) for name, values in table.items()}
+    return pd.DataFrame(series, copy=False)
+
+
+def _level(design: Design, records: Records, level: int, alpha: float) -> tuple[np.ndarray, Columns]:
+    """The candidates in order of rank, as [rank, read-out], and their columns.
+
+    Those that depend on all levels hold what `effects` works them out from: each q holds its p, the joint
+    interval the standard error, and `significant` whether the row is free of ignition.
+    """
+    first, trials, mute = design.control(0, level), design.request.trials, design.all_mute[:, None]
+    control, fixed_input = records.read(first), design.has_fixed_input(level)
+    chunks = [_compare(design, chunk, control, fixed_input) for chunk in _candidates(design, records, first)]
+    raw = {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
+    control_spikes, control_ignited = control["counts"].sum(axis=1), ignited_trials(design, control)
+
+    hz = 1000 / (design.readouts.sizes * design.request.duration_ms)  # of one spike in a trial
+    measured_hz = np.where(mute, np.nan, hz)  # An effect of 0 would only show that the sign is unknown.
+    error = np.where(raw["identical"], np.nan, raw["error"]) * measured_hz
+    rate = Paired(np.array([[trials]]), raw["change"] / trials * measured_hz, error)
+    (low, high), p = statistics.interval(rate, alpha), statistics.p_values(rate)
+    gain, stimulus_hz = np.array(design.levels[level], float)
     columns = {
-        "readout": np.array(design.readouts.names, object)[readout],
-        "gain": gains[level],
-        "stimulus_hz": rates[level],
-        "rank": rank + 1,
-        "candidate": np.array(design.candidates.names, object)[candidate],
-        "type": np.array(design.labels, object)[candidate],
-        "cells": design.candidates.sizes[candidate],
-        "condition": level * design.block_size(0) + 1 + candidate,
-        "control_hz": found["control"] / trials * hz,
-        "rate_hz": (found["control"] + found["change"]) / trials * hz,
+        "readout": np.array(design.readouts.names, object),
+        "gain": gain,
+        "stimulus_hz": stimulus_hz,
+        "rank": np.zeros(1, np.int32),
+        "candidate": np.array(design.candidates.names, object)[:, None],
+        "type": np.array(design.labels, object)[:, None],
+        "cells": design.candidates.sizes.astype(np.int32)[:, None],
+        "condition": np.arange(first + 1, first + 1 + len(mute), dtype=np.int32)[:, None],
+        "control_hz": control_spikes / trials * hz,
+        "rate_hz": (control_spikes + raw["change"]) / trials * measured_hz,
         "effect_hz": rate.mean,
-        **dict(zip(["low_hz", "high_hz"], statistics.interval(rate, alpha), strict=True)),
-        **dict(
-            zip(["joint_low_hz", "joint_high_hz"], statistics.interval(rate, alpha / hz.size), strict=True)
-        ),
+        "low_hz": low,
+        "high_hz": high,
+        "joint_low_hz": error,
+        "joint_high_hz": error,
         "p": p,
-        "q": q,
-        "significant": q <= alpha,
-        "ignited": found["ignited"],
-        "control_ignited": found["control_ignited"],
+        "q": p,
+        "significant": ~((raw["ignited"] > 0) | (control_ignited > 0)),
+        "ignited": raw["ignited"].astype(np.float32),
+        "control_ignited": control_ignited.astype(np.float32),
     }
     if design.latencies:
-        columns |= _latency_columns(design, found, alpha)
-    for null, count in ("matched", design.matched), ("shuffled", design.shuffles):
-        if count:
-            columns[f"{null}_hz"] = found[f"{null}_change"] / (count * trials) * hz
-            columns[f"{null}_p"] = (1 + found[f"{null}_as_large"]) / (1 + count)
-            columns[f"{null}_q"] = statistics.q_values(columns[f"{null}_p"])
-    return pd.DataFrame(columns)
+        columns |= _latency_columns(design, raw, control, alpha)
+    for null, count, change, as_large in _nulls(design, records, level, raw["change"]):
+        p = np.where(mute, np.nan, (1 + as_large) / (1 + count))
+        columns |= {f"{null}_hz": change / (count * trials) * measured_hz, f"{null}_p": p, f"{null}_q": p}
+    columns["mute_cells"] = design.mute_cells.astype(np.float32)[:, None]
+    columns["note"] = _notes(design, raw, control_ignited[0])
+    # Ranked on integers, so that the order is the same on any machine.
+    return np.argsort(np.where(mute, 1, -np.abs(raw["change"])), axis=0, kind="stable"), columns
 
 
-def ignited_trials(records: np.ndarray) -> np.ndarray:
-    """For each condition; NaN if it was not tested."""
-    return np.where(records["late"][:, 0] == UNTESTED, np.nan, (records["late"] > 0).sum(axis=1))
-
-
-def _series(design: Design, records: Records, control: int, draw: int = 0) -> Iterator[np.ndarray]:
+def _candidates(design: Design, records: Records, control: int, draw: int = 0) -> Iterator[np.ndarray]:
+    """The records of a block's candidates, or of one round of their matched draws, a few at a time."""
     count = len(design.candidates)
     return (chunk for _, chunk in records.chunks(control + 1 + draw * count, count))
 
 
-def _level(design: Design, records: Records, level: int) -> Columns:
-    first = design.control(0, level)
-    control = records.read(first)
-    chunks = [_compared(chunk, control) for chunk in _series(design, records, first)]
-    found = {name: np.concatenate([each[name] for each in chunks]) for name in chunks[0]}
-    nulls = {
-        "matched": ((first, draw + 1) for draw in range(design.matched)),
-        "shuffled": ((design.control(shuffle + 1, level), 0) for shuffle in range(design.shuffles)),
+def _nulls(
+    design: Design, records: Records, level: int, observed: np.ndarray
+) -> Iterator[tuple[str, int, np.ndarray, np.ndarray]]:
+    """For each kind of null: its name and number, its summed change, and how often that was as large."""
+    rounds = {
+        "matched": [(design.control(0, level), draw + 1) for draw in range(design.matched)],
+        "shuffled": [(design.control(shuffle + 1, level), 0) for shuffle in range(design.shuffles)],
     }
-    for null, series in nulls.items():
-        for number, draw in series:
-            totals = np.concatenate(
-                [each["counts"].sum(axis=1) for each in _series(design, records, number, draw)]
-            )
-            change = totals - records.read(number)["counts"].sum(axis=1)
-            for name, term in ("change", change), ("as_large", np.abs(change) >= np.abs(found["change"])):
-                found[f"{null}_{name}"] = found.get(f"{null}_{name}", 0) + term
-    return found
+    for null in filter(rounds.get, rounds):
+        total, as_large = np.zeros((2, *observed.shape), np.int64)
+        for control, draw in rounds[null]:
+            spikes = [chunk["counts"].sum(axis=1) for chunk in _candidates(design, records, control, draw)]
+            change = np.concatenate(spikes) - records.read(control)["counts"].sum(axis=1)
+            total += change
+            as_large += np.abs(change) >= np.abs(observed)
+        yield null, len(rounds[null]), total, as_large
 
 
-def _compared(chunk: np.ndarray, control: np.ndarray) -> Columns:
+def _compare(design: Design, chunk: np.ndarray, control: np.ndarray, fixed_input: bool) -> Columns:
+    def constant(field: str) -> np.ndarray:
+        ours, theirs = ((side[field] == side[field][:, :1]).all(axis=1) for side in (chunk, control))
+        return ours & theirs
+
+    # Trials that repeat each other are one observation. Random input to other cells does not change that.
+    repeats = ((constant("spikes") & constant("active")) | fixed_input)[:, None]
     differences = chunk["counts"] - control["counts"]  # [condition, trial, read-out]
-    found = {
+    raw = {
         "change": differences.sum(axis=1),
         "error": statistics.paired(differences).error,
-        "control": control["counts"].sum(axis=1),
-        "ignited": ignited_trials(chunk)[:, None],
-        "control_ignited": ignited_trials(control)[:, None],
+        "identical": repeats & constant("counts"),
+        "ignited": ignited_trials(design, chunk)[:, None],
     }
-    if (steps := chunk["first_steps"]).size:
-        before = control["first_steps"]
+    if design.latencies:
+        steps, before = chunk["first_steps"], control["first_steps"]
         shift = statistics.paired(steps - before, (steps >= 0) & (before >= 0))
-        found |= {
+        raw |= {
             "responded": (steps >= 0).sum(axis=1),
-            "first": statistics.median_where(steps, steps >= 0),
-            "control_first": statistics.median_where(before, before >= 0),
-            **{f"shift_{name}": values for name, values in shift._asdict().items()},
+            "first_step": _median_step(steps),
+            "shift_pairs": shift.pairs,
+            "shift": shift.mean,
+            "shift_error": np.where(repeats & constant("first_steps"), np.nan, shift.error),
         }
-    return {name: np.broadcast_to(values, found["change"].shape) for name, values in found.items()}
+    return raw
 
 
-def _latency_columns(design: Design, found: Columns, alpha: float) -> Columns:
-    time_ms = design.request.parameters.time_ms
-    shift = Paired(found["shift_pairs"], time_ms(found["shift_mean"]), time_ms(found["shift_error"]))
-    low, high = statistics.interval(shift, alpha)
-    p = statistics.p_values(shift)
+def _median_step(steps: np.ndarray) -> np.ndarray:
+    """Over the trials in which the read-out fired, or NaN."""
+    return np.ma.median(np.ma.masked_less(steps, 0), axis=1).astype(float).filled(np.nan)
+
+
+def _latency_columns(design: Design, raw: Columns, control: np.ndarray, alpha: float) -> Columns:
+    time_ms, mute = design.request.parameters.time_ms, design.all_mute[:, None]
+
+    def measured_ms(steps: np.ndarray) -> np.ndarray:
+        return np.where(mute, np.nan, time_ms(steps))
+
+    shift = Paired(raw["shift_pairs"], measured_ms(raw["shift"]), measured_ms(raw["shift_error"]))
+    (low, high), p = statistics.interval(shift, alpha), statistics.p_values(shift)
     return {
-        "responded": found["responded"],
-        "latency_ms": time_ms(found["first"] - design.onset_step),
-        "control_latency_ms": time_ms(found["control_first"] - design.onset_step),
+        "responded": raw["responded"],
+        "latency_ms": measured_ms(raw["first_step"] - design.onset_step),
+        "control_latency_ms": time_ms(_median_step(control["first_steps"]) - design.onset_step),
         "shift_ms": shift.mean,
         "shift_low_ms": low,
         "shift_high_ms": high,
         "shift_p": p,
-        "shift_q": statistics.q_values(p),
+        "shift_q": p,
     }
+
+
+def _notes(design: Design, raw: Columns, control_ignited: float) -> np.ndarray:
+    """Why a row has no number or no test, or is no ordinary effect."""
+    notes = np.full(
+        (2, len(design.candidates), 1), MUTE, object
+    )  # for varying trials, and for identical ones
+    sizes = design.candidates.sizes
+    for index in np.flatnonzero(~design.all_mute):
+        remarks = []
+        if raw["ignited"][index, 0] > 0 or control_ignited > 0:
+            remarks.append("ignited" if raw["ignited"][index, 0] > 0 else "control ignited")
+        if design.mute_cells[index] > 0:
+            remarks.append(f"{design.mute_cells[index]:,} of {sizes[index]:,} cells mute")
+        notes[:, index, 0] = "; ".join(remarks), "; ".join([*remarks, IDENTICAL])
+    return np.where(raw["identical"] & (design.request.trials > 1), notes[1], notes[0])

@@ -1,142 +1,146 @@
-"""From an experiment to the design of its screen. Whatever can be refused is refused here."""
+"""From an experiment to the design of its screen. A screen that cannot be run is rejected here."""
 
-from collections.abc import Mapping
-from typing import Any
+import copy
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from bitforbit.brain.connectome.connectome import Connectome
-from bitforbit.brain.experiments.experiment import Experiment, Setup
-from bitforbit.brain.experiments.groups import Groups, distinct, name_of, within
-from bitforbit.brain.experiments.requests import NOBODY, Simulator
+from bitforbit.brain.experiments.experiment import Experiment
+from bitforbit.brain.experiments.groups import NO_CELLS, Groups, errors_about, name_of
+from bitforbit.brain.experiments.requests import Simulator, with_gain
+from bitforbit.brain.experiments.resolve import Setup
 from bitforbit.brain.screens.design import Design
 from bitforbit.brain.stimuli import Poisson, Silence
 from bitforbit.core.errors import Error
 
+if TYPE_CHECKING:
+    from bitforbit.brain.experiments.config import ScreenTable
+
 MAX_CONDITIONS = 10**8
-MAX_EFFECTS = 5 * 10**6  # candidates x levels x read-outs: the rows that are ranked together
-MAX_COUNTS = 1 << 20  # trials x read-outs, of one condition
+MAX_LEVELS = 100_000
+MAX_EFFECTS = 20 * 10**6  # They are ranked together, and take 150 bytes each.
+MAX_COUNTS = 1 << 20
 
 
-def check(experiment: Experiment) -> None:
-    """What can be said before the connectome is loaded."""
-    with within(experiment.path):
-        if "screen" not in experiment.keys:
+def screen_table(experiment: Experiment) -> "ScreenTable":
+    """The keys of the experiment's screen, checked as far as they can be without the connectome."""
+    config = experiment.config
+    with errors_about(experiment.path):
+        if config.screen is None:
             raise Error("The experiment has no screen. Add a table [screen] with an action and candidates.")
-        if not experiment.keys.get("readouts"):
+        if not config.readouts:
             raise Error('A screen needs read-outs. Add some, as in readouts = ["type=DNa02"].')
+        _check_size(config.screen, config.trials, len(config.readouts), 1)
+    return config.screen
 
 
 def design_of(experiment: Experiment, simulator: Simulator) -> Design:
-    setup, given, ignition = (
-        experiment.setup(),
-        experiment.keys["screen"],
-        experiment.keys.get("ignition", {}),
+    table, setup, ignition = screen_table(experiment), experiment.setup(), experiment.config.ignition
+    cns, request = setup.connectome, setup.request
+    with errors_about(experiment.path):
+        _check_action(setup, table)
+        varied, candidates = _varied(setup, table), _candidates(setup, table)
+        _check_size(table, request.trials, len(setup.readouts), 1 if table.most_active else len(candidates))
+        spikes = np.zeros(cns.n_neurons, np.int64)
+        if table.most_active or table.matched:
+            spikes = simulator.spikes_by_cell(with_gain(request, setup.gain))
+        if table.most_active:
+            candidates = _most_active(candidates, candidates.sums(cns, spikes), table.most_active)
+            _check_size(table, request.trials, len(setup.readouts), len(candidates))
+    fired = np.flatnonzero(spikes) if table.matched else NO_CELLS
+    return Design(
+        request=request,
+        readouts=setup.readouts,
+        candidates=candidates,
+        labels=_labels(cns, candidates),
+        mute_cells=candidates.sums(cns, cns.signs == 0),
+        action=table.action,
+        start_ms=float(table.start_ms),
+        stop_ms=table.stop_ms,
+        gains=tuple(table.gains or [setup.gain]),
+        rates_hz=tuple(table.rates_hz),
+        varied=varied,
+        latencies=table.latencies,
+        matched=table.matched,
+        shuffles=table.shuffles,
+        ignition=ignition.test,
+        after_ms=ignition.after_ms,
+        activity=np.stack([cns.ids[fired], spikes[fired]]),
     )
-    with within(experiment.path):
-        _check_action(setup, given)
-        varied, pairs = _varied(setup, given), _candidates(setup, given)
-        activity = np.zeros((2, 0), np.int64)
-        if "most_active" in given or given.get("matched"):
-            totals = simulator.run(setup.plain).counts.groupby("id")["spikes"].sum()
-            activity = np.stack([totals.index.to_numpy(np.int64), totals.to_numpy(np.int64)])
-        candidates = distinct(pairs, "screen.candidates")
-        if "most_active" in given:
-            candidates = _most_active(setup.connectome, candidates, activity, given["most_active"])
-        design = Design(
-            request=setup.request,
-            readouts=setup.readouts,
-            candidates=candidates,
-            labels=_labels(setup.connectome, candidates),
-            action=given["action"],
-            start_ms=given.get("start_ms", 0.0),
-            stop_ms=given.get("stop_ms"),
-            gains=given.get("gains", (setup.gain,)),
-            rates_hz=given.get("rates_hz", ()),
-            varied=varied,
-            latencies=given.get("latencies", False),
-            matched=given.get("matched", 0),
-            shuffles=given.get("shuffles", 0),
-            ignition=ignition.get("test", "suspects"),
-            after_ms=ignition.get("after_ms"),
-            activity=activity if given.get("matched") else activity[:, :0],
-        )
-        _check_size(design)
-    return design
 
 
-def _check_action(setup: Setup, given: Mapping[str, Any]) -> None:
+def _check_action(setup: Setup, table: "ScreenTable") -> None:
     request = setup.request
-    with within("screen"):
-        span = request.span(Silence(NOBODY, given.get("start_ms", 0), given.get("stop_ms")))
+    with errors_about("screen"):
+        span = request.span(Silence(NO_CELLS, table.start_ms, table.stop_ms))
     if not span:
         raise Error("screen's start_ms and stop_ms cover no step of a trial. Correct them, or duration_ms.")
-    if (fastest := max(given.get("rates_hz", [0]))) > (most := 1000 / request.parameters.dt_ms):
-        raise Error(f"screen.rates_hz has {fastest:g}, more than one event a step. Give at most {most:g}.")
-    if given["action"] == "silence" and all(isinstance(each, Silence) for each in request.stimuli):
+    if (fastest := max(table.rates_hz, default=0)) > (limit := 1000 / request.parameters.dt_ms):
+        raise Error(f"screen.rates_hz has {fastest:g}, more than one event a step. Give at most {limit:g}.")
+    if table.action == "silence" and all(isinstance(stimulus, Silence) for stimulus in request.stimuli):
         raise Error("No cell is stimulated, so silencing can change nothing. Add [[stimuli]].")
 
 
-def _varied(setup: Setup, given: Mapping[str, Any]) -> tuple[int, ...]:
-    if given["action"] == "activate" or "rates_hz" not in given:
+def _varied(setup: Setup, table: "ScreenTable") -> tuple[int, ...]:
+    """The indices of the stimuli whose rate a silencing screen's `rates_hz` replace."""
+    if table.action == "activate" or not table.rates_hz:
         return ()
     steady = {
-        place: setup.stimulus_names[place]
-        for place, each in enumerate(setup.request.stimuli)
-        if isinstance(each, Poisson) and each.hz.ndim == 0
+        index: setup.stimulus_names[index]
+        for index, stimulus in enumerate(setup.request.stimuli)
+        if isinstance(stimulus, Poisson) and stimulus.hz.ndim == 0
     }
     if not steady:
         raise Error("screen.rates_hz sets the rate of a stimulus, and none has a single hz. Add one.")
     names = list(dict.fromkeys(steady.values()))
-    if (name := given.get("stimulus", None if names[1:] else names[0])) not in names:
+    if (name := table.stimulus or (None if names[1:] else names[0])) not in names:
         cause = "There are several stimuli" if name is None else f"No stimulus is named {name!r}"
         raise Error(f"{cause}. Say whose rate rates_hz sets, with screen.stimulus: {', '.join(names[:10])}.")
-    return tuple(place for place in steady if steady[place] == name)
+    return tuple(index for index in steady if steady[index] == name)
 
 
-def _candidates(setup: Setup, given: Mapping[str, Any]) -> list[tuple[str, np.ndarray]]:
-    namer, by, where = setup.namer, given.get("by", ["id"]), "screen.candidates"
-    excluded = namer.ids(given["exclude"], "screen.exclude") if "exclude" in given else NOBODY
-    entries = given.get("candidates", [[setup.connectome.ids]])
-    if by != ["entry"]:
-        entries = [[part for each in entries for part in each]]
-    named = [(name_of(each), namer.ids(each, where)) for each in entries if each]
+def _candidates(setup: Setup, table: "ScreenTable") -> Groups:
+    resolver = copy.copy(setup.resolver)  # Planning again must not count the same cells towards its limit.
+    where, by_entry = "screen.candidates", table.by == ["entry"]
+    excluded = resolver.ids(table.exclude, "screen.exclude") if table.exclude else NO_CELLS
+    entries = table.candidates or [[setup.connectome.ids]]
+    if not by_entry:
+        entries = [[part for entry in entries for part in entry]]
+    named = [(name_of(entry), resolver.ids(entry, where)) for entry in entries]
     if excluded.size:
-        named = [(name, left) for name, ids in named if (left := np.setdiff1d(ids, excluded)).size]
+        named = [(name, rest) for name, ids in named if (rest := np.setdiff1d(ids, excluded)).size]
     if not named:
         raise Error(f"{where} leaves no cell. Name some, or exclude fewer.")
-    return named if by == ["entry"] else namer.split(named[0][1], by, "screen.by")
+    return Groups.of(named if by_entry else resolver.split(named[0][1], table.by, "screen.by"), where)
 
 
-def _most_active(cns: Connectome, candidates: Groups, activity: np.ndarray, most: int) -> Groups:
-    spikes = np.zeros(cns.n_neurons, np.int64)
-    spikes[cns.indices(activity[0])] = activity[1]
-    totals = np.add.reduceat(spikes[cns.indices(candidates.ids)], candidates.starts[:-1])
-    order = np.argsort(-totals, kind="stable")[: min(most, int(np.count_nonzero(totals)))]
+def _most_active(candidates: Groups, spikes: np.ndarray, count: int) -> Groups:
+    order = np.argsort(-spikes, kind="stable")[: min(count, int(np.count_nonzero(spikes)))]
     if not order.size:
         raise Error("No candidate fires in the plain experiment. Remove most_active, or change the stimuli.")
-    return Groups.of([(candidates.names[place], candidates[place]) for place in order])
+    return Groups.of((candidates.names[index], candidates[index]) for index in order)
 
 
 def _labels(cns: Connectome, candidates: Groups) -> tuple[str, ...]:
     types = cns._annotations["type"].take(cns.indices(candidates.ids)).to_pylist()
     labels = []
-    for place, name in enumerate(candidates.names):
-        own = set(types[candidates.starts[place] : candidates.starts[place + 1]])
-        labels.append("" if len(own) > 1 or "type=" in name else own.pop() or "")
+    for index, name in enumerate(candidates.names):
+        distinct = set(types[candidates.starts[index] : candidates.starts[index + 1]])
+        labels.append("" if len(distinct) > 1 or "type=" in name else distinct.pop() or "")
     return tuple(labels)
 
 
-def _check_size(design: Design) -> None:
-    readouts, levels = len(design.readouts), len(design.gains) * max(len(design.rates_hz), 1)
+def _check_size(table: "ScreenTable", trials: int, readouts: int, candidates: int) -> None:
+    """Called as soon as there are lower bounds on the sizes, and again as they become known."""
+    levels = max(len(table.gains), 1) * max(len(table.rates_hz), 1)
+    conditions = levels * ((1 + candidates) * (1 + table.shuffles) + candidates * table.matched)
     sizes = {
-        "conditions": (design.count, MAX_CONDITIONS),
-        "effects (candidates x levels x read-outs)": (
-            len(design.candidates) * levels * readouts,
-            MAX_EFFECTS,
-        ),
-        "counts a condition (trials x read-outs)": (design.request.trials * readouts, MAX_COUNTS),
+        "levels (gains x rates)": (levels, MAX_LEVELS),
+        "conditions": (conditions, MAX_CONDITIONS),
+        "effects (candidates x levels x read-outs)": (candidates * levels * readouts, MAX_EFFECTS),
+        "counts a condition (trials x read-outs)": (trials * readouts, MAX_COUNTS),
     }
-    for name, (size, most) in sizes.items():
-        if size > most:
-            raise Error(f"The screen has {size:,} {name}, and the limit is {most:,}. Split it up.")
+    for name, (size, limit) in sizes.items():
+        if size > limit:
+            raise Error(f"The screen has at least {size:,} {name}, and the limit is {limit:,}. Split it up.")

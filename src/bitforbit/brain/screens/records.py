@@ -1,17 +1,20 @@
 """The conditions' results, as a file of equal records: condition n lies at n times the size of one.
 
-Results may end in any order and still give the same file. A record ends in a checksum of itself, its number
-and its screen, so one that is missing, torn or another screen's is simply not there.
+Results may arrive in any order and still give the same file. A record ends in a checksum of itself, its
+number and its screen, so one that is torn or another screen's counts as missing.
 """
 
 import hashlib
+import mmap
 import os
+import shutil
+import tempfile
 import time
 import weakref
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
-from tempfile import SpooledTemporaryFile
 from typing import IO
 
 import numpy as np
@@ -20,50 +23,63 @@ from bitforbit.brain.screens.design import Design
 from bitforbit.core.errors import Error
 from bitforbit.core.files import unwritable
 
-UNTESTED = -1
+NOT_COUNTED = -1  # in place of late spikes
 CHUNK_BYTES = 1 << 21
 _SYNC_EVERY_S = 5  # A killed process loses nothing that it wrote. This bounds what a power cut can lose.
 _PRESENT = 1 << 32  # No checksum is 0, which is what a hole in the file reads as.
 
 
-def record_of(trials: int, readouts: int, latencies: bool) -> np.dtype:
+def record_dtype(design: Design) -> np.dtype:
+    trials, readouts = design.request.trials, len(design.readouts)
     return np.dtype(
         [
             ("counts", "<i8", (trials, readouts)),
-            ("first_steps", "<i8", (trials, readouts * latencies)),  # or -1
+            ("first_steps", "<i8", (trials, readouts * design.latencies)),  # or -1
             ("spikes", "<i8", (trials,)),
             ("active", "<i8", (trials,)),
-            ("late", "<i8", (trials,)),  # spikes long after the stimuli, or UNTESTED
+            ("late", "<i8", (trials,)),  # spikes in the ignition test's window, or NOT_COUNTED
             ("checksum", "<i8"),
         ]
     )
 
 
-def dtype_of(design: Design) -> np.dtype:
-    return record_of(design.request.trials, len(design.readouts), design.latencies)
+def ignited_trials(design: Design, records: np.ndarray) -> np.ndarray:
+    """Their number for each record; NaN if its condition was not tested."""
+    tested = (records["late"][:, 0] != NOT_COUNTED) | design.tests_every_condition
+    return np.where(tested, (records["late"] > 0).sum(axis=1), np.nan)
 
 
-def _bodies(records: np.ndarray) -> np.ndarray:
+def check_room(design: Design, folder: Path) -> None:
+    if (size := design.count * record_dtype(design).itemsize) > (free := shutil.disk_usage(folder).free):
+        raise Error(
+            f"The screen needs {size:,} bytes, and {folder} has {free:,} free. Choose another folder."
+        )
+
+
+def _without_checksums(records: np.ndarray) -> np.ndarray:
     return records.view("<i8").reshape(len(records), -1)[:, :-1]
 
 
 class Records:
-    """Without a path they stay in memory, or in a nameless file once they are many."""
+    """One thread writes them, and any thread or forked process reads. Without a path they are temporary."""
 
     def __init__(self, design: Design, path: Path | None = None, salt: str = "", mode: str = "r+b") -> None:
-        self.dtype, self.count, self.path, self._salt = dtype_of(design), design.count, path, salt
-        self.chunk = max(CHUNK_BYTES // self.dtype.itemsize, 1)
+        self.dtype, self.count, self.path, self._salt = record_dtype(design), design.count, path, salt
+        self._chunk = max(CHUNK_BYTES // self.dtype.itemsize, 1)
         try:
-            self._file: IO[bytes] = path.open(mode) if path else SpooledTemporaryFile(CHUNK_BYTES)  # noqa: SIM115
+            if path is None:
+                check_room(design, Path(tempfile.gettempdir()))
+            self._file: IO[bytes] = path.open(mode) if path else tempfile.TemporaryFile()  # noqa: SIM115
         except OSError as error:
-            raise Error(f"Cannot open {path}: {error.strerror}. Check it and its permissions.") from error
+            name = path or "a temporary file"
+            raise Error(f"Cannot open {name}: {error.strerror}. Check it and its permissions.") from error
         weakref.finalize(self, _close, self._file)
         self._synced = time.monotonic()
 
     def _checksums(self, first: int, records: np.ndarray) -> list[int]:
         return [
             _PRESENT | zlib.crc32(body, zlib.crc32(f"{self._salt} {number}".encode()))
-            for number, body in enumerate(_bodies(records), first)
+            for number, body in enumerate(_without_checksums(records), first)
         ]
 
     def put(self, first: int, records: np.ndarray) -> None:
@@ -84,11 +100,25 @@ class Records:
             os.fsync(self._file.fileno())
         self._synced = time.monotonic()
 
+    def is_at(self, path: Path) -> bool:
+        """Whether the path still leads to this file."""
+        with suppress(OSError):
+            return os.path.samestat(path.stat(), os.fstat(self._file.fileno()))
+        return False
+
+    def _bytes(self, start: int, stop: int) -> bytes:
+        """Mapped and not read, because threads and forked processes share the file's offset."""
+        descriptor, base = self._file.fileno(), start - start % mmap.ALLOCATIONGRANULARITY
+        if (stop := min(stop, os.fstat(descriptor).st_size)) <= start:
+            return b""
+        with mmap.mmap(descriptor, stop - base, access=mmap.ACCESS_READ, offset=base) as view:
+            return view[start - base :]
+
     def _load(self, first: int, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """Records, and which of them are there."""
-        self._file.seek(first * self.dtype.itemsize)
-        data = self._file.read(count * self.dtype.itemsize)
-        records = np.frombuffer(data, self.dtype, len(data) // self.dtype.itemsize)
+        """Records, and which of them are present."""
+        size = self.dtype.itemsize
+        data = self._bytes(first * size, (first + count) * size)
+        records = np.frombuffer(data, self.dtype, len(data) // size)
         present = np.zeros(count, bool)
         if len(records):
             present[: len(records)] = records["checksum"] == self._checksums(first, records)
@@ -104,26 +134,28 @@ class Records:
         return records
 
     def chunks(self, first: int = 0, count: int | None = None) -> Iterator[tuple[int, np.ndarray]]:
-        """Records a few at a time, each lot with the number of its first."""
+        """Records a few at a time, each chunk with the number of its first."""
         end = self.count if count is None else first + count
-        for start in range(first, end, self.chunk):
-            yield start, self.read(start, min(self.chunk, end - start))
+        for start in range(first, end, self._chunk):
+            yield start, self.read(start, min(self._chunk, end - start))
 
     def missing(self) -> Iterator[range]:
-        for first in range(0, self.count, self.chunk):
-            present = self._load(first, min(self.chunk, self.count - first))[1]
-            turns = first + np.flatnonzero(np.diff(present, prepend=True, append=True))
-            yield from (range(start, stop) for start, stop in turns.reshape(-1, 2).tolist())
+        """The ranges of conditions that are still to be run. None is longer than a chunk, or 4,096."""
+        step = max(self._chunk, 4096)
+        for first in range(0, self.count, step):
+            stop = min(first + step, self.count)
+            starts = range(first, stop, self._chunk)
+            present = np.concatenate([self._load(at, min(self._chunk, stop - at))[1] for at in starts])
+            edges = first + np.flatnonzero(np.diff(present, prepend=True, append=True))
+            yield from (range(*pair) for pair in edges.reshape(-1, 2).tolist())
 
     def digest(self) -> str:
         digest = hashlib.sha256()
         for _, records in self.chunks():
-            digest.update(_bodies(records).tobytes())
+            digest.update(_without_checksums(records).tobytes())
         return digest.hexdigest()
 
 
 def _close(file: IO[bytes]) -> None:
-    try:
+    with suppress(OSError):  # A full disk was reported by the write that met it.
         file.close()
-    except OSError:  # A full disk was reported by the write that met it.
-        return

@@ -11,113 +11,121 @@ from pathlib import Path
 
 from bitforbit import __version__
 from bitforbit.brain.connectome.connectome import Connectome
-from bitforbit.brain.screens.job_queue import Queue
-from bitforbit.brain.screens.worker import Done, Errand, Host, Job, Lacking, here
+from bitforbit.brain.screens.job_queue import JobQueue
+from bitforbit.brain.screens.worker import (
+    ConnectomeMissing,
+    Job,
+    JobResult,
+    JobRunner,
+    StoredConnectome,
+    Task,
+    process_state,
+)
 from bitforbit.core.errors import Error
 
-_LOOK_EVERY_S = 1  # for new workers, and for Ctrl-C where a wait cannot be interrupted
+_POLL_S = 1  # for new workers, and for Ctrl-C where a wait cannot be interrupted
 
 
-class Courier:
-    """Gets the graph to each worker once. An executor cannot address a worker, so workers fetch it.
+class ConnectomeSupply:
+    """Gets the connectome to each worker once. An executor cannot address a worker, so they fetch it.
 
     Threads find it in this process. Other processes map a stored copy, which is written when the first of
-    them asks. A worker that cannot see that copy gets the graph with a job.
+    them asks. A worker that cannot see that copy gets the connectome with a job.
     """
 
     def __init__(self, connectome: Connectome, folder: Path | None) -> None:
         self.connectome, self.key = connectome, secrets.token_hex(16)
         self._folder, self._staged = folder, False
-        self._stored: tuple[str, str] | None = None
+        self._stored: StoredConnectome | None = None
 
-    def __enter__(self) -> "Courier":
-        self._host = here().hosts[self.key] = Host(self.connectome)
+    def __enter__(self) -> "ConnectomeSupply":
+        self._runner = process_state().runners[self.key] = JobRunner(self.connectome)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._host.stopped = True
-        here().hosts.pop(self.key, None)
+        self._runner.cancelled = True
+        process_state().runners.pop(self.key, None)
         if self._staged and self._folder:
             shutil.rmtree(self._folder, ignore_errors=True)
 
-    def errand(self, job: Job, enclose: bool = False) -> Errand:
-        graph = self.connectome if enclose else None
-        return Errand(job, self.key, secrets.token_hex(8), __version__, self._stored, graph)
+    def task(self, job: Job, attach: bool = False) -> Task:
+        connectome = self.connectome if attach else None
+        return Task(job, self.key, secrets.token_hex(8), __version__, self._stored, connectome)
 
     def stage(self) -> None:
         if self._stored is not None:
             return
         cns = self.connectome
         if cns.source.format == "stored" and cns.source.path:
-            self._stored = cns.source.path, cns.digest
+            self._stored = StoredConnectome(cns.source.path, cns.transmitters, cns.digest)
             return
         self._folder, self._staged = self._folder or Path(tempfile.mkdtemp(prefix="bitforbit-")), True
         path = self._folder.absolute() / self.key
-        with contextlib.suppress(Error):  # With no room for a copy, the graph goes with the jobs.
+        with contextlib.suppress(Error):  # With no capacity for a copy, the connectome goes with the jobs.
             cns.save(path)
-        self._stored = str(path), cns.digest
+        self._stored = StoredConnectome(str(path), None, cns.digest)
 
 
 def dispatch(
-    queue: Queue,
+    queue: JobQueue,
     jobs: Iterator[Job],
     executor: Executor,
-    courier: Courier,
-    room: Callable[[], int],
+    supply: ConnectomeSupply,
+    capacity: Callable[[], int],
     lost: tuple[type[BaseException], ...] = (),
 ) -> None:
-    """`room` gives the number of jobs to keep under way. `lost` are the executor's ways to lose a worker."""
-    running: dict[Future, Errand] = {}
-    carrying: dict[Future, str] = {}  # the worker whose lack each one answers
-    returned: deque[Job] = deque()
-    held: list[Job] = []  # while the graph is on its way
+    """`capacity` gives the number of jobs to keep under way. `lost` are the exceptions of a lost worker."""
+    running: dict[Future, Task] = {}
+    delivering: dict[Future, str] = {}  # tasks that carry the connectome, and the worker that lacked it
+    retries: deque[Job] = deque()
+    waiting: list[Job] = []  # while the connectome is on its way
 
-    def submit(job: Job, enclose: bool = False) -> Future:
-        errand = courier.errand(job, enclose)
+    def submit(job: Job, attach: bool = False) -> Future:
+        task = supply.task(job, attach)
         try:
-            future = executor.submit(errand.run)
+            future = executor.submit(task.run)
         except BrokenExecutor:
             raise
         except RuntimeError as error:
-            raise Error(f"The executor takes no work ({error}). {queue.resumable()}") from error
-        running[future] = errand
+            raise Error(f"The executor takes no work ({error}). {queue.how_to_resume()}") from error
+        running[future] = task
         return future
 
     def receive(future: Future) -> None:
-        answer, errand = future.result(), running[future]
-        if not isinstance(answer, Lacking):
+        answer, task = future.result(), running[future]
+        if not isinstance(answer, ConnectomeMissing):
             queue.store(answer)
-        elif errand.stored is None:
-            courier.stage()
-            returned.append(errand.job)
-        elif answer.worker in carrying.values():
-            held.append(errand.job)
+        elif task.stored is None:
+            supply.stage()
+            retries.append(task.job)
+        elif answer.worker in delivering.values():
+            waiting.append(task.job)
         else:
-            carrying[submit(errand.job, enclose=True)] = answer.worker
+            delivering[submit(task.job, attach=True)] = answer.worker
         del running[future]
-        if carrying.pop(future, None):
-            returned.extend(held)
-            held.clear()
+        if delivering.pop(future, None):
+            retries.extend(waiting)
+            waiting.clear()
 
     try:
         while True:
-            places = room()
-            while len(running) + len(held) < max(places, 1):
-                if (job := returned.popleft() if returned else next(jobs, None)) is None:
+            slots = capacity()
+            while len(running) + len(waiting) < max(slots, 1):
+                if (job := retries.popleft() if retries else next(jobs, None)) is None:
                     break
                 submit(job)
             if not running:
                 return
             # Unlike `wait`, `done` also sees a future that was cancelled and never notified.
-            wait(running, _LOOK_EVERY_S, FIRST_COMPLETED)
-            for future in [each for each in running if each.done()]:
+            wait(running, _POLL_S, FIRST_COMPLETED)
+            for future in [future for future in running if future.done()]:
                 receive(future)
-            queue.tell("Screening" if places else "Waiting for a worker")
+            queue.report_progress("Screening" if slots else "Waiting for a worker")
     except BaseException as error:
         for future in running:
             ended = not future.cancel() and future.done() and not future.exception()
-            if ended and isinstance(answer := future.result(), Done):
+            if ended and isinstance(answer := future.result(), JobResult):
                 queue.store(answer)
         if isinstance(error, (BrokenExecutor, CancelledError, *lost)):
-            raise Error(f"A worker or its job was lost ({error!r:.200}). {queue.resumable()}") from error
+            raise Error(f"A worker or its job was lost ({error!r:.200}). {queue.how_to_resume()}") from error
         raise

@@ -1,45 +1,34 @@
-"""A screen's folder. Every later release must read it; docs/formats.md describes it."""
+"""A screen's folder: making, resuming, finishing and reading it. Every later release must read it."""
 
-import hashlib
-import json
-import os
+import glob
 import shutil
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
-from bitforbit.brain.connectome.provenance import Source
-from bitforbit.brain.experiments.edits import Change, Edit
-from bitforbit.brain.experiments.groups import Groups
-from bitforbit.brain.results import format
+from bitforbit.brain.results.format import REPORT
+from bitforbit.brain.screens import design_file
 from bitforbit.brain.screens.design import Design
-from bitforbit.brain.screens.provenance import Origin
-from bitforbit.brain.screens.records import Records, dtype_of
-from bitforbit.core import manifest, versions
+from bitforbit.brain.screens.design_file import ARRAYS, DESIGN, TEXT
+from bitforbit.brain.screens.provenance import Provenance
+from bitforbit.brain.screens.records import Records, check_room
+from bitforbit.core import files, manifest, versions
 from bitforbit.core.errors import Error
-from bitforbit.core.files import write_bytes
 from bitforbit.core.folders import Format
 
-DESIGN, ARRAYS, TEXT, RECORDS = "design.json", "design.npz", "experiment.toml", "conditions.bin"
+RECORDS = "conditions.bin"
 EFFECTS, CONDITIONS, TRIALS, FIGURE = "effects.csv", "conditions.csv", "trials.parquet", "effects.png"
-STAGED = ".staged"  # the graph, while workers need it
-_OWN = (DESIGN, ARRAYS, TEXT, RECORDS, EFFECTS, CONDITIONS, TRIALS, FIGURE, format.REPORT, STAGED)
-FORMAT = Format("screen", 1, _OWN)
-
-# Spelt out, so that a change to `Design` cannot change the format unnoticed.
-_VALUES = ("action", "start_ms", "stop_ms", "latencies", "matched", "shuffles", "ignition", "after_ms")
-_LISTS = ("gains", "rates_hz", "varied")
-_GROUPS = ("readouts", "candidates")
+DERIVED = (EFFECTS, CONDITIONS, TRIALS, FIGURE, REPORT)  # `Screen.save` works these out from the rest.
+STAGED = ".staged"  # a copy of the connectome, while workers need it
+FORMAT = Format("screen", 2, (DESIGN, ARRAYS, TEXT, RECORDS, *DERIVED, STAGED))
 
 
 @dataclass(frozen=True, eq=False)
 class Stored:
     folder: Path
     design: Design
-    origin: Origin
+    provenance: Provenance
     salt: str  # of the records' checksums
     digest: str | None  # once it is finished
 
@@ -47,181 +36,152 @@ class Stored:
         return Records(self.design, self.folder / RECORDS, self.salt, mode)
 
 
-def opened(folder: Path, design: Design, origin: Origin, overwrite: bool) -> Stored:
-    """The folder of this very screen, with whatever it holds already; or else a new one."""
-    parts = _fingerprints(design, origin)
-    if FORMAT.is_in(folder) and not overwrite:
-        stored = read(folder)
-        before = _fingerprints(stored.design, stored.origin)
-        if changed := [name for name in parts if parts[name] != before.get(name)]:
-            raise Error(
-                f"{folder} holds a screen of another experiment, so it is not resumed. What differs: "
-                f"{', '.join(changed)}. Undo the change, choose another folder, or start afresh with "
-                "--overwrite (overwrite=True in Python)."
-            )
-        shutil.rmtree(folder / STAGED, ignore_errors=True)
-        if not (folder / RECORDS).exists():
-            (folder / RECORDS).touch()
-        return stored
-    salt, arrays = hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest(), dict[str, Any]()
-    about = {
-        "design": _encoded(design, arrays),
-        "origin": _origin_encoded(origin, folder, arrays),
-        "salt": salt,
-    }
-    with FORMAT.writing(folder, overwrite) as draft:
-        partial = draft.folder
-        if (size := design.count * dtype_of(design).itemsize) > (free := shutil.disk_usage(partial).free):
-            raise Error(
-                f"The screen needs {size:,} bytes, and {folder} has {free:,} free. Choose another place."
-            )
-        np.savez(partial / ARRAYS, **arrays)
-        (partial / DESIGN).write_bytes(json.dumps(about, indent=1).encode())
-        if origin.text is not None:
-            (partial / TEXT).write_bytes(origin.text.encode())
-        draft.body.update(created=versions.now(), conditions=design.count, digest=None)
-    (folder / RECORDS).touch()  # It grows, so its records have checksums of their own.
-    return Stored(folder, design, origin, salt, None)
-
-
-def check_place(folder: Path, overwrite: bool) -> None:
-    """A screen's own folder will do, to be resumed."""
-    if overwrite or not FORMAT.is_in(folder):
-        FORMAT.free(folder, overwrite)
-
-
-def finish(stored: Stored, records: Records) -> str:
-    digest = records.digest()
-    if stored.digest is None:
-        records.sync()
-        if _salt_in(stored.folder) != stored.salt:
-            raise Error(f"Another screen replaced {stored.folder} while this one ran. Choose another place.")
-        contents = FORMAT.read(stored.folder)
-        finished = replace(contents, body=contents.body | {"digest": digest})
-        write_bytes(stored.folder / manifest.NAME, (json.dumps(asdict(finished), indent=1) + "\n").encode())
-    elif digest != stored.digest:
-        raise manifest.damaged(stored.folder, f"its conditions have the digest {digest}, not {stored.digest}")
-    return digest
-
-
-def _salt_in(folder: Path) -> str:
-    return json.loads((folder / DESIGN).read_bytes())["salt"]
-
-
 def read(folder: Path) -> Stored:
     contents = FORMAT.read(folder)
     manifest.verify(folder, contents, [DESIGN, ARRAYS])
     try:
-        about = json.loads((folder / DESIGN).read_bytes())
-        text = (folder / TEXT).read_bytes().decode(errors="replace") if (folder / TEXT).is_file() else None
-        with np.load(folder / ARRAYS, allow_pickle=False) as arrays:
-            design = _decoded(about["design"], arrays)
-            origin = _origin_decoded(about["origin"], folder, text, arrays)
-        return Stored(folder, design, origin, about["salt"], contents.body["digest"])
+        return Stored(folder, *design_file.read(folder), contents.body["digest"])
     except manifest.MALFORMED as error:
         raise manifest.damaged(folder, f"its design is incomplete or malformed ({error!r})") from error
 
 
-def _encoded(design: Design, arrays: dict[str, Any]) -> dict[str, Any]:
-    arrays["activity"] = design.activity
-    for name in _GROUPS:
-        arrays[f"{name}_ids"], arrays[f"{name}_starts"] = (
-            getattr(design, name).ids,
-            getattr(design, name).starts,
+def read_finished(folder: Path) -> tuple[Stored, Records, str]:
+    """A screen whose records are all there, with their digest."""
+    records = (stored := read(folder)).records("rb")
+    if stored.digest is None:
+        done = records.count - sum(map(len, records.missing()))
+        raise Error(
+            f"{folder} is unfinished, with {done:,} of {records.count:,} conditions. Run the same screen "
+            "again, and it goes on from there."
         )
-    return {
-        "request": format.encoded(design.request, arrays),
-        **{name: getattr(design, name) for name in (*_VALUES, *_LISTS, "labels")},
-        **{name: getattr(design, name).names for name in _GROUPS},
-    }
+    return stored, records, finish(stored, records)
 
 
-def _decoded(fields: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Design:
-    values: dict[str, Any] = {name: fields[name] for name in _VALUES}
-    values |= {name: tuple(fields[name]) for name in _LISTS}
-    counts = values["matched"], values["shuffles"], *values["varied"]
-    if (
-        any(type(each) is not int or each < 0 for each in counts)
-        or any(type(each) not in (int, float) for each in (*values["gains"], *values["rates_hz"]))
-        or values["latencies"] not in (False, True)
-    ):
-        raise TypeError("a count, a level or a switch is something else")
-    for name in _GROUPS:
-        values[name] = Groups(tuple(fields[name]), arrays[f"{name}_ids"], arrays[f"{name}_starts"])
-    request = format.decoded(fields["request"], arrays)
-    return Design(request=request, labels=tuple(fields["labels"]), activity=arrays["activity"], **values)
+def write(
+    folder: Path,
+    overwrite: bool,
+    design: Design,
+    provenance: Provenance,
+    records: Records | None = None,
+    add_files: Callable[[Path], None] = lambda _: None,
+) -> Stored:
+    """Write a new folder, whole or not at all: a finished screen's, or without `records` an empty one's."""
+    with FORMAT.writing(folder, overwrite) as draft:
+        check_room(design, draft.folder)
+        salt, digest = design_file.write(draft.folder, folder, design, provenance), None
+        if records is not None:
+            copy = Records(design, draft.folder / RECORDS, salt, "w+b")
+            for chunk in records.chunks():
+                copy.put(*chunk)
+            digest = copy.digest()
+            del copy  # Windows cannot rename a folder that holds an open file.
+            add_files(draft.folder)
+        draft.body.update(created=versions.now(), conditions=design.count, digest=digest)
+    if records is None:
+        (folder / RECORDS).touch()  # The manifest lists it only once it has stopped growing.
+    return Stored(folder, design, provenance, salt, digest)
 
 
-def _fingerprints(design: Design, origin: Origin) -> dict[str, str]:
-    """By part, so that a refusal can say what changed. Paths, comments and the order of keys are in none."""
-    arrays: dict[str, Any] = {}
-    parts = _encoded(design, arrays)
-    request = parts.pop("request")
-    del parts["labels"], arrays["activity"]
-    parts["stimulus"] = parts.pop("varied")
-    digests = {
-        name: hashlib.sha256(json.dumps(_plain(part), sort_keys=True).encode())
-        for name, part in {"connectome or edits": origin.digest, **request, **parts}.items()
-    }
-    for name, array in sorted(arrays.items()):
-        owner = name.partition("_")[0]
-        data = array.astype(array.dtype.newbyteorder("<")).tobytes()
-        digests[owner if owner in _GROUPS else "stimuli"].update(data)
-    return {name: digest.hexdigest() for name, digest in digests.items()}
+def check_folder(folder: Path, overwrite: bool) -> None:
+    """Fail early if the folder cannot be used. A screen's own folder can, since it is resumed."""
+    if overwrite or not FORMAT.is_in(folder):
+        FORMAT.free(folder, overwrite)
 
 
-def _plain(value: Any) -> Any:
-    """A time of 200 is one of 200.0."""
-    if isinstance(value, dict):
-        return {name: _plain(each) for name, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(each) for each in value]
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+def start(folder: Path, design: Design, provenance: Provenance, overwrite: bool) -> Stored:
+    """The stored part of this very screen, or else a new one.
+
+    One that will replace another screen is built in a hidden folder, so that the other stays until then.
+    """
+    hidden = files.work_folder(folder, f"{design_file.salt_of(design, provenance)[:12]}.replacement")
+    occupied, conflict = FORMAT.is_in(folder), None
+    if occupied and not overwrite:
+        conflict = _difference(stored := read(folder), design, provenance)
+        if not conflict:
+            return _resumed(stored, design)
+    with suppress(Error):
+        return _resumed(read(hidden), design)
+    if conflict:
+        raise conflict
+    shutil.rmtree(hidden, ignore_errors=True)
+    return write(hidden if occupied else folder, False, design, provenance)
 
 
-def _origin_encoded(origin: Origin, folder: Path, arrays: dict[str, Any]) -> dict[str, Any]:
-    edits = []
-    for number, (edit, change) in enumerate(zip(origin.edits, origin.changes, strict=True)):
-        edits.append({"kind": edit.kind, "value": edit.value, **asdict(change)})
-        for end, ids in ("pre", edit.pre), ("post", edit.post):
-            if ids is not None:
-                arrays[f"edit_{number}_{end}"] = ids
-    try:
-        relative = origin.source.path and os.path.relpath(
-            Path(origin.source.path).resolve(), folder.resolve()
-        )
-    except ValueError:  # another drive
-        relative = None
-    return {
-        "name": origin.name,
-        "digest": origin.digest,
-        "original_digest": origin.original_digest,
-        "source": origin.source.to_dict(),
-        "relative_path": relative and Path(relative).as_posix(),
-        "declared": origin.declared,
-        "edits": edits,
-        "notes": origin.notes,
-    }
+def remove_replacements(folder: Path) -> None:
+    """Delete the hidden folders of screens that were to replace the one in `folder`."""
+    stem = files.work_folder(folder, "")
+    for path in stem.parent.glob(f"{glob.escape(stem.name)}{'[0-9a-f]' * 12}.replacement"):
+        shutil.rmtree(path, ignore_errors=True)
 
 
-def _origin_decoded(
-    fields: Mapping[str, Any], folder: Path, text: str | None, arrays: Mapping[str, np.ndarray]
-) -> Origin:
-    edits, changes = [], []
-    for number, each in enumerate(fields["edits"]):
-        ends = (arrays.get(f"edit_{number}_{end}") for end in ("pre", "post"))
-        edits.append(Edit(each["kind"], each["edit"], each["value"], *ends))
-        changes.append(Change(each["edit"], each["cells"], each["edges"], each["synapses"]))
-    relative = fields["relative_path"]
-    return Origin(
-        name=fields["name"],
-        digest=fields["digest"],
-        original_digest=fields["original_digest"],
-        source=Source.from_dict(fields["source"]),
-        declared=fields["declared"],
-        edits=tuple(edits),
-        changes=tuple(changes),
-        notes=tuple(fields["notes"]),
-        text=text,
-        beside=relative and os.path.normpath(folder.resolve() / relative),
+def _resumed(stored: Stored, planned: Design) -> Stored:
+    shutil.rmtree(stored.folder / STAGED, ignore_errors=True)
+    if not (stored.folder / RECORDS).exists():
+        (stored.folder / RECORDS).touch()
+    return replace(stored, design=replace(stored.design, mute_cells=planned.mute_cells))
+
+
+def holds(folder: Path, design: Design, provenance: Provenance, digest: str) -> bool:
+    """Whether the folder has this very screen, finished."""
+    same_records = FORMAT.is_in(folder) and FORMAT.read(folder).body.get("digest") == digest
+    return same_records and not _difference(read(folder), design, provenance)
+
+
+def _difference(stored: Stored, design: Design, provenance: Provenance) -> Error | None:
+    """The error that says how a stored screen differs from this one, if it does."""
+    before = design_file.fingerprints(stored.design, stored.provenance)
+    now = design_file.fingerprints(design, provenance)
+    if not (changed := [name for name in now if now[name] != before.get(name)]):
+        return None
+    # These two can differ though the user changed nothing, since earlier releases had other defaults.
+    keys = [f'model = "{stored.design.request.model}"'] * ("model" in changed)
+    if stored.provenance.original_digest != provenance.original_digest:
+        transmitters = stored.provenance.source.transmitters
+        keys += [f'transmitters = "{transmitters}"'] * (transmitters != provenance.source.transmitters)
+    hint = f"It was started with {' and '.join(keys)}: to resume it, put that at the top of the experiment. "
+    return Error(
+        f"{stored.folder} holds a screen of another experiment, so it is not resumed. What differs: "
+        f"{', '.join(changed)}. {hint + 'Otherwise' if keys else 'Undo the change,'} choose another folder, "
+        "or start afresh with --overwrite (overwrite=True in Python)."
     )
+
+
+def finish(stored: Stored, records: Records) -> str:
+    """Return the records' digest, after noting it in the manifest or checking it against the one there."""
+    digest, folder = records.digest(), stored.folder
+    if stored.digest is None:
+        if not records.is_at(folder / RECORDS):
+            raise Error(f"{folder} was replaced or removed while this screen ran. Choose another place.")
+        try:
+            records.sync()
+            _update_manifest(folder, {RECORDS: True}, digest=digest)
+        except OSError as error:
+            raise files.unwritable(folder, error, "Make room, and run the screen again.") from error
+    elif digest != stored.digest:
+        raise manifest.damaged(folder, f"its conditions have the digest {digest}, not {stored.digest}")
+    return digest
+
+
+@contextmanager
+def rewriting_tables(folder: Path) -> Iterator[None]:
+    """Let the block replace the derived files of a finished screen, and then list them."""
+    try:
+        if edited := [name for name in FORMAT.edited(folder) if name in DERIVED]:
+            raise Error(
+                f"{folder / edited[0]} has changed since it was saved, so it is left alone. Move it away or "
+                "delete it, and save the screen again."
+            )
+        _update_manifest(folder, dict.fromkeys(DERIVED, False))  # Else a kill would leave them "changed".
+        yield
+        _update_manifest(folder, dict.fromkeys(DERIVED, True))
+    except OSError as error:
+        remedy = "The screen's conditions are kept: make room or close its files, and run it again."
+        raise files.unwritable(folder, error, remedy) from error
+
+
+def _update_manifest(folder: Path, listed: dict[str, bool], **body: str) -> None:
+    contents = FORMAT.read(folder)
+    entries = {name: entry for name, entry in contents.files.items() if name not in listed}
+    for name in filter(listed.get, listed):
+        entries[name] = manifest.File((folder / name).stat().st_size, files.sha256_of(folder / name))
+    manifest.store(folder, replace(contents, files=entries, body=contents.body | body))

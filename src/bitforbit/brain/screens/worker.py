@@ -1,30 +1,29 @@
-"""What a worker does: some conditions of one block, on a graph that it already holds."""
+"""What a worker does: simulate some conditions of one block, on a connectome that it keeps between jobs."""
 
 import os
 import socket
 import threading
 import time
-import warnings
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from bitforbit import __version__
-from bitforbit.brain.connectome import load
 from bitforbit.brain.connectome.connectome import Connectome
+from bitforbit.brain.connectome.load import load
 from bitforbit.brain.experiments.groups import Groups
-from bitforbit.brain.experiments.ignition.detect import aftermath_of, is_tested
 from bitforbit.brain.experiments.requests import Simulator
 from bitforbit.brain.request import Request
-from bitforbit.brain.screens.records import UNTESTED, record_of
+from bitforbit.brain.screens.design import BUSY_SHARE
+from bitforbit.brain.screens.records import NOT_COUNTED
 from bitforbit.brain.screens.shuffled_wiring import shuffled
 from bitforbit.core import devices
 from bitforbit.core.errors import Error
 
-_MAX_GRAPHS = 2  # that a worker keeps for screens which never said that they had ended
+_MAX_CACHED = 2  # connectomes that a worker keeps, since an executor's is never told that a screen has ended
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,20 +31,18 @@ class Job:
     first: int  # the number of its first condition
     shuffle: int
     calls: tuple[tuple[Request, tuple[np.ndarray, ...]], ...]  # each with its silencings, a condition each
+    dtype: np.dtype  # of a record
     readouts: Groups
     latencies: bool
     ignition: str
+    tests_every_condition: bool
     after_ms: float | None
     device: str
     threads: int | None
 
-    @property
-    def size(self) -> int:
-        return sum(len(silencings) for _, silencings in self.calls)
-
 
 @dataclass(frozen=True, eq=False)
-class Done:
+class JobResult:
     first: int
     records: np.ndarray
     device: str
@@ -53,139 +50,143 @@ class Done:
 
 
 @dataclass(frozen=True)
-class Lacking:
-    """The answer of a worker that does not have the graph."""
+class ConnectomeMissing:
+    """The answer of a worker that does not have the connectome."""
 
     worker: str
 
 
-class Stopped(Exception):
+class Cancelled(Exception):
     """Ends a job, on one of the driver's own threads, whose screen was interrupted."""
 
 
-class Host:
-    """A connectome, and the shuffle of it that was last asked for."""
+class JobRunner:
+    """Runs jobs on one connectome, and keeps the shuffle of it that was last used."""
 
     def __init__(self, connectome: Connectome) -> None:
-        self.connectome, self.stopped = connectome, False
+        self._connectome, self.cancelled = connectome, False
         self._shuffles: dict[tuple[int, int], Connectome] = {}
-        self._shuffling = threading.Lock()
+        self._lock = threading.Lock()
 
-    def wiring(self, seed: int, shuffle: int) -> Connectome:
+    def _wiring(self, seed: int, shuffle: int) -> Connectome:
         if not shuffle:
-            return self.connectome
-        with self._shuffling:
+            return self._connectome
+        with self._lock:
             if (seed, shuffle) not in self._shuffles:
                 self._shuffles.clear()
-                self._shuffles[seed, shuffle] = shuffled(self.connectome, seed, shuffle)
+                self._shuffles[seed, shuffle] = shuffled(self._connectome, seed, shuffle)
             return self._shuffles[seed, shuffle]
 
-    def _watch(self, label: str, done: int, total: int) -> None:
-        if self.stopped:
-            raise Stopped
+    def _check_cancelled(self, label: str, done: int, total: int) -> None:
+        if self.cancelled:
+            raise Cancelled
 
-    def do(self, job: Job) -> Done:
-        cns = self.wiring(job.calls[0][0].seed, job.shuffle)
+    def run(self, job: Job) -> JobResult:
+        cns = self._wiring(job.calls[0][0].seed, job.shuffle)
         began = time.perf_counter()
         with _least_busy(job.device) as device:
-            simulator = Simulator(cns, device, job.threads, self._watch)
-            records = np.concatenate([_records(simulator, job, *call) for call in job.calls])
-        return Done(job.first, records, device, time.perf_counter() - began)
+            simulator = Simulator(cns, device, job.threads, self._check_cancelled)
+            records = np.concatenate([_simulate(simulator, job, *call) for call in job.calls])
+        return JobResult(job.first, records, device, time.perf_counter() - began)
 
 
-def _records(
+def _simulate(
     simulator: Simulator, job: Job, request: Request, silencings: tuple[np.ndarray, ...]
 ) -> np.ndarray:
-    found = simulator.tally(request, silencings, list(job.readouts), job.latencies)
-    records = np.zeros(len(silencings), record_of(request.trials, len(job.readouts), job.latencies))
-    records["counts"], records["spikes"], records["active"] = found.counts, found.spikes, found.active
+    tested = job.ignition != "none"
+    options = {"latencies": job.latencies, "test_ignition": tested, "after_ms": job.after_ms}
+    tally = simulator.tally(request, silencings, list(job.readouts), **options)
+    records = np.zeros(len(silencings), job.dtype)
+    records["counts"], records["spikes"], records["active"] = tally.counts, tally.spikes, tally.active
     if job.latencies:
-        records["first_steps"] = found.first_steps
-    records["late"] = UNTESTED
-    busiest = enumerate(found.active.max(axis=1).tolist())
-    if tested := [
-        place for place, active in busiest if is_tested(job.ignition, active, simulator.connectome)
-    ]:
-        aftermath = aftermath_of(request, job.after_ms)
-        whole = found.spikes[tested] if aftermath.whole.steps == request.steps else None
-        records["late"][tested] = aftermath.late_spikes(
-            simulator, [silencings[each] for each in tested], whole
-        )
+        records["first_steps"] = tally.first_steps
+    records["late"] = tally.late_spikes if tested else NOT_COUNTED
+    if job.ignition == "suspects":
+        # Version 1 did not test quiet conditions. One that does not ignite keeps that record, and its digest.
+        busy = tally.active.max(axis=1) * BUSY_SHARE > simulator.connectome.n_neurons
+        newly_ignited = records["late"].any(axis=1) & job.tests_every_condition
+        records["late"][~(busy | newly_ignited)] = NOT_COUNTED
     return records
 
 
 def devices_of(device: str) -> list[str]:
-    """Here auto and cuda mean every GPU, and names may be listed with commas."""
+    """The devices that a screen uses: auto and cuda mean every GPU, and names may be listed with commas."""
     names = []
-    for name in device.split(",") if isinstance(device, str) else [device]:
-        chosen = devices.resolve(name := name.strip() if isinstance(name, str) else name)
-        every = chosen.kind == "cuda" and name in ("auto", "cuda")
-        names += [each.name for each in devices.available()[1:]] if every else [chosen.name]
+    for name in map(str.strip, device.split(",")):
+        chosen = devices.resolve(name)
+        every_gpu = chosen.kind == "cuda" and name in ("auto", "cuda")
+        names += [gpu.name for gpu in devices.available()[1:]] if every_gpu else [chosen.name]
     return list(dict.fromkeys(names))
 
 
 @dataclass
-class _Process:
-    hosts: dict[str, Host] = field(default_factory=dict)  # by the key that a screen's jobs carry
-    guests: list[str] = field(default_factory=list)  # the keys of those that came with a job, oldest first
-    busy: Counter[str] = field(default_factory=Counter)
+class ProcessState:
+    runners: dict[str, JobRunner] = field(default_factory=dict)  # by the key that a screen's tasks carry
+    cached: list[str] = field(default_factory=list)  # the keys of those that a task set up, oldest first
+    jobs_on: Counter[str] = field(default_factory=Counter)  # by device
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
-_processes: dict[int, _Process] = {}
+_states: dict[int, ProcessState] = {}
 
 
-def here() -> _Process:
-    """Keyed on the process, since a fork may copy a lock that is held."""
-    return _processes.setdefault(os.getpid(), _Process())
+def process_state() -> ProcessState:
+    """Keyed on the process id, since a fork may copy a lock that is held."""
+    return _states.setdefault(os.getpid(), ProcessState())
 
 
 @contextmanager
 def _least_busy(device: str) -> Iterator[str]:
-    names, process = devices_of(device), here()
-    turn = os.getpid() % len(names)  # Processes on one machine then start on different GPUs.
-    with process.lock:
-        name = min(names[turn:] + names[:turn], key=lambda each: process.busy[each])
-        process.busy[name] += 1
+    names, state = devices_of(device), process_state()
+    offset = os.getpid() % len(names)  # Processes on one machine then start on different GPUs.
+    with state.lock:
+        name = min(names[offset:] + names[:offset], key=state.jobs_on.__getitem__)
+        state.jobs_on[name] += 1
     try:
         yield name
     finally:
-        with process.lock:
-            process.busy[name] -= 1
+        with state.lock:
+            state.jobs_on[name] -= 1
+
+
+@dataclass(frozen=True)
+class StoredConnectome:
+    path: str
+    transmitters: str | None
+    digest: str
+
+    def load(self) -> Connectome | None:
+        """None if this worker cannot see the folder, or sees another connectome there."""
+        with suppress(Error):
+            if (cns := load(self.path, transmitters=self.transmitters)).digest == self.digest:
+                return cns
+        return None
 
 
 @dataclass(frozen=True, eq=False)
-class Errand:
-    """A job as an executor gets it. The graph is named, and enclosed only if a worker cannot find it."""
+class Task:
+    """A job as an executor gets it. The connectome comes with it only if a worker could not find it."""
 
     job: Job
     key: str
-    ticket: str  # Some executors would answer an equal call from their cache.
+    nonce: str  # Some executors would answer an equal call from their cache.
     version: str
-    stored: tuple[str, str] | None = None  # a folder that holds the graph, and its digest
-    graph: Connectome | None = None
+    stored: StoredConnectome | None = None
+    connectome: Connectome | None = None
 
-    def run(self) -> Done | Lacking:
+    def run(self) -> JobResult | ConnectomeMissing:
         if self.version != __version__:
             raise Error(
                 f"A worker has bitforbit {__version__}, and the screen {self.version}. Install one release."
             )
-        process = here()
-        with process.lock:
-            if self.key not in process.hosts and (graph := self.graph or self._found()):
-                process.hosts[self.key] = Host(graph)
-                process.guests.append(self.key)
-                if len(process.guests) > _MAX_GRAPHS:
-                    process.hosts.pop(process.guests.pop(0), None)
-            host = process.hosts.get(self.key)
-        return host.do(self.job) if host else Lacking(f"{socket.gethostname()} {os.getpid()}")
-
-    def _found(self) -> Connectome | None:
-        if self.stored is None:
-            return None
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                found = load.load(self.stored[0])
-        except Error:
-            return None
-        return found if found.digest == self.stored[1] else None
+        state = process_state()
+        with state.lock:
+            if self.key not in state.runners and (
+                cns := self.connectome or (self.stored and self.stored.load())
+            ):
+                state.runners[self.key] = JobRunner(cns)
+                state.cached.append(self.key)
+                if len(state.cached) > _MAX_CACHED:
+                    state.runners.pop(state.cached.pop(0), None)
+            runner = state.runners.get(self.key)
+        return runner.run(self.job) if runner else ConnectomeMissing(f"{socket.gethostname()} {os.getpid()}")

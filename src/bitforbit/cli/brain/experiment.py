@@ -2,17 +2,21 @@
 
 from collections.abc import Mapping, Sequence
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from bitforbit.cli import console, options
+from bitforbit.cli import console, options, saving
 from bitforbit.cli.brain import run as brain_run
+from bitforbit.cli.brain.options import Transmitters
+from bitforbit.core.progress import Progress
 
 if TYPE_CHECKING:
     import pandas as pd
 
+    from bitforbit.brain.experiments.experiment import Experiment
     from bitforbit.brain.results.run import Run
 
 File = Annotated[Path, typer.Argument(metavar="EXPERIMENT", help="An experiment's TOML file.")]
@@ -23,7 +27,9 @@ class Recorded(StrEnum):
     counts = "counts"
 
 
-Record = Annotated[Recorded, options.option("--record", "WHAT", "spikes, or only counts.")]
+Record = Annotated[
+    Recorded, options.option("--record", "WHAT", "spikes: keep every spike. counts: keep only their number.")
+]
 
 _MAX_ROWS = 30
 
@@ -31,51 +37,77 @@ _MAX_ROWS = 30
 def command(
     experiment: File,
     record: Record = Recorded.spikes,
+    transmitters: Transmitters = None,
     device: options.Device = "auto",
     threads: options.Threads = None,
     out: options.Out = None,
     overwrite: options.Overwrite = False,
     as_json: console.Json = False,
 ) -> None:
-    """Run an experiment without its screen, and save it as an ordinary run."""
-    from bitforbit.brain.experiments.experiment import Experiment
-    from bitforbit.brain.experiments.ignition import analysis, detect
+    """Run an experiment without its screen, test it for ignition, and save it as an ordinary run.
+
+    It prints each read-out's rate. If a trial ignites, it also names the cell types that sustain that.
+    """
+    from bitforbit.brain.experiments.ignition import analysis
     from bitforbit.brain.experiments.ignition import report as ignition_report
-    from bitforbit.brain.results import format, storage
+    from bitforbit.brain.results import format
     from bitforbit.core import pool
 
-    declared = Experiment.load(experiment)
+    declared = load(experiment, transmitters)
     folder = format.FORMAT.free(out or options.new_folder("run"), overwrite)
     pool.thread_count(threads)
     with console.progress_bar() as progress:
-        run = declared.run(device=device, threads=threads, record=record.value, progress=progress)
+        run = declared.run(
+            device=device, threads=threads, record=record.value, progress=progress, test_ignition=True
+        )
         setup = declared.setup()
         recorded = {"experiment": declared.text or "", "gain": f"{setup.gain:g}"}
-        recorded |= {f"edit {number}": str(each) for number, each in enumerate(setup.changes, 1)}
-        notes, more = setup.notes, dict[str, object](ignition=None)
-        most_active = int(run.counts["trial"].value_counts().max()) if run.n_spikes else 0
-        if detect.is_tested(
-            declared.keys.get("ignition", {}).get("test", "suspects"), most_active, run.connectome
-        ):
-            found = analysis.ignition(declared, device=run.device, threads=threads, progress=progress)
-            more["ignition"], recorded["ignition"] = found.summary(), ignition_report.verdict(found)
-            notes += [recorded["ignition"]] if found.n_ignited else []
-        storage.save(run, folder, overwrite=overwrite, progress=progress, notes=recorded)
-    show(run, folder, declared.readouts(run), more, notes, as_json)
+        recorded |= {f"edit {number}": str(change) for number, change in enumerate(setup.changes, 1)}
+        notes, extra = setup.notes, dict[str, object](ignition=None)
+        if run.ignited.any() and declared.config.ignition.test != "none":
+            ignition = analysis.ignition(declared, device=run.device, threads=threads, progress=progress)
+            extra["ignition"], recorded["ignition"] = ignition.summary(), ignition_report.verdict(ignition)
+            notes.append(recorded["ignition"])
+        folder = save(run, folder, overwrite, recorded, progress)
+    show(run, folder, declared.readouts(run), extra, notes, as_json)
+
+
+def load(file: Path, transmitters: str | None) -> "Experiment":
+    """The file's experiment, with --transmitters in place of its own key if that is given."""
+    from bitforbit.brain.experiments.experiment import Experiment
+
+    experiment = Experiment.load(file)
+    if transmitters is None:
+        return experiment
+    changed = experiment.changed(transmitters=transmitters)
+    changed.path, changed.text = (
+        experiment.path,
+        f"# Run with --transmitters {transmitters}\n{experiment.text}",
+    )
+    return changed
+
+
+def save(run: "Run", folder: Path, overwrite: bool, notes: Mapping[str, str], progress: Progress) -> Path:
+    """Returns the folder that the run went to, which is another if the one named has been taken."""
+    from bitforbit.brain.results import storage
+
+    return saving.save(
+        folder, partial(storage.save, run, overwrite=overwrite, progress=progress, notes=notes)
+    )
 
 
 def show(
     run: "Run",
     folder: Path,
     readouts: "pd.DataFrame",
-    more: Mapping[str, object],
+    extra: Mapping[str, object],
     notes: Sequence[str],
     as_json: bool,
 ) -> None:
-    """`more` goes into the JSON; its texts are also shown."""
+    """Print a saved run and its read-outs. `extra` goes into the JSON, and its texts are also shown."""
     from bitforbit.brain.results import format
 
-    report = folder / format.REPORT
+    report, notes = folder / format.REPORT, [*brain_run.remarks_on(run), *notes]
     if as_json:
         result = {
             **run.summary(),
@@ -83,7 +115,7 @@ def show(
             "readouts": readouts.to_dict("records"),
         }
         console.print_json(
-            {**result, **more, "path": folder.absolute(), "report": report.absolute(), "notes": notes}
+            {**result, **extra, "path": folder.absolute(), "report": report.absolute(), "notes": notes}
         )
         return
     if len(readouts):
@@ -91,13 +123,15 @@ def show(
         rows = top.astype(object).where(top.notna(), None).itertuples(index=False)
         console.table(["read-out", "cells", "rate (Hz)", "deviation"], rows)
         console.say()
-    facts = {name: value for name, value in more.items() if isinstance(value, str | bool)}
+    facts = {name: value for name, value in extra.items() if isinstance(value, str | bool)}
     facts = {name.replace("_", " "): value for name, value in facts.items()}
     console.facts(
         {
             **facts,
+            "model": run.request.model,
             "device": brain_run.describe_device(run),
             "spikes": f"{run.n_spikes:,} from {run.n_active:,} cells",
+            "ignition": brain_run.describe_ignition(run),
             **brain_run.describe_digests(run),
             "saved in": folder,
             "report": report,

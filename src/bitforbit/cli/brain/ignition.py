@@ -6,8 +6,10 @@ from typing import Annotated
 
 import typer
 
-from bitforbit.cli import console, options
+from bitforbit.cli import console, options, saving
 from bitforbit.cli.brain import condition as brain_condition
+from bitforbit.cli.brain import experiment as brain_experiment
+from bitforbit.cli.brain.options import Transmitters
 from bitforbit.cli.options import option
 from bitforbit.core.errors import Error
 
@@ -17,15 +19,18 @@ _MAX_TYPES = 10
 def command(
     experiment: Annotated[
         Path,
-        typer.Argument(metavar="EXPERIMENT", help="Its TOML file, or with --condition a screen's folder."),
+        typer.Argument(metavar="EXPERIMENT", help="A TOML file, or with --condition a screen's folder."),
     ],
-    condition: Annotated[int | None, option("--condition", "N", "The screen's condition to test.")] = None,
+    condition: Annotated[
+        int | None, option("--condition", "N", "The number of the screen's condition to test.")
+    ] = None,
     connectome: brain_condition.Moved = None,
     gains: Annotated[
         list[float] | None,
         option("--gain", "NUMBER", "A gain to start the sweep from; repeat it. 0.1 to 1 if left out."),
     ] = None,
     no_sweep: Annotated[bool, option("--no-sweep", None, "Test only the experiment's own gain.")] = False,
+    transmitters: Transmitters = None,
     device: options.Device = "auto",
     threads: options.Threads = None,
     out: options.Out = None,
@@ -42,28 +47,31 @@ def command(
         raise Error(
             "A screen's folder and --connectome need --condition N. Add it, or name a TOML file alone."
         )
+    if condition is not None and transmitters:
+        raise Error("A screen's conditions keep its own transmitters. Leave out --transmitters.")
     if gains and no_sweep:
         raise Error("--gain starts a sweep, and --no-sweep leaves it out. Keep one.")
     folder = ignition_report.FORMAT.free(out or options.new_folder("ignition"), overwrite)
     with console.progress_bar() as progress:
         sweep = gains or not no_sweep
         if condition is None:
-            test = partial(analysis.ignition, experiment)
+            test = partial(analysis.ignition, brain_experiment.load(experiment, transmitters))
         else:
             test = partial(Screen.load(experiment, connectome=connectome).ignition, condition)
-        found = test(sweep=sweep, device=device, threads=threads, progress=progress)
-        report = found.save(folder, overwrite=overwrite) / format.REPORT
+        result = test(sweep=sweep, device=device, threads=threads, progress=progress)
+        folder = saving.save(folder, partial(result.save, overwrite=overwrite))
+    report = folder / format.REPORT
     if as_json:
-        console.print_json({**found.summary(), "path": folder.absolute(), "report": report.absolute()})
+        console.print_json({**result.summary(), "path": folder.absolute(), "report": report.absolute()})
         return
-    console.say(ignition_report.verdict(found))
-    if len(found.sustainers):
+    console.say(ignition_report.verdict(result))
+    if len(result.sustainers):
         console.say()
-        console.table(*ignition_report.sustainers(found, _MAX_TYPES))
-    if found.sweep is not None:
+        console.table(*ignition_report.sustainer_table(result, _MAX_TYPES))
+    if result.sweep is not None:
         console.say()
-        console.table(ignition_report.SWEEP, found.sweep.itertuples(index=False))
+        console.table(ignition_report.SWEEP_HEADER, result.sweep.itertuples(index=False))
         console.say()
-        console.say(ignition_report.edge_in_words(found))
+        console.say(ignition_report.edge_in_words(result))
     console.say()
-    console.facts({"saved in": folder, "report": report})
+    console.facts({"model": result.model, "saved in": folder, "report": report})

@@ -1,13 +1,16 @@
 """`bitforbit brain screen`"""
 
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from bitforbit.cli import console, options
+from bitforbit.cli import console, options, saving
 from bitforbit.cli.brain import experiment as brain_experiment
+from bitforbit.cli.brain.options import Transmitters
 from bitforbit.cli.options import option
+from bitforbit.core.files import user_path
 
 if TYPE_CHECKING:
     from bitforbit.brain.experiments.ignition.analysis import Ignition
@@ -27,6 +30,7 @@ def command(
             help="The folder to write or resume; runs/screen-NAME if left out.",
         ),
     ] = None,
+    transmitters: Transmitters = None,
     device: Annotated[
         str, option("--device", "NAME", "auto, cpu, cuda (every GPU), cuda:N, cuda:N,cuda:M or reference.")
     ] = "auto",
@@ -40,71 +44,81 @@ def command(
     alpha: Annotated[
         float, option("--alpha", "NUMBER", "The false discovery rate. Intervals cover 1 minus this.")
     ] = 0.05,
-    overwrite: Annotated[bool, option("--overwrite", None, "Start afresh instead of resuming.")] = False,
+    overwrite: Annotated[
+        bool,
+        option(
+            "--overwrite", None, "Replace the folder's screen, which stays until the new one is finished."
+        ),
+    ] = False,
     as_json: console.Json = False,
 ) -> None:
-    """Activate or silence each candidate, and rank the effects.
+    """Activate or silence each candidate, and rank the effects on the read-outs.
 
     \b
         bitforbit brain screen sugar.toml
 
-    Conditions are stored as they end. After an interruption, the same command goes on from there.
+    Every condition is tested for ignition, and stored as it ends. After an interruption, the same command
+    goes on from there.
     """
     from bitforbit.brain.screens import run, worker
 
     folder, ignition = out or Path("runs", f"screen-{experiment.stem}"), None
     with console.progress_bar() as progress:
-        found = run.screen(
-            experiment, folder, device=device, threads=threads, scheduler=scheduler, batch=batch, alpha=alpha,
-            overwrite=overwrite, progress=progress,
+        result = run.screen(
+            brain_experiment.load(experiment, transmitters), folder, device=device, threads=threads,
+            scheduler=scheduler, batch=batch, alpha=alpha, overwrite=overwrite, progress=progress,
         )  # fmt: skip
-        if (first := found.ignited[2]) is not None:
-            own = "auto" if scheduler else worker.devices_of(device)[0]
-            ignition = first, found.ignition(first, device=own, threads=threads, progress=progress)
-        folder = found.save(ignition=ignition, progress=progress)
-    _show(found, folder, ignition, as_json)
+        if result.path and result.path != user_path(folder):
+            saving.diverted.append(result.path)
+        if (first := result.ignited[2]) is not None:
+            local = "auto" if scheduler else worker.devices_of(device)[0]
+            ignition = first, result.ignition(first, device=local, threads=threads, progress=progress)
+        folder = saving.save(
+            result.path or folder, partial(result.save, ignition=ignition, progress=progress)
+        )
+    _show(result, folder, ignition, as_json)
 
 
-def _show(found: "Screen", folder: Path, ignition: "tuple[int, Ignition] | None", as_json: bool) -> None:
+def _show(result: "Screen", folder: Path, ignition: "tuple[int, Ignition] | None", as_json: bool) -> None:
     from bitforbit.brain.experiments.ignition import report as ignition_report
     from bitforbit.brain.results import format
     from bitforbit.brain.screens import plots
-    from bitforbit.brain.screens import report as reporting
+    from bitforbit.brain.screens import report as screen_report
 
-    design, report, notes = found.design, folder / format.REPORT, list(found.origin.notes)
-    levels = [plots.strongest_level(rows) for rows in reporting.leading(found)]
-    if design.request.trials == 1:
-        notes.append("One trial gives no interval and no test. Add trials = 30 to the experiment.")
+    design, report = result.design, folder / format.REPORT
+    levels = [plots.strongest_level(rows) for rows in screen_report.leading_readouts(result)]
+    notes = [*result._provenance.notes, *screen_report.caveats(result)]
     if ignition:
-        notes += [reporting.ignition_in_words(found)]
-        notes += [f"Condition {ignition[0]}: {ignition_report.verdict(ignition[1])}"]
+        notes.append(f"Condition {ignition[0]}: {ignition_report.verdict(ignition[1])}")
     if as_json:
         top = [row for rows in levels for row in rows.head(_MAX_ROWS).to_dict("records")]
-        lit = ignition and {"condition": ignition[0], **ignition[1].summary()}
-        places = {"path": folder.absolute(), "report": report.absolute()}
+        analysis = ignition and {"condition": ignition[0], **ignition[1].summary()}
+        paths = {"path": folder.absolute(), "report": report.absolute()}
         console.print_json(
-            {**found.summary(), "largest_effects": top, "ignition": lit, **places, "notes": notes}
+            {**result.summary(), "largest_effects": top, "ignition": analysis, **paths, "notes": notes}
         )
         return
     for rows in levels:
         first = rows.iloc[0]
         level = plots.level_of(design, rows)
         console.say(f"Read-out {first['readout']}, {level}: control {first['control_hz']:.3g} Hz")
-        console.table(*reporting.shown(rows, _MAX_ROWS))
+        console.table(*screen_report.top_table(rows, _MAX_ROWS))
         console.say()
         if design.matched or design.shuffles:
-            console.table(*reporting.shown(rows, _MAX_ROWS, nulls=True))
+            console.table(*screen_report.top_table(rows, _MAX_ROWS, nulls=True))
             console.say()
-    request, resumed = design.request, design.count - found.computed
-    significant = found.effects["significant"]
+    request, resumed = design.request, design.count - result.computed
+    significant = result.effects["significant"]
     console.facts(
         {
             "conditions": f"{design.count:,} of {request.trials:,} x {request.duration_ms:,.10g} ms"
             + (f"; {resumed:,} were stored already" if resumed else ""),
-            "devices": ", ".join(found.devices) or "none needed",
-            "wall time": f"{found.wall_s:,.3f} s with loading and any compiling",
-            f"q up to {found.alpha:g}": f"{significant.sum():,} of {len(significant):,} effects",
-            "digest": found.digest,
+            "model": request.model,
+            "ignited": f"{result.ignited[0]:,} of {result.ignited[1]:,} conditions tested",
+            "devices": ", ".join(result.devices) or "none needed",
+            "wall time": f"{result.wall_s:,.3f} s with loading and any compiling",
+            "significant": f"{significant.sum():,} of {len(significant):,} (q up to {result.alpha:g})",
+            "digest": result.digest,
             "saved in": folder,
             "report": report,
         }

@@ -1,7 +1,7 @@
 """Whether an experiment ignites the network, what sustains that, and at which gain it begins."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,68 +9,102 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bitforbit.brain.experiments import checks, schema
-from bitforbit.brain.experiments.experiment import Experiment
+from bitforbit.brain.experiments.experiment import Experiment, as_experiment
 from bitforbit.brain.experiments.ignition import feedback
-from bitforbit.brain.experiments.ignition.detect import Aftermath, aftermath_of
+from bitforbit.brain.experiments.ignition.continuation import Continuation
 from bitforbit.brain.experiments.requests import Simulator, with_gain
 from bitforbit.brain.request import Request
 from bitforbit.brain.results.run import Run
 from bitforbit.core import devices, pool
-from bitforbit.core.errors import Error
 from bitforbit.core.progress import Progress, quiet
 from bitforbit.core.sizes import ceil_div
 from bitforbit.core.text import counted
 
 GAINS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
 _HIGHER_GAINS = (1.25, 1.5, 2.0, 3.0, 4.0)  # tried until one ignites
-_EDGE_STEPS = 100  # The edge is found to a hundredth.
-_BINS = 150
+_EDGE_STEPS = 100  # The critical gain is found to a hundredth.
+_TIME_BINS = 150
 
 Sweep = bool | Sequence[float]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Ignition:
-    """A trial has ignited if cells still fire in `window_ms`, long after its stimuli ended at `stop_ms`."""
+    """Which trials kept firing long after their stimuli ended, and which cell types sustained that.
 
-    name: str  # the connectome's
+    Attributes:
+        name: The connectome's name.
+        model: The neuron model's name.
+        gain: The synaptic gain that was tested.
+        stop_ms: When the last stimulus ends, in ms.
+        window_ms: The start and end of the time, in ms, in which any spike means that a trial has ignited.
+        trials: A row for each trial: `trial`, `ignited`, `late_spikes` and `late_cells`.
+        sustainers: The types that fire late and lie on excitatory loops, by falling `feedback_share`. For
+            the first ten, `left_if_silenced` is the share of late spikes left with that type silenced.
+        quenchers: The first of those types, which end the activity when they are silenced together.
+        sweep: A row for each gain that was tried: `gain`, `ignited_trials`, and a trial's mean `late_spikes`
+            and `active_cells`. None without a sweep.
+        edge: The gain just under the lowest one that ignited a trial, and that one. Either may be None.
+        course: One trial's spikes a second by `time_ms`, with a column for each gain or silencing shown.
+    """
+
+    name: str
+    model: str
     gain: float
     stop_ms: float
     window_ms: tuple[float, float]
-    trials: pd.DataFrame  # trial, ignited, late_spikes, late_cells
-    sustainers: pd.DataFrame  # the types in excitatory loops, those that feed back most first
-    quenchers: tuple[str, ...]  # the first of those types; silenced together, they end the activity
-    sweep: pd.DataFrame | None  # gain, ignited_trials, late_spikes (a trial's mean), active_cells (likewise)
-    edge: tuple[float | None, float | None]  # the gain under the lowest one that ignited, and that one
-    course: pd.DataFrame  # one trial's spikes a second over time_ms, a column for each of its variants
+    trials: pd.DataFrame
+    sustainers: pd.DataFrame
+    quenchers: tuple[str, ...]
+    sweep: pd.DataFrame | None
+    edge: tuple[float | None, float | None]
+    course: pd.DataFrame
 
     @property
     def n_ignited(self) -> int:
+        """The number of trials that ignited."""
         return int(self.trials["ignited"].sum())
 
     def summary(self) -> dict[str, Any]:
+        """Gather the main findings.
+
+        Returns:
+            Plain values by name, as `bitforbit brain ignition --json` prints them.
+        """
         swept = {} if self.sweep is None else {"edge": self.edge, "sweep": self.sweep.to_dict("records")}
         return {
+            "model": self.model,
             "gain": self.gain,
             "stop_ms": self.stop_ms,
             "window_ms": self.window_ms,
             "trials": len(self.trials),
             "ignited_trials": self.trials["trial"][self.trials["ignited"]].tolist(),
-            "sustainers": self.sustainers["type"].head(feedback.TESTED_ALONE).tolist(),
+            "sustainers": self.sustainers["type"].head(feedback.TYPES_TESTED_ALONE).tolist(),
             "quenchers": self.quenchers,
             **swept,
         }
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
-        """Write the tables and a report to a new folder."""
+        """Write the tables and a report to a new folder.
+
+        Args:
+            path: The folder.
+            overwrite: Replace an earlier ignition test there. Nothing else is ever replaced.
+
+        Returns:
+            The folder.
+
+        Raises:
+            Error: The folder is taken, or cannot be written.
+        """
         from bitforbit.brain.experiments.ignition import report
 
         return report.save(self, path, overwrite)
 
     def __repr__(self) -> str:
         edge = "" if self.sweep is None else f"; edge between gains {self.edge[0]} and {self.edge[1]}"
-        return f"Ignition({self.n_ignited:,} of {len(self.trials):,} trials at gain {self.gain:g}{edge})"
+        trials = f"{self.n_ignited:,} of {len(self.trials):,} trials"
+        return f"Ignition({trials} of {self.model} at gain {self.gain:g}{edge})"
 
 
 def ignition(
@@ -82,12 +116,32 @@ def ignition(
     threads: int | None = None,
     progress: Progress | None = None,
 ) -> Ignition:
-    """Carry each trial of an experiment or a run on without its stimuli, and see whether it keeps firing.
+    """Find out whether activity outlasts the stimuli, which cell types sustain it, and from which gain on.
 
     Args:
-        sweep: also find the gain at which trials begin to ignite, starting from these gains or from `GAINS`.
-            They replace an experiment's own gain, and multiply a run's `synapse_mv`.
-        after_ms: how long to go on. The default is the experiment's, or else ten time constants (200 ms).
+        subject: An experiment, the path of its TOML file, or a run.
+        sweep: Also find the gain at which trials begin to ignite. True starts from gains of 0.1 to 1, and
+            goes up to 4 if none ignites; a list gives the gains to start from. They replace an experiment's
+            own gain, and multiply a run's `synapse_mv`.
+        after_ms: How long to go on after the last stimulus, in ms. None is the experiment's, or else ten
+            time constants (200 ms).
+        device: "auto", "cpu", "cuda", "cuda:N" or "reference".
+        threads: CPU threads; None uses every core.
+        progress: Called with what is being done, the work finished and the work in all.
+
+    Returns:
+        The trials that ignited, the types that sustain them, and any sweep.
+
+    Raises:
+        Error: The experiment cannot be run, or an argument is out of range.
+
+    Examples:
+        >>> from bitforbit import brain
+        >>> sound = brain.Experiment(
+        ...     brain.synthetic(1500), duration_ms=80, stimuli=[{"cells": "subclass=auditory", "hz": 200}]
+        ... )
+        >>> brain.ignition(sound)
+        Ignition(1 of 1 trials of malecns at gain 1)
     """
     device, progress = devices.resolve(device).name, progress or quiet
     pool.thread_count(threads)
@@ -96,20 +150,20 @@ def ignition(
         request = replace(subject.request, traces=None, final_state=False)
         cns, gain = subject.connectome, 1.0
     else:
-        experiment = Experiment.of(subject)
+        experiment = as_experiment(subject)
         setup = experiment.setup(progress)
         cns, request, gain = setup.connectome, setup.request, setup.gain
-        after_ms = experiment.keys.get("ignition", {}).get("after_ms") if after_ms is None else after_ms
-    if after_ms is not None and request.parameters.steps(after_ms, "after_ms") < 4:
-        raise Error("after_ms is too short to show anything. Give at least four steps.")
-    return examine(Simulator(cns, device, threads), request, gain, after_ms, sweep, progress)
+        after_ms = experiment.config.ignition.after_ms if after_ms is None else after_ms
+    return analyse(Simulator(cns, device, threads), request, gain, after_ms, sweep, progress)
 
 
 def checked_sweep(sweep: Sweep) -> Sweep:
-    return sweep if isinstance(sweep, bool) else checks.grid(schema.GAIN)(sweep, "sweep")
+    from bitforbit.brain.experiments import config, validation
+
+    return sweep if isinstance(sweep, bool) else validation.validated(config.Gains, sweep, "sweep")
 
 
-def examine(
+def analyse(
     simulator: Simulator,
     request: Request,
     gain: float,
@@ -117,41 +171,40 @@ def examine(
     sweep: Sweep,
     progress: Progress,
 ) -> Ignition:
-    """`request` is at a gain of 1."""
-    found = _tested(simulator, request, gain, after_ms, progress)
+    """Test `request`, whose own gain is 1, at `gain`."""
+
+    def at_gain(gain: float) -> Continuation:
+        return Continuation.of(with_gain(request, gain), after_ms)
+
+    result = _test(simulator, at_gain(gain), gain, progress)
     if sweep is False:
-        return found
-    return _swept(found, simulator, request, None if sweep is True else sweep, after_ms, progress)
+        return result
+    return _with_sweep(result, simulator, at_gain, None if sweep is True else sweep, progress)
 
 
-def _tested(
-    simulator: Simulator, request: Request, gain: float, after_ms: float | None, progress: Progress
-) -> Ignition:
+def _test(simulator: Simulator, continuation: Continuation, gain: float, progress: Progress) -> Ignition:
     progress("Testing for ignition", 0, 0)
-    aftermath = aftermath_of(with_gain(request, gain), after_ms)
-    late = feedback.late_counts(simulator, aftermath)
+    request, late = continuation.request, feedback.late_counts(simulator, continuation)
     totals = late.groupby("trial")["spikes"].agg(late_spikes="sum", late_cells="size")
     trials = totals.reindex(pd.RangeIndex(request.trials, name="trial"), fill_value=0).reset_index()
     trials.insert(1, "ignited", trials["late_spikes"] > 0)
     shown = int(trials["ignited"].argmax())
-    course = _course(simulator, aftermath, shown, f"gain {gain:g}")
+    course = _time_course(simulator, request, shown, f"gain {gain:g}")
     types, quenchers = pd.DataFrame(columns=feedback.COLUMNS), tuple[str, ...]()
     if not late.empty:
         progress("Silencing the types that may sustain it", 0, 0)
-        types, quenchers, ids = feedback.sustainers(simulator, aftermath, late)
+        types, quenchers, ids = feedback.sustainers(simulator, continuation, late)
         if quenchers:
             name = f"gain {gain:g}, {counted(len(quenchers), 'type')} silenced"
-            course = course.join(_course(simulator, feedback.silenced(aftermath, ids), shown, name))
-    window = aftermath.before.duration_ms, aftermath.whole.duration_ms
-    name = simulator.connectome.name
+            course = course.join(_time_course(simulator, continuation.silenced(ids).request, shown, name))
     return Ignition(
-        name, gain, aftermath.stop_ms, window, trials, types, quenchers, None, (None, None), course
-    )
+        simulator.connectome.name, request.model, gain, continuation.stop_ms, continuation.window_ms, trials,
+        types, quenchers, None, (None, None), course,
+    )  # fmt: skip
 
 
-def _course(simulator: Simulator, aftermath: Aftermath, trial: int, name: str) -> pd.DataFrame:
-    request = aftermath.whole
-    width = ceil_div(request.steps, _BINS)
+def _time_course(simulator: Simulator, request: Request, trial: int, name: str) -> pd.DataFrame:
+    width = ceil_div(request.steps, _TIME_BINS)
     starts = np.arange(request.steps // width) * width  # The last bin takes what is left over.
     spikes = np.zeros(starts.size, np.int64)
     for block in simulator.run(replace(request, trials=trial + 1), "spikes").iter_spikes():
@@ -162,22 +215,20 @@ def _course(simulator: Simulator, aftermath: Aftermath, trial: int, name: str) -
     return pd.DataFrame({name: spikes / seconds}, pd.Index(time_ms(starts), name="time_ms"))
 
 
-def _swept(
-    found: Ignition,
+def _with_sweep(
+    result: Ignition,
     simulator: Simulator,
-    request: Request,
+    at_gain: Callable[[float], Continuation],
     gains: Sequence[float] | None,
-    after_ms: float | None,
     progress: Progress,
 ) -> Ignition:
+    """Try the gains, and then bisect the gap under the lowest one that ignites."""
     rows: dict[float, tuple[int, float, float]] = {}
 
     def ignites(gain: float) -> bool:
         progress("Sweeping the gain", 0, 0)
-        aftermath = aftermath_of(with_gain(request, gain), after_ms)
-        whole = simulator.tally(aftermath.whole)
-        late = aftermath.late_spikes(simulator, whole=whole.spikes)
-        rows[gain] = int(np.count_nonzero(late)), float(late.mean()), float(whole.active.mean())
+        late, active = at_gain(gain).late_and_active(simulator)
+        rows[gain] = int(np.count_nonzero(late)), float(late.mean()), float(active.mean())
         return bool(late.any())
 
     high = min([gain for gain in gains or GAINS if ignites(gain)], default=None)
@@ -190,10 +241,10 @@ def _swept(
             break
         low, high = (low, middle) if ignites(middle) else (middle, high)
 
-    course = found.course
+    course = result.course
     if low is not None and (name := f"gain {low:g}") not in course:
-        shown = int(found.trials["ignited"].argmax())
-        course = course.join(_course(simulator, aftermath_of(with_gain(request, low), after_ms), shown, name))
+        shown = int(result.trials["ignited"].argmax())
+        course = course.join(_time_course(simulator, at_gain(low).request, shown, name))
     columns = ["gain", "ignited_trials", "late_spikes", "active_cells"]
     table = pd.DataFrame([(gain, *rows[gain]) for gain in sorted(rows)], columns=columns)
-    return replace(found, sweep=table, edge=(low, high), course=course)
+    return replace(result, sweep=table, edge=(low, high), course=course)

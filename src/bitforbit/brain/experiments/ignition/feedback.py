@@ -9,56 +9,47 @@ import pandas as pd
 
 from bitforbit.brain.connectome.connectome import Connectome
 from bitforbit.brain.experiments.edits import edges_of
-from bitforbit.brain.experiments.ignition.detect import Aftermath
-from bitforbit.brain.experiments.requests import NOBODY, Simulator
-from bitforbit.brain.stimuli import Silence
+from bitforbit.brain.experiments.groups import NO_CELLS
+from bitforbit.brain.experiments.ignition.continuation import Continuation
+from bitforbit.brain.experiments.requests import Simulator
 
-TESTED_ALONE = 10
+TYPES_TESTED_ALONE = 10
 _TESTED_TRIALS = 3
 COLUMNS = ["type", "cells", "late_cells", "late_spikes", "feedback_share", "left_if_silenced"]
 
 
-def late_counts(simulator: Simulator, aftermath: Aftermath) -> pd.DataFrame:
-    """Trial, id and spikes of the cells that fired late."""
-    whole, before = (
-        simulator.run(each).counts.set_index(["trial", "id"])["spikes"]
-        for each in (aftermath.whole, aftermath.before)
-    )
-    late = whole - before.reindex(whole.index, fill_value=0)
+def late_counts(simulator: Simulator, continuation: Continuation) -> pd.DataFrame:
+    """Trial, id and spikes of the cells that fired in the late window."""
+    runs = (simulator.run(replace(continuation.request, duration_ms=ms)) for ms in continuation.window_ms)
+    before, after = (run.counts.set_index(["trial", "id"])["spikes"] for run in runs)
+    late = after - before.reindex(after.index, fill_value=0)
     return late[late > 0].reset_index()
 
 
-def feedback(cns: Connectome, cells: np.ndarray, spikes: np.ndarray) -> np.ndarray:
+def _feedback(cns: Connectome, cells: np.ndarray, spikes: np.ndarray) -> np.ndarray:
     """Each cell's spikes, times its synapses onto those of `cells` that excite it again by some path.
 
     A cell that only follows the activity, however fast it fires, has none.
     """
     from scipy import sparse
 
-    place = np.full(cns.n_neurons, -1)
-    exciting = cns.signs[cells] > 0
-    place[cells[exciting]] = np.flatnonzero(exciting)
-    sources, edges = edges_of(cns.row_starts, cells[exciting])
-    among = place[cns.targets[edges]] >= 0
-    pre, post, counts = place[sources[among]], place[cns.targets[edges[among]]], cns.counts[edges[among]]
+    position = np.full(cns.n_neurons, -1)
+    excitatory = cns.signs[cells] > 0
+    position[cells[excitatory]] = np.flatnonzero(excitatory)
+    sources, edges = edges_of(cns.row_starts, cells[excitatory])
+    inside = position[cns.targets[edges]] >= 0
+    pre, post = position[sources[inside]], position[cns.targets[edges[inside]]]
     graph = sparse.csr_array((np.ones(pre.size, bool), (pre, post)), shape=(cells.size, cells.size))
-    loop = sparse.csgraph.connected_components(graph, connection="strong")[1]
+    component = sparse.csgraph.connected_components(graph, connection="strong")[1]
     synapses = np.zeros(cells.size, np.int64)
-    np.add.at(synapses, pre, np.where(loop[pre] == loop[post], counts, 0))
+    np.add.at(synapses, pre, np.where(component[pre] == component[post], cns.counts[edges[inside]], 0))
     return synapses * spikes
 
 
-def silenced(aftermath: Aftermath, ids: np.ndarray) -> Aftermath:
-    """Silencing starts as the stimulus stops, so it tests what sustains the state and not what lights it."""
-    silence = Silence(ids, aftermath.stop_ms)
-    before, whole = (each.with_stimulus(silence) for each in (aftermath.before, aftermath.whole))
-    return Aftermath(aftermath.stop_ms, before, whole)
-
-
 def sustainers(
-    simulator: Simulator, aftermath: Aftermath, late: pd.DataFrame
+    simulator: Simulator, continuation: Continuation, late: pd.DataFrame
 ) -> tuple[pd.DataFrame, tuple[str, ...], np.ndarray]:
-    """The ranked types; the first few of them whose joint silencing ends the activity; and their cells."""
+    """The ranked types; the first few of them whose joint silencing ends the activity; and their ids."""
     cns = simulator.connectome
     totals = late.groupby("id")["spikes"].sum()
     cells = cns.indices(totals.index.to_numpy())
@@ -66,39 +57,39 @@ def sustainers(
     types = neurons["type"].astype(object).fillna("id=" + neurons["id"].astype(str).astype(object))
     members = types.groupby(types).indices
     rows = pd.DataFrame({"type": types.to_numpy()[cells], "late_cells": 1, "late_spikes": totals.to_numpy()})
-    rows["feedback"] = feedback(cns, cells, totals.to_numpy())
+    rows["feedback"] = _feedback(cns, cells, totals.to_numpy())
     ranked = rows.groupby("type").sum().sort_values("feedback", ascending=False, kind="stable").reset_index()
     ranked = ranked[ranked["feedback"] > 0]
     names = ranked["type"].tolist()
 
-    ignited = np.unique(late["trial"])[:_TESTED_TRIALS]
-    first_trials = [
-        replace(each, trials=int(ignited[-1]) + 1) for each in (aftermath.before, aftermath.whole)
-    ]
-    test = Aftermath(aftermath.stop_ms, *first_trials)
-    untouched = int(late["spikes"][late["trial"].isin(ignited)].sum())
+    trials = np.unique(late["trial"])[:_TESTED_TRIALS]
+    first_trials = replace(continuation, request=replace(continuation.request, trials=int(trials[-1]) + 1))
+    unsilenced = int(late["spikes"][late["trial"].isin(trials)].sum())
 
-    def ids_of(first: int, last: int) -> np.ndarray:
-        return np.concatenate([NOBODY, *(cns.ids[members[name]] for name in names[first:last])])
+    def ids_of(start: int, stop: int) -> np.ndarray:
+        return np.concatenate([NO_CELLS, *(cns.ids[members[name]] for name in names[start:stop])])
 
     @functools.cache
-    def left(first: int, last: int) -> float:
-        return int(silenced(test, ids_of(first, last)).late_spikes(simulator)[0, ignited].sum()) / untouched
+    def share_left(start: int, stop: int) -> float:
+        spikes, _ = first_trials.silenced(ids_of(start, stop)).late_and_active(simulator)
+        return int(spikes[trials].sum()) / unsilenced
 
     table = ranked.assign(
         cells=[len(members[name]) for name in names],
         feedback_share=ranked["feedback"] / ranked["feedback"].sum(),
-        left_if_silenced=[left(i, i + 1) if i < TESTED_ALONE else np.nan for i in range(len(names))],
+        left_if_silenced=[
+            share_left(rank, rank + 1) if rank < TYPES_TESTED_ALONE else np.nan for rank in range(len(names))
+        ],
     )
-    enough = _fewest(lambda count: left(0, count) == 0, len(names))
-    return table[COLUMNS], tuple(names[:enough]), ids_of(0, enough)
+    needed = _smallest(lambda count: share_left(0, count) == 0, len(names))
+    return table[COLUMNS], tuple(names[:needed]), ids_of(0, needed)
 
 
-def _fewest(suffices: Callable[[int], bool], most: int) -> int:
-    """A count that suffices while one fewer does not, by doubling and halving; 0 if `most` does not."""
-    low, high = 0, min(1, most)
+def _smallest(suffices: Callable[[int], bool], limit: int) -> int:
+    """A count that suffices while one fewer does not, by doubling and bisection; 0 if `limit` does not."""
+    low, high = 0, min(1, limit)
     while low < high and not suffices(high):
-        low, high = high, min(2 * high, most)
+        low, high = high, min(2 * high, limit)
     if low == high:
         return 0
     while high - low > 1:
