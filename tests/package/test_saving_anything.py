@@ -1,15 +1,12 @@
-"""Every kind of result is saved in the same way, and survives the same mishaps."""
+"""Every kind of result is saved in the same way, and survives the same failures."""
 
 import functools
-import multiprocessing
-import os
-import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from package.released.samples import unpacked
-from support.mishaps import files_limited_to
+from package.released.samples import READERS, unpacked
+from support.mishaps import assert_verify_covers_every_file, files_limited_to, killed_at
 
 from bitforbit import Error, audit, brain, rig
 from bitforbit.core import manifest
@@ -40,34 +37,57 @@ RESULTS = {
 }
 
 
-@pytest.fixture(scope="module", params=RESULTS)
-def result(request, tmp_path_factory):
-    return RESULTS[request.param](tmp_path_factory.mktemp("sample"))
+QUICK = "connectome", "checkpoint", "report"  # The others simulate or draw plots.
+
+
+@pytest.fixture(
+    scope="module",
+    params=[kind if kind in QUICK else pytest.param(kind, marks=pytest.mark.slow) for kind in RESULTS],
+)
+def kind(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def result(kind, tmp_path_factory):
+    return RESULTS[kind](tmp_path_factory.mktemp("sample"))
 
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="this needs fork")
-@pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_full_disk_and_a_kill_leave_the_earlier_result(result, tmp_path):
+def test_a_full_disk_and_a_kill_leave_the_earlier_result(kind, result, tmp_path):
     place = result.save(tmp_path / "out")
     earlier = contents(tmp_path)
     with pytest.raises(Error, match="Cannot write"), files_limited_to(300):
         result.save(place, overwrite=True)
     assert contents(tmp_path) == earlier
 
-    def killed():
-        manifest.write = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
-        result.save(place, overwrite=True)
-
-    (child := multiprocessing.get_context("fork").Process(target=killed, daemon=True)).start()
-    child.join(120)
-    assert (child.exitcode, contents(place)) == (-signal.SIGKILL, earlier)
+    # The second of an overwrite's two renames is the first that is called while the place is empty.
+    assert killed_at(0, lambda: result.save(place, overwrite=True), ["rename"], lambda _: not place.exists())
+    assert not place.exists()
+    assert READERS.get(kind, audit.verify)(place) is not None
+    assert contents(place) == earlier and not list(tmp_path.glob(".*.partial"))
 
 
-def test_of_two_that_save_into_one_folder_the_second_is_refused(result, tmp_path, monkeypatch):
+def test_an_edited_file_is_not_overwritten(result, tmp_path):
+    place = result.save(tmp_path / ("脑" * 82))
+    for path, saved in contents(place).items():
+        if path != place / manifest.NAME:
+            path.write_bytes(edited := saved + b"\n")
+            with pytest.raises(Error, match="has changed since it was saved"):
+                result.save(place, overwrite=True)
+            assert path.read_bytes() == edited
+            path.write_bytes(saved)
+    assert result.save(place, overwrite=True) == place
+
+
+def test_verify_covers_every_file(result, tmp_path):
+    assert_verify_covers_every_file(result.save(tmp_path / "out"))
+
+
+def test_of_two_that_save_into_one_folder_the_second_gets_an_error(result, tmp_path, monkeypatch):
     both_written, write = threading.Barrier(2, timeout=60), manifest.write
 
     def together(folder, *more):
@@ -79,6 +99,6 @@ def test_of_two_that_save_into_one_folder_the_second_is_refused(result, tmp_path
     monkeypatch.setattr(manifest, "write", together)
     with ThreadPoolExecutor(2) as threads:
         attempts = [threads.submit(result.save, tmp_path / "out") for _ in range(2)]
-    assert [type(each.exception()) for each in attempts if each.exception()] == [Error]
+    assert [type(attempt.exception()) for attempt in attempts if attempt.exception()] == [Error]
     assert audit.verify(tmp_path / "out").verdicts["files"].status == "pass"
-    assert [each.name for each in tmp_path.iterdir()] == ["out"]
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]

@@ -1,4 +1,4 @@
-"""Failures around a program: a full disk, and being killed."""
+"""Failures around a program: a full disk, being killed, and damage to saved files."""
 
 import itertools
 import os
@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+
+from bitforbit.cli.main import main
 
 
 @contextmanager
@@ -54,3 +56,21 @@ def killed_at(
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     assert status in (0, -signal.SIGKILL), "the action raised"
     return bool(status)
+
+
+def assert_verify_covers_every_file(folder):
+    """Delete, empty and change each file in turn: `bitforbit verify` must exit with 1 each time."""
+    command, missed = ["verify", str(folder)], []
+    assert main(command) == 0
+    for path in filter(Path.is_file, sorted(folder.rglob("*"))):
+        saved = path.read_bytes()
+        for damage, data in (
+            ("deleted", None),
+            ("emptied", b""),
+            ("changed", bytes([saved[0] ^ 1]) + saved[1:]),
+        ):
+            path.unlink() if data is None else path.write_bytes(data)
+            if main(command) != 1:
+                missed.append(f"{path.name} {damage}")
+        path.write_bytes(saved)
+    assert missed == []

@@ -3,7 +3,20 @@
 import zipfile
 from pathlib import Path
 
+from bitforbit import audit, brain, rig
+from bitforbit.studies.softmax import storage as softmax_storage
+
 STORED = Path(__file__).with_name("stored")
+# The other kinds are reports, which only `verify` reads.
+READERS = {
+    "calibration": rig.load,
+    "checkpoint": brain.Checkpoint.load,
+    "connectome": brain.load,
+    "report": audit.load,
+    "run": lambda folder: brain.replay(folder, device="reference"),
+    "screen": brain.Screen.load,
+    "study": softmax_storage.load,
+}
 
 
 def unpacked(name, folder):

@@ -5,24 +5,15 @@ import re
 from pathlib import Path
 
 import pytest
-from package.released.samples import STORED, unpacked
+from package.released.samples import READERS, STORED, unpacked
+from support.mishaps import assert_verify_covers_every_file
 
 import bitforbit
-from bitforbit import Error, audit, brain, rig
+from bitforbit import Error, audit, brain
+from bitforbit.cli.main import main
 from bitforbit.core import manifest
-from bitforbit.studies.softmax import storage as softmax_storage
 
 SAMPLES = sorted(path.stem for path in STORED.iterdir())
-# The other kinds are reports, which only `verify` reads.
-READERS = {
-    "calibration": rig.load,
-    "checkpoint": brain.Checkpoint.load,
-    "connectome": brain.load,
-    "report": audit.load,
-    "run": lambda folder: brain.replay(folder, device="reference"),
-    "screen": brain.Screen.load,
-    "study": softmax_storage.load,
-}
 
 
 def test_every_version_of_every_kind_has_a_sample():
@@ -37,6 +28,17 @@ def test_every_version_of_every_kind_has_a_sample():
 def test_a_sample_verifies_and_opens(name, tmp_path):
     assert audit.verify(unpacked(name, tmp_path)).verdicts["files"].status == "pass"
     assert READERS.get(name.rpartition("-")[0], Path)(tmp_path) is not None
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_verify_covers_every_file_of_a_sample(name, tmp_path):
+    assert_verify_covers_every_file(unpacked(name, tmp_path))
+
+
+def test_verify_finds_changed_settings_in_a_manifest_without_a_checksum(tmp_path):
+    path = unpacked("run-1", tmp_path) / manifest.NAME
+    path.write_text(re.sub(r'"seed": (\d)', r'"seed": 9\1', path.read_text()))
+    assert main(["verify", str(tmp_path)]) == 1
 
 
 def test_the_stored_connectome_is_what_its_seed_still_gives(tmp_path):
