@@ -188,6 +188,15 @@ def test_a_live_writers_folder_is_not_cleared(out):
     assert (out / "a").read_text() == "mine"
 
 
+def test_a_save_clears_what_dead_writers_left_under_other_names(tmp_path):
+    (foreign := tmp_path / ".backup.0123abcd.partial").mkdir()
+    with THING.writing(tmp_path / "live", False):
+        assert killed_at(0, lambda: save(tmp_path / "dead", "lost"), ["replace"])
+        assert list(tmp_path.glob(".dead.*"))
+        save(tmp_path / "next", "new")
+    assert {path.name for path in tmp_path.iterdir()} == {foreign.name, "live", "next"}
+
+
 def test_saving_works_where_there_are_no_locks(out, monkeypatch):
     def unsupported(*_):
         raise OSError(errno.ENOLCK, "No locks available")

@@ -109,7 +109,7 @@ class Kernel:
         """
         words = ctypes.create_string_buffer(first + _packed(rest))
         start = ctypes.addressof(words)
-        pointers = np.arange(start, start + len(first) + 8 * len(rest), 8, np.int64)
+        pointers = np.arange(start, start + len(first) + 8 * len(rest), 8, dtype=np.int64)
         shape = *(*(grid if isinstance(grid, tuple) else (grid,)), 1, 1)[:3], block, 1, 1, shared_bytes
         kernel, stream = self._kernel.handle, self._gpu.stream.handle
         call("cuLaunchCooperativeKernel", kernel, *shape, stream, pointers.ctypes.data)

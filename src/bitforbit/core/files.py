@@ -164,6 +164,16 @@ def recover(path: Path) -> None:
                         _finish_or_undo(path, prefix)
 
 
+def _delete_stale_partials(folder: Path) -> None:
+    """Delete what dead writers left under any name, since a default name is never used twice."""
+    for lock in folder.glob(".*.????????.lock"):
+        partial, old = lock.with_suffix(".partial"), lock.with_suffix(".old")
+        if partial.is_dir() and not old.exists():
+            with _locked(lock.with_suffix(""), 0) as writer_is_dead:
+                if writer_is_dead:
+                    shutil.rmtree(partial, ignore_errors=True)
+
+
 @contextmanager
 def atomic_folder(path: Path, *, replace: bool = False) -> Iterator[Path]:
     """Yield a new folder, which becomes `path` when the block ends without an exception.
@@ -176,6 +186,7 @@ def atomic_folder(path: Path, *, replace: bool = False) -> Iterator[Path]:
         prefix = path / _IN_PLACE if in_place else _new_prefix(path)
         partial, old, new = (Path(f"{prefix}.{state}") for state in ("partial", "old", "new"))
         prefix.parent.mkdir(parents=True, exist_ok=True)
+        _delete_stale_partials(prefix.parent)
         with _locked(prefix, _LOCK_TIMEOUT_S if in_place else 0) as locked:
             if locked and in_place:
                 _finish_or_undo(path, prefix)  # The writer that we waited for may have been killed.
