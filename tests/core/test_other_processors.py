@@ -10,6 +10,7 @@ from numba.core.registry import CPUDispatcher
 
 from bitforbit.cli.doctor import ENGINES
 from bitforbit.core import llvm, machine
+from bitforbit.fuse.runtime import cpu as fuse_cpu
 from bitforbit.softmax import cpu, dispatch
 
 pytestmark = pytest.mark.slow
@@ -39,10 +40,10 @@ def kernels():
         return original(text, name, *more, **named)
 
     cpu._compiled.cache_clear()
+    dispatch.clear()
+    fuse_cpu.clear()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(llvm, "Function", recording)
-        patch.setattr(dispatch, "_plans", {})
-        patch.setattr("bitforbit.fuse.runtime.cpu._loaded", {})
         for engine in ENGINES:
             assert all(importlib.import_module(f"bitforbit.{engine}.golden").check("cpu").values())
     gc.unfreeze()  # Frozen objects are not listed.

@@ -72,6 +72,12 @@ def test_a_page_shows_only_the_name_of_a_path(text, shown, tmp_path):
     assert Parsed(page_of(text.replace("HERE", str(folder)))).texts.count(shown or text) >= 12
 
 
+def test_a_picture_is_embedded_unchanged():
+    for png in plot_of("cell"), base64.b64decode("/ab/cd/e+/ab/cd/"):
+        page = report.Page("", sections=[report.Section("", [report.Picture(png, "")])])
+        assert base64.b64encode(png) in page.html()
+
+
 def test_a_page_loads_nothing():
     parsed = Parsed(page_of("tame"))
     addresses = [attrs[key] for _, attrs in parsed.tags for key in ("src", "href") if key in attrs]

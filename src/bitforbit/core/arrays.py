@@ -20,7 +20,7 @@ from bitforbit.core.errors import Error
 class Layout(NamedTuple):
     """How an array lies in memory.
 
-    Attributes:
+    Args:
         dtype: The type of an element.
         shape: The length of each axis.
         strides: The step along each axis, in bytes.
@@ -41,6 +41,11 @@ class Layout(NamedTuple):
 
         Returns:
             The layout.
+
+        Examples:
+            >>> from bitforbit import fuse
+            >>> fuse.Layout.dense("float32", (2, 3), order=(1, 0)).strides
+            (4, 8)
         """
         dtype, strides = np.dtype(dtype), [0] * len(shape)
         stride = dtype.itemsize

@@ -69,7 +69,10 @@ class Page:
         environment = jinja2.Environment(
             loader=jinja2.PackageLoader("bitforbit.report"),
             autoescape=True,
-            finalize=lambda value: names_only(str(value)),
+            # Pictures are exempt, because base64 has slashes too.
+            finalize=lambda value: (
+                base64.b64encode(value).decode() if isinstance(value, bytes) else names_only(str(value))
+            ),
             undefined=jinja2.StrictUndefined,
             trim_blocks=True,
             lstrip_blocks=True,
@@ -77,7 +80,6 @@ class Page:
         environment.filters.update(
             formatted=_formatted,
             kind=lambda block: type(block).__name__,
-            base64=lambda data: base64.b64encode(data).decode(),
             numeric_columns=_numeric_columns,
         )
         text = environment.get_template("page.html").render(page=self, version=__version__)

@@ -4,7 +4,7 @@ import os
 import re
 
 # A root that starts a word, so that "and/or", "1/s" and web addresses are left alone.
-_ROOT = re.compile(r"""(?<![^\s"'`(\[{<=@,;:|+])(?:(?:file://)?/(?!/)|[A-Za-z]:[\\/]+|\\\\+)""")
+_ROOT = re.compile(r"""(?<![^\s"'`(\[{<=@,;:|])(?:(?:file://)?/(?!/)|[A-Za-z]:[\\/]+|\\\\+)""")
 _FOLDER = re.compile(r"([^\\/\n]{1,255})[\\/]+(?=[^\s\\/])")
 _ENDS_A_PATH = re.compile(r"""[\s"'`,;|<>]""")
 
