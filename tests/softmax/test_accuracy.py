@@ -32,6 +32,7 @@ def test_float32_keeps_its_bounds(device, width):
 
 
 @on_each_device
+@pytest.mark.slow
 def test_biased_rounding_errors_keep_the_bounds(device):
     """Half the mass is in one element, and half in equal ones, whose roundings cannot cancel."""
     x = np.repeat(np.linspace(-12.5, -11, 48, dtype=np.float32)[:, None], 131_072, axis=1)

@@ -164,6 +164,7 @@ def test_a_bad_temperature_is_an_error(temperature):
         softmax(X, temperature=temperature)
 
 
+@pytest.mark.slow
 def test_importing_loads_no_compiler_and_no_framework():
     code = "import sys, bitforbit.softmax; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout

@@ -144,6 +144,7 @@ class Kernels:
         work = rows.rows * (rows.width + (0 if rows.interleaved else _ROW_WORK))
         self._threads = threads = max(1, min(pool.thread_count(threads), work // _THREAD_WORK))
         variant = _variant(operation, rows, threads)
+        self._function = _compiled(variant)  # The plan has only its address, so this keeps it loaded.
         real = arithmetic.COMPUTED_IN[rows.dtype].itemsize
         unit_rows = variant.lanes if variant.across else 1
         *outer, inner = rows.sizes
@@ -159,7 +160,7 @@ class Kernels:
         strides = [(x, g, out, index * real, index * 8, index * real) for x, g, out, index in rows.strides]
         words = [*[0] * STRIDES, *strides[-1], *rows.steps[:3], rows.width, rows.tiles, 0, 0]
         words += [EVERY_PHASE, 0, rows.tiles]
-        words += [_compiled(variant).address, real == 4, scratch, scratch + (partials if parts == 1 else 0)]
+        words += [self._function.address, real == 4, scratch, scratch + (partials if parts == 1 else 0)]
         task_units = max(1, units * _TASK_WORK // max(work, 1))
         words += [inner, unit_rows, units, task_units, parts, operation.phases]
         for size, axis_strides in reversed(list(zip(outer, strides, strict=False))):

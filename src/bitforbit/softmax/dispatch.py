@@ -1,6 +1,7 @@
 """Runs an operation where its arrays live. A cached plan holds all that depends only on their layouts."""
 
 import importlib
+import sys
 from typing import Any
 
 from bitforbit.core import devices
@@ -15,8 +16,10 @@ _plans: dict[tuple, "_Plan"] = {}
 
 
 def clear() -> None:
-    """Forget every plan, and with them the devices, kernels and thread counts that they chose."""
+    """Forget every plan, with the device and thread count that it chose, and every loaded CPU kernel."""
     _plans.clear()
+    if cpu := sys.modules.get("bitforbit.softmax.cpu"):
+        cpu._compiled.cache_clear()
 
 
 def run(
@@ -54,7 +57,7 @@ def run(
     plan = _plans.get(key)
     if plan is None:
         if len(_plans) >= _MAX_PLANS:
-            clear()
+            _plans.clear()
         plan = _plans[key] = _Plan(OPERATIONS[name], library, x, axis, out, g, threads)
     return plan.run(x, temperature, out, tokens, g, upstream, fresh)
 

@@ -38,6 +38,7 @@ def standard_errors_apart(path, shared):
     return (cells.a - cells.b) / error
 
 
+@pytest.mark.slow
 def test_every_cells_rate_is_the_published_one_within_sampling_error(p9, shared):
     """Chance puts one of 196 cells beyond 4 standard errors about once in 80 comparisons."""
     assert standard_errors_apart(p9(), shared).abs().max() < 4

@@ -110,6 +110,7 @@ def test_experiments_of_different_lengths_cannot_share_one_call():
     assert get_rate(spikes[spikes["exp_name"] == "long"], 0.3, 6)[0].columns.tolist() == ["long"]
 
 
+@pytest.mark.slow
 def test_sparse_input_and_bursts_are_no_contradiction():
     silent_at_the_end = 0
     for seed in range(40):

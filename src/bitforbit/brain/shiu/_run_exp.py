@@ -176,9 +176,10 @@ def _save(path: Path, data: bytes, force_overwrite: bool, record: dict[str, Any]
                 raise Error(f"{path} was written by another job meanwhile, and is left alone.")
             write_bytes(path, data)
     except Error as error:
-        for folder in path.parent, Path(), Path(tempfile.gettempdir()):
+        for folder in path.parent, ".", None:
             with suppress(OSError):
-                spare = folder / f"{path.stem[:40]}-{secrets.token_hex(4)}.parquet"
+                # Other users can read the temporary folder, but not one that mkdtemp makes in it.
+                spare = Path(folder or tempfile.mkdtemp(), f"{path.stem[:40]}-{secrets.token_hex(4)}.parquet")
                 write_bytes(spare, data)
                 raise Error(f"{error} This run's result is saved as {spare}.") from error
         raise
