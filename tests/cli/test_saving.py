@@ -108,8 +108,8 @@ EXPERIMENT = """
 connectome = 'HOME/cns'
 duration_ms = 20
 trials = 2
-readouts = ['@HOME/ids.txt']
-stimuli = [{ cells = '@HOME/ids.txt', hz = 200 }]
+readouts = ['HOME/ids.txt']
+stimuli = [{ cells = 'HOME/ids.txt', hz = 200 }]
 screen = { action = "silence", most_active = 1 }
 """
 AUDIT = """
