@@ -121,12 +121,12 @@ candidates = {"wrong": wrong}
 """
 COMMANDS = {
     "import": "brain import HOME/cns",
-    "run": "brain run HOME/cns --poisson @HOME/ids.txt:100 --duration 20 --device cpu",
+    "run": "brain run HOME/cns --poisson @HOME/ids.txt:100 --duration-ms 20 --device cpu",
     "experiment": "brain experiment HOME/sugar.toml --device cpu",
     "screen": "brain screen HOME/sugar.toml --device cpu",
     "condition": "brain condition HOME/screen 0 --device cpu",
     "ignition": "brain ignition HOME/sugar.toml --no-sweep --device cpu",
-    "visual": "brain visual HOME/cns --duration 2 --device cpu",
+    "visual": "brain visual HOME/cns --duration-ms 2 --device cpu",
     "demo": "demo --device cpu",
     "audit": "audit HOME/check.py",
     "calibrate": "rig calibrate HOME/a.pcd HOME/a.pcd --device cpu",

@@ -11,7 +11,7 @@ from numba.core.registry import CPUDispatcher
 from bitforbit.cli.doctor import ENGINES
 from bitforbit.core import llvm, machine
 from bitforbit.fuse.runtime import cpu as fuse_cpu
-from bitforbit.softmax import cpu, dispatch
+from bitforbit.softmax import dispatch
 
 pytestmark = pytest.mark.slow
 
@@ -39,7 +39,6 @@ def kernels():
         modules[f"{name} {len(modules)}"] = text
         return original(text, name, *more, **named)
 
-    cpu._compiled.cache_clear()
     dispatch.clear()
     fuse_cpu.clear()
     with pytest.MonkeyPatch.context() as patch:
