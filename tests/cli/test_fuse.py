@@ -19,6 +19,7 @@ def log(bitforbit):
     Path("graphs.py").write_text(f"ir = {[GRAPH.format(name) for name in ('neg', 'inverse', 'abs')]}")
 
 
+@pytest.mark.slow
 def test_bench_times_the_chosen_graphs_beside_eager(bitforbit, log):
     pytest.importorskip("torch")
     result = bitforbit(f"fuse bench graphs.py --id 2 0 --rival eager --rival nvfuser {QUICK}")
@@ -48,7 +49,7 @@ def test_bench_exits_with_1_when_our_result_is_wrong(bitforbit, log, monkeypatch
     [
         ("bench graphs.py", "graphs.py, line 1: aten::inverse is not supported"),
         ("bench graphs.py --id 3", "no graph 3. Choose from 0 to 2"),
-        ("bench graphs.py --rival xla", "no rival 'xla'"),
+        ("bench graphs.py --rival xla", "no baseline 'xla'"),
         ("bench graphs.py --device reference", "too slow"),
         ("bench graphs.py --seed -1", "seed"),
         ("bench graphs.py --seconds nan", "--seconds"),

@@ -15,5 +15,6 @@ def test_an_example_keeps_numpys_bits(name, capsys):
     assert re.search("Same bits.*: True", printed(name, capsys, 37))
 
 
+@pytest.mark.slow
 def test_the_isoneutral_example_differs_only_by_rounding(capsys):
     assert float(re.search(r"greatest value: (\S+)", printed("isoneutral", capsys, (9, 8, 5)))[1]) < 1e-14

@@ -1,6 +1,7 @@
-"""The baseline must be a real solver, or a lead over it would mean nothing."""
+"""The baseline must be a real solver, or a speed-up over it would mean nothing."""
 
 import contextlib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,9 +10,8 @@ from support import emulation
 
 from bitforbit import Error
 from bitforbit.rig import Cloud, Trajectory
-from bitforbit.studies.rig import scenes
-from bitforbit.studies.rig import workloads as works
-from bitforbit.studies.rig.published import cpu, cuda_source, matching, solver
+from bitforbit.studies.rig import scenes, workloads
+from bitforbit.studies.rig.published import cpu, matching, solver
 
 ON_A_GPU = [
     pytest.param(emulation.gpu, id="emulated"),
@@ -29,15 +29,14 @@ def rows_of(count):
 
 
 @pytest.mark.parametrize(("offset_s", "outliers"), [(0.0237, 0.0), (-0.131, 0.1)])
+@pytest.mark.slow
 def test_it_finds_a_planted_mount_and_offset(offset_s, outliers):
     scene = scenes.planted(15_000, offset_s=offset_s, outliers=outliers)
     answer = solver.calibrate(scene.source, scene.target, scene.trajectory, scene.guess())
-    assert (
-        works.deviation(scene, answer.transform, answer.offset_s).over(works.Deviation(0.05, 0.003, 0.001))
-        <= 1
-    )
+    error = workloads.deviation(scene, answer.transform, answer.offset_s)
+    assert error.over(workloads.Deviation(0.05, 0.003, 0.001)) <= 1
     assert answer.held_out_median_m < 0.02
-    # The original made 26 uploads and 129 linearisations. More would flatter our lead.
+    # The original made 26 uploads and 129 linearisations. More would flatter our speed-up.
     assert answer.tally.linearisations <= 129 and (outliers or answer.tally.matchings <= 26)
 
 
@@ -100,4 +99,6 @@ def test_its_kernel_compiles(capability):
     pytest.importorskip("cuda.core")
     from bitforbit.core import nvrtc
 
-    assert b".text.linearise" in nvrtc.cubin(cuda_source.source(), capability)
+    assert b".text.linearise" in nvrtc.cubin(
+        Path(cpu.__file__).with_name("linearise.cu").read_text(), capability
+    )

@@ -2,54 +2,43 @@
 
 import dataclasses
 import json
-import os
 import sys
 
 import numpy as np
 import pytest
+from package.released.samples import unpacked
 
 from bitforbit import Error, audit
 from bitforbit.audit.gpu import toolkit
 from bitforbit.cli.main import main
 from bitforbit.core import manifest
-from bitforbit.studies.harness import isolation as isolating
-from bitforbit.studies.harness.isolation import Bench, Trouble
-from bitforbit.studies.softmax import implementations as contenders
-from bitforbit.studies.softmax import peaks, plots, targets
-from bitforbit.studies.softmax import ratios as leads
-from bitforbit.studies.softmax import report as reporting
-from bitforbit.studies.softmax import run as running
-from bitforbit.studies.softmax import samplers as timing
-from bitforbit.studies.softmax import speed as racing
-from bitforbit.studies.softmax import storage as reading
-from bitforbit.studies.softmax import workloads as cases
+from bitforbit.studies.harness.isolation import Process
+from bitforbit.studies.harness.report import Report
+from bitforbit.studies.harness.study import OURS, Options
+from bitforbit.studies.softmax import implementations, ratios, report, samplers, speed, storage, workloads
+from bitforbit.studies.softmax import run as study
 from bitforbit.studies.softmax.baselines.variants import VARIANTS
-from bitforbit.studies.softmax.checks import audited as auditing
-from bitforbit.studies.softmax.checks import outputs as inspecting
-from bitforbit.studies.softmax.checks import required
-from bitforbit.studies.softmax.checks import sanitizers as sanitizing
-from bitforbit.studies.softmax.checks.outputs import Setting
+from bitforbit.studies.softmax.checks import audited, memory, outputs, required, sanitizers
 from bitforbit.studies.softmax.results import (
     COPY,
     INDUCTOR,
-    OURS,
     OURS_ON_CPU,
     OURS_ON_GPU,
     PYTORCH,
+    Benchmark,
     Check,
     Entry,
-    Lap,
+    EntryTiming,
     Output,
     Peak,
-    Race,
     Run,
-    Study,
-    Work,
+    Runs,
+    Workload,
 )
-from bitforbit.studies.softmax.workloads import FULL, PLAIN, RMS, Case, Errors
+from bitforbit.studies.softmax.workloads import FULL, PLAIN, RMS, Case, Errors, Setting
 
 TINY = dataclasses.replace(
-    cases.QUICK,
+    workloads.QUICK,
     rows=(1, 3),
     columns=1031,
     rounds=2,
@@ -61,18 +50,22 @@ SETTING = Setting("cpu", TINY, 0)
 JITTER = 1 + np.linspace(-1e-4, 1e-4, 21)
 
 
-def race(part, work, times_us, wrong=()):
+def benchmark(part, work, times_us, wrong=()):
     laps = (
-        Lap(name, 4096 * (name in VARIANTS), tuple(np.roll(JITTER, 5 * i) * us / 1e6), name not in wrong, "")
+        EntryTiming(
+            name, tuple(np.roll(JITTER, 5 * i) * us / 1e6), 4096 * (name in VARIANTS), name not in wrong, ""
+        )
         for i, (name, us) in enumerate(times_us.items())
     )
-    return Race(part, work, tuple(laps))
+    return Benchmark(part, work, tuple(laps))
 
 
-def rounds(persistent_us, rows=cases.ROWS, wrong=()):
+def rounds(persistent_us, rows=workloads.ROWS, wrong=()):
     others = {OURS: 5, COPY: 2, **dict.fromkeys(VARIANTS, 30), "local_recompute": 10}
     return [
-        race("rounds", Work("GPU", RMS, count, cases.COLUMNS), others | {"row_retained": us}, wrong)
+        benchmark(
+            "rounds", Workload("GPU", RMS, count, workloads.COLUMNS), others | {"row_retained": us}, wrong
+        )
         for count, us in zip(rows, persistent_us, strict=True)
     ]
 
@@ -84,34 +77,36 @@ def complete(name, **changes):
     run.outputs = [
         Output("a case", each, 0, "in", "out", Errors(0, 0, 0)) for each in (OURS_ON_CPU, OURS_ON_GPU)
     ]
-    run.races = rounds([8] * 4)
+    run.benchmarks = rounds([8] * 4)
     for part in "speed", "cpu", "sweep":
-        for work in racing.works(part, Setting("cuda:0", FULL, 0)):
-            run.races.append(race(part, work, {OURS: 10, PYTORCH: 20, INDUCTOR: 18, COPY: 8}))
-    run.peaks = [Peak(call, place, 1000, 10) for call in peaks.CALLS for place in ("CPU", "GPU")]
+        for work in speed.workloads_of(part, Setting("cuda:0", FULL, 0)):
+            run.benchmarks.append(benchmark(part, work, {OURS: 10, PYTORCH: 20, INDUCTOR: 18, COPY: 8}))
+    run.peaks = [Peak(call, place, 1000, 10) for call in memory.CALLS for place in ("CPU", "GPU")]
     return dataclasses.replace(run, **changes)
 
 
 def passed(*runs):
-    return required.all_passed(required.standing(Study(list(runs))))
+    return required.all_passed(required.statuses(Runs(list(runs))))
 
 
 @pytest.mark.parametrize(("gpu", "hardware"), [("a GPU", "a GPU"), (None, "no GPU")])
 def test_an_untimed_study_says_whether_it_had_a_gpu(gpu, hardware):
-    answers = reporting.answers(Study([complete("a", races=[], gpu=gpu)]))
+    answers = report.answers(Runs([complete("a", benchmarks=[], gpu=gpu)]))
     assert answers == {hardware: "Not known: the variants were not timed."}
 
 
+@pytest.mark.slow
 def test_on_a_cpu_it_checks_times_audits_and_saves_after_each_part(monkeypatch, tmp_path, capsys):
-    monkeypatch.setattr(cases, "QUICK", TINY)
-    monkeypatch.setattr(racing, "rivals", lambda *_: ["NumPy"])
-    monkeypatch.setattr(Bench, "_evaluate", lambda _, job: job())
-    monkeypatch.setattr(timing, "_SETTLE_S", 0)
-    monkeypatch.setattr(plots, "speeds", lambda _: [])
-    saved, save = [], reporting.save
+    monkeypatch.setattr(workloads, "QUICK", TINY)
+    monkeypatch.setattr(implementations, "baselines", lambda *_: ["NumPy"])
+    monkeypatch.setattr(Process, "evaluate", lambda _, job: job())
+    monkeypatch.setattr(samplers, "_SETTLE_S", 0)
+    saved, save = [], Report.save
     parts = "--part outputs --part cpu --part audit --part stress"
     monkeypatch.setattr(
-        reporting, "save", lambda found, *rest: (saved.append(len(found.runs[0].seconds)), save(found, *rest))
+        Report,
+        "save",
+        lambda found, *rest: (saved.append(len(found.summary["runs"][0]["seconds"])), save(found, *rest)),
     )
     assert main(f"study softmax --quick --device cpu {parts} --out {tmp_path / 'study'} --json".split()) == 0
     found = json.loads(capsys.readouterr().out)
@@ -120,68 +115,58 @@ def test_on_a_cpu_it_checks_times_audits_and_saves_after_each_part(monkeypatch, 
     assert [statuses[name, OURS_ON_CPU] for name in ("outputs", "cpu", "audit")] == ["reduced"] * 3
     assert statuses["stress replays", "retained"] == "not run"
     assert [[lap["right"] for lap in each["laps"]] for each in found["runs"][0]["races"]] == [[True] * 3] * 4
-    assert {each["status"] for each in found["targets"]} == {"not run"}  # None is at its own size.
     assert audit.verify(tmp_path / "study").ok
-    assert list(reading.load(tmp_path / "study").reports) == [found["runs"][0]["id"]]
+    assert list(storage.load(tmp_path / "study").audits) == [found["runs"][0]["id"]]
 
 
+@pytest.mark.slow
 def test_the_audit_fails_a_candidate_whose_bits_follow_the_batch(monkeypatch):
     def candidate(name, device, arrays):
         return audit.Candidate(
-            lambda x: cases.expected(x).astype("f4") * np.float32(1 + len(x) * 2e-7), batched=[0]
+            lambda x: workloads.expected(x).astype("f4") * np.float32(1 + len(x) * 2e-7), batched=[0]
         )
 
-    monkeypatch.setattr(auditing, "candidate", candidate)
-    monkeypatch.setattr(racing, "rivals", lambda *_: [])
-    (check,) = running.study(TINY, device="cpu", parts=["audit"]).runs[0].checks
+    monkeypatch.setattr(audited, "candidate", candidate)
+    monkeypatch.setattr(implementations, "baselines", lambda *_: [])
+    (check,) = study.run(TINY, Options("cpu", ["audit"])).runs[0].checks
     assert check.status == "fail" and "depends on its batch" in check.detail
 
 
-@pytest.mark.parametrize("dtype", racing.SWEPT_TYPES)
-def test_pytorchs_tensors_are_raced_and_a_wrong_last_row_shows(dtype, monkeypatch):
+@pytest.mark.parametrize("dtype", speed.SWEPT_TYPES)
+@pytest.mark.slow
+def test_pytorchs_tensors_are_timed_and_a_wrong_last_row_shows(dtype, monkeypatch):
     pytest.importorskip("torch")
-    work, entries = Work("CPU", PLAIN, 37, 515, dtype), [Entry(OURS), Entry(PYTORCH), Entry(COPY)]
-    monkeypatch.setattr(timing, "_SETTLE_S", 0)
-    assert [lap.right for lap in timing.rounds(SETTING, work, entries)] == [True] * 3
-    monkeypatch.setattr(contenders, "_torch_softmax", lambda x: x[[*range(36), 0]].softmax(-1))
-    assert not timing.rounds(SETTING._replace(seed=1), work, entries)[1].right
+    work, entries = Workload("CPU", PLAIN, 37, 515, dtype), [Entry(OURS), Entry(PYTORCH), Entry(COPY)]
+    monkeypatch.setattr(samplers, "_SETTLE_S", 0)
+    assert [lap.correct for lap in samplers.timings(SETTING, work, entries)] == [True] * 3
+    monkeypatch.setattr(implementations, "_torch_softmax", lambda x: x[[*range(36), 0]].softmax(-1))
+    assert not samplers.timings(SETTING._replace(seed=1), work, entries)[1].correct
 
 
+@pytest.mark.slow
 def test_a_temporary_as_large_as_the_input_shows():
     if sys.platform != "linux":
         pytest.skip("the peak of memory is read from /proc")
-    with Bench() as bench:
+    with Process(120) as process:
 
         def measured(copies):
             if copies:
-                contenders.function = lambda *_: lambda x: np.add(x.copy(), x)
-            return peaks.measured(SETTING, PLAIN, "cpu")
+                implementations.function = lambda *_: lambda x: np.add(x.copy(), x)
+            return memory.peak(SETTING, PLAIN, "cpu")
 
-        ours, copying = (bench.ask(measured, copies) for copies in (False, True))
-    for peak, status in (ours, "met"), (copying, "missed"):
-        run = complete("a", peaks=[dataclasses.replace(peak, call=call) for call in peaks.CALLS])
-        assert [each.status for each in targets.judged(Study([run]))][-2:] == [status, "not run"]
+        ours, copying = (process.run(measured, copies) for copies in (False, True))
+    assert ours.extra_bytes < ours.input_bytes / 2 < copying.extra_bytes
 
 
 def test_the_sweep_is_compiled_ahead_once_and_its_largest_inputs_one_at_a_time(monkeypatch):
     setting, asked = Setting("cuda:0", FULL, 0), []
-    monkeypatch.setattr(racing.pool, "thread_count", lambda: 16)
-    monkeypatch.setattr(Bench, "ask", lambda bench, job, setting, work: asked.append((bench, work)))
-    wanted = racing.works("sweep", setting)
-    racing._compile_ahead(setting, wanted)
+    monkeypatch.setattr(speed.pool, "thread_count", lambda: 16)
+    monkeypatch.setattr(Process, "run", lambda process, job, setting, work: asked.append((process, work)))
+    wanted = speed.workloads_of("sweep", setting)
+    speed.compile_ahead(setting, wanted)
     assert len(asked) == 40 and {work for _, work in asked} == set(wanted)
-    assert len({bench for bench, _ in asked}) == 12
-    assert len({bench for bench, work in asked if work.rows * work.columns > 2**27}) == 1
-
-
-def test_a_crash_or_a_hang_costs_one_job(monkeypatch):
-    with Bench() as bench:
-        first = bench.ask(os.getpid)
-        assert bench.finding(os.abort) == ("fail", "It crashed with SIGABRT.")
-        assert bench.ask(os.getpid) != first
-        monkeypatch.setattr(isolating, "TIMEOUT_S", 0.1)
-        with pytest.raises(Trouble, match="did not return"):
-            bench.ask(os.system, "sleep 60")
+    assert len({process for process, _ in asked}) == 12
+    assert len({process for process, work in asked if work.rows * work.columns > 2**27}) == 1
 
 
 @pytest.mark.parametrize(
@@ -192,23 +177,24 @@ def test_a_crash_or_a_hang_costs_one_job(monkeypatch):
         ("Error: Device not supported", "inconclusive"),
     ],
 )
+@pytest.mark.slow
 def test_a_sanitizers_log_decides(log, status, tmp_path):
     program = tmp_path / "sanitizer"
     program.write_text(
         f'#!/bin/sh\nprintf "========= COMPUTE-SANITIZER\\n========= {log}\\n" > "$8"\nshift 8\nexec "$@"\n'
     )
     program.chmod(0o755)
-    assert sanitizing.watched(SETTING, program, "racecheck", [])[0] == status
+    assert sanitizers.watched(SETTING, program, "racecheck", [])[0] == status
 
 
 def test_without_a_sanitizer_its_checks_are_not_run(monkeypatch):
     monkeypatch.setattr(toolkit, "tool", lambda name: None)
-    found = {(tool, subject): status for tool, subject, (status, _) in sanitizing.run(SETTING)}
-    assert found == {(tool, each): "not run" for tool in sanitizing.TOOLS for each in required.SUBJECTS[tool]}
+    found = {(tool, subject): status for tool, subject, (status, _) in sanitizers.run(SETTING)}
+    assert found == {(tool, each): "not run" for tool in sanitizers.TOOLS for each in required.SUBJECTS[tool]}
 
 
 def test_each_bound_on_an_output_binds():
-    wanted = cases.expected(Case("normal", 2, 131_072).drawn(0))
+    wanted = workloads.expected(Case("normal", 2, 131_072).drawn(0))
     assert Errors.of(wanted.astype("f4"), wanted).ok
     one = np.arange(wanted.size).reshape(wanted.shape) == wanted.argmax()
     swaying = 9e-8 * (-1) ** np.arange(wanted.shape[1])  # within every element's bound, and the sum's
@@ -218,9 +204,11 @@ def test_each_bound_on_an_output_binds():
 
 def test_our_gpu_must_give_our_cpus_bits():
     on_cpu, on_gpu = complete("a").outputs
-    assert inspecting.groups([on_cpu, on_gpu])[OURS_ON_GPU][0] == "pass"
-    assert inspecting.groups([dataclasses.replace(on_gpu, digest="odd"), on_cpu])[OURS_ON_GPU][0] == "fail"
-    assert inspecting.groups([on_gpu])[OURS_ON_GPU][0] == "inconclusive"
+    assert outputs.bitwise_groups([on_cpu, on_gpu])[OURS_ON_GPU][0] == "pass"
+    assert (
+        outputs.bitwise_groups([dataclasses.replace(on_gpu, digest="odd"), on_cpu])[OURS_ON_GPU][0] == "fail"
+    )
+    assert outputs.bitwise_groups([on_gpu])[OURS_ON_GPU][0] == "inconclusive"
 
 
 def test_required_checks_pass_only_in_full_on_two_gpus_with_one_source_and_equal_bits():
@@ -238,7 +226,7 @@ def test_required_checks_pass_only_in_full_on_two_gpus_with_one_source_and_equal
         assert passed(complete("a", checks=checks), second)
 
 
-def test_no_pass_makes_up_for_a_failure_and_a_rivals_does_not_count():
+def test_no_pass_makes_up_for_a_failure_and_a_librarys_does_not_count():
     ours, theirs = (Check("audit", each, "fail", "why") for each in ("retained", "Inductor, GPU"))
     runs = complete("a"), complete("b")
     assert not passed(complete("0", checks=[ours]), *runs) and passed(complete("0", checks=[theirs]), *runs)
@@ -255,48 +243,20 @@ def test_no_pass_makes_up_for_a_failure_and_a_rivals_does_not_count():
     ],
 )
 def test_the_answer_follows_the_times(persistent_us, answer):
-    assert leads.answer(rounds(persistent_us, (1, 16))) == answer
+    assert ratios.answer(rounds(persistent_us, (1, 16))) == answer
 
 
 def test_a_wrong_variant_is_never_the_best():
-    assert leads.answer(rounds([1], (1,), wrong=["row_retained"])).startswith("No. It loses")
-
-
-def judged(run):
-    return list(targets.judged(Study([run])))
-
-
-def test_targets_are_geometric_means_with_the_distance_from_a_copy():
-    found = judged(complete("a", races=rounds([5, 10, 10, 10]) + complete("a").races[4:]))
-    assert [each.status for each in found] == ["met"] * 7
-    assert [each.value for each in found] == pytest.approx(
-        [1.8, 8**0.25, 2, 1.8, 10e-6, 0.01, 0.01], rel=0.02
-    )
-    assert all("x one read and one write" in each.measured for each in found[:5])
-    assert judged(complete("a", races=rounds([5, 5, 10, 10])))[1].status == "missed"
-
-
-@pytest.mark.parametrize(
-    ("number", "part", "clock"),
-    [(0, "speed", "GPU"), (2, "cpu", "CPU"), (3, "sweep", "GPU"), (4, "speed", "host")],
-)
-def test_a_target_is_missed_when_slow_or_wrong_and_not_run_without_its_rivals(number, part, clock):
-    def status(times_us, wrong=()):
-        first, *others = (
-            each for each in complete("a").races if (each.part, each.work.clock) == (part, clock)
-        )
-        return judged(complete("a", races=[race(part, first.work, times_us, wrong), *others]))[number].status
-
-    usual = {OURS: 10, PYTORCH: 20, INDUCTOR: 18}
-    assert (status(usual), status(usual | {OURS: 100}), status(usual, [OURS])) == ("met", "missed", "missed")
-    assert status({OURS: 10}) == "not run"
+    assert ratios.answer(rounds([1], (1,), wrong=["row_retained"])).startswith("No. It loses")
 
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("saved")
     for name, gpu in ("a", "a GPU"), ("b", "<script>alert(1)</script>"):
-        reporting.save(Study([complete(name, gpu=gpu, races=rounds([8], (1,)))]), folder / name, False)
+        report.report(Runs([complete(name, gpu=gpu, benchmarks=rounds([8], (1,)))])).save(
+            folder / name, False
+        )
     return folder
 
 
@@ -304,29 +264,30 @@ def test_two_gpus_merge_once_each_and_their_names_stay_text(saved, tmp_path, cap
     merging = f"--merge {saved / 'a'} --merge {saved / 'b' / 'study.json'} --merge {saved / 'a'}"
     assert main(f"study softmax --part none {merging} --out {tmp_path / 'both'}".split()) == 0
     assert capsys.readouterr().out.split()[-2:] == ["required_checks_passed", "yes"]
-    assert reading.load(tmp_path / "both").runs == [
-        *reading.load(saved / "a").runs,
-        *reading.load(saved / "b").runs,
+    assert storage.load(tmp_path / "both").runs == [
+        *storage.load(saved / "a").runs,
+        *storage.load(saved / "b").runs,
     ]
     page = (tmp_path / "both" / "study.html").read_text()
     assert "<script>" not in page and "&lt;script&gt;alert(1)&lt;/script&gt; (b): Yes." in page
 
 
-def test_the_page_has_a_plot_for_each_kind_of_race(tmp_path):
-    reporting.save(Study([complete("a")]), tmp_path / "study", False)
+@pytest.mark.slow
+def test_the_page_has_a_plot_for_each_kind_of_benchmark(tmp_path):
+    report.report(Runs([complete("a")])).save(tmp_path / "study", False)
     assert (tmp_path / "study" / "study.html").read_text().count("<img") == 4
 
 
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
-        ('"runs"', '"laps"', "runs is None"),
-        ('"threads": 2', '"threads": "2"', r"runs\[0\].threads is '2'"),
-        ('"seed": 0,', "", "lacks seed"),
-        ('"status": "pass",\n     "detail"', '"status": "fine",\n     "detail"', "status is 'fine'"),
-        ('"samples_s": [', '"samples_s": [NaN,', "is nan"),
+        ('"runs"', '"laps"', "no valid runs"),
+        ('"threads": 2', '"threads": "2"', "runs.0.threads"),
+        ('"seed": 0,', "", "seed: Field required"),
+        ('"status": "pass",\n     "detail"', '"status": "fine",\n     "detail"', "checks.0.status"),
+        ('"samples_s": [', '"samples_s": [NaN,', "is NaN"),
         ('"samples_s": [', '"samples_s": [0,', "lacks a time"),
-        ('"input_bytes": 1000', '"input_bytes": 0', "has no input"),
+        ('"input_bytes": 1000', '"input_bytes": -1', "is -1"),
         ("{", "[", "is damaged"),
     ],
 )
@@ -337,10 +298,10 @@ def test_a_damaged_study_is_refused_with_its_cause(old, new, words, saved, tmp_p
     manifest.write(tmp_path, "study", 1, {"study": "softmax"})
     (tmp_path / "study.json").write_text(text.replace(old, new))
     with pytest.raises(Error, match=r"study\.json has"):
-        reading.load(tmp_path)
+        storage.load(tmp_path)
     manifest.write(tmp_path, "study", 1, {"study": "softmax"})
     with pytest.raises(Error, match=words):
-        reading.load(tmp_path)
+        storage.load(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -362,3 +323,32 @@ def test_bad_flags_are_refused_before_any_work(flags, words, tmp_path, monkeypat
         manifest.write(tmp_path / name, kind, 1, {"study": name})
     assert main(f"study softmax --out study {flags}".split()) == 2
     assert words in capsys.readouterr().err and not (tmp_path / "study").exists()
+
+
+def test_ratios_over_all_batches_are_geometric_means():
+    batches = rounds([5, 10, 10, 10])
+    assert ratios.ratio(batches, *ratios.GAINS["Ours over the best variant"]).value == pytest.approx(
+        8**0.25, 0.01
+    )
+
+
+def test_a_study_that_an_earlier_release_saved_merges_with_a_new_one(saved, tmp_path):
+    old = tmp_path / "old"
+    old.mkdir()
+    lap = {"contender": OURS, "tile": 0, "samples_s": [1e-5, 2e-5], "right": True, "row_digest": "ab"}
+    work = {"clock": "CPU", "operator": PLAIN, "rows": 1, "columns": 8, "dtype": "float32"}
+    fields = json.loads((unpacked("study-1", tmp_path / "sample") / "study.json").read_text())
+    fields["runs"][0]["races"] = [{"part": "cpu", "work": work, "laps": [lap]}]
+    (old / "study.json").write_text(json.dumps(fields))
+    manifest.write(old, "study", 1, {"study": "softmax"})
+    assert (
+        main(
+            f"study softmax --part none --merge {old} --merge {saved / 'a'} --out {tmp_path / 'both'}".split()
+        )
+        == 0
+    )
+    first, _ = json.loads((tmp_path / "both" / "study.json").read_text())["runs"]
+    assert first["races"] == [
+        {"part": "cpu", "work": work, "laps": [lap | {"wall_s": pytest.approx(1.5e-5)}]}
+    ]
+    assert first["outputs"] == fields["runs"][0]["outputs"]

@@ -16,24 +16,19 @@ from bitforbit.audit.gpu import driver, toolkit
 from bitforbit.audit.harness.process import Failure
 from bitforbit.cli.main import main
 from bitforbit.softmax import dispatch
-from bitforbit.studies.harness.isolation import Bench
-from bitforbit.studies.softmax import implementations as contenders
-from bitforbit.studies.softmax import run as running
-from bitforbit.studies.softmax import samplers as timing
-from bitforbit.studies.softmax import speed as racing
-from bitforbit.studies.softmax import workloads as cases
+from bitforbit.studies.harness.isolation import Process, Unavailable
+from bitforbit.studies.harness.study import OURS, Options
+from bitforbit.studies.softmax import implementations, samplers, speed, workloads
+from bitforbit.studies.softmax import run as softmax_study
 from bitforbit.studies.softmax.baselines import cudnn, variants
 from bitforbit.studies.softmax.baselines.variants import VARIANTS
-from bitforbit.studies.softmax.checks import memory as traffic
-from bitforbit.studies.softmax.checks import outputs as inspecting
-from bitforbit.studies.softmax.checks import sanitizers as sanitizing
-from bitforbit.studies.softmax.checks.outputs import Setting
-from bitforbit.studies.softmax.results import COPY, OURS, OURS_ON_GPU, Unavailable
-from bitforbit.studies.softmax.workloads import Case
+from bitforbit.studies.softmax.checks import memory, outputs, sanitizers
+from bitforbit.studies.softmax.results import COPY, OURS_ON_GPU
+from bitforbit.studies.softmax.workloads import Case, Setting
 
 RAGGED, WAVES = Case("negative", 2, 8193), Case("spiked", 5, 12_288)
 TINY = dataclasses.replace(
-    cases.QUICK,
+    workloads.QUICK,
     rows=(2,),
     columns=8192,
     rounds=2,
@@ -73,7 +68,7 @@ class FakeCudnn:
 
         def work():
             self._card.launches.append("cuDNN's")
-            out[...] = cases.expected(np.nan_to_num(x), cases.PLAIN)
+            out[...] = workloads.expected(np.nan_to_num(x), workloads.PLAIN)
 
         self._card.queue(self._stream, work, "kernel")
 
@@ -87,7 +82,7 @@ def in_this_process(_, job):
 
 @contextlib.contextmanager
 def emulated(monkeypatch, **options):
-    """Stand-ins too for what the emulator lacks: cuDNN, the profiler, the audit's clock and its workers."""
+    """Fakes too for what the emulator lacks: cuDNN, the profiler, the audit's clock and its workers."""
     with emulation.gpu(**{"multiprocessors": 2, **options}) as card:
         from cuda.bindings import driver as bindings
 
@@ -112,12 +107,13 @@ def emulated(monkeypatch, **options):
             patch.setattr(tracing, "tracing", profiled)
             patch.setattr(driver, "contexts", lambda: [context])
             patch.setattr(cudnn, "library", lambda: library)
-            patch.setattr(dispatch, "_plans", {})
-            patch.setattr(Bench, "_evaluate", in_this_process)
+            dispatch.clear()
+            patch.setattr(Process, "evaluate", in_this_process)
             try:
                 yield card
             finally:
-                for cached in cudnn.handle, cudnn._matrix, timing._track, inspecting._stress_inputs:
+                dispatch.clear()
+                for cached in cudnn.handle, cudnn._matrix, samplers._sampler, outputs._stress_inputs:
                     cached.cache_clear()
 
 
@@ -133,6 +129,7 @@ def test_there_are_17_with_the_published_launches():
 
 
 @pytest.mark.parametrize(("capability", "tile"), [(75, 8192), (89, 4096)])
+@pytest.mark.slow
 def test_the_tracing_build_compiles(capability, tile):
     pytest.importorskip("cuda.core")
     from bitforbit.core import nvrtc
@@ -154,27 +151,29 @@ def plant(monkeypatch, *changes):
     monkeypatch.setattr(variants, "source", source)
 
 
+@pytest.mark.slow
 def test_the_masked_build_keeps_its_extra_traffic_and_a_constant_mask_would_not(monkeypatch):
     try:
-        (status, _), counts = traffic.counted(4096, 90)
+        (status, _), counts = memory.traffic(4096, 90)
     except Unavailable as missing:
         pytest.skip(str(missing))
     wide = {each.kernel: (each.wide_loads, each.wide_stores) for each in counts}
     assert (status, wide["retained"], wide["masked"], wide["phase_b"]) == ("pass", (4, 4), (12, 8), (4, 0))
     plant(monkeypatch, ("persist<false>(job, job.option)", "persist<false>(job, RELOAD & job.option)"))
-    assert traffic.counted(4096, 90)[0][0] == "fail"
+    assert memory.traffic(4096, 90)[0][0] == "fail"
 
 
 def study(monkeypatch, tmp_path, flags):
-    monkeypatch.setattr(cases, "QUICK", TINY)
+    monkeypatch.setattr(workloads, "QUICK", TINY)
     status = main(f"study softmax --quick --device cuda --out {tmp_path / 'study'} {flags}".split())
     found = json.loads((tmp_path / "study" / "study.json").read_text())
     return status, found, {(each["name"], each["subject"]): each for each in found["checks"]}
 
 
+@pytest.mark.slow
 def test_all_17_and_ours_pass_on_the_emulator(monkeypatch, tmp_path):
-    monkeypatch.setattr(contenders, "pytorch", without_pytorch)
-    monkeypatch.setattr(traffic, "counted", lambda *_: without_pytorch(None))
+    monkeypatch.setattr(implementations, "pytorch", without_pytorch)
+    monkeypatch.setattr(memory, "traffic", lambda *_: without_pytorch(None))
     with emulated(monkeypatch) as card:
         flags = "--part outputs --part stress --part counts --part rounds"
         status, found, checks = study(monkeypatch, tmp_path, flags)
@@ -184,29 +183,31 @@ def test_all_17_and_ours_pass_on_the_emulator(monkeypatch, tmp_path):
         "reduced"
     }
     assert checks["rounds", "PyTorch"]["status"] == checks["memcheck", "retained"]["status"] == "not run"
-    for race in found["runs"][0]["races"]:
-        assert [lap["contender"] for lap in race["laps"]] == [OURS, COPY, *VARIANTS]
+    for benchmark in found["runs"][0]["races"]:
+        assert [lap["contender"] for lap in benchmark["laps"]] == [OURS, COPY, *VARIANTS]
     # Five rows of three tiles on eight places go in three waves, of which the last is short.
     assert {each.grid for each in card.launches if getattr(each, "cooperative", False)} >= {(3, 2, 1)}
     assert "What each step gains" in (tmp_path / "study" / "study.html").read_text()
 
 
+@pytest.mark.slow
 def test_the_larger_tile_and_more_tiles_than_lanes_give_one_hash(monkeypatch):
     wide = Case("negative", 1, 270_001)
     setting = Setting("cuda:0", dataclasses.replace(TINY, tiles=(8192,), rows=(), awkward=(wide, WAVES)), 0)
     names = "baseline", "local_recompute", "row_retained", "both_reload"
     with emulated(monkeypatch, multiprocessors=9):
-        found = [inspecting.outputs(setting, name) for name in names]
+        found = [outputs.outputs(setting, name) for name in names]
     assert {status for (status, _), _ in found} == {"pass"}
-    assert len({each.digest for _, outputs in found for each in outputs}) == 2
+    assert len({each.digest for _, results in found for each in results}) == 2
 
 
+@pytest.mark.slow
 def test_as_a_function_it_takes_a_misaligned_input_and_refuses_what_it_cannot_do(monkeypatch):
     host = WAVES.drawn(0)
     with emulated(monkeypatch):
         import cupy
 
-        retained = contenders.function("retained", cases.RMS, "cuda:0")
+        retained = implementations.function("retained", workloads.RMS, "cuda:0")
         shifted = cupy.asarray(np.append(host[0, 0], host))[1:].reshape(host.shape)
         assert retained(shifted).get().tobytes() == retained(cupy.asarray(host)).get().tobytes()
         with pytest.raises(Error, match="contiguous"):
@@ -222,11 +223,11 @@ FAULTS = (
         "    if (threadIdx.x == 0 && !by_row) {\n        unsigned* word",
     ),
     # The baseline takes padding for zeros, which changes its maxima and its bits but hardly its values.
-    ("of_thread<Max>(tile.load(job.x, MINUS_INFINITY))", "of_thread<Max>(tile.load(job.x, 0))"),
+    ("thread_reduce<Max>(tile.load(job.x, MINUS_INFINITY))", "thread_reduce<Max>(tile.load(job.x, 0))"),
     # streaming writes to its input, and local_recompute leaves a tile unwritten.
     (
-        "divide(tile, e, of_block<Sum>(sum));",
-        "divide(tile, e, of_block<Sum>(sum));\n    if (job.columns == 3) *(float*)job.x = 0;",
+        "divide(tile, e, block_reduce<Sum>(sum));",
+        "divide(tile, e, block_reduce<Sum>(sum));\n    if (job.columns == 3) *(float*)job.x = 0;",
     ),
     ("divide(tile, exponentials(v, row),", "if (tile.index != 2) divide(tile, exponentials(v, row),"),
     # local_materialize2 reads past its input.
@@ -240,9 +241,10 @@ FAULTS = (
 )
 
 
+@pytest.mark.slow
 def test_each_planted_fault_is_found_and_the_others_still_run(monkeypatch, tmp_path):
     plant(monkeypatch, *FAULTS)
-    monkeypatch.setattr(running, "GPU_SUBJECTS", tuple(VARIANTS))
+    monkeypatch.setattr(outputs, "GPU_SUBJECTS", tuple(VARIANTS))
     with emulated(monkeypatch):
         status, found, checks = study(monkeypatch, tmp_path, "--part outputs --part stress")
     assert status == 1 and not found["ok"]
@@ -264,37 +266,43 @@ def test_each_planted_fault_is_found_and_the_others_still_run(monkeypatch, tmp_p
     }
 
 
+@pytest.mark.slow
 def test_a_checker_that_accepts_zeros_fails_the_stress(monkeypatch):
-    monkeypatch.setattr(cases, "ABSOLUTE", 1.0)
     with emulated(monkeypatch):
-        assert inspecting.stress(SETTING, "retained") == ("fail", "The checker accepted an output of zeros.")
+        monkeypatch.setattr("bitforbit.studies.softmax.baselines.launch.ABSOLUTE", 1.0)
+        assert outputs.stress(SETTING, "retained") == ("fail", "The checker accepted an output of zeros.")
 
 
+@pytest.mark.slow
 def test_a_kernel_too_many_in_the_profile_or_the_graph_fails_the_count(monkeypatch):
     with emulated(monkeypatch) as card:
-        launching = contenders.launching()
-        replay, capture = launching.Graph.__call__, launching.Graph
+        from bitforbit.studies.softmax.baselines import launch
+
+        replay, capture = launch.Graph.__call__, launch.Graph
         monkeypatch.setattr(capture, "__call__", lambda graph: (replay(graph), card.launches.append("stray")))
-        assert inspecting.kernel_count(SETTING, "retained")[0] == "fail"
+        assert outputs.kernel_count(SETTING, "retained")[0] == "fail"
         monkeypatch.setattr(capture, "__call__", replay)
-        assert inspecting.kernel_count(SETTING, "retained")[0] == "pass"
-        monkeypatch.setattr(launching, "Graph", lambda index, work, times=1: capture(index, work, 2))
-        assert inspecting.kernel_count(SETTING, "retained")[0] == "fail"
+        assert outputs.kernel_count(SETTING, "retained")[0] == "pass"
+        monkeypatch.setattr(launch, "Graph", lambda index, work, times=1: capture(index, work, 2))
+        assert outputs.kernel_count(SETTING, "retained")[0] == "fail"
 
 
-def test_a_race_drops_who_fails_marks_who_is_wrong_and_shuffles_the_rest(monkeypatch):
+@pytest.mark.slow
+def test_a_benchmark_drops_who_fails_marks_who_is_wrong_and_shuffles_the_rest(monkeypatch):
     plant(monkeypatch, *FAULTS)
     chosen = "retained", "baseline", "local_recompute", "local_materialize2"
-    monkeypatch.setattr(racing, "VARIANTS", chosen)
-    monkeypatch.setattr(contenders, "pytorch", without_pytorch)
-    turns, turn = [], timing._Track.turn
-    monkeypatch.setattr(timing._Track, "turn", lambda track, entry: turns.append(entry) or turn(track, entry))
+    monkeypatch.setattr(speed, "VARIANTS", chosen)
+    monkeypatch.setattr(implementations, "pytorch", without_pytorch)
+    turns, turn = [], samplers._Sampler.sample
+    monkeypatch.setattr(
+        samplers._Sampler, "sample", lambda track, entry: turns.append(entry) or turn(track, entry)
+    )
     with emulated(monkeypatch):
-        extent = dataclasses.replace(TINY, rows=(1,), columns=12_288, rounds=3, calls=1)
-        (run,) = running.study(extent, device="cuda", parts=["rounds"]).runs
+        sizes = dataclasses.replace(TINY, rows=(1,), columns=12_288, rounds=3, calls=1)
+        (run,) = softmax_study.run(sizes, Options("cuda", ["rounds"])).runs
     statuses = {each.subject: each.status for each in run.checks}
     assert [statuses[name] for name in (OURS_ON_GPU, *chosen)] == ["reduced"] * 3 + ["fail"] * 2
-    assert [lap.right for lap in run.races[0].laps] == [True] * 4 + [False]
+    assert [each.correct for each in run.benchmarks[0].timings] == [True] * 4 + [False]
     rounds = [tuple(turns[start : start + 5]) for start in range(0, 15, 5)]
     assert len(set(rounds)) == 3 and len(set(map(frozenset, rounds))) == 1
 
@@ -305,9 +313,9 @@ def test_a_race_drops_who_fails_marks_who_is_wrong_and_shuffles_the_rest(monkeyp
 )
 def test_a_stamp_that_is_doubled_missing_or_open_is_named(place, value, words):
     stamps = np.array([[[[1, 2 * phase + 1, 2 * phase + 2]] * 2] for phase in range(3)], np.uint32)
-    assert inspecting.disorder(VARIANTS["retained"], stamps) is None
+    assert outputs.disorder(VARIANTS["retained"], stamps) is None
     stamps[place] = value
-    assert words in inspecting.disorder(VARIANTS["retained"], stamps)
+    assert words in outputs.disorder(VARIANTS["retained"], stamps)
 
 
 def test_a_missing_cudnn_is_no_failure(monkeypatch):
@@ -327,7 +335,7 @@ def overrun(setting, subject, shapes):
     import cupy
 
     x = cupy.zeros((1, 8192), np.float32)
-    contenders.launching().Launches(VARIANTS[subject], 4096, x, cupy.zeros((1, 4096), np.float32))()
+    implementations.launch.Launches(VARIANTS[subject], 4096, x, cupy.zeros((1, 4096), np.float32))()
     cupy.cuda.Device().synchronize()
 
 
@@ -335,6 +343,6 @@ def overrun(setting, subject, shapes):
 def test_the_sanitizer_finds_a_write_past_the_output(monkeypatch):
     if not (program := toolkit.tool("compute-sanitizer")):
         pytest.skip("compute-sanitizer is not installed")
-    monkeypatch.setattr(inspecting, "exercise", overrun)
-    status, detail = sanitizing.watched(SETTING, program, "memcheck", ["retained"])
+    monkeypatch.setattr(outputs, "exercise", overrun)
+    status, detail = sanitizers.watched(SETTING, program, "memcheck", ["retained"])
     assert status == "fail" and "Invalid" in detail

@@ -6,13 +6,17 @@ import pytest
 from bitforbit import Error
 from bitforbit.fuse.ir import ops
 from bitforbit.fuse.torchscript import load_ir
-from bitforbit.studies.fuse.torchscript import run as groups
-from bitforbit.studies.fuse.torchscript.results import OURS, Agreement, Benchmark, Group, Run
+from bitforbit.studies.fuse.torchscript.results import Agreement, Benchmark, Group, Run
+from bitforbit.studies.fuse.torchscript.run import benchmark
+from bitforbit.studies.harness.study import OURS
 
 torch = pytest.importorskip("torch")
-pytestmark = pytest.mark.filterwarnings(
-    "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning"
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings(
+        "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning"
+    ),
+]
 
 TAPER = """graph(%s : Double(50, 40, strides=[130, 3], requires_grad=0, device=cuda:0),
       %w : Double(50, 40, strides=[0, 1], requires_grad=0, device=cuda:0)):
@@ -28,8 +32,8 @@ EXACT = TAPER.replace("aten::tanh", "aten::abs")
 ONE_OPERATION = "graph(%x : Float(8)):\n%y = aten::neg(%x)\nreturn (%y)\n"
 
 
-def measured(text, *rivals, device="cpu"):
-    return groups.benchmark(text, device=device, rivals=rivals, seconds=0).groups
+def measured(text, *baselines, device="cpu"):
+    return benchmark(text, device=device, baselines=baselines, seconds=0).groups
 
 
 def test_inputs_are_seeded_and_have_the_declared_strides():
@@ -95,13 +99,13 @@ def test_pytorch_runs_whatever_we_do_from_the_same_text():
 
 @pytest.fixture
 def nnc(monkeypatch):
-    """NNC's slow interpreter stands in for the LLVM that a wheel may lack."""
-    from bitforbit.studies.fuse.torchscript import baselines as groups_rivals
+    """NNC's slow interpreter replaces the LLVM that a wheel may lack."""
+    from bitforbit.studies.fuse.torchscript import baselines
 
     before = torch._C._jit_get_te_must_use_llvm_cpu()
     torch._C._jit_set_te_must_use_llvm_cpu(False)
-    monkeypatch.setattr(groups_rivals, "nnc_works_on_cpu", lambda: True)
-    yield groups_rivals
+    monkeypatch.setattr(baselines, "nnc_works_on_cpu", lambda: True)
+    yield baselines
     torch._C._jit_set_te_must_use_llvm_cpu(before)
 
 
@@ -113,7 +117,7 @@ def test_nnc_is_named_only_where_it_fuses(nnc):
     assert single.skipped == {"NNC": "it fuses nothing in this graph", "nvFuser": "it needs a GPU"}
 
 
-def test_each_rival_stays_what_it_is_called_and_an_absent_nvfuser_is_noticed(nnc):
+def test_each_baseline_stays_what_it_is_called_and_an_absent_nvfuser_is_noticed(nnc):
     from bitforbit.studies.fuse.torchscript.replica import replicate
 
     (graph,) = load_ir(EXACT)
@@ -141,7 +145,7 @@ def test_inductor_is_not_named_when_it_falls_back(monkeypatch):
     assert group.skipped == {"Inductor": "it generates no kernel for this graph"}
 
 
-def test_totals_compare_each_rival_on_the_graphs_that_it_ran():
+def test_totals_compare_each_baseline_on_the_graphs_that_it_ran():
     def group(**times):
         runs = {name: Run(1.0, time, time / 2, Agreement("bits", "eager")) for name, time in times.items()}
         return Group(0, "", 1, 8, 0.25, runs, {})
@@ -153,7 +157,7 @@ def test_totals_compare_each_rival_on_the_graphs_that_it_ran():
 
 
 @pytest.mark.gpu
-def test_on_a_gpu_every_contender_is_timed_as_a_graph_too():
+def test_on_a_gpu_every_implementation_is_timed_as_a_graph_too():
     (group,) = measured(TAPER, "eager", "nnc", "nvfuser", "inductor", device="cuda")
     assert group.ok and list(group.runs) == [OURS, "eager", "NNC", "Inductor"]
     assert all(run.graph_s for run in group.runs.values())

@@ -1,59 +1,57 @@
-"""What the `bitforbit study` commands share: options, saving as they go, printing and the exit status."""
+"""What the studies' and the benchmarks' commands share: printing, saving as they go, and the exit status."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from types import ModuleType
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Any
 
 import typer
 
-from bitforbit.cli import console, options
-from bitforbit.cli.options import option
+from bitforbit.cli import console, options, saving
 
-Devices = Annotated[
-    str, option("--device", "NAME", "cpu, cuda or cuda:N; auto is the CPU and the first GPU.")
-]
-Seed = Annotated[int, option("--seed", "N", "Of the inputs and the order of timing.")]
+if TYPE_CHECKING:
+    from bitforbit.report import Block
+    from bitforbit.studies.harness.report import Report
+    from bitforbit.studies.harness.study import Options
+
+
+def show(blocks: Iterable["Block"]) -> None:
+    """Print a report's tables, facts and text. Pictures are left out."""
+    from bitforbit.report import Facts, Table, Text
+
+    for block in blocks:
+        if isinstance(block, Table):
+            console.say(f"\n{block.caption}")
+            console.table(block.header, block.rows)
+        elif isinstance(block, Facts):
+            console.facts(block.values)
+        elif isinstance(block, Text):
+            console.say(f"\n{block.text}")
 
 
 def conduct(
-    name: str,
-    study: Callable[..., Any],
-    reporting: ModuleType,
-    out: Path | None,
-    overwrite: bool,
-    as_json: bool,
-) -> None:
-    """`study` takes `progress` and `so_far`. `reporting` has `save`, `summary` and `printed`."""
-    from bitforbit.report import Facts, Table
-    from bitforbit.studies.harness import report as keeping
+    name: str, run: Callable[["Options"], Any], report: Callable[[Any], "Report"],
+    device: str, parts: list[str] | None, seed: int, out: Path | None, overwrite: bool, as_json: bool,
+) -> None:  # fmt: skip
+    """Run a study, saving it as it goes. Then print it, and exit with 1 if a result of ours is wrong."""
+    from bitforbit.studies.harness.report import FORMAT, PAGE
+    from bitforbit.studies.harness.study import Options
 
-    folder = out or options.new_folder(f"study-{name}")
-    keeping.FORMAT.free(folder, overwrite)
+    folder = FORMAT.free(out or options.new_folder(f"study-{name}"), overwrite)
 
-    def save(found: Any) -> None:
-        nonlocal overwrite
-        reporting.save(found, folder, overwrite)
+    def save(current: "Report") -> None:
+        nonlocal folder, overwrite
+        folder = saving.save(folder, lambda path: current.save(path, overwrite))
         overwrite = True  # What is there now is this run's.
 
     with console.progress_bar() as progress:
-        found = study(progress=progress, so_far=save)
-
-    summary = reporting.summary(found)
-    if as_json:
-        console.print_json({"path": folder.absolute(), **summary})
-    else:
-        for block in reporting.printed(found):
-            if isinstance(block, Table):
-                console.say(f"\n{block.caption}")
-                console.table(block.header, block.rows)
-            elif isinstance(block, Facts):
-                console.facts(block.values)
-            else:
-                console.say(f"\n{block.text}")
-        for failure in summary["failures"]:
+        final = report(run(Options(device, parts or (), seed, progress, lambda study: save(report(study)))))
+    if not as_json:
+        show(block for section in final.sections for block in section.blocks)
+        for failure in final.summary["failures"]:
             console.say(f"FAILED. {failure}")
-    save(found)
-    console.warn(f"The report is {folder / keeping.PAGE}")
-    if not summary["ok"]:
+    save(final)
+    if as_json:
+        console.print_json({"path": folder.absolute(), **final.summary})
+    console.warn(f"The report is {folder / PAGE}")
+    if not final.summary["ok"]:
         raise typer.Exit(1)

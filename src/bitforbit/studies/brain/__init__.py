@@ -1,1 +1,1 @@
-"""The benchmark of the simulator, and its rivals."""
+"""The simulator's benchmarks, and a published runtime study of six PyTorch backends."""

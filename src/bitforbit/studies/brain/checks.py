@@ -1,111 +1,70 @@
-"""What the runtime study found, worked out from the audit's reports."""
+"""How a backend compares with the reference, worked out from the audit's reports."""
 
 import hashlib
 import re
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from bitforbit import audit, brain
-from bitforbit.brain.results.run import DESCENDING, MOTOR
+from bitforbit.brain.connectome.annotations import descending_cells, motor_cells
 from bitforbit.studies.brain.implementations import cell_hash
 from bitforbit.studies.brain.workloads import PARAMETERS
 
 _HASHED = {"counts": "<i8", "v": "<f4", "g": "<f4"}
 
 
-@dataclass(frozen=True)
-class Measurement:
-    """One backend on one stimulus for one duration. Errors are against the reference's final state."""
-
-    backend: str
-    stimulus: str
-    duration_ms: float
-    wall_s: float
-    rounds: int  # of which `wall_s` is the median; 1 is a single call
-    cpu_cores: float | None
-    peak_device_bytes: int
-    spikes: int
-    descending_spikes: int
-    motor_spikes: int
-    active_cells: int
-    mean_rate_hz: float
-    hashes: Mapping[str, str]  # SHA-256 of the events, the counts, v and g
-    same_events: bool
-    same_state: bool
-    first_other_spike_step: int | None
-    first_other_spike_id: int | None  # known if that step differs by one spike
-    max_v_error_mv: float
-    mean_v_error_mv: float
-    max_g_error_mv: float
-    mean_g_error_mv: float
-    repeatable: bool | None  # None: it ran once
-
-    @property
-    def steps_per_s(self) -> float:
-        return self.duration_ms / PARAMETERS.dt_ms / self.wall_s
-
-    @property
-    def realtime_factor(self) -> float:
-        return self.duration_ms / 1000 / self.wall_s
-
-
-def _array(result: audit.Result, name: str) -> np.ndarray:
+def _arrays(result: audit.Result) -> dict[str, np.ndarray]:
     assert result.output is not None
-    return result.output[f"result[{name!r}]"]
+    return {name: result.output[f"result[{name!r}]"] for name in ("events", "step hashes", *_HASHED)}
 
 
-def _first_other_spike(
-    cns: brain.Connectome, own: np.ndarray, theirs: np.ndarray
+def _total(counts: np.ndarray, cells: np.ndarray | None) -> int | None:
+    return None if cells is None else int(counts[cells].sum())
+
+
+def first_other_spike(
+    cns: brain.Connectome, hashes: np.ndarray, expected: np.ndarray
 ) -> tuple[int | None, int | None]:
-    if not (steps := np.flatnonzero(own != theirs)).size:
+    """The first step whose spikes differ, and the cell's id if that step differs by one spike."""
+    if not (steps := np.flatnonzero(hashes != expected)).size:
         return None, None
-    step = slice(steps[0], steps[0] + 1)
-    cells = np.flatnonzero(
-        np.isin(cell_hash(np.arange(cns.n_neurons)), [own[step] - theirs[step], theirs[step] - own[step]])
-    )
+    got, wanted = hashes[steps[:1]], expected[steps[:1]]
+    cells = np.flatnonzero(np.isin(cell_hash(np.arange(cns.n_neurons)), [got - wanted, wanted - got]))
     return int(steps[0]), int(cns.ids[cells[0]]) if cells.size else None
 
 
-def measurement(
-    cns: brain.Connectome, report: audit.Report, name: str, stimulus: str, duration_ms: float, peak_bytes: int
-) -> Measurement:
-    own, theirs = report[name], report.reference
-    counts, superclass, timing = _array(own, "counts"), cns.neurons["superclass"], own.timing
-    hashes = {"events": _array(own, "events").tobytes().hex()}
-    hashes |= {
-        key: hashlib.sha256(_array(own, key).astype(kind).tobytes()).hexdigest()
-        for key, kind in _HASHED.items()
-    }
-    v_error, g_error = (np.abs(_array(own, key).astype(float) - _array(theirs, key)) for key in "vg")
-    step, cell = _first_other_spike(cns, _array(own, "step hashes"), _array(theirs, "step hashes"))
-    return Measurement(
-        backend=name,
-        stimulus=stimulus,
-        duration_ms=duration_ms,
-        wall_s=timing.wall_s or timing.first_call_s or 0.0,
-        rounds=max(1, len(timing.samples_s)),
-        cpu_cores=timing.cpu_cores,
-        peak_device_bytes=peak_bytes,
-        spikes=int(counts.sum()),
-        descending_spikes=int(counts[superclass.isin(DESCENDING).to_numpy()].sum()),
-        motor_spikes=int(counts[superclass.isin(MOTOR).to_numpy()].sum()),
-        active_cells=int(np.count_nonzero(counts)),
-        mean_rate_hz=int(counts.sum()) / cns.n_neurons / duration_ms * 1000,
-        hashes=hashes,
-        same_events=np.array_equal(_array(own, "events"), _array(theirs, "events")),
-        same_state=all(_array(own, key).tobytes() == _array(theirs, key).tobytes() for key in "vg"),
-        first_other_spike_step=step,
-        first_other_spike_id=cell,
-        max_v_error_mv=float(v_error.max()),
-        mean_v_error_mv=float(v_error.mean()),
-        max_g_error_mv=float(g_error.max()),
-        mean_g_error_mv=float(g_error.mean()),
-        repeatable={"pass": True, "fail": False}.get(own.verdicts["calls"].status),
-    )
+class Measurement:
+    """One backend on one stimulus for one duration. Its attributes are stored under their own names."""
+
+    def __init__(
+        self, cns: brain.Connectome, report: audit.Report, name: str, load: str, ms: float, peak_bytes: int
+    ) -> None:
+        got, expected, timing = _arrays(report[name]), _arrays(report.reference), report[name].timing
+        self.backend, self.stimulus, self.duration_ms = name, load, ms
+        self.wall_s, self.rounds = timing.wall_s or timing.first_call_s or 1e-9, max(1, len(timing.samples_s))
+        self.steps_per_s, self.realtime_factor = ms / PARAMETERS.dt_ms / self.wall_s, ms / 1000 / self.wall_s
+        self.cpu_cores, self.peak_device_bytes = timing.cpu_cores, peak_bytes
+        self.repeatable = {"pass": True, "fail": False}.get(report[name].verdicts["calls"].status)
+
+        counts, kinds = got["counts"], (descending_cells(cns.neurons), motor_cells(cns.neurons))
+        self.spikes, self.active_cells = int(counts.sum()), int(np.count_nonzero(counts))
+        self.descending_spikes, self.motor_spikes = (_total(counts, kind) for kind in kinds)
+        self.mean_rate_hz = self.spikes / cns.n_neurons / ms * 1000
+        self.hashes = {"events": got["events"].tobytes().hex()}
+        for key, dtype in _HASHED.items():
+            self.hashes[key] = hashlib.sha256(got[key].astype(dtype).tobytes()).hexdigest()
+
+        self.same_events = np.array_equal(got["events"], expected["events"])
+        self.same_state = all(got[key].tobytes() == expected[key].tobytes() for key in "vg")
+        difference = first_other_spike(cns, got["step hashes"], expected["step hashes"])
+        self.first_other_spike_step, self.first_other_spike_id = difference
+        v_error, g_error = (np.abs(got[key].astype(float) - expected[key]) for key in "vg")
+        self.max_v_error_mv, self.mean_v_error_mv = float(v_error.max()), float(v_error.mean())
+        self.max_g_error_mv, self.mean_g_error_mv = float(g_error.max()), float(g_error.mean())
 
 
 @dataclass(frozen=True)
@@ -122,17 +81,13 @@ class Divergence:
 
 
 def divergence(cns: brain.Connectome, verdict: audit.Verdict, steps: int) -> Divergence | None:
-    if "arrays" not in (found := verdict.evidence):
+    if "arrays" not in (evidence := verdict.evidence):
         return Divergence(steps) if verdict.status == "pass" else None
-    first, short = (
-        found["arrays"][found["first_array"]],
-        {f"state[{key!r}]": key for key in ("v", "g", "counts")},
-    )
-    growth = {short[path]: rows for path, rows in found["growth"].items()}
-    cell = int(cns.ids[first["element"][0]])
-    return Divergence(
-        steps, first["step"], short[found["first_array"]], cell, first["got"], first["expected"], growth
-    )
+    names = {f"state[{name!r}]": name for name in _HASHED}
+    first, array = evidence["arrays"][evidence["first_array"]], names[evidence["first_array"]]
+    growth = {names[path]: rows for path, rows in evidence["growth"].items()}
+    cell_id = int(cns.ids[first["element"][0]])
+    return Divergence(steps, first["step"], array, cell_id, first["got"], first["expected"], growth)
 
 
 @dataclass(frozen=True)
@@ -156,59 +111,5 @@ def profile(result: audit.Result, steps: int) -> Profile:
     for kernel, count in trace.kernels.items():  # without types, namespaces and template arguments
         name = re.split(r"[<(]", kernel.replace("(anonymous namespace)", "").removeprefix("void "))[0]
         launched[name.rpartition("::")[2]] += count
-    most = dict(launched.most_common(5))
-    return Profile(breaks, (trace.launches or 0) / steps, (trace.synchronisations or 0) / steps, use, most)
-
-
-@dataclass
-class Findings:
-    connectome: Mapping[str, Any]
-    devices: Mapping[str, str]  # of each backend that ran
-    ours: tuple[str, ...]
-    seed: int
-    skipped: dict[str, str]  # with the reason
-    regression: list[Measurement] = field(default_factory=list)
-    durations: list[Measurement] = field(default_factory=list)
-    divergences: dict[str, Divergence] = field(default_factory=dict)
-    profiles: dict[str, Profile] = field(default_factory=dict)
-    failures: list[str] = field(default_factory=list)  # our own, and never a rival's
-    reports: dict[str, audit.Report] = field(default_factory=dict, repr=False)
-
-    @property
-    def ok(self) -> bool:
-        return not self.failures
-
-    def eligible(self, backend: str) -> bool | None:
-        """The published rule: identical spike events on every stimulus of the regression."""
-        own = [each.same_events for each in self.regression if each.backend == backend]
-        complete = len(own) == len({each.stimulus for each in self.regression})
-        return all(own) if own and (complete or not all(own)) else None
-
-    def over_fastest_rival(self, found: Measurement) -> float | None:
-        """For one of ours, among the rivals on its device."""
-        rivals = [
-            each.wall_s
-            for each in self.durations
-            if each.backend not in self.ours
-            and (each.duration_ms, self.devices[each.backend])
-            == (found.duration_ms, self.devices[found.backend])
-        ]
-        return min(rivals) / found.wall_s if rivals and found.backend in self.ours else None
-
-    def summary(self) -> dict[str, Any]:
-        def row(each: Measurement) -> dict[str, Any]:
-            return asdict(each) | {"steps_per_s": each.steps_per_s, "realtime_factor": each.realtime_factor}
-
-        return {
-            "ok": self.ok,
-            **{
-                name: getattr(self, name) for name in ("failures", "skipped", "connectome", "devices", "seed")
-            },
-            "eligible": {name: self.eligible(name) for name in self.devices},
-            "regression": list(map(row, self.regression)),
-            "durations": [
-                row(each) | {"over_fastest_rival": self.over_fastest_rival(each)} for each in self.durations
-            ],
-            "divergences": {name: asdict(each) for name, each in self.divergences.items()},
-            "profiles": {name: asdict(each) for name, each in self.profiles.items()},
-        }
+    top = dict(launched.most_common(5))
+    return Profile(breaks, (trace.launches or 0) / steps, (trace.synchronisations or 0) / steps, use, top)

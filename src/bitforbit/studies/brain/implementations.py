@@ -1,4 +1,4 @@
-"""The simulators of the runtime study as the audit calls them. All of this runs in workers.
+"""Our simulator and the PyTorch backends as the audit calls them. All of this runs in its workers.
 
 Each takes the events' steps and cells and a number of steps. With `stepwise` it yields every step's state.
 """
@@ -11,11 +11,11 @@ import numpy as np
 
 from bitforbit import audit, brain
 from bitforbit.brain import reference
-from bitforbit.studies.brain.baselines import pytorch as torch_backends
-from bitforbit.studies.brain.spikes import Spikes
-from bitforbit.studies.brain.workloads import PARAMETERS
+from bitforbit.studies.brain.baselines import pytorch
+from bitforbit.studies.brain.baselines.pytorch.model import Outcome
+from bitforbit.studies.brain.workloads import MODEL, PARAMETERS, Spikes
 
-_WARMING_STEPS = 100
+_WARM_UP_STEPS = 100
 
 
 def cell_hash(cells: np.ndarray) -> np.ndarray:
@@ -24,34 +24,33 @@ def cell_hash(cells: np.ndarray) -> np.ndarray:
     return (mixed ^ mixed >> np.uint64(29)) * np.uint64(0xBF58476D1CE4E5B9)
 
 
-def _described(cns: brain.Connectome, steps: int, outcome: torch_backends.Outcome) -> dict[str, np.ndarray]:
+def _comparable(cns: brain.Connectome, steps: int, outcome: Outcome) -> dict[str, np.ndarray]:
     """Arrays whose shapes do not depend on the number of spikes, so that every backend can be compared."""
     keys = np.sort(outcome.spike_steps.astype(np.int64) << 32 | outcome.spike_cells)
     spikes = Spikes(np.searchsorted(keys, np.arange(steps + 1) << 32), keys & 0xFFFFFFFF)
-    running = np.concatenate([np.zeros(1, np.uint64), np.cumsum(cell_hash(spikes.cells))])
+    hash_sums = np.concatenate([np.zeros(1, np.uint64), np.cumsum(cell_hash(spikes.cells))])
     return {
         "events": np.frombuffer(bytes.fromhex(spikes.digest(cns.ids)), np.uint8),
         "counts": np.bincount(spikes.cells, minlength=cns.n_neurons),
-        "step hashes": np.diff(running[spikes.starts]),
+        "step hashes": np.diff(hash_sums[spikes.starts]),
         "v": outcome.v,
         "g": outcome.g,
     }
 
 
 class _Ours:
-    """Every cell's last state is asked for, so none is worth skipping."""
+    """Every cell's last state is asked for, so all cells are simulated."""
 
     def __init__(self, path: str, device: str) -> None:
         self._cns, self._device, self.peak_device_bytes = brain.load(path), device, 0
-        self(np.zeros(1, np.int64), np.zeros(1, np.int64), _WARMING_STEPS)
-
-    def _simulate(self, steps: np.ndarray, cells: np.ndarray, count: int, device: str) -> brain.Run:
-        events = [brain.Events(self._cns.ids[cells], steps)] if cells.size else []
-        duration_ms = round(count * PARAMETERS.dt_ms, 9)
-        return brain.simulate(self._cns, events, duration_ms, device=device, final_state=True, all_cells=True)
+        self(np.zeros(1, np.int64), np.zeros(1, np.int64), _WARM_UP_STEPS)
 
     def __call__(self, steps: np.ndarray, cells: np.ndarray, count: int, stepwise: bool = False) -> Any:
-        run = self._simulate(steps, cells, count, self._device)
+        events = [brain.Events(self._cns.ids[cells], steps)] if cells.size else []
+        run = brain.simulate(
+            self._cns, events, round(count * PARAMETERS.dt_ms, 9),
+            model=MODEL, device=self._device, final_state=True, all_cells=True,
+        )  # fmt: skip
         self.peak_device_bytes = run.peak_device_bytes
         return self._by_reference(run.request) if stepwise else functools.partial(self._results, run)
 
@@ -63,22 +62,22 @@ class _Ours:
 
     def _results(self, run: brain.Run) -> dict[str, np.ndarray]:
         cns, state, blocks = self._cns, run.final_state, [np.zeros((2, 0), np.int32)]
-        for each in run.iter_spikes():
-            blocks.append(np.stack([each["step"], np.searchsorted(cns.ids, each["id"])]).astype(np.int32))
+        for spikes in run.iter_spikes():
+            blocks.append(np.stack([spikes["step"], np.searchsorted(cns.ids, spikes["id"])]).astype(np.int32))
         steps, cells = np.concatenate(blocks, axis=1)
-        outcome = torch_backends.Outcome(steps, cells, state["v_mv"].to_numpy(), state["g_mv"].to_numpy())
-        return _described(cns, run.request.steps, outcome)
+        outcome = Outcome(steps, cells, state["v_mv"].to_numpy(), state["g_mv"].to_numpy())
+        return _comparable(cns, run.request.steps, outcome)
 
 
-class _Rival:
+class _Baseline:
     def __init__(self, path: str, device: str, name: str) -> None:
         self._cns, self._device = brain.load(path), device
-        self._backend = torch_backends.build(name, self._cns, device)
+        self._backend = pytorch.build(name, self._cns, device)
 
     def __call__(self, steps: np.ndarray, cells: np.ndarray, count: int, stepwise: bool = False) -> Any:
         if stepwise:
             return (state for state in self._backend.stepping(steps, cells, count))
-        return functools.partial(_described, self._cns, count, self._backend.run(steps, cells, count))
+        return functools.partial(_comparable, self._cns, count, self._backend.run(steps, cells, count))
 
     @property
     def peak_device_bytes(self) -> int:
@@ -92,13 +91,8 @@ def _finished(result: Any) -> Any:
     return result() if callable(result) else result
 
 
-def peak_device_bytes(contender: _Ours | _Rival) -> int:
-    return contender.peak_device_bytes
-
-
-def candidate(path: str, device: str, rival: str | None = None) -> audit.Candidate:
-    setup = (
-        functools.partial(_Rival, path, device, rival) if rival else functools.partial(_Ours, path, device)
-    )
-    where = "cpu" if device == "reference" else device
+def candidate(path: str, device: str, backend: str = "") -> audit.Candidate:
+    """A PyTorch backend, or under any other name ours, on the connectome that is saved at `path`."""
+    build = functools.partial(_Baseline, name=backend) if backend in pytorch.NAMES else _Ours
+    setup, where = functools.partial(build, path, device), "cpu" if device == "reference" else device
     return audit.Candidate(setup=setup, device=where, arrays="numpy", finish=_finished)

@@ -1,204 +1,96 @@
-"""The runtime study's tables, its page and its saved folder."""
+"""The runtime study's tables and plot."""
 
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 
-from bitforbit.report import COLOURS, Facts, Page, Picture, Section, Table, Text, figure, png
-from bitforbit.studies.brain.checks import Findings, Measurement
-from bitforbit.studies.harness import report as keeping
+from bitforbit.core import devices
+from bitforbit.report import COLOURS, Block, Picture, figure, png
+from bitforbit.studies.brain.baselines.pytorch import NAMES
+from bitforbit.studies.brain.checks import Measurement
+from bitforbit.studies.brain.run import BrainStudy
+from bitforbit.studies.brain.workloads import describe
+from bitforbit.studies.harness.report import Report, megabytes, plain, report_on, table, text
 
 
-def _text(value: object) -> str | None:
-    return None if value is None else str(value)
+def _eligible(study: BrainStudy, backend: str) -> bool | None:
+    """The published rule: identical spikes on every stimulus of the regression."""
+    same = [row.same_events for row in study.regression if row.backend == backend]
+    complete = len(same) == len({row.stimulus for row in study.regression})
+    return all(same) if same and (complete or not all(same)) else None
 
 
-def _ordered(found: Findings, measurements: list[Measurement]) -> list[Measurement]:
-    names = list(found.devices)
-    return sorted(measurements, key=lambda each: (each.duration_ms, names.index(each.backend)))
+def _speedup(study: BrainStudy, ours: Measurement) -> float | None:
+    """Over the fastest baseline on the same device."""
+    times_s = [r.wall_s for r in study.durations if r.backend in NAMES and r.duration_ms == ours.duration_ms]
+    comparable = ours.backend not in NAMES and study.backends[ours.backend] == study.device.name
+    return min(times_s) / ours.wall_s if times_s and comparable else None
 
 
-def speed(found: Findings) -> Table:
-    header = [
-        "ms",
-        "Backend",
-        "Wall s",
-        "Rounds",
-        "Steps a second",
-        "x real time",
-        "x fastest rival",
-        "GPU MB",
-        "CPU cores",
-        "Repeatable",
-    ]
-    rows = [
-        (
-            each.duration_ms, each.backend, each.wall_s, each.rounds, each.steps_per_s, each.realtime_factor,
-            found.over_fastest_rival(each), round(each.peak_device_bytes / 1e6) or None,
-            each.cpu_cores, each.repeatable,
-        )
-        for each in _ordered(found, found.durations)
-    ]  # fmt: skip
-    return Table(header, rows, "Speed on the ignited load")
+def _tables(study: BrainStudy) -> Iterator[Block]:
+    names = list(study.backends)
+    rows = sorted(study.durations, key=lambda row: (row.duration_ms, names.index(row.backend)))
+    yield table("Regression: are the spikes the reference's?", (
+        {"Backend": name, "Eligible": _eligible(study, name)} | {
+            row.stimulus: "same" if row.same_events else f"from step {row.first_other_spike_step:,}"
+            for row in study.regression if row.backend == name
+        }
+        for name in names
+    ))  # fmt: skip
+    yield table("Speed on the ignited load", ({
+        "ms": row.duration_ms, "Backend": row.backend, "Wall s": row.wall_s, "Rounds": row.rounds,
+        "Steps a second": row.steps_per_s, "x real time": row.realtime_factor,
+        "x fastest baseline": _speedup(study, row), "GPU MB": megabytes(row.peak_device_bytes or None),
+        "CPU cores": row.cpu_cores, "Repeatable": row.repeatable,
+    } for row in rows))  # fmt: skip
+    yield table("Agreement with the reference; errors of the final state in mV", ({
+        "ms": row.duration_ms, "Backend": row.backend, "Spikes": row.spikes, "Same spikes": row.same_events,
+        "First other: step": row.first_other_spike_step, "cell": text(row.first_other_spike_id),
+        "Same state": row.same_state, "Max v error": row.max_v_error_mv, "Mean v error": row.mean_v_error_mv,
+        "Max g error": row.max_g_error_mv, "Mean g error": row.mean_g_error_mv,
+    } for row in rows))  # fmt: skip
+    yield table("Spikes by kind of cell, and the start of each SHA-256", ({
+        "ms": row.duration_ms, "Backend": row.backend, "Descending": row.descending_spikes,
+        "Motor": row.motor_spikes, "Active cells": row.active_cells, "Mean Hz": row.mean_rate_hz,
+        **{f"Hash of {array}": digest[:8] for array, digest in row.hashes.items()},
+    } for row in rows))  # fmt: skip
+    yield table("Where the state first leaves the NumPy reference's", ({
+        "Backend": name, "Steps followed": first.steps_followed, "First other bit: step": first.step,
+        "array": first.array or "none", "cell": text(first.cell_id), "Its value": first.got,
+        "The reference's": first.expected,
+    } for name, first in study.divergences.items()))  # fmt: skip
+    yield table("Kernels and the compiler", ({
+        "Backend": name, "Kernels a step": profile.kernels_per_step, "GPU use": profile.gpu_use,
+        "Waits a step": profile.synchronisations_per_step, "Graph breaks": profile.graph_breaks,
+        "Launched most": profile.unknown
+        or ", ".join(f"{kernel[:40]} ({count:,})" for kernel, count in list(profile.kernels.items())[:3]),
+    } for name, profile in study.profiles.items()))  # fmt: skip
 
 
-def agreement(found: Findings) -> Table:
-    header = [
-        "ms",
-        "Backend",
-        "Spikes",
-        "Same spikes",
-        "First other: step",
-        "cell",
-        "Same state",
-        "Max v error",
-        "Mean v error",
-        "Max g error",
-        "Mean g error",
-    ]
-    rows = [
-        (
-            each.duration_ms, each.backend, each.spikes, each.same_events, each.first_other_spike_step,
-            _text(each.first_other_spike_id), each.same_state,
-            each.max_v_error_mv, each.mean_v_error_mv, each.max_g_error_mv, each.mean_g_error_mv,
-        )
-        for each in _ordered(found, found.durations)
-    ]  # fmt: skip
-    return Table(header, rows, "Agreement with the reference; errors of the final state in mV")
-
-
-def activity(found: Findings) -> Table:
-    header = [
-        "ms",
-        "Backend",
-        "Descending",
-        "Motor",
-        "Active cells",
-        "Mean Hz",
-        "Events",
-        "Counts",
-        "Final v",
-        "Final g",
-    ]
-    rows = [
-        (
-            each.duration_ms, each.backend, each.descending_spikes, each.motor_spikes, each.active_cells,
-            each.mean_rate_hz, *(hashed[:8] for hashed in each.hashes.values()),
-        )
-        for each in _ordered(found, found.durations)
-    ]  # fmt: skip
-    return Table(header, rows, "Spikes by kind of cell, and the start of each SHA-256")
-
-
-def regression(found: Findings) -> Table:
-    stimuli = list(dict.fromkeys(each.stimulus for each in found.regression))
-    cells = {
-        (each.backend, each.stimulus): "same"
-        if each.same_events
-        else f"from step {each.first_other_spike_step:,}"
-        for each in found.regression
-    }
-    rows = [
-        (name, found.eligible(name), *(cells.get((name, each)) for each in stimuli)) for name in found.devices
-    ]
-    return Table(["Backend", "Eligible", *stimuli], rows, "Regression: are the spikes the reference's?")
-
-
-def divergence(found: Findings) -> Table:
-    rows = [
-        (
-            name,
-            each.steps_followed,
-            each.step,
-            each.array or "none",
-            _text(each.cell_id),
-            each.got,
-            each.expected,
-        )
-        for name, each in found.divergences.items()
-    ]
-    header = [
-        "Backend",
-        "Steps followed",
-        "First other bit: step",
-        "array",
-        "cell",
-        "Its value",
-        "The reference's",
-    ]
-    return Table(header, rows, "Where the state first leaves the NumPy reference's")
-
-
-def kernels(found: Findings) -> Table:
-    rows = [
-        (
-            name, each.kernels_per_step, each.synchronisations_per_step, each.gpu_use, each.graph_breaks,
-            each.unknown or ", ".join(f"{its[:40]} ({n:,})" for its, n in list(each.kernels.items())[:3]),
-        )
-        for name, each in found.profiles.items()
-    ]  # fmt: skip
-    header = ["Backend", "Kernels a step", "Waits a step", "GPU use", "Graph breaks", "Launched most"]
-    return Table(header, rows, "Kernels and the compiler")
-
-
-def tables(found: Findings) -> list[Table]:
-    made = (each(found) for each in (regression, speed, agreement, activity, divergence, kernels))
-    return [each for each in made if each.rows]
-
-
-def _picture(found: Findings) -> Picture:
+def _plot(study: BrainStudy) -> Picture:
     with figure(height_in=3.2) as drawn:
         speeds, errors = drawn.subplots(1, 2)
-        names = [name for name in found.devices if any(each.backend == name for each in found.durations)]
-        for number, name in enumerate(names):
-            own = [each for each in _ordered(found, found.durations) if each.backend == name]
-            style = {
-                "color": COLOURS[number % len(COLOURS)],
-                "linestyle": "-" if name in found.ours else "--",
-            }
-            speeds.loglog(
-                [each.duration_ms for each in own],
-                [each.realtime_factor for each in own],
-                marker=".",
-                label=name,
-                **style,
-            )
-            if name in found.divergences and (rows := found.divergences[name].growth.get("v")):
-                errors.semilogy(*np.array(rows, float).T[:2], **style)
+        for number, name in enumerate(dict.fromkeys(row.backend for row in study.durations)):
+            points = [(r.duration_ms, r.realtime_factor) for r in study.durations if r.backend == name]
+            style = {"color": COLOURS[number % len(COLOURS)], "linestyle": "--" if name in NAMES else "-"}
+            speeds.loglog(*np.array(points).T, marker=".", label=name, **style)
+            if name in study.divergences and (growth := study.divergences[name].growth.get("v")):
+                errors.semilogy(*np.array(growth, float).T[:2], **style)
         speeds.set(xlabel="Simulated ms", title="Times real time")
         errors.set(xlabel="Step", title="Greatest error in v, mV")
-        if names:
-            drawn.legend(loc="outside right upper")
-        return Picture(
-            png(drawn), "Speed, and how the rivals' voltages leave the reference's. Ours stay equal."
-        )
+        drawn.legend(loc="outside right upper")
+        return Picture(png(drawn), "Speed, and how the baselines' voltages leave the reference's.")
 
 
-def facts(found: Findings) -> dict[str, str]:
-    about = found.connectome
-    return {
-        "connectome": f"{about['name']}: {about['neurons']:,} cells, {about['edges']:,} edges",
-        "devices": "; ".join(
-            sorted({each for each in found.devices.values() if not each.startswith("NumPy")})
-        ),
-        "seed": str(found.seed),
-        **{f"skipped {name}": why for name, why in found.skipped.items()},
+def report(study: BrainStudy) -> Report:
+    cns, blocks = study.cns, [*_tables(study), *([_plot(study)] if study.durations else [])]
+    records = {
+        "connectome": describe(cns),
+        "devices": {name: devices.resolve(device).description for name, device in study.backends.items()},
+        "eligible": {name: _eligible(study, name) for name in study.backends},
+        "regression": list(map(vars, study.regression)),
+        "durations": [vars(row) | {"over_fastest_rival": _speedup(study, row)} for row in study.durations],
+        "divergences": plain(study.divergences),
+        "profiles": plain(study.profiles),
     }
-
-
-def printed(found: Findings) -> list[Facts | Table]:
-    return [Facts(facts(found)), *tables(found)]
-
-
-def summary(found: Findings) -> dict[str, Any]:
-    return found.summary()
-
-
-def save(found: Findings, folder: Path, overwrite: bool) -> None:
-    sections = [
-        Section("Setting", [Facts(facts(found)), *map(Text, found.failures)]),
-        Section("Results", [_picture(found), *tables(found)]),
-    ]
-    page = Page("The brain runtime study", keeping.verdict(found.ok), {}, sections)
-    keeping.save("brain", page, found.summary(), found.reports, folder, overwrite)
+    return report_on(study, f"{cns.name}: {cns.n_neurons:,} cells, {cns.n_edges:,} edges", blocks, records)

@@ -1,19 +1,22 @@
-"""The benchmark's two loads: Poisson input to the `malecns` model with its default parameters."""
+"""The loads that the simulator is measured on: Poisson input to the `malecns` model with its defaults."""
 
+import hashlib
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from bitforbit import brain
 from bitforbit.brain import Connectome, Parameters, Poisson
 from bitforbit.core import rng
 from bitforbit.core.errors import Error
 from bitforbit.core.sizes import ceil_div
 
-PARAMETERS = Parameters()
-_WORDS_AT_ONCE = 1 << 17
+MODEL, PARAMETERS = "malecns", Parameters()  # The baselines implement this model alone.
+_WORDS_AT_ONCE, _STEPS_AT_ONCE = 1 << 17, 256
 
 # Which cells, how many of their lowest ids, and the rate in Hz.
-RECIPES: dict[str, tuple[str, int | None, float]] = {
+LOADS: dict[str, tuple[str, int | None, float]] = {
     "ignited": ("subclass=auditory", None, 10),
     "sparse": ("class=gustatory", 100, 100),
 }
@@ -21,6 +24,8 @@ RECIPES: dict[str, tuple[str, int | None, float]] = {
 
 @dataclass(frozen=True, eq=False)
 class Load:
+    """Poisson input at one rate to some cells."""
+
     name: str
     ids: np.ndarray
     hz: float
@@ -31,28 +36,61 @@ class Load:
         return Poisson(self.ids, self.hz)
 
     @property
-    def limit(self) -> int:
-        """A random word below it is an event."""
+    def threshold(self) -> int:
+        """A random 32-bit word below this threshold is an input event."""
         return int(self.hz * (PARAMETERS.dt_ms / 1000) * 2**32)
 
+    def simulate(self, cns: Connectome, duration_ms: float, model: str = MODEL, **options: Any) -> brain.Run:
+        """Our simulator's run of this load."""
+        return brain.simulate(cns, self.stimulus, duration_ms, model=model, seed=self.seed, **options)
+
     def events(self, steps: int) -> tuple[np.ndarray, np.ndarray]:
-        """The step of each event that the stimulus gives, and its cell's place in `ids`."""
-        fours, key = np.arange(ceil_div(steps, 4)), rng.halves(self.seed)
-        found, together = [], max(1, _WORDS_AT_ONCE // steps)
-        for first in range(0, self.ids.size, together):
-            ids = self.ids[first : first + together, None]
-            words = np.stack(rng.philox((*rng.halves(ids), fours, 0), key), axis=2).reshape(len(ids), -1)
-            places, its_steps = np.nonzero(words[:, :steps].astype(np.int64) < self.limit)
-            found.append((its_steps, first + places))
-        its_steps, places = np.concatenate(found, axis=1)
-        return its_steps, places
+        """The step of each event that the stimulus gives, and its cell's position in `ids`."""
+        counters, key = np.arange(ceil_div(steps, 4)), rng.halves(self.seed)
+        chunks, cells_at_once = [], max(1, _WORDS_AT_ONCE // steps)
+        for first in range(0, self.ids.size, cells_at_once):
+            ids = self.ids[first : first + cells_at_once, None]
+            words = np.stack(rng.philox((*rng.halves(ids), counters, 0), key), axis=2).reshape(len(ids), -1)
+            positions, event_steps = np.nonzero(words[:, :steps].astype(np.int64) < self.threshold)
+            chunks.append((event_steps, first + positions))
+        event_steps, positions = np.concatenate(chunks, axis=1)
+        return event_steps, positions
+
+
+def steps_of(duration_ms: float) -> int:
+    if not (steps := PARAMETERS.steps(duration_ms, "duration_ms")):
+        raise Error(f"duration_ms is 0. Give at least one step, {PARAMETERS.dt_ms:g} ms.")
+    return steps
+
+
+def describe(cns: Connectome) -> dict[str, Any]:
+    return {"name": cns.name, "neurons": cns.n_neurons, "edges": cns.n_edges, "digest": cns.digest}
 
 
 def load_on(cns: Connectome, name: str, seed: int) -> Load:
-    condition, most, hz = RECIPES[name]
+    condition, count, hz = LOADS[name]
     try:
-        return Load(name, cns.select(condition)[:most], hz, seed)
+        return Load(name, cns.select(condition)[:count], hz, seed)
     except Error as error:
-        raise Error(
-            f"The {name} load stimulates {condition}. {error} Choose another load or connectome."
-        ) from None
+        remedy = "Choose another load or connectome."
+        raise Error(f"The {name} load stimulates {condition}. {error} {remedy}") from None
+
+
+@dataclass(frozen=True, eq=False)
+class Spikes:
+    """A baseline's spikes."""
+
+    starts: np.ndarray  # [step, and one more] int64: where its cells begin
+    cells: np.ndarray  # indices, in any order within a step
+
+    def digest(self, ids: np.ndarray) -> str:
+        """What `Run.digest` is for one trial with these spikes."""
+        digest = hashlib.sha256()
+        for first in range(0, self.starts.size - 1, _STEPS_AT_ONCE):
+            starts = self.starts[first : first + _STEPS_AT_ONCE + 1]
+            steps = first + np.repeat(np.arange(starts.size - 1), np.diff(starts))
+            keys = np.sort(steps << 32 | self.cells[starts[0] : starts[-1]])
+            rows = np.zeros((steps.size, 3), "<i8")
+            rows[:, 1], rows[:, 2] = steps, ids[keys & 0xFFFFFFFF]
+            digest.update(rows.tobytes())
+        return digest.hexdigest()

@@ -1,1 +1,1 @@
-"""The fuser beside its rivals."""
+"""The array fuser beside NumPy, XLA and PyTorch."""

@@ -15,7 +15,7 @@ Function = Callable[..., Any]
 _SAME_NAME = ("abs", "sqrt", "tanh", "where", "zeros_like")
 
 
-def _calling(library: str, names: dict[str, Any], function: Function) -> Function:
+def _rebound(library: str, names: dict[str, Any], function: Function) -> Function:
     """The function from a second copy of its module, in which `np` has these names."""
     source = sys.modules[function.__module__].__file__
     spec = importlib.util.spec_from_file_location(f"{function.__module__}_in_{library}", source)
@@ -34,7 +34,7 @@ def eager(function: Function) -> Function:
     # The programs pass a number first, which PyTorch's own minimum and maximum refuse.
     names["minimum"] = lambda bound, x: torch.clamp(x, max=bound)
     names["maximum"] = lambda bound, x: torch.clamp(x, min=bound)
-    return _calling("torch", names, function)
+    return _rebound("torch", names, function)
 
 
 def inductor(function: Function) -> Function:
@@ -43,12 +43,12 @@ def inductor(function: Function) -> Function:
     return torch.compile(eager(function), fullgraph=True, dynamic=False)
 
 
-def _plain(value: Any) -> Any:
+def _unwrapped(value: Any) -> Any:
     return value.array if isinstance(value, _Assignable) else value
 
 
 def _lifted(function: Function) -> Function:
-    return lambda *arguments: _Assignable(function(*map(_plain, arguments)))
+    return lambda *arguments: _Assignable(function(*map(_unwrapped, arguments)))
 
 
 def _reflected(function: Function) -> Function:
@@ -56,9 +56,9 @@ def _reflected(function: Function) -> Function:
 
 
 def _in_place(function: Function) -> Function:
-    def update(own: Any, other: Any) -> Any:
-        own.array = function(own.array, _plain(other))
-        return own
+    def update(target: Any, other: Any) -> Any:
+        target.array = function(target.array, _unwrapped(other))
+        return target
 
     return update
 
@@ -70,7 +70,7 @@ class _Assignable:
         self.array, self.shape = array, array.shape
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        self.array = self.array.at[index].set(_plain(value))
+        self.array = self.array.at[index].set(_unwrapped(value))
 
     __getitem__, __neg__ = _lifted(operator.getitem), _lifted(operator.neg)
     __pow__, __gt__ = _lifted(operator.pow), _lifted(operator.gt)
@@ -86,10 +86,10 @@ def xla(function: Function, updated: Sequence[int], numbers: Sequence[int]) -> F
     import jax
 
     names = {name: _lifted(getattr(jax.numpy, name)) for name in (*_SAME_NAME, "minimum", "maximum")}
-    ported = _calling("jax", names, function)
+    ported = _rebound("jax", names, function)
 
     def pure(*arguments: Any) -> Any:
-        given = [each if i in numbers else _Assignable(each) for i, each in enumerate(arguments)]
+        given = [x if i in numbers else _Assignable(x) for i, x in enumerate(arguments)]
         result = ported(*given)
         return tuple(given[i].array for i in updated) if updated else result.array
 

@@ -1,11 +1,10 @@
-"""The fuser and its rivals as the audit calls them. All of this runs in workers.
+"""The fuser and its baselines as the audit calls them. All of this runs in its workers.
 
-Each is called with a work's title and the tuple of its arguments, and returns what the program made.
+Each is called with a workload's title and the tuple of its arguments, and returns what the program made.
 """
 
 import functools
 import sys
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,16 +14,18 @@ from bitforbit import audit
 from bitforbit.audit.data.frameworks import FRAMEWORKS
 from bitforbit.audit.gpu import driver
 from bitforbit.core import pool
-from bitforbit.studies.fuse import baselines as rivals
-from bitforbit.studies.fuse.workloads import EAGER, INDUCTOR, NUMPY, OURS, XLA, Program, Work
+from bitforbit.studies.fuse import baselines
+from bitforbit.studies.fuse.workloads import EAGER, INDUCTOR, NUMPY, XLA, Program, Workload
+from bitforbit.studies.harness.study import OURS
+from bitforbit.studies.harness.timing import timed
 
 
 def library(name: str, device: str) -> str:
-    """Whose arrays a contender works on."""
+    """The library whose arrays an implementation workloads on."""
     return {XLA: "jax", INDUCTOR: "torch", EAGER: "torch"}.get(name, "numpy" if device == "cpu" else "cupy")
 
 
-def placed(arguments: Sequence[Any], name: str, device: str) -> list[Any]:
+def uploaded(arguments: Sequence[Any], name: str, device: str) -> list[Any]:
     framework = FRAMEWORKS[library(name, device)]
 
     def upload(host: np.ndarray) -> Any:
@@ -32,7 +33,7 @@ def placed(arguments: Sequence[Any], name: str, device: str) -> list[Any]:
             return framework.upload(host.reshape(-1), device).reshape(host.shape)
         return framework.upload(host, device)
 
-    return [upload(each) if isinstance(each, np.ndarray) else each for each in arguments]
+    return [upload(value) if isinstance(value, np.ndarray) else value for value in arguments]
 
 
 def wait(result: Any) -> None:
@@ -61,26 +62,26 @@ def _compiled(name: str, program: Program, arguments: Sequence[Any]) -> Callable
 
         return fuse.jit(program.function)
     if name == XLA:
-        numbers = [i for i, each in enumerate(arguments) if isinstance(each, float)]
-        return rivals.xla(program.function, program.updated, numbers)
+        numbers = [i for i, value in enumerate(arguments) if isinstance(value, float)]
+        return baselines.xla(program.function, program.updated, numbers)
     if name == NUMPY:
         return program.function
-    return (rivals.inductor if name == INDUCTOR else rivals.eager)(program.function)
+    return (baselines.inductor if name == INDUCTOR else baselines.eager)(program.function)
 
 
-class Contender:
+class Implementation:
     """It compiles as it is made, since the audit sets its workers up side by side."""
 
-    def __init__(self, name: str, device: str, works: Sequence[Work]) -> None:
+    def __init__(self, name: str, device: str, workloads: Sequence[Workload]) -> None:
         _configure(name, device)
         self._donates = name == XLA
-        self._programs = {each.title: each.program for each in works}
+        self._programs = {workload.title: workload.program for workload in workloads}
         self._functions: dict[str, Any] = {}
-        for work in {(each.program.name, each.shape): each for each in works}.values():
-            arguments = placed(work.arguments(np.random.default_rng(0)), name, device)
-            if work.program.name not in self._functions:
-                self._functions[work.program.name] = _compiled(name, work.program, arguments)
-            wait(self._functions[work.program.name](*arguments))
+        for workload in {(w.program.name, w.shape): w for w in workloads}.values():
+            arguments = uploaded(workload.arguments(np.random.default_rng(0)), name, device)
+            if workload.program.name not in self._functions:
+                self._functions[workload.program.name] = _compiled(name, workload.program, arguments)
+            wait(self._functions[workload.program.name](*arguments))
 
     def __call__(self, title: str, arguments: Sequence[Any]) -> Any:
         program = self._programs[title]
@@ -89,10 +90,10 @@ class Contender:
         # Only now, or freeing the earlier arguments would hide some of this call's memory.
         self._program, self._arguments = program, list(arguments)
         if self._donates:
-            self._adopt(result)
+            self._take_donated(result)
         return [self._arguments[i] for i in program.updated] or result
 
-    def _adopt(self, result: Sequence[Any]) -> None:
+    def _take_donated(self, result: Sequence[Any]) -> None:
         for number, position in enumerate(self._program.updated):
             self._arguments[position] = result[number]
 
@@ -101,31 +102,29 @@ class Contender:
         for _ in range(calls):
             result = function(*arguments)
             if self._donates:
-                self._adopt(result)
+                self._take_donated(result)
         wait(result)
 
-    def seconds_a_call(self, calls: int) -> float:
-        """Of calls one after another on the latest arguments, as in a model's loop over time."""
+    def seconds_per_call(self, calls: int) -> float:
+        """The mean of calls in a row on the latest arguments, as in a model's loop over time."""
         if calls > 1:
             self._repeat(1)  # The first after a pause wakes the threads and the GPU.
-        started = time.perf_counter()
-        self._repeat(calls)
-        return (time.perf_counter() - started) / calls
+        return timed(self._repeat, calls)[1] / calls
 
     def layout(self) -> tuple[int, int, int]:
-        """Ours only: the kernels, the bytes that they move and those of temporaries."""
+        """Ours only: the number of kernels, the bytes that they move, and the bytes of temporaries."""
         explained = self._functions[self._program.name].explain(*self._arguments)
         return len(explained.kernels), explained.bytes_moved, explained.workspace_bytes
 
 
-def candidate(name: str, device: str, works: Sequence[Work]) -> audit.Candidate:
-    setup = functools.partial(Contender, name, device, works)
+def candidate(name: str, device: str, workloads: Sequence[Workload]) -> audit.Candidate:
+    setup = functools.partial(Implementation, name, device, workloads)
     return audit.Candidate(setup=setup, device=device, arrays=library(name, device), in_place=[1])
 
 
-def in_numpy(works: Sequence[Work], title: str, arguments: Sequence[Any]) -> Any:
-    """The reference. It works on copies, because the audit could not compare JAX's donated arguments."""
-    program = next(each.program for each in works if each.title == title)
-    own = [each.copy() if i in program.updated else each for i, each in enumerate(arguments)]
-    result = program.function(*own)
-    return [own[i] for i in program.updated] or result
+def in_numpy(workloads: Sequence[Workload], title: str, arguments: Sequence[Any]) -> Any:
+    """The reference. It workloads on copies, because the audit could not compare JAX's donated arguments."""
+    program = next(workload.program for workload in workloads if workload.title == title)
+    copies = [value.copy() if i in program.updated else value for i, value in enumerate(arguments)]
+    result = program.function(*copies)
+    return [copies[i] for i in program.updated] or result

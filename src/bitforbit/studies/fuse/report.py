@@ -1,128 +1,46 @@
-"""The fuser's study as tables, as JSON and as a page."""
+"""The tables and the plot of the fuser's study."""
 
-from dataclasses import asdict
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator
 
-from bitforbit.report import COLOURS, Facts, Page, Picture, Section, Table, Text, figure, png
-from bitforbit.studies import aims
-from bitforbit.studies.fuse import targets
-from bitforbit.studies.fuse.results import Findings
-from bitforbit.studies.harness import report as keeping
-from bitforbit.studies.harness.study import label, place
+from bitforbit.report import COLOURS, Block, Picture, figure, png
+from bitforbit.studies.fuse.results import FuseStudy
+from bitforbit.studies.fuse.torchscript.report import totals
+from bitforbit.studies.harness.report import Report, megabytes, plain, report_on, table, text
+from bitforbit.studies.harness.study import device_kind, label
 
 
-def _scaled(value: float | None, unit: float) -> float | None:
-    return None if value is None else value / unit
+def _blocks(study: FuseStudy) -> Iterator[Block]:
+    yield table("One warm call, and its result beside NumPy's", ({
+        "Workload": row.workload, "Implementation": label(row.implementation, row.device),
+        "ms": row.wall_s * 1e3, "Rounds": len(row.samples_s), "Its time over ours (99%)": text(row.speedup),
+        "Extra MB": megabytes(row.extra_bytes), "NumPy's bits": row.same_bits,
+        "Within our bound": row.agrees, "Max error": row.max_error or None,
+    } for row in study.timings))  # fmt: skip
+    yield table("What the fuser made", ({
+        "Workload": row.workload, "On": device_kind(row.device), "Kernels": row.kernels,
+        "MB moved": megabytes(row.bytes_moved), "MB of temporaries": megabytes(row.temporary_bytes),
+    } for row in study.layouts))  # fmt: skip
+    yield from map(totals, study.groups)
+    yield table("Compiling, from an empty cache", ({
+        "Program": row.program, "Count": row.count, "On": device_kind(row.device), "Seconds": row.seconds,
+        "Each": row.seconds / row.count, "Distinct kernels": row.kernels, "Their operations": row.operations,
+    } for row in study.compilations))  # fmt: skip
+
+    if compared := [(row, row.speedup) for row in study.timings if row.speedup]:
+        names = list(dict.fromkeys(row.implementation for row, _ in compared))
+        with figure(height_in=0.8 + 0.2 * len(compared)) as drawn:
+            axes = drawn.subplots()
+            for y, (row, ratio) in enumerate(compared):
+                colour = COLOURS[names.index(row.implementation)]
+                axes.plot([ratio.low, ratio.value, ratio.high], [y] * 3, "o-", color=colour, markevery=[1])
+            axes.axvline(1, color=COLOURS[-1], linewidth=0.6)
+            ticks = [f"{row.workload}: {label(row.implementation, row.device)}" for row, _ in compared]
+            axes.set_yticks(range(len(ticks)), ticks)
+            axes.set(xscale="log", xlabel="The baseline's time over ours", ylim=(len(ticks) - 0.5, -0.5))
+            picture = Picture(png(drawn), "Our speed-up over each baseline, with its 99% interval.")
+        yield picture
 
 
-def _speed(found: Findings) -> Table:
-    header = [
-        "Work",
-        "Contender",
-        "ms",
-        "Rounds",
-        "Our lead (99%)",
-        "Extra MB",
-        "NumPy's bits",
-        "Within our bound",
-        "Max error",
-    ]
-    rows = [
-        (
-            each.work, label(each.contender, each.device), each.wall_s * 1e3, len(each.samples_s),
-            each.our_lead and str(each.our_lead), _scaled(each.extra_bytes, 1e6),
-            each.same_bits, each.agrees, each.max_error or None,
-        )
-        for each in found.laps
-    ]  # fmt: skip
-    return Table(header, rows, "One warm call, and its result beside NumPy's")
-
-
-def _layouts(found: Findings) -> Table:
-    rows = [
-        (each.work, place(each.device), each.kernels, each.bytes_moved / 1e6, each.temporary_bytes / 1e6)
-        for each in found.layouts
-    ]
-    return Table(["Work", "On", "Kernels", "MB moved", "MB of temporaries"], rows, "What the fuser made")
-
-
-def _sameness(found: Findings) -> Table:
-    checks = list(next(iter(found.sameness.values()), ()))
-    rows = [(who, *statuses.values()) for who, statuses in found.sameness.items()]
-    return Table(["Contender", *checks], rows, "All four programs against the interpreter, bit for bit")
-
-
-def _compilations(found: Findings) -> Table:
-    rows = [
-        (each.program, each.count, place(each.device), each.seconds, each.kernels, each.operations)
-        for each in found.compilations
-    ]
-    header = ["Program", "Count", "On", "Seconds", "Distinct kernels", "Their operations"]
-    return Table(header, rows, "Compiling, from an empty cache")
-
-
-def _groups(found: Findings) -> Table:
-    header = ["Contender", "Groups", "Stream us", "Graph us", "Our lead: stream", "graph", "Eager's bits"]
-    rows = [
-        (
-            label(name, timed.device), each.groups, each.stream_s * 1e6, _scaled(each.graph_s, 1e-6),
-            each.stream_speedup, each.graph_speedup, each.equal_bits,
-        )
-        for timed in found.groups
-        for name, each in timed.totals.items()
-    ]  # fmt: skip
-    return Table(header, rows, "The TorchScript groups in total")
-
-
-def _targets(found: Findings) -> Table:
-    return aims.table(targets.judged(found))
-
-
-def tables(found: Findings) -> list[Table]:
-    """The targets come last."""
-    made = (each(found) for each in (_sameness, _speed, _layouts, _groups, _compilations, _targets))
-    return [each for each in made if each.rows]
-
-
-def _pictures(found: Findings) -> list[Picture]:
-    leads = [(each, each.our_lead) for each in found.laps if each.our_lead]
-    if not leads:
-        return []
-    names = list(dict.fromkeys(lap.contender for lap, _ in leads))
-    with figure(height_in=0.8 + 0.2 * len(leads)) as drawn:
-        axes = drawn.subplots()
-        for row, (lap, lead) in enumerate(leads):
-            colour = COLOURS[names.index(lap.contender)]
-            axes.plot([lead.low, lead.high], [row, row], color=colour)
-            axes.plot(lead.value, row, "o", color=colour)
-        axes.axvline(1, color=COLOURS[-1], linewidth=0.6)
-        axes.set_yticks(
-            range(len(leads)), [f"{lap.work}: {label(lap.contender, lap.device)}" for lap, _ in leads]
-        )
-        axes.set(xscale="log", xlabel="The rival's time over ours", ylim=(len(leads) - 0.5, -0.5))
-        return [Picture(png(drawn), "Our lead over each rival, with its 99% interval.")]
-
-
-def printed(found: Findings) -> list[Facts | Table]:
-    return [Facts(found.facts()), *tables(found)]
-
-
-def summary(found: Findings) -> dict[str, Any]:
-    return {
-        **found.plain(),
-        "targets": list(map(asdict, targets.judged(found))),
-        **{name: list(map(asdict, getattr(found, name))) for name in ("laps", "layouts", "compilations")},
-        "groups": [each.summary() for each in found.groups],
-    }
-
-
-def save(found: Findings, folder: Path, overwrite: bool) -> None:
-    *results, judged = tables(found)
-    sections = [
-        Section("Summary", [*map(Text, found.failures), judged, *_pictures(found)]),
-        Section("Setting", [Facts(found.facts())]),
-        Section("Results", results),
-    ]
-    page = Page("The fuser's study", keeping.verdict(found.ok), {}, sections)
-    keeping.save("fuse", page, summary(found), found.reports, folder, overwrite)
+def report(study: FuseStudy) -> Report:
+    records = {"laps": study.timings, "layouts": study.layouts, "compilations": study.compilations}
+    return report_on(study, "synthetic", _blocks(study), plain({**records, "groups": study.groups}))

@@ -1,24 +1,22 @@
-"""What the fuser's study found."""
+"""What the fuser's study records."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from bitforbit import audit
 from bitforbit.studies.fuse.torchscript.results import Benchmark
-from bitforbit.studies.fuse.workloads import Work
-from bitforbit.studies.harness.study import CommonFindings, place
+from bitforbit.studies.fuse.workloads import Sizes
+from bitforbit.studies.harness.study import Study
+from bitforbit.studies.harness.timing import Timing
 
 
 @dataclass(frozen=True)
-class Lap:
-    """One contender on one work."""
-
-    work: str
-    contender: str
+class ProgramTiming(Timing):
+    workload: str
     device: str
-    wall_s: float  # of one call: the median of the rounds
-    samples_s: tuple[float, ...] = field(repr=False)
-    our_lead: audit.Speedup | None  # its time over ours on the same device; None for ours
-    agrees: bool  # with NumPy, as nearly as we must
+    speedup: audit.Speedup | None  # its time over ours on the same device; None for ours
+    agrees: bool  # with NumPy, as nearly as ours must
     same_bits: bool  # as NumPy
     max_error: float
     extra_bytes: int | None  # a warm call's peak on its device, over what was held before; None is unknown
@@ -27,9 +25,9 @@ class Lap:
 
 @dataclass(frozen=True)
 class Layout:
-    """What the fuser says that it made of a work."""
+    """What the fuser says that it made of a workload."""
 
-    work: str
+    workload: str
     device: str
     kernels: int
     bytes_moved: int
@@ -47,19 +45,13 @@ class Compilation:
 
 
 @dataclass
-class Findings(CommonFindings):
-    laps: list[Lap] = field(default_factory=list)
+class FuseStudy(Study):
+    ENGINE, LIBRARIES = "fuse", ("jax", "torch")
+
+    sizes: Sizes
+    graphs: Path | None
+    baselines: Sequence[str]
+    timings: list[ProgramTiming] = field(default_factory=list)
     layouts: list[Layout] = field(default_factory=list)
     compilations: list[Compilation] = field(default_factory=list)
     groups: list[Benchmark] = field(default_factory=list)
-
-    def laps_on(self, work: Work, where: str) -> dict[str, Lap]:
-        """By contender. `where` is CPU or GPU."""
-        return {
-            each.contender: each
-            for each in self.laps
-            if (each.work, place(each.device)) == (work.title, where)
-        }
-
-    def compiled(self, program: str, where: str) -> list[Compilation]:
-        return [each for each in self.compilations if (each.program, place(each.device)) == (program, where)]

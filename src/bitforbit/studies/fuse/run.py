@@ -2,102 +2,62 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from bitforbit.core.progress import Progress, quiet
 from bitforbit.fuse.torchscript import load_ir
-from bitforbit.studies.aims import among
-from bitforbit.studies.fuse import checks as sameness
-from bitforbit.studies.fuse import compiling
-from bitforbit.studies.fuse import speed as racing
-from bitforbit.studies.fuse import workloads as works
-from bitforbit.studies.fuse.results import Findings
-from bitforbit.studies.fuse.torchscript import results as groups_results
-from bitforbit.studies.fuse.torchscript import run as groups
-from bitforbit.studies.harness.study import label, place
-
-# The groups come last, since they bring PyTorch's threads into this process.
-PARTS = ("bits", "isoneutral", "steps", "calls", "compile", "groups")
-RIVALS = tuple(dict.fromkeys([works.NUMPY, works.XLA, *groups_results.RIVALS]))
+from bitforbit.studies.fuse import checks, speed
+from bitforbit.studies.fuse.results import Compilation, FuseStudy
+from bitforbit.studies.fuse.torchscript.results import BASELINES
+from bitforbit.studies.fuse.torchscript.run import benchmark
+from bitforbit.studies.fuse.workloads import FULL, NUMPY, XLA, Sizes
+from bitforbit.studies.harness.study import OURS, Options, choose, device_kind, label
 
 
-@dataclass(frozen=True)
-class _Examiner:
-    """A method for each part."""
-
-    extent: works.Extent
-    graphs: Path | None
-    rivals: Sequence[str]
-    found: Findings
-    progress: Progress
-
-    def _attempt(self, title: str) -> AbstractContextManager[None]:
-        self.progress(title, 0, 0)
-        return self.found.attempt(title)
-
-    def _race(self, part: str) -> None:
-        if race := self.extent.races.get(part):
-            racing.run(race, self.rivals, self.extent.time_s, self.found, self.progress)
-
-    def isoneutral(self) -> None:
-        self._race("isoneutral")
-
-    def steps(self) -> None:
-        self._race("steps")
-
-    def calls(self) -> None:
-        self._race("calls")
-
-    def bits(self) -> None:
-        with self._attempt("Auditing our bits"):
-            sameness.run(self.found)
-
-    def compile(self) -> None:
-        shape = self.extent.compiled_shape
-        for device, count in itertools.product(self.found.devices, (None, *self.extent.passes)):
-            what = f"a program {count}x as long" if count else compiling.WHOLE
-            with self._attempt(f"Compiling {what} for the {place(device)}"):
-                self.found.compilations.append(compiling.of_isoneutral(device, shape, count))
-
-    def groups(self) -> None:
-        if not self.graphs:
-            self.found.skipped["the groups"] = "no graphs were given"
-            return
-        for device in self.found.devices:
-            with self._attempt(f"The groups on the {place(device)}"):
-                self._groups(self.graphs, device)
-
-    def _groups(self, path: Path, device: str) -> None:
-        found, rivals = self.found, [name for name in groups_results.RIVALS if name in self.rivals]
-        found.compilations.append(compiling.of_groups(device, path))
-        timed = groups.benchmark(path, device=device, rivals=rivals, seed=found.seed, progress=self.progress)
-        found.groups.append(timed)
-        for group in timed.groups:
-            if not group.ok:
-                found.failures.append(f"Group {group.id} on the {place(device)}: our result is wrong.")
-            for name, why in group.skipped.items():
-                found.skipped.setdefault(f"{label(name, device)}, on groups", why)
+def _compile(study: FuseStudy) -> None:
+    for device, count in itertools.product(study.devices, (None, *study.sizes.passes)):
+        with study.attempt(label(f"Compiling {count} passes" if count else "Compiling the function", device)):
+            compilation = speed.from_empty_cache(speed.first_call, device, study.sizes.compiled_shape, count)
+            study.compilations.append(compilation)
 
 
-def study(
-    extent: works.Extent = works.FULL,
-    *,
-    graphs: Path | None = None,
-    device: str = "auto",
-    parts: Sequence[str] = PARTS,
-    rivals: Sequence[str] | None = None,
-    seed: int = 0,
-    progress: Progress = quiet,
-    so_far: Callable[[Findings], None] = lambda _: None,
-) -> Findings:
-    """`device="auto"` is the CPU and the first GPU. `graphs` is whatever `fuse.load_ir` reads."""
-    found = Findings.begun(device, seed, ("numpy", "jax", "torch"))
-    if rivals is None:
-        rivals = [name for name in RIVALS if name not in extent.too_slow]
-        found.skipped |= dict.fromkeys(extent.too_slow, "it compiles for too long; ask for it by name")
-    parts, rivals = among("part", parts, PARTS), among("rival", rivals, RIVALS)
+def _compile_groups(device: str, path: Path) -> Compilation:
+    total = benchmark(path, device=device, baselines=(), seconds=0.001).totals[OURS]
+    return Compilation("the groups", total.groups, device, total.compile_s)
+
+
+def _groups(study: FuseStudy) -> None:
+    if not study.graphs:
+        study.skipped["the groups"] = "no graphs were given"
+        return
+    baselines, progress = [name for name in BASELINES if name in study.baselines], study.options.progress
+    for device in study.devices:
+        with study.attempt(title := f"Timing the groups on the {device_kind(device)}"):
+            study.compilations.append(speed.from_empty_cache(_compile_groups, device, study.graphs))
+            timed = benchmark(study.graphs, None, device, baselines, study.seed, progress=progress)
+            study.groups.append(timed)
+            study.fail(title, *(f"our result of group {g.id} is wrong." for g in timed.groups if not g.ok))
+            for group in timed.groups:
+                for name, reason in group.skipped.items():
+                    study.skipped.setdefault(f"{label(name, device)}, on groups", reason)
+
+
+PARTS: dict[str, Callable[[FuseStudy], None]] = {
+    "bits": checks.bits,
+    **{part: partial(speed.calls, part) for part in FULL.workloads},
+    "compile": _compile,
+    "groups": _groups,  # Last, since it brings PyTorch's threads into this process.
+}
+
+
+def run(
+    sizes: Sizes, options: Options, graphs: Path | None = None, baselines: Sequence[str] | None = None
+) -> FuseStudy:
+    """Run the study. `graphs` is whatever `fuse.load_ir` reads, and no `baselines` means all that suit."""
+    known, left_out = (NUMPY, XLA, *BASELINES), sizes.too_slow if baselines is None else ()
+    names = choose("baseline", known if baselines is None else baselines, known)
+    study = FuseStudy(options, sizes, graphs, [name for name in names if name not in left_out])
+    study.skipped |= dict.fromkeys(left_out, "it compiles for too long; ask for it by name")
     if graphs:
         load_ir(graphs)  # A bad path is refused now, and not after minutes.
-    return found.examine(_Examiner(extent, graphs, rivals, found, progress), parts, so_far)
+    return study.run(PARTS)

@@ -1,186 +1,169 @@
-"""The programs beside their rivals: the audit judges a call of each, and the same workers are then timed.
+"""Call times beside the baselines, and compile times.
 
-The audit's own timing copies and hashes every call's arrays. At a gigabyte a call, it would get few rounds,
-and each would start on an idle GPU.
+The audit checks one call of each implementation, and its workers are then timed here. Its own timing copies
+and hashes every call's arrays: at a gigabyte a call it would get few rounds, each starting on an idle GPU.
 """
 
 import contextlib
-import functools
 import importlib.util
 import math
 import os
-import random
-import statistics
-import time
-from collections.abc import Iterator, Mapping, Sequence
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from operator import methodcaller
 from typing import Any
 
 import numpy as np
 import psutil
 
-from bitforbit import audit
-from bitforbit.audit.checks import confidence
-from bitforbit.core.errors import Error
-from bitforbit.core.progress import Progress
-from bitforbit.studies.fuse import implementations as contenders
-from bitforbit.studies.fuse.results import Findings, Lap, Layout
-from bitforbit.studies.fuse.workloads import OURS, RIVALS, Race, Work
-from bitforbit.studies.harness import report as keeping
-from bitforbit.studies.harness.study import label
+from bitforbit.audit import Session
+from bitforbit.core import devices
+from bitforbit.core.errors import Error, to_install
+from bitforbit.studies.fuse import implementations
+from bitforbit.studies.fuse.programs import isoneutral, passes
+from bitforbit.studies.fuse.results import Compilation, FuseStudy, Layout, ProgramTiming
+from bitforbit.studies.fuse.workloads import BASELINES, EAGER, NUMPY, Shape, Workload
+from bitforbit.studies.harness.isolation import isolated
+from bitforbit.studies.harness.study import OURS, TIMEOUT_S, label, source_files
+from bitforbit.studies.harness.timing import rounds, speedup, timed
 
-TIMEOUT_S = 900
-SEALED = ("fuse", "core", "studies/fuse")
-_MIN_ROUNDS, _MAX_ROUNDS = 8, 20  # Eight are the fewest that give a 99% interval.
-_TURN_S = 0.03
-_COPIES = 3  # of the arguments in each worker: the last call's, this call's, and a rival's temporaries
+_ROUNDS, _SAMPLE_S = 20, 0.03
+_COPIES = 3  # of the arguments in each worker: the last call's, this call's, and a baseline's temporaries
 
-
-def _inputs(work: Work, rng: np.random.Generator) -> tuple[str, tuple[Any, ...]]:
-    return work.title, work.arguments(rng)
+_Running = dict[str, tuple[str, str]]  # each worker's implementation and device, by its label
 
 
-def _process_id(_: contenders.Contender) -> int:
-    return os.getpid()
+def _inputs(workload: Workload, rng: np.random.Generator) -> tuple[str, tuple[Any, ...]]:
+    return workload.title, workload.arguments(rng)
 
 
 @contextlib.contextmanager
 def _paused(processes: Sequence[psutil.Process]) -> Iterator[None]:
-    """A library's threads spin for a while after a call, and would slow the next one's turn."""
-    with contextlib.ExitStack() as undo:
+    """A library's threads spin for a while after a call, and would slow the next implementation's."""
+    try:
         for process in processes:
             with contextlib.suppress(psutil.Error):
                 process.suspend()
-                undo.callback(_resume, process)
         yield
+    finally:
+        for process in processes:
+            with contextlib.suppress(psutil.Error):
+                process.resume()
 
 
-def _resume(process: psutil.Process) -> None:
-    with contextlib.suppress(psutil.Error):
-        process.resume()
+class _Comparison:
+    """One workload in a session: checked as it is made, then timed on each device."""
 
-
-class _Track:
-    """One session's workers. Each is known by its label, and is a contender on a device."""
-
-    def __init__(
-        self, session: audit.Session, entries: Mapping[str, tuple[str, str]], found: Findings, time_s: float
-    ) -> None:
-        self._session, self._entries, self._found, self._time_s = session, dict(entries), found, time_s
-        self._processes: dict[str, psutil.Process] = {}
-
-    def _retire(self, who: str, work: Work, why: str) -> None:
-        if self._entries.pop(who)[0] == OURS:
-            self._found.failures.append(f"{work.title}: {who}, {why}")
-        else:
-            self._found.skipped[f"{who} from {work.title} on"] = why
-
-    def _judged(self, work: Work) -> audit.Report:
-        report = self._found.reports[work.title] = self._session.check(
-            functools.partial(_inputs, work), work.program.match,
-            names=list(self._entries), only=["vacuity", "compiler"], time_s=0, seed=self._found.seed,
+    def __init__(self, study: FuseStudy, session: Session, running: _Running, workload: Workload) -> None:
+        self._study, self._session, self._running, self._title = study, session, running, workload.title
+        self._report = session.check(
+            partial(_inputs, workload), workload.program.match,
+            names=list(running), only=["vacuity", "compiler"], time_s=0, seed=study.seed,
         )  # fmt: skip
-        self._found.failures += [
-            f"{work.title}: {each.summary}" for each in report.verdicts.values() if each.status == "fail"
-        ]
-        for who, result in report.results.items():
+        study.keep(self._title, self._report)
+        for worker, result in self._report.results.items():
             if result.verdicts["structure"].status != "pass" or result.verdicts["compiler"].status == "fail":
-                self._retire(who, work, result.findings[0])
-            elif self._entries[who][0] == OURS:
-                self._found.failures += [f"{work.title}: {who}, {line}" for line in result.findings]
-        self._processes = {who: psutil.Process(self._session.ask(who, _process_id)) for who in self._entries}
-        return report
+                self._stop(worker, result.findings[0])
+            elif running[worker][0] == OURS:
+                study.fail(self._title, *(f"{worker}, {line}" for line in result.findings))
+        self._processes = {name: psutil.Process(session.ask(name, lambda _: os.getpid())) for name in running}
 
-    def _turns(self, work: Work, calls: Mapping[str, int]) -> dict[str, float]:
-        """Each one's seconds a call, while all the others are paused."""
-        times_s = {}
-        for who in filter(self._entries.__contains__, calls):
-            with _paused([process for other, process in self._processes.items() if other != who]):
-                try:
-                    times_s[who] = self._session.ask(who, methodcaller("seconds_a_call", calls[who]))
-                except Error as error:
-                    self._retire(who, work, str(error))
-        return times_s
-
-    def _rounds(self, work: Work, device: str) -> dict[str, list[float]]:
-        calls = {who: 1 for who, (_, its) in self._entries.items() if its == device}
-        for _ in range(2):  # One call alone says little about a quick one.
-            calls = {who: math.ceil(_TURN_S / seconds) for who, seconds in self._turns(work, calls).items()}
-        order, until = random.Random(self._found.seed), time.monotonic() + self._time_s
-        rounds: list[dict[str, float]] = []
-        while len(rounds) < (_MAX_ROUNDS if time.monotonic() < until else _MIN_ROUNDS):
-            rounds.append(self._turns(work, dict(order.sample(list(calls.items()), len(calls)))))
-        return {who: [each[who] for each in rounds] for who in calls if who in self._entries}
-
-    def run(self, work: Work) -> None:
-        if not self._entries:
-            return
-        report = self._judged(work)
-        for device in self._found.devices:
-            times_s = self._rounds(work, device)
-            if ours := times_s.get(label(OURS, device)):
-                figures = self._session.ask(label(OURS, device), contenders.Contender.layout)
-                self._found.layouts.append(Layout(work.title, device, *figures))
-            for who, own in times_s.items():
-                lead = confidence.paired([own], [ours])[0] if ours and own is not ours else None
-                self._found.laps.append(_lap(work, *self._entries[who], report, own, lead))
-
-
-def _lap(
-    work: Work, name: str, device: str, report: audit.Report, times_s: list[float], lead: audit.Speedup | None
-) -> Lap:
-    result = report[label(name, device)]
-    values, timing = result.verdicts["values"], result.timing
-    return Lap(
-        work=work.title,
-        contender=name,
-        device=device,
-        wall_s=statistics.median(times_s),
-        samples_s=tuple(times_s),
-        our_lead=lead,
-        agrees=values.status == "pass",
-        same_bits=result.digest == report.reference.digest,
-        max_error=max(
-            (float(each["max_error"]) for each in values.evidence.get("differences", ())), default=0
-        ),
-        extra_bytes=timing.host_bytes if device == "cpu" else timing.device_bytes,
-        digest=result.digest or "",
-    )
-
-
-def _fitting(works: Sequence[Work], workers: int, found: Findings) -> Iterator[Work]:
-    """All workers live at once, and the audit limits only each one's own memory."""
-    for work in works:
-        needed, free = _COPIES * workers * work.nbytes, psutil.virtual_memory().available
-        if needed <= free:
-            yield work
+    def _stop(self, worker: str, reason: str) -> None:
+        if self._running.pop(worker)[0] == OURS:
+            self._study.fail(self._title, f"{worker}, {reason}")
         else:
-            found.skipped[work.title] = (
-                f"{workers} contenders need {needed / 1e9:.3g} GB of memory, and {free / 1e9:.3g} GB "
-                "is free; name fewer rivals"
-            )
+            self._study.skipped[f"{worker} from {self._title} on"] = reason
+
+    def _sample(self, calls: Mapping[str, int], worker: str) -> float:
+        """A worker's seconds a call, while all the others are paused."""
+        if worker in self._running:
+            with _paused([process for name, process in self._processes.items() if name != worker]):
+                try:
+                    return self._session.ask(worker, methodcaller("seconds_per_call", calls[worker]))
+                except Error as error:
+                    self._stop(worker, str(error))
+        return math.inf
+
+    def time_on(self, device: str) -> None:
+        study, ours = self._study, label(OURS, device)
+        calls = {worker: 1 for worker, (_, where) in self._running.items() if where == device}
+        for _ in range(2):  # One call alone says little about a quick one.
+            calls = {worker: math.ceil(_SAMPLE_S / self._sample(calls, worker)) for worker in calls}
+        times_s = rounds(partial(self._sample, calls), [*calls], _ROUNDS, study.seed, study.sizes.budget_s)
+        if ours in self._running:
+            figures = self._session.ask(ours, methodcaller("layout"))
+            study.layouts.append(Layout(self._title, device, *figures))
+        for worker in filter(self._running.__contains__, times_s):
+            result, compared = self._report[worker], worker != ours and ours in self._running
+            values = result.verdicts["values"]
+            errors = [float(difference["max_error"]) for difference in values.evidence.get("differences", ())]
+            timing = ProgramTiming(
+                self._running[worker][0], times_s[worker], self._title, device,
+                speedup(times_s[worker], times_s[ours]) if compared else None,
+                agrees=values.status == "pass", same_bits=result.digest == self._report.reference.digest,
+                max_error=max(errors, default=0), digest=result.digest or "",
+                extra_bytes=result.timing.host_bytes if device == "cpu" else result.timing.device_bytes,
+            )  # fmt: skip
+            study.timings.append(timing)
 
 
-def run(race: Race, rivals: Sequence[str], time_s: float, found: Findings, progress: Progress) -> None:
-    entries = {}
-    for device in found.devices:
-        chosen = [name for name in RIVALS[device.partition(":")[0]] if name in race.rivals and name in rivals]
-        for name in OURS, *chosen:
-            if importlib.util.find_spec(package := contenders.library(name, device)):
-                entries[label(name, device)] = name, device
+def _fitting(study: FuseStudy, part: str, workers: int) -> Iterator[Workload]:
+    """All workers live at once, and the audit limits only each one's own memory."""
+    for workload in study.sizes.workloads.get(part, ()):
+        needed_gb = _COPIES * workers * workload.nbytes / 1e9
+        free_gb = psutil.virtual_memory().available / 1e9
+        if needed_gb <= free_gb:
+            yield workload
+        else:
+            need = f"{workers} workers need {needed_gb:.3g} GB of memory, and {free_gb:.3g} GB is free"
+            study.skipped[workload.title] = f"{need}; name fewer baselines with --rival"
+
+
+def calls(part: str, study: FuseStudy) -> None:
+    """Check and time a part's workloads. On tiny arrays, only the baselines that do not compile are run."""
+    wanted = {OURS, *({NUMPY, EAGER} & {*study.baselines} if part == "calls" else study.baselines)}
+    running = {}
+    for device in study.devices:
+        for name in filter(wanted.__contains__, (OURS, *BASELINES[device.partition(":")[0]])):
+            if importlib.util.find_spec(package := implementations.library(name, device)):
+                running[label(name, device)] = name, device
             else:
-                wanted = "jax" if package == "jax" else '"bitforbit[rivals]"'
-                found.skipped[label(name, device)] = f"{package} is not installed. Run: pip install {wanted}"
-    if not (works := tuple(_fitting(race.works, len(entries), found))):
+                remedy = "pip install jax" if package == "jax" else to_install("rivals")
+                study.skipped[label(name, device)] = f"{package} is not installed. Run: {remedy}"
+    if not (workloads := tuple(_fitting(study, part, len(running)))):
         return
-    candidates = {who: contenders.candidate(*each, works) for who, each in entries.items()}
-    reference = functools.partial(contenders.in_numpy, works)
-    files = keeping.source_files(*SEALED)
-    with audit.Session(reference, candidates, timeout_s=TIMEOUT_S, files=files) as session:
-        track = _Track(session, entries, found, time_s)
-        for work in works:
-            progress(f"Timing {work.title}", 0, 0)
-            track.run(work)
-            digests = {lap.digest for lap in found.laps if (lap.work, lap.contender) == (work.title, OURS)}
-            if len(digests) > 1:
-                found.failures.append(f"{work.title}: our CPU and GPU results have different bits.")
+    candidates = {worker: implementations.candidate(*where, workloads) for worker, where in running.items()}
+    reference, files = partial(implementations.in_numpy, workloads), source_files(study.ENGINE)
+    with Session(reference, candidates, timeout_s=TIMEOUT_S, files=files) as session:
+        for workload in workloads:
+            if not running:
+                break
+            study.announce(f"Timing {workload.title}")
+            comparison, first = _Comparison(study, session, running, workload), len(study.timings)
+            for device in study.devices:
+                comparison.time_on(device)
+            if len({timing.digest for timing in study.timings[first:] if timing.implementation == OURS}) > 1:
+                study.fail(workload.title, "our CPU and GPU results have different bits.")
+
+
+def from_empty_cache(measure: Callable[..., Compilation], device: str, *arguments: Any) -> Compilation:
+    """Run in a new process. NVRTC and the driver keep a cache of their own, which is turned off."""
+    with tempfile.TemporaryDirectory(prefix="bitforbit-") as cache:
+        environment = {"BITFORBIT_CACHE": cache, "CUDA_CACHE_DISABLE": "1"}
+        return isolated(measure, device, *arguments, environment=environment)
+
+
+def first_call(device: str, shape: Shape, count: int | None = None) -> Compilation:
+    """From `fuse.jit` to the end of the first call: of isoneutral mixing itself, or of `count` passes."""
+    from bitforbit import fuse
+
+    importlib.import_module(f"bitforbit.fuse.runtime.{devices.resolve(device).kind}")  # These load compilers.
+    host = isoneutral.stratified_inputs(np.random.default_rng(0), shape)
+    ocean = implementations.uploaded(host, OURS, device)
+    implementations.wait(None)
+    fast, wrapping_s = timed(fuse.jit, passes.repeated(count) if count else isoneutral.mix)
+    seconds = wrapping_s + timed(lambda: implementations.wait(fast(*ocean)))[1]
+    distinct = {kernel.source: kernel.operations for kernel in fast.explain(*ocean).kernels}
+    name = "passes" if count else "the whole function"
+    return Compilation(name, count or 1, device, seconds, len(distinct), sum(distinct.values()))

@@ -1,44 +1,58 @@
-"""Jobs run in one of the audit's workers, so that a fault or a hang costs one check and not the study."""
+"""Jobs in a fresh process, which nothing earlier has traced, filled or left threads in.
+
+A crash, a hang or runaway memory then costs one job and not the study.
+"""
 
 import functools
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
+
+import psutil
 
 from bitforbit.audit.data import sources
 from bitforbit.audit.data.store import Store
-from bitforbit.audit.harness import worker_pool
 from bitforbit.audit.harness.process import Failure, MemoryLimit, Worker
-from bitforbit.studies.softmax.results import Finding, Status, Unavailable
+from bitforbit.core.errors import Error
 
 T = TypeVar("T")
 
-TIMEOUT_S = 120
+_MEMORY_SHARE = 0.9  # of what is free when the process starts
 
 
-class Trouble(Exception):
-    """A job gave no result."""
+class JobError(Error):
+    """A job gave no result, because it raised, crashed or hung."""
 
-    def __init__(self, status: Status, detail: str) -> None:
-        super().__init__(detail)
-        self.finding: Finding = status, detail
+    status: Literal["fail", "not run"] = "fail"
 
 
-def _attempted(job: Callable[[], Any]) -> Any:
+class Unavailable(JobError):
+    """A library, tool or device that a job needs is missing here, which is no failure."""
+
+    status = "not run"
+
+
+def _result_or_unavailable(job: Callable[..., Any], *arguments: Any) -> Any:
     try:
-        return job()
+        return job(*arguments)
     except Unavailable as missing:
         return missing
 
 
-class Bench:
-    """Its worker starts with the first job, and anew after a failure, which may leave CUDA unusable."""
+class Process:
+    """One of the audit's workers. It starts with the first job, and anew after a failure.
 
-    def __init__(self, under: Sequence[str] = (), settings: Mapping[str, str] | None = None) -> None:
-        self._under, self._settings, self._spoilt = under, settings, False
+    `under` is the command line of a tool that launches it, and `environment` adds to its variables.
+    """
+
+    def __init__(
+        self, timeout_s: float, under: Sequence[str] = (), environment: Mapping[str, str] | None = None
+    ) -> None:
+        self._timeout_s, self._under, self._environment = timeout_s, under, environment
         self._folder = tempfile.TemporaryDirectory(prefix="bitforbit-study-")
         self._worker: Worker | None = None
+        self._failed = False
 
     def __enter__(self) -> Self:
         return self
@@ -48,34 +62,38 @@ class Bench:
         self._folder.cleanup()
 
     def restart(self) -> None:
+        """End the worker, so that the next job gets a new one."""
         if self._worker:
             self._worker.close()
-        self._worker, self._spoilt = None, False
+        self._worker, self._failed = None, False
 
     def finish(self) -> int:
-        """Lets the worker end by itself, and gives its exit status."""
+        """Let the worker end by itself, and return its exit status."""
         return self._worker.finish(30) if self._worker else 0
 
-    def _evaluate(self, job: Callable[[], Any]) -> Any:
-        if self._spoilt:
+    def evaluate(self, job: Callable[[], Any]) -> Any:
+        """Send a job to the worker. Tests replace this, to run jobs in their own process."""
+        if self._failed:  # A failure may leave CUDA unusable.
             self.restart()
         if not self._worker:
-            store, limit = Store(Path(self._folder.name)), MemoryLimit(worker_pool.default_memory_bytes())
-            self._worker = Worker(store, limit, lambda _: None, self._under, self._settings)
-        return self._worker.ask(TIMEOUT_S, "evaluate", sources.packed(job, "The job")[0], False)
+            store = Store(Path(self._folder.name))
+            limit = MemoryLimit(_MEMORY_SHARE * psutil.virtual_memory().available)
+            self._worker = Worker(store, limit, lambda _: None, self._under, self._environment)
+        return self._worker.ask(self._timeout_s, "evaluate", sources.packed(job, "The job")[0], False)
 
-    def ask(self, job: Callable[..., T], *arguments: Any) -> T:
+    def run(self, job: Callable[..., T], *arguments: Any) -> T:
+        """The result of `job(*arguments)` in the worker. Raises `JobError` if there is none."""
         try:
-            result = self._evaluate(functools.partial(_attempted, functools.partial(job, *arguments)))
+            result = self.evaluate(functools.partial(_result_or_unavailable, job, *arguments))
         except Failure as failure:
-            self._spoilt = True
-            raise Trouble("fail", f"It {failure}.") from None
+            self._failed = True
+            raise JobError(f"The job {failure}.") from None
         if isinstance(result, Unavailable):
-            raise Trouble("not run", str(result))
+            raise result
         return result
 
-    def finding(self, job: Callable[..., Finding], *arguments: Any) -> Finding:
-        try:
-            return self.ask(job, *arguments)
-        except Trouble as trouble:
-            return trouble.finding
+
+def isolated(job: Callable[..., T], *arguments: Any, environment: Mapping[str, str] | None = None) -> T:
+    """The result of one job in a process of its own, which may take up to four hours."""
+    with Process(4 * 3600, environment=environment) as process:
+        return process.run(job, *arguments)

@@ -1,89 +1,145 @@
-"""What a study on a CPU and a GPU finds, whichever engine it studies."""
+"""The course of a study: its options, its parts in order, and what every study records."""
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Self
 
 from bitforbit import audit
 from bitforbit.core import devices, pool, versions
 from bitforbit.core.errors import Error, whole_number
+from bitforbit.core.progress import Progress, quiet
+
+OURS = "bitforbit"
+TIMEOUT_S = 3600  # of one call in an audit
+_SAVE_EVERY_S = 20
 
 
-def place(device: str) -> str:
+def device_kind(device: str) -> str:
     return "CPU" if device == "cpu" else "GPU"
 
 
-def label(contender: str, device: str) -> str:
-    return f"{contender}, {place(device)}"
+def label(implementation: str, device: str) -> str:
+    return f"{implementation}, {device_kind(device)}"
 
 
-def studied(device: str) -> devices.Device:
-    if (chosen := devices.resolve(device)).kind == "reference":
-        raise Error("The reference is always part of the study. Choose auto, cpu, cuda or cuda:N.")
-    return chosen
+def choose(what: str, given: Iterable[str], known: Iterable[str]) -> list[str]:
+    """The given names, as `known` spells and orders them."""
+    wanted, spelling = [name.casefold() for name in given], {name.casefold(): name for name in known}
+    if unknown := [name for name in wanted if name not in spelling]:
+        raise Error(f"There is no {what} {unknown[0]!r}. Choose among {', '.join(spelling.values())}.")
+    return [name for folded, name in spelling.items() if folded in wanted]
+
+
+def source_files(engine: str) -> list[Path]:
+    """The code that an engine's study depends on. The audit hashes installed code only if it is named."""
+    top, packages = Path(__file__).parents[2], (engine, "core", "studies/harness", f"studies/{engine}")
+    paths = (path for package in packages for path in (top / package).rglob("*.*"))
+    return [path for path in paths if path.suffix in (".py", ".cu", ".cuh")]
+
+
+@dataclass(frozen=True)
+class Options:
+    """What every study takes.
+
+    Attributes:
+        device: `cpu`, `cuda` or `cuda:N`. `auto` is the CPU and the first GPU.
+        parts: The parts to run; all if empty.
+        seed: The seed of the inputs, and of the order within rounds.
+        progress: Told what the study is doing.
+        save: Called with the study between parts, and now and then within a long one.
+    """
+
+    device: str = "auto"
+    parts: Sequence[str] = ()
+    seed: int = 0
+    progress: Progress = quiet
+    save: Callable[[Any], None] = lambda _: None
 
 
 @dataclass
-class CommonFindings:
-    devices: Mapping[str, str]  # descriptions, by name
-    threads: int
-    seed: int
-    versions: Mapping[str, str]
-    _: KW_ONLY
-    sameness: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # the audit's statuses, by label
-    seconds: dict[str, float] = field(default_factory=dict)  # by part
-    skipped: dict[str, str] = field(default_factory=dict)  # with the reason
-    failures: list[str] = field(default_factory=list)  # our own, and never a rival's
-    reports: dict[str, audit.Report] = field(default_factory=dict, repr=False)
+class Study:
+    """A study in progress, and what it has found. Each engine's study adds its sizes and its records.
 
-    @classmethod
-    def begun(cls, device: str, seed: int, libraries: Sequence[str]) -> Self:
-        """`device="auto"` is the CPU and the first GPU."""
-        seed, chosen = whole_number(seed, "seed", 0), studied(device)
-        used = [devices.resolve("cpu"), chosen] if device == "auto" else [chosen]
-        installed = {name: each for name, each in versions.installed(libraries).items() if name in libraries}
-        found = cls({each.name: each.description for each in used}, pool.thread_count(), seed, installed)
-        if chosen.kind == "cpu":
-            found.skipped["the GPU"] = devices.cuda_problem() or "the CPU was chosen"
-        elif device != "auto":
-            found.skipped["the CPU"] = "the GPU was chosen"
-        return found
+    Attributes:
+        failures: Wrong results of our own. A baseline's never count.
+        skipped: What did not run, with the reason.
+        seconds: How long each part took.
+        determinism: For each device or thread count, its digest and the audit's statuses.
+        audits: The audit's reports, by title.
+    """
 
-    @property
-    def ok(self) -> bool:
-        return not self.failures
+    ENGINE: ClassVar[str]
+    LIBRARIES: ClassVar[tuple[str, ...]] = ()  # the baselines', whose versions are recorded
+    MAX_SEED: ClassVar[int] = 2**63 - 1
+
+    options: Options
+    failures: list[str] = field(default_factory=list, init=False)
+    skipped: dict[str, str] = field(default_factory=dict, init=False)
+    seconds: dict[str, float] = field(default_factory=dict, init=False)
+    determinism: dict[str, dict[str, str]] = field(default_factory=dict, init=False)
+    audits: dict[str, audit.Report] = field(default_factory=dict, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        self.seed = whole_number(self.options.seed, "seed", 0, self.MAX_SEED)
+        self.device, automatic = devices.resolve(self.options.device), self.options.device == "auto"
+        if self.device.kind == "reference":
+            raise Error("The reference is always part of the study. Choose auto, cpu, cuda or cuda:N.")
+        used = [devices.resolve("cpu"), self.device] if automatic else [self.device]
+        self.devices = {device.name: device.description for device in used}
+        self.threads, self.versions = pool.thread_count(), versions.installed(self.LIBRARIES)
+        self._saved_at = time.monotonic()
+        if self.device.kind == "cpu":
+            self.skipped["the GPU"] = devices.cuda_problem() or "the CPU was chosen"
+
+    def run(self, parts: Mapping[str, Callable[[Self], None]]) -> Self:
+        """Run those of the parts that the options choose, in this order."""
+        for number, name in enumerate(choose("part", self.options.parts or parts, parts)):
+            if number:
+                self.options.save(self)
+            started = self._saved_at = time.monotonic()
+            with self.attempt(f"Running the part {name}"):
+                parts[name](self)
+            self.seconds[name] = time.monotonic() - started
+        return self
+
+    def announce(self, doing: str) -> None:
+        """Report progress, and save if it has been a while."""
+        self.options.progress(doing, 0, 0)
+        if time.monotonic() > self._saved_at + _SAVE_EVERY_S:
+            self.options.save(self)
+            self._saved_at = time.monotonic()
 
     @contextlib.contextmanager
-    def attempt(self, title: str) -> Iterator[None]:
-        """Our own refusal is a failure, and the rest still runs."""
+    def attempt(self, doing: str) -> Iterator[None]:
+        """Announce a step. An error in it is recorded as a failure, and the study goes on."""
+        self.announce(doing)
         try:
             yield
         except Error as error:
-            self.failures.append(f"{title}: {error}")
+            self.fail(doing, str(error))
 
-    def examine(self, examiner: object, parts: Sequence[str], so_far: Callable[[Self], None]) -> Self:
-        """The examiner has a method for each part. `so_far` is called between them."""
-        for number, part in enumerate(parts):
-            if number:
-                so_far(self)
-            began = time.monotonic()
-            with self.attempt(f"The part {part}"):
-                getattr(examiner, part)()
-            self.seconds[part] = time.monotonic() - began
-        return self
+    def fail(self, title: str, *reasons: str) -> None:
+        self.failures += [f"{title}: {reason}" for reason in reasons]
 
-    def facts(self, other_inputs: str = "") -> dict[str, str]:
-        return {
-            "devices": "; ".join(self.devices.values()),
-            "CPU threads": str(self.threads),
-            "libraries": versions.in_words(self.versions),
-            "inputs": "; ".join(filter(None, (f"synthetic, seed {self.seed}", other_inputs))),
-            "took": ", ".join(f"{part} {seconds:.0f} s" for part, seconds in self.seconds.items()),
-            **{f"skipped {name}": why for name, why in self.skipped.items()},
-        }
+    def keep(self, title: str, report: audit.Report) -> None:
+        """Keep an audit's report. A fault in the test itself, such as vacuous inputs, is our failure."""
+        self.audits[title] = report
+        self.fail(title, *(each.summary for each in report.verdicts.values() if each.status == "fail"))
 
-    def plain(self) -> dict[str, Any]:
-        names = "ok", "failures", "skipped", "devices", "threads", "versions", "seed", "seconds", "sameness"
-        return {name: getattr(self, name) for name in names}
+    def audit_bits(
+        self, reference: Any, candidates: Mapping[str, Any], inputs: Callable[..., Any], checks: Sequence[str]
+    ) -> None:
+        """Audit our own devices and thread counts, which must all give the reference's bits."""
+        title = "The reference's bits"
+        report = self.audits[title] = audit.check(
+            reference, candidates, inputs, only=("vacuity", *checks), seed=self.seed,
+            time_s=TIMEOUT_S, timeout_s=TIMEOUT_S, files=source_files(self.ENGINE),
+        )  # fmt: skip
+        self.fail(title, *report.findings)
+        self.determinism["reference"] = {"digest": (report.reference.digest or "")[:12]}
+        for name, result in report.results.items():
+            statuses = {check: result.verdicts[check].status for check in checks}
+            self.determinism[name] = {"digest": (result.digest or "")[:12], **statuses}

@@ -1,10 +1,13 @@
-"""What the rig's study found."""
+"""What the rig's study records."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from bitforbit import audit
-from bitforbit.studies.harness.study import CommonFindings
-from bitforbit.studies.rig.workloads import Deviation
+from bitforbit.studies.harness.study import Study
+from bitforbit.studies.harness.timing import Timing
+from bitforbit.studies.rig.scenes import Planted
+from bitforbit.studies.rig.workloads import SMALL_GICP, Deviation, Sizes
 
 
 @dataclass(frozen=True)
@@ -28,65 +31,62 @@ class Diagnostic:
 
 
 @dataclass(frozen=True)
-class Lap:
+class SolverTiming(Timing):
     """One solver on the moving rig."""
 
-    solver: str
     device: str
     points: int
-    wall_s: float  # the median of the rounds
-    samples_s: tuple[float, ...]
-    our_lead: audit.Speedup | None  # its time over ours on the same device; None for ours
-    miss: Deviation
-    right: bool | None  # converged, and within our bound; None for a rival
+    speedup: audit.Speedup | None  # its time over ours on the same device; None for ours
+    deviation: Deviation
+    correct: bool | None  # converged, and within our bound; None for a baseline
     digests: tuple[str, ...]  # the distinct ones, over the rounds
 
 
 @dataclass(frozen=True)
-class Side:
+class PairTiming:
     """One solver on a set of static pairs."""
 
     setting: str
     wall_s: float  # for a pair
-    miss: Deviation  # the worst of the set
+    deviation: Deviation  # the worst of the set
     answers: int  # distinct ones, in repeated runs on all the cores
 
 
 @dataclass(frozen=True)
-class Duel:
-    work: str
+class Comparison:
+    workload: str
     bound: Deviation  # the accuracy that small_gicp is held to
-    judged: bool  # whether that is the equal accuracy of the target
-    ours: Side
-    right: bool
-    rival: Side  # its fastest setting within the bound, or else its most accurate
+    equal_accuracy: bool  # or our looser bounds
+    ours: PairTiming
+    correct: bool
+    baseline: PairTiming  # its fastest setting within the bound, or else its most accurate
     within: bool
     settings: int  # how many were tried
-    our_lead: audit.Speedup
+    speedup: audit.Speedup
 
 
 @dataclass(frozen=True)
-class Size:
+class Growth:
+    """Ours at one length of the drive."""
+
     device: str
     points: int  # of each cloud
     wall_s: float
     input_bytes: int
     host_bytes: int | None  # the first call's peak over what was held before; None is unknown
     device_bytes: int | None
-    miss: Deviation
-    right: bool
-
-    @property
-    def bytes_a_point(self) -> float | None:
-        """Of both clouds, their own arrays included, on the host or the GPU, whichever holds more."""
-        if self.host_bytes is None or (self.device != "cpu" and self.device_bytes is None):
-            return None
-        return max(self.input_bytes + self.host_bytes, self.device_bytes or 0) / (2 * self.points)
+    bytes_a_point: float | None  # of both clouds, inputs included: on the host, or the GPU if that is more
+    deviation: Deviation
+    correct: bool
 
 
 @dataclass
-class Findings(CommonFindings):
+class RigStudy(Study):
+    ENGINE, LIBRARIES, MAX_SEED = "rig", ("scipy", SMALL_GICP), 2**31
+
+    sizes: Sizes
+    car: Mapping[str, Planted]  # the real scans, by side
     diagnostics: list[Diagnostic] = field(default_factory=list)
-    laps: list[Lap] = field(default_factory=list)
-    duels: list[Duel] = field(default_factory=list)
-    sizes: list[Size] = field(default_factory=list)
+    timings: list[SolverTiming] = field(default_factory=list)
+    comparisons: list[Comparison] = field(default_factory=list)
+    growth: list[Growth] = field(default_factory=list)

@@ -10,10 +10,9 @@ from bitforbit.core.errors import Error
 from bitforbit.rig import Cloud, Trajectory
 from bitforbit.studies.rig import scenes
 
-OURS, PUBLISHED, SMALL_GICP = "ours", "published design", "small_gicp"
-SEALED = ("rig", "core", "studies/rig")
+PUBLISHED, SMALL_GICP = "published design", "small_gicp"
 OFFSET_S = 0.0237  # No step of the published search lands on it.
-_LAP_S, _LAP_M = 20.0, 120.0
+_COPY_SPACING_S, _COPY_SPACING_M = 20.0, 120.0
 
 # T_top_side of the car's LiDARs, from coarse-to-fine GICP. There is no survey.
 CAR_MOUNTS = {
@@ -32,7 +31,7 @@ class Deviation(NamedTuple):
 
     def over(self, bound: "Deviation") -> float:
         """The greatest ratio to the bound, so at most 1 within it."""
-        ratios = [own / most for own, most in zip(self, bound, strict=True) if most]
+        ratios = [error / limit for error, limit in zip(self, bound, strict=True) if limit]
         return float(np.nan_to_num(ratios, nan=np.inf).max())
 
     def __str__(self) -> str:
@@ -46,7 +45,7 @@ PLANTED_BOUND, _PLANTED_POINTS = Deviation(0.02, 0.002, 0.0002), 200_000
 
 def planted_bound(points: int) -> Deviation:
     """Noise averages out less over fewer points."""
-    return Deviation(*(each * max(1, _PLANTED_POINTS / points) ** 0.5 for each in PLANTED_BOUND))
+    return Deviation(*(limit * max(1, _PLANTED_POINTS / points) ** 0.5 for limit in PLANTED_BOUND))
 
 
 def deviation(scene: scenes.Planted, transform: np.ndarray, offset_s: float = 0.0) -> Deviation:
@@ -56,44 +55,43 @@ def deviation(scene: scenes.Planted, transform: np.ndarray, offset_s: float = 0.
 
 
 @dataclass(frozen=True)
-class Extent:
-    audited: int  # points of each cloud, here and below
-    counted: int
-    raced: int
-    raced_rounds: int
-    pair_sizes: tuple[int, ...]
+class Sizes:
+    audited_points: int  # of each cloud, here and below
+    census_points: int
+    timed_points: int
+    timed_rounds: int
+    pair_points: tuple[int, ...]
     pair_draws: int
     pair_rounds: int
-    lap: int
-    laps: tuple[int, ...]
+    drive_points: int
+    drive_copies: tuple[int, ...]
 
 
-FULL = Extent(12_007, 48_000, 960_000, 3, (6_200, 50_000, 200_000), 4, 12, 250_000, (1, 4, 16, 40))
-QUICK = Extent(12_007, 48_000, 48_000, 2, (20_000,), 2, 8, 100_000, (1, 4))
+FULL = Sizes(12_007, 48_000, 960_000, 3, (6_200, 50_000, 200_000), 4, 12, 250_000, (1, 4, 16, 40))
+QUICK = Sizes(12_007, 48_000, 48_000, 2, (20_000,), 2, 8, 100_000, (1, 4))
 
 
 def moving(points: int, seed: int) -> scenes.Planted:
     return scenes.planted(points, seed, offset_s=OFFSET_S)
 
 
-def longer(scene: scenes.Planted, laps: int) -> scenes.Planted:
+def longer(scene: scenes.Planted, copies: int) -> scenes.Planted:
     """The same drive again and again, each time in a yard further on, so the map grows with the points."""
     assert scene.trajectory is not None
 
     def later(times: np.ndarray | None) -> np.ndarray:
-        return np.add.outer(_LAP_S * np.arange(laps), np.asarray(times)).reshape(-1)
+        return np.add.outer(_COPY_SPACING_S * np.arange(copies), np.asarray(times)).reshape(-1)
 
-    poses = np.tile(scene.trajectory.poses, (laps, 1, 1, 1))
-    poses[:, :, 0, 3] += _LAP_M * np.arange(laps)[:, None]
-    source, target = (
-        Cloud(np.tile(each.points, (laps, 1)), later(each.times)) for each in (scene.source, scene.target)
-    )
+    poses = np.tile(scene.trajectory.poses, (copies, 1, 1, 1))
+    poses[:, :, 0, 3] += _COPY_SPACING_M * np.arange(copies)[:, None]
+    clouds = scene.source, scene.target
+    source, target = (Cloud(np.tile(cloud.points, (copies, 1)), later(cloud.times)) for cloud in clouds)
     trajectory = Trajectory(later(scene.trajectory.times), poses.reshape(-1, 4, 4))
     return scenes.Planted(source, target, trajectory, scene.transform, scene.offset_s)
 
 
 def car(folder: Path) -> dict[str, scenes.Planted]:
-    """Each side's sweep against the top's, without the points that are no returns."""
+    """Each side's sweep against the top's, without the points that mark missing returns."""
     from bitforbit.rig import io
 
     def sweep(name: str) -> Cloud:

@@ -1,35 +1,52 @@
-"""Ours and its rivals as functions of one array. All of this runs in workers."""
+"""Ours and its baselines as functions of one array, for the workers."""
 
 import functools
 import importlib
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from bitforbit.audit.data.frameworks import FRAMEWORKS
+from bitforbit.core import pool
 from bitforbit.core.devices import index_of
 from bitforbit.core.errors import to_install
-from bitforbit.studies.softmax import workloads as cases
-from bitforbit.studies.softmax.baselines.variants import CUDNN, EPSILON, TILES, VARIANTS
-from bitforbit.studies.softmax.results import INDUCTOR, NUMPY, OURS, PYTORCH, Unavailable
+from bitforbit.studies.harness.isolation import Unavailable
+from bitforbit.studies.harness.study import OURS
+from bitforbit.studies.softmax.baselines import cudnn
+from bitforbit.studies.softmax.baselines.variants import CUDNN, VARIANTS
+from bitforbit.studies.softmax.results import INDUCTOR, NUMPY, PYTORCH
+from bitforbit.studies.softmax.workloads import EPSILON, PLAIN, RMS, TILES, Setting
 
 Function = Callable[..., Any]
 
 
-def launching() -> Any:
-    """That module, which cannot be imported without CuPy."""
-    return importlib.import_module("bitforbit.studies.softmax.baselines.launch")
+if TYPE_CHECKING:
+    from bitforbit.studies.softmax.baselines import launch as launch
+else:
+
+    class _Launch:
+        """That module, imported on first use since it needs CuPy."""
+
+        def __getattr__(self, name: str) -> Any:
+            return getattr(importlib.import_module("bitforbit.studies.softmax.baselines.launch"), name)
+
+    launch = _Launch()
+
+
+def baselines(on_cpu: bool, setting: Setting) -> list[str]:
+    """The libraries to compare with. In a study with a GPU, the CPU's slow compiles are left out."""
+    if on_cpu and setting.device != "cpu":
+        return [PYTORCH]
+    return [PYTORCH, *[INDUCTOR] * setting.sizes.inductor, *[NUMPY] * on_cpu]
 
 
 def open_device(device: str) -> None:
     if device != "cpu":
-        launching().select(index_of(device))
+        launch.select(index_of(device))
 
 
 def pytorch(device: str) -> Any:
-    from bitforbit.core import pool
-
     try:
         torch = importlib.import_module("torch")
     except ImportError:
@@ -43,13 +60,13 @@ def pytorch(device: str) -> Any:
 
 
 def library(name: str, device: str) -> str:
-    """Whose arrays a contender takes. Raises `Unavailable` if it cannot run here."""
+    """The library whose arrays an implementation takes. Raises `Unavailable` if it cannot run here."""
     if name in (PYTORCH, INDUCTOR):
         pytorch(device)
         return "torch"
     open_device(device)
     if name == CUDNN:
-        launching().cudnn.handle(index_of(device))
+        cudnn.handle(index_of(device))
     return "numpy" if device == "cpu" else "cupy"
 
 
@@ -59,7 +76,7 @@ def upload(host: np.ndarray, arrays: str, device: str) -> Any:
 
 def poison(array: Any) -> None:
     if FRAMEWORKS["cupy"].owns(array):
-        launching().poison(array)  # CuPy would compile a kernel for it.
+        launch.poison(array)  # CuPy would compile a kernel for it.
     else:
         array[...] = np.nan
 
@@ -74,7 +91,7 @@ def _torch_rms_softmax(x: Any) -> Any:
 
 def _in_numpy(operator: str, x: np.ndarray) -> np.ndarray:
     out = x - x.max(-1, keepdims=True)
-    if operator == cases.RMS:
+    if operator == RMS:
         out /= np.sqrt(np.square(x).mean(-1, keepdims=True) + np.float32(EPSILON))
     np.exp(out, out=out)
     out /= out.sum(-1, keepdims=True)
@@ -84,7 +101,7 @@ def _in_numpy(operator: str, x: np.ndarray) -> np.ndarray:
 @functools.cache
 def _compiled(function: Function) -> Function:
     """A kernel for each shape, tuned in this process and never by one that shared the GPU."""
-    dynamo, inductor = (importlib.import_module(f"torch.{each}.config") for each in ("_dynamo", "_inductor"))
+    dynamo, inductor = (importlib.import_module(f"torch.{part}.config") for part in ("_dynamo", "_inductor"))
     setattr(dynamo, "recompile_limit", 256)  # noqa: B010
     setattr(inductor, "autotune_local_cache", False)  # noqa: B010
     return importlib.import_module("torch").compile(function, fullgraph=True, dynamic=False)
@@ -95,8 +112,8 @@ def function(name: str, operator: str, device: str) -> Function:
         return getattr(importlib.import_module("bitforbit.softmax"), operator)
     library(name, device)
     if name in VARIANTS:
-        return functools.partial(launching().called, VARIANTS[name], TILES[0])
+        return functools.partial(launch.called, VARIANTS[name], TILES[0])
     if name == NUMPY:
         return functools.partial(_in_numpy, operator)
-    eager = _torch_softmax if operator == cases.PLAIN else _torch_rms_softmax
+    eager = _torch_softmax if operator == PLAIN else _torch_rms_softmax
     return _compiled(eager) if name == INDUCTOR else eager

@@ -1,253 +1,144 @@
-"""The softmax study as tables, as JSON and as a page."""
+"""The tables of the softmax study."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import astuple
 
 from bitforbit.core import versions
-from bitforbit.report import Facts, Page, Picture, Section, Table, Text
-from bitforbit.studies import aims
-from bitforbit.studies.harness import report as keeping
-from bitforbit.studies.softmax import plots, targets
-from bitforbit.studies.softmax import ratios as leads
-from bitforbit.studies.softmax import speed as racing
-from bitforbit.studies.softmax import storage as reading
+from bitforbit.report import Block, Facts, Section, Table, Text
+from bitforbit.studies.harness.report import Report, megabytes, non_empty, plain, table, text
+from bitforbit.studies.harness.study import OURS
+from bitforbit.studies.softmax import plots, ratios
 from bitforbit.studies.softmax.checks import required
-from bitforbit.studies.softmax.results import COPY, INDUCTOR, OURS, PYTORCH, Check, Entry, Lap, Race, Study
+from bitforbit.studies.softmax.ratios import fastest, ratio
+from bitforbit.studies.softmax.results import COPY, Benchmark, Check, Entry, Run, Runs
+from bitforbit.studies.softmax.workloads import CPU, ROUNDS, SPEED, SWEEP
 
-QUESTION = "Does one persistent kernel still pay?"
 _CLOCKS = {"GPU": "on the GPU", "CPU": "by the wall clock", "host": "on the host, without waiting"}
 _MAX_NAMED = 3
 
 
-def _us(lap: Lap | None) -> float | None:
-    return leads.median_s(lap) * 1e6 if lap else None
+def _named(names: Iterable[str], noun: str) -> str:
+    names = list(dict.fromkeys(names))
+    return "; ".join(names) if len(names) <= _MAX_NAMED else f"{len(names)} {noun}"
 
 
-def _counts(checks: Sequence[Check]) -> Table:
-    rows = [
-        (name, *required.counts(each for each in checks if each.name == name).values())
-        for name in required.SUBJECTS
-    ]
-    rows.append(("all", *required.counts(checks).values()))
-    return Table(["Check", *required.STATUSES], rows, "Required checks")
+def _checks(checks: Sequence[Check]) -> Iterator[Table]:
+    causes: dict[tuple[str, str], list[Check]] = {}  # Checks with one cause share a row.
+    for check in sorted(checks, key=lambda check: check.status):
+        if check.status not in ("pass", "reduced"):
+            causes.setdefault((check.status, check.detail), []).append(check)
+    yield table("What did not pass, the libraries' checks included", ({
+        "Check": _named((check.name for check in group), "checks"),
+        "Of": _named((check.subject for check in group), "subjects"), "Status": status, "Why": detail,
+    } for (status, detail), group in causes.items()))  # fmt: skip
+    groups = {name: [check for check in checks if check.name == name] for name in required.SUBJECTS}
+    rows = ({"Check": name, **required.counts(group)} for name, group in {**groups, "all": checks}.items())
+    yield table("Required checks", rows)
 
 
-def _open(checks: Sequence[Check]) -> Table:
-    """Those with one cause share a row."""
-    causes: dict[tuple[str, str], list[Check]] = {}
-    for each in checks:
-        if each.status not in ("pass", "reduced"):
-            causes.setdefault((each.status, each.detail), []).append(each)
-
-    def named(names: list[str], noun: str) -> str:
-        names = list(dict.fromkeys(names))
-        return "; ".join(names) if len(names) <= _MAX_NAMED else f"{len(names)} {noun}"
-
-    rows = [
-        (
-            named([each.name for each in own], "checks"),
-            named([each.subject for each in own], "subjects"),
-            *cause,
-        )
-        for cause, own in sorted(causes.items(), key=lambda each: each[0][0])
-    ]
-    return Table(["Check", "Of", "Status", "Why"], rows, "What did not pass, the rivals' checks included")
-
-
-def _contender(entry: Entry, races: Sequence[Race]) -> Sequence[object]:
-    laps = [race.lap(*entry) for race in races]
-    lead = leads.ratio(races, lambda race: race.lap(*entry), leads.fastest([OURS]))
-    judged = [each for each in laps if each and entry.contender != COPY]
-    right = all(each.right for each in judged) if judged else None
-    steady = len({each.row_digest for each in judged}) == 1 if len(judged) > 1 else None
-    return str(entry), *map(_us, laps), str(lead) if lead and entry != Entry(OURS) else None, right, steady
-
-
-def _times(hardware: str, races: Sequence[Race]) -> Iterator[Table]:
-    """For each operator, a row a contender and a column a batch."""
-    for operator in dict.fromkeys(each.work.operator for each in races):
-        own = [each for each in races if each.work.operator == operator]
-        rows = [
-            _contender(each, own) for each in dict.fromkeys(lap.entry for race in own for lap in race.laps)
-        ]
-        work, batches = own[0].work, [each.work.batch for each in own]
-        header = ["Contender", *batches, "Its time over ours (99%)", "Right", "Same bits in any batch"]
-        caption = f"{operator} of {work.columns:,} columns: us a call {_CLOCKS[work.clock]}, {hardware}"
-        yield Table(header, rows, caption)
-
-
-def _gains(hardware: str, races: Sequence[Race]) -> Table:
-    rows: list[Sequence[object]] = [
-        (what, *(str(gain) if (gain := leads.ratio([race], *picks)) else None for race in races))
-        for what, picks in leads.GAINS.items()
-    ]
-    for what, pick in ("The best persistent variant", leads.PERSISTENT), ("The best other", leads.OTHERS):
-        rows.append((what, *(str(lap.entry) if (lap := pick(race)) else None for race in races)))
-    header = ["Step", *(each.work.batch for each in races)]
-    return Table(header, rows, f"What each step gains, with its 99% interval, {hardware}")
-
-
-def _sweep(hardware: str, races: Sequence[Race]) -> Table:
-    ours, rows = leads.fastest([OURS]), []
-    for race in races:
-        lead = leads.ratio([race], leads.fastest([PYTORCH, INDUCTOR]), ours)
-        distance, own = leads.ratio([race], ours, leads.fastest([COPY])), ours(race)
-        times = [_us(race.lap(name)) for name in (OURS, PYTORCH, INDUCTOR, COPY)]
-        shape = race.work.dtype, race.work.rows, race.work.columns
-        rows.append((*shape, *times, lead and lead.value, distance and distance.value, own and own.right))
-    header = [
-        "Type",
-        "Rows",
-        "Columns",
-        OURS,
-        PYTORCH,
-        INDUCTOR,
-        "Copy",
-        "Our lead",
-        "Ours over copy",
-        "Right",
-    ]
-    return Table(header, rows, f"softmax at other sizes: us a call on the GPU, {hardware}")
-
-
-def _speeds(study: Study) -> Iterator[Table]:
-    for part, clock in (
-        (racing.ROUNDS, "GPU"),
-        (racing.SPEED, "GPU"),
-        (racing.SPEED, "host"),
-        (racing.CPU, "CPU"),
-    ):
-        for hardware, races in study.races(part, clock).items():
-            yield from _times(hardware, races)
-    yield from (_sweep(*each) for each in study.races(racing.SWEEP, "GPU").items())
-
-
-def _measures(study: Study) -> list[Table]:
-    errors: dict[str, list[Any]] = {}
-    for each in (each for run in study.runs for each in run.outputs):
-        errors.setdefault(each.subject, []).append(each.errors)
-    worst = [
-        (
-            subject,
-            len(own),
-            *(max(getattr(each, name) for each in own) for name in ("element", "row_l1", "row_sum")),
-        )
-        for subject, own in errors.items()
-    ]
-    traffic = dict.fromkeys(
-        (
-            each.kernel,
-            each.tile,
-            f"sm_{each.capability}",
-            each.wide_loads,
-            each.wide_stores,
-            each.loads,
-            each.stores,
-        )
-        for run in study.runs
-        for each in run.traffic
-    )
-    peaks = [
-        (each.call, run.hardware(each.place), each.input_bytes / 1e6, each.extra_bytes / 1e6)
-        for run in study.runs
-        for each in run.peaks
-    ]
-    instructions = ["Kernel", "Tile", "For", "LDG of 16 bytes", "STG of 16 bytes", "All LDG", "All STG"]
-    made = [
-        Table(["Contender", "Outputs", "Element, of its bound", "Row L1", "Row sum"], worst, "Worst errors"),
-        Table(["Call", "On", "Input MB", "MB beyond the result"], peaks, "Our peak memory"),
-        Table(
-            instructions, list(traffic), "Machine code. Narrow accesses serve ragged tiles and statistics."
-        ),
-    ]
-    return [each for each in made if each.rows]
-
-
-def answers(study: Study) -> dict[str, str]:
-    """To the study's question, by hardware."""
-    found = {hardware: leads.answer(races) for hardware, races in study.races(racing.ROUNDS, "GPU").items()}
-    untimed = [run.gpu for run in study.runs if run.gpu] or ["no GPU"]
-    return found or dict.fromkeys(untimed, "Not known: the variants were not timed.")
-
-
-def tables(study: Study) -> list[Table]:
-    """For a terminal. The page has more."""
-    checks = required.standing(study)
-    gains = [_gains(*each) for each in study.races(racing.ROUNDS, "GPU").items()]
-    made = [*_speeds(study), *gains, _open(checks), _counts(checks), aims.table(targets.judged(study))]
-    return [each for each in made if each.rows]
-
-
-def runs(study: Study) -> Iterator[Facts]:
-    for run in study.runs:
-        yield Facts(
-            {
-                "run": f"{run.id}, started {run.started}, {'in full' if run.full else 'reduced'}",
-                "machine": f"{run.machine}: {run.threads} threads of {run.cpu}, {run.gpu or 'no GPU'}",
-                "software": versions.in_words(run.versions),
-                "sources": run.sources,
-                "inputs": f"synthetic, seed {run.seed}",
-                "parts": ", ".join(f"{part} {seconds:.3g} s" for part, seconds in run.seconds.items()),
-                **{f"skipped {name}": why for name, why in run.skipped.items()},
-            }
-        )
-
-
-def printed(study: Study) -> list[Facts | Table | Text]:
-    passed = required.all_passed(required.standing(study))
-    answer = Facts({**answers(study), "required_checks_passed": passed})
-    return [*runs(study), *tables(study), Text(QUESTION), answer]
-
-
-def summary(study: Study) -> dict[str, Any]:
-    checks = required.standing(study)
-    failures = required.failures(checks)
+def _times(entry: Entry, benchmarks: Sequence[Benchmark]) -> dict[str, object]:
+    timings = {b.workload.batch: timing for b in benchmarks if (timing := b.of(*entry))}
+    checked = [] if entry.implementation == COPY else list(timings.values())
+    over_ours = None if entry == Entry(OURS) else ratio(benchmarks, lambda b: b.of(*entry), fastest(OURS))
     return {
-        "ok": not failures,
-        "required_checks_passed": required.all_passed(checks),
-        "counts": required.counts(checks),
-        "failures": failures,
-        "persistence": answers(study),
-        "targets": list(map(asdict, targets.judged(study))),
-        "checks": [{**asdict(each), "required": required.is_required(each)} for each in checks],
-        "runs": list(map(asdict, study.runs)),
-    }
+        "Implementation": str(entry), **{batch: timing.wall_s * 1e6 for batch, timing in timings.items()},
+        "Its time over ours (99%)": text(over_ours),
+        "Right": all(t.correct for t in checked) if checked else None,
+        "Same bits in any batch": len({t.row_digest for t in checked}) == 1 if len(checked) > 1 else None,
+    }  # fmt: skip
 
 
-def save(study: Study, folder: Path, overwrite: bool) -> None:
-    checks, found, rounds = required.standing(study), summary(study), study.races(racing.ROUNDS, "GPU")
-    every = [
-        (each.name, each.subject, each.status, each.detail) for each in checks if each.status != "not run"
-    ]
-    question: list[Text | Table | Picture] = [
-        *(Text(f"{hardware}: {text}" if rounds else text) for hardware, text in found["persistence"].items()),
-        *(_gains(*each) for each in rounds.items()),
-        *(plots.variants(*each) for each in rounds.items()),
-    ]
+def _swept(benchmark: Benchmark) -> dict[str, object]:
+    workload, ours = benchmark.workload, fastest(OURS)
+    speedup, over_copy = ratio([benchmark], ratios.LIBRARIES, ours), ratio([benchmark], ours, fastest(COPY))
+    return {
+        "Type": workload.dtype, "Rows": workload.rows, "Columns": workload.columns,
+        **{timing.implementation: timing.wall_s * 1e6 for timing in benchmark.timings},
+        "Speed-up": speedup and speedup.value, "Ours over copy": over_copy and over_copy.value,
+        "Right": (timing := ours(benchmark)) and timing.correct,
+    }  # fmt: skip
+
+
+def _speed(study: Runs) -> Iterator[Block]:
+    for part, clock in (ROUNDS, "GPU"), (SPEED, "GPU"), (SPEED, "host"), (CPU, "CPU"):
+        for hardware, benchmarks in study.benchmarks(part, clock).items():
+            for operator in dict.fromkeys(b.workload.operator for b in benchmarks):
+                batches = [b for b in benchmarks if b.workload.operator == operator]
+                entries = dict.fromkeys(timing.entry for b in batches for timing in b.timings)
+                what = f"{operator} of {batches[0].workload.columns:,} columns: us a call {_CLOCKS[clock]}"
+                yield table(f"{what}, {hardware}", (_times(entry, batches) for entry in entries))
+                if part != ROUNDS and clock != "host":
+                    yield plots.batches(hardware, batches)
+    for hardware, benchmarks in study.benchmarks(SWEEP, "GPU").items():
+        yield table(f"softmax at other sizes: us a call on the GPU, {hardware}", map(_swept, benchmarks))
+        yield from plots.sweep(hardware, benchmarks)
+    yield table("Our peak memory", ({
+        "Call": peak.call, "On": run.hardware(peak.place), "Input MB": megabytes(peak.input_bytes),
+        "MB beyond the result": megabytes(peak.extra_bytes),
+    } for run in study.runs for peak in run.peaks))  # fmt: skip
+
+
+def _gains(study: Runs) -> Iterator[Block]:
+    for hardware, benchmarks in study.benchmarks(ROUNDS, "GPU").items():
+        columns = {b.workload.batch: [b] for b in benchmarks} | {"All batches": benchmarks}
+        rows = [
+            {"Step": step, **{name: text(ratio(which, *picks)) for name, which in columns.items()}}
+            for step, picks in ratios.GAINS.items()
+        ]
+        for kind, pick in ("persistent", ratios.PERSISTENT), ("other", ratios.OTHERS):
+            best = {b.workload.batch: str(timing.entry) for b in benchmarks if (timing := pick(b))}
+            rows.append({"Step": f"The best {kind} variant", **best})
+        yield table(f"What each step gains, with its 99% interval, {hardware}", rows)
+        yield plots.variants(hardware, benchmarks)
+
+
+def _details(study: Runs, checks: Sequence[Check]) -> Iterator[Table]:
+    errors: dict[str, list[tuple[float, ...]]] = {}
+    for output in (output for run in study.runs for output in run.outputs):
+        errors.setdefault(output.subject, []).append(astuple(output.errors))
+    worst = [(subject, len(rows), *map(max, zip(*rows, strict=True))) for subject, rows in errors.items()]
+    yield Table(["Of", "Outputs", "Element, of its bound", "Row L1", "Row sum"], worst, "Worst errors")
+    traffic = list(dict.fromkeys(astuple(kernel) for run in study.runs for kernel in run.traffic))
+    header = ["Kernel", "Tile", "sm", "LDG of 16 bytes", "STG of 16 bytes", "All LDG", "All STG"]
+    yield Table(header, traffic, "Machine code. Narrow accesses serve ragged tiles and statistics.")
+    ran = [astuple(check) for check in checks if check.status != "not run"]
+    yield Table(["Check", "Of", "Status", "Found"], ran, "What ran")
+
+
+def _facts(run: Run) -> Facts:
+    return Facts({
+        "run": f"{run.id}, started {run.started}, {'in full' if run.full else 'reduced'}",
+        "machine": f"{run.machine}: {run.threads} threads of {run.cpu}, {run.gpu or 'no GPU'}",
+        "software": versions.in_words(run.versions), "sources": run.sources,
+        "inputs": f"synthetic; seed {run.seed}",
+        "took": ", ".join(f"{part} {seconds:.3g} s" for part, seconds in run.seconds.items()),
+        **{f"skipped {name}": reason for name, reason in run.skipped.items()},
+    })  # fmt: skip
+
+
+def answers(study: Runs) -> dict[str, str]:
+    """The answer to the study's question, by hardware."""
+    timed = {hardware: ratios.answer(found) for hardware, found in study.benchmarks(ROUNDS, "GPU").items()}
+    untimed = [run.gpu for run in study.runs if run.gpu] or ["no GPU"]
+    return timed or dict.fromkeys(untimed, "Not known: the variants were not timed.")
+
+
+def report(study: Runs) -> Report:
+    checks, answered = required.statuses(study), answers(study)
+    failures, passed, counts = required.failures(checks), required.all_passed(checks), required.counts(checks)
+    summary = {
+        "ok": not failures, "failures": failures, "required_checks_passed": passed, "counts": counts,
+        "persistence": answered, "runs": plain(study.runs),
+        "checks": [plain(check) | {"required": required.is_required(check)} for check in checks],
+    }  # fmt: skip
+    question = "Does one persistent kernel still pay?"
+    verdicts = [Text(f"{question} {hardware}: {answer}") for hardware, answer in answered.items()]
     sections = [
-        Section(
-            "Summary", [*map(Text, found["failures"]), aims.table(targets.judged(study)), _counts(checks)]
-        ),
-        Section(QUESTION, question),
-        Section("Speed", [*plots.speeds(study), *_speeds(study)]),
-        Section("Measurements", _measures(study)),
-        Section(
-            "Checks",
-            [
-                each
-                for each in (_open(checks), Table(["Check", "Of", "Status", "Found"], every, "What ran"))
-                if each.rows
-            ],
-        ),
-        Section("Runs", list(runs(study))),
+        Section("Runs", [*map(_facts, study.runs)]),
+        Section("Speed and memory", non_empty(_speed(study))),
+        Section("Persistence", [*_gains(study), *verdicts]),
+        Section("Checks", [*non_empty(_checks(checks)), Facts({"required_checks_passed": passed})]),
     ]
-    headline = {"all required checks passed": found["required_checks_passed"], **found["counts"]}
-    page = Page(
-        "The softmax study",
-        keeping.verdict(found["ok"]),
-        headline,
-        [each for each in sections if each.blocks],
-    )
-    keeping.save(reading.NAME, page, found, study.reports, folder, overwrite)
+    details = Section("Details", non_empty(_details(study, checks)))
+    headline = {"all checks passed": passed, **counts}
+    return Report("softmax", summary, sections, study.audits, [details], headline)

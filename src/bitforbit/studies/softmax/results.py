@@ -1,22 +1,20 @@
-"""What a run of the study found. A study is a list of runs, perhaps from several machines."""
+"""What the softmax study records. A study is a list of runs, perhaps from several machines."""
 
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from bitforbit import audit
 from bitforbit.core.text import counted
+from bitforbit.studies.harness.study import OURS
+from bitforbit.studies.harness.timing import Timing
 from bitforbit.studies.softmax.workloads import Errors
 
-OURS, PYTORCH, INDUCTOR, NUMPY, COPY = "bitforbit", "PyTorch", "Inductor", "NumPy", "one read and one write"
+PYTORCH, INDUCTOR, NUMPY, COPY = "PyTorch", "Inductor", "NumPy", "one read and one write"
 OURS_ON_CPU, OURS_ON_GPU = f"{OURS}, CPU", f"{OURS}, GPU"
 
 # "reduced" is a pass at sizes below the study's own.
 Status = Literal["pass", "reduced", "inconclusive", "not run", "fail"]
 Finding = tuple[Status, str]
-
-
-class Unavailable(Exception):
-    """Something that a check needs is missing here, which is no failure."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +26,7 @@ class Check:
 
     @property
     def is_ours(self) -> bool:
-        """The variants are, since we wrote them."""
+        """Whether a failure is ours. The variants count, since we wrote them."""
         return self.subject.partition(",")[0] not in (PYTORCH, INDUCTOR, NUMPY, COPY)
 
 
@@ -43,7 +41,7 @@ class Output:
 
 
 @dataclass(frozen=True)
-class Work:
+class Workload:
     clock: Literal["GPU", "CPU", "host"]  # The last is the host's time to queue a call on a GPU.
     operator: str
     rows: int
@@ -59,34 +57,32 @@ class Work:
 
 
 class Entry(NamedTuple):
-    contender: str
+    implementation: str
     tile: int = 0  # of a variant
 
     def __str__(self) -> str:
-        return f"{self.contender}, tile {self.tile:,}" if self.tile else self.contender
+        return f"{self.implementation}, tile {self.tile:,}" if self.tile else self.implementation
 
 
 @dataclass(frozen=True)
-class Lap:
-    contender: str
+class EntryTiming(Timing):
     tile: int
-    samples_s: tuple[float, ...] = field(repr=False)  # a call's time in each round
-    right: bool
+    correct: bool
     row_digest: str  # of its first row, whose input is the same at every batch size
 
     @property
     def entry(self) -> Entry:
-        return Entry(self.contender, self.tile)
+        return Entry(self.implementation, self.tile)
 
 
 @dataclass(frozen=True)
-class Race:
+class Benchmark:
     part: str
-    work: Work
-    laps: tuple[Lap, ...]
+    workload: Workload
+    timings: tuple[EntryTiming, ...]
 
-    def lap(self, contender: str, tile: int = 0) -> Lap | None:
-        return next((each for each in self.laps if each.entry == (contender, tile)), None)
+    def of(self, name: str, tile: int = 0) -> EntryTiming | None:
+        return next((timing for timing in self.timings if timing.entry == (name, tile)), None)
 
 
 @dataclass(frozen=True)
@@ -124,7 +120,7 @@ class Run:
     full: bool
     checks: list[Check] = field(default_factory=list)
     outputs: list[Output] = field(default_factory=list)
-    races: list[Race] = field(default_factory=list)
+    benchmarks: list[Benchmark] = field(default_factory=list)
     peaks: list[Peak] = field(default_factory=list)
     traffic: list[Traffic] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)  # with the reason
@@ -139,15 +135,17 @@ class Run:
 
 
 @dataclass
-class Study:
-    runs: list[Run] = field(default_factory=list)
-    reports: dict[str, audit.Report] = field(default_factory=dict, repr=False)  # by run
+class Runs:
+    """This run and the merged ones."""
 
-    def races(self, part: str, clock: str) -> dict[str, list[Race]]:
-        """By hardware. Of a race that a machine ran twice, a full one counts first and then the later."""
-        latest: dict[str, dict[Work, Race]] = {}
-        for run in sorted(self.runs, key=lambda each: (each.full, each.started)):
-            for race in run.races:
-                if (race.part, race.work.clock) == (part, clock):
-                    latest.setdefault(run.hardware(clock), {})[race.work] = race
-        return {where: sorted(own.values(), key=lambda each: each.work.rows) for where, own in latest.items()}
+    runs: list[Run] = field(default_factory=list)
+    audits: dict[str, audit.Report] = field(default_factory=dict, repr=False)  # by the run's id
+
+    def benchmarks(self, part: str, clock: str) -> dict[str, list[Benchmark]]:
+        """By hardware. Of one that a machine ran twice, a full one counts first and then the later."""
+        latest: dict[str, dict[Workload, Benchmark]] = {}
+        for run in sorted(self.runs, key=lambda run: (run.full, run.started)):
+            for benchmark in run.benchmarks:
+                if (benchmark.part, benchmark.workload.clock) == (part, clock):
+                    latest.setdefault(run.hardware(clock), {})[benchmark.workload] = benchmark
+        return {on: sorted(found.values(), key=lambda b: b.workload.rows) for on, found in latest.items()}

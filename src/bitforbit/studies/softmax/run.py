@@ -4,201 +4,169 @@ import contextlib
 import hashlib
 import platform
 import secrets
-import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from bitforbit.core import devices, pool, versions
-from bitforbit.core.errors import Error, whole_number
-from bitforbit.core.progress import Progress, quiet
-from bitforbit.studies.aims import among
-from bitforbit.studies.harness import report as keeping
-from bitforbit.studies.harness.isolation import Bench, Trouble
-from bitforbit.studies.harness.study import studied
-from bitforbit.studies.softmax import implementations as contenders
-from bitforbit.studies.softmax import peaks
-from bitforbit.studies.softmax import speed as racing
-from bitforbit.studies.softmax import storage as reading
-from bitforbit.studies.softmax import workloads as cases
+from bitforbit.core.errors import Error
+from bitforbit.studies.harness.isolation import JobError, Process
+from bitforbit.studies.harness.study import OURS, Options, Study, choose, label, source_files
+from bitforbit.studies.softmax import implementations, speed, storage
 from bitforbit.studies.softmax.baselines import variants
-from bitforbit.studies.softmax.checks import audited as auditing
-from bitforbit.studies.softmax.checks import memory as traffic
-from bitforbit.studies.softmax.checks import outputs as inspecting
-from bitforbit.studies.softmax.checks import required
-from bitforbit.studies.softmax.checks import sanitizers as sanitizing
-from bitforbit.studies.softmax.checks.outputs import GPU_SUBJECTS, Setting
-from bitforbit.studies.softmax.results import OURS_ON_CPU, OURS_ON_GPU, Run, Study
+from bitforbit.studies.softmax.checks import audited, memory, outputs, required, sanitizers
+from bitforbit.studies.softmax.implementations import launch
+from bitforbit.studies.softmax.results import OURS_ON_CPU, Finding, Run, Runs
+from bitforbit.studies.softmax.workloads import CPU, FULL, ROUNDS, SPEED, SWEEP, TIMEOUT_S, Setting, Sizes
+
+NO_PART = "none"
+_GPU_ONLY = (ROUNDS, SPEED, "stress", "sanitizers", SWEEP)
+_USUAL_CAPABILITY = 90  # whose code is counted where there is no GPU
+
+
+@dataclass
+class SoftmaxStudy(Study):
+    """Its jobs share a process. What they find goes into `record`, which joins the `merged` runs."""
+
+    ENGINE, MAX_SEED = "softmax", 2**32
+    LIBRARIES = "torch", "triton", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13"
+
+    sizes: Sizes
+    merged: Runs
+    process: Process = field(init=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.setting, gpu = Setting(self.device.name, self.sizes, self.seed), self.device.kind == "cuda"
+        self.gpu_subjects = outputs.GPU_SUBJECTS if gpu else ()
+        serial, self.capability = launch.identity(self.device.index) if gpu else (b"", _USUAL_CAPABILITY)
+        with contextlib.suppress(OSError):
+            serial = Path("/proc/sys/kernel/random/boot_id").read_bytes() + serial
+        sources = sorted(path.read_bytes().replace(b"\r\n", b"\n") for path in source_files(self.ENGINE))
+        self.record = Run(
+            id=secrets.token_hex(4), started=versions.now(), seed=self.seed, full=self.sizes == FULL,
+            machine=hashlib.sha256(platform.node().encode() + serial).hexdigest()[:6], threads=self.threads,
+            cpu=devices.resolve("cpu").description, gpu=self.device.description if gpu else None,
+            sources=hashlib.sha256(b"".join(sources)).hexdigest()[:12], versions=self.versions,
+            skipped=self.skipped, seconds=self.seconds,
+        )  # fmt: skip
+
+    def fail(self, title: str, *reasons: str) -> None:
+        for reason in reasons:
+            self.record.note(title, "the study", "fail", reason)
+
+    @contextlib.contextmanager
+    def checking(self, subject: str, *checks: str) -> Iterator[Callable[..., None]]:
+        """Yield a function that notes a finding for each check. A failed job is noted for all of them."""
+
+        def note(*findings: Finding) -> None:
+            for check, finding in zip(checks, findings, strict=True):
+                self.record.note(check, subject, *finding)
+
+        self.announce(f"Checking {checks[0]}")
+        try:
+            yield note
+        except JobError as error:
+            note(*[(error.status, str(error))] * len(checks))
+
+
+def _outputs(study: SoftmaxStudy) -> None:
+    for subject in OURS_ON_CPU, *study.gpu_subjects:
+        with study.checking(subject, required.OUTPUTS) as note:
+            finding, results = study.process.run(outputs.outputs, study.setting, subject)
+            study.record.outputs += results
+            note(finding)
+    for subject, finding in outputs.bitwise_groups(study.record.outputs).items():
+        study.record.note(required.GROUPS, subject, *finding)
+    for subject in variants.VARIANTS if study.gpu_subjects else ():
+        with study.checking(subject, required.INTERMEDIATES, required.TRACES) as note:
+            note(*study.process.run(outputs.traced, study.setting, subject))
+
+
+def _timed(part: str, study: SoftmaxStudy) -> None:
+    speed.measure(part, study.setting, study.process, study.record, study.announce)
+
+
+def _stress(study: SoftmaxStudy) -> None:
+    for subject in required.SUBJECTS[required.STRESS]:
+        with study.checking(subject, required.STRESS) as note:
+            note(study.process.run(outputs.stress, study.setting, subject))
+
+
+def _counts(study: SoftmaxStudy) -> None:
+    for tile in study.sizes.tiles:
+        with study.checking(f"tiles of {tile:,}", required.TRAFFIC) as note:
+            finding, kernels = study.process.run(memory.traffic, tile, study.capability)
+            study.record.traffic += kernels
+            note(finding)
+    for subject in study.gpu_subjects:
+        with study.checking(subject, required.KERNELS) as note:
+            note(study.process.run(outputs.kernel_count, study.setting, subject))
+    study.process.restart()  # The profiler leaves a process slower.
+
+
+def _memory(study: SoftmaxStudy) -> None:
+    study.process.restart()  # Ours may have kept a temporary of an earlier call.
+    for device in dict.fromkeys(("cpu", study.device.name)):
+        for call in memory.CALLS:
+            with study.checking(label(OURS, device), f"memory of {call}"):
+                study.record.peaks.append(study.process.run(memory.peak, study.setting, call, device))
+
+
+def _audit(study: SoftmaxStudy) -> None:
+    subjects, candidates = dict[str, tuple[str, str]](), {}
+    for device in dict.fromkeys(("cpu", study.device.name)):
+        names = OURS, *implementations.baselines(device == "cpu", study.setting)
+        subjects |= {label(name, device): (name, device) for name in names}
+    subjects |= {name: (name, study.device.name) for name in variants.VARIANTS if study.gpu_subjects}
+    for subject, (name, device) in subjects.items():
+        with study.checking(subject, required.AUDIT):
+            arrays = study.process.run(implementations.library, name, device)
+            candidates[subject] = audited.candidate(name, device, arrays)
+    report = audited.check(study.setting, candidates, study.options.progress)
+    study.merged.audits[study.record.id] = report
+    for subject, result in report.results.items():
+        study.record.note(required.AUDIT, subject, *audited.finding(report, result))
+
+
+def _sanitizers(study: SoftmaxStudy) -> None:
+    for tool, subject, finding in sanitizers.run(study.setting):
+        study.record.note(tool, subject, *finding)
+        study.announce("Running the sanitizers")
+
 
 # The cheapest for what they tell come first, in case the run is cut short.
-PARTS = (
-    "outputs", racing.ROUNDS, racing.SPEED, "stress", "counts", "memory", racing.CPU, auditing.NAME,
-    "sanitizers", racing.SWEEP,
-)  # fmt: skip
-NO_PART = "none"
-_GPU_ONLY = (racing.ROUNDS, racing.SPEED, "stress", "sanitizers", racing.SWEEP)
-_USUAL_CAPABILITY = 90  # whose code is counted where there is no GPU
-_SAVE_EVERY_S = 20
+PARTS: dict[str, Callable[[SoftmaxStudy], None]] = {
+    "outputs": _outputs, ROUNDS: partial(_timed, ROUNDS), SPEED: partial(_timed, SPEED), "stress": _stress,
+    "counts": _counts, "memory": _memory, CPU: partial(_timed, CPU), "audit": _audit,
+    "sanitizers": _sanitizers, SWEEP: partial(_timed, SWEEP),
+}  # fmt: skip
 
 
-class _Examiner:
-    """Each part yields what it is about to do."""
-
-    def __init__(
-        self, setting: Setting, capability: int, bench: Bench, study: Study, progress: Progress
-    ) -> None:
-        self._setting, self._capability, self._bench = setting, capability, bench
-        self._study, self._run, self._progress = study, study.runs[-1], progress
-        self._on_gpu = GPU_SUBJECTS if setting.device != "cpu" else ()
-
-    def part(self, name: str) -> Iterator[str]:
-        if name in (racing.ROUNDS, racing.SPEED, racing.CPU, racing.SWEEP):
-            return racing.run(name, self._setting, self._bench, self._run)
-        return getattr(self, f"_{name}")()
-
-    def _outputs(self) -> Iterator[str]:
-        setting, run = self._setting, self._run
-        yield "Checking outputs"
-        for subject in OURS_ON_CPU, *self._on_gpu:
-            try:
-                finding, outputs = self._bench.ask(inspecting.outputs, setting, subject)
-            except Trouble as trouble:
-                finding, outputs = trouble.finding, []
-            run.note(required.OUTPUTS, subject, *finding)
-            run.outputs += outputs
-        for subject, finding in inspecting.groups(run.outputs).items():
-            run.note(required.GROUPS, subject, *finding)
-        for subject in variants.VARIANTS if self._on_gpu else ():
-            yield "Checking intermediates and traces"
-            try:
-                findings = self._bench.ask(inspecting.traced, setting, subject)
-            except Trouble as trouble:
-                findings = trouble.finding, trouble.finding
-            for name, finding in zip((required.INTERMEDIATES, required.TRACES), findings, strict=True):
-                run.note(name, subject, *finding)
-
-    def _stress(self) -> Iterator[str]:
-        for subject in required.SUBJECTS[required.STRESS]:
-            yield "Replaying under stress"
-            self._run.note(
-                required.STRESS, subject, *self._bench.finding(inspecting.stress, self._setting, subject)
-            )
-
-    def _counts(self) -> Iterator[str]:
-        setting, run = self._setting, self._run
-        yield "Counting loads, stores and kernels"
-        for tile in setting.extent.tiles:
-            try:
-                finding, counted = self._bench.ask(traffic.counted, tile, self._capability)
-            except Trouble as trouble:
-                finding, counted = trouble.finding, []
-            run.note(required.TRAFFIC, f"tiles of {tile:,}", *finding)
-            run.traffic += counted
-        for subject in self._on_gpu:
-            run.note(
-                required.KERNELS, subject, *self._bench.finding(inspecting.kernel_count, setting, subject)
-            )
-        self._bench.restart()  # The profiler leaves a process slower, and what follows wants a fresh one.
-
-    def _memory(self) -> Iterator[str]:
-        yield "Measuring memory"
-        self._bench.restart()  # Ours may have kept a temporary of an earlier call.
-        for device in dict.fromkeys(("cpu", self._setting.device)):
-            for call in peaks.CALLS:
-                try:
-                    self._run.peaks.append(self._bench.ask(peaks.measured, self._setting, call, device))
-                except Trouble as trouble:
-                    subject = OURS_ON_CPU if device == "cpu" else OURS_ON_GPU
-                    self._run.note(f"memory of {call}", subject, *trouble.finding)
-
-    def _audit(self) -> Iterator[str]:
-        yield "Auditing"
-        self._study.reports[self._run.id] = auditing.run(
-            self._setting, self._bench, self._run, self._progress
-        )
-
-    def _sanitizers(self) -> Iterator[str]:
-        yield "Running the sanitizers"
-        for tool, subject, finding in sanitizing.run(self._setting):
-            self._run.note(tool, subject, *finding)
-            yield "Running the sanitizers"
-
-
-def _new_run(gpu: devices.Device | None, seed: int, full: bool) -> tuple[Run, int]:
-    """With the compute capability to count instructions for."""
-    serial, capability = contenders.launching().identity(gpu.index) if gpu else (b"", _USUAL_CAPABILITY)
-    boot = b""
-    with contextlib.suppress(OSError):
-        boot = Path("/proc/sys/kernel/random/boot_id").read_bytes()
-    sources = sorted(
-        each.read_bytes().replace(b"\r\n", b"\n") for each in keeping.source_files(*auditing.SEALED)
-    )
-    run = Run(
-        id=secrets.token_hex(4),
-        started=versions.now(),
-        machine=hashlib.sha256(platform.node().encode() + boot + serial).hexdigest()[:6],
-        cpu=devices.resolve("cpu").description,
-        threads=pool.thread_count(),
-        gpu=gpu.description if gpu else None,
-        versions=versions.installed(("torch", "triton", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13")),
-        sources=hashlib.sha256(b"".join(sources)).hexdigest()[:12],
-        seed=seed,
-        full=full,
-    )
-    return run, capability
-
-
-def _compile_ahead(extent: cases.Extent, capability: int) -> None:
+def _compile_variants(sizes: Sizes, capability: int) -> None:
     """Side by side, into the cache. A source that does not compile fails the checks that need it."""
     from bitforbit.core import nvrtc
 
-    texts = [variants.source(tile, tracing) for tile in extent.tiles for tracing in (False, True)]
+    sources = [variants.source(tile, tracing) for tile in sizes.tiles for tracing in (False, True)]
     with contextlib.suppress(Exception):
-        pool.for_each(lambda number: nvrtc.cubin(texts[number], capability), len(texts), pool.thread_count())
+        pool.for_each(lambda i: nvrtc.cubin(sources[i], capability), len(sources), pool.thread_count())
 
 
-def study(
-    extent: cases.Extent = cases.FULL,
-    *,
-    device: str = "auto",
-    parts: Sequence[str] = PARTS,
-    merge: Sequence[str | Path] = (),
-    seed: int = 0,
-    progress: Progress = quiet,
-    so_far: Callable[[Study], None] = lambda _: None,
-) -> Study:
-    """`merge` names saved studies. `so_far` is called between parts, and now and then within a long one."""
-    seed, parts = whole_number(seed, "seed", 0, 2**32), among("part", parts, (*PARTS, NO_PART))
-    chosen, found = studied(device), reading.merged(*map(reading.load, merge))
-    if not (parts := [each for each in parts if each != NO_PART]):
-        if not found.runs:
-            raise Error(
-                "There is nothing to measure or to merge. Choose a part, or name a study with --merge."
-            )
-        return found
-
-    gpu = chosen if chosen.kind == "cuda" else None
-    run, capability = _new_run(gpu, seed, extent == cases.FULL)
-    found.runs.append(run)
-    if not extent.inductor:
-        run.skipped["Inductor"] = "it compiles for too long for a quick study"
-    if gpu:
-        progress("Compiling the variants", 0, 0)
-        _compile_ahead(extent, capability)
-    else:
-        run.skipped["the GPU"] = devices.cuda_problem() or "the CPU was chosen"
-    with Bench() as bench:
-        examiner = _Examiner(Setting(chosen.name, extent, seed), capability, bench, found, progress)
-        for number, part in enumerate(each for each in parts if gpu or each not in _GPU_ONLY):
-            if number:
-                so_far(found)
-            began = saved = time.monotonic()
-            try:
-                for doing in examiner.part(part):
-                    progress(doing, 0, 0)
-                    if time.monotonic() > saved + _SAVE_EVERY_S:
-                        so_far(found)
-                        saved = time.monotonic()
-            except Error as error:
-                run.note(part, "the study", "fail", str(error))
-            run.seconds[part] = time.monotonic() - began
-    return found
+def run(sizes: Sizes, options: Options, merge: Sequence[str | Path] = ()) -> Runs:
+    """Run the study, and return it together with the saved ones that `merge` names."""
+    parts = [part for part in choose("part", options.parts or PARTS, (*PARTS, NO_PART)) if part != NO_PART]
+    merged = storage.merged(*map(storage.load, merge))
+    study = SoftmaxStudy(replace(options, parts=(), save=lambda _: options.save(merged)), sizes, merged)
+    if not parts and not merged.runs:
+        raise Error("There is nothing to measure or to merge. Choose a part, or name a study with --merge.")
+    if parts:
+        merged.runs.append(study.record)
+        if not sizes.inductor:
+            study.skipped["Inductor"] = "it compiles for too long for a quick study"
+        if study.gpu_subjects:
+            study.announce("Compiling the variants")
+            _compile_variants(sizes, study.capability)
+        with Process(TIMEOUT_S) as study.process:
+            study.run({part: PARTS[part] for part in parts if study.gpu_subjects or part not in _GPU_ONLY})
+    return merged

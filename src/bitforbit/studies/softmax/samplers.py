@@ -1,10 +1,10 @@
-"""In a worker: the contenders of one race, each made ready and judged, then timed in shuffled rounds."""
+"""In a worker: the entries of one benchmark, each prepared and checked, then timed in shuffled rounds."""
 
 import functools
 import math
-import random
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,186 +12,173 @@ import numpy as np
 from bitforbit.audit.data.frameworks import FRAMEWORKS, dtype_named
 from bitforbit.audit.gpu import driver, graph_capture
 from bitforbit.core.devices import index_of
-from bitforbit.studies.harness.timing import timed
-from bitforbit.studies.softmax import implementations as contenders
-from bitforbit.studies.softmax import workloads as cases
+from bitforbit.studies.harness.isolation import Unavailable
+from bitforbit.studies.harness.study import OURS
+from bitforbit.studies.harness.timing import looped, rounds, timed
+from bitforbit.studies.softmax import implementations, workloads
 from bitforbit.studies.softmax.baselines.variants import VARIANTS
-from bitforbit.studies.softmax.checks.outputs import Setting, digest
-from bitforbit.studies.softmax.results import COPY, INDUCTOR, NUMPY, OURS, Entry, Lap, Unavailable, Work
-from bitforbit.studies.softmax.workloads import Case
+from bitforbit.studies.softmax.implementations import launch
+from bitforbit.studies.softmax.results import COPY, INDUCTOR, NUMPY, Entry, EntryTiming, Workload
+from bitforbit.studies.softmax.workloads import Case, Setting, digest
 
 _DISTINCT_ROWS = 16  # Later rows repeat them, which spares the host and changes no time.
 _GRAPH_ELEMENTS = 1 << 28  # A graph of larger calls has fewer of them.
-_COPIES = 7  # of the input that a race holds: its own, four results and a rival's temporaries
+_COPIES = 7  # of the input that a benchmark holds: its own, four results and a baseline's temporaries
 _HOST_CALLS = 200
-_TURN_S = 0.01
-_SETTLE_S = 0.025  # OpenMP's threads spin for a while after their work, on the next contender's cores.
+_SAMPLE_S = 0.01
+_SETTLE_S = 0.025  # OpenMP's threads spin for a while after their work, on the next implementation's cores.
 
 
-class _Lane(NamedTuple):
+class _Prepared(NamedTuple):
     run: Callable[[], Any]
     calls: int  # in one run
-    right: bool
-    row_digest: str
+    timing: EntryTiming  # without its samples
     kept: Any
 
 
-def _repeated(call: Callable[[], Any], times: int) -> Callable[[], Any]:
-    def run() -> Any:
-        for _ in range(times - 1):
-            call()  # Its result is dropped, so every call gets the same memory.
-        return call()
-
-    return run
-
-
-class _Track:
-    def __init__(self, setting: Setting, work: Work) -> None:
-        self._extent, self._work = setting.extent, work
-        self._device = "cpu" if work.clock == "CPU" else setting.device
-        rows = Case("normal", min(work.rows, _DISTINCT_ROWS), work.columns).drawn(setting.seed)
-        self._host = rows.astype(dtype_named(work.dtype))
+class _Sampler:
+    def __init__(self, setting: Setting, workload: Workload) -> None:
+        self._sizes, self._workload = setting.sizes, workload
+        self._device = "cpu" if workload.clock == "CPU" else setting.device
+        rows = Case("normal", min(workload.rows, _DISTINCT_ROWS), workload.columns).drawn(setting.seed)
+        self._host = rows.astype(dtype_named(workload.dtype))
         self._inputs: dict[str, Any] = {}
-        self.lanes: dict[Entry, _Lane] = {}
+        self.prepared: dict[Entry, _Prepared] = {}
 
     def _library(self, name: str) -> str:
-        """Ours takes the rivals' tensors where there are any, so that all pay for the same allocator."""
+        """Ours takes the baselines' tensors where there are any, so that all pay for the same allocator."""
         if name not in (OURS, COPY):
-            return contenders.library(name, self._device)
+            return implementations.library(name, self._device)
         try:
-            return contenders.library(INDUCTOR, self._device)
+            return implementations.library(INDUCTOR, self._device)
         except Unavailable:
-            if self._work.dtype != "float32":
+            if self._workload.dtype != "float32":
                 raise
-            return contenders.library(NUMPY, self._device)
+            return implementations.library(NUMPY, self._device)
 
     def input(self, arrays: str) -> Any:
         if arrays not in self._inputs:
-            work, rows = self._work, contenders.upload(self._host, arrays, self._device)
+            workload, rows = self._workload, implementations.upload(self._host, arrays, self._device)
             if arrays == "torch":
                 if self._device != "cpu":
                     self._require_room()
-                x = rows.new_empty((work.rows, work.columns))
+                x = rows.new_empty((workload.rows, workload.columns))
             else:
-                x = FRAMEWORKS[arrays].module.empty((work.rows, work.columns), rows.dtype)
-            for start in range(0, work.rows, len(rows)):
-                x[start : start + len(rows)] = rows[: work.rows - start]
+                x = FRAMEWORKS[arrays].module.empty((workload.rows, workload.columns), rows.dtype)
+            for start in range(0, workload.rows, len(rows)):
+                x[start : start + len(rows)] = rows[: workload.rows - start]
             self._inputs[arrays] = x
         return self._inputs[arrays]
 
     def _require_room(self) -> None:
-        cuda, work = contenders.pytorch(self._device).cuda, self._work
+        cuda, workload = implementations.pytorch(self._device).cuda, self._workload
         cuda.empty_cache()
-        if (needed := _COPIES * work.rows * work.columns * self._host.itemsize) > cuda.mem_get_info()[0]:
+        needed = _COPIES * workload.rows * workload.columns * self._host.itemsize
+        if needed > cuda.mem_get_info()[0]:
             raise Unavailable(f"It needs {needed / 1e9:.3g} GB of free GPU memory.")
 
     @functools.cached_property
     def _out(self) -> Any:
-        """Shared by all who take CuPy's arrays."""
-        return FRAMEWORKS["cupy"].module.empty((self._work.rows, self._work.columns), np.float32)
+        """The output of all entries that take CuPy's arrays."""
+        return FRAMEWORKS["cupy"].module.empty((self._workload.rows, self._workload.columns), np.float32)
 
     def _call(self, name: str, arrays: str) -> Callable[[], Any]:
         x, module = self.input(arrays), FRAMEWORKS[arrays].module
         if name == COPY and arrays == "cupy":
-            return functools.partial(contenders.launching().copy, self._out, x)
+            return functools.partial(launch.copy, self._out, x)
         if name == COPY:
             return functools.partial(module.multiply, x, 2, out=module.empty_like(x))
-        function = contenders.function(name, self._work.operator, self._device)
+        function = implementations.function(name, self._workload.operator, self._device)
         if arrays == "cupy":
             return functools.partial(function, x, out=self._out)
         return functools.partial(function, x)
 
     def _as_graph(self, entry: Entry, arrays: str, calls: int) -> tuple[Callable[[], Any], Any, Any]:
         """The replay, the array that it fills, and what must outlive it."""
-        if entry.contender in VARIANTS:
-            x, variant = self.input(arrays), VARIANTS[entry.contender]
-            launches = contenders.launching().Launches(variant, entry.tile, x, self._out)
-            return launches.as_studied(calls), self._out, None
-        call = self._call(entry.contender, arrays)
+        if entry.implementation in VARIANTS:
+            x, variant = self.input(arrays), VARIANTS[entry.implementation]
+            launches = launch.Launches(variant, entry.tile, x, self._out)
+            return launches.runner(calls), self._out, None
+        call = self._call(entry.implementation, arrays)
         call()  # Compiling and tuning come first.
         driver.synchronize()
         if arrays == "cupy":
-            return contenders.launching().Graph(index_of(self._device), call, calls), self._out, None
-        replay, (result, _) = graph_capture.captured(arrays, _repeated(call, calls))
+            return launch.Graph(index_of(self._device), call, calls), self._out, None
+        replay, (result, _) = graph_capture.captured(arrays, looped(call, calls))
         return replay, result, (call, result)
 
     @functools.cached_property
     def _expected(self) -> np.ndarray:
-        return cases.expected(self._host, self._work.operator)
+        return workloads.expected(self._host, self._workload.operator)
 
-    def _judged(self, result: Any, arrays: str) -> tuple[bool, str]:
-        """The first row and the last few."""
-        rows, count = self._work.rows, len(self._host)
-        first, last = (FRAMEWORKS[arrays].to_host(each) for each in (result[:1], result[rows - count :]))
+    def _checked(self, result: Any, arrays: str) -> tuple[bool, str]:
+        """Whether the first row and the last few are correct, and the first one's digest."""
+        rows, count = self._workload.rows, len(self._host)
+        first, last = (FRAMEWORKS[arrays].to_host(part) for part in (result[:1], result[rows - count :]))
         wanted = self._expected[[0, *(row % count for row in range(rows - count, rows))]]
         got = np.concatenate([first, last])
-        if self._work.dtype == "float32":
-            return cases.Errors.of(got, wanted).ok, digest(first)
-        return cases.excess(got, wanted, relative=2.0**-7) <= 1, digest(first)  # one step of bfloat16
+        if self._workload.dtype == "float32":
+            return workloads.Errors.of(got, wanted).ok, digest(first)
+        return workloads.excess(got, wanted, relative=2.0**-7) <= 1, digest(first)  # one step of bfloat16
 
-    def enter(self, entry: Entry) -> None:
-        if entry in self.lanes:
+    def prepare(self, entry: Entry) -> None:
+        if entry in self.prepared:
             return
-        work, arrays, kept = self._work, self._library(entry.contender), None
-        if work.clock == "GPU":
-            calls = max(1, min(self._extent.calls, _GRAPH_ELEMENTS // (work.rows * work.columns)))
+        name, workload = entry.implementation, self._workload
+        arrays, kept = self._library(name), None
+        if workload.clock == "GPU":
+            calls = max(1, min(self._sizes.calls, _GRAPH_ELEMENTS // (workload.rows * workload.columns)))
             run, result, kept = self._as_graph(entry, arrays, calls)
-            contenders.poison(result)
+            implementations.poison(result)
             run()
         else:
-            call = self._call(entry.contender, arrays)
+            call = self._call(name, arrays)
             call()
-            calls = _HOST_CALLS if work.clock == "host" else math.ceil(_TURN_S / timed(call)[1])
-            run = _repeated(call, calls)
+            calls = _HOST_CALLS if workload.clock == "host" else math.ceil(_SAMPLE_S / timed(call)[1])
+            run = looped(call, calls)
             result = call()
         driver.synchronize()
-        verdict = (True, "") if entry.contender == COPY else self._judged(result, arrays)
-        self.lanes[entry] = _Lane(run, calls, *verdict, kept)
+        verdict = (True, "") if name == COPY else self._checked(result, arrays)
+        self.prepared[entry] = _Prepared(run, calls, EntryTiming(name, (), entry.tile, *verdict), kept)
 
-    def turn(self, entry: Entry) -> float:
+    def sample(self, entry: Entry) -> float:
         """The seconds of one call. An untimed run comes first, and warms the caches."""
-        lane, clock = self.lanes[entry], self._work.clock
+        prepared, clock = self.prepared[entry], self._workload.clock
         if clock == "CPU":
             time.sleep(_SETTLE_S)
-        queueing_s = timed(lane.run)[1]
+        queueing_s = timed(prepared.run)[1]
         driver.synchronize()
         if clock != "GPU":
-            seconds = timed(lane.run)[1]
+            seconds = timed(prepared.run)[1]
             driver.synchronize()
-            return seconds / lane.calls
+            return seconds / prepared.calls
         # The stream is held up until everything is queued, so that Python's time counts against nobody.
-        context = next(each for each in driver.contexts() if each.index == index_of(self._device))
+        context = next(gpu for gpu in driver.contexts() if gpu.index == index_of(self._device))
         context.delay(1 + int(2000 * queueing_s))
         context.mark(0)
-        lane.run()
+        prepared.run()
         context.mark(1)
-        return context.marked_s() / lane.calls
+        return context.marked_s() / prepared.calls
 
 
-_track = functools.lru_cache(1)(_Track)
+_sampler = functools.lru_cache(1)(_Sampler)
 
 
-def enter(setting: Setting, work: Work, entry: Entry) -> None:
-    _track(setting, work).enter(entry)
+def prepare(setting: Setting, workload: Workload, entry: Entry) -> None:
+    _sampler(setting, workload).prepare(entry)
 
 
-def rounds(setting: Setting, work: Work, entries: Sequence[Entry]) -> tuple[Lap, ...]:
-    track, order = _track(setting, work), random.Random(setting.seed)
-    for entry in entries:  # Another's failure may have cost the worker that had them.
-        track.enter(entry)
-    times_s: dict[Entry, list[float]] = {entry: [] for entry in entries}
-    for _ in range(setting.extent.rounds):
-        for entry in order.sample(entries, len(entries)):
-            times_s[entry].append(track.turn(entry))
-    lanes = track.lanes
-    return tuple(
-        Lap(*each, tuple(times_s[each]), lanes[each].right, lanes[each].row_digest) for each in entries
-    )
+def timings(setting: Setting, workload: Workload, entries: Sequence[Entry]) -> tuple[EntryTiming, ...]:
+    sampler = _sampler(setting, workload)
+    for entry in entries:  # Another's failure may have cost the worker that had prepared them.
+        sampler.prepare(entry)
+    times_s, ready = rounds(sampler.sample, entries, setting.sizes.rounds, setting.seed), sampler.prepared
+    return tuple(replace(ready[entry].timing, samples_s=times_s[entry]) for entry in entries)
 
 
-def compile_ahead(setting: Setting, work: Work) -> None:
-    """Fills the compilers' caches on disk."""
-    x = _Track(setting, work).input("torch")
+def compile_ahead(setting: Setting, workload: Workload) -> None:
+    """Fill the compilers' caches on disk."""
+    x = _Sampler(setting, workload).input("torch")
     for name in INDUCTOR, OURS:
-        contenders.function(name, work.operator, setting.device)(x)
+        implementations.function(name, workload.operator, setting.device)(x)
     driver.synchronize()

@@ -1,15 +1,17 @@
 """What the study runs on: its sizes, its synthetic inputs, and their answers in float64."""
 
+import hashlib
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from bitforbit.studies.softmax.baselines.variants import EPSILON, TILES
-
 PLAIN, RMS = "softmax", "rms_softmax"
+TILES, EPSILON = (4096, 8192), 1e-5
 ROWS, COLUMNS = (1, 16, 32, 64), 131_072
 ABSOLUTE, RELATIVE, ROW_BOUND = 1e-7, 2e-5, 2e-5
+ROUNDS, SPEED, SWEEP, CPU = "rounds", "speed", "sweep", "cpu"  # the timed parts
+TIMEOUT_S = 120  # of one job
 KINDS = ("normal", "large", "tiny", "spiked", "negative")
 
 Shape = tuple[int, int]
@@ -33,8 +35,11 @@ class Case(NamedTuple):
         return x * np.float32({"large": 1e4, "tiny": 1e-3}.get(self.kind, 3))
 
 
+_RAGGED = Case("negative", 2, 8193), Case("spiked", 3, 50_257)
+
+
 @dataclass(frozen=True)
-class Extent:
+class Sizes:
     rows: tuple[int, ...] = ROWS
     columns: int = COLUMNS
     rounds: int = 21
@@ -47,11 +52,7 @@ class Extent:
         Case("negative", 2, 270_001),  # more tiles than a warp has lanes
     )
     # 49 rows leave the last wave of a persistent kernel short.
-    traced: tuple[Case, ...] = (
-        Case("negative", 2, 8193),
-        Case("spiked", 3, 50_257),
-        Case("normal", 49, COLUMNS),
-    )
+    traced: tuple[Case, ...] = (*_RAGGED, Case("normal", 49, COLUMNS))
     stressed: Shape = (16, COLUMNS)
     replays: int = 1000
     stress_inputs: int = 8
@@ -67,19 +68,23 @@ class Extent:
         return (*self.awkward, *(Case("normal", rows, self.columns) for rows in self.rows))
 
 
-FULL = Extent()
-QUICK = Extent(
-    rows=(1, 16),
-    rounds=8,
-    tiles=TILES[:1],
-    traced=FULL.traced[:2],
-    replays=96,
-    sanitized=FULL.sanitized[:1],
-    audited=(2, 20_011),
-    swept_rows=(512,),
-    swept_columns=(1024, 50_257),
-    inductor=False,
-)
+FULL = Sizes()
+QUICK = Sizes(
+    rows=(1, 16), rounds=8, tiles=TILES[:1], traced=_RAGGED, replays=96, sanitized=FULL.sanitized[:1],
+    audited=(2, 20_011), swept_rows=(512,), swept_columns=(1024, 50_257), inductor=False,
+)  # fmt: skip
+
+
+class Setting(NamedTuple):
+    """What every job is given."""
+
+    device: str
+    sizes: Sizes
+    seed: int
+
+
+def digest(array: np.ndarray) -> str:
+    return hashlib.sha256(array.tobytes()).hexdigest()[:16]
 
 
 def row_scales(x: np.ndarray) -> np.ndarray:
@@ -92,8 +97,8 @@ def exponentials(x: np.ndarray, operator: str = RMS) -> np.ndarray:
 
 
 def expected(x: np.ndarray, operator: str = RMS) -> np.ndarray:
-    each = exponentials(x, operator)
-    return each / each.sum(1, keepdims=True)
+    powers = exponentials(x, operator)
+    return powers / powers.sum(1, keepdims=True)
 
 
 def _finite(got: np.ndarray) -> np.ndarray:
@@ -112,6 +117,8 @@ def excess(
 
 @dataclass(frozen=True)
 class Errors:
+    """An output's worst errors against float64."""
+
     element: float  # as a share of its bound
     row_l1: float
     row_sum: float
@@ -127,7 +134,5 @@ class Errors:
         return self.element <= 1 and max(self.row_l1, self.row_sum) <= ROW_BOUND
 
     def __str__(self) -> str:
-        return (
-            f"an element's error is {self.element:.3g} of its bound, a row's L1 error {self.row_l1:.3g} and "
-            f"its sum's {self.row_sum:.3g}"
-        )
+        rows = f"a row's L1 error {self.row_l1:.3g} and its sum's {self.row_sum:.3g}"
+        return f"an element's error is {self.element:.3g} of its bound, {rows}"

@@ -1,6 +1,6 @@
 """The `malecns` model in Brian2's C++ standalone mode. It imports nothing of bitforbit's.
 
-`python standalone_script.py FOLDER` reads job.json, wiring.npz and events.npz there, and writes result.npz.
+`python brian2_script.py FOLDER` reads job.json, wiring.npz and events.npz there, and writes result.npz.
 """
 
 import json
@@ -37,21 +37,16 @@ wait -= 1
 
 def network(job: dict[str, Any], wiring: Any, events: Any) -> tuple[Any, Any]:
     dt = b2.defaultclock.dt = job["dt_ms"] * b2.ms
-    cells = b2.NeuronGroup(
-        job["cells"],
-        STATE + CONSTANTS,
-        threshold="v >= threshold",
-        reset=f"v = reset; wait = {round(job['refractory_ms'] / job['dt_ms'])}",
-    )
+    reset = f"v = reset; wait = {round(job['refractory_ms'] / job['dt_ms'])}"
+    cells = b2.NeuronGroup(job["cells"], STATE + CONSTANTS, threshold="v >= threshold", reset=reset)
     cells.v = cells.rest = job["rest_mv"]
     cells.reset, cells.threshold = job["reset_mv"], job["threshold_mv"]
     cells.leak, cells.decay = job["dt_ms"] / job["tau_membrane_ms"], 1 - job["dt_ms"] / job["tau_synapse_ms"]
     cells.run_regularly(STEP, when="groups")
 
     # Brian2 delivers after the update, so input acts one step later than its delay says.
-    synapses = b2.Synapses(
-        cells, cells, "w : 1 (constant)", on_pre="g += w", delay=job["delay_ms"] * b2.ms - dt
-    )
+    delay = job["delay_ms"] * b2.ms - dt
+    synapses = b2.Synapses(cells, cells, "w : 1 (constant)", on_pre="g += w", delay=delay)
     synapses.connect(i=wiring["sources"], j=wiring["targets"])
     synapses.w = np.float32(job["synapse_mv"]) * wiring["weights"].astype(np.float32)
 

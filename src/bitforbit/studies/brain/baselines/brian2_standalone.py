@@ -1,19 +1,17 @@
-"""The CPU rival: Brian2's C++ standalone mode. It needs an older NumPy, so another interpreter runs it."""
+"""The CPU baseline: Brian2's C++ standalone mode. It needs an older NumPy, so another interpreter runs it."""
 
 import dataclasses
 import json
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
-from typing import Self
+from typing import Any
 
 import numpy as np
 
 from bitforbit.brain import Connectome
 from bitforbit.core.errors import Error
-from bitforbit.studies.brain.spikes import Spikes
-from bitforbit.studies.brain.workloads import PARAMETERS, Load
+from bitforbit.studies.brain.workloads import PARAMETERS, Load, Spikes
 
 REMEDY = (
     'Run `make bench`; or install "brian2==2.9.*" and "numpy<2.3" in an environment of their own, and name '
@@ -48,37 +46,23 @@ def find(python: str | None) -> tuple[str, str] | None:
 
 
 class Standalone:
-    """One load, in a temporary folder that holds the script's input, Brian2's project and the results."""
+    """One load. `folder` holds the script's input, Brian2's project and the results."""
 
-    def __init__(self, python: str, cns: Connectome, load: Load) -> None:
-        self._python, self._cns, self._load = python, cns, load
-
-    def __enter__(self) -> Self:
-        cns = self._cns
-        self._temporary = tempfile.TemporaryDirectory(prefix="bitforbit-")
-        self._folder = Path(self._temporary.name)
+    def __init__(self, python: str, cns: Connectome, load: Load, folder: Path) -> None:
+        self._python, self._cns, self._load, self._folder = python, cns, load, folder
         sources = np.repeat(np.arange(cns.n_neurons, dtype=np.int32), np.diff(cns.row_starts))
-        signs = cns.signs[sources]
-        acts = signs != 0
-        np.savez(
-            self._folder / "wiring.npz",
-            sources=sources[acts],
-            targets=cns.targets[acts],
-            weights=(signs * cns.counts)[acts],
-            driven=cns.indices(self._load.ids),
-        )
-        return self
+        signed = (signs := cns.signs[sources]) != 0  # Brian2 is spared the edges that have no effect.
+        edges = {"sources": sources, "targets": cns.targets, "weights": signs * cns.counts}
+        kept: dict[str, Any] = {name: array[signed] for name, array in edges.items()}
+        np.savez(folder / "wiring.npz", driven=cns.indices(load.ids), **kept)
 
-    def __exit__(self, *exception: object) -> None:
-        self._temporary.cleanup()
-
-    def run(self, steps: int, threads: int, repeats: int) -> tuple[list[float], Spikes]:
+    def run(self, steps: int, threads: int, repeats: int) -> tuple[tuple[float, ...], Spikes]:
         """The seconds of Brian2's run loop by its own clock, and its spikes. 0 threads means no OpenMP."""
-        when, which = self._load.events(steps)
-        np.savez(self._folder / "events.npz", steps=when, places=which)
+        event_steps, positions = self._load.events(steps)
+        np.savez(self._folder / "events.npz", steps=event_steps, places=positions)
         job = {"cells": self._cns.n_neurons, "steps": steps, "threads": threads, "repeats": repeats}
         (self._folder / "job.json").write_text(json.dumps(job | dataclasses.asdict(PARAMETERS)))
         _python(self._python, _SCRIPT, self._folder)
         with np.load(self._folder / "result.npz") as result:
             starts = np.searchsorted(result["steps"], np.arange(steps + 1))
-            return result["walls_s"].tolist(), Spikes(starts, result["cells"])
+            return tuple(result["walls_s"].tolist()), Spikes(starts, result["cells"])

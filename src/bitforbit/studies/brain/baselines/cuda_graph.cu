@@ -1,8 +1,8 @@
-// The GPU rival: `update` and then `deliver`, once a step. step_graph_source.py puts the constants, the type
+// The GPU baseline: `update` and then `deliver`, once a step. cuda_graph_source.py puts the constants, the type
 // of an edge and the lanes programs before it.
 //
 // Spikes wait out the delay in a ring of queues, so input needs one array, which stays in L2. A graph fixes
-// its kernels' arguments, so the time lives in `Clock`, and a graph's length is a whole number of laps.
+// its kernels' arguments, so the time lives in `Clock`, and a graph's length is a multiple of the ring's.
 
 typedef long long Int;
 
@@ -11,19 +11,19 @@ struct Clock {
 };
 
 template <class T, int N>
-struct alignas(sizeof(T) * N) Several {
+struct alignas(sizeof(T) * N) Vector {
     T of[N];
 };
 
-// A state's rows are v, g, the first free step and the arriving input, each `padded` long.
+// A state's rows are v, g, the end of the refractory period and the arriving input, each `padded` long.
 template <int N>
 __device__ __forceinline__ void update(float* __restrict__ state, Int padded, const bool* __restrict__ driven,
                                        const Int* __restrict__ ids, Int limit, Int seed_low, Int seed_high,
                                        const int2* __restrict__ rows, int2* __restrict__ queue,
                                        int* __restrict__ queued, const Clock* __restrict__ clock,
-                                       unsigned* __restrict__ records, Int room) {
-    typedef Several<float, N> Floats;
-    typedef Several<int, N> Ints;
+                                       unsigned* __restrict__ records, Int capacity) {
+    typedef Vector<float, N> Floats;
+    typedef Vector<int, N> Ints;
     const int thread = blockIdx.x * blockDim.x + threadIdx.x;
     Floats* const v_at = (Floats*)state + thread;
     Floats* const g_at = (Floats*)(state + padded) + thread;
@@ -33,7 +33,7 @@ __device__ __forceinline__ void update(float* __restrict__ state, Int padded, co
     Floats v = *v_at, g = *g_at;
     Ints ready = *ready_at;
     const Ints arriving = *arriving_at;
-    const Several<bool, N> draws = ((const Several<bool, N>*)driven)[thread];
+    const Vector<bool, N> draws = ((const Vector<bool, N>*)driven)[thread];
     const Clock time = *clock;
     const int now = time.now;
     const float constants[] = {MODEL_CONSTANTS};
@@ -62,7 +62,7 @@ __device__ __forceinline__ void update(float* __restrict__ state, Int padded, co
     for (int at = atomicAdd(queued, __popc(fired)); fired; fired &= fired - 1, ++at) {
         const int cell = thread * N + __ffs(fired) - 1;
         queue[at] = rows[cell];  // It saves `deliver` a trip to memory.
-        if (time.logged + at < room) records[time.logged + at] = cell;
+        if (time.logged + at < capacity) records[time.logged + at] = cell;
     }
 }
 
@@ -70,9 +70,9 @@ __device__ __forceinline__ void update(float* __restrict__ state, Int padded, co
     extern "C" __global__ void update_##N(float* state, Int padded, const bool* driven, const Int* ids,        \
                                           Int limit, Int seed_low, Int seed_high, const int2* rows,            \
                                           int2* queue, int* queued, const Clock* clock, unsigned* records,     \
-                                          Int room) {                                                          \
+                                          Int capacity) {                                                          \
         update<N>(state, padded, driven, ids, limit, seed_low, seed_high, rows, queue, queued, clock, records, \
-                  room);                                                                                       \
+                  capacity);                                                                                       \
     }
 UPDATE(1)
 UPDATE(2)

@@ -1,7 +1,6 @@
-"""The GPU rival: two kernels a step, captured in a CUDA graph. Importing it needs CuPy."""
+"""The GPU baseline: two kernels a step, captured in a CUDA graph. Importing it needs CuPy."""
 
 import contextlib
-import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -15,10 +14,10 @@ from bitforbit.brain.models import NEVER
 from bitforbit.core import cuda, rng
 from bitforbit.core.sizes import ceil_div
 from bitforbit.studies.brain.baselines.cuda_graph_source import source
-from bitforbit.studies.brain.spikes import Spikes
-from bitforbit.studies.brain.workloads import PARAMETERS, Load
+from bitforbit.studies.brain.workloads import PARAMETERS, Load, Spikes
+from bitforbit.studies.harness.timing import repeated
 
-FIRST_ROOM = 1 << 22  # spikes; a run that has more is repeated with room for all
+INITIAL_CAPACITY = 1 << 22  # spikes; a run that has more is repeated with a larger log
 
 _QUEUES = PARAMETERS.delay_steps + 1
 _STEPS_IN_GRAPH = 16 * _QUEUES
@@ -26,21 +25,21 @@ _PAD = 2048  # The most cells of a block, and the most blocks that deliver.
 
 
 class Shape(NamedTuple):
-    """How the kernels are launched. It decides speed alone."""
+    """How the kernels are launched. It changes the speed, and no spike."""
 
-    cells_a_thread: int
+    cells_per_thread: int
     update_threads: int
     deliver_blocks: int
     deliver_threads: int
 
 
 class StepGraph:
-    """One load on one GPU. Memory and graphs are made before the clock starts, which favours the rival."""
+    """One load on one GPU. Memory and graphs are made before the clock starts, which favours the baseline."""
 
     def __init__(self, cns: Connectome, load: Load, index: int) -> None:
         graph, gpu = graph_of(cns), cuda.gpu(index)
         self._gpu, self._shift = gpu, graph.shift
-        self._draws = (load.limit, *map(int, rng.halves(load.seed)))
+        self._draws = (load.threshold, *map(int, rng.halves(load.seed)))
         self._padded = padded = ceil_div(cns.n_neurons, _PAD) * _PAD
         at_rest, driven = np.zeros((4, padded), np.float32), np.zeros(padded, bool)
         at_rest[0], at_rest[2].view(np.int32)[cns.n_neurons :] = PARAMETERS.rest_mv, NEVER
@@ -51,7 +50,7 @@ class StepGraph:
             self._at_rest, self._state, self._driven = map(memory.upload, (at_rest, at_rest, driven))
             self._queues = memory.zeros((_QUEUES, padded, 2), np.int32)
             self._queued, self._clock = memory.zeros(_QUEUES, np.int32), memory.zeros(2, np.int64)
-            self._memory, self._records = memory, memory.empty(FIRST_ROOM, np.uint32)
+            self._memory, self._records = memory, memory.empty(INITIAL_CAPACITY, np.uint32)
 
     @property
     def device_bytes(self) -> int:
@@ -66,12 +65,12 @@ class StepGraph:
 
         best = Shape(2, 256, min(4 * multiprocessors, _PAD), 256)
         updates = [(cells, threads) for cells in (1, 2, 4) for threads in (128, 256, 512)]
-        best = min((Shape(*each, *best[2:]) for each in updates), key=seconds)
-        blocks = [min(each, _PAD) for each in (8, *(n * multiprocessors - 1 for n in (1, 2, 4, 8)))]
-        deliveries = [(each, threads) for each in blocks for threads in (128, 256, 512)]
-        return min((Shape(*best[:2], *each) for each in deliveries), key=seconds)
+        best = min((Shape(*update, *best[2:]) for update in updates), key=seconds)
+        blocks = [min(count, _PAD) for count in (8, *(n * multiprocessors - 1 for n in (1, 2, 4, 8)))]
+        deliveries = [(count, threads) for count in blocks for threads in (128, 256, 512)]
+        return min((Shape(*best[:2], *delivery) for delivery in deliveries), key=seconds)
 
-    def run(self, steps: int, shape: Shape, repeats: int) -> tuple[list[float], Spikes]:
+    def run(self, steps: int, shape: Shape, repeats: int) -> tuple[tuple[float, ...], Spikes]:
         """After a warm-up, the seconds from rest until every spike is on the host; and the last spikes."""
         gpu = self._gpu
         with gpu.current():
@@ -84,19 +83,22 @@ class StepGraph:
                 self._records = self._memory.empty(needed, np.uint32)
                 self._memory.release()
 
-    def _timed(self, launches: list[Any], starts: cuda.Array, repeats: int) -> tuple[list[float], Spikes]:
+    def _timed(
+        self, launches: list[Any], starts: cuda.Array, repeats: int
+    ) -> tuple[tuple[float, ...], Spikes]:
         gpu, records = self._gpu, self._records
         cells = np.frombuffer(cupy.cuda.alloc_pinned_memory(records.nbytes), np.uint32, records.size)
-        walls_s = []
-        for _ in range(repeats):
-            began = time.perf_counter()
+
+        def until_on_host() -> tuple[np.ndarray, int]:
             self._simulate(launches)
-            found = gpu.download(starts)
-            count = min(int(found[-1]), records.size)
+            on_host = gpu.download(starts)
+            count = min(int(on_host[-1]), records.size)
             gpu.copy(cells.ctypes.data, records.pointer, count * cells.itemsize)
             gpu.synchronize()
-            walls_s.append(time.perf_counter() - began)
-        return walls_s, Spikes(found, cells[:count].copy())
+            return on_host, count
+
+        (on_host, count), samples_s = repeated(until_on_host, repeats)
+        return samples_s, Spikes(on_host, cells[:count].copy())
 
     def _simulate(self, launches: list[Any]) -> None:
         gpu = self._gpu
@@ -109,10 +111,10 @@ class StepGraph:
     @contextlib.contextmanager
     def _launches(self, steps: int, shape: Shape, starts: cuda.Array) -> Iterator[list[Any]]:
         """The graphs that, launched in order, take so many steps."""
-        whole, left = divmod(steps, _STEPS_IN_GRAPH)
+        full, remainder = divmod(steps, _STEPS_IN_GRAPH)
         launches = []
         with contextlib.ExitStack() as stack:
-            for length, times in (_STEPS_IN_GRAPH, whole), (left, 1):
+            for length, times in (_STEPS_IN_GRAPH, full), (remainder, 1):
                 if length and times:
                     graph = self._captured(length, shape, starts)
                     stack.callback(driver.cuGraphExecDestroy, graph)
@@ -120,17 +122,15 @@ class StepGraph:
             yield launches
 
     def _captured(self, steps: int, shape: Shape, starts: cuda.Array) -> Any:
-        update, deliver = getattr(self._kernels, f"update_{shape.cells_a_thread}"), self._kernels.deliver
+        update, deliver = getattr(self._kernels, f"update_{shape.cells_per_thread}"), self._kernels.deliver
         stream, padded, queues, queued = self._gpu.stream.handle, self._padded, self._queues, self._queued
         mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED  # A first launch loads its kernel.
         cuda.call("cuStreamBeginCapture", stream, mode)
         try:
             for step in range(steps):
-                now, after, due = (
-                    each % _QUEUES for each in (step, step + 1, step + 1 - PARAMETERS.delay_steps)
-                )
+                now, after, due = (t % _QUEUES for t in (step, step + 1, step + 1 - PARAMETERS.delay_steps))
                 update(
-                    padded // (shape.cells_a_thread * shape.update_threads), shape.update_threads,
+                    padded // (shape.cells_per_thread * shape.update_threads), shape.update_threads,
                     self._state, padded, self._driven, self._ids, *self._draws, self._rows,
                     queues.at(2 * padded * now), queued.at(now), self._clock,
                     self._records, self._records.size,

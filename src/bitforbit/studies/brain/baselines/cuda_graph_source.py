@@ -1,4 +1,4 @@
-"""The CUDA source of the GPU rival."""
+"""The CUDA source of the GPU baseline, which can be compiled without CuPy."""
 
 import functools
 from pathlib import Path

@@ -1,97 +1,101 @@
-"""What the benchmark finds."""
+"""What `brain bench` is asked for, and the rows that it measures."""
 
-import statistics
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-OURS, ALL_CELLS, BRIAN2, CUDA_GRAPH = "bitforbit", "bitforbit, all cells", "Brian2", "CUDA graph"
+from bitforbit.core import devices, pool
+from bitforbit.core.errors import whole_number
+from bitforbit.core.progress import Progress, quiet
+from bitforbit.studies.brain.workloads import LOADS, MODEL, steps_of
+from bitforbit.studies.harness.study import choose
+from bitforbit.studies.harness.timing import Timing
+
+ALL_CELLS, BRIAN2, CUDA_GRAPH = "bitforbit, all cells", "Brian2", "CUDA graph"
+BASELINES = BRIAN2, CUDA_GRAPH
 
 # Brian2's default flags allow any rounding, and an ignited brain is chaotic, so only its total is checked.
-BRIAN2_TOLERANCE = 0.1
+_BRIAN2_TOLERANCE = 0.1
 
 
-@dataclass(frozen=True)
-class Timing:
-    """One simulator on one device, load and duration."""
+@dataclass(frozen=True, kw_only=True)
+class Row(Timing):
+    """One implementation on one device. Rows of the same `case` must agree, and are compared for speed.
 
+    Attributes:
+        workload: What was run. Each workload gets a table, with this as its caption.
+        trials: How many trials of `duration_ms` one call simulates.
+        digest: Of the result; None if it cannot be compared.
+        details: Further columns. A name that ends in `_bytes` is shown in MB.
+        settings: How the implementation was tuned. They are saved in the JSON.
+    """
+
+    DERIVED = ("wall_s", "realtime_factor")
+
+    workload: str
     load: str
     duration_ms: float
     device: str
-    simulator: str
-    walls_s: tuple[float, ...]
-    spikes: int
-    digest: str
-    kept_cells: int
-    peak_device_bytes: int = 0
-    frame_s: float | None = None
-    digest_s: float | None = None
+    model: str = MODEL
+    neurons: int | None = None  # where the connectome differs from row to row
+    trials: int = 1
+    spikes: int | None = None
+    digest: str | None = None
+    details: Mapping[str, Any] = field(default_factory=dict)
     settings: Mapping[str, Any] = field(default_factory=dict)
 
     @property
-    def wall_s(self) -> float:
-        return statistics.median(self.walls_s)
+    def case(self) -> str:
+        size = f", {self.neurons:,} cells" if self.neurons else ""
+        return f"{self.workload}, {self.model}, {self.load}{size}, {self.duration_ms:g} ms"
 
     @property
     def realtime_factor(self) -> float:
-        return self.duration_ms / 1000 / self.wall_s
-
-    @property
-    def is_rival(self) -> bool:
-        return self.simulator in (BRIAN2, CUDA_GRAPH)
-
-    def same_work(self, other: "Timing") -> bool:
-        return (self.load, self.duration_ms) == (other.load, other.duration_ms)
+        """Simulated seconds a second, summed over the trials."""
+        return self.trials * self.duration_ms / 1000 / self.wall_s
 
 
-@dataclass(frozen=True)
-class Results:
-    connectome: Mapping[str, Any]
-    seed: int
-    devices: Mapping[str, str]  # their descriptions
-    loading_s: float
-    preparing_s: Mapping[str, float]  # by device; the first includes packing the edges
-    timings: tuple[Timing, ...]
-    notes: tuple[str, ...]  # what was not measured, and why
-    versions: Mapping[str, str]
+@dataclass
+class Bench:
+    """The options of `brain bench`, and what it has measured. Empty devices, loads or durations mean all."""
 
-    def over_rival(self, timing: Timing) -> float | None:
-        """How many times faster than the rival on the same device, if that was measured."""
-        for rival in self.timings:
-            if (
-                rival.is_rival
-                and not timing.is_rival
-                and rival.same_work(timing)
-                and rival.device == timing.device
-            ):
-                return rival.wall_s / timing.wall_s
-        return None
+    device_names: Sequence[str] = ()
+    loads: Sequence[str] = ()
+    durations_ms: Sequence[float] = ()
+    repeats: int = 5
+    seed: int = 0
+    threads: int = field(default_factory=pool.thread_count)
+    all_cells: bool = True
+    baselines: bool = True
+    brian2_python: str | None = None
+    progress: Progress = quiet
+    facts: dict[str, Any] = field(default_factory=dict)  # about the connectome and the software
+    notes: list[str] = field(default_factory=list)  # what was not measured, and why
+    rows: list[Row] = field(default_factory=list)
 
-    @property
-    def differences(self) -> list[str]:
-        found = []
-        for timing in self.timings:
-            first = next(each for each in self.timings if each.same_work(timing))
-            pair = (
-                f"{timing.load}, {timing.duration_ms:g} ms: {first.simulator} on {first.device} "
-                f"and {timing.simulator} on {timing.device}"
-            )
-            if timing.simulator != BRIAN2:
-                if timing.digest != first.digest:
-                    found.append(f"{pair} gave the digests {first.digest} and {timing.digest}.")
-            elif abs(timing.spikes - first.spikes) > BRIAN2_TOLERANCE * first.spikes:
-                found.append(f"{pair} gave {first.spikes:,} and {timing.spikes:,} spikes.")
-        return found
+    def __post_init__(self) -> None:
+        self.devices = tuple(dict.fromkeys(map(devices.resolve, self.device_names or ("cpu", "auto"))))
+        self.loads = choose("load", self.loads or LOADS, LOADS)
+        self.durations_ms = tuple(dict.fromkeys(self.durations_ms or (10_000.0, 1000.0)))
+        for duration_ms in self.durations_ms:
+            steps_of(duration_ms)
+        whole_number(self.repeats, "repeats", 1)
+        whole_number(self.seed, "seed", 0, 2**64 - 1)
 
-    def summary(self) -> dict[str, Any]:
-        timings = [
-            asdict(each)
-            | {
-                "wall_s": each.wall_s,
-                "realtime_factor": each.realtime_factor,
-                "over_rival": self.over_rival(each),
-            }
-            for each in self.timings
-        ]
-        differences = self.differences
-        return {"passed": not differences, "differences": differences, **asdict(self), "timings": timings}
+    def speedup(self, ours: Row) -> float | None:
+        """How many times faster a row of ours is than the fastest baseline on its device and case."""
+        peers = [row for row in self.rows if (row.case, row.device) == (ours.case, ours.device)]
+        best = max((row.realtime_factor for row in peers if row.implementation in BASELINES), default=None)
+        return ours.realtime_factor / best if best and ours.implementation not in BASELINES else None
+
+    def differences(self) -> Iterator[str]:
+        """A sentence for each row whose result is not that of the first row of its case."""
+        firsts: dict[str, Row] = {}
+        for row in self.rows:
+            first = firsts.setdefault(row.case, row)
+            pair = f"{row.case}: " + " and ".join(f"{r.implementation} on {r.device}" for r in (first, row))
+            if row.implementation != BRIAN2:
+                if row.digest != first.digest:
+                    yield f"{pair} gave the digests {first.digest} and {row.digest}."
+            elif abs((row.spikes or 0) - (first.spikes or 0)) > _BRIAN2_TOLERANCE * (first.spikes or 0):
+                yield f"{pair} gave {first.spikes:,} and {row.spikes:,} spikes."

@@ -1,125 +1,61 @@
 """How time and memory grow with the duration, and with the cells and edges of a synthetic brain."""
 
-import functools
 import itertools
-import statistics
 import tempfile
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from bitforbit import brain
 from bitforbit.brain.connectome import synthetic
-from bitforbit.core import versions
-from bitforbit.core.errors import Error
-from bitforbit.core.progress import Progress, quiet
-from bitforbit.studies.brain.bench.run import Choices
+from bitforbit.core.errors import whole_number
+from bitforbit.studies.brain.bench.results import Bench, Row
 from bitforbit.studies.brain.workloads import load_on
-from bitforbit.studies.harness.timing import in_new_process, repeated
+from bitforbit.studies.harness.isolation import isolated
+from bitforbit.studies.harness.study import OURS
+from bitforbit.studies.harness.timing import repeated
 
 FACTOR = 10
 
 
-@dataclass(frozen=True)
-class Point:
-    load: str
-    device: str
-    neurons: int
-    edges: int
-    duration_ms: float
-    walls_s: tuple[float, ...]
-    spikes: int
-    kept_cells: int
-    digest: str
-    peak_host_bytes: int  # of a process that did nothing else, with the interpreter and the mapped connectome
-    peak_device_bytes: int
-
-    @property
-    def wall_s(self) -> float:
-        return statistics.median(self.walls_s)
-
-
-@dataclass(frozen=True)
-class Scaling:
-    seed: int
-    devices: Mapping[str, str]
-    threads: int
-    points: tuple[Point, ...]  # for each device and load: the base, the longer run and the larger brain
-    versions: Mapping[str, str]
-
-    def growth(self, point: Point) -> dict[str, float | None]:
-        """A point's time and memory over its base's."""
-        base = next(each for each in self.points if (each.load, each.device) == (point.load, point.device))
-        names = ("wall_s", "peak_host_bytes", "peak_device_bytes")
-        return {name: getattr(point, name) / of if (of := getattr(base, name)) else None for name in names}
-
-    @property
-    def differences(self) -> list[str]:
-        firsts: dict[tuple[str, int, float], Point] = {}
-        return [
-            f"{each.load}, {each.neurons:,} cells, {each.duration_ms:g} ms: {first.device} and {each.device} "
-            f"gave the digests {first.digest} and {each.digest}."
-            for each in self.points
-            if (first := firsts.setdefault((each.load, each.neurons, each.duration_ms), each)).digest
-            != each.digest
-        ]
-
-    def summary(self) -> dict[str, Any]:
-        points = [asdict(each) | {"wall_s": each.wall_s, "growth": self.growth(each)} for each in self.points]
-        differences = self.differences
-        return {"passed": not differences, "differences": differences, **asdict(self), "points": points}
-
-
-def measure(neurons: int | None, choices: Choices, progress: Progress = quiet) -> Scaling:
-    """The base is a brain of so many cells, or of full size, for the shortest of the durations."""
-    neurons, duration_ms = synthetic.NEURONS if neurons is None else neurons, min(choices.durations_ms)
-    most = synthetic.MAX_EDGES // synthetic.EDGES * synthetic.NEURONS // FACTOR
-    if not synthetic.MIN_NEURONS <= neurons <= most:
-        raise Error(f"neurons is {neurons:,}. Give {synthetic.MIN_NEURONS} to {most:,}.")
-    points = []
-    with tempfile.TemporaryDirectory(prefix="bitforbit-") as folder:
-        base, larger = Path(folder, "base"), Path(folder, "larger")
-        progress("Generating the synthetic brains", 0, 2)
-        edges = in_new_process(_generate, base, neurons, None)
-        progress("Generating the synthetic brains", 1, 2)
-        in_new_process(_generate, larger, FACTOR * neurons, FACTOR * edges)
-        progress("Compiling", 0, 0)
-        in_new_process(_compile, base, duration_ms, choices)
-
-        sizes = [(base, duration_ms), (base, FACTOR * duration_ms), (larger, duration_ms)]
-        cases = list(itertools.product(choices.devices, choices.loads, sizes))
-        for done, (device, load, size) in enumerate(cases):
-            progress("Measuring", done, len(cases))
-            points.append(in_new_process(_point, *size, load, device.name, choices))
-    described = {device.name: device.description for device in choices.devices}
-    return Scaling(choices.seed, described, choices.threads, tuple(points), versions.installed())
-
-
 def _generate(path: Path, neurons: int, edges: int | None) -> int:
-    cns = synthetic.synthetic(neurons, edges)
+    cns = brain.synthetic(neurons, edges)
     cns.save(path)
     return cns.n_edges
 
 
-def _call(cns: brain.Connectome, duration_ms: float, load: str, device: str, choices: Choices) -> Any:
-    stimulus = load_on(cns, load, choices.seed).stimulus
-    return functools.partial(
-        brain.simulate, cns, stimulus, duration_ms, seed=choices.seed, device=device, threads=choices.threads
-    )
-
-
-def _compile(path: Path, duration_ms: float, choices: Choices) -> None:
-    """Fill the cache, so that the compiler's memory is in no figure."""
+def _row(
+    path: Path, duration_ms: float, load: str, device: str, seed: int, threads: int, repeats: int
+) -> Row:
+    """The host's peak is that of the whole process, with the interpreter and the mapped connectome."""
     cns = brain.load(path)
-    for device, load in itertools.product(choices.devices, choices.loads):
-        _call(cns, duration_ms, load, device.name, choices)()
-
-
-def _point(path: Path, duration_ms: float, load: str, device: str, choices: Choices) -> Point:
-    cns = brain.load(path)
-    run, walls_s = repeated(_call(cns, duration_ms, load, device, choices), choices.repeats)
-    return Point(
-        load, device, cns.n_neurons, cns.n_edges, duration_ms, walls_s, run.n_spikes, run.kept_cells,
-        run.digest, run.peak_host_bytes, run.peak_device_bytes,
+    call = partial(load_on(cns, load, seed).simulate, cns, duration_ms, device=device, threads=threads)
+    run, samples_s = repeated(call, repeats)
+    figures = {name: getattr(run, name) for name in ("kept_cells", "peak_host_bytes", "peak_device_bytes")}
+    details = {"edges": cns.n_edges, **figures}
+    return Row(
+        OURS, samples_s, workload="Growth", load=load, duration_ms=duration_ms, device=device,
+        neurons=cns.n_neurons, spikes=run.n_spikes, digest=run.digest, details=details,
     )  # fmt: skip
+
+
+def measure(bench: Bench, neurons: int | None) -> None:
+    """A brain of so many cells for the shortest duration, then ten times as long, then ten times as large."""
+    limits = synthetic.MIN_NEURONS, synthetic.MAX_EDGES // synthetic.EDGES * synthetic.NEURONS // FACTOR
+    neurons = whole_number(synthetic.NEURONS if neurons is None else neurons, "neurons", *limits)
+    with tempfile.TemporaryDirectory(prefix="bitforbit-") as folder:
+        small, large, ms = Path(folder, "small"), Path(folder, "large"), min(bench.durations_ms)
+        bench.progress("Generating the synthetic brains", 0, 0)
+        isolated(_generate, large, FACTOR * neurons, FACTOR * isolated(_generate, small, neurons, None))
+        for device, load in itertools.product(bench.devices, bench.loads):
+            bench.progress(f"Growth on {device.name}: {load}", 0, 0)
+            case = load, device.name, bench.seed, bench.threads
+            isolated(_row, small, ms, *case, 0)  # This fills the cache, so that no figure includes compiling.
+            sizes = (small, ms), (small, FACTOR * ms), (large, ms)
+            rows = [isolated(_row, *size, *case, bench.repeats) for size in sizes]
+            for row in rows:
+                growth = {"time_growth": row.wall_s / rows[0].wall_s}
+                for memory in "host", "device":
+                    if base := rows[0].details[key := f"peak_{memory}_bytes"]:
+                        growth[f"{memory}_growth"] = row.details[key] / base
+                bench.rows.append(replace(row, details={**row.details, **growth}))

@@ -1,139 +1,170 @@
-"""Time the simulator and its rivals on the same loads."""
+"""The workloads of `brain bench`. Each is a function that yields the rows of one device.
 
-import functools
+To add one, write such a function and list it in `SIMULATIONS` or `WORKFLOWS`. Its table, its JSON, its ratios
+to any baseline that it yields and the comparison of digests between devices then follow from its rows.
+"""
+
+import contextlib
+import hashlib
 import itertools
+import statistics
+import tempfile
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from bitforbit import brain
-from bitforbit.brain.connectome import synthetic
-from bitforbit.core import versions
+from bitforbit.brain.connectome.annotations import descending_cells, motor_cells
+from bitforbit.core import rng
 from bitforbit.core.devices import Device
-from bitforbit.core.progress import Progress, quiet
-from bitforbit.studies.brain.baselines import brian2_standalone as standalone
-from bitforbit.studies.brain.bench.results import ALL_CELLS, BRIAN2, CUDA_GRAPH, OURS, Results, Timing
-from bitforbit.studies.brain.bench.run import Choices
-from bitforbit.studies.brain.workloads import PARAMETERS, Load, load_on
+from bitforbit.core.sizes import ceil_div
+from bitforbit.studies.brain.baselines.brian2_standalone import Standalone
+from bitforbit.studies.brain.bench.results import ALL_CELLS, BRIAN2, CUDA_GRAPH, Bench, Row
+from bitforbit.studies.brain.workloads import MODEL, Load, load_on, steps_of
+from bitforbit.studies.harness.study import OURS
 from bitforbit.studies.harness.timing import repeated, timed
 
 TUNING_MS = 300  # The ignited load is in full swing for most of it.
 MAX_BRIAN2_REPEATS = 3  # One takes a minute.
+SILENCED_CELLS, TRIALS = 128, 32
+CALL_STEPS = 20
+_SIMULATE = "One call of simulate"
 
 
-def measure(
-    connectome: Path | None,
-    choices: Choices,
-    *,
-    all_cells: bool = True,
-    rivals: bool = True,
-    brian2_python: str | None = None,
-    progress: Progress = quiet,
-) -> Results:
-    """Without a connectome, the full-size synthetic brain is generated."""
-    installed, notes, python = versions.installed(), [], None
-    if rivals and any(device.kind == "cpu" for device in choices.devices):
-        if found := standalone.find(brian2_python):
-            python, installed["brian2"] = found
-        else:
-            notes.append(standalone.MISSING)
-
-    cns, loading_s = timed(connectome_at, connectome, progress)
-    loads = [load_on(cns, name, choices.seed) for name in choices.loads]
-    progress("Preparing the connectome", 0, 0)
-    preparing_s = {device.name: timed(brain.prepare, cns, device.name)[1] for device in choices.devices}
-
-    timings: list[Timing] = []
-    for device, load in itertools.product(choices.devices, loads):
-        for duration_ms, simulator in itertools.product(
-            choices.durations_ms, [OURS, ALL_CELLS][: 1 + all_cells]
-        ):
-            timings.append(_ours(cns, load, duration_ms, device, simulator, choices, progress))
-        if device.kind == "cuda" and rivals:
-            timings += _cuda_graph(cns, load, device, choices, progress)
-        if device.kind == "cpu" and python:
-            timings += _brian2(cns, load, python, choices, progress)
-
-    about = {"name": cns.name, "neurons": cns.n_neurons, "edges": cns.n_edges, "digest": cns.digest}
-    return Results(
-        connectome=about | {"generated": connectome is None},
-        seed=choices.seed,
-        devices={device.name: device.description for device in choices.devices},
-        loading_s=loading_s,
-        preparing_s=preparing_s,
-        timings=tuple(timings),
-        notes=tuple(notes),
-        versions=installed,
-    )
+def _row(bench: Bench, workload: str, load: Load, duration_ms: float, device: Device) -> partial[Row]:
+    """Announce a case, and return the constructor of its rows."""
+    bench.progress(f"{workload} on {device.name}: {load.name}, {duration_ms:g} ms", 0, 0)
+    return partial(Row, workload=workload, load=load.name, duration_ms=duration_ms, device=device.name)
 
 
-def connectome_at(path: Path | None, progress: Progress) -> brain.Connectome:
-    return synthetic.synthetic(progress=progress) if path is None else brain.load(path, progress)
+def _timed_run(
+    bench: Bench, cns: brain.Connectome, load: Load, duration_ms: float, device: Device, **options: Any
+) -> tuple[brain.Run, tuple[float, ...]]:
+    call = partial(load.simulate, cns, duration_ms, device=device.name, threads=bench.threads, **options)
+    return repeated(call, bench.repeats)
 
 
-def _ours(
-    cns: brain.Connectome,
-    load: Load,
-    duration_ms: float,
-    device: Device,
-    simulator: str,
-    choices: Choices,
-    progress: Progress,
-) -> Timing:
-    call = functools.partial(
-        brain.simulate, cns, load.stimulus, duration_ms,
-        seed=load.seed, device=device.name, threads=choices.threads, all_cells=simulator == ALL_CELLS,
-    )  # fmt: skip
-    label = f"{simulator} on {device.name}: {load.name}, {duration_ms:g} ms"
-    run, walls_s = repeated(call, choices.repeats, label, progress)
-    digest, digest_s = timed(lambda: run.digest)
-    return Timing(
-        load.name, duration_ms, device.name, simulator, walls_s, run.n_spikes, digest, run.kept_cells,
-        peak_device_bytes=run.peak_device_bytes,
-        frame_s=timed(lambda: run.spikes)[1] if simulator == OURS else None,
-        digest_s=digest_s,
-        settings={"threads": run.threads} if device.kind == "cpu" else {},
-    )  # fmt: skip
+def _readouts(cns: brain.Connectome) -> np.ndarray:
+    masks = [mask for mask in (descending_cells(cns.neurons), motor_cells(cns.neurons)) if mask is not None]
+    return cns.ids[np.any(masks, axis=0)] if masks else cns.ids[:0]
 
 
-def _steps(duration_ms: float) -> int:
-    return PARAMETERS.steps(duration_ms, "duration_ms")
+@contextlib.contextmanager
+def _brian2(python: str, cns: brain.Connectome, load: Load) -> Iterator[Standalone]:
+    with tempfile.TemporaryDirectory(prefix="bitforbit-") as folder:
+        yield Standalone(python, cns, load, Path(folder))
 
 
-def _cuda_graph(
-    cns: brain.Connectome, load: Load, device: Device, choices: Choices, progress: Progress
-) -> Iterator[Timing]:
-    from bitforbit.studies.brain.baselines.cuda_graph import StepGraph
-
-    progress(f"{CUDA_GRAPH} on {device.name}: {load.name}, trying launch shapes", 0, 0)
-    rival = StepGraph(cns, load, device.index)
-    shape = rival.fastest_shape(_steps(min(TUNING_MS, max(choices.durations_ms))))
-    for duration_ms in sorted(choices.durations_ms):  # Its log only grows.
-        progress(f"{CUDA_GRAPH} on {device.name}: {load.name}, {duration_ms:g} ms", 0, 0)
-        walls_s, spikes = rival.run(_steps(duration_ms), shape, choices.repeats)
-        yield Timing(
-            load.name, duration_ms, device.name, CUDA_GRAPH, tuple(walls_s),
-            spikes.cells.size, spikes.digest(cns.ids), cns.n_neurons,
-            peak_device_bytes=rival.device_bytes, settings=shape._asdict(),
+def simulate(bench: Bench, cns: brain.Connectome, device: Device) -> Iterator[Row]:
+    """Ours on each load and duration, with and without skipping the cells that cannot fire."""
+    loads = [load_on(cns, name, bench.seed) for name in bench.loads]
+    names = (OURS, ALL_CELLS) if bench.all_cells else (OURS,)
+    for load, ms, name in itertools.product(loads, bench.durations_ms, names):
+        row = _row(bench, _SIMULATE, load, ms, device)
+        run, samples_s = _timed_run(bench, cns, load, ms, device, all_cells=name == ALL_CELLS)
+        digest, digest_s = timed(getattr, run, "digest")
+        details = {"kept_cells": run.kept_cells, "peak_device_bytes": run.peak_device_bytes}
+        frame_s = timed(getattr, run, "spikes")[1] if name == OURS else None
+        yield row(
+            name, samples_s, spikes=run.n_spikes, digest=digest,
+            details={**details, "frame_s": frame_s, "digest_s": digest_s},
+            settings={"threads": run.threads} if device.kind == "cpu" else {},
         )  # fmt: skip
+        del run  # Its spikes would otherwise be held through the next row.
 
 
-def _brian2(
-    cns: brain.Connectome, load: Load, python: str, choices: Choices, progress: Progress
-) -> Iterator[Timing]:
-    tuning_ms = min(TUNING_MS, max(choices.durations_ms))
-    with standalone.Standalone(python, cns, load) as rival:
-        tried = {}
-        for threads in range(1 + choices.threads):
-            progress(f"{BRIAN2}: {load.name}, trying thread counts", threads, 1 + choices.threads)
-            tried[threads] = min(rival.run(_steps(tuning_ms), threads, 2)[0])
-        threads = min(tried, key=tried.__getitem__)
-        for duration_ms in choices.durations_ms:
-            progress(f"{BRIAN2}: {load.name}, {duration_ms:g} ms", 0, 0)
-            walls_s, spikes = rival.run(
-                _steps(duration_ms), threads, min(choices.repeats, MAX_BRIAN2_REPEATS)
-            )
-            yield Timing(
-                load.name, duration_ms, "cpu", BRIAN2, tuple(walls_s),
-                spikes.cells.size, spikes.digest(cns.ids), cns.n_neurons,
-                settings={"openmp_threads": threads, "tuning_ms": tuning_ms, "tuning_s": tried},
+def cuda_graph(bench: Bench, cns: brain.Connectome, device: Device) -> Iterator[Row]:
+    """The GPU baseline, in its fastest launch shape."""
+    for name in bench.loads if bench.baselines and device.kind == "cuda" else ():
+        from bitforbit.studies.brain.baselines.cuda_graph import StepGraph
+
+        bench.progress(f"{CUDA_GRAPH} on {device.name}: {name}, trying launch shapes", 0, 0)
+        graph = StepGraph(cns, load := load_on(cns, name, bench.seed), device.index)
+        shape = graph.fastest_shape(steps_of(min(TUNING_MS, max(bench.durations_ms))))
+        for ms in sorted(bench.durations_ms):  # Its log only grows.
+            row = _row(bench, _SIMULATE, load, ms, device)
+            samples_s, spikes = graph.run(steps_of(ms), shape, bench.repeats)
+            yield row(
+                CUDA_GRAPH, samples_s, spikes=spikes.cells.size, digest=spikes.digest(cns.ids),
+                details={"peak_device_bytes": graph.device_bytes}, settings=shape._asdict(),
             )  # fmt: skip
+
+
+def brian2(bench: Bench, cns: brain.Connectome, device: Device) -> Iterator[Row]:
+    """The CPU baseline, at its fastest thread count. 0 threads means no OpenMP."""
+    if not bench.brian2_python or device.kind != "cpu":
+        return
+    tuning_ms = min(TUNING_MS, max(bench.durations_ms))
+    for name in bench.loads:
+        bench.progress(f"{BRIAN2}: {name}, trying thread counts", 0, 0)
+        with _brian2(bench.brian2_python, cns, load := load_on(cns, name, bench.seed)) as model:
+            tried = {n: min(model.run(steps_of(tuning_ms), n, 2)[0]) for n in range(1 + bench.threads)}
+            threads = min(tried, key=tried.__getitem__)
+            settings = {"openmp_threads": threads, "tuning_ms": tuning_ms, "tuning_s": tried}
+            for ms in bench.durations_ms:
+                row = partial(_row(bench, _SIMULATE, load, ms, device), BRIAN2, settings=settings)
+                samples_s, spikes = model.run(steps_of(ms), threads, min(bench.repeats, MAX_BRIAN2_REPEATS))
+                yield row(samples_s, spikes=spikes.cells.size, digest=spikes.digest(cns.ids))
+
+
+def screen(bench: Bench, cns: brain.Connectome, device: Device) -> Iterator[Row]:
+    """Silence the most active cells in turn. They always fire, so no trial can be copied from the control."""
+    load, ms = load_on(cns, "sparse", bench.seed), min(bench.durations_ms)
+    row = _row(bench, "A silencing screen", load, ms, device)
+    counts = load.simulate(cns, ms, trials=TRIALS, record="counts", device=device.name).counts
+    cells = counts.groupby("id")["spikes"].sum().nlargest(SILENCED_CELLS).index.to_numpy()
+    readouts = _readouts(cns)
+
+    def whole_screen() -> brain.Screen:
+        experiment = brain.Experiment(
+            cns, duration_ms=ms, trials=TRIALS, seed=load.seed, model=MODEL, stimuli=[load.stimulus],
+            readouts=[readouts], screen={"action": "silence", "candidates": [cells]},
+        )  # fmt: skip
+        return brain.screen(experiment, device=device.name, threads=bench.threads)
+
+    result, samples_s = repeated(whole_screen, bench.repeats)
+    yield row(OURS, samples_s, trials=(1 + cells.size) * TRIALS, digest=result.digest)
+    if bench.brian2_python and device.kind == "cpu":
+        with _brian2(bench.brian2_python, cns, load) as model:
+            tried = [model.run(steps_of(ms), n, min(bench.repeats, MAX_BRIAN2_REPEATS))[0] for n in (0, 1)]
+        # One trial is timed, and Brian2 is credited with running one on each core at once.
+        yield row(BRIAN2, min(tried, key=statistics.median), trials=bench.threads)
+
+
+def closed_loop(bench: Bench, cns: brain.Connectome, device: Device) -> Iterator[Row]:
+    """Each call gives every driven cell a new rate, within half of the load's."""
+    load, ms = load_on(cns, "sparse", bench.seed), max(bench.durations_ms)
+    row = _row(bench, "A closed loop in calls of 2 ms", load, ms, device)
+    calls = np.arange(ceil_div(steps_of(ms), CALL_STEPS))[:, None]
+    words = rng.philox((calls, np.arange(load.ids.size), 0, 0), rng.halves(load.seed))[0]
+    for _ in range(2):  # The first warms up.
+        where: dict[str, Any] = {"device": device.name, "threads": bench.threads}
+        simulation = brain.Simulation(cns, load.ids, _readouts(cns), model=MODEL, seed=load.seed, **where)
+        digest, calls_us = hashlib.sha256(), []
+        for rates_hz in load.hz * (0.5 + words / 2**32):
+            counts, seconds = timed(simulation.step, CALL_STEPS, rates_hz)
+            digest.update(counts.astype("<i8", copy=False).data)
+            calls_us.append(1e6 * seconds)
+    median, p99, slowest = np.percentile(calls_us, [50, 99, 100]).tolist()
+    details = {"median_call_us": median, "mean_us": statistics.fmean(calls_us), "p99_us": p99}
+    details |= {"max_us": slowest, "kept_cells": simulation.kept_cells}
+    yield row(OURS, (sum(calls_us) / 1e6,), digest=digest.hexdigest(), details=details)
+
+
+def models(bench: Bench, cns: brain.Connectome, device: Device) -> Iterator[Row]:
+    """Shiu's model beside `malecns`."""
+    for name, ms in itertools.product(bench.loads, bench.durations_ms):
+        load, medians_s = load_on(cns, name, bench.seed), {}
+        row = partial(_row(bench, "Each neuron model", load, ms, device), OURS)
+        for model in MODEL, "shiu":
+            run, samples_s = _timed_run(bench, cns, load, ms, device, model=model)
+            medians_s[model] = statistics.median(samples_s)
+            details = {f"time_over_{MODEL}": medians_s[model] / medians_s[MODEL]}
+            yield row(samples_s, model=model, spikes=run.n_spikes, digest=run.digest, details=details)
+
+
+SIMULATIONS = simulate, cuda_graph, brian2
+WORKFLOWS = screen, closed_loop, models

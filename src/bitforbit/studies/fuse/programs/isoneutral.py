@@ -9,11 +9,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray
 
+__all__ = ["mix", "random_inputs", "stratified_inputs"]
+
 Pair = tuple[ndarray, ndarray]  # of temperature and of salinity
 
 CRITICAL_SLOPE = 1e-3
 TAPER_WIDTH = 1e-3
-LEAST_DIFFUSIVITY = 50.0
+MIN_DIFFUSIVITY = 50.0
 
 
 def density_derivatives(temp: ndarray, zt: ndarray, maskT: ndarray) -> Pair:
@@ -33,7 +35,7 @@ def differences(
 
 
 def gradient(derivatives: Pair, cell: tuple[slice, ...], difference: Pair, at: tuple[slice, ...]) -> ndarray:
-    """Of density."""
+    """The gradient of density along one axis."""
     return derivatives[0][cell] * difference[0][at] + derivatives[1][cell] * difference[1][at]
 
 
@@ -64,7 +66,7 @@ def side_face(
                 gradient(derivatives, cell, horizontal, here),
                 gradient(derivatives, cell, vertical, (*sides[p], k_vertical)),
             )
-            diffusivity = np.maximum(LEAST_DIFFUSIVITY, mean[:, :, k] * taper)
+            diffusivity = np.maximum(MIN_DIFFUSIVITY, mean[:, :, k] * taper)
             total[:, :, k] += dzw[k_vertical] * mask[here] * diffusivity
             Ai[face[0], face[1], k, p, r] = taper * slope * mask[here]
     K[face] = total / (4 * dzt)
@@ -77,7 +79,41 @@ def mix(
     K_11: ndarray, K_22: ndarray, K_33: ndarray,
     Ai_ez: ndarray, Ai_nz: ndarray, Ai_bx: ndarray, Ai_by: ndarray,
 ) -> None:  # fmt: skip
-    """Updates the last seven arguments, except at their edges."""
+    """Compute the isoneutral diffusion tensor into the last seven arguments, except at their edges.
+
+    Args:
+        maskT: 1 in water and 0 on land, at each cell's centre, (X, Y, Z).
+        maskU: The same at its east face.
+        maskV: The same at its north face.
+        maskW: The same at its top face.
+        dxt: The cells' widths along x in m, (X,).
+        dxu: The distances between their centres in m, (X,).
+        dyt: The cells' widths along y in m, (Y,).
+        dyu: The distances between their centres in m, (Y,).
+        dzt: The levels' thicknesses in m, (Z,).
+        dzw: The distances between their centres in m, (Z,).
+        cost: The cosine of the latitude at the cells' centres, (Y,).
+        cosu: The same at their north faces, (Y,).
+        zt: The levels' heights in m, negative under water, (Z,).
+        temp: Temperature in degrees Celsius, (X, Y, Z, 3). Only the first time level is read.
+        salt: Salinity in g/kg, likewise.
+        K_iso: The isoneutral diffusivity in m^2/s, (X, Y, Z).
+        K_11: Receives the tensor's xx component in m^2/s, (X, Y, Z).
+        K_22: Receives its yy component.
+        K_33: Receives its zz component.
+        Ai_ez: Receives the tapered slopes of the east face's triads, (X, Y, Z, 2, 2).
+        Ai_nz: Receives those of the north face.
+        Ai_bx: Receives those of the top face along x.
+        Ai_by: Receives those of the top face along y.
+
+    Examples:
+        >>> import numpy as np
+        >>> from bitforbit.studies.fuse.programs import isoneutral
+        >>> ocean = isoneutral.stratified_inputs(np.random.default_rng(0), (9, 8, 5))
+        >>> isoneutral.mix(*ocean)
+        >>> bool(ocean.K_11[2:-2, 2:-2].min() >= 0)
+        True
+    """
     temp, salt = temp[..., 0], salt[..., 0]
     derivatives = density_derivatives(temp, zt, maskT)
     masks, dx = (maskU, maskV, maskW), dxu[:, np.newaxis, np.newaxis] * cost[:, np.newaxis]
@@ -148,16 +184,50 @@ UPDATED = tuple(range(Ocean._fields.index("K_11"), len(Ocean._fields)))
 
 
 def random_inputs(rng: np.random.Generator, shape: tuple[int, ...]) -> Ocean:
-    """Masks of 80% ones and the rest standard normal. Nearly every slope is steep, and tapers to zero."""
+    """Draw arguments for `mix`: masks of 80% ones, and standard normal numbers.
+
+    Nearly every slope is then steep, and tapers to zero.
+
+    Args:
+        rng: The source of random numbers.
+        shape: The number of cells, (X, Y, Z).
+
+    Returns:
+        A named tuple of the 23 arguments, in float64.
+
+    Examples:
+        >>> import numpy as np
+        >>> from bitforbit.studies.fuse.programs import isoneutral
+        >>> ocean = isoneutral.random_inputs(np.random.default_rng(0), (9, 8, 5))
+        >>> ocean.temp.shape
+        (9, 8, 5, 3)
+    """
     x, y, z = shape
     masks = [(rng.random(shape) < 0.8).astype(np.float64) for _ in range(4)]
     spacings = [(n,) for n in (x, x, y, y, z, z, y, y, z)]
     fields = [(*shape, 3)] * 2 + [shape] * 4 + [(*shape, 2, 2)] * 4
-    return Ocean(*masks, *(rng.standard_normal(each) for each in [*spacings, *fields]))
+    return Ocean(*masks, *(rng.standard_normal(size) for size in [*spacings, *fields]))
 
 
 def stratified_inputs(rng: np.random.Generator, shape: tuple[int, ...]) -> Ocean:
-    """A synthetic sea, warm and fresh at the top, whose slopes lie about the critical one."""
+    """Draw arguments for `mix`: a synthetic sea, warm and fresh at the top.
+
+    Its slopes lie about the critical one.
+
+    Args:
+        rng: The source of random numbers.
+        shape: The number of cells, (X, Y, Z).
+
+    Returns:
+        A named tuple of the 23 arguments, in float64.
+
+    Examples:
+        >>> import numpy as np
+        >>> from bitforbit.studies.fuse.programs import isoneutral
+        >>> ocean = isoneutral.stratified_inputs(np.random.default_rng(0), (9, 8, 5))
+        >>> ocean.temp.shape
+        (9, 8, 5, 3)
+    """
     x, y, z = shape
     floor = np.where(rng.random((x, y)) < 0.2, rng.integers(0, z + 1, (x, y)), 0)
     maskT = (np.arange(z) >= floor[:, :, np.newaxis]).astype(np.float64)
@@ -170,7 +240,7 @@ def stratified_inputs(rng: np.random.Generator, shape: tuple[int, ...]) -> Ocean
     temp = 25 + 0.01 * zt[:, np.newaxis] + 0.07 * rng.standard_normal((*shape, 3))
     salt = 34 - 0.0005 * zt[:, np.newaxis] + 0.005 * rng.standard_normal((*shape, 3))
     K_iso = rng.uniform(100, 1000, shape)
-    stale = [rng.standard_normal(each) for each in [shape] * 3 + [(*shape, 2, 2)] * 4]
+    stale = [rng.standard_normal(size) for size in [shape] * 3 + [(*shape, 2, 2)] * 4]
     return Ocean(
         maskT, maskU, maskV, maskW, dxt, dxu, dyt, dyu, dzt, dzw, cost, cosu, zt, temp, salt, K_iso, *stale
     )

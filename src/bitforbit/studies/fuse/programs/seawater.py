@@ -3,9 +3,11 @@
 import numpy as np
 from numpy import ndarray
 
+__all__ = ["density", "inputs"]
+
 
 def polynomial(x: ndarray, *coefficients: float) -> ndarray:
-    """The constant comes first."""
+    """Evaluate by Horner's rule. The constant term comes first."""
     total = coefficients[-1] * x + coefficients[-2]
     for coefficient in reversed(coefficients[:-2]):
         total = total * x + coefficient
@@ -13,7 +15,22 @@ def polynomial(x: ndarray, *coefficients: float) -> ndarray:
 
 
 def density(salinity: ndarray, celsius: ndarray, bar: ndarray) -> ndarray:
-    """In kg/m^3. The pressure is zero at the surface."""
+    """The density of seawater, element by element.
+
+    Args:
+        salinity: Practical salinity, from 0 to 42.
+        celsius: Temperature in degrees Celsius.
+        bar: Pressure in bar, which is zero at the surface.
+
+    Returns:
+        Density in kg/m^3.
+
+    Examples:
+        >>> import numpy as np
+        >>> from bitforbit.studies.fuse.programs import seawater
+        >>> seawater.density(np.array([35.0]), np.array([5.0]), np.array([0.0])).round(3)
+        array([1027.675])
+    """
     s, t, s_and_a_half = salinity, celsius, salinity * np.sqrt(salinity)
     at_surface = (
         polynomial(t, 999.842594, 6.793952e-2, -9.095290e-3, 1.001685e-4, -1.120083e-6, 6.536332e-9)
@@ -38,4 +55,19 @@ def density(salinity: ndarray, celsius: ndarray, bar: ndarray) -> ndarray:
 
 
 def inputs(rng: np.random.Generator, shape: tuple[int, ...]) -> tuple[ndarray, ndarray, ndarray]:
+    """Draw synthetic arguments for `density`, uniform over the range of the formula.
+
+    Args:
+        rng: The source of random numbers.
+        shape: The shape of each array.
+
+    Returns:
+        Salinity, temperature and pressure, in float64.
+
+    Examples:
+        >>> import numpy as np
+        >>> from bitforbit.studies.fuse.programs import seawater
+        >>> seawater.density(*seawater.inputs(np.random.default_rng(0), (5,))).shape
+        (5,)
+    """
     return rng.uniform(0, 42, shape), rng.uniform(-2, 40, shape), rng.uniform(0, 1000, shape)

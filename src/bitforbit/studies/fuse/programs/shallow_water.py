@@ -7,6 +7,8 @@
 import numpy as np
 from numpy import ndarray
 
+__all__ = ["inputs", "step"]
+
 GRAVITY = 9.81
 DEPTH = 100.0
 SPACING = 1000.0
@@ -19,7 +21,25 @@ def centred(corners: ndarray) -> ndarray:
 
 
 def step(h: ndarray, u: ndarray, v: ndarray, dt: float) -> None:
-    """Forward and backward in turn: each field is advanced with the newest values of the others."""
+    """Advance the water by one time step, in place.
+
+    The scheme is forward-backward: each field is advanced with the newest values of the others.
+
+    Args:
+        h: The surface's height over its rest in m, (X, Y).
+        u: The eastward velocity in m/s, (X + 1, Y).
+        v: The northward velocity in m/s, (X, Y + 1).
+        dt: The time step in s.
+
+    Examples:
+        >>> import numpy as np
+        >>> from bitforbit.studies.fuse.programs import shallow_water
+        >>> h, u, v, dt = shallow_water.inputs(np.random.default_rng(0), (8, 6))
+        >>> volume = h.sum()
+        >>> shallow_water.step(h, u, v, dt)
+        >>> bool(np.isclose(h.sum(), volume))
+        True
+    """
     u[1:-1] += dt * (CORIOLIS * centred(v) - GRAVITY * (h[1:] - h[:-1]) / SPACING - DRAG * u[1:-1])
     u[0] = 0
     u[-1] = 0
@@ -42,7 +62,22 @@ UPDATED = (0, 1, 2)
 
 
 def inputs(rng: np.random.Generator, shape: tuple[int, ...]) -> tuple[ndarray, ndarray, ndarray, float]:
-    """A synthetic hump of water on a choppy sea."""
+    """Draw arguments for `step`: a synthetic hump of water on a choppy sea.
+
+    Args:
+        rng: The source of random numbers.
+        shape: The number of cells, (X, Y).
+
+    Returns:
+        `h`, `u` and `v` in float64, and a stable `dt`.
+
+    Examples:
+        >>> import numpy as np
+        >>> from bitforbit.studies.fuse.programs import shallow_water
+        >>> h, u, v, dt = shallow_water.inputs(np.random.default_rng(0), (8, 6))
+        >>> u.shape
+        (9, 6)
+    """
     x, y = shape
     distance = np.hypot(np.linspace(-1, 1, x)[:, np.newaxis], np.linspace(-1, 1, y))
     h = np.exp(-25 * distance**2) + 0.01 * rng.standard_normal(shape)

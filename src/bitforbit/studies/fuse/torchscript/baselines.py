@@ -10,13 +10,10 @@ import torch
 from torch import fx
 
 from bitforbit.studies.fuse.torchscript.replica import scripted
+from bitforbit.studies.harness.isolation import Unavailable
 
 _WARM_UP_CALLS = 4  # TorchScript profiles first, and fuses on a later call.
 _BOOKKEEPING = ("aten::size", "aten::__getitem__", "aten::dim")
-
-
-class Unavailable(Exception):
-    """Says why a rival cannot run this graph as itself."""
 
 
 class Ready(NamedTuple):
@@ -25,13 +22,13 @@ class Ready(NamedTuple):
 
 
 def prepare(name: str, module: fx.GraphModule, tensors: Sequence[torch.Tensor], device: str) -> Ready:
-    """Compiles a rival and calls it on `tensors`."""
+    """Compile a baseline and call it on `tensors`. Raises `Unavailable` if it cannot run as itself."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            return _RIVALS[name](module, tensors, device)
+            return _BASELINES[name](module, tensors, device)
     except Unavailable:
         raise
-    except Exception as error:  # Compilers raise all sorts, and one rival's failure is a finding.
+    except Exception as error:  # Compilers raise all sorts, and a baseline's failure is only reported.
         raise Unavailable(f"it failed: {first_line(error)}") from error
 
 
@@ -47,15 +44,12 @@ def load(name: str) -> None:
 
 
 @contextmanager
-def placed(device: str, threads: int) -> Iterator[None]:
+def configured(device: str, threads: int) -> Iterator[None]:
     before = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
-        with (
-            torch.no_grad(),
-            torch.jit.optimized_execution(True),
-            torch.cuda.device(-1 if device == "cpu" else device),
-        ):
+        index = -1 if device == "cpu" else device
+        with torch.no_grad(), torch.jit.optimized_execution(True), torch.cuda.device(index):
             yield
     finally:
         torch.set_num_threads(before)
@@ -104,12 +98,12 @@ def _fused(group: str, module: fx.GraphModule, tensors: Sequence[torch.Tensor]) 
     function, kinds = _optimised(module, tensors)
     if not kinds[group]:
         return None
-    left = [kind[6:] for kind in kinds if kind.startswith("aten::") and kind not in _BOOKKEEPING]
-    return Ready(function, f"leaves {', '.join(left)} unfused" if left else "")
+    unfused = [kind[6:] for kind in kinds if kind.startswith("aten::") and kind not in _BOOKKEEPING]
+    return Ready(function, f"leaves {', '.join(unfused)} unfused" if unfused else "")
 
 
 def _kinds(block: Any) -> Iterator[str]:
-    """Of the operations that run when every guard holds."""
+    """The kinds of the operations that run when every guard holds."""
     for node in block.nodes():
         yield node.kind()
         for inner in list(node.blocks())[:1]:
@@ -150,4 +144,4 @@ def _inductor(module: fx.GraphModule, tensors: Sequence[torch.Tensor], device: s
     return Ready(function)
 
 
-_RIVALS = {"eager": _eager, "NNC": _nnc, "nvFuser": _nvfuser, "Inductor": _inductor}
+_BASELINES = {"eager": _eager, "NNC": _nnc, "nvFuser": _nvfuser, "Inductor": _inductor}

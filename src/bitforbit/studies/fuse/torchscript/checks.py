@@ -1,4 +1,4 @@
-"""Whether a contender's results are the expected ones: in every bit, up to rounding, or not."""
+"""Whether an implementation's results are the expected ones: in every bit, up to rounding, or not."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -14,52 +14,50 @@ _MARGIN = 4
 
 
 @dataclass
-class Judge:
-    """`nudged` yields the results again under rounding noise. Without it only equal bits will do."""
+class Checker:
+    """`perturbed` yields the results again under rounding noise. Without it only equal bits will do."""
 
     against: str
     expected: Sequence[np.ndarray]
     causes: Sequence[str] = ()
-    nudged: Iterator[Sequence[np.ndarray]] | None = None
-    _reach: dict[int, np.ndarray] = field(default_factory=dict)
+    perturbed: Iterator[Sequence[np.ndarray]] | None = None
+    _spread: dict[int, np.ndarray] = field(default_factory=dict)
     _trials: int = 0
 
     def agreement(self, results: Sequence[np.ndarray], ours: bool) -> Agreement:
-        """A rival may contract and reorder as it likes. We need a cause."""
-        kinds = [[f"{each.dtype}{list(each.shape)}" for each in side] for side in (results, self.expected)]
+        """A baseline may contract and reorder as it likes. Ours may differ only for one of the `causes`."""
+        kinds = [[f"{array.dtype}{list(array.shape)}" for array in side] for side in (results, self.expected)]
         for got, wanted in itertools.zip_longest(*kinds):
             if got != wanted:
                 return Agreement("differs", self.against, f"a result is {got}, not {wanted}")
-        unequal = [at for at, each in enumerate(results) if _unequal_bits(each, self.expected[at]).any()]
+        unequal = [i for i, got in enumerate(results) if _unequal_bits(got, self.expected[i]).any()]
         if not unequal:
             return Agreement("bits", self.against)
-        gaps = {at: _gap(results[at], self.expected[at]) for at in unequal}
-        if self.nudged and not any(each.any() for each in gaps.values()):
+        gaps = {i: _gap(results[i], self.expected[i]) for i in unequal}
+        if self.perturbed and not any(gap.any() for gap in gaps.values()):
             return Agreement("close", self.against, "only the signs of zeros differ")
-        if self.nudged and (self.causes or not ours):
+        if self.perturbed and (self.causes or not ours):
             while self._beyond(gaps) and self._trials < _MAX_TRIALS:
-                self._nudge(next(self.nudged))
+                self._add_trial(next(self.perturbed))
             if not self._beyond(gaps):
                 return Agreement("close", self.against, "; ".join(self.causes) if ours else "rounding")
             wrong = self._beyond(gaps)
         else:
-            wrong = [(at, _unequal_bits(results[at], self.expected[at])) for at in unequal]
-        at, places = wrong[0]
-        index = tuple(map(int, np.argwhere(places)[0]))
-        reason = (
-            f"{np.count_nonzero(places):,} elements of result {at}; at {list(index)} it has "
-            f"{results[at][index]}, not {self.expected[at][index]}"
-        )
+            wrong = [(i, _unequal_bits(results[i], self.expected[i])) for i in unequal]
+        i, mask = wrong[0]
+        index = tuple(map(int, np.argwhere(mask)[0]))
+        example = f"at {list(index)} it has {results[i][index]}, not {self.expected[i][index]}"
+        reason = f"{np.count_nonzero(mask):,} elements of result {i}; {example}"
         return Agreement("differs", self.against, reason)
 
-    def _nudge(self, results: Sequence[np.ndarray]) -> None:
+    def _add_trial(self, results: Sequence[np.ndarray]) -> None:
         self._trials += 1
-        for at, (result, expected) in enumerate(zip(results, self.expected, strict=False)):
-            self._reach[at] = np.maximum(self._reach.get(at, 0), _gap(result, expected))
+        for i, (result, expected) in enumerate(zip(results, self.expected, strict=False)):
+            self._spread[i] = np.maximum(self._spread.get(i, 0), _gap(result, expected))
 
     def _beyond(self, gaps: dict[int, np.ndarray]) -> list[tuple[int, np.ndarray]]:
-        places = {at: gap / _MARGIN > self._reach.get(at, 0) for at, gap in gaps.items()}
-        return [(at, each) for at, each in places.items() if each.any()]
+        masks = {i: gap / _MARGIN > self._spread.get(i, 0) for i, gap in gaps.items()}
+        return [(i, mask) for i, mask in masks.items() if mask.any()]
 
 
 def _unequal_bits(one: np.ndarray, other: np.ndarray) -> np.ndarray:

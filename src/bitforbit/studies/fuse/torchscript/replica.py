@@ -1,7 +1,7 @@
 """A graph as PyTorch's own operations, in the two forms that its fusers take.
 
 Nothing here uses our lowering, and nothing from the text reaches PyTorch's parser. Numbers become constants,
-which can only help a rival.
+which can only help a baseline.
 """
 
 import operator
@@ -41,9 +41,9 @@ class Replica(NamedTuple):
 def replicate(parsed: Parsed, arguments: Sequence[Any], device: str) -> Replica:
     """Runs the graph once in eager PyTorch, and records the operations on tensors."""
     recorder = _Recorder(device)
-    held = mapped(lambda each: recorder.hold(each) if torch.is_tensor(each) else each, arguments)
-    results = leaves(walk(parsed, held, recorder.call))
-    recorder.graph.output(tuple(each for each in results if isinstance(each, fx.Node)))
+    inputs = mapped(lambda item: recorder.add_input(item) if torch.is_tensor(item) else item, arguments)
+    results = leaves(walk(parsed, inputs, recorder.call))
+    recorder.graph.output(tuple(item for item in results if isinstance(item, fx.Node)))
     module = fx.GraphModule(torch.nn.Module(), recorder.graph)
     module.graph.eliminate_dead_code()  # Tracing leaves arithmetic on sizes behind.
     module.recompile()
@@ -57,21 +57,21 @@ class _Recorder:
         self._tensors: dict[fx.Node, Any] = {}
         self._inputs: list[fx.Node] = []
 
-    def hold(self, tensor: torch.Tensor) -> fx.Node:
+    def add_input(self, tensor: torch.Tensor) -> fx.Node:
         node = self.graph.placeholder(f"x{len(self._inputs)}")
         if self._inputs:
             self._inputs[-1].append(node)
         self._inputs.append(node)
-        return self._known(node, tensor)
+        return self._recorded(node, tensor)
 
-    def _known(self, node: fx.Node, tensor: torch.Tensor) -> fx.Node:
+    def _recorded(self, node: fx.Node, tensor: torch.Tensor) -> fx.Node:
         self._tensors[node] = tensor
         node.meta.update(dtype=tensor.dtype, size=tensor.numel())
         return node
 
     def _constant(self, tensor: torch.Tensor) -> fx.Node:
         self.constants.append(tensor.to(self._device, copy=True))
-        return self.hold(tensor.to(self._device))
+        return self.add_input(tensor.to(self._device))
 
     def _values(self, operands: Any) -> Any:
         return fx.node.map_arg(operands, self._tensors.__getitem__)
@@ -84,8 +84,8 @@ class _Recorder:
         overload = _overload(name, self._values(operands))
         parameters = overload._schema.arguments
         given = [self._adapted(*pair) for pair in zip(operands, parameters, strict=False)]
-        args = tuple(value for value, each in zip(given, parameters, strict=False) if not each.kwarg_only)
-        kwargs = {each.name: value for value, each in zip(given, parameters, strict=False) if each.kwarg_only}
+        args = tuple(value for value, p in zip(given, parameters, strict=False) if not p.kwarg_only)
+        kwargs = {p.name: value for value, p in zip(given, parameters, strict=False) if p.kwarg_only}
         result = overload(*self._values(args), **self._values(kwargs))
         if not any(map(torch.is_tensor, leaves(result))):
             return result
@@ -93,20 +93,14 @@ class _Recorder:
             return self._constant(result)
         node = self.graph.call_function(overload, args, kwargs)
         # TorchScript wants every operand, in order, and numbers for element types.
-        node.meta["operands"] = [
-            *(
-                new if isinstance(new, torch.device) else old
-                for old, new in zip(operands, given, strict=True)
-            ),
-            *(each.default_value for each in parameters[len(given) :]),
-        ]
+        pairs = zip(operands, given, strict=True)
+        explicit = [new if isinstance(new, torch.device) else old for old, new in pairs]
+        node.meta["operands"] = explicit + [parameter.default_value for parameter in parameters[len(given) :]]
         if torch.is_tensor(result):
-            return self._known(node, result)
+            return self._recorded(node, result)
         node.meta["count"] = len(result)
-        return [
-            self._known(self.graph.call_function(operator.getitem, (node, at)), each)
-            for at, each in enumerate(result)
-        ]
+        items = (self.graph.call_function(operator.getitem, (node, i)) for i in range(len(result)))
+        return list(map(self._recorded, items, result))
 
     def _adapted(self, value: Any, parameter: Any) -> Any:
         kind = str(parameter.real_type)
@@ -120,18 +114,15 @@ class _Recorder:
 
 
 def _overload(name: str, operands: Sequence[Any]) -> Any:
-    """The first that fits, with as few defaults as possible."""
+    """The first overload that fits, with as few defaults as possible."""
     space, _, short = name.partition("::")
     packet = getattr(getattr(torch.ops, space), short)
-    for overload in sorted(
-        (getattr(packet, each) for each in packet.overloads()), key=lambda each: len(each._schema.arguments)
-    ):
+    overloads = (getattr(packet, form) for form in packet.overloads())
+    for overload in sorted(overloads, key=lambda overload: len(overload._schema.arguments)):
         parameters = overload._schema.arguments
-        enough = all(each.has_default_value() for each in parameters[len(operands) :])
-        fits = all(
-            _fits(value, each.type) and not each.is_out
-            for value, each in zip(operands, parameters, strict=False)
-        )
+        enough = all(parameter.has_default_value() for parameter in parameters[len(operands) :])
+        pairs = zip(operands, parameters, strict=False)
+        fits = all(_fits(value, parameter.type) and not parameter.is_out for value, parameter in pairs)
         if enough and fits and len(operands) <= len(parameters):
             return overload
     raise TypeError(f"no form of {name} takes these operands")
@@ -141,7 +132,7 @@ def _fits(value: Any, kind: Any) -> bool:
     if kind.kind() == "OptionalType":
         return value is None or _fits(value, kind.getElementType())
     if kind.kind() == "ListType":
-        return isinstance(value, list) and all(_fits(each, kind.getElementType()) for each in value)
+        return isinstance(value, list) and all(_fits(item, kind.getElementType()) for item in value)
     return isinstance(value, _KINDS.get(kind.kind(), ()))
 
 
@@ -152,14 +143,14 @@ def scripted(module: fx.GraphModule) -> Any:
 
     def insert(name: str, inputs: list[Any], kinds: list[Any]) -> list[Any]:
         node = graph.insertNode(graph.create(name, inputs, len(kinds)))
-        return [each.setType(kind) for each, kind in zip(node.outputs(), kinds, strict=True)]
+        return [item.setType(kind) for item, kind in zip(node.outputs(), kinds, strict=True)]
 
     def value(operand: Any) -> Any:
         if isinstance(operand, fx.Node):
             return values[operand]
         if isinstance(operand, list) and (not operand or isinstance(operand[0], fx.Node)):
             kind = tensors if operand else torch._C.ListType.ofInts()
-            return insert("prim::ListConstruct", [values[each] for each in operand], [kind])[0]
+            return insert("prim::ListConstruct", [values[item] for item in operand], [kind])[0]
         return graph.insertConstant(list(operand) if isinstance(operand, list) else operand)
 
     tensor, tensors = torch._C.TensorType.get(), torch._C.ListType.ofTensors()
@@ -167,14 +158,13 @@ def scripted(module: fx.GraphModule) -> Any:
         if node.op == "placeholder":
             values[node] = graph.addInput().setType(tensor)
         elif node.op == "output":
-            results = [values[each] for each in node.args[0]]
-            graph.registerOutput(
-                insert("prim::TupleConstruct", results, [torch._C.TupleType([tensor] * len(results))])[0]
-            )
+            results = [values[item] for item in node.args[0]]
+            kind = torch._C.TupleType([tensor] * len(results))
+            graph.registerOutput(insert("prim::TupleConstruct", results, [kind])[0])
         elif node.target is operator.getitem:
             values[node] = values[node.args[0]][node.args[1]]
         else:
-            count, operands = node.meta.get("count"), [value(each) for each in node.meta["operands"]]
-            (made,) = insert(node.target._schema.name, operands, [tensor if count is None else tensors])
-            values[node] = made if count is None else insert("prim::ListUnpack", [made], [tensor] * count)
+            count, operands = node.meta.get("count"), [value(item) for item in node.meta["operands"]]
+            (output,) = insert(node.target._schema.name, operands, [tensor if count is None else tensors])
+            values[node] = output if count is None else insert("prim::ListUnpack", [output], [tensor] * count)
     return torch._C._create_function_from_graph("group", graph)

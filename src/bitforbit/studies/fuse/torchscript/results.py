@@ -1,11 +1,11 @@
 """What timing TorchScript graphs finds."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
 
-OURS = "bitforbit"
-RIVALS = ("eager", "NNC", "nvFuser", "Inductor")
+from bitforbit.studies.harness.study import OURS
+
+BASELINES = ("eager", "NNC", "nvFuser", "Inductor")
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Agreement:
 
 @dataclass(frozen=True)
 class Run:
-    """One contender on one graph. Times are for one call, in the best of several rounds."""
+    """One implementation on one graph. Times are for one call, as the median of the rounds."""
 
     compile_s: float
     stream_s: float  # Called from Python, back to back.
@@ -30,13 +30,15 @@ class Run:
 
 @dataclass(frozen=True)
 class Group:
+    DERIVED = ("ok", "bandwidth_share")
+
     id: int
     name: str
     operations: int
     bytes_moved: int  # Every distinct element of the inputs and results, once.
     copy_s: float  # A plain copy that moves as many bytes.
-    runs: Mapping[str, Run]  # OURS first, then the rivals that really ran.
-    skipped: Mapping[str, str]  # Why each other rival did not.
+    runs: Mapping[str, Run]  # OURS first, then the baselines that really ran.
+    skipped: Mapping[str, str]  # Why each other baseline did not.
     notes: tuple[str, ...] = ()
 
     @property
@@ -52,7 +54,7 @@ class Group:
 
 @dataclass(frozen=True)
 class Total:
-    """A contender's sums over the groups that it ran, and how many times faster we are on those."""
+    """An implementation's sums over the groups that it ran, and our speed-up on those."""
 
     name: str
     groups: int
@@ -66,6 +68,8 @@ class Total:
 
 @dataclass(frozen=True)
 class Benchmark:
+    DERIVED = ("ok", "totals", "bandwidth_share")
+
     device: str
     description: str
     threads: int | None  # None on a GPU.
@@ -75,12 +79,12 @@ class Benchmark:
 
     @property
     def ok(self) -> bool:
-        """Whether our own results are right. A rival's never count."""
+        """Whether our own results are right. A baseline's never count."""
         return all(group.ok for group in self.groups)
 
     @property
     def totals(self) -> dict[str, Total]:
-        names = [name for name in (OURS, *RIVALS) if any(name in group.runs for group in self.groups)]
+        names = [name for name in (OURS, *BASELINES) if any(name in group.runs for group in self.groups)]
         return {name: self._total(name) for name in names}
 
     @property
@@ -89,35 +93,15 @@ class Benchmark:
         return sum(group.copy_s for group in self.groups) / (ours.graph_s or ours.stream_s)
 
     def _total(self, name: str) -> Total:
-        ran = [group.runs for group in self.groups if name in group.runs]
-
-        def sums(name: str) -> tuple[float, float | None]:
-            replays = [runs[name].graph_s for runs in ran]
-            whole = None if None in replays else sum(each or 0 for each in replays)
-            return sum(runs[name].stream_s for runs in ran), whole
-
-        (stream_s, graph_s), (our_stream_s, our_graph_s) = sums(name), sums(OURS)
-        kinds = [agreement.kind for runs in ran if (agreement := runs[name].agreement)]
-        return Total(
-            name,
-            len(ran),
-            kinds.count("bits") if kinds else None,
-            sum(runs[name].compile_s for runs in ran),
-            stream_s,
-            graph_s,
-            stream_s / our_stream_s,
-            graph_s / our_graph_s if graph_s and our_graph_s else None,
+        groups = [group for group in self.groups if name in group.runs]
+        runs, ours = ([group.runs[which] for group in groups] for which in (name, OURS))
+        stream_s, our_stream_s = (sum(run.stream_s for run in side) for side in (runs, ours))
+        graph_s, our_graph_s = (
+            sum(run.graph_s or 0 for run in side) if all(run.graph_s for run in side) else None
+            for side in (runs, ours)
         )
-
-    def summary(self) -> dict[str, Any]:
-        """Everything, ready for JSON."""
-        groups = [
-            asdict(each) | {"ok": each.ok, "bandwidth_share": each.bandwidth_share} for each in self.groups
-        ]
-        totals = {name: asdict(total) for name, total in self.totals.items()}
-        found = {"ok": self.ok, "groups": groups, "totals": totals, "bandwidth_share": self.bandwidth_share}
-        return asdict(self) | found
-
-    def __repr__(self) -> str:
-        times = ", ".join(f"{name} {total.stream_s * 1e6:,.0f} us" for name, total in self.totals.items())
-        return f"<Benchmark of {len(self.groups)} graphs on {self.device}: {times}>"
+        kinds = [run.agreement.kind for run in runs if run.agreement]
+        return Total(
+            name, len(runs), kinds.count("bits") if kinds else None, sum(run.compile_s for run in runs),
+            stream_s, graph_s, stream_s / our_stream_s, graph_s and our_graph_s and graph_s / our_graph_s,
+        )  # fmt: skip

@@ -1,8 +1,8 @@
 """How far rounding alone may move a graph's results from eager's.
 
 No fixed tolerance can tell: 1 + tanh(x) loses every digit, and a comparison turns one ULP into a whole step.
-So eager runs again with each value nudged by a few ULP, and each element may move a few times as far as it
-was seen to move then.
+So eager runs again with each value perturbed by a few ULP, and each element may move a few times as far as
+it was seen to move then.
 """
 
 import math
@@ -41,34 +41,32 @@ def _is_view(node: fx.Node) -> bool:
 
 def causes(module: fx.GraphModule, device: str) -> list[str]:
     """Why eager's bits need not be ours. With no cause, they must be."""
-    found, functions = {}, {}
+    reasons, functions = {}, {}
     for node in module.graph.nodes:
         if "operands" not in node.meta or _is_view(node):
             continue
         name, operands = _name(node), node.meta["operands"]
-        single = [not isinstance(each, fx.Node) or each.meta["size"] == 1 for each in operands[:2]]
+        single = [not isinstance(value, fx.Node) or value.meta["size"] == 1 for value in operands[:2]]
         if name == "div" and device != "cpu" and not isinstance(operands[1], fx.Node):
-            found["eager on CUDA divides by a number through its reciprocal"] = True
+            reasons["eager on CUDA divides by a number through its reciprocal"] = True
         if name in ("add", "sub", "rsub", "mul", "div") and node.meta["dtype"] in _HALVES and any(single):
-            found["eager rounds a number to a half type on one device and not on the other"] = True
+            reasons["eager rounds a number to a half type on one device and not on the other"] = True
         scaled = name in ("add", "sub", "rsub") and operands[2] != 1
         squared = name == "pow" and operands[1] == 2
         if scaled or not (name in _EXACT or squared) or (name == "div" and len(operands) > 2):
             functions[f"{name} with alpha" if scaled else name] = True
-    return [*([f"eager has its own rounding of {', '.join(functions)}"] if functions else []), *found]
+    return [*([f"eager has its own rounding of {', '.join(functions)}"] if functions else []), *reasons]
 
 
-def nudged(
-    module: fx.GraphModule, tensors: Sequence[torch.Tensor], seed: int
-) -> Iterator[list[torch.Tensor]]:
+def perturbed(module: fx.GraphModule, tensors: Sequence[torch.Tensor], seed: int) -> Iterator[list[Any]]:
     """The results and then the inputs, after each of an endless series of runs."""
-    interpreter = _Nudger(module, seed)
+    interpreter = _Perturber(module, seed)
     while True:
-        copies = [each.clone() for each in tensors]
+        copies = [value.clone() for value in tensors]
         yield [*leaves(interpreter.run(*copies)), *copies]
 
 
-class _Nudger(fx.Interpreter):
+class _Perturber(fx.Interpreter):
     def __init__(self, module: fx.GraphModule, seed: int) -> None:
         super().__init__(module)
         self._generator = torch.Generator().manual_seed(seed)
@@ -83,7 +81,7 @@ class _Nudger(fx.Interpreter):
                 size = size + self.env[node.args[0]].abs()
             size = size.nan_to_num(0, 0).clamp_min(kind.tiny) * (size != 0)
             step = _ULPS[result.dtype] * kind.eps * self._draw(result)
-            # In place, so that views see it. An operand that was handed back is nudged already.
+            # In place, so that views see it. An operand that was handed back is perturbed already.
             if node.op == "placeholder" or node.target._schema.is_mutable or result is not self._first(node):
                 result.addcmul_(size, step)
         return result

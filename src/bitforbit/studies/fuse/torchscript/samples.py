@@ -1,4 +1,4 @@
-"""Graphs for somebody who has none at hand yet."""
+"""Sample graphs, for `fuse bench` and `fuse show` without a path."""
 
 SAMPLES = """
 # A bias and the tanh form of GELU.

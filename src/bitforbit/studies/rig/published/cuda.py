@@ -1,29 +1,31 @@
 """The one step that the design runs on a GPU. Every Jacobian comes back, to be summed on the CPU."""
 
+from pathlib import Path
+
 import numpy as np
 
 from bitforbit.core import cuda
 from bitforbit.core.sizes import ceil_div
-from bitforbit.studies.rig.published import cpu, cuda_source
+from bitforbit.studies.rig.published import cpu
 from bitforbit.studies.rig.published.matching import Rows
 
-_THREADS = 128
+SOURCE, _THREADS = Path(__file__).with_name("linearise.cu"), 128
 
 
 class Lineariser:
-    """One serves a whole calibration, so that its memory is used again."""
+    """The linearisation on a GPU. One serves a whole calibration, so that its memory is used again."""
 
     def __init__(self, index: int) -> None:
         self._gpu, self.count = cuda.gpu(index), 0
         self._rows: list[cuda.Array] = []
         with self._gpu.current():
             self._memory = cuda.Memory(self._gpu)
-            self._kernel = self._gpu.module(cuda_source.source()).linearise
+            self._kernel = self._gpu.module(SOURCE.read_text("utf-8")).linearise
 
     def upload(self, rows: Rows) -> None:
         with self._gpu.current():
             self._rows.clear()
-            self._rows, self.count = [self._memory.upload(each) for each in rows], len(rows.points)
+            self._rows, self.count = [self._memory.upload(array) for array in rows], len(rows.points)
 
     def linearise(self, mount: np.ndarray) -> np.ndarray:
         with self._gpu.current():

@@ -29,27 +29,29 @@ class Path:
 
     def __init__(self, trajectory: Trajectory) -> None:
         poses = trajectory.poses if trajectory.mount is None else trajectory.poses @ trajectory.mount
-        turns = se3.quaternions(poses[:, :3, :3])
-        cosines = (turns[:, :-1] * turns[:, 1:]).sum(0)
-        across = turns[:, 1:] * np.copysign(1, cosines) - turns[:, :-1] * abs(cosines)
+        rotations = se3.quaternions(poses[:, :3, :3])
+        cosines = (rotations[:, :-1] * rotations[:, 1:]).sum(0)
+        across = rotations[:, 1:] * np.copysign(1, cosines) - rotations[:, :-1] * abs(cosines)
         sines = np.linalg.norm(across, axis=0)
         self._times, self._angles = trajectory.times, np.arctan2(sines, abs(cosines))
-        self._places, self._moves = (poses[:, :3, 3] - poses[0, :3, 3]).T, np.diff(poses[:, :3, 3], axis=0).T
-        self._turns, self._across = turns, across / np.maximum(sines, 1e-300)
+        self._positions = (poses[:, :3, 3] - poses[0, :3, 3]).T
+        self._moves = np.diff(poses[:, :3, 3], axis=0).T
+        self._rotations, self._across = rotations, across / np.maximum(sines, 1e-300)
 
     def at(self, times: np.ndarray) -> np.ndarray:
-        """(7, n), about the first pose's place. Before and after the trajectory, its ends hold."""
+        """(7, n), about the first pose's position. Before and after the trajectory, its ends hold."""
         position = np.interp(times, self._times, np.arange(len(self._times)))
         index = np.minimum(position.astype(np.intp), len(self._times) - 2)
         share = position - index
         angle = share * self._angles[index]
-        places = self._places.take(index, 1) + share * self._moves.take(index, 1)
-        turns = np.cos(angle) * self._turns.take(index, 1) + np.sin(angle) * self._across.take(index, 1)
-        return np.concatenate([places, turns])
+        positions = self._positions.take(index, 1) + share * self._moves.take(index, 1)
+        start, across = self._rotations.take(index, 1), self._across.take(index, 1)
+        rotations = np.cos(angle) * start + np.sin(angle) * across
+        return np.concatenate([positions, rotations])
 
 
 def in_world(poses: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """Of poses (7, n) and points (3, n)."""
+    """Points (3, n) in the world frame, each by its pose (7, n)."""
     return se3.turned(list(poses[3:]), list(points)) + poses[:3]
 
 
@@ -74,12 +76,12 @@ class Map:
 
     def __init__(self, source: Cloud, path: Path, threads: int) -> None:
         assert source.times is not None
-        own = source.points.T.astype(np.float64, order="C")
-        points = in_world(path.at(source.times), own)
-        doublings = np.digitize(np.linalg.norm(own, axis=0), _DOUBLING_RANGES_M)
+        local = source.points.T.astype(np.float64, order="C")
+        points = in_world(path.at(source.times), local)
+        doublings = np.digitize(np.linalg.norm(local, axis=0), _DOUBLING_RANGES_M)
         levels = [points, *(points[:, doublings == each + 1] for each in range(len(_DOUBLING_RANGES_M)))]
-        found = [_planes(each, VOXEL_M * 2**level) for level, each in enumerate(levels) if each.size]
-        self._centres, self._normals = (np.concatenate(each) for each in zip(*found, strict=True))
+        planes = [_planes(each, VOXEL_M * 2**level) for level, each in enumerate(levels) if each.size]
+        self._centres, self._normals = (np.concatenate(each) for each in zip(*planes, strict=True))
         self._tree, self._threads = cKDTree(self._centres, balanced_tree=False), threads
 
     def nearest(self, world: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -102,11 +104,7 @@ class Map:
             spread = abs(residuals - np.median(residuals))
             kept = np.flatnonzero(spread <= max(_DEVIATIONS * np.median(spread), HUBER_M))
             near, planes, sizes = near[kept], planes[kept], sizes[kept]
-        rows = Rows(
-            points.take(near, 1).T,
-            self._centres.take(planes, 0),
-            self._normals.take(planes, 0),
-            poses.take(near, 1).T,
-            np.sqrt(HUBER_M / np.maximum(sizes, HUBER_M)),
-        )
+        centres, normals = self._centres.take(planes, 0), self._normals.take(planes, 0)
+        weights = np.sqrt(HUBER_M / np.maximum(sizes, HUBER_M))
+        rows = Rows(points.take(near, 1).T, centres, normals, poses.take(near, 1).T, weights)
         return rows, float(cost) / points.shape[1]

@@ -18,7 +18,7 @@ _SMALL_STEP, _SMALL_MOVE = 1e-4, 2e-3  # metres or radians: of one step, and of 
 
 @dataclass
 class Tally:
-    """The solver's own account of its work, which a census can be held against."""
+    """The solver's own counts of its work, which a census is checked against."""
 
     candidates: int = 0
     matchings: int = 0
@@ -30,6 +30,15 @@ class Tally:
 
 @dataclass(frozen=True)
 class Answer:
+    """The published design's estimate.
+
+    Attributes:
+        transform: T_source_target, 4 x 4.
+        offset_s: The seconds to add to the target's times.
+        held_out_median_m: The median distance of the held-out points from their planes, in metres.
+        tally: The solver's count of its work.
+    """
+
     transform: np.ndarray
     offset_s: float
     held_out_median_m: float
@@ -53,8 +62,8 @@ class _Solver:
         frames = (target.times - target.times.min()) // _FRAME_S
         seen = frames < (1 - _HELD_OUT) * (frames.max() + 1)
         self._fitted, self._held_out = (
-            (target.points[each].T.astype(np.float64, order="C"), target.times[each])
-            for each in (seen, ~seen)
+            (target.points[mask].T.astype(np.float64, order="C"), target.times[mask])
+            for mask in (seen, ~seen)
         )
         if device.kind == "cuda":
             from bitforbit.studies.rig.published import cuda
@@ -82,14 +91,14 @@ class _Solver:
                 damping *= 10
         return mount
 
-    def candidate(self, offset_s: float, mount: np.ndarray, rival_cost: float = np.inf) -> _Candidate:
-        """The mount solved anew. One that is not gaining fast enough to beat its rival is given up."""
+    def candidate(self, offset_s: float, mount: np.ndarray, best_cost: float = np.inf) -> _Candidate:
+        """The mount solved anew. One that is not gaining fast enough to beat `best_cost` is given up."""
         points, times = self._fitted
         poses, last = self._path.at(times + offset_s), np.inf
         self.tally.candidates += 1
         for left in reversed(range(_MAX_MATCHINGS)):
             rows, cost = self._map.matched(points, poses, mount)
-            if cost - (left + 1) * (last - cost) > rival_cost:
+            if cost - (left + 1) * (last - cost) > best_cost:
                 break
             self.tally.matchings += 1
             self.tally.matched_rows += len(rows.points)
@@ -113,10 +122,25 @@ def calibrate(
     device: str = "cpu",
     threads: int | None = None,
 ) -> Answer:
-    """`device` says where the linearisation runs, and changes no bit."""
+    """Estimate the mount and the clock offset of a moving rig by the published design.
+
+    Args:
+        source: The cloud of the sensor whose trajectory is known, with each point's time.
+        target: The cloud of the sensor to calibrate, with each point's time.
+        trajectory: The source's poses over time.
+        initial: A guess of T_source_target, 4 x 4.
+        device: Where the linearisation runs: `cpu`, `cuda` or `cuda:N`. It changes no bit.
+        threads: The number of CPU threads; all cores if left out.
+
+    Returns:
+        The estimate, with the solver's count of its work.
+
+    Raises:
+        Error: If a cloud has no times, or the device is missing.
+    """
     solver = _Solver(source, target, trajectory, devices.resolve(device), pool.thread_count(threads))
     best, step_s = solver.candidate(0.0, initial), _BOUND_S / 2
     while step_s >= _FINEST_S:  # The steps add up to less than the bound.
-        sides = [solver.candidate(best.offset_s + each, best.mount, best.cost) for each in (-step_s, step_s)]
-        best, step_s = min(best, *sides, key=lambda each: each.cost), step_s / 2
+        sides = [solver.candidate(best.offset_s + move, best.mount, best.cost) for move in (-step_s, step_s)]
+        best, step_s = min(best, *sides, key=lambda side: side.cost), step_s / 2
     return Answer(best.mount, best.offset_s, solver.held_out_median_m(best), solver.tally)

@@ -18,9 +18,10 @@ from cuda.bindings import driver
 from bitforbit.core import cuda, nvrtc
 from bitforbit.core.errors import Error
 from bitforbit.core.sizes import ceil_div
-from bitforbit.studies.softmax import workloads as cases
+from bitforbit.studies.harness.timing import looped
 from bitforbit.studies.softmax.baselines import cudnn, variants
 from bitforbit.studies.softmax.baselines.variants import BARRIER_WORDS, CUDNN, THREADS, Plane, Variant
+from bitforbit.studies.softmax.workloads import ABSOLUTE, RELATIVE
 
 _MAX_ROWS = 65_535  # A grid is no taller.
 
@@ -34,7 +35,7 @@ class _Job(ctypes.Structure):
     )
 
 
-class _Trial(ctypes.Structure):
+class _Comparison(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_uint64) for name in ("out", "expected", "verdict", "count")),
         *((name, ctypes.c_double) for name in ("absolute", "relative")),
@@ -56,9 +57,8 @@ def select(index: int) -> cuda.Gpu:
 
 @functools.cache
 def _module(index: int, tile: int, tracing: bool) -> Any:
-    return cuda.call(
-        "cuModuleLoadData", nvrtc.cubin(variants.source(tile, tracing), select(index).capability)
-    )
+    code = nvrtc.cubin(variants.source(tile, tracing), select(index).capability)
+    return cuda.call("cuModuleLoadData", code)
 
 
 def _launch(function: Any, grid: tuple[int, int], argument: ctypes.Structure, cooperative: bool) -> Launch:
@@ -112,10 +112,8 @@ class Graph:
             graph = cuda.call("cuStreamEndCapture", stream.ptr)
         try:
             count = cuda.call("cuGraphGetNodes", graph, 0)[1]
-            kinds = [
-                cuda.call("cuGraphNodeGetType", node)
-                for node in cuda.call("cuGraphGetNodes", graph, count)[0]
-            ]
+            nodes = cuda.call("cuGraphGetNodes", graph, count)[0]
+            kinds = [cuda.call("cuGraphNodeGetType", node) for node in nodes]
             self.kernels = kinds.count(driver.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL)
             self._ready = cuda.call("cuGraphInstantiate", graph, 0)
         finally:
@@ -138,7 +136,7 @@ class Launches:
         self.spare = cupy.empty(x.shape if tracing or variant.family == CUDNN else 1, np.float32)
         self.barriers = zeros((rows, BARRIER_WORDS), np.uint32)
         self.stamps = zeros(1 + tracing * 3 * len(variant.phases) * rows * tiles, np.uint32)
-        addresses = [each.data.ptr for each in (x, out, self.stats, self.spare, self.barriers, self.stamps)]
+        addresses = [array.data.ptr for array in (x, out, self.stats, self.spare, self.barriers, self.stamps)]
 
         module, self._launches = _module(self._index, tile, tracing), []
         for phase, step in enumerate(variant.steps):
@@ -155,38 +153,31 @@ class Launches:
     def _wave(self, function: Any, rows: int, tiles: int) -> int:
         """The rows that are resident at once, evened out over the fewest waves."""
         blocks_each = cuda.call("cuOccupancyMaxActiveBlocksPerMultiprocessor", function, THREADS, 0)
-        if not (most := blocks_each * cuda.gpu(self._index).multiprocessors // tiles):
+        if not (resident := blocks_each * cuda.gpu(self._index).multiprocessors // tiles):
             raise Error(f"A row of {tiles:,} tiles does not fit on this GPU at once. Give narrower rows.")
-        return math.ceil(rows / math.ceil(rows / most))
+        return math.ceil(rows / math.ceil(rows / resident))
 
     def __call__(self) -> None:
         stream = _stream()
         for launch in self._launches:
             launch(stream)
 
-    def as_studied(self, times: int = 1) -> Callable[[], None]:
+    def runner(self, times: int = 1) -> Callable[[], None]:
         """So many calls, as a graph unless this variant goes without."""
-        if self.variant.graph:
-            return Graph(self._index, self, times)
-
-        def repeated() -> None:
-            for _ in range(times):
-                self()
-
-        return repeated
+        return Graph(self._index, self, times) if self.variant.graph else looped(self, times)
 
 
 def called(variant: Variant, tile: int, x: Any) -> Any:
     """A variant as a plain function. A graph holds addresses, so each call captures its own."""
     out = cupy.empty(x.shape, x.dtype)
-    Launches(variant, tile, x, out).as_studied()()
+    Launches(variant, tile, x, out).runner()()
     return out
 
 
-def judge(tile: int, out: Any, expected: Any, verdicts: Any, number: int) -> None:
-    """Adds to one row of `verdicts` the count of wrong elements, and a digest of the bits."""
+def compare(tile: int, out: Any, expected: Any, verdicts: Any, number: int) -> None:
+    """Add to one row of `verdicts` the count of wrong elements, and a digest of the bits."""
     index, verdict = out.device.id, verdicts.data.ptr + number * verdicts.strides[0]
-    function = cuda.call("cuModuleGetFunction", _module(index, tile, False), b"judge")
-    trial = _Trial(out.data.ptr, expected.data.ptr, verdict, out.size, cases.ABSOLUTE, cases.RELATIVE)
+    function = cuda.call("cuModuleGetFunction", _module(index, tile, False), b"compare")
+    job = _Comparison(out.data.ptr, expected.data.ptr, verdict, out.size, ABSOLUTE, RELATIVE)
     blocks = min(4 * cuda.gpu(index).multiprocessors, ceil_div(out.size, 16 * THREADS))
-    _launch(function, (blocks, 1), trial, False)(_stream())
+    _launch(function, (blocks, 1), job, False)(_stream())

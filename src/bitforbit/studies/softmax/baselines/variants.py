@@ -1,16 +1,18 @@
 """The study's 17 variants, as the launches that each makes, and their CUDA source."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from pathlib import Path
 from typing import NamedTuple
 
-TILES, THREADS, EPSILON = (4096, 8192), 256, 1e-5
+from bitforbit.studies.softmax.workloads import EPSILON
+
+THREADS = 256
 RELOAD, ROUND_TRIP = 1, 2  # the bits of the run-time mask
 BARRIER_WORDS = 32  # Each row's barrier has a cache line to itself.
 CUDNN = "cudnn"
 
-# Of the kernels' statistics, each [row, tile]. Only a tracing build fills the last three.
+# The planes of the kernels' statistics, each [row, tile]. Only a tracing build fills the last three.
 Plane = IntEnum(
     "Plane", "TILE_MAX TILE_SQUARES TILE_SUM ROW_MAX ROW_SCALE ROW_SUM USED_MAX USED_SCALE USED_SUM", start=0
 )
@@ -46,7 +48,7 @@ class Variant:
 
     @property
     def shares_order(self) -> bool:
-        """Whether it adds tile by tile, and so owes the same bits as the others that do."""
+        """Whether it adds tile by tile, and so must give the same bits as the others that do."""
         return self.planes == _ALL
 
 
@@ -56,12 +58,8 @@ _BASELINE = (
     Step("exponentiate"), Step("tile_sums", Plane.TILE_SUM), Step("row_sum", by_row=True),
     Step("divide_by_row"),
 )  # fmt: skip
-_MASKS = {
-    "roundtrip_off": 0,
-    "input_reload": RELOAD,
-    "roundtrip_on": ROUND_TRIP,
-    "both_reload": RELOAD | ROUND_TRIP,
-}
+_MASKS = {"roundtrip_off": 0, "input_reload": RELOAD, "roundtrip_on": ROUND_TRIP}
+_MASKS["both_reload"] = RELOAD | ROUND_TRIP
 FAMILIES = (
     Variant("baseline", _BASELINE),
     Variant("local_materialize", (Step("phase_a"), Step("phase_b_storing"), Step("phase_c_loading"))),
@@ -73,12 +71,9 @@ FAMILIES = (
     *(Variant(name, (Step("masked", mask),), persistent=True) for name, mask in _MASKS.items()),
     Variant(CUDNN, (Step("rms"), Step("scale")), (Plane.TILE_SQUARES, Plane.USED_SCALE)),
 )
-_ALSO_WITHOUT_GRAPH = tuple(
-    Variant(each.family, each.steps, each.planes, each.persistent, graph=False)
-    for each in FAMILIES
-    if each.family in ("baseline", "local_recompute", "retained", "row_retained")
-)
-VARIANTS = {each.name: each for each in (*FAMILIES, *_ALSO_WITHOUT_GRAPH)}
+_ALSO_WITHOUT_GRAPH = "baseline", "local_recompute", "retained", "row_retained"
+_WITHOUT_GRAPH = [replace(v, graph=False) for v in FAMILIES if v.family in _ALSO_WITHOUT_GRAPH]
+VARIANTS = {variant.name: variant for variant in (*FAMILIES, *_WITHOUT_GRAPH)}
 
 
 def source(tile: int, tracing: bool = False) -> str:
@@ -87,6 +82,6 @@ def source(tile: int, tracing: bool = False) -> str:
     numbers = {"TILE": tile, "THREADS": THREADS, "TRACING": tracing, "BARRIER_WORDS": BARRIER_WORDS}
     numbers |= {"RELOAD": RELOAD, "ROUND_TRIP": ROUND_TRIP, **Plane.__members__}
     constants = "".join(f"constexpr int {name} = {int(value)};\n" for name, value in numbers.items())
-    names = "tiles.cuh", "launched.cu", "persistent.cu", "judge.cu"
+    names = "tiles.cuh", "launched.cu", "persistent.cu", "compare.cu"
     files = [Path(__file__).with_name("kernels") / name for name in names]
     return nvrtc.joined(f"{constants}constexpr float EPSILON = {EPSILON}f;", files)

@@ -1,4 +1,4 @@
-// The custom backends' step: `force`, `update`, `fan_out` and `tick`. custom_source.py puts the constants
+// The custom backends' step: `force`, `update`, `fan_out` and `tick`. model.py puts the constants
 // before it.
 //
 // A CUDA graph fixes its kernels' arguments, so all that changes between steps or calls is read from `Run`.
@@ -9,11 +9,11 @@ struct Run {
     const Int* event_starts;  // Step t has events for the cells from event_starts[t] up to event_starts[t + 1].
     const Int* event_cells;
     Int step;
-    Int leg_step;  // This and the next are zeroed whenever the host has taken the log.
+    Int chunk_step;  // This and the next are zeroed whenever the host has taken the log.
     unsigned long long logged;
 };
 
-// Input waits out the delay in a ring [DELAY][cell]. A step empties its slot, then fills it for the next lap.
+// Input waits out the delay in a ring [DELAY][cell]. A step empties its slot, then fills it for DELAY steps later.
 __device__ float* slot(float* ring, Int cells, const Run* run) { return ring + run->step % DELAY * cells; }
 
 extern "C" __global__ void force(const Run* __restrict__ run, bool* __restrict__ forced) {
@@ -29,12 +29,12 @@ extern "C" __global__ void update(Run* run, Int cells, float* __restrict__ vs, f
     if (cell >= cells) return;
     float* const arriving = slot(ring, cells, run);
     const int wait = waits[cell];
-    const bool event = forced[cell], free = wait == 0;
+    const bool event = forced[cell], responsive = wait == 0;
 
     float v = vs[cell], g = gs[cell] + arriving[cell];
-    v = free ? v + LEAK * ((REST - v) + g) : RESET;
+    v = responsive ? v + LEAK * ((REST - v) + g) : RESET;
     g *= DECAY;
-    const bool fired = free && (v >= THRESHOLD || event);
+    const bool fired = responsive && (v >= THRESHOLD || event);
 
     vs[cell] = fired ? RESET : v;
     gs[cell] = fabsf(g) < TINY ? 0.0f : g;
@@ -51,7 +51,7 @@ extern "C" __global__ void fan_out(const Run* __restrict__ run, Int cells, const
                                    float* __restrict__ ring) {
     float* const arriving = slot(ring, cells, run);
     const Int logged = run->logged;
-    for (Int spike = log_starts[run->leg_step] + blockIdx.x; spike < logged; spike += gridDim.x) {
+    for (Int spike = log_starts[run->chunk_step] + blockIdx.x; spike < logged; spike += gridDim.x) {
         const int source = spike_log[spike];
         const Int stop = row_starts[source + 1];
         for (Int edge = row_starts[source] + threadIdx.x; edge < stop; edge += blockDim.x)
@@ -61,5 +61,5 @@ extern "C" __global__ void fan_out(const Run* __restrict__ run, Int cells, const
 
 extern "C" __global__ void tick(Run* __restrict__ run, Int* __restrict__ log_starts) {
     ++run->step;
-    log_starts[++run->leg_step] = run->logged;
+    log_starts[++run->chunk_step] = run->logged;
 }

@@ -8,17 +8,16 @@ from cuda.core import Device, LaunchConfig, ObjectCode, Stream, launch
 
 from bitforbit.brain import Connectome
 from bitforbit.core.sizes import ceil_div
-from bitforbit.studies.brain.baselines.pytorch.constants import DELAY, REFRACTORY
-from bitforbit.studies.brain.baselines.pytorch.custom_source import cubin
-from bitforbit.studies.brain.baselines.pytorch.stepper import LEG_STEPS, Leg, Stepper
+from bitforbit.studies.brain.baselines.pytorch.backend import CHUNK_STEPS, Backend, Chunk
+from bitforbit.studies.brain.baselines.pytorch.model import DELAY, REFRACTORY, cubin
 
 _THREADS = 256
 _FORCING_BLOCKS = 4
-_BLOCKS_A_MULTIPROCESSOR = 4  # So many are resident at once on every card.
+_BLOCKS_PER_MULTIPROCESSOR = 4  # So many are resident at once on every card.
 _GRAPH_STEPS = (100, 10, 1)  # Any duration is a sum of these, so no call has to capture.
 
 
-class Custom(Stepper):
+class Custom(Backend):
     def __init__(self, cns: Connectome, device: str) -> None:
         super().__init__(cns, device)
         n, on = self._n, self._device
@@ -26,8 +25,8 @@ class Custom(Stepper):
         self._forced = self._per_cell(torch.bool)
         self._run = torch.zeros(5, dtype=torch.int64, device=on)  # `Run` in custom.cu
         # There is room for every cell to fire as often as it can, so no spike is ever dropped.
-        self._log = torch.empty(n * ceil_div(LEG_STEPS, REFRACTORY + 1), dtype=torch.int32, device=on)
-        self._log_starts = torch.zeros(LEG_STEPS + 1, dtype=torch.int64, device=on)
+        self._log = torch.empty(n * ceil_div(CHUNK_STEPS, REFRACTORY + 1), dtype=torch.int32, device=on)
+        self._log_starts = torch.zeros(CHUNK_STEPS + 1, dtype=torch.int64, device=on)
 
         card = torch.cuda.get_device_properties(on)
         with torch.cuda.device(on):
@@ -40,7 +39,7 @@ class Custom(Stepper):
                     self._run, n, self._v, self._g, self._wait, self._ring, self._forced, self._log,
                 ),
                 self._prepared(
-                    "fan_out", _BLOCKS_A_MULTIPROCESSOR * card.multi_processor_count, _THREADS,
+                    "fan_out", _BLOCKS_PER_MULTIPROCESSOR * card.multi_processor_count, _THREADS,
                     self._run, n, self._log, self._log_starts,
                     self._row_starts, self._targets, self._weights, self._ring,
                 ),
@@ -49,24 +48,22 @@ class Custom(Stepper):
 
     def _prepared(self, name: str, grid: int, block: int, *arguments: torch.Tensor | int) -> tuple[Any, ...]:
         """All that `launch` takes after the stream. It passes a Python integer as 64 bits."""
-        values = (each if isinstance(each, int) else each.data_ptr() for each in arguments)
+        values = (value if isinstance(value, int) else value.data_ptr() for value in arguments)
         return LaunchConfig(grid=grid, block=block), self._code.get_kernel(name), *values
 
-    def _rest(self) -> None:
-        super()._rest()
+    def _reset(self) -> None:
+        super()._reset()
         self._ring.zero_()
         self._forced.zero_()
-        self._event_starts = torch.from_numpy(self._forcing.starts).to(self._device)
-        self._run.copy_(
-            torch.tensor([self._event_starts.data_ptr(), self._forcing.cells.data_ptr(), 0, 0, 0])
-        )
+        self._event_starts = torch.from_numpy(self._events.starts).to(self._device)
+        self._run.copy_(torch.tensor([self._event_starts.data_ptr(), self._events.cells.data_ptr(), 0, 0, 0]))
 
-    def _advance(self, steps: range) -> Leg:
+    def _advance(self, steps: range) -> Chunk:
         with torch.cuda.device(self._device):
             self._run[3:].zero_()
             self._queue(len(steps))
         starts = self._log_starts[: len(steps) + 1].cpu().numpy()
-        return Leg(self._log[: int(starts[-1])], np.diff(starts))
+        return Chunk(self._log[: int(starts[-1])], np.diff(starts))
 
     def _queue(self, steps: int) -> None:
         """Put so many steps on PyTorch's current stream."""

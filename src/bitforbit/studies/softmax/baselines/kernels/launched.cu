@@ -11,12 +11,12 @@ KERNEL squares(const Job job) {
 
 KERNEL tile_sums(const Job job) {
     BEGIN;
-    tile.publish(job.option, of_block<Sum>(of_thread<Sum>(tile.load(job.out, 0))));
+    tile.publish(job.option, block_reduce<Sum>(thread_reduce<Sum>(tile.load(job.out, 0))));
 }
 
 KERNEL tile_maxima(const Job job) {
     BEGIN;
-    tile.publish(TILE_MAX, of_block<Max>(of_thread<Max>(tile.load(job.x, MINUS_INFINITY))));
+    tile.publish(TILE_MAX, block_reduce<Max>(thread_reduce<Max>(tile.load(job.x, MINUS_INFINITY))));
 }
 
 KERNEL row_scale(const Job job) {
@@ -51,14 +51,14 @@ KERNEL divide_by_row(const Job job) {
 KERNEL phase_a(const Job job) {
     BEGIN;
     Values v = tile.load(job.x, 0);
-    survey(tile, v);
+    tile_statistics(tile, v);
 }
 
 template <bool stores> DEVICE void second_phase(const Tile& tile, const Values& v, Row row) {
     const Values e = own_exponentials(tile, v, row);
     if (stores) tile.store(tile.job.out, e);
     else tile.publish(ROW_MAX, row.maximum), tile.publish(ROW_SCALE, row.scale);  // for this tile's phase C
-    add_up(tile, e);
+    publish_sum(tile, e);
 }
 
 template <bool stores> DEVICE void merging(const Job& job) {
@@ -88,7 +88,7 @@ KERNEL phase_c(const Job job) {
 
 #define SCANNING_KERNEL extern "C" __global__ void __launch_bounds__(THREADS)
 
-template <class Visit> DEVICE void scan(const Tile& own, float beyond, Visit visit) {
+template <class Visit> DEVICE void scan(const Tile& own, float padding, Visit visit) {
     const Job& job = own.job;
     const float* first = job.x + Tile{job, own.row, 0}.start();
     const int wide_tiles = aligned(first) ? job.columns / TILE : 0;
@@ -101,18 +101,18 @@ template <class Visit> DEVICE void scan(const Tile& own, float beyond, Visit vis
 #pragma unroll 1
     for (int index = wide_tiles; index < job.tiles; ++index) {
         const Tile tile{job, own.row, index};
-        visit(tile.load(job.x, beyond), &tile);
+        visit(tile.load(job.x, padding), &tile);
     }
 }
 
 DEVICE Row scanned_row(const Tile& own) {
     float maximum = MINUS_INFINITY, squares = 0;
     scan(own, 0, [&](Values v, const Tile* ragged) {
-        squares += of_thread<Sum>(squared(v));
+        squares += thread_reduce<Sum>(squared(v));
         if (ragged) ragged->pad(v);
-        maximum = fmaxf(maximum, of_thread<Max>(v));
+        maximum = fmaxf(maximum, thread_reduce<Max>(v));
     });
-    const float2 totals = of_block(maximum, squares);
+    const float2 totals = block_reduce(maximum, squares);
     return {totals.x, scale_of(own.job, totals.y)};
 }
 
@@ -130,23 +130,23 @@ SCANNING_KERNEL streaming(const Job job) {
     const Row row = scanned_row(tile);
     float sum = 0;
     scan(tile, MINUS_INFINITY, [&](const Values& v, const Tile*) {
-        sum += of_thread<Sum>(exponentials(v, row));
+        sum += thread_reduce<Sum>(exponentials(v, row));
     });
     const Values e = own_exponentials(tile, tile.load(job.x, MINUS_INFINITY), row);
-    divide(tile, e, of_block<Sum>(sum));
+    divide(tile, e, block_reduce<Sum>(sum));
 }
 
 // What comes before cuDNN's softmax.
 
 KERNEL rms(const Job job) {
     BEGIN;
-    tile.publish(TILE_SQUARES, of_block<Sum>(of_thread<Sum>(squared(tile.load(job.x, 0)))));
+    tile.publish(TILE_SQUARES, block_reduce<Sum>(thread_reduce<Sum>(squared(tile.load(job.x, 0)))));
 }
 
 KERNEL scale(const Job job) {
     BEGIN;
     const Values v = tile.load(job.x, 0);
     const float factor = scale_of(job, merged<Sum>(tile, TILE_SQUARES));
-    tile.witness(USED_SCALE, factor);
+    tile.record_used(USED_SCALE, factor);
     tile.store(job.spare, times(v, factor));
 }

@@ -19,13 +19,13 @@ DEVICE unsigned acquire(unsigned* word) { return __ldcv(word); }
 constexpr unsigned TOP_BIT = 0x80000000u, MAX_POLLS = 1 << 25;  // some tens of seconds
 
 // The arrivals add up to the top bit, which flips and leaves the rest at 0, so no launch has to reset the word.
-// Thread 0 alone writes what other blocks read, so the block need not meet before it arrives.
-template <bool by_row> DEVICE void meet(const Job& job) {
+// Thread 0 alone writes what other blocks read, so the block need not synchronise before it arrives.
+template <bool by_row> DEVICE void grid_barrier(const Job& job) {
     if (threadIdx.x == 0) {
         unsigned* word = job.barriers + (by_row ? blockIdx.y * BARRIER_WORDS : 0);
         const unsigned blocks = gridDim.x * (by_row ? 1 : gridDim.y);
-        const bool leads = blockIdx.x == 0 && (by_row || blockIdx.y == 0);
-        const unsigned before = add_releasing(word, leads ? TOP_BIT - (blocks - 1) : 1);
+        const bool first_block = blockIdx.x == 0 && (by_row || blockIdx.y == 0);
+        const unsigned before = add_releasing(word, first_block ? TOP_BIT - (blocks - 1) : 1);
         for (unsigned polls = 0; ((before ^ acquire(word)) & TOP_BIT) == 0; ++polls)
             if (polls == MAX_POLLS) __trap();
     }
@@ -36,7 +36,7 @@ template <bool by_row> DEVICE void meet(const Job& job) {
 template <bool by_row> DEVICE void persist(const Job& job, int mask) {
     __shared__ float4 kept[QUADS][THREADS];
     const auto keep = [&](const Values& v) { EACH_QUAD kept[q][threadIdx.x] = v.quad[q]; };
-    const auto recalled = [&] {
+    const auto from_shared = [&] {
         Values v;
         EACH_QUAD v.quad[q] = kept[q][threadIdx.x];
         return v;
@@ -44,26 +44,26 @@ template <bool by_row> DEVICE void persist(const Job& job, int mask) {
     for (int first = 0; first < job.rows; first += gridDim.y) {
         const Tile tile{job, first + (int)blockIdx.y, (int)blockIdx.x};
         if (tile.row >= job.rows) {
-            if (!by_row) meet<by_row>(job), meet<by_row>(job);
+            if (!by_row) grid_barrier<by_row>(job), grid_barrier<by_row>(job);
             return;
         }
         {
             const Phase phase(tile, 0);
             Values v = tile.load(job.x, 0);
-            survey(tile, v);
+            tile_statistics(tile, v);
             keep(v);
         }
-        meet<by_row>(job);
+        grid_barrier<by_row>(job);
         {
             const Phase phase(tile, 1);
-            const Values v = mask & RELOAD ? tile.load<true>(job.x, MINUS_INFINITY) : recalled();
+            const Values v = mask & RELOAD ? tile.load<true>(job.x, MINUS_INFINITY) : from_shared();
             const Values e = own_exponentials(tile, v, merged_row(tile));
             if (mask & ROUND_TRIP) tile.store(job.out, e);
-            keep(e), add_up(tile, e);
+            keep(e), publish_sum(tile, e);
         }
-        meet<by_row>(job);
+        grid_barrier<by_row>(job);
         const Phase phase(tile, 2);
-        const Values e = mask & ROUND_TRIP ? tile.load<true>(job.out, 0) : recalled();
+        const Values e = mask & ROUND_TRIP ? tile.load<true>(job.out, 0) : from_shared();
         divide(tile, e, merged<Sum>(tile, TILE_SUM));
     }
 }

@@ -40,13 +40,13 @@ struct Tile {
     DEVICE float* stats(int plane) const { return job.stats + (plane * job.rows + row) * job.tiles; }
 
     // `fresh` goes past the L1 cache, as a new kernel's load would.
-    template <bool fresh = false> DEVICE Values load(const float* array, float beyond) const {
+    template <bool fresh = false> DEVICE Values load(const float* array, float padding) const {
         const float* first = array + start();
         Values v;
         if (wide(first)) {
             EACH_QUAD v.quad[q] = get<fresh>((const float4*)first + q * THREADS);
         } else {
-            const auto one = [&](int at) { return at < left() ? get<fresh>(first + at) : beyond; };
+            const auto one = [&](int at) { return at < left() ? get<fresh>(first + at) : padding; };
             EACH_QUAD {
                 const int at = 4 * q * THREADS;
                 v.quad[q] = make_float4(one(at), one(at + 1), one(at + 2), one(at + 3));
@@ -81,7 +81,7 @@ struct Tile {
     DEVICE void publish(int plane, float value) const { if (threadIdx.x == 0) stats(plane)[index] = value; }
 
     // A tracing build records what each block went on to use.
-    DEVICE void witness(int plane, float value) const { if (TRACING) publish(plane, value); }
+    DEVICE void record_used(int plane, float value) const { if (TRACING) publish(plane, value); }
 
     template <bool fresh, class T> static DEVICE T get(const T* at) { return fresh ? __ldcg(at) : __ldg(at); }
 };
@@ -121,7 +121,7 @@ template <class Change> DEVICE Values mapped(Values v, Change change) {
     return v;
 }
 
-template <class Op> DEVICE float of_thread(const Values& v) {
+template <class Op> DEVICE float thread_reduce(const Values& v) {
     float total = Op::none();
     EACH_QUAD {
         const float4 each = v.quad[q];
@@ -131,17 +131,17 @@ template <class Op> DEVICE float of_thread(const Values& v) {
     return total;
 }
 
-template <class Op> DEVICE float of_warp(float value) {
+template <class Op> DEVICE float warp_reduce(float value) {
 #pragma unroll
     for (int lanes = 16; lanes; lanes /= 2) value = Op::of(value, __shfl_xor_sync(~0u, value, lanes));
     return value;
 }
 
 // `post`, a barrier, `total`: so that two reductions can share the barrier.
-template <class Op> struct Across {
+template <class Op> struct BlockReduction {
     float warps[WARPS];
     DEVICE void post(float value) {
-        value = of_warp<Op>(value);
+        value = warp_reduce<Op>(value);
         if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = value;
     }
     DEVICE float total() const {
@@ -152,16 +152,16 @@ template <class Op> struct Across {
     }
 };
 
-template <class Op> DEVICE float of_block(float value) {
-    __shared__ Across<Op> across;
-    across.post(value);
+template <class Op> DEVICE float block_reduce(float value) {
+    __shared__ BlockReduction<Op> reduction;
+    reduction.post(value);
     __syncthreads();
-    return across.total();
+    return reduction.total();
 }
 
-DEVICE float2 of_block(float maximum, float squares) {
-    __shared__ Across<Max> maxima;
-    __shared__ Across<Sum> sums;
+DEVICE float2 block_reduce(float maximum, float squares) {
+    __shared__ BlockReduction<Max> maxima;
+    __shared__ BlockReduction<Sum> sums;
     maxima.post(maximum), sums.post(squares);
     __syncthreads();
     return make_float2(maxima.total(), sums.total());
@@ -174,7 +174,7 @@ template <class Op> DEVICE float merged(const Tile& tile, int plane) {
     float value = lane < tile.job.tiles ? __ldcg(tiles + lane) : Op::none();
 #pragma unroll 1
     for (int index = lane + 32; index < tile.job.tiles; index += 32) value = Op::of(value, __ldcg(tiles + index));
-    return of_warp<Op>(value);
+    return warp_reduce<Op>(value);
 }
 
 DEVICE float scale_of(const Job& job, float squares) { return rsqrtf(squares / job.columns + EPSILON); }
@@ -186,7 +186,7 @@ DEVICE Row merged_row(const Tile& tile) {
 #pragma unroll 1
     for (int index = threadIdx.x % 32; index < tile.job.tiles; index += 32)
         maximum = fmaxf(maximum, __ldcg(maxima + index)), squares += __ldcg(sums + index);
-    return {of_warp<Max>(maximum), scale_of(tile.job, of_warp<Sum>(squares))};
+    return {warp_reduce<Max>(maximum), scale_of(tile.job, warp_reduce<Sum>(squares))};
 }
 
 DEVICE Values squared(const Values& v) { return mapped(v, [](float x) { return x * x; }); }
@@ -199,24 +199,24 @@ DEVICE Values exponentials(const Values& v, Row row) {
 
 DEVICE Values own_exponentials(const Tile& tile, const Values& v, Row row) {
     const Values e = exponentials(v, row);
-    tile.witness(USED_MAX, row.maximum), tile.witness(USED_SCALE, row.scale);
+    tile.record_used(USED_MAX, row.maximum), tile.record_used(USED_SCALE, row.scale);
     if (TRACING) tile.store(tile.job.spare, e);
     return e;
 }
 
 // Phase A. Leaves the values padded.
-DEVICE void survey(const Tile& tile, Values& v) {
-    const float squares = of_thread<Sum>(squared(v));
+DEVICE void tile_statistics(const Tile& tile, Values& v) {
+    const float squares = thread_reduce<Sum>(squared(v));
     tile.pad(v);
-    const float2 totals = of_block(of_thread<Max>(v), squares);
+    const float2 totals = block_reduce(thread_reduce<Max>(v), squares);
     tile.publish(TILE_MAX, totals.x), tile.publish(TILE_SQUARES, totals.y);
 }
 
 // The end of phase B.
-DEVICE void add_up(const Tile& tile, const Values& e) { tile.publish(TILE_SUM, of_block<Sum>(of_thread<Sum>(e))); }
+DEVICE void publish_sum(const Tile& tile, const Values& e) { tile.publish(TILE_SUM, block_reduce<Sum>(thread_reduce<Sum>(e))); }
 
 // The end of phase C. One reciprocal a thread, since a division takes ten instructions.
 DEVICE void divide(const Tile& tile, const Values& e, float sum) {
-    tile.witness(USED_SUM, sum);
+    tile.record_used(USED_SUM, sum);
     tile.store(tile.job.out, times(e, 1 / sum));
 }

@@ -1,23 +1,24 @@
-"""The rivals do the programs' whole work, from the same source."""
+"""The baselines do the programs' whole work, from the same source."""
 
 import numpy as np
 import pytest
 
-from bitforbit.studies.fuse import baselines as rivals
-from bitforbit.studies.fuse import implementations as contenders
-from bitforbit.studies.fuse.workloads import ISONEUTRAL, SEAWATER, SHALLOW_WATER, STENCIL, Work
+from bitforbit.studies.fuse import baselines, implementations
+from bitforbit.studies.fuse.workloads import ISONEUTRAL, SEAWATER, SHALLOW_WATER, STENCIL, Workload
 
-WORKS = [
-    Work(ISONEUTRAL, (9, 8, 5), "stratified"),
-    Work(SHALLOW_WATER, (9, 8)),
-    Work(STENCIL, (9, 8)),
-    Work(SEAWATER, (9,)),
+pytestmark = pytest.mark.slow
+
+WORKLOADS = [
+    Workload(ISONEUTRAL, (9, 8, 5), "stratified"),
+    Workload(SHALLOW_WATER, (9, 8)),
+    Workload(STENCIL, (9, 8)),
+    Workload(SEAWATER, (9,)),
 ]
-each_work = pytest.mark.parametrize("work", WORKS, ids=lambda work: work.program.name)
+each_work = pytest.mark.parametrize("work", WORKLOADS, ids=lambda work: work.program.name)
 
 
 def assert_like_numpy(work, arguments, got):
-    expected = contenders.in_numpy(WORKS, work.title, arguments)
+    expected = implementations.in_numpy(WORKLOADS, work.title, arguments)
     for own, wanted in zip(got, expected, strict=True):
         assert own.dtype.itemsize == 8
         np.testing.assert_allclose(np.asarray(own), wanted, rtol=1e-12, atol=1e-16)
@@ -27,8 +28,8 @@ def assert_like_numpy(work, arguments, got):
 def test_pytorch_gives_numpys_results(work):
     pytest.importorskip("torch")
     arguments = work.arguments(np.random.default_rng(0))
-    tensors = contenders.placed(arguments, "eager", "cpu")
-    result = rivals.eager(work.program.function)(*tensors)
+    tensors = implementations.uploaded(arguments, "eager", "cpu")
+    result = baselines.eager(work.program.function)(*tensors)
     assert_like_numpy(work, arguments, [tensors[i] for i in work.program.updated] or result)
 
 
@@ -41,7 +42,7 @@ def test_xla_gives_numpys_results_in_the_donated_buffers(work):
     jax.config.update("jax_enable_x64", True)
     try:
         arrays = [each if i in numbers else jax.numpy.array(each) for i, each in enumerate(arguments)]
-        assert_like_numpy(work, arguments, rivals.xla(work.program.function, updated, numbers)(*arrays))
+        assert_like_numpy(work, arguments, baselines.xla(work.program.function, updated, numbers)(*arrays))
     finally:
         jax.config.update("jax_enable_x64", before)
     assert all(arrays[i].is_deleted() for i in updated)

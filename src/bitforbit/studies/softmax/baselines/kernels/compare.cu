@@ -1,6 +1,6 @@
 // The checker of stress replays. It runs in stream order, so the replays follow each other without a pause.
 
-struct Trial {
+struct Comparison {
     const float* out;
     const double* expected;
     unsigned long long* verdict;  // [wrong elements, a sum of the bits that depends on their places]
@@ -8,15 +8,15 @@ struct Trial {
     double absolute, relative;
 };
 
-extern "C" __global__ void judge(const Trial trial) {
+extern "C" __global__ void compare(const Comparison job) {
     unsigned long long wrong = 0, digest = 0;
-    for (long long at = blockIdx.x * blockDim.x + threadIdx.x; at < trial.count; at += gridDim.x * blockDim.x) {
-        const float got = trial.out[at];
-        const double expected = trial.expected[at];
-        wrong += !(fabs(got - expected) <= trial.absolute + trial.relative * expected);
+    for (long long at = blockIdx.x * blockDim.x + threadIdx.x; at < job.count; at += gridDim.x * blockDim.x) {
+        const float got = job.out[at];
+        const double expected = job.expected[at];
+        wrong += !(fabs(got - expected) <= job.absolute + job.relative * expected);
         digest += __float_as_uint(got) * (2ull * at + 1);
     }
-    if (wrong) atomicAdd(trial.verdict, wrong);
+    if (wrong) atomicAdd(job.verdict, wrong);
     for (int lanes = 16; lanes; lanes /= 2) digest += __shfl_xor_sync(~0u, digest, lanes);
-    if (threadIdx.x % 32 == 0) atomicAdd(trial.verdict + 1, digest);
+    if (threadIdx.x % 32 == 0) atomicAdd(job.verdict + 1, digest);
 }

@@ -20,29 +20,29 @@ def test_it_compiles(capability, edge):
 
 
 def expected(cns, load, steps):
-    return brain.simulate(cns, load.stimulus, steps / 10, seed=load.seed, device="reference")
+    return load.simulate(cns, steps / 10, device="reference")
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("name", "steps"), [("ignited", 2003), ("sparse", 608), ("sparse", 7)])
 def test_every_shape_gives_the_references_digest(name, steps, monkeypatch):
-    from bitforbit.studies.brain.baselines import cuda_graph as step_graph
+    from bitforbit.studies.brain.baselines import cuda_graph
 
-    monkeypatch.setattr(step_graph, "FIRST_ROOM", 2)
+    monkeypatch.setattr(cuda_graph, "INITIAL_CAPACITY", 2)
     cns = synthetic(5001)
     load = load_on(cns, name, SEED)
-    reference, rival = expected(cns, load, steps), step_graph.StepGraph(cns, load, 0)
+    reference, baseline = expected(cns, load, steps), cuda_graph.StepGraph(cns, load, 0)
     assert reference.n_spikes > 2
-    shapes = [rival.fastest_shape(20), (1, 128, 1, 32), (2, 512, 7, 128), (4, 512, 2048, 64)]
-    for shape in map(step_graph.Shape._make, shapes):
-        walls_s, spikes = rival.run(steps, shape, 2)
+    shapes = [baseline.fastest_shape(20), (1, 128, 1, 32), (2, 512, 7, 128), (4, 512, 2048, 64)]
+    for shape in map(cuda_graph.Shape._make, shapes):
+        walls_s, spikes = baseline.run(steps, shape, 2)
         assert (len(walls_s), spikes.digest(cns.ids)) == (2, reference.digest), shape
 
 
 @pytest.mark.gpu
 def test_wide_edges_and_ids_give_the_references_digest():
     from bitforbit.brain.engine.synapses import graph_of
-    from bitforbit.studies.brain.baselines import cuda_graph as step_graph
+    from bitforbit.studies.brain.baselines import cuda_graph
 
     ids = 2**59 + np.arange(3)
     edges = {"pre": ids[[0, 1, 0]], "post": ids[[1, 2, 2]], "weight": [2**30 + 1, 5, 300]}
@@ -51,5 +51,5 @@ def test_wide_edges_and_ids_give_the_references_digest():
     load = Load("wide", ids[:1], 200, SEED)
     reference = expected(cns, load, 1000)
     assert reference.n_active == 3
-    _, spikes = step_graph.StepGraph(cns, load, 0).run(1000, step_graph.Shape(2, 256, 8, 128), 1)
+    _, spikes = cuda_graph.StepGraph(cns, load, 0).run(1000, cuda_graph.Shape(2, 256, 8, 128), 1)
     assert spikes.digest(cns.ids) == reference.digest

@@ -10,14 +10,11 @@ import pytest
 from bitforbit import brain
 from bitforbit.brain.connectome.synthetic import synthetic
 from bitforbit.cli.main import main
-from bitforbit.studies.brain import workflows
-from bitforbit.studies.brain.baselines import brian2_standalone as standalone
-from bitforbit.studies.brain.bench import scaling
-from bitforbit.studies.brain.bench import workloads as benchmark
-from bitforbit.studies.brain.bench.results import ALL_CELLS, BRIAN2, CUDA_GRAPH, OURS, Results, Timing
-from bitforbit.studies.brain.spikes import Spikes
-from bitforbit.studies.brain.workloads import load_on
-from bitforbit.studies.harness import timing as measuring
+from bitforbit.studies.brain.baselines import brian2_standalone
+from bitforbit.studies.brain.bench import workloads
+from bitforbit.studies.brain.bench.results import ALL_CELLS, BRIAN2, CUDA_GRAPH, Bench, Row
+from bitforbit.studies.brain.workloads import Spikes, load_on
+from bitforbit.studies.harness.study import OURS
 
 BRIAN2_PYTHON = os.environ.get("BITFORBIT_BRIAN2_PYTHON")
 
@@ -44,7 +41,7 @@ def bench(capsys, tmp_path, monkeypatch):
 
 
 def reference(cns, name, duration_ms, seed=0):
-    return brain.simulate(cns, load_on(cns, name, seed).stimulus, duration_ms, seed=seed, device="reference")
+    return load_on(cns, name, seed).simulate(cns, duration_ms, device="reference")
 
 
 def spikes_of(run):
@@ -61,27 +58,28 @@ def test_the_loads_are_the_published_ones():
     assert sparse.ids.size == 100 < cns.select("class=gustatory").size
 
 
-def test_the_events_for_a_rival_are_the_poisson_input(cns):
+def test_the_events_for_a_baseline_are_the_poisson_input(cns):
     load = load_on(cns, "sparse", 2**40 + 1)
     steps, places = load.events(1003)
-    replayed = brain.simulate(cns, brain.Events(load.ids[places], steps), 100.3, device="reference")
+    replayed = brain.simulate(
+        cns, brain.Events(load.ids[places], steps), 100.3, model="malecns", device="reference"
+    )
     assert steps.max() < 1003 and replayed.n_spikes > 100
     assert replayed.digest == reference(cns, "sparse", 100.3, load.seed).digest
 
 
-def test_a_rivals_digest_is_a_runs(cns):
+def test_a_baselines_digest_is_a_runs(cns):
     run = reference(cns, "sparse", 60)
     assert spikes_of(run).digest(cns.ids) == run.digest
 
 
-def test_each_load_duration_and_option_is_measured(bench, cns, stored, tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        "bitforbit.brain.engine.scheduler.MAX_SCOUT_STEPS", 0
-    )  # Scouting keeps all cells too.
+def test_each_load_duration_and_option_is_measured(bench, cns, stored, tmp_path):
     line = (
         "--device cpu --duration-ms 50 --duration-ms 20 --repeats 3 --seed 4 --no-rivals --json --out a.json"
     )
-    status, out, _ = bench(line, stored)
+    with pytest.MonkeyPatch.context() as patch:  # A warm-up keeps all cells too.
+        patch.setattr("bitforbit.brain.engine.scheduler.MAX_SCOUT_STEPS", 0)
+        status, out, _ = bench(line, stored)
     found = json.loads(out)
     assert (status, found["passed"], found["notes"]) == (0, True, [])
     assert found == json.loads((tmp_path / "a.json").read_text())
@@ -94,13 +92,7 @@ def test_each_load_duration_and_option_is_measured(bench, cns, stored, tmp_path,
         assert (each["digest"], each["spikes"]) == (run.digest, run.n_spikes)
         assert (each["kept_cells"] == cns.n_neurons) == (each["simulator"] == ALL_CELLS)
         assert len(each["walls_s"]) == 3 and each["wall_s"] == sorted(each["walls_s"])[1]
-        assert each["over_rival"] is None
-
-
-def test_the_warm_up_is_not_reported(monkeypatch):
-    seconds = iter([9.0, 1.0, 2.0])
-    monkeypatch.setattr(measuring, "timed", lambda call: (call(), next(seconds)))
-    assert measuring.repeated(iter("abc").__next__, 2) == ("c", (1.0, 2.0))
+        assert each["over_rival"] is None and each["model"] == "malecns"
 
 
 def test_a_different_digest_exits_with_1(bench, stored, monkeypatch):
@@ -110,7 +102,7 @@ def test_a_different_digest_exits_with_1(bench, stored, monkeypatch):
     )
     status, out, _ = bench("--device cpu --load sparse --duration-ms 20 --repeats 1 --no-rivals", stored)
     assert status == 1
-    assert "DIFFERENT. sparse, 20 ms: bitforbit on cpu and bitforbit, all cells on cpu" in out
+    assert "sparse, 20 ms: bitforbit on cpu and bitforbit, all cells on cpu" in out
 
 
 def test_without_brian2_it_says_so_and_quotes_no_number(bench, stored, monkeypatch):
@@ -128,23 +120,22 @@ def test_brian2_is_timed_at_its_best_thread_count(bench, cns, stored, monkeypatc
         calls.append((steps, threads))
         return [[5.0, 4.0, 2.0, 3.0][threads]] * repeats, spikes_of(reference(cns, "sparse", steps / 10))
 
-    monkeypatch.setattr(benchmark, "TUNING_MS", 10)
-    monkeypatch.setattr(standalone, "find", lambda python: (python, "mock"))
-    monkeypatch.setattr(standalone.Standalone, "run", run)
+    monkeypatch.setattr(workloads, "TUNING_MS", 10)
+    monkeypatch.setattr(brian2_standalone, "find", lambda python: (python, "mock"))
+    monkeypatch.setattr(brian2_standalone.Standalone, "run", run)
     line = (
         "--device cpu --load sparse --duration-ms 20 --threads 3 --no-all-cells --brian2-python mock --json"
     )
     status, out, _ = bench(line, stored)
-    ours, rival = json.loads(out)["timings"]
+    ours, baseline = json.loads(out)["timings"]
     assert (status, calls) == (0, [(100, 0), (100, 1), (100, 2), (100, 3), (200, 2)])
-    assert (rival["wall_s"], ours["over_rival"]) == (2.0, 2.0 / ours["wall_s"])
+    assert (baseline["wall_s"], ours["over_rival"]) == (2.0, pytest.approx(2.0 / ours["wall_s"]))
 
 
 def results_of(*changes):
-    first = Timing("sparse", 1000, "cpu", OURS, (2.0,), 1000, "same", 5)
-    return Results(
-        {}, 0, {}, 0, {}, (first, *(dataclasses.replace(first, **each) for each in changes)), (), {}
-    )
+    case = {"workload": "a run", "load": "sparse", "duration_ms": 1000, "device": "cpu"}
+    first = Row(OURS, (2.0,), **case, spikes=1000, digest="same")
+    return Bench(["cpu"], rows=[first, *(dataclasses.replace(first, **change) for change in changes)])
 
 
 @pytest.mark.parametrize(
@@ -152,34 +143,37 @@ def results_of(*changes):
     [
         ({"device": "cuda:0"}, False),
         ({"device": "cuda:0", "digest": "other"}, True),
-        ({"simulator": CUDA_GRAPH, "digest": "other"}, True),
+        ({"implementation": CUDA_GRAPH, "digest": "other"}, True),
         ({"load": "ignited", "digest": "other"}, False),
+        ({"neurons": 5000, "digest": "other"}, False),
+        ({"model": "shiu", "digest": "other"}, False),
+        ({"workload": "a screen", "digest": "other"}, False),
         ({"duration_ms": 10, "digest": "other"}, False),
-        ({"simulator": BRIAN2, "digest": "other", "spikes": 1020}, False),
-        ({"simulator": BRIAN2, "digest": "other", "spikes": 800}, True),
+        ({"implementation": BRIAN2, "digest": "other", "spikes": 1020}, False),
+        ({"implementation": BRIAN2, "digest": "other", "spikes": 800}, True),
     ],
 )
 def test_what_counts_as_a_difference(change, differs):
-    assert results_of(change).summary()["passed"] is not differs
+    assert any(results_of(change).differences()) is differs
 
 
-def test_a_ratio_is_to_the_rival_of_the_same_device_and_work():
+def test_a_ratio_is_to_the_baseline_of_the_same_device_and_work():
     results = results_of(
-        {"simulator": CUDA_GRAPH, "device": "cuda:0", "walls_s": (3.0,)},
-        {"simulator": BRIAN2, "duration_ms": 10, "walls_s": (5.0,)},
-        {"simulator": BRIAN2, "walls_s": (100.0, 7.0, 8.0)},
+        {"implementation": CUDA_GRAPH, "device": "cuda:0", "samples_s": (3.0,)},
+        {"implementation": BRIAN2, "duration_ms": 10, "samples_s": (5.0,)},
+        {"implementation": BRIAN2, "samples_s": (100.0, 7.0, 8.0)},
     )
-    assert list(map(results.over_rival, results.timings)) == [4.0, None, None, None]
+    assert list(map(results.speedup, results.rows)) == [4.0, None, None, None]
 
 
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("--load busy", "Choose ignited or sparse"),
+        ("--load busy", "Choose among ignited, sparse"),
         ("--device tpu", "There is no device"),
         ("--duration-ms 0", "at least one step"),
         ("--duration-ms 0.25", "not a whole number"),
-        ("--repeats 0", "Give 1 or more"),
+        ("--repeats 0", "repeats is 0"),
         ("--seed -1", "seed is -1"),
         ("--threads 0", "threads is 0"),
         ("--out .", "Cannot write"),
@@ -189,7 +183,7 @@ def test_a_ratio_is_to_the_rival_of_the_same_device_and_work():
         ("--neurons 1000", "Add --scaling"),
         ("--scaling somewhere", "Leave out the connectome"),
         ("--scaling --neurons 5", "neurons is 5"),
-        ("--scaling --neurons 2000000", "neurons is 2,000,000"),
+        ("--scaling --neurons 2000000", "neurons is 2000000"),
         ("--no-rivals nowhere", "nowhere"),
     ],
 )
@@ -206,45 +200,38 @@ def test_a_connectome_without_a_loads_cells_is_refused(bench, tmp_path):
     assert status == 2 and "The ignited load stimulates subclass=auditory" in err
 
 
+@pytest.mark.slow
 def test_scaling_measures_each_size_in_a_process_of_its_own(bench, tmp_path):
     ballast = np.ones(1 << 27)  # It would be in the peak of a process that inherits ours.
     line = "--scaling --neurons 500 --device cpu --load sparse --duration-ms 20 --repeats 1 --out a.json"
     status, out, _ = bench(line)
-    points, cns = json.loads((tmp_path / "a.json").read_text())["points"], synthetic(500)
+    points, cns = json.loads((tmp_path / "a.json").read_text())["timings"], synthetic(500)
     assert status == 0 and "synthetic" in out
     sizes = [(500, cns.n_edges, 20), (500, cns.n_edges, 200), (5000, 10 * cns.n_edges, 20)]
     assert [(each["neurons"], each["edges"], each["duration_ms"]) for each in points] == sizes
     assert points[1]["digest"] == reference(cns, "sparse", 200).digest
-    assert points[2]["growth"]["wall_s"] == points[2]["wall_s"] / points[0]["wall_s"]
+    assert points[2]["time_growth"] == points[2]["wall_s"] / points[0]["wall_s"]
     assert all(0 < each["peak_host_bytes"] < ballast.nbytes for each in points)
-
-
-def test_scaling_compares_devices():
-    point = scaling.Point("sparse", "cpu", 500, 10, 20, (1.0,), 3, 3, "same", 1, 0)
-    others = [{"device": "cuda:0"}, {"neurons": 5000, "digest": "b"}, {"device": "cuda:1", "digest": "c"}]
-    points = (point, *(dataclasses.replace(point, **each) for each in others))
-    (difference,) = scaling.Scaling(0, {}, 1, points, {}).differences
-    assert "cpu and cuda:1" in difference
 
 
 @pytest.mark.gpu
 def test_the_cuda_graph_is_measured_beside_the_gpu(bench, stored):
     status, out, _ = bench("--device cuda --load sparse --duration-ms 50 --repeats 1 --json", stored)
-    ours, all_cells, rival = json.loads(out)["timings"]
-    assert (status, rival["simulator"]) == (0, CUDA_GRAPH)
-    assert ours["digest"] == all_cells["digest"] == rival["digest"]
-    assert ours["over_rival"] == rival["wall_s"] / ours["wall_s"]
+    ours, all_cells, baseline = json.loads(out)["timings"]
+    assert (status, baseline["simulator"]) == (0, CUDA_GRAPH)
+    assert ours["digest"] == all_cells["digest"] == baseline["digest"]
+    assert ours["over_rival"] == pytest.approx(baseline["wall_s"] / ours["wall_s"])
 
 
 @pytest.mark.skipif(not BRIAN2_PYTHON, reason="no Brian2; set BITFORBIT_BRIAN2_PYTHON")
 @pytest.mark.skipif(
     not (shutil.which("g++") and shutil.which("make")), reason="standalone mode needs g++ and make"
 )
-def test_brian2_simulates_our_model(cns):
+@pytest.mark.slow
+def test_brian2_simulates_our_model(cns, tmp_path):
     """Until a rounding moves one spike by a step, which in an ignited brain then moves the others."""
     load, run = load_on(cns, "ignited", 3), reference(cns, "ignited", 100, seed=3)
-    with standalone.Standalone(BRIAN2_PYTHON, cns, load) as rival:
-        walls_s, spikes = rival.run(1000, 2, 2)
+    walls_s, spikes = brian2_standalone.Standalone(BRIAN2_PYTHON, cns, load, tmp_path).run(1000, 2, 2)
     steps = np.repeat(np.arange(1000), np.diff(spikes.starts))
     theirs = set(zip(steps, cns.ids[spikes.cells], strict=True))
     ours = set(zip(run.spikes["step"], run.spikes["id"], strict=True))
@@ -253,27 +240,26 @@ def test_brian2_simulates_our_model(cns):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.slow
 def test_the_workflows_do_the_work_that_they_name(bench, cns, stored, tmp_path, monkeypatch, device):
-    monkeypatch.setattr(workflows, "TRIALS", 2)
-    monkeypatch.setattr(workflows, "SILENCED_CELLS", 5)
+    monkeypatch.setattr(workloads, "TRIALS", 2)
+    monkeypatch.setattr(workloads, "SILENCED_CELLS", 5)
     line = f"--workflows --device cpu --device {device} --load sparse --duration-ms 30 --duration-ms 60"
     status, out, _ = bench(f"{line} --repeats 1 --no-rivals --out a.json", stored)
     found = json.loads((tmp_path / "a.json").read_text())
-    screen, loop, models = (found[name][-1] for name in ("screens", "loops", "models"))
+    screen, loop, models = {row["workload"]: row for row in found["timings"]}.values()
+    malecns = found["timings"][-2]
     assert (status, screen["trials"], screen["duration_ms"], loop["duration_ms"]) == (0, 12, 30, 60)
     assert screen["realtime_factor"] == pytest.approx(12 * 0.03 / screen["wall_s"])
     shiu = brain.simulate(cns, load_on(cns, "sparse", 0).stimulus, 60, model="shiu", device="reference")
-    assert (models["digest"], models["malecns_spikes"]) == (
+    assert (models["digest"], malecns["spikes"]) == (
         shiu.digest,
         reference(cns, "sparse", 60).n_spikes,
     )
     assert screen["digest"][:16] in out
 
 
-def test_workflows_that_differ_between_devices_fail():
-    loops = [
-        workflows.LoopTiming(device, 1, 1, 1, 1, 1, 1, digest)
-        for device, digest in (("cpu", "a"), ("cuda:0", "b"))
-    ]
-    found = workflows.Workflows("synthetic", 0, {}, (), tuple(loops), (), ())
-    assert found.differences == ["The closed loop differs between cpu and cuda:0."]
+def test_a_screen_is_compared_with_a_brian2_trial_on_each_core():
+    results = results_of({"implementation": BRIAN2, "samples_s": (8.0,), "trials": 2, "spikes": None})
+    results.rows[0] = dataclasses.replace(results.rows[0], trials=100, spikes=None)
+    assert results.speedup(results.rows[0]) == 100 * 8.0 / 2 / 2.0 and not any(results.differences())

@@ -8,8 +8,11 @@ import pytest
 from support.circuits import circuit, random_circuit
 
 from bitforbit import Error, brain
-from bitforbit.studies.brain.baselines import pytorch as torch_backends
-from bitforbit.studies.brain.baselines.pytorch import NAMES, catalogue, obstacle
+from bitforbit.studies.brain.baselines import pytorch
+from bitforbit.studies.brain.baselines.pytorch import NAMES, unavailable_reason
+from bitforbit.studies.brain.baselines.pytorch.model import Outcome
+
+pytestmark = pytest.mark.slow
 
 CHAINS, LINKS = 60, 5
 CELLS = CHAINS * LINKS
@@ -23,7 +26,7 @@ everywhere = pytest.mark.parametrize(("name", "device"), ON_CPU + ON_GPU)
 
 @functools.cache
 def chains():
-    """No cell has two sources, so float sums are exact. Some links inhibit, and some are mute."""
+    """No cell has two sources, so float sums are exact. Some links inhibit, and some have no known sign."""
     rng = np.random.default_rng(1)
     signs = rng.choice([1, -1, 0], CELLS, p=[0.9, 0.05, 0.05])
     return circuit(signs, [(cell, cell + CHAINS, rng.integers(100, 900)) for cell in range(CELLS - CHAINS)])
@@ -40,9 +43,9 @@ def tangle():
 
 @functools.cache
 def built(name, graph, device):
-    if reason := obstacle(name, device):
+    if reason := unavailable_reason(name, device):
         pytest.skip(reason)
-    return torch_backends.build(name, graph(), device)
+    return pytorch.build(name, graph(), device)
 
 
 def events(seed, steps, count=300):
@@ -58,7 +61,7 @@ def spikes(outcome):
 
 def assert_follows_reference(outcome, cns, forced, steps, exactly):
     stimulus = brain.Events(cns.ids[forced[1]], forced[0])
-    run = brain.simulate(cns, stimulus, steps / 10, device="reference", final_state=True)
+    run = brain.simulate(cns, stimulus, steps / 10, model="malecns", device="reference", final_state=True)
     assert [each.dtype for each in outcome] == [np.int32, np.int32, np.float32, np.float32]
     assert spikes(outcome) == sorted(zip(run.spikes["step"], cns.indices(run.spikes["id"]), strict=True))
     for found, column in (outcome.v, "v_mv"), (outcome.g, "g_mv"):
@@ -121,7 +124,7 @@ def test_without_events_cells_stay_at_rest(name, device, steps):
 def test_calls_are_independent_and_results_are_fresh(name, device):
     backend, forced = built(name, chains, device), events(4, 130)
     first = backend.run(*forced, 130)
-    kept = torch_backends.Outcome(*map(np.copy, first))
+    kept = Outcome(*map(np.copy, first))
     backend.run(*events(5, 77, count=2000), 77)  # It ends with spikes under way.
     assert_same(first, kept)
     assert_same(backend.run(*forced, 130), kept)
@@ -184,37 +187,36 @@ def test_misuse_is_refused():
 @pytest.mark.parametrize("capability", [75, 89, 90])
 def test_the_kernels_compile(capability):
     pytest.importorskip("cuda.core")
-    from bitforbit.studies.brain.baselines.pytorch.custom_source import cubin
+    from bitforbit.studies.brain.baselines.pytorch.model import cubin
 
     assert all(name in cubin(capability) for name in (b"force", b"update", b"fan_out", b"tick"))
 
 
-def test_obstacles_say_what_is_missing(monkeypatch, tmp_path):
-    assert all("needs a GPU" in obstacle(name, "cpu") for name in NAMES[3:])
+def test_an_unavailable_backend_says_what_is_missing(monkeypatch, tmp_path):
+    assert all("needs a GPU" in unavailable_reason(name, "cpu") for name in NAMES[3:])
     with pytest.raises(Error, match="needs a GPU"):
-        torch_backends.build("custom-cuda", chains(), "cpu")
+        pytorch.build("custom-cuda", chains(), "cpu")
     for name, device in ("lazy", "cpu"), ("eager", "reference"):
         with pytest.raises(Error, match="Choose"):
-            obstacle(name, device)
+            unavailable_reason(name, device)
 
-    monkeypatch.setattr(catalogue, "find_spec", lambda name: None)
-    assert "bitforbit[rivals]" in obstacle("eager", "cpu")
+    monkeypatch.setattr(pytorch, "find_spec", lambda name: None)
+    assert "bitforbit[rivals]" in unavailable_reason("eager", "cpu")
 
     spec = ModuleSpec("torch", None, origin=str(tmp_path / "__init__.py"))
-    monkeypatch.setattr(catalogue, "find_spec", lambda name: spec)
+    monkeypatch.setattr(pytorch, "find_spec", lambda name: spec)
     monkeypatch.setenv("CXX", str(tmp_path / "missing"))
-    assert obstacle("eager", "cpu") is None
-    assert "C++ compiler" in obstacle("compile-default", "cpu")
+    assert unavailable_reason("eager", "cpu") is None
+    assert "C++ compiler" in unavailable_reason("compile-default", "cpu")
     (tmp_path / "version.py").write_text("cuda = None")
-    assert "without CUDA" in obstacle("eager", "cuda:0")
+    assert "without CUDA" in unavailable_reason("eager", "cuda:0")
     (tmp_path / "version.py").write_text("cuda = '13.0'")
-    assert "'cuda:99'" in obstacle("eager", "cuda:99")
+    assert "'cuda:99'" in unavailable_reason("eager", "cuda:99")
 
 
-def test_asking_for_obstacles_loads_no_pytorch():
-    code = (
-        "import sys; from bitforbit.studies.brain.baselines.pytorch import NAMES, obstacle\n"
-        "[obstacle(name, device) for name in NAMES for device in ('cpu', 'cuda:0')]\n"
-        "assert 'torch' not in sys.modules"
-    )
+def test_asking_what_is_available_loads_no_pytorch():
+    code = """import sys
+from bitforbit.studies.brain.baselines.pytorch import NAMES, unavailable_reason
+[unavailable_reason(name, device) for name in NAMES for device in ("cpu", "cuda:0")]
+assert "torch" not in sys.modules"""
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,3 +1,0 @@
-from bitforbit.studies.fuse.torchscript.samples import SAMPLES
-
-__all__ = ["SAMPLES"]

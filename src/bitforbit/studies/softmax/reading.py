@@ -1,3 +1,0 @@
-from bitforbit.studies.softmax.storage import load
-
-__all__ = ["load"]
