@@ -17,11 +17,11 @@ def circuit() -> brain.Connectome:
     bundles = [(ANTENNA, MOTOR, 25), (ANTENNA, INTERNEURON, 20), (INTERNEURON, MOTOR[::-1], 15)]
     pre, post, weight = np.array(
         [
-            (a, b, each)
-            for sources, targets, each in bundles
+            (source, target, synapses)
+            for sources, targets, synapses in bundles
             for side in (0, 1)
-            for a in sources[side]
-            for b in targets[side]
+            for source in sources[side]
+            for target in targets[side]
         ]
     ).T
     neurons = {"id": np.arange(60), "sign": np.repeat([1, -1, 1], 20)}

@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import pandas as pd
@@ -8,6 +9,7 @@ from bitforbit.brain import _simulate
 from bitforbit.brain.results import report
 from bitforbit.report import Page
 
+PAGE = report.page
 RUN = "brain run wiring --device reference --duration-ms 30"
 
 
@@ -64,11 +66,48 @@ def test_the_summary_shows_the_digest_and_rates_as_plain_text(bitforbit, cns):
     assert "Simulating" in result.err
 
 
+def test_the_summary_names_the_model_and_says_whether_the_run_ignited(bitforbit):
+    quiet = bitforbit(f"{RUN} --poisson class=in@300")
+    assert all(words in quiet.out for words in ("malecns", "no, 0 of 1 trial", "unknown"))
+    with Path("wiring/edges.csv").open("a") as edges, Path("wiring/neurons.csv").open("a") as neurons:
+        edges.write("5,3,900\n3,3,900\n")
+        neurons.write("6,F,in,\n")
+    line = "brain run wiring --duration-ms 30 --trials 2 --poisson class=in@300"
+    text, data = bitforbit(line), bitforbit(f"{line} --json").json
+    assert "YES, 2 of 2 trials" in text.out and "Mute among the 3 stimulated cells: 1" in text.err
+    assert (data["ignited"], data["mute_driven_cells"], data["descending_spikes"]) == ([True] * 2, 1, None)
+
+
+def test_a_run_whose_folder_is_taken_meanwhile_says_where_it_went(bitforbit, monkeypatch):
+    simulate = _simulate.simulate
+
+    def overtaken(*arguments, **options):
+        Path("run").mkdir()
+        Path("run/notes.txt").write_text("mine")
+        return simulate(*arguments, **options)
+
+    monkeypatch.setattr(_simulate, "simulate", overtaken)
+    folder = Path(bitforbit(f"{RUN} --poisson 1@300 --out run --json").json["path"])
+    assert folder.name != "run" and brain.replay(folder)
+    assert [path.name for path in Path("run").iterdir()] == ["notes.txt"]
+
+
+def test_a_report_holds_no_absolute_path(bitforbit, monkeypatch, tmp_path):
+    monkeypatch.setattr(report, "page", PAGE)
+    (cells := tmp_path / "cells.txt").write_text("1\n2\n")
+    (course := tmp_path / "course.csv").write_text("time_ms,hz\n0,0\n10,900\n")
+    line = f"brain run {tmp_path}/wiring --duration-ms 30 --poisson {cells}@{course} --silence {cells}@9:"
+    assert bitforbit(f"{line} --out run").status == 0
+    page = Path("run/report.html").read_text("utf-8")
+    assert "cells.txt@course.csv" in page and tmp_path.name not in page
+    assert tmp_path.name not in str(json.loads(Path("run/manifest.json").read_text())["body"]["notes"])
+
+
 def test_without_out_each_run_gets_a_folder(bitforbit):
     results = [
         bitforbit(f"{RUN} --poisson 1@300 --record counts --rates-by class --json").json for _ in range(2)
     ]
-    assert {Path(each["path"]) for each in results} == set(Path("runs").absolute().iterdir())
+    assert {Path(result["path"]) for result in results} == set(Path("runs").absolute().iterdir())
     assert results[0]["path"] != results[1]["path"] and results[0]["digest"] is None
     assert sum(row["spikes"] for row in results[0]["rates"]) == results[0]["spikes"] > 0
 
@@ -77,7 +116,7 @@ def test_without_out_each_run_gets_a_folder(bitforbit):
     ("options", "note"),
     [
         ("", "No cell was stimulated"),
-        ("--poisson 1@10@40:50", "covers no step"),
+        ("--poisson 1@10@20:20", "covers no step"),
         ("--events late.csv", "did nothing: 1"),
     ],
 )
@@ -112,6 +151,11 @@ def test_stimuli_that_do_nothing_are_pointed_out(bitforbit, options, note):
         ("--record counts --record 1", "several answers"),
         ("--rates-by typ", "Choose from type"),
         ("--duration-ms nan", "finite"),
+        ("--poisson 1@10@40:50", "after the trial"),
+        ("--silence 1@30:", "after the trial"),
+        ("--set tau_membrane_ms=0.02 --poisson 1@9", "seconds"),
+        ("--transmitters newest", "labelled"),
+        ("--trials 1000000000", "1,000,000"),
         ("--trials 0", "trials is 0"),
         ("--trials many", "--trials"),
         ("--model other", "no model"),
@@ -126,7 +170,7 @@ def test_bad_input_exits_with_2_and_writes_nothing(bitforbit, options, message):
     assert message in result.json["error"] and message in result.err and "Traceback" not in result.err
 
 
-def test_a_taken_place_is_refused_before_simulating(bitforbit, monkeypatch):
+def test_a_taken_place_is_an_error_before_simulating(bitforbit, monkeypatch):
     assert bitforbit(f"{RUN} --out run").status == 0
     assert bitforbit(f"{RUN} --out run --overwrite").status == 0
     monkeypatch.setattr(_simulate, "simulate", lambda *_, **__: pytest.fail("it simulated"))

@@ -1,14 +1,20 @@
 """Small synthetic connectomes, and the comparison of runs."""
 
-from unittest import mock
-
 import numpy as np
 import pandas as pd
+import pytest
 
 from bitforbit import brain
-from bitforbit.brain.engine.backend import Foresight
+from bitforbit.brain.engine import tuning
+from bitforbit.brain.engine.tuning import LookAhead
 
-NO_FORESIGHT = Foresight(0, 0, most_cells=0)
+NO_LOOK_AHEAD = LookAhead(0, 0, max_cells=0)
+
+
+def also_emulated(*marks):
+    """Adds the emulated GPU, with these marks, to the fixture `fast`. The test must make its own circuits."""
+    cases = ["cpu", pytest.param("emulated", marks=marks), pytest.param("cuda", marks=pytest.mark.gpu)]
+    return pytest.mark.parametrize("fast", cases, indirect=True)
 
 
 def circuit(signs, edges=()):
@@ -32,7 +38,7 @@ def random_circuit(seed, cells, degree=12, heaviest=60, excitatory=0.6):
 
 
 def assert_same(run, expected):
-    """Tables first, since they say where the runs part."""
+    """Tables first, since they say where the runs first differ."""
     if "spikes" in expected.digests:
         pd.testing.assert_frame_equal(run.spikes, expected.spikes, check_exact=True)
     if "state" in expected.digests:
@@ -40,10 +46,17 @@ def assert_same(run, expected):
     assert run.digests == expected.digests
 
 
-def keeping_few():
-    return mock.patch.multiple(
-        "bitforbit.brain.engine.cuda.backend.Cuda", scouts=False, foresight=NO_FORESIGHT
-    )
+def skipping_many(**changes):
+    """A GPU would otherwise simulate every cell of a small, short run."""
+    return tuning.override(cuda_warm_up=False, cuda_look_ahead=NO_LOOK_AHEAD, **changes)
+
+
+def cuda_paths():
+    """Tunings that make a small run use `step_dense`, `step_resident`, and `step_sparse` with its checks."""
+    for max_sparse_cells, min_resident_windows in (0, 10**9), (0, 1), (8192, 10**9):
+        yield skipping_many(
+            max_sparse_cells=max_sparse_cells, min_resident_windows=min_resident_windows, check_windows=2
+        )
 
 
 def agrees(device, cns, stimuli, duration_ms, **options):
@@ -54,11 +67,8 @@ def agrees(device, cns, stimuli, duration_ms, **options):
     run = brain.simulate(cns, stimuli, duration_ms, device=device, **options)
     assert_same(run, expected)
     if device == "cuda":
-        # In a small, short run a GPU would keep every cell, use neither tiles nor sweeps, and end no leg.
-        for most_block_cells, windows_to_sweep in (0, 10**9), (0, 1), (8192, 10**9):
-            sizes = {"MAX_BLOCK_CELLS": most_block_cells, "LEG_WINDOWS": 2}
-            sweeping = mock.patch("bitforbit.brain.engine.cuda.resident_edges.MIN_WINDOWS", windows_to_sweep)
-            with keeping_few(), mock.patch.multiple("bitforbit.brain.engine.cuda.backend", **sizes), sweeping:
+        for path in cuda_paths():
+            with path:
                 run = brain.simulate(cns, stimuli, duration_ms, device=device, **options)
             assert_same(run, expected)
     return run

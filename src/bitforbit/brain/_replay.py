@@ -23,25 +23,44 @@ _NAME_IT = "Name the connectome that the run used with --connectome (connectome=
 
 @dataclass(frozen=True)
 class Difference:
-    what: str  # spikes, counts, traces or state; or the name of a file that changed after saving
+    """One way in which a replay differs from the saved run.
+
+    Attributes:
+        what: "spikes", "counts", "traces", "state" or "ignition"; or the name of a file that has changed.
+        message: The difference, in words.
+        trial: The trial of the first row that differs, if there is one.
+        step: That row's step.
+        id: That row's cell.
+    """
+
+    what: str
     message: str
-    trial: int | None = None  # of the first row that differs, as are step and id
+    trial: int | None = None
     step: int | None = None
     id: int | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Replay:
-    """True if the folder is intact and the repeat gave the same bits."""
+    """The result of `replay`. It is true if the folder is intact and the repeat gave the same bits.
+
+    Attributes:
+        path: The saved run's folder.
+        saved_device: The device that the saved run came from.
+        saved_digests: The digests in its manifest.
+        run: The repeat, which has been tested for ignition.
+        differences: Each difference that was found.
+    """
 
     path: Path
     saved_device: str
     saved_digests: dict[str, str]
-    run: Run  # the repeat
+    run: Run
     differences: tuple[Difference, ...]
 
     @property
     def identical(self) -> bool:
+        """Whether no difference was found."""
         return not self.differences
 
     def __bool__(self) -> bool:
@@ -60,12 +79,35 @@ def replay(
     device: str = "auto",
     threads: int | None = None,
     connectome: Connectome | str | os.PathLike[str] | None = None,
+    edges: str | os.PathLike[str] | None = None,
     spill_dir: str | Path | None = None,
     progress: Progress | None = None,
 ) -> Replay:
     """Simulate a saved run again, and compare every row and digest. The folder is only read.
 
-    `connectome` is needed if the run's own has moved. One with other wiring is an error.
+    The run's own model and choice of transmitters are used, whatever today's defaults are.
+
+    Args:
+        path: The saved run's folder.
+        device: "auto", "cpu", "cuda", "cuda:N" or "reference".
+        threads: The number of CPU threads. None uses every core.
+        connectome: The connectome or its path, if it has moved, and not along with the run.
+        edges: The table of edges, if `connectome` is the path of a table of neurons.
+        spill_dir: The folder for spikes beyond 256 MB. None is the system's temporary folder.
+        progress: A function that is called with a label, the work done and the total.
+
+    Returns:
+        The repeat, and how it differs from what was saved.
+
+    Raises:
+        Error: The folder holds no readable run, or its connectome is missing or has other wiring.
+
+    Examples:
+        >>> from bitforbit import brain
+        >>> cns = brain.synthetic(2000, 40_000)
+        >>> folder = brain.simulate(cns, brain.Poisson(cns.ids[:10], hz=100), duration_ms=50).save("run")
+        >>> brain.replay(folder, device="reference").identical
+        True
     """
     folder, progress = format.FORMAT.at(path), progress or quiet
     saved = format.read(folder)
@@ -73,7 +115,10 @@ def replay(
     pool.thread_count(threads)
     if saved.edited:  # The limits of a new run then hold.
         saved.request.check()
-    cns = _connectome(folder, saved, connectome, progress)
+    if connectome is None:
+        cns = _find_connectome(folder, saved, progress)
+    else:
+        cns = _checked(_open_connectome(connectome, edges, saved, progress), saved)
     run = run_request(
         cns, saved.request, device=device, threads=threads, spill_dir=spill_dir, progress=progress,
         test_ignition=True, after_ms=saved.after_ms,
@@ -88,32 +133,44 @@ def replay(
     return Replay(folder, saved.device, saved.digests, run, tuple(differences))
 
 
-def _connectome(
-    folder: Path, saved: Saved, given: Connectome | str | os.PathLike[str] | None, progress: Progress
+def _open_connectome(
+    given: Connectome | str | os.PathLike[str],
+    edges: str | os.PathLike[str] | None,
+    saved: Saved,
+    progress: Progress,
 ) -> Connectome:
-    if given is not None:
-        if isinstance(given, Connectome):
-            return _checked(given, saved)
-        return _checked(load.load(given, progress, transmitters=saved.source.transmitters), saved)
+    if isinstance(given, Connectome):
+        return given
+    if not isinstance(given, str | os.PathLike):
+        raise Error(f"connectome is {given!r:.60}. Give a path, or the result of brain.load.")
+    # The saved source says how the tables were read then. Only the files' places are new.
+    arguments = {} if saved.source.format == "synthetic" else dict(saved.source.arguments)
+    arguments["edges"] = edges and os.fspath(edges)
+    source = replace(saved.source, format="stored", path=os.fspath(given), arguments=arguments, origin=None)
+    return load.reopen(source, progress)
+
+
+def _find_connectome(folder: Path, saved: Saved, progress: Progress) -> Connectome:
+    """Look at the same place relative to the run, and then at the old path."""
     sources = [saved.source]
     if saved.relative_path is not None:
         beside = os.path.normpath(folder.resolve() / saved.relative_path)
         if os.path.exists(beside) and beside != saved.source.path:  # noqa: PTH110 (it never raises)
             sources.insert(0, replace(saved.source, format="stored", path=beside, arguments={}))
-    refusals = []
+    errors = []
     for source in sources:
         try:
             found = load.reopen(source, progress)
         except TypeError as error:
             raise manifest.damaged(folder, f"its connectome's arguments are wrong ({error})") from error
         except Error as error:
-            refusals.append(Error(f"Cannot open the connectome of {folder}: {error} {_NAME_IT}"))
+            errors.append(Error(f"Cannot open the connectome of {folder}: {error} {_NAME_IT}"))
             continue
         try:
             return _checked(found, saved)
         except Error as error:
-            refusals.append(error)
-    raise refusals[0]
+            errors.append(error)
+    raise errors[0]
 
 
 def _checked(found: Connectome, saved: Saved) -> Connectome:
@@ -168,7 +225,7 @@ def _in_digest(name: str, saved: Saved, run: Run) -> Difference | None:
 def difference_at(
     what: str, rows: tuple[tables.Row | None, tables.Row | None], sides: tuple[str, str]
 ) -> Difference:
-    """Put the result of `run_tables.first_difference` into words."""
+    """Put the result of `tables.first_difference` into words."""
     row = rows[0] or rows[1] or {}
     when = f", step {row['step']} ({row['time_ms']:.10g} ms)" if "step" in row else ""
     if rows[0] and rows[1]:

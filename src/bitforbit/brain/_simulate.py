@@ -149,9 +149,9 @@ def prepare(connectome: Connectome, device: str = "auto") -> None:
     if chosen.kind == "cpu":
         graph_of(connectome)
     elif chosen.kind == "cuda":
-        from bitforbit.brain.engine.cuda.subgraph import resident
+        from bitforbit.brain.engine.cuda.subgraph import graph_on_device
 
-        resident(graph_of(connectome), chosen.index)
+        graph_on_device(graph_of(connectome), chosen.index)
 
 
 def check_connectome(connectome: object) -> None:

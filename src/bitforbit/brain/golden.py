@@ -1,4 +1,4 @@
-"""Small synthetic runs whose digests are known, which show that a device on this machine gives our bits."""
+"""Small synthetic runs whose digests are known, which show that a device gives the right bits."""
 
 import functools
 import hashlib

@@ -27,12 +27,12 @@ class Malecns:
         leak, decay = f32(p.dt_ms / p.tau_membrane_ms), f32(1 - p.dt_ms / p.tau_synapse_ms)
 
         g = g + synapse * arriving.astype(f32)
-        free = self.wait == 0
-        v = np.where(free, v + leak * ((rest - v) + g), reset)
+        excitable = self.wait == 0
+        v = np.where(excitable, v + leak * ((rest - v) + g), reset)
         g = g * decay
         g[np.abs(g) < f32(1e-20)] = 0
         wait = np.maximum(self.wait - 1, 0)
-        fired = np.flatnonzero(free & ((v >= threshold) | event))
+        fired = np.flatnonzero(excitable & ((v >= threshold) | event))
         v[fired], wait[fired] = reset, p.refractory_steps
 
         self.v, self.g, self.wait = v, g, wait
@@ -51,13 +51,13 @@ class Shiu:
 
     def step(self, arriving: np.ndarray, event: np.ndarray) -> np.ndarray:
         p, (a, k, b) = self.p, self.exact_step
-        free = self.wait == 0
+        excitable = self.wait == 0
         u, g = a * self.u + k * self.g, b * self.g
         u[np.abs(u) < 1e-20], g[np.abs(g) < 1e-20] = 0, 0
-        u, g = np.where(free, u, self.u), np.where(free, g, self.g)
-        fires = free & (u > p.threshold_mv - p.rest_mv)
-        g = np.where(free & ~fires, g + p.synapse_mv * arriving, g)
-        u[free & ~fires & event] += p.kick_synapses * p.synapse_mv
+        u, g = np.where(excitable, u, self.u), np.where(excitable, g, self.g)
+        fires = excitable & (u > p.threshold_mv - p.rest_mv)
+        g = np.where(excitable & ~fires, g + p.synapse_mv * arriving, g)
+        u[excitable & ~fires & event] += p.kick_synapses * p.synapse_mv
         fired = np.flatnonzero(fires)
         u[fired], g[fired], self.wait[fired] = p.reset_mv - p.rest_mv, 0, self.refractory[fired]
 
@@ -79,41 +79,45 @@ def steps(
     for stimulus in request.stimuli:
         stimulated[cns.indices(stimulus.ids)] |= not isinstance(stimulus, Silence)
     cells = CELLS[request.model](request.parameters, stimulated)
-    under_way = deque([np.zeros(0, np.int64)] * request.parameters.delay_steps)
+    in_flight = deque([np.zeros(0, np.int64)] * request.parameters.delay_steps)
 
     for event, silenced in _stimulation(cns, request, trial):
         arriving = np.zeros(cns.n_neurons, np.int32)
-        for source in under_way.popleft():
+        for source in in_flight.popleft():
             row = slice(cns.row_starts[source], cns.row_starts[source + 1])
             arriving[cns.targets[row]] += cns.signs[source] * cns.counts[row]
         with np.errstate(all="ignore"):
             fired = cells.step(arriving, event)
-        under_way.append(fired[~silenced[fired]])
+        in_flight.append(fired[~silenced[fired]])
         yield fired, cells.v, cells.g
 
 
 def _stimulation(cns: Connectome, request: Request, trial: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yield, for each step, which cells have an event and which are silenced."""
-    given = [(each, cns.indices(each.ids)) for each in request.stimuli]
-    events = [(each, cells) for each, cells in given if isinstance(each, Events)]
-    rates = [(each, cells, request.span(each)) for each, cells in given if isinstance(each, Poisson)]
-    silences = [(cells, request.span(each)) for each, cells in given if isinstance(each, Silence)]
+    given = [(stimulus, cns.indices(stimulus.ids)) for stimulus in request.stimuli]
+    events = [(stimulus, cells) for stimulus, cells in given if isinstance(stimulus, Events)]
+    rates = [
+        (stimulus, cells, request.span(stimulus))
+        for stimulus, cells in given
+        if isinstance(stimulus, Poisson)
+    ]
+    silences = [(cells, request.span(stimulus)) for stimulus, cells in given if isinstance(stimulus, Silence)]
     driven = np.unique(np.concatenate([np.zeros(0, np.int64), *(cells for _, cells, _ in rates)]))
     words = _words(cns.ids[driven], trial, request.seed)
 
     for step in range(request.steps):
         event, silenced = np.zeros((2, cns.n_neurons), bool)
         hz = np.zeros(cns.n_neurons)
-        for each, cells in events:
-            event[cells[each.steps == step]] = True
+        for stimulus, cells in events:
+            event[cells[stimulus.steps == step]] = True
         for poisson, cells, span in rates:
             if span.start <= step < span.stop:
                 np.add.at(hz, cells, poisson.table[(step - span.start) // span.step])
         for cells, span in silences:
             silenced[cells] |= span.start <= step < span.stop
 
-        chance = hz[driven] * (request.parameters.dt_ms / 1000)
-        event[driven] |= next(words) < np.floor(chance * 2**32)
+        probability = hz[driven] * (request.parameters.dt_ms / 1000)
+        event[driven] |= next(words) < np.floor(probability * 2**32)
         yield event, silenced
     yield from itertools.repeat((np.zeros(cns.n_neurons, bool), silenced))
 

@@ -21,11 +21,11 @@ def _frozen(given: Any, name: str) -> np.ndarray:
 
 
 def whole_numbers(given: ArrayLike, name: str) -> np.ndarray:
-    """Ids or steps as a flat int64 array. Floats are refused: they cannot hold an 18-digit id."""
+    """Ids or steps as a flat int64 array. Floats are rejected: they cannot hold an 18-digit id."""
     if isinstance(given, str):
         raise Error(f"{name} is the text {given!r}. Give numbers; connectome.select({given!r}) finds ids.")
     array = np.atleast_1d(_frozen(given, name))
-    if array.dtype == object and all(type(each) is int and abs(each) < 2**63 for each in array.flat):
+    if array.dtype == object and all(type(item) is int and abs(item) < 2**63 for item in array.flat):
         array = array.astype(np.int64)
     if array.size and (array.dtype.kind not in "iu" or array.max() >= 2**63):
         raise Error(f"{name} holds {array.dtype} values such as {array.flat[0]}. Give 64-bit integers.")
@@ -42,8 +42,24 @@ def _span(start_ms: float, stop_ms: float | None) -> str:
 class Poisson:
     """Random events, each of which makes its cell fire unless it is refractory.
 
-    `hz` is one rate, or one for each id. With `bin_ms` its first axis is time: `(bins,)` or `(bins, ids)`,
-    from `start_ms` on, and zero after the last bin. Rates given for the same cell add.
+    Rates given for the same cell add, up to one event a step. A cell's events depend only on the seed, the
+    trial, its id and its rate, so stimulating one cell never changes another's.
+
+    Args:
+        ids: The cells to drive.
+        hz: One rate in Hz, or one for each id. With `bin_ms` its first axis is time, so its shape is
+            `(bins,)` or `(bins, ids)`. The first bin begins at `start_ms`, and the rate is 0 after the last.
+        start_ms: When the stimulus begins, in ms. It must be before the trial's end.
+        stop_ms: When it ends, in ms. None means with the trial.
+        bin_ms: The width of a bin of `hz`, in ms.
+
+    Raises:
+        Error: The ids are not integers, a rate is negative or not finite, or the shapes do not match.
+
+    Examples:
+        >>> from bitforbit import brain
+        >>> brain.Poisson([11, 12], hz=100, start_ms=200, stop_ms=700)
+        Poisson(<2 ids>, hz=100, start_ms=200, stop_ms=700)
     """
 
     ids: np.ndarray
@@ -92,7 +108,21 @@ class Poisson:
 
 @dataclass(frozen=True, eq=False, init=False)
 class Events:
-    """An event for cell `ids[i]` on step `steps[i]`, in every trial. Those after the run's end do nothing."""
+    """Events on given steps, the same in every trial. Each makes its cell fire unless it is refractory.
+
+    Args:
+        ids: The cell of each event.
+        steps: The step of each event, counted from 0. Events after the trial's end do nothing, but at least
+            one must lie within it.
+
+    Raises:
+        Error: The two are not integers of the same length, or a step is negative.
+
+    Examples:
+        >>> from bitforbit import brain
+        >>> brain.Events(ids=[11, 11, 12], steps=[0, 200, 50])
+        Events(<3 events>)
+    """
 
     ids: np.ndarray
     steps: np.ndarray
@@ -114,7 +144,21 @@ class Events:
 
 @dataclass(frozen=True, eq=False, init=False)
 class Silence:
-    """These cells still fire, but the spikes that they emit in this time reach nobody."""
+    """Blocks some cells' output. They still fire, but the spikes that they emit meanwhile reach nobody.
+
+    Args:
+        ids: The cells to silence.
+        start_ms: When the silencing begins, in ms. It must be before the trial's end.
+        stop_ms: When it ends, in ms. None means never.
+
+    Raises:
+        Error: The ids are not integers.
+
+    Examples:
+        >>> from bitforbit import brain
+        >>> brain.Silence([11, 12], start_ms=200, stop_ms=700)
+        Silence(<2 ids>, start_ms=200, stop_ms=700)
+    """
 
     ids: np.ndarray
     start_ms: float

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from bitforbit.cli import console, options
+from bitforbit.cli import console, options, saving
 from bitforbit.cli.brain import run as brain_run
 
 if TYPE_CHECKING:
@@ -81,8 +81,9 @@ def command(
         )
         # The timed run holds no test for ignition, so the first is saved, with the timed one's duration.
         run = replace(first, wall_s=run.wall_s)
-        folder = storage.save(
-            run, folder, overwrite=overwrite, progress=progress, notes={"against the reference": verdict}
+        notes = {"against the reference": verdict}
+        folder = saving.save(
+            folder, lambda path: storage.save(run, path, overwrite=overwrite, progress=progress, notes=notes)
         )
 
     if as_json:
@@ -138,7 +139,9 @@ def _differences(first: "Run", run: "Run", start: "Run", reference: "Run") -> li
     }
     found = []
     for name, frames in pairs.items():
-        expected, got = ([pa.table({column: each[column].to_numpy() for column in each})] for each in frames)
+        expected, got = (
+            [pa.table({column: frame[column].to_numpy() for column in frame})] for frame in frames
+        )
         if rows := tables.first_difference(expected, got):
             found.append(
                 _replay.difference_at(name, rows, ("the reference", f"the run on {run.device}")).message

@@ -10,11 +10,12 @@ import numpy as np
 import pandas as pd
 import pytest
 from package.released.samples import unpacked
-from support.circuits import circuit, random_circuit
+from support.circuits import also_emulated, circuit, random_circuit
 
 from bitforbit import Error, brain
-from bitforbit.brain.closed_loop import Checkpoint, Simulation, scheduler
-from bitforbit.brain.engine import spike_log
+from bitforbit.brain.closed_loop import Checkpoint, Simulation
+
+MODELS = ["malecns", pytest.param("shiu", marks=pytest.mark.slow)]
 
 
 def random_calls(rng, cns, inputs, count, longest=45):
@@ -37,7 +38,8 @@ def long_run(cns, inputs, outputs, calls, trial=0, **options):
     for steps, hz, silence in calls:
         rates, silenced = rates if hz is None else hz, silenced if silence is None else silence
         times = bounds[-1] / 10, (bounds[-1] + steps) / 10
-        stimuli += [brain.Poisson(inputs, rates, *times), brain.Silence(silenced, *times)]
+        if steps:
+            stimuli += [brain.Poisson(inputs, rates, *times), brain.Silence(silenced, *times)]
         bounds.append(bounds[-1] + steps)
     run = brain.simulate(
         cns, stimuli, bounds[-1] / 10, trials=trial + 1, final_state=True, device="reference", **options
@@ -53,9 +55,11 @@ def assert_goes_on(simulation, calls, counts, state):
     pd.testing.assert_frame_equal(simulation.state(), state, check_exact=True)
 
 
-@pytest.mark.parametrize("seed", range(16))
-@pytest.mark.parametrize("model", ["malecns", "shiu"])
-def test_stepping_equals_one_long_run(fast, monkeypatch, model, seed):
+@pytest.mark.parametrize(
+    "seed", [*range(6), *(pytest.param(n, marks=pytest.mark.slow) for n in range(6, 16))]
+)
+@pytest.mark.parametrize("model", MODELS)
+def test_stepping_equals_one_long_run(fast, tune, model, seed):
     rng = np.random.default_rng(seed)
     cns = random_circuit(
         seed, int(rng.choice([1, 33, 700, 2500])), rng.choice([4, 12]), rng.choice([100, 400])
@@ -67,12 +71,25 @@ def test_stepping_equals_one_long_run(fast, monkeypatch, model, seed):
     counts, state = long_run(cns, inputs, outputs, calls, **options)
     assert counts.any()
     assert_goes_on(Simulation(cns, inputs, outputs, **options, device=fast), calls, counts, state)
-    monkeypatch.setattr(scheduler, "MAX_KEPT", 1)
-    monkeypatch.setattr(scheduler, "LOG_ROOM", 0)
+    tune(loop_max_simulated_share=1, loop_log_room=0)
     assert_goes_on(Simulation(cns, inputs, outputs, **options, device=fast), calls, counts, state)
 
 
-@pytest.fixture(scope="module", params=["malecns", "shiu"])
+@also_emulated(pytest.mark.slow)
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("unsplit_cells", [2048, 1], ids=["one block", "several"])
+def test_a_small_loop_with_a_checkpoint(fast, tune, model, unsplit_cells):
+    tune(loop_unsplit_cells=unsplit_cells, loop_max_simulated_share=1)
+    cns, rng = random_circuit(3, 700, heaviest=130), np.random.default_rng(0)
+    calls = [(30, 900, None), *random_calls(rng, cns, cns.ids[:6], 8)]
+    counts, state = long_run(cns, cns.ids[:6], cns.ids, calls, model=model)
+    simulation = Simulation(cns, cns.ids[:6], cns.ids, model=model, device=fast, all_cells=unsplit_cells == 1)
+    np.testing.assert_array_equal([simulation.step(*call) for call in calls[:4]], counts[:4])
+    assert_goes_on(Simulation.resume(cns, simulation.checkpoint(), device=fast), calls[4:], counts[4:], state)
+    assert np.count_nonzero(counts.sum(axis=0)) > 6
+
+
+@pytest.fixture(scope="module", params=MODELS)
 def spreading(request):
     """Activity that reaches new cells all through the run."""
     cns, rng = random_circuit(4, 9000, degree=6, heaviest=80), np.random.default_rng(1)
@@ -93,20 +110,19 @@ def test_cells_join_as_they_come_near_threshold(fast, spreading):
 
 
 @pytest.mark.parametrize("all_cells", [False, True])
-def test_threads_short_launches_and_a_spilled_history_change_nothing(fast, spreading, monkeypatch, all_cells):
+def test_threads_short_launches_and_a_spilled_history_change_nothing(fast, spreading, tune, all_cells):
     arguments, options, calls, *expected = spreading
-    monkeypatch.setattr(spike_log, "MEMORY_BYTES", 0)
-    small = {"cpu": ("CELLS_FOR_A_THREAD", "CELL_STEPS_IN_CALL"), "cuda": ("UNSPLIT_CELLS", "MAX_BLOCKS")}
-    for name in small[fast]:
-        monkeypatch.setattr(f"bitforbit.brain.closed_loop.{fast}.{name}", 1)
+    tune(
+        memory_bytes=0, loop_cells_per_thread=1, loop_cell_steps=1, loop_unsplit_cells=1, loop_launch_blocks=1
+    )
     simulation = Simulation(*arguments, **options, device=fast, threads=3, all_cells=all_cells)
     assert (simulation.kept_cells == 9000) == all_cells
     assert_goes_on(simulation, calls, *expected)
 
 
-def test_a_long_run_keeps_a_short_log(fast, monkeypatch):
+def test_a_long_run_keeps_a_short_log(fast, tune):
     """A late cell is replayed through many rounds of the log, and all cells need no history."""
-    monkeypatch.setattr(scheduler, "LOG_ROOM", 100)
+    tune(loop_log_room=100)
     cns = circuit([1] * 400, [(0, 2, 1), (1, 2, 400)])
     inputs, options = [0, 1, *range(10, 40)], {"parameters": {"refractory_ms": 0}}
     calls = [(1500, [500, 0, *[10_000] * 30], None), (100, 5000, None)]
@@ -115,7 +131,7 @@ def test_a_long_run_keeps_a_short_log(fast, monkeypatch):
     for all_cells in False, True:
         simulation = Simulation(cns, inputs, [2, 10], **options, device=fast, all_cells=all_cells)
         assert_goes_on(simulation, calls, *expected)
-        assert (simulation.checkpoint()._moment.spikes.size < 1000) == all_cells
+        assert (simulation.checkpoint()._snapshot.spikes.size < 1000) == all_cells
 
 
 @pytest.mark.parametrize("gap", [1, 7, 18, 40])
@@ -129,11 +145,11 @@ def test_the_bound_holds_when_stepping_singly(fast, gap):
     assert sum(simulation.step(*each)[0] for each in calls) > 0
 
 
-@pytest.mark.parametrize("method", ["hold", "run"])
+@pytest.mark.parametrize("method", ["load", "run"])
 def test_an_interrupted_call_loses_nothing(fast, spreading, monkeypatch, method):
     arguments, options, calls, counts, _ = spreading
     simulation = Simulation(*arguments, **options, device=fast)
-    stepper, entries, interrupted = simulation._course._stepper, itertools.count(), 0
+    stepper, entries, interrupted = simulation._scheduler._stepper, itertools.count(), 0
     real = getattr(stepper, method)
 
     def interrupting(*given):
@@ -192,6 +208,7 @@ def test_a_branch_shares_its_past_and_takes_its_own_input(fast):
     np.testing.assert_array_equal(counts[0][:5], simulation.step(500))
 
 
+@pytest.mark.slow
 def test_a_stored_checkpoint_of_format_1_continues(fast, tmp_path):
     unpacked("checkpoint-1", tmp_path)
     cns, calls = sample()
@@ -222,7 +239,7 @@ def sample():
     ],
     ids=str,
 )
-def test_a_refused_call_changes_nothing(arguments, message):
+def test_a_rejected_call_changes_nothing(arguments, message):
     simulation = Simulation(circuit([1, 1, 1]), [1, 0], [0], device="cpu")
     simulation.step(5, [20, 30], [2])
     with pytest.raises(Error, match=message):
@@ -230,7 +247,7 @@ def test_a_refused_call_changes_nothing(arguments, message):
     assert (simulation.now, simulation.hz.tolist(), simulation.silenced.tolist()) == (5, [20, 30], [2])
 
 
-def test_other_refusals(tmp_path):
+def test_other_errors(tmp_path):
     cns = circuit([1, 1, 1])
     for options, message in [
         ({"inputs": [1, 2, 1]}, "holds 1 twice"),
@@ -258,6 +275,7 @@ def test_other_refusals(tmp_path):
         Checkpoint.load(folder)
 
 
+@pytest.mark.slow
 def test_the_example_steers_towards_the_smell(fast, capsys):
     runpy.run_path(str(Path(__file__).parents[3] / "examples/closed_loop.py"))["main"](fast)
     early, intact, injured = map(float, re.findall(r"(\S+) degrees", capsys.readouterr().out))

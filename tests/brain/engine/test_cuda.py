@@ -9,12 +9,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.circuits import agrees, assert_same, circuit, keeping_few, random_circuit
+from support.circuits import agrees, assert_same, circuit, random_circuit, skipping_many
 
 from bitforbit import brain
+from bitforbit.brain.engine.tuning import Tuning
 from bitforbit.brain.models import MODELS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capability", [75, 89, 90])
 @pytest.mark.parametrize(
     "shape",
@@ -37,7 +39,7 @@ def test_every_kernel_compiles(capability, shape):
     assert all(f'"{file.name}"' in source for file in files)
     code = nvrtc.cubin(source, capability)
     assert code.startswith(b"\x7fELF")
-    assert b".text.tiles" in code
+    assert b".text.step_dense" in code
     assert b".text.loop" in nvrtc.cubin(loop_source.source(MODELS[shape[0]], *shape[1:4]), capability)
 
 
@@ -105,24 +107,23 @@ def test_batches_shrink_when_memory_is_short(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_history_that_left_the_gpu_comes_back_for_a_replay(monkeypatch):
-    monkeypatch.setattr("bitforbit.brain.engine.cuda.backend.Cuda.resident_bytes", 0)
-    monkeypatch.setattr("bitforbit.brain.engine.cuda.backend.INPUT_BYTES", 1)
+def test_history_that_left_the_gpu_comes_back_for_a_replay(tune):
+    tune(device_history_bytes=0, input_bytes=1)
     cns = random_circuit(4, 12_000, degree=6, heaviest=90)
     assert agrees("cuda", cns, brain.Poisson(cns.ids[:12], 60), 150, trials=3, traces=cns.ids[:70]).n_spikes
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("trials", [1, 4])
-def test_a_burst_that_overflows_the_log_loses_nothing(monkeypatch, trials):
-    monkeypatch.setattr("bitforbit.brain.engine.cuda.backend.LOG_RECORDS", 5000)
+def test_a_burst_that_overflows_the_log_loses_nothing(tune, trials):
+    tune(log_records=5000)
     cns = random_circuit(4, 3000)
     run = agrees("cuda", cns, brain.Poisson(cns.ids[:1000], 5000, start_ms=30), 70, trials=trials)
     assert run.n_spikes > 10_000 * trials
 
 
 @pytest.mark.gpu
-def test_scouting_ends_by_dropping_the_cells_far_from_threshold():
+def test_the_warm_up_ends_by_dropping_the_cells_far_from_threshold():
     cns, options = random_circuit(4, 12_000, degree=6, heaviest=90), {"final_state": True}
     cpu, gpu = (
         brain.simulate(cns, brain.Poisson(cns.ids[:3], 40), 3000, device=d, **options)
@@ -134,7 +135,7 @@ def test_scouting_ends_by_dropping_the_cells_far_from_threshold():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("bystanders", [0, 600], ids=["one block", "several"])
-def test_a_lone_trial_stops_before_a_skipped_cell_fires(monkeypatch, bystanders):
+def test_a_single_trial_stops_before_a_skipped_cell_fires(monkeypatch, bystanders):
     from bitforbit.brain.engine.cuda import backend as cuda
 
     spans, advance = [], cuda.Cuda.advance
@@ -145,13 +146,13 @@ def test_a_lone_trial_stops_before_a_skipped_cell_fires(monkeypatch, bystanders)
         return state, chunk
 
     monkeypatch.setattr(cuda.Cuda, "advance", noted)
-    cns, leg = circuit([1] * 2000, [(1, 0, 400)]), cuda.LEG_WINDOWS * 18
-    stimuli = [brain.Events([1], [3 * leg + 50]), brain.Poisson(cns.ids[1000 : 1001 + bystanders], 10)]
-    with keeping_few():
+    cns, interval = circuit([1] * 2000, [(1, 0, 400)]), Tuning().check_windows * 18
+    stimuli = [brain.Events([1], [3 * interval + 50]), brain.Poisson(cns.ids[1000 : 1001 + bystanders], 10)]
+    with skipping_many():
         run = brain.simulate(cns, stimuli, 2000, device="cuda", final_state=True)
     assert_same(run, brain.simulate(cns, stimuli, 2000, device="cpu", final_state=True))
     assert 0 in run.spikes.id.to_numpy()
-    assert spans == [(0, 3 * leg), (3 * leg, 20_000)]
+    assert spans == [(0, 3 * interval), (3 * interval, 20_000)]
 
 
 @pytest.mark.gpu
@@ -167,7 +168,7 @@ def test_python_threads_share_the_gpu():
 
 
 SIMULATING = """
-from circuits import *
+from support.circuits import *
 for cells, delay_ms, heaviest in (300, 1.8, 150), (2600, 1.8, 150), (2600, 3.5, 2**26):
     cns = random_circuit(9, cells, degree=20, heaviest=heaviest)
     stimuli = [brain.Poisson(cns.ids[:9], 400), brain.Events(cns.ids[::2], [60] * (cells // 2))]
@@ -176,17 +177,19 @@ for cells, delay_ms, heaviest in (300, 1.8, 150), (2600, 1.8, 150), (2600, 3.5, 
         assert agrees("cuda", cns, some, 10.3, trials=trials, **options).n_spikes
 """
 SCREENING_AND_STEPPING = """
-from circuits import *
-from bitforbit.brain.experiments.batched_silencing import tally
+from support.circuits import *
+from bitforbit.brain.experiments.batched_silencing import tally_of
 for cells, model, trials in (300, "malecns", 100), (2600, "shiu", 2):
     cns = random_circuit(9, cells, degree=20, heaviest=150)
-    arguments = cns, brain.Poisson(cns.ids[:9], 400), 10.3, [cns.ids[:2], cns.ids[4:5]], [cns.ids]
+    request = brain.Request.checked(brain.Poisson(cns.ids[:9], 400), 10.3, model, trials=trials)
+    arguments = cns, request, [cns.ids[:2], cns.ids[4:5]], [cns.ids]
     counts = []
     for device in "cpu", "cuda":
         options = dict(model=model, device=device)
         loop = brain.Simulation(cns, cns.ids[:9], cns.ids, all_cells=cells > 300, **options)
         stepped = [loop.step(21, 900, cns.ids[:muted]).tolist() for muted in range(6)]
-        counts.append((stepped, tally(*arguments, trials=trials, **options).counts.tolist()))
+        tally = tally_of(*arguments, device=device, test_ignition=True, after_ms=20)
+        counts.append((stepped, tally.counts.tolist(), tally.late_spikes.tolist()))
     assert counts[0] == counts[1] and np.sum(stepped)
 """
 # Without the pool each array is an allocation of its own, whose ends memcheck can see.

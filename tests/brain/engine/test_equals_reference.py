@@ -2,13 +2,12 @@
 
 import numpy as np
 import pytest
-from support.circuits import NO_FORESIGHT, agrees, assert_same, circuit, random_circuit
+from support.circuits import NO_LOOK_AHEAD, agrees, also_emulated, assert_same, circuit, random_circuit
 
 from bitforbit import brain
 from bitforbit.brain._simulate import run_request
-from bitforbit.brain.engine import scheduler
-from bitforbit.brain.engine.backend import Foresight
 from bitforbit.brain.engine.synapses import graph_of
+from bitforbit.brain.engine.tuning import LookAhead
 
 # A GPU compiles once for each length of window, so these delays share a few: 1, 5, 18 and 31 steps.
 DELAYS_MS = [0.1, 0.5, 1.8, 1.8, 3.1, 3.5, 3.6, 9.1]
@@ -55,11 +54,26 @@ def random_case(seed):
     return cns, [stimuli[0], *chosen], steps / 10, {**options, "traces": some(0.05)}
 
 
-@pytest.mark.parametrize("seed", range(48))
+@pytest.mark.parametrize(
+    "seed", [*range(5), *(pytest.param(n, marks=pytest.mark.slow) for n in range(5, 48))]
+)
 @pytest.mark.parametrize("model", ["malecns", "shiu"])
 def test_random_graphs_stimuli_and_parameters(fast, model, seed):
     cns, stimuli, duration_ms, options = random_case(seed)
     agrees(fast, cns, stimuli, duration_ms, model=model, **options)
+
+
+@also_emulated()
+@pytest.mark.parametrize(
+    "options",
+    [{}, pytest.param({"model": "shiu", "trials": 4}, marks=pytest.mark.slow)],
+    ids=["one trial", "more trials than an emulated GPU has multiprocessors"],
+)
+def test_a_small_run_on_every_stepping_kernel(fast, options):
+    cns = random_circuit(3, 600, degree=4, heaviest=120)
+    stimuli = [brain.Poisson(cns.ids[:4], 400), brain.Silence(cns.ids[2:40], start_ms=5.1, stop_ms=9)]
+    run = agrees(fast, cns, stimuli, 20.3, traces=cns.ids[-2:], **options)
+    assert 4 < run.n_active < run.kept_cells < cns.n_neurons
 
 
 def test_no_edges(fast):
@@ -78,7 +92,10 @@ def test_a_self_loop_keeps_a_cell_firing(fast):
 
 
 @pytest.mark.parametrize("cells", [40, 2600])
-@pytest.mark.parametrize(("weight", "edge_type"), [(2**26 + 1, np.int32), (2**31 - 100, np.int64)])
+@pytest.mark.parametrize(
+    ("weight", "edge_type"),
+    [(2**26 + 1, np.int32), pytest.param(2**31 - 100, np.int64, marks=pytest.mark.slow)],
+)
 def test_huge_weights(fast, cells, weight, edge_type):
     """Beyond 2^24 the conversion to float32 rounds, and the largest sums leave no spare bit."""
     ring = [(cell, (cell + hop) % cells, 1) for cell in range(cells) for hop in range(1, 9)]
@@ -89,7 +106,7 @@ def test_huge_weights(fast, cells, weight, edge_type):
     assert run.traces.v_mv.min() < -1e5
 
 
-@pytest.mark.parametrize("cells", [300, 3000])
+@pytest.mark.parametrize("cells", [300, pytest.param(3000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("delay_ms", sorted(set(DELAYS_MS)))
 def test_every_cell_firing_on_every_step_loses_no_spike(fast, cells, delay_ms):
     cns = random_circuit(1, cells, degree=40)
@@ -204,42 +221,43 @@ def test_threads_and_skipping_change_nothing(spreading, threads, all_cells):
     "setting",
     [
         {},
-        {"FIRST_STEPS": 1},
-        {"NEAR_LEVEL": 128},
-        {"NEAR_LEVEL": 1},
-        {"MAX_WIDENINGS": 3},
-        {"MAX_KEPT": 0.02},
+        {"first_chunk_steps": 1},
+        {"near_level": 128},
+        {"near_level": 1},
+        {"max_expansions": 3},
+        {"max_simulated_share": 0.02},
     ],
     ids=str,
 )
-def test_how_cells_are_found_changes_nothing(fast, spreading, monkeypatch, setting):
+def test_how_cells_are_found_changes_nothing(fast, spreading, tune, setting):
     cns, arguments, expected = spreading
-    for name, value in setting.items():
-        monkeypatch.setattr(scheduler, name, value)
+    tune(**setting)
     assert_same(brain.simulate(cns, **arguments, device=fast), expected)
 
 
-@pytest.mark.parametrize("foresight", [NO_FORESIGHT, Foresight(1, 1, 10**6), Foresight(64, 16, 900)], ids=str)
-def test_foresight_changes_nothing(fast, spreading, monkeypatch, foresight):
+@pytest.mark.parametrize(
+    "look_ahead", [NO_LOOK_AHEAD, LookAhead(1, 1, 10**6), LookAhead(64, 16, 900)], ids=str
+)
+def test_look_ahead_changes_nothing(fast, spreading, tune, look_ahead):
     cns, arguments, expected = spreading
-    monkeypatch.setattr(f"bitforbit.brain.{fast}.{fast.title()}.foresight", foresight)
+    tune(cpu_look_ahead=look_ahead, cuda_look_ahead=look_ahead)
     assert_same(brain.simulate(cns, **arguments, device=fast), expected)
 
 
-def test_foresight_keeps_the_target_of_a_cell_that_may_fire(fast, monkeypatch):
+def test_look_ahead_keeps_the_target_of_a_cell_that_may_fire(fast, tune):
     """Cell 1's bound passes threshold, but inhibition holds it back. One spike of it would fire cell 2."""
     cns = circuit([1, 1, 1, -1, *[1] * 20], [(0, 1, 400), (3, 1, 400), (1, 2, 400)])
     stimulus = brain.Events([0, 3], [5, 5])
     run = brain.simulate(cns, stimulus, 500, device=fast)
     assert (run.n_active, run.kept_cells) == (2, 4)
-    monkeypatch.setattr(f"bitforbit.brain.{fast}.{fast.title()}.foresight", NO_FORESIGHT)
+    tune(cpu_look_ahead=NO_LOOK_AHEAD, cuda_look_ahead=NO_LOOK_AHEAD)
     assert brain.simulate(cns, stimulus, 500, device=fast).kept_cells == 3
 
 
 @pytest.mark.parametrize("batch_cells", [1, 5000])
-def test_batches_change_nothing(fast, spreading, monkeypatch, batch_cells):
+def test_batches_change_nothing(fast, spreading, tune, batch_cells):
     cns, arguments, expected = spreading
-    monkeypatch.setattr(f"bitforbit.brain.{fast}.{fast.title()}.batch_cells", batch_cells)
+    tune(cpu_batch_cells=batch_cells, cuda_batch_cells=batch_cells)
     run = brain.simulate(cns, **arguments | {"final_state": False}, device=fast)
     assert run.digest == expected.digest
 
@@ -253,10 +271,10 @@ def test_a_trial_does_not_depend_on_how_many_there_are(fast):
     assert many.counts.groupby("trial").spikes.sum().nunique() > 10
 
 
-def test_sources_that_peak_in_different_trials_do_not_add_up(monkeypatch):
+def test_sources_that_peak_in_different_trials_do_not_add_up(tune):
     """Either source alone leaves cell 2 at two thirds of threshold. Only in some trials do both fire."""
     cns, stimulus = circuit([1] * 40, [(0, 2, 100), (1, 2, 100)]), brain.Poisson([0, 1], 60, stop_ms=2)
-    monkeypatch.setattr("bitforbit.brain.engine.cpu.backend.Cpu.foresight", NO_FORESIGHT)
+    tune(cpu_look_ahead=NO_LOOK_AHEAD)
     many = brain.simulate(cns, stimulus, 30, trials=400, device="cpu")
     assert_same(many, brain.simulate(cns, stimulus, 30, trials=400, device="cpu", all_cells=True))
     first = many.spikes.trial[many.spikes.id == 2].min()
@@ -264,11 +282,9 @@ def test_sources_that_peak_in_different_trials_do_not_add_up(monkeypatch):
     assert (fewer.n_active, fewer.kept_cells) == (2, 2)
 
 
-def test_a_history_that_grows_too_large_gives_way_to_all_cells(fast, spreading, monkeypatch):
+def test_a_history_that_grows_too_large_gives_way_to_all_cells(fast, spreading, tune):
     cns, arguments, expected = spreading
-    monkeypatch.setattr(scheduler, "MAX_HISTORY_BYTES", 1000)
-    if fast == "cuda":  # Each chunk is counted during the next one.
-        monkeypatch.setattr("bitforbit.brain.engine.cuda.backend.MAX_WINDOWS", 8)
+    tune(max_history_bytes=1000, max_launch_windows=8)  # A GPU counts each chunk during the next one.
     run = brain.simulate(cns, **arguments, record="counts", device=fast)
     assert run.kept_cells == cns.n_neurons
     assert run.digests == {name: expected.digests[name] for name in ("counts", "state")}

@@ -1,10 +1,11 @@
 """Carrying a trial on from its last state counts the late spikes that one longer run has."""
 
+import contextlib
 import pickle
 
 import numpy as np
 import pytest
-from support.circuits import assert_same, circuit, random_circuit
+from support.circuits import also_emulated, assert_same, circuit, cuda_paths, random_circuit
 
 from bitforbit import brain
 from bitforbit.brain._simulate import run_request
@@ -33,6 +34,7 @@ def test_a_cell_that_is_silenced_at_the_end_stays_so(device):
     assert (ignited(), ignited(stop_ms=10), ignited(stop_ms=9.9)) == (False, False, True)
 
 
+@also_emulated(pytest.mark.slow)
 @pytest.mark.parametrize("model", ["malecns", "shiu"])
 def test_a_pause_is_not_taken_for_the_end(fast, model):
     """With slow time constants, cell 1 takes over 30 ms to reach threshold. Then it lights a loop."""
@@ -76,7 +78,7 @@ def late_spikes_of_one_long_run(cns, request, after_ms):
     return np.bincount(spikes.trial[spikes.step >= window.start], minlength=request.trials).tolist()
 
 
-@pytest.mark.parametrize("model", ["malecns", "shiu"])
+@pytest.mark.parametrize("model", ["malecns", pytest.param("shiu", marks=pytest.mark.slow)])
 def test_random_requests_keep_their_bits_and_count_what_a_long_run_does(device, model):
     outcomes = set()
     for seed in range(30 if device != "reference" else 12):
@@ -86,6 +88,50 @@ def test_random_requests_keep_their_bits_and_count_what_a_long_run_does(device, 
         assert run.late_spikes.tolist() == late_spikes_of_one_long_run(cns, request, after_ms), seed
         outcomes |= set(run.ignited.tolist())
     assert outcomes == {False, True}
+
+
+@pytest.mark.parametrize(
+    "fast",
+    [pytest.param("emulated", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)],
+    indirect=True,
+)
+@pytest.mark.parametrize("model", ["malecns", "shiu"])
+@pytest.mark.parametrize("seed", range(9))
+def test_every_cuda_kernel_carries_on_as_the_cpu_does(fast, model, seed):
+    cns, request, after_ms = random_request(seed, model)
+    options = {"test_ignition": True, "after_ms": min(after_ms, 25)}
+    expected = run_request(cns, request, device="cpu", **options)
+    for path in contextlib.nullcontext(), *cuda_paths():
+        with path:
+            run = run_request(cns, request, device=fast, **options)
+        assert_same(run, expected)
+        assert run.late_spikes.tolist() == expected.late_spikes.tolist()
+
+
+@pytest.mark.slow
+@also_emulated()
+def test_batched_silencings_count_the_references_late_spikes(fast):
+    cns = random_circuit(1, 100, 6, 260, 0.75)
+    request = brain.Request.checked(brain.Poisson(cns.ids[:3], 200), 12.1, "malecns", trials=3)
+    silencings = [[], cns.ids[:3], cns.ids[3::2], *cns.ids[3:6, None]]
+    found, expected = (
+        tally_of(cns, request, silencings, test_ignition=True, after_ms=30, device=device)
+        for device in (fast, "reference")
+    )
+    assert found.late_spikes.tolist() == expected.late_spikes.tolist()
+    assert found.spikes.tolist() == expected.spikes.tolist()
+    assert 0 < found.ignited.sum() < found.ignited.size
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "gain", "ignites"), [("malecns", 1, True), ("shiu", 2.15, True), ("shiu", 1, False)]
+)
+def test_sugar_on_flywire(fast, flywire, model, gain, ignites):
+    sugar = brain.Poisson(flywire.select("subclass=sugar/water"), 100)
+    options = {"model": model, "parameters": {"synapse_mv": 0.275 * gain}, "trials": 3, "record": "counts"}
+    run = brain.simulate(flywire, sugar, device=fast, test_ignition=True, **options)
+    assert run.ignited.any() == ignites
 
 
 def test_a_silenced_cell_may_first_fire_after_the_trial(device):
@@ -100,9 +146,9 @@ def test_a_silenced_cell_may_first_fire_after_the_trial(device):
 def test_a_trial_that_has_died_out_is_not_carried_further(monkeypatch):
     stops, advance = [], Cpu.advance
 
-    def noting(engine, wiring, state, before, span, meanwhile):
+    def noting(engine, projection, state, before, span, meanwhile):
         stops.append(span.stop)
-        return advance(engine, wiring, state, before, span, meanwhile)
+        return advance(engine, projection, state, before, span, meanwhile)
 
     monkeypatch.setattr(Cpu, "advance", noting)
     cns = circuit([1] * 9, LOOP[:1])

@@ -9,15 +9,21 @@ from bitforbit import brain
 from bitforbit.brain import golden
 
 
+@pytest.fixture(scope="module")
+def labelled(shared):
+    return brain.load(shared / "brain" / "flywire-783-partial", transmitters="labelled")
+
+
 def every_20_ms(cns, selection, device):
     ids, steps = cns.select(selection), np.arange(0, 2000, 200)
     events = brain.Events(np.repeat(ids, steps.size), np.tile(steps, ids.size))
-    run = brain.simulate(cns, [events], duration_ms=200, device=device, final_state=True)
+    run = brain.simulate(cns, [events], duration_ms=200, model="malecns", device=device, final_state=True)
     state = run.final_state.v_mv.to_numpy("<f4").tobytes() + run.final_state.g_mv.to_numpy("<f4").tobytes()
     assert run.digests["state"] == hashlib.sha256(state).hexdigest()
     return run.n_spikes, run.n_active, run.digest, run.digests["state"]
 
 
+@pytest.mark.slow
 def test_auditory_events_on_the_synthetic_benchmark_graph(standin, device):
     assert every_20_ms(standin, "subclass=auditory", device) == (
         334_240,
@@ -27,8 +33,9 @@ def test_auditory_events_on_the_synthetic_benchmark_graph(standin, device):
     )
 
 
-def test_olfactory_events_on_flywire(flywire, device):
-    assert every_20_ms(flywire, "class=olfactory", device) == (
+@pytest.mark.slow
+def test_olfactory_events_on_flywire(labelled, device):
+    assert every_20_ms(labelled, "class=olfactory", device) == (
         64_510,
         5_541,
         "56cdecb96175c85c81bb629ef522bf21f1aad4d24bbfe0d2a4aada5fb3196ff4",
@@ -36,9 +43,10 @@ def test_olfactory_events_on_flywire(flywire, device):
     )
 
 
-def test_poisson_input_on_flywire(flywire, device):
-    taste = brain.Poisson(flywire.select("class=gustatory"), hz=100)
-    run = brain.simulate(flywire, [taste], duration_ms=100, trials=2, seed=2**32 + 5, device=device)
+@pytest.mark.slow
+def test_poisson_input_on_flywire(labelled, device):
+    taste = brain.Poisson(labelled.select("class=gustatory"), hz=100)
+    run = brain.simulate(labelled, [taste], 100, model="malecns", trials=2, seed=2**32 + 5, device=device)
     assert len(run.spikes) == 16_680
     assert run.digest == "44391d7ad89ff023385ed6a2fb42b438350be01d92864f5a9c2fa4c80297ee4c"
     assert (
@@ -47,9 +55,11 @@ def test_poisson_input_on_flywire(flywire, device):
     )
 
 
-def test_shius_model_on_flywire(flywire, device):
-    taste = brain.Poisson(flywire.select("class=gustatory"), hz=100)
-    run = brain.simulate(flywire, [taste], 100, model="shiu", trials=2, seed=2**32 + 5, device=device)
+@pytest.mark.slow
+def test_flywire_gets_shius_model_by_default(labelled, device):
+    taste = brain.Poisson(labelled.select("class=gustatory"), hz=100)
+    run = brain.simulate(labelled, [taste], 100, trials=2, seed=2**32 + 5, device=device)
+    assert run.summary()["model"] == brain.Simulation(labelled, device="cpu").model == "shiu"
     assert run.n_spikes == 12_158
     assert run.digest == "0a7ec70022032662a73733cdc85dec804148c8f6e72203f83d68a82550a4e627"
 

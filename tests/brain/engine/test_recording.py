@@ -1,11 +1,13 @@
 """What a run keeps, and what it says about it."""
 
+import multiprocessing
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
 import pytest
-from support.circuits import random_circuit
+from support.circuits import circuit, random_circuit
 
 from bitforbit import Error, brain
 from bitforbit.brain.engine import spike_log
@@ -50,10 +52,10 @@ def test_a_trace_ends_in_the_final_state_even_for_a_skipped_cell(cns, fast):
     assert set(at_spikes.v_mv) == {-52}
 
 
-def test_spikes_beyond_the_memory_budget_go_to_disk_and_come_back(cns, fast, monkeypatch, tmp_path):
+def test_spikes_beyond_the_memory_budget_go_to_disk_and_come_back(cns, fast, monkeypatch, tune, tmp_path):
     expected = simulate(cns, final_state=True)
-    monkeypatch.setattr(spike_log, "MEMORY_BYTES", 500)
-    monkeypatch.setattr(spike_log, "_BLOCK", 100)
+    tune(memory_bytes=500)
+    monkeypatch.setattr(spike_log, "DECODE_BLOCK", 100)
     run = simulate(cns, fast, final_state=True, spill_dir=tmp_path)
     held = [c.records for batch in run._batches for c in batch.chunks if isinstance(c.records, np.ndarray)]
     assert sum(each.nbytes for each in held) <= 500 < 4 * run.n_spikes
@@ -62,6 +64,49 @@ def test_spikes_beyond_the_memory_budget_go_to_disk_and_come_back(cns, fast, mon
     assert max(len(block) for block in run.iter_spikes()) < 500
     assert pickle.loads(pickle.dumps(run)).spikes.equals(expected.spikes)
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="this system cannot fork")
+def test_forks_and_threads_read_a_spilled_run_at_once(cns, monkeypatch, tune):
+    expected = simulate(cns).spikes[["trial", "step", "id"]].to_numpy().T
+    tune(memory_bytes=0)
+    monkeypatch.setattr(spike_log, "DECODE_BLOCK", 5)
+    run = simulate(cns)
+
+    def read(_=None):
+        for _ in range(20):
+            assert np.array_equal(np.concatenate(list(run._columns()), axis=1), expected)
+
+    forks = [multiprocessing.get_context("fork").Process(target=read) for _ in range(3)]
+    for fork in forks:
+        fork.start()
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(read, range(2)))
+    for fork in forks:
+        fork.join()
+    assert [fork.exitcode for fork in forks] == [0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("labels", "expected"),
+    [
+        ({"superclass": ["descending", "motor"]}, (1, 2)),
+        ({"class": ["descending neuron", "motor neuron"]}, (1, 2)),
+        ({"superclass": ["sensory", "central"]}, (0, 0)),
+        ({}, (None, None)),
+    ],
+    ids=["FlyWire", "MANC", "none of either", "unknown"],
+)
+def test_descending_and_motor_spikes_under_each_spelling(labels, expected):
+    cns = brain.Connectome.from_frames({"id": [1, 2], "sign": [1, 1], **labels})
+    summary = brain.simulate(cns, brain.Events([1, 2, 2], [0, 0, 100]), 20, device="cpu").summary()
+    assert (summary["descending_spikes"], summary["motor_spikes"]) == expected
+
+
+def test_a_run_counts_its_mute_driven_cells():
+    stimuli = [brain.Poisson([0, 1, 2], [5, 5, 0]), brain.Events([1, 3], [0, 0]), brain.Silence([4])]
+    run = brain.simulate(circuit([1, 0, 0, 0, 0]), stimuli, 10, device="cpu")
+    assert run.n_mute_driven == run.summary()["mute_driven_cells"] == 2
 
 
 def test_rates_and_totals_by_annotation():

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from bitforbit import brain, report
+from bitforbit.brain._simulate import run_request
 from bitforbit.brain.results import plots
 from bitforbit.brain.results import report as run_report
 from bitforbit.core.progress import quiet
@@ -47,6 +48,15 @@ def test_the_curves_add_up_to_the_spikes(simulate):
     assert spikes @ activity.sizes * 2 == pytest.approx(run.n_spikes)
 
 
+@pytest.mark.slow
+def test_a_stored_request_that_ends_in_nan_has_a_page(cns):
+    stimulus, parameters = brain.Poisson(cns.ids[:8], 200), {"tau_synapse_ms": 0.001}
+    request = brain.Request.checked(stimulus, 40, "malecns", parameters, traces=cns.ids[:20], stored=True)
+    page = run_report.page(run_request(cns, request, device="reference"), {}, quiet)
+    assert len(blocks(page, report.Picture)) == 4
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "pictures", "text"),
     [
@@ -56,11 +66,6 @@ def test_the_curves_add_up_to_the_spikes(simulate):
         ({"stimuli": brain.Events([720575940600000001], [0]), "duration_ms": 0.1}, 3, None),
         ({"stimuli": [brain.Poisson([], []), brain.Events([], []), brain.Silence([])]}, 0, None),
         ({"trials": 300, "duration_ms": 1, "device": "cpu"}, 3, None),
-        (
-            {"parameters": {"tau_synapse_ms": 0.001}, "traces": 720575940600000001 + 7 * np.arange(20)},
-            4,
-            None,
-        ),
     ],
 )
 def test_odd_runs_have_a_page(simulate, options, pictures, text):

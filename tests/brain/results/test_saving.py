@@ -9,7 +9,6 @@ import pyarrow.parquet as pq
 import pytest
 
 from bitforbit import Error, brain
-from bitforbit.brain.engine import spike_log
 from bitforbit.brain.results import format, report, tables
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -52,9 +51,9 @@ def test_every_field_of_the_request_comes_back_exactly(run, tmp_path):
             assert np.array_equal(getattr(one, name), getattr(other, name)), name
 
 
-def test_spikes_are_streamed_from_the_spill_file(simulate, tmp_path, monkeypatch):
+def test_spikes_are_streamed_from_the_spill_file(simulate, tmp_path, tune):
     expected = simulate().spikes
-    monkeypatch.setattr(spike_log, "MEMORY_BYTES", 0)
+    tune(memory_bytes=0)
     run = simulate()
     pd.testing.assert_frame_equal(pd.read_parquet(run.save(tmp_path / "run") / "spikes.parquet"), expected)
     assert "spikes" not in vars(run)
@@ -137,6 +136,6 @@ def test_overwriting_the_run_that_holds_the_connectome_keeps_it(run, simulate, t
 
 
 @pytest.mark.parametrize("path", ["", None, 3, "a\0b"])
-def test_what_is_no_path_is_refused(run, path):
+def test_what_is_no_path_is_an_error(run, path):
     with pytest.raises(Error, match="not a path"):
         run.save(path)

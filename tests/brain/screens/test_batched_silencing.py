@@ -6,7 +6,12 @@ from support.circuits import circuit, random_circuit
 
 from bitforbit import Error, brain
 from bitforbit.brain.engine import scheduler
-from bitforbit.brain.experiments.batched_silencing import tally
+from bitforbit.brain.experiments.batched_silencing import tally_of
+
+
+def tally(cns, stimuli, duration_ms, silencings, readouts, model="malecns", trials=1, seed=0, **options):
+    request = brain.Request.checked(stimuli, duration_ms, model, trials=trials, seed=seed)
+    return tally_of(cns, request, silencings, readouts, **options)
 
 
 def one_by_one(cns, stimuli, duration_ms, silencings, readouts, **options):
@@ -29,7 +34,7 @@ def flat(found):
     )
 
 
-@pytest.fixture(scope="module", params=["malecns", "shiu"])
+@pytest.fixture(scope="module", params=["malecns", pytest.param("shiu", marks=pytest.mark.slow)])
 def case(request):
     cns = random_circuit(4, 3000, degree=10, heaviest=260)
     stimuli = [brain.Poisson(cns.ids[:8], 70), brain.Silence(cns.ids[:3], 10, 30)]
@@ -54,27 +59,27 @@ def test_each_silencing_gives_what_it_gives_alone(device, case):
 @pytest.mark.parametrize(
     "setting",
     [
-        "{fast}.{Fast}.batch_cells=1",
-        "cpu.MAX_SHARED_EVENTS=0",
-        "skipping.OUTGROWN=0",
-        "skipping.MAX_KEPT=0",
+        {"cpu_batch_cells": 1, "cuda_batch_cells": 1},
+        {"max_shared_events": 0},
+        {"outgrown": 0},
+        {"max_simulated_share": 0},
     ],
+    ids=str,
 )
-def test_how_they_are_batched_changes_nothing(fast, case, monkeypatch, setting):
+def test_how_they_are_batched_changes_nothing(fast, case, tune, setting):
     arguments, options, expected = case
-    name, value = setting.format(fast=fast, Fast=fast.title()).split("=")
-    monkeypatch.setattr(f"bitforbit.brain.{name}", int(value))
+    tune(**setting)
     assert flat(tally(*arguments, **options, latencies=True, device=fast, threads=3)) == expected
 
 
 @pytest.mark.gpu
-def test_the_tiles_take_each_trials_own_silencing(case, monkeypatch):
+def test_step_dense_takes_each_trials_own_silencing(case, tune):
     arguments, options, expected = case
-    monkeypatch.setattr("bitforbit.brain.engine.cuda.backend.MAX_BLOCK_CELLS", 0)
+    tune(max_sparse_cells=0)
     assert flat(tally(*arguments, **options, latencies=True, device="cuda")) == expected
 
 
-def test_counts_alone_and_a_lone_silencing(fast, case):
+def test_counts_alone_and_a_single_silencing(fast, case):
     (cns, stimuli, duration_ms, silencings, readouts), options, expected = case
     found = tally(cns, stimuli, duration_ms, silencings[:1], readouts, **options, device=fast)
     assert (found.counts.ravel().tolist(), found.first_steps) == (expected[0][:18], None)
@@ -83,13 +88,13 @@ def test_counts_alone_and_a_lone_silencing(fast, case):
 
 
 def batches_of(monkeypatch):
-    """Notes the trials and the final number of kept cells of each batch of variants."""
+    """Notes the trials and the final number of simulated cells of each batch of variants."""
     noted, run = [], scheduler._Trials.run
 
     def noting(self, *arguments):
         batch = run(self, *arguments)
         if self.plan.variants:
-            noted.append((self.trials, batch.kept.size))
+            noted.append((self.trials, batch.simulated.size))
         return batch
 
     monkeypatch.setattr(scheduler._Trials, "run", noting)
@@ -103,7 +108,7 @@ def test_silencing_a_silent_cell_is_not_simulated(fast, monkeypatch):
     assert sum(len(trials) for trials, _ in noted) == 2
 
 
-def test_a_silencing_that_sets_the_brain_firing_does_not_slow_the_later_ones(fast, monkeypatch):
+def test_a_silencing_that_sets_the_brain_firing_does_not_slow_the_later_ones(fast, monkeypatch, tune):
     """Cell 1 holds back cell 2, which would fire a relay and through it a thousand others."""
     edges = [
         (0, 2, 400),
@@ -113,19 +118,19 @@ def test_a_silencing_that_sets_the_brain_firing_does_not_slow_the_later_ones(fas
         *((4, cell, 400) for cell in range(100, 1100)),
     ]
     noted, cns = batches_of(monkeypatch), circuit([1, -1, *[1] * 3000], edges)
-    monkeypatch.setattr(f"bitforbit.brain.{fast}.{fast.title()}.batch_cells", 400)
+    tune(cpu_batch_cells=400, cuda_batch_cells=400)
     stimulus = brain.Events([0, 1, *range(10, 30)], [0] * 22)
     found = tally(cns, stimulus, 40, [[1], *([cell] for cell in range(10, 30))], [], trials=4, device=fast)
     assert (found.active[0] > 1000).all()
     assert (found.active[1:] == 22).all()
-    assert max(kept for trials, kept in noted if trials.start >= 4) < 100
+    assert max(cells for trials, cells in noted if trials.start >= 4) < 100
 
 
-def test_refusals():
+def test_errors():
     cns = circuit([1, 1])
     with pytest.raises(Error, match="at least one silencing"):
         tally(cns, [], 10, [], [])
     with pytest.raises(Error, match="counts at a time"):
-        tally(cns, [], 10, [[0]] * 4, [[1]], trials=2**30)
+        tally(cns, [], 10, [[0]] * 400, [[1]], trials=10**6)
     with pytest.raises(Error, match="no cell with the id 7"):
         tally(cns, [], 10, [[7]], [])

@@ -1,4 +1,4 @@
-"""A simulation that is stepped from Python, with new input between the calls."""
+"""Closed loops: a simulation that is stepped from Python, and its checkpoints."""
 
 from bitforbit.brain.closed_loop.checkpoint import Checkpoint
 from bitforbit.brain.closed_loop.simulation import Simulation

@@ -1,4 +1,4 @@
-"""What `course.py` needs from a device beyond its `Engine`.
+"""What a closed loop's scheduler needs from a device beyond its `Engine`.
 
 A stepper goes in blocks of at most a window, which may begin on any step. Its log has a key,
 `step << 32 | cell`, for each spike that was not silenced, and a block takes its input from there.
@@ -17,17 +17,17 @@ NOW, LOGGED, ALARMED, TOTALS = range(4)
 
 
 class Controls(NamedTuple):
-    """Neither array is ever changed in place."""
+    """The input that holds until the next call. Neither array is ever changed in place."""
 
     limits: np.ndarray  # [driven] int64; a random word below it is an event
     silenced: np.ndarray  # int32 cells, ascending
 
 
-class Held(NamedTuple):
-    """The kept cells, which a stepper changes in place."""
+class Subnetwork(NamedTuple):
+    """The simulated cells, which a stepper changes in place."""
 
     group: Any
-    wiring: Any
+    projection: Any
     state: Any
 
 
@@ -37,11 +37,11 @@ class Stepper(Protocol):
     @property
     def engine(self) -> Engine: ...
 
-    def hold(self, held: Held, now: int, log: np.ndarray, room: int) -> None:
-        """Go on with these cells, and with a log that begins so. Call it within `engine.running()`."""
+    def load(self, network: Subnetwork, now: int, log: np.ndarray, room: int) -> None:
+        """Continue with these cells, and a log that starts with these keys. It needs `engine.running()`."""
 
     def run(self, stop: int, controls: Controls) -> None:
-        """Go towards a step.
+        """Advance towards the step `stop`.
 
         It stops early if its log may overflow, or if a skipped cell's bound has reached threshold. The spikes
         that raised that bound have not arrived yet, so nothing is ever run twice.
@@ -50,11 +50,11 @@ class Stepper(Protocol):
     def log(self) -> np.ndarray: ...
 
     def bounds(self) -> np.ndarray:
-        """Each cell's, in the unit of bound.py."""
+        """Each cell's voltage bound, in the integer unit of voltage_bound.py."""
 
 
-def tracking(plan: Plan) -> np.ndarray:
-    """[steps in a block, 4]: the constants of `bound.track`."""
+def psp_constants(plan: Plan) -> np.ndarray:
+    """[steps in a block, 4]: the constants of `voltage_bound.track`."""
     table = np.zeros((plan.window + 1, 4), plan.model.dtype)
     for steps in range(1, plan.window + 1) if plan.bound else ():
         bound = bound_of(plan.model.linear(plan.request.parameters), plan.model.dtype, steps)
@@ -63,6 +63,6 @@ def tracking(plan: Plan) -> np.ndarray:
     return table
 
 
-def scale_of(plan: Plan, held: Held) -> float:
-    """From peak times weight to the bound's unit; 0 where no cell is skipped."""
-    return plan.bound.scale if plan.bound and held.group.cells.size < plan.cells else 0.0
+def scale_of(plan: Plan, network: Subnetwork) -> float:
+    """The factor from peak times weight to the bound's unit; 0 where no cell is skipped."""
+    return plan.bound.scale if plan.bound and network.group.cells.size < plan.cells else 0.0

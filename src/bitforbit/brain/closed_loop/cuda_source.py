@@ -1,4 +1,4 @@
-"""The CUDA source of the stepper."""
+"""The CUDA source of closed loops."""
 
 import functools
 from pathlib import Path
@@ -14,8 +14,8 @@ THREADS = 512
 
 
 @functools.cache
-def source(model: Model, window: int, edge: np.dtype, once: bool) -> str:
+def source(model: Model, window: int, edge: np.dtype, fires_once: bool) -> str:
     names = ", ".join(f"{name} = {getattr(stepper, name)}" for name in ("NOW", "LOGGED", "ALARMED", "TOTALS"))
-    generated = f"constexpr int {names};\n{cuda_source.generated(model, window, edge, once, THREADS)}"
-    shared = [cuda_source.KERNELS / name for name in ("hardware.cuh", "cell.cuh", "bounds.cu")]
+    generated = f"constexpr int {names};\n{cuda_source.generated(model, window, edge, fires_once, THREADS)}"
+    shared = [cuda_source.KERNELS / name for name in ("hardware.cuh", "neuron.cuh", "bounds.cu")]
     return nvrtc.joined(generated, [*shared, Path(__file__).with_name("loop.cu")])

@@ -1,12 +1,13 @@
-"""What `skipping.py` needs from a fast device. Groups, wirings and states are the device's own types."""
+"""What the scheduler needs from a fast device. Groups, projections and states are the device's own types."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from bitforbit.brain.engine.spike_log import Chunk, Span
+from bitforbit.brain.engine.tuning import LookAhead
 
 
 class Group(Protocol):
@@ -21,38 +22,31 @@ class Group(Protocol):
         """The length of a row of their state."""
 
 
-class Foresight(NamedTuple):
-    """Which cells to keep before they come near threshold. Spare cells cost less than late ones."""
-
-    firing_level: int  # Suppose that every cell at this level fires once more,
-    kept_level: int  # keep those that it would bring to this one,
-    most_cells: int  # and stop at so many, summed over trials.
-
-
 class Engine(Protocol):
-    """No method changes a state or a chunk that it is given, so going back in time costs nothing."""
+    """No method changes a state or a chunk that it is given, so rolling back costs nothing."""
 
-    batch_cells: int  # trials times cells that are worth simulating at once
-    resident_bytes: int  # of history that may stay on the device
-    at_risk_steps: int  # A chunk may have to be run again, so it grows past this only as failures get rare.
-    scouts: bool  # whether a short stretch with all cells costs less than the widenings that it saves
-    foresight: Foresight
+    device_history_bytes: int  # of spikes that may stay on the device for replaying
+    speculative_steps: int  # A chunk may have to be run again, so it grows past this only as that gets rare.
+    warms_up: bool  # whether a short start with all cells costs less than the expansions that it saves
+    look_ahead: LookAhead
 
     def running(self) -> AbstractContextManager[object]:
-        """Every other call is made within this."""
+        """Every other call is made within this context."""
 
-    def device_bytes(self) -> int: ...
+    def device_bytes(self) -> int:
+        """The GPU memory in use."""
 
-    def fitting_cells(self) -> int:
-        """`batch_cells`, or fewer if memory is short. A batch may grow to four times as many."""
+    def batch_cells(self) -> int:
+        """Trials times cells that are worth simulating at once, and fit. A batch may grow fourfold."""
 
-    def group(self, cells: np.ndarray) -> Group: ...
+    def group(self, cells: np.ndarray) -> Group:
+        """These cells, as the device keeps them."""
 
     def connect(self, sources: Any, targets: Any) -> Any:
-        """The wiring from one group to another, or to itself."""
+        """The projection from one group to another, or to itself: the edges between them."""
 
     def at_rest(self, group: Any, trials: int) -> Any:
-        """A state, [trial, row, cell], with the rows of `models/interface.py`."""
+        """A state, [trial, row, cell], with the rows of `models/base.py`."""
 
     def merge(self, group: Any, *others: tuple[Any, Any]) -> Any:
         """The state of a group, from other groups that hold its cells, each with its state."""
@@ -61,27 +55,32 @@ class Engine(Protocol):
         """A copy of some rows of a state, on the host."""
 
     def write(self, group: Any, rows: np.ndarray) -> Any:
-        """The state of which `read` would give these as all its rows."""
+        """A state on the device, from all its rows on the host."""
 
-    def watches(self, group: Any, trials: int, before: Chunk | None) -> bool:
+    def checks_bounds(self, group: Any, trials: int, before: Chunk | None) -> bool:
         """Whether `advance` will itself stop where the proof fails, so that a long span risks little."""
 
     def advance(
-        self, wiring: Any, state: Any, before: Chunk | None, span: Span, meanwhile: Callable[[], None]
+        self, projection: Any, state: Any, before: Chunk | None, span: Span, meanwhile: Callable[[], None]
     ) -> tuple[Any, Chunk]:
-        """Simulate a group on its own wiring. `before` ends where the span starts, and covers a delay.
+        """Simulate a group that projects to itself. `before` ends where the span starts, and covers a delay.
 
         The chunk may end before the span does, but not within a delay.
-        `meanwhile` is the caller's own work, which a GPU lets the host do while it waits.
+        `meanwhile` is the caller's own work, which the host does while it waits for a GPU.
         """
 
-    def follow(
-        self, wiring: Any, state: Any, before: Chunk | None, chunk: Chunk, traces: np.ndarray | None = None
+    def replay(
+        self,
+        projection: Any,
+        state: Any,
+        before: Chunk | None,
+        chunk: Chunk,
+        traces: np.ndarray | None = None,
     ) -> Any:
-        """Bring the targets through a chunk of their sources' spikes, and fill [trial, step, cell] with v."""
+        """Step the targets through a chunk of their sources' spikes, and fill [trial, step, cell] with v."""
 
     def levels(self, group: Any, state: Any | None) -> np.ndarray:
-        """How near threshold the group can have brought each cell. See bound.py.
+        """Each cell's voltage bound from the group's spikes so far, as a byte. See voltage_bound.py.
 
         Without a state, it is as if each of the group had fired once.
         """

@@ -11,7 +11,7 @@ from bitforbit.brain.engine.plan import Plan
 from bitforbit.brain.engine.spike_log import CELL_BITS, MAX_WINDOW, Chunk, Span, Store
 from bitforbit.core.progress import Progress
 
-# What a batch keeps of its counts. It gets the trials, some cells, and spikes by [trial, place among those].
+# Reduces a batch's spike counts. It gets the trials, some cells, and their spikes as [trial, cell].
 Counting = Callable[[range, np.ndarray, np.ndarray], np.ndarray]
 
 
@@ -21,7 +21,7 @@ class Batch:
     counts: np.ndarray  # what its `Counting` gave
     traces: np.ndarray  # [trial, step, traced cell]
     final_state: np.ndarray | None  # [trial, v or g, cell]
-    kept: np.ndarray  # the cells that were being simulated at the end
+    simulated: np.ndarray  # the cells that were being simulated at the end
     late_spikes: np.ndarray  # [trial] int64: those within the plan's `ignition_window`
     trial_bytes: int = 0  # of a mean trial's spikes, recorded or not
     recounts: np.ndarray | None = None  # `counts` with the spikes after the trial's end, if the plan asks
@@ -30,20 +30,21 @@ class Batch:
 def counts_of(trials: range, cells: np.ndarray, spikes: np.ndarray) -> np.ndarray:
     """A run's `Counting`, as [3, rows] int64: trial, cell and spikes, for cells that fired."""
     fired = np.flatnonzero(spikes != 0)  # NumPy scans flat booleans fastest.
-    trial, place = np.divmod(fired, spikes.shape[1])
-    return np.array([trials.start + trial, cells[place], spikes[trial, place]], np.int64)
+    trial, local = np.divmod(fired, spikes.shape[1])
+    return np.array([trials.start + trial, cells[local], spikes[trial, local]], np.int64)
 
 
 def recording(plan: Plan, store: Store, chunk: Chunk) -> list[Chunk]:
-    """What the request wants kept of a chunk."""
+    """The part of a chunk that the request records, if any."""
     if plan.recorded is not None:
         return [store.keep(chunk.only(plan.recorded))]
     return [store.keep(chunk)] if plan.request.record == "spikes" else []
 
 
 def by_reference(
-    cns: Connectome, plan: Plan, store: Store, trial: int, progress: Progress, counting: Counting = counts_of
+    cns: Connectome, plan: Plan, store: Store, trial: int, progress: Progress, counting: Counting
 ) -> Batch:
+    """One trial on the reference, in the form that the fast devices give."""
     trials = range(trial, trial + 1)
     spikes = np.zeros((1, plan.cells), np.int64)
     traces = np.empty((1, plan.steps, plan.traced.size), plan.model.dtype)
@@ -60,10 +61,8 @@ def by_reference(
         traces[0, step] = v[plan.traced]
         window.append((step % MAX_WINDOW << CELL_BITS | fired).astype(np.uint32))
         if len(window) == MAX_WINDOW or step + 1 == plan.steps:
-            span, records = (
-                Span(trials, step + 1 - len(window), step + 1, MAX_WINDOW),
-                np.concatenate(window),
-            )
+            span = Span(trials, step + 1 - len(window), step + 1, MAX_WINDOW)
+            records = np.concatenate(window)
             chunks += recording(plan, store, Chunk(span, np.array([0, records.size]), records))
             window = []
             progress("Simulating", trial * plan.steps + step + 1, plan.request.trials * plan.steps)

@@ -27,7 +27,7 @@ DRAW = lanes.trace(_draw, events=np.uint32, words=(np.uint32, 4), limit=np.int64
 
 
 class Drive(NamedTuple):
-    """A driven cell's place in `cells` is its number here. Time is cut wherever any rate changes."""
+    """The input of the driven cells. Time is cut into segments wherever any rate changes."""
 
     cells: np.ndarray  # [driven] int32, ascending
     id_low: np.ndarray  # [driven] uint32, the counter of the cell's random numbers
@@ -35,66 +35,70 @@ class Drive(NamedTuple):
     columns: np.ndarray  # [driven] int32; cells that always have the same rate share a column
     stops: np.ndarray  # [segment] int64, the step after its last
     limits: np.ndarray  # [segment, column] int64; a random word below it is an event
-    events: np.ndarray  # int64, ascending: driven << 32 | step
+    events: np.ndarray  # int64, ascending: index among the driven << 32 | step
 
 
-def _joined(arrays: list[np.ndarray]) -> np.ndarray:
+def _concatenated(arrays: list[np.ndarray]) -> np.ndarray:
     return np.concatenate([np.zeros(0, np.int64), *arrays])
 
 
 def drive_of(cns: Connectome, request: Request) -> Drive:
-    random = [(each, cns.indices(each.ids)) for each in request.stimuli if isinstance(each, Poisson)]
-    timed = [(each, cns.indices(each.ids)) for each in request.stimuli if isinstance(each, Events)]
-    cells = np.unique(_joined([indices for _, indices in random + timed]))
-    random = [(each, np.searchsorted(cells, indices)) for each, indices in random]
+    poisson = [
+        (stimulus, cns.indices(stimulus.ids)) for stimulus in request.stimuli if isinstance(stimulus, Poisson)
+    ]
+    timed = [
+        (stimulus, cns.indices(stimulus.ids)) for stimulus in request.stimuli if isinstance(stimulus, Events)
+    ]
+    cells = np.unique(_concatenated([indices for _, indices in poisson + timed]))
+    poisson = [(stimulus, np.searchsorted(cells, indices)) for stimulus, indices in poisson]
 
-    columns, stops, hz = _rates(request, random, cells.size)
-    chance = hz * (request.parameters.dt_ms / 1000)
-    if chance.size and chance.max() > 1 + 1e-12:
-        segment, column = np.unravel_index(chance.argmax(), chance.shape)
+    columns, stops, hz = _rates(request, poisson, cells.size)
+    probability = hz * (request.parameters.dt_ms / 1000)
+    if probability.size and probability.max() > 1 + 1e-12:
+        segment, column = np.unravel_index(probability.argmax(), probability.shape)
         raise Error(
             f"Cell {cns.ids[cells[columns == column][0]]} gets {hz[segment, column]:,.10g} Hz in all, which "
             f"is more than one event a step. Give it at most {1000 / request.parameters.dt_ms:,.10g} Hz, or "
             "shorten dt_ms."
         )
-    limits = np.floor(np.minimum(chance, 1) * 2**32).astype(np.int64)
+    limits = np.floor(np.minimum(probability, 1) * 2**32).astype(np.int64)
 
     events = [
-        (np.searchsorted(cells, indices) << 32 | each.steps)[each.steps < request.steps]
-        for each, indices in timed
+        (np.searchsorted(cells, indices) << 32 | stimulus.steps)[stimulus.steps < request.steps]
+        for stimulus, indices in timed
     ]
     low, high = rng.halves(cns.ids[cells])
-    return Drive(cells.astype(np.int32), low, high, columns, stops, limits, np.sort(_joined(events)))
+    return Drive(cells.astype(np.int32), low, high, columns, stops, limits, np.sort(_concatenated(events)))
 
 
 def _rates(
-    request: Request, random: list[tuple[Poisson, np.ndarray]], driven: int
+    request: Request, poisson: list[tuple[Poisson, np.ndarray]], driven: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each driven cell's column, the segments' stops, and the summed rates as [segment, column]."""
     columns = np.zeros(driven, np.int64)
-    for stimulus, places in random:
-        share = np.bincount(places, minlength=driven)
+    for stimulus, driven_indices in poisson:
+        signature = np.bincount(driven_indices, minlength=driven)
         if stimulus.table.shape[1] > 1:
-            share[places] = places + 1
-        columns = np.unique(columns << 32 | share, return_inverse=True)[1]
-    leaders = np.unique(columns, return_index=True)[1]
+            signature[driven_indices] = driven_indices + 1
+        columns = np.unique(columns << 32 | signature, return_inverse=True)[1]
+    representatives = np.unique(columns, return_index=True)[1]
 
-    spans = [request.span(stimulus) for stimulus, _ in random]
+    spans = [request.span(stimulus) for stimulus, _ in poisson]
     changes = [np.append(np.arange(span.start, span.stop, span.step), span.stop) for span in spans if span]
-    bounds = np.unique(_joined([np.array([0, _FOREVER]), *changes]))
-    if (bounds.size - 1) * leaders.size > MAX_RATES:
+    bounds = np.unique(_concatenated([np.array([0, _FOREVER]), *changes]))
+    if (bounds.size - 1) * representatives.size > MAX_RATES:
         raise Error(
-            f"The stimuli give {leaders.size:,} cells a rate of their own in {bounds.size - 1:,} stretches "
-            f"of time, and the limit is {MAX_RATES:,} rates. Use longer bins, or share time courses."
+            f"The stimuli give {representatives.size:,} cells a rate of their own in {bounds.size - 1:,} "
+            f"segments of time, and the limit is {MAX_RATES:,} rates. Use longer bins, or share time courses."
         )
 
-    hz = np.zeros((bounds.size - 1, leaders.size))
-    for (stimulus, places), span in zip(random, spans, strict=True):
+    hz = np.zeros((bounds.size - 1, representatives.size))
+    for (stimulus, driven_indices), span in zip(poisson, spans, strict=True):
         first, last = np.searchsorted(bounds[:-1], [span.start, span.stop])
-        table = np.broadcast_to(stimulus.table, (len(stimulus.table), places.size))
-        leading = np.flatnonzero(leaders[columns[places]] == places)
-        rates = table[np.ix_((bounds[first:last] - span.start) // span.step, leading)]
-        np.add.at(hz[first:last].T, columns[places[leading]], rates.T)
+        table = np.broadcast_to(stimulus.table, (len(stimulus.table), driven_indices.size))
+        chosen = np.flatnonzero(representatives[columns[driven_indices]] == driven_indices)
+        rates = table[np.ix_((bounds[first:last] - span.start) // span.step, chosen)]
+        np.add.at(hz[first:last].T, columns[driven_indices[chosen]], rates.T)
     return columns.astype(np.int32), bounds[1:].copy(), hz
 
 
@@ -111,14 +115,14 @@ def silences_of(cns: Connectome, request: Request) -> np.ndarray:
                 starts.append(cells << 32 | span.start)
                 stops.append(cells << 32 | (span.stop if span.stop < request.steps else _FOREVER))
     if not starts:
-        return _joined([])
-    opens, closes = np.sort(_joined(starts)), np.sort(_joined(stops))
-    merged = np.flatnonzero(opens[1:] <= closes[:-1])
-    return np.sort(_joined([np.delete(opens, merged + 1), np.delete(closes, merged)]))
+        return _concatenated([])
+    begins, ends = np.sort(_concatenated(starts)), np.sort(_concatenated(stops))
+    merged = np.flatnonzero(begins[1:] <= ends[:-1])
+    return np.sort(_concatenated([np.delete(begins, merged + 1), np.delete(ends, merged)]))
 
 
-def with_muted(silences: np.ndarray, cells: np.ndarray) -> np.ndarray:
+def with_silenced(silences: np.ndarray, cells: np.ndarray) -> np.ndarray:
     """What `silences_of` would give if these distinct cells were also silent throughout."""
-    opens = cells.astype(np.int64) << 32
+    begins = cells.astype(np.int64) << 32
     others = silences[~np.isin(silences >> 32, cells)] if silences.size else silences
-    return np.sort(np.concatenate([others, opens, opens | _FOREVER]))
+    return np.sort(np.concatenate([others, begins, begins | _FOREVER]))

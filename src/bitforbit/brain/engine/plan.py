@@ -1,4 +1,4 @@
-"""A request, resolved against a connectome. Making one is the last point at which input is refused."""
+"""A request, resolved against a connectome. No input is rejected after this."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bitforbit.brain.connectome.connectome import Connectome
+from bitforbit.brain.engine import tuning
 from bitforbit.brain.engine.input_events import Drive, drive_of, silences_of
 from bitforbit.brain.engine.spike_log import CELL_BITS, MAX_WINDOW
 from bitforbit.brain.engine.voltage_bound import Bound, bound_of
@@ -20,15 +21,18 @@ MAX_VALUES = 1 << 28  # of traces, and of final states
 
 
 class Variants(NamedTuple):
-    """Trials of a request under various silencings, to be simulated together. Engines call each a trial."""
+    """A request's trials under various silencings, simulated together. A back end sees each as a trial."""
 
-    trials: np.ndarray  # [variant] int64: whose random input it gets
+    trials: np.ndarray  # [variant] int64: the trial whose random input it gets
     silences: np.ndarray  # [variant, 2] int64: where its keys begin and end in `Plan.silences`
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
+    """Times are in steps, and cells are indices."""
+
     request: Request
+    tuning: tuning.Tuning
     model: Model
     cells: int
     edges: int
@@ -36,7 +40,7 @@ class Plan:
     delay: int
     refractory: int
     window: int  # No spike acts within this many steps, so cells advance that far between exchanges.
-    constants: np.ndarray  # the model's, then the bound's
+    constants: np.ndarray  # the model's, then the bound's four
     bound: Bound | None  # None: simulate all cells
     drive: Drive
     silences: np.ndarray
@@ -64,10 +68,12 @@ class Plan:
     def windows_in_delay(self) -> int:
         return ceil_div(self.delay, self.window)
 
-    def most_spikes(self, cells: int) -> int:
-        """In a window, of so many cells, the driven ones among them."""
-        unbarred = self.drive.cells.size if self.model.stimulated else 0
-        return (cells - unbarred) * ceil_div(self.window, self.refractory + 1) + unbarred * self.window
+    def max_spikes(self, cells: int) -> int:
+        """The most spikes that so many cells, which include the driven ones, can fire in a window."""
+        no_refractory = self.drive.cells.size if self.model.stimulated else 0
+        return (cells - no_refractory) * ceil_div(
+            self.window, self.refractory + 1
+        ) + no_refractory * self.window
 
     @property
     def fires_once(self) -> bool:
@@ -80,7 +86,7 @@ class Plan:
 
     @cached_property
     def key(self) -> tuple[int, ...]:
-        """Philox's."""
+        """The seed's two halves, as the key of the Philox generator."""
         return tuple(map(int, rng.halves(self.request.seed)))
 
 
@@ -107,12 +113,13 @@ def plan_of(
 
     model, parameters = MODELS[request.model], request.parameters
     delay = parameters.delay_steps
-    window = ceil_div(delay, ceil_div(delay, MAX_WINDOW - 1))  # A word of spikes keeps one bit for a tag.
+    window = ceil_div(delay, ceil_div(delay, MAX_WINDOW - 1))  # A mask of spikes keeps one bit for a tag.
     provable = bound_of(model.linear(parameters), model.dtype, window)
     bound = None if request.all_cells else provable
     tracking = np.array(bound.constants if bound else (0, 0, 0, 0), model.dtype)
     return Plan(
         request=request,
+        tuning=tuning.current(),
         model=model,
         cells=cns.n_neurons,
         edges=cns.n_edges,

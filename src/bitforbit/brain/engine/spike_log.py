@@ -1,8 +1,9 @@
 """Spikes in compact form: four bytes each, in memory up to a budget and in a temporary file beyond it."""
 
 import itertools
+import mmap
+import os
 import tempfile
-import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,13 +12,13 @@ from typing import IO, Any
 
 import numpy as np
 
+from bitforbit.brain.engine import tuning
 from bitforbit.core.errors import Error
 
 CELL_BITS = 27  # A record is `step within its window << CELL_BITS | cell`.
 CELL_MASK = (1 << CELL_BITS) - 1
 MAX_WINDOW = 1 << (32 - CELL_BITS)
-MEMORY_BYTES = 256 << 20
-_BLOCK = 1 << 19  # spikes decoded at a time
+DECODE_BLOCK = 1 << 19  # spikes decoded at a time
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Span:
         return -((self.start - self.stop) // self.window)
 
     def cut(self, windows: int) -> "Span":
-        """At most its first so many windows."""
+        """The span's first windows, up to so many."""
         return Span(self.trials, self.start, min(self.stop, self.start + windows * self.window), self.window)
 
 
@@ -77,7 +78,7 @@ class Chunk:
         """Decode the span's nth trial, some windows at a time."""
         first, windows = trial * self.span.windows, self.span.windows
         starts = self.starts[first : first + windows + 1]
-        bounds = [0, *np.flatnonzero(np.diff((starts[:-1] - starts[0]) // _BLOCK)) + 1, windows]
+        bounds = [0, *np.flatnonzero(np.diff((starts[:-1] - starts[0]) // DECODE_BLOCK)) + 1, windows]
         return (self.decode(first + begin, first + end) for begin, end in itertools.pairwise(bounds))
 
 
@@ -86,7 +87,7 @@ def in_order(chunks: Sequence[Chunk]) -> Iterator[np.ndarray]:
     if not chunks:
         return
     trials = len(chunks[0].span.trials)
-    together = max(1, _BLOCK * trials // max(1, sum(chunk.records.size for chunk in chunks)))
+    together = max(1, DECODE_BLOCK * trials // max(1, sum(chunk.records.size for chunk in chunks)))
     for first in range(0, trials, together):
         if (last := min(first + together, trials)) == first + 1:
             for chunk in chunks:
@@ -98,28 +99,34 @@ def in_order(chunks: Sequence[Chunk]) -> Iterator[np.ndarray]:
 
 
 class _SpillFile:
+    """Only the process that made it appends. Threads and forks share its offset, so reads never use that."""
+
     def __init__(self, folder: Path | None) -> None:
         self._file: IO[bytes] = tempfile.TemporaryFile(dir=folder, prefix="bitforbit-")  # noqa: SIM115
-        self._lock = threading.Lock()
+        self.process = os.getpid()
         weakref.finalize(self, self._file.close)
 
     def append(self, array: np.ndarray) -> "_Spilled":
-        with self._lock:
-            offset = self._file.seek(0, 2)
-            self._file.write(array.data)
-            self._file.flush()
+        offset = self._file.seek(0, os.SEEK_END)
+        self._file.write(array.data)
+        self._file.flush()
         return _Spilled(self, offset, array.size, array.dtype)
 
-    def read_into(self, array: np.ndarray, offset: int) -> None:
-        with self._lock:
-            self._file.seek(offset)
-            if self._file.readinto(array.data) != array.nbytes:  # type: ignore[attr-defined]
-                raise Error("The temporary file that holds this run's spikes was cut short. Run it again.")
+    def read(self, offset: int, count: int, dtype: np.dtype) -> np.ndarray:
+        """The mapping is closed at once, so that it leaves no pages resident."""
+        if not count:
+            return np.empty(0, dtype)
+        skipped = offset % mmap.ALLOCATIONGRANULARITY
+        length = skipped + count * dtype.itemsize
+        with mmap.mmap(
+            self._file.fileno(), length, access=mmap.ACCESS_READ, offset=offset - skipped
+        ) as mapped:
+            return np.frombuffer(mapped, dtype, count, skipped).copy()
 
 
 @dataclass(frozen=True)
 class _Spilled:
-    """A flat array on disk. Slices are read, not mapped, so they leave no pages resident."""
+    """A flat array on disk, whose slices are copies in memory."""
 
     file: _SpillFile
     offset: int
@@ -132,21 +139,19 @@ class _Spilled:
 
     def __getitem__(self, part: slice) -> np.ndarray:
         start, stop, _ = part.indices(self.size)
-        array = np.empty(stop - start, self.dtype)
-        self.file.read_into(array, self.offset + start * self.dtype.itemsize)
-        return array
+        return self.file.read(self.offset + start * self.dtype.itemsize, stop - start, self.dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return np.array, (self[:],)
 
 
 class Store:
-    """Decides where a run's chunks stay. Its file has no name, and goes when the last chunk does."""
+    """Keeps a run's chunks in memory or on disk. Its file has no name, and is freed with the last chunk."""
 
     def __init__(self, folder: str | Path | None) -> None:
         self._folder = None if folder is None else Path(folder)
         self._file: _SpillFile | None = None
-        self._room = MEMORY_BYTES
+        self._room = tuning.current().memory_bytes
         if self._folder is not None and not self._folder.is_dir():
             raise Error(f"spill_dir {self._folder} is not a folder. Create it, or name another.")
 
@@ -155,7 +160,8 @@ class Store:
             self._room -= chunk.nbytes
             return chunk
         try:
-            self._file = self._file or _SpillFile(self._folder)
+            if self._file is None or self._file.process != os.getpid():  # A closed loop may go on in a fork.
+                self._file = _SpillFile(self._folder)
             return replace(
                 chunk, starts=self._file.append(chunk.starts), records=self._file.append(chunk.records)
             )

@@ -17,10 +17,11 @@ _SPLIT_GROWTH = 1.1
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """An edge is `signed weight << shift | target`, and a row's targets ascend. Mute cells have no edges.
+    """An edge is `signed weight << shift | target`, and a row's targets ascend.
 
-    Edges are int32, in which a heavy one becomes several, unless that would add many or a cell's input
-    could need more than 31 bits. Then they are int64. Zeros fill each row up to `ROW_ALIGNMENT`.
+    A cell of sign 0 has no edges. Edges are int32, and a heavy one is split into several. If that would
+    add many, or a cell's input could need more than 31 bits, they are int64.
+    Zeros fill each row up to `ROW_ALIGNMENT`.
     """
 
     rows: np.ndarray  # [cell, 2] int32: its first edge, and the one after its last
@@ -40,41 +41,44 @@ def graph_of(cns: Connectome) -> Graph:
 
 
 def _packed(cns: Connectome) -> Graph:
-    wiring = [np.asarray(each).view() for each in (cns.signs, cns.row_starts, cns.targets, cns.counts)]
-    for array in wiring:
+    arrays = [
+        np.asarray(source_array).view()
+        for source_array in (cns.signs, cns.row_starts, cns.targets, cns.counts)
+    ]
+    for array in arrays:
         array.flags.writeable = False  # One type for the compiler, whatever the source.
     shift = max(cns.n_neurons - 1, 1).bit_length()
-    heaviest = (1 << 31 - shift) - 1
-    size, split_size, most_input = _measure(*wiring, heaviest)
+    max_weight = (1 << 31 - shift) - 1
+    size, split_size, max_input = _measure(*arrays, max_weight)
     spare = (ROW_ALIGNMENT - 1) * cns.n_neurons
-    if size > (most := MAX_EDGES - spare):
-        raise Error(f"{size:,} edges are too many. Drop weak ones, to leave at most {most:,}.")
-    if split_size <= min(_SPLIT_GROWTH * size, most) and most_input < 1 << 30:
+    if size > (limit := MAX_EDGES - spare):
+        raise Error(f"{size:,} edges are too many. Drop weak ones, to leave at most {limit:,}.")
+    if split_size <= min(_SPLIT_GROWTH * size, limit) and max_input < 1 << 30:
         edges = np.zeros(split_size + spare, np.int32)
     else:
-        edges, shift, heaviest = np.zeros(size + spare, np.int64), 32, 2**31 - 1
+        edges, shift, max_weight = np.zeros(size + spare, np.int64), 32, 2**31 - 1
     rows = np.empty((cns.n_neurons, 2), np.int32)
-    _pack(*wiring, heaviest, shift, rows, edges)
+    _pack(*arrays, max_weight, shift, rows, edges)
     return Graph(rows, edges, shift, (rows[:, 1] - rows[:, 0] + ROW_ALIGNMENT - 1) & -ROW_ALIGNMENT)
 
 
 @kernel
 def _measure(
-    signs: np.ndarray, row_starts: np.ndarray, targets: np.ndarray, counts: np.ndarray, heaviest: int
+    signs: np.ndarray, row_starts: np.ndarray, targets: np.ndarray, counts: np.ndarray, max_weight: int
 ) -> tuple[int, int, int]:
     """The edges that act, their number once heavy ones are split, and the largest absolute input."""
-    size = extra = most = 0
+    size = extra = limit = 0
     inputs = np.zeros(signs.size, np.int64)
     for source in range(signs.size):
         if signs[source]:
             size += row_starts[source + 1] - row_starts[source]
             for i in range(row_starts[source], row_starts[source + 1]):
                 inputs[targets[i]] += counts[i]
-                if counts[i] > heaviest:
-                    extra += (counts[i] - 1) // heaviest
+                if counts[i] > max_weight:
+                    extra += (counts[i] - 1) // max_weight
     for total in inputs:
-        most = max(most, int(total))
-    return size, size + extra, most
+        limit = max(limit, int(total))
+    return size, size + extra, limit
 
 
 @kernel
@@ -83,7 +87,7 @@ def _pack(
     row_starts: np.ndarray,
     targets: np.ndarray,
     counts: np.ndarray,
-    heaviest: int,
+    max_weight: int,
     shift: int,
     rows: np.ndarray,
     edges: np.ndarray,
@@ -93,8 +97,8 @@ def _pack(
         rows[source, 0] = size
         if signs[source]:
             for i in range(row_starts[source], row_starts[source + 1]):
-                for left in range(counts[i], 0, -heaviest):
-                    edges[size] = signs[source] * min(left, heaviest) << shift | targets[i]
+                for left in range(counts[i], 0, -max_weight):
+                    edges[size] = signs[source] * min(left, max_weight) << shift | targets[i]
                     size += 1
         rows[source, 1] = size
         size = (size + ROW_ALIGNMENT - 1) & -ROW_ALIGNMENT

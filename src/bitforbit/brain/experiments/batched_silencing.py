@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from bitforbit.brain.connectome.connectome import Connectome
 from bitforbit.brain.engine.batch import Batch
 from bitforbit.brain.engine.dispatch import execute
-from bitforbit.brain.engine.input_events import with_muted
+from bitforbit.brain.engine.input_events import with_silenced
 from bitforbit.brain.engine.plan import Plan, Variants, plan_of
 from bitforbit.brain.engine.spike_log import Store, in_order
 from bitforbit.brain.models.parameters import MAX_STEPS
@@ -143,7 +143,7 @@ def _together(
     silencing, trial = np.nonzero(totals[:, width:-2].T)
     if trial.size:
         needed, number = np.unique(silencing, return_inverse=True)
-        keys = [with_muted(plan.silences, silenced[index]) for index in needed]
+        keys = [with_silenced(plan.silences, silenced[index]) for index in needed]
         ends = np.cumsum([0, *map(len, keys)])
         variants = Variants(trial, np.stack([ends[number], ends[number + 1]], axis=1))
         plan = replace(plan, silences=np.concatenate(keys), variants=variants)
@@ -219,21 +219,3 @@ def spikes_by_cell(
             add,
         )
     return totals
-
-
-def tally(
-    cns: Connectome,
-    stimuli: Any,
-    duration_ms: float,
-    silencings: Sequence[ArrayLike],
-    readouts: Sequence[ArrayLike],
-    *,
-    model: str | None = None,
-    parameters: Any = None,
-    trials: int = 1,
-    seed: int = 0,
-    **options: Any,
-) -> Tally:
-    """`tally_of`, with the arguments of `simulate`."""
-    request = Request.checked(stimuli, duration_ms, model or cns.model, parameters, trials, seed, stored=True)
-    return tally_of(cns, request, silencings, readouts, **options)

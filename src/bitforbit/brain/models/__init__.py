@@ -1,11 +1,11 @@
 """Each neuron model's step, written once for the fast devices. `reference.py` states them independently."""
 
 from bitforbit.brain.models.base import (
-    EFFECT_G,
-    EFFECT_V,
     NEVER,
     PEAK,
-    READY,
+    PSP_G,
+    PSP_V,
+    REFRACTORY_END,
     ROWS,
     SPIKES,
     G,
@@ -19,18 +19,6 @@ from bitforbit.brain.models.shiu import SHIU
 MODELS = {model.name: model for model in (MALECNS, SHIU)}
 
 __all__ = [
-    "EFFECT_G",
-    "EFFECT_V",
-    "MALECNS",
-    "MODELS",
-    "NEVER",
-    "PEAK",
-    "READY",
-    "ROWS",
-    "SHIU",
-    "SPIKES",
-    "G",
-    "Linear",
-    "Model",
-    "V",
-]
+    "MALECNS", "MODELS", "NEVER", "PEAK", "PSP_G", "PSP_V", "REFRACTORY_END", "ROWS", "SHIU", "SPIKES",
+    "G", "Linear", "Model", "V",
+]  # fmt: skip

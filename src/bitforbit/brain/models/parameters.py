@@ -15,7 +15,30 @@ _LARGEST = 1e9
 
 @dataclass(frozen=True)
 class Parameters:
-    """The defaults are those of Shiu et al. 2024 (doi:10.1038/s41586-024-07763-9)."""
+    """The parameters of the leaky integrate-and-fire neuron, which all cells share.
+
+    The defaults are those of Shiu et al. 2024 (doi:10.1038/s41586-024-07763-9).
+
+    Args:
+        dt_ms: The time step, in ms. Every other time must be a whole number of steps.
+        rest_mv: The resting potential, in mV.
+        reset_mv: The potential after a spike, in mV.
+        threshold_mv: The spike threshold, in mV.
+        tau_membrane_ms: The membrane time constant, in ms. Under "malecns" it is at least `dt_ms`.
+        tau_synapse_ms: The synaptic time constant, in ms. Under "malecns" it is at least `dt_ms`.
+        delay_ms: The time from a spike to its arrival, in ms: 1 to 4,096 steps.
+        refractory_ms: The refractory period, in ms.
+        synapse_mv: What a spike adds to the target's g through one synapse, in mV.
+        kick_synapses: Under "shiu", a stimulus event adds so many times `synapse_mv` to v.
+
+    Raises:
+        Error: A value is not a finite number, is out of range, or is not a whole number of steps.
+
+    Examples:
+        >>> from bitforbit import brain
+        >>> brain.Parameters(delay_ms=1.0).delay_steps
+        10
+    """
 
     dt_ms: float = 0.1
     rest_mv: float = -52.0
@@ -26,7 +49,7 @@ class Parameters:
     delay_ms: float = 1.8
     refractory_ms: float = 2.2
     synapse_mv: float = 0.275
-    kick_synapses: float = 250.0  # In `shiu`, a stimulus event adds so many times `synapse_mv` to v.
+    kick_synapses: float = 250.0
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -46,6 +69,17 @@ class Parameters:
 
     @classmethod
     def of(cls, given: "Parameters | Mapping[str, float] | None") -> "Parameters":
+        """Make parameters of whatever `simulate` accepts as such.
+
+        Args:
+            given: A `Parameters`, a dict of those that differ from the defaults, or None.
+
+        Returns:
+            The parameters.
+
+        Raises:
+            Error: A name is unknown, or a value is invalid.
+        """
         if isinstance(given, Parameters):
             return given
         if given is None:
@@ -61,15 +95,17 @@ class Parameters:
 
     @property
     def delay_steps(self) -> int:
+        """The delay, in steps."""
         return self.steps(self.delay_ms, "delay_ms")
 
     @property
     def refractory_steps(self) -> int:
+        """The refractory period, in steps."""
         return self.steps(self.refractory_ms, "refractory_ms")
 
     @property
     def exact_step(self) -> tuple[float, float, float]:
-        """What a step integrated exactly leaves of v - rest, adds to it from g, and leaves of g."""
+        """The factors of an exactly integrated step: v - rest to itself, g to v, and g to itself."""
         dt, membrane, synapse = self.dt_ms, self.tau_membrane_ms, self.tau_synapse_ms
         # libm's exp differs between machines, and the caller's decimal context may be anything.
         context = decimal.Context(60, decimal.ROUND_HALF_EVEN, -999, 999, traps=[])
@@ -77,16 +113,35 @@ class Parameters:
         return a, a * dt / membrane if membrane == synapse else (a - b) * synapse / (membrane - synapse), b
 
     def time_ms(self, steps: Any) -> Any:
-        """Dividing gives 0.3 ms for step 3, where multiplying by 0.1 gives 0.30000000000000004."""
+        """Convert steps to a time.
+
+        Args:
+            steps: A number of steps, or an array of them.
+
+        Returns:
+            The time, in ms.
+        """
+        # Dividing gives 0.3 ms for step 3, where multiplying by 0.1 gives 0.30000000000000004.
         return steps / (1 / self.dt_ms)
 
     def steps(self, time_ms: float, name: str) -> int:
-        """A time as a number of steps. One between two steps is refused, never rounded."""
+        """Convert a time to steps.
+
+        Args:
+            time_ms: The time, in ms.
+            name: What an error calls it.
+
+        Returns:
+            The number of steps.
+
+        Raises:
+            Error: The time is out of range, or lies between two steps. It is never rounded.
+        """
         exact = finite_number(time_ms, name) / self.dt_ms
         if not 0 <= exact <= MAX_STEPS:
             raise Error(f"{name} is {time_ms:g}. Give 0 to {MAX_STEPS:,} steps of {self.dt_ms:g} ms.")
         if abs(exact - round(exact)) > 1e-9 + 4 * math.ulp(exact):
-            below, above = (self.dt_ms * whole for whole in (math.floor(exact), math.ceil(exact)))
+            below, above = (self.dt_ms * count for count in (math.floor(exact), math.ceil(exact)))
             raise Error(
                 f"{name} is {time_ms}, which is not a whole number of {self.dt_ms:g} ms steps. "
                 f"Give {below:.12g} or {above:.12g}, or change dt_ms."

@@ -1,4 +1,4 @@
-"""What a saved run says about itself. Every later release must read it; docs/formats.md describes it."""
+"""A saved run's manifest. Later releases must read it; docs/reference/formats/runs.md describes it."""
 
 import hashlib
 import json
@@ -32,6 +32,8 @@ _SETTINGS = ("duration_ms", "model", "trials", "seed", "record", "traces", "fina
 
 @dataclass(frozen=True)
 class Saved:
+    """What a saved run's manifest says."""
+
     contents: manifest.Manifest
     request: Request
     connectome_digest: str
@@ -82,7 +84,7 @@ def read(folder: Path) -> Saved:
             request = decoded(body["request"], arrays)
         connectome, ignition = body["connectome"], dict(body.get("ignition", {}))
         source, relative_path = Source.from_dict(connectome["source"]), connectome["relative_path"]
-        if not all(isinstance(each, str | None) for each in (source.path, relative_path)):
+        if not all(isinstance(path, str | None) for path in (source.path, relative_path)):
             raise TypeError("the connectome's path is not text")
         return Saved(
             contents,
@@ -120,25 +122,29 @@ def encoded(request: Request, arrays: dict[str, Any]) -> dict[str, Any]:
         arrays[name] = value
         return {"array": name, "shape": list(value.shape)}
 
-    def stimulus(each: Stimulus, number: int) -> dict[str, Any]:
-        kind, fields = next((kind, fields) for kind, (of, fields) in _STIMULI.items() if isinstance(each, of))
-        return {"kind": kind} | {name: plain(getattr(each, name), f"{name}_{number}") for name in fields}
+    def described(stimulus: Stimulus, number: int) -> dict[str, Any]:
+        kind, fields = next(
+            (kind, fields) for kind, (of, fields) in _STIMULI.items() if isinstance(stimulus, of)
+        )
+        return {"kind": kind} | {name: plain(getattr(stimulus, name), f"{name}_{number}") for name in fields}
 
     return {
         **{name: plain(getattr(request, name), name) for name in _SETTINGS},
         "parameters": asdict(request.parameters),
-        "stimuli": [stimulus(each, number) for number, each in enumerate(request.stimuli)],
+        "stimuli": [described(stimulus, number) for number, stimulus in enumerate(request.stimuli)],
     }
 
 
 def decoded(request: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Request:
     def values(fields: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
         given = {name: fields[name] for name in names}
-        return given | {name: arrays[each["array"]] for name, each in given.items() if isinstance(each, dict)}
+        return given | {
+            name: arrays[value["array"]] for name, value in given.items() if isinstance(value, dict)
+        }
 
     stimuli = []
-    for each in request["stimuli"]:
-        build, names = _STIMULI[each["kind"]]
-        stimuli.append(build(**values(each, names)))
+    for stimulus in request["stimuli"]:
+        build, names = _STIMULI[stimulus["kind"]]
+        stimuli.append(build(**values(stimulus, names)))
     settings = values(request, _SETTINGS)
     return Request.checked(stimuli, parameters=request["parameters"], stored=True, **settings)

@@ -74,7 +74,7 @@ def activity_of(run: Run, cells: pd.DataFrame, progress: Progress) -> Activity |
 
 def _groups(run: Run, cells: pd.DataFrame, ids: np.ndarray) -> tuple[list[str], np.ndarray]:
     """The groups' names, one for each colour at most, and each cell's group."""
-    stimulated = [each.ids for each in run.request.stimuli if not isinstance(each, Silence)]
+    stimulated = [stimulus.ids for stimulus in run.request.stimuli if not isinstance(stimulus, Silence)]
     driven = np.isin(ids, np.concatenate([ids[:0], *stimulated]))
     values = cells[main_annotation(cells)].iloc[run.connectome.indices(ids)].fillna("(blank)")
     commonest = values[~driven].value_counts().index
@@ -90,9 +90,9 @@ def _sample(cells: np.ndarray, groups: np.ndarray) -> np.ndarray:
     """Evenly spaced cells of each group. Small groups get more than their share, or they would not show."""
     members = sorted((cells[groups[cells] == group] for group in np.unique(groups[cells])), key=len)
     chosen, room = [], MAX_ROWS
-    for done, each in enumerate(members):
-        size = min(each.size, room // (len(members) - done))
-        chosen.append(each[np.arange(size) * each.size // size])
+    for done, group_cells in enumerate(members):
+        size = min(group_cells.size, room // (len(members) - done))
+        chosen.append(group_cells[np.arange(size) * group_cells.size // size])
         room -= size
     return np.concatenate(chosen)
 
@@ -117,10 +117,10 @@ def raster(run: Run, activity: Activity) -> report.Picture:
         names = [f" {activity.names[group]}" for group in present]  # A leading _ would hide the entry.
         figure.legend(lines, names, loc="outside right upper", handlelength=1, handletextpad=0.5)
         picture = report.png(figure)
-    some = "Each" if rows == activity.candidates else f"A sample of {rows:,}, even across groups,"
+    which = "Each" if rows == activity.candidates else f"A sample of {rows:,}, even across groups,"
     return report.Picture(
         picture,
-        f"Raster of trial {activity.trial}. {some} of the {activity.candidates:,} recorded cells that "
+        f"Raster of trial {activity.trial}. {which} of the {activity.candidates:,} recorded cells that "
         f"fired, in order of first spike within each group. Bins of {bin_ms:.6g} ms; darker is more spikes.",
     )
 
@@ -152,7 +152,7 @@ def rates_over_time(run: Run, activity: Activity) -> report.Picture:
 
 
 def histograms(run: Run, cells: pd.DataFrame) -> report.Picture:
-    """Of a run that has spikes."""
+    """The distributions of rates and of spikes a trial. The run must have spikes."""
     from matplotlib.ticker import MaxNLocator
 
     trials, spikes = run.request.trials, cells["spikes"].to_numpy()
@@ -178,22 +178,22 @@ def histograms(run: Run, cells: pd.DataFrame) -> report.Picture:
 def traces(run: Run, ids: np.ndarray, cells: pd.DataFrame) -> report.Picture:
     request, v = run.request, next(tables.voltages(run))
     with np.errstate(all="ignore"):
-        places = np.sort(np.argsort(v.min(axis=0) - v.max(axis=0), kind="stable")[:_MAX_TRACES])
-    shown, v = ids[places], v[:, places].astype(np.float64)
+        columns = np.sort(np.argsort(v.min(axis=0) - v.max(axis=0), kind="stable")[:_MAX_TRACES])
+    shown, v = ids[columns], v[:, columns].astype(np.float64)
     v[~np.isfinite(v)] = np.nan
     firsts = np.arange(0, len(v), ceil_div(len(v), MAX_BINS))
     low, high = np.fmin.reduceat(v, firsts), np.fmax.reduceat(v, firsts)  # Picking steps would miss peaks.
     types = cells["type"].iloc[run.connectome.indices(shown)].fillna("")
     with report.figure(9, 0.6 + 1.1 * shown.size) as figure:
         panels = figure.subplots(shown.size, squeeze=False, sharex=True)[:, 0]
-        for place, (axes, cell, kind) in enumerate(zip(panels, shown, types, strict=True)):
+        for column, (axes, cell, kind) in enumerate(zip(panels, shown, types, strict=True)):
             time_ms = np.repeat(firsts, 2) * request.parameters.dt_ms
-            axes.plot(time_ms, np.stack([high[:, place], low[:, place]], axis=1).ravel(), linewidth=0.8)
+            axes.plot(time_ms, np.stack([high[:, column], low[:, column]], axis=1).ravel(), linewidth=0.8)
             axes.axhline(request.parameters.threshold_mv, color="#999999", linewidth=0.7, linestyle="--")
             axes.set(title=f"{cell}  {report.label(kind)}", ylabel="v (mV)")
         panels[-1].set(xlim=(0, request.duration_ms), xlabel="time (ms)")
         picture = report.png(figure)
-    some = "" if shown.size == ids.size else f": the {shown.size} of {ids.size:,} that moved most"
+    which = "" if shown.size == ids.size else f": the {shown.size} of {ids.size:,} that moved most"
     return report.Picture(
-        picture, f"Voltage of the traced cells in trial 0{some}. The dashed line is the threshold."
+        picture, f"Voltage of the traced cells in trial 0{which}. The dashed line is the threshold."
     )

@@ -1,4 +1,4 @@
-"""A run as one page."""
+"""A run's report, as one HTML page."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
@@ -15,7 +15,7 @@ from bitforbit.core.text import counted
 from bitforbit.report import Block, Facts, Page, Section, Table, Text, label
 
 _MAX_ROWS = 15
-_LONGEST = 80  # characters of a name in a table
+_MAX_NAME = 80  # characters of a name in a table
 
 
 def page(run: Run, notes: Mapping[str, str], progress: Progress) -> Page:
@@ -79,7 +79,7 @@ def _activity(run: Run, cells: pd.DataFrame, progress: Progress) -> Iterator[Blo
 
 
 def _name(value: object) -> str:
-    return "" if pd.isna(value) else label(value, _LONGEST)
+    return "" if pd.isna(value) else label(value, _MAX_NAME)
 
 
 def _rates(run: Run, cells: pd.DataFrame) -> Iterator[Block]:
@@ -103,7 +103,7 @@ def _rates(run: Run, cells: pd.DataFrame) -> Iterator[Block]:
 
 def _request(run: Run, cells: pd.DataFrame) -> Iterator[Block]:
     request = run.request
-    if rows := [_stimulus(run, each, cells) for each in request.stimuli[:_MAX_ROWS]]:
+    if rows := [_stimulus(run, stimulus, cells) for stimulus in request.stimuli[:_MAX_ROWS]]:
         caption = (
             "" if len(rows) == len(request.stimuli) else f"The first {len(rows)} of {len(request.stimuli):,}."
         )
@@ -120,7 +120,7 @@ def _stimulus(run: Run, stimulus: Stimulus, cells: pd.DataFrame) -> tuple[object
     chosen = cells.iloc[np.unique(run.connectome.indices(stimulus.ids))]
     values = {name: chosen[name].unique() for name in ("type", "subclass", "class", "superclass", "side")}
     shared = [
-        f"{name}={_name(each[0])}" for name, each in values.items() if len(each) == 1 and _name(each[0])
+        f"{name}={_name(found[0])}" for name, found in values.items() if len(found) == 1 and _name(found[0])
     ]
     if isinstance(stimulus, Events):
         what, steps = f"{stimulus.ids.size:,} events", stimulus.steps[stimulus.steps < run.request.steps]
@@ -136,7 +136,7 @@ def _stimulus(run: Run, stimulus: Stimulus, cells: pd.DataFrame) -> tuple[object
 def _poisson(stimulus: Poisson) -> str:
     rates = sorted({stimulus.hz.min(), stimulus.hz.max()}) if stimulus.hz.size else [0]
     bins = "" if stimulus.bin_ms is None else f" in bins of {float(stimulus.bin_ms):.10g} ms"
-    return f"Poisson, {' to '.join(f'{each:.6g}' for each in rates)} Hz{bins}"
+    return f"Poisson, {' to '.join(f'{hz:.6g}' for hz in rates)} Hz{bins}"
 
 
 def _origin(run: Run) -> dict[str, object]:

@@ -23,10 +23,6 @@ from bitforbit.core import devices, pool
 from bitforbit.core.errors import Error, nearest
 from bitforbit.core.progress import Progress, quiet
 
-# Superclasses, as MaleCNS and as FlyWire name them.
-DESCENDING = ("descending_neuron", "descending")
-MOTOR = ("vnc_motor", "cb_motor", "motor")
-
 _HASHED_ROWS = 1 << 15  # The rows are laid out in cache, and hashed from there.
 
 
@@ -42,16 +38,29 @@ def _digest_of_floats(arrays: Iterator[np.ndarray]) -> str:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Run:
-    """Spikes stay in compact form; each table and digest is worked out when it is first asked for."""
+    """The result of `simulate`: spikes, counts, and whatever else was recorded.
+
+    A run holds 4 bytes a spike. Each table and digest is worked out when it is first asked for.
+
+    Attributes:
+        connectome: The wiring that was simulated.
+        request: The arguments that decided the result, with the model's name.
+        device: Where it ran: "reference", "cpu" or "cuda:N".
+        device_description: The name of the processor or card.
+        threads: The CPU threads that were available to it; 1 on the other devices.
+        wall_s: The time of the whole call, with any compiling, in seconds.
+        peak_host_bytes: The most memory that this process had had resident when the run ended.
+        peak_device_bytes: The GPU memory in use, with the connectome but without CUDA's context; else 0.
+    """
 
     connectome: Connectome
     request: Request
-    device: str  # "reference", "cpu" or "cuda:N"
+    device: str
     device_description: str
-    threads: int  # CPU threads on offer; 1 for the other devices
-    wall_s: float  # the whole call, with any compiling
-    peak_host_bytes: int  # the most that this process has had resident so far
-    peak_device_bytes: int  # the GPU memory held, connectome included; 0 without a GPU
+    threads: int
+    wall_s: float
+    peak_host_bytes: int
+    peak_device_bytes: int
     _batches: tuple[Batch, ...]
     _tested: bool = False  # for ignition, on the way
     _after_ms: float | None = None
@@ -86,7 +95,14 @@ class Run:
         return self._timed(*columns)
 
     def iter_spikes(self) -> Iterator[pd.DataFrame]:
-        """The rows of `spikes` a block at a time, for runs that would not fit in memory."""
+        """Read the spikes a block at a time, for runs whose `spikes` would not fit in memory.
+
+        Returns:
+            Frames with the columns of `spikes`, in its order. Threads and forks may each read at once.
+
+        Raises:
+            Error: The run recorded counts only.
+        """
         return (self._timed(*columns) for columns in self._columns() if columns.size)
 
     @cached_property
@@ -128,9 +144,17 @@ class Run:
         return pd.DataFrame({"trial": trial, "id": self.connectome.ids[cell], "spikes": spikes})
 
     def rates(self, by: str | Sequence[str] | None = None) -> pd.DataFrame:
-        """Mean rates over the run and its trials: a row for each cell, or for each value of an annotation.
+        """Work out mean firing rates over the whole duration and all trials.
 
-        A group's rate is the mean over all its cells, silent ones included.
+        Args:
+            by: An annotation such as "type", or several. None gives a row for each cell.
+
+        Returns:
+            Without `by`, the connectome's `neurons` with `spikes` and `rate_hz`. With it, a row for each
+            group: `cells`, `active`, `spikes`, and `rate_hz`, whose mean includes the silent cells.
+
+        Raises:
+            Error: There is no such annotation.
         """
         neurons, seconds = self.connectome.neurons, self.request.trials * self.request.duration_ms / 1000
         if by is None:
@@ -151,8 +175,8 @@ class Run:
         if (ids := self.request.traces) is None:
             raise Error("This run has no traces. Simulate with traces=ids.")
         v = np.concatenate([batch.traces for batch in self._batches])
-        trial, step, place = np.indices(v.shape, np.int64).reshape(3, v.size)
-        return self._timed(trial, step, ids[place], v_mv=v.ravel())
+        trial, step, column = np.indices(v.shape, np.int64).reshape(3, v.size)
+        return self._timed(trial, step, ids[column], v_mv=v.ravel())
 
     def _final_states(self) -> Iterator[np.ndarray]:
         for batch in self._batches:
@@ -175,7 +199,9 @@ class Run:
         if not self._tested:
             request = replace(self.request, record="counts", traces=None, final_state=False)
             # A pickled run may have moved to a machine without its GPU. Every device gives the same answer.
-            is_here = self.device == "reference" or self.device in [one.name for one in devices.available()]
+            is_here = self.device == "reference" or self.device in [
+                present.name for present in devices.available()
+            ]
             device = devices.resolve(self.device if is_here else "auto")
             with pool.default_float_mode():
                 plan = plan_of(self.connectome, request, True, self._after_ms)
@@ -217,13 +243,13 @@ class Run:
 
     @property
     def n_active(self) -> int:
-        """Cells that fired in any trial."""
+        """The number of cells that fired in any trial."""
         return int(np.count_nonzero(self._totals))
 
     @property
     def kept_cells(self) -> int:
-        """Cells that were simulated. The others were proved silent."""
-        return max(batch.kept.size for batch in self._batches)
+        """The number of cells that were simulated. The others were proved silent."""
+        return max(batch.simulated.size for batch in self._batches)
 
     @property
     def realtime_factor(self) -> float:
@@ -231,9 +257,15 @@ class Run:
         return self.request.trials * self.request.duration_ms / 1000 / self.wall_s
 
     def summary(self) -> dict[str, Any]:
+        """Gather the run's main figures. This tests it for ignition, if that has not been done.
+
+        Returns:
+            Plain values by name: the model, the device, totals of spikes, ignited trials, time and memory.
+        """
         request = self.request
         return {
             "model": request.model,
+            "transmitters": self.connectome.transmitters,
             "duration_ms": request.duration_ms,
             "trials": request.trials,
             "seed": request.seed,
@@ -256,7 +288,21 @@ class Run:
     def save(
         self, path: str | os.PathLike[str], *, overwrite: bool = False, progress: Progress | None = None
     ) -> Path:
-        """Write the tables, a manifest and a report to a new folder, which `replay` can repeat."""
+        """Write the tables, a manifest and a report to a folder, whole or not at all. `replay` repeats it.
+
+        This tests the run for ignition, if that has not been done.
+
+        Args:
+            path: The folder to create.
+            overwrite: Whether to replace an earlier, unedited run there. Nothing else is ever replaced.
+            progress: A function that is called with a label, the work done and the total.
+
+        Returns:
+            The folder.
+
+        Raises:
+            Error: The place is taken, or cannot be written. The run itself is unharmed.
+        """
         from bitforbit.brain.results import storage
 
         return storage.save(self, path, overwrite=overwrite, progress=progress)

@@ -35,7 +35,7 @@ def save(
         progress("Working out digests", 0, 1)
         page = run_report.page(run, notes, progress)
         (draft.folder / format.REPORT).write_bytes(page.html())
-        format.write(draft, run, _reach_connectome(run, draft.folder, draft.path.resolve()), notes)
+        format.write(draft, run, _path_to_connectome(run, draft.folder, draft.path.resolve()), notes)
     return draft.path
 
 
@@ -49,13 +49,13 @@ def _write_rates(run: Run, folder: Path) -> None:
     report.write_csv(folder / "group_rates.csv", header, rows)
 
 
-def _reach_connectome(run: Run, partial: Path, folder: Path) -> str | None:
-    """The way from the run to its connectome, which still holds when both are moved together."""
+def _path_to_connectome(run: Run, partial: Path, folder: Path) -> str | None:
+    """The relative path from the run to its connectome, which still holds when both are moved together."""
     source = run.connectome.source
     if source.format == "synthetic":
         return None
     if source.path is None or Path(source.path).resolve().is_relative_to(folder):
-        run.connectome.save(partial / _CONNECTOME)  # No other file holds it, or will once we are done.
+        run.connectome.save(partial / _CONNECTOME)  # No other file holds it, or this save replaces that file.
         return _CONNECTOME
     if source.arguments:
         return None

@@ -23,6 +23,8 @@ Row = dict[str, Any]
 
 @dataclass(frozen=True)
 class Table:
+    """One of the run's Parquet files."""
+
     name: str  # also that of its digest
     schema: pa.Schema
     rows: int
@@ -34,10 +36,8 @@ class Table:
 
     def blocks(self, verb: str, progress: Progress) -> Iterator[pa.Table]:
         names, done = self.schema.names, 0
-        tables = (
-            pa.table([np.asarray(each[name]) for name in names], self.schema.names) for each in self.pieces()
-        )
-        for block in _evenly(tables):
+        tables = (pa.table([np.asarray(piece[name]) for name in names], names) for piece in self.pieces())
+        for block in _in_equal_blocks(tables):
             progress(f"{verb} {self.name}", done, self.rows)
             done += block.num_rows
             yield block
@@ -57,7 +57,7 @@ class Table:
             if not all(field in list(parquet.schema_arrow) for field in self.schema):
                 raise ValueError("it lacks a column, or has one of another type")
             batches = parquet.iter_batches(BLOCK_ROWS, columns=self.schema.names, use_threads=False)
-            for block in _evenly(pa.table(batch) for batch in batches):
+            for block in _in_equal_blocks(pa.table(batch) for batch in batches):
                 if any(column.null_count for column in block.columns):
                     raise ValueError("it has blank values")
                 yield block
@@ -100,8 +100,8 @@ def voltages(run: Run) -> Iterator[np.ndarray]:
 def _traces(run: Run, ids: np.ndarray) -> Iterator[Columns]:
     for trial, v in enumerate(voltages(run)):
         for first in range(0, v.size, BLOCK_ROWS):
-            step, place = np.divmod(np.arange(first, min(first + BLOCK_ROWS, v.size)), ids.size)
-            yield run._timed(np.full(step.size, trial), step, ids[place], v_mv=v[step, place])
+            step, position = np.divmod(np.arange(first, min(first + BLOCK_ROWS, v.size)), ids.size)
+            yield run._timed(np.full(step.size, trial), step, ids[position], v_mv=v[step, position])
 
 
 def _states(run: Run) -> Iterator[Columns]:
@@ -110,18 +110,18 @@ def _states(run: Run) -> Iterator[Columns]:
         yield {"trial": np.full(ids.size, trial), "id": ids, "v_mv": v, "g_mv": g}
 
 
-def _evenly(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+def _in_equal_blocks(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
     """The same rows in blocks of one size, so that no file depends on how a device cut up the run."""
-    held, rows = [], 0
+    pending, rows = [], 0
     for table in tables:
-        held.append(table)
+        pending.append(table)
         rows += table.num_rows
         while rows >= BLOCK_ROWS:
-            joined = pa.concat_tables(held)
+            joined = pa.concat_tables(pending)
             yield joined[:BLOCK_ROWS].combine_chunks()
-            held, rows = [joined[BLOCK_ROWS:]], rows - BLOCK_ROWS
+            pending, rows = [joined[BLOCK_ROWS:]], rows - BLOCK_ROWS
     if rows:
-        yield pa.concat_tables(held).combine_chunks()
+        yield pa.concat_tables(pending).combine_chunks()
 
 
 def first_difference(
@@ -129,8 +129,8 @@ def first_difference(
 ) -> tuple[Row | None, Row | None] | None:
     """The earliest row on which two tables' blocks disagree, as each has it: None where one lacks it."""
     for left, right in zip_longest(one, other):
-        place = 0 if left is None or right is None else _equal_rows(left, right)
-        a, b = _row(left, place), _row(right, place)
+        position = 0 if left is None or right is None else _equal_rows(left, right)
+        a, b = _row(left, position), _row(right, position)
         if a and b and _key(a) != _key(b):
             return (a, None) if _key(a) < _key(b) else (None, b)
         if a or b:
@@ -138,8 +138,10 @@ def first_difference(
     return None
 
 
-def _row(block: pa.Table | None, place: int) -> Row | None:
-    return None if block is None or place == block.num_rows else block[place : place + 1].to_pylist()[0]
+def _row(block: pa.Table | None, position: int) -> Row | None:
+    return (
+        None if block is None or position == block.num_rows else block[position : position + 1].to_pylist()[0]
+    )
 
 
 def _key(row: Row) -> list[int]:
@@ -147,7 +149,7 @@ def _key(row: Row) -> list[int]:
 
 
 def _equal_rows(left: pa.Table, right: pa.Table) -> int:
-    """How many rows, from the top, hold the same bits. A time only restates its step."""
+    """How many rows, from the top, hold the same bits. `time_ms` follows from the step, so it is skipped."""
     rows = min(left.num_rows, right.num_rows)
     for name in set(left.column_names) - {"time_ms"}:
         a, b = left[name].to_numpy()[:rows], right[name].to_numpy()[:rows]

@@ -15,7 +15,9 @@ def command(
     folder: Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a saved run.")],
     connectome: Annotated[
         Path | None,
-        typer.Option("--connectome", metavar="PATH", help="Where the connectome is, if it has moved."),
+        typer.Option(
+            "--connectome", metavar="PATH", help="Where the connectome is, in any format, if it has moved."
+        ),
     ] = None,
     edges: Annotated[
         Path | None,
@@ -28,24 +30,24 @@ def command(
 ) -> None:
     """Repeat a saved run on any device, and compare every bit.
 
+    The run's own model and transmitters are used, and nothing is written.
     Exits with 1 if the repeat differs, or if a file of the run has changed since it was saved.
     """
     from bitforbit.brain import _replay
-    from bitforbit.brain.connectome import load
 
     if edges and not connectome:
         raise Error("--edges needs the table of neurons too. Name it with --connectome.")
     with console.progress_bar() as progress:
-        given = load.load(connectome, progress, edges=edges) if connectome and edges else connectome
         result = _replay.replay(
-            folder, device=device, threads=threads, connectome=given, spill_dir=spill_dir, progress=progress
-        )
+            folder, device=device, threads=threads, connectome=connectome, edges=edges, spill_dir=spill_dir,
+            progress=progress,
+        )  # fmt: skip
     run = result.run
     if as_json:
         console.print_json(
             {
                 "identical": result.identical,
-                "differences": [asdict(each) for each in result.differences],
+                "differences": [asdict(difference) for difference in result.differences],
                 "path": result.path.absolute(),
                 "saved_device": result.saved_device,
                 "saved_digests": result.saved_digests,
@@ -68,7 +70,7 @@ def command(
             }
         )
         if not result:
-            console.say("\n" + "\n".join(each.message for each in result.differences))
+            console.say("\n" + "\n".join(difference.message for difference in result.differences))
             if run.digests == result.saved_digests:
                 console.say("The repeat has the manifest's digests, so only the folder is at fault.")
     if not result:

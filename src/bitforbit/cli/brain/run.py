@@ -1,14 +1,12 @@
 """`bitforbit brain run`"""
 
-import itertools
-import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from bitforbit.cli import console, options
+from bitforbit.cli import console, options, saving
 from bitforbit.cli.brain import info
 from bitforbit.cli.brain.options import Transmitters
 from bitforbit.core.errors import Error, nearest
@@ -34,24 +32,41 @@ def command(
         _option(
             "--poisson",
             shown="CELLS@HZ[@START:STOP]",
-            about="Random events, perhaps only from START to STOP ms. HZ may be a table of time_ms and hz.",
+            about="Drive these cells with random events at HZ, throughout or from START to STOP ms. Either "
+            "time can be left out. HZ may also be a table of time_ms and hz.",
         ),
     ] = None,
     rates: Annotated[
         Files,
         _option(
-            "--rates", shown="FILE", about="Poisson rates by cell: id, hz, perhaps start_ms and stop_ms."
+            "--rates",
+            shown="FILE",
+            about="A table of Poisson rates by cell: id, hz, and optionally start_ms and stop_ms.",
         ),
     ] = None,
     events: Annotated[
-        Files, _option("--events", shown="FILE", about="Events: id, and step or time_ms.")
+        Files,
+        _option(
+            "--events",
+            shown="FILE",
+            about="A table of events, the same in every trial: id, and step or time_ms.",
+        ),
     ] = None,
     silence: Annotated[
-        Texts, _option("--silence", shown="CELLS[@START:STOP]", about="These cells' spikes reach nobody.")
+        Texts,
+        _option(
+            "--silence",
+            shown="CELLS[@START:STOP]",
+            about="These cells still fire, but their spikes reach nobody, perhaps from START to STOP ms.",
+        ),
     ] = None,
-    duration_ms: Annotated[float, _option("--duration-ms", shown="MS", about="Length of a trial.")] = 1000,
-    trials: Annotated[int, _option("--trials", shown="N", about="Repetitions with other random input.")] = 1,
-    seed: Annotated[int, _option("--seed", shown="N", about="Decides the random input.")] = 0,
+    duration_ms: Annotated[
+        float, _option("--duration-ms", shown="MS", about="The length of a trial, in ms.")
+    ] = 1000,
+    trials: Annotated[
+        int, _option("--trials", shown="N", about="Repetitions, which differ only in their random input.")
+    ] = 1,
+    seed: Annotated[int, _option("--seed", shown="N", about="The seed of the random input.")] = 0,
     model: Annotated[
         str | None,
         _option(
@@ -66,22 +81,31 @@ def command(
         _option(
             "--set",
             shown="NAME=NUMBER",
-            about="A parameter: dt_ms, rest_mv, reset_mv, threshold_mv, tau_membrane_ms, tau_synapse_ms, "
-            "delay_ms, refractory_ms, synapse_mv or kick_synapses.",
+            about="Set a parameter: dt_ms, rest_mv, reset_mv, threshold_mv, tau_membrane_ms, "
+            "tau_synapse_ms, delay_ms, refractory_ms, synapse_mv or kick_synapses.",
         ),
     ] = None,
     record: Annotated[
         Texts,
-        _option("--record", shown="WHAT", about="spikes (the default), counts, or the CELLS to record."),
+        _option(
+            "--record",
+            shown="WHAT",
+            about="spikes (the default), counts, or the CELLS whose spike times to keep.",
+        ),
     ] = None,
     traces: Annotated[
-        Texts, _option("--traces", shown="CELLS", about="Record their voltage at every step.")
+        Texts, _option("--traces", shown="CELLS", about="Record these cells' voltage after every step.")
     ] = None,
     final_state: Annotated[bool, _option("--final-state", about="Record every cell's last v and g.")] = False,
     rates_by: Annotated[
         Texts, _option("--rates-by", shown="COLUMN", about="Print rates by an annotation, such as type.")
     ] = None,
-    all_cells: Annotated[bool, _option("--all-cells", about="Skip no cell. Results do not change.")] = False,
+    all_cells: Annotated[
+        bool,
+        _option(
+            "--all-cells", about="Simulate even the cells that are proved silent. Results do not change."
+        ),
+    ] = False,
     device: options.Device = "auto",
     threads: options.Threads = None,
     spill_dir: options.SpillDir = None,
@@ -91,13 +115,14 @@ def command(
     overwrite: options.Overwrite = False,
     as_json: console.Json = False,
 ) -> None:
-    """Simulate a connectome, and save spikes, manifest and report.
+    """Simulate a connectome, test it for ignition, and save the spikes and a report.
 
     \b
         bitforbit brain run flywire-783 --poisson class=gustatory@100 --out sugar
 
     CELLS is a selection such as 'class=gustatory,side=L' or 'type=DNa*|DNb*', ids with commas between
-    them, or a file of ids. Options that take CELLS, FILE, COLUMN or a parameter can be repeated.
+    them, or a file of ids. Quote * and | in a shell, and write ./123 for a file whose name would read as an
+    id. Options that take CELLS, FILE, COLUMN or a parameter can be repeated.
     """
     from bitforbit.brain import _simulate
     from bitforbit.brain.connectome import load
@@ -106,11 +131,12 @@ def command(
     from bitforbit.brain.results import format, storage
     from bitforbit.cli.brain import syntax
     from bitforbit.core import devices, pool
+    from bitforbit.report import names_only
 
     parameters, record = syntax.parameters(settings or []), record or ["spikes"]
     if len(record) > 1 and {"spikes", "counts"} & set(record):
         raise Error("--record has several answers. Give spikes, counts, or only cells.")
-    # Loading can take a minute, so whatever can be refused without the connectome is refused first.
+    # Loading can take a minute, so whatever can be checked without the connectome is checked first.
     Request.checked((), duration_ms, model or "shiu", parameters, trials, seed)  # Any taus suit shiu.
     devices.resolve(device)
     pool.thread_count(threads)
@@ -123,7 +149,7 @@ def command(
         parse = syntax.Parser(cns, reader)
         stimuli: list[Stimulus] = [
             *map(parse.poisson, poisson or []),
-            *(each for path in rates or [] for each in reader.rates(path)),
+            *(stimulus for path in rates or [] for stimulus in reader.rates(path)),
             *(reader.events(path) for path in events or []),
             *map(parse.silence, silence or []),
         ]
@@ -131,11 +157,7 @@ def command(
         traced = parse.any_of(traces) if traces else None
         written = {"--poisson": poisson, "--silence": silence, "--traces": traces}
         written["--record"] = None if isinstance(recorded, str) else record
-        notes = {
-            option: "  ".join(_without_folders(text, reader.paths) for text in texts)
-            for option, texts in written.items()
-            if texts
-        }
+        notes = {option: names_only("  ".join(texts)) for option, texts in written.items() if texts}
         notes |= file_notes(reader.paths)
 
         progress("Preparing, and compiling on first use", 0, 0)
@@ -157,7 +179,9 @@ def command(
             spill_dir=spill_dir,
             progress=progress,
         )
-        folder = storage.save(run, folder, overwrite=overwrite, progress=progress, notes=notes)
+        folder = saving.save(
+            folder, lambda path: storage.save(run, path, overwrite=overwrite, progress=progress, notes=notes)
+        )
     remarks = [*remarks_on(run), *cns.source.notes, *reader.notes, *_idle(run.request)]
     if cns.source.dropped_edges:
         remarks.append(f"{cns.source.dropped_edges:,} rows of the edge table were dropped. See `brain info`.")
@@ -174,15 +198,6 @@ def file_notes(paths: Sequence[Path]) -> dict[str, str]:
     return {name: f"SHA-256 {', '.join(found)}" for name, found in hashes.items()}
 
 
-def _without_folders(text: str, paths: Sequence[Path]) -> str:
-    """An option's value, with each file that it names reduced to that file's name."""
-    parts = text.split("@")
-    for start, stop in itertools.combinations(range(len(parts) + 1), 2):
-        if (path := Path(os.path.expanduser("@".join(parts[start:stop])))) in paths:  # noqa: PTH111 (it never raises)
-            text = text.replace("@".join(parts[start:stop]), path.name)
-    return text
-
-
 def _annotations(names: Sequence[str], columns: list[str]) -> list[str]:
     for name in names:
         if name not in columns:
@@ -192,17 +207,20 @@ def _annotations(names: Sequence[str], columns: list[str]) -> list[str]:
 
 
 def _idle(request: "Request") -> Iterator[str]:
-    """Stimuli that do nothing are allowed, but seldom meant."""
+    """Notes on input that does nothing, which is allowed but seldom meant."""
     from bitforbit.brain.stimuli import Events, Silence
 
-    if all(isinstance(each, Silence) for each in request.stimuli):
+    if all(isinstance(stimulus, Silence) for stimulus in request.stimuli):
         yield "No cell was stimulated. Use --poisson, --rates or --events."
-    late = sum(
-        int((each.steps >= request.steps).sum()) for each in request.stimuli if isinstance(each, Events)
-    )
+    late, idle = 0, []
+    for stimulus in request.stimuli:
+        if isinstance(stimulus, Events):
+            late += int((stimulus.steps >= request.steps).sum())
+        elif not request.span(stimulus):
+            idle.append(stimulus)
     if late:
         yield f"Events after the run's end did nothing: {late:,}."
-    if idle := [each for each in request.stimuli if not isinstance(each, Events) and not request.span(each)]:
+    if idle:
         others = f", nor do {len(idle) - 1:,} more" if idle[1:] else ""
         yield f"{idle[0]} covers no step of this run{others}."
 
@@ -226,15 +244,13 @@ def _show(run: "Run", folder: Path, report: Path, by: list[str], remarks: list[s
         return
     if by:
         labelled = [
-            [*("(blank)" if each is None else str(each) for each in row[: len(by)]), *row[len(by) :]]
+            [*("(blank)" if value is None else str(value) for value in row[: len(by)]), *row[len(by) :]]
             for row in rows
         ]
         console.table(header, labelled)
         console.say()
-    request, gpu = (
-        run.request,
-        f", {run.peak_device_bytes / 1e6:,.0f} MB on the GPU" if run.peak_device_bytes else "",
-    )
+    request = run.request
+    gpu = f", {run.peak_device_bytes / 1e6:,.0f} MB on the GPU" if run.peak_device_bytes else ""
     console.facts(
         {
             "simulated": f"{request.trials:,} x {request.duration_ms:,.10g} ms of {run.connectome.name}",
@@ -278,7 +294,7 @@ def times_real_time(run: "Run") -> str:
 
 
 def describe_digests(run: "Run") -> dict[str, str]:
-    """That of the counts is shown only where there is none of the spikes."""
+    """The digests to print. That of the counts is left out where there is one of the spikes."""
     digests = {f"digest of {name}": digest for name, digest in run.digests.items() if name != "spikes"}
     if "spikes" in run.digests:
         del digests["digest of counts"]

@@ -21,7 +21,7 @@ _POISSON = "Write CELLS@HZ or CELLS@HZ@START:STOP, in ms, as in class=gustatory@
 def parameters(settings: Sequence[str]) -> Parameters:
     values: dict[str, float] = {}
     for setting in settings:
-        name, _, value = (each.strip() for each in setting.partition("="))
+        name, _, value = (part.strip() for part in setting.partition("="))
         if not re.fullmatch(_NUMBER, value, re.IGNORECASE):
             raise Error(f"Cannot read --set {setting}. Write NAME=NUMBER, as in --set threshold_mv=-44.5.")
         if (name := name.replace("-", "_")) in values:

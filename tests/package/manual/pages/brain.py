@@ -12,4 +12,5 @@ def prepare():
 
 def check(names, printed):
     assert names["result"].identical
-    assert (names["same"].step(50, hz=99) == names["fly"].step(50, hz=99)).all()
+    assert names["run"].request.model == "shiu"
+    assert names["run"].ignited.shape == (10,)

@@ -1,4 +1,4 @@
-"""The CPU as an engine: vectors within a part of the cells, threads across parts and trials."""
+"""The CPU back end: SIMD within a part of the cells, and threads across parts and trials."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -6,15 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bitforbit.brain.engine.backend import Foresight
 from bitforbit.brain.engine.cpu import subgraph
 from bitforbit.brain.engine.cpu.input_events import stimulate
-from bitforbit.brain.engine.cpu.update import CLAIMED, LINE, Clock, Driven, Log, Wires, kernel_for
+from bitforbit.brain.engine.cpu.update import CLAIMED, LINE, Clock, Driven, Fanout, Log, kernel_for
 from bitforbit.brain.engine.plan import Plan
 from bitforbit.brain.engine.spike_log import Chunk, Span
 from bitforbit.brain.engine.synapses import Graph
 from bitforbit.brain.engine.voltage_bound import THRESHOLD_LEVEL
-from bitforbit.brain.models import NEVER, PEAK, READY, ROWS, G, V
+from bitforbit.brain.models import NEVER, PEAK, REFRACTORY_END, ROWS, G, V
 from bitforbit.core import pool
 from bitforbit.core.lanes.vectors import WIDTH
 from bitforbit.core.sizes import ceil_div
@@ -23,10 +22,9 @@ from bitforbit.core.sizes import ceil_div
 LARGEST_PART = 16_384  # cells; smaller parts fit the caches better, but cut rows into more pieces
 SMALLEST_PART = 384  # cells that repay a thread's wait at the end of each window
 MAX_PARTS = 4  # unless there are more threads: each part reads every spike
-LOG_RECORDS = 1 << 25  # room for the worst case; pages that no spike reaches cost nothing
-DOUBTFUL_LEVEL = THRESHOLD_LEVEL * 3 // 4  # from which a skipped cell's bound is summed trial by trial
-MAX_DOUBTS = 1 << 22  # such cells times trials
-MAX_SHARED_EVENTS = 1 << 24  # words
+LOG_RECORDS = 1 << 25  # capacity for the worst case; pages that no spike reaches cost nothing
+BORDERLINE_LEVEL = THRESHOLD_LEVEL * 3 // 4  # from which a skipped cell's bound is summed trial by trial
+MAX_BORDERLINE = 1 << 22  # such cells times trials
 _EDGES_FOR_A_THREAD = 1 << 16
 _EVENTS_FOR_A_THREAD = _ROWS_FOR_A_THREAD = 1 << 13
 
@@ -36,7 +34,7 @@ _NO_LOG = Log(np.zeros(1, np.int64), np.zeros(0, np.uint32))
 @dataclass(frozen=True, eq=False)
 class Group:
     cells: np.ndarray
-    place: np.ndarray  # [cell] int32: its number in the group, or -1
+    local: np.ndarray  # [cell] int32: its index in the group, or -1
     driven: Driven
 
     @property
@@ -45,13 +43,13 @@ class Group:
 
 
 @dataclass(frozen=True, eq=False)
-class Wiring:
+class Projection:
     targets: Group
-    wires: Wires
+    fanout: Fanout
 
     @property
     def parts(self) -> int:
-        return len(self.wires.cuts) - 1
+        return len(self.fanout.cuts) - 1
 
 
 def _log_of(chunk: Chunk | None, trial: int) -> Log:
@@ -62,14 +60,13 @@ def _log_of(chunk: Chunk | None, trial: int) -> Log:
 
 
 class Cpu:
-    batch_cells = 1 << 17
-    resident_bytes = 0
-    at_risk_steps = 8192
-    scouts = False
-    foresight = Foresight(THRESHOLD_LEVEL, THRESHOLD_LEVEL * 3 // 4, 4096)
+    device_history_bytes = 0
+    speculative_steps = 8192
+    warms_up = False
 
     def __init__(self, graph: Graph, plan: Plan, threads: int) -> None:
         self._graph, self._plan, self._threads = graph, plan, threads
+        self.look_ahead = plan.tuning.cpu_look_ahead
         self._sums = np.zeros(plan.cells, np.uint32)
         self._shared_events: np.ndarray | None = None
         self._kernel = kernel_for(plan.model)
@@ -81,17 +78,17 @@ class Cpu:
     def device_bytes(self) -> int:
         return 0
 
-    def fitting_cells(self) -> int:
-        return self.batch_cells
+    def batch_cells(self) -> int:
+        return self._plan.tuning.cpu_batch_cells
 
     def group(self, cells: np.ndarray) -> Group:
         drive = self._plan.drive
-        place = np.full(self._plan.cells, -1, np.int32)
-        place[cells] = np.arange(cells.size, dtype=np.int32)
-        numbers = np.flatnonzero(place[drive.cells] >= 0).astype(np.int32)
-        return Group(cells, place, Driven(place[drive.cells[numbers]], numbers))
+        local = np.full(self._plan.cells, -1, np.int32)
+        local[cells] = np.arange(cells.size, dtype=np.int32)
+        drive_indices = np.flatnonzero(local[drive.cells] >= 0).astype(np.int32)
+        return Group(cells, local, Driven(local[drive.cells[drive_indices]], drive_indices))
 
-    def connect(self, sources: Group, targets: Group) -> Wiring:
+    def connect(self, sources: Group, targets: Group) -> Projection:
         graph, threads = self._graph, self._threads
         if targets.cells.size == self._plan.cells:
             rows, edges = graph.rows.take(sources.cells, axis=0), graph.edges
@@ -102,46 +99,46 @@ class Cpu:
         parts = max(1, min(ceil_div(parts, threads) * threads, targets.padded // SMALLEST_PART))
         part = ceil_div(targets.padded, parts * WIDTH) * WIDTH
         cuts = np.empty((ceil_div(targets.padded, part) + 1, len(rows)), np.int32)
-        shares = min(threads, 1 + len(rows) // _ROWS_FOR_A_THREAD)
+        tasks = min(threads, 1 + len(rows) // _ROWS_FOR_A_THREAD)
 
-        def cut(share: int) -> None:
-            first, last = (each * len(rows) // shares for each in (share, share + 1))
+        def cut(task: int) -> None:
+            first, last = (index * len(rows) // tasks for index in (task, task + 1))
             subgraph.cut(rows, edges, graph.shift, part, cuts, first, last)
 
-        pool.for_each(cut, shares, threads)
-        return Wiring(targets, Wires(sources.place, cuts, edges, graph.shift, part, self._plan.silences))
+        pool.for_each(cut, tasks, threads)
+        return Projection(targets, Fanout(sources.local, cuts, edges, graph.shift, part, self._plan.silences))
 
     def _induced(self, sources: Group, targets: Group) -> tuple[np.ndarray, np.ndarray]:
         """Each thread writes where its rows would begin if no edge were dropped."""
         graph = self._graph
         begins = np.concatenate([[0], np.cumsum(graph.lengths[sources.cells])])
         rows, edges = np.empty((sources.cells.size, 2), np.int32), np.empty(begins[-1], graph.edges.dtype)
-        shares = int(min(self._threads, 1 + edges.size // _EDGES_FOR_A_THREAD))
-        bounds = [*np.searchsorted(begins, np.arange(shares) * edges.size // shares), len(rows)]
+        tasks = int(min(self._threads, 1 + edges.size // _EDGES_FOR_A_THREAD))
+        bounds = [*np.searchsorted(begins, np.arange(tasks) * edges.size // tasks), len(rows)]
 
-        members = np.packbits(targets.place >= 0, bitorder="little")
+        members = np.packbits(targets.local >= 0, bitorder="little")
 
-        def induce(share: int) -> None:
-            some = slice(bounds[share], bounds[share + 1])
-            whole = graph.rows, graph.edges, graph.shift
-            cells, begin = sources.cells[some], begins[some.start]
-            subgraph.induce(*whole, cells, members, targets.place, begin, rows[some], edges)
+        def induce(task: int) -> None:
+            chosen = slice(bounds[task], bounds[task + 1])
+            full = graph.rows, graph.edges, graph.shift
+            cells, begin = sources.cells[chosen], begins[chosen.start]
+            subgraph.induce(*full, cells, members, targets.local, begin, rows[chosen], edges)
 
-        pool.for_each(induce, shares, self._threads)
+        pool.for_each(induce, tasks, self._threads)
         return rows, edges
 
     def at_rest(self, group: Group, trials: int) -> np.ndarray:
         state = np.zeros((trials, ROWS, group.padded), self._plan.model.dtype)
         state[:, V] = self._plan.constants[0]
-        state.view(self._plan.model.whole)[:, READY, group.cells.size :] = NEVER
+        state.view(self._plan.model.int_dtype)[:, REFRACTORY_END, group.cells.size :] = NEVER
         return state
 
     def merge(self, group: Group, *others: tuple[Group, np.ndarray]) -> np.ndarray:
         state = self.at_rest(group, len(others[0][1]))
-        for other, its_state in others:
-            places = group.place[other.cells]
-            shared = np.flatnonzero(places >= 0)
-            state[:, :, places[shared]] = its_state[:, :, shared]
+        for other, other_state in others:
+            local_indices = group.local[other.cells]
+            shared = np.flatnonzero(local_indices >= 0)
+            state[:, :, local_indices[shared]] = other_state[:, :, shared]
         return state
 
     def read(self, group: Group, state: np.ndarray, rows: slice) -> np.ndarray:
@@ -152,12 +149,12 @@ class Cpu:
         state[:, :, : group.cells.size] = rows
         return state
 
-    def watches(self, group: Group, trials: int, before: Chunk | None) -> bool:
+    def checks_bounds(self, group: Group, trials: int, before: Chunk | None) -> bool:
         return False
 
     def advance(
         self,
-        wiring: Wiring,
+        projection: Projection,
         state: np.ndarray,
         before: Chunk | None,
         span: Span,
@@ -165,80 +162,86 @@ class Cpu:
     ) -> tuple[np.ndarray, Chunk]:
         meanwhile()
         state, trials = state.copy(), len(span.trials)
-        worst = self._plan.most_spikes(wiring.targets.padded)
+        worst = self._plan.max_spikes(projection.targets.padded)
         span = span.cut(max(LOG_RECORDS // (trials * worst), self._plan.windows_in_delay))
-        room = span.windows * worst
-        starts, records = np.zeros((trials, span.windows + 1), np.int64), np.empty((trials, room), np.uint32)
-        counters = np.zeros((trials, CLAIMED + LINE * wiring.parts), np.int64)
-        crew, events = max(1, min(self._threads // trials, wiring.parts)), self._events(wiring.targets, span)
+        capacity = span.windows * worst
+        starts, records = (
+            np.zeros((trials, span.windows + 1), np.int64),
+            np.empty((trials, capacity), np.uint32),
+        )
+        counters = np.zeros((trials, CLAIMED + LINE * projection.parts), np.int64)
+        workers, events = (
+            max(1, min(self._threads // trials, projection.parts)),
+            self._events(projection.targets, span),
+        )
 
         def work(job: int) -> None:
-            trial, home = job // crew, job % crew * wiring.parts // crew
+            trial, home_part = job // workers, job % workers * projection.parts // workers
             log = Log(starts[trial], records[trial])
             logs = _log_of(before, trial), log
-            self._work(wiring, state, trial, events[trial], span, *logs, counters[trial], home)
+            self._work(projection, state, trial, events[trial], span, *logs, counters[trial], home_part)
 
-        pool.for_each(work, trials * crew, self._threads)
+        pool.for_each(work, trials * workers, self._threads)
         sizes = starts[:, -1]
         offsets = np.cumsum(sizes) - sizes
-        packed = np.concatenate([its[:size] for its, size in zip(records, sizes, strict=True)])
+        packed = np.concatenate([row[:size] for row, size in zip(records, sizes, strict=True)])
         return state, Chunk(span, np.append(starts[:, :-1] + offsets[:, None], packed.size), packed)
 
-    def follow(
+    def replay(
         self,
-        wiring: Wiring,
+        projection: Projection,
         state: np.ndarray,
         before: Chunk | None,
         chunk: Chunk,
         traces: np.ndarray | None = None,
     ) -> np.ndarray:
         state, span, unused = state.copy(), chunk.span, np.zeros(0, np.int64)
-        events = self._events(wiring.targets, span)
+        events = self._events(projection.targets, span)
 
         def work(job: int) -> None:
-            trial, part = divmod(job, wiring.parts)
+            trial, part = divmod(job, projection.parts)
             logs = _log_of(before, trial), _log_of(chunk, trial)
-            its_traces = None if traces is None else traces[trial]
-            self._work(wiring, state, trial, events[trial], span, *logs, unused, part, its_traces)
+            trial_traces = None if traces is None else traces[trial]
+            self._work(projection, state, trial, events[trial], span, *logs, unused, part, trial_traces)
 
-        pool.for_each(work, len(state) * wiring.parts, self._threads)
+        pool.for_each(work, len(state) * projection.parts, self._threads)
         return state
 
     def _events(self, group: Group, span: Span) -> Sequence[np.ndarray]:
         """For each trial, [window, driven]. Variants share those of the request's trials, if they fit."""
         plan = self._plan
-        if not group.driven.places.size:
+        if not group.driven.local_indices.size:
             return [np.zeros((span.windows, 0), np.uint32)] * len(span.trials)
         if not plan.variants:
-            return list(self._drawn(span.trials, span))
+            return list(self._draw_events(span.trials, span))
         trials = plan.variants.trials[span.trials.start : span.trials.stop].tolist()
-        whole = Span(range(plan.request.trials), 0, plan.last_stop, plan.window)
-        if len(whole.trials) * whole.windows * (plan.drive.cells.size + WIDTH) > MAX_SHARED_EVENTS:
-            return list(self._drawn(trials, span))
+        full = Span(range(plan.request.trials), 0, plan.last_stop, plan.window)
+        if len(full.trials) * full.windows * (plan.drive.cells.size + WIDTH) > plan.tuning.max_shared_events:
+            return list(self._draw_events(trials, span))
         if self._shared_events is None:
-            self._shared_events = self._drawn(whole.trials, whole)
+            self._shared_events = self._draw_events(full.trials, full)
         return [self._shared_events[trial, span.start // span.window :] for trial in trials]
 
-    def _drawn(self, trials: Sequence[int], span: Span) -> np.ndarray:
+    def _draw_events(self, trials: Sequence[int], span: Span) -> np.ndarray:
         """Events depend on no cell, so threads can share even one quiet trial's."""
         drive, key = self._plan.drive, self._plan.key
         shape = len(trials), span.windows, ceil_div(drive.cells.size, WIDTH) * WIDTH
         events = np.full(shape, self._plan.model.stimulated, np.uint32)
-        shares = max(1, min(self._threads // len(trials), events.size // _EVENTS_FOR_A_THREAD))
-        windows = ceil_div(span.windows, shares)
+        tasks = max(1, min(self._threads // len(trials), events.size // _EVENTS_FOR_A_THREAD))
+        windows = ceil_div(span.windows, tasks)
 
         def draw(job: int) -> None:
-            trial, first = job // shares, job % shares * windows
+            trial, first = job // tasks, job % tasks * windows
             start = span.start + first * span.window
             stop = min(span.stop, start + windows * span.window)
             stimulate(drive, key, trials[trial], start, stop, span.window, events[trial, first:])
 
-        pool.for_each(draw, len(trials) * shares, self._threads)
+        pool.for_each(draw, len(trials) * tasks, self._threads)
         return events
 
     def _work(
         self,
-        wiring: Wiring,
+        projection: Projection,
         states: np.ndarray,
         trial: int,
         events: np.ndarray,
@@ -246,31 +249,35 @@ class Cpu:
         before: Log,
         log: Log,
         counters: np.ndarray,
-        home: int,
+        home_part: int,
         traces: np.ndarray | None = None,
     ) -> None:
-        plan, state, wires = self._plan, states[trial], wiring.wires
+        plan, state, fanout = self._plan, states[trial], projection.fanout
         if plan.variants:
-            wires = wires._replace(silences=plan.silences[plan.silenced(span.trials[trial])])
+            fanout = fanout._replace(silences=plan.silences[plan.silenced(span.trials[trial])])
         clock = Clock(span.start, span.stop, span.window, plan.delay, plan.refractory)
         self._kernel(
-            state, state.view(plan.model.whole), self._constants, wiring.targets.cells, wires,
-            wiring.targets.driven, events, clock, before, log, counters, home,
+            state, state.view(plan.model.int_dtype), self._constants, projection.targets.cells, fanout,
+            projection.targets.driven, events, clock, before, log, counters, home_part,
             np.empty((0, 0), state.dtype) if traces is None else traces,
         )  # fmt: skip
 
     def levels(self, group: Group, state: np.ndarray | None) -> np.ndarray:
         graph, bound, cells = self._graph, self._plan.bound, group.cells
         assert bound is not None
-        peaks = np.full((1, cells.size), bound.lone_peak) if state is None else state[:, PEAK, : cells.size]
+        peaks = (
+            np.full((1, cells.size), bound.single_spike_peak)
+            if state is None
+            else state[:, PEAK, : cells.size]
+        )
         peaks = np.multiply(peaks.T, bound.scale, dtype=np.float64, order="C")  # [cell, trial]
-        whole = graph.rows, graph.edges, graph.shift, cells
-        found = subgraph.levels(*whole, peaks.max(axis=1), self._sums)
+        full = graph.rows, graph.edges, graph.shift, cells
+        levels = subgraph.levels(*full, peaks.max(axis=1), self._sums)
         if peaks.shape[1] > 1:
-            doubtful = np.flatnonzero((found >= DOUBTFUL_LEVEL) & (group.place < 0))
-            if doubtful.size * peaks.shape[1] <= MAX_DOUBTS:
-                subgraph.lower(*whole, peaks, doubtful, self._sums, found)
-        return found
+            borderline = np.flatnonzero((levels >= BORDERLINE_LEVEL) & (group.local < 0))
+            if borderline.size * peaks.shape[1] <= MAX_BORDERLINE:
+                subgraph.tighten_levels(*full, peaks, borderline, self._sums, levels)
+        return levels
 
     def excited(self, group: Group, state: np.ndarray) -> bool:
         return not float(state[:, G].max()) < self._plan.safe_g

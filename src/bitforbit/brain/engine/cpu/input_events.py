@@ -41,7 +41,7 @@ def stimulate(
             index = (step - start) // window
             while any_rate and step < end:
                 now = start + index * window
-                until, found = min(now + window, end), load(events, index * row + block)
+                until, word = min(now + window, end), load(events, index * row + block)
                 # Shifted by 3, since a counter's steps may begin before now.
                 wanted = (1 << until - now) - (1 << step - now) << 3
                 for quad in range(step >> 2, (until + 3) >> 2):
@@ -52,13 +52,13 @@ def stimulate(
                         (wanted & 4 << at) >> 3,
                         (wanted & 8 << at) >> 3,
                     )
-                    (found,) = _draw(found, _philox((low, high, quad, trial), key), load(limits, 0), bits)
-                store(events, index * row + block, found)
+                    (word,) = _draw(word, _philox((low, high, quad, trial), key), load(limits, 0), bits)
+                store(events, index * row + block, word)
                 index, step = index + 1, until
             segment, step = segment + 1, end
 
-    for number in range(driven if drive.events.size else 0):
-        first = number << 32 | start
-        for at in range(rank(drive.events, first), rank(drive.events, number << 32 | stop)):
+    for drive_index in range(driven if drive.events.size else 0):
+        first = drive_index << 32 | start
+        for at in range(rank(drive.events, first), rank(drive.events, drive_index << 32 | stop)):
             index, slot = divmod(drive.events[at] - first, window)
-            events[index, number] |= 1 << slot
+            events[index, drive_index] |= 1 << slot

@@ -1,4 +1,4 @@
-"""CPU kernels that walk the connectome's rows: the wiring between two groups, and the bounds."""
+"""CPU kernels that walk the connectome's rows: the edges between two groups, and the voltage bounds."""
 
 import numpy as np
 
@@ -20,25 +20,25 @@ def induce(
     shift: int,
     sources: np.ndarray,
     members: np.ndarray,
-    place: np.ndarray,
+    local: np.ndarray,
     size: int,
-    kept_rows: np.ndarray,
-    kept_edges: np.ndarray,
+    new_rows: np.ndarray,
+    new_edges: np.ndarray,
 ) -> None:
-    """Copy, from index `size` on, the sources' edges whose target has a place, and aim them at that place.
+    """Copy, from index `size` on, the sources' edges whose target is in a group, with its local index.
 
-    `members` has a bit for each cell that has one. Unlike the places, it fits in the first cache.
+    `members` has a bit for each cell of the group. Unlike `local`, it fits in the L1 cache.
     """
     mask = (1 << shift) - 1
     for i in range(sources.size):
         _prefetch_row(rows, edges, sources[min(i + 1, sources.size - 1)])
-        kept_rows[i, 0] = size
+        new_rows[i, 0] = size
         for at in range(np.uint64(rows[sources[i], 0]), np.uint64(rows[sources[i], 1])):
-            edge = kept_edges[np.uint64(size)] = edges[at]  # A branch here would be a coin toss.
+            edge = new_edges[np.uint64(size)] = edges[at]  # A branch here would be unpredictable.
             size += members[np.uint64((edge & mask) >> 3)] >> (edge & mask & 7) & 1
-        kept_rows[i, 1] = size
-        for at in range(np.uint64(kept_rows[i, 0]), np.uint64(size)):
-            kept_edges[at] = kept_edges[at] & ~mask | place[np.uint64(kept_edges[at] & mask)]
+        new_rows[i, 1] = size
+        for at in range(np.uint64(new_rows[i, 0]), np.uint64(size)):
+            new_edges[at] = new_edges[at] & ~mask | local[np.uint64(new_edges[at] & mask)]
 
 
 @kernel
@@ -74,38 +74,38 @@ def levels(
             for at in range(np.uint64(begin), np.uint64(end)):
                 target = np.uint64(edges[at] & mask)
                 sums[target] = min(sums[target] + peak * (edges[at] >> shift), 2 * unit - 1)
-    found = np.empty(sums.size, np.uint8)
+    result = np.empty(sums.size, np.uint8)
     for cell in range(sums.size):
-        found[cell], sums[cell] = sums[cell] >> UNIT_BITS - LEVEL_BITS, 0
-    return found
+        result[cell], sums[cell] = sums[cell] >> UNIT_BITS - LEVEL_BITS, 0
+    return result
 
 
 @kernel
-def lower(
+def tighten_levels(
     rows: np.ndarray,
     edges: np.ndarray,
     shift: int,
     cells: np.ndarray,
     peaks: np.ndarray,
     targets: np.ndarray,
-    numbers: np.ndarray,
-    found: np.ndarray,
+    ranks: np.ndarray,
+    result: np.ndarray,
 ) -> None:
-    """Sum some targets' bounds for each trial apart, since sources seldom all peak in the same one.
+    """Sum some targets' bounds for each trial separately, since sources seldom all peak in the same one.
 
-    `peaks` is [cell, trial]. `numbers` is all zero, before and after.
+    `peaks` is [cell, trial]. `ranks` is all zero, before and after.
     """
     mask, sums = (1 << shift) - 1, np.zeros((targets.size + 1, peaks.shape[1]))
-    for number, target in enumerate(targets):
-        numbers[target] = number + 1
+    for rank, target in enumerate(targets):
+        ranks[target] = rank + 1
     for i in range(cells.size if targets.size else 0):
         begin, end = rows[cells[i], 0], rows[cells[i], 1]
         if begin < end and edges[begin] > 0 and peaks[i].max() > 0:
             for edge in edges[begin:end]:
-                if numbers[edge & mask]:
-                    own, weight = sums[numbers[edge & mask]], edge >> shift
-                    for trial in range(own.size):
-                        own[trial] += peaks[i, trial] * weight
-    for number, target in enumerate(targets):
-        level = sums[number + 1].max() / (1 << UNIT_BITS - LEVEL_BITS)  # The scale's margin covers rounding.
-        numbers[target], found[target] = 0, min(level, found[target])
+                if ranks[edge & mask]:
+                    row, weight = sums[ranks[edge & mask]], edge >> shift
+                    for trial in range(row.size):
+                        row[trial] += peaks[i, trial] * weight
+    for rank, target in enumerate(targets):
+        level = sums[rank + 1].max() / (1 << UNIT_BITS - LEVEL_BITS)  # The scale's margin covers rounding.
+        ranks[target], result[target] = 0, min(level, result[target])

@@ -1,4 +1,4 @@
-"""Whether a busy trial suits `kernels/sweeps.cu`, and the lists of edges that it keeps on chip."""
+"""Decides whether a busy trial suits `kernels/step_resident.cu`, and builds the edge lists that it needs."""
 
 import math
 from dataclasses import dataclass
@@ -6,105 +6,125 @@ from typing import Any
 
 import numpy as np
 
-from bitforbit.brain.engine.cuda.source import DEALT_TOGETHER, SOURCE_BITS, STRETCH, SWEEP_THREADS, SWEEPERS
-from bitforbit.brain.engine.cuda.subgraph import Groups, Wiring, ceil
+from bitforbit.brain.engine.cuda.source import (
+    SOURCE_BITS,
+    SOURCES_PER_BLOCK,
+    SWEEP_THREADS,
+    SWEEPERS,
+    WARP_ENTRIES,
+)
+from bitforbit.brain.engine.cuda.subgraph import DeviceGraph, Projection
+from bitforbit.brain.engine.plan import Plan
 from bitforbit.brain.models import SPIKES
 from bitforbit.core.cuda import Array
 from bitforbit.core.sizes import ceil_div
 
-# These decide speed alone.
-MIN_WINDOWS = 128  # that repay making the lists
-MAX_STREAMED = 0.5  # of a list, over its part that stays on chip
-SPARE_STRAYS = 512  # that a launch bears, beyond the usual few a window
+MAX_STREAMED = 0.5  # of a list, over its part that stays in shared memory; it decides speed alone
 _VECTOR = 16  # bytes
 
 
 @dataclass(frozen=True, eq=False)
-class Lists:
+class EdgeLists:
     """The kernel's arguments of the same names. `entries` is its `lists`, as [block, vector, 4]."""
 
     parts: int
     part_size: int
-    spots: Array
-    stretches: Array
+    byte_offsets: Array
+    sections: Array
     entries: Array
     lengths: Array
-    held: int
+    on_chip_vectors: int
     table_bytes: int
     shared_bytes: int
 
 
-class Sweeping(Groups):
-    def _lists(self, wiring: Wiring, state: Array, windows: int) -> Lists | None:
-        """The wiring's lists for the cells that have fired, or None where the tiles are better."""
-        if wiring.lists or wiring.pause > 0 or windows < MIN_WINDOWS:
-            return wiring.lists
-        plan, group = self._plan, wiring.targets
+class ResidentEdges:
+    def __init__(self, graph: DeviceGraph, kernels: Any, plan: Plan, shift: int) -> None:
+        self._gpu, self._memory = graph.gpu, graph.memory
+        self._kernels, self._plan, self._shift = kernels, plan, shift
+
+    def lists(self, projection: Projection, state: Array, windows: int) -> EdgeLists | None:
+        """The lists for the cells that have fired, or None where `step_dense` is better."""
+        plan, group = self._plan, projection.targets
+        if (
+            projection.resident_edges
+            or projection.dense_windows > 0
+            or windows < plan.tuning.min_resident_windows
+        ):
+            return projection.resident_edges
         blocks = max(1, min(self._gpu.multiprocessors, group.cells.size // 32))
-        part_size = ceil(group.cells.size, 32 * blocks) * 32
+        part_size = ceil_div(group.cells.size, 32 * blocks) * 32
         if 0 < part_size <= SWEEPERS and plan.delay == plan.window:
-            spikes = self.read(group, state, slice(SPIKES, SPIKES + 1))[:, 0].view(plan.model.whole)
-            wiring.fired = spikes.any(axis=0) | wiring.fired
-            if not wiring.fired.any():
+            row = self._gpu.download_columns(state, slice(SPIKES * group.padded, (SPIKES + 1) * group.padded))
+            spikes = row.view(plan.model.int_dtype)[:, : group.cells.size]
+            projection.fired = spikes.any(axis=0) | projection.fired
+            if not projection.fired.any():
                 return None
-            wiring.lists = self._dealt(wiring, blocks, part_size)
-        wiring.pause = 0 if wiring.lists else math.inf  # The cells that have fired only get more.
-        return wiring.lists
+            projection.resident_edges = self._built(projection, blocks, part_size)
+        # Lists that do not fit now never will, since the cells that have fired only become more.
+        projection.dense_windows = 0 if projection.resident_edges else math.inf
+        return projection.resident_edges
 
-    def _unlist(self, wiring: Wiring, windows: int, fresh: bool) -> None:
-        """After a launch that strays have ended. If the lists were new, activity is still spreading."""
-        wiring.lists, wiring.pause = None, 2 * MIN_WINDOWS if fresh and windows < MIN_WINDOWS else 0
+    def discard(self, projection: Projection, windows: int, were_new: bool) -> None:
+        """After overflow spikes ended a launch. If new lists lasted so briefly, activity is spreading."""
+        enough = self._plan.tuning.min_resident_windows
+        projection.resident_edges = None
+        projection.dense_windows = 2 * enough if were_new and windows < enough else 0
 
-    def _dealt(self, wiring: Wiring, blocks: int, part_size: int) -> Lists | None:
-        memory, marks = self._memory, np.zeros(part_size * blocks, bool)
-        marks[: wiring.fired.size] = wiring.fired  # A cell's number is `thread * blocks + block`.
-        marks = np.ascontiguousarray(marks.reshape(part_size, blocks).T)
-        ranks = np.cumsum(marks, axis=1, dtype=np.int32)
-        stretches = np.cumsum([blocks, *ceil_div(ranks[:, -1], _VECTOR)], dtype=np.int32)
-        table_bytes = _VECTOR * int(stretches[-1])
+    def _built(self, projection: Projection, blocks: int, part_size: int) -> EdgeLists | None:
+        memory, fired = self._memory, np.zeros(part_size * blocks, bool)
+        fired[: projection.fired.size] = projection.fired  # A cell's index is `thread * blocks + block`.
+        fired = np.ascontiguousarray(fired.reshape(part_size, blocks).T)
+        ranks = np.cumsum(fired, axis=1, dtype=np.int32)
+        sections = np.cumsum([blocks, *ceil_div(ranks[:, -1], _VECTOR)], dtype=np.int32)
+        table_bytes = _VECTOR * int(sections[-1])
         fixed_bytes = table_bytes + 4 * (self._plan.window * part_size + 32)
-        fitting = (self._kernels.sweeps.most_shared_bytes - fixed_bytes) // _VECTOR
+        fitting = (self._kernels.step_resident.most_shared_bytes - fixed_bytes) // _VECTOR
         if table_bytes > 1 << SOURCE_BITS or fitting <= 0:
             return None
 
-        spots, listed = ranks * marks - 1, np.full(table_bytes, -1, np.int32)
-        block, thread = np.divmod(owners := np.flatnonzero(marks), part_size)
-        listed[_VECTOR * stretches[block] + spots.take(owners)] = thread * blocks + block
-        if not (made := self._entries(wiring, memory.upload(listed), blocks, fitting * (1 + MAX_STREAMED))):
+        byte_offsets, listed = ranks * fired - 1, np.full(table_bytes, -1, np.int32)
+        block, thread = np.divmod(owners := np.flatnonzero(fired), part_size)
+        listed[_VECTOR * sections[block] + byte_offsets.take(owners)] = thread * blocks + block
+        if not (
+            made := self._entries(projection, memory.upload(listed), blocks, fitting * (1 + MAX_STREAMED))
+        ):
             return None
-        held = min(made[0].shape[1], fitting)
-        places = memory.upload(spots), memory.upload(stretches)
-        return Lists(blocks, part_size, *places, *made, held, table_bytes, fixed_bytes + _VECTOR * held)
+        on_chip = min(made[0].shape[1], fitting)
+        table = memory.upload(byte_offsets), memory.upload(sections)
+        return EdgeLists(
+            blocks, part_size, *table, *made, on_chip, table_bytes, fixed_bytes + _VECTOR * on_chip
+        )
 
     def _entries(
-        self, wiring: Wiring, listed: Array, blocks: int, most_vectors: float
+        self, projection: Projection, listed: Array, blocks: int, max_vectors: float
     ) -> tuple[Array, Array] | None:
         """The lists and their lengths, unless one is too long. `listed` has the cell of each byte, or -1."""
-        memory, kernels, batches = self._memory, self._kernels, listed.size // DEALT_TOGETHER
+        memory, kernels, batches = self._memory, self._kernels, listed.size // SOURCES_PER_BLOCK
         offsets, lengths = memory.empty((batches, blocks), np.int32), memory.empty(blocks, np.int32)
-        longest = memory.zeros(1, np.int64)
-        dealing = wiring.rows, wiring.edges, self._graph.shift, listed, blocks, offsets, longest
-        kernels.deal(batches, 32 * DEALT_TOGETHER, *dealing, None, 0, shared_bytes=4 * blocks)
+        longest, threads = memory.zeros(1, np.int64), 32 * SOURCES_PER_BLOCK
+        arguments = projection.rows, projection.edges, self._shift, listed, blocks, offsets, longest
+        kernels.partition_edges(batches, threads, *arguments, None, 0, shared_bytes=4 * blocks)
         kernels.sum_counts(blocks, SWEEP_THREADS, offsets, batches, lengths, longest)
-        room = max(1, ceil(int(self._gpu.download(longest)[0]), STRETCH)) * STRETCH
-        if room // 4 > most_vectors:
+        capacity = max(1, ceil_div(int(self._gpu.download(longest)[0]), WARP_ENTRIES)) * WARP_ENTRIES
+        if capacity // 4 > max_vectors:
             return None
-        entries = memory.zeros((blocks, room // 4, 4), np.uint32)
-        kernels.deal(batches, 32 * DEALT_TOGETHER, *dealing, entries, room, shared_bytes=4 * blocks)
-        kernels.spread(entries.size // STRETCH, STRETCH, entries)
+        entries = memory.zeros((blocks, capacity // 4, 4), np.uint32)
+        kernels.partition_edges(batches, threads, *arguments, entries, capacity, shared_bytes=4 * blocks)
+        kernels.balance_banks(entries.size // WARP_ENTRIES, WARP_ENTRIES, entries)
         return entries, lengths
 
-    def _sweep(self, lists: Lists, cells: int, trials: list[list[Any]]) -> Array:
-        """Launches each trial with its first arguments. Returns the windows that each will have taken."""
+    def launch(self, lists: EdgeLists, cells: int, trials: list[list[Any]]) -> Array:
+        """Launch each trial with its first arguments. Returns the windows that each will have taken."""
         memory, count = self._memory, len(trials)
         exchange = memory.zeros((count, 2 * lists.table_bytes), np.uint8)
-        logged, swept = memory.zeros(count, np.uint32), memory.empty(count, np.int32)
+        logged, windows_done = memory.zeros(count, np.uint32), memory.empty(count, np.int32)
         for trial, first in enumerate(trials):
-            self._kernels.sweeps(
+            self._kernels.step_resident(
                 lists.parts, SWEEP_THREADS,
-                *first, cells, lists.spots, lists.stretches, lists.entries, lists.lengths,
-                lists.entries.shape[1], lists.held, exchange.at(trial * exchange.shape[1]), SPARE_STRAYS,
-                logged.at(trial), swept.at(trial),
+                *first, cells, lists.byte_offsets, lists.sections, lists.entries, lists.lengths,
+                lists.entries.shape[1], lists.on_chip_vectors, exchange.at(trial * exchange.shape[1]),
+                self._plan.tuning.overflow_budget, logged.at(trial), windows_done.at(trial),
                 shared_bytes=lists.shared_bytes, cooperative=True,
             )  # fmt: skip
-        return swept
+        return windows_done

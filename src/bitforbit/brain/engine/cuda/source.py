@@ -11,17 +11,17 @@ from bitforbit.brain.models.parameters import Parameters
 from bitforbit.core import lanes, nvrtc, rng
 
 TILE_THREADS = SWEEP_THREADS = 1024
-SWEEPERS = SWEEP_THREADS - 64  # One warp is left to write the log, and one for the strays.
-SOURCE_BITS, TARGET_BITS = 15, 10  # of an entry in a sweep's list
-STRETCH = 128  # entries that a warp loads at once
-DEALT_TOGETHER = 16  # listed cells
-USUAL_STRAYS = 4  # in a window
+SWEEPERS = SWEEP_THREADS - 64  # One warp is left to write the log, and one for overflow spikes.
+SOURCE_BITS, TARGET_BITS = 15, 10  # of an entry in the lists of `step_resident`
+WARP_ENTRIES = 128  # entries that a warp loads at once
+SOURCES_PER_BLOCK = 16  # of `partition_edges`
+USUAL_OVERFLOWS = 4  # in a window
 ALARM = 1 << 15  # more than a GPU has multiprocessors
 
 KERNELS = Path(__file__).with_name("kernels")
 _FILES = (
-    "hardware.cuh", "cell.cuh", "groups.cu", "bounds.cu", "replay.cu", "blocks.cu", "tiles.cu", "lists.cu",
-    "sweeps.cu",
+    "hardware.cuh", "neuron.cuh", "subgraph.cu", "bounds.cu", "replay.cu", "step_sparse.cu", "step_dense.cu",
+    "resident_edges.cu", "step_resident.cu",
 )  # fmt: skip
 
 
@@ -29,24 +29,25 @@ def generated(
     model: models.Model,
     window: int,
     edge: np.dtype,
-    once: bool,
+    fires_once: bool,
     block_threads: int,
     variants: bool = False,
-    crowded: bool = False,
+    oversubscribed: bool = False,
 ) -> str:
-    """`once`: no cell can fire twice in a window. `block_threads`: the most that `blocks` is given.
+    """The constants, types and model programs that precede the kernels.
 
-    `crowded`: there are more trials than multiprocessors.
+    `fires_once`: no cell can fire twice in a window. `block_threads`: the most that `step_sparse` is given.
+    `variants`: trials differ in their silencing. `oversubscribed`: trials outnumber the multiprocessors.
     """
-    own = model.constants(Parameters()).size
-    names = [f"c{i}" for i in range(own + 4)]
-    rows = ("V", "G", "READY", "SPIKES", "EFFECT_V", "EFFECT_G", "PEAK", "ROWS", "NEVER")
+    model_constants = model.constants(Parameters()).size
+    names = [f"c{i}" for i in range(model_constants + 4)]
+    rows = ("V", "G", "REFRACTORY_END", "SPIKES", "PSP_V", "PSP_G", "PEAK", "ROWS", "NEVER")
     constants = {name: getattr(models, name) for name in rows} | {
         "WINDOW": window,
-        "ONCE": int(once),
+        "FIRES_ONCE": int(fires_once),
         "VARIANTS": int(variants),
-        "CROWDED": int(crowded),
-        "MODEL_CONSTANTS": own,
+        "OVERSUBSCRIBED": int(oversubscribed),
+        "MODEL_CONSTANTS": model_constants,
         "CELL_BITS": spike_log.CELL_BITS,
         "UNIT_BITS": voltage_bound.UNIT_BITS,
         "LEVEL_BITS": voltage_bound.LEVEL_BITS,
@@ -56,9 +57,9 @@ def generated(
         "SWEEPERS": SWEEPERS,
         "SOURCE_BITS": SOURCE_BITS,
         "TARGET_BITS": TARGET_BITS,
-        "DEALT_TOGETHER": DEALT_TOGETHER,
-        "STRETCH": STRETCH,
-        "USUAL_STRAYS": USUAL_STRAYS,
+        "SOURCES_PER_BLOCK": SOURCES_PER_BLOCK,
+        "WARP_ENTRIES": WARP_ENTRIES,
+        "USUAL_OVERFLOWS": USUAL_OVERFLOWS,
         "ALARM": ALARM,
         "ROW_ALIGNMENT": synapses.ROW_ALIGNMENT,
     }
@@ -67,15 +68,8 @@ def generated(
     lines += [f"typedef {lanes.C_TYPES[model.dtype]} Real;", f"typedef {lanes.C_TYPES[edge]} Edge;"]
     lines.append(f"#define CONSTANT_PARAMETERS Real {', Real '.join(names)}")
     lines.append(f"#define CONSTANTS {{{', '.join(names)}}}")
-    programs = (
-        model.step,
-        model.drift,
-        model.settle,
-        voltage_bound.track(model.dtype),
-        rng.PHILOX,
-        input_events.DRAW,
-    )
-    lines += map(lanes.to_cuda, programs)
+    steps = model.step, model.subthreshold, model.apply_reset, voltage_bound.track(model.dtype)
+    lines += map(lanes.to_cuda, (*steps, rng.PHILOX, input_events.DRAW))
     return "\n".join(lines)
 
 
@@ -84,10 +78,10 @@ def source(
     model: models.Model,
     window: int,
     edge: np.dtype,
-    once: bool,
+    fires_once: bool,
     block_threads: int,
     variants: bool = False,
-    crowded: bool = False,
+    oversubscribed: bool = False,
 ) -> str:
-    before = generated(model, window, edge, once, block_threads, variants, crowded)
-    return nvrtc.joined(before, (KERNELS / name for name in _FILES))
+    preamble = generated(model, window, edge, fires_once, block_threads, variants, oversubscribed)
+    return nvrtc.joined(preamble, (KERNELS / name for name in _FILES))

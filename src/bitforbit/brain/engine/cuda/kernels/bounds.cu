@@ -1,15 +1,15 @@
-// How near threshold the kept cells can have brought the others. See bound.py.
+// Upper bounds on the voltage of the cells that are not simulated. See voltage_bound.py.
 
 // What one edge adds to its target's bound. The peak is in the bound's unit.
-__device__ __forceinline__ Bits share(double peak, Edge edge, int shift) {
+__device__ __forceinline__ Bits contribution(double peak, Edge edge, int shift) {
     return peak > 0 ? (Bits)min(peak * (int)(edge >> shift), (double)(1 << UNIT_BITS)) + 1 : 0;
 }
 
-// A warp raises the bounds of one row's targets, from one peak of its source to a higher one.
-// Given `place`, a lane returns whether it left a target that has none at threshold.
+// A warp raises the bounds of one row's targets, as its source's peak rises from `from` to `to`.
+// Given `local`, a lane returns whether it brought the bound of a cell that is not simulated to threshold.
 template <int AT_ONCE>  // The longest row sets the time, so its loads overlap as far as registers allow.
 __device__ __forceinline__ bool raise_bounds(const Edge* __restrict__ edges, int shift, int2 range, double from,
-                                             double to, const int* __restrict__ place, Bits* sums) {
+                                             double to, const int* __restrict__ local, Bits* sums) {
     bool reached = false;
 #pragma unroll 1
     for (int base = range.x + threadIdx.x % 32; base < range.y; base += 32 * AT_ONCE) {
@@ -18,14 +18,14 @@ __device__ __forceinline__ bool raise_bounds(const Edge* __restrict__ edges, int
 #pragma unroll
         for (int i = 0; i < AT_ONCE; ++i) loaded[i] = base + 32 * i < range.y ? edges[base + 32 * i] : 0;
         if (loaded[0] < 0) break;  // A cell's edges all have its sign.
-        auto rise = [&](int i) { return share(to, loaded[i], shift) - share(from, loaded[i], shift); };
+        auto rise = [&](int i) { return contribution(to, loaded[i], shift) - contribution(from, loaded[i], shift); };
 #pragma unroll
         for (int i = 0; i < AT_ONCE; ++i)
             if (loaded[i] > 0) before[i] = atomicAdd(&sums[target_of(loaded[i], shift)], rise(i));
 #pragma unroll
         for (int i = 0; i < AT_ONCE; ++i)
-            if (place && loaded[i] > 0 && before[i] + rise(i) >> UNIT_BITS)
-                reached |= place[target_of(loaded[i], shift)] < 0;
+            if (local && loaded[i] > 0 && before[i] + rise(i) >> UNIT_BITS)
+                reached |= local[target_of(loaded[i], shift)] < 0;
     }
     return reached;
 }
@@ -33,19 +33,19 @@ __device__ __forceinline__ bool raise_bounds(const Edge* __restrict__ edges, int
 // A warp for each source, whose peak is the highest of all trials.
 extern "C" __global__ void bounds(const int2* __restrict__ rows, const Edge* __restrict__ edges, Int shift,
                                   const int* __restrict__ cells, Int count, const Real* __restrict__ states,
-                                  Int trials, Int padded, double least_peak, double scale, Bits* sums) {
+                                  Int trials, Int padded, double min_peak, double scale, Bits* sums) {
     const Int source = thread_index() / 32;
     if (source >= count) return;
-    double peak = least_peak;
+    double peak = min_peak;
     for (Int trial = threadIdx.x % 32; trial < trials; trial += 32)
         peak = max(peak, (double)states[(trial * ROWS + PEAK) * padded + source]);
     for (int distance = 16; distance; distance /= 2) peak = max(peak, __shfl_xor_sync(WARP, peak, distance));
     if (peak > 0) raise_bounds<8>(edges, shift, rows[cells[source]], 0, peak * scale, nullptr, sums);
 }
 
-extern "C" __global__ void levels(const Bits* __restrict__ sums, Int count, unsigned char* __restrict__ found) {
+extern "C" __global__ void levels(const Bits* __restrict__ sums, Int count, unsigned char* __restrict__ result) {
     const Int cell = thread_index();
-    if (cell < count) found[cell] = min(sums[cell] >> UNIT_BITS - LEVEL_BITS, 255ull);
+    if (cell < count) result[cell] = min(sums[cell] >> UNIT_BITS - LEVEL_BITS, 255ull);
 }
 
 // Sets `flag` if any cell's g, in any trial, could still raise it to threshold.
@@ -55,35 +55,35 @@ extern "C" __global__ void excited(const Real* __restrict__ states, Int trials, 
     if (trial < trials && at < count && !(states[(trial * ROWS + G) * padded + at] < safe_g)) *flag = 1;
 }
 
-// What a kernel takes to watch the bounds itself, after every `leg` of windows. `sums` holds them at its start.
-#define WATCHING                                                                                              \
-    Int leg, const int2 *__restrict__ whole_rows, const Edge *__restrict__ whole_edges,                       \
-        const int *__restrict__ place, double scale, Bits *sums, int *verdicts
+// The arguments with which a kernel checks the bounds itself, every `check_windows`. `sums` holds them at its start.
+#define MONITORING                                                                                \
+    Int check_windows, const int2 *__restrict__ graph_rows, const Edge *__restrict__ graph_edges, \
+        const int *__restrict__ local, double scale, Bits *sums, int *checks
 
 // All lanes of a warp call this, each with a cell whose peak may have risen. Returns what `raise_bounds` does.
 __device__ __forceinline__ bool raise_from(const int2* rows, const Edge* edges, int shift, const int* cell, double from,
-                                           double to, const int* place, Bits* sums) {
-    const int2 own = to > from ? rows[*cell] : make_int2(0, 0);
+                                           double to, const int* local, Bits* sums) {
+    const int2 own_row = to > from ? rows[*cell] : make_int2(0, 0);
     bool reached = false;
     for (unsigned lanes = __ballot_sync(WARP, to > from); lanes; lanes &= lanes - 1) {
         const int lane = __ffs(lanes) - 1;
-        const int2 range = make_int2(__shfl_sync(WARP, own.x, lane), __shfl_sync(WARP, own.y, lane));
+        const int2 range = make_int2(__shfl_sync(WARP, own_row.x, lane), __shfl_sync(WARP, own_row.y, lane));
         reached |= raise_bounds<4>(edges, shift, range, __shfl_sync(WARP, from, lane), __shfl_sync(WARP, to, lane),
-                                   place, sums);
+                                   local, sums);
     }
     return reached;
 }
 
-// All threads of all `blocks` call this as they would that. They all learn whether some skipped cell's
-// bound has reached threshold: `verdict` counts the blocks that came, and in ALARMs those that saw one.
-__device__ __noinline__ bool alarmed(const int2* rows, const Edge* edges, int shift, const int* cell, double from,
-                                     double to, const int* place, Bits* sums, int* verdict, int blocks) {
-    bool reached = raise_from(rows, edges, shift, cell, from, to, place, sums);
+// All threads of all `blocks` call this, with the arguments of `raise_from`, and learn whether some skipped cell's
+// bound has reached threshold. Each block adds 1 to `check` on arriving, and ALARM more if it saw such a cell.
+__device__ __noinline__ bool bound_reached(const int2* rows, const Edge* edges, int shift, const int* cell, double from,
+                                     double to, const int* local, Bits* sums, int* check, int blocks) {
+    bool reached = raise_from(rows, edges, shift, cell, from, to, local, sums);
     reached = __syncthreads_or(reached);
     int seen = 0;
     if (threadIdx.x == 0) {
-        atomicAdd(verdict, 1 + reached * ALARM);
-        for (int polls = 0; (seen = peek(verdict)) % ALARM < blocks; ++polls)
+        atomicAdd(check, 1 + reached * ALARM);
+        for (int polls = 0; (seen = load_relaxed(check)) % ALARM < blocks; ++polls)
             if (polls == MAX_POLLS) __trap();
     }
     return __syncthreads_or(seen >= ALARM);

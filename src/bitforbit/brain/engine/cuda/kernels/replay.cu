@@ -9,26 +9,26 @@ extern "C" __global__ void stimulate(unsigned* __restrict__ events, Int count, c
                                      Int key_high) {
     const Int index = thread_index();
     if (index >= count) return;
-    const int number = index % driven, now = start + index / driven % windows * WINDOW;
+    const int drive_index = index % driven, now = start + index / driven % windows * WINDOW;
     const int end = min(now + WINDOW, (int)stop);
     const unsigned trial = trials[index / driven / windows];
     const unsigned key[2] = {(unsigned)key_low, (unsigned)key_high};
 
-    unsigned found = STIMULATED;
+    unsigned word = STIMULATED;
     for (int segment = rank(stops, segments, (Int)now + 1), from = now; from < end; ++segment) {
         const int to = min((Int)end, stops[segment]);
-        if (const Int limit = limits[segment * column_count + columns[number]])
-            draw_events(found, id_low + number, id_high + number, trial, key, limit, now, from, to);
+        if (const Int limit = limits[segment * column_count + columns[drive_index]])
+            draw_events(word, id_low + drive_index, id_high + drive_index, trial, key, limit, now, from, to);
         from = to;
     }
-    const Int first = (Int)number << 32 | now;
+    const Int first = (Int)drive_index << 32 | now;
     for (int at = rank(timed, timed_count, first); at < timed_count && timed[at] < first + end - now; ++at)
-        found |= 1u << timed[at] - first;
-    events[index] = found;
+        word |= 1u << timed[at] - first;
+    events[index] = word;
 }
 
-// Clear a ring of input. Its steps beyond one delay have yet to arrive, so they get the other lap's tag.
-extern "C" __global__ void blank(Edge* __restrict__ ring, Int count, Int padded, Int ring_windows, Int delay) {
+// Clear a ring of input. Its steps beyond one delay have yet to arrive, so they get the other phase bit.
+extern "C" __global__ void clear_ring(Edge* __restrict__ ring, Int count, Int padded, Int ring_windows, Int delay) {
     const Int index = thread_index();
     if (index < count) ring[index] = index / (padded * WINDOW) % ring_windows * WINDOW + index / 32 % WINDOW >= delay;
 }
@@ -38,7 +38,7 @@ extern "C" __global__ void blank(Edge* __restrict__ ring, Int count, Int padded,
 extern "C" __global__ void scatter(Edge* __restrict__ inputs, Int padded, Int input_windows, Int from, Int to,
                                    const Int* __restrict__ starts, const unsigned* __restrict__ records,
                                    Int log_start, Int log_windows, Int first_window, Int windows,
-                                   const int* __restrict__ place, const int2* __restrict__ rows,
+                                   const int* __restrict__ local, const int2* __restrict__ rows,
                                    const Edge* __restrict__ edges, Int shift, const Int* __restrict__ silences,
                                    Int silence_count, Int delay, Int sharing) {
     const int trial = blockIdx.x / (int)windows, window = first_window + blockIdx.x % (int)windows;
@@ -50,9 +50,9 @@ extern "C" __global__ void scatter(Edge* __restrict__ inputs, Int padded, Int in
         const int cell = records[at] & (1 << CELL_BITS) - 1;
         const int emitted = log_start + window * WINDOW + (records[at] >> CELL_BITS), arrival = emitted + delay;
         if (arrival < from || arrival >= to || silenced(silences, silence_count, cell, emitted)) continue;
-        const int late = arrival - from;
-        Edge* const sums = inputs + input_at(trial * input_windows + late / WINDOW, late % WINDOW, 0, padded);
-        const int2 range = rows[place[cell]];
+        const int offset = arrival - from;
+        Edge* const sums = inputs + input_at(trial * input_windows + offset / WINDOW, offset % WINDOW, 0, padded);
+        const int2 range = rows[local[cell]];
 #pragma unroll 4
         for (int e = range.x + threadIdx.x % lanes; e < range.y; e += lanes)
             add(sums + input_at(0, 0, target_of(edges[e], shift), 0), doubled_weight(edges[e], shift));
@@ -61,25 +61,25 @@ extern "C" __global__ void scatter(Edge* __restrict__ inputs, Int padded, Int in
 
 // Step cells through their inputs, and fill traces[trial, step - start, cell] if given.
 extern "C" __global__ void __launch_bounds__(64)
-    follow(STEPPING, Int cell_count, const Edge* __restrict__ inputs, Real* __restrict__ traces) {
+    replay(STEPPING, Int cell_count, const Edge* __restrict__ inputs, Real* __restrict__ traces) {
     const Int trial = thread_index() / padded;
     const int at = thread_index() % padded, row = padded, windows = (stop - start + WINDOW - 1) / WINDOW;
     if (at >= cell_count) return;
     Real* const state = states + trial * ROWS * row + at;
     const Edge* column = inputs + input_at(trial * windows, 0, at, row);
     const Constants constants = CONSTANTS;
-    const int number = numbers[at];
-    const Int draw = VARIANTS && number >= 0 ? draws[trial] : trial;
+    const int drive_index = drive_indices[at];
+    const Int draw = VARIANTS && drive_index >= 0 ? draws[trial] : trial;
     Cell cell(state, row);
 
-    // Few cells follow, so nothing but loading a window ahead hides the latency.
+    // Few cells are replayed, so only loading a window ahead can hide the latency.
     Edge next[WINDOW];
     unsigned next_events;
     auto fetch = [&](int window) {
 #pragma unroll
         for (int slot = 0; slot < WINDOW; ++slot) next[slot] = column[slot * 32];
         column += (Int)row * WINDOW;
-        next_events = number >= 0 ? events[(draw * windows + window) * driven + number] : 0;
+        next_events = drive_index >= 0 ? events[(draw * windows + window) * driven + drive_index] : 0;
     };
     fetch(0);
     for (int window = 0, now = start; window < windows; ++window, now += WINDOW) {
@@ -90,23 +90,23 @@ extern "C" __global__ void __launch_bounds__(64)
         if (window + 1 < windows) fetch(window + 1);
 
         const int steps = min(WINDOW, (int)stop - now);
-        auto seen = [&](int slot, Real v) {
+        auto trace = [&](int slot, Real v) {
             traces[(trial * (stop - start) + now - start + slot) * cell_count + at] = v;
         };
-        cell.account(traces ? cell.advance<false>(arriving, stimuli, now, steps, refractory, constants, seen)
-                            : cell.advance(arriving, stimuli, now, steps, refractory, constants, Unseen()),
+        cell.track_psp(traces ? cell.advance<false>(arriving, stimuli, now, steps, refractory, constants, trace)
+                            : cell.advance(arriving, stimuli, now, steps, refractory, constants, NoTrace()),
                      constants);
     }
     cell.store(state, row);
 }
 
-// Join the trials' logs, which lie `room` apart. offsets[trial] is where each begins, and one more ends them.
-extern "C" __global__ void pack(const Int* __restrict__ starts, const unsigned* __restrict__ records, Int room,
+// Join the trials' logs, which lie `capacity` apart. offsets[trial] is where each begins, and one more ends them.
+extern "C" __global__ void pack(const Int* __restrict__ starts, const unsigned* __restrict__ records, Int capacity,
                                 Int windows, const Int* __restrict__ offsets, Int* __restrict__ packed_starts,
                                 unsigned* __restrict__ packed) {
     const Int trial = blockIdx.x, offset = offsets[trial];
     for (int window = threadIdx.x; window < windows + (trial + 1 == gridDim.x); window += blockDim.x)
         packed_starts[trial * windows + window] = offset + starts[trial * (windows + 1) + window];
     for (Int i = threadIdx.x; i < offsets[trial + 1] - offset; i += blockDim.x)
-        packed[offset + i] = records[trial * room + i];
+        packed[offset + i] = records[trial * capacity + i];
 }

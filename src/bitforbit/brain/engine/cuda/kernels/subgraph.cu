@@ -1,65 +1,65 @@
-// Groups of cells: their states, and the wiring between them.
+// Groups of cells: their states, and the projections between them.
 
-// Note each cell's place in the group, and its number in the drive or -1.
-extern "C" __global__ void enrol(const int* __restrict__ cells, Int count, Int padded,
-                                 const int* __restrict__ driven_cells, Int driven, int* __restrict__ place,
-                                 int* __restrict__ numbers) {
+// Fill in each cell's index in the group, and its index among the driven cells or -1.
+extern "C" __global__ void index_cells(const int* __restrict__ cells, Int count, Int padded,
+                                       const int* __restrict__ driven_cells, Int driven, int* __restrict__ local,
+                                       int* __restrict__ drive_indices) {
     const Int at = thread_index();
     if (at >= padded) return;
-    numbers[at] = -1;
+    drive_indices[at] = -1;
     if (at >= count) return;
-    place[cells[at]] = at;
-    const int number = rank(driven_cells, driven, cells[at]);
-    if (number < driven && driven_cells[number] == cells[at]) numbers[at] = number;
+    local[cells[at]] = at;
+    const int drive_index = rank(driven_cells, driven, cells[at]);
+    if (drive_index < driven && driven_cells[drive_index] == cells[at]) drive_indices[at] = drive_index;
 }
 
-extern "C" __global__ void rest(Real* __restrict__ states, Int trials, Int count, Int padded, double v) {
+extern "C" __global__ void reset_to_rest(Real* __restrict__ states, Int trials, Int count, Int padded, double v) {
     const Int index = thread_index(), at = index % padded;
     if (index >= trials * padded) return;
     Real* const state = states + index / padded * ROWS * padded + at;
     for (int row = 0; row < ROWS; ++row) state[row * padded] = row == V ? v : 0;
-    if (at >= count) *(int*)&state[READY * padded] = NEVER;
+    if (at >= count) *(int*)&state[REFRACTORY_END * padded] = NEVER;
 }
 
 // Copy from one group's state to another's, for the cells that both hold.
-extern "C" __global__ void embed(Real* __restrict__ whole, Int whole_padded, const int* __restrict__ place,
+extern "C" __global__ void embed(Real* __restrict__ to, Int to_padded, const int* __restrict__ local,
                                  const Real* __restrict__ part, Int padded, const int* __restrict__ cells, Int count,
                                  Int rows) {
     const Int index = thread_index(), row = index / count, at = index % count;
-    if (row < rows && place[cells[at]] >= 0) whole[row * whole_padded + place[cells[at]]] = part[row * padded + at];
+    if (row < rows && local[cells[at]] >= 0) to[row * to_padded + local[cells[at]]] = part[row * padded + at];
 }
 
 __device__ __forceinline__ int aligned(int edges) { return (edges + ROW_ALIGNMENT - 1) & -ROW_ALIGNMENT; }
 
-// A warp copies one source's edges whose target has a place, in order, and aims them at that place.
-// tally[0] hands out room for whole rows, and tally[1] counts the edges kept.
+// A warp copies one source's edges whose target is in the group, in order, with the target's local index.
+// counters[0] allocates space for whole rows, and counters[1] counts the edges copied.
 extern "C" __global__ void induce(const int2* __restrict__ rows, const Edge* __restrict__ edges, Int shift,
-                                  const int* __restrict__ sources, Int count, const int* __restrict__ place,
-                                  int2* __restrict__ kept_rows, Edge* __restrict__ kept_edges, int* tally) {
+                                  const int* __restrict__ sources, Int count, const int* __restrict__ local,
+                                  int2* __restrict__ new_rows, Edge* __restrict__ new_edges, int* counters) {
     const Int source = thread_index() / 32;
     const int lane = threadIdx.x % 32;
     if (source >= count) return;
     const int2 range = rows[sources[source]];
-    const int begin = __shfl_sync(WARP, lane == 0 ? atomicAdd(&tally[0], aligned(range.y - range.x)) : 0, 0);
+    const int begin = __shfl_sync(WARP, lane == 0 ? atomicAdd(&counters[0], aligned(range.y - range.x)) : 0, 0);
     int size = begin;
     constexpr int AT_ONCE = 8;  // The longest row sets the time, so its loads overlap.
     for (int base = range.x; base < range.y; base += 32 * AT_ONCE) {
         Edge loaded[AT_ONCE];
-        int places[AT_ONCE];
+        int locals[AT_ONCE];
 #pragma unroll
         for (int i = 0; i < AT_ONCE; ++i) loaded[i] = base + 32 * i + lane < range.y ? edges[base + 32 * i + lane] : 0;
 #pragma unroll
-        for (int i = 0; i < AT_ONCE; ++i) places[i] = loaded[i] ? place[target_of(loaded[i], shift)] : -1;
+        for (int i = 0; i < AT_ONCE; ++i) locals[i] = loaded[i] ? local[target_of(loaded[i], shift)] : -1;
 #pragma unroll
         for (int i = 0; i < AT_ONCE; ++i) {
-            const unsigned kept = __ballot_sync(WARP, places[i] >= 0);
-            const Edge aimed = loaded[i] - target_of(loaded[i], shift) + places[i];
-            if (places[i] >= 0) kept_edges[size + __popc(kept & (1u << lane) - 1)] = aimed;
-            size += __popc(kept);
+            const unsigned inside = __ballot_sync(WARP, locals[i] >= 0);
+            const Edge renumbered = loaded[i] - target_of(loaded[i], shift) + locals[i];
+            if (locals[i] >= 0) new_edges[size + __popc(inside & (1u << lane) - 1)] = renumbered;
+            size += __popc(inside);
         }
     }
-    if (size + lane < aligned(size)) kept_edges[size + lane] = 0;
-    if (lane == 0) kept_rows[source] = make_int2(begin, size), atomicAdd(&tally[1], size - begin);
+    if (size + lane < aligned(size)) new_edges[size + lane] = 0;
+    if (lane == 0) new_rows[source] = make_int2(begin, size), atomicAdd(&counters[1], size - begin);
 }
 
 // cuts[part, source] gets the row's edges into that part of the targets.

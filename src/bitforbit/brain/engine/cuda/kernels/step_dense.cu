@@ -1,4 +1,4 @@
-// One busy trial on the whole GPU.
+// One trial with dense activity, on the whole GPU.
 //
 // Scattered global atomics are too slow, so input is summed in shared memory: a tile is one step of the
 // window and one part of the targets. Each block steps its own cells and publishes their spikes as bit masks,
@@ -24,26 +24,26 @@ struct __align__(16) Edges {
 __device__ __forceinline__ void publish(int* ring, int* sums, int tag) {
     const int4 x = *(int4*)sums;
     *(int4*)sums = make_int4(0, 0, 0, 0);
-    poke((int4*)ring, make_int4(2 * x.x + tag, 2 * x.y + tag, 2 * x.z + tag, 2 * x.w + tag));
+    store_relaxed((int4*)ring, make_int4(2 * x.x + tag, 2 * x.y + tag, 2 * x.z + tag, 2 * x.w + tag));
 }
 
 __device__ __forceinline__ void publish(long long* ring, long long* sums, int tag) {
     const longlong2 x = *(longlong2*)sums;
     *(longlong2*)sums = make_longlong2(0, 0);
-    poke((longlong2*)ring, make_longlong2(2 * x.x + tag, 2 * x.y + tag));
+    store_relaxed((longlong2*)ring, make_longlong2(2 * x.x + tag, 2 * x.y + tag));
 }
 
 // A mask word is `tag << 32 | a bit for each of 32 cells`. Returns the bits of two words.
 __device__ __forceinline__ Bits await_masks(const Bits* pair, unsigned tag) {
 #pragma unroll 1
     for (int polls = 0; polls < MAX_POLLS; ++polls) {
-        const auto [low, high] = peek((const ulonglong2*)pair);
+        const auto [low, high] = load_relaxed((const ulonglong2*)pair);
         if (low >> 32 == tag && high >> 32 == tag) return high << 32 | (unsigned)low;
     }
     __trap();
 }
 
-// A cell's input for a window. The tag is the parity of the ring's lap.
+// A cell's input for a window. The tag is a phase bit, which flips each time the ring wraps around.
 __device__ __forceinline__ void await_input(const Edge* column, int tag, int (&arriving)[WINDOW]) {
     Edge words[WINDOW];
 #pragma unroll 1
@@ -51,7 +51,7 @@ __device__ __forceinline__ void await_input(const Edge* column, int tag, int (&a
         if (polls == MAX_POLLS) __trap();
         int late = 0;
 #pragma unroll
-        for (int slot = 0; slot < WINDOW; ++slot) words[slot] = peek(column + slot * 32);
+        for (int slot = 0; slot < WINDOW; ++slot) words[slot] = load_relaxed(column + slot * 32);
 #pragma unroll
         for (int slot = 0; slot < WINDOW; ++slot) late = or_differing(late, (int)words[slot], tag);
         if (!__any_sync(WARP, late & 1)) break;
@@ -133,7 +133,7 @@ __device__ __forceinline__ void deliver(Tile& tile, const Edge* __restrict__ edg
 }
 
 extern "C" __global__ void __launch_bounds__(TILE_THREADS, 1)
-    tiles(STEPPING, DELIVERING, Edge* ring, Int ring_windows, Bits* masks, Int first_tag, unsigned* logged) {
+    step_dense(STEPPING, DELIVERING, Edge* ring, Int ring_windows, Bits* masks, Int first_tag, unsigned* logged) {
     extern __shared__ __align__(16) char dynamic[];
     __shared__ Tile tile;
     Edge* const sums = (Edge*)dynamic;
@@ -145,7 +145,7 @@ extern "C" __global__ void __launch_bounds__(TILE_THREADS, 1)
     for (int i = thread; i < (int)part_size; i += TILE_THREADS) sums[i] = 0;
     if (thread == 0) tile.spike_count = tile.piece_count = 0;
 
-    int ring_window = 0, lap = 0;
+    int ring_window = 0, phase = 0;
     for (int window = 0, now = start; now < (int)stop; ++window, now += WINDOW) {
         const int steps = min(WINDOW, (int)stop - now);
         const unsigned tag = (int)first_tag + window;
@@ -153,15 +153,16 @@ extern "C" __global__ void __launch_bounds__(TILE_THREADS, 1)
 
 #pragma unroll 1
         for (int at = first_cell + thread; at < last_cell; at += TILE_THREADS) {
-            const int number = numbers[at];
+            const int drive_index = drive_indices[at];
             Cell cell(states + at, row);
-            const unsigned stimuli = number >= 0 ? events[window * (int)driven + number] : 0;
+            const unsigned stimuli = drive_index >= 0 ? events[window * (int)driven + drive_index] : 0;
             int arriving[WINDOW];
-            await_input(ring + input_at(ring_window, 0, at, row), lap, arriving);
-            const unsigned fired = cell.advance(arriving, stimuli, now, steps, refractory, constants, Unseen());
+            await_input(ring + input_at(ring_window, 0, at, row), phase, arriving);
+            const unsigned fired = cell.advance(arriving, stimuli, now, steps, refractory, constants, NoTrace());
             const unsigned mask = transposed(fired);
-            if (thread % 32 < steps) poke((Int*)own_masks + (thread % 32 * words + at / 32), (Int)tag << 32 | mask);
-            cell.account(fired, constants);
+            if (thread % 32 < steps)
+                store_relaxed((Int*)own_masks + (thread % 32 * words + at / 32), (Int)tag << 32 | mask);
+            cell.track_psp(fired, constants);
             cell.store(states + at, row);
         }
         __syncthreads();  // Idle warps that polled already would slow the busy ones' loads.
@@ -198,19 +199,19 @@ extern "C" __global__ void __launch_bounds__(TILE_THREADS, 1)
                         atomicMax(&starts[window + 1], (Int)tile.logged_at + count);
                     }
                     deliver(tile, edges, shift, range, first, part_size, sums);
-                    if (logs && thread < count && tile.logged_at + thread < room)
+                    if (logs && thread < count && tile.logged_at + thread < capacity)
                         records[tile.logged_at + thread] = slot << CELL_BITS | cell;
                 } while (more);
             }
 
             const int late = slot + (int)delay;
-            int arrival = ring_window + late / WINDOW, arrival_lap = lap;
-            if (arrival >= (int)ring_windows) arrival -= ring_windows, arrival_lap ^= 1;
+            int arrival = ring_window + late / WINDOW, arrival_phase = phase;
+            if (arrival >= (int)ring_windows) arrival -= ring_windows, arrival_phase ^= 1;
             Edge* const inputs = ring + input_at(arrival, late % WINDOW, first, row);
 #pragma unroll 2
             for (int i = thread * VECTOR; i < min((int)part_size, row - first); i += TILE_THREADS * VECTOR)
-                publish(inputs + ((i & ~31) * WINDOW + (i & 31)), sums + i, arrival_lap);
+                publish(inputs + ((i & ~31) * WINDOW + (i & 31)), sums + i, arrival_phase);
         }
-        if (++ring_window == (int)ring_windows) ring_window = 0, lap ^= 1;
+        if (++ring_window == (int)ring_windows) ring_window = 0, phase ^= 1;
     }
 }

@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 from package.released.samples import unpacked
 
 from bitforbit import Error, brain
+from bitforbit.brain._simulate import run_request
 from bitforbit.brain.connectome import synthetic
 from bitforbit.brain.results import tables
 from bitforbit.core import manifest
@@ -55,11 +57,61 @@ def test_a_run_in_format_1_still_repeats(tmp_path, device):
         {"record": [720575940600000001], "trials": 3},
         {"stimuli": [], "traces": []},
         {"all_cells": True, "duration_ms": 0.1},
-        {"parameters": {"tau_synapse_ms": 0.001}, "final_state": True},  # It ends in NaN.
     ],
 )
 def test_odd_runs_repeat(simulate, tmp_path, options):
     assert brain.replay(simulate(**options).save(tmp_path / "run"), device="cpu").differences == ()
+
+
+def test_a_run_that_would_now_be_rejected_still_repeats(cns, tmp_path):
+    """It has a stimulus after its end, and unstable time constants that end in NaN."""
+    stimuli = [brain.Poisson(cns.ids[:8], 200), brain.Poisson(cns.ids[:1], 5, start_ms=90)]
+    request = brain.Request.checked(
+        stimuli, 40, "malecns", {"tau_synapse_ms": 0.001}, final_state=True, stored=True
+    )
+    run = run_request(cns, request, device="reference")
+    assert run.final_state.v_mv.isna().any()
+    assert brain.replay(run.save(tmp_path / "run"), device="cpu").differences == ()
+
+
+def test_ignition_is_saved_and_compared(simulate, tmp_path):
+    run = simulate(parameters={"synapse_mv": 1}, trials=2, device="cpu")
+    folder = run.save(tmp_path / "run")
+    saved = manifest.read(folder, "run", 1).body["ignition"]
+    assert saved["ignited"] == replay(folder).run.ignited.tolist() == [True, True]
+    edit_manifest(folder, lambda fields: fields["body"]["ignition"].update(late_spikes=[0, 0]))
+    assert [difference.what for difference in brain.replay(folder).differences] == ["ignition"]
+
+
+@pytest.fixture
+def released(tmp_path):
+    """Synthetic tables in FlyWire's layout, with blank transmitters and photoreceptors, and the run and
+    checkpoint that release 0.1.0 made straight from them under its defaults. Never write it again."""
+    shutil.unpack_archive(Path(__file__).with_name("synthetic-codex-0.1.0.zip"), tmp_path)
+    return tmp_path
+
+
+def test_a_released_run_on_flywire_tables_keeps_its_model_and_transmitters(released):
+    today = brain.load(released / "tables")
+    results = [
+        brain.replay(released / "run", connectome=given) for given in (None, released / "tables", today)
+    ]
+    for result in results:
+        assert result.differences == ()
+        assert (result.run.request.model, result.run.connectome.transmitters) == ("malecns", "labelled")
+        assert result.run.ignited.shape == (2,)
+    assert today.model == "shiu"
+    assert today.digest != results[0].run.connectome.digest
+
+
+def test_a_released_checkpoint_names_the_option_that_gives_its_wiring(released):
+    with pytest.raises(Error, match='Load it with transmitters="labelled"'):
+        brain.Simulation.resume(brain.load(released / "tables"), released / "checkpoint")
+    labelled = brain.load(released / "tables", transmitters="labelled")
+    resumed = brain.Simulation.resume(labelled, released / "checkpoint")
+    spikes = pd.read_parquet(released / "run" / "spikes.parquet").query("trial == 0 and step >= 200")
+    assert resumed.model == "malecns"
+    assert resumed.step(200).tolist() == [(spikes["id"] == cell).sum() for cell in labelled.ids]
 
 
 def test_a_synthetic_brain_is_generated_again(simulate, tmp_path):
@@ -123,7 +175,7 @@ def test_a_table_of_other_types_does_not_pass(run, folder):
 )
 def test_an_edited_manifest_is_told_from_a_faulty_device(folder, edit):
     edit_manifest(folder, edit)
-    assert [each.what for each in replay(folder).differences][:2] == ["manifest.json", "spikes"]
+    assert [difference.what for difference in replay(folder).differences][:2] == ["manifest.json", "spikes"]
 
 
 @pytest.mark.parametrize(
@@ -135,11 +187,12 @@ def test_an_edited_manifest_is_told_from_a_faulty_device(folder, edit):
         (lambda fields: fields["body"]["request"].update(stimuli=[3]), "malformed"),
         (lambda fields: fields["body"]["request"].update(traces={"array": "other"}), "malformed"),
         (lambda fields: fields["body"]["request"].update(trials=-1), "trials is -1"),
+        (lambda fields: fields["body"]["request"].update(trials=10**9), "trials of 400 steps are too many"),
         (lambda fields: fields["body"]["connectome"].update(relative_path=3), "malformed"),
         (lambda fields: fields["files"]["inputs.npz"].update(sha256="0"), "inputs.npz has changed"),
     ],
 )
-def test_a_run_that_cannot_be_repeated_is_refused(folder, edit, message):
+def test_a_run_that_cannot_be_repeated_is_an_error(folder, edit, message):
     edit_manifest(folder, edit)
     with pytest.raises(Error, match=message):
         replay(folder)

@@ -1,4 +1,4 @@
-"""Bad input is refused before any work, with its cause."""
+"""Bad input is rejected before any work, with its cause."""
 
 import numpy as np
 import pytest
@@ -46,10 +46,20 @@ from bitforbit.brain import Events, Poisson, Silence
         (lambda: {"parameters": {"delay": 2}}, "delay_ms"),
         (lambda: {"parameters": {"delay_ms": 0}}, "delay of 1 to"),
         (lambda: {"parameters": {"tau_membrane_ms": 0}}, "tau_membrane_ms is 0"),
+        (lambda: {"stimuli": Poisson([0], 1, start_ms=10)}, "starts at 10 ms, after the trial of 10 ms"),
+        (lambda: {"stimuli": Poisson([0], [1, 2], start_ms=50, bin_ms=1)}, "after the trial"),
+        (lambda: {"stimuli": Silence([0], 200, 700)}, "after the trial"),
+        (lambda: {"stimuli": Events([0, 1], [100, 300])}, "after the trial"),
+        (lambda: {"parameters": {"tau_membrane_ms": 0.02}}, "unstable.*0.02 seconds, give 20"),
+        (lambda: {"parameters": {"tau_synapse_ms": 0.005}}, "unstable.*0.005 seconds, give 5"),
+        (lambda: {"parameters": {"tau_synapse_ms": 0.07}}, "unstable"),
+        (lambda: {"parameters": {"dt_ms": 10, "delay_ms": 10, "refractory_ms": 0}}, "shorten dt_ms"),
+        (lambda: {"trials": 10**9}, "1,000,000"),
+        (lambda: {"trials": 10**6, "duration_ms": 10**6}, "steps in all"),
         (lambda: {"spill_dir": "no/such/folder"}, "not a folder"),
     ],
 )
-def test_refused(arguments, cause):
+def test_bad_input_is_rejected(arguments, cause):
     def work(*_):
         pytest.fail("the simulation began")
 
@@ -57,6 +67,19 @@ def test_refused(arguments, cause):
         brain.simulate(
             circuit([1, 1]), **{"duration_ms": 10, "device": "cpu", "progress": work} | arguments()
         )
+
+
+def test_too_many_spike_counts_are_rejected():
+    with pytest.raises(Error, match="fewer trials"):
+        brain.simulate(circuit([1] * 1000), Poisson(np.arange(1000), 50), trials=10**6)
+
+
+@pytest.mark.parametrize("call", [brain.simulate, brain.prepare, brain.Simulation])
+def test_a_connectome_without_signs_is_rejected(call):
+    edges = {"pre": [1], "post": [2], "weight": [5]}
+    unsigned = brain.Connectome.from_frames({"id": [1, 2], "transmitter": [None, None]}, edges)
+    with pytest.raises(Error, match=r"cannot be simulated.*transmitter"):
+        call(unsigned)
 
 
 def test_a_path_is_no_connectome():

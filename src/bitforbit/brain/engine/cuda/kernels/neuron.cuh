@@ -1,11 +1,11 @@
-// What all kernels share. cuda_source.py puts the constants, the types and the lanes programs before it.
+// What all kernels share. source.py puts the constants, the types and the lanes programs before it.
 
 typedef long long Int;  // every integer argument
 typedef unsigned long long Bits;
 
 constexpr unsigned WARP = 0xffffffffu;
 
-constexpr int SPIKE_LANES = 8;  // that share a row of a few kept cells' wiring
+constexpr int SPIKE_LANES = 8;  // that share one row of edges, which is short among few simulated cells
 
 constexpr int MAX_POLLS = 1 << 26;  // tens of seconds: a bug ends the kernel and does not hang the GPU
 
@@ -16,7 +16,7 @@ __device__ __forceinline__ Int input_at(Int window, int slot, int cell, int padd
     return (window * padded + (cell & ~31)) * WINDOW + slot * 32 + (cell & 31);
 }
 
-// It is doubled, which leaves its lowest bit for the tiles' tag.
+// Input in global memory is doubled, which frees its lowest bit for the phase bit of step_dense.cu.
 __device__ __forceinline__ Edge doubled_weight(Edge edge, int shift) { return (edge >> shift) * 2; }
 
 __device__ __forceinline__ int target_of(Edge edge, int shift) { return (int)(edge & (((Edge)1 << shift) - 1)); }
@@ -41,12 +41,12 @@ __device__ __forceinline__ bool silenced(const Int* __restrict__ silences, int c
     return count && rank(silences, count, ((Int)cell << 32 | step) + 1) & 1;
 }
 
-// Variants are given a pair for each trial instead: how far on its own keys lie, and how many they are.
+// Variants are given a pair for each trial instead: the offset of its own keys, and their number.
 #define CHOOSE_SILENCES(trial) \
     if (VARIANTS) silences += 2 * (trial), silence_count = silences[1], silences += silences[0]
 
 // Add a cell's random events of the steps [from, to), as bits counted from the step `now`.
-__device__ __forceinline__ void draw_events(unsigned& found, const unsigned* id_low, const unsigned* id_high,
+__device__ __forceinline__ void draw_events(unsigned& events, const unsigned* id_low, const unsigned* id_high,
                                             unsigned trial, const unsigned (&key)[2], Int limit, int now, int from,
                                             int to) {
     for (int quad = from / 4; 4 * quad < to; ++quad) {
@@ -54,7 +54,7 @@ __device__ __forceinline__ void draw_events(unsigned& found, const unsigned* id_
         unsigned words[4], bits[4];
         philox(counter, key, words[0], words[1], words[2], words[3]);
         for (int i = 0, t = 4 * quad; i < 4; ++i, ++t) bits[i] = from <= t && t < to ? 1u << t - now : 0;
-        draw(found, words, limit, bits, found);
+        draw(events, words, limit, bits, events);
     }
 }
 
@@ -62,67 +62,69 @@ struct Constants {
     Real model[MODEL_CONSTANTS], bound[4];
 };
 
-// What every stepping kernel takes first. As parameters, the constants cost no registers.
+// The first arguments of every stepping kernel. As parameters, the constants cost no registers.
 // Variants of one trial share its events, and draws[variant] says whose they are.
-#define STEPPING                                                                                               \
-    Real *__restrict__ states, Int padded, const int *__restrict__ numbers, const unsigned *__restrict__ events, \
+#define STEPPING                                                                                                       \
+    Real *__restrict__ states, Int padded, const int *__restrict__ drive_indices, const unsigned *__restrict__ events, \
         const Int *__restrict__ draws, Int driven, Int start, Int stop, Int refractory, CONSTANT_PARAMETERS
 
-// What those that deliver spikes take next. cuts[part, source] holds the row's edges into that part.
-#define DELIVERING                                                                                       \
-    const int *__restrict__ cells, const Int *__restrict__ silences, Int silence_count, Int delay,       \
+// The next arguments of those that deliver spikes. cuts[part, source] holds the row's edges into that part.
+#define DELIVERING                                                                                          \
+    const int *__restrict__ cells, const Int *__restrict__ silences, Int silence_count, Int delay,          \
         const Edge *__restrict__ edges, Int shift, const int2 *__restrict__ cuts, Int parts, Int part_size, \
-        Int *starts, unsigned *__restrict__ records, Int room
+        Int *starts, unsigned *__restrict__ records, Int capacity
 
-// One column of a state, whose rows are `row` apart.
+// One cell's column of a state, whose rows are `row` apart.
 struct Cell {
-    Real v, g, effect_v, effect_g, peak;
-    int ready, spikes;
+    Real v, g, psp_v, psp_g, peak;
+    int refractory_end, spikes;
 
     __device__ __forceinline__ Cell(const Real* state, int row)
-        : v(state[V * row]), g(state[G * row]), effect_v(state[EFFECT_V * row]), effect_g(state[EFFECT_G * row]),
-          peak(state[PEAK * row]), ready(*(const int*)&state[READY * row]),
+        : v(state[V * row]), g(state[G * row]), psp_v(state[PSP_V * row]), psp_g(state[PSP_G * row]),
+          peak(state[PEAK * row]), refractory_end(*(const int*)&state[REFRACTORY_END * row]),
           spikes(*(const int*)&state[SPIKES * row]) {}
 
     __device__ __forceinline__ void store(Real* state, int row) const {
-        state[V * row] = v, state[G * row] = g, state[EFFECT_V * row] = effect_v;
-        state[EFFECT_G * row] = effect_g, state[PEAK * row] = peak;
-        *(int*)&state[READY * row] = ready, *(int*)&state[SPIKES * row] = spikes;
+        state[V * row] = v, state[G * row] = g, state[PSP_V * row] = psp_v;
+        state[PSP_G * row] = psp_g, state[PEAK * row] = peak;
+        *(int*)&state[REFRACTORY_END * row] = refractory_end, *(int*)&state[SPIKES * row] = spikes;
     }
 
-    // Returns a bit for each step on which it fired. `seen(slot, v)` is called after each step, and is given a
-    // true v only without DRIFTS.
-    template <bool DRIFTS = ONCE, class Seen>
+    // Returns a bit for each step on which it fired. `trace(slot, v)` is called after each step. With DEFERS_RESET
+    // the reset is applied once, after the window, so v is wrong between a spike and then.
+    template <bool DEFERS_RESET = FIRES_ONCE, class Trace>
     __device__ __forceinline__ unsigned advance(const int (&arriving)[WINDOW], unsigned events, int now, int steps,
-                                                int refractory, const Constants& constants, Seen seen) {
+                                                int refractory, const Constants& constants, Trace trace) {
         unsigned fired = 0;
-        ready -= now;  // Counted from the window's start, a step's time is a literal.
-        auto one = [&](int slot) {
-            if (DRIFTS)
-                drift(v, g, ready, events, arriving[slot], slot, 1u << slot, constants.model, v, g, events);
+        refractory_end -= now;  // Counted from the window's start, a step's time is a literal.
+        auto step_once = [&](int slot) {
+            if (DEFERS_RESET)
+                subthreshold(v, g, refractory_end, events, arriving[slot], slot, 1u << slot, constants.model, v, g,
+                             events);
             else
-                step(v, g, ready, fired, arriving[slot], events, slot, slot + refractory + 1, 1u << slot,
-                     constants.model, v, g, ready, fired);
-            seen(slot, v);
+                step(v, g, refractory_end, fired, arriving[slot], events, slot, slot + refractory + 1, 1u << slot,
+                     constants.model, v, g, refractory_end, fired);
+            trace(slot, v);
         };
         if (steps == WINDOW) {  // Without branches, one step's g overlaps the last one's v.
 #pragma unroll
-            for (int slot = 0; slot < WINDOW; ++slot) one(slot);
+            for (int slot = 0; slot < WINDOW; ++slot) step_once(slot);
         } else {
 #pragma unroll
             for (int slot = 0; slot < WINDOW - 1; ++slot)
-                if (slot < steps) one(slot);
+                if (slot < steps) step_once(slot);
         }
-        if (DRIFTS) settle(v, g, ready, events, 0, refractory, constants.model, v, g, ready, fired);
-        ready += now;
+        if (DEFERS_RESET)
+            apply_reset(v, g, refractory_end, events, 0, refractory, constants.model, v, g, refractory_end, fired);
+        refractory_end += now;
         return fired;
     }
 
-    __device__ __forceinline__ void account(unsigned fired, const Constants& constants) {
-        track(effect_v, effect_g, peak, spikes, fired, constants.bound, effect_v, effect_g, peak, spikes);
+    __device__ __forceinline__ void track_psp(unsigned fired, const Constants& constants) {
+        track(psp_v, psp_g, peak, spikes, fired, constants.bound, psp_v, psp_g, peak, spikes);
     }
 };
 
-struct Unseen {
+struct NoTrace {
     __device__ __forceinline__ void operator()(int, Real) const {}
 };

@@ -1,24 +1,25 @@
-// One busy trial whose wiring stays on chip. The delay is one window.
+// One trial with dense activity, whose edges stay in shared memory. The delay must be one window.
 //
-// In a settled brain the same cells keep firing, and a window uses a large share of their edges. These cells are
+// In a steady state the same cells keep firing, and a window uses a large share of their edges. These cells are
 // *listed*. A block owns every `gridDim.x`-th cell, and holds in shared memory the edges from listed cells to its own.
-// After each window the listed cells publish a byte each, and every block sweeps all its edges past a copy of that
-// table. So a window costs one exchange, where the tiles have two, and no edge is fetched.
+// After each window the listed cells publish a byte each in a spike table, and every block sweeps over all its edges,
+// looking each source up in its copy of that table. So a window costs one exchange between blocks, where
+// step_dense.cu has two, and no edge is fetched.
 //
-// A byte is the step on which its cell fired, or NO_STEP. Its top bit is the lap. As in the tiles, readers poll for
-// that, and two buffers suffice because every block publishes.
+// A byte is the step on which its cell fired, or NO_STEP. Its top bit is a phase bit, which flips each time a buffer is
+// reused. Readers poll for it, and two buffers suffice because every block publishes.
 //
-// A spike that no byte can tell is a *stray*: its cell is not listed, or has fired before in the window. The table
-// begins with a header for each block: the number of its strays, and a word for each of the first few. Every block
-// reads a stray's whole row of the wiring. The launch ends if a header overflows or strays are many. Nothing is lost by
-// that, since the next launch takes its first input from the log.
+// An *overflow spike* is one that has no byte: its cell is not listed, or has fired before in the window. The table
+// begins with a header for each block: the number of its overflow spikes, and a word for each of the first few. Every
+// block reads such a spike's whole row of edges. The launch ends if a header is full or overflow spikes are many.
+// Nothing is lost by that, since the next launch takes its first input from the spike log.
 
-constexpr unsigned LAP = 0x80, NO_STEP = LAP - 1, EACH_BYTE = 0x01010101;
-constexpr int HEADER_STRAYS = 3;
+constexpr unsigned PHASE = 0x80, NO_STEP = PHASE - 1, EACH_BYTE = 0x01010101;
+constexpr int HEADER_OVERFLOWS = 3;
 constexpr int POLLERS = SWEEP_THREADS / 2, POLLED = (1 << SOURCE_BITS) / 16 / POLLERS;  // vectors for each
 
-// The table is at the start of `shared`, and the other places count bytes from there. Where the source did not fire,
-// the weight goes to the lane's `spare` sum beyond the others, which costs less than a branch.
+// The table is at the start of `shared`, and the other arguments are byte offsets from there. Where the source did not
+// fire, the weight goes to the lane's `spare` sum beyond the others, which costs less than a branch.
 __device__ __forceinline__ void sweep(const uint4* vectors, int first, int count, char* shared, unsigned sums,
                                       unsigned row_bytes, unsigned spare) {
 #pragma unroll 2
@@ -37,11 +38,12 @@ __device__ __forceinline__ void sweep(const uint4* vectors, int first, int count
     }
 }
 
-// A poller copies its share of the table, once every byte of that has this lap.
-__device__ __forceinline__ void await_table(const ulonglong2* published, int vectors, unsigned lap, ulonglong2* table) {
-    const Bits laps = LAP * 0x0101010101010101, wanted = lap ? laps : 0;
+// A poller copies its share of the table, once every byte of that has this phase bit.
+__device__ __forceinline__ void await_table(const ulonglong2* published, int vectors, unsigned phase,
+                                            ulonglong2* table) {
+    const Bits phases = PHASE * 0x0101010101010101, wanted = phase ? phases : 0;
     const int first = threadIdx.x - POLLERS;
-    ulonglong2 found[POLLED];
+    ulonglong2 polled[POLLED];
     bool late[POLLED];
 #pragma unroll
     for (int i = 0; i < POLLED; ++i) late[i] = first + i * POLLERS < vectors;
@@ -50,18 +52,18 @@ __device__ __forceinline__ void await_table(const ulonglong2* published, int vec
         if (polls == MAX_POLLS) __trap();
 #pragma unroll
         for (int i = 0; i < POLLED; ++i)
-            if (late[i]) found[i] = peek(published + first + i * POLLERS);
+            if (late[i]) polled[i] = load_relaxed(published + first + i * POLLERS);
         waits = false;
 #pragma unroll
         for (int i = 0; i < POLLED; ++i) {
-            if (late[i]) table[first + i * POLLERS] = found[i];
-            waits |= late[i] = late[i] && (found[i].x ^ wanted | found[i].y ^ wanted) & laps;
+            if (late[i]) table[first + i * POLLERS] = polled[i];
+            waits |= late[i] = late[i] && (polled[i].x ^ wanted | polled[i].y ^ wanted) & phases;
         }
     }
 }
 
-// A warp delivers the strays of all headers, and returns their number, or a huge one if a header has overflowed.
-__device__ __forceinline__ int deliver_strays(const unsigned* headers, const int2* __restrict__ rows,
+// A warp delivers all headers' overflow spikes, and returns their number, or a huge one if some did not fit.
+__device__ __forceinline__ int deliver_overflows(const unsigned* headers, const int2* __restrict__ rows,
                                               const Edge* __restrict__ edges, int shift, int* sums, int size) {
     const int lane = threadIdx.x % 32;
     int total = 0;
@@ -71,7 +73,7 @@ __device__ __forceinline__ int deliver_strays(const unsigned* headers, const int
 #pragma unroll 1
         for (unsigned lanes = __ballot_sync(WARP, own); lanes; lanes &= lanes - 1) {
             const int block = base + __ffs(lanes) - 1, count = __shfl_sync(WARP, own, block % 32);
-            if (count > HEADER_STRAYS) return NEVER / 2;
+            if (count > HEADER_OVERFLOWS) return NEVER / 2;
             total += count;
 #pragma unroll 1
             for (int i = 1; i <= count; ++i) {
@@ -94,49 +96,52 @@ __device__ __forceinline__ int deliver_strays(const unsigned* headers, const int
     return total;
 }
 
-// `cuts` are the wiring's rows, and `part_size` the room for a block's cells. spots[block, thread] is a cell's byte in
-// the block's stretch of the table, or -1, and `stretches` the vectors at which those begin. A list's first `held`
-// vectors stay in shared memory, and the others stream from the cache.
+// `cuts` are the projection's rows, and `part_size` the capacity for a block's cells. byte_offsets[block, thread] is a
+// cell's byte in the block's section of the table, or -1, and `sections` are the vectors at which those begin. A
+// list's first `on_chip_vectors` stay in shared memory, and the others stream from the cache.
 extern "C" __global__ void __launch_bounds__(SWEEP_THREADS, 1)
-    sweeps(STEPPING, DELIVERING, const Edge* __restrict__ under_way, Int, Int count, const int* __restrict__ spots,
-           const int* __restrict__ stretches, const uint4* __restrict__ lists, const int* __restrict__ lengths,
-           Int list_room, Int held, ulonglong2* exchange, Int spare_strays, unsigned* logged, int* windows_done) {
+    step_resident(STEPPING, DELIVERING, const Edge* __restrict__ in_flight, Int, Int count,
+                  const int* __restrict__ byte_offsets, const int* __restrict__ sections,
+                  const uint4* __restrict__ lists, const int* __restrict__ lengths, Int list_capacity,
+                  Int on_chip_vectors, ulonglong2* exchange, Int overflow_budget, unsigned* logged, int* windows_done) {
     extern __shared__ __align__(16) char dynamic[];
-    __shared__ __align__(16) unsigned outgoing[4 + SWEEPERS / 4];  // its header, then its stretch
+    __shared__ __align__(16) unsigned outgoing[4 + SWEEPERS / 4];  // its header, then its section of the table
     __shared__ int fired_count, spare;
     __shared__ unsigned logged_at;
     const Constants constants = CONSTANTS;
     const int thread = threadIdx.x, row = padded, size = part_size, at = thread * gridDim.x + blockIdx.x;
-    const int windows = (stop - start + WINDOW - 1) / WINDOW, table_vectors = stretches[gridDim.x];
+    const int windows = (stop - start + WINDOW - 1) / WINDOW, table_vectors = sections[gridDim.x];
     const bool owns = thread < size && at < count, steps_cells = __any_sync(WARP, owns);
 
     // The last threads publish a vector each.
-    const int sent_vector = SWEEP_THREADS - 1 - thread, stretch = stretches[blockIdx.x];
-    const int sent_to = sent_vector ? stretch + sent_vector - 1 : blockIdx.x;
-    const bool sends = sent_vector <= stretches[blockIdx.x + 1] - stretch;
+    const int sent_vector = SWEEP_THREADS - 1 - thread, section = sections[blockIdx.x];
+    const int sent_to = sent_vector ? section + sent_vector - 1 : blockIdx.x;
+    const bool sends = sent_vector <= sections[blockIdx.x + 1] - section;
 
     uint4* const vectors = (uint4*)dynamic + table_vectors;
-    const unsigned sums_at = 16 * (table_vectors + (int)held), row_bytes = opaque(4 * size);
+    const unsigned sums_at = 16 * (table_vectors + (int)on_chip_vectors), row_bytes = opaque(4 * size);
     const unsigned spare_at = sums_at + WINDOW * row_bytes + thread % 32 * 4;
     char* const column = dynamic + sums_at + 4 * thread;
 
-    lists += blockIdx.x * list_room;
-    const int vector_count = (lengths[blockIdx.x] + STRETCH - 1) / STRETCH * 32, on_chip = min(vector_count, (int)held);
+    lists += blockIdx.x * list_capacity;
+    const int vector_count = (lengths[blockIdx.x] + WARP_ENTRIES - 1) / WARP_ENTRIES * 32,
+              on_chip = min(vector_count, (int)on_chip_vectors);
     for (int i = thread; i < on_chip; i += SWEEP_THREADS) vectors[i] = lists[i];
     for (int slot = 0; thread < size && slot < WINDOW; ++slot)
-        *(int*)(column + slot * row_bytes) = owns ? (int)(under_way[input_at(0, slot, at, row)] >> 1) : 0;
+        *(int*)(column + slot * row_bytes) = owns ? (int)(in_flight[input_at(0, slot, at, row)] >> 1) : 0;
     if (thread < 4 + SWEEPERS / 4) outgoing[thread] = 0;
-    if (thread == 0) fired_count = 0, spare = spare_strays;
+    if (thread == 0) fired_count = 0, spare = overflow_budget;
 
-    const int number = owns ? numbers[at] : -1, spot = owns ? spots[blockIdx.x * size + thread] : -1;
+    const int drive_index = owns ? drive_indices[at] : -1,
+              byte_offset = owns ? byte_offsets[blockIdx.x * size + thread] : -1;
     const int source = owns ? cells[at] : 0;
     states += owns ? at : 0;
     Cell cell(states, row);
-    if (!owns) cell.ready = NEVER;
-    unsigned stimuli = number >= 0 ? events[number] : 0, unlogged = 0, log_offset = 0;
+    if (!owns) cell.refractory_end = NEVER;
+    unsigned stimuli = drive_index >= 0 ? events[drive_index] : 0, unlogged = 0, log_offset = 0;
     auto log = [&] {
 #pragma unroll 1
-        for (unsigned next = logged_at + log_offset; unlogged && next < room; unlogged &= unlogged - 1)
+        for (unsigned next = logged_at + log_offset; unlogged && next < capacity; unlogged &= unlogged - 1)
             records[next++] = __ffs(unlogged) - 1 << CELL_BITS | source;
     };
     __syncthreads();
@@ -149,47 +154,49 @@ extern "C" __global__ void __launch_bounds__(SWEEP_THREADS, 1)
 #pragma unroll
             for (int slot = 0; slot < WINDOW; ++slot) arriving[slot] = *(int*)(column + slot * row_bytes);
             const int steps = min(WINDOW, (int)stop - now);
-            unsigned sent = fired = cell.advance(arriving, stimuli, now, steps, refractory, constants, Unseen());
+            unsigned sent = fired = cell.advance(arriving, stimuli, now, steps, refractory, constants, NoTrace());
 #pragma unroll 1
             for (unsigned slots = silence_count ? fired : 0; slots; slots &= slots - 1)
                 if (silenced(silences, silence_count, source, now + __ffs(slots) - 1)) sent ^= slots & -slots;
-            if (spot >= 0) ((char*)outgoing)[16 + spot] = __ffs(sent) - 1, sent &= sent - 1;
+            if (byte_offset >= 0) ((char*)outgoing)[16 + byte_offset] = __ffs(sent) - 1, sent &= sent - 1;
 #pragma unroll 1
             for (; sent; sent &= sent - 1)
-                if (const int i = 1 + atomicAdd(outgoing, 1); i <= HEADER_STRAYS)
+                if (const int i = 1 + atomicAdd(outgoing, 1); i <= HEADER_OVERFLOWS)
                     outgoing[i] = thread / 32 << 16 | thread % 32 << 8 | __ffs(sent) - 1;
         }
         __syncthreads();
 
         ulonglong2* const published = exchange + (window & 1) * table_vectors;
-        const unsigned lap = window & 2 ? 0 : LAP;
+        const unsigned phase = window & 2 ? 0 : PHASE;
         if (sends) {
             uint4 own = ((uint4*)outgoing)[sent_vector];
             if (!sent_vector) own.x = min(own.x, NO_STEP), outgoing[0] = 0;
-            auto lapped = [&](unsigned word) { return (int)(word & NO_STEP * EACH_BYTE | lap * EACH_BYTE); };
-            poke((int4*)published + sent_to, make_int4(lapped(own.x), lapped(own.y), lapped(own.z), lapped(own.w)));
+            auto with_phase = [&](unsigned word) { return (int)(word & NO_STEP * EACH_BYTE | phase * EACH_BYTE); };
+            store_relaxed((int4*)published + sent_to,
+                          make_int4(with_phase(own.x), with_phase(own.y), with_phase(own.z), with_phase(own.w)));
         }
         if (steps_cells) {  // while the bytes are on their way
             log();
-            if (number >= 0 && window + 1 < windows) stimuli = events[(window + 1) * (int)driven + number];
+            if (drive_index >= 0 && window + 1 < windows) stimuli = events[(window + 1) * (int)driven + drive_index];
             if ((unlogged = fired)) log_offset = atomicAdd(&fired_count, __popc(fired));
-            cell.account(fired, constants);
+            cell.track_psp(fired, constants);
 #pragma unroll
             for (int slot = 0; slot < WINDOW; ++slot) *(int*)(column + slot * row_bytes) = 0;
         }
-        if (thread >= POLLERS) await_table(published, table_vectors, lap, (ulonglong2*)dynamic);
+        if (thread >= POLLERS) await_table(published, table_vectors, phase, (ulonglong2*)dynamic);
         __syncthreads();
 
         if (thread < SWEEPERS) {
-            sweep(vectors, 0, on_chip, dynamic, sums_at - lap * row_bytes, row_bytes, spare_at);
-            sweep(lists, on_chip, vector_count, dynamic, sums_at - lap * row_bytes, row_bytes, spare_at);
+            sweep(vectors, 0, on_chip, dynamic, sums_at - phase * row_bytes, row_bytes, spare_at);
+            sweep(lists, on_chip, vector_count, dynamic, sums_at - phase * row_bytes, row_bytes, spare_at);
         } else if (thread == SWEEPERS) {  // Every block does so for one window before any does for the next.
             logged_at = atomicAdd(logged, fired_count);
             atomicMax(&starts[window + 1], (Int)logged_at + fired_count);
             fired_count = 0;
         } else if (thread >= SWEEPERS + 32) {
-            const int strays = deliver_strays((unsigned*)dynamic, cuts, edges, shift, (int*)(dynamic + sums_at), size);
-            if (thread == SWEEPERS + 32) spare += USUAL_STRAYS - strays;
+            const int overflows =
+                deliver_overflows((unsigned*)dynamic, cuts, edges, shift, (int*)(dynamic + sums_at), size);
+            if (thread == SWEEPERS + 32) spare += USUAL_OVERFLOWS - overflows;
         }
         __syncthreads();
     }

@@ -1,0 +1,79 @@
+"""The thresholds that decide the simulator's speed and memory. None of them changes a result.
+
+Tests override them to reach, with small circuits, the paths that only large runs would take.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from bitforbit.brain.engine.voltage_bound import THRESHOLD_LEVEL
+
+
+class LookAhead(NamedTuple):
+    """Which cells to simulate before they come near threshold. Spare cells cost less than late ones."""
+
+    firing_level: int  # Suppose that every cell whose bound is at this level fires once more,
+    added_level: int  # add the cells that this would bring to this level,
+    max_cells: int  # and stop at so many, summed over trials.
+
+
+@dataclass(frozen=True)
+class Tuning:
+    memory_bytes: int = 256 << 20  # of recorded spikes, beyond which they go to disk
+
+    # The scheduler.
+    first_chunk_steps: int = 256
+    near_level: int = THRESHOLD_LEVEL * 5 // 8  # Bounds creep up in a run, and adding cells replays it.
+    max_simulated_share: float = 0.7  # of the cells; beyond it, skipping saves less than it costs
+    max_expansions: int = 64  # of the simulated set, before all cells are simulated
+    max_warm_up_steps: int = 16_384  # Cells that are added later have to be replayed from the start.
+    outgrown: float = 1.5  # times the control's cells, at which the next silencing starts from those again
+    max_history_bytes: int = 256 << 20  # of spikes that are held only for replaying
+
+    # The CPU.
+    cpu_batch_cells: int = 1 << 17  # trials times cells that are worth simulating at once
+    cpu_look_ahead: LookAhead = LookAhead(THRESHOLD_LEVEL, THRESHOLD_LEVEL * 3 // 4, 4096)  # noqa: RUF009
+    max_shared_events: int = 1 << 24  # words of random input that are drawn once for all silencings
+
+    # A GPU.
+    cuda_batch_cells: int = 1 << 20
+    cuda_look_ahead: LookAhead = LookAhead(THRESHOLD_LEVEL * 5 // 8, THRESHOLD_LEVEL // 2, 4096)  # noqa: RUF009
+    cuda_warm_up: bool = True
+    device_history_bytes: int = 64 << 20  # of spikes that stay on the GPU for replaying
+    max_sparse_cells: int = 8192  # for `step_sparse`, in which every block reads every cell's spikes
+    log_records: int = 5 << 20  # spikes of one launch
+    input_bytes: int = 48 << 20  # for the input of replayed cells, and for the stimuli's events
+    max_launch_windows: int = 2048  # A single sparse trial takes four times as many.
+    check_windows: int = 256  # between two checks of the voltage bounds within a launch
+    min_resident_windows: int = 128  # that repay building the lists of `step_resident`
+    overflow_budget: int = 512  # overflow spikes that such a launch bears, beyond the usual few a window
+
+    # Closed loops.
+    loop_max_simulated_share: float = (
+        0.125  # More cells fire so much that the log grows by megabytes a second.
+    )
+    loop_log_room: int = 1 << 16  # spikes
+    loop_cells_per_thread: int = 8192  # Fewer do not repay waking a thread for each block of steps.
+    loop_cell_steps: int = 1 << 28  # in one call of compiled code; Ctrl-C is noticed between calls
+    loop_unsplit_cells: int = 2048  # One thread block steps them faster than several can synchronise.
+    loop_launch_blocks: int = 2048  # blocks of steps in one launch
+
+
+_current = ContextVar("tuning", default=Tuning())  # noqa: B039 (it is immutable)
+
+
+def current() -> Tuning:
+    return _current.get()
+
+
+@contextlib.contextmanager
+def override(**changes: Any) -> Iterator[None]:
+    """Change some thresholds for the runs that this thread starts within the block."""
+    token = _current.set(replace(current(), **changes))
+    try:
+        yield
+    finally:
+        _current.reset(token)
