@@ -32,6 +32,6 @@ def check(request):
     return _checker(request)
 
 
-@pytest.fixture(params=["reference", "cpu", "emulated", GPU])
+@pytest.fixture(params=["reference", "cpu", pytest.param("emulated", marks=pytest.mark.slow), GPU])
 def everywhere(request):
     return _checker(request)

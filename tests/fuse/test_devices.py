@@ -24,6 +24,7 @@ from bitforbit.fuse.plan import planner
 from bitforbit.fuse.tracer import trace
 from bitforbit.studies.fuse.programs import isoneutral, shallow_water
 
+CAPABILITIES = [90, *(pytest.param(sm, marks=pytest.mark.slow) for sm in (75, 89))]
 TORCH = ["torch", pytest.param("torch-cuda", marks=pytest.mark.gpu)]
 
 
@@ -40,6 +41,7 @@ def arguments(shape=(33, 47)):
 
 
 @pytest.mark.parametrize("library", TORCH)
+@pytest.mark.slow
 def test_tensors_go_in_and_come_out(library):
     torch = pytest.importorskip("torch")
     comparing.check(library, fused_mixed, *arguments(), oracle=fused_mixed.reference)
@@ -49,6 +51,7 @@ def test_tensors_go_in_and_come_out(library):
     assert torch.equal(got, x * x - x)
 
 
+@pytest.mark.slow
 def test_a_changed_tensor_never_gets_a_stale_kernel():
     torch = pytest.importorskip("torch")
     fast, x, y = fuse.jit(lambda a, b: a * 3 - b), torch.arange(16.0).view(4, 4), torch.ones(4, 4)
@@ -75,6 +78,7 @@ def test_a_clamped_integer_is_compared_rightly(everywhere):
     everywhere(clamped, *WHOLE_NUMBERS)
 
 
+@pytest.mark.slow
 def test_the_assembler_cannot_join_a_clamp_to_a_comparison(monkeypatch):
     pytest.importorskip("cuda.core")
     from bitforbit.core import nvrtc
@@ -89,6 +93,7 @@ def test_the_assembler_cannot_join_a_clamp_to_a_comparison(monkeypatch):
     assert joined() or nvrtc.version() != (13, 0)
 
 
+@pytest.mark.slow
 def test_a_kernel_that_begins_early_loads_nothing_before_its_turn():
     given = shallow_water.inputs(np.random.default_rng(0), (900, 900))
     for kernel in fuse.jit(shallow_water.step).explain(*given, device="cuda").kernels:
@@ -118,6 +123,7 @@ def test_overlapping_launches_see_each_others_results():
     assert_same([array.get() for array in given], list(host))
 
 
+@pytest.mark.slow
 def test_autograd_is_never_bypassed():
     torch = pytest.importorskip("torch")
     weight, x = torch.ones(3, requires_grad=True), torch.ones(3)
@@ -162,6 +168,7 @@ def test_pickling():
     )
 
 
+@pytest.mark.slow
 def test_a_callers_flushing_changes_nothing_and_stays():
     torch, x = pytest.importorskip("torch"), np.full(2_000_000, 3e-310)
     expected = x * 0.5 + 1e-320 / 3
@@ -197,12 +204,14 @@ def digest():
 
 
 @pytest.mark.parametrize("processor", ["x86-64", "haswell"])
+@pytest.mark.slow
 def test_older_processors_give_the_same_bits(processor, digest):
     if not binding.get_host_cpu_features().get("avx2"):
         pytest.skip("needs x86 with AVX2")
     assert in_another_process(NUMBA_CPU_NAME=processor) == digest
 
 
+@pytest.mark.slow
 def test_a_second_process_compiles_nothing(digest):
     assert in_another_process("from bitforbit.core import llvm; del llvm._parsed") == digest
 
@@ -221,7 +230,7 @@ def test_no_processor_contracts_and_all_use_vectors():
         assert not re.search(r"fn?m(add|sub|la|ls)", text)
 
 
-@pytest.mark.parametrize("capability", [75, 89, 90])
+@pytest.mark.parametrize("capability", CAPABILITIES)
 def test_cuda_sources_compile(capability):
     pytest.importorskip("cuda.core")
     from bitforbit.core import nvrtc
@@ -284,7 +293,7 @@ def test_small_kernels_share_a_launch(emulated, shape, launches):
     assert len(emulated.launches) == launches
 
 
-@pytest.mark.parametrize("capability", [75, 89, 90])
+@pytest.mark.parametrize("capability", CAPABILITIES)
 def test_a_shared_launch_compiles(capability):
     pytest.importorskip("cuda.core")
     from bitforbit.core import nvrtc

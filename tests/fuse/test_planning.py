@@ -59,6 +59,7 @@ def test_steps_have_numpys_bits(everywhere, program):
     everywhere(program.step, *program.inputs(np.random.default_rng(2), (37, 53)))
 
 
+@pytest.mark.slow
 def test_chained_smoothing_grows_linearly_and_reuses_its_memory(check):
     x = np.random.default_rng(3).random((40, 45))
     check(smoothing(20), x)
@@ -68,6 +69,7 @@ def test_chained_smoothing_grows_linearly_and_reuses_its_memory(check):
     assert long.workspace_bytes <= 3 * x.nbytes
 
 
+@pytest.mark.slow
 def test_every_further_pass_adds_as_much_code():
     two, four, six = (operations(fuse.jit(passes.repeated(n)).explain(*ocean())) for n in (2, 4, 6))
     assert six - four == pytest.approx(four - two, rel=0.25)

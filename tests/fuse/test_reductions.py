@@ -42,6 +42,7 @@ def test_sums_follow_the_tree(everywhere, shape):
 
 
 @pytest.mark.parametrize("shape", [(5,), (300,), (40, 70), (9, 4, 35)], ids=str)
+@pytest.mark.slow
 def test_reductions_with_no_rounding_are_numpys(check, shape):
     def reductions(x, n):
         return [

@@ -219,6 +219,7 @@ def test_no_damage_to_a_text_gives_anything_but_an_error():
     assert min(outcomes.values()) > 200
 
 
+@pytest.mark.slow
 def test_loading_and_running_need_no_pytorch():
     code = f"""import sys; sys.modules["torch"] = None
 import numpy as np

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -86,18 +85,13 @@ def read(parameters: Mapping[str, Any], progress: Progress) -> Inputs:
 
 
 def report_lines(inputs: Inputs, parameters: Mapping[str, Any]) -> dict[str, str]:
-    """Describe the inputs for the saved report. Reports get shared, so files appear by name only."""
+    """Describe the inputs for the saved report. Saving cuts their paths down to names."""
     lines = {role: info.summary(found) for role, found in inputs.found.items()}
     if parameters["guess_inverse"]:
         lines["guess"] = f"the inverse of {lines['guess']}"
     if mount := parameters["mount"]:
         lines["mount"] = f"the inverse of {mount}" if parameters["mount_inverse"] else mount
-    lines |= {f"note {number}": note for number, note in enumerate(inputs.notes, 1)}
-    paths = [mount, *(text for found in inputs.found.values() for text in (found.path, found.time_field))]
-    for path in sorted(filter(None, paths), key=len, reverse=True):
-        if len(Path(path).parts) > 1:
-            lines = {label: line.replace(path, Path(path).name) for label, line in lines.items()}
-    return lines
+    return lines | {f"note {number}": note for number, note in enumerate(inputs.notes, 1)}
 
 
 def _check_overlap(role: str, cloud: Info, trajectory: Info) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from bitforbit.core import manifest, versions
 from bitforbit.core.errors import Error
+from bitforbit.report import names_only
 from bitforbit.rig.results import format, report, ros
 from bitforbit.rig.results.calibration import Calibration, Diagnosis
 from bitforbit.rig.results.summary import Frames
@@ -35,7 +36,7 @@ def save(
         diagnosis: What `diagnose` returned. Without it the report has no plots.
         source_frame: The source's name in the outputs, where it is the parent frame.
         target_frame: The target's name, the child frame.
-        inputs: Labelled lines for the report, such as the names of the input files.
+        inputs: Labelled lines for the report, such as the input files. Paths are cut to names.
         overwrite: Whether to replace an earlier calibration there. Nothing else is ever replaced.
 
     Returns:
@@ -60,7 +61,7 @@ def save(
     if not isinstance(inputs, Mapping | None):
         raise Error(f"inputs is a {type(inputs).__name__}. Give a mapping of labels to text.")
     frames = Frames(source_frame, target_frame)
-    notes = {str(label): str(text) for label, text in (inputs or {}).items()}
+    notes = {str(label): names_only(str(text)) for label, text in (inputs or {}).items()}
     document = format.to_document(result, frames)
     texts = {
         JSON: format.as_json(document) + "\n",
