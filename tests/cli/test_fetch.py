@@ -37,12 +37,10 @@ def test_a_fetch_gives_credit_and_then_the_name_works_in_other_commands(bitforbi
 
 def test_json_says_what_was_checked(bitforbit, server):
     result = bitforbit("brain fetch shiu-783 --json").json
-    assert [file["check"] for file in result["files"]] == ["matches", "no known hash"]
+    assert [file["check"] for file in result["files"]] == ["matches", "matches"]
     assert all(file["sha256"] == loopback.sha256(server.files[file["name"]]) for file in result["files"])
     assert "MIT" in result["licence"] and "Shiu" in result["citations"][0]
-    assert result["notes"] == [
-        "No hash is known for Connectivity_783.parquet. A refresh will be checked against this one."
-    ]
+    assert "has 138,639 neurons" in result["notes"][0]  # These files are synthetic.
 
 
 def test_a_changed_file_exits_with_2_and_the_advice_works(bitforbit, server):

@@ -33,7 +33,7 @@ class Reply:
     cut_after: int | None = None  # bytes of the body, after which the connection closes
     hold: threading.Event | None = None  # to wait for at the cut
     ranges: bool = True
-    most: int | None = None  # bytes in one range
+    max_range: int | None = None  # bytes in one range
     shift: int = 0  # added to the start of the range that was asked for
     stamps: bool = True
     length: bool = True
@@ -44,7 +44,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         server, name = self.server, self.path.rpartition("/")[2]
         server.requests.append((self.path, self.headers))
-        reply = server.script.popleft() if server.script else server.habit
+        reply = server.script.popleft() if server.script else server.default_reply
         if reply.status or name not in server.files:
             return self._answer(reply.status or 404, reply.headers, b"", reply)
         data, headers, status = server.files[name], dict(reply.headers), 200
@@ -56,7 +56,7 @@ class _Handler(BaseHTTPRequestHandler):
             start = int(wanted.removeprefix("bytes=").rstrip("-")) + reply.shift
             if start >= len(data):
                 return self._answer(416, {"Content-Range": f"bytes */{len(data)}"}, b"", reply)
-            size, data, status = len(data), data[start:][: reply.most], 206
+            size, data, status = len(data), data[start:][: reply.max_range], 206
             headers["Content-Range"] = f"bytes {start}-{start + len(data) - 1}/{size}"
         return self._answer(status, headers, data, reply)
 
@@ -79,7 +79,7 @@ class Server(ThreadingHTTPServer):
         super().__init__((HOST, 0), _Handler)
         self.address = f"http://{HOST}:{self.server_port}/"
         self.files, self.requests = {}, []
-        self.script, self.habit = deque(), Reply()  # the next replies, and all after them
+        self.script, self.default_reply = deque(), Reply()  # the next replies, and all after them
         self.pauses = []  # the seconds that the client would have slept
 
     @property
@@ -163,9 +163,9 @@ def files_of(name, seed=0):
 
 
 def publish(patch, server, name, files=None):
-    """Serve synthetic files, and make their hashes the known ones, where the dataset has any."""
+    """Serve synthetic files, and make their hashes the known ones."""
     files, dataset = files or files_of(name), datasets.DATASETS[name]
     server.files |= files
-    hashes = {file: known and sha256(files[file]) for file, known in dataset.files.items()}
+    hashes = {file: sha256(files[file]) for file in dataset.files}
     patch.setitem(datasets.DATASETS, name, replace(dataset, files=hashes))
     return files

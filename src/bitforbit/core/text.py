@@ -16,14 +16,14 @@ def visible(text: str) -> str:
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def encoding_of(data: bytes, name: object = "The file") -> str:
-    """The codec that reads `data`, and drops its byte order mark. `name` is for the error."""
+def encoding_of(data: bytes, name: object, default: str | None = None) -> str:
+    """The codec that reads `data`, and drops its byte order mark. If none does: `default`, or an error."""
     from charset_normalizer import from_bytes
 
     # Tables and code look like noise to a detector of prose, so no candidate is dropped for its looks.
     matches = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
     possible = {encoding for match in matches for encoding in match.could_be_from_charset}
-    if not (encoding := next((encoding for encoding in _ENCODINGS if encoding in possible), None)):
+    if not (encoding := next((encoding for encoding in _ENCODINGS if encoding in possible), default)):
         raise Error(
             f"{name} is truncated, or is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8."
         )

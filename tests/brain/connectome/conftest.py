@@ -59,3 +59,15 @@ def check(neurons, edges, pairs_of):
             assert cns.neurons[column].fillna("").tolist() == expected[column].fillna("").tolist()
 
     return check
+
+
+@pytest.fixture
+def write(tmp_path):
+    """Writes NAME.csv for each keyword, with a space for a line break, and returns their folder."""
+
+    def write(**tables):
+        for name, text in tables.items():
+            (tmp_path / f"{name}.csv").write_text(text if "\n" in text else text.replace(" ", "\n") + "\n")
+        return tmp_path
+
+    return write

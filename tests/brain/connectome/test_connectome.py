@@ -7,6 +7,7 @@ import pytest
 
 from bitforbit import Error
 from bitforbit.brain import Connectome
+from bitforbit.brain.connectome.annotations import descending_cells, motor_cells
 
 
 @pytest.fixture
@@ -17,6 +18,8 @@ def cns():
         "class": ["motor", "motor", "gustatory", "Kenyon_Cell", "gustatory"],
         "side": ["left", "right", "L", "R", None],
         "transmitter": ["ACh", "GABA", "acetylcholine", None, "glut"],
+        "score": [0.8, 0.79, 1.0, None, 0.1],
+        "Area (nm^2)": ["0,5", "1,5", "2,5", None, "10"],
     }
     return Connectome.from_frames(neurons, {"pre": [50, 20, 30], "post": [40, 50, 30], "weight": [1, 2, 4]})
 
@@ -106,6 +109,14 @@ def test_bad_frames_are_refused(neurons, cause):
         ([["50", "10"]], [10, 50]),
         (["id=50,10"], [10, 50]),
         ([np.array([50, 30]), "class=motor"], [50]),
+        (["score>=0.8"], [30, 50]),
+        (["score > 0.8"], [30]),
+        (["score<.8"], [10, 40]),
+        (["sign<=0"], [10, 20, 40]),
+        (["class=motor,score<=7.9e-1"], [40]),
+        (["score>0.5 and score<1"], [40, 50]),
+        (["id>30"], [40, 50]),
+        (["Area (nm^2)>2"], [10, 30]),
         ([], [10, 20, 30, 40, 50]),
     ],
 )
@@ -125,9 +136,70 @@ def test_selection_gives_ascending_int64_ids(cns, conditions, expected):
         (["gustatory"], "not a condition"),
         ([[10, 11]], "no cell with the id 11"),
         ([[10.0]], "64-bit integers"),
+        (["score>2"], "Loosen the comparison"),
+        (["class>1"], "holds text"),
+        (["score>0,8"], "number such as 0.8"),
+        *(
+            ([text], "operators are")
+            for text in ["~side=L", "-side=L", "!side=L", "side~=L", "side^=L", "side*=L"]
+        ),
+        *(
+            ([text], "operators are")
+            for text in ["side-=L", "side:=L", "side=~L", "side===L", "side=!L", "side~L"]
+        ),
+        *(
+            ([text], "operators are")
+            for text in ["score=>0.8", "score=<0.8", "score<>1", "score>>1", "score≥1"]
+        ),
+        (["score≥=1"], "operators are"),
+        (["class=motor,~side=L"], "No cell"),
         ([[]], "at least one id"),
     ],
 )
 def test_an_empty_or_wrong_selection_says_what_to_do(cns, conditions, advice):
     with pytest.raises(Error, match=advice):
         cns.select(*conditions)
+
+
+def test_long_ids_are_compared_exactly():
+    cns = Connectome.from_frames({"id": [2**60 + 1, 2**60 + 2], "sign": [1, 1]})
+    assert cns.select(f"id>{2**60 + 1}").tolist() == [2**60 + 2]
+
+
+def test_edges_ascend_and_build_it_again(neurons, edges):
+    cns = Connectome.from_frames(neurons, edges)
+    expected = edges.groupby(["pre", "post"], as_index=False).sum().rename(columns={"weight": "synapses"})
+    pd.testing.assert_frame_equal(cns.edges(), expected)
+    assert Connectome.from_frames(cns.neurons, cns.edges()).digest == cns.digest
+
+
+def test_annotating_joins_by_id_and_keeps_the_wiring(cns, tmp_path):
+    table = pd.DataFrame({"root_id": [99, 20, 10], "cell_type": ["x", None, "MN9"], "size": [1, 2, 3]})
+    table.assign(top_nt="gaba", sign=1).to_csv(tmp_path / "more.csv", index=False)
+    for annotated in cns.annotate(table), cns.annotate(tmp_path / "more.csv"):
+        assert annotated.neurons["type"].tolist() == ["MN9", "KC[g]", "LB1a,LB1d", "DNa02", "DNa01"]
+        assert (annotated.select("size>=2").tolist(), annotated.digest) == ([10, 20], cns.digest)
+        assert annotated.neurons["transmitter"].equals(cns.neurons["transmitter"])
+    assert "size" not in cns.neurons
+    for ids, cause in [([99], "none of the neurons"), ([10, 10], "duplicate")]:
+        with pytest.raises(Error, match=cause):
+            cns.annotate({"id": ids, "size": ids})
+
+
+@pytest.mark.parametrize(
+    ("column", "labels", "known"),
+    [
+        ("superclass", ["descending_neuron", "vnc_motor", "cb_motor", "sensory_descending"], True),
+        ("superclass", ["descending", "motor", "Motor", "premotor"], True),
+        ("class", ["descending neuron", "motor neuron", "leg_motor_neuron", "intrinsic neuron"], True),
+        ("class", ["gustatory", "Kenyon_Cell", None, None], False),
+        ("type", ["DNa01", "MN9", None, None], False),
+    ],
+)
+def test_descending_and_motor_cells_under_each_publishers_spelling(column, labels, known):
+    neurons = Connectome.from_frames({"id": [1, 2, 3, 4], column: labels}).neurons
+    if known:
+        assert np.flatnonzero(descending_cells(neurons)).tolist() == [0]
+        assert np.flatnonzero(motor_cells(neurons)).tolist() == [1, 2]
+    else:
+        assert descending_cells(neurons) is None and motor_cells(neurons) is None

@@ -18,10 +18,13 @@ def totals(cns):
     return cns.n_neurons, cns.n_edges, cns.n_synapses
 
 
+@pytest.mark.slow
 def test_flywire_has_its_known_totals_and_annotations(flywire):
     cells = flywire.neurons
     assert totals(flywire) == (139_255, 2_309_630, 28_363_450)
-    assert (flywire.source.format, flywire.source.notes) == ("flywire", ())
+    assert (flywire.source.format, flywire.model) == ("flywire", "shiu")
+    assert ["has 139,255 neurons, 2,700,513 edges" in note for note in flywire.source.notes] == [True]
+    assert flywire.select("nt_type_score>=0.8").size == 45_342
     assert list(cells.columns[:9]) == COLUMNS
     assert set(cells["side"].dropna()) == {"L", "R", "M"}
     assert flywire.summary().mute_cells == 19_658
@@ -29,6 +32,7 @@ def test_flywire_has_its_known_totals_and_annotations(flywire):
     assert flywire.select("subclass=photo_receptor", "transmitter=acetylcholine").size == 3_695
 
 
+@pytest.mark.slow
 def test_the_benchmark_graph_has_malecns_totals(standin):
     assert totals(standin) == (166_700, 25_582_938, 124_177_617)
     assert standin.summary().self_loops == 101
@@ -37,6 +41,7 @@ def test_the_benchmark_graph_has_malecns_totals(standin):
     assert not any("MaleCNS v1.0 has" in note for note in standin.source.notes)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss is in kilobytes only on Linux")
 def test_importing_the_full_size_graph_peaks_under_2_gb(standin_folder, tmp_path):
     # A child starts with its parent's peak, so a small process stands between.
@@ -120,20 +125,14 @@ def test_neuprint_counts_each_synapse_once(tmp_path, neurons, edges, check, file
     assert cns.source.format == "neuprint"
 
 
-def test_an_export_without_transmitters_warns_until_they_are_added(tmp_path):
+def test_an_export_without_transmitters_cannot_be_simulated_until_they_are_added(tmp_path):
     (tmp_path / "traced-neurons.csv").write_text("bodyId,type,instance\n1,KC,KC_R\n2,APL,APL_L\n")
     (tmp_path / "traced-total-connections.csv").write_text("bodyId_pre,bodyId_post,weight\n1,2,5\n")
-    with pytest.warns(UserWarning, match="all are mute"):
-        cns = brain.load(tmp_path)
+    cns = brain.load(tmp_path)
+    assert "transmitters.csv" in cns.why_not_simulable
     assert (totals(cns), cns.signs.tolist(), cns.neurons["side"].tolist()) == ((2, 1, 5), [0, 0], ["R", "L"])
     (tmp_path / "transmitters.csv").write_text("id,transmitter\n2,GABA\n1,ACh\n")
     assert brain.load(tmp_path).signs.tolist() == [1, -1]
-
-
-def test_plain_neurons_need_transmitters_or_signs(folder, neurons):
-    neurons.drop(columns="transmitter").to_csv(folder / "neurons.csv")
-    with pytest.raises(Error, match=r"neurons\.csv has no transmitters"):
-        brain.load(folder)
 
 
 def write_shiu(folder, cells_name, edges_name, ids, rows):
@@ -167,7 +166,7 @@ def test_shiu_edges_that_cannot_belong_are_refused(tmp_path, rows, cause):
         brain.load(tmp_path)
 
 
-def test_rival_tables_need_a_choice(folder, edges, check):
+def test_two_tables_of_a_kind_need_a_choice(folder, edges, check):
     edges[:5].to_csv(folder / "edges_old.csv")
     with pytest.raises(Error, match="several tables of edges"):
         brain.load(folder)

@@ -1,36 +1,45 @@
-"""Tables as people save them give the clean file's result, or a refusal that names file and row."""
+"""Tables as people save them give the clean file's result, or an error that names file and row."""
 
 import bz2
 import csv
 import gzip
 import lzma
-import zlib
+import re
 
 import pandas as pd
 import pytest
+from pyarrow import feather
 
 from bitforbit import Error, brain
-from bitforbit.brain.connectome.io import text
+from bitforbit.core import delimited
 
 TEXTS = {
-    "windows": lambda each: each.replace("\n", "\r\n").encode("utf-8-sig"),
-    "old mac": lambda each: each.replace("\n", "\r").encode(),
-    "utf-16": lambda each: each.encode("utf-16"),
-    "cp1252": lambda each: each.encode("cp1252"),
-    "decomposed": lambda each: each.replace("ü", "u\u0308").encode(),
-    "title": lambda each: f"Weight of each type, by id\n\n{each}".encode(),
-    "excel's separator line": lambda each: f"sep=,\n{each}".encode(),
-    "blank rows": lambda each: (each.replace("\n", "\n\n,,\n  \n", 7) + "\n\n").encode(),
-    "comment": lambda each: each.replace("\n", "\n# checked, twice, today\n", 1).encode(),
-    "trailing separator": lambda each: each.replace("\n", ",\n").encode(),
-    "no last line break": lambda each: each.rstrip().encode(),
-    "gzip": lambda each: gzip.compress(each.encode()),
-    "bzip2": lambda each: bz2.compress(each.encode()),
-    "xz": lambda each: lzma.compress(each.encode()),
+    "windows": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+    "old mac": lambda text: text.replace("\n", "\r").encode(),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "cp1252": lambda text: text.encode("cp1252"),
+    "decomposed": lambda text: text.replace("ü", "u\u0308").encode(),
+    "title": lambda text: f"Weight of each type, by id\n\n{text}".encode(),
+    "excel's separator line": lambda text: f"sep=,\n{text}".encode(),
+    "blank rows": lambda text: (text.replace("\n", "\n\n,,\n  \n", 7) + "\n\n").encode(),
+    "comment": lambda text: text.replace("\n", "\n# checked, twice, today\n", 1).encode(),
+    "trailing separator": lambda text: text.replace("\n", ",\n").encode(),
+    "no last line break": lambda text: text.rstrip().encode(),
+    "utf-16, big-endian": lambda text: ("\ufeff" + text).encode("utf-16-be"),
+    "comment above": lambda text: f"# id and pre and post\n{text}".encode(),
+    "trailing separator below the header": lambda text: (
+        text.replace("\n", ",\n").replace(",\n", "\n", 1).encode()
+    ),
+    "spaces after separators": lambda text: re.sub(r',(?=["0-9])', ", ", text).encode(),
+    "gzip": lambda text: gzip.compress(text.encode()),
+    "bzip2": lambda text: bz2.compress(text.encode()),
+    "xz": lambda text: lzma.compress(text.encode()),
 }
 FRAMES = {
     "semicolons.csv": lambda frame, path: frame.to_csv(path, sep=";", index=False),
     "tabs.tsv": lambda frame, path: frame.to_csv(path, sep="\t", index=False),
+    "spaces.txt": lambda frame, path: frame.to_csv(path, sep=" ", na_rep="NA", index=False),
+    "unpacked.csv.gz": lambda frame, path: frame.to_csv(path, index=False, compression=None),
     "bars.txt": lambda frame, path: frame.to_csv(path, sep="|", index=False),
     "quoted.csv": lambda frame, path: frame.to_csv(path, quoting=csv.QUOTE_ALL, index=False),
     "from R.csv": lambda frame, path: frame.to_csv(path, na_rep="NA"),
@@ -48,9 +57,9 @@ FRAMES = {
 }
 
 
-@pytest.fixture(params=[100, 1 << 22], ids=["many blocks", "one block"])
+@pytest.fixture(params=[2000, 1 << 22], ids=["many blocks", "one block"])
 def blocks(request, monkeypatch):
-    monkeypatch.setattr(text, "_BLOCK", request.param)
+    monkeypatch.setattr(delimited, "BLOCK_CHARACTERS", request.param)
 
 
 def put(path, row, column, value):
@@ -125,7 +134,7 @@ def test_ids_rounded_alike_in_both_tables_are_refused(folder, neurons, edges, ro
         brain.load(folder)
 
 
-def test_one_rounded_end_is_not_dropped_as_a_stranger(folder, edges):
+def test_one_rounded_end_is_not_dropped_as_unknown(folder, edges):
     put(folder / "edges.csv", 9, "post", str(edges["post"][7] // 1000 * 1000))
     with pytest.raises(Error, match=r"edges\.csv, row 9: .*rounded"):
         brain.load(folder)
@@ -145,11 +154,10 @@ def test_a_truncated_binary_file_is_refused(folder, edges, name):
         brain.load(folder / "neurons.csv", edges=path)
 
 
-def test_a_truncated_archive_is_refused_at_the_row_where_it_ends(folder):
+def test_a_truncated_archive_is_refused(folder):
     path = folder / "edges.csv"
-    path.write_bytes(cut := gzip.compress(path.read_bytes())[:-500])
-    row = zlib.decompressobj(31).decompress(cut).count(b"\n") + 1
-    with pytest.raises(Error, match=f"edges.csv is truncated or damaged in row {row} "):
+    path.write_bytes(gzip.compress(path.read_bytes())[:-500])
+    with pytest.raises(Error, match=r"edges\.csv is truncated or damaged"):
         brain.load(folder)
 
 
@@ -167,10 +175,13 @@ def test_text_cut_within_a_row_is_refused_or_remarked_on(folder):
     [
         (b"", "is empty"),
         (b"1,2,3\n", "no header"),
+        (b"1,2,3\n2,3,4\n3,1,1\n", "no header"),
         (b"pre,post\n1,2\n", "no column weight"),
         (b"pre,post,weight,Weight\n1,2,3,4\n", "2 columns named weight"),
         (b"pre,post,weight\n1,2,3,4\n", "row 2: 4 values"),
         (b'pre,post,weight\n1,2,"3"4\n', "row 2: .*quote"),
+        (b'pre,post,weight,note\n\n1,2,3,"open\n4,5,6,\n', "row 3: .*quote"),
+        (b"pre,post,weight\n1,2,3\0\n", "NUL"),
         (b"pre,post,weight\n1,2,3\n", "no edge joins two"),
         (b"PK\x03\x04", "workbook"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
@@ -191,3 +202,46 @@ def test_dropped_edges_are_counted_and_reported(folder, neurons, check):
     assert "3 edges dropped" in repr(cns)
     assert "dropped 2 of 403 edges (11 synapses)" in cns.source.notes[0]
     assert "row 402" in cns.source.notes[0]
+
+
+def test_aligned_columns_are_read(tmp_path):
+    (path := tmp_path / "list.txt").write_text('  pre   post\tweight \n  "a b"    c\t 3  \n\n c\tc  4\n')
+    cns = brain.load(path)
+    assert (cns.neurons["name"].tolist(), cns.counts.tolist()) == (["a b", "c"], [3, 4])
+
+
+@pytest.mark.parametrize(
+    ("weights", "expected"),
+    [
+        (["1,000,000", "1 000"], [10**6, 1000]),
+        (["5.000", "0.000"], [5]),
+        (["5.000", "7.000"], None),
+        (["1,000", "7"], None),
+    ],
+)
+def test_a_mark_before_three_digits_needs_proof(weights, expected):
+    edges = {"pre": [1, 1], "post": [1, 2], "weight": weights}
+    if expected:
+        assert brain.Connectome.from_frames(edges=edges).counts.tolist() == expected
+    else:
+        with pytest.raises(Error, match=r"row 0: .*thousands or decimals"):
+            brain.Connectome.from_frames(edges=edges)
+
+
+@pytest.mark.parametrize("row", [b"1,2,3\n", b"8,9,3\n", b"\n", b"# comment\n", b" ,\n"])
+@pytest.mark.parametrize("compress", [gzip.compress, bz2.compress])
+def test_a_small_archive_of_one_repeated_row_is_refused_early(tmp_path, monkeypatch, row, compress):
+    monkeypatch.setattr(delimited, "SMALL_BYTES", 1 << 20)
+    monkeypatch.setattr(delimited, "BLOCK_CHARACTERS", 1 << 16)
+    (tmp_path / "neurons.csv").write_text("id,sign\n1,1\n2,1\n")
+    (tmp_path / "edges.csv").write_bytes(compress(b"pre,post,weight\n1,2,3\n") + compress(row * 20_000) * 10)
+    with pytest.raises(Error, match=r"edges\.csv unpacks to over 1 MB"):
+        brain.load(tmp_path)
+
+
+@pytest.mark.parametrize("save", [pd.DataFrame.to_parquet, feather.write_feather])
+def test_a_small_binary_table_of_one_repeated_row_is_refused_early(tmp_path, monkeypatch, save):
+    monkeypatch.setattr(delimited, "SMALL_BYTES", 1 << 20)
+    save(pd.DataFrame({"pre": 1, "post": 2, "weight": [3] * 100_000}), tmp_path / "edges")
+    with pytest.raises(Error, match="edges unpacks to over 1 MB"):
+        brain.load(tmp_path / "edges")

@@ -68,15 +68,36 @@ def test_a_course_holds_each_rate_until_the_next(reader, file):
 
 
 @pytest.mark.parametrize(
-    "text", [f"{B}\r\n\r\n{A}", f"\ufeff{A}\n{B}\n{A}\n", f"type,root_id\nx,{A}\ny,{B}\n"]
+    "text",
+    [
+        f"{B}\r\n\r\n{A}",
+        f"\ufeff{A}\n{B}\n{A}\n",
+        f"type,root_id\nx,{A}\ny,{B}\n",
+        f"# sugar ids, left\n{A}  # the first\n#id\n{B}\n",
+        f"\"{A}\"\n'{B}'\n",
+        f"{A}, {B},",
+        f"[{A},\n {B}, {A}]",
+        f"ids\n{A}\n{B}\n",
+        f'"root_ids"\n{A},{B}\n',
+        f"List of ids\n\nid\n{A}\n{B}\n",
+        f"id,pt_root_id\n1,{A}\n2,{B}\n",
+        gzip.compress(f"{A}\n{B}\n".encode(), mtime=0),
+        f"{A}\r\n{B}\r\n".encode("utf-16"),
+    ],
 )
 def test_cells_come_with_or_without_a_header(reader, file, text):
     assert reader.cells(file(text)).tolist() == [A, B]
 
 
+@pytest.mark.parametrize("text", ["AVAL\nDA1\n", "DA1, AVAL", "neuron,hz\nDA1,5\nAVAL,5\n"])
+def test_cells_come_by_name(file, text):
+    worm = brain.Connectome.from_frames({"name": ["DA1", "ASHL", "AVAL"]})
+    assert Reader(worm, brain.Parameters()).cells(file(text)).tolist() == [2, 3]
+
+
 def test_unused_columns_are_noted(reader, file):
     reader.rates(file(f"id,hz,gain\n{A},1,2\n"))
-    assert "not used: gain" in reader.notes[0]
+    assert reader.notes[0] == "table.csv: these columns were not used: gain."
 
 
 @pytest.mark.parametrize(
@@ -107,6 +128,11 @@ def test_unused_columns_are_noted(reader, file):
         ("course", "time_ms,hz\n0,1\n5,1\n15,1\n", "row 4.*evenly"),
         ("course", "time_ms,hz\n0,1\n", "no end"),
         ("course", f"id,time_ms,hz\n{A},0,1\n{A},5,1\n", "names cells"),
+        ("cells", f"{A}\nroot_id\n{B}\n", "row 1: data stands above the header"),
+        ("cells", f"{A}\nroot_id,type\n{B},x\n", "row 1: data stands above the header"),
+        ("cells", f"id\n{A}\nid\n{B}\n", "row 3.*not a whole number"),
+        ("cells", f"{A},100\n{B},50\n", "no header"),
+        ("cells", "7.20576E+17\n", "row 1.*rounded"),
         ("cells", f"{A}\n\n5\n", "row 3.*no cell"),
     ],
 )

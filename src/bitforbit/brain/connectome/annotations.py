@@ -50,8 +50,13 @@ _MOTOR = re.compile(r"((?!pre )\w+ )*(motor( ?neurons?)?|motoneurons?|mns?)")
 
 
 def are_fafb(ids: np.ndarray) -> bool:
-    """Whether these are root ids of FlyWire's brain. BANC's, in the same layouts, start with 720575941."""
+    """Whether these are root ids of FlyWire's brain."""
     return bool((ids // 10**9 == 720_575_940).all())
+
+
+def are_banc(ids: np.ndarray) -> bool:
+    """Whether these are root ids of BANC, which Codex has exported in FlyWire's layout."""
+    return bool((ids // 10**9 == 720_575_941).any())
 
 
 def descending_cells(neurons: pd.DataFrame) -> np.ndarray | None:

@@ -2,8 +2,9 @@
 
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +12,20 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from bitforbit.brain.connectome import selection, transmitters
-from bitforbit.brain.connectome.annotations import are_fafb
-from bitforbit.brain.connectome.csr import Wiring, array_hashes, check_input, digest_of, fault
-from bitforbit.brain.connectome.io import native
+from bitforbit.brain.connectome import csr, selection, transmitters
+from bitforbit.brain.connectome.annotations import TRANSMITTERS, are_fafb
+from bitforbit.brain.connectome.csr import Wiring
+from bitforbit.brain.connectome.io import headers, matrices, native
 from bitforbit.brain.connectome.io import neurons as cells
-from bitforbit.brain.connectome.io.edges import read_edges
-from bitforbit.brain.connectome.io.table import FrameTable
+from bitforbit.brain.connectome.io.assemble import assemble
+from bitforbit.brain.connectome.io.identities import CellIndex
 from bitforbit.brain.connectome.provenance import Source
 from bitforbit.core.errors import Error
+from bitforbit.core.files import user_path
+from bitforbit.core.progress import quiet
+from bitforbit.core.tables import FrameTable, Table
 
-NO_SIGNS = (
+_NO_SIGNS = (
     "No cell has a transmitter or a sign, so nothing says which cells excite and which inhibit. Put a "
     "transmitters.csv (id, transmitter) beside the tables, add a column transmitter or sign to the neurons, "
     "or pass signs= to brain.load (--signs to `bitforbit brain import`)."
@@ -30,21 +34,39 @@ NO_SIGNS = (
 
 @dataclass(frozen=True)
 class Summary:
+    """A connectome's totals.
+
+    Attributes:
+        neurons: The number of cells.
+        edges: The number of connected pairs, whatever the sign of their source.
+        synapses: The number of synapses in those edges.
+        self_loops: The number of cells with an edge to themselves.
+        isolated_cells: The number of cells with no edge, in or out.
+        mute_cells: The number of cells of sign 0, whose spikes reach nobody.
+        excitatory_cells: The number of cells of sign 1.
+        inhibitory_cells: The number of cells of sign -1.
+        transmitters: The number of cells with each, the commonest first; "missing" where none is known.
+    """
+
     neurons: int
     edges: int
     synapses: int
     self_loops: int
-    isolated_cells: int  # with no edge, in or out
-    mute_cells: int  # of sign 0, whose spikes reach nobody
+    isolated_cells: int
+    mute_cells: int
     excitatory_cells: int
     inhibitory_cells: int
-    transmitters: dict[str, int]  # cells of each, the commonest first; "missing" where none is given
+    transmitters: dict[str, int]
 
 
 class Connectome:
-    """Cells in order of id, and each cell's outgoing edges. It never changes.
+    """Cells in order of id, their annotations, and each cell's outgoing edges. It never changes.
 
-    Get one from `load`, `synthetic` or `Connectome.from_frames`.
+    Get one from `load`, `fetch`, `synthetic` or `Connectome.from_frames`.
+
+    Attributes:
+        name: What reports call it.
+        source: Where it came from, and what its import left out (`dropped_edges`) or doubted (`notes`).
     """
 
     def __init__(
@@ -52,38 +74,102 @@ class Connectome:
     ) -> None:
         """`annotations` has a row for each cell, and every column of `neurons` but id and sign."""
         wiring = Wiring(*(np.ascontiguousarray(array).view(np.ndarray) for array in wiring))
-        if cause := fault(wiring):
+        if cause := csr.broken_rule(wiring):
             raise Error(f"{name} is no valid connectome: {cause}. Import or build it again.")
         if annotations.num_rows != wiring.ids.size:
             raise Error(f"{name} does not have one row of annotations a cell. Import or build it again.")
-        check_input(wiring)
+        csr.check_input(wiring)
         for array in wiring:
             array.flags.writeable = False
         self._wiring, self._annotations, self._digest = wiring, annotations, digest
         self.name, self.source = name, source
 
     @classmethod
-    def from_frames(cls, neurons: Any, edges: Any = None, *, name: str = "frames") -> "Connectome":
-        """Build one from data frames, Arrow tables or dicts of columns.
+    def from_frames(
+        cls,
+        neurons: Any = None,
+        edges: Any = None,
+        *,
+        name: str = "frames",
+        transmitters: str = "best",
+        signs: Any = None,
+    ) -> "Connectome":
+        """Builds a connectome from data frames, Arrow tables, dicts of columns, or a matrix.
 
-        `neurons` needs id, and transmitter or sign. `edges` needs pre, post and weight. Repeated pairs are
-        summed; edges of weight 0 or with an unknown end are dropped, and counted in `source`.
+        The rules are those of plain tables in files: rows of one pair are summed, and edges without synapses
+        or with an unknown end are dropped and counted in `source`.
+
+        Args:
+            neurons: A row for each cell, with id or name, and usually transmitter or sign. Without it, the
+                cells are those that the edges name.
+            edges: The columns pre, post and weight; or a data frame whose index (presynaptic) and columns
+                (postsynaptic) are cells; or a SciPy or NumPy matrix in the order of the rows of `neurons`.
+            name: What reports call it.
+            transmitters: "best" or "labelled", as for `load`.
+            signs: As for `load`.
+
+        Returns:
+            The connectome.
+
+        Raises:
+            Error: A value is wrong or ambiguous, or over half of the edges name unknown cells.
+
+        Examples:
+            >>> from bitforbit import brain
+            >>> brain.Connectome.from_frames(
+            ...     {"id": [1, 2], "transmitter": ["acetylcholine", "gaba"]},
+            ...     {"pre": [1, 2], "post": [2, 1], "weight": [40, 12]},
+            ... )
+            <Connectome frames: 2 neurons, 2 edges, 52 synapses>
         """
-        neuron_table = FrameTable(neurons, "the neurons frame")
-        found = cells.read_cells(neuron_table)
-        edge_table = FrameTable({} if edges is None else edges, "the edges frame")
-        rows = read_edges(edge_table, found.ids)
-        notes = (*neuron_table.notes, *edge_table.notes)
-        wiring = Wiring(found.ids, found.signs, rows.row_starts, rows.targets, rows.counts)
-        source = Source("frames", dropped_edges=rows.dropped, notes=notes)
-        return cls(wiring, found.annotations, name, source)._with_transmitters("best")
+        return _from_frames(neurons, edges, name, transmitters, signs)
 
-    def _with_transmitters(self, choice: str) -> "Connectome":
-        origin = self.source.origin or self.source
-        annotations, signs = transmitters.choose(self._annotations, self.signs, choice, origin.format)
-        digest = self._digest if np.array_equal(signs, self.signs) else None
-        source = replace(self.source, transmitters=choice)
-        return Connectome(self._wiring._replace(signs=signs), annotations, self.name, source, digest)
+    @property
+    def ids(self) -> np.ndarray:
+        """The cells' ids, as ascending int64. A cell's position here is its index."""
+        return self._wiring.ids
+
+    @property
+    def signs(self) -> np.ndarray:
+        """Each cell's sign, as int8: 1 excites, -1 inhibits, and the spikes of 0 reach nobody."""
+        return self._wiring.signs
+
+    @property
+    def row_starts(self) -> np.ndarray:
+        """The CSR offsets, as int64: cell `i` is the source of edges `row_starts[i]:row_starts[i + 1]`."""
+        return self._wiring.row_starts
+
+    @property
+    def targets(self) -> np.ndarray:
+        """Each edge's target, as an int32 cell index. They ascend within each source's edges."""
+        return self._wiring.targets
+
+    @property
+    def counts(self) -> np.ndarray:
+        """Each edge's number of synapses, as int32 above 0."""
+        return self._wiring.counts
+
+    @property
+    def n_neurons(self) -> int:
+        """The number of cells."""
+        return self.ids.size
+
+    @property
+    def n_edges(self) -> int:
+        """The number of connected pairs, those whose source has sign 0 included."""
+        return self.targets.size
+
+    @functools.cached_property
+    def n_synapses(self) -> int:
+        """The number of synapses in all edges."""
+        return int(self.counts.sum(dtype=np.int64))
+
+    @property
+    def digest(self) -> str:
+        """A SHA-256 of ids, signs and edges: all that decides a run, and no annotation."""
+        if self._digest is None:
+            self._digest = csr.digest_of(csr.array_hashes(self._wiring))
+        return self._digest
 
     @property
     def transmitters(self) -> str:
@@ -102,86 +188,166 @@ class Connectome:
     @property
     def why_not_simulable(self) -> str | None:
         """Why simulating this connectome is refused, and the remedy; None if it can be simulated."""
-        unsigned = self.n_edges and not self.signs.any() and not transmitters.has_evidence(self._annotations)
-        return f"{self.name} cannot be simulated. {NO_SIGNS}" if unsigned else None
+        return f"{self.name} cannot be simulated. {_NO_SIGNS}" if self.n_edges and self._is_unsigned else None
 
     @property
-    def ids(self) -> np.ndarray:
-        """int64, ascending. A cell's place here is its index."""
-        return self._wiring.ids
-
-    @property
-    def signs(self) -> np.ndarray:
-        """int8: 1 excites, -1 inhibits, 0 is mute."""
-        return self._wiring.signs
-
-    @property
-    def row_starts(self) -> np.ndarray:
-        """int64. Cell `i` is the source of the edges from `row_starts[i]` up to `row_starts[i + 1]`."""
-        return self._wiring.row_starts
-
-    @property
-    def targets(self) -> np.ndarray:
-        """int32 cell indices, ascending and unique within each source's edges."""
-        return self._wiring.targets
-
-    @property
-    def counts(self) -> np.ndarray:
-        """int32 synapses of each edge, above 0."""
-        return self._wiring.counts
-
-    @property
-    def n_neurons(self) -> int:
-        return self.ids.size
-
-    @property
-    def n_edges(self) -> int:
-        return self.targets.size
-
-    @functools.cached_property
-    def n_synapses(self) -> int:
-        return int(self.counts.sum(dtype=np.int64))
-
-    @property
-    def digest(self) -> str:
-        """A SHA-256 of ids, signs and edges: all that decides a run, and no annotation."""
-        if self._digest is None:
-            self._digest = digest_of(array_hashes(self._wiring))
-        return self._digest
+    def _is_unsigned(self) -> bool:
+        return not self.signs.any() and not transmitters.has_evidence(self._annotations)
 
     @property
     def neurons(self) -> pd.DataFrame:
-        """A row for each cell, in order of id. It is a copy, so editing it changes nothing here."""
+        """A row for each cell, in order of id. It is a copy, so editing it changes nothing here.
+
+        The columns id, type, instance, superclass, class, subclass, side (L, R or M), transmitter and sign
+        come first, and the source's other columns follow.
+        """
         return self._frame.copy()
 
     @functools.cached_property
     def _frame(self) -> pd.DataFrame:
-        return cells.as_frame(cells.Cells(self.ids, self.signs, self._annotations))
+        return cells.as_frame(self.ids, self.signs, self._annotations)
+
+    @property
+    def _index(self) -> CellIndex:
+        return CellIndex(self.ids, self._annotations)
+
+    def edges(self) -> pd.DataFrame:
+        """Lists the edges.
+
+        Returns:
+            A frame of `pre` and `post` (ids) and `synapses`, ascending by `pre` and then by `post`.
+        """
+        pre, post = np.repeat(self.ids, np.diff(self.row_starts)), self.ids[self.targets]
+        return pd.DataFrame({"pre": pre, "post": post, "synapses": self.counts.astype(np.int64)}, copy=False)
 
     def indices(self, ids: Any) -> np.ndarray:
-        """The index of each id, as int64. Ids may come in any order, and repeat."""
+        """Finds cells' positions in `ids`, `signs` and `neurons`.
+
+        Args:
+            ids: Cell ids, in any order. They may repeat.
+
+        Returns:
+            The index of each, as int64.
+
+        Raises:
+            Error: An id is unknown, or is not an integer.
+        """
         return selection.indices(self.ids, ids, self.name)
 
     def select(self, *conditions: Any) -> np.ndarray:
-        """The ascending ids of the cells that meet every condition.
+        """Finds the cells that meet every condition.
 
-        A condition is a list of ids, or text: "class=gustatory", "side=L|R", "type=DNa*", "sign!=0".
+        Args:
+            *conditions: Lists of ids or of cells' names, or text such as "class=gustatory", "side=L|R",
+                "type=DNa*", "sign!=0" and "nt_type_score>=0.8". `<`, `<=`, `>` and `>=` compare numbers.
+
+        Returns:
+            Their ids, as ascending int64.
+
+        Raises:
+            Error: No cell matches, or a column, value or operator is unknown.
+
+        Examples:
+            >>> from bitforbit import brain
+            >>> cns = brain.Connectome.from_frames({"id": [1, 2, 3], "sign": [1, -1, 0], "side": list("LLR")})
+            >>> cns.select("side=L", "sign<=0").tolist()
+            [2]
         """
-        return self.ids[selection.chosen(self._frame, conditions, self.name)]
+        return self.ids[selection.matching(self._frame, conditions, self.name)]
+
+    def annotate(self, table: Any) -> "Connectome":
+        """Joins further columns to the neurons, by id or by name.
+
+        The wiring stays the same. Transmitters and signs in the table take effect only if this connectome has
+        none at all; to replace some, see `signs` of `load`.
+
+        Args:
+            table: A data frame, an Arrow table, a dict of columns, or a table's path. Its values replace
+                those of a column that is there already. Rows for other cells are ignored.
+
+        Returns:
+            A connectome with the further columns.
+
+        Raises:
+            Error: The table names none of the cells, or one of them twice.
+
+        Examples:
+            >>> from bitforbit import brain
+            >>> cns = brain.Connectome.from_frames({"id": [1, 2], "sign": [1, -1]})
+            >>> cns.annotate({"root_id": [2], "primary_type": ["MN9"]}).select("type=MN9").tolist()
+            [2]
+        """
+        table, unsigned = _as_table(table, "the annotations"), self._is_unsigned
+        added, signs = cells.annotations_of(cells.joined(table, self._index, unsigned), self.n_neurons, table)
+        annotations = cells.merged(self._annotations, added)
+        source = replace(self.source, notes=(*self.source.notes, *table.notes))
+        if unsigned:
+            annotations, signs = transmitters.choose(annotations, signs, self.transmitters, self._format)
+            if transmitters.has_evidence(annotations):
+                return self._resigned(annotations, signs, f"Signs came from {table.file_name}.")
+        return Connectome(self._wiring, annotations, self.name, source, self._digest)
+
+    @property
+    def _format(self) -> str:
+        return (self.source.origin or self.source).format
+
+    def _with_transmitters(self, choice: str) -> "Connectome":
+        annotations, signs = transmitters.choose(self._annotations, self.signs, choice, self._format)
+        digest = self._digest if np.array_equal(signs, self.signs) else None
+        source = replace(self.source, transmitters=choice)
+        return Connectome(self._wiring._replace(signs=signs), annotations, self.name, source, digest)
+
+    def _with_signs(self, given: Any) -> "Connectome":
+        """With the `signs` of `load`. Signed weights were seen to while the edges were read."""
+        if given is None or (is_by_weights(given) and self.source.format != "stored"):
+            return self
+        if isinstance(given, Integral) and given in (1, -1):
+            annotations = transmitters.marked_as_given(self._annotations, self.signs == 0)
+            signs = np.where(self.signs == 0, np.int8(int(given)), self.signs)
+            return self._resigned(annotations, signs, f"Cells without a sign were given {given}.")
+        if is_by_weights(given) or not (isinstance(given, os.PathLike) or hasattr(given, "__len__")):
+            raise Error(
+                f'signs is {given!r:.60}. Give 1, -1, a dict, a table, or for unstored edges "weights".'
+            )
+        table = _as_table(_sign_columns(given), "the signs")
+        stated, signs = cells.annotations_of(cells.joined(table, self._index, True), self.n_neurons, table)
+        stated, signs = transmitters.choose(stated, signs, self.transmitters, "tables")
+        if not (named := np.asarray(stated[transmitters.SOURCE].is_valid())).any():
+            raise Error(f"{table.name} gives no cell a sign. Add a column transmitter or sign.")
+        annotations = cells.merged(self._annotations, stated.select(["transmitter"]))
+        note = f"The signs of {named.sum():,} cells came from {table.file_name}."
+        return self._resigned(
+            transmitters.marked_as_given(annotations, named), np.where(named, signs, self.signs), note
+        )
+
+    def _resigned(self, annotations: pa.Table, signs: np.ndarray, note: str) -> "Connectome":
+        """No file holds these signs, so it has no path, and a saved run keeps a copy of it."""
+        origin = self.source.origin or self.source
+        source = replace(origin, path=None, notes=(*origin.notes, note), transmitters=self.transmitters)
+        return Connectome(self._wiring._replace(signs=signs), annotations, self.name, source)
 
     def derived(self, wiring: Wiring, how: str, notes: Sequence[str] = ()) -> "Connectome":
-        """The same cells with other signs or edges. It has no path, so a saved run keeps a copy of it."""
+        """Makes a connectome of the same cells with other signs or edges.
+
+        Args:
+            wiring: The new arrays.
+            how: What was done, for its name.
+            notes: What its user should know.
+
+        Returns:
+            A connectome without a path, so that a saved run keeps a copy of it.
+        """
         notes = (*self.source.notes, f"Made from {self.source.file_name or self.name}.", *notes)
-        source = Source(
-            "derived",
-            dropped_edges=self.source.dropped_edges,
-            notes=notes,
-            transmitters=self.transmitters,
-            model=self.model,
-        )
+        source = Source("derived", dropped_edges=self.source.dropped_edges, notes=notes)
+        source = replace(source, transmitters=self.transmitters, model=self.model)
         return Connectome(wiring, self._annotations, f"{self.name}, {how}", source)
 
     def summary(self) -> Summary:
+        """Counts its cells, edges and transmitters.
+
+        Returns:
+            The totals that `bitforbit brain info` prints.
+        """
         connected, self_loops = np.diff(self.row_starts) > 0, 0
         for sources, targets, _ in self._wiring.pieces():
             connected[targets] = True
@@ -197,16 +363,25 @@ class Connectome:
             mute_cells=mute,
             excitatory_cells=excitatory,
             inhibitory_cells=inhibitory,
-            transmitters=dict(sorted(tally.to_dict().items(), key=lambda each: (-each[1], each[0]))),
+            transmitters=dict(sorted(tally.to_dict().items(), key=lambda item: (-item[1], item[0]))),
         )
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
-        """Write the stored form, a folder that `load` opens at once. It appears whole or not at all.
+        """Writes the stored form, a folder that `load` opens at once. It appears whole or not at all.
 
-        `overwrite` replaces an earlier stored connectome, and never anything else.
+        Args:
+            path: The folder to write.
+            overwrite: Whether to replace an earlier stored connectome there. Nothing else is ever replaced.
+
+        Returns:
+            The folder.
+
+        Raises:
+            Error: The place is taken, or cannot be written.
         """
-        parts = self._wiring, self._annotations, self.name, self.source, self.digest
-        return native.write(path, *parts, overwrite)
+        return native.write(
+            path, self._wiring, self._annotations, self.name, self.source, self.digest, overwrite
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._wiring, self._annotations, self.name, self.source, self._digest)
@@ -217,3 +392,41 @@ class Connectome:
             f"<Connectome {self.name}: {self.n_neurons:,} neurons, {self.n_edges:,} edges, "
             f"{self.n_synapses:,} synapses{dropped}>"
         )
+
+
+def is_by_weights(signs: Any) -> bool:
+    return isinstance(signs, str) and signs == "weights"
+
+
+def _from_frames(neurons: Any, edges: Any, name: str, choice: str, signs: Any) -> Connectome:
+    transmitters.check_choice(choice)
+    if edges is None:  # A lone argument may be the edges.
+        lone = matrices.edges_in_memory(neurons, "the neurons frame")
+        if not isinstance(lone, Table) or (headers.lists_edges(lone) and not headers.id_columns(lone)):
+            neurons, edges = None, neurons
+    neuron_table = None if neurons is None else FrameTable(neurons, "the neurons frame")
+    edge_table = matrices.edges_in_memory({} if edges is None else edges, "the edges frame")
+    source = Source(
+        "frames", arguments={"signs": signs} if is_by_weights(signs) else {}, transmitters=choice or "best"
+    )
+    wiring, annotations, source = assemble(neuron_table, edge_table, [], source, quiet)
+    return Connectome(wiring, annotations, name, source)._with_signs(signs)
+
+
+def _as_table(table: Any, name: str) -> Table:
+    return (
+        headers.open_table(user_path(table))
+        if isinstance(table, str | os.PathLike)
+        else FrameTable(table, name)
+    )
+
+
+def _sign_columns(signs: Any) -> Any:
+    """A dict or a series of signs or transmitters by cell, as columns. Anything else is a table already."""
+    if not isinstance(signs, Mapping | pd.Series) or any(np.ndim(value) for _, value in signs.items()):
+        return signs
+    rows = [
+        (cell, value, None) if str(value).casefold() in TRANSMITTERS else (cell, None, value)
+        for cell, value in signs.items()
+    ]
+    return {name: [row[place] for row in rows] for place, name in enumerate(["id", "transmitter", "sign"])}

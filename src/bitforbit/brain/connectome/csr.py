@@ -15,6 +15,8 @@ _PIECE = 1 << 20
 
 
 class Wiring(NamedTuple):
+    """The cells, and their edges as compressed sparse rows."""
+
     ids: np.ndarray  # (cells,) ascending
     signs: np.ndarray  # (cells,) -1, 0 or 1
     row_starts: np.ndarray  # (cells + 1,) cell i owns the edges from row_starts[i] to row_starts[i + 1]
@@ -31,7 +33,7 @@ class Wiring(NamedTuple):
             yield sources, self.targets[starts[0] : starts[-1]], self.counts[starts[0] : starts[-1]]
 
 
-def fault(wiring: Wiring) -> str | None:
+def broken_rule(wiring: Wiring) -> str | None:
     """The first rule that the arrays break. Kernels index with them unchecked, so every graph is tested."""
     ids, signs, row_starts, targets, counts = wiring
     for (name, dtype), array in zip(DTYPES.items(), wiring, strict=True):
@@ -58,7 +60,7 @@ def fault(wiring: Wiring) -> str | None:
 
 
 def check_input(wiring: Wiring) -> None:
-    """Refuse a graph in which a cell's summed absolute input does not fit an int32."""
+    """Refuses a graph in which a cell's summed absolute input does not fit an int32."""
     if wiring.counts.sum(dtype=np.int64) < INPUT_LIMIT:
         return
     totals = np.zeros(wiring.ids.size, np.int64)

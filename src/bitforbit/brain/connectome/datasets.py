@@ -4,20 +4,35 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import platformdirs
 
+from bitforbit.brain.connectome.csr import Wiring
 from bitforbit.core.errors import Error, nearest
 from bitforbit.core.folders import folder_at
 
 
 @dataclass(frozen=True)
 class Dataset:
+    """A published connectome that `fetch` knows.
+
+    Attributes:
+        name: The name to fetch and load it by.
+        title: What its publisher calls it.
+        address: The URL of the folder that holds its files.
+        files: The SHA-256 of each file: first the neurons', and last the edges'.
+        licence: The terms of its use.
+        citations: What its publisher asks users to cite.
+        totals: Its neurons, edges and synapses, where they are known.
+    """
+
     name: str
     title: str
-    address: str  # of the folder that holds the files
-    files: dict[str, str | None]  # the SHA-256 of each, where it is known
+    address: str
+    files: dict[str, str]
     licence: str
     citations: tuple[str, ...]
+    totals: tuple[int, int, int] | None = None
 
 
 _FLYWIRE_LICENCE = "CC BY or CC BY-NC: sources differ, so ask FlyWire before commercial use"
@@ -27,14 +42,16 @@ _FLYWIRE_PAPERS = (
 )
 
 
-def _shiu(release: int, files: dict[str, str | None]) -> Dataset:
+def _shiu(release: int, files: dict[str, str], totals: tuple[int, int, int] | None = None) -> Dataset:
     return Dataset(
         f"shiu-{release}",
-        f"FlyWire v{release}, as Shiu et al.'s model reads it",
-        "https://raw.githubusercontent.com/philshiu/Drosophila_brain_model/main/",
+        f"FlyWire v{release}, as Shiu et al.'s model reads it: every connected pair",
+        "https://raw.githubusercontent.com/philshiu/Drosophila_brain_model/"
+        "91bdd1e7dcf193f3e7ca5a8933497fcef63b7960/",
         files,
         f"MIT for the repository. The wiring is FlyWire's, {_FLYWIRE_LICENCE}",
         ("Shiu et al. 2024, doi:10.1038/s41586-024-07763-9", *_FLYWIRE_PAPERS),
+        totals,
     )
 
 
@@ -56,10 +73,11 @@ _ALL = (
         },
         "CC BY 4.0",
         ("Berg et al. 2026, doi:10.1016/j.cell.2026.08.015",),
+        (166_700, 25_582_938, 124_177_617),
     ),
     Dataset(
         "flywire-783",
-        "FlyWire Codex v783",
+        "FlyWire Codex v783: pairs of five or more synapses",
         "https://storage.googleapis.com/flywire-data/codex/data/fafb/783/",
         {
             "neurons.csv.gz": "6a6b3759e635f0f35a677d169052362131ec61d95f55919298b55c43fce4e719",
@@ -71,6 +89,7 @@ _ALL = (
         },
         _FLYWIRE_LICENCE,
         _FLYWIRE_PAPERS,
+        (139_255, 2_700_513, 34_153_566),
     ),
     _shiu(
         630,
@@ -87,11 +106,29 @@ _ALL = (
         783,
         {
             "Completeness_783.csv": "bbb847a4cc2caaa7a16349722d220c087317b946d148d4d592d94d250617a311",
-            "Connectivity_783.parquet": None,
+            "Connectivity_783.parquet": "efeb23fb99098e9c390f6869969b2a121a2ee92c833cfc45ecb2c1d8e1af0347",
         },
+        (138_639, 15_091_983, 54_492_922),
     ),
 )
-DATASETS = {each.name: each for each in _ALL}
+DATASETS = {published.name: published for published in _ALL}
+_OF_FORMAT = {"malecns": "malecns", "flywire": "flywire-783", "shiu": "shiu-783"}
+
+
+def notes_on_totals(wiring: Wiring, source_format: str, expected: Dataset | None) -> list[str]:
+    """A note if an import misses the totals of the `expected` release, or of one that it seems to be."""
+    totals = wiring.ids.size, wiring.targets.size, int(wiring.counts.sum(dtype=np.int64))
+    release = expected or DATASETS.get(_OF_FORMAT.get(source_format, ""))
+    if not (release and release.totals) or totals == release.totals:
+        return []
+    if not expected and source_format != "malecns" and totals[0] != release.totals[0]:
+        return []
+    ours, theirs = ("{:,} neurons, {:,} edges and {:,} synapses".format(*n) for n in (totals, release.totals))
+    title = release.title.partition(":")[0]
+    return [
+        f"This import has {ours}, but {title} has {theirs}. The files are another release, a subset, or "
+        "incomplete."
+    ]
 
 
 def dataset(name: object) -> Dataset:
@@ -116,7 +153,7 @@ def is_name(path: object) -> bool:
 
 def fetched(name: str) -> Path:
     """The folder that a name stands for."""
-    if not (folder := data_folder() / name).exists():
+    if not (folder := folder_at(data_folder() / name, "connectome")).exists():
         raise Error(
             f"{name} has not been fetched into {folder.parent}. Run `bitforbit brain fetch {name}` "
             f'(brain.fetch("{name}") in Python), or set BITFORBIT_DATA to the folder that holds it.'

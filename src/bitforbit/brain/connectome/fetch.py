@@ -1,14 +1,14 @@
 """Downloads a published connectome, checks it, and stores it under its name.
 
 The data folder holds the stored form as NAME, and the published files in downloads/NAME. A file whose hash is
-not the expected one waits there as FILE.changed until it is accepted.
+not the expected one waits there as FILE.changed until it has been accepted and imported.
 """
 
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -16,8 +16,11 @@ from bitforbit.brain.connectome import datasets, load
 from bitforbit.brain.connectome.connectome import Connectome
 from bitforbit.brain.connectome.datasets import Dataset
 from bitforbit.brain.connectome.io import native
+from bitforbit.brain.connectome.io.discover import Files
+from bitforbit.brain.connectome.provenance import Source
+from bitforbit.brain.connectome.transmitters import CHOICES
 from bitforbit.core.errors import Error, whole_number
-from bitforbit.core.files import sha256_of
+from bitforbit.core.files import sha256_of, user_path
 from bitforbit.core.progress import Progress, quiet
 
 _OTHER_FOLDER = "Choose another data folder with --data-dir or BITFORBIT_DATA."
@@ -25,30 +28,45 @@ _OTHER_FOLDER = "Choose another data folder with --data-dir or BITFORBIT_DATA."
 
 @dataclass(frozen=True)
 class FetchedFile:
+    """One of the published files that a fetched connectome was made from.
+
+    Attributes:
+        name: Its published name.
+        sha256: Its SHA-256.
+        check: "matches" if that is the known hash, or "changed" if another was accepted.
+    """
+
     name: str
     sha256: str
-    check: Literal["matches", "changed", "no known hash"]
+    check: Literal["matches", "changed"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Fetched:
-    dataset: Dataset  # with its licence and citations
+    """A published connectome that is now on this machine.
+
+    Attributes:
+        dataset: Its name, `licence` and `citations`.
+        connectome: The connectome, as `load` opens it by name.
+        path: The folder of its stored form.
+        downloads: The folder of its published files.
+        imported: False if it was there already.
+        superseded: Where an earlier import with other wiring now is, if there was one.
+    """
+
+    dataset: Dataset
     connectome: Connectome
-    path: Path  # of the stored form
-    downloads: Path  # of the published files
-    imported: bool  # False if it was there already
-    superseded: Path | None = None  # where an earlier import with other wiring now is
+    path: Path
+    downloads: Path
+    imported: bool
+    superseded: Path | None = None
 
     @property
     def files(self) -> tuple[FetchedFile, ...]:
-        """What the stored form was made from."""
+        """The files that the stored form was made from, and whether their hashes are the known ones."""
         hashes = _hashes(self.connectome)
         return tuple(
-            FetchedFile(
-                name,
-                hashes[name],
-                "no known hash" if not known else "matches" if hashes[name] == known else "changed",
-            )
+            FetchedFile(name, hashes[name], "matches" if hashes[name] == known else "changed")
             for name, known in self.dataset.files.items()
         )
 
@@ -69,32 +87,57 @@ def fetch(
     retries: int = 5,
     progress: Progress | None = None,
 ) -> Fetched:
-    """Download and import "malecns", "flywire-783", "shiu-630" or "shiu-783", unless it is there already.
+    """Downloads, checks and imports a published connectome, unless it is there already.
 
     Afterwards `load(name)` opens it. A call that was cut short goes on where it stopped.
 
     Args:
-        data_dir: where to keep it; None is BITFORBIT_DATA, or else the user's data folder.
-        mirror: an address or a folder that holds the files; None is BITFORBIT_MIRROR, or else the publisher.
-        accept_changed: import files whose hashes are not the known ones.
-        refresh: download every file again.
-        retries: how often to try again after failures in a row that bring a file no further.
+        name: "malecns", "flywire-783", "shiu-630" or "shiu-783".
+        data_dir: Where to keep it. None is BITFORBIT_DATA, or else the user's data folder. `load` looks names
+            up in that default, so set the variable if you choose another.
+        mirror: An address or a folder that holds the files under their published names; `{name}` in it stands
+            for the name. None is BITFORBIT_MIRROR, or else the publisher.
+        accept_changed: Whether to import files whose SHA-256 is not the known one.
+        refresh: Whether to download every file again. Without it, one that is there needs no network.
+        retries: How often to try again, with growing pauses, while a download gets no further.
+        progress: Called with a label, the work done and the work in all.
+
+    Returns:
+        The connectome, with its files, licence and citations.
+
+    Raises:
+        Error: A download fails, a file has changed or cannot be imported, or the folder cannot be written.
+            What was there before is kept.
+
+    Examples:
+        A folder can stand in for the publisher. These two files are synthetic, so their hashes differ.
+
+        >>> import pandas as pd
+        >>> from bitforbit import brain
+        >>> pd.DataFrame({"Completed": True}, index=[7, 8]).to_csv("Completeness_783.csv")
+        >>> edge = {"Presynaptic_Index": [0], "Postsynaptic_Index": [1], "Excitatory x Connectivity": [5]}
+        >>> pd.DataFrame(edge).to_parquet("Connectivity_783.parquet")
+        >>> brain.fetch("shiu-783", data_dir="data", mirror=".", accept_changed=True).connectome
+        <Connectome shiu-783: 2 neurons, 1 edges, 5 synapses>
     """
     dataset, data, progress = datasets.dataset(name), datasets.data_folder(data_dir), progress or quiet
     retries = whole_number(retries, "retries", 0)
-    job = _Job(dataset, data / name, data / "downloads" / name, _source(dataset, mirror), retries, progress)
+    job = _Fetch(dataset, data / name, data / "downloads" / name, _source(dataset, mirror), retries, progress)
     try:
         # Without a lock, so that a data folder which a lab shares need not be writable.
-        if not refresh and (earlier := job.earlier()) and job.settled(earlier, accept_changed):
-            return job.result(earlier, imported=False)
+        if not refresh and job.is_done(accept_changed):
+            return job.result(imported=False)
         job.downloads.mkdir(parents=True, exist_ok=True)
-        with _alone(job.downloads.with_name(f"{name}.lock"), progress):
-            earlier = job.earlier()
-            if not refresh and earlier and job.settled(earlier, accept_changed):  # by another fetch, just now
-                return job.result(earlier, imported=False)
+        with _locked(job.downloads.with_name(f"{name}.lock"), progress):
+            if not refresh and job.is_done(accept_changed):  # by another fetch, just now
+                return job.result(imported=False)
+            stored = job.stored_hashes()
+            if not stored and native.FORMAT.is_in(job.target):  # Damage would pass for a user's edit.
+                for file in native.FORMAT.edited(job.target):
+                    (job.target / file).unlink()
             native.FORMAT.free(job.target, overwrite=True)
-            job.gather(_hashes(earlier) if earlier else {}, refresh, accept_changed)
-            return job.store(earlier)
+            connectome = job.import_files(job.download(stored, refresh, accept_changed), stored)
+            return job.result(imported=True, superseded=job.store(connectome, replaces=bool(stored)))
     except OSError as error:
         cause = f"{error.filename or data}: {error.strerror or error}"
         raise Error(f"Cannot use {cause}. Check its permissions and free space. {_OTHER_FOLDER}") from error
@@ -111,11 +154,11 @@ def _source(dataset: Dataset, mirror: object) -> str | Path:
         return text.rstrip("/") + "/"
     if "://" in text:
         raise Error(f"The mirror starts with {text.partition('://')[0]}://. Give http, https or a folder.")
-    return Path(os.path.expanduser(text))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+    return user_path(text)
 
 
 @contextmanager
-def _alone(path: Path, progress: Progress) -> Iterator[None]:
+def _locked(path: Path, progress: Progress) -> Iterator[None]:
     """The system drops this lock when its process dies, so a killed fetch holds up no other."""
     import filelock
 
@@ -136,7 +179,7 @@ def _hashes(connectome: Connectome) -> dict[str, str]:
 
 
 @dataclass(frozen=True)
-class _Job:
+class _Fetch:
     dataset: Dataset
     target: Path
     downloads: Path
@@ -144,52 +187,55 @@ class _Job:
     retries: int
     progress: Progress
 
-    def result(self, found: Connectome, imported: bool, superseded: Path | None = None) -> Fetched:
-        return Fetched(self.dataset, found, self.target, self.downloads, imported, superseded)
+    def result(self, imported: bool, superseded: Path | None = None) -> Fetched:
+        connectome = load.load(self.target, transmitters="best")
+        return Fetched(self.dataset, connectome, self.target, self.downloads, imported, superseded)
 
-    def earlier(self) -> Connectome | None:
-        """What an earlier fetch stored, unless it is damaged and so has to be imported again."""
-        if not native.FORMAT.is_in(self.target):
-            return None
+    def stored_hashes(self) -> dict[str, str]:
+        """Those of the files that an earlier fetch imported; none if its store is missing or damaged."""
+        if not native.FORMAT.is_in(native.FORMAT.at(self.target)):
+            return {}
         native.FORMAT.read(self.target)  # A later format is not damage.
         try:
-            found = load.load(self.target)
+            hashes = _hashes(load.load(self.target))
         except Error:
-            return None
-        if not self.dataset.files.keys() <= _hashes(found).keys():
+            return {}
+        if not self.dataset.files.keys() <= hashes.keys():
             raise Error(f"{self.target} holds a connectome from other files. Move it away. {_OTHER_FOLDER}")
-        return found
+        return hashes
 
-    def settled(self, earlier: Connectome, accept_changed: bool) -> bool:
-        """Whether there is nothing to accept: no changed file waits, or was accepted and then not stored."""
-        if not accept_changed:
-            return True
-        present = (self.downloads / file for file in self.dataset.files if (self.downloads / file).exists())
+    def is_done(self, accept_changed: bool) -> bool:
+        """Whether it is stored, and no changed file waits to be accepted."""
+        if not (stored := self.stored_hashes()) or not accept_changed:
+            return bool(stored)
+        present = (path for file in self.dataset.files if (path := self.downloads / file).exists())
         return not any(self.downloads.glob("*.changed")) and all(
-            sha256_of(path) == _hashes(earlier)[path.name] for path in present
+            sha256_of(path) == stored[path.name] for path in present
         )
 
-    def gather(self, imported_before: dict[str, str], refresh: bool, accept_changed: bool) -> None:
-        """Have every file under its name, with a hash that is known or accepted."""
-        changes = []
+    def download(self, stored: dict[str, str], refresh: bool, accept_changed: bool) -> list[Path]:
+        """The path of every file, whose hash is known or accepted."""
+        paths, changes = [], []
         for file, known in self.dataset.files.items():
-            # A file without a known hash is held to the one that it had the first time.
-            expected = [each for each in (known, imported_before.get(file)) if each]
+            expected = [
+                known,
+                stored.get(file, known),
+            ]  # A change that was accepted before needs no accepting.
             path, waiting = self.downloads / file, self.downloads / f"{file}.changed"
             if accept_changed and waiting.exists():
+                paths.append(waiting)
                 continue
-            if not refresh and path.exists():
-                self.progress(f"Checking {file}", 0, 0)
-                if not expected or sha256_of(path) in expected or accept_changed:
-                    continue
-            arrived = self.downloads / f"{file}.new"
-            digest = self._bring(file, arrived, expected)
-            if expected and digest not in expected:
-                arrived.replace(waiting)
-                changes.append(f"{file} has the SHA-256 {digest}, not {expected[-1]}")
-            else:
-                arrived.replace(path)
+            self.progress(f"Checking {file}", 0, 0)
+            if not refresh and path.exists() and (accept_changed or sha256_of(path) in expected):
+                paths.append(path)
+            elif (
+                digest := self._copy(file, arrived := self.downloads / f"{file}.new", expected)
+            ) in expected:
+                paths.append(arrived.replace(path))
                 waiting.unlink(missing_ok=True)
+            else:
+                paths.append(arrived.replace(waiting))
+                changes.append(f"{file} has the SHA-256 {digest}, not {expected[-1]}")
         if changes and not accept_changed:
             raise Error(
                 f"{self.dataset.name} is not as it was when its hashes were taken: {'; '.join(changes)}. Its "
@@ -198,11 +244,9 @@ class _Job:
                 "use it, fetch again with --accept-changed (accept_changed=True in Python). Results may then "
                 "differ from other people's."
             )
-        for file in self.dataset.files:
-            with suppress(FileNotFoundError):
-                (self.downloads / f"{file}.changed").replace(self.downloads / file)
+        return paths
 
-    def _bring(self, file: str, path: Path, expected: list[str]) -> str:
+    def _copy(self, file: str, path: Path, expected: list[str]) -> str:
         from bitforbit.core.download import download
 
         if isinstance(self.source, Path):
@@ -222,32 +266,50 @@ class _Job:
                 f"{error} You can also name another source with --mirror, or put {file} in {self.downloads}."
             ) from error
 
-    def store(self, earlier: Connectome | None) -> Fetched:
-        found = self._imported()
-        self.progress("Storing", 0, 0)
-        for leftover in self.target.parent.glob(f".{self.target.name}.*.partial"):  # of a killed fetch
-            shutil.rmtree(leftover, ignore_errors=True)
-        superseded = None
+    def import_files(self, paths: list[Path], stored: dict[str, str]) -> Connectome:
+        files, source = (
+            Files(paths[0], paths[-1], paths[1:-1]),
+            Source("tables", str(self.downloads), transmitters="best"),
+        )
         try:
-            if earlier and earlier.digest != found.digest:  # Saved runs need the wiring that they ran on.
-                superseded = earlier.save(datasets.superseded(self.target, earlier.digest), overwrite=True)
-            found.save(self.target, overwrite=True)
+            connectome = load.import_files(files, source, self.progress, self.dataset)
+            if not connectome.n_edges or connectome.why_not_simulable:
+                raise Error("Its files hold no edges or no transmitters.")
         except Error as error:
-            raise Error(f"{error} The downloads are kept for the next fetch.") from error
-        return self.result(load.load(self.target), True, superseded)
-
-    def _imported(self) -> Connectome:
-        try:
-            found = load.load(self.downloads, self.progress)
-        except Error as error:
-            # A file that no hash vouches for may be a proxy's error page, and must not block the next try.
-            for file, known in self.dataset.files.items():
-                if sha256_of(self.downloads / file) != known:
-                    (self.downloads / file).replace(self.downloads / f"{file}.unreadable")
+            # A file that no hash vouches for may be a proxy's sign-in page, and must not block the next try.
+            for path, (file, known) in zip(paths, self.dataset.files.items(), strict=True):
+                if sha256_of(path) not in (known, stored.get(file)):
+                    path.replace(self.downloads / f"{file}.unreadable")
             raise Error(
-                f"Cannot import {self.dataset.name}: {error} Any file without its known hash now ends in "
+                f"Cannot import {self.dataset.name}: {error} Any new file without its known hash now ends in "
                 ".unreadable, and the next fetch downloads it again."
             ) from error
-        if strangers := sorted(found.source.files.keys() - self.dataset.files.keys()):
-            raise Error(f"{self.downloads / strangers[0]} is no part of {self.dataset.name}. Move it away.")
-        return found
+        connectome.source = replace(
+            connectome.source,
+            files=dict(zip(self.dataset.files, connectome.source.files.values(), strict=True)),
+            notes=tuple(note.replace(".changed:", ":") for note in connectome.source.notes),
+        )
+        return connectome
+
+    def store(self, connectome: Connectome, replaces: bool) -> Path | None:
+        """Stores it, and only then lets accepted files replace the earlier ones. Returns `superseded`."""
+        self.progress("Storing", 0, 0)
+        try:
+            superseded = self._keep_for_replays(connectome) if replaces else None
+            connectome.save(self.target, overwrite=True)
+        except Error as error:
+            raise Error(f"{error} The downloads are kept for the next fetch.") from error
+        for file in self.dataset.files:
+            with suppress(FileNotFoundError):
+                (self.downloads / f"{file}.changed").replace(self.downloads / file)
+        return superseded
+
+    def _keep_for_replays(self, new: Connectome) -> Path | None:
+        """Copies the earlier store aside if its wiring differs.
+
+        Its arrays are unmapped when this returns, as Windows needs them to be before their folder is renamed.
+        """
+        earlier = load.load(self.target)
+        if all(earlier._with_transmitters(c).digest == new._with_transmitters(c).digest for c in CHOICES):
+            return None
+        return earlier.save(datasets.superseded(self.target, earlier.digest), overwrite=True)

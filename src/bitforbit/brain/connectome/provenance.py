@@ -5,13 +5,15 @@ from dataclasses import asdict, dataclass, field
 from pathlib import PureWindowsPath
 from typing import Any
 
+READER_VERSION = 2  # Version 1 kept glia and gap junctions, and did not check one column against another.
+
 
 @dataclass(frozen=True)
 class Source:
     """Where a connectome came from: enough to find it again, or to rebuild it.
 
     Attributes:
-        format: malecns, flywire, codex, neuprint, shiu, tables, matrix, stored, synthetic, frames or derived.
+        format: malecns, flywire, codex, neuprint, shiu, tables, stored, synthetic, frames or derived.
         path: The absolute path that `load` read; None if no file holds the connectome.
         files: The SHA-256 of each file that was read, by name.
         dropped_edges: How many rows of the edge table were left out.
@@ -20,6 +22,7 @@ class Source:
         origin: What a stored connectome was made from.
         transmitters: How the transmitters were chosen: "best" or "labelled".
         model: The published model of the connectome that a derived one was made from.
+        reader_version: The rules by which tables were read. A replay reads them by the same ones.
     """
 
     format: str
@@ -31,6 +34,7 @@ class Source:
     origin: "Source | None" = None
     transmitters: str = "labelled"
     model: str | None = None
+    reader_version: int = READER_VERSION
 
     @property
     def file_name(self) -> str | None:
@@ -55,4 +59,5 @@ class Source:
             origin and cls.from_dict(origin),
             str(fields.get("transmitters", "labelled")),
             fields.get("model"),
+            int(fields.get("reader_version", 1)),
         )

@@ -1,6 +1,7 @@
 """From ids and conditions such as "class=gustatory" to cells."""
 
 import fnmatch
+import operator
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -8,14 +9,20 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from bitforbit.brain.connectome.annotations import SIDES, TRANSMITTERS
-from bitforbit.brain.connectome.io.table import key
+from bitforbit.core import numbers
 from bitforbit.core.errors import Error, nearest
+from bitforbit.core.tables import Column, key
 
-_CONDITION = re.compile(r"([^=!]+)(!=|==?)(.*)", re.DOTALL)
+_CONDITION = re.compile(r"([^=!<>]+)(!=|==?|[<>]=?)(.*)", re.DOTALL)
+_COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_OPERATORS = "The operators are =, != and, for numbers, <, <=, > and >=."
+# What a column's name can hold, or lack, without changing the condition's meaning.
+_PLAIN_NAME = re.compile(r"""[\w\s"'`]|(?<=\w)[-.](?=\w)""")
 # Values hold commas too, so only one that stands before "column=" ends a condition.
-_NEXT_CONDITION = re.compile(r"(?:[,;&]| and )(?=[\w ]+!?=)")
+_NEXT_CONDITION = re.compile(r"(?:[,;&]| and )(?=[\w ]+(?:!?=|[<>]))")
 _ID_SEPARATOR = re.compile(r"[\s,;|]+")
 _ID = re.compile(r"[+-]?[0-9]{1,19}")
 _SPELLINGS = {"side": SIDES, "transmitter": TRANSMITTERS}
@@ -45,12 +52,12 @@ def _as_ids(ids: Any) -> np.ndarray:
         values = array.tolist()
     else:  # NumPy would turn a list that mixes types into floats, and so round the ids.
         values = list(ids) if isinstance(ids, Iterable) and not isinstance(ids, str | bytes) else [ids]
-    if wrong := [repr(each) for each in values if not _is_id(each)]:
+    if wrong := [repr(value) for value in values if not _is_id(value)]:
         raise Error(
             f"Cell ids are 64-bit integers, unlike {_listed(wrong)}. Floats round long ids, so keep ids as "
             'int64; to choose cells by annotation, use select("class=...").'
         )
-    return np.array([int(each) for each in values], np.int64)
+    return np.array([int(value) for value in values], np.int64)
 
 
 def _is_id(value: object) -> bool:
@@ -58,40 +65,44 @@ def _is_id(value: object) -> bool:
     return whole and -(2**63) <= int(value) < 2**63  # type: ignore[call-overload]
 
 
-def _listed(values: Sequence[Any] | np.ndarray, most: int = 5) -> str:
-    more = f" and {len(values) - most:,} more" if len(values) > most else ""
-    return ", ".join(str(each)[:60] for each in values[:most]) + more
+def _listed(values: Sequence[Any] | np.ndarray, limit: int = 5) -> str:
+    more = f" and {len(values) - limit:,} more" if len(values) > limit else ""
+    return ", ".join(str(value)[:60] for value in values[:limit]) + more
 
 
-def chosen(neurons: pd.DataFrame, conditions: Sequence[Any], name: str) -> np.ndarray:
+def matching(neurons: pd.DataFrame, conditions: Sequence[Any], name: str) -> np.ndarray:
     """Which rows meet every condition."""
     parts = [part for condition in conditions for part in _parts(condition)]
-    masks = [_meeting(neurons, part, name) for part in parts]
+    masks = [_mask_of(neurons, part, name) for part in parts]
     mask = np.ones(len(neurons), bool)
-    for index, each in enumerate(masks):
-        if not (mask & each).any():
-            raise _empty(neurons[mask], parts[: index + 1], name)
-        mask &= each
+    for index, meets in enumerate(masks):
+        if not (mask & meets).any():
+            raise _no_match(neurons[mask], parts[: index + 1], name)
+        mask &= meets
     return mask
 
 
 def _parts(condition: Any) -> list[Any]:
     if isinstance(condition, str):
         return _NEXT_CONDITION.split(condition)
-    if isinstance(condition, list | tuple) and condition and all(isinstance(each, str) for each in condition):
-        if all(_ID.fullmatch(each.strip()) for each in condition):
-            return [[int(each) for each in condition]]
-        return [part for each in condition for part in _parts(each)]
+    if isinstance(condition, list | tuple) and condition and all(isinstance(text, str) for text in condition):
+        if all(_ID.fullmatch(text.strip()) for text in condition):
+            return [[int(text) for text in condition]]
+        if not any(map(_CONDITION.fullmatch, condition)):  # cells' names
+            return ["|".join(condition)]
+        return [part for text in condition for part in _parts(text)]
     return [condition]
 
 
-def _empty(left: pd.DataFrame, parts: Sequence[Any], name: str) -> Error:
+def _no_match(remaining: pd.DataFrame, parts: Sequence[Any], name: str) -> Error:
     wanted = " and ".join(part.strip() if isinstance(part, str) else "the list of ids" for part in parts)
     remedy = "Give at least one id."
-    if isinstance(parts[-1], str) and (found := _CONDITION.fullmatch(parts[-1])):
-        column = _column(left, found[1], name)
-        values = _values(left, column)[1]
-        close = nearest(found[3], values) or values
+    if isinstance(parts[-1], str) and (match := _CONDITION.fullmatch(parts[-1])) and match[2] in _COMPARISONS:
+        remedy = "Loosen the comparison."
+    elif isinstance(parts[-1], str) and match:
+        column = _column(remaining, match[1], name)
+        values = _values(remaining, column)[1]
+        close = nearest(match[3], values) or values
         remedy = f"{'The cells left before the last condition' if parts[:-1] else 'Its cells'} have "
         remedy += f"{column} {_listed(close, 10)}." if close else f"no {column}."
     elif parts[:-1]:
@@ -99,22 +110,46 @@ def _empty(left: pd.DataFrame, parts: Sequence[Any], name: str) -> Error:
     return Error(f"No cell of {name} matches {wanted}. {remedy}")
 
 
-def _meeting(neurons: pd.DataFrame, condition: Any, name: str) -> np.ndarray:
+def _mask_of(neurons: pd.DataFrame, condition: Any, name: str) -> np.ndarray:
     if not isinstance(condition, str):
         return _among(neurons, condition, name)
-    found = _CONDITION.fullmatch(condition)
-    column, text = (_column(neurons, found[1], name), found[3]) if found else ("id", condition)
+    match = _CONDITION.fullmatch(condition)
+    column, text = (_column(neurons, match[1], name), match[3]) if match else ("id", condition)
+    if match and match[2] in _COMPARISONS:
+        return _compared(neurons[column], match[2], text.strip(), name)
+    words = [word for word in _ID_SEPARATOR.split(text) if word]
+    if column == "id" and not (words and all(map(_ID.fullmatch, words))):
+        if "name" in neurons and words and not any(sign in text for sign in "=!<>"):
+            column = "name"
+        elif not match:
+            raise Error(f"{condition!r} is not a condition. {_EXAMPLE} {_OPERATORS}")
     if column == "id":
-        words = [word for word in _ID_SEPARATOR.split(text) if word]
-        if not found and not (words and all(map(_ID.fullmatch, words))):
-            raise Error(f"{condition!r} is not a condition. {_EXAMPLE}")
         mask = _among(neurons, [int(word) if _ID.fullmatch(word) else word for word in words], name)
     else:
         codes, values = _values(neurons, column)
         mask = np.isin(
-            codes, [code for each in text.split("|") for code in _codes(each, values, column, name)]
+            codes, [code for word in text.split("|") for code in _codes(word, values, column, name)]
         )
-    return ~mask if found and found[2] == "!=" else mask
+    return ~mask if match and match[2] == "!=" else mask
+
+
+def _compared(values: pd.Series, comparison: str, bound: str, name: str) -> np.ndarray:
+    """Which values pass the comparison. A blank passes none."""
+    if not re.fullmatch(numbers.NUMBER, bound) or "," in bound:
+        raise Error(f"{values.name}{comparison}{bound} does not end in a number such as 0.8. {_OPERATORS}")
+    mask = values.notna().to_numpy(copy=True)
+    known = values[mask].to_numpy()
+    if known.dtype.kind not in "biuf":  # Text, such as numbers with decimal commas.
+        column = Column(
+            name, str(values.name), pa.array(known.astype(str), pa.string()), np.flatnonzero(mask)
+        )
+        if not numbers.are_numbers(column.values).all():
+            raise Error(
+                f"{comparison} compares numbers, and the column {values.name} holds text. Use = or !=."
+            )
+        known = numbers.reals(column)
+    mask[mask] = _COMPARISONS[comparison](known, int(bound) if _ID.fullmatch(bound) else float(bound))
+    return mask
 
 
 def _among(neurons: pd.DataFrame, ids: Any, name: str) -> np.ndarray:
@@ -127,6 +162,11 @@ def _column(neurons: pd.DataFrame, word: str, name: str) -> str:
     columns = list(neurons.columns)
     for column in columns:
         if key(column) == key(word):
+            if (
+                set(_PLAIN_NAME.sub("", word)) - set(column)
+                or _PLAIN_NAME.sub("", word.strip()[0]) not in column[0]
+            ):
+                raise Error(f"{word.strip()!r} has an operator that selections lack. {_OPERATORS}")
             return column
     close = nearest(word.strip(), columns, 3)
     advice = f"Did you mean {' or '.join(close)}? " if close else ""
@@ -140,7 +180,8 @@ def _values(neurons: pd.DataFrame, column: str) -> tuple[np.ndarray, list[str]]:
     except (TypeError, NotImplementedError):
         raise Error(f"The column {column} holds lists. Filter the neurons frame, and pass its ids.") from None
     return codes, [
-        str(int(each) if isinstance(each, float) and each.is_integer() else each) for each in values.tolist()
+        str(int(value) if isinstance(value, float) and value.is_integer() else value)
+        for value in values.tolist()
     ]
 
 
@@ -158,9 +199,11 @@ def _codes(word: str, values: list[str], column: str, name: str) -> list[int]:
             return codes
     if "," in word.strip(","):
         return [
-            code for each in word.split(",") if each.strip() for code in _codes(each, values, column, name)
+            code for part in word.split(",") if part.strip() for code in _codes(part, values, column, name)
         ]
-    if close := nearest(word, values):
+    if word[0] in "=!<>~":
+        advice = _OPERATORS
+    elif close := nearest(word, values):
         advice = f"The nearest values: {', '.join(close)}."
     else:
         advice = (

@@ -1,6 +1,6 @@
 """A seeded synthetic brain with MaleCNS's size and annotations. Its wiring is random, and no fly's.
 
-Hearing drives a small excitatory relay, which lights a recurrent core that keeps itself going. Taste has a
+Hearing drives a small excitatory relay, which ignites a self-sustaining recurrent core. Taste has a
 circuit of its own, which feeds neither. Only integers and correctly rounded operations are used, so the
 same arguments give the same bits everywhere.
 """
@@ -61,7 +61,7 @@ _GROUPS = (
     _Group(SKIN, 2_620, "OR", "cb_sensory", "olfactory"),
     _Group(SKIN, 7_000, "ME", "vnc_sensory", "mechanosensory"),
 )
-_MIN_IN_GROUP, _CELLS_A_TYPE = 2, 16
+_MIN_IN_GROUP, _CELLS_PER_TYPE = 2, 16
 
 # (source, target): edges of a source cell, in proportion; and the synapses that a target cell receives this
 # way. Fixing those keeps the activity alike at any size. Without them an edge has MaleCNS's mean.
@@ -104,30 +104,51 @@ _MEAN_COUNT = 485 * _ONE // 100
 # Quantiles of 1 / sqrt(u) - 1: a heavy tail with a mean of about one.
 _TAIL = np.array([math.isqrt((_ONE * _ONE << 13) // (2 * i + 1)) - _ONE for i in range(1 << 12)], np.int64)
 _COUNT_BITS, _INDEX_BITS = 14, 24
-_PIECE = 1 << 15  # edges at a time, so that the work stays in the cache
+_BATCH_EDGES = 1 << 15  # So that the work stays in the cache
 _CELL_STREAM, _EDGE_STREAM = 0, 1
 
 
 def synthetic(
     neurons: int = NEURONS, edges: int | None = None, seed: int = 0, *, progress: Progress | None = None
 ) -> Connectome:
-    """Generate a synthetic brain with exactly so many neurons and edges.
+    """Generates a synthetic brain, with the same bits on every machine.
 
-    `edges` defaults to MaleCNS's 153 a cell (25,582,938 at full size), and to fewer in a small brain.
-    Stimulating "subclass=auditory" ignites a tenth of it; "class=gustatory" stays sparse.
+    It has MaleCNS's size and kinds of annotation, but its wiring is random and says nothing about flies.
+    Stimulating "subclass=auditory" ignites a tenth of it, and "class=gustatory" stays sparse.
+
+    Args:
+        neurons: The number of cells, from 100 to 16,777,216.
+        edges: The number of connected pairs, up to a third of all pairs. None is MaleCNS's 153 a cell
+            (25,582,938 at full size), and fewer in a small brain.
+        seed: Decides the wiring; from 0 to 2^64 - 1.
+        progress: Called with a label, the work done and the work in all.
+
+    Returns:
+        A connectome with exactly so many neurons and edges.
+
+    Raises:
+        Error: A number is out of its range.
+
+    Examples:
+        >>> from bitforbit import brain
+        >>> cns = brain.synthetic(1000, 20_000)
+        >>> cns.n_neurons, cns.n_edges
+        (1000, 20000)
     """
     neurons = whole_number(neurons, "neurons", MIN_NEURONS, MAX_NEURONS)
     edges = min(neurons * EDGES // NEURONS, neurons * neurons // 10) if edges is None else edges
     edges = whole_number(edges, "edges", 0, min(neurons * neurons // 3, MAX_EDGES))
     seed = whole_number(seed, "seed", 0, 2**64 - 1)
 
-    # Until they are given their places, cells are numbered by group, so each circuit is one range.
+    # Until they are shuffled, cells are numbered by group, so each circuit is one range.
     wanted = np.array([group.cells for group in _GROUPS])
-    group_sizes = _MIN_IN_GROUP + _shared_out(neurons - _MIN_IN_GROUP * len(_GROUPS), wanted)
+    group_sizes = _MIN_IN_GROUP + _apportioned(neurons - _MIN_IN_GROUP * len(_GROUPS), wanted)
     groups = np.repeat(np.arange(len(_GROUPS)), group_sizes)
     circuits = np.array([group.circuit for group in _GROUPS])[groups]
-    shuffle, size, gap, _ = _words(seed, _CELL_STREAM, neurons).T
-    order = np.argsort(shuffle, kind="stable")  # Real ids are unrelated to circuits, and caches notice.
+    shuffle, size, gap, _ = _random_words(seed, _CELL_STREAM, neurons).T
+    order = np.argsort(
+        shuffle, kind="stable"
+    )  # Real ids are unrelated to circuits, which costs cache misses.
 
     annotations, signs = _annotations(groups)
     circuits, signs = circuits[order], signs[order]
@@ -140,7 +161,7 @@ def synthetic(
     return Connectome(wiring, annotations.take(order), "synthetic", source)
 
 
-def _words(seed: int, stream: int, count: int) -> np.ndarray:
+def _random_words(seed: int, stream: int, count: int) -> np.ndarray:
     """Four random words for each of so many counters."""
     counters = np.arange(count, dtype=np.uint32)
     zero = np.uint32(0)
@@ -149,12 +170,12 @@ def _words(seed: int, stream: int, count: int) -> np.ndarray:
 
 
 def _split_mix(key: int, start: int, stop: int) -> np.ndarray:
-    """A stretch of SplitMix64. In NumPy, Philox would take most of the time."""
+    """Values `start` to `stop` of SplitMix64. In NumPy, Philox would take most of the time."""
     bits = rng.split_mix(key, start + 1, stop + 1)
     return (bits ^ bits >> 31).view(np.int64)
 
 
-def _shared_out(total: int, weights: np.ndarray) -> np.ndarray:
+def _apportioned(total: int, weights: np.ndarray) -> np.ndarray:
     """Whole numbers in proportion to the weights, which sum to `total`."""
     running = np.cumsum(weights, dtype=np.int64)
     return np.diff((running / running[-1] * total).astype(np.int64), prepend=0)
@@ -167,13 +188,13 @@ def _annotations(groups: np.ndarray) -> tuple[pa.Table, np.ndarray]:
     numbers = np.arange(groups.size)
     circuits = np.array([group.circuit for group in _GROUPS])[groups]
     names = list(SIGNS)
-    hundred = np.repeat([names.index(name) for name in _MIXTURE], list(_MIXTURE.values()))
+    per_hundred = np.repeat([names.index(name) for name in _MIXTURE], list(_MIXTURE.values()))
     # A stride near the golden section gives even a small circuit the right mixture.
-    transmitters = hundred[numbers * 61 % 100]
+    transmitters = per_hundred[numbers * 61 % 100]
     transmitters[(circuits == RELAY) | (circuits > EYE)] = names.index("acetylcholine")
     transmitters[circuits == EYE] = names.index("histamine")
     types = pc.binary_join_element_wise(
-        column("prefix"), pa.array(numbers // _CELLS_A_TYPE).cast(pa.string()), ""
+        column("prefix"), pa.array(numbers // _CELLS_PER_TYPE).cast(pa.string()), ""
     )
     sides = pa.array(["L", "R"]).take(numbers % 2)
     table = {
@@ -195,11 +216,11 @@ def _degrees(circuits: np.ndarray, words: np.ndarray, edges: int) -> np.ndarray:
         shares[pathway] = share
     sizes = _ONE + np.minimum(_TAIL[words % _TAIL.size], 32 * _ONE)
     weights = sizes[:, None] * shares[circuits]
-    room = np.bincount(circuits)[:_RECEIVERS]
+    capacity = np.bincount(circuits)[:_RECEIVERS]
     degrees = np.zeros_like(weights)
-    while left := edges - int(degrees.sum()):  # What a full circuit cannot take goes to the others.
-        degrees += _shared_out(left, (weights * (degrees < room)).ravel()).reshape(degrees.shape)
-        np.minimum(degrees, room, out=degrees)
+    while remaining := edges - int(degrees.sum()):  # What a full circuit cannot take goes to the others.
+        degrees += _apportioned(remaining, (weights * (degrees < capacity)).ravel()).reshape(degrees.shape)
+        np.minimum(degrees, capacity, out=degrees)
     return degrees
 
 
@@ -225,12 +246,12 @@ def _edges(
     """Targets and counts. For k edges a circuit is cut into k ranges, so that no target comes twice."""
     total = int(row_starts[-1])
     targets, counts = np.empty(total, np.int32), np.empty(total, np.int32)
-    places = np.argsort(order)
+    index_of = np.argsort(order)
     cells = np.bincount(circuits)[:_RECEIVERS]
     firsts, means = np.cumsum(cells) - cells, _mean_counts(circuits, degrees)
     strengths = np.where(np.isin(circuits, _BALANCED), np.where(signs < 0, _INHIBITION, _EXCITATION), 100)
-    key = int(_words(seed, _EDGE_STREAM, 1)[0, :2].astype("<u4").view("<u8")[0])
-    bounds = np.unique([*np.searchsorted(row_starts, np.arange(0, total, _PIECE)), circuits.size])
+    key = int(_random_words(seed, _EDGE_STREAM, 1)[0, :2].astype("<u4").view("<u8")[0])
+    bounds = np.unique([*np.searchsorted(row_starts, np.arange(0, total, _BATCH_EDGES)), circuits.size])
     for low, high in itertools.pairwise(bounds.tolist()):
         start, stop = int(row_starts[low]), int(row_starts[high])
         progress("Generating a synthetic brain", start, total)
@@ -244,7 +265,7 @@ def _edges(
         position = np.repeat(origins, lengths) + np.arange(stop - start) * stride
         begin, end = position >> 32, position + stride >> 32
         bits = _split_mix(key, start, stop)
-        target = places[begin + ((bits & 0xFFFFFFFF) * (end - begin) >> 32)]
+        target = index_of[begin + ((bits & 0xFFFFFFFF) * (end - begin) >> 32)]
         extra = _TAIL[bits >> 48 & 0xFFF] * np.repeat(spreads, lengths) + (bits >> 32 & 0xFFFF) >> 16
         count = np.minimum(1 + extra, (1 << _COUNT_BITS) - 1)
 

@@ -8,10 +8,11 @@ import re
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from bitforbit.brain.connectome.annotations import SIGNS, TRANSMITTERS
-from bitforbit.brain.connectome.io.table import key
 from bitforbit.core.errors import Error
+from bitforbit.core.tables import key
 
 CHOICES = ("best", "labelled")
 SOURCE = "transmitter_source"  # verified, photoreceptor, labelled, score, or sign if a sign was given
@@ -46,6 +47,14 @@ def has_evidence(annotations: pa.Table) -> bool:
     """Whether any cell was given a transmitter or a sign, be it an unclear one or 0."""
     names = {"transmitter", SOURCE}.intersection(annotations.column_names)
     return any(annotations[name].null_count < annotations.num_rows for name in names)
+
+
+def marked_as_given(annotations: pa.Table, given: np.ndarray) -> pa.Table:
+    """The annotations, saying that these cells' signs were given outright."""
+    if SOURCE not in annotations.column_names:
+        annotations = annotations.append_column(SOURCE, pa.nulls(given.size, pa.string()))
+    sources = pc.if_else(given, "sign", annotations[SOURCE])
+    return annotations.set_column(annotations.column_names.index(SOURCE), SOURCE, sources)
 
 
 def choose(
@@ -89,7 +98,9 @@ def _highest_scores(annotations: pa.Table) -> pd.Series:
     scores = np.zeros((1 + len(_SCORED), annotations.num_rows))
     for name in annotations.column_names:
         if (match := _SCORE.fullmatch(key(name))) and (transmitter := TRANSMITTERS.get(match[1])) in _SCORED:
-            values = pd.to_numeric(annotations[name].to_pandas(), errors="coerce")
+            values = annotations[name].to_pandas()
+            if not pd.api.types.is_numeric_dtype(values):  # Scores stay below 1,000, so a comma is decimal.
+                values = pd.to_numeric(values.astype(str).str.replace(",", "."), errors="coerce")
             scores[1 + _SCORED.index(transmitter)] = values.fillna(0)
     return pd.Series(np.array([None, *_SCORED])[scores.argmax(axis=0)], dtype=object)
 

@@ -12,19 +12,34 @@ from bitforbit.cli.options import option
 if TYPE_CHECKING:
     from bitforbit.brain.connectome.fetch import Fetched
 
+_NAMES = (
+    "malecns (MaleCNS v1.0), flywire-783 (FlyWire's pairs of five or more synapses), or shiu-630 or shiu-783 "
+    "(all of FlyWire's pairs, as Shiu et al.'s model reads them)."
+)
+
 
 def command(
-    name: Annotated[str, typer.Argument(metavar="NAME", help="malecns, flywire-783, shiu-630 or shiu-783.")],
+    name: Annotated[str, typer.Argument(metavar="NAME", help=_NAMES)],
     data_dir: Annotated[
         Path | None,
-        option("--data-dir", "FOLDER", "Where to keep it; BITFORBIT_DATA or your data folder if left out."),
+        option(
+            "--data-dir",
+            "FOLDER",
+            "Where to keep it; BITFORBIT_DATA or your data folder if left out. Other commands look NAME up "
+            "in that default.",
+        ),
     ] = None,
     mirror: Annotated[
         str | None,
-        option("--mirror", "PLACE", "An address or a folder that holds the files; or set BITFORBIT_MIRROR."),
+        option(
+            "--mirror",
+            "PLACE",
+            "An address or a folder that holds the files under their published names; or set "
+            "BITFORBIT_MIRROR. {name} in it stands for NAME.",
+        ),
     ] = None,
     accept_changed: Annotated[
-        bool, option("--accept-changed", None, "Import files whose hashes are not the known ones.")
+        bool, option("--accept-changed", None, "Import files whose SHA-256 is not the known one.")
     ] = False,
     refresh: Annotated[bool, option("--refresh", None, "Download every file again.")] = False,
     retries: Annotated[
@@ -86,8 +101,6 @@ def _notes(fetched: "Fetched") -> list[str]:
     for file in fetched.files:
         if file.check == "changed":
             notes.append(f"{file.name} was accepted with another hash, so other people's results may differ.")
-        elif file.check == "no known hash":
-            notes.append(f"No hash is known for {file.name}. A refresh will be checked against this one.")
     if not fetched.imported:
         notes.append(f"{name} had been fetched already. --refresh downloads it again.")
     if fetched.superseded:

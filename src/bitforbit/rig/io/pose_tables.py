@@ -16,23 +16,26 @@ TIMES_FILES = ("times.txt", "timestamps.txt")
 
 
 class Poses(NamedTuple):
+    """Poses with their times in seconds, a function that names one in an error, and how they were read."""
+
     times: np.ndarray
     poses: np.ndarray
-    where: Callable[[int], str]  # names a pose in a refusal
+    where: Callable[[int], str]
     found: Info
 
 
 def from_text(path: Path, options: TrajectoryOptions) -> Poses:
+    """Reads TUM, KITTI, a time and a matrix a row, or named columns."""
     refuse_unused(options, ("topic", "frame_id", "recorded_time"), f"{path}, which is no bag")
-    table = text.Table(path, 3)
+    table = text.NumberTable(path, 3)
     layout, named = _layout(table, options)
-    extra = [] if layout.nanoseconds is None else [layout.nanoseconds]
+    nanoseconds = [] if layout.nanoseconds is None else [layout.nanoseconds]
     values, times, lines = table.read(
-        [*layout.values, *extra], layout.time, options.utc_offset_h, len(layout.names)
+        [*layout.values, *nanoseconds], layout.time, options.utc_offset_h, len(layout.names)
     )
 
-    def where(at: int) -> str:
-        return f"{path}, line {lines[at]}"
+    def where(index: int) -> str:
+        return f"{path}, line {lines[index]}"
 
     if (bad := ~np.isfinite(values).all(1)).any():
         raise Error(f"{where(int(bad.argmax()))}: a number is too large. Correct or remove the row.")
@@ -40,16 +43,19 @@ def from_text(path: Path, options: TrajectoryOptions) -> Poses:
         field, stamps = _times_beside(path, len(values), options)
     else:
         field = layout.names[layout.time]
-        if extra and values[:, -1].max() < 10**9:
+        if nanoseconds and values[:, -1].max() < 10**9:
             parts = values[:, -1].astype(np.int64).tolist()
             times = [(whole * 10**9 + part) / 10**9 for whole, part in zip(times, parts, strict=True)]
         stamps = table.stamps(times, layout.time, field, options.time_unit, "time_unit", options.utc_offset_h)
     poses, order, reason = _poses(values[:, : len(layout.values)], layout, path, where, options)
-    bare = {"quaternion": "TUM", "matrix": "KITTI poses" if layout.time is None else "times and matrices"}
-    found = Info(
+    format_by_count = {
+        "quaternion": "TUM",
+        "matrix": "KITTI poses" if layout.time is None else "times and matrices",
+    }
+    info = Info(
         str(path),
         "trajectory",
-        "named columns" if named else bare[layout.form],
+        "named columns" if named else format_by_count[layout.form],
         fields=layout.names,
         time_field=field,
         time_unit=stamps.unit,
@@ -57,28 +63,32 @@ def from_text(path: Path, options: TrajectoryOptions) -> Poses:
         time_reason=stamps.reason,
         quaternion_order=order,
         quaternion_reason=reason,
-        notes=() if text.ends_whole(path) else (f"{where(-1)} has no line break. Check that it is whole.",),
+        notes=()
+        if table.ends_in_line_break
+        else (f"{where(-1)} has no line break. Check that it is whole.",),
     )
-    return Poses(stamps.seconds, poses, where, found)
+    return Poses(stamps.seconds, poses, where, info)
 
 
-def _layout(table: text.Table, options: TrajectoryOptions) -> tuple[pose_columns.Layout, bool]:
-    where, width = str(table.path), len(table.first)
+def _layout(table: text.NumberTable, options: TrajectoryOptions) -> tuple[pose_columns.Layout, bool]:
+    """Which column is which, and whether names said so rather than the number of columns."""
+    where, width = str(table.path), len(table.first_row)
     if options.columns is not None:
         names = pose_columns.names_in(options.columns)
         if len(names) != width:
             raise Error(f"{option('columns')} has {len(names)} names and {where} {width} columns. Name each.")
         return pose_columns.by_names(names, where), True
-    header = max(table.headers(), key=lambda each: (pose_columns.known(each), len(each) >= width), default=[])
-    if pose_columns.known(header) < 3:
+    header = max(
+        table.headers(), key=lambda names: (pose_columns.count_known(names), len(names) >= width), default=[]
+    )
+    if pose_columns.count_known(header) < 3:
         return pose_columns.by_count(width, where), False
     try:
         layout = pose_columns.by_names(header, where)
     except Error:
-        if width in (12, 13, 16, 17) and pose_columns.known(header) <= 4 and "z" not in header[:4]:
-            return pose_columns.by_count(
-                width, where
-            ), False  # A matrix has many spellings, and checks itself.
+        if width in (12, 13, 16, 17) and pose_columns.count_known(header) <= 4 and "z" not in header[:4]:
+            # A matrix's entries have many spellings, and a wrong reading fails the test of rigidity.
+            return pose_columns.by_count(width, where), False
         raise
     if len(header) < width or max(*layout.values, layout.time or 0) >= width:
         raise Error(
@@ -110,39 +120,41 @@ def _poses(
     where: Callable[[int], str],
     options: TrajectoryOptions,
 ) -> tuple[np.ndarray, str | None, str | None]:
-    """With the quaternions' order, and the reason for it."""
+    """The 4 x 4 poses; and for quaternions, their order and the reason for it."""
     if layout.form != "euler":
         refuse_unused(options, ["angle_unit"], f"{path}, which has no roll, pitch and yaw")
     if layout.form in ("euler", "matrix"):
         refuse_unused(options, ["quaternion_order"], f"{path}, which has no quaternions")
     if layout.form == "matrix":
-        last = np.broadcast_to([0.0, 0, 0, 1], (len(values), 4))
-        return np.hstack([values, last]).reshape(-1, 4, 4), None, None
-    places, turns = values[:, :3] / layout.per_metre(), values[:, 3:]
+        bottom_row = np.broadcast_to([0.0, 0, 0, 1], (len(values), 4))
+        return np.hstack([values, bottom_row]).reshape(-1, 4, 4), None, None
+    positions, orientations = values[:, :3] / layout.per_metre(), values[:, 3:]
     if layout.form == "euler":
         unit = options.angle_unit or layout.angle_unit()
         if unit is None:
             raise Error(
                 f"{path} does not say what unit its angles have. Give deg or rad with {option('angle_unit')}."
             )
-        return rotations.from_euler(turns, unit, places), None, None
-    rotations.check_lengths(turns, where)
+        return rotations.from_euler(orientations, unit, positions), None, None
+    rotations.check_lengths(orientations, where)
     if layout.form == "xyzw":
-        order = "".join(sorted("xyzw", key=lambda each: layout.values[3 + "xyzw".index(each)]))
+        order = "".join(sorted("xyzw", key=lambda axis: layout.values[3 + "xyzw".index(axis)]))
         if options.quaternion_order not in (None, order):
             raise Error(
                 f"{path} names its columns in the order {order}, against {option('quaternion_order')}. "
                 f"Leave that out, or rename them with {option('columns')}."
             )
-        return rotations.from_quaternions(turns, "xyzw", places), order, "the columns are named"
-    order, reason = _order(turns, places, path, options)
-    return rotations.from_quaternions(turns, order, places), order, reason
+        return rotations.from_quaternions(orientations, "xyzw", positions), order, "the columns are named"
+    order, reason = _quaternion_order(orientations, positions, path, options)
+    return rotations.from_quaternions(orientations, order, positions), order, reason
 
 
-def _order(q: np.ndarray, places: np.ndarray, path: Path, options: TrajectoryOptions) -> tuple[str, str]:
+def _quaternion_order(
+    q: np.ndarray, positions: np.ndarray, path: Path, options: TrajectoryOptions
+) -> tuple[str, str]:
     if options.quaternion_order:
         return options.quaternion_order, "it was given"
-    evident = rotations.evident_order(q, places)
+    evident = rotations.evident_order(q, positions)
     if path.suffix.lower() == ".tum":
         evident = None if evident and evident[0] != "xyzw" else ("xyzw", "the file's name ends in .tum")
     if evident is None:

@@ -1,106 +1,103 @@
-"""Rows of numbers, as programs and spreadsheets save them."""
+"""Rows of numbers in text files, with or without a header: poses, and lists of times."""
 
-import csv
-import itertools
 import re
 import unicodedata
-from array import array
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
 
+from bitforbit.core import numbers
+from bitforbit.core.delimited import MAX_TITLE_ROWS, SEPARATORS, TextFile, split
 from bitforbit.core.errors import Error
-from bitforbit.core.text import encoding_of
+from bitforbit.core.tables import Column
 from bitforbit.rig.io import timestamps
-from bitforbit.rig.io.errors import AGAIN
 
-MAX_TITLE_ROWS = 100
-MAX_LINE_LENGTH = 1 << 16
 MAX_ROWS = 10_000_000
-NUMBER = re.compile(r"[+-]?(?:\d{1,40}(?:[.,]\d{0,80})?|[.,]\d{1,80})(?:[eE][+-]?\d{1,3})?", re.ASCII)
-_SEPARATORS = "\t;,| "
-_DATE_AND_TIME = re.compile(r"(?<=\d{4}[-/]\d\d[-/]\d\d) (?=\d\d?:)")
-_JOINED = re.compile(r"\d[;|\s]+[-+\d]|\d,$")
-_HOLE = re.compile(r"[-+]?(nan|inf)?|n/?a|null|none|#.*", re.IGNORECASE)
-_TRAILING_COMMENT = re.compile(r"\s# .*")
-_COMMENT = ("#", "%", "//")
+NUMBER = re.compile(numbers.NUMBER)
+_DATE_AND_TIME = re.compile(r" (?<=\d{4}[-/]\d\d[-/]\d\d )(?=\d\d?:)")
+_TWO_VALUES = re.compile(r"\d[;|\s]+[-+\d]|\d,$")
+_MISSING = re.compile(r"[-+]?(nan|inf)?|n/?a|null|none|#.*", re.IGNORECASE)
+_COMMENT = re.compile(r'^[ \t"]*(?:#|%|//).*|[ \t]# .*', re.MULTILINE)
+
+
+class _NumberFile(TextFile):
+    max_line_length = 1 << 16
+    exact = False  # Only comments have letters, in whatever encoding the recording's machine had.
+
+    def _tidy(self, text: str, separator: str) -> str:
+        text = _COMMENT.sub("", plain(text))
+        return super()._tidy(_DATE_AND_TIME.sub("T", text) if separator == " " else text, separator)
+
+    def _wrong_width(self, values: list[str], row: int, width: int) -> Error:
+        return Error(
+            f"{self.path}, line {row}: {width} values are expected, and it has {len(values)}, starting with "
+            f"{values[0][:40]!r}. Complete or remove the row."
+        )
 
 
 def lines_of(path: Path) -> Iterator[str]:
-    """Without their ends, and with typographic spaces, digits and minus signs made plain."""
-    with path.open("rb") as raw:
-        encoding = encoding_of(raw.read(1 << 20))
-    with path.open(encoding=encoding, errors="replace") as file:
-        while line := file.readline(MAX_LINE_LENGTH + 1):
-            if "\0" in line:
-                raise Error(f"{path} holds NUL bytes, so it is damaged or not text. {AGAIN}")
-            if len(line) > MAX_LINE_LENGTH:
-                raise Error(f"{path} has a line of over {MAX_LINE_LENGTH:,} characters. Break it into rows.")
-            yield plain(line).rstrip("\n\x1a")
+    """The file's lines, without their ends and made `plain`."""
+    return (plain(line).rstrip("\n") for line in _NumberFile(path).pieces())
 
 
 def plain(text: str) -> str:
-    if text.isascii():
-        return text
-    return unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-").replace("\ufeff", "")
+    """The text with typographic spaces, digits and minus signs as ASCII, and no DOS end-of-file mark."""
+    if not text.isascii():
+        text = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-").replace("\ufeff", "")
+    return text.replace("\x1a", "")
 
 
-def _split(line: str, separator: str) -> list[str]:
-    if separator == " ":
-        line = _DATE_AND_TIME.sub("T", line) if ":" in line else line
-        return [each.strip('"') for each in line.split()]
-    cells = line.split(separator)
-    if '"' in line:
-        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-    cells = [each.strip() for each in cells]
-    while cells and not cells[-1]:
-        cells.pop()
-    return cells
+def _values_in(line: str, separator: str) -> list[str]:
+    values = split(_DATE_AND_TIME.sub("T", line) if separator == " " else line, separator)
+    while values and not values[-1]:
+        values.pop()
+    return values
 
 
-def _is_value(cell: str) -> bool:
-    return bool(NUMBER.fullmatch(cell) or timestamps.DATE.fullmatch(cell))
+def _is_number_or_date(value: str) -> bool:
+    return bool(NUMBER.fullmatch(value) or timestamps.DATE.fullmatch(value))
 
 
-class Table:
-    """Its data starts at the first row that is mostly numbers, `least` or more of them."""
+def _separator_of(line: str, min_values: int) -> str | None:
+    """What separates the line's values, if it is a row of data: mostly numbers, and enough of them."""
+    if min_values == 1 and NUMBER.fullmatch(line.strip()):  # A lone 0,5 is one value.
+        return " "
+    scores = {}
+    for separator in SEPARATORS:
+        values = list(filter(None, _values_in(line, separator)))
+        words = [value for value in values if not _is_number_or_date(value)]
+        count = len(values) - len(words)
+        mostly_numbers = count >= min_values and count >= len(words) + (min_values == 1)
+        # A first row with missing values is still data, and its faults must be reported.
+        has_gaps = len(values) >= 7 and _is_number_or_date(values[0]) and all(map(_MISSING.fullmatch, words))
+        if mostly_numbers or has_gaps:
+            # Split at its commas, 0,5;0,5 has more values than at its semicolon, but one of them is 5;0.
+            scores[separator] = not any(map(_TWO_VALUES.search, words)), count
+    return max(scores, key=scores.__getitem__, default=None)
 
-    def __init__(self, path: Path, least: int) -> None:
-        self.path = path
-        self._marks: dict[str, str] = {}
-        self._above: list[str] = []
-        for line in itertools.islice(lines_of(path), MAX_TITLE_ROWS + 1):
-            if not line.lstrip(' \t"').startswith(_COMMENT) and self._starts_data(line, least):
+
+class NumberTable:
+    """A table whose data starts at the first row that is mostly numbers, `min_values` or more of them."""
+
+    def __init__(self, path: Path, min_values: int) -> None:
+        self.path, self._file = path, _NumberFile(path)
+        lines = [plain(line).rstrip("\n") for line in self._file.head()]
+        for index, line in enumerate(_COMMENT.sub("", line) for line in lines):
+            if separator := _separator_of(line, min_values):
+                self._separator, self._above = separator, lines[:index]
+                self.first_row = _values_in(line, separator)
                 return
-            self._above.append(line)
-        first = next(filter(str.strip, self._above), "").strip()
-        if not first:
-            raise Error(f"{path} is empty. {AGAIN}")
         raise Error(
-            f"{path} has no row of {least} or more numbers near its top; it starts with {first[:60]!r}. "
-            "Check that it is the right file."
+            f"{path} has no row of {min_values} or more numbers near its top; it starts with "
+            f"{next(filter(str.strip, lines), '').strip()[:60]!r}. Check that it is the right file."
         )
 
-    def _starts_data(self, line: str, least: int) -> bool:
-        line = _TRAILING_COMMENT.sub("", line)
-        if least == 1 and NUMBER.fullmatch(line.strip()):  # A lone 0,5 is one value.
-            self._separator, self.first = " ", [line.strip()]
-            return True
-        best = (False, 0)
-        for separator in _SEPARATORS:
-            cells = list(filter(None, _split(line, separator)))
-            others = [each for each in cells if not _is_value(each)]
-            values = len(cells) - len(others)
-            mostly = values >= least and values >= len(others) + (least == 1)
-            # A first row with holes in it is still data, and its faults must be reported.
-            holed = len(cells) >= 7 and _is_value(cells[0]) and all(map(_HOLE.fullmatch, others))
-            # Split at its commas, 0,5;0,5 has more values than at its semicolon, and a cell 5;0.
-            score = (not any(map(_JOINED.search, others)), values)
-            if (mostly or holed) and score > best:
-                best, self._separator, self.first = score, separator, _split(line, separator)
-        return best[1] > 0
+    @property
+    def ends_in_line_break(self) -> bool:
+        """Known once the table has been read."""
+        return self._file.ends_in_line_break
 
     def headers(self) -> Iterator[list[str]]:
         """The ways in which a line above the data could name its columns, the nearest line first."""
@@ -109,89 +106,75 @@ class Table:
             line = re.sub(r"\s+(?=[\[(][^\s\])]{0,12}[\])])", "", line)  # A unit stays with its name.
             for text in dict.fromkeys([line, line.partition(":")[2]]):
                 for separator in dict.fromkeys(self._separator + ", "):
-                    if len(names := _split(text, separator)) > 1:
+                    if len(names := _values_in(text, separator)) > 1:
                         yield names
 
-    def rows(self) -> Iterator[tuple[int, list[str]]]:
-        """Each with the number of its line."""
-        lines = itertools.islice(enumerate(lines_of(self.path), 1), len(self._above), None)
-        for number, line in lines:
-            if number > MAX_ROWS + MAX_TITLE_ROWS:
-                raise Error(f"{self.path} has over {MAX_ROWS:,} rows. Keep the part that the scans cover.")
-            if line.lstrip(' \t"').startswith(_COMMENT):
-                continue
-            if cells := _split(_TRAILING_COMMENT.sub("", line) if "#" in line else line, self._separator):
-                yield number, cells
-
-    def _number(self, cell: str, line: int) -> str:
-        if not NUMBER.fullmatch(cell):
-            raise Error(
-                f"{self.path}, line {line}: {cell[:40]!r} is not a number. Write plain digits, without "
-                "units or thousands separators, or remove the row."
-            )
-        mark = "," if "," in cell else "." if "." in cell else None
-        if mark and mark not in self._marks:
-            self._marks[mark] = f"{cell} in line {line}"
-            if len(self._marks) > 1:
-                raise Error(
-                    f"{self.path} has both {' and '.join(self._marks.values())}, so one mark may stand for "
-                    "thousands. Save it with one decimal mark and no thousands separators."
-                )
-        return cell.replace(",", ".")
-
     def read(
-        self, places: Sequence[int], time: int | None, utc_offset_h: float, width: int
+        self, columns: Sequence[int], time: int | None, utc_offset_h: float, n_names: int
     ) -> tuple[np.ndarray, list[Decimal], np.ndarray]:
-        """Those columns, the exact times and the rows' lines. `width` counts the columns' names."""
-        values, times, lines = array("d"), [], array("q")
-        least, most = max([*places, time or 0]) + 1, max(width, len(self.first))
-        if self._separator == " ":  # An empty cell leaves no trace there, and shifts those after it.
-            least = max(least, len(self.first))
-        dated = time is not None and self.is_date(time)
-        for line, cells in self.rows():
-            if not least <= len(cells) <= most:
-                raise Error(
-                    f"{self.path}, line {line}: {most} values are expected, and it has {len(cells)}, "
-                    f"starting with {cells[0][:40]!r}. Complete or remove the row."
-                )
-            values.extend([float(self._number(cells[place], line)) for place in places])
-            lines.append(line)
-            if time is not None:
-                moment = self._date(cells[time], line, utc_offset_h) if dated else None
-                times.append(Decimal(self._number(cells[time], line)) if moment is None else moment)
-        return np.array(values).reshape(len(lines), len(places)), times, np.array(lines)
+        """The values of `columns`, the exact values of the column `time`, and each row's line number."""
+        wanted = [*columns] if time is None else [*columns, time]
+        min_width, width = max(wanted) + 1, max(n_names, len(self.first_row))
+        if self._separator == " ":  # A blank leaves no trace there, and shifts the values after it.
+            min_width = max(min_width, len(self.first_row))
+        mark = numbers.DecimalMark(is_point=self._separator in ", ")
+        values, times, lines = [], [], []
+        for arrays, rows in self._file.batches(self._separator, len(self._above), wanted, width, min_width):
+            if rows.size and rows[-1] > MAX_ROWS + MAX_TITLE_ROWS:
+                raise Error(f"{self.path} has over {MAX_ROWS:,} rows. Keep the part that the scans cover.")
+            batch = [Column(str(self.path), "a value", array.fill_null(""), rows) for array in arrays]
+            if time is not None and self.is_date(time):
+                times += self._dates(batch.pop(), utc_offset_h)
+            elif time is not None:
+                times += map(Decimal, self._numbers(batch.pop(), mark))
+            texts = np.array([self._numbers(column, mark) for column in batch])
+            values.append(texts.astype(np.float64).reshape(len(columns), rows.size).T)
+            lines.append(rows)
+        mark.check()
+        return np.ascontiguousarray(np.concatenate(values)), times, np.concatenate(lines)
 
-    def is_date(self, place: int) -> bool:
-        return place < len(self.first) and not NUMBER.fullmatch(self.first[place])
-
-    def _date(self, cell: str, line: int, utc_offset_h: float) -> Decimal:
-        if (moment := timestamps.date_seconds(cell, utc_offset_h)) is None:
+    def _numbers(self, column: Column, mark: numbers.DecimalMark) -> np.ndarray:
+        if (wrong := np.flatnonzero(~numbers.are_numbers(column.values))).size:
             raise Error(
-                f"{self.path}, line {line}: {cell[:40]!r} is not a time. Give plain numbers, or dates with "
-                "the year first, as in 2021-10-26 16:21:29.468."
+                f"{self.path}, line {column.rows[wrong[0]]}: {column.values[wrong[0]].as_py()[:40]!r} is not "
+                "a number. Write plain digits, without units or thousands separators, or remove the row."
             )
-        return moment
+        mark.observe(column, column.values)
+        return numbers.with_points(column.values)
+
+    def _dates(self, column: Column, utc_offset_h: float) -> Iterator[Decimal]:
+        for text, line in zip(column.values.to_pylist(), column.rows, strict=True):
+            if (moment := timestamps.date_seconds(text, utc_offset_h)) is None:
+                raise Error(
+                    f"{self.path}, line {line}: {text[:40]!r} is not a time. Give plain numbers, or dates "
+                    "with the year first, as in 2021-10-26 16:21:29.468."
+                )
+            yield moment
+
+    def is_date(self, column: int) -> bool:
+        return column < len(self.first_row) and not NUMBER.fullmatch(self.first_row[column])
 
     def stamps(
-        self, times: list[Decimal], place: int, name: str, unit: str | None, keyword: str, utc_offset_h: float
+        self,
+        times: list[Decimal],
+        column: int,
+        name: str,
+        unit: str | None,
+        keyword: str,
+        utc_offset_h: float,
     ) -> timestamps.Stamps:
-        if self.is_date(place):
-            found = timestamps.DATE.fullmatch(self.first[place])
-            return timestamps.from_dates(times, bool(found and found["zone"]), utc_offset_h)
+        """The times that `read` gave, in seconds. `keyword` is the option that gave `unit`, or could."""
+        if self.is_date(column):
+            date = timestamps.DATE.fullmatch(self.first_row[column])
+            return timestamps.from_dates(times, bool(date and date["zone"]), utc_offset_h)
         return timestamps.from_numbers(times, str(self.path), unit, keyword, name)
 
 
-def ends_whole(path: Path) -> bool:
-    with path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - 8))
-        return file.read().rstrip(b"\0\x1a")[-1:].isspace()
-
-
 def read_times(path: Path, unit: str | None, keyword: str, utc_offset_h: float) -> timestamps.Stamps:
-    """A file of one time a line, perhaps after the line's index."""
-    table = Table(path, 1)
-    width = len(table.first)
-    counted, times, _ = table.read(range(width - 1) if width == 2 else (), width - 1, utc_offset_h, width)
-    if width > 2 or (np.diff(counted, axis=0) != 1).any():
+    """Reads a file of one time a line, perhaps after the line's index."""
+    table = NumberTable(path, 1)
+    width = len(table.first_row)
+    indices, times, _ = table.read([0] if width == 2 else [], width - 1, utc_offset_h, width)
+    if width > 2 or (np.diff(indices, axis=0) != 1).any():
         raise Error(f"{path} has {width} columns. Give one time a line.")
     return table.stamps(times, width - 1, "", unit, keyword, utc_offset_h)

@@ -54,7 +54,7 @@ def test_progress_counts_the_bytes_across_a_cut(server, get):
 
 
 def test_a_download_that_gets_further_is_never_given_up(server, get):
-    server.habit = Reply(cut_after=30_000)
+    server.default_reply = Reply(cut_after=30_000)
     assert get(retries=0) == DATA
     assert server.starts == list(range(0, len(DATA), 30_000))
 
@@ -90,7 +90,7 @@ def test_a_server_that_ignores_ranges_is_read_from_the_start(server, get):
 
 
 def test_a_server_that_ignores_ranges_and_always_cuts_is_given_up(server, get):
-    server.habit = Reply(ranges=False, cut_after=50_000)
+    server.default_reply = Reply(ranges=False, cut_after=50_000)
     with pytest.raises(Error, match=r"Cannot download .*file\.bin.*Check the network"):
         get(retries=3)
     assert len(server.requests) == 5 and not FILE.exists()
@@ -105,7 +105,7 @@ def test_bytes_that_do_not_follow_ours_are_not_appended(server, get, stop_at, re
 
 def test_a_server_that_sends_less_than_was_asked_is_asked_for_the_rest(server, get, stop_at):
     stop_at(50_000)
-    server.habit = Reply(most=100_000)
+    server.default_reply = Reply(max_range=100_000)
     assert get() == DATA and server.starts == [50_000, 150_000]
 
 
@@ -114,13 +114,13 @@ def test_a_server_that_sends_less_than_was_asked_is_asked_for_the_rest(server, g
 @pytest.mark.parametrize("size", [len(OTHER), 1000])
 def test_two_versions_of_a_file_are_never_spliced(server, get, stop_at, stamps, expected, size):
     stop_at(50_000, stamps=stamps)
-    server.files["file.bin"], server.habit = OTHER[:size], Reply(stamps=stamps)
+    server.files["file.bin"], server.default_reply = OTHER[:size], Reply(stamps=stamps)
     assert get(*expected) == OTHER[:size]
 
 
 def test_a_hash_lets_a_server_without_stamps_resume(server, get, stop_at):
     stop_at(50_000, stamps=False)
-    server.habit = Reply(stamps=False)
+    server.default_reply = Reply(stamps=False)
     assert get(DATA) == DATA and server.starts == [50_000]
 
 
@@ -139,37 +139,44 @@ def test_a_file_that_has_changed_is_downloaded_once(server, get):
     assert get(OTHER) == DATA and server.starts == [0]
 
 
-def test_compression_for_the_way_is_undone(server, get):
-    server.habit = Reply(gzipped=True)
+def test_content_encoding_is_undone(server, get):
+    server.default_reply = Reply(gzipped=True)
     assert get() == DATA
 
 
 def test_a_gz_file_is_kept_as_it_is_even_if_it_is_labelled_as_compressed(server):
     server.files["a.csv.gz"] = packed = gzip.compress(DATA)
-    server.habit = Reply(headers={"Content-Encoding": "gzip"}, cut_after=150_000)
+    server.default_reply = Reply(headers={"Content-Encoding": "gzip"}, cut_after=150_000)
     assert download(server.address + "a.csv.gz", FILE) == sha256(packed)
     assert server.starts == [0, 150_000] and server.requests[0][1]["Accept-Encoding"] == "gzip"
 
 
-def test_pauses_grow_and_follow_the_servers_wish_up_to_a_limit(server, get):
+def test_pauses_grow_and_follow_retry_after_up_to_a_limit(server, get):
     server.script += [Reply(500), Reply(502), Reply(503)]
-    server.script += [Reply(429, {"Retry-After": each}) for each in ("17", "86400")]
+    server.script += [Reply(429, {"Retry-After": wait}) for wait in ("17", "86400")]
     assert get() == DATA and server.pauses == [1, 2, 4, 17, 60]
 
 
+def test_a_bare_429_means_waiting_and_is_no_fault_of_the_network(server):
+    server.default_reply = Reply(429)
+    with pytest.raises(Error, match="Wait a few minutes") as raised:
+        download(server.address + "file.bin", FILE, retries=2)
+    assert server.pauses == [60, 60] and "network" not in str(raised.value)
+
+
 @pytest.mark.parametrize("status", [401, 403, 404])
-def test_a_lasting_refusal_is_not_tried_again_and_its_password_is_not_shown(server, status):
-    server.habit = Reply(status)
-    with pytest.raises(Error, match=f"{server.address}file.bin: the server answered {status}") as refusal:
+def test_a_lasting_error_is_not_tried_again_and_its_password_is_not_shown(server, status):
+    server.default_reply = Reply(status)
+    with pytest.raises(Error, match=f"{server.address}file.bin: the server answered {status}") as raised:
         download(server.address.replace("//", "//me:sesame@") + "file.bin", FILE)
-    assert "sesame" not in str(refusal.value) and len(server.requests) == 1 and not list(Path().iterdir())
+    assert "sesame" not in str(raised.value) and len(server.requests) == 1 and not list(Path().iterdir())
 
 
 def test_redirects_are_followed_but_not_in_a_circle(server, get, stop_at):
     stop_at(50_000)
     server.script.append(redirect := Reply(302, {"Location": "/moved/file.bin"}))
     assert get() == DATA and server.starts == [50_000, 50_000]
-    server.habit = redirect
+    server.default_reply = redirect
     with pytest.raises(Error, match="redirects"):
         get()
     assert FILE.read_bytes() == DATA

@@ -1,1 +1,1 @@
-"""Connectomes as files: tables of any kind, the layouts that hold them, and our stored form."""
+"""Connectomes as files: publishers' tables and matrices, and our stored form."""

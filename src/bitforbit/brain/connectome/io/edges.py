@@ -1,159 +1,262 @@
-"""From a table of edges, read a batch at a time, to rows by source."""
+"""From a table of edges, read a batch at a time, to compressed sparse rows."""
 
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
-from bitforbit.brain.connectome.csr import INPUT_LIMIT
-from bitforbit.brain.connectome.io import ids as numbers
-from bitforbit.brain.connectome.io.table import Column, FrameTable, Table
+from bitforbit.brain.connectome.csr import INPUT_LIMIT, Wiring
+from bitforbit.brain.connectome.io import headers, pairs
+from bitforbit.brain.connectome.io.identities import UNKNOWN, CellIndex, text
+from bitforbit.brain.connectome.io.neurons import stated_signs
+from bitforbit.core import numbers
 from bitforbit.core.errors import Error
-from bitforbit.core.progress import Progress, quiet
+from bitforbit.core.progress import Progress
+from bitforbit.core.tables import Column, FrameTable, Table, key
 
-# Where a table has several of a list's names, the earliest wins.
-PRE = (
-    *("pre", "source", "pre_root_id", "bodyId_pre", "body_pre", "pre_pt_root_id", "pre_id"),
-    *("presynaptic_id", "presynaptic", "source_id", "from"),
+_REGION = ("neuropil", "roi", "region")
+_KIND = ("synapse_type", "connection_type", "edge_type", "syn_type", "synclass", "type", "kind")
+_ELECTRICAL = re.compile(r"elec(tric.*)?|gap(junctions?)?|gj|ej")
+# Only a table with a row for each synapse has such columns.
+_OF_A_SYNAPSE = re.compile(
+    r"size|cleftscore|.*position.*|(pre|post|ctr)?[xyz](pre|post)?|(synapse|connector)id"
 )
-POST = (
-    *("post", "target", "post_root_id", "bodyId_post", "body_post", "post_pt_root_id", "post_id"),
-    *("postsynaptic_id", "postsynaptic", "target_id", "to"),
+_ROW_KEYS = ("", "id", "index", "unnamed0")
+# neuPrint's regions nest. These hold its primary regions, and those lie within one.
+_ABOVE_PRIMARY = re.compile(
+    r"(OL|Optic|MB|MB\(\+ACA\)|CX|LX|VLNP|SNP|INP|VMNP|PENP|CentralBrain|VNC)(\([LR]\))?"
 )
-WEIGHT = ("weight", "syn_count", "synapses", "count", "synapse_count", "n_synapses", "connectivity")
-NO_ROWS = "has no rows, so no cell is connected. Check that it is whole."
-_REGION = ("neuropil", "roi")
+_BELOW_PRIMARY = re.compile(
+    r"(g|[ab]'?)[1-5]\([LR]\)|FB(l\d|-column\d)|EBr.+|PB\([LR]\d\)|NO\d?\([LR]\)|AL-.+|.+\(-.+\).*"
+    r"|(ME|LO|LOP)_[LR]_(layer|col)_.+"
+)
 _SAMPLE = 1000
 
-Batch = tuple[np.ndarray, np.ndarray, np.ndarray]  # source index, target index, synapses
 
+class EdgeReader:
+    """Reads the edges among some cells. What it leaves out or sums goes into the table's notes.
 
-class Rows(NamedTuple):
-    row_starts: np.ndarray
-    targets: np.ndarray
-    counts: np.ndarray
-    dropped: int
+    Args:
+        signs: The cells' signs. Those that the edges state must agree with them, or stand in for a 0.
+        signed_weights: Whether a weight carries its source's sign.
+        checked: False applies only the rules of version 1 of the reader, to repeat an import made by it.
+    """
 
-
-def read_edges(table: Table, ids: np.ndarray, progress: Progress = quiet) -> Rows:
-    """The edges among `ids`. What is left out or summed goes into the table's notes."""
-    reader = _Reader(table, ids)
-    empty = isinstance(table, FrameTable) and not table.header
-    row_starts, targets, counts = by_source([] if empty else reader.batches(progress), ids, table.name)
-    reader.judge_strangers()
-    if reader.strays:
-        table.notes.append(
-            f"{table.name}: dropped {reader.strays:,} of {reader.rows:,} edges ({reader.stray_synapses:,} "
-            f"synapses) with an end that is not among the neurons; the first is in row {reader.first_row}."
+    def __init__(
+        self,
+        table: Table,
+        cells: CellIndex,
+        signs: np.ndarray,
+        source_format: str,
+        signed_weights: bool,
+        checked: bool,
+    ) -> None:
+        self.table, self.cells, self.signs = table, cells, signs.copy()
+        self.stated = np.zeros(signs.size, bool)  # the cells whose sign the edges state
+        self._format, self._signed_weights, self._checked = source_format, signed_weights, checked
+        self._tally: Counter[str] = Counter()
+        self._first_strays: list[Column] = []  # of each end, in the first batch that has any
+        self._regions: set[str] = set()
+        self._per_synapse = table.find([*headers.WEIGHT, headers.SHIU_WEIGHT]) is None and (
+            any(map(_OF_A_SYNAPSE.fullmatch, table.keys))
+            or {*table.keys} - {*_ROW_KEYS} == {"preptrootid", "postptrootid"}
         )
-    if reader.zeros:
-        table.notes.append(
-            f"{table.name}: dropped {reader.zeros:,} of {reader.rows:,} edges with no synapses."
+
+    @property
+    def dropped(self) -> int:
+        return self._tally["strays"] + self._tally["zeros"] + self._tally["electrical"]
+
+    def read(self, progress: Progress) -> Wiring:
+        table, tally = self.table, self._tally
+        one_row_a_pair = self._format in ("malecns", "neuprint", "shiu") and not self._per_synapse
+        row_starts, targets, counts = pairs.sparse_rows(
+            self._batches(progress) if table.header else [], self.cells.ids, table.name,
+            repeats="allowed" if not self._checked else "refused" if one_row_a_pair else "not all",
+        )  # fmt: skip
+        summed = tally["rows"] - self.dropped - targets.size
+        self._check_strays()
+        if summed and self._checked:
+            self._check_regions()
+        of_all = f"of {tally['rows']:,}"
+        if tally["strays"]:
+            table.note(
+                f"dropped {tally['strays']:,} {of_all} edges ({tally['stray synapses']:,} synapses) with an "
+                f"end that is not among the neurons; the first is in row {self._first_strays[0].rows[0]}."
+            )
+        if tally["zeros"]:
+            table.note(f"dropped {tally['zeros']:,} {of_all} edges with no synapses.")
+        if tally["electrical"]:
+            table.note(f"dropped {tally['electrical']:,} {of_all} edges as gap junctions.")
+        if not tally["rows"] and not isinstance(table, FrameTable):
+            table.note("it has no rows, so no cell is connected. Check that it is whole.")
+        if self._per_synapse:
+            table.note("it has no weights, so each row counts as one synapse.")
+        elif summed and table.find(_REGION) is None:
+            table.note(f"summed {summed:,} {of_all} rows into an earlier row's edge.")
+        return Wiring(self.cells.ids, self.signs, row_starts, targets, counts)
+
+    def _end_columns(self) -> list[int]:
+        return [self.table.need(headers.PRE), self.table.need(headers.POST)]
+
+    def _weight_columns(self) -> list[int]:
+        columns = [column for name in headers.WEIGHT if (column := self.table.find([name])) is not None]
+        if not (columns or self._per_synapse):
+            self.table.need(headers.WEIGHT)
+        return columns if self._checked else columns[:1]
+
+    def _indices(self, ends: list[Column]) -> tuple[np.ndarray, np.ndarray]:
+        return self.cells.find(ends[0]), self.cells.find(ends[1])
+
+    def _distinguishing_columns(self, used: list[int]) -> list[int]:
+        """The columns in which two rows of one pair and weight must differ, in a table that has such rows."""
+        if self._per_synapse:
+            return [column for column in [self.table.find(["id", "synapse_id"])] if column is not None]
+        by_region = self.table.find(_REGION) is not None
+        return [
+            c
+            for c, name in enumerate(self.table.keys)
+            if by_region and c not in used and name not in _ROW_KEYS
+        ]
+
+    def _batches(self, progress: Progress) -> Iterator[pairs.Batch]:
+        table, ends, weights = self.table, self._end_columns(), self._weight_columns()
+        kind, sign, region = (
+            table.find(names) if self._checked else None for names in (_KIND, ["sign"], ["roi"])
         )
-    if not reader.rows and not isinstance(table, FrameTable):
-        table.notes.append(f"{table.name} {NO_ROWS}")
-    dropped = reader.strays + reader.zeros
-    if (repeats := reader.rows - dropped - targets.size) and table.find(_REGION) is None:
-        table.notes.append(
-            f"{table.name}: summed {repeats:,} of {reader.rows:,} rows into an earlier row's edge."
+        others = self._distinguishing_columns([*ends, *weights]) if self._checked else []
+        wanted = [
+            column
+            for column in dict.fromkeys([*ends, *weights, *others, kind, sign, region])
+            if column is not None
+        ]
+        for columns in table.batches(wanted):
+            batch = dict(zip(wanted, columns, strict=True))
+            self._tally["rows"] += columns[0].rows.size
+            if kind is not None and (electrical := _electrical(batch[kind])).any():
+                self._tally["electrical"] += int(np.count_nonzero(electrical))
+                batch = {place: column.filter(~electrical) for place, column in batch.items()}
+            if region is not None:
+                self._regions.update(text(batch[region]).unique().drop_null().to_pylist())
+            sources, targets = self._indices([batch[end] for end in ends])
+            signed = _weights([batch[weight] for weight in weights], self._signed_weights, sources.size)
+            counts = np.abs(signed)
+            keep = self._kept(batch[ends[0]], batch[ends[1]], sources, targets, counts)
+            if self._signed_weights and weights:
+                self._record_signs(batch[weights[0]], sources, np.sign(signed), keep)
+            if sign is not None:
+                given, stated = stated_signs(batch[sign])
+                self._record_signs(batch[sign], sources, stated, keep & given)
+            progress("Reading edges", round(1000 * table.share_read), 1000)
+            tags = _hashes([batch[column] for column in others])[keep] if others else None
+            yield sources[keep], targets[keep], counts[keep], tags
+
+    def _kept(
+        self, pre: Column, post: Column, sources: np.ndarray, targets: np.ndarray, counts: np.ndarray
+    ) -> np.ndarray:
+        stray = (sources < 0) | (targets < 0)
+        keep = ~stray & (counts > 0)
+        if strays := int(np.count_nonzero(stray)):
+            if not self._first_strays:
+                ends = (pre.filter(sources < 0), post.filter(targets < 0))
+                self._first_strays = sorted(
+                    (end for end in ends if end.rows.size), key=lambda end: end.rows[0]
+                )
+            self._tally["strays"] += strays
+            self._tally["stray synapses"] += int(counts[stray].sum(dtype=np.int64))
+            self._tally["unknown"] += int(np.count_nonzero((sources == UNKNOWN) | (targets == UNKNOWN)))
+        self._tally["zeros"] += keep.size - strays - int(np.count_nonzero(keep))
+        return keep
+
+    def _record_signs(self, column: Column, sources: np.ndarray, signs: np.ndarray, rows: np.ndarray) -> None:
+        sources, signs = sources[rows], signs[rows]
+        unset = ((self.signs == 0) & ~self.stated)[sources]
+        self.signs[sources[unset]] = signs[unset]
+        self.stated[sources] = True
+        if (wrong := self.signs[sources] != signs).any():
+            cause = (
+                ", but its source's transmitter, sign or other edges have the opposite sign. Give each cell "
+                "one sign, or remove one of the columns."
+            )
+            raise column.filter(rows).error(int(wrong.argmax()), cause)
+
+    def _check_strays(self) -> None:
+        """Refuses where dropping the edges to unknown cells would hide a mistake."""
+        if not self._tally["unknown"]:
+            return
+        first, ids = self._first_strays[0], self.cells.ids
+        if not self.cells.by_name(first):
+            unknown = np.unique(np.concatenate([numbers.integers(end) for end in self._first_strays]))[
+                :_SAMPLE
+            ]
+            step, above = numbers.rounding_step(unknown), np.searchsorted(ids, unknown)
+            neighbours = ids[np.clip([above - 1, above], 0, ids.size - 1)]
+            close = (np.abs(neighbours - unknown) < step) & ((unknown % step == 0) | (neighbours % step == 0))
+            if (step > 1).all() and close.any(axis=0).all():
+                cause = ", which matches a neuron but for its last digits: one of the two has been rounded. "
+                raise first.error(0, cause + numbers.ROUNDED)
+        lost, rows = self._tally["unknown"], self._tally["rows"] - self._tally["electrical"]
+        # These publishers list the synapses of every fragment, and most fragments are no neurons.
+        expected = (
+            self._format == "malecns" or self._per_synapse or self.table.find([headers.NEO4J_PRE]) is not None
         )
-    return Rows(row_starts, targets, counts, dropped)
+        if lost == rows or (2 * lost > rows and self._checked and not expected):
+            loss = (
+                "no edge joins two of them"
+                if lost == rows
+                else f"{lost:,} of {rows:,} edges have such an end"
+            )
+            remedy = "Use tables of one release; for a part of a connectome, keep only the edges within it."
+            raise first.error(0, f", which is not among the neurons, and {loss}. {remedy}")
+
+    def _check_regions(self) -> None:
+        levels = {
+            0 if _ABOVE_PRIMARY.fullmatch(region) else 2 if _BELOW_PRIMARY.fullmatch(region) else 1: region
+            for region in sorted(self._regions - {"NotPrimary"})
+        }
+        if len(levels) > 1:
+            raise Error(
+                f"{self.table.name} has regions of several levels of neuPrint's hierarchy, such as "
+                f"{', '.join(levels.values())}, so their sum would count synapses twice. Use the totals' "
+                "file, total-connections.csv, or export the primary regions only."
+            )
 
 
-def synapses(column: Column, values: np.ndarray) -> np.ndarray:
-    """The column's values as int32 counts."""
-    if values.size and values.min() < 0:
-        cause = ", a negative count. Give numbers of synapses; the sign comes from the table of neurons."
-        raise column.refusal(int(np.argmax(values < 0)), cause)
-    if values.size and values.max() >= INPUT_LIMIT:
+def _weights(columns: list[Column], signed: bool, size: int) -> np.ndarray:
+    """Each row's synapses as int32: 1 if there is no column of them."""
+    if not (columns and size):
+        return np.ones(size, np.int32)
+    column, values = columns[0], numbers.integers(columns[0])
+    for other in columns[1:]:
+        if (wrong := numbers.integers(other) != values).any():
+            cause = f", but {column.name} is {values[wrong.argmax()]}. Keep the column of synapses."
+            raise other.error(int(wrong.argmax()), cause)
+    if not signed and values.min() < 0:
+        cause = ', a negative count. For signed weights, pass signs="weights" (--signs weights).'
+        raise column.error(int(np.argmax(values < 0)), cause)
+    if values.max() >= INPUT_LIMIT or values.min() <= -INPUT_LIMIT:
         cause = ", and a cell's summed input must stay below 2^31. Scale the weights down."
-        raise column.refusal(int(np.argmax(values >= INPUT_LIMIT)), cause)
+        raise column.error(int(np.argmax((values >= INPUT_LIMIT) | (values <= -INPUT_LIMIT))), cause)
     return values.astype(np.int32)
 
 
-class _Reader:
-    """Turns ids into indices, and keeps account of the rows that it leaves out."""
+def _electrical(column: Column) -> np.ndarray:
+    kinds = text(column).fill_null("").dictionary_encode()
+    is_electrical = [bool(_ELECTRICAL.fullmatch(key(kind))) for kind in kinds.dictionary.to_pylist()]
+    return np.array(is_electrical, bool)[kinds.indices.to_numpy()]
 
-    def __init__(self, table: Table, ids: np.ndarray) -> None:
-        self.table, self.ids = table, ids
-        self.rows = self.zeros = self.strays = self.stray_synapses = self.first_row = 0
-        self._strangers: list[Column] = []  # the first unknown ids of each end
 
-    def batches(self, progress: Progress) -> Iterator[Batch]:
-        table, index = self.table, pd.Index(self.ids)
-        for pre, post, weight in table.batches([table.need(PRE), table.need(POST), table.need(WEIGHT)]):
-            sources, targets = (index.get_indexer(numbers.ids(end)) for end in (pre, post))
-            counts = synapses(weight, numbers.integers(weight))
-            stray = (sources < 0) | (targets < 0)
-            if stray.any() and not self.strays:
-                self.first_row = pre.rows[stray.argmax()]
-                ends = (pre.filter(sources < 0), post.filter(targets < 0))
-                self._strangers = sorted((end for end in ends if end.rows.size), key=lambda end: end.rows[0])
-            keep = ~stray & (counts > 0)
-            self.rows += counts.size
-            self.strays += int(np.count_nonzero(stray))
-            self.stray_synapses += int(counts[stray].sum(dtype=np.int64))
-            self.zeros += int(np.count_nonzero(~stray & ~keep))
-            progress("Reading edges", round(1000 * table.share_read), 1000)
-            yield sources[keep], targets[keep], counts[keep]
-
-    def judge_strangers(self) -> None:
-        """Refuse where dropping the edges to unknown ids would hide a mistake."""
-        if not self._strangers:
-            return
-        first = self._strangers[0]
-        unknown = np.unique(np.concatenate([numbers.integers(end) for end in self._strangers]))[:_SAMPLE]
-        step = numbers.lost_place(unknown)
-        above = np.searchsorted(self.ids, unknown)
-        neighbours = self.ids[np.clip([above - 1, above], 0, self.ids.size - 1)]
-        close = (np.abs(neighbours - unknown) < step) & ((unknown % step == 0) | (neighbours % step == 0))
-        if (step > 1).all() and close.any(axis=0).all():
-            cause = ", which matches a neuron but for its last digits: one of the two has been rounded. "
-            raise first.refusal(0, cause + numbers.ROUNDED)
-        if self.strays == self.rows:
-            cause = (
-                ", which is not among the neurons, and no edge joins two of them. Use tables of one release."
+def _hashes(columns: list[Column]) -> np.ndarray:
+    """A number for each row, which is equal where its values are."""
+    hashes = np.zeros(columns[0].rows.size, np.uint64)
+    for column in columns:
+        with suppress(pa.ArrowException):  # A column of lists tells no rows apart.
+            distinct = column.values.cast(pa.string()).fill_null("").dictionary_encode()
+            words = distinct.dictionary.to_numpy(zero_copy_only=False)
+            hashes = pairs.mixed(
+                hashes, pd.util.hash_array(words, categorize=False)[distinct.indices.to_numpy()]
             )
-            raise first.refusal(0, cause)
-
-
-def by_source(
-    batches: Iterable[Batch], ids: np.ndarray, name: str
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Row starts, targets and counts, with the counts of a repeated pair summed."""
-    pairs, counts = _sorted(batches, ids.size)
-    new = np.ones(pairs.size, bool)
-    np.not_equal(pairs[1:], pairs[:-1], out=new[1:])
-    if not new.all():
-        pairs, counts = pairs[new], np.add.reduceat(counts, np.flatnonzero(new), dtype=np.int64)
-        if counts[edge := counts.argmax()] >= INPUT_LIMIT:
-            source, target = ids[list(divmod(pairs[edge], ids.size))]
-            raise Error(
-                f"{name}: the rows from {source} to {target} sum to {counts[edge]:,} synapses, and a cell's "
-                "summed input must stay below 2^31. Scale the weights down."
-            )
-    row_starts = np.searchsorted(pairs, np.arange(ids.size + 1, dtype=np.int64) * ids.size)
-    pairs %= ids.size
-    return row_starts.astype(np.int64), pairs.astype(np.int32), counts.astype(np.int32, copy=False)
-
-
-def _sorted(batches: Iterable[Batch], cells: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each edge's pair, as source * cells + target, in order; and its count."""
-    pair_parts, count_parts = [np.zeros(0, np.int64)], [np.zeros(0, np.int32)]
-    for sources, targets, part in batches:
-        pair_parts.append(sources.astype(np.int64) * cells + targets)
-        count_parts.append(part)
-    pairs, counts = np.concatenate(pair_parts), np.concatenate(count_parts)
-    del pair_parts, count_parts
-    bits = int(counts.max(initial=0)).bit_length()
-    if (cells * cells) << bits >= 2**63:
-        order = np.argsort(pairs)
-        return pairs[order], counts[order]
-    # With the count in the low bits, one sort in place does it: several times faster than argsort.
-    pairs <<= bits
-    pairs |= counts
-    pairs.sort()
-    np.bitwise_and(pairs, (1 << bits) - 1, out=counts, casting="unsafe")
-    pairs >>= bits
-    return pairs, counts
+    return hashes

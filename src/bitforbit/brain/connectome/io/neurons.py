@@ -2,6 +2,7 @@
 
 import unicodedata
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -9,84 +10,178 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from bitforbit.brain.connectome import transmitters
 from bitforbit.brain.connectome.annotations import ANNOTATIONS, MISSING, SIDES, SIGNS, TRANSMITTERS
-from bitforbit.brain.connectome.io import ids as numbers
-from bitforbit.brain.connectome.io.table import Column, Table, key
-from bitforbit.brain.connectome.transmitters import SOURCE
+from bitforbit.brain.connectome.io import headers
+from bitforbit.brain.connectome.io.identities import CellIndex, holds_names, id_column, names_in, text
+from bitforbit.core import numbers
 from bitforbit.core.errors import Error
+from bitforbit.core.tables import Column, Table, key
 
-# Where a table has several of a list's names, the earliest wins.
-ID = ("id", "root_id", "bodyId", "body", "pt_root_id", "neuron_id", "cell_id", "flywire_id")
-NAMES = {
-    "type": ("type", "primary_type", "cell_type"),
-    "instance": ("instance",),
-    "superclass": ("superclass",),
-    "class": ("class", "cell_class"),
-    "subclass": ("subclass", "cell_sub_class"),
-    "transmitter": (
-        "transmitter",
-        "neurotransmitter",
-        "consensus_nt",
-        "nt_type",
-        "nt",
-        "predicted_nt",
-        "top_nt",
-    ),
-    "sign": ("sign",),
-}
-SIDE = ("side", "somaSide", "rootSide")
+_NOT_NEURONS = {"glia", "glial", "trachea", "notaneuron", "nonneuronal"}
+_SIGN_WORDS = {"+": "1", "excitatory": "1", "exc": "1", "-": "-1", "inhibitory": "-1", "inh": "-1"}
 
-Columns = dict[str, Column]
+Columns = dict[str, Column]  # by our name for the column, or else the table's
 
 
 class Cells(NamedTuple):
-    ids: np.ndarray
-    signs: np.ndarray
+    index: CellIndex
     annotations: pa.Table
+    signs: np.ndarray
 
 
 def read_cells(
-    table: Table,
-    *further: Table,
-    id_column: int | None = None,
-    keep: Callable[[Columns], np.ndarray] | None = None,
-    signed: bool = True,
+    table: Table, id_place: int, further: Sequence[Table], source_format: str, checked: bool
 ) -> Cells:
-    """The cells that `table` lists and `keep` accepts, with any columns that `further` tables add.
-
-    Unless `signed` is off, some table must give transmitters or signs.
-    """
-    ids, columns = _by_id(table, id_column)
-    if keep:
-        kept = keep(columns)
-        ids, columns = ids[kept], {name: column.filter(kept) for name, column in columns.items()}
+    """The neurons that `table` lists, with the columns of `further` tables, and their labelled signs."""
+    identities, columns = _columns(table, id_place)
+    if by_name := holds_names(identities):  # Cells are numbered from 1, in the order of their names.
+        ids = pc.rank(names := names_in(identities), tiebreaker="dense").to_numpy().astype(np.int64)
+        columns = {"other_name" if key(name) == "name" else name: column for name, column in columns.items()}
+        columns = {"name": replace(identities, values=names), **columns}
+    else:
+        ids = numbers.ids(identities)
+    listed = (
+        ids != 0 if key(identities.name) == "ptrootid" and checked else np.ones(ids.size, bool)
+    )  # 0 is no cell
+    order = _ascending(ids, listed, identities)
+    if source_format == "malecns":
+        order = order[_with_superclass(table, columns["superclass"].take(order))]
+    ids, columns = ids[order], {name: column.take(order) for name, column in columns.items()}
     for other in further:
-        taken = {key(name) for name, each in columns.items() if each.values.null_count < ids.size}
-        columns |= {name: each for name, each in _joined(other, ids).items() if key(name) not in taken}
-    if signed and not {"transmitter", "sign"} & columns.keys():
-        raise Error(
-            f"{table.name} has no transmitters, so nothing says which cells excite and which inhibit. Add a "
-            "column transmitter, or a column sign with 1, -1 or 0. Its columns: "
-            f"{', '.join(table.header[:40])}."
-        )
-    blank = pa.nulls(ids.size, pa.string())
-    found = {name: text(columns[name]) if name in columns else blank for name in ANNOTATIONS}
-    found["side"] = _sides(columns, found["instance"], table.notes)
+        taken = {key(name) for name, column in columns.items() if column.values.null_count < ids.size}
+        added = joined(other, _index(ids, columns, by_name), gives_signs=source_format != "shiu")
+        columns |= {name: column for name, column in added.items() if key(name) not in taken}
+    non_neurons = None
+    if checked and source_format != "malecns" and (glia := _glia(table, columns, ids.size)).any():
+        non_neurons, ids = ids[glia], ids[~glia]
+        columns = {name: column.filter(~glia) for name, column in columns.items()}
+    return Cells(_index(ids, columns, by_name, non_neurons), *annotations_of(columns, ids.size, table))
+
+
+def _index(
+    ids: np.ndarray, columns: Columns, by_name: bool, non_neurons: np.ndarray | None = None
+) -> CellIndex:
+    names = {"name": columns["name"].values} if "name" in columns else {}
+    return CellIndex(ids, pa.table(names), by_name, non_neurons)
+
+
+def _with_superclass(table: Table, superclasses: Column) -> np.ndarray:
+    """MaleCNS's neurons are the bodies with a superclass. The rest are fragments and glia."""
+    if not (keep := _filled(superclasses)).any():
+        raise Error(f"{table.name} gives no body a superclass, so none is a neuron. Download it again.")
+    if not keep.all():
+        table.note(f"bodies left out for having no superclass: {(~keep).sum():,}.")
+    return keep
+
+
+def _glia(table: Table, columns: Columns, size: int) -> np.ndarray:
+    glia = np.zeros(size, bool)
+    for name in columns.keys() & {"superclass", "class"}:  # MANC has no superclass.
+        glia |= np.asarray(pc.is_in(_mapped(text(columns[name]), key), pa.array(_NOT_NEURONS)))
+    if glia.any():
+        table.note(f"glia, trachea and other cells that are no neurons were left out: {glia.sum():,}.")
+    return glia
+
+
+def joined(table: Table, cells: CellIndex, gives_signs: bool) -> Columns:
+    """The table's columns with a row for each cell, blank where it has none.
+
+    Unless it `gives_signs`, its transmitters and signs are further columns like any other.
+    """
+    identities, columns = _columns(table, id_column(table, cells.known))
+    indices = cells.find(identities)
+    if not (order := _ascending(indices, indices >= 0, identities)).size:
+        raise Error(f"{table.name} names none of the neurons. Use files of one release.")
+    rows = np.full(cells.ids.size, -1)
+    rows[indices[order]] = order
+    for field in columns.keys() & (set() if gives_signs else {"transmitter", "sign"}):
+        column = columns.pop(field)
+        columns[f"annotated_{field}" if key(column.name) == field else column.name] = column
+    ours = transmitters.SOURCE, transmitters.LABEL
+    return {name: column.take(rows) for name, column in columns.items() if name not in ours}
+
+
+def _columns(table: Table, id_place: int) -> tuple[Column, Columns]:
+    """The column of ids or names, and all others that have a name."""
+    places = {
+        name: place for name, names in headers.FIELDS.items() if (place := table.find(names)) is not None
+    }
+    for place, name in enumerate(table.header):
+        if table.keys[place] and place != id_place and place not in places.values():
+            places.setdefault(name := "name" if table.keys[place] == "name" else name, place)
+            if places[name] != place:
+                raise Error(f"{table.name} has two columns named {name}. Rename or remove one.")
+    identities, *columns = table.whole([id_place, *places.values()])
+    return identities, dict(zip(places, columns, strict=True))
+
+
+def _ascending(cells: np.ndarray, keep: np.ndarray, identities: Column) -> np.ndarray:
+    """The rows to keep, in the order of their `cells`. Two for one cell are an error."""
+    order = np.flatnonzero(keep)[np.argsort(cells[keep], kind="stable")]
+    if (repeats := np.flatnonzero(np.diff(cells[order]) == 0)).size:
+        first = repeats[order[repeats + 1].argmin()]
+        long = len(str(identities.values[order[first]])) > 15 and not holds_names(identities)
+        cause = f", a duplicate of the id in row {identities.rows[order[first]]}. Give each cell one row."
+        raise identities.error(order[first + 1], cause + long * f" If they were rounded: {numbers.ROUNDED}")
+    return order
+
+
+def annotations_of(columns: Columns, size: int, table: Table) -> tuple[pa.Table, np.ndarray]:
+    """The annotations and the labelled signs that the columns give. `table` takes the notes."""
+    fields = {
+        name: text(columns[name]) if name in columns else pa.nulls(size, pa.string()) for name in ANNOTATIONS
+    }
+    fields["side"] = _sides(columns, fields["instance"], table)
     if "transmitter" in columns:
-        found["transmitter"] = _transmitters(columns["transmitter"])
-    signs = _signs(found["transmitter"], columns.get("sign"))
-    if "sign" in columns and (blanks := int(np.count_nonzero(~_filled(columns["sign"]) & (signs == 0)))):
-        table.notes.append(f"{table.name}: cells that are mute for want of a sign: {blanks:,}.")
+        fields["transmitter"] = _transmitters(columns["transmitter"])
+    signs = transmitters.signs_of(fields["transmitter"].to_pandas())
     ours = {*ANNOTATIONS, "id", "sign"}
-    others = {name: _typed(each) for name, each in columns.items() if key(name) not in ours}
+    others = {name: _typed(column) for name, column in columns.items() if key(name) not in ours}
     if "sign" in columns:
-        others[SOURCE] = pa.array(np.where(_filled(columns["sign"]), "sign", None), pa.string())
-    return Cells(ids, signs, pa.table(found | others))
+        given, stated = stated_signs(columns["sign"])
+        if (wrong := given & (signs != 0) & (signs != stated)).any():
+            cause = (
+                ", against the cell's transmitter. To use your own signs, rename or remove the transmitters."
+            )
+            raise columns["sign"].error(int(wrong.argmax()), cause)
+        signs[given] = stated[given]
+        others[transmitters.SOURCE] = pa.array(np.where(given, "sign", None), pa.string())
+        if blanks := np.count_nonzero(~given & (signs == 0)):
+            table.note(f"cells whose sign is blank: {blanks:,}.")
+    return pa.table(fields | others), signs
 
 
-def as_frame(cells: Cells) -> pd.DataFrame:
-    table = cells.annotations.add_column(0, "id", pa.array(cells.ids))
-    table = table.add_column(1 + len(ANNOTATIONS), "sign", pa.array(cells.signs))
+def stated_signs(column: Column) -> tuple[np.ndarray, np.ndarray]:
+    """Which rows state a sign, and each row's sign."""
+    given, signs = _filled(column), np.zeros(len(column.values), np.int8)
+    column = column.filter(given)
+    if pa.types.is_string(column.values.type):
+        column = replace(
+            column, values=_mapped(text(column), lambda word: _SIGN_WORDS.get(word.casefold(), word))
+        )
+    if (wrong := ~np.isin(values := numbers.integers(column), [-1, 0, 1])).any():
+        raise column.error(int(wrong.argmax()), ". A sign is 1, -1 or 0.")
+    signs[given] = values
+    return given, signs
+
+
+def merged(annotations: pa.Table, added: pa.Table) -> pa.Table:
+    """The annotations with the added columns. In a column that both have, added values replace the old."""
+    columns = dict(zip(annotations.column_names, annotations.columns, strict=True))
+    names = {key(name): name for name in columns}
+    for name, values in zip(added.column_names, added.columns, strict=True):
+        old = columns.get(name := names.get(key(name), name))
+        if old is None or values.null_count < len(values):
+            columns[name] = (
+                pc.coalesce(values, old) if old is not None and old.type == values.type else values
+            )
+    return pa.table(columns)
+
+
+def as_frame(ids: np.ndarray, signs: np.ndarray, annotations: pa.Table) -> pd.DataFrame:
+    table = annotations.add_column(0, "id", pa.array(ids))
+    table = table.add_column(1 + len(ANNOTATIONS), "sign", pa.array(signs))
     # pandas would make floats of whole numbers with gaps, and round those that are ids.
     gaps = [name for name in table.column_names if table[name].type == pa.int64() and table[name].null_count]
     frame = table.to_pandas()
@@ -95,63 +190,8 @@ def as_frame(cells: Cells) -> pd.DataFrame:
     return frame
 
 
-def _by_id(
-    table: Table, id_column: int | None = None, only: np.ndarray | None = None
-) -> tuple[np.ndarray, Columns]:
-    """The table's ids in order, and its named columns in that order."""
-    id_column = table.need(ID) if id_column is None else id_column
-    places = {name: place for name, names in NAMES.items() if (place := table.find(names)) is not None}
-    for place, name in enumerate(table.header):
-        if key(name) and place != id_column and place not in places.values():
-            places.setdefault(name, place)
-            if places[name] != place:
-                raise Error(f"{table.name} has two columns named {name}. Rename or remove one.")
-    id_values, *values = table.whole([id_column, *places.values()])
-    ids = numbers.ids(id_values)
-    order = np.argsort(ids, kind="stable")
-    if only is not None:
-        order = order[np.isin(ids[order], only)]
-    ids, rows = ids[order], id_values.rows[order]
-    if (repeats := np.flatnonzero(ids[1:] == ids[:-1])).size:
-        first = repeats[rows[repeats + 1].argmin()]
-        remedy = f"If they were rounded: {numbers.ROUNDED}" if ids[first] >= 10**15 else ""
-        cause = f", a duplicate of the id in row {rows[first]}. Give each cell one row. {remedy}"
-        raise id_values.refusal(order[first + 1], cause.rstrip())
-    return ids, {
-        name: Column(each.table, each.name, each.values.take(order), rows)
-        for name, each in zip(places, values, strict=True)
-    }
-
-
-def _joined(table: Table, ids: np.ndarray) -> Columns:
-    """The table's columns with a row for each of `ids`, blank where it has none."""
-    theirs, columns = _by_id(table, only=ids)
-    if not theirs.size:
-        raise Error(f"{table.name} names none of the neurons. Use files of one release.")
-    places = pd.Index(theirs).get_indexer(ids)
-    take = pa.array(places, mask=places < 0)
-    return {
-        name: Column(each.table, each.name, each.values.take(take), each.rows[places])
-        for name, each in columns.items()
-    }
-
-
-def text(column: Column) -> pa.Array:
-    """The values as trimmed text, and null where there is none."""
-    try:
-        values = pc.utf8_trim_whitespace(column.values.cast(pa.string()))
-    except pa.ArrowException:
-        raise column.refusal(
-            0, ", which is not text. Give each cell one name, or rename the column."
-        ) from None
-    if not pc.all(pc.string_is_ascii(values), min_count=0).as_py():
-        values = _mapped(values, lambda each: unicodedata.normalize("NFC", each))
-    # R and spreadsheets write these for a blank.
-    return pc.if_else(pc.is_in(values, pa.array(["", "NA", "#N/A", "NaN"])), None, values)
-
-
 def _filled(column: Column) -> np.ndarray:
-    return text(column).is_valid().to_numpy(zero_copy_only=False)
+    return np.asarray(text(column).is_valid())
 
 
 def _mapped(values: pa.Array, function: Callable[[str], str | None]) -> pa.Array:
@@ -169,44 +209,22 @@ def _transmitters(column: Column) -> pa.Array:
     names = _mapped(words, TRANSMITTERS.get)
     if (unknown := np.flatnonzero(pc.and_(words.is_valid(), names.is_null()))).size:
         cause = f", an unknown transmitter. Use {', '.join(SIGNS)}, or leave it blank."
-        raise column.refusal(unknown[column.rows[unknown].argmin()], cause)
+        raise column.error(unknown[column.rows[unknown].argmin()], cause)
     return names
 
 
-def _signs(transmitters: pa.Array, given: Column | None) -> np.ndarray:
-    places = pc.index_in(transmitters, pa.array(SIGNS)).fill_null(list(SIGNS).index("unclear"))
-    signs = np.array(list(SIGNS.values()), np.int8)[places.to_numpy()]
-    if given is None:
-        return signs
-    filled = _filled(given)
-    given = given.filter(filled)
-    values, implied = numbers.integers(given), signs[filled]
-    if (wrong := (values < -1) | (values > 1)).any():
-        raise given.refusal(int(wrong.argmax()), ". A sign is 1, -1 or 0.")
-    if (wrong := (implied != 0) & (implied != values)).any():
-        cause = ", against the cell's transmitter. To use your own signs, rename or remove the transmitters."
-        raise given.refusal(int(wrong.argmax()), cause)
-    signs[filled] = values
-    return signs
-
-
-def _sides(columns: Columns, instances: pa.Array, notes: list[str]) -> pa.Array:
+def _sides(columns: Columns, instances: pa.Array, table: Table) -> pa.Array:
     """The first side that is known of side, somaSide, rootSide and the end of the instance."""
     by_key = {key(name): column for name, column in columns.items()}
     sides = []
-    for column in (by_key[key(name)] for name in SIDE if key(name) in by_key):
+    for column in (by_key[key(name)] for name in headers.SIDE if key(name) in by_key):
         words = _mapped(text(column), _folded)
         if odd := sorted(set(words.unique().drop_null().to_pylist()) - SIDES.keys() - {"unknown"}):
-            notes.append(
-                f"{column.table}: {column.name} {_quoted(odd)} is not L, R or M, and counts as blank."
-            )
+            quoted = " or ".join(repr(word[:40]) for word in odd[:3])
+            table.note(f"{column.name} {quoted} is not L, R or M, and counts as blank.")
         sides.append(_mapped(words, SIDES.get))
     endings = pc.utf8_slice_codeunits(instances, -2)
     return pc.coalesce(*sides, _mapped(endings, {"_L": "L", "_R": "R"}.get))
-
-
-def _quoted(words: Sequence[str]) -> str:
-    return " or ".join(repr(word[:40]) for word in words[:3])
 
 
 def _typed(column: Column) -> pa.Array:

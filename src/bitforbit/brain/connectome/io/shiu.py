@@ -1,72 +1,64 @@
 """The files of Shiu et al.'s model: edges name cells by row number, and carry their source's sign."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
-from bitforbit.brain.connectome.io import edges, neurons
-from bitforbit.brain.connectome.io import ids as numbers
-from bitforbit.brain.connectome.io.table import Column, Table
-from bitforbit.core.progress import Progress
+from bitforbit.brain.connectome.io import headers
+from bitforbit.brain.connectome.io.edges import EdgeReader
+from bitforbit.brain.connectome.io.identities import CellIndex
+from bitforbit.core import numbers
+from bitforbit.core.tables import Column, Table
 
-_ENDS = ("Presynaptic_Index", "Postsynaptic_Index")
-_WEIGHT = "Excitatory x Connectivity"
-COLUMNS = ("Completed", *_ENDS, _WEIGHT)
-
-
-def matches(connectivity: Table) -> bool:
-    return connectivity.find([_WEIGHT]) is not None
+_SAME_RELEASE = "Use both files of one release, with the cells in their original order."
 
 
-def read(completeness: Table, connectivity: Table, progress: Progress) -> tuple[neurons.Cells, edges.Rows]:
-    id_column = completeness.find(neurons.ID)
-    if id_column is None:  # As published, the ids have no name.
-        id_column = int(completeness.find(["Completed"]) == 0 and len(completeness.header) > 1)
-    found = neurons.read_cells(completeness, id_column=id_column, signed=False)
-    listed = numbers.integers(completeness.whole([id_column])[0])
-    indices = np.searchsorted(found.ids, listed)
-    signs, zeros = np.zeros(listed.size, np.int8), 0
-
-    places = [connectivity.need([name]) for name in (_WEIGHT, *_ENDS)]
-    id_places = [connectivity.find(names) for names in (["Presynaptic_ID"], ["Postsynaptic_ID"])]
-    if None not in id_places:
-        places += [place for place in id_places if place is not None]
-
-    def batches() -> Iterator[edges.Batch]:
-        nonlocal zeros
-        for weight, pre, post, *ids in connectivity.batches(places):
-            sources = indices[_row_numbers(pre, ids[:1], listed, completeness.name)]
-            targets = indices[_row_numbers(post, ids[1:], listed, completeness.name)]
-            signed = numbers.integers(weight)
-            counts, keep = edges.synapses(weight, np.abs(signed)), signed != 0
-            _record_signs(signs, sources[keep], np.sign(signed[keep]), weight.filter(keep))
-            zeros += int(np.count_nonzero(~keep))
-            progress("Reading edges", round(1000 * connectivity.share_read), 1000)
-            yield sources[keep], targets[keep], counts[keep]
-
-    arrays = edges.by_source(batches(), found.ids, connectivity.name)
-    if not zeros and not arrays[1].size:
-        connectivity.notes.append(f"{connectivity.name} {edges.NO_ROWS}")
-    if zeros:
-        connectivity.notes.append(f"{connectivity.name}: edges dropped for having no synapses: {zeros:,}.")
-    return found._replace(signs=signs), edges.Rows(*arrays, zeros)
+def matches(neurons: Table | None, edges: Table) -> bool:
+    # With Shiu's list of cells, it is the edges that an error should name if they are of another kind.
+    lists_cells = neurons and neurons.find(["Completed"]) is not None and not headers.id_columns(neurons)
+    return bool(lists_cells) or edges.find([headers.SHIU_WEIGHT]) is not None
 
 
-def _row_numbers(column: Column, ids: list[Column], listed: np.ndarray, completeness: str) -> np.ndarray:
-    remedy = "Use both files of one release, with the cells in their original order."
-    rows = numbers.integers(column)
-    if (wrong := (rows < 0) | (rows >= listed.size)).any():
-        raise column.refusal(int(wrong.argmax()), f", but {completeness} has {listed.size:,} cells. {remedy}")
-    for each in ids:
-        if (wrong := numbers.integers(each) != listed[rows]).any():
-            cause = f", but {completeness} has {listed[rows[wrong.argmax()]]} at that index. {remedy}"
-            raise each.refusal(int(wrong.argmax()), cause)
-    return rows
+def id_column(completeness: Table) -> int:
+    """As published, the ids' column has no name."""
+    named = completeness.find(headers.ID)
+    return int(completeness.keys[0] == "completed" and len(completeness.keys) > 1) if named is None else named
 
 
-def _record_signs(signs: np.ndarray, sources: np.ndarray, given: np.ndarray, weight: Column) -> None:
-    unset = signs[sources] == 0
-    signs[sources[unset]] = given[unset]
-    if (wrong := signs[sources] != given).any():
-        cause = ", and other edges of that cell have the opposite sign. Give all edges of a cell one sign."
-        raise weight.refusal(int(wrong.argmax()), cause)
+class ShiuReader(EdgeReader):
+    """Without a `completeness` table, it goes by the ids that the edges also carry."""
+
+    def __init__(self, table: Table, cells: CellIndex, completeness: Table | None, checked: bool) -> None:
+        super().__init__(table, cells, np.zeros(cells.ids.size, np.int8), "shiu", True, checked)
+        self._completeness = completeness
+        if completeness:
+            listed = completeness.whole([id_column(completeness)])[0]
+            self._listed, self._index_of_row = numbers.integers(listed), cells.find(listed)
+
+    def _weight_columns(self) -> list[int]:
+        return [self.table.need([headers.SHIU_WEIGHT])]  # The only weight that the published model reads.
+
+    def _end_columns(self) -> list[int]:
+        if not self._completeness:
+            return super()._end_columns()
+        ids = [
+            c for name in ("Presynaptic_ID", "Postsynaptic_ID") if (c := self.table.find([name])) is not None
+        ]
+        return [self.table.need([name]) for name in headers.SHIU_ENDS] + (ids if len(ids) == 2 else [])
+
+    def _indices(self, ends: list[Column]) -> tuple[np.ndarray, np.ndarray]:
+        if not self._completeness:
+            return super()._indices(ends)
+        name, listed, rows = (
+            self._completeness.name,
+            self._listed,
+            [numbers.integers(end) for end in ends[:2]],
+        )
+        for column, row in zip(ends, rows, strict=False):
+            if (wrong := (row < 0) | (row >= listed.size)).any():
+                raise column.error(
+                    int(wrong.argmax()), f", but {name} has {listed.size:,} cells. {_SAME_RELEASE}"
+                )
+        for column, row in zip(ends[2:], rows, strict=False):
+            if (wrong := numbers.integers(column) != listed[row]).any():
+                cause = f", but {name} has {listed[row[wrong.argmax()]]} at that index. {_SAME_RELEASE}"
+                raise column.error(int(wrong.argmax()), cause)
+        return self._index_of_row[rows[0]], self._index_of_row[rows[1]]

@@ -38,9 +38,9 @@ def test_split_mix_gives_the_words_of_its_definition():
     assert generator._split_mix(2**64 - 3, 2, 6).view(np.uint64).tolist() == expected[2:]
 
 
-def test_the_seed_decides_and_the_size_of_a_piece_does_not(monkeypatch):
+def test_the_seed_decides_and_the_size_of_a_batch_does_not(monkeypatch):
     first = synthetic(700, seed=3)
-    monkeypatch.setattr(generator, "_PIECE", 77)
+    monkeypatch.setattr(generator, "_BATCH_EDGES", 77)
     assert reopen(first.source).digest == first.digest != synthetic(700, seed=2**32 + 3).digest
 
 

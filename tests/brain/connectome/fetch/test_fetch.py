@@ -1,6 +1,5 @@
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -19,7 +18,7 @@ from bitforbit.brain.connectome import datasets
 from bitforbit.brain.connectome.fetch import fetch
 
 PUBLISHED = dict(datasets.DATASETS)  # before a test has pointed them at its server
-EDGES, UNHASHED = "connections.csv.gz", "Connectivity_783.parquet"
+EDGES, SIGN_IN = "connections.csv.gz", b"<html>Log in to use this network</html>"
 
 
 def wiring(seed=0):
@@ -37,25 +36,23 @@ def test_after_a_fetch_the_name_opens_the_connectome(server, publish, name):
     files = publish(name)
     with pytest.raises(Error, match=f"has not been fetched.*`bitforbit brain fetch {name}`"):
         brain.load(name)
-    server.habit = Reply(cut_after=5000)
+    server.default_reply = Reply(cut_after=5000)
     fetched = fetch(name)
     assert brain.load(name).digest == brain.load(Path(name)).digest == fetched.connectome.digest == wiring()
     assert {path.name: path.read_bytes() for path in fetched.downloads.iterdir()} == files
     assert fetched.imported and fetched.connectome.name == name and "doi:" in repr(fetched)
 
 
-def test_the_addresses_and_hashes_are_the_published_ones(shared):
-    text = (shared / "brain" / "FORMATS.md").read_text()
-    rows = re.findall(r"^\| (\S+)[^\n]*\| ([0-9a-f]{64}|not known) \|$", text, re.MULTILINE)
-    ours = {file: known or "not known" for each in PUBLISHED.values() for file, known in each.files.items()}
-    assert ours == dict(rows) and all(f"`{each.address}`" in text for each in PUBLISHED.values())
-
-
+@pytest.mark.slow
 def test_flywires_own_files_match_and_the_rebuilt_ones_do_not(server, shared, flywire):
     server.files = {path.name: path.read_bytes() for path in Path(flywire.source.path).iterdir()}
     fetched = fetch("flywire-783", accept_changed=True)
     assert checks(fetched) == ["matches", "matches", "changed", "changed"]
-    assert fetched.connectome.digest == flywire.digest
+    assert (
+        brain.load("flywire-783", transmitters="labelled").digest
+        == flywire.digest
+        != fetched.connectome.digest
+    )
 
 
 def test_a_second_fetch_needs_neither_the_server_nor_the_downloads(server, publish):
@@ -94,44 +91,76 @@ def test_a_changed_file_is_refused_until_it_is_accepted(server, publish):
 
 def test_a_file_that_was_wrong_only_once_needs_no_accepting(server, publish):
     files = publish("flywire-783")
-    server.files[EDGES] = b"<html>Log in to use this network</html>"
+    server.files[EDGES] = SIGN_IN
     with pytest.raises(Error, match="proxy may have sent something else"):
         fetch("flywire-783")
     server.files = files
     assert sorted(path.name for path in fetch("flywire-783").downloads.iterdir()) == sorted(files)
 
 
-def test_a_file_without_a_known_hash_is_held_to_its_first(server, publish):
-    first = publish("shiu-783")[UNHASHED]
-    assert checks(fetch("shiu-783")) == ["matches", "no known hash"]
-    server.files = files_of("shiu-783", seed=1)
-    with pytest.raises(Error, match=f"{UNHASHED} has the SHA-256 .*, not {sha256(first)}"):
-        fetch("shiu-783", refresh=True)
-    assert brain.load("shiu-783").digest == wiring()
+def test_shius_files_are_pinned_to_a_commit_and_a_hash():
+    assert all(
+        "/91bdd1e7dcf193f3e7ca5a8933497fcef63b7960/" in PUBLISHED[f"shiu-{n}"].address for n in (630, 783)
+    )
+    assert PUBLISHED["shiu-783"].files["Connectivity_783.parquet"].startswith("efeb23fb99098e9c")
+
+
+@pytest.mark.parametrize(
+    ("name", "totals"),
+    [("flywire-783", "2,700,513 edges and 34,153,566"), ("shiu-783", "15,091,983 edges and 54,492,922")],
+)
+def test_a_fetch_is_held_to_the_releases_totals(publish, name, totals):
+    publish(name)
+    assert totals in fetch(name).connectome.source.notes[-1]
+
+
+@pytest.mark.parametrize("page", [SIGN_IN, b"pre_root_id,post_root_id,syn_count\n"])
+def test_accepting_a_sign_in_page_keeps_the_good_downloads(server, publish, page):
+    files = publish("flywire-783")
+    downloads = fetch("flywire-783").downloads
+    server.files[EDGES] = page
+    with pytest.raises(Error, match=r"Cannot import flywire-783: .*downloads it again"):
+        fetch("flywire-783", refresh=True, accept_changed=True)
+    assert {file: (downloads / file).read_bytes() for file in files} == files
+    assert not fetch("flywire-783", accept_changed=True).imported
+    assert brain.load("flywire-783").digest == wiring()
+
+
+def test_accepted_files_replace_the_earlier_ones_only_once_they_are_stored(server, publish):
+    old = publish("flywire-783")[EDGES]
+    downloads = fetch("flywire-783").downloads
+    server.files = files_of("flywire-783", seed=1)
+    with pytest.raises(Error, match="--accept-changed"):
+        fetch("flywire-783", refresh=True)
     with files_limited_to(8000), pytest.raises(Error, match="downloads are kept"):
-        fetch("shiu-783", accept_changed=True)
-    assert brain.load("shiu-783").digest == wiring()
-    assert fetch("shiu-783", accept_changed=True).connectome.digest == wiring(1)
-    assert not fetch("shiu-783", accept_changed=True).imported
+        fetch("flywire-783", accept_changed=True)
+    assert (brain.load("flywire-783").digest, (downloads / EDGES).read_bytes()) == (wiring(), old)
+    assert fetch("flywire-783", accept_changed=True).connectome.digest == wiring(1)
+    assert {path.name: path.read_bytes() for path in downloads.iterdir()} == server.files
 
 
-@pytest.mark.parametrize("fault", ["error page", "hidden cut"])
-def test_a_bad_file_that_no_hash_can_tell_does_not_block_the_next_fetch(server, publish, fault):
-    files = publish("shiu-783")
-    if fault == "error page":
-        server.files[UNHASHED] = b"<html>Log in to use this network</html>"
-    else:
-        server.script += [Reply(), Reply(length=False, cut_after=4000)]
-    with pytest.raises(Error, match=f"Cannot import shiu-783: .*{UNHASHED}.*downloads it again"):
-        fetch("shiu-783")
-    server.files, server.requests = files, []
-    assert fetch("shiu-783").connectome.digest == wiring() and server.names == [UNHASHED]
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc/self/maps")
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_refresh_renames_no_folder_whose_arrays_are_mapped(server, publish, monkeypatch, seed):
+    publish("flywire-783")
+    store, rename, mapped = fetch("flywire-783").path, Path.rename, []
+
+    def watched(path, target):
+        if path == store:
+            mapped.append(f"{store}/" in Path("/proc/self/maps").read_text())
+        return rename(path, target)
+
+    monkeypatch.setattr(Path, "rename", watched)
+    server.files = files_of("flywire-783", seed)
+    fetch("flywire-783", refresh=True, accept_changed=True)
+    assert mapped == [False]
 
 
 def test_damage_on_disk_is_repaired(server, publish):
     publish("flywire-783")
     fetched = fetch("flywire-783")
     (fetched.path / "counts.int32").unlink()
+    (fetched.path / "signs.int8").write_bytes(b"damaged")
     (fetched.downloads / EDGES).write_bytes(b"")
     server.requests.clear()
     assert fetch("flywire-783").imported and server.names == [EDGES]
@@ -189,6 +218,7 @@ fetch("flywire-783", accept_changed=True, progress=stall)
 """
 
 
+@pytest.mark.slow
 def test_a_killed_fetch_is_taken_over_by_one_that_waited(server, publish):
     publish("flywire-783")
     server.script += [Reply(), Reply(), Reply(), Reply(cut_after=10_000, hold=(hold := threading.Event()))]
@@ -217,10 +247,9 @@ def test_files_that_were_put_in_place_are_not_downloaded(server, publish):
     for file, data in publish("shiu-783").items():
         (folder / file).write_bytes(data)
     (folder / "transmitters.csv").write_text("id,transmitter\n1,gaba\n")
-    with pytest.raises(Error, match=r"transmitters\.csv is no part of shiu-783"):
-        fetch("shiu-783")
-    (folder / "transmitters.csv").unlink()
-    assert fetch("shiu-783").connectome.digest == wiring() and not server.requests
+    fetched = fetch("shiu-783")
+    assert fetched.connectome.digest == wiring() and not server.requests
+    assert list(fetched.connectome.source.origin.files) == list(fetched.dataset.files)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,152 @@
+"""Adjacency matrices, labelled or bare, as tables of edges. A row is a presynaptic cell."""
+
+import re
+import zipfile
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from bitforbit.brain.connectome.io import headers
+from bitforbit.brain.connectome.io.identities import id_column, text
+from bitforbit.core import numbers, tables
+from bitforbit.core.delimited import check_expansion
+from bitforbit.core.errors import Error
+from bitforbit.core.tables import Column, FrameTable, Table
+
+MAX_CELLS = 1 << 24
+
+
+@dataclass(frozen=True)
+class LabelledMatrix:
+    table: Table
+    label_column: int
+
+    def tables(self, neurons: Table | None) -> tuple[Table, Table]:
+        """The neurons, which are the labels unless a table is given, and the edges."""
+        table = self.table
+        places = [place for place, name in enumerate(table.header) if name and place != self.label_column]
+        across = pa.array([table.header[place] for place in places])
+        down, parts = [], []
+        for labels, *columns in table.batches([self.label_column, *places]):
+            if len({column.values.type for column in columns}) > 1:
+                columns = [Column(table.name, "", text(column), labels.rows) for column in columns]
+            values = pa.concat_arrays([column.values for column in columns])
+            filled = np.flatnonzero(values.is_valid())
+            entries = Column(
+                table.name, "a count", values.drop_null(), labels.rows[filled % labels.rows.size]
+            )
+            post, pre = np.divmod(
+                filled[nonzero := (weights := numbers.integers(entries)) != 0], labels.rows.size
+            )
+            down.append(text(labels))
+            parts.append(
+                (down[-1].take(pre), across.take(post), pa.array(weights[nonzero]), labels.rows[pre])
+            )
+        for labels in pa.concat_arrays(down), across:
+            if (repeated := pd.Series(labels.to_pylist()).duplicated()).any():
+                raise Error(
+                    f"{table.name} has the label {labels[repeated.argmax()]} twice. Give each cell one."
+                )
+        transposed = table.keys[self.label_column].startswith(("post", "target"))
+        table.note(f"its rows were read as the {'post' if transposed else 'pre'}synaptic cells.")
+        *columns, rows = zip(*parts, strict=True)
+        names = ["post", "pre", "weight"] if transposed else ["pre", "post", "weight"]
+        edges = FrameTable(
+            dict(zip(names, map(pa.chunked_array, columns), strict=True)), table.name, np.concatenate(rows)
+        )
+        edges.file_name, edges.notes = table.file_name, table.notes
+        return neurons or FrameTable({"id": pa.concat_arrays([*down, across]).unique()}, table.name), edges
+
+
+@dataclass(frozen=True)
+class BareMatrix:
+    matrix: Any  # SciPy's or NumPy's
+    name: str | Path
+
+    def tables(self, neurons: Table | None) -> tuple[Table, Table]:
+        """The neurons and the edges. The matrix's rows are those of `neurons`, or else the ids from 0."""
+        from scipy import sparse
+
+        shape = self.matrix.shape
+        if (
+            len(shape) != 2
+            or not 0 < shape[0] == shape[1] <= MAX_CELLS
+            or self.matrix.dtype.kind not in "biuf"
+        ):
+            raise Error(
+                f"{self.name} holds {self.matrix.dtype} of the shape {shape}. Give a square matrix of "
+                f"synapse counts, of at most {MAX_CELLS:,} cells."
+            )
+        neurons = neurons or FrameTable({"id": np.arange(shape[0])}, self.name)
+        labels = neurons.whole([id_column(neurons, None)])[0].values
+        if len(labels) != shape[0]:
+            raise Error(
+                f"{self.name} has {shape[0]:,} rows and {neurons.name} has {len(labels):,}. List the "
+                "matrix's cells, in its order."
+            )
+        entries = sparse.coo_array(self.matrix)
+        weights = entries.data.astype(np.int8) if entries.dtype == bool else entries.data
+        columns = {"pre": labels.take(entries.row), "post": labels.take(entries.col), "weight": weights}
+        return neurons, FrameTable(columns, self.name, entries.row)
+
+
+Edges = Table | LabelledMatrix | BareMatrix
+
+
+def open_edges(path: Path) -> Edges:
+    """The edges in a file, or whatever table it holds."""
+    if path.suffix.lower() == ".npz":
+        return BareMatrix(_load_npz(path), path)
+    with suppress(tables.NoHeader):
+        if headers.lists_edges(tables.open_table(path, headers.is_known)):
+            return headers.open_table(path)
+    with suppress(Error):  # If it is no matrix, its faults as a table of edges are what matters.
+        if matrix := _as_matrix(tables.open_table(path, None)):
+            return matrix
+    return headers.open_table(path)
+
+
+def edges_in_memory(edges: Any, name: str) -> Edges:
+    if hasattr(edges, "tocoo") or (isinstance(edges, np.ndarray) and edges.ndim == 2):
+        return BareMatrix(edges, name)
+    table = FrameTable(edges, name)
+    if isinstance(edges, pd.DataFrame) and not headers.lists_edges(table):
+        by_index = FrameTable(
+            edges.rename_axis(index=[None] * edges.index.nlevels).reset_index(allow_duplicates=True), name
+        )
+        return _as_matrix(by_index) or _as_matrix(table) or table
+    return table
+
+
+def _as_matrix(table: Table) -> LabelledMatrix | None:
+    """A table is a matrix if many of its columns are named as its rows are labelled."""
+    # pandas stores the labels of a Parquet file last.
+    for place in (0, len(table.header) - 1) if len(table.header) > 1 else ():
+        batch, corner = next(table.batches([place]), None), table.header[place]
+        labels = set(text(batch[0]).drop_null().to_pylist()) if batch else set()
+        if corner in labels or re.fullmatch(numbers.NUMBER, corner):  # It is a row of data, and no header.
+            continue
+        if 3 * len(labels.intersection(table.header)) >= max(min(len(labels), len(table.header) - 1), 1):
+            return LabelledMatrix(table, place)
+    return None
+
+
+def _load_npz(path: Path) -> Any:
+    from scipy import sparse
+
+    try:
+        with zipfile.ZipFile(path) as archive:
+            check_expansion(path, sum(member.file_size for member in archive.infolist()), path.stat().st_size)
+        matrix = sparse.load_npz(path)  # It unpickles nothing.
+        if hasattr(matrix, "check_format"):
+            matrix.check_format(full_check=True)
+    except Error:
+        raise
+    except Exception as error:  # zipfile, NumPy and SciPy each have several.
+        raise Error(f"{path} is no sparse matrix ({error}). Save it with scipy.sparse.save_npz.") from error
+    return matrix
