@@ -8,7 +8,7 @@ from scipy.spatial.transform import Rotation
 
 from bitforbit import rig
 from bitforbit.studies.rig import scenes, workloads
-from bitforbit.studies.rig.works import CAR_BOUND, PLANTED_BOUND, Deviation
+from bitforbit.studies.rig.workloads import CAR_BOUND, PLANTED_BOUND, Deviation
 
 planted = functools.cache(scenes.planted)
 SHIPPED = {  # initial_extrinsic.txt
