@@ -35,7 +35,7 @@ def test_without_pytorch_bench_checks_against_the_interpreter(bitforbit, log, mo
     assert (result.status, result.json["seed"], list(result.json["totals"])) == (0, 3, ["bitforbit"])
     assert first["runs"]["bitforbit"]["agreement"]["against"] == "the NumPy interpreter"
     assert list(first["skipped"]) == ["eager", "NNC", "nvFuser", "Inductor"]
-    assert "not installed" in first["skipped"]["NNC"] and first["bytes_moved"] == 240
+    assert "bitforbit[rivals]" in first["skipped"]["NNC"] and first["bytes_moved"] == 240
 
 
 def test_bench_exits_with_1_when_our_result_is_wrong(bitforbit, log, monkeypatch):

@@ -21,7 +21,7 @@ from bitforbit.studies.harness.timing import timed
 
 
 def library(name: str, device: str) -> str:
-    """The library whose arrays an implementation workloads on."""
+    """The library whose arrays an implementation works on."""
     return {XLA: "jax", INDUCTOR: "torch", EAGER: "torch"}.get(name, "numpy" if device == "cpu" else "cupy")
 
 
@@ -29,7 +29,7 @@ def uploaded(arguments: Sequence[Any], name: str, device: str) -> list[Any]:
     framework = FRAMEWORKS[library(name, device)]
 
     def upload(host: np.ndarray) -> Any:
-        if framework.mutable:  # Those take flat arrays.
+        if framework.mutable:  # These libraries upload flat arrays.
             return framework.upload(host.reshape(-1), device).reshape(host.shape)
         return framework.upload(host, device)
 
@@ -70,7 +70,7 @@ def _compiled(name: str, program: Program, arguments: Sequence[Any]) -> Callable
 
 
 class Implementation:
-    """It compiles as it is made, since the audit sets its workers up side by side."""
+    """All the workloads of one library. It compiles as it is made, since workers are set up side by side."""
 
     def __init__(self, name: str, device: str, workloads: Sequence[Workload]) -> None:
         _configure(name, device)
@@ -123,7 +123,7 @@ def candidate(name: str, device: str, workloads: Sequence[Workload]) -> audit.Ca
 
 
 def in_numpy(workloads: Sequence[Workload], title: str, arguments: Sequence[Any]) -> Any:
-    """The reference. It workloads on copies, because the audit could not compare JAX's donated arguments."""
+    """The reference. It works on copies, because the audit could not compare JAX's donated arguments."""
     program = next(workload.program for workload in workloads if workload.title == title)
     copies = [value.copy() if i in program.updated else value for i, value in enumerate(arguments)]
     result = program.function(*copies)

@@ -50,7 +50,7 @@ def text(value: object) -> str | None:
 def plain(value: Any, **keys: str) -> Any:
     """Records as dictionaries under their stored keys, with the properties that their `DERIVED` names."""
     if dataclasses.is_dataclass(value):
-        names = [*(each.name for each in dataclasses.fields(value)), *getattr(value, "DERIVED", ())]
+        names = [*(item.name for item in dataclasses.fields(value)), *getattr(value, "DERIVED", ())]
         return {(STORED_KEYS | keys).get(name, name): plain(getattr(value, name), **keys) for name in names}
     if isinstance(value, Mapping):
         return {name: plain(item, **keys) for name, item in value.items()}

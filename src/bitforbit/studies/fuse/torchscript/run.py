@@ -60,7 +60,7 @@ def _torch_problem(device: devices.Device) -> str | None:
     try:
         torch = importlib.import_module("torch")
     except (ImportError, OSError):
-        return f"PyTorch is not installed: {to_install('baselines')}"
+        return f"PyTorch is not installed: {to_install('rivals')}"
     return None if device.kind == "cpu" or torch.cuda.is_available() else "this PyTorch cannot use the GPU"
 
 

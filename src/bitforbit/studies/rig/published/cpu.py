@@ -24,7 +24,7 @@ def corrected(mount: np.ndarray, step: np.ndarray) -> np.ndarray:
 def stencil(mount: np.ndarray) -> np.ndarray:
     """(13, 12): the upper rows of the mount a step up and a step down in each parameter, then its own."""
     steps = [sign * STEP * axis for axis in np.eye(6) for sign in (1, -1)]
-    return np.array([*(corrected(mount, each) for each in steps), mount])[:, :3].reshape(13, 12)
+    return np.array([*(corrected(mount, step) for step in steps), mount])[:, :3].reshape(13, 12)
 
 
 class Lineariser:
@@ -38,11 +38,11 @@ class Lineariser:
         self._terms = np.empty((13, self.count))
 
         def prepare(part: slice) -> None:
-            point, centre, normal, pose = (list(each[part].T) for each in rows[:4])
+            point, centre, normal, pose = (list(array[part].T) for array in rows[:4])
             weighted = se3.scaled(normal, rows.sqrt_weights[part])
             local = se3.turned(se3.inverse(pose[3:]), weighted)
-            for axis, each in enumerate(local):
-                self._terms[4 * axis : 4 * axis + 4, part] = [*se3.scaled(point, each), each]
+            for axis, factor in enumerate(local):
+                self._terms[4 * axis : 4 * axis + 4, part] = [*se3.scaled(point, factor), factor]
             self._terms[12, part] = se3.dot(weighted, se3.subtract(pose[:3], centre))
 
         self._in_blocks(prepare)
@@ -72,7 +72,7 @@ class Lineariser:
         out, mounts = np.empty((self.count, 7)), stencil(mount)
 
         def work(part: slice) -> None:
-            values = (self._at(each, part) for each in mounts)
+            values = (self._at(entries, part) for entries in mounts)
             columns = [(next(values) - next(values)) / (2 * STEP) for _ in range(6)]
             out[part] = np.array([*columns, next(values)]).T
 

@@ -61,7 +61,7 @@ def _planes(points: np.ndarray, voxel_m: float) -> tuple[np.ndarray, np.ndarray]
     cells -= cells.min(1, keepdims=True)
     keys = np.ravel_multi_index(tuple(cells), tuple(cells.max(1) + 1))
     _, voxel, counts = np.unique(keys, return_inverse=True, return_counts=True)
-    centres = np.array([np.bincount(voxel, each) for each in points]) / counts
+    centres = np.array([np.bincount(voxel, axis) for axis in points]) / counts
     offsets, full = points - centres.take(voxel, 1), counts >= _MIN_POINTS
     scatter = np.zeros((full.sum(), 3, 3))
     for row, column in zip(*np.tril_indices(3), strict=True):
@@ -79,9 +79,9 @@ class Map:
         local = source.points.T.astype(np.float64, order="C")
         points = in_world(path.at(source.times), local)
         doublings = np.digitize(np.linalg.norm(local, axis=0), _DOUBLING_RANGES_M)
-        levels = [points, *(points[:, doublings == each + 1] for each in range(len(_DOUBLING_RANGES_M)))]
-        planes = [_planes(each, VOXEL_M * 2**level) for level, each in enumerate(levels) if each.size]
-        self._centres, self._normals = (np.concatenate(each) for each in zip(*planes, strict=True))
+        levels = [points, *(points[:, doublings == n + 1] for n in range(len(_DOUBLING_RANGES_M)))]
+        planes = [_planes(xyz, VOXEL_M * 2**level) for level, xyz in enumerate(levels) if xyz.size]
+        self._centres, self._normals = (np.concatenate(arrays) for arrays in zip(*planes, strict=True))
         self._tree, self._threads = cKDTree(self._centres, balanced_tree=False), threads
 
     def nearest(self, world: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

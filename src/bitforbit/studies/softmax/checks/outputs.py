@@ -239,7 +239,7 @@ def kernel_count(setting: Setting, subject: str) -> Finding:
         (graph if as_graph else prepared.queue)()
     if (trace := recorder.trace).unknown:
         raise Unavailable(trace.unknown)
-    text = f"The profiler saw {trace.launches}, {trace.graph_launches} in a graph of {graph.kernels}"
+    text = f"The profiler saw {trace.launches}, {trace.graph_launches} in graphs; a graph has {graph.kernels}"
     agree = (trace.launches, trace.graph_launches) == (graph.kernels, graph.kernels * as_graph)
     if not variant:
         return "pass" if agree and graph.kernels else "fail", f"{text}."
