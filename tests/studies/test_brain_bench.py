@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+from support import emulation
 
 from bitforbit import brain
 from bitforbit.brain.connectome.synthetic import synthetic
@@ -263,3 +264,17 @@ def test_a_screen_is_compared_with_a_brian2_trial_on_each_core():
     results = results_of({"implementation": BRIAN2, "samples_s": (8.0,), "trials": 2, "spikes": None})
     results.rows[0] = dataclasses.replace(results.rows[0], trials=100, spikes=None)
     assert results.speedup(results.rows[0]) == 100 * 8.0 / 2 / 2.0 and not any(results.differences())
+
+
+@pytest.mark.slow
+def test_on_an_emulated_gpu_the_cuda_graph_gives_our_digest_and_a_ratio(bench, tmp_path, monkeypatch):
+    small = synthetic(500).save(tmp_path / "small")
+    with emulation.gpu(multiprocessors=2):
+        from bitforbit.studies.brain.baselines.cuda_graph import Shape, StepGraph
+
+        monkeypatch.setattr(StepGraph, "fastest_shape", lambda *_: Shape(4, 128, 2, 32))
+        line = "--device cuda --load sparse --duration-ms 35 --repeats 1 --no-all-cells --json"
+        status, out, _ = bench(line, small)
+    ours, baseline = json.loads(out)["timings"]
+    assert (status, baseline["simulator"], baseline["digest"]) == (0, CUDA_GRAPH, ours["digest"])
+    assert ours["spikes"] > 5 and ours["over_rival"] == pytest.approx(baseline["wall_s"] / ours["wall_s"])

@@ -9,7 +9,7 @@ SEED = 2**40 + 5
 
 
 @pytest.mark.parametrize("capability", [75, 89, 90])
-@pytest.mark.parametrize("edge", ["int32", "int64"])
+@pytest.mark.parametrize("edge", ["int32", pytest.param("int64", marks=pytest.mark.slow)])
 def test_it_compiles(capability, edge):
     pytest.importorskip("cuda.core")
     from bitforbit.core import nvrtc

@@ -10,7 +10,7 @@ def printed(name, capsys, *arguments):
     return capsys.readouterr().out
 
 
-@pytest.mark.parametrize("name", ["shallow_water", "seawater"])
+@pytest.mark.parametrize("name", [pytest.param("shallow_water", marks=pytest.mark.slow), "seawater"])
 def test_an_example_keeps_numpys_bits(name, capsys):
     assert re.search("Same bits.*: True", printed(name, capsys, 37))
 

@@ -101,3 +101,12 @@ def test_a_study_whose_folder_is_taken_meanwhile_says_where_it_went(tmp_path, ca
 def test_a_table_joins_its_rows_columns_and_leaves_out_empty_ones():
     made = table("", [{"a": 1, "b": None}, {"a": 2, "b": None, "c": False}])
     assert (made.header, made.rows) == (["a", "c"], [[1, None], [2, False]])
+
+
+def test_a_saved_study_holds_no_absolute_path(tmp_path):
+    study = Toy(Options("cpu"))
+    study.fail("Reading", f"{tmp_path / 'graphs.ir'} is odd.")
+    report_on(study, "", [], {}).save(tmp_path / "study", False)
+    for name in "study.json", "study.html":
+        text = (tmp_path / "study" / name).read_text()
+        assert "Reading: graphs.ir is odd." in text and str(tmp_path) not in text

@@ -13,7 +13,7 @@ from bitforbit.audit.results import storage
 from bitforbit.core import versions
 from bitforbit.core.folders import Format
 from bitforbit.core.jsonable import jsonable
-from bitforbit.report import Block, Facts, Page, Section, Table, Text
+from bitforbit.report import Block, Facts, Page, Section, Table, Text, names_only
 from bitforbit.studies.harness.study import Study
 
 FORMAT = Format("study", 1)
@@ -48,7 +48,12 @@ def text(value: object) -> str | None:
 
 
 def plain(value: Any, **keys: str) -> Any:
-    """Records as dictionaries under their stored keys, with the properties that their `DERIVED` names."""
+    """Records as dictionaries under their stored keys, with the properties that their `DERIVED` names.
+
+    A path in any text is cut to its last name.
+    """
+    if isinstance(value, str):
+        return names_only(value)
     if dataclasses.is_dataclass(value):
         names = [*(item.name for item in dataclasses.fields(value)), *getattr(value, "DERIVED", ())]
         return {(STORED_KEYS | keys).get(name, name): plain(getattr(value, name), **keys) for name in names}
@@ -84,7 +89,7 @@ class Report:
         verdict = "One of our own results FAILED." if failures.blocks else "Our own results hold."
         page = Page(f"The {self.engine} study", verdict, self.headline, sections)
         with FORMAT.writing(folder, overwrite) as draft:
-            (draft.folder / SUMMARY).write_text(json.dumps(jsonable(self.summary), indent=1) + "\n")
+            (draft.folder / SUMMARY).write_text(json.dumps(jsonable(plain(self.summary)), indent=1) + "\n")
             (draft.folder / PAGE).write_bytes(page.html())
             for title, report in self.audits.items():
                 path = draft.folder / "audits" / f"{re.sub('[^a-z0-9]+', '-', title.lower())}.json"

@@ -127,7 +127,9 @@ class Study:
     def keep(self, title: str, report: audit.Report) -> None:
         """Keep an audit's report. A fault in the test itself, such as vacuous inputs, is our failure."""
         self.audits[title] = report
-        self.fail(title, *(verdict.summary for verdict in report.verdicts.values() if verdict.status == "fail"))
+        self.fail(
+            title, *(verdict.summary for verdict in report.verdicts.values() if verdict.status == "fail")
+        )
 
     def audit_bits(
         self, reference: Any, candidates: Mapping[str, Any], inputs: Callable[..., Any], checks: Sequence[str]
