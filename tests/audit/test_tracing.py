@@ -357,7 +357,7 @@ def test_the_profiler_of_pytorch_sees_the_same_and_is_not_disturbed():
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
             with tracing() as refused:
                 work()
-        names = [each.name for each in profiler.events() if each.device_type.name == "CUDA"]
+        names = [event.name for event in profiler.events() if event.device_type.name == "CUDA"]
         kernels = collections.Counter(name for name in names if not name.startswith("Mem"))
         print(json.dumps([recorder.trace.kernels, kernels, refused.trace.unknown]))
     """)

@@ -68,7 +68,8 @@ def test_the_deadline_holds_where_a_processes_status_cannot_be_read(worker, monk
 def test_a_worker_imports_neither_the_checks_nor_heavy_libraries(worker):
     modules = worker.ask(*request(lambda: list(sys.modules)))
     parents = ("bitforbit.audit.checks", "bitforbit.audit.harness", "bitforbit.audit.results")
-    assert not [name for name in modules if name.startswith((*parents, "scipy", "numba", "pandas", "psutil"))]
+    heavy = ("scipy", "numba", "pandas", "psutil", "importlib.metadata")
+    assert not [name for name in modules if name.startswith(parents + heavy)]
 
 
 def test_the_audits_own_code_is_neither_the_users_file_nor_blamed_for_an_exception(worker):

@@ -13,7 +13,6 @@ from bitforbit.audit.gpu import toolkit
 from bitforbit.core import devices
 from bitforbit.core.errors import Error, to_install
 
-_INSTALL = to_install("trace")
 _CUDA = 13
 LIBRARY = f"libcupti.so.{_CUDA}"
 
@@ -26,9 +25,8 @@ listeners: list[Callable[[Any], None]] = []  # Each receives every callback that
 def library() -> Any:
     """The module `cupti.cupti`, ready for use."""
     if sys.platform != "linux" or (major := devices.driver_version()) is None:
-        raise Error(
-            f"No NVIDIA driver for Linux was found. With an NVIDIA GPU, install its driver, then: {_INSTALL}"
-        )
+        remedy = f"With an NVIDIA GPU, install its driver, then: {to_install('trace')}"
+        raise Error(f"No NVIDIA driver for Linux was found. {remedy}")
     if major < _CUDA:
         raise Error(f"Tracing needs CUDA {_CUDA} and the driver runs {major}. Install version 580 or newer.")
     try:
@@ -39,7 +37,7 @@ def library() -> Any:
         cupti.get_timestamp()
         ctypes.CDLL(LIBRARY)
     except Exception as error:  # The bindings have exceptions of their own, in a private module.
-        raise Error(f"CUPTI does not load ({error}). Run: {_INSTALL}") from None
+        raise Error(f"CUPTI does not load ({error}). Run: {to_install('trace')}") from None
     return cupti
 
 
