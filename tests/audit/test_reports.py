@@ -164,7 +164,7 @@ def test_a_saved_report_holds_no_absolute_path_and_verifies_here_and_elsewhere(
     saved = report.save(tmp_path / "report")
     for file in saved.iterdir():
         assert not any(str(path) in file.read_text() for path in (tmp_path, Path(audit.__file__).parent))
-    assert "project/gain.txt" in audit.load(saved).seal.after.sources
+    assert set(audit.load(saved).seal.after.sources) == {"gain.txt", Path(project.__file__).name}
     assert not audit.compare(report, saved).setting
 
     def statuses(root=None):
@@ -185,23 +185,27 @@ def test_a_saved_report_holds_no_absolute_path_and_verifies_here_and_elsewhere(
     assert (statuses("clone")[0], statuses("clone/src")[0]) == ("inconclusive", "fail")
 
 
-def test_short_names_are_unique_and_leave_out_the_users_name(monkeypatch):
+@pytest.mark.parametrize(
+    "names",
+    [
+        {"/srv/Jane Doe/check.py": "check.py"},
+        {
+            "/srv/net/main.py": "main.py",
+            "/srv/net/a/cpu/k.py": "a/cpu/k.py",
+            "short/kept.py": "short/kept.py",
+        },
+        {
+            "/home/Jane Doe/k.py": "k.py",
+            "/scratch/alice-1/k.py": "k.py (3)",
+            "/opt/x/malice/k.py": "malice/k.py",
+        },
+        {"C:\\Users\\Jane\\net\\k.py": "net/k.py", "C:\\Users\\Alice\\data.npy": "data.npy"},
+        {},
+    ],
+)
+def test_short_names_are_unique_and_name_no_user(names, monkeypatch):
     monkeypatch.setenv("LOGNAME", "alice")
-    names = {
-        "/home/alice/k.py": "k.py (1)",
-        "/scratch/alice-1/k.py": "k.py (5)",
-        "/home/alice/work/a/cpu/k.py": "a/cpu/k.py",
-        "/home/alice/work/b/cpu/k.py": "b/cpu/k.py",
-        "/opt/malice/k.py": "malice/k.py",
-        "C:\\Users\\Alice\\net\\k.py": "net/k.py",
-        "short/already.py": "short/already.py",
-    }
     assert file_names.short_names(names) == names
-    assert [file_names.folder_name(path) for path in ("/home/alice", "/home/alice/net", "/")] == [
-        ".",
-        "net",
-        ".",
-    ]
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ import contextlib
 import getpass
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path, PureWindowsPath
 
 from bitforbit.audit.data.sources import user_file
@@ -14,33 +14,26 @@ def is_absolute(path: str) -> bool:
     return bool(PureWindowsPath(path).anchor)  # This parses the paths of every system.
 
 
-def _shareable_parts(path: str) -> tuple[str, ...]:
-    """Return the parts of a path that follow the last folder named after the user."""
+def _private_depth(folders: Sequence[str]) -> int:
+    """Count the leading folders up to the last one that is a home folder or is named after this user."""
     users = {Path(os.path.expanduser("~")).name}  # noqa: PTH111 (Path.home raises without a home)
     with contextlib.suppress(OSError, KeyError, ImportError):
         users.add(getpass.getuser())
     words = "|".join(re.escape(user or "~") for user in users)
     pattern = re.compile(rf"(?<![^\W_])({words})(?![^\W_])", re.IGNORECASE)
-    *folders, name = PureWindowsPath(path).parts[1:] or ("",)
-    first = max((i + 1 for i, folder in enumerate(folders) if pattern.search(folder)), default=0)
-    return (*folders[first:], name)
+    homes = [i + 2 for i, folder in enumerate(folders[:-1]) if folder.lower() in ("home", "users")]
+    return max([0, *homes, *(i + 1 for i, folder in enumerate(folders) if pattern.search(folder))])
 
 
 def short_names(paths: Collection[str]) -> dict[str, str]:
-    """Name each absolute path by its folder and file, with more folders where that is not unique."""
-    parts = {path: _shareable_parts(path) for path in paths if is_absolute(path)}
+    """Name absolute paths relative to the folder that they share, or else by folder and file."""
+    parts = {path: PureWindowsPath(path).parts[1:] for path in sorted(paths) if is_absolute(path)}
+    shared = len(os.path.commonprefix([found[:-1] for found in parts.values()]))  # noqa: RUF071 (of tuples)
     names = {path: path for path in paths}
-    for path, own in parts.items():
-        others = [other for other in parts.values() if other[-2:] == own[-2:] and other is not own]
-        unique = (n for n in range(2, len(own)) if all(other[-n:] != own[-n:] for other in others))
-        name = "/".join(own[-next(unique, len(own)) :])
-        names[path] = f"{name} ({sorted(parts).index(path) + 1})" if own in others else name
+    for number, (path, (*folders, file)) in enumerate(parts.items(), 1):
+        name = "/".join([*folders[max(shared or len(folders) - 1, _private_depth(folders)) :], file])
+        names[path] = f"{name} ({number})" if name in names.values() else name
     return names
-
-
-def folder_name(folder: str) -> str:
-    """Return a folder's last name, or "." if that names the user."""
-    return (".", *_shareable_parts(f"{folder}/_"))[-2] if is_absolute(folder) else folder
 
 
 def tails(path: str, root: Path) -> list[Path]:

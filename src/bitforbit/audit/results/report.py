@@ -170,7 +170,7 @@ class Snapshot:
         inputs: The digest of the first draw of the inputs.
         output: The digest of the reference's output for that draw.
         commit: Git's HEAD in the folder of the audited code.
-        commit_folder: That folder. A saved report has only its name.
+        commit_folder: That folder. A saved report has ".".
         environment: Versions, processor, GPUs, and variables such as OMP_NUM_THREADS.
     """
 

@@ -44,7 +44,7 @@ def document(report: Report) -> dict[str, Any]:
         snapshot, saved = getattr(report.seal, side), body["seal"][side]
         names = file_names.short_names(snapshot.sources)
         saved["sources"] = {names[path]: digest for path, digest in snapshot.sources.items()}
-        saved["commit_folder"] = file_names.folder_name(snapshot.commit_folder)
+        saved["commit_folder"] = "."
     for name, result in report.results.items():
         body["results"][name] = {"ok": result.ok, **body["results"][name]}
     head = {"kind": FORMAT.kind, "format_version": FORMAT.version, "package_version": __version__}

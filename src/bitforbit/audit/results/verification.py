@@ -35,11 +35,12 @@ class Verification(CheckResults):
 def _digests_now(recorded: Mapping[str, str], root: Path | None) -> dict[str, str]:
     """Hash the files again. A key is a full path if that is known here, and otherwise a short name."""
     names = [name for name in recorded if not file_names.is_absolute(name)]
-    nested = file_names.search(names, root) if root else {}
+    in_root = root and all((root / name).is_file() for name in names)  # Then there is nothing to guess.
+    nested = file_names.search(names, root) if root and not in_root else {}
     digests = {}
     for path, digest in recorded.items():
         files = file_names.tails(path, root or Path.cwd())
-        if path not in names:
+        if path not in names or in_root:
             files = files[:1] if root else [Path(path)]
         found = {fingerprint(str(file)) for file in (*files, *nested.get(path, ()))}
         # A file that only shares the name, in a folder that nobody named, may belong to another project.
