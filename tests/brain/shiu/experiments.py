@@ -18,7 +18,7 @@ def write_edges(seed):
     pre, post = rng.integers(0, len(IDS), (2, 700))
     weight = np.where(pre % 5 == 4, -1, 1) * rng.integers(1, 120, pre.size)
     edges = {"Presynaptic_Index": pre, "Postsynaptic_Index": post, "Excitatory x Connectivity": weight}
-    pd.DataFrame(edges).to_parquet(FILES[1])
+    pd.DataFrame(edges).groupby(list(edges)[:2], as_index=False).sum().to_parquet(FILES[1])
 
 
 def run(name="a", cells=IDS[:6], **options):
