@@ -57,13 +57,13 @@ def test_a_changed_tensor_never_gets_a_stale_kernel():
     fast, x, y = fuse.jit(lambda a, b: a * 3 - b), torch.arange(16.0).view(4, 4), torch.ones(4, 4)
     for a, b in (x, y), (x.T, y), (x[:1], y), (x.double(), y.double()), (x, x), (y, x), (x, y[:, :1]):
         assert torch.equal(fast(a, b), a * 3 - b)
-    for refused in torch._neg_view(x), x.to("meta"), x.to_sparse(), x.clone().requires_grad_():
+    for rejected in torch._neg_view(x), x.to("meta"), x.to_sparse(), x.clone().requires_grad_():
         with pytest.raises(bitforbit.Error):
-            fast(refused, y)
+            fast(rejected, y)
     with torch.no_grad():
-        assert torch.equal(fast(refused, y), x * 3 - y)
+        assert torch.equal(fast(rejected, y), x * 3 - y)
     with pytest.raises(bitforbit.Error, match="needs gradients"):
-        fast(refused, y)
+        fast(rejected, y)
 
 
 def clamped(x, y):

@@ -240,15 +240,15 @@ def test_a_truncated_file_is_rejected(tmp_path, name):
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", samples())
 def test_damage_gives_finite_points_or_an_error(tmp_path, name):
-    rng, clean, refused = np.random.default_rng(1), samples()[name], 0
+    rng, clean, rejected = np.random.default_rng(1), samples()[name], 0
     for _ in range(100):
         data = np.frombuffer(clean, np.uint8).copy()
         data[rng.integers(0, rng.choice([250, len(data)]), 2)] = rng.integers(0, 256, 2)
         try:
             assert np.isfinite(load_cloud(saved(tmp_path / name, data.tobytes())).points).all()
         except Error:
-            refused += 1
-    assert refused > 10
+            rejected += 1
+    assert rejected > 10
 
 
 def test_an_absurd_array_is_rejected_from_its_header(tmp_path):
@@ -269,6 +269,7 @@ def test_an_absurd_array_is_rejected_from_its_header(tmp_path):
         ("a.pcd", b"", "empty"),
         ("a.pcd", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("a.pcd", b"<!DOCTYPE html>", "does not start as a .pcd"),
+        ("a.pcd.gz", b"\x1f\x8b\x08\0", "is compressed. Unpack it"),
         ("a.laz", b"LASF....", "LAS or LAZ"),
         ("a.txt", b"1 2 3\n", "not a cloud"),
     ],

@@ -1,5 +1,6 @@
 """Trajectories and transforms, against SciPy's rotations."""
 
+import gzip
 import hashlib
 import json
 from datetime import UTC, datetime
@@ -109,7 +110,7 @@ def test_a_last_line_that_may_be_cut_is_noted(tmp_path):
 @pytest.mark.parametrize("order", ["xyzw", "wxyz"])
 def test_a_quaternion_s_order_is_never_misread(tmp_path, order):
     """Whatever the mount and the axis of the turn, the file is read rightly or refused."""
-    turned, refused = Rotation.create_group("O"), 0
+    turned, rejected = Rotation.create_group("O"), 0
     for mount in (*turned, *Rotation.random(10, 0)):
         for turn in (ANGLES, ANGLES / 50, ANGLES[:, [0, 2, 1]]):
             poses = POSES.copy()
@@ -118,10 +119,10 @@ def test_a_quaternion_s_order_is_never_misread(tmp_path, order):
             try:
                 trajectory = load_trajectory(path)
             except Error as error:
-                refused += "--quaternion-order (the loader's quaternion_order=" in str(error)
+                rejected += "--quaternion-order (the loader's quaternion_order=" in str(error)
                 trajectory = load_trajectory(path, quaternion_order=order)
             assert_drive(trajectory, poses=poses)
-    assert 50 < refused < 102
+    assert 50 < rejected < 102
 
 
 def test_a_start_at_the_identity_and_the_ending_tum_settle_the_order(tmp_path):
@@ -343,6 +344,16 @@ def test_a_small_file_that_expands_is_rejected_with_the_limit(tmp_path, name, co
     (tmp_path / name).write_text(content)
     with pytest.raises(Error, match=message):
         info(tmp_path / name)
+
+
+def test_compressed_text_is_read_within_the_same_limit(tmp_path):
+    (path := tmp_path / "mount.yaml.gz").write_bytes(gzip.compress(f"T: {np.eye(4).tolist()}".encode()))
+    assert info(path).transform == tuple(map(tuple, np.eye(4)))
+    path.write_bytes(gzip.compress(b"# a comment\n" * 200_000))
+    with pytest.raises(Error, match="over 1,048,576 characters"):
+        load_transform(path)
+    (path := tmp_path / "poses.txt.gz").write_bytes(gzip.compress(b"0.0 0 0 0 0 0 0 1\n0.1 1 0 0 0 0 0 1\n"))
+    assert load_trajectory(path).poses[1, 0, 3] == 1
 
 
 def test_ordinary_aliases_and_merge_keys_are_read(tmp_path):

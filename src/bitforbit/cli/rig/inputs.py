@@ -13,7 +13,7 @@ from bitforbit.rig.geometry.cloud import Cloud
 from bitforbit.rig.geometry.trajectory import Trajectory
 from bitforbit.rig.io import Info, clouds, extrinsics, trajectories
 from bitforbit.rig.io.errors import flag_names, plain_flag
-from bitforbit.rig.io.options import CloudOptions, TrajectoryOptions, refuse_unused
+from bitforbit.rig.io.options import CloudOptions, TrajectoryOptions, reject_unused
 
 _AT_REST = "a rig at rest, which is what no --trajectory means"
 
@@ -51,7 +51,7 @@ def read(parameters: Mapping[str, Any], progress: Progress) -> Inputs:
                 times=path is not None, **_options_of(parameters, role, CloudOptions)
             )
             if path is None:
-                refuse_unused(
+                reject_unused(
                     settings[role], ("time_field", "time_unit", "time_base", "scan_time_s"), _AT_REST
                 )
     with flag_names(_flags(parameters, "guess")):
@@ -69,7 +69,7 @@ def read(parameters: Mapping[str, Any], progress: Progress) -> Inputs:
                 for option in fields(options)
                 if option.name not in ("utc_offset_h", "allow_coarse")
             ]
-            refuse_unused(options, specific, _AT_REST)
+            reject_unused(options, specific, _AT_REST)
         else:
             inputs.trajectory, inputs.found["trajectory"] = trajectories.read_trajectory(path, options)
     for role in ("source", "target"):

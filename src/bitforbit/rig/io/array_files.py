@@ -15,7 +15,7 @@ import numpy as np
 from bitforbit.core.errors import Error
 from bitforbit.rig.io import scan
 from bitforbit.rig.io.errors import AGAIN, listed, option
-from bitforbit.rig.io.options import CloudOptions, refuse_unused
+from bitforbit.rig.io.options import CloudOptions, reject_unused
 from bitforbit.rig.io.pose_columns import names_in
 
 MAX_BYTES = 1 << 34
@@ -67,7 +67,7 @@ def _fields_of(
     array: np.ndarray, path: Path, options: CloudOptions, notes: list[str]
 ) -> dict[str, np.ndarray]:
     if array.dtype.names:
-        refuse_unused(options, ["columns"], f"{path}, which names its fields")
+        reject_unused(options, ["columns"], f"{path}, which names its fields")
         return {name: array.reshape(-1)[name] for name in array.dtype.names}
     if array.ndim < 2 or not 3 <= array.shape[-1] <= _MAX_COLUMNS or array.dtype.kind not in "fiu":
         raise Error(f"{path} holds {array.dtype} of shape {array.shape}. Save floats of shape (n, 3).")
@@ -122,7 +122,7 @@ def read_npz(path: Path, options: CloudOptions, notes: list[str]) -> scan.Fields
         if len(point_arrays) == 1:
             named = _fields_of(load(point_arrays[0]), path, options, notes)
         elif members.keys() >= set("xyz"):
-            refuse_unused(options, ["columns"], f"{path}, which names its fields")
+            reject_unused(options, ["columns"], f"{path}, which names its fields")
             named = {"x": load("x").reshape(-1)}
         else:
             raise Error(

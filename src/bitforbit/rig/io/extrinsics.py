@@ -16,7 +16,7 @@ from bitforbit.rig.io.documents import Conventions, Entry, from_numbers
 from bitforbit.rig.io.errors import Location, check_choice, listed, option, reading
 from bitforbit.rig.io.records import Info, rows_of
 
-MAX_BYTES = 1 << 20
+MAX_CHARACTERS = 1 << 20
 _SAVED = ("calibration.json", "calibration.yaml")
 _TITLE = re.compile(r'[\s"]*[^\W\d][^\[]*')
 _DEVICE = re.compile(
@@ -123,11 +123,15 @@ def _read_file(path: Path, conventions: Conventions) -> tuple[str, list[Entry]]:
     if kind == "npy":
         array = se3.rigid(array_files.read_array(path), where)
         return "NumPy array", [from_numbers("", array.ravel().tolist(), where, conventions)]
-    if kind != "text" or path.stat().st_size > MAX_BYTES:
-        what = f"over {MAX_BYTES:,} bytes long" if kind == "text" else file_types.NAMES[kind]
-        raise Error(f"{path} is {what}, not a transform. Give a 4 x 4 as text, JSON, YAML or .npy.")
-    content = "\n".join(text.lines_of(path))
-    suffix = path.suffix.lower()
+    remedy = "not a transform. Give a 4 x 4 as text, JSON, YAML or .npy."
+    if kind != "text":
+        raise Error(f"{path} is {file_types.NAMES[kind]}, {remedy}")
+    content = ""
+    for line in text.lines_of(path):  # Counted as it is read, since the file may be compressed.
+        content += line + "\n"
+        if len(content) > MAX_CHARACTERS:
+            raise Error(f"{path} is over {MAX_CHARACTERS:,} characters long, so it is {remedy}")
+    suffix = file_types.inner_suffix(path)
     if suffix == ".json" or content.lstrip().startswith("{"):
         return "JSON", documents.parse_json(content, where, conventions)
     if suffix in (".yaml", ".yml"):

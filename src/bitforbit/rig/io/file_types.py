@@ -18,6 +18,7 @@ NAMES = {
 }
 SCANS = (".pcd", ".ply", ".bin", ".npy", ".npz")
 BAGS = (".bag", ".db3", ".mcap", ".zstd")
+_COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 _SIGNATURES = {b"\x93NUMPY": "npy", b"#ROSBAG": "bag", b"\x89MCAP": "bag", b"SQLite format 3": "bag"}
 _UNSUPPORTED = {
     b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
@@ -26,9 +27,6 @@ _UNSUPPORTED = {
     b"\xd4\xc3\xb2\xa1": "a packet capture. Decode it with the sensor's driver",
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
     b"PK\x03\x04": "a workbook or a zip archive. Unpack an archive; save a sheet as CSV",
-    b"\x1f\x8b\x08": "compressed with gzip. Unpack it",
-    b"\xfd7zXZ": "compressed with xz. Unpack it",
-    b"\x28\xb5\x2f\xfd": "compressed with Zstandard. Unpack it, or give the bag's folder",
 }
 
 
@@ -36,6 +34,11 @@ def list_files(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
     # macOS leaves a hidden file beside each that it copies.
     visible = (file for file in folder.iterdir() if not file.name.startswith("."))
     return sorted(file for file in visible if file.suffix.lower() in suffixes and not file.is_dir())
+
+
+def inner_suffix(path: Path) -> str:
+    """Return the suffix in lower case, or for a compressed file the one before it."""
+    return (Path(path.stem) if path.suffix.lower() in _COMPRESSED else path).suffix.lower()
 
 
 def detect(path: Path) -> str:
@@ -62,6 +65,8 @@ def detect(path: Path) -> str:
         return "ply"
     if re.search(rb"^(# \.PCD|FIELDS\s)", start, re.MULTILINE):
         return "pcd"
+    if suffix in _COMPRESSED and inner_suffix(path) in SCANS + BAGS:  # Only text is unpacked as it is read.
+        raise Error(f"{path} is compressed. Unpack it; for a ROS 2 bag, give its folder.")
     if suffix in (".pcd", ".ply", ".npy", ".npz", ".bag", ".mcap", ".db3"):
         raise Error(f"{path} does not start as a {suffix} file does, but with {start[:20]!r}. {AGAIN}")
     return "bin" if suffix == ".bin" else "text"

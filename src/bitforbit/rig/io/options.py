@@ -74,7 +74,7 @@ class TrajectoryOptions:
         check_number("utc_offset_h", self.utc_offset_h, -24, 24)
 
 
-def refuse_unused(options: object, keywords: Sequence[str], what: str) -> None:
+def reject_unused(options: object, keywords: Sequence[str], what: str) -> None:
     """Reject options that would change nothing, since giving one shows a misunderstanding."""
     for keyword in keywords:
         if getattr(options, keyword) != getattr(type(options), keyword):

@@ -9,7 +9,7 @@ import numpy as np
 from bitforbit.core.errors import Error
 from bitforbit.rig.io import pose_columns, rotations, text, timestamps
 from bitforbit.rig.io.errors import listed, option, reading
-from bitforbit.rig.io.options import TrajectoryOptions, refuse_unused
+from bitforbit.rig.io.options import TrajectoryOptions, reject_unused
 from bitforbit.rig.io.records import Info
 
 TIMES_FILES = ("times.txt", "timestamps.txt")
@@ -26,7 +26,7 @@ class Poses(NamedTuple):
 
 def from_text(path: Path, options: TrajectoryOptions) -> Poses:
     """Reads TUM, KITTI, a time and a matrix a row, or named columns."""
-    refuse_unused(options, ("topic", "frame_id", "recorded_time"), f"{path}, which is no bag")
+    reject_unused(options, ("topic", "frame_id", "recorded_time"), f"{path}, which is no bag")
     table = text.NumberTable(path, 3)
     layout, named = _layout(table, options)
     nanoseconds = [] if layout.nanoseconds is None else [layout.nanoseconds]
@@ -122,9 +122,9 @@ def _poses(
 ) -> tuple[np.ndarray, str | None, str | None]:
     """The 4 x 4 poses; and for quaternions, their order and the reason for it."""
     if layout.form != "euler":
-        refuse_unused(options, ["angle_unit"], f"{path}, which has no roll, pitch and yaw")
+        reject_unused(options, ["angle_unit"], f"{path}, which has no roll, pitch and yaw")
     if layout.form in ("euler", "matrix"):
-        refuse_unused(options, ["quaternion_order"], f"{path}, which has no quaternions")
+        reject_unused(options, ["quaternion_order"], f"{path}, which has no quaternions")
     if layout.form == "matrix":
         bottom_row = np.broadcast_to([0.0, 0, 0, 1], (len(values), 4))
         return np.hstack([values, bottom_row]).reshape(-1, 4, 4), None, None

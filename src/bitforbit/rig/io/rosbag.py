@@ -16,7 +16,7 @@ from bitforbit.rig.geometry.trajectory import MAX_POSES
 from bitforbit.rig.io import documents, file_types, ros_messages, rotations, timestamps
 from bitforbit.rig.io import scan as scans
 from bitforbit.rig.io.errors import listed, option, optional
-from bitforbit.rig.io.options import CloudOptions, TrajectoryOptions, refuse_unused
+from bitforbit.rig.io.options import CloudOptions, TrajectoryOptions, reject_unused
 from bitforbit.rig.io.pose_tables import Poses
 from bitforbit.rig.io.records import Info, Topic
 
@@ -164,7 +164,7 @@ def _stamps_reason(recorded: bool) -> str:
 def read_scans(
     path: Path, options: CloudOptions, notes: list[str], progress: Progress
 ) -> tuple[list[scans.Scan], Info]:
-    refuse_unused(options, ("columns", "scan_time_s", "times_file", "stamp_unit"), f"{path}, which is a bag")
+    reject_unused(options, ("columns", "scan_time_s", "times_file", "stamp_unit"), f"{path}, which is a bag")
     frames: Counter[str] = Counter()
     with opened(path) as bag:
         topic = bag.topic(options.topic, "cloud")
@@ -218,13 +218,13 @@ def _frame(frames: Counter[str], wanted: str | None, where: str) -> str:
 
 def read_poses(path: Path, options: TrajectoryOptions) -> Poses:
     unused = ("columns", "times_file", "time_unit", "quaternion_order", "angle_unit")
-    refuse_unused(options, unused, f"{path}, which is a bag")
+    reject_unused(options, unused, f"{path}, which is a bag")
     poses: list[ros_messages.Pose] = []
     with opened(path) as bag:
         topic = bag.topic(options.topic, "trajectory")
         name, records = f"{path} {topic.name}", bag.read(topic, None, None)
         if topic.type == ros_messages.PATH:  # Each message repeats the ones before.
-            refuse_unused(options, ["recorded_time"], f"{name}, which is a Path")
+            reject_unused(options, ["recorded_time"], f"{name}, which is a Path")
             records = iter(deque(records, 1))
         for recorded_ns, data in records:
             for pose in ros_messages.read_poses(data, topic.type, bag.ros1, name):

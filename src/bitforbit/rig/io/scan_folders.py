@@ -12,7 +12,7 @@ from bitforbit.core.progress import Progress
 from bitforbit.rig.io import array_files, file_types, pcd, ply, text, timestamps
 from bitforbit.rig.io import scan as scans
 from bitforbit.rig.io.errors import listed, option, reading
-from bitforbit.rig.io.options import CloudOptions, refuse_unused
+from bitforbit.rig.io.options import CloudOptions, reject_unused
 from bitforbit.rig.io.pose_tables import TIMES_FILES
 from bitforbit.rig.io.records import Info
 
@@ -24,10 +24,10 @@ _NUMBER = re.compile(r"(?<!\d)(?:(\d{10})[_-](\d{9}|\d{6})|(\d{1,20})(?:\.(\d{1,
 def read_scans(
     path: Path, options: CloudOptions, notes: list[str], progress: Progress
 ) -> tuple[list[scans.Scan], Info]:
-    refuse_unused(options, ("topic", "frame_id", "recorded_time"), f"{path}, which is no bag")
+    reject_unused(options, ("topic", "frame_id", "recorded_time"), f"{path}, which is no bag")
     files = _scan_files(path) if path.is_dir() else [path]
     if len(files) > 1:
-        refuse_unused(options, ["scan_time_s"], f"{path}, which holds several scans")
+        reject_unused(options, ["scan_time_s"], f"{path}, which holds several scans")
     stamps, reason = None, None
     if options.times is not False or options.windowed:
         stamps, reason = _stamps(path, files, options)
@@ -55,7 +55,7 @@ def read_scans(
 def _fields(path: Path, options: CloudOptions, notes: list[str]) -> scans.Fields:
     kind = file_types.detect(path)
     if kind in ("pcd", "ply"):
-        refuse_unused(options, ["columns"], f"{path}, which names its fields")
+        reject_unused(options, ["columns"], f"{path}, which names its fields")
         return pcd.read(path, notes) if kind == "pcd" else ply.read(path)
     if kind in ("npy", "npz"):
         return (array_files.read_npy if kind == "npy" else array_files.read_npz)(path, options, notes)

@@ -83,7 +83,7 @@ def _kind(path: Path) -> str:
         return "transform"
     if container != "text":
         return "cloud"
-    if path.suffix.lower() in (".json", ".yaml", ".yml"):
+    if file_types.inner_suffix(path) in (".json", ".yaml", ".yml"):
         return "transform"
     lines = list(itertools.islice(text.lines_of(path), 2 * text.MAX_TITLE_ROWS))
     long = [line for line in lines if len(text.NUMBER.findall(line.replace(", ", " "))) > 4]
