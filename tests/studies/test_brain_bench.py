@@ -10,6 +10,7 @@ from support import emulation
 
 from bitforbit import brain
 from bitforbit.brain.connectome.synthetic import synthetic
+from bitforbit.brain.engine import tuning
 from bitforbit.cli.main import main
 from bitforbit.studies.brain.baselines import brian2_standalone
 from bitforbit.studies.brain.bench import workloads
@@ -78,8 +79,7 @@ def test_each_load_duration_and_option_is_measured(bench, cns, stored, tmp_path)
     line = (
         "--device cpu --duration-ms 50 --duration-ms 20 --repeats 3 --seed 4 --no-rivals --json --out a.json"
     )
-    with pytest.MonkeyPatch.context() as patch:  # A warm-up keeps all cells too.
-        patch.setattr("bitforbit.brain.engine.scheduler.MAX_SCOUT_STEPS", 0)
+    with tuning.override(max_warm_up_steps=0):  # A warm-up keeps all cells too.
         status, out, _ = bench(line, stored)
     found = json.loads(out)
     assert (status, found["passed"], found["notes"]) == (0, True, [])
