@@ -1,11 +1,9 @@
 """One audit from start to end: the reference, each candidate in turn, provenance and ranks."""
 
 import contextlib
-import importlib
 import os
 import time
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from bitforbit.audit.checks import correctness, device, divergence, precision, timing
@@ -40,10 +38,7 @@ def run_audit(
     progress("Starting workers", 0, 0)
     for pool in reference_pool, *queue:
         pool.begin(settings.steps or 0)
-    with ThreadPoolExecutor(1) as background:
-        if "timing" in settings.extra_checks:  # The parent would otherwise only wait for the workers.
-            background.submit(importlib.import_module, "scipy.stats")
-        _start_workers(reference_pool, queue[:together], settings)
+    _start_workers(reference_pool, queue[:together], settings)
 
     progress("Running the reference", 0, 0)
     reference = ReferenceRun(reference_pool, settings)

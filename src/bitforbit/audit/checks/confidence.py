@@ -15,15 +15,14 @@ def of_median(ratios: Sequence[float]) -> Speedup:
 
     Under eight ratios no interval reaches `CONFIDENCE`, so their range is given with its lower confidence.
     """
-    from scipy import stats  # Slow to import, and workers import this module for a file audit.
-
     ordered, count = sorted(ratios), len(ratios)
     if count < 2:
         return Speedup(ordered[0], pairs=count)
-    low_rank = stats.quantile_test(range(count)).confidence_interval(CONFIDENCE).low
-    rank = 0 if math.isnan(low_rank) else int(low_rank)
-    coverage = 1 - 2 * float(stats.binom.cdf(rank, count, 0.5))
-    return Speedup(statistics.median(ordered), ordered[rank], ordered[-1 - rank], coverage, count)
+    # SciPy's `quantile_test` gives the same ends, but importing it adds 0.6 s to every audit.
+    rank, tails = 0, 2 / 2**count
+    while (wider := tails + 2 * math.comb(count, rank + 1) / 2**count) <= 1 - CONFIDENCE:
+        rank, tails = rank + 1, wider
+    return Speedup(statistics.median(ordered), ordered[rank], ordered[-1 - rank], 1 - tails, count)
 
 
 def paired(
