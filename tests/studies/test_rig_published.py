@@ -14,7 +14,7 @@ from bitforbit.studies.rig import scenes, workloads
 from bitforbit.studies.rig.published import cpu, matching, solver
 
 ON_A_GPU = [
-    pytest.param(emulation.gpu, id="emulated"),
+    pytest.param(emulation.gpu, marks=pytest.mark.slow, id="emulated"),
     pytest.param(contextlib.nullcontext, marks=pytest.mark.gpu, id="real"),
 ]
 

@@ -1,1 +1,0 @@
-from bitforbit.studies.rig.workloads import *  # noqa: F403
