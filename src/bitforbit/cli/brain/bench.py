@@ -57,7 +57,7 @@ def command(
     A time is the median of whole calls, until every spike is on the host. Exits with 1 if devices, options or
     the CUDA graph differ in their digests, or Brian2 by over a tenth in its number of spikes.
     """
-    from bitforbit.cli.study.common import show
+    from bitforbit.cli.blocks import show
     from bitforbit.core import files, pool
     from bitforbit.studies.brain.bench import results, run, workloads
     from bitforbit.studies.brain.bench import scaling as growth

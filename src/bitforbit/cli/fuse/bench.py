@@ -29,7 +29,7 @@ def command(
 
     Exits with 1 only if one of our own results is wrong.
     """
-    from bitforbit.cli.study import common
+    from bitforbit.cli import blocks
     from bitforbit.studies.fuse.torchscript import report, results, run
     from bitforbit.studies.harness.report import plain
 
@@ -42,6 +42,6 @@ def command(
     if as_json:
         console.print_json(plain(benchmark))
     else:
-        common.show(report.blocks(benchmark))
+        blocks.show(report.blocks(benchmark))
     if not benchmark.ok:
         raise typer.Exit(1)

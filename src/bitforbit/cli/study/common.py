@@ -1,6 +1,6 @@
-"""What the studies' and the benchmarks' commands share: printing, saving as they go, and the exit status."""
+"""What the studies' commands share: printing, saving as they go, and the exit status."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,23 +9,8 @@ import typer
 from bitforbit.cli import console, options, saving
 
 if TYPE_CHECKING:
-    from bitforbit.report import Block
     from bitforbit.studies.harness.report import Report
     from bitforbit.studies.harness.study import Options
-
-
-def show(blocks: Iterable["Block"]) -> None:
-    """Print a report's tables, facts and text. Pictures are left out."""
-    from bitforbit.report import Facts, Table, Text
-
-    for block in blocks:
-        if isinstance(block, Table):
-            console.say(f"\n{block.caption}")
-            console.table(block.header, block.rows)
-        elif isinstance(block, Facts):
-            console.facts(block.values)
-        elif isinstance(block, Text):
-            console.say(f"\n{block.text}")
 
 
 def conduct(
@@ -33,6 +18,7 @@ def conduct(
     device: str, parts: list[str] | None, seed: int, out: Path | None, overwrite: bool, as_json: bool,
 ) -> None:  # fmt: skip
     """Run a study, saving it as it goes. Then print it, and exit with 1 if a result of ours is wrong."""
+    from bitforbit.cli.blocks import show
     from bitforbit.studies.harness.report import FORMAT, PAGE
     from bitforbit.studies.harness.study import Options
 
