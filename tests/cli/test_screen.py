@@ -92,6 +92,7 @@ def test_ignition_is_flagged_by_every_command_and_the_edge_is_found(bitforbit, f
 
 
 @pytest.mark.parametrize("command", ["experiment", "ignition --no-sweep", "screen"])
+@pytest.mark.slow
 def test_a_result_whose_folder_is_taken_meanwhile_is_saved_beside_it(bitforbit, files, monkeypatch, command):
     def take_the_folder(label, done, total):
         if label in ("Simulating", "Testing for ignition") or (label == "Screening" and done == total):

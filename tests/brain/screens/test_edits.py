@@ -59,6 +59,7 @@ def test_sign_rules_go_by_transmitter_and_cells_override_them():
     assert experiment.setup().notes == ["Edit: sign 0 for transmitter dopamine: nothing changed."]
 
 
+@pytest.mark.slow
 def test_a_run_of_an_edited_connectome_records_the_edits_and_replays(on_relay, tmp_path):
     run = on_relay(edits={"edges": {"pre": "type=relay", "post": 7, "synapses": 0}}).run(device="cpu")
     assert 8 in set(run.counts["id"]) and 7 not in set(run.counts["id"])

@@ -8,7 +8,11 @@ from scipy import stats
 from bitforbit import Error, brain
 from bitforbit.brain.screens import statistics
 
-DEVICES = ["cpu", "reference", pytest.param("cuda", marks=pytest.mark.gpu)]
+DEVICES = [
+    "cpu",
+    pytest.param("reference", marks=pytest.mark.slow),
+    pytest.param("cuda", marks=pytest.mark.gpu),
+]
 BY_TYPE = {"action": "silence", "candidates": "type!=motor", "by": "type"}
 
 
@@ -140,6 +144,7 @@ def test_a_mute_candidate_gets_no_number_and_a_partly_mute_one_says_so(on_relay,
     assert np.array_equal(others.effects[NUMBERS], screen.effects[NUMBERS][:2])
 
 
+@pytest.mark.slow
 def test_a_screen_of_only_mute_candidates_can_be_reported(on_relay, tmp_path):
     keys = {"action": "silence", "candidates": 1, "gains": [1, 2], "latencies": True}
     screen = brain.screen(on_relay(screen=keys, edits={"cells": {"cells": 1, "sign": 0}}), device="cpu")

@@ -132,12 +132,13 @@ def test_a_mistake_is_refused_with_its_place_and_remedy(folder, old, new, messag
         (b"\x81\x8d\x90", "Save it as UTF-8"),
         (b"a" + b".a" * 30_000 + b" = 1", "dotted key of over 16 parts"),
         (b"[a" + b' . \'a.b\' ."\\""' * 10_000 + b"]", "dotted key of over 16 parts"),
-        (b"".join(b"[%d.a.b.c]\n" % n for n in range(50_000)), "over 100,000 tables"),
+        (b"".join(b"[%d.a.b.c]\n" % n for n in range(50_000)), "over 100,000 keys"),
+        (b"seed = 0x" + b"f" * 5000, "over 100 digits"),
         (b"a = " + b"[" * 10_000, "not valid TOML"),
         (b'connectome = "nowhere"\ntrials = 1_000_000_000', "trials is 1000000000"),
         (b"#" * 2**23, "over 4 MB"),
     ],
-    ids=["empty", "binary", "dotted", "quoted", "tables", "nested", "trials", "huge"],
+    ids=["empty", "binary", "dotted", "quoted", "tables", "digits", "nested", "trials", "huge"],
 )
 def test_what_is_no_experiment_is_refused(tmp_path, data, message):
     (tmp_path / "e.toml").write_bytes(data)

@@ -5,6 +5,7 @@ import os
 import shutil
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -189,14 +190,21 @@ def test_a_table_that_the_user_edited_is_not_written_over(taste, tmp_path):
     assert table.read_text() == "my notes"
 
 
-def test_a_report_holds_no_folders(relay, tmp_path):
+@pytest.mark.slow
+def test_the_report_and_tables_hold_no_folders(relay, tmp_path):
     home = tmp_path / "Ada Lovelace"
     relay.save(home / "wiring")
-    (home / "motor.txt").write_text("7\n8\n")
-    keys = f"connectome = '{home / 'wiring'}'\nreadouts = '{home / 'motor.txt'}'\nduration_ms = 10\n"
-    (home / "e.toml").write_text(keys + "screen = { action = 'activate', candidates = 3, rates_hz = 500 }")
-    page = (brain.screen(home / "e.toml", device="cpu").save(home / "s") / "report.html").read_text("utf-8")
-    assert "motor.txt" in page and "Lovelace" not in page and tmp_path.name not in page
+    files = [str(folder / "motor.txt") for folder in (home, tmp_path)]
+    for file in files:
+        Path(file).write_text("7\n8\n")
+    keys = f"connectome = '{home / 'wiring'}'\nreadouts = {json.dumps(files)}\nduration_ms = 10\n"
+    keys += f"screen = {{ action = 'activate', candidates = '{files[0]}', by = 'entry', rates_hz = 500 }}"
+    (home / "e.toml").write_text(keys)
+    folder = brain.screen(home / "e.toml", device="cpu").save(home / "s")
+    for name in "report.html", "effects.csv", "conditions.csv":
+        text = (folder / name).read_text("utf-8")
+        assert "motor.txt" in text and "Lovelace" not in text and tmp_path.name not in text
+    assert set(pd.read_parquet(folder / "trials.parquet")["readout"]) == {"motor.txt #1", "motor.txt #2"}
 
 
 def test_a_full_disk_is_named_and_the_screen_resumes(taste, tmp_path, taste_digest):
@@ -246,6 +254,7 @@ def test_format_1_is_read_resumed_and_reproduced_with_its_nulls(tmp_path, device
     assert 0 < resumed.computed < resumed.n_conditions and resumed.digest == DIGEST_1
 
 
+@pytest.mark.slow
 def test_format_1_is_copied_and_reported_without_claiming_what_it_did_not_test(tmp_path):
     copy = brain.Screen.load(brain.Screen.load(unpacked("screen-1", tmp_path / "a")).save(tmp_path / "b"))
     assert copy.digest == DIGEST_1 and copy.summary()["mute_candidates"] is None
@@ -272,6 +281,7 @@ def test_a_later_format_and_an_edited_design_are_refused(stored):
         brain.Screen.load(stored)
 
 
+@pytest.mark.slow
 def test_saved_tables_hold_the_results_and_names_stay_text(on_relay, tmp_path):
     name = "=<script>alert($1$)</script>"
     keys = {"action": "silence", "candidates": [name, 5], "by": "entry", "gains": [1, 2], "latencies": True}

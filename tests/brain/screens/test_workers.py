@@ -64,6 +64,7 @@ def test_batches_threads_and_devices_do_not_change_the_digest(taste, taste_diges
     assert not sent.called and not jobs.process_state().runners
 
 
+@pytest.mark.slow
 def test_several_local_devices_share_the_work(taste, taste_digest):
     screen = brain.screen(taste, device="cpu,reference", batch=2)
     assert (screen.devices, screen.digest) == (("cpu", "reference"), taste_digest)

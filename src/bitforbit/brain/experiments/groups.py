@@ -107,7 +107,8 @@ class CellResolver:
                     raise Error(
                         f"The experiment names over {MAX_NAMED_CELLS:,} cells, counting repeats. Split it up."
                     )
-        return np.unique(np.concatenate(parts))
+        ids = np.concatenate(parts)
+        return ids if (ids[1:] > ids[:-1]).all() else np.unique(ids)  # Most are sorted, and unique is slow.
 
     def _lookup(self, part: str | np.ndarray) -> np.ndarray:
         if not isinstance(part, str):

@@ -11,12 +11,14 @@ from bitforbit.core.text import decode
 
 MAX_BYTES = 1 << 22
 MAX_KEY_PARTS = 16  # tomllib's cost grows with the square of a dotted key's length.
-MAX_TABLES = 100_000  # tomllib takes a kilobyte for each.
+MAX_KEYS = 100_000  # and tables. tomllib takes up to a kilobyte for each.
+MAX_DIGITS = 100  # Python can neither print a far longer integer nor make a float of it.
 
-_KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
-_LONG_KEY = re.compile(rf"(?:\.{_KEY_PART}){{{MAX_KEY_PARTS}}}")
-# A header or an inline table, or a dot within a key. The dot of a number has none of these after it.
-_TABLE = re.compile(rf"^[ \t]*+\[{_KEY_PART}\]|^[ \t]*+\[\[|{{|\.{_KEY_PART}(?=[.=]|\][ \t]*+(?:#|$))", re.M)
+_NAME = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
+# A name before "=", between two dots, or at the end of a [header]. A list of decimals has none of these.
+_KEY = re.compile(rf"(?m)(?:^|[{{,.]){_NAME}=|\.{_NAME}(?=\.)|(?:^[ \t]*+\[\[?|\.){_NAME}\]+[ \t]*+(?:#|$)")
+_LONG_KEY = re.compile(rf"(?:\.{_NAME}){{{MAX_KEY_PARTS}}}")
+_LONG_NUMBER = re.compile(rf"(?<![\w.])(?:0[xob]\w{{{MAX_DIGITS}}}|\d[\d_]{{{MAX_DIGITS}}})")
 
 
 def read(path: Path) -> tuple[dict[str, Any], str]:
@@ -36,8 +38,10 @@ def read(path: Path) -> tuple[dict[str, Any], str]:
     text = decode(data, path)
     if _LONG_KEY.search(text):
         raise Error(f"{path} has a dotted key of over {MAX_KEY_PARTS} parts. No experiment has such a key.")
-    if len(_TABLE.findall(text)) > MAX_TABLES:
-        raise Error(f"{path} has over {MAX_TABLES:,} tables. Keep long lists in files of their own.")
+    if _LONG_NUMBER.search(text):
+        raise Error(f"{path} has a number of over {MAX_DIGITS} digits. Separate ids with commas.")
+    if len(_KEY.findall(text)) > MAX_KEYS:
+        raise Error(f"{path} has over {MAX_KEYS:,} keys and tables. Keep long lists in files of their own.")
     try:
         return tomllib.loads(text), text
     except (ValueError, RecursionError) as error:

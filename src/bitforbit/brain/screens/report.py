@@ -1,5 +1,6 @@
 """Writes a finished screen's tables, figure and page. All can be written again from its records."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -48,10 +49,18 @@ def write(screen: Screen, folder: Path, ignition: tuple[int, Ignition] | None, p
     """Write the derived files, each in one step. Raises OSError."""
     progress("Writing the tables", 0, 0)
     design, effects, records = screen.design, screen.effects, screen._records
+    for column in "readout", "candidate":
+        groups = getattr(design, f"{column}s")
+        if (names := _without_folders(groups.names)) != groups.names:
+            design = replace(design, **{f"{column}s": replace(groups, names=names)})
+            effects = effects.assign(
+                **{column: effects[column].map(dict(zip(groups.names, names, strict=True)))}
+            )
     with atomic_file(folder / storage.EFFECTS) as path:
         report.write_csv(path, list(effects), effects.itertuples(index=False, name=None))
     with atomic_file(folder / storage.CONDITIONS) as path:
-        rows = (row for frame in screen.iter_conditions() for row in frame.itertuples(index=False))
+        frames = (tables.conditions(design, *chunk) for chunk in records.chunks())
+        rows = (row for frame in frames for row in frame.itertuples(index=False))
         report.write_csv(path, list(tables.conditions(design, 0, records.read(0))), rows)
     with atomic_file(folder / storage.TRIALS) as path, path.open("wb") as file:
         schema = pa.Schema.from_pandas(screen.trials(0), preserve_index=False)
@@ -65,6 +74,13 @@ def write(screen: Screen, folder: Path, ignition: tuple[int, Ignition] | None, p
     figure = next(block for block in drawn.sections[0].blocks if isinstance(block, report.Picture))
     write_bytes(folder / storage.FIGURE, figure.png)
     write_bytes(folder / format.REPORT, drawn.html())
+
+
+def _without_folders(names: tuple[str, ...]) -> tuple[str, ...]:
+    """Cells from a file are named by its path. Names that then coincide get their number."""
+    short = [report.names_only(name) for name in names]
+    counts = Counter(short)
+    return tuple(name if counts[name] == 1 else f"{name} #{n}" for n, name in enumerate(short, 1))
 
 
 def leading_readouts(screen: Screen) -> list[pd.DataFrame]:

@@ -61,7 +61,7 @@ class ConnectomeSupply:
             return
         self._folder, self._staged = self._folder or Path(tempfile.mkdtemp(prefix="bitforbit-")), True
         path = self._folder.absolute() / self.key
-        with contextlib.suppress(Error):  # With no capacity for a copy, the connectome goes with the jobs.
+        with contextlib.suppress(Error):  # Without room for a copy, the connectome goes with the jobs.
             cns.save(path)
         self._stored = StoredConnectome(str(path), None, cns.digest)
 
