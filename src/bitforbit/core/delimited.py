@@ -21,10 +21,11 @@ SEPARATORS = "\t;,| "
 MAX_TITLE_ROWS = 100
 # Real tables unpack to 30 times their size at most. One of a repeated row unpacks to 300 times or more.
 MAX_EXPANSION, SMALL_BYTES = 100, 1 << 28
-BLOCK_CHARACTERS = 1 << 22
+BLOCK_CHARACTERS = 1 << 21
 SAVE_AGAIN = "Download or save it again."
 _ENCODING_SAMPLE = 1 << 24
-_BYTES_PER_ROW = 16  # what a row costs beside its characters
+# What a row costs beside its characters. One of another width than the header goes through Python.
+_BYTES_PER_ROW, _BYTES_PER_RAGGED_ROW = 16, 256
 _QUOTED = '"[^"]*(?:""[^"]*)*"'
 
 Batch = tuple[list[pa.Array], np.ndarray]  # the values of some columns, and the numbers of their rows
@@ -86,7 +87,7 @@ class TextFile:
 
     def pieces(self, characters: int = 0, skip: int = 0) -> Iterator[str]:
         """The text after `skip` lines: so many characters at a time, and the rest of their last line."""
-        size, unpacked = max(self.path.stat().st_size, 1), 0
+        size, self._unpacked_bytes = max(self.path.stat().st_size, 1), 0
         with self._unpacked() as (stream, packed):
             file = io.TextIOWrapper(stream, self._encoding, "strict" if self.exact else "replace")
             for _ in range(skip):
@@ -97,8 +98,8 @@ class TextFile:
                     raise Error(f"{self.path} has a line of over {limit}. Break it into rows.")
                 if "\0" in piece:
                     raise Error(f"{self.path} holds NUL bytes, so it is damaged or not text. {SAVE_AGAIN}")
-                unpacked += len(piece) + _BYTES_PER_ROW * piece.count("\n")
-                check_expansion(self.path, unpacked, packed.tell())
+                self._unpacked_bytes += len(piece) + _BYTES_PER_ROW * piece.count("\n")
+                check_expansion(self.path, self._unpacked_bytes, packed.tell())
                 self.share_read = packed.tell() / size
                 yield piece
 
@@ -138,12 +139,14 @@ class TextFile:
 
     def _tidy(self, text: str, separator: str) -> str:
         """Empties comments and blank rows, and removes the spaces that Arrow would take for values."""
-        text, comments = re.subn("\n# .*", "\n", "\n" + text)
-        self._comments += comments
+        text = "\n" + text
+        if "#" in text:
+            text, comments = re.subn("\n# .*", "\n", text)
+            self._comments += comments
         text = re.sub(f'\n(?:[{separator} \t]|"")++(?=\n)', "\n", text)
         if separator == " " and any(gap in text for gap in ("  ", "\t", " \n", "\n ")):
             text = re.sub(f"(?m)({_QUOTED})|^ +|( ) *+(?!$)| +", r"\1\2", text.replace("\t", " "))
-        elif separator != " " and ' "' in text:
+        elif separator != " " and '"' in text and ' "' in text:
             text = re.sub(f"([{separator}\n]) *({_QUOTED})", r"\1\2", text)
         return text[1:]
 
@@ -173,6 +176,7 @@ class TextFile:
         next_row = first_row + rows.size + int(np.count_nonzero(lengths == 1))
         arrays = [column.combine_chunks() for column in table.columns]
         if ragged:
+            self._unpacked_bytes += _BYTES_PER_RAGGED_ROW * len(ragged)
             # A name, or a spreadsheet's error, may start with # too, but then it stands in a full row.
             kept = [(row, int(rows[row.number - 1])) for row in ragged if not row.text.startswith("#")]
             self._comments += len(ragged) - len(kept)

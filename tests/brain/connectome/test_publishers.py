@@ -281,6 +281,7 @@ def test_matrices_in_memory_and_scipys_files(tmp_path):
         (np.full((3, 3), 0.5), "not a whole number"),
         (-MATRIX, 'signs="weights"'),
         (MATRIX.rename(index={"DA1": "AVAL"}), "label AVAL twice"),
+        (MATRIX.assign(Total=MATRIX.sum(axis=1)), "sums 'Total'"),
     ],
 )
 def test_a_doubtful_matrix_is_refused(matrix, cause):

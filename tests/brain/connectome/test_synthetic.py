@@ -18,11 +18,15 @@ def spikes(cns, ids, hz, **when):
     return brain.simulate(cns, [brain.Poisson(ids, hz=hz, **when)], duration_ms=200, device="cpu").spikes
 
 
-def test_golden_digests(full):
-    small = synthetic(1001, 20_003, seed=2**63 + 5)
-    names = "\n".join(",".join(map(str, row)) for row in small.neurons.fillna("").itertuples(index=False))
+@pytest.mark.slow
+def test_the_golden_digest_at_full_size(full):
     assert (full.n_neurons, full.n_edges) == (166_700, 25_582_938)
     assert full.digest == "d2ba7049b5edfbc8c72b8c2f48f4b15d638357e160a9fbb93948e337216d5913"
+
+
+def test_golden_digests():
+    small = synthetic(1001, 20_003, seed=2**63 + 5)
+    names = "\n".join(",".join(map(str, row)) for row in small.neurons.fillna("").itertuples(index=False))
     assert small.digest == "46f87817942baa51e7e22896d93092480796ec2dfa051cac2f33e26cfbc6fbb1"
     digest = hashlib.sha256(names.encode()).hexdigest()
     assert digest == "8d19c2aa5f039f5b71f01ccaf021657e5ec3caf1cc9e56924bbfd29d4e8a3185"
@@ -55,18 +59,21 @@ def test_sizes_are_exact_and_every_kind_of_cell_is_there(neurons, edges):
     assert cns.select("class=gustatory", "side=R").size
 
 
+@pytest.mark.slow
 def test_hearing_ignites_a_tenth_and_the_activity_outlasts_it(full):
     late = spikes(full, full.select("subclass=auditory"), 10, stop_ms=80).query("step >= 1000")
     assert 1e6 < len(late) / 0.1 < 3e6
     assert 0.07 < late["id"].nunique() / full.n_neurons < 0.13
 
 
+@pytest.mark.slow
 def test_taste_stays_sparse_yet_reaches_motor_cells(full):
     active = spikes(full, full.select("class=gustatory")[:100], 100)["id"].unique()
     assert 100 < active.size < 1000
     assert np.isin(full.select("superclass=cb_motor"), active).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("neurons", "edges"), [(300, None), (500, 5000), (3000, None)])
 @pytest.mark.parametrize("seed", range(3))
 def test_small_brains_are_active(neurons, edges, seed):

@@ -228,7 +228,7 @@ def test_a_mark_before_three_digits_needs_proof(weights, expected):
             brain.Connectome.from_frames(edges=edges)
 
 
-@pytest.mark.parametrize("row", [b"1,2,3\n", b"8,9,3\n", b"\n", b"# comment\n", b" ,\n"])
+@pytest.mark.parametrize("row", [b"1,2,3\n", b"8,9,3\n", b"\n", b"# comment\n", b" ,\n", b"#x\n"])
 @pytest.mark.parametrize("compress", [gzip.compress, bz2.compress])
 def test_a_small_archive_of_one_repeated_row_is_refused_early(tmp_path, monkeypatch, row, compress):
     monkeypatch.setattr(delimited, "SMALL_BYTES", 1 << 20)

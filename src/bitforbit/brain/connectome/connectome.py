@@ -207,7 +207,7 @@ class Connectome:
     def _frame(self) -> pd.DataFrame:
         return cells.as_frame(self.ids, self.signs, self._annotations)
 
-    @property
+    @functools.cached_property
     def _index(self) -> CellIndex:
         return CellIndex(self.ids, self._annotations)
 

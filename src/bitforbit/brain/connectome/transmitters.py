@@ -3,6 +3,7 @@
 The choice depends on the annotations alone, so a stored connectome of any age can serve both choices.
 """
 
+import functools
 import re
 
 import numpy as np
@@ -23,14 +24,8 @@ _SCORE = re.compile(r"(?:nt)?(\w+?)(?:avg|score|prob|probability)")
 _FAST = ("acetylcholine", "gaba", "glutamate", "histamine")
 # Of equal scores the earliest here wins, whatever the order of a file's columns. The first six are Codex's.
 _SCORED = (
-    "dopamine",
-    "serotonin",
-    "gaba",
-    "glutamate",
-    "acetylcholine",
-    "octopamine",
-    "histamine",
-    "tyramine",
+    *("dopamine", "serotonin", "gaba", "glutamate", "acetylcholine", "octopamine"),
+    *("histamine", "tyramine"),
 )
 
 
@@ -39,22 +34,19 @@ def check_choice(choice: object) -> None:
         raise Error(f'transmitters is {choice!r:.60}. Give "best" or "labelled".')
 
 
-def signs_of(transmitters: pd.Series) -> np.ndarray:
-    return transmitters.map(SIGNS).astype(float).fillna(0).to_numpy(np.int8, copy=True)
+def signs_of(transmitters: pa.Array) -> np.ndarray:
+    indices = pc.index_in(transmitters, pa.array(SIGNS)).fill_null(len(SIGNS))
+    return np.array([*SIGNS.values(), 0], np.int8)[indices.to_numpy()]
 
 
 def has_evidence(annotations: pa.Table) -> bool:
     """Whether any cell was given a transmitter or a sign, be it an unclear one or 0."""
-    names = {"transmitter", SOURCE}.intersection(annotations.column_names)
-    return any(annotations[name].null_count < annotations.num_rows for name in names)
+    return any(_text(annotations, name).null_count < len(annotations) for name in ("transmitter", SOURCE))
 
 
 def marked_as_given(annotations: pa.Table, given: np.ndarray) -> pa.Table:
     """The annotations, saying that these cells' signs were given outright."""
-    if SOURCE not in annotations.column_names:
-        annotations = annotations.append_column(SOURCE, pa.nulls(given.size, pa.string()))
-    sources = pc.if_else(given, "sign", annotations[SOURCE])
-    return annotations.set_column(annotations.column_names.index(SOURCE), SOURCE, sources)
+    return _with(annotations, {SOURCE: pc.if_else(given, "sign", _text(annotations, SOURCE))})
 
 
 def choose(
@@ -62,68 +54,69 @@ def choose(
 ) -> tuple[pa.Table, np.ndarray]:
     """The annotations and signs under `choice`. A cell whose sign was given outright keeps it."""
     current = _text(annotations, "transmitter")
-    given = (_text(annotations, SOURCE) == "sign").to_numpy() | (signs != signs_of(current))
+    given = _is_in(_text(annotations, SOURCE), ["sign"]) | (signs != signs_of(current))
     labels = _text(annotations, LABEL) if LABEL in annotations.column_names else current
-    chosen, sources = labels.copy(), pd.Series(np.where(labels.notna(), "labelled", None), dtype=object)
-
-    def adopt(candidates: pd.Series, source: str) -> None:
-        known = candidates.notna()
-        chosen[known], sources[known] = candidates[known], source
-
+    evidence = {"labelled": labels}  # the strongest first
     if choice == "best" and source_format not in ("malecns", "shiu"):  # These two have published rules.
-        adopt(_highest_scores(annotations).where(labels.isna()), "score")
+        evidence["score"] = _highest_scores(annotations)
         if source_format == "flywire":  # Its classifier knows no histamine.
-            adopt(_photoreceptors(annotations), "photoreceptor")
-        adopt(_verified(annotations, chosen), "verified")
-    chosen[given], sources[given] = current[given], "sign"
+            evidence = {"photoreceptor": _photoreceptors(annotations), **evidence}
+        evidence = {"verified": _verified(annotations, pc.coalesce(*evidence.values())), **evidence}
+    chosen = pc.if_else(given, current, pc.coalesce(*evidence.values()))
+    sources = pc.coalesce(*(pc.if_else(values.is_valid(), name, None) for name, values in evidence.items()))
+    columns = {"transmitter": chosen, SOURCE: pc.if_else(given, "sign", sources)}
+    if not chosen.equals(labels):
+        columns[LABEL] = labels
+    return _with(annotations, columns), np.where(given, signs, signs_of(chosen))
 
-    columns = dict(zip(annotations.column_names, annotations.columns, strict=True))
-    columns |= {"transmitter": _arrow(chosen), SOURCE: _arrow(sources)}
-    if not chosen.fillna("").equals(labels.fillna("")):
-        columns[LABEL] = _arrow(labels)
-    return pa.table(columns), np.where(given, signs, signs_of(chosen))
 
-
-def _text(annotations: pa.Table, name: str) -> pd.Series:
+def _text(annotations: pa.Table, name: str) -> pa.Array:
     if name not in annotations.column_names:
-        return pd.Series([None] * annotations.num_rows, dtype=object)
-    return pd.Series(annotations[name].to_numpy(), dtype=object)
+        return pa.nulls(len(annotations), pa.string())
+    return annotations[name].combine_chunks().cast(pa.string())
 
 
-def _arrow(values: pd.Series) -> pa.Array:
-    return pa.array(values, pa.string(), from_pandas=True)
+def _with(annotations: pa.Table, columns: dict[str, pa.Array]) -> pa.Table:
+    return pa.table(dict(zip(annotations.column_names, annotations.columns, strict=True)) | columns)
 
 
-def _highest_scores(annotations: pa.Table) -> pd.Series:
-    scores = np.zeros((1 + len(_SCORED), annotations.num_rows))
+def _is_in(values: pa.Array, words: list[str]) -> np.ndarray:
+    return np.asarray(pc.is_in(values, pa.array(words, pa.string())))
+
+
+def _highest_scores(annotations: pa.Table) -> pa.Array:
+    scores = np.zeros((1 + len(_SCORED), len(annotations)))
     for name in annotations.column_names:
         if (match := _SCORE.fullmatch(key(name))) and (transmitter := TRANSMITTERS.get(match[1])) in _SCORED:
             values = annotations[name].to_pandas()
             if not pd.api.types.is_numeric_dtype(values):  # Scores stay below 1,000, so a comma is decimal.
                 values = pd.to_numeric(values.astype(str).str.replace(",", "."), errors="coerce")
             scores[1 + _SCORED.index(transmitter)] = values.fillna(0)
-    return pd.Series(np.array([None, *_SCORED])[scores.argmax(axis=0)], dtype=object)
+    return pa.array([None, *_SCORED]).take(scores.argmax(axis=0))
 
 
-def _photoreceptors(annotations: pa.Table) -> pd.Series:
+def _photoreceptors(annotations: pa.Table) -> pa.Array:
     subclasses = _text(annotations, "subclass")
-    spellings = [name for name in subclasses.dropna().unique() if key(name).endswith("photoreceptor")]
-    return subclasses.map(dict.fromkeys(spellings, "histamine")).astype(object)
+    spellings = [
+        name for name in subclasses.drop_null().unique().to_pylist() if key(name).endswith("photoreceptor")
+    ]
+    return pc.if_else(_is_in(subclasses, spellings), "histamine", None)
 
 
-def _verified(annotations: pa.Table, predicted: pd.Series) -> pd.Series:
-    verified = pd.Series([None] * annotations.num_rows, dtype=object)
+def _verified(annotations: pa.Table, predicted: pa.Array) -> pa.Array:
+    verified = pa.nulls(len(annotations), pa.string())
     for name in annotations.column_names:
         if _VERIFIED.fullmatch(key(name)):
-            lists = _text(annotations, name).dropna()
-            verified[lists.index] = list(map(_main_transmitter, lists, predicted[lists.index]))
+            lists = map(str, annotations[name].to_pylist())
+            verified = pc.coalesce(
+                verified, pa.array(map(_main_transmitter, lists, predicted.to_pylist()), pa.string())
+            )
     return verified
 
 
-def _main_transmitter(verified: object, predicted: object) -> object:
+@functools.lru_cache(maxsize=4096)
+def _main_transmitter(verified: str, predicted: str | None) -> str | None:
     """One of a list such as "sNPF; acetylcholine, gaba-negative": fast ones first, then the predicted."""
-    names = [
-        TRANSMITTERS.get(word.strip(" '\"[]")) for word in re.split("[,;/|&+]", str(verified).casefold())
-    ]
+    names = [TRANSMITTERS.get(word.strip(" '\"[]")) for word in re.split("[,;/|&+]", verified.casefold())]
     candidates = [name for name in names if name in _FAST] or [name for name in names if name and SIGNS[name]]
     return predicted if predicted in candidates else next(iter(candidates), None)

@@ -143,7 +143,7 @@ class EdgeReader:
                 self._regions.update(text(batch[region]).unique().drop_null().to_pylist())
             sources, targets = self._indices([batch[end] for end in ends])
             signed = _weights([batch[weight] for weight in weights], self._signed_weights, sources.size)
-            counts = np.abs(signed)
+            counts = np.abs(signed) if self._signed_weights else signed
             keep = self._kept(batch[ends[0]], batch[ends[1]], sources, targets, counts)
             if self._signed_weights and weights:
                 self._record_signs(batch[weights[0]], sources, np.sign(signed), keep)

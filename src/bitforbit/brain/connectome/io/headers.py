@@ -4,7 +4,6 @@ import re
 from pathlib import Path
 
 from bitforbit.core import tables
-from bitforbit.core.errors import Error
 from bitforbit.core.tables import Table, key
 
 ID = (
@@ -58,8 +57,9 @@ def open_table(path: Path) -> Table:
     try:
         table = tables.open_table(path, is_known)
     except tables.NoHeader as error:
-        raise Error(
-            f"{error} Neurons need id and transmitter, and edges need pre, post and weight."
+        raise tables.NoHeader(
+            f"{error} Neurons need id or name, edges need pre, post and weight, and a matrix needs the same "
+            "labels in its header and its first column."
         ) from None
     table.rename([_NEO4J_TYPE.sub("", name) for name in table.header])
     return table

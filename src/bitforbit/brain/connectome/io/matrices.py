@@ -2,6 +2,7 @@
 
 import re
 import zipfile
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,9 +17,10 @@ from bitforbit.brain.connectome.io.identities import id_column, text
 from bitforbit.core import numbers, tables
 from bitforbit.core.delimited import check_expansion
 from bitforbit.core.errors import Error
-from bitforbit.core.tables import Column, FrameTable, Table
+from bitforbit.core.tables import Column, FrameTable, Table, key
 
 MAX_CELLS = 1 << 24
+_MARGINS = {"total", "totals", "grandtotal", "sum", "all"}  # what spreadsheets and pivot tables add
 
 
 @dataclass(frozen=True)
@@ -47,11 +49,7 @@ class LabelledMatrix:
             parts.append(
                 (down[-1].take(pre), across.take(post), pa.array(weights[nonzero]), labels.rows[pre])
             )
-        for labels in pa.concat_arrays(down), across:
-            if (repeated := pd.Series(labels.to_pylist()).duplicated()).any():
-                raise Error(
-                    f"{table.name} has the label {labels[repeated.argmax()]} twice. Give each cell one."
-                )
+        _check_labels(table, pa.concat_arrays(down).to_pylist(), across.to_pylist())
         transposed = table.keys[self.label_column].startswith(("post", "target"))
         table.note(f"its rows were read as the {'post' if transposed else 'pre'}synaptic cells.")
         *columns, rows = zip(*parts, strict=True)
@@ -61,6 +59,18 @@ class LabelledMatrix:
         )
         edges.file_name, edges.notes = table.file_name, table.notes
         return neurons or FrameTable({"id": pa.concat_arrays([*down, across]).unique()}, table.name), edges
+
+
+def _check_labels(table: Table, down: list[str], across: list[str]) -> None:
+    for label, count in [*Counter(down).items(), *Counter(across).items()]:
+        if count > 1 or label is None:
+            raise Error(f"{table.name} has the label {label} twice, or a blank one. Give each cell its own.")
+        if key(label) in _MARGINS:
+            raise Error(f"{table.name} has the sums {label!r} among its cells. Remove them.")
+    if one_sided := sorted(set(down) ^ set(across)):
+        table.note(
+            f"cells with only a row or only a column: {len(one_sided):,}, such as {one_sided[0][:40]}."
+        )
 
 
 @dataclass(frozen=True)
@@ -103,8 +113,8 @@ def open_edges(path: Path) -> Edges:
     if path.suffix.lower() == ".npz":
         return BareMatrix(_load_npz(path), path)
     with suppress(tables.NoHeader):
-        if headers.lists_edges(tables.open_table(path, headers.is_known)):
-            return headers.open_table(path)
+        if headers.lists_edges(table := headers.open_table(path)):
+            return table
     with suppress(Error):  # If it is no matrix, its faults as a table of edges are what matters.
         if matrix := _as_matrix(tables.open_table(path, None)):
             return matrix

@@ -44,7 +44,8 @@ def read_cells(
     listed = (
         ids != 0 if key(identities.name) == "ptrootid" and checked else np.ones(ids.size, bool)
     )  # 0 is no cell
-    order = _ascending(ids, listed, identities)
+    if not (order := _ascending(ids, listed, identities)).size:
+        raise identities.error(0, ", which is no cell. Check that it is the right table.")
     if source_format == "malecns":
         order = order[_with_superclass(table, columns["superclass"].take(order))]
     ids, columns = ids[order], {name: column.take(order) for name, column in columns.items()}
@@ -54,6 +55,8 @@ def read_cells(
         columns |= {name: column for name, column in added.items() if key(name) not in taken}
     non_neurons = None
     if checked and source_format != "malecns" and (glia := _glia(table, columns, ids.size)).any():
+        if glia.all():
+            raise Error(f"{table.name} lists glia and no neurons. Check that it is the right table.")
         non_neurons, ids = ids[glia], ids[~glia]
         columns = {name: column.filter(~glia) for name, column in columns.items()}
     return Cells(_index(ids, columns, by_name, non_neurons), *annotations_of(columns, ids.size, table))
@@ -135,7 +138,7 @@ def annotations_of(columns: Columns, size: int, table: Table) -> tuple[pa.Table,
     fields["side"] = _sides(columns, fields["instance"], table)
     if "transmitter" in columns:
         fields["transmitter"] = _transmitters(columns["transmitter"])
-    signs = transmitters.signs_of(fields["transmitter"].to_pandas())
+    signs = transmitters.signs_of(fields["transmitter"])
     ours = {*ANNOTATIONS, "id", "sign"}
     others = {name: _typed(column) for name, column in columns.items() if key(name) not in ours}
     if "sign" in columns:
@@ -231,11 +234,11 @@ def _typed(column: Column) -> pa.Array:
     """A further column. Text becomes numbers only where that cannot change an id or a label."""
     if not pa.types.is_string(column.values.type):
         return column.values
-    values = text(column)
+    distinct = (values := text(column)).unique()
     for dtype, pattern in (
         (pa.int64(), r"^(0|-?[1-9][0-9]{0,17})$"),
         (pa.float64(), r"^-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?([eE][+-][0-9]{1,2})?$"),
     ):
-        if pc.all(pc.match_substring_regex(values, pattern)).as_py():
+        if pc.all(pc.match_substring_regex(distinct, pattern)).as_py():
             return values.cast(dtype)
     return values
