@@ -11,7 +11,7 @@ from typing import IO
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
+import pyarrow.csv as arrow_csv
 from xopen import xopen
 
 from bitforbit.core.errors import Error
@@ -60,7 +60,7 @@ class TextFile:
     """
 
     max_line_length = 1 << 20
-    exact = True  # Whether a byte that cannot be decoded is an error.
+    strict = True  # Whether a byte that cannot be decoded is an error.
 
     def __init__(self, path: Path) -> None:
         self.path, self.share_read, self.ends_in_line_break = path, 0.0, True
@@ -68,7 +68,7 @@ class TextFile:
             sample = stream.read(_ENCODING_SAMPLE)
         if len(sample) == _ENCODING_SAMPLE:  # It must not end within a character.
             sample = sample[: next((end for end in range(len(sample), 0, -4) if sample[end - 1] < 128), None)]
-        self._encoding = encoding_of(sample, path, default=None if self.exact else WINDOWS)
+        self._encoding = encoding_of(sample, path, default=None if self.strict else WINDOWS)
         self.notes = ["it is not UTF-8, and was read as Windows-1252."] if self._encoding == WINDOWS else []
 
     @contextmanager
@@ -89,7 +89,7 @@ class TextFile:
         """The text after `skip` lines: so many characters at a time, and the rest of their last line."""
         size, self._unpacked_bytes = max(self.path.stat().st_size, 1), 0
         with self._unpacked() as (stream, packed):
-            file = io.TextIOWrapper(stream, self._encoding, "strict" if self.exact else "replace")
+            file = io.TextIOWrapper(stream, self._encoding, "strict" if self.strict else "replace")
             for _ in range(skip):
                 file.readline()
             while piece := file.read(characters) + (line := file.readline(self.max_line_length + 1)):
@@ -154,22 +154,18 @@ class TextFile:
         self, data: bytes, first_row: int, separator: str, columns: Sequence[int], width: int, min_width: int
     ) -> tuple[Batch, int]:
         """The batch in `data`, and the number of the row after it."""
-        ragged: list[pyarrow.csv.InvalidRow] = []
+        ragged: list[arrow_csv.InvalidRow] = []
 
-        def set_aside(row: pyarrow.csv.InvalidRow) -> str:
+        def skip(row: arrow_csv.InvalidRow) -> str:
             ragged.append(row)
             return "skip"
 
         names, wanted = list(map(str, range(width))), list(map(str, columns))
-        table = pyarrow.csv.read_csv(
+        table = arrow_csv.read_csv(
             pa.BufferReader(data or b"\n"),
-            pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data) + 1),
-            pyarrow.csv.ParseOptions(
-                delimiter=separator, newlines_in_values=True, invalid_row_handler=set_aside
-            ),
-            pyarrow.csv.ConvertOptions(
-                column_types=dict.fromkeys(wanted, pa.string()), include_columns=wanted
-            ),
+            arrow_csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data) + 1),
+            arrow_csv.ParseOptions(delimiter=separator, newlines_in_values=True, invalid_row_handler=skip),
+            arrow_csv.ConvertOptions(column_types=dict.fromkeys(wanted, pa.string()), include_columns=wanted),
         )
         lengths = np.diff(np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")), prepend=-1)
         rows = first_row + np.flatnonzero(lengths > 1)[: table.num_rows + len(ragged)]
@@ -184,8 +180,8 @@ class TextFile:
             for values, (_, number) in zip(records, kept, strict=True):
                 if len(values) < min_width or any(values[width:]):
                     raise self._wrong_width(values, number, width)
-            rows = np.delete(rows, [row.number - 1 for row in ragged])
-            rows = np.append(rows, np.array([number for _, number in kept], rows.dtype))
+            regular = np.delete(rows, [row.number - 1 for row in ragged])
+            rows = np.append(regular, np.array([number for _, number in kept], rows.dtype))
             order = np.argsort(rows)
             added = (pa.array(["".join(v[c : c + 1]) for v in records], pa.string()) for c in columns)
             arrays = [pa.concat_arrays(parts).take(order) for parts in zip(arrays, added, strict=True)]

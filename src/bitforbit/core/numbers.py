@@ -14,9 +14,7 @@ NUMBER = r"[+-]?(?:[0-9]{1,40}(?:[.,][0-9]{0,80})?|[.,][0-9]{1,80})(?:[eE][+-]?[
 ROUNDED = "Export the table again, and keep ids as text or 64-bit integers in spreadsheets, R and pandas."
 _NOT_WHOLE = ", which is not a whole number. Correct it, or remove the row."
 _MAYBE_THOUSANDS = r"^[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}$"
-_THOUSANDS = re.compile(
-    r"[+-]?[1-9][0-9]{0,2}(?:([.,])[0-9]{3}(?:\1[0-9]{3})+|([' ])[0-9]{3}(?:\2[0-9]{3})*)"
-)
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d?\d?(?:([.,])\d{3}(?:\1\d{3})+|([' ])\d{3}(?:\2\d{3})*)")
 _SPREADSHEET_DIGITS = 15
 
 
@@ -79,8 +77,8 @@ def _distinct(column: Column, cause: str) -> tuple[pa.Array, np.ndarray]:
     return pc.utf8_trim_whitespace(texts), distinct.indices.to_numpy()
 
 
-def reals(column: Column, separator: str | None = None) -> np.ndarray:
-    """Finite float64 values, by way of text, so a float32 of 0.3 gives 0.3. `separator` is the table's."""
+def reals(column: Column) -> np.ndarray:
+    """Finite float64 values, by way of text, so a float32 of 0.3 gives 0.3."""
     cause = ", which is not a number. Give plain digits, without a unit."
     if not len(column.values):
         return np.zeros(0)
@@ -88,7 +86,7 @@ def reals(column: Column, separator: str | None = None) -> np.ndarray:
     if (wrong := ~are_numbers(texts)).any():
         raise column.error(int(wrong[codes].argmax()), cause)
     # Where 1.000 is a thousand, spreadsheets separate columns with neither commas nor spaces.
-    mark = DecimalMark(is_point=separator in (None, ",", " "))
+    mark = DecimalMark(is_point=column.separator in (None, ",", " "))
     mark.observe(column, texts, codes)
     mark.check()
     values = with_points(texts).astype(np.float64)[codes]

@@ -18,7 +18,6 @@ from bitforbit.core.errors import Error
 from bitforbit.core.files import unreadable
 
 BATCH_ROWS = 1 << 18
-_PARQUET, _FEATHER = b"PAR1", b"ARROW1"
 _UNSUPPORTED = {
     b"PK\x03\x04": "a workbook or a zip archive. Unpack an archive; save a sheet as CSV, with ids as text",
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV, with ids as text",
@@ -26,10 +25,7 @@ _UNSUPPORTED = {
     b"\xff\xff\xff\xff": "an Arrow stream. Save it as a Feather file, or as Parquet",
     b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
 }
-
-
-class NoHeader(Error):
-    """No line near the top of a text file names a known column. Whoever catches it adds the remedy."""
+Header = tuple[int, str, list[str]]  # its row, the separator, and the columns' names
 
 
 def key(name: str) -> str:
@@ -45,6 +41,7 @@ class Column:
     name: str
     values: pa.Array
     rows: np.ndarray
+    separator: str | None = None  # of its table, if that is text
 
     def error(self, index: int, cause: str) -> Error:
         """An error that names the value at `index` by table, row and column, and goes on with `cause`."""
@@ -57,9 +54,8 @@ class Column:
 
     def take(self, indices: np.ndarray) -> "Column":
         """The values at `indices`, with a blank for each that is negative."""
-        return replace(
-            self, values=self.values.take(pa.array(indices, mask=indices < 0)), rows=self.rows[indices]
-        )
+        values = self.values.take(pa.array(indices, mask=indices < 0))
+        return replace(self, values=values, rows=self.rows[indices])
 
 
 class Table(ABC):
@@ -96,7 +92,7 @@ class Table(ABC):
         """The chosen columns, without the rows that are blank in several of them and filled in none."""
         for arrays, rows in self._batches(columns):
             batch = [
-                Column(self.name, self.header[index], _decoded(array), rows)
+                Column(self.name, self.header[index], _decoded(array), rows, self.separator)
                 for index, array in zip(columns, arrays, strict=True)
             ]
             if len(batch) > 1 and all(column.values.null_count for column in batch):
@@ -142,60 +138,30 @@ def _decoded(array: pa.Array | pa.ChunkedArray) -> pa.Array:
     return array.cast(pa.string()) if array.type in (pa.large_string(), pa.string_view()) else array
 
 
-def first_bytes(path: Path) -> bytes:
+def kind_of(path: Path) -> str:
+    """Whether a file is text, parquet or feather, by its bytes and whatever its name says."""
     try:
         if path.exists() and not path.is_file():
             raise Error(f"{path} is not a regular file. Name a table on disk.")
         with path.open("rb") as file:
-            return file.read(32)
+            start = file.read(32)
     except OSError as error:
         raise unreadable(path, error) from error
-
-
-def is_text(path: Path) -> bool:
-    return not first_bytes(path).startswith((_PARQUET, _FEATHER, *_UNSUPPORTED))
-
-
-def open_table(path: Path, is_known: Callable[[str], object] | None) -> Table:
-    """Opens a table by what its bytes are, whatever its name says. `is_known` is as for `TextTable`."""
-    start = first_bytes(path)
     for mark, what in _UNSUPPORTED.items():
         if start.startswith(mark):
             raise Error(f"{path} is {what}.")
-    if start.startswith((_PARQUET, _FEATHER)):
-        return _ArrowTable(path, is_parquet=start.startswith(_PARQUET))
-    return TextTable(path, is_known)
+    return "parquet" if start.startswith(b"PAR1") else "feather" if start.startswith(b"ARROW1") else "text"
 
 
-class TextTable(Table):
-    """Its header is the line near the top with the most names that `is_known` accepts.
-
-    Without `is_known`, as for a matrix, the header is the first of the widest lines.
-    """
-
-    separator: str
-
-    def __init__(self, path: Path, is_known: Callable[[str], object] | None) -> None:
-        self._file = TextFile(path)
-        lines = self._file.head()
-        self._header_row, self.separator, header = (
-            _known_header(path, lines, is_known) if is_known else _widest_header(lines)
-        )
-        super().__init__(path, header)
-
-    def _batches(self, columns: Sequence[int]) -> Iterator[Batch]:
-        named = max((width for width, name in enumerate(self.header, 1) if name), default=0)
-        for batch in self._file.batches(self.separator, self._header_row, columns, len(self.header), named):
-            self.share_read = self._file.share_read
-            yield batch
-        for note in self._file.notes:
-            self.note(note)
+def open_table(path: Path, find_header: Callable[[list[str]], Header]) -> Table:
+    """Opens a table's file. If it is text, `find_header` is given its first lines."""
+    kind = kind_of(path)
+    return _TextTable(path, find_header) if kind == "text" else _ArrowTable(path, kind == "parquet")
 
 
-def _known_header(
-    path: Path, lines: list[str], is_known: Callable[[str], object]
-) -> tuple[int, str, list[str]]:
-    candidates = []
+def header_by_names(path: Path, is_known: Callable[[str], bool], remedy: str, lines: list[str]) -> Header:
+    """The line with the most names that `is_known` accepts."""
+    candidates: list[tuple[tuple[int, ...], Header]] = []
     for separator in SEPARATORS:
         if separator == " " and any(score[0] > 1 for score, _ in candidates):
             break  # The words of a title can be names of columns too.
@@ -206,7 +172,7 @@ def _known_header(
                 candidates.append((score, (row, separator, names)))
     if not candidates:
         first = next(filter(str.strip, lines)).strip()[:60]
-        raise NoHeader(f"{path} has no header that names its columns; it starts with {first!r}.")
+        raise Error(f"{path} has no header that names its columns; it starts with {first!r}. {remedy}")
     row, separator, names = max(candidates)[1]
     for above, line in enumerate(lines[: row - 1], 1):
         first, *rest = split(line, separator) or [""]
@@ -216,17 +182,21 @@ def _known_header(
     return row, separator, names
 
 
-def _widest_header(lines: list[str]) -> tuple[int, str, list[str]]:
-    last = next(filter(str.strip, reversed(lines)))
-    separator = next((separator for separator in SEPARATORS if separator in last.strip()), ",")
-    rows = [split(line, separator) for line in lines]
-    width = max(sum(map(bool, values)) for values in rows)
-    row = next(
-        row for row, values in enumerate(rows) if sum(map(bool, values)) >= max(width - 1, min(width, 2))
-    )
-    # R and NumPy leave out the corner above the rows' labels.
-    corner = [""] if len(rows[row]) == len(split(last, separator)) - 1 else []
-    return row + 1, separator, corner + rows[row]
+class _TextTable(Table):
+    separator: str
+
+    def __init__(self, path: Path, find_header: Callable[[list[str]], Header]) -> None:
+        self._file = TextFile(path)
+        self._header_row, self.separator, names = find_header(self._file.head())
+        super().__init__(path, names)
+
+    def _batches(self, columns: Sequence[int]) -> Iterator[Batch]:
+        named = max((width for width, name in enumerate(self.header, 1) if name), default=0)
+        for batch in self._file.batches(self.separator, self._header_row, columns, len(self.header), named):
+            self.share_read = self._file.share_read
+            yield batch
+        for note in self._file.notes:
+            self.note(note)
 
 
 class _ArrowTable(Table):

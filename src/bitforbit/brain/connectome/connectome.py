@@ -400,7 +400,8 @@ def is_by_weights(signs: Any) -> bool:
 
 def _from_frames(neurons: Any, edges: Any, name: str, choice: str, signs: Any) -> Connectome:
     transmitters.check_choice(choice)
-    if edges is None:  # A lone argument may be the edges.
+    has_ids = isinstance(neurons, pd.DataFrame) and headers.id_columns(FrameTable(neurons[:0], name))
+    if edges is None and not has_ids:  # A lone argument may be the edges.
         lone = matrices.edges_in_memory(neurons, "the neurons frame")
         if not isinstance(lone, Table) or (headers.lists_edges(lone) and not headers.id_columns(lone)):
             neurons, edges = None, neurons

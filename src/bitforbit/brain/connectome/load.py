@@ -134,13 +134,9 @@ def import_files(
     progress("Reading neurons", 0, 1)
     if discover.is_malecns(files.neurons):
         source = replace(source, format="malecns")
-    neurons, further = (
-        files.neurons and headers.open_table(files.neurons),
-        map(headers.open_table, files.further),
-    )
-    wiring, annotations, source = assemble(
-        neurons, matrices.open_edges(files.edges), list(further), source, progress
-    )
+    neurons = headers.open_table(files.neurons) if files.neurons else None
+    further, edges = [headers.open_table(path) for path in files.further], matrices.open_edges(files.edges)
+    wiring, annotations, source = assemble(neurons, edges, further, source, progress)
 
     notes = [*source.notes, *datasets.notes_on_totals(wiring, source.format, dataset)]
     if source.format == "flywire" and not all(

@@ -24,7 +24,7 @@ _COMMENT = re.compile(r'^[ \t"]*(?:#|%|//).*|[ \t]# .*', re.MULTILINE)
 
 class _NumberFile(TextFile):
     max_line_length = 1 << 16
-    exact = False  # Only comments have letters, in whatever encoding the recording's machine had.
+    strict = False  # Only comments have letters, in whatever encoding the recording's machine had.
 
     def _tidy(self, text: str, separator: str) -> str:
         text = _COMMENT.sub("", plain(text))
@@ -118,7 +118,8 @@ class NumberTable:
         if self._separator == " ":  # A blank leaves no trace there, and shifts the values after it.
             min_width = max(min_width, len(self.first_row))
         mark = numbers.DecimalMark(is_point=self._separator in ", ")
-        values, times, lines = [], [], []
+        times: list[Decimal] = []
+        values, lines = [], []
         for arrays, rows in self._file.batches(self._separator, len(self._above), wanted, width, min_width):
             if rows.size and rows[-1] > MAX_ROWS + MAX_TITLE_ROWS:
                 raise Error(f"{self.path} has over {MAX_ROWS:,} rows. Keep the part that the scans cover.")

@@ -23,6 +23,7 @@ from bitforbit.core.errors import Error
 from bitforbit.core.progress import Progress
 from bitforbit.core.tables import FrameTable, Table, key
 
+MAX_CELLS_OF_LONE_EDGES = 1 << 21
 _OF_AN_END = re.compile(r"(pre|post)(\w+)|(\w+?)(pre|post)")  # neuPrint has type_pre, and others pre_type.
 
 
@@ -113,14 +114,19 @@ def _cells_in_edges(edges: Table) -> tuple[Table, list[Table]]:
             for end, c in [("pre", pre), ("post", post)]
         }
         identities = [pa.concat_arrays([*identities, *cells.values()]).unique()]
-        for (end, field), column in zip(described.values(), columns, strict=True):
-            labels[field].append(_distinct(pa.table({"id": cells[end], field: text(column)}).drop_null()))
+        if len(identities[0]) > MAX_CELLS_OF_LONE_EDGES:
+            raise Error(
+                f"{edges.name} names over {MAX_CELLS_OF_LONE_EDGES:,} cells, as a table with fragments does. "
+                "Put a table of the neurons beside it."
+            )
+        for (end, field), values in zip(described.values(), columns, strict=True):
+            labels[field].append(_distinct(pa.table({"id": cells[end], field: text(values)}).drop_null()))
     if not identities:
         raise Error(f"{edges.name} has no rows. Check that it was saved or downloaded in full.")
     (ids,) = identities
     if edges.find(["pre_pt_root_id"]) is not None and not by_name:
         ids = ids.filter(pc.not_equal(ids, 0))  # CAVE's id for a point outside every cell
-    tables = []
+    tables: list[Table] = []
     for field, parts in labels.items():
         table = _distinct(pa.concat_tables(parts))
         words = {word.casefold() for word in table[field].unique().to_pylist()}

@@ -1,6 +1,7 @@
 """What publishers call their columns. Where a table has several of a list's names, the earliest wins."""
 
 import re
+from functools import partial
 from pathlib import Path
 
 from bitforbit.core import tables
@@ -54,13 +55,11 @@ def is_known(name: str) -> bool:
 
 
 def open_table(path: Path) -> Table:
-    try:
-        table = tables.open_table(path, is_known)
-    except tables.NoHeader as error:
-        raise tables.NoHeader(
-            f"{error} Neurons need id or name, edges need pre, post and weight, and a matrix needs the same "
-            "labels in its header and its first column."
-        ) from None
+    remedy = (
+        "Neurons need id or name, edges need pre, post and weight, and a matrix needs the same labels in its "
+        "header and its first column."
+    )
+    table = tables.open_table(path, partial(tables.header_by_names, path, is_known, remedy))
     table.rename([_NEO4J_TYPE.sub("", name) for name in table.header])
     return table
 

@@ -31,7 +31,7 @@ def holds_names(column: Column) -> bool:
         return False
     sample = pc.utf8_trim_whitespace(column.values[:_SAMPLE].drop_null())
     words = np.asarray(pc.match_substring_regex(sample, r"^[^#]*\pL")) & ~numbers.are_numbers(sample)
-    return 2 * np.count_nonzero(words) > len(sample)
+    return 2 * int(words.sum()) > len(sample)
 
 
 def names_in(column: Column) -> pa.Array:

@@ -15,7 +15,7 @@ import pyarrow as pa
 from bitforbit.brain.connectome.io import headers
 from bitforbit.brain.connectome.io.identities import id_column, text
 from bitforbit.core import numbers, tables
-from bitforbit.core.delimited import check_expansion
+from bitforbit.core.delimited import SEPARATORS, check_expansion, split
 from bitforbit.core.errors import Error
 from bitforbit.core.tables import Column, FrameTable, Table, key
 
@@ -39,24 +39,18 @@ class LabelledMatrix:
                 columns = [Column(table.name, "", text(column), labels.rows) for column in columns]
             values = pa.concat_arrays([column.values for column in columns])
             filled = np.flatnonzero(values.is_valid())
-            entries = Column(
-                table.name, "a count", values.drop_null(), labels.rows[filled % labels.rows.size]
-            )
-            post, pre = np.divmod(
-                filled[nonzero := (weights := numbers.integers(entries)) != 0], labels.rows.size
-            )
+            rows = labels.rows[filled % labels.rows.size]
+            weights = numbers.integers(Column(table.name, "a count", values.drop_null(), rows))
+            post, pre = np.divmod(filled[nonzero := weights != 0], labels.rows.size)
             down.append(text(labels))
-            parts.append(
-                (down[-1].take(pre), across.take(post), pa.array(weights[nonzero]), labels.rows[pre])
-            )
+            parts.append((down[-1].take(pre), across.take(post), pa.array(weights[nonzero]), rows[nonzero]))
         _check_labels(table, pa.concat_arrays(down).to_pylist(), across.to_pylist())
         transposed = table.keys[self.label_column].startswith(("post", "target"))
         table.note(f"its rows were read as the {'post' if transposed else 'pre'}synaptic cells.")
-        *columns, rows = zip(*parts, strict=True)
+        *arrays, row_numbers = zip(*parts, strict=True)
         names = ["post", "pre", "weight"] if transposed else ["pre", "post", "weight"]
-        edges = FrameTable(
-            dict(zip(names, map(pa.chunked_array, columns), strict=True)), table.name, np.concatenate(rows)
-        )
+        frame = dict(zip(names, map(pa.chunked_array, arrays), strict=True))
+        edges = FrameTable(frame, table.name, np.concatenate(row_numbers))
         edges.file_name, edges.notes = table.file_name, table.notes
         return neurons or FrameTable({"id": pa.concat_arrays([*down, across]).unique()}, table.name), edges
 
@@ -112,11 +106,11 @@ def open_edges(path: Path) -> Edges:
     """The edges in a file, or whatever table it holds."""
     if path.suffix.lower() == ".npz":
         return BareMatrix(_load_npz(path), path)
-    with suppress(tables.NoHeader):
+    with suppress(Error):
         if headers.lists_edges(table := headers.open_table(path)):
             return table
     with suppress(Error):  # If it is no matrix, its faults as a table of edges are what matters.
-        if matrix := _as_matrix(tables.open_table(path, None)):
+        if matrix := _as_matrix(tables.open_table(path, _widest_line)):
             return matrix
     return headers.open_table(path)
 
@@ -144,6 +138,18 @@ def _as_matrix(table: Table) -> LabelledMatrix | None:
         if 3 * len(labels.intersection(table.header)) >= max(min(len(labels), len(table.header) - 1), 1):
             return LabelledMatrix(table, place)
     return None
+
+
+def _widest_line(lines: list[str]) -> tables.Header:
+    """A matrix's header has no known names. It is the first line that is about as full as the fullest."""
+    last = next(filter(str.strip, reversed(lines)))
+    separator = next((separator for separator in SEPARATORS if separator in last.strip()), ",")
+    rows = [split(line, separator) for line in lines]
+    filled = [sum(map(bool, values)) for values in rows]
+    row = next(row for row, count in enumerate(filled) if count >= max(max(filled) - 1, min(max(filled), 2)))
+    # R leaves out the corner above the rows' labels.
+    corner = [""] if len(rows[row]) == len(split(last, separator)) - 1 else []
+    return row + 1, separator, corner + rows[row]
 
 
 def _load_npz(path: Path) -> Any:

@@ -25,7 +25,7 @@ Columns = dict[str, Column]  # by our name for the column, or else the table's
 
 
 class Cells(NamedTuple):
-    index: CellIndex
+    cell_index: CellIndex
     annotations: pa.Table
     signs: np.ndarray
 
@@ -149,7 +149,7 @@ def annotations_of(columns: Columns, size: int, table: Table) -> tuple[pa.Table,
             )
             raise columns["sign"].error(int(wrong.argmax()), cause)
         signs[given] = stated[given]
-        others[transmitters.SOURCE] = pa.array(np.where(given, "sign", None), pa.string())
+        others[transmitters.SOURCE] = pc.if_else(given, "sign", None)
         if blanks := np.count_nonzero(~given & (signs == 0)):
             table.note(f"cells whose sign is blank: {blanks:,}.")
     return pa.table(fields | others), signs
