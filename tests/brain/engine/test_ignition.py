@@ -125,9 +125,16 @@ def test_batched_silencings_count_the_references_late_spikes(fast):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("model", "gain", "ignites"), [("malecns", 1, True), ("shiu", 2.15, True), ("shiu", 1, False)]
+    ("transmitters", "model", "gain", "ignites"),
+    [
+        ("labelled", "malecns", 1, True),
+        ("labelled", "shiu", 2.15, True),
+        ("best", "shiu", 2.15, True),
+        ("best", "shiu", 1, False),
+    ],
 )
-def test_sugar_on_flywire(fast, flywire, model, gain, ignites):
+def test_sugar_on_flywire(fast, shared, transmitters, model, gain, ignites):
+    flywire = brain.load(shared / "brain" / "flywire-783-partial", transmitters=transmitters)
     sugar = brain.Poisson(flywire.select("subclass=sugar/water"), 100)
     options = {"model": model, "parameters": {"synapse_mv": 0.275 * gain}, "trials": 3, "record": "counts"}
     run = brain.simulate(flywire, sugar, device=fast, test_ignition=True, **options)
@@ -146,9 +153,9 @@ def test_a_silenced_cell_may_first_fire_after_the_trial(device):
 def test_a_trial_that_has_died_out_is_not_carried_further(monkeypatch):
     stops, advance = [], Cpu.advance
 
-    def noting(engine, projection, state, before, span, meanwhile):
+    def noting(engine, projection, state, before, span, *others):
         stops.append(span.stop)
-        return advance(engine, projection, state, before, span, meanwhile)
+        return advance(engine, projection, state, before, span, *others)
 
     monkeypatch.setattr(Cpu, "advance", noting)
     cns = circuit([1] * 9, LOOP[:1])

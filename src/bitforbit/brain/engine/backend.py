@@ -61,12 +61,19 @@ class Engine(Protocol):
         """Whether `advance` will itself stop where the proof fails, so that a long span risks little."""
 
     def advance(
-        self, projection: Any, state: Any, before: Chunk | None, span: Span, meanwhile: Callable[[], None]
+        self,
+        projection: Any,
+        state: Any,
+        before: Chunk | None,
+        span: Span,
+        meanwhile: Callable[[], None],
+        quiet: np.ndarray | None = None,
     ) -> tuple[Any, Chunk]:
         """Simulate a group that projects to itself. `before` ends where the span starts, and covers a delay.
 
         The chunk may end before the span does, but not within a delay.
         `meanwhile` is the caller's own work, which the host does while it waits for a GPU.
+        `quiet` marks trials in which nothing can fire any more, whose state a device may leave as it is.
         """
 
     def replay(
@@ -85,8 +92,8 @@ class Engine(Protocol):
         Without a state, it is as if each of the group had fired once.
         """
 
-    def excited(self, group: Any, state: Any) -> bool:
-        """Whether any cell's g, in any trial, has reached the plan's `safe_g`."""
+    def excited(self, group: Any, state: Any) -> np.ndarray:
+        """For each trial, whether any cell's g has reached the plan's `safe_g`."""
 
     def spikes_by_window(self, chunk: Chunk) -> np.ndarray:
         """The number of spikes as [trial, window], on the host."""

@@ -95,11 +95,13 @@ class _Trials:
         self._test_ignition(progress)
         return replace(batch, recounts=self._counts(counting)) if plan.recount else batch
 
-    def _advance(self, stop: int, windows: int) -> tuple[Any, Chunk]:
+    def _advance(self, stop: int, windows: int, quiet: np.ndarray | None = None) -> tuple[Any, Chunk]:
         """The state after at most so many windows, and their spikes. Both have yet to be proved."""
         plan = self.plan
         span = Span(self.trials, self.now, stop, plan.window).cut(max(windows, plan.windows_in_delay))
-        return self.engine.advance(self.network.projection, self.state, self.last, span, self._save_last)
+        return self.engine.advance(
+            self.network.projection, self.state, self.last, span, self._save_last, quiet
+        )
 
     def _advance_to(self, stop: int, growth: int, progress: Progress) -> None:
         """If more is to come, it may end a little sooner: a chunk that another follows must cover a delay."""
@@ -141,18 +143,22 @@ class _Trials:
         """Simulate past the trials' end, recording nothing, until the test is over or nothing can fire."""
         engine, plan = self.engine, self.plan
         self.within_trial = self.may_warm_up = False
+        quiet = None
         while self.now < plan.last_stop:
             progress("Simulating", self.trials.stop * plan.steps, plan.trials * plan.steps)
             steps = max(AFTER_CHUNK_STEPS, (self.now - plan.steps) // 2)
-            state, chunk = self._advance(plan.last_stop, ceil_div(steps, plan.window))
-            if not self._prove(state, chunk):
+            state, chunk = self._advance(plan.last_stop, ceil_div(steps, plan.window), quiet)
+            if not chunk.records.size:  # Without a spike no bound has risen.
+                self.state = state
+            elif not self._prove(state, chunk):
                 continue
             self.last, self.last_is_saved, self.now = chunk, False, chunk.span.stop
             self._count_late_spikes(chunk)
-            # The bounds of the skipped cells already cover all that the spikes so far will do.
-            in_flight = engine.spikes_by_window(chunk)[:, -plan.windows_in_delay :].any()
-            if self.now > plan.steps and not (in_flight or engine.excited(self.network.group, self.state)):
-                return
+            if self.now > plan.steps:
+                # The bounds of the skipped cells already cover all that the spikes so far will do.
+                in_flight = engine.spikes_by_window(chunk)[:, -plan.windows_in_delay :].any(axis=1)
+                if (quiet := ~(in_flight | engine.excited(self.network.group, self.state))).all():
+                    return
 
     def _count_late_spikes(self, chunk: Chunk) -> None:
         late, span = self.plan.ignition_window, chunk.span
@@ -163,7 +169,8 @@ class _Trials:
         self.late_spikes += spikes[:, first:].sum(axis=1)
         if offset and (trials := np.flatnonzero(spikes[:, first])).size:  # The test begins within a window.
             on_host = self.engine.to_host(chunk)
-            for trial, at in zip(trials, trials * span.windows + first, strict=True):
+            for trial in trials.tolist():
+                at = trial * span.windows + first
                 self.late_spikes[trial] -= np.count_nonzero(on_host.decode(at, at + 1)[1] < late.start)
 
     def _should_warm_up(self, added: np.ndarray, chunk: Chunk) -> bool:

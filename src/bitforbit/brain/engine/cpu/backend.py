@@ -159,6 +159,7 @@ class Cpu:
         before: Chunk | None,
         span: Span,
         meanwhile: Callable[[], None],
+        quiet: np.ndarray | None = None,
     ) -> tuple[np.ndarray, Chunk]:
         meanwhile()
         state, trials = state.copy(), len(span.trials)
@@ -177,6 +178,8 @@ class Cpu:
 
         def work(job: int) -> None:
             trial, home_part = job // workers, job % workers * projection.parts // workers
+            if quiet is not None and quiet[trial]:
+                return
             log = Log(starts[trial], records[trial])
             logs = _log_of(before, trial), log
             self._work(projection, state, trial, events[trial], span, *logs, counters[trial], home_part)
@@ -279,8 +282,8 @@ class Cpu:
                 subgraph.tighten_levels(*full, peaks, borderline, self._sums, levels)
         return levels
 
-    def excited(self, group: Group, state: np.ndarray) -> bool:
-        return not float(state[:, G].max()) < self._plan.safe_g
+    def excited(self, group: Group, state: np.ndarray) -> np.ndarray:
+        return ~(state[:, G].max(axis=1).astype(np.float64) < self._plan.safe_g)
 
     def spikes_by_window(self, chunk: Chunk) -> np.ndarray:
         return np.diff(chunk.starts).reshape(-1, chunk.span.windows)

@@ -113,6 +113,7 @@ class Cuda(Subgraphs):
         before: Chunk | None,
         span: Span,
         meanwhile: Callable[[], None],
+        quiet: np.ndarray | None = None,
     ) -> tuple[Array, Chunk]:
         plan, memory, trials = self._plan, self._memory, len(span.trials)
         recent_spikes = _spikes_in_window(before)

@@ -236,8 +236,8 @@ class Subgraphs:
         self._kernels.levels(ceil_div(sums.size, BLOCK), BLOCK, sums, sums.size, levels)
         return self._gpu.download(levels)
 
-    def excited(self, group: Group, state: Array) -> bool:
-        trials, count, flag = state.shape[0], group.cells.size, self._memory.zeros(1, np.int32)
-        grid = ceil_div(trials * group.padded, BLOCK)
-        self._kernels.excited(grid, BLOCK, state, trials, count, group.padded, self._plan.safe_g, flag)
-        return bool(self._gpu.download(flag)[0])
+    def excited(self, group: Group, state: Array) -> np.ndarray:
+        trials, count = state.shape[0], group.cells.size
+        grid, flags = ceil_div(trials * group.padded, BLOCK), self._memory.zeros(trials, np.int32)
+        self._kernels.excited(grid, BLOCK, state, trials, count, group.padded, self._plan.safe_g, flags)
+        return self._gpu.download(flags) != 0

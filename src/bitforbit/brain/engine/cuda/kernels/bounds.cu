@@ -48,11 +48,11 @@ extern "C" __global__ void levels(const Bits* __restrict__ sums, Int count, unsi
     if (cell < count) result[cell] = min(sums[cell] >> UNIT_BITS - LEVEL_BITS, 255ull);
 }
 
-// Sets `flag` if any cell's g, in any trial, could still raise it to threshold.
+// Sets flags[trial] if any cell's g could still raise it to threshold.
 extern "C" __global__ void excited(const Real* __restrict__ states, Int trials, Int count, Int padded, double safe_g,
-                                   int* flag) {
+                                   int* flags) {
     const Int trial = thread_index() / padded, at = thread_index() % padded;
-    if (trial < trials && at < count && !(states[(trial * ROWS + G) * padded + at] < safe_g)) *flag = 1;
+    if (trial < trials && at < count && !(states[(trial * ROWS + G) * padded + at] < safe_g)) flags[trial] = 1;
 }
 
 // The arguments with which a kernel checks the bounds itself, every `check_windows`. `sums` holds them at its start.
