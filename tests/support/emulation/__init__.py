@@ -8,20 +8,20 @@ One kernel, on NumPy arrays:
 The product's own launching code, `core.cuda` included:
 
     with emulation.gpu(capability=90, multiprocessors=8) as card:
-        import cupy  # a stand-in, whose arrays have views and copies but no arithmetic
+        import cupy  # a mock, whose arrays have views and copies but no arithmetic
         out = softmax(cupy.asarray(x)).get()
         card.launches[-1].cluster
 
-Inside it `cuda:0` exists, and CuPy, `cuda.core` and some of the driver are stand-ins (card.py, memory.py).
+Inside it `cuda:0` exists, and CuPy, `cuda.core` and some of the driver are mocks (card.py, memory.py).
 Modules that import `core.cuda` are loaded afresh, and forgotten afterwards: import them inside, and clear any
 cache elsewhere that holds on to them.
 
 A `Fault` is raised for a deadlock, a misaligned vector, an access past an allocation or a fixed array, signed
-overflow, an argument of the wrong type, or a launch that a GPU would refuse. Fresh shared and device memory
+overflow, an argument of the wrong type, or a launch that a GPU would reject. Fresh shared and device memory
 hold NaN. Threads and blocks run in a seeded, shuffled order, so a missing barrier gives wrong results.
 
 A source must keep to these rules. device.h lists the intrinsics.
-- Inline PTX sits in small functions under `#ifdef __CUDACC_RTC__`, which is not defined here. Their twins go
+- Inline PTX sits in small functions under `#ifdef __CUDACC_RTC__`, which is not defined here. Their C++ forms go
   in the `#else`, or in `header=`. `__CUDA_ARCH__` is defined, and so is `__EMULATED__`.
 - `__shared__` is declared inside functions, and kernels are no templates and outside namespaces.
 - A spin-wait calls `__nanosleep`, `__threadfence` or an atomic, which is where threads take turns.

@@ -1,4 +1,4 @@
-"""An emulated GPU beneath `core.cuda`: stand-ins for CuPy, `cuda.core` and the driver."""
+"""An emulated GPU beneath `core.cuda`: mocks for CuPy, `cuda.core` and the driver."""
 
 import ctypes
 import itertools

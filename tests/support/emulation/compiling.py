@@ -26,7 +26,7 @@ _ONE_LAUNCH = threading.Lock()
 
 
 class Fault(RuntimeError):
-    """What a GPU would refuse, fault on or hang in."""
+    """What a GPU would reject, fault on or hang in."""
 
 
 def _gxx(*arguments, source=None):
@@ -34,7 +34,7 @@ def _gxx(*arguments, source=None):
         pytest.skip("emulating CUDA kernels needs g++")
     done = subprocess.run(["g++", *arguments], input=source, text=True, capture_output=True)
     if done.returncode:
-        raise Fault(f"g++ refused the source:\n{done.stderr[:6000]}")
+        raise Fault(f"g++ rejected the source:\n{done.stderr[:6000]}")
     return done.stdout
 
 

@@ -160,7 +160,7 @@ class Cuda(Subgraphs):
     ) -> list[Any]:
         """The arguments that `neuron.cuh` calls STEPPING: for all trials, or for one alone."""
         plan, driven = self._plan, self._plan.drive.cells.size
-        draw = 0 if events is None or trial is None else events.draws.drive_indices[trial]
+        draw = 0 if events is None or trial is None else events.draws.indices[trial]
         return [
             state.at((trial or 0) * ROWS * group.padded), group.padded, group.drive_indices,
             events and events.words.at(draw * span.windows * driven), events and events.draws.on_device,

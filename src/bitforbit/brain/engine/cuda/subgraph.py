@@ -76,7 +76,7 @@ class Draws(NamedTuple):
 
     batch: range
     trials: Array  # [draw] int64: the request's
-    drive_indices: np.ndarray  # [trial of the batch] int64: its draw
+    indices: np.ndarray  # [trial of the batch] int64: its draw
     on_device: Array | None  # the same, for variants
 
 
@@ -121,11 +121,11 @@ class Subgraphs:
 
     def _draws(self, batch: range) -> Draws:
         if self._last_draws is None or self._last_draws.batch != batch:
-            trials, drive_indices = np.arange(batch.start, batch.stop), np.arange(len(batch))
+            trials, indices = np.arange(batch.start, batch.stop), np.arange(len(batch))
             if variants := self._plan.variants:
-                trials, drive_indices = np.unique(variants.trials[trials], return_inverse=True)
+                trials, indices = np.unique(variants.trials[trials], return_inverse=True)
             upload = self._memory.upload
-            self._last_draws = Draws(batch, upload(trials), drive_indices, variants and upload(drive_indices))
+            self._last_draws = Draws(batch, upload(trials), indices, variants and upload(indices))
         return self._last_draws
 
     def _silencing(self, trial: int, alone: bool = False) -> tuple[int, int]:
