@@ -34,6 +34,7 @@ def test_the_demo_runs_twice_and_replays(bitforbit):
 @pytest.mark.parametrize(
     ("fault", "what"), [({"refractory_ms": 9}, "spikes"), ({"synapse_mv": 0.2750001}, "state")]
 )
+@pytest.mark.slow
 def test_the_demo_fails_on_a_faulty_device(bitforbit, monkeypatch, fault, what):
     right = _simulate.simulate
 

@@ -120,6 +120,7 @@ def test_threads_short_launches_and_a_spilled_history_change_nothing(fast, sprea
     assert_goes_on(simulation, calls, *expected)
 
 
+@pytest.mark.slow
 def test_a_long_run_keeps_a_short_log(fast, tune):
     """A late cell is replayed through many rounds of the log, and all cells need no history."""
     tune(loop_log_room=100)
@@ -135,6 +136,7 @@ def test_a_long_run_keeps_a_short_log(fast, tune):
 
 
 @pytest.mark.parametrize("gap", [1, 7, 18, 40])
+@pytest.mark.slow
 def test_the_bound_holds_when_stepping_singly(fast, gap):
     """Targets of every weight leave no slack: a bound that is too low would miss the first to fire."""
     options = {"parameters": {"refractory_ms": 0}}
@@ -146,6 +148,7 @@ def test_the_bound_holds_when_stepping_singly(fast, gap):
 
 
 @pytest.mark.parametrize("method", ["load", "run"])
+@pytest.mark.slow
 def test_an_interrupted_call_loses_nothing(fast, spreading, monkeypatch, method):
     arguments, options, calls, counts, _ = spreading
     simulation = Simulation(*arguments, **options, device=fast)

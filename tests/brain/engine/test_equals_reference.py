@@ -119,6 +119,7 @@ def test_every_cell_firing_on_every_step_loses_no_spike(fast, cells, delay_ms):
     ("delay_ms", "refractory_ms"), [(1.8, 1.6), (1.8, 1.7), (1.8, 1.8), (3.1, 3.0), (3.1, 3.1), (3.1, 9.5)]
 )
 @pytest.mark.parametrize("reset_mv", [-60, -40])
+@pytest.mark.slow
 def test_a_refractory_period_of_about_a_window(fast, delay_ms, refractory_ms, reset_mv):
     """Kernels take a shorter way once no cell can fire twice in a window."""
     cns = random_circuit(2, 700, heaviest=200)
@@ -141,6 +142,7 @@ def test_a_run_that_reaches_the_flush(fast):
     assert run.final_state.v_mv[1] != -52  # A disturbed cell never comes exactly back to rest.
 
 
+@pytest.mark.slow
 def test_cells_that_hover_under_threshold_and_first_fire_late(fast):
     """A steady train holds a ladder of cells ever nearer threshold; one more spike tips the top rungs."""
     ladder = range(2, 402)
@@ -155,6 +157,7 @@ def test_cells_that_hover_under_threshold_and_first_fire_late(fast):
 
 @pytest.mark.parametrize("gap", [1, 9, 18, 40, 150])
 @pytest.mark.parametrize("model", ["malecns", "shiu"])
+@pytest.mark.slow
 def test_the_bound_keeps_the_weakest_target_that_fires(fast, model, gap):
     """Targets of every weight leave no slack: a bound that is too low would miss the first to fire."""
     train = np.arange(5) * gap + 7
@@ -229,6 +232,7 @@ def test_threads_and_skipping_change_nothing(spreading, threads, all_cells):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_how_cells_are_found_changes_nothing(fast, spreading, tune, setting):
     cns, arguments, expected = spreading
     tune(**setting)

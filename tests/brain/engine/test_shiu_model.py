@@ -93,6 +93,7 @@ def test_a_run_that_reaches_the_flush(fast):
     assert flushed == 0 < not_yet < 1e-18
 
 
+@pytest.mark.slow
 def test_skipping_and_batches(fast):
     cns = random_circuit(4, 12_000, degree=6, heaviest=110)
     run = agrees(fast, cns, brain.Poisson(cns.ids[:12], 80), 120, model="shiu", trials=4)
@@ -108,6 +109,7 @@ def test_the_decays_ignore_the_callers_decimal_context():
     assert brain.Parameters(tau_membrane_ms=1e-9).exact_step[0] == 0
 
 
+@pytest.mark.slow
 def test_a_saved_run_replays(tmp_path):
     cns = random_circuit(3, 300, heaviest=200)
     options = {

@@ -59,6 +59,7 @@ def test_a_run_in_format_1_still_repeats(tmp_path, device):
         {"all_cells": True, "duration_ms": 0.1},
     ],
 )
+@pytest.mark.slow
 def test_odd_runs_repeat(simulate, tmp_path, options):
     assert brain.replay(simulate(**options).save(tmp_path / "run"), device="cpu").differences == ()
 
@@ -122,6 +123,7 @@ def test_a_synthetic_brain_is_generated_again(simulate, tmp_path):
 
 @pytest.mark.parametrize("block_rows", [50, tables.BLOCK_ROWS])
 @pytest.mark.parametrize("row", [0, 50, 123, -1])
+@pytest.mark.slow
 def test_a_lost_spike_is_located_even_if_the_files_hash_is_right(run, folder, monkeypatch, row, block_rows):
     monkeypatch.setattr(tables, "BLOCK_ROWS", block_rows)
     run.spikes.drop(run.spikes.index[row]).to_parquet(folder / "spikes.parquet", index=False)

@@ -49,6 +49,7 @@ def case(request):
     return arguments, options, expected
 
 
+@pytest.mark.slow
 def test_each_silencing_gives_what_it_gives_alone(device, case):
     arguments, options, expected = case
     found = tally(*arguments, **options, latencies=True, device=device)

@@ -21,8 +21,8 @@ overflow, an argument of the wrong type, or a launch that a GPU would reject. Fr
 hold NaN. Threads and blocks run in a seeded, shuffled order, so a missing barrier gives wrong results.
 
 A source must keep to these rules. device.h lists the intrinsics.
-- Inline PTX sits in small functions under `#ifdef __CUDACC_RTC__`, which is not defined here. Their C++ forms go
-  in the `#else`, or in `header=`. `__CUDA_ARCH__` is defined, and so is `__EMULATED__`.
+- Inline PTX sits in small functions under `#ifdef __CUDACC_RTC__`, which is not defined here. Their C++ forms
+  go in the `#else`, or in `header=`. `__CUDA_ARCH__` is defined, and so is `__EMULATED__`.
 - `__shared__` is declared inside functions, and kernels are no templates and outside namespaces.
 - A spin-wait calls `__nanosleep`, `__threadfence` or an atomic, which is where threads take turns.
 

@@ -131,7 +131,6 @@ def command(
     from bitforbit.brain.results import format, storage
     from bitforbit.cli.brain import syntax
     from bitforbit.core import devices, pool
-    from bitforbit.report import names_only
 
     parameters, record = syntax.parameters(settings or []), record or ["spikes"]
     if len(record) > 1 and {"spikes", "counts"} & set(record):
@@ -157,7 +156,9 @@ def command(
         traced = parse.any_of(traces) if traces else None
         written = {"--poisson": poisson, "--silence": silence, "--traces": traces}
         written["--record"] = None if isinstance(recorded, str) else record
-        notes = {option: names_only("  ".join(texts)) for option, texts in written.items() if texts}
+        notes = {
+            option: "  ".join(map(_without_folders, texts)) for option, texts in written.items() if texts
+        }
         notes |= file_notes(reader.paths)
 
         progress("Preparing, and compiling on first use", 0, 0)
@@ -196,6 +197,13 @@ def file_notes(paths: Sequence[Path]) -> dict[str, str]:
     for path in dict.fromkeys(paths):
         hashes.setdefault(path.name, []).append(sha256_of(path))
     return {name: f"SHA-256 {', '.join(found)}" for name, found in hashes.items()}
+
+
+def _without_folders(text: str) -> str:
+    """An option's value, with each absolute path cut down to its file's name."""
+    from bitforbit.report import names_only
+
+    return "@".join(map(names_only, text.split("@")))
 
 
 def _annotations(names: Sequence[str], columns: list[str]) -> list[str]:
