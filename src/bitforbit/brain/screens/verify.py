@@ -22,11 +22,12 @@ def verify(folder: Path) -> None:
     if (folder / storage.RECORDS).stat().st_size != screen._records.count * screen._records.dtype.itemsize:
         raise manifest.damaged(folder, f"{storage.RECORDS} goes on after its last condition")
     listed = storage.FORMAT.read(folder).files
-    if not any((folder / name).exists() for name in storage.DERIVED):
-        return
+    missing = [name for name in storage.DERIVED if not (folder / name).is_file()]
+    if len(missing) == len(storage.DERIVED):
+        return  # `Screen.save` was never called.
+    if missing:
+        raise manifest.damaged(folder, f"{missing[0]} is missing")
     for name in storage.DERIVED:
-        if not (folder / name).is_file():
-            raise manifest.damaged(folder, f"{name} is missing")
         try:
             agrees = name in listed or _CHECKS[name](screen, folder / name)
         except (OSError, *manifest.MALFORMED):
