@@ -69,6 +69,7 @@ def test_the_real_car_gives_what_python_gives_and_says_its_direction(bitforbit, 
     assert "offset" not in printed
 
 
+@pytest.mark.slow
 def test_an_unconverged_result_is_saved_with_warnings_and_status_1(bitforbit, monkeypatch):
     floor, calibrate = scenes.planted(20_000, at_rest=True, world="floor"), rig.calibrate
     np.save("a.npy", floor.source.points)

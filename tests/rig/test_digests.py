@@ -35,12 +35,17 @@ GOLDEN = {
 }
 
 
+# Float64 points compile a second time, and the corridor's search is long for the reference.
+SLOW = ("moving, in float64", "a corridor")
+CASES = [pytest.param(case, marks=[pytest.mark.slow] if case in SLOW else []) for case in GOLDEN]
+
+
 def digest(*given, **options):
     return rig.calibrate(*given, **options).digest
 
 
 @pytest.mark.parametrize(("device", "context"), DEVICES)
-@pytest.mark.parametrize("case", GOLDEN)
+@pytest.mark.parametrize("case", CASES)
 def test_golden_digests(case, device, context):
     scene, guess, golden = GOLDEN[case]
     with context():
@@ -81,11 +86,13 @@ def untidy():
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3, 7, 16])
+@pytest.mark.slow
 def test_any_thread_count_gives_the_references_bits(untidy, threads):
     assert digest(*untidy[0], "cpu", threads) == untidy[1]
 
 
 @pytest.mark.parametrize(("device", "context"), DEVICES[1:])
+@pytest.mark.slow
 def test_the_size_of_a_launch_changes_nothing(untidy, monkeypatch, device, context):
     def spans(gpu, count, factor=1):
         return [(first, min(count, first + 4096)) for first in range(0, count, 4096)]
@@ -97,6 +104,7 @@ def test_the_size_of_a_launch_changes_nothing(untidy, monkeypatch, device, conte
         assert digest(*untidy[0], device) == untidy[1]
 
 
+@pytest.mark.slow
 def test_callers_on_several_threads_and_after_a_fork(untidy):
     with ThreadPoolExecutor(3) as callers:
         assert set(callers.map(lambda _: digest(*untidy[0], "cpu", 2), range(6))) == {untidy[1]}
@@ -150,7 +158,8 @@ def test_the_linearization_has_the_references_bits(count, device, context):
         assert getattr(found, name).tobytes() == getattr(expected, name).tobytes()
 
 
-@pytest.mark.parametrize("capability", [90, *(pytest.param(sm, marks=pytest.mark.slow) for sm in (75, 89))])
+@pytest.mark.parametrize("capability", [75, 89, 90])
+@pytest.mark.slow
 def test_the_kernels_compile(capability):
     pytest.importorskip("cuda.core")
     assert nvrtc.cubin(cuda_source.source(), capability)[:4] == b"\x7fELF"

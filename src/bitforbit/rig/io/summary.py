@@ -6,6 +6,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from bitforbit.core.delimited import MAX_TITLE_ROWS
 from bitforbit.core.errors import Error
 from bitforbit.core.progress import Progress, quiet
 from bitforbit.rig.io import array_files, extrinsics, file_types, rosbag, text
@@ -85,7 +86,7 @@ def _kind(path: Path) -> str:
         return "cloud"
     if file_types.inner_suffix(path) in (".json", ".yaml", ".yml"):
         return "transform"
-    lines = list(itertools.islice(text.lines_of(path), 2 * text.MAX_TITLE_ROWS))
+    lines = list(itertools.islice(text.lines_of(path), 2 * MAX_TITLE_ROWS))
     long = [line for line in lines if len(text.NUMBER.findall(line.replace(", ", " "))) > 4]
     labelled = all(":" in line and line.lstrip(" (")[:1].isalpha() for line in long)
     return "transform" if len(long) < 2 or labelled else "trajectory"
