@@ -43,8 +43,8 @@ def test_rates_are_read_as_people_save_them(reader, file, text):
 
 def test_rows_with_the_same_times_make_one_stimulus(reader, file):
     stimuli = reader.rates(file(f"id,hz,start_ms,stop_ms\n{A},1,0.3,5\n{A},2,5,\n{B},3,0.3,5\n{B},4,,0.3\n"))
-    found = [(each.ids.tolist(), each.hz.tolist(), each.start_ms, each.stop_ms) for each in stimuli]
-    assert found == [([B], [4], 0, 0.3), ([A, B], [1, 3], 0.3, 5), ([A], [2], 5, None)]
+    fields = [(s.ids.tolist(), s.hz.tolist(), s.start_ms, s.stop_ms) for s in stimuli]
+    assert fields == [([B], [4], 0, 0.3), ([A, B], [1, 3], 0.3, 5), ([A], [2], 5, None)]
 
 
 @pytest.mark.parametrize(

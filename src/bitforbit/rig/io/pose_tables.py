@@ -21,7 +21,7 @@ class Poses(NamedTuple):
     times: np.ndarray
     poses: np.ndarray
     where: Callable[[int], str]
-    found: Info
+    info: Info
 
 
 def from_text(path: Path, options: TrajectoryOptions) -> Poses:

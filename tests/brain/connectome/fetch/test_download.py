@@ -23,7 +23,7 @@ def get(server):
     server.files["file.bin"] = DATA
 
     def get(*expected, **options):
-        digest = download(server.address + "file.bin", FILE, [sha256(each) for each in expected], **options)
+        digest = download(server.address + "file.bin", FILE, [sha256(data) for data in expected], **options)
         assert digest == sha256(FILE.read_bytes())
         assert list(Path().iterdir()) == [FILE]
         return FILE.read_bytes()

@@ -60,10 +60,10 @@ def read(folder: Path) -> tuple[Wiring, pa.Table, str, Source, str]:
 
     The arrays are checked by CRC: without a processor's help, SHA-256 takes over a second at full size.
     """
-    found = FORMAT.read(folder)
-    manifest.verify(folder, found, ARRAYS, hashes=False)
-    manifest.verify(folder, found, [_ANNOTATIONS, _ABOUT])
-    hashes = {file: found.files[file].sha256 for file in _FILES}
+    contents = FORMAT.read(folder)
+    manifest.verify(folder, contents, ARRAYS, hashes=False)
+    manifest.verify(folder, contents, [_ANNOTATIONS, _ABOUT])
+    hashes = {file: contents.files[file].sha256 for file in _FILES}
     try:
         wiring = Wiring(*(_mapped(folder / file, dtype) for file, dtype in ARRAYS.items()))
         with (folder / _ANNOTATIONS).open("rb") as stream:
