@@ -15,7 +15,7 @@ from bitforbit.rig.backends.base import Stage, backend
 from bitforbit.rig.backends.cpu import backend as cpu
 from bitforbit.rig.backends.cpu import voxel_map
 from bitforbit.rig.backends.cuda import source as cuda_source
-from bitforbit.rig.backends.reference import Engine as Reference
+from bitforbit.rig.backends.reference import Backend as Reference
 from bitforbit.rig.solver import multistart
 from bitforbit.rig.solver.gauss_newton import Estimate, GaussNewton
 from bitforbit.rig.solver.problem import make_problem
@@ -126,7 +126,7 @@ def test_every_level_of_the_map_gives_the_references_planes(monkeypatch, scatter
     problem = make_problem(np.concatenate([source.points, extra]), target.points[:3000], None, 0.5)
     tables, allocate = [], voxel_map._allocate
     monkeypatch.setattr(voxel_map, "_allocate", lambda *given: tables.append(given[-1]) or allocate(*given))
-    engines = cpu.Engine(problem, threads), Reference(problem)
+    engines = cpu.Backend(problem, threads), Reference(problem)
     for stage in (multistart.finest_stage(0.25), *(Stage(level, level, 0.1, 0.25) for level in (1, 2, 3))):
         for engine in engines:
             (solver := GaussNewton(engine, 0.25)).begin(stage, None)

@@ -159,7 +159,7 @@ def test_our_census_notices_points_that_go_up_again_and_rows_that_come_down(scen
         from bitforbit.core import cuda as core
         from bitforbit.rig.backends.cuda import backend as cuda
 
-        evaluate, gpu, seen = cuda.Engine.evaluate, core.gpu(0), []
+        evaluate, gpu, seen = cuda.Backend.evaluate, core.gpu(0), []
 
         def wasteful(self, *arguments):
             if self not in seen:  # Once is enough.
@@ -169,7 +169,7 @@ def test_our_census_notices_points_that_go_up_again_and_rows_that_come_down(scen
                 gpu.download(memory.zeros(len(scene.target), np.float32))
             return evaluate(self, *arguments)
 
-        monkeypatch.setattr(cuda.Engine, "evaluate", wasteful)
+        monkeypatch.setattr(cuda.Backend, "evaluate", wasteful)
         verdict = checks.of_ours(scene, "cuda:0", 0).checks[checks.COUNTS]
     assert verdict.status == "fail"
     assert "uploads.bytes" in verdict.summary and "downloads.bytes" in verdict.summary

@@ -4,7 +4,7 @@ import numpy as np
 
 from bitforbit.core import devices, pool
 from bitforbit.rig.backends.base import Problem, backend
-from bitforbit.rig.geometry.se3 import add, dot, turned
+from bitforbit.rig.geometry.se3 import add, dot, rotated
 from bitforbit.rig.results.calibration import Calibration, Diagnosis
 from bitforbit.rig.solver import sampling
 from bitforbit.rig.solver.gauss_newton import Estimate, GaussNewton
@@ -23,8 +23,8 @@ def _world_points(problem: Problem, of_target: bool, estimate: Estimate) -> tupl
     times = np.zeros(len(indices)) if cloud.times is None else cloud.times[indices] - motion.epoch_s
     pose, _ = motion.poses(times + estimate.offset_s)
     points = list(cloud.points[indices].T.astype(np.float64))
-    in_source = add(turned(estimate.rotation, points), estimate.translation)
-    return indices, np.array(add(turned(list(pose[3:]), in_source), list(pose[:3])))
+    in_source = add(rotated(estimate.rotation, points), estimate.translation)
+    return indices, np.array(add(rotated(list(pose[3:]), in_source), list(pose[:3])))
 
 
 def diagnose(

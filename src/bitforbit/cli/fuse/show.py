@@ -40,13 +40,13 @@ def command(
     Nothing runs, so --device cuda needs no GPU.
     """
     from bitforbit.core import devices
-    from bitforbit.fuse.torchscript.load import load_some
+    from bitforbit.fuse.torchscript.load import load_selected
 
     if device not in ("auto", "cpu", "cuda"):
         raise Error(f"No source is written for device {device!r}. Choose auto, cpu or cuda.")
     target = devices.resolve(device).kind if device == "auto" else device
     shown = []
-    for number, graph in load_some(*selection(words, ids)).items():
+    for number, graph in load_selected(*selection(words, ids)).items():
         explanation = graph.explain(device=target)
         if as_json:
             shown.append(

@@ -8,7 +8,7 @@ import psutil
 
 from bitforbit.core.arrays import Layout
 from bitforbit.core.errors import Error
-from bitforbit.fuse.torchscript.nodes import Parsed, Type, Value, error_at
+from bitforbit.fuse.torchscript.nodes import ParsedGraph, Type, Value, error_at
 from bitforbit.fuse.torchscript.ops.shape import checked
 from bitforbit.fuse.torchscript.promotion import BOOL, FLOAT, is_float
 
@@ -19,10 +19,10 @@ _BITWISE = ("aten::__and__", "aten::__or__", "aten::__xor__", "aten::bitwise_")
 _POSITIVE = {f"aten::{name}" for name in ("log", "log2", "log10", "log1p", "sqrt", "rsqrt", "batch_norm")}
 
 
-def layouts(parsed: Parsed) -> list[Any]:
+def layouts(parsed: ParsedGraph) -> list[Any]:
     """An argument for each input, with a `Layout` for each tensor."""
     inputs, masks = parsed.body.inputs, _masks(parsed)
-    exponents = {op.inputs[1] for op in parsed.body.everything() if op.operation == "aten::pow"}
+    exponents = {op.inputs[1] for op in parsed.body.walk() if op.operation == "aten::pow"}
     tensors = [tensor for value in inputs for tensor in _tensors(value.type)]
     shapes = [tensor.sizes for tensor in tensors if tensor.sizes is not None]
     # Open sizes must broadcast with those that other inputs declare.
@@ -77,9 +77,9 @@ def _tensors(kind: Type) -> list[Type]:
     return [kind] if kind.kind == "Tensor" else [tensor for part in kind.parts for tensor in _tensors(part)]
 
 
-def _masks(parsed: Parsed) -> set[Value]:
+def _masks(parsed: ParsedGraph) -> set[Value]:
     masks: set[Value] = set()
-    for statement in parsed.body.everything():
+    for statement in parsed.body.walk():
         if statement.operation.startswith(_BITWISE):
             masks.update(statement.inputs)
         elif statement.operation in _MASKS:
@@ -87,13 +87,13 @@ def _masks(parsed: Parsed) -> set[Value]:
     return masks
 
 
-def arguments(parsed: Parsed, seed: int) -> list[Any]:
+def arguments(parsed: ParsedGraph, seed: int) -> list[Any]:
     """Draw standard normal values, or positive ones where a root or a logarithm would give mostly NaN."""
     rng = np.random.default_rng(seed)
     positive = any(
         op.operation.removesuffix("_") in _POSITIVE
         or (op.operation == "aten::pow" and op.inputs[1].type.kind != "int")
-        for op in parsed.body.everything()
+        for op in parsed.body.walk()
     )
 
     def filled(example: Any) -> Any:

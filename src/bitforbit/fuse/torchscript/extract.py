@@ -12,7 +12,7 @@ from bitforbit.core.errors import Error
 from bitforbit.core.files import unreadable, user_path
 from bitforbit.core.text import encoding_of
 from bitforbit.fuse.torchscript.lexer import Scanner
-from bitforbit.fuse.torchscript.nodes import Parsed, error_at
+from bitforbit.fuse.torchscript.nodes import ParsedGraph, error_at
 from bitforbit.fuse.torchscript.parser import parse
 
 MAX_BYTES = 64 << 20  # In one file or text.
@@ -34,7 +34,7 @@ _WITH = re.compile(r"\s*+with prim::")
 _LITERALS = {quote: re.compile(rf"{quote}(?:[^{quote}\\\n]++|\\.)*+{quote}") for quote in "\"'"}
 
 
-def find(path_or_text: str | os.PathLike[str]) -> list[Parsed]:
+def find(path_or_text: str | os.PathLike[str]) -> list[ParsedGraph]:
     if not isinstance(path_or_text, str | os.PathLike):
         raise Error(
             f"A {type(path_or_text).__name__} is neither a path nor text. For a traced or scripted "
@@ -45,7 +45,7 @@ def find(path_or_text: str | os.PathLike[str]) -> list[Parsed]:
     else:
         origin = os.fspath(path_or_text)
         texts = ((str(file), _read(file)) for file in _files(user_path(origin)))
-    graphs: list[Parsed] = []
+    graphs: list[ParsedGraph] = []
     for source, text in texts:
         for graph in _graphs_in(text, source):
             if len(graphs) == MAX_GRAPHS:
@@ -105,7 +105,7 @@ def _check_size(size: int, source: str) -> None:
         )
 
 
-def _graphs_in(text: str, source: str) -> Iterator[Parsed]:
+def _graphs_in(text: str, source: str) -> Iterator[ParsedGraph]:
     """Yield a text's graphs. A log shows each after every pass, so exported ones take precedence."""
     _check_size(len(text), source)
     marks, line, counted = _MARK.finditer(text), 1, 0
@@ -126,7 +126,7 @@ def _graphs_in(text: str, source: str) -> Iterator[Parsed]:
         yield from _scan(Scanner(_PREFIX.sub("", text) if logged else text, source))
 
 
-def _scan(scanner: Scanner) -> Iterator[Parsed]:
+def _scan(scanner: Scanner) -> Iterator[ParsedGraph]:
     """Yield the graphs ahead. An optimised graph is replaced by the fusion groups printed after it."""
     while match := _LANDMARK.search(scanner.text, scanner.at):
         scanner.begin(match.end("group") if match["group"] else match.start())
@@ -137,7 +137,7 @@ def _scan(scanner: Scanner) -> Iterator[Parsed]:
             continue
         scanner.at = match.end() - len("graph(")
         graph = parse(scanner)
-        holds_groups = any(_GROUP.fullmatch(op.operation) for op in graph.body.everything())
+        holds_groups = any(_GROUP.fullmatch(op.operation) for op in graph.body.walk())
         if "Fallback" not in (match["group"] or "") and not (
             holds_groups and _WITH.match(scanner.text, scanner.at)
         ):

@@ -7,7 +7,7 @@ from typing import Any
 
 from bitforbit.core.errors import Error
 from bitforbit.fuse.torchscript import functional
-from bitforbit.fuse.torchscript.nodes import Block, Parsed, Statement, Value, error_at
+from bitforbit.fuse.torchscript.nodes import Block, ParsedGraph, Statement, Value, error_at
 from bitforbit.fuse.torchscript.ops.scalar import SCALAR
 
 MAX_STEPS = 100_000  # With loops unrolled.
@@ -20,7 +20,7 @@ class _Located(Exception):
     """Carries an error past the statements around the one that it names."""
 
 
-def walk(parsed: Parsed, arguments: Sequence[Any], call: Call) -> list[Any]:
+def walk(parsed: ParsedGraph, arguments: Sequence[Any], call: Call) -> list[Any]:
     try:
         return _Walk(call).block(parsed.body, arguments)
     except _Located as located:

@@ -12,7 +12,7 @@ from bitforbit.core.errors import Error
 from bitforbit.fuse.explain import Explanation
 from bitforbit.fuse.function import Fused
 from bitforbit.fuse.torchscript import examples, extract, interpreter, lowering, validation
-from bitforbit.fuse.torchscript.nodes import DTYPE_NAMED, Parsed, Type, Value, error_at
+from bitforbit.fuse.torchscript.nodes import DTYPE_NAMED, ParsedGraph, Type, Value, error_at
 from bitforbit.fuse.torchscript.promotion import category, exact_type, node_as
 from bitforbit.fuse.torchscript.tensors import Tensor
 from bitforbit.fuse.tracer import scalar
@@ -32,7 +32,7 @@ class ScriptGraph(Fused):
         notes: What to know about it, such as constants that became further arguments.
     """
 
-    def __init__(self, parsed: Parsed, threads: int | None = None) -> None:
+    def __init__(self, parsed: ParsedGraph, threads: int | None = None) -> None:
         self.name, self._text = f"{parsed.source}:{parsed.line}", parsed
         self.parsed, self.notes = validation.prepare(parsed)
         super().__init__(
@@ -50,7 +50,7 @@ class ScriptGraph(Fused):
         """The number of `aten::` operations and function calls in the graph."""
         return sum(
             op.operation.startswith("aten::") or op.operation == "prim::CallFunction"
-            for op in self.parsed.body.everything()
+            for op in self.parsed.body.walk()
         )
 
     def example(self, seed: int = 0) -> list[Any]:
@@ -116,7 +116,7 @@ def load_ir(path_or_text: str | os.PathLike[str], *, threads: int | None = None)
         >>> relu(np.float32([-1, 2])).tolist()
         [0.0, 2.0]
     """
-    graphs = list(load_some(path_or_text, None, threads).values())
+    graphs = list(load_selected(path_or_text, None, threads).values())
     if rounded := [
         f"{graph.parsed.source}, {note}"
         for graph in graphs
@@ -127,7 +127,7 @@ def load_ir(path_or_text: str | os.PathLike[str], *, threads: int | None = None)
     return graphs
 
 
-def load_some(
+def load_selected(
     path_or_text: str | os.PathLike[str], ids: Sequence[int] | None, threads: int | None = None
 ) -> dict[int, ScriptGraph]:
     """Load the graphs with these ids. The others must be well formed, but may hold unsupported operations."""
@@ -142,14 +142,14 @@ def leaves(value: Any) -> list[Any]:
     return [leaf for item in value for leaf in leaves(item)] if type(value) in (list, tuple) else [value]
 
 
-def mapped(function: Callable[[Any], Any], value: Any) -> Any:
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     """Apply a function to each leaf of nested lists and tuples."""
     if type(value) in (list, tuple):
-        return type(value)(mapped(function, item) for item in value)
+        return type(value)(map_leaves(function, item) for item in value)
     return function(value)
 
 
-def _run(parsed: Parsed, *arguments: Any, **named: Any) -> Any:
+def _run(parsed: ParsedGraph, *arguments: Any, **named: Any) -> Any:
     inputs = parsed.body.inputs
     if named or len(arguments) != len(inputs):
         wanted = ", ".join(map(repr, inputs))
@@ -169,7 +169,7 @@ def _run(parsed: Parsed, *arguments: Any, **named: Any) -> Any:
             ) from None
     results = interpreter.walk(parsed, operands, lowering.lower)
     outputs = results[0] if len(results) == 1 else tuple(results)
-    return mapped(lambda leaf: leaf.array if type(leaf) is Tensor else leaf, outputs)
+    return map_leaves(lambda leaf: leaf.array if type(leaf) is Tensor else leaf, outputs)
 
 
 def _operand(argument: Any, kind: Type) -> Any:

@@ -82,16 +82,16 @@ class Block:
     statements: tuple[Statement, ...]
     outputs: tuple[Value, ...]
 
-    def everything(self) -> Iterator[Statement]:
+    def walk(self) -> Iterator[Statement]:
         """Its statements, and those of the blocks inside it."""
         for statement in self.statements:
             yield statement
             for block in statement.blocks:
-                yield from block.everything()
+                yield from block.walk()
 
 
 @dataclass(frozen=True)
-class Parsed:
+class ParsedGraph:
     body: Block
     source: str
     line: int

@@ -5,7 +5,7 @@ from typing import Any
 
 from bitforbit.fuse.torchscript.lexer import Scanner
 from bitforbit.fuse.torchscript.literals import read_attribute, read_type
-from bitforbit.fuse.torchscript.nodes import Block, Parsed, Statement, Type, Value
+from bitforbit.fuse.torchscript.nodes import Block, ParsedGraph, Statement, Type, Value
 
 MAX_STATEMENTS = 10_000
 
@@ -16,11 +16,11 @@ _SCOPE = re.compile(r",\s*scope:[^\n]*")
 _BLOCK = re.compile(r"block[0-9]{1,9}\(")
 
 
-def parse(scanner: Scanner) -> Parsed:
+def parse(scanner: Scanner) -> ParsedGraph:
     """From `graph(` to the end of `return (...)`."""
     line = scanner.line
     scanner.expect("graph(")
-    return Parsed(_Parser(scanner).block("return"), scanner.source, line)
+    return ParsedGraph(_Parser(scanner).block("return"), scanner.source, line)
 
 
 class _Parser:

@@ -8,7 +8,15 @@ import numpy as np
 
 from bitforbit.core.errors import Error, nearest
 from bitforbit.fuse.torchscript import functional, lowering
-from bitforbit.fuse.torchscript.nodes import Block, Parsed, Statement, TensorLiteral, Type, Value, error_at
+from bitforbit.fuse.torchscript.nodes import (
+    Block,
+    ParsedGraph,
+    Statement,
+    TensorLiteral,
+    Type,
+    Value,
+    error_at,
+)
 from bitforbit.fuse.torchscript.promotion import DOUBLE, LONG, is_float
 
 _NUMBERS = {"int": int, "float": float, "bool": bool}
@@ -19,7 +27,7 @@ ROUNDED = "PyTorch prints only a few digits of a tensor constant"
 _INLINE = "Print `.inlined_graph` instead of `.graph`."
 
 
-def prepare(parsed: Parsed) -> tuple[Parsed, tuple[str, ...]]:
+def prepare(parsed: ParsedGraph) -> tuple[ParsedGraph, tuple[str, ...]]:
     """Return the graph in the form that is interpreted, and notes for its user."""
     checker = _Checker(parsed)
     body = checker.block(parsed.body)
@@ -41,7 +49,7 @@ def _can_be_passed(kind: Type) -> bool:
 
 
 class _Checker:
-    def __init__(self, parsed: Parsed) -> None:
+    def __init__(self, parsed: ParsedGraph) -> None:
         self._parsed = parsed
         self._constants: dict[Value, Any] = {}
         self._attributes: dict[tuple[Value, str], Value] = {}

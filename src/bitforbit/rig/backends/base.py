@@ -35,7 +35,7 @@ class Stage(NamedTuple):
         return np.array([[*rule, 6 if level == self.last else 10] for level, rule in enumerate(rules)])
 
 
-class Engine(Protocol):
+class Backend(Protocol):
     source_points: int
 
     def begin(self, stage: Stage, indices: np.ndarray | None, scored: bool = False) -> None:
@@ -52,6 +52,6 @@ class Engine(Protocol):
 
 
 def backend(device: devices.Device) -> Any:
-    """Import a device's module. It has `linearize`, and `opened`, a context that yields an `Engine`."""
+    """Import a device's module. It has `linearize`, and `opened`, a context that yields a `Backend`."""
     name = "reference" if device.kind == "reference" else f"{device.kind}.backend"
     return importlib.import_module(f"bitforbit.rig.backends.{name}")

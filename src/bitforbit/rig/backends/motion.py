@@ -10,7 +10,7 @@ from bitforbit.core.lanes import functions
 from bitforbit.rig.backends import point_to_plane
 from bitforbit.rig.backends.constants import SEGMENT, VIEW_BITS
 from bitforbit.rig.geometry import se3
-from bitforbit.rig.geometry.se3 import add, cross, dot, inverse, product, scaled, subtract, turned
+from bitforbit.rig.geometry.se3 import add, cross, dot, inverse, product, rotated, scaled, subtract
 from bitforbit.rig.geometry.trajectory import Trajectory
 
 _GAP_S, _GAP_SPACINGS = 0.5, 10
@@ -75,7 +75,7 @@ def segment_trajectory(trajectory: Trajectory, first_s: float, last_s: float) ->
     origin = poses[len(poses) // 2, :3, 3]
     attitudes, positions = se3.quaternions(poses[:, :3, :3]), (poses[:, :3, 3] - origin).T
     if (mount := trajectory.mount) is not None:
-        positions = np.array(add(positions, turned(attitudes, mount[:3, 3])))
+        positions = np.array(add(positions, rotated(attitudes, mount[:3, 3])))
         attitudes = np.array(product(attitudes, se3.quaternions(mount[:3, :3])))
     elapsed = times - times[0]
     durations = np.diff(elapsed)
@@ -96,7 +96,7 @@ def median(values: np.ndarray) -> float:
 def _log_displacements(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Return (6, n) SE(3) logarithms between poses. Unlike chords, they are linear in a steady turn."""
     rotation = _rotation_vector(first[3:], second[3:])
-    chord = turned(inverse(first[3:]), subtract(second[:3], first[:3]))
+    chord = rotated(inverse(first[3:]), subtract(second[:3], first[:3]))
     bend = cross(rotation, chord)
     translation = add(subtract(chord, scaled(bend, 0.5)), scaled(cross(rotation, bend), 1 / 12))
     return np.array([*translation, *rotation])
@@ -112,7 +112,7 @@ def steady_twist(motion: Motion, first_s: float, last_s: float, range_m: float) 
     nodes, valid = np.concatenate([segments[6:9], segments[2:6]]), segments[1] > 0
     lever = np.array([1, 1, 1, range_m, range_m, range_m])[:, None]
     if valid.sum() < 3:
-        return np.array([*turned(inverse(segments[2:6, 0]), segments[9:12, 0]), *segments[12:15, 0]])
+        return np.array([*rotated(inverse(segments[2:6, 0]), segments[9:12, 0]), *segments[12:15, 0]])
     spacing = median(segments[1][valid])
     every = max(1, min(round(_WINDOW_S / spacing), (len(valid) - 1) // 2))
 

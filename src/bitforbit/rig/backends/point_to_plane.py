@@ -12,7 +12,7 @@ from bitforbit.core import lanes
 from bitforbit.core.lanes import Expr, floor, maximum, minimum, sqrt, where
 from bitforbit.rig.backends import constants
 from bitforbit.rig.backends.constants import AXIS_BITS, CELL_BITS, MIDDLE, MOMENTS, PLANE, RESIDUAL, SEGMENT
-from bitforbit.rig.geometry.se3 import Parts, add, cross, dot, inverse, product, scaled, subtract, turned
+from bitforbit.rig.geometry.se3 import Parts, add, cross, dot, inverse, product, rotated, scaled, subtract
 
 _CELL = float(1 << CELL_BITS)
 _EDGE_ON = 0.017  # The sine of a degree.
@@ -89,11 +89,11 @@ def _robust_fit(residual: Expr, plane: Parts, scale_m: Expr) -> Expr:
 
 def _point_velocity(attitude: Parts, velocity: Parts, rate: Parts, in_source: Parts) -> Parts:
     """Return the world velocity of a point fixed to the source, along the source's axes."""
-    return add(turned(inverse(attitude), velocity), cross(rate, in_source))
+    return add(rotated(inverse(attitude), velocity), cross(rate, in_source))
 
 
 def _jacobian(normal: Parts, attitude: Parts, arm: Parts, motion: Parts) -> list[Expr]:
-    local_normal = turned(inverse(attitude), normal)
+    local_normal = rotated(inverse(attitude), normal)
     return [*local_normal, *cross(arm, local_normal), dot(local_normal, motion)]
 
 
@@ -106,7 +106,7 @@ def _to_world(segment: Parts, time: Expr, point: Parts, moving: bool) -> tuple[P
         return point, segment[2:6], segment[9:12], True
     attitude, position, covered = _pose(segment, time)
     motion = _point_velocity(attitude, segment[9:12], segment[12:15], point)
-    return add(turned(attitude, point), position), attitude, motion, covered
+    return add(rotated(attitude, point), position), attitude, motion, covered
 
 
 def _quantize(cell: Parts, point: Parts, segment: Parts, *, moving: bool = True) -> Parts:
@@ -162,7 +162,7 @@ def _linearize(mount: Parts, row: Parts) -> Parts:
     point, centre, normal, position, quaternion = row[:3], row[3:6], row[6:9], row[9:12], row[12:16]
     attitude = scaled(quaternion, 1 / sqrt(dot(quaternion, quaternion)))
     in_source = [dot(mount[at : at + 3], point) + mount[at + 3] for at in (0, 4, 8)]
-    residual = dot(normal, add(turned(attitude, in_source), subtract(position, centre)))
+    residual = dot(normal, add(rotated(attitude, in_source), subtract(position, centre)))
     motion = _point_velocity(attitude, row[17:20], row[20:23], in_source)
     return scaled([*_jacobian(normal, attitude, in_source, motion), residual], row[ROW_WEIGHT])
 

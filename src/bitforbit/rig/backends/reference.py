@@ -50,7 +50,7 @@ def _sums(factors: np.ndarray, pairs: list[tuple[int, int]]) -> np.ndarray:
     return _tree_sum(_tree_sum(np.array([padded[a] * padded[b] for a, b in pairs])))
 
 
-class Engine:
+class Backend:
     def __init__(self, problem: Problem) -> None:
         self._problem, motion = problem, problem.motion
         point = self._points(problem.source, slice(None), 0.0)
@@ -144,8 +144,8 @@ class Engine:
 
 
 @contextlib.contextmanager
-def opened(problem: Problem, device: devices.Device, threads: int) -> Iterator[Engine]:
-    yield Engine(problem)
+def opened(problem: Problem, device: devices.Device, threads: int) -> Iterator[Backend]:
+    yield Backend(problem)
 
 
 def linearize(

@@ -58,7 +58,7 @@ def inverse(q: Parts) -> list[Any]:
     return [-q[0], -q[1], -q[2], q[3]]
 
 
-def turned(q: Parts, point: Parts) -> list[Any]:
+def rotated(q: Parts, point: Parts) -> list[Any]:
     """Rotate a point by a unit quaternion."""
     twice = scaled(cross(q, point), 2.0)
     return add(add(point, scaled(twice, q[3])), cross(q, twice))

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bitforbit.rig.backends.base import Engine, Stage
+from bitforbit.rig.backends.base import Backend, Stage
 from bitforbit.rig.backends.constants import MIDDLE, REACH_CELLS
 from bitforbit.rig.backends.point_to_plane import PassParams
 from bitforbit.rig.geometry import linalg, se3
-from bitforbit.rig.geometry.se3 import add, dot, inverse, product, scaled, subtract, turned
+from bitforbit.rig.geometry.se3 import add, dot, inverse, product, rotated, scaled, subtract
 from bitforbit.rig.solver.normal_equations import SCALE_DEVIATIONS, Modes, NormalEquations
 
 MIN_MATCHES = 30
@@ -43,7 +43,7 @@ class Estimate(NamedTuple):
 
     def inverted(self) -> "Estimate":
         rotation = inverse(self.rotation)
-        return Estimate(rotation, scaled(turned(rotation, self.translation), -1.0), self.offset_s)
+        return Estimate(rotation, scaled(rotated(rotation, self.translation), -1.0), self.offset_s)
 
     def within(self, other: "Estimate", cosine: float, metres: float) -> bool:
         """Test whether `other` is near. `cosine` is that of half the largest angle allowed."""
@@ -76,7 +76,7 @@ def restore_free(estimate: Estimate, to: Estimate, equations: NormalEquations, f
 class GaussNewton:
     """Iterates on a back end. It holds the current stage, and counts the passes over the points."""
 
-    def __init__(self, engine: Engine, cell_m: float) -> None:
+    def __init__(self, engine: Backend, cell_m: float) -> None:
         self._engine, self.cell_m, self.passes, self._last_scale_m = engine, cell_m, 0, 1.0
 
     def begin(self, stage: Stage, indices: np.ndarray | None, scored: bool = False) -> None:

@@ -177,7 +177,7 @@ def of_ours(scene: scenes.Planted, device: str, seed: int) -> Diagnostic:
         result = rig.calibrate(scene.source, scene.target, scene.trajectory, scene.guess(seed=seed), on)
         return result.digest, result.iterations
 
-    engine = "bitforbit.rig.backends.cpu.backend:Engine"
+    engine = "bitforbit.rig.backends.cpu.backend:Backend"
     with audit.census({"passes": f"{engine}.evaluate", "stages": f"{engine}.begin"}) as first:
         on_cpu = run("cpu")
     passes = first.calls["passes"]
@@ -185,7 +185,7 @@ def of_ours(scene: scenes.Planted, device: str, seed: int) -> Diagnostic:
     up = inputs + _PASS_UP_BYTES * passes + _STAGE_UP_BYTES * first.calls["stages"]
     down = _PASS_DOWN_BYTES * passes + _ONCE_DOWN_BYTES
     watch: dict[str, str | audit.Watch] = {
-        "GPU passes": "bitforbit.rig.backends.cuda.backend:Engine.evaluate",
+        "GPU passes": "bitforbit.rig.backends.cuda.backend:Backend.evaluate",
         "CPU passes": f"{engine}.evaluate",
         "launches": f"{_CORE}:Kernel.__call__",
         "uploads": audit.Watch(f"{_CORE}:Gpu.copy", bytes=lambda self, to, source, nbytes: nbytes),

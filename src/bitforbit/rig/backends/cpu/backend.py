@@ -169,7 +169,7 @@ def _pass(
         tile = machine.fetch_add(queue, 0, 1)
 
 
-class Engine:
+class Backend:
     def __init__(self, problem: Problem, threads: int) -> None:
         motion = problem.motion
 
@@ -233,8 +233,8 @@ class Engine:
 
 
 @contextlib.contextmanager
-def opened(problem: Problem, device: devices.Device, threads: int) -> Iterator[Engine]:
-    yield Engine(problem, threads)
+def opened(problem: Problem, device: devices.Device, threads: int) -> Iterator[Backend]:
+    yield Backend(problem, threads)
 
 
 @kernel

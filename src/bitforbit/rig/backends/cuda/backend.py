@@ -39,7 +39,7 @@ def _address(array: cuda.Array | None) -> int:
     return 0 if array is None else array.pointer
 
 
-class Engine:
+class Backend:
     def __init__(self, problem: Problem, gpu: cuda.Gpu) -> None:
         self._problem, self._gpu, self._kernels = problem, gpu, gpu.module(source())
         self._memory = memory = cuda.Memory(gpu)
@@ -133,11 +133,11 @@ class Engine:
 
 
 @contextlib.contextmanager
-def opened(problem: Problem, device: devices.Device, threads: int) -> Iterator[Engine]:
+def opened(problem: Problem, device: devices.Device, threads: int) -> Iterator[Backend]:
     gpu = cuda.gpu(device.index)
     with gpu.current():
         try:
-            yield Engine(problem, gpu)
+            yield Backend(problem, gpu)
         finally:
             gpu.synchronize()  # After an interruption, kernels may still be using the memory.
 

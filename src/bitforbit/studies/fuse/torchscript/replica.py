@@ -14,8 +14,8 @@ from torch import fx
 
 from bitforbit.core.arrays import TORCH
 from bitforbit.fuse.torchscript.interpreter import walk
-from bitforbit.fuse.torchscript.load import leaves, mapped
-from bitforbit.fuse.torchscript.nodes import DTYPE_NUMBERED, Parsed
+from bitforbit.fuse.torchscript.load import leaves, map_leaves
+from bitforbit.fuse.torchscript.nodes import DTYPE_NUMBERED, ParsedGraph
 
 _MADE_ON_THE_HOST = ("prim::NumToTensor", "aten::tensor", "aten::as_tensor")
 _FORMATS = torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d
@@ -38,10 +38,10 @@ class Replica(NamedTuple):
     constants: list[torch.Tensor]
 
 
-def replicate(parsed: Parsed, arguments: Sequence[Any], device: str) -> Replica:
+def replicate(parsed: ParsedGraph, arguments: Sequence[Any], device: str) -> Replica:
     """Runs the graph once in eager PyTorch, and records the operations on tensors."""
     recorder = _Recorder(device)
-    inputs = mapped(lambda item: recorder.add_input(item) if torch.is_tensor(item) else item, arguments)
+    inputs = map_leaves(lambda item: recorder.add_input(item) if torch.is_tensor(item) else item, arguments)
     results = leaves(walk(parsed, inputs, recorder.call))
     recorder.graph.output(tuple(item for item in results if isinstance(item, fx.Node)))
     module = fx.GraphModule(torch.nn.Module(), recorder.graph)

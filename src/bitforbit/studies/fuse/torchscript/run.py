@@ -14,7 +14,7 @@ from bitforbit.core import devices, pool
 from bitforbit.core.arrays import CUPY, NUMPY, TORCH, library_of
 from bitforbit.core.errors import Error, to_install, whole_number
 from bitforbit.core.progress import Progress, quiet
-from bitforbit.fuse.torchscript.load import ScriptGraph, leaves, load_some, mapped
+from bitforbit.fuse.torchscript.load import ScriptGraph, leaves, load_selected, map_leaves
 from bitforbit.studies.fuse.torchscript.checks import Checker
 from bitforbit.studies.fuse.torchscript.results import BASELINES, Benchmark, Group, Run
 from bitforbit.studies.fuse.torchscript.speed import Call, Timer
@@ -42,7 +42,7 @@ def benchmark(
     if chosen.kind == "reference":
         raise Error("The reference is too slow to time. Choose auto, cpu, cuda or cuda:N.")
     seed, cores = whole_number(seed, "The seed", 0), pool.thread_count(threads)
-    graphs = load_some(path_or_text, ids, cores)
+    graphs = load_selected(path_or_text, ids, cores)
     progress("Loading compilers", 0, 0)
     problem = _torch_problem(chosen) if names else "no baseline was asked for"
     library = TORCH if not problem else NUMPY if chosen.kind == "cpu" else CUPY
@@ -98,7 +98,7 @@ class _Comparison:
         self._graph, self._seed, self._timer = graph, seed, timer
         self._host: list[Any] = []
         self._shared: list[Any] = []
-        statements = graph.parsed.body.everything()
+        statements = graph.parsed.body.walk()
         self._writes = any(node.operation.endswith(("_", "::CallFunction")) for node in statements)
         self._calls: dict[str, Call] = {}
         self._facts: dict[str, dict[str, Any]] = {}
@@ -114,7 +114,7 @@ class _Comparison:
             memory = NUMPY.view(value, flat, 0).copy() if value.size else np.zeros(1, value.dtype)
             return library.view(library.upload(memory, device), layout, 0)
 
-        return mapped(upload, self._host)
+        return map_leaves(upload, self._host)
 
     def _fresh(self) -> list[Any]:
         return self._uploaded(self._timer.library, self._timer.device) if self._writes else self._shared

@@ -40,7 +40,7 @@ class Lineariser:
         def prepare(part: slice) -> None:
             point, centre, normal, pose = (list(array[part].T) for array in rows[:4])
             weighted = se3.scaled(normal, rows.sqrt_weights[part])
-            local = se3.turned(se3.inverse(pose[3:]), weighted)
+            local = se3.rotated(se3.inverse(pose[3:]), weighted)
             for axis, factor in enumerate(local):
                 self._terms[4 * axis : 4 * axis + 4, part] = [*se3.scaled(point, factor), factor]
             self._terms[12, part] = se3.dot(weighted, se3.subtract(pose[:3], centre))

@@ -52,7 +52,7 @@ class Path:
 
 def in_world(poses: np.ndarray, points: np.ndarray) -> np.ndarray:
     """Points (3, n) in the world frame, each by its pose (7, n)."""
-    return se3.turned(list(poses[3:]), list(points)) + poses[:3]
+    return se3.rotated(list(poses[3:]), list(points)) + poses[:3]
 
 
 def _planes(points: np.ndarray, voxel_m: float) -> tuple[np.ndarray, np.ndarray]:
