@@ -11,10 +11,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from package.released.samples import unpacked
 from support.rig_files import pcd
 
 from bitforbit import Error, brain
-from bitforbit.cli import saving
+from bitforbit.cli import demo, saving
 from bitforbit.cli.main import main
 from bitforbit.core import files, folders, manifest
 
@@ -130,7 +131,7 @@ COMMANDS = {
     "demo": "demo --device cpu",
     "audit": "audit HOME/check.py",
     "calibrate": "rig calibrate HOME/a.pcd HOME/a.pcd --device cpu",
-    "study": "study softmax --part none --device cpu",
+    "study": "study softmax --part none --merge HOME/study",
 }
 
 
@@ -141,6 +142,7 @@ def home(tmp_path_factory):
     (home / "ids.txt").write_text("\n".join(map(str, cns.ids[:50])))
     (home / "sugar.toml").write_text(EXPERIMENT.replace("HOME", str(home)))
     (home / "check.py").write_text(AUDIT)
+    unpacked("study-1", home / "study")
     walls = np.random.default_rng(0).uniform(0, 5, (3, 3000, 3)) * (1 - np.eye(3))[:, None]
     pcd(home / "a.pcd", (walls.reshape(-1, 3) - 2).astype(np.float32))
     brain.screen(home / "sugar.toml", home / "screen", device="cpu")
@@ -160,6 +162,8 @@ def test_every_command_saves_elsewhere_and_its_report_has_names_only(name, home,
         flush(path)
 
     monkeypatch.setattr(files, "_flush", full_disk)
+    for constant, value in {"NEURONS": 2000, "EDGES": 100_000, "DURATION_MS": 40, "CHECKED_MS": 20}.items():
+        monkeypatch.setattr(demo, constant, value)
     status = main([*(word.replace("HOME", str(home)) for word in COMMANDS[name].split()), "--out", str(out)])
     errors = capsys.readouterr().err
     assert status in (1, 2) and "No space left" in errors, errors

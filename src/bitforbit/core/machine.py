@@ -9,6 +9,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from bitforbit.core.lanes.llvm import call
+from bitforbit.core.lanes.vectors import address
 
 # `platform.machine()` names the computer, which differs from the process where x64 Python is emulated on Arm.
 _X86 = binding.get_process_triple().startswith("x86_64")
@@ -17,12 +18,6 @@ _I32, _I64, _VOID = ir.IntType(32), ir.IntType(64), ir.VoidType()
 
 # MXCSR with every exception masked, or an empty FPCR: round to nearest, and keep subnormals.
 DEFAULT_FLOAT_MODE = 0x1F80 if _X86 else 0
-
-
-def address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-    """Emit the address of an element, for an intrinsic that takes a flat array and an index first."""
-    array = context.make_array(signature.args[0])(context, builder, values[0])
-    return builder.gep(array.data, [context.cast(builder, values[1], signature.args[1], types.intp)])
 
 
 @intrinsic

@@ -12,13 +12,18 @@ from numba.np.numpy_support import as_dtype, from_dtype
 
 from bitforbit.core.lanes import llvm
 from bitforbit.core.lanes.expression import Program
-from bitforbit.core.machine import address
 
 _FEATURES = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
 
 # Two registers or more, so that one chain of dependent operations runs while another waits.
 WIDTH = 32 if "+avx512f" in _FEATURES else 16
 _HALF = WIDTH // 2
+
+
+def address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    """Emit the address of an element, for an intrinsic that takes a flat array and an index first."""
+    array = context.make_array(signature.args[0])(context, builder, values[0])
+    return builder.gep(array.data, [context.cast(builder, values[1], signature.args[1], types.intp)])
 
 
 class _Vector(types.Type):
