@@ -122,7 +122,7 @@ candidates = {"wrong": wrong}
 """
 COMMANDS = {
     "import": "brain import HOME/cns",
-    "run": "brain run HOME/cns --poisson @HOME/ids.txt:100 --duration-ms 20 --device cpu",
+    "run": "brain run HOME/cns --poisson HOME/ids.txt@100 --duration-ms 20 --device cpu",
     "experiment": "brain experiment HOME/sugar.toml --device cpu",
     "screen": "brain screen HOME/sugar.toml --device cpu",
     "condition": "brain condition HOME/screen 0 --device cpu",
