@@ -1,6 +1,8 @@
 """The rules of the package's layout, read from its source."""
 
 import ast
+import functools
+import graphlib
 import subprocess
 import sys
 from importlib.util import resolve_name
@@ -18,14 +20,26 @@ LEVELS = {
     "studies": 3,
     "cli": 4,
 }
+# Within a package, a folder or module may import those of an earlier layer. `|` parts those of one layer.
+LAYERS = {
+    "brain": "connectome | stimuli | models < request < reference < engine < results < _simulate "
+    "< _replay | closed_loop | shiu | vision | experiments | golden < screens",
+    "audit": "data | gpu < candidate | tracing | machine_code < settings | results | profiler < worker "
+    "< harness < checks < session < api < files",
+    "rig": "geometry < io | backends | results < solver < _calibrate | _diagnose | _linearize < golden",
+    "fuse": "ir < plan | reference < codegen | tracer < runtime < explain < function < torchscript < golden",
+}
 HEAVY = {"numba", "llvmlite", "cupy", "cuda", "torch", "pandas", "pyarrow", "matplotlib"}
 
 
+@functools.cache
 def modules():
     """(package, dotted name of the folder, path, syntax tree) of each module below the top."""
+    found = []
     for path in sorted(SOURCE.glob("*/**/*.py")):
         parts = path.relative_to(SOURCE).parts
-        yield parts[0], ".".join(["bitforbit", *parts[:-1]]), path, ast.parse(path.read_bytes())
+        found.append((parts[0], ".".join(["bitforbit", *parts[:-1]]), path, ast.parse(path.read_bytes())))
+    return found
 
 
 def imported(tree, folder):
@@ -59,6 +73,12 @@ def prints(tree, folder):
 
 
 def public_names(init):
+    if (stub := init.with_suffix(".pyi")).exists():  # The package imports them lazily.
+        return {
+            alias.name
+            for node in ast.walk(ast.parse(stub.read_bytes()))
+            for alias in getattr(node, "names", ())
+        }
     for node in ast.parse(init.read_bytes()).body:
         if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "__all__":
             return set(ast.literal_eval(node.value))
@@ -87,6 +107,50 @@ def test_imports_run_one_way():
 )
 def test_a_wrong_import_is_found_however_it_is_written(folder, source, expected):
     assert wrong_way(ast.parse(source), folder) == expected
+
+
+@functools.cache
+def imports_by_module():
+    """What each module imports.
+
+    One kind of import is left out: a result's methods load its report and its storage late, from its own
+    folder, and those import the result in turn.
+    """
+    found = {}
+    for _, folder, path, _ in modules():
+        tree = ast.parse(path.read_bytes())
+        classes = [node for node in tree.body if isinstance(node, ast.ClassDef)]
+        late = {name for node in classes for name in imported(node, folder)}
+        tree.body = [node for node in tree.body if node not in classes]
+        allowed = tuple(f"{folder}.{module}" for module in ("storage", "report", "plots"))
+        found[path] = {*imported(tree, folder), *(name for name in late if not name.startswith(allowed))}
+    return found
+
+
+def imports_among_children(package):
+    """For each module or folder directly in a package, which of the others it imports."""
+    prefix, root = f"bitforbit.{package}.", SOURCE.joinpath(*package.split("."))
+    graph = {}
+    for path, names in imports_by_module().items():
+        if path.is_relative_to(root) and path != root / "__init__.py":
+            child = path.relative_to(root).parts[0].removesuffix(".py")
+            used = {name.removeprefix(prefix).split(".")[0] for name in names if name.startswith(prefix)}
+            graph.setdefault(child, set()).update(used - {child})
+    return {child: used & graph.keys() for child, used in graph.items()}
+
+
+@pytest.mark.parametrize("package", LAYERS)
+def test_folders_import_only_the_layers_below_them(package):
+    layers = enumerate(LAYERS[package].split("<"))
+    level = {name.strip(): number for number, layer in layers for name in layer.split("|")}
+    graph = imports_among_children(package)
+    assert graph.keys() == level.keys()
+    assert [(a, b) for a, others in graph.items() for b in others if level[b] >= level[a]] == []
+
+
+@pytest.mark.parametrize("package", sorted({folder.partition(".")[2] for _, folder, *_ in modules()}))
+def test_no_package_has_an_import_cycle(package):
+    graphlib.TopologicalSorter(imports_among_children(package)).prepare()
 
 
 def test_only_the_command_line_prints():
