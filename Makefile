@@ -36,7 +36,7 @@ FOR_BRIAN2 := $(BRIAN2_VENV)/.installed
 endif
 export BITFORBIT_BRIAN2_PYTHON
 
-.PHONY: demo bench test test-slow test-install test-arm proof lint format docs
+.PHONY: demo bench test test-slow test-install test-arm promises proof lint format docs
 
 demo: $(FOR_USE)
 	$(BIN)/python -m bitforbit demo $(ARGS)
@@ -69,6 +69,9 @@ test-arm: $(FOR_WORK)
 
 docs: $(FOR_WORK)
 	$(BIN)/python -m mkdocs build --strict --site-dir build/site
+
+promises: $(FOR_TEST)
+	PYTHONPATH=tools $(BIN)/python tests/package/released/interface.py
 
 proof: $(FOR_WORK)
 	PYTHONPATH=tests $(BIN)/python tools/proof.py $(ARGS)

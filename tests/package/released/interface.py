@@ -1,41 +1,30 @@
-"""The public names, arguments and flags. After adding some: python tests/package/released/interface.py"""
+"""The names, arguments and flags that the manual shows. `make promises` records new ones."""
 
-import dataclasses
-import importlib
 import inspect
 import json
 from pathlib import Path
 
+import public_api
 import typer
 
 from bitforbit.cli.main import app
 
 RECORD = Path(__file__).with_suffix(".json")
-PACKAGES = ("", ".audit", ".brain", ".brain.shiu", ".fuse", ".rig", ".softmax")
 _PLAIN = (type(None), bool, int, float, str)
-_SPECIAL = ("__call__", "__enter__", "__getitem__", "__iter__", "__len__")
 
 
 def parameters(function):
     """As Python writes them, without annotations, and with `...` for a default that is no plain value."""
     found = []
     for each in inspect.signature(function).parameters.values():
+        if each.name.startswith("_"):
+            continue
         if each.kind is each.KEYWORD_ONLY and not any(word.startswith("*") for word in found):
             found.append("*")
         stars = {each.VAR_POSITIONAL: "*", each.VAR_KEYWORD: "**"}.get(each.kind, "")
         default = repr(each.default) if type(each.default) in _PLAIN else "..."
         found.append(stars + each.name + ("" if each.default is each.empty else f"={default}"))
     return found
-
-
-def _members(name, kind):
-    fields = [each.name for each in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
-    own = [each for base in kind.__mro__ if base.__module__.startswith("bitforbit") for each in vars(base)]
-    for member in (*fields, *own):
-        if not member.startswith("_") or member in _SPECIAL:
-            value = getattr(kind, member, None)
-            is_method = member not in fields and (inspect.isfunction(value) or inspect.ismethod(value))
-            yield f"{name}.{member}", parameters(value) if is_method else []
 
 
 def _commands(name, command):
@@ -54,13 +43,13 @@ def _commands(name, command):
 
 def current():
     found = dict(_commands("bitforbit", typer.main.get_command(app)))
-    for package in PACKAGES:
-        module = importlib.import_module(f"bitforbit{package}")
-        for name in module.__all__:
-            value, full = getattr(module, name), f"{module.__name__}.{name}"
-            is_error = inspect.isclass(value) and issubclass(value, Exception)
-            found[full] = parameters(value) if callable(value) and not is_error else []
-            found |= dict(_members(full, value)) if inspect.isclass(value) else {}
+    for name, value in public_api.objects():
+        if inspect.isclass(value):
+            found[name] = parameters(value) if public_api.is_constructed(value) else []
+            for member, routine in public_api.members(value).items():
+                found[f"{name}.{member}"] = parameters(routine) if callable(routine) else []
+        else:
+            found[name] = parameters(value) if callable(value) else []
     return found
 
 

@@ -9,7 +9,7 @@ def test_nothing_released_is_broken():
 
 
 def test_whatever_is_new_is_recorded():
-    assert interface.current() == interface.recorded(), "run tests/package/released/interface.py"
+    assert interface.current() == interface.recorded(), "run `make promises`"
 
 
 def released(x, y=1, *, z=None): ...

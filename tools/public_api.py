@@ -1,0 +1,71 @@
+"""The public API, as the reference, the record of promises and the test of docstrings all see it."""
+
+import dataclasses
+import importlib
+import inspect
+
+# The pages of the reference. A module shows its `__all__`, or the names given here.
+PAGES = {
+    "brain": {"bitforbit.brain": None},
+    "shiu": {"bitforbit.brain.shiu": None},
+    "audit": {
+        "bitforbit.audit": None,
+        "bitforbit.audit.tracing": ["tracing"],
+        "bitforbit.audit.machine_code": ["collecting", "loads_and_stores"],
+    },
+    "fuse": {"bitforbit.fuse": None},
+    "softmax": {"bitforbit.softmax": None},
+    "rig": {"bitforbit.rig": None},
+    "workloads": {
+        "bitforbit.studies.rig.scenes": None,
+        "bitforbit.studies.fuse.programs.isoneutral": None,
+        "bitforbit.studies.fuse.programs.seawater": None,
+        "bitforbit.studies.fuse.programs.shallow_water": None,
+    },
+    "errors": {"bitforbit": None},
+}
+# Members that other modules of the package use, and users do not.
+INTERNAL = {
+    "Connectome": "derived why_not_simulable",
+    "Experiment": "config setup",
+    "Fused": "__init__",
+    "Layout": "ghost nbytes order span",
+    "Parameters": "delay_steps exact_step of refractory_steps steps time_ms",
+    "Poisson": "table",
+    "Request": "check checked span stimulus_stop with_stimulus",
+    "Screen": "design",
+}
+SPECIAL = ("__call__", "__enter__", "__getitem__", "__iter__", "__len__")
+
+
+def objects(page=None):
+    """(dotted name, object) of each function, class and constant."""
+    for modules in [PAGES[page]] if page else PAGES.values():
+        for path, names in modules.items():
+            module = importlib.import_module(path)
+            yield from ((f"{path}.{name}", getattr(module, name)) for name in names or module.__all__)
+
+
+def is_internal(cls, member):
+    return member in INTERNAL.get(cls.__name__, "").split()
+
+
+def is_constructed(cls):
+    """Whether users call the class. Results have `Attributes` and no `Args`."""
+    return "Args:" in (cls.__doc__ or "") and not is_internal(cls, "__init__")
+
+
+def members(cls):
+    """By name: each method or property, and None for each plain attribute."""
+    fields = [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
+    found = {
+        name: getattr(cls, name) if inspect.isroutine(value) or isinstance(value, property) else None
+        for base in reversed(cls.__mro__)
+        if base.__module__.startswith("bitforbit")
+        for name, value in vars(base).items()
+    }
+    return {
+        name: value
+        for name, value in (found | dict.fromkeys([*fields, *getattr(cls, "_fields", ())])).items()
+        if (not name.startswith("_") or name in SPECIAL) and not is_internal(cls, name)
+    }
