@@ -58,6 +58,14 @@ def loads_and_stores(binary: bytes | Path, capability: int | None = None) -> dic
 
     Raises:
         Error: If cuobjdump or nvdisasm is missing, or the file has no machine code for that capability.
+
+    Examples:
+        >>> from cuda.core import Program, ProgramOptions
+        >>> from bitforbit.audit.machine_code import loads_and_stores
+        >>> source = 'extern "C" __global__ void copy(float* a, float* b) { *a = *b; }'
+        >>> cubin = Program(source, "c++", ProgramOptions(arch="sm_90")).compile("cubin").code
+        >>> loads_and_stores(bytes(cubin))["copy"]["global loads"]
+        1
     """
     kernels = sorted(sass.kernels(_listing(binary)), key=lambda kernel: kernel[:2])
     if not kernels:

@@ -20,7 +20,7 @@ from bitforbit.core.errors import Error
 class Layout(NamedTuple):
     """How an array lies in memory.
 
-    Args:
+    Attributes:
         dtype: The type of an element.
         shape: The length of each axis.
         strides: The step along each axis, in bytes.

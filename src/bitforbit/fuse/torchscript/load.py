@@ -94,8 +94,9 @@ class ScriptGraph(Fused):
 
 
 def load_ir(path_or_text: str | os.PathLike[str], *, threads: int | None = None) -> list[ScriptGraph]:
-    """Read TorchScript's printed graphs as fused functions. It needs no PyTorch, and executes none of the
-    text.
+    """Read TorchScript's printed graphs as fused functions.
+
+    It needs no PyTorch, and executes none of the text.
 
     Args:
         path_or_text: `str(function.graph)` itself, or a file or folder of graphs: `.ir` files, JIT logs,
