@@ -38,9 +38,7 @@ def parse(words):
 
 
 def shell(line):
-    line = line.replace("[CONNECTOME]", "").replace(
-        "sugar 218", "sugar 18"
-    )  # The synthetic brain has fewer cells.
+    line = line.replace("[CONNECTOME]", "")
     words = shlex.split(line, comments=True)
     if words[0] == "bitforbit" and LONG.match(line):
         parse(words[1:])
@@ -52,7 +50,7 @@ def shell(line):
         subprocess.run([sys.executable, *words[1:]], cwd=ROOT, check=True)
     elif words[:2] == ["pip", "install"]:
         project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-        assert set(re.search(r"\[(.*)\]", words[2])[1].split(",")) <= project["optional-dependencies"].keys()
+        assert set(re.findall(r"\w+", words[2].partition("[")[2])) <= project["optional-dependencies"].keys()
     else:
         assert "pytest" in words and (ROOT / next(w for w in words if w.endswith(".py"))).exists()
 
@@ -117,7 +115,9 @@ def test_every_link_leads_somewhere(page):
     prose = re.sub("`[^`]*`", "code", PAGES[page].read_text("utf-8"))
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
         path = PAGES[page].parent / file if file else PAGES[page]
-        assert path.exists(), file
+        assert path.exists() or re.search(r"reference/(api/\w+|commands)\.md", str(path.resolve())), (
+            file
+        )  # generated
         headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.MULTILINE) if anchor else []
         assert not anchor or anchor in [
             re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings
