@@ -1,12 +1,15 @@
 import importlib
+import os
 
 import pytest
 from fuse.conftest import ROUGH_RECIPROCAL
 from support import emulation
 
 from bitforbit.brain import golden
+from bitforbit.cli import doctor
 
 
+@pytest.mark.slow
 def test_the_doctor_finds_every_device_right(bitforbit):
     result = bitforbit("doctor --json")
     assert (result.status, result.json["passed"]) == (0, True)
@@ -23,9 +26,20 @@ def test_the_doctor_finds_every_device_right(bitforbit):
     ],
 )
 def test_the_doctor_fails_on_a_faulty_device(bitforbit, monkeypatch, check, shown):
+    monkeypatch.setattr(doctor, "ENGINES", ["brain"])
     monkeypatch.setattr(golden, "check", check)
     result = bitforbit("doctor")
     assert result.status == 1 and shown in result.out
+
+
+@pytest.mark.skipif(os.name != "posix", reason="this needs POSIX permissions")
+def test_the_doctor_says_why_the_cache_is_not_used(bitforbit, monkeypatch, tmp_path):
+    monkeypatch.setattr(doctor, "ENGINES", ["brain"])
+    monkeypatch.setattr(golden, "check", lambda device: {"flush": True})
+    monkeypatch.setenv("BITFORBIT_CACHE", str(tmp_path))
+    tmp_path.chmod(0o777)
+    result = bitforbit("doctor")
+    assert result.status == 0 and "all 1 right" in result.out and f"can write to {tmp_path}" in result.out
 
 
 @pytest.mark.slow
