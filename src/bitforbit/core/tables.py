@@ -179,6 +179,12 @@ def header_by_names(path: Path, is_known: Callable[[str], bool], remedy: str, li
         fills_header = len(rest) + 1 == len(names) and all(rest[:1])
         if first.isdecimal() and (fills_header or len(first) > 4):  # A year alone is a title.
             raise Error(f"{path}, row {above}: data stands above the header in row {row}. Move it down.")
+    # R's write.table numbers the rows, in quotes, and gives that column no name.
+    below = [(line, split(line, separator)) for line in lines[row:] if line.strip()]
+    if below and all(
+        line[0] == '"' and v[0].isdecimal() and len(v) == len(names) + 1 and v[-1] for line, v in below
+    ):
+        names = ["", *names]
     return row, separator, names
 
 

@@ -79,6 +79,12 @@ def edges_of(cns):
             },
             [[11, 12, 9]],
         ),
+        ({"worm": "Neuron 1,Neuron 2,Type,Nbr\nA,B,S,2\nB,A,R,2\nA,B,Sp,1\nB,A,Rp,1\n"}, [["A", "B", 3]]),
+        ({"edges": "from,to,weight,type,etype 1,2,3,aa, 2,1,4,aa,gap 1,1,5,neuropeptide,"}, [[1, 2, 3]]),
+        ({"edges": "pre,post,weight,dataset 1,2,3,L1 1,2,4,L1"}, [[1, 2, 7]]),
+        ({"edges": '"pre" "post" "weight"\n"1" 7 8 3\n"4" 8 7 2\n'}, [[7, 8, 3], [8, 7, 2]]),
+        ({"matrix": ",X10,X20 10,0,5 20,2,0"}, [[10, 20, 5], [20, 10, 2]]),
+        ({"matrix": ",Ser.h1,MN Ser-h1,0,5 MN,2,0"}, [["MN", "Ser-h1", 2], ["Ser-h1", "MN", 5]]),
         ({"edges": "pre,post,weight 1,2,5 2,3,1", "stimulus": "id,hz 1,10"}, [[1, 2, 5], [2, 3, 1]]),
         (
             {"neurons": "id,name,sign 7,AVAL,1 9,DA1,1", "edges": "pre,post,weight DA1,AVAL,2"},
@@ -125,6 +131,8 @@ def test_each_synapse_counts_once(write, tables, expected):
             "total-connections.csv",
             50,
         ),
+        ({"neurons": TWO, "edges": "pre,post,weight,Dataset 1,2,3,L1 1,2,4,adult"}, "values of Dataset", 7),
+        ({"neurons": TWO, "edges": "pre,post,weight,type 1,2,3,Receive"}, "without the sent ones", 3),
         ({"neurons": TWO, "edges": "pre,post,weight,sign 1,2,40,1"}, "row 2: sign is '1', but", 40),
         (
             {"neurons": TWO, "edges": "pre,post,weight,syn_count 1,2,4,4 2,1,4,9"},
@@ -148,6 +156,51 @@ def test_a_plain_table_that_was_appended_to_itself_is_refused(neurons, edges):
     with pytest.raises(Error, match="same row twice"):
         Connectome.from_frames(neurons, pd.concat([edges, edges]))
     assert Connectome.from_frames(neurons, pd.concat([edges, edges]).assign(weight=1)).n_synapses == 800
+
+
+def test_nested_regions_of_an_unknown_hierarchy_show_in_their_counts():
+    rng = np.random.default_rng(0)
+    left, right = (
+        pd.DataFrame({"pre": range(20), "post": 0, "roi": roi, "weight": rng.integers(1, 40, 20)})
+        for roi in ("left", "right")
+    )
+    whole = left.assign(roi="lobe", weight=left["weight"] + right["weight"])
+    assert Connectome.from_frames(pd.concat([left, right])).n_synapses == whole["weight"].sum()
+    with pytest.raises(Error, match="several levels"):
+        Connectome.from_frames(pd.concat([left, whole, right]))
+
+
+def test_counts_under_an_unknown_name_are_not_taken_for_single_synapses():
+    with pytest.raises(Error, match="no column weight"):
+        Connectome.from_frames({"pre": [1], "post": [2], "syn_cnt": [30], "size": [900]})
+
+
+@pytest.mark.parametrize("spelling", ["VA01", "va1", "VA_1"])
+def test_a_name_that_is_spelt_otherwise_is_not_passed_over(spelling):
+    edges = {"pre": ["AVAL", "VA1"], "post": ["VA1", "VA10"], "weight": [3, 4]}
+    assert Connectome.from_frames(edges, signs={"AVAL": 1, "VA11": -1}).signs.tolist() == [1, 0, 0]
+    with pytest.raises(Error, match="the neurons have VA1\\."):
+        Connectome.from_frames(edges, signs={"AVAL": 1, spelling: -1})
+
+
+@pytest.mark.parametrize("ids", [[1, 2, 3], [70, 80, 90], [3, 1, 2]])
+def test_a_table_with_a_numbering_of_its_own_is_joined_by_name(ids):
+    table = {"id": ids, "name": ["DA1", "ASHL", "AVAL"], "sign": [1, -1, 0]}
+    for cns in Connectome.from_frames(MATRIX, signs=table), Connectome.from_frames(MATRIX).annotate(table):
+        assert cns.neurons[["name", "sign"]].to_numpy().tolist() == [["ASHL", -1], ["AVAL", 0], ["DA1", 1]]
+
+
+def test_an_id_and_a_name_of_different_cells_are_refused():
+    cns = Connectome.from_frames({"id": [7, 9], "name": ["AVAL", "DA1"]})
+    assert cns.annotate({"id": [7], "name": ["AVA left"]}).neurons["name"].tolist() == ["AVA left", "DA1"]
+    with pytest.raises(Error, match="'DA1', but its id is another cell's"):
+        cns.annotate({"id": [7], "name": ["DA1"], "class": ["motor"]})
+
+
+def test_annotating_some_cells_keeps_the_others_values_of_another_type():
+    cns = Connectome.from_frames({"id": [1, 2], "score": [0.5, 0.9], "group": ["ME", "LO"]})
+    cns = cns.annotate({"id": [1], "score": [1], "group": [A]})
+    assert cns.neurons[["score", "group"]].to_numpy().tolist() == [[1.0, str(A)], [0.9, "LO"]]
 
 
 def test_a_synapse_that_is_listed_twice_is_refused(write):
@@ -247,6 +300,9 @@ def test_named_cells_are_numbered_by_name_and_stay_selectable(write):
         lambda path: MATRIX[MATRIX > 0].to_csv(path, sep="\t"),
         lambda path: path.write_text("Chemical synapses,,,\n\n" + MATRIX.iloc[::-1].to_csv()),
         lambda path: MATRIX.T.to_csv(path, index_label="post\\pre"),
+        lambda path: MATRIX.T.to_csv(path, index_label="To / From"),
+        lambda path: MATRIX.T.to_csv(path, index_label="bodyId_post"),
+        lambda path: MATRIX.to_csv(path, index_label="pre/post"),
         lambda path: MATRIX.to_parquet(path),
     ],
 )
@@ -260,6 +316,9 @@ def test_matrices_in_memory_and_scipys_files(tmp_path):
     for matrix in (
         MATRIX,
         MATRIX.reset_index(),
+        MATRIX.rename_axis(index="pre", columns="post"),
+        MATRIX.T.rename_axis(index="type_post"),
+        MATRIX.T.rename_axis(columns="source"),
         MATRIX.to_numpy(),
         sparse.csc_matrix(MATRIX),
         sparse.coo_array(MATRIX),

@@ -10,7 +10,6 @@ import pyarrow as pa
 
 from bitforbit.brain.connectome.connectome import Connectome
 from bitforbit.brain.connectome.io import headers
-from bitforbit.brain.connectome.io.identities import id_column
 from bitforbit.brain.connectome.io.neurons import Columns
 from bitforbit.brain.models.parameters import Parameters
 from bitforbit.brain.stimuli import Events, Poisson
@@ -56,7 +55,7 @@ class Reader:
         """The ascending ids in a table with a column of ids or names, or in a bare list of them."""
         if (column := self._bare_list(path) if tables.kind_of(path) == "text" else None) is None:
             table = _open(path, "id")
-            (column,) = table.whole([id_column(table, pa.array(self._connectome.ids))])
+            (column,) = table.whole([self._connectome._index.column_in(table)])
             self.notes += table.notes
         self.paths.append(path)
         return np.unique(self._ids(column))
@@ -123,7 +122,7 @@ class Reader:
         places = {name: table.need(_NAMES[name]) for name in needed if name != "id"}
         places |= {name: place for name in optional if (place := table.find(_NAMES[name])) is not None}
         if "id" in needed:
-            places["id"] = id_column(table, pa.array(self._connectome.ids))
+            places["id"] = self._connectome._index.column_in(table)
         unused = [name for place, name in enumerate(table.header) if name and place not in places.values()]
         for name in unused:
             if _TIMING.match(key(name)) or key(name) in map(key, _NAMES["hz"]):

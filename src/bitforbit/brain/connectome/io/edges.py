@@ -4,36 +4,28 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import product
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
 from bitforbit.brain.connectome.csr import INPUT_LIMIT, Wiring
-from bitforbit.brain.connectome.io import headers, pairs
+from bitforbit.brain.connectome.io import headers, overlaps, pairs
 from bitforbit.brain.connectome.io.identities import UNKNOWN, CellIndex, text
 from bitforbit.brain.connectome.io.neurons import stated_signs
 from bitforbit.core import numbers
 from bitforbit.core.errors import Error
 from bitforbit.core.progress import Progress
-from bitforbit.core.tables import Column, FrameTable, Table, key
+from bitforbit.core.tables import Column, FrameTable, Table
 
 _REGION = ("neuropil", "roi", "region")
-_KIND = ("synapse_type", "connection_type", "edge_type", "syn_type", "synclass", "type", "kind")
-_ELECTRICAL = re.compile(r"elec(tric.*)?|gap(junctions?)?|gj|ej")
 # Only a table with a row for each synapse has such columns.
 _OF_A_SYNAPSE = re.compile(
     r"size|cleftscore|.*position.*|(pre|post|ctr)?[xyz](pre|post)?|(synapse|connector)id"
 )
+_LIKE_A_WEIGHT = re.compile(r"n|syn|nb?syn\w*|\w*(count|cnt|weight)|total|strength")
 _ROW_KEYS = ("", "id", "index", "unnamed0")
-# neuPrint's regions nest. These hold its primary regions, and those lie within one.
-_ABOVE_PRIMARY = re.compile(
-    r"(OL|Optic|MB|MB\(\+ACA\)|CX|LX|VLNP|SNP|INP|VMNP|PENP|CentralBrain|VNC)(\([LR]\))?"
-)
-_BELOW_PRIMARY = re.compile(
-    r"(g|[ab]'?)[1-5]\([LR]\)|FB(l\d|-column\d)|EBr.+|PB\([LR]\d\)|NO\d?\([LR]\)|AL-.+|.+\(-.+\).*"
-    r"|(ME|LO|LOP)_[LR]_(layer|col)_.+"
-)
 _SAMPLE = 1000
 
 
@@ -60,15 +52,24 @@ class EdgeReader:
         self._format, self._signed_weights, self._checked = source_format, signed_weights, checked
         self._tally: Counter[str] = Counter()
         self._first_strays: list[Column] = []  # of each end, in the first batch that has any
-        self._regions: set[str] = set()
-        self._per_synapse = table.find([*headers.WEIGHT, headers.SHIU_WEIGHT]) is None and (
-            any(map(_OF_A_SYNAPSE.fullmatch, table.keys))
-            or {*table.keys} - {*_ROW_KEYS} == {"preptrootid", "postptrootid"}
+        # What the columns of regions and of animals hold, by their place.
+        self._labels: dict[int, set[str]] = {
+            place: set()
+            for place, name in enumerate(table.keys)
+            if checked and (name == "roi" or overlaps.ANIMAL.fullmatch(name))
+        }
+        self._per_synapse = (
+            table.find([*headers.WEIGHT, headers.SHIU_WEIGHT]) is None
+            and not any(map(_LIKE_A_WEIGHT.fullmatch, table.keys))
+            and (
+                any(map(_OF_A_SYNAPSE.fullmatch, table.keys))
+                or {*table.keys} - {*_ROW_KEYS} == {"preptrootid", "postptrootid"}
+            )
         )
 
     @property
     def dropped(self) -> int:
-        return self._tally["strays"] + self._tally["zeros"] + self._tally["electrical"]
+        return sum(self._tally[reason] for reason in ("strays", "zeros", *overlaps.LEFT_OUT))
 
     def read(self, progress: Progress) -> Wiring:
         table, tally = self.table, self._tally
@@ -76,11 +77,12 @@ class EdgeReader:
         row_starts, targets, counts = pairs.sparse_rows(
             self._batches(progress) if table.header else [], self.cells.ids, table.name,
             repeats="allowed" if not self._checked else "refused" if one_row_a_pair else "not all",
+            check_sums=self._check_sums,
         )  # fmt: skip
         summed = tally["rows"] - self.dropped - targets.size
         self._check_strays()
-        if summed and self._checked:
-            self._check_regions()
+        if tally[overlaps.RECEIVED] > 2 * (tally["rows"] - self.dropped):
+            raise Error(f"{table.name} lists received synapses without the sent ones. Swap their two ends.")
         of_all = f"of {tally['rows']:,}"
         if tally["strays"]:
             table.note(
@@ -89,8 +91,8 @@ class EdgeReader:
             )
         if tally["zeros"]:
             table.note(f"dropped {tally['zeros']:,} {of_all} edges with no synapses.")
-        if tally["electrical"]:
-            table.note(f"dropped {tally['electrical']:,} {of_all} edges as gap junctions.")
+        for kind in filter(tally.get, overlaps.LEFT_OUT):
+            table.note(f"dropped {tally[kind]:,} {of_all} edges as {kind}.")
         if not tally["rows"] and not isinstance(table, FrameTable):
             table.note("it has no rows, so no cell is connected. Check that it is whole.")
         if self._per_synapse:
@@ -124,23 +126,21 @@ class EdgeReader:
 
     def _batches(self, progress: Progress) -> Iterator[pairs.Batch]:
         table, ends, weights = self.table, self._end_columns(), self._weight_columns()
-        kind, sign, region = (
-            table.find(names) if self._checked else None for names in (_KIND, ["sign"], ["roi"])
-        )
+        sign = table.find(["sign"]) if self._checked else None
+        kinds = [c for c, name in enumerate(table.keys) if self._checked and overlaps.KIND.fullmatch(name)]
         others = self._distinguishing_columns([*ends, *weights]) if self._checked else []
         wanted = [
-            column
-            for column in dict.fromkeys([*ends, *weights, *others, kind, sign, region])
-            if column is not None
+            c for c in dict.fromkeys([*ends, *weights, *others, *kinds, *self._labels, sign]) if c is not None
         ]
         for columns in table.batches(wanted):
             batch = dict(zip(wanted, columns, strict=True))
             self._tally["rows"] += columns[0].rows.size
-            if kind is not None and (electrical := _electrical(batch[kind])).any():
-                self._tally["electrical"] += int(np.count_nonzero(electrical))
-                batch = {place: column.filter(~electrical) for place, column in batch.items()}
-            if region is not None:
-                self._regions.update(text(batch[region]).unique().drop_null().to_pylist())
+            for place, (kind, words) in product(kinds, overlaps.LEFT_OUT.items()):
+                if (left_out := overlaps.rows_of_kind(batch[place], words)).any():
+                    self._tally[kind] += int(np.count_nonzero(left_out))
+                    batch = {c: column.filter(~left_out) for c, column in batch.items()}
+            for place, labels in self._labels.items():
+                labels.update(text(batch[place]).unique().drop_null().to_pylist())
             sources, targets = self._indices([batch[end] for end in ends])
             signed = _weights([batch[weight] for weight in weights], self._signed_weights, sources.size)
             counts = np.abs(signed) if self._signed_weights else signed
@@ -198,7 +198,8 @@ class EdgeReader:
             if (step > 1).all() and close.any(axis=0).all():
                 cause = ", which matches a neuron but for its last digits: one of the two has been rounded. "
                 raise first.error(0, cause + numbers.ROUNDED)
-        lost, rows = self._tally["unknown"], self._tally["rows"] - self._tally["electrical"]
+        lost, rows = self._tally["unknown"], self._tally["rows"]
+        rows -= sum(self._tally[kind] for kind in overlaps.LEFT_OUT)
         # These publishers list the synapses of every fragment, and most fragments are no neurons.
         expected = (
             self._format == "malecns" or self._per_synapse or self.table.find([headers.NEO4J_PRE]) is not None
@@ -212,17 +213,12 @@ class EdgeReader:
             remedy = "Use tables of one release; for a part of a connectome, keep only the edges within it."
             raise first.error(0, f", which is not among the neurons, and {loss}. {remedy}")
 
-    def _check_regions(self) -> None:
-        levels = {
-            0 if _ABOVE_PRIMARY.fullmatch(region) else 2 if _BELOW_PRIMARY.fullmatch(region) else 1: region
-            for region in sorted(self._regions - {"NotPrimary"})
-        }
-        if len(levels) > 1:
-            raise Error(
-                f"{self.table.name} has regions of several levels of neuPrint's hierarchy, such as "
-                f"{', '.join(levels.values())}, so their sum would count synapses twice. Use the totals' "
-                "file, total-connections.csv, or export the primary regions only."
-            )
+    def _check_sums(self, sums: np.ndarray, largest: np.ndarray) -> None:
+        for place, labels in self._labels.items():
+            if self.table.keys[place] == "roi":
+                overlaps.check_regions(self.table.name, labels, sums, largest)
+            else:
+                overlaps.check_animals(self.table.name, self.table.header[place], labels)
 
 
 def _weights(columns: list[Column], signed: bool, size: int) -> np.ndarray:
@@ -241,12 +237,6 @@ def _weights(columns: list[Column], signed: bool, size: int) -> np.ndarray:
         cause = ", and a cell's summed input must stay below 2^31. Scale the weights down."
         raise column.error(int(np.argmax((values >= INPUT_LIMIT) | (values <= -INPUT_LIMIT))), cause)
     return values.astype(np.int32)
-
-
-def _electrical(column: Column) -> np.ndarray:
-    kinds = text(column).fill_null("").dictionary_encode()
-    is_electrical = [bool(_ELECTRICAL.fullmatch(key(kind))) for kind in kinds.dictionary.to_pylist()]
-    return np.array(is_electrical, bool)[kinds.indices.to_numpy()]
 
 
 def _hashes(columns: list[Column]) -> np.ndarray:

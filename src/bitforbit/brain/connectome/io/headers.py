@@ -31,15 +31,16 @@ NEUPRINT_PRE, NEO4J_PRE = "bodyId_pre", ":START_ID(Body-ID)"
 PRE = (
     *("pre", "source", "pre_root_id", NEUPRINT_PRE, "body_pre", "pre_pt_root_id", "pre_id", "presynaptic_id"),
     *("presynaptic", "source_id", "from", NEO4J_PRE, "origin", "pre_name", "pre_neuron", "pre_cell"),
+    *("pre_skid", "pre_skeleton_id", "source_skeleton_id", "Neuron 1"),
 )
 POST = (
     *("post", "target", "post_root_id", "bodyId_post", "body_post", "post_pt_root_id", "post_id"),
     *("postsynaptic_id", "postsynaptic", "target_id", "to", ":END_ID(Body-ID)", "post_name", "post_neuron"),
-    "post_cell",
+    *("post_cell", "post_skid", "post_skeleton_id", "target_skeleton_id", "Neuron 2"),
 )
 WEIGHT = (
     *("weight", "syn_count", "synapses", "count", "synapse_count", "n_synapses", "connectivity", "n_syn"),
-    *("num_syn", "num_synapses", "number_of_connections"),
+    *("num_syn", "num_synapses", "number_of_connections", "Nbr"),
 )
 SHIU_ENDS, SHIU_WEIGHT = ("Presynaptic_Index", "Postsynaptic_Index"), "Excitatory x Connectivity"
 

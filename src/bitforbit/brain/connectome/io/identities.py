@@ -74,10 +74,19 @@ class CellIndex:
         usable = pa.types.is_string(names.type) and len(names.drop_null().unique()) == len(names.drop_null())
         self.names = names if usable or by_name else None
 
-    @property
-    def known(self) -> pa.Array:
-        """What the user's tables call the cells."""
-        return self.names if self._by_name else pa.array(self.ids)
+    def column_in(self, table: Table) -> int:
+        """The column that identifies these cells. Ids that the names contradict are another numbering."""
+        known = self.names if self._by_name and self.names is not None else pa.array(self.ids)
+        place, name = id_column(table, known), table.find(headers.NAME)
+        if self.names is None or name is None or name == place:
+            return place
+        ids, names = table.whole([place, name])
+        by_id = pc.index_in(text(ids), known.cast(pa.string()))
+        by_name = pc.index_in(text(names), self.names, skip_nulls=True)
+        made_up = self.ids[0] == 1 and self.ids[-1] == self.ids.size
+        if not made_up and (row := pc.index(pc.not_equal(by_name, by_id), True).as_py()) >= 0:
+            raise names.error(row, f", but its {ids.name} is another cell's. Remove one of the columns.")
+        return name if pc.not_equal(by_name, by_id.fill_null(UNKNOWN)).true_count else place
 
     def by_name(self, column: Column) -> bool:
         return self.names is not None and (self._by_name or holds_names(column))
@@ -85,8 +94,26 @@ class CellIndex:
     def find(self, column: Column) -> np.ndarray:
         """The index of each row's cell; or `UNKNOWN` or `NOT_A_NEURON`, which are negative."""
         if self.by_name(column):
-            return pc.index_in(names_in(column), self.names).fill_null(UNKNOWN).to_numpy()
+            found = pc.index_in(names := names_in(column), self.names)
+            if found.null_count:
+                self._check_spelling(column, names, found)
+            return found.fill_null(UNKNOWN).to_numpy()
         indices = self._index.get_indexer(ids := numbers.ids(column))
         if self._non_neurons is not None:
             indices[np.isin(ids, self._non_neurons)] = NOT_A_NEURON
         return indices
+
+    def _check_spelling(self, column: Column, names: pa.Array, found: pa.Array) -> None:
+        """Rows of other cells are passed over, and so would be those of VA01 where the neurons have VA1."""
+        unnamed = pc.filter(self.names, pc.invert(pc.is_in(self.names, names))).drop_null()
+        alike = pc.index_in(_loosely(names), _loosely(unnamed))
+        if (row := pc.index(pc.and_(found.is_null(), alike.is_valid()), True).as_py()) >= 0:
+            raise column.error(
+                row, f", and the neurons have {unnamed[alike[row].as_py()]}. Spell them alike."
+            )
+
+
+def _loosely(names: pa.Array) -> pa.Array:
+    """Without case, punctuation or leading zeros."""
+    words = pc.replace_substring_regex(pc.utf8_lower(names), r"(\D)0+(\d)", r"\1\2")
+    return pc.replace_substring_regex(words, r"[-_. ](\D)|(\D)[-_. ]", r"\1\2")

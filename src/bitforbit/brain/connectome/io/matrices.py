@@ -3,6 +3,7 @@
 import re
 import zipfile
 from collections import Counter
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,7 +33,6 @@ class LabelledMatrix:
         """The neurons, which are the labels unless a table is given, and the edges."""
         table = self.table
         places = [place for place, name in enumerate(table.header) if name and place != self.label_column]
-        across = pa.array([table.header[place] for place in places])
         down, parts = [], []
         for labels, *columns in table.batches([self.label_column, *places]):
             if len({column.values.type for column in columns}) > 1:
@@ -43,16 +43,32 @@ class LabelledMatrix:
             weights = numbers.integers(Column(table.name, "a count", values.drop_null(), rows))
             post, pre = np.divmod(filled[nonzero := weights != 0], labels.rows.size)
             down.append(text(labels))
-            parts.append((down[-1].take(pre), across.take(post), pa.array(weights[nonzero]), rows[nonzero]))
-        _check_labels(table, pa.concat_arrays(down).to_pylist(), across.to_pylist())
-        transposed = table.keys[self.label_column].startswith(("post", "target"))
+            parts.append((down[-1].take(pre), pa.array(post), pa.array(weights[nonzero]), rows[nonzero]))
+        row_labels = pa.concat_arrays(down).to_pylist()
+        spellings = _spellings(row_labels)
+        across = pa.array([spellings.get(table.header[place], table.header[place]) for place in places])
+        _check_labels(table, row_labels, across.to_pylist())
+        transposed = _names_end(table.header[self.label_column], headers.POST)
         table.note(f"its rows were read as the {'post' if transposed else 'pre'}synaptic cells.")
         *arrays, row_numbers = zip(*parts, strict=True)
         names = ["post", "pre", "weight"] if transposed else ["pre", "post", "weight"]
         frame = dict(zip(names, map(pa.chunked_array, arrays), strict=True))
+        frame[names[1]] = across.take(frame[names[1]])
         edges = FrameTable(frame, table.name, np.concatenate(row_numbers))
         edges.file_name, edges.notes = table.file_name, table.notes
         return neurons or FrameTable({"id": pa.concat_arrays([*down, across]).unique()}, table.name), edges
+
+
+def _spellings(labels: Iterable[str | None]) -> dict[str, str]:
+    """Rows' labels by how a header may spell them: R makes Ser.h1 of Ser-h1, and X10 of 10."""
+    exact = {label: label for label in labels if label}
+    return {"X" * (not label[0].isalpha()) + re.sub(r"\W", ".", label): label for label in exact} | exact
+
+
+def _names_end(axis: object, names: Sequence[str]) -> bool:
+    """Whether an axis is named as one end of an edge. In a corner such as "to/from", the rows come first."""
+    word = key(re.split(r"[/\\]", str(axis))[0])
+    return word in map(key, names) or word.startswith(tuple(names[:2])) or word.endswith(names[0])
 
 
 def _check_labels(table: Table, down: list[str], across: list[str]) -> None:
@@ -123,6 +139,8 @@ def edges_in_memory(edges: Any, name: str) -> Edges:
         by_index = FrameTable(
             edges.rename_axis(index=[None] * edges.index.nlevels).reset_index(allow_duplicates=True), name
         )
+        if _names_end(edges.index.name, headers.POST) or _names_end(edges.columns.name, headers.PRE):
+            by_index.rename(["post", *by_index.header[1:]])
         return _as_matrix(by_index) or _as_matrix(table) or table
     return table
 
@@ -135,7 +153,9 @@ def _as_matrix(table: Table) -> LabelledMatrix | None:
         labels = set(text(batch[0]).drop_null().to_pylist()) if batch else set()
         if corner in labels or re.fullmatch(numbers.NUMBER, corner):  # It is a row of data, and no header.
             continue
-        if 3 * len(labels.intersection(table.header)) >= max(min(len(labels), len(table.header) - 1), 1):
+        if 3 * len(_spellings(labels).keys() & table.header) >= max(
+            min(len(labels), len(table.header) - 1), 1
+        ):
             return LabelledMatrix(table, place)
     return None
 

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from bitforbit.brain.connectome import transmitters
 from bitforbit.brain.connectome.annotations import ANNOTATIONS, MISSING, SIDES, SIGNS, TRANSMITTERS
 from bitforbit.brain.connectome.io import headers
-from bitforbit.brain.connectome.io.identities import CellIndex, holds_names, id_column, names_in, text
+from bitforbit.brain.connectome.io.identities import CellIndex, holds_names, names_in, text
 from bitforbit.core import numbers
 from bitforbit.core.errors import Error
 from bitforbit.core.tables import Column, Table, key
@@ -92,7 +92,7 @@ def joined(table: Table, cells: CellIndex, gives_signs: bool) -> Columns:
 
     Unless it `gives_signs`, its transmitters and signs are further columns like any other.
     """
-    identities, columns = _columns(table, id_column(table, cells.known))
+    identities, columns = _columns(table, cells.column_in(table))
     indices = cells.find(identities)
     if not (order := _ascending(indices, indices >= 0, identities)).size:
         raise Error(f"{table.name} names none of the neurons. Use files of one release.")
@@ -175,11 +175,18 @@ def merged(annotations: pa.Table, added: pa.Table) -> pa.Table:
     names = {key(name): name for name in columns}
     for name, values in zip(added.column_names, added.columns, strict=True):
         old = columns.get(name := names.get(key(name), name))
-        if old is None or values.null_count < len(values):
-            columns[name] = (
-                pc.coalesce(values, old) if old is not None and old.type == values.type else values
-            )
+        if old is None or not values.null_count:
+            columns[name] = values
+        elif values.null_count < len(values):
+            try:
+                columns[name] = pc.coalesce(values, old)
+            except pa.ArrowException:  # Numbers among words, or long ids among floats.
+                columns[name] = pc.coalesce(*(pa.array(map(_as_text, c.to_pylist())) for c in (values, old)))
     return pa.table(columns)
+
+
+def _as_text(value: object) -> str | None:
+    return None if value is None else str(value)
 
 
 def as_frame(ids: np.ndarray, signs: np.ndarray, annotations: pa.Table) -> pd.DataFrame:

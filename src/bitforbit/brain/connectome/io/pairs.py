@@ -1,6 +1,6 @@
 """Sorts edges by source and target, sums the rows of a pair, and refuses rows that were saved twice."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Literal
 
 import numpy as np
@@ -15,9 +15,16 @@ _MIN_DOUBLED_EDGES = 10  # Fewer may all repeat by chance.
 
 
 def sparse_rows(
-    batches: Iterable[Batch], ids: np.ndarray, name: str, repeats: Literal["allowed", "not all", "refused"]
+    batches: Iterable[Batch],
+    ids: np.ndarray,
+    name: str,
+    repeats: Literal["allowed", "not all", "refused"],
+    check_sums: Callable[[np.ndarray, np.ndarray], None],
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Row starts, targets and counts. `repeats` is the rule for equal rows that have no tags."""
+    """Row starts, targets and counts. `repeats` is the rule for equal rows that have no tags.
+
+    If some pairs have several rows, `check_sums` is given the sum and the largest row of each.
+    """
     pairs, counts, tags = _gathered(batches, ids.size)
     if tags.size:
         hashes = mixed(mixed(tags, pairs), counts)
@@ -34,7 +41,9 @@ def sparse_rows(
         doubled = has_twin.all() and counts.max() > 1 and np.count_nonzero(is_first) >= _MIN_DOUBLED_EDGES
         if not tags.size and {"allowed": False, "not all": doubled, "refused": equal.any()}[repeats]:
             raise _repeated(name, ids, pairs[equal.argmax()], int(np.count_nonzero(equal)))
+        largest = counts[np.append(is_first[1:], True)]
         pairs, counts = pairs[is_first], np.add.reduceat(counts, np.flatnonzero(is_first), dtype=np.int64)
+        check_sums(counts[several := counts > largest], largest[several])
         if counts[edge := counts.argmax()] >= INPUT_LIMIT:
             raise Error(
                 f"{name}: the rows {_ends(ids, pairs[edge])} sum to {counts[edge]:,} synapses, and a cell's "
