@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from numbers import Integral, Real
 
 
@@ -24,16 +25,23 @@ class Error(Exception):
     __module__ = "bitforbit"
 
 
+def _shown(value: object) -> str:
+    """Python refuses to write out an integer of thousands of digits."""
+    return "huge" if isinstance(value, int) and abs(value) > 10**80 else f"{value!r:.80}"
+
+
 def whole_number(value: object, name: str, minimum: int, maximum: int = 2**63 - 1) -> int:
     if isinstance(value, bool) or not (isinstance(value, Integral) and minimum <= int(value) <= maximum):
-        raise Error(f"{name} is {value!r:.80}. Give a whole number from {minimum:,} to {maximum:,}.")
+        raise Error(f"{name} is {_shown(value)}. Give a whole number from {minimum:,} to {maximum:,}.")
     return int(value)
 
 
 def finite_number(value: object, name: str) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not -1e300 < float(value) < 1e300:
-        raise Error(f"{name} is {value!r:.80}. Give a finite number.")
-    return float(value)
+    if isinstance(value, Real) and not isinstance(value, bool):
+        with suppress(OverflowError):
+            if abs(number := float(value)) < 1e300:
+                return number
+    raise Error(f"{name} is {_shown(value)}. Give a finite number.")
 
 
 def to_install(extra: str) -> str:
