@@ -146,11 +146,7 @@ class Request:
                     f"{1000 * tau_ms:g}. Otherwise shorten dt_ms."
                 )
         for stimulus in self.stimuli:
-            if isinstance(stimulus, Events):
-                start = int(stimulus.steps.min()) if stimulus.steps.size else 0
-            else:
-                start = self.span(stimulus).start
-            if start >= steps:
+            if (start := self._start(stimulus) or 0) >= steps:
                 raise Error(
                     f"{stimulus} starts at {self.parameters.time_ms(start):,.10g} ms, after the trial of "
                     f"{self.duration_ms:,.10g} ms has ended. Start it earlier, or lengthen duration_ms."
@@ -165,6 +161,17 @@ class Request:
     def steps(self) -> int:
         """The length of a trial, in steps."""
         return self.parameters.steps(self.duration_ms, "duration_ms")
+
+    def _start(self, stimulus: Stimulus) -> int | None:
+        if isinstance(stimulus, Events):
+            return int(stimulus.steps.min()) if stimulus.steps.size else None
+        return self.span(stimulus).start
+
+    @property
+    def _stimulus_start(self) -> int:
+        """The first step on which any cell is driven, or 0 if none is."""
+        starts = (self._start(stimulus) for stimulus in self.stimuli if not isinstance(stimulus, Silence))
+        return min((start for start in starts if start is not None), default=0)
 
     @property
     def stimulus_stop(self) -> int:
@@ -184,7 +191,8 @@ class Request:
         the last quarter of `after_ms`. No cell is driven after the trial, and silenced cells stay silenced.
 
         Args:
-            after_ms: The time without stimuli, in ms. None means ten time constants, up to 10 s.
+            after_ms: The time without stimuli, in ms. None means ten times the longest of the two time
+                constants and the delay plus the refractory period, up to 10 s.
 
         Returns:
             The steps, counted from the trial's start.

@@ -139,3 +139,19 @@ def test_overwriting_the_run_that_holds_the_connectome_keeps_it(run, simulate, t
 def test_what_is_no_path_is_an_error(run, path):
     with pytest.raises(Error, match="not a path"):
         run.save(path)
+
+
+def test_editing_a_table_changes_neither_the_digests_nor_the_saved_run(simulate, cns, tmp_path):
+    run = simulate(traces=cns.ids[:2], final_state=True)
+    for frame in run.spikes, run.counts, run.traces, run.final_state:
+        frame.iloc[:, -1] = 0
+        frame["mine"] = 1
+    assert run.digests == simulate(traces=cns.ids[:2], final_state=True).digests
+    assert brain.replay(run.save(tmp_path / "run"), device="reference").identical
+
+
+@pytest.mark.parametrize("argument", ["duration_ms", "trials", "seed"])
+@pytest.mark.parametrize("digits", [400, 5000])
+def test_a_number_that_no_float_holds_is_refused(simulate, argument, digits):
+    with pytest.raises(Error, match=f"{argument} is huge"):
+        simulate(**{argument: 10**digits})

@@ -234,6 +234,11 @@ def test_entries_are_candidates_and_only_the_named_stimulus_varies(relay, on_rel
         ({"screen": BY_TYPE | {"rates_hz": [5, 5]}}, "each once"),
         ({"screen": BY_TYPE | {"rates_hz": 10_001}}, "more than one event a step"),
         ({"screen": BY_TYPE | {"start_ms": 200}}, "cover no step"),
+        (
+            {"stimuli": {"cells": 1, "hz": 9, "start_ms": 50}, "screen": BY_TYPE | {"stop_ms": 50}},
+            "ends before",
+        ),
+        ({"edits": {"cells": [{"cells": "type=sense", "sign": 0}]}}, "Every stimulated cell is mute"),
         ({"screen": BY_TYPE | {"exclude": "type=*"}}, "leaves no cell"),
         ({"screen": BY_TYPE | {"by": "class"}}, "none of these cells has a class"),
         ({"screen": BY_TYPE | {"candidates": 9, "most_active": 1}}, "No candidate fires"),
@@ -247,3 +252,13 @@ def test_a_screen_that_cannot_be_run_is_refused_and_leaves_nothing(on_relay, tmp
     with pytest.raises(Error, match=message):
         brain.screen(on_relay(**{"screen": BY_TYPE} | keys), tmp_path / "out", device="cpu")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_stimulus_at_0_hz_may_get_its_rates_from_the_screen(on_relay):
+    experiment = on_relay(stimuli={"cells": "type=sense", "hz": 0}, screen=BY_TYPE | {"rates_hz": [150]})
+    assert brain.screen(experiment, device="cpu").effects["effect_hz"].any()
+
+
+def test_cells_that_fire_by_themselves_can_be_silenced_without_a_stimulus(on_relay):
+    experiment = on_relay(stimuli=None, parameters={"rest_mv": -44}, screen=BY_TYPE)
+    assert brain.screen(experiment, device="cpu").effects["effect_hz"].any()

@@ -5,6 +5,7 @@ import os
 import shutil
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -319,3 +320,34 @@ def test_memory_does_not_grow_with_the_number_of_conditions(on_relay, tmp_path):
 
     assert peak(256) < 1.2 * peak(32)
     assert (tmp_path / "256" / "conditions.bin").stat().st_size > 80e6
+
+
+def test_editing_the_effects_does_not_change_what_is_saved(on_relay, tmp_path):
+    screen = brain.screen(on_relay(screen={"action": "silence", "candidates": [3, 5, 6]}), device="cpu")
+    expected, summary = screen.effects["effect_hz"].tolist(), screen.summary()
+    screen.effects.loc[:, "effect_hz"] *= 100
+    screen.effects["significant"] = True
+    assert screen.effects["significant"].all() and screen.summary() == summary
+    saved = pd.read_csv(screen.save(tmp_path / "screen") / "effects.csv")
+    assert saved["effect_hz"].tolist() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("name", ["effects.csv", "conditions.csv"])
+@pytest.mark.parametrize("edit", [lambda table: table.assign(mine="look again"), lambda table: table[::-1]])
+def test_an_edited_table_of_format_1_is_not_written_over(tmp_path, name, edit):
+    screen = brain.Screen.load(folder := unpacked("screen-1", tmp_path))
+    table = screen.effects if name == "effects.csv" else screen.conditions
+    table.to_csv(folder / name, index=False)
+    storage.check_folder(folder, overwrite=True)
+    edit(table).to_csv(folder / name, index=False)
+    before = (folder / name).read_bytes()
+    for write in screen.save, lambda: brain.screen(folder / "experiment.toml", folder, overwrite=True):
+        with pytest.raises(Error, match=f"{name} has changed"):
+            write()
+    assert (folder / name).read_bytes() == before
+
+
+def test_a_candidate_without_effect_may_be_mute_where_the_folder_does_not_say(on_relay):
+    screen = brain.screen(on_relay(screen={"action": "silence", "candidates": [3, 6]}), device="cpu")
+    old = replace(screen, design=replace(screen.design, mute_cells=np.full(2, np.nan)))
+    assert old.effects["note"].str.startswith("perhaps mute").tolist() == [False, True]

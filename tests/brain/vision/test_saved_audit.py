@@ -96,3 +96,9 @@ def test_a_full_disk_leaves_the_earlier_audit_and_nothing_else(eye, tmp_path, mo
         eye.save(folder, overwrite=True)
     assert list(tmp_path.iterdir()) == [folder]
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def test_editing_the_table_of_tests_does_not_change_what_is_saved(eye, blank_page, tmp_path):
+    audit = dataclasses.replace(eye)
+    audit.tests["spikes"] = -1
+    pd.testing.assert_frame_equal(pd.read_csv(audit.save(tmp_path / "eye") / "tests.csv"), eye.tests)

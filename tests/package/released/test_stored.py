@@ -18,7 +18,7 @@ SAMPLES = sorted(path.stem for path in STORED.iterdir())
 
 def test_every_version_of_every_kind_has_a_sample():
     source = "".join(path.read_text("utf-8") for path in Path(bitforbit.__file__).parent.rglob("*.py"))
-    declared = re.findall(r'^FORMAT = Format\("(.*)", (\d+)\b', source, re.MULTILINE)
+    declared = re.findall(r'^FORMAT = \w*Format\("(.*)", (\d+)\b', source, re.MULTILINE)
     wanted = [f"{kind.replace(' ', '-')}-{n + 1}" for kind, newest in declared for n in range(int(newest))]
     assert sorted(wanted) == SAMPLES
     assert source.count("FORMAT.writing(") >= len(declared)

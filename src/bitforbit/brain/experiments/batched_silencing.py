@@ -95,9 +95,9 @@ def _add_up(
         for cell in range(row.size):
             total += row[cell]
             active += row[cell] != 0
-        for cell in members:
-            for at in range(begins[cell], ends[cell]):
-                totals[trial, groups[at]] += row[cell]
+        for member in members:
+            for at in range(begins[member], ends[member]):
+                totals[trial, groups[at]] += row[member]
         totals[trial, -2], totals[trial, -1] = total, active
 
 

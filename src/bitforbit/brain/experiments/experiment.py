@@ -181,7 +181,7 @@ def as_experiment(given: Experiment | str | os.PathLike[str]) -> Experiment:
 
 def readout_counts(run: Run, readouts: Groups) -> np.ndarray:
     """Spikes as [trial, read-out]."""
-    trial, ids, spikes = run.counts.to_numpy().T
+    trial, ids, spikes = run._count_table().to_numpy().T
     counts = np.zeros((run.request.trials, len(readouts)), np.int64)
     for index, cells in enumerate(readouts):
         rows = np.isin(ids, cells)

@@ -159,7 +159,7 @@ def histograms(run: Run, cells: pd.DataFrame) -> report.Picture:
     panels = [(spikes[spikes > 0], 1000 / (trials * run.request.duration_ms), "rate (Hz)", "cells")]
     caption = "Rates of the cells that fired."
     if trials > 1:
-        totals = np.bincount(run.counts["trial"], run.counts["spikes"], trials).astype(np.int64)
+        totals = np.bincount(run._counts[0], run._counts[2], trials).astype(np.int64)
         panels.append((totals, 1, "spikes in a trial", "trials"))
         caption += " Beside them, how the trials differ."
     with report.figure(9, 2.3) as figure:

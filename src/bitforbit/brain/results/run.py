@@ -40,7 +40,8 @@ def _digest_of_floats(arrays: Iterator[np.ndarray]) -> str:
 class Run:
     """The result of `simulate`: spikes, counts, and whatever else was recorded.
 
-    A run holds 4 bytes a spike. Each table and digest is worked out when it is first asked for.
+    A run holds 4 bytes a spike. Each table and digest is worked out when it is first asked for. Editing a
+    table changes neither the digests nor what is saved.
 
     Attributes:
         connectome: The wiring that was simulated.
@@ -118,7 +119,7 @@ class Run:
     @cached_property
     def digests(self) -> dict[str, str]:
         """A SHA-256 for each thing recorded: counts, and any of spikes, traces and state."""
-        digests = {"counts": hashlib.sha256(self.counts.to_numpy("<i8").tobytes()).hexdigest()}
+        digests = {"counts": hashlib.sha256(self._count_table().to_numpy("<i8").tobytes()).hexdigest()}
         if not self._counts_only:
             digests["spikes"] = self.digest
         if self.request.traces is not None:
@@ -137,11 +138,15 @@ class Run:
         np.add.at(totals, self._counts[1], self._counts[2])
         return totals
 
+    def _count_table(self) -> pd.DataFrame:
+        """Digests and files are made from this, since the user may have edited `counts`."""
+        trial, cell, spikes = self._counts
+        return pd.DataFrame({"trial": trial, "id": self.connectome.ids[cell], "spikes": spikes})
+
     @cached_property
     def counts(self) -> pd.DataFrame:
         """Trial, id and spikes of every cell that fired, recorded or not."""
-        trial, cell, spikes = self._counts
-        return pd.DataFrame({"trial": trial, "id": self.connectome.ids[cell], "spikes": spikes})
+        return self._count_table()
 
     def rates(self, by: str | Sequence[str] | None = None) -> pd.DataFrame:
         """Work out mean firing rates over the whole duration and all trials.

@@ -72,7 +72,7 @@ def tables_of(run: Run) -> dict[str, Table]:
     if isinstance(request.record, np.ndarray) or request.record == "spikes":
         tables.append(Table("spikes", pa.schema(timed), int(recorded(run)["spikes"].sum()), run.iter_spikes))
     schema = pa.schema([trial, cell, ("spikes", pa.int64())])
-    tables.append(Table("counts", schema, len(run.counts), lambda: [run.counts]))
+    tables.append(Table("counts", schema, run._counts.shape[1], lambda: [run._count_table()]))
     if request.traces is not None:
         ids, schema = request.traces, pa.schema([*timed, ("v_mv", real)])
         tables.append(
@@ -86,7 +86,7 @@ def tables_of(run: Run) -> dict[str, Table]:
 
 def recorded(run: Run) -> Any:
     """The rows of `run.counts` whose spikes were recorded."""
-    counts, record = run.counts, run.request.record
+    counts, record = run._count_table(), run.request.record
     if isinstance(record, np.ndarray):
         return counts[counts["id"].isin(record)]
     return counts if record == "spikes" else counts[:0]

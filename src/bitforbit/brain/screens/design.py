@@ -138,16 +138,9 @@ class Design:
     @property
     def onset_step(self) -> int:
         """What latencies count from: the activation's start, or the first stimulus's."""
-        request = self.request
         if self.action == "activate":
-            return request.parameters.steps(self.start_ms, "start_ms")
-        starts = []
-        for stimulus in request.stimuli:
-            if isinstance(stimulus, Poisson):
-                starts.append(request.span(stimulus).start)
-            elif isinstance(stimulus, Events) and stimulus.steps.size:
-                starts.append(int(stimulus.steps.min()))
-        return min(starts, default=0)
+            return self.request.parameters.steps(self.start_ms, "start_ms")
+        return self.request._stimulus_start
 
     def describe(self, condition: Condition) -> str:
         what = "control"

@@ -13,6 +13,7 @@ from bitforbit.brain.screens.statistics import Paired
 Columns = dict[str, np.ndarray]  # Each broadcasts to [candidate, read-out].
 
 MUTE = "mute: no known transmitter or sign, so its spikes reach no cell"
+PERHAPS_MUTE = "perhaps mute: run the screen again to find out"
 IDENTICAL = "identical trials, so no test"
 
 
@@ -180,5 +181,7 @@ def _notes(design: Design, raw: Columns, control_ignited: float) -> np.ndarray:
             remarks.append("ignited" if raw["ignited"][index, 0] > 0 else "control ignited")
         if design.mute_cells[index] > 0:
             remarks.append(f"{design.mute_cells[index]:,} of {sizes[index]:,} cells mute")
+        elif np.isnan(design.mute_cells[index]) and not raw["change"][index].any():
+            remarks.append(PERHAPS_MUTE)
         notes[:, index, 0] = "; ".join(remarks), "; ".join([*remarks, IDENTICAL])
     return np.where(raw["identical"] & (design.request.trials > 1), notes[1], notes[0])

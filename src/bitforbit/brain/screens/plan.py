@@ -78,8 +78,16 @@ def _check_action(setup: Setup, table: "ScreenTable") -> None:
         raise Error("screen's start_ms and stop_ms cover no step of a trial. Correct them, or duration_ms.")
     if (fastest := max(table.rates_hz, default=0)) > (limit := 1000 / request.parameters.dt_ms):
         raise Error(f"screen.rates_hz has {fastest:g}, more than one event a step. Give at most {limit:g}.")
-    if table.action == "silence" and all(isinstance(stimulus, Silence) for stimulus in request.stimuli):
+    if table.action != "silence" or request.parameters.rest_mv > request.parameters.threshold_mv:
+        return  # Cells then fire without the experiment's stimuli.
+    # Cells at 0 Hz count too, since `rates_hz` may replace that rate.
+    inputs = [stimulus.ids for stimulus in request.stimuli if not isinstance(stimulus, Silence)]
+    if not inputs:
         raise Error("No cell is stimulated, so silencing can change nothing. Add [[stimuli]].")
+    if not setup.connectome.signs[setup.connectome.indices(np.concatenate(inputs))].any():
+        raise Error("Every stimulated cell is mute, so silencing changes nothing. Give a sign in [edits].")
+    if span.stop <= request._stimulus_start:
+        raise Error("Silencing ends before any stimulus starts, so it changes nothing. Raise screen.stop_ms.")
 
 
 def _varied(setup: Setup, table: "ScreenTable") -> tuple[int, ...]:

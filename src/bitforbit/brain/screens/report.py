@@ -48,7 +48,7 @@ _NULL_HEADINGS = {
 def write(screen: Screen, folder: Path, ignition: tuple[int, Ignition] | None, progress: Progress) -> None:
     """Write the derived files, each in one step. Raises OSError."""
     progress("Writing the tables", 0, 0)
-    design, effects, records = screen.design, screen.effects, screen._records
+    design, effects, records = screen.design, screen._effects, screen._records
     for column in "readout", "candidate":
         groups = getattr(design, f"{column}s")
         if (names := _without_folders(groups.names)) != groups.names:
@@ -85,7 +85,7 @@ def _without_folders(names: tuple[str, ...]) -> tuple[str, ...]:
 
 def leading_readouts(screen: Screen) -> list[pd.DataFrame]:
     """The rows of each read-out that is shown: all of them, or those with the largest effects."""
-    effects, count = screen.effects, len(screen.design.readouts)
+    effects, count = screen._effects, len(screen.design.readouts)
     largest = effects["effect_hz"].abs().fillna(0).to_numpy().reshape(count, -1).max(axis=1)
     size, chosen = len(effects) // count, sorted((-largest).argsort(kind="stable")[:_MAX_READOUTS])
     return [effects.iloc[index * size : (index + 1) * size] for index in chosen]
@@ -120,7 +120,7 @@ def caveats(screen: Screen) -> Iterator[str]:
         yield f"{partly:,} of {count:,} candidates have some mute cells. Only their other cells act."
     if design.request.trials == 1:
         yield "One trial gives no interval and no test. Add trials = 30 to the experiment."
-    elif untested := int(screen.effects["p"].isna().sum() - screen.effects["effect_hz"].isna().sum()):
+    elif untested := int(screen._effects["p"].isna().sum() - screen._effects["effect_hz"].isna().sum()):
         yield f"{untested:,} effects have no interval and no test, because their trials are identical."
 
 
@@ -147,7 +147,7 @@ def page(screen: Screen, ignition: tuple[int, Ignition] | None) -> report.Page:
             "candidates": len(design.candidates),
             "read-outs": len(design.readouts),
             "conditions": design.count,
-            f"significant effects (q ≤ {screen.alpha:g})": int(screen.effects["significant"].sum()),
+            f"significant effects (q ≤ {screen.alpha:g})": int(screen._effects["significant"].sum()),
             "ignited conditions": screen.ignited[0] if screen.ignited[1] else "not tested",
         },
         sections,
@@ -201,7 +201,7 @@ def _method(screen: Screen) -> Iterator[Block]:
         "Each trial of a condition has the random input of the same trial of its control. An effect is the "
         "mean of those paired differences, in Hz for each cell of the read-out, with a paired t-test and its "
         "interval. q is the Benjamini-Hochberg correction, and the joint intervals are Bonferroni's, over "
-        f"all {screen.effects['p'].count():,} tests. They cover the randomness of the input, and not errors "
+        f"all {screen._effects['p'].count():,} tests. They cover the randomness of the input, and not errors "
         "of the connectome or the model. To see a condition's spikes, run: "
         "bitforbit brain condition FOLDER NUMBER"
     )

@@ -96,13 +96,17 @@ class Screen:
         return self.design.count
 
     @cached_property
+    def _effects(self) -> pd.DataFrame:
+        return effects.effects(self.design, self._records, self.alpha)
+
+    @cached_property
     def effects(self) -> pd.DataFrame:
         """A row for each read-out, gain, rate and candidate, ranked by the size of its effect.
 
         `note` says why a row has no number or no test, or that it ignited. The guide to screens lists the
-        columns.
+        columns. Editing this frame does not change what is saved.
         """
-        return effects.effects(self.design, self._records, self.alpha)
+        return self._effects.copy(deep=pd.__version__ < "3")  # From release 3, pandas copies on writing.
 
     def iter_conditions(self) -> Iterator[pd.DataFrame]:
         """Go through the rows of `conditions` without holding them all.
@@ -234,7 +238,7 @@ class Screen:
             Whether every trial has the same spikes in each read-out and in all, and as many active cells.
         """
         (stored,) = self._records.read(self._condition(condition).number)
-        trial, _, spikes = run.counts.to_numpy().T
+        trial, _, spikes = run._counts
         totals = np.zeros(run.request.trials, np.int64)
         np.add.at(totals, trial, spikes)
         active = np.bincount(trial, minlength=totals.size)
@@ -329,7 +333,7 @@ class Screen:
             "computed": self.computed,
             "devices": self.devices,
             "wall_s": self.wall_s,
-            "significant": int(self.effects["significant"].sum()),
+            "significant": int(self._effects["significant"].sum()),
             "ignited_conditions": self.ignited[0],
             "conditions_tested_for_ignition": self.ignited[1],
             "digest": self.digest,

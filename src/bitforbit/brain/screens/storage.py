@@ -21,7 +21,16 @@ RECORDS = "conditions.bin"
 EFFECTS, CONDITIONS, TRIALS, FIGURE = "effects.csv", "conditions.csv", "trials.parquet", "effects.png"
 DERIVED = (EFFECTS, CONDITIONS, TRIALS, FIGURE, REPORT)  # `Screen.save` works these out from the rest.
 STAGED = ".staged"  # a copy of the connectome, while workers need it
-FORMAT = Format("screen", 2, (DESIGN, ARRAYS, TEXT, RECORDS, *DERIVED, STAGED))
+
+
+class _ScreenFormat(Format):
+    def edited(self, folder: Path) -> list[str]:
+        from bitforbit.brain.screens.verify import edited_tables
+
+        return super().edited(folder) + edited_tables(folder)
+
+
+FORMAT = _ScreenFormat("screen", 2, (DESIGN, ARRAYS, TEXT, RECORDS, *DERIVED, STAGED))
 
 
 @dataclass(frozen=True, eq=False)

@@ -147,7 +147,7 @@ def time_courses(audit: VisualAudit) -> report.Picture:
 
 
 def labellings(audit: VisualAudit) -> report.Picture:
-    tried, tests = audit.tests["labelling"].unique(), list(audit.stimuli)
+    tried, tests = audit._tests["labelling"].unique(), list(audit.stimuli)
     height = 0.8 / len(tried)
     with report.figure(9, 0.9 + 0.14 * len(tests) * len(tried)) as figure:
         axes = figure.subplots()

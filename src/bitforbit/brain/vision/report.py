@@ -149,13 +149,13 @@ def _tests(audit: VisualAudit) -> Iterator[Block]:
 
 
 def _outcomes(audit: VisualAudit, labelling: str, caption: str) -> Table:
-    tests = audit.tests[audit.tests["labelling"] == labelling].drop(columns=["labelling", "digest"])
+    tests = audit._tests[audit._tests["labelling"] == labelling].drop(columns=["labelling", "digest"])
     rows = [(*row, "yes" if ignited else "no") for *row, ignited in tests.itertuples(index=False)]
     return Table(["test", *_TEST_COLUMNS, "ignited"], rows, caption)
 
 
 def _labellings(audit: VisualAudit) -> Iterator[Block]:
-    others = [name for name in audit.tests["labelling"].unique() if name != AS_LABELLED]
+    others = [name for name in audit._tests["labelling"].unique() if name != AS_LABELLED]
     if not audit.relabelled:
         yield Text("Other labels were not tried.")
     elif not others:

@@ -131,6 +131,11 @@ class VisualAudit:
     @cached_property
     def tests(self) -> pd.DataFrame:
         """A row for each outcome. Its descending and motor spikes leave out those of stimulated cells."""
+        return self._tests
+
+    @property
+    def _tests(self) -> pd.DataFrame:
+        """Files are made from this, since the user may have edited `tests`."""
         return pd.DataFrame(
             {
                 "test": outcome.test,

@@ -32,8 +32,8 @@ def save(
 def _write_tables(audit: VisualAudit, folder: Path) -> None:
     with (folder / "cells.parquet").open("wb") as file:
         pq.write_table(pa.Table.from_pandas(audit.cells, preserve_index=False), file, compression="zstd")
-    for name in "tests", "layer_edges", "region_edges":
-        frame = getattr(audit, name)
+    frames = {"tests": audit._tests, "layer_edges": audit.layer_edges, "region_edges": audit.region_edges}
+    for name, frame in frames.items():
         report.write_csv(folder / f"{name}.csv", list(frame.columns), frame.itertuples(index=False))
     rows = (
         (group, annotation, value, cells)

@@ -108,10 +108,10 @@ def _show(result: "Screen", folder: Path, ignition: "tuple[int, Ignition] | None
             console.table(*screen_report.top_table(rows, _MAX_ROWS, nulls=True))
             console.say()
     request, resumed = design.request, design.count - result.computed
-    significant = result.effects["significant"]
+    significant = result._effects["significant"]
     console.facts(
         {
-            "conditions": f"{design.count:,} of {request.trials:,} x {request.duration_ms:,.10g} ms"
+            "conditions": f"{design.count:,}, each {request.trials:,} x {request.duration_ms:,.10g} ms"
             + (f"; {resumed:,} were stored already" if resumed else ""),
             "model": request.model,
             "ignited": f"{result.ignited[0]:,} of {result.ignited[1]:,} conditions tested",
