@@ -1,4 +1,4 @@
-// What NVRTC gives a source without any #include, for g++.
+// CUDA's built-in types, variables and intrinsics, which NVRTC predefines, implemented for g++.
 #include "runtime.h"
 
 #define __EMULATED__ 1
@@ -10,10 +10,10 @@
 #define __noinline__
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __builtin_assume(condition) ((condition) ? void() : emulation::fail("a false assumption"))
-#define threadIdx (emulation::here->thread)
-#define blockIdx (emulation::here->block)
-#define blockDim (emulation::here->block_size)
-#define gridDim (emulation::here->grid_size)
+#define threadIdx (emulation::running->thread)
+#define blockIdx (emulation::running->block)
+#define blockDim (emulation::running->block_size)
+#define gridDim (emulation::running->grid_size)
 constexpr int warpSize = 32;
 typedef __SIZE_TYPE__ size_t;
 extern "C" int printf(const char*, ...);
@@ -30,16 +30,17 @@ VECTORS(longlong, long long) VECTORS(ulonglong, unsigned long long)
 #undef VECTORS
 
 namespace emulation {
-template <class To, class From> To bits(From value) {
+template <class To, class From> To bit_cast(From value) {
     To result{};
     __builtin_memcpy(&result, &value, sizeof(To) < sizeof(From) ? sizeof(To) : sizeof(From));
     return result;
 }
-template <class T> struct Same { using Type = T; };
-template <class T> using Like = typename Same<T>::Type;
+// Keeps a parameter out of template deduction, so that it converts as with CUDA's overloads.
+template <class T> struct Identity { using Type = T; };
+template <class T> using NonDeduced = typename Identity<T>::Type;
 
 template <class T> T shuffle(unsigned mask, T value, int source) {
-    return bits<T>(collective(mask, SHUFFLE, bits<Word>(value), source));
+    return bit_cast<T>(collective(mask, SHUFFLE, bit_cast<Word>(value), source));
 }
 template <class T, class Change> T atomic(T* address, Change change) {
     pause();
@@ -49,7 +50,8 @@ template <class T, class Change> T atomic(T* address, Change change) {
 }
 template <class T> T& shared(Slot& slot) { return *reinterpret_cast<T*>(static_shared(slot, sizeof(T), alignof(T))); }
 
-// A kernel's parameters, as a kind and a size each, and a call with the addresses of their values.
+// `signature` lists each kernel parameter's size and kind (struct, integer or float), so that a launch's arguments
+// can be checked. `call` takes a pointer to each argument, as cuLaunchKernel does.
 template <class T> constexpr char KIND = __is_class(T) ? 's' : 'i';
 template <> inline constexpr char KIND<float> = 'f';
 template <> inline constexpr char KIND<double> = 'f';
@@ -57,13 +59,14 @@ template <class... T> const int* signature(void (*)(T...)) {
     static const int words[] = {(int(sizeof(T)) << 8 | KIND<T>)..., 0};
     return words;
 }
-template <int... I> struct Numbers {};
-template <class... T, int... I> void call(void (*kernel)(T...), void** values, Numbers<I...>) {
-    kernel(bits<T>(*static_cast<T*>(values[I]))...);
+template <int... I> struct Indices {};
+template <class... T, int... I> void call(void (*kernel)(T...), void** values, Indices<I...>) {
+    kernel(bit_cast<T>(*static_cast<T*>(values[I]))...);
 }
 template <class... T> void call(void (*kernel)(T...), void** values) {
-    call(kernel, values, Numbers<__integer_pack(int(sizeof...(T)))...>{});
+    call(kernel, values, Indices<__integer_pack(int(sizeof...(T)))...>{});
 }
+// The first argument of __launch_bounds__: the most threads in a block.
 constexpr int first(int value = 1024, int = 0, int = 0) { return value; }
 }  // namespace emulation
 
@@ -98,10 +101,10 @@ UNARY(log2) BINARY(copysign) BINARY(fmod)
 inline float __frcp_rn(float x) { return 1 / x; }
 inline double __drcp_rn(double x) { return 1 / x; }
 inline float rsqrtf(float x) { return 1 / __builtin_sqrt(x); }
-// As on a GPU, a NaN is passed over and -0 is below 0.
-#define EXTREMES(T, least, most) \
-    inline T least(T a, T b) { return b != b || a < b || (a == b && __builtin_signbit(a)) ? a : b; } \
-    inline T most(T a, T b) { return b != b || a > b || (a == b && __builtin_signbit(b)) ? a : b; }
+// As on a GPU, a NaN is ignored and -0 is below 0.
+#define EXTREMES(T, minimum, maximum) \
+    inline T minimum(T a, T b) { return b != b || a < b || (a == b && __builtin_signbit(a)) ? a : b; } \
+    inline T maximum(T a, T b) { return b != b || a > b || (a == b && __builtin_signbit(b)) ? a : b; }
 EXTREMES(float, fminf, fmaxf) EXTREMES(float, fmin, fmax) EXTREMES(double, fmin, fmax)
 EXTREMES(float, min, max) EXTREMES(double, min, max)
 #undef EXTREMES
@@ -125,7 +128,7 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned choice) {
     return result;
 }
 
-#define BITS(name, From, To) inline To name(From x) { return emulation::bits<To>(x); }
+#define BITS(name, From, To) inline To name(From x) { return emulation::bit_cast<To>(x); }
 BITS(__longlong_as_double, long long, double) BITS(__double_as_longlong, double, long long)
 BITS(__uint_as_float, unsigned, float) BITS(__float_as_uint, float, unsigned)
 BITS(__int_as_float, int, float) BITS(__float_as_int, float, int) BITS(__double2loint, double, int)
@@ -133,7 +136,7 @@ BITS(__int_as_float, int, float) BITS(__float_as_int, float, int) BITS(__double2
 inline int __double2hiint(double x) { return __double_as_longlong(x) >> 32; }
 inline double __hiloint2double(int high, int low) { return __longlong_as_double(1ull * high << 32 | unsigned(low)); }
 inline float __double2float_rn(double x) { return x; }
-// A NaN gives an odd number, since no source may depend on what it gives.
+// Conversions to integers saturate. A NaN gives an arbitrary value, so a kernel that depends on it fails its tests.
 #define TO(name, T, low, high) \
     inline T __double2##name##_rz(double x) { return x != x ? 77 : x <= low ? low : x >= high ? high : (T)x; } \
     inline T __float2##name##_rz(float x) { return __double2##name##_rz(x); } \
@@ -147,11 +150,11 @@ TO(ll, long long, -9223372036854775807 - 1, 9223372036854775807) TO(ull, unsigne
 
 // What PTX's cvt does with the half types, which are 16-bit integers here.
 namespace emulation {
-inline float from_float16(unsigned short x) { return bits<_Float16>(x); }
-inline unsigned short to_float16(float x) { return x != x ? 0x7FFF : bits<unsigned short>(_Float16(x)); }
-inline float from_bfloat16(unsigned short x) { return bits<float>(unsigned(x) << 16); }
+inline float from_float16(unsigned short x) { return bit_cast<_Float16>(x); }
+inline unsigned short to_float16(float x) { return x != x ? 0x7FFF : bit_cast<unsigned short>(_Float16(x)); }
+inline float from_bfloat16(unsigned short x) { return bit_cast<float>(unsigned(x) << 16); }
 inline unsigned short to_bfloat16(float x) {
-    const unsigned word = bits<unsigned>(x);
+    const unsigned word = bit_cast<unsigned>(x);
     return x != x ? 0x7FFF : (word + 0x7FFF + (word >> 16 & 1)) >> 16;
 }
 }  // namespace emulation
@@ -159,20 +162,20 @@ inline unsigned short to_bfloat16(float x) {
 // Memory. Volatile loads do not yield, so a spin-wait needs one of these, or __nanosleep.
 #define LOAD(name) template <class T> T name(const T* address) { return *address; }
 #define STORE(name) \
-    template <class T> void name(T* address, emulation::Like<T> value) { emulation::progress(), *address = value; }
+    template <class T> void name(T* address, emulation::NonDeduced<T> value) { emulation::progress(), *address = value; }
 LOAD(__ldg) LOAD(__ldca) LOAD(__ldcg) LOAD(__ldcs) LOAD(__ldlu) STORE(__stwb) STORE(__stcg) STORE(__stcs) STORE(__stwt)
 #undef LOAD
 #undef STORE
 template <class T> T __ldcv(const T* address) { return emulation::pause(), *address; }
 #define ATOMIC(name, result) \
-    template <class T> T atomic##name(T* address, emulation::Like<T> value) { \
+    template <class T> T atomic##name(T* address, emulation::NonDeduced<T> value) { \
         return emulation::atomic(address, [&](T old) -> T { return result; }); \
     }
 ATOMIC(Add, old + value) ATOMIC(Sub, old - value) ATOMIC(Exch, value) ATOMIC(Min, min(old, value))
 ATOMIC(Max, max(old, value)) ATOMIC(And, old & value) ATOMIC(Or, old | value) ATOMIC(Xor, old ^ value)
 ATOMIC(Inc, old >= value ? 0 : old + 1) ATOMIC(Dec, old == 0 || old > value ? value : old - 1)
 #undef ATOMIC
-template <class T> T atomicCAS(T* address, emulation::Like<T> expected, emulation::Like<T> value) {
+template <class T> T atomicCAS(T* address, emulation::NonDeduced<T> expected, emulation::NonDeduced<T> value) {
     return emulation::atomic(address, [&](T old) { return old == expected ? value : old; });
 }
 inline void __threadfence() { emulation::pause(); }
@@ -192,11 +195,11 @@ inline unsigned __ballot_sync(unsigned mask, int vote) { return emulation::colle
 inline int __any_sync(unsigned mask, int vote) { return __ballot_sync(mask, vote) != 0; }
 inline int __all_sync(unsigned mask, int vote) { return __ballot_sync(mask, !vote) == 0; }
 template <class T> unsigned __match_any_sync(unsigned mask, T value) {
-    return emulation::collective(mask, emulation::MATCH, emulation::bits<emulation::Word>(value), 0);
+    return emulation::collective(mask, emulation::MATCH, emulation::bit_cast<emulation::Word>(value), 0);
 }
 #define SHUFFLE_FROM(name, source) \
     template <class T> T name(unsigned mask, T value, int by, int width = 32) { \
-        const int lane = emulation::here->lane, low = lane & -width, high = low + width; \
+        const int lane = emulation::running->lane, low = lane & -width, high = low + width; \
         return emulation::shuffle(mask, value, source); \
     }
 SHUFFLE_FROM(__shfl_sync, low + (by & (width - 1)))
@@ -215,10 +218,10 @@ REDUCE(xor, unsigned, XOR)
 
 // Clusters.
 inline size_t __cvta_generic_to_shared(const void* address) { return emulation::shared_offset(address); }
-inline void* __cvta_shared_to_generic(size_t offset) { return emulation::shared_address(offset, emulation::here->rank); }
+inline void* __cvta_shared_to_generic(size_t offset) { return emulation::shared_address(offset, emulation::running->rank); }
 #if __CUDA_ARCH__ >= 900
-inline unsigned __clusterRelativeBlockRank() { return emulation::here->rank; }
-inline unsigned __clusterSizeInBlocks() { return emulation::here->cluster_size; }
+inline unsigned __clusterRelativeBlockRank() { return emulation::running->rank; }
+inline unsigned __clusterSizeInBlocks() { return emulation::running->cluster_size; }
 inline void __cluster_barrier_arrive() { emulation::cluster_arrive(); }
 inline void __cluster_barrier_arrive_relaxed() { emulation::cluster_arrive(); }
 inline void __cluster_barrier_wait() { emulation::cluster_wait(); }

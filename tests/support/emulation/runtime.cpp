@@ -1,4 +1,4 @@
-// Runs a launch with a fiber for each thread, in a seeded and shuffled order.
+// The emulator's scheduler. Each CUDA thread of a launch is a fiber, and they take turns in a seeded random order.
 #include "runtime.h"
 
 #include <signal.h>
@@ -16,7 +16,7 @@
 #include <vector>
 
 namespace emulation {
-Place* here;
+ThreadInfo* running;
 
 namespace {
 constexpr size_t STACK = 96 << 10, STATIC_BYTES = 48 << 10, GUARD = 1024;
@@ -46,8 +46,9 @@ void prepare(Context& context, char* stack, size_t bytes, void (*start)()) {
 #endif
 
 struct Block;
+// One CUDA thread. `mask` to `result` hold its part in the barrier or warp collective at which it waits.
 struct Fiber {
-    Place place;
+    ThreadInfo info;
     Context context;
     Block* block;
     char* stack;
@@ -58,7 +59,7 @@ struct Fiber {
     Word value, result;
     const char* waiting;
 };
-struct Warp { unsigned alive, waiting; };
+struct Warp { unsigned alive, waiting; };  // masks of lanes
 struct Cluster {
     std::vector<Block*> blocks;
     std::vector<Fiber*> waiting;
@@ -79,38 +80,40 @@ std::vector<char*> stacks;
 size_t stacks_used;
 std::vector<char*> free_stacks;
 std::vector<std::unique_ptr<Block>> resident;
-std::minstd_rand dice;
+std::minstd_rand rng;
 Context scheduler;
 Fiber* current;
-sigjmp_buf escape;
-char problem[512];
+sigjmp_buf failure_jump;
+char error_message[512];
 void (*entry)(void**);
 void** arguments;
-Word launches, clock_ticks, idle;
+Word launches, clock_ticks;
+Word idle_yields;  // Yields since any thread made progress. Too many mean a deadlock.
 unsigned static_used, dynamic_bytes;
 
 void suspend(const char* why) {
     current->waiting = why;
     emulation_switch(&current->context, &scheduler);
 }
-void wake(Fiber* fiber) { fiber->block->ready.push_back(fiber), idle = 0; }
+void wake(Fiber* fiber) { fiber->block->ready.push_back(fiber), idle_yields = 0; }
 
-void release(Block& block) {
+// Each overload wakes the waiting threads if every live member of the block, cluster or warp has arrived.
+void try_release(Block& block) {
     if (block.waiting.size() < block.alive) return;
-    // Warp by warp, so that one warp gets far ahead of another.
+    // Wake in thread order or its reverse, so that one warp gets far ahead of another and races show.
     std::sort(block.waiting.begin(), block.waiting.end());
-    if (dice() & 64) std::reverse(block.waiting.begin(), block.waiting.end());
-    for (Fiber* each : block.waiting) each->result = block.votes, wake(each);
+    if (rng() & 64) std::reverse(block.waiting.begin(), block.waiting.end());
+    for (Fiber* fiber : block.waiting) fiber->result = block.votes, wake(fiber);
     block.waiting.clear(), block.votes = 0;
 }
 
-void release(Cluster& cluster) {
+void try_release(Cluster& cluster) {
     if (!cluster.arrived || cluster.arrived < cluster.alive) return;
-    for (Fiber* each : cluster.waiting) wake(each);
+    for (Fiber* fiber : cluster.waiting) wake(fiber);
     cluster.waiting.clear(), cluster.arrived = 0, cluster.phase++;
 }
 
-Word combined(Collective kind, Word total, const Fiber& other, unsigned lane) {
+Word combine(Collective kind, Word total, const Fiber& other, unsigned lane) {
     const Word value = other.value;
     switch (kind) {
         case BALLOT: return total | Word(value != 0) << lane;
@@ -125,7 +128,7 @@ Word combined(Collective kind, Word total, const Fiber& other, unsigned lane) {
     }
 }
 
-void release(Warp& warp, Fiber* lanes, unsigned mask) {
+void try_release(Warp& warp, Fiber* lanes, unsigned mask) {
     const unsigned members = mask & warp.alive;
     if (!members || (members & warp.waiting) != members) return;
     const unsigned first = __builtin_ctz(members);
@@ -135,33 +138,34 @@ void release(Warp& warp, Fiber* lanes, unsigned mask) {
         if (!(members >> lane & 1)) continue;
         if (lanes[lane].mask != mask) return;
         if (lanes[lane].kind != kind) fail("the lanes of a warp met in different operations");
-        if (lane > first) total = combined(kind, total, lanes[lane], lane);
+        if (lane > first) total = combine(kind, total, lanes[lane], lane);
     }
     for (unsigned lane = first; lane < 32; lane++) {
         if (!(members >> lane & 1)) continue;
-        Fiber& each = lanes[lane];
-        each.result = kind == MATCH ? 0 : total;
-        if (kind == SHUFFLE) each.result = members >> each.source & 1 ? lanes[each.source].value : ~0ull;
+        Fiber& member = lanes[lane];
+        member.result = kind == MATCH ? 0 : total;
+        if (kind == SHUFFLE) member.result = members >> member.source & 1 ? lanes[member.source].value : ~0ull;
         for (unsigned other = 0; kind == MATCH && other < 32; other++)
-            if (members >> other & 1 && lanes[other].value == each.value) each.result |= 1ull << other;
-        wake(&each);
+            if (members >> other & 1 && lanes[other].value == member.value) member.result |= 1ull << other;
+        wake(&member);
     }
     warp.waiting &= ~members;
 }
 
+// Runs the kernel. A thread that has returned no longer counts at barriers, which may complete them.
 void start() {
     entry(arguments);
     Fiber& fiber = *current;
     Block& block = *fiber.block;
     Cluster& cluster = *block.cluster;
     Warp& warp = block.warps[fiber.index / 32];
-    Fiber* lanes = &fiber - fiber.place.lane;
-    warp.alive &= ~(1u << fiber.place.lane), block.alive--, cluster.alive--;
+    Fiber* lanes = &fiber - fiber.info.lane;
+    warp.alive &= ~(1u << fiber.info.lane), block.alive--, cluster.alive--;
     cluster.arrived -= fiber.arrived && fiber.phase == cluster.phase;
     for (unsigned lane = 0; lane < 32; lane++)
-        if (warp.waiting >> lane & 1) release(warp, lanes, lanes[lane].mask);
-    release(block), release(cluster);
-    fiber.ended = true, idle = 0;
+        if (warp.waiting >> lane & 1) try_release(warp, lanes, lanes[lane].mask);
+    try_release(block), try_release(cluster);
+    fiber.ended = true, idle_yields = 0;
     suspend("the end");
 }
 
@@ -184,37 +188,40 @@ uint3 unravel(Word flat, uint3 size) {
 }
 Word volume(uint3 size) { return Word(size.x) * size.y * size.z; }
 
-void admit(uint3 where, uint3 grid, uint3 size, uint3 shape) {
+// Makes the blocks of one cluster resident. Without clusters, each block is a cluster of its own.
+void add_cluster(uint3 cluster_index, uint3 grid, uint3 size, uint3 shape) {
     const unsigned threads = volume(size), blocks = volume(shape);
     auto cluster = std::make_shared<Cluster>();
     cluster->alive = threads * blocks;
     for (unsigned rank = 0; rank < blocks; rank++) {
         Block& block = *resident.emplace_back(new Block);
         const uint3 within = unravel(rank, shape);
-        const uint3 index{where.x * shape.x + within.x, where.y * shape.y + within.y, where.z * shape.z + within.z};
+        const uint3 index{cluster_index.x * shape.x + within.x, cluster_index.y * shape.y + within.y,
+                          cluster_index.z * shape.z + within.z};
         block.cluster = cluster, block.alive = threads, cluster->blocks.push_back(&block);
         block.shared = static_cast<char*>(aligned_alloc(1024, (STATIC_BYTES + dynamic_bytes + GUARD + 1023) & -1024));
         block.fibers.resize(threads), block.warps.resize((threads + 31) / 32);
         for (unsigned thread = 0; thread < threads; thread++) {
             Fiber& fiber = block.fibers[thread];
-            fiber.place = {unravel(thread, size), index, size, grid, thread % 32, rank, blocks, dynamic_bytes};
+            fiber.info = {unravel(thread, size), index, size, grid, thread % 32, rank, blocks, dynamic_bytes};
             fiber.block = &block, fiber.index = thread;
             block.warps[thread / 32].alive |= 1u << thread % 32, block.ready.push_back(&fiber);
         }
-        if (dice() & 64) std::reverse(block.ready.begin(), block.ready.end());
+        if (rng() & 64) std::reverse(block.ready.begin(), block.ready.end());
     }
 }
 
+// Runs some of a block's threads, for a random number of turns.
 void run(Block& block) {
-    // Poisoned only now, which loses what a block of the cluster wrote before this one began.
+    // Shared memory is poisoned when the block starts, so a write from another block that came too early is lost.
     if (!block.started) memset(block.shared, POISON, STATIC_BYTES + dynamic_bytes + GUARD), block.started = true;
     auto& ready = block.ready;
     ready.insert(ready.begin(), block.paused.begin(), block.paused.end()), block.paused.clear();
-    for (Word burst = Word(16) << dice() % 14; burst && !ready.empty(); burst--) {
-        const size_t reach = dice() % 64 ? std::min<size_t>(ready.size(), 32) : ready.size();
-        std::swap(ready.back(), ready[ready.size() - 1 - dice() % reach]);
-        current = ready.back(), here = &current->place, ready.pop_back();
-        if (!current->stack) {  // Staggered, or all stacks would share one set of the cache.
+    for (Word burst = Word(16) << rng() % 14; burst && !ready.empty(); burst--) {
+        const size_t window = rng() % 64 ? std::min<size_t>(ready.size(), 32) : ready.size();
+        std::swap(ready.back(), ready[ready.size() - 1 - rng() % window]);
+        current = ready.back(), running = &current->info, ready.pop_back();
+        if (!current->stack) {  // Stack tops are staggered, or they would all map to one cache set.
             current->stack = new_stack();
             prepare(current->context, current->stack, STACK - current->index % 61 * 64, start);
         }
@@ -231,28 +238,29 @@ void run(Block& block) {
 [[noreturn]] void deadlock() {
     for (auto& block : resident)
         for (Fiber& fiber : block->fibers)
-            if (!fiber.ended) here = &fiber.place, fail("deadlock at %s", fiber.waiting);
+            if (!fiber.ended) running = &fiber.info, fail("deadlock at %s", fiber.waiting);
     fail("deadlock");
 }
 
-void schedule(uint3 grid, uint3 size, uint3 shape, Word room) {
+void schedule(uint3 grid, uint3 size, uint3 shape, Word max_resident) {
     const uint3 clusters{grid.x / shape.x, grid.y / shape.y, grid.z / shape.z};
     static std::vector<Word> pending;  // Static, since a failure jumps past destructors.
     static std::vector<Block*> runnable;
     pending.resize(volume(clusters));
-    for (Word each = 0; each < pending.size(); each++) pending[each] = each;
-    std::shuffle(pending.begin(), pending.end(), dice);
+    for (Word i = 0; i < pending.size(); i++) pending[i] = i;
+    std::shuffle(pending.begin(), pending.end(), rng);
     for (;;) {
         const auto done = [](auto& block) { return !block->cluster->alive; };
         resident.erase(std::remove_if(resident.begin(), resident.end(), done), resident.end());
-        for (; !pending.empty() && (resident.empty() || resident.size() + volume(shape) <= room); pending.pop_back())
-            admit(unravel(pending.back(), clusters), grid, size, shape);
+        for (; !pending.empty() && (resident.empty() || resident.size() + volume(shape) <= max_resident);
+             pending.pop_back())
+            add_cluster(unravel(pending.back(), clusters), grid, size, shape);
         if (resident.empty()) return;
         runnable.clear();
         for (auto& block : resident)
             if (!block->ready.empty() || !block->paused.empty()) runnable.push_back(block.get());
-        if (runnable.empty() || idle > 200000 + 64 * resident.size() * volume(size)) deadlock();
-        run(*runnable[dice() % runnable.size()]);
+        if (runnable.empty() || idle_yields > 200000 + 64 * resident.size() * volume(size)) deadlock();
+        run(*runnable[rng() % runnable.size()]);
     }
 }
 
@@ -264,38 +272,38 @@ void on_fault(int signal, siginfo_t* info, void*) {
 void fail(const char* format, ...) {
     va_list values;
     va_start(values, format);
-    const int length = vsnprintf(problem, 400, format, values);
+    const int length = vsnprintf(error_message, 400, format, values);
     va_end(values);
-    if (here && length < 400)
-        snprintf(problem + length, 100, ", in thread (%u, %u, %u) of block (%u, %u, %u)", here->thread.x,
-                 here->thread.y, here->thread.z, here->block.x, here->block.y, here->block.z);
-    siglongjmp(escape, 1);
+    if (running && length < 400)
+        snprintf(error_message + length, 100, ", in thread (%u, %u, %u) of block (%u, %u, %u)", running->thread.x,
+                 running->thread.y, running->thread.z, running->block.x, running->block.y, running->block.z);
+    siglongjmp(failure_jump, 1);
 }
 
-void pause() { idle++, current->block->paused.push_back(current), suspend("a spin-wait"); }
-void progress() { idle = 0; }
+void pause() { idle_yields++, current->block->paused.push_back(current), suspend("a spin-wait"); }
+void progress() { idle_yields = 0; }
 Word ticks() { return ++clock_ticks; }
 
 int block_barrier(int vote) {
     Block& block = *current->block;
-    block.votes += vote != 0, block.waiting.push_back(current), release(block);
+    block.votes += vote != 0, block.waiting.push_back(current), try_release(block);
     return suspend("__syncthreads"), current->result;
 }
 
 Word collective(unsigned mask, Collective kind, Word value, int source) {
     Fiber& fiber = *current;
-    if (!(mask >> fiber.place.lane & 1)) fail("a lane is missing from its own mask");
+    if (!(mask >> fiber.info.lane & 1)) fail("a lane is missing from its own mask");
     fiber.mask = mask, fiber.kind = kind, fiber.value = value, fiber.source = source;
     Warp& warp = fiber.block->warps[fiber.index / 32];
-    const Word before = idle;  // A warp that spins together makes no progress by meeting.
-    warp.waiting |= 1u << fiber.place.lane, release(warp, &fiber - fiber.place.lane, mask), idle = before;
+    const Word before = idle_yields;  // A collective is no progress, since a whole warp may be in a spin-wait.
+    warp.waiting |= 1u << fiber.info.lane, try_release(warp, &fiber - fiber.info.lane, mask), idle_yields = before;
     return suspend("an operation of the warp"), fiber.result;
 }
 
 void cluster_arrive() {
     Cluster& cluster = *current->block->cluster;
     if (current->arrived) fail("two arrivals at the cluster's barrier without a wait");
-    current->arrived = true, current->phase = cluster.phase, cluster.arrived++, release(cluster);
+    current->arrived = true, current->phase = cluster.phase, cluster.arrived++, try_release(cluster);
 }
 
 void cluster_wait() {
@@ -328,9 +336,9 @@ char* shared_address(unsigned offset, unsigned rank) {
     return blocks[rank]->shared + offset;
 }
 
-// `sizes` are the grid in blocks, the block and the cluster. Gives what went wrong, or null.
+// Runs one launch, and returns an error message or null. `sizes` are those of the grid, a block and a cluster.
 extern "C" const char* emulation_launch(void (*kernel)(void**), void** values, const uint3* sizes,
-                                        unsigned shared_bytes, Word room, unsigned seed) {
+                                        unsigned shared_bytes, Word max_resident, unsigned seed) {
     static char signal_stack[1 << 16];
     constexpr int SIGNALS[] = {SIGSEGV, SIGBUS, SIGILL, SIGFPE};
     struct sigaction action = {}, actions[4];
@@ -339,18 +347,18 @@ extern "C" const char* emulation_launch(void (*kernel)(void**), void** values, c
     action.sa_sigaction = on_fault, action.sa_flags = SA_SIGINFO | SA_ONSTACK;
     for (int i = 0; i < 4; i++) sigaction(SIGNALS[i], &action, &actions[i]);
 
-    entry = kernel, arguments = values, dynamic_bytes = shared_bytes, launches++, dice.seed(seed);
-    static_used = idle = stacks_used = problem[0] = 0, here = nullptr;
-    if (!sigsetjmp(escape, 1)) schedule(sizes[0], sizes[1], sizes[2], room);
+    entry = kernel, arguments = values, dynamic_bytes = shared_bytes, launches++, rng.seed(seed);
+    static_used = idle_yields = stacks_used = error_message[0] = 0, running = nullptr;
+    if (!sigsetjmp(failure_jump, 1)) schedule(sizes[0], sizes[1], sizes[2], max_resident);
     resident.clear(), free_stacks.clear();
 
     for (int i = 0; i < 4; i++) sigaction(SIGNALS[i], &actions[i], nullptr);
     sigaltstack(&old_stack, nullptr);
-    return problem[0] ? problem : nullptr;
+    return error_message[0] ? error_message : nullptr;
 }
 }  // namespace emulation
 
-// What -fsanitize=alignment,signed-integer-overflow,bounds calls.
+// The handlers for -fsanitize=alignment,signed-integer-overflow,bounds, which fail the launch.
 struct Site { const char* file; unsigned line; };
 #define HANDLER(name, what) \
     extern "C" void __ubsan_handle_##name(Site* site) { emulation::fail(what " at %s:%u", site->file, site->line); }
