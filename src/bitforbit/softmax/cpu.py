@@ -30,7 +30,7 @@ from bitforbit.softmax.cpu_source import (
 )
 from bitforbit.softmax.geometry import Geometry
 
-# Work is counted in elements. Waking a thread takes 100 us, in which a running one does this much.
+# Work is counted in elements. This many take about 100 us, the time to wake a thread.
 _THREAD_WORK = 300_000
 _TASK_WORK = 65_536
 _ROW_WORK = 64  # What a row costs beyond its elements.
@@ -144,7 +144,7 @@ class Kernels:
         work = rows.rows * (rows.width + (0 if rows.interleaved else _ROW_WORK))
         self._threads = threads = max(1, min(pool.thread_count(threads), work // _THREAD_WORK))
         variant = _variant(operation, rows, threads)
-        self._function = _compiled(variant)  # The plan has only its address, so this keeps it loaded.
+        self._function = _compiled(variant)  # This keeps the code loaded; the plan holds only its address.
         real = arithmetic.COMPUTED_IN[rows.dtype].itemsize
         unit_rows = variant.lanes if variant.across else 1
         *outer, inner = rows.sizes
@@ -182,7 +182,7 @@ class Kernels:
 
 
 def _ask_for_huge_pages(address: int, nbytes: int) -> None:
-    """As NumPy does for its own arrays. Faulting in small pages takes longer than the softmax."""
+    """Ask for huge pages, as NumPy does. Faulting in small pages takes longer than the softmax."""
     if sys.platform == "linux":
         start = ceil_div(address, _HUGE_PAGE) * _HUGE_PAGE
         stop = (address + nbytes) // _HUGE_PAGE * _HUGE_PAGE

@@ -27,7 +27,7 @@ _PREFETCH_DISTANCE = 24  # elements
 
 
 class Variant(NamedTuple):
-    """All that the code depends on."""
+    """The parameters that select one generated function."""
 
     operation: Operation
     dtype: np.dtype

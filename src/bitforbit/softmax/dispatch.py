@@ -77,13 +77,14 @@ class _Plan:
         self, operation: Operation, library: Library, x: Any, axis: int, out: Any, g: Any, threads: int | None
     ) -> None:
         self._operation, self._library = operation, library
-        self._x, device = layout, _ = library.layout(x), library.device(x)
+        layout, device = library.layout(x), library.device(x)
+        self._x = layout
         if layout.dtype not in COMPUTED_IN:
             raise validation.wrong_type(layout.dtype)
         axis = validation.axis_of(axis, len(layout.shape))
         if operation.per_row:
             self._out = Layout.dense(layout.dtype, geometry.without(layout.shape, axis))
-        else:  # A broadcast axis says nothing of the order in memory.
+        else:  # The result follows the memory order of x, unless x is broadcast and has none.
             is_broadcast = any(size > 1 and not step for size, step in zip(*layout[1:], strict=True))
             self._out = Layout.dense(layout.dtype, layout.shape, None if is_broadcast else layout.order)
         self._allocate = library.maker(self._out, device)

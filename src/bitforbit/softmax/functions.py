@@ -15,6 +15,7 @@ def softmax(
         x: A NumPy, CuPy or PyTorch array of float16, bfloat16, float32 or float64, with any rank and strides.
         axis: The axis along which a row runs.
         temperature: Divides the logits. A number from 2^-100 to 2^100, or an array with one for each row.
+            That broadcasts as in NumPy: one for each sequence of (batch, positions, logits) is (batch, 1).
         out: An array that receives the result. It may be `x` itself, but must not overlap it otherwise.
         threads: The most CPU threads to use; every core by default. It changes no bit.
 
@@ -43,6 +44,7 @@ def log_softmax(
         x: A NumPy, CuPy or PyTorch array of float16, bfloat16, float32 or float64, with any rank and strides.
         axis: The axis along which a row runs.
         temperature: Divides the logits. A number from 2^-100 to 2^100, or an array with one for each row.
+            That broadcasts as in NumPy: one for each sequence of (batch, positions, logits) is (batch, 1).
         out: An array that receives the result. It may be `x` itself, but must not overlap it otherwise.
         threads: The most CPU threads to use; every core by default. It changes no bit.
 
@@ -67,10 +69,13 @@ def rms_softmax(
 ) -> Any:
     """Compute the `softmax` of x / sqrt(mean(x^2) + 1e-5), with the mean taken along each row.
 
+    Unlike `softmax`, it takes no mask: a row that holds -inf gives NaN.
+
     Args:
         x: A NumPy, CuPy or PyTorch array of float16, bfloat16, float32 or float64, with any rank and strides.
         axis: The axis along which a row runs.
         temperature: Divides the logits. A number from 2^-100 to 2^100, or an array with one for each row.
+            That broadcasts as in NumPy: one for each sequence of (batch, positions, logits) is (batch, 1).
         out: An array that receives the result. It may be `x` itself, but must not overlap it otherwise.
         threads: The most CPU threads to use; every core by default. It changes no bit.
 
@@ -99,6 +104,7 @@ def logsumexp(
         x: A NumPy, CuPy or PyTorch array of float16, bfloat16, float32 or float64, with any rank and strides.
         axis: The axis along which a row runs.
         temperature: Divides the logits. A number from 2^-100 to 2^100, or an array with one for each row.
+            That broadcasts as in NumPy: one for each sequence of (batch, positions, logits) is (batch, 1).
         out: An array that receives the result. It must not overlap `x`.
         threads: The most CPU threads to use; every core by default. It changes no bit.
 
@@ -132,8 +138,10 @@ def token_logprobs(
     Args:
         x: A NumPy, CuPy or PyTorch array of float16, bfloat16, float32 or float64, with any rank and strides.
         tokens: An index into the row, from 0: one integer, or an array with one for each row.
+            No value means "ignore": -100 and -1 are out of range, like any other negative number.
         axis: The axis along which a row runs.
         temperature: Divides the logits. A number from 2^-100 to 2^100, or an array with one for each row.
+            That broadcasts as in NumPy: one for each sequence of (batch, positions, logits) is (batch, 1).
         out: An array that receives the result. It must not overlap `x`.
         threads: The most CPU threads to use; every core by default. It changes no bit.
 

@@ -11,7 +11,9 @@ from bitforbit.softmax.arithmetic import TILE
 
 
 class Strides(NamedTuple):
-    x: int  # These three in bytes.
+    """Strides along one axis: in bytes for the input, the incoming gradient and the result."""
+
+    x: int
     g: int
     out: int
     per_row: int  # In elements, for the dense arrays with a value for each row, such as the temperatures.
@@ -21,7 +23,7 @@ class Geometry(NamedTuple):
     dtype: np.dtype
     width: int
     steps: Strides  # From one element of a row to the next.
-    sizes: tuple[int, ...]  # Of the axes that count rows: at least one, and the fastest in memory last.
+    sizes: tuple[int, ...]  # Of the batch axes: at least one, and the fastest in memory last.
     strides: tuple[Strides, ...]
 
     @property
@@ -53,7 +55,7 @@ def without(values: tuple[int, ...], axis: int) -> tuple[int, ...]:
 
 
 def describe(x: Layout, g: Layout, out: Layout, axis: int) -> Geometry:
-    """Merge the axes that count rows where their strides allow. `out` has the shape of x, or lacks `axis`."""
+    """Merge the batch axes where their strides allow. `out` has the shape of x, or lacks `axis`."""
     size, width, batch = x.dtype.itemsize, x.shape[axis], without(x.shape, axis)
     if len(out.shape) < len(x.shape):
         out = Layout(out.dtype, x.shape, (*out.strides[:axis], size, *out.strides[axis:]))

@@ -79,7 +79,7 @@ def _row_argument(name: str, given: Any, x: Any, axis: int) -> Any:
 
 
 def _reject_tangents(*tensors: Any) -> None:
-    """PyTorch would silently drop forward-mode tangents."""
+    """Raise under forward-mode differentiation, where PyTorch would silently drop the tangents."""
     forward_ad = torch.autograd.forward_ad
     if forward_ad._current_level >= 0 and any(
         tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
@@ -172,7 +172,7 @@ def _batched(info: Any, tensor: Any, dim: int | None, rank: int = 0) -> Any:
 
 
 def _vmap_forward(operator: Any, info: Any, dims: tuple, *inputs: Any) -> tuple:
-    """`vmap` only adds rows."""
+    """The batching rule for `vmap`: the mapped axis becomes one more batch axis."""
     x, axis, scalar, temperatures, tokens, threads = inputs
     x = _batched(info, x, dims[0])
     temperatures, tokens = (

@@ -1,4 +1,4 @@
-"""Checks of the axis, type, temperature and `out`. `torch.compile` traces all but the last two."""
+"""Checks of the arguments. All but those of `out` must stay traceable by `torch.compile`."""
 
 from collections.abc import Sequence
 from numbers import Integral
