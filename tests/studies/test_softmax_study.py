@@ -42,7 +42,7 @@ TINY = dataclasses.replace(
     rows=(1, 3),
     columns=1031,
     rounds=2,
-    awkward=(Case("spiked", 2, 513),),
+    edge_cases=(Case("spiked", 2, 513),),
     audited=(2, 1031),
     measured=(64, 131_072),
 )
@@ -73,9 +73,11 @@ def rounds(persistent_us, rows=workloads.ROWS, wrong=()):
 def complete(name, **changes):
     """A run in which everything passed."""
     run = Run(name, f"2026-{name}", name, "a CPU", 2, "a GPU", {}, "abc", 0, True)
-    run.checks = [Check(check, each, "pass", "") for check, own in required.SUBJECTS.items() for each in own]
+    run.checks = [
+        Check(check, subject, "pass", "") for check, own in required.SUBJECTS.items() for subject in own
+    ]
     run.outputs = [
-        Output("a case", each, 0, "in", "out", Errors(0, 0, 0)) for each in (OURS_ON_CPU, OURS_ON_GPU)
+        Output("a case", subject, 0, "in", "out", Errors(0, 0, 0)) for subject in (OURS_ON_CPU, OURS_ON_GPU)
     ]
     run.benchmarks = rounds([8] * 4)
     for part in "speed", "cpu", "sweep":
@@ -111,10 +113,12 @@ def test_on_a_cpu_it_checks_times_audits_and_saves_after_each_part(monkeypatch, 
     assert main(f"study softmax --quick --device cpu {parts} --out {tmp_path / 'study'} --json".split()) == 0
     found = json.loads(capsys.readouterr().out)
     assert sorted(set(saved)) == [1, 2, 3] and found["ok"] and not found["required_checks_passed"]
-    statuses = {(each["name"], each["subject"]): each["status"] for each in found["checks"]}
+    statuses = {(check["name"], check["subject"]): check["status"] for check in found["checks"]}
     assert [statuses[name, OURS_ON_CPU] for name in ("outputs", "cpu", "audit")] == ["reduced"] * 3
     assert statuses["stress replays", "retained"] == "not run"
-    assert [[lap["right"] for lap in each["laps"]] for each in found["runs"][0]["races"]] == [[True] * 3] * 4
+    assert [[lap["right"] for lap in benchmark["laps"]] for benchmark in found["runs"][0]["races"]] == [
+        [True] * 3
+    ] * 4
     assert audit.verify(tmp_path / "study").ok
     assert list(storage.load(tmp_path / "study").audits) == [found["runs"][0]["id"]]
 
@@ -184,13 +188,15 @@ def test_a_sanitizers_log_decides(log, status, tmp_path):
         f'#!/bin/sh\nprintf "========= COMPUTE-SANITIZER\\n========= {log}\\n" > "$8"\nshift 8\nexec "$@"\n'
     )
     program.chmod(0o755)
-    assert sanitizers.watched(SETTING, program, "racecheck", [])[0] == status
+    assert sanitizers.sanitize(SETTING, program, "racecheck", [])[0] == status
 
 
 def test_without_a_sanitizer_its_checks_are_not_run(monkeypatch):
     monkeypatch.setattr(toolkit, "tool", lambda name: None)
     found = {(tool, subject): status for tool, subject, (status, _) in sanitizers.run(SETTING)}
-    assert found == {(tool, each): "not run" for tool in sanitizers.TOOLS for each in required.SUBJECTS[tool]}
+    assert found == {
+        (tool, subject): "not run" for tool in sanitizers.TOOLS for subject in required.SUBJECTS[tool]
+    }
 
 
 def test_each_bound_on_an_output_binds():
@@ -217,7 +223,7 @@ def test_required_checks_pass_only_in_full_on_two_gpus_with_one_source_and_equal
     assert not passed(first) and not passed(first, complete("b", machine="a"))
     assert not passed(first, complete("b", sources="other"))
     assert not passed(first, complete("b", outputs=[dataclasses.replace(first.outputs[0], digest="odd")]))
-    only_rounds = [each for each in second.checks if each.name == "rounds"]
+    only_rounds = [check for check in second.checks if check.name == "rounds"]
     assert passed(first, complete("b", checks=only_rounds))
     assert not passed(first, complete("b", checks=only_rounds[1:]))
     for status in "not run", "inconclusive", "reduced":
@@ -227,7 +233,7 @@ def test_required_checks_pass_only_in_full_on_two_gpus_with_one_source_and_equal
 
 
 def test_no_pass_makes_up_for_a_failure_and_a_librarys_does_not_count():
-    ours, theirs = (Check("audit", each, "fail", "why") for each in ("retained", "Inductor, GPU"))
+    ours, theirs = (Check("audit", subject, "fail", "why") for subject in ("retained", "Inductor, GPU"))
     runs = complete("a"), complete("b")
     assert not passed(complete("0", checks=[ours]), *runs) and passed(complete("0", checks=[theirs]), *runs)
     assert required.failures([ours, theirs]) == ["audit, retained: why"]

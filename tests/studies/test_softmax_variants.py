@@ -33,7 +33,7 @@ TINY = dataclasses.replace(
     columns=8192,
     rounds=2,
     calls=2,
-    awkward=(RAGGED, WAVES, Case("tiny", 3, 3)),
+    edge_cases=(RAGGED, WAVES, Case("tiny", 3, 3)),
     traced=(RAGGED, WAVES),
     stressed=(1, 8193),
     replays=6,
@@ -64,7 +64,7 @@ class FakeCudnn:
     def cudnnSoftmaxForward(self, handle, algorithm, mode, alpha, matrix, x, beta, _, out):
         assert (algorithm, mode, alpha._obj.value, beta._obj.value) == (1, 0, 1, 0)
         kind = np.ctypeslib.as_ctypes_type(np.dtype((np.float32, self._shapes[matrix.value])))
-        x, out = (np.ctypeslib.as_array(kind.from_address(each.value)) for each in (x, out))
+        x, out = (np.ctypeslib.as_array(kind.from_address(pointer.value)) for pointer in (x, out))
 
         def work():
             self._card.launches.append("cuDNN's")
@@ -103,7 +103,7 @@ def emulated(monkeypatch, **options):
             marked_s=lambda: marks[1] - marks[0],
         )
         with monkeypatch.context() as patch:
-            patch.setattr(bindings, "cuGraphLaunch", lambda *each: replayed.extend(each[0]) or replay(*each))
+            patch.setattr(bindings, "cuGraphLaunch", lambda *args: replayed.extend(args[0]) or replay(*args))
             patch.setattr(tracing, "tracing", profiled)
             patch.setattr(driver, "contexts", lambda: [context])
             patch.setattr(cudnn, "library", lambda: library)
@@ -122,9 +122,9 @@ def without_pytorch(device):
 
 
 def test_there_are_17_with_the_published_launches():
-    launches = [each.launches for each in VARIANTS.values()]
+    launches = [variant.launches for variant in VARIANTS.values()]
     assert launches == [9, 3, 3, 2, 2, 1, 1, 1, 1, 1, 1, 1, 3, 9, 3, 1, 1]
-    apart = {name for name, each in VARIANTS.items() if not each.shares_order}
+    apart = {name for name, variant in VARIANTS.items() if not variant.shares_order}
     assert apart == {"cudnn", "streaming", "local_materialize2", "local_recompute2"}
 
 
@@ -135,7 +135,9 @@ def test_the_tracing_build_compiles(capability, tile):
     from bitforbit.core import nvrtc
 
     code = nvrtc.cubin(variants.source(tile, tracing=True), capability)
-    assert all(f".text.{step.kernel}\0".encode() in code for each in VARIANTS.values() for step in each.steps)
+    assert all(
+        f".text.{step.kernel}\0".encode() in code for variant in VARIANTS.values() for step in variant.steps
+    )
 
 
 def plant(monkeypatch, *changes):
@@ -157,7 +159,7 @@ def test_the_masked_build_keeps_its_extra_traffic_and_a_constant_mask_would_not(
         (status, _), counts = memory.traffic(4096, 90)
     except Unavailable as missing:
         pytest.skip(str(missing))
-    wide = {each.kernel: (each.wide_loads, each.wide_stores) for each in counts}
+    wide = {traffic.kernel: (traffic.wide_loads, traffic.wide_stores) for traffic in counts}
     assert (status, wide["retained"], wide["masked"], wide["phase_b"]) == ("pass", (4, 4), (12, 8), (4, 0))
     plant(monkeypatch, ("persist<false>(job, job.option)", "persist<false>(job, RELOAD & job.option)"))
     assert memory.traffic(4096, 90)[0][0] == "fail"
@@ -167,7 +169,7 @@ def study(monkeypatch, tmp_path, flags):
     monkeypatch.setattr(workloads, "QUICK", TINY)
     status = main(f"study softmax --quick --device cuda --out {tmp_path / 'study'} {flags}".split())
     found = json.loads((tmp_path / "study" / "study.json").read_text())
-    return status, found, {(each["name"], each["subject"]): each for each in found["checks"]}
+    return status, found, {(check["name"], check["subject"]): check for check in found["checks"]}
 
 
 @pytest.mark.slow
@@ -179,26 +181,28 @@ def test_all_17_and_ours_pass_on_the_emulator(monkeypatch, tmp_path):
         status, found, checks = study(monkeypatch, tmp_path, flags)
     assert (status, found["failures"], found["required_checks_passed"]) == (0, [], False)
     ran = "outputs", "intermediates", "bitwise groups", "traces", "stress replays", "kernel counts", "rounds"
-    assert {each["status"] for each in checks.values() if each["required"] and each["name"] in ran} == {
+    assert {check["status"] for check in checks.values() if check["required"] and check["name"] in ran} == {
         "reduced"
     }
     assert checks["rounds", "PyTorch"]["status"] == checks["memcheck", "retained"]["status"] == "not run"
     for benchmark in found["runs"][0]["races"]:
         assert [lap["contender"] for lap in benchmark["laps"]] == [OURS, COPY, *VARIANTS]
     # Five rows of three tiles on eight places go in three waves, of which the last is short.
-    assert {each.grid for each in card.launches if getattr(each, "cooperative", False)} >= {(3, 2, 1)}
+    assert {config.grid for config in card.launches if getattr(config, "cooperative", False)} >= {(3, 2, 1)}
     assert "What each step gains" in (tmp_path / "study" / "study.html").read_text()
 
 
 @pytest.mark.slow
 def test_the_larger_tile_and_more_tiles_than_lanes_give_one_hash(monkeypatch):
     wide = Case("negative", 1, 270_001)
-    setting = Setting("cuda:0", dataclasses.replace(TINY, tiles=(8192,), rows=(), awkward=(wide, WAVES)), 0)
+    setting = Setting(
+        "cuda:0", dataclasses.replace(TINY, tiles=(8192,), rows=(), edge_cases=(wide, WAVES)), 0
+    )
     names = "baseline", "local_recompute", "row_retained", "both_reload"
     with emulated(monkeypatch, multiprocessors=9):
         found = [outputs.outputs(setting, name) for name in names]
     assert {status for (status, _), _ in found} == {"pass"}
-    assert len({each.digest for _, results in found for each in results}) == 2
+    assert len({output.digest for _, results in found for output in results}) == 2
 
 
 @pytest.mark.slow
@@ -260,7 +264,7 @@ def test_each_planted_fault_is_found_and_the_others_still_run(monkeypatch, tmp_p
     ]:
         assert checks[check, subject]["status"] == "fail" and words in checks[check, subject]["detail"]
     assert checks["outputs", "baseline"]["status"] == "reduced"
-    assert {each["status"] for (_, who), each in checks.items() if who == "both_reload"} == {
+    assert {check["status"] for (_, who), check in checks.items() if who == "both_reload"} == {
         "reduced",
         "not run",
     }
@@ -300,9 +304,9 @@ def test_a_benchmark_drops_who_fails_marks_who_is_wrong_and_shuffles_the_rest(mo
     with emulated(monkeypatch):
         sizes = dataclasses.replace(TINY, rows=(1,), columns=12_288, rounds=3, calls=1)
         (run,) = softmax_study.run(sizes, Options("cuda", ["rounds"])).runs
-    statuses = {each.subject: each.status for each in run.checks}
+    statuses = {check.subject: check.status for check in run.checks}
     assert [statuses[name] for name in (OURS_ON_GPU, *chosen)] == ["reduced"] * 3 + ["fail"] * 2
-    assert [each.correct for each in run.benchmarks[0].timings] == [True] * 4 + [False]
+    assert [timing.correct for timing in run.benchmarks[0].timings] == [True] * 4 + [False]
     rounds = [tuple(turns[start : start + 5]) for start in range(0, 15, 5)]
     assert len(set(rounds)) == 3 and len(set(map(frozenset, rounds))) == 1
 
@@ -313,9 +317,9 @@ def test_a_benchmark_drops_who_fails_marks_who_is_wrong_and_shuffles_the_rest(mo
 )
 def test_a_stamp_that_is_doubled_missing_or_open_is_named(place, value, words):
     stamps = np.array([[[[1, 2 * phase + 1, 2 * phase + 2]] * 2] for phase in range(3)], np.uint32)
-    assert outputs.disorder(VARIANTS["retained"], stamps) is None
+    assert outputs.ordering_error(VARIANTS["retained"], stamps) is None
     stamps[place] = value
-    assert words in outputs.disorder(VARIANTS["retained"], stamps)
+    assert words in outputs.ordering_error(VARIANTS["retained"], stamps)
 
 
 def test_a_missing_cudnn_is_no_failure(monkeypatch):
@@ -344,5 +348,5 @@ def test_the_sanitizer_finds_a_write_past_the_output(monkeypatch):
     if not (program := toolkit.tool("compute-sanitizer")):
         pytest.skip("compute-sanitizer is not installed")
     monkeypatch.setattr(outputs, "exercise", overrun)
-    status, detail = sanitizers.watched(SETTING, program, "memcheck", ["retained"])
+    status, detail = sanitizers.sanitize(SETTING, program, "memcheck", ["retained"])
     assert status == "fail" and "Invalid" in detail

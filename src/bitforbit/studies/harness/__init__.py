@@ -1,1 +1,1 @@
-"""What all studies share: the timing loop, isolated jobs, the course of a study and its report."""
+"""What all studies share: the timing loop, isolated jobs, the base class and the report."""

@@ -1,4 +1,4 @@
-"""Jobs in a fresh process, which nothing earlier has traced, filled or left threads in.
+"""Runs jobs in a fresh process, so that no earlier profiler, allocation or thread pool affects them.
 
 A crash, a hang or runaway memory then costs one job and not the study.
 """
@@ -41,7 +41,7 @@ def _result_or_unavailable(job: Callable[..., Any], *arguments: Any) -> Any:
 
 
 class Process:
-    """One of the audit's workers. It starts with the first job, and anew after a failure.
+    """A worker process, borrowed from the audit. It starts with the first job, and restarts after a failure.
 
     `under` is the command line of a tool that launches it, and `environment` adds to its variables.
     """

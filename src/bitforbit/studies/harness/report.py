@@ -48,9 +48,9 @@ def text(value: object) -> str | None:
 
 
 def plain(value: Any, **keys: str) -> Any:
-    """Records as dictionaries under their stored keys, with the properties that their `DERIVED` names.
+    """Convert dataclasses to dictionaries for JSON, renaming fields by `STORED_KEYS` and `keys`.
 
-    A path in any text is cut to its last name.
+    The properties listed in a class's `DERIVED` are included. Paths in strings are cut to their file names.
     """
     if isinstance(value, str):
         return names_only(value)
@@ -69,7 +69,7 @@ class Report:
     Attributes:
         engine: The study's name on the command line.
         summary: Everything that was measured, for `study.json`. It has the keys `ok` and `failures`.
-        sections: What the terminal, which leaves pictures out, and the page both show.
+        sections: What both the page and the terminal show. The terminal leaves pictures out.
         audits: The audit's reports, each of which is saved as JSON of its own.
         appendix: What only the page shows.
         headline: The figures at the top of the page.
@@ -99,7 +99,7 @@ class Report:
 
 
 def report_on(study: Study, inputs: str, blocks: Iterable[Block], records: Mapping[str, Any]) -> Report:
-    """The setting and the audit's statuses, followed by a study's own `blocks` and `records`."""
+    """Build a report: the machine and the audit's statuses, then the study's own `blocks` and `records`."""
     facts = {
         "devices": "; ".join(study.devices.values()),
         "CPU threads": str(study.threads),

@@ -1,4 +1,4 @@
-"""The course of a study: its options, its parts in order, and what every study records."""
+"""The base class of the studies: their options, the loop over their parts, and what all of them record."""
 
 import contextlib
 import time
@@ -26,7 +26,7 @@ def label(implementation: str, device: str) -> str:
 
 
 def choose(what: str, given: Iterable[str], known: Iterable[str]) -> list[str]:
-    """The given names, as `known` spells and orders them."""
+    """Match names against `known` in any case, and return them in its spelling and order."""
     wanted, spelling = [name.casefold() for name in given], {name.casefold(): name for name in known}
     if unknown := [name for name in wanted if name not in spelling]:
         raise Error(f"There is no {what} {unknown[0]!r}. Choose among {', '.join(spelling.values())}.")

@@ -67,11 +67,11 @@ def rounds(
 
 
 def repeated(call: Callable[[], T], repeats: int) -> tuple[T, tuple[float, ...]]:
-    """The last result of one implementation alone, and the seconds of each call after a warm-up."""
+    """Time one implementation after a warm-up. Returns its last result, and the seconds of each call."""
     latest = [call()]
 
     def sample(_: None) -> float:
-        latest.clear()  # The last result is neither in this call's peak memory nor freed on its time.
+        latest.clear()  # Freed first, so that it adds to neither this call's time nor its peak memory.
         result, seconds = timed(call)
         latest.append(result)
         return seconds

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 else:
 
     class _Launch:
-        """That module, imported on first use since it needs CuPy."""
+        """A proxy for `baselines.launch`, which is imported on first use since it needs CuPy."""
 
         def __getattr__(self, name: str) -> Any:
             return getattr(importlib.import_module("bitforbit.studies.softmax.baselines.launch"), name)
@@ -100,7 +100,7 @@ def _in_numpy(operator: str, x: np.ndarray) -> np.ndarray:
 
 @functools.cache
 def _compiled(function: Function) -> Function:
-    """A kernel for each shape, tuned in this process and never by one that shared the GPU."""
+    """Compile for each shape. Cached tuning is ignored, since it may have been measured on a busy GPU."""
     dynamo, inductor = (importlib.import_module(f"torch.{part}.config") for part in ("_dynamo", "_inductor"))
     setattr(dynamo, "recompile_limit", 256)  # noqa: B010
     setattr(inductor, "autotune_local_cache", False)  # noqa: B010

@@ -9,7 +9,7 @@ from bitforbit.studies.harness.study import OURS
 from bitforbit.studies.softmax.baselines.variants import VARIANTS
 from bitforbit.studies.softmax.results import INDUCTOR, PYTORCH, Benchmark, EntryTiming
 
-_MARGIN = 1.02  # A GPU's rounds are so steady that where an array happens to lie would count as a difference.
+_MARGIN = 1.02  # A GPU's times are so steady that even an array's address makes a significant difference.
 
 Pick = Callable[[Benchmark], EntryTiming | None]
 
@@ -51,7 +51,7 @@ GAINS: dict[str, tuple[Pick, Pick]] = {
     },
     "Fusion: the best local variant over the baseline": (fastest("baseline"), _FUSED),
     "Persistence: the best such variant over the best other": (OTHERS, PERSISTENT),
-    "A barrier a row over one for the grid": (fastest("retained"), fastest("row_retained")),
+    "A barrier for each row over one for the grid": (fastest("retained"), fastest("row_retained")),
     "Keeping x on chip": (fastest("input_reload"), _CONTROL),
     "Keeping the exponentials on chip": (fastest("roundtrip_on"), _CONTROL),
     "Keeping both on chip": (fastest("both_reload"), _CONTROL),
@@ -61,7 +61,7 @@ GAINS: dict[str, tuple[Pick, Pick]] = {
 
 
 def answer(benchmarks: Sequence[Benchmark]) -> str:
-    """By each batch's 99% interval, against the best variant that is not persistent, with both as graphs."""
+    """Whether persistence pays at each batch size, by the 99% interval of its gain over the other graphs."""
     batches_by_word: dict[str, list[str]] = {}
     for benchmark in benchmarks:
         if gain := ratio([benchmark], OTHERS, PERSISTENT):

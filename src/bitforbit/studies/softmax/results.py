@@ -142,7 +142,7 @@ class Runs:
     audits: dict[str, audit.Report] = field(default_factory=dict, repr=False)  # by the run's id
 
     def benchmarks(self, part: str, clock: str) -> dict[str, list[Benchmark]]:
-        """By hardware. Of one that a machine ran twice, a full one counts first and then the later."""
+        """The benchmarks by hardware. If a machine repeated one, a full run wins, and then the latest."""
         latest: dict[str, dict[Workload, Benchmark]] = {}
         for run in sorted(self.runs, key=lambda run: (run.full, run.started)):
             for benchmark in run.benchmarks:

@@ -22,12 +22,12 @@ from bitforbit.studies.softmax.workloads import CPU, FULL, ROUNDS, SPEED, SWEEP,
 
 NO_PART = "none"
 _GPU_ONLY = (ROUNDS, SPEED, "stress", "sanitizers", SWEEP)
-_USUAL_CAPABILITY = 90  # whose code is counted where there is no GPU
+_DEFAULT_CAPABILITY = 90  # Without a GPU, loads and stores are counted in the code for this one.
 
 
 @dataclass
 class SoftmaxStudy(Study):
-    """Its jobs share a process. What they find goes into `record`, which joins the `merged` runs."""
+    """One run of the study. Its jobs share a worker, and its results go into `record`, one of `merged`."""
 
     ENGINE, MAX_SEED = "softmax", 2**32
     LIBRARIES = "torch", "triton", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13"
@@ -40,7 +40,7 @@ class SoftmaxStudy(Study):
         super().__post_init__()
         self.setting, gpu = Setting(self.device.name, self.sizes, self.seed), self.device.kind == "cuda"
         self.gpu_subjects = outputs.GPU_SUBJECTS if gpu else ()
-        serial, self.capability = launch.identity(self.device.index) if gpu else (b"", _USUAL_CAPABILITY)
+        serial, self.capability = launch.identity(self.device.index) if gpu else (b"", _DEFAULT_CAPABILITY)
         with contextlib.suppress(OSError):
             serial = Path("/proc/sys/kernel/random/boot_id").read_bytes() + serial
         sources = sorted(path.read_bytes().replace(b"\r\n", b"\n") for path in source_files(self.ENGINE))
@@ -136,7 +136,7 @@ def _sanitizers(study: SoftmaxStudy) -> None:
         study.announce("Running the sanitizers")
 
 
-# The cheapest for what they tell come first, in case the run is cut short.
+# The parts that tell most for their time come first, in case the run is cut short.
 PARTS: dict[str, Callable[[SoftmaxStudy], None]] = {
     "outputs": _outputs, ROUNDS: partial(_timed, ROUNDS), SPEED: partial(_timed, SPEED), "stress": _stress,
     "counts": _counts, "memory": _memory, CPU: partial(_timed, CPU), "audit": _audit,
@@ -145,7 +145,7 @@ PARTS: dict[str, Callable[[SoftmaxStudy], None]] = {
 
 
 def _compile_variants(sizes: Sizes, capability: int) -> None:
-    """Side by side, into the cache. A source that does not compile fails the checks that need it."""
+    """Fill the kernel cache in parallel. An error is reported later, by the checks that need the code."""
     from bitforbit.core import nvrtc
 
     sources = [variants.source(tile, tracing) for tile in sizes.tiles for tracing in (False, True)]

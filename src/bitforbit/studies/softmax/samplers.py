@@ -1,4 +1,4 @@
-"""In a worker: the entries of one benchmark, each prepared and checked, then timed in shuffled rounds."""
+"""The worker's side of a benchmark: it checks each implementation, then times all in shuffled rounds."""
 
 import functools
 import math
@@ -33,7 +33,7 @@ class _Prepared(NamedTuple):
     run: Callable[[], Any]
     calls: int  # in one run
     timing: EntryTiming  # without its samples
-    kept: Any
+    keep_alive: Any  # what a captured graph points to
 
 
 class _Sampler:
@@ -46,7 +46,7 @@ class _Sampler:
         self.prepared: dict[Entry, _Prepared] = {}
 
     def _library(self, name: str) -> str:
-        """Ours takes the baselines' tensors where there are any, so that all pay for the same allocator."""
+        """The array library to use. Ours takes PyTorch's if it can, so that both pay for one allocator."""
         if name not in (OURS, COPY):
             return implementations.library(name, self._device)
         try:
@@ -61,7 +61,7 @@ class _Sampler:
             workload, rows = self._workload, implementations.upload(self._host, arrays, self._device)
             if arrays == "torch":
                 if self._device != "cpu":
-                    self._require_room()
+                    self._require_memory()
                 x = rows.new_empty((workload.rows, workload.columns))
             else:
                 x = FRAMEWORKS[arrays].module.empty((workload.rows, workload.columns), rows.dtype)
@@ -70,7 +70,7 @@ class _Sampler:
             self._inputs[arrays] = x
         return self._inputs[arrays]
 
-    def _require_room(self) -> None:
+    def _require_memory(self) -> None:
         cuda, workload = implementations.pytorch(self._device).cuda, self._workload
         cuda.empty_cache()
         needed = _COPIES * workload.rows * workload.columns * self._host.itemsize
@@ -94,7 +94,7 @@ class _Sampler:
         return functools.partial(function, x)
 
     def _as_graph(self, entry: Entry, arrays: str, calls: int) -> tuple[Callable[[], Any], Any, Any]:
-        """The replay, the array that it fills, and what must outlive it."""
+        """Capture a CUDA graph. Returns its launcher, its output, and the objects that must stay alive."""
         if entry.implementation in VARIANTS:
             x, variant = self.input(arrays), VARIANTS[entry.implementation]
             launches = launch.Launches(variant, entry.tile, x, self._out)
@@ -152,7 +152,7 @@ class _Sampler:
             seconds = timed(prepared.run)[1]
             driver.synchronize()
             return seconds / prepared.calls
-        # The stream is held up until everything is queued, so that Python's time counts against nobody.
+        # The stream is stalled until everything is queued, so that the events do not time Python.
         context = next(gpu for gpu in driver.contexts() if gpu.index == index_of(self._device))
         context.delay(1 + int(2000 * queueing_s))
         context.mark(0)
@@ -170,7 +170,7 @@ def prepare(setting: Setting, workload: Workload, entry: Entry) -> None:
 
 def timings(setting: Setting, workload: Workload, entries: Sequence[Entry]) -> tuple[EntryTiming, ...]:
     sampler = _sampler(setting, workload)
-    for entry in entries:  # Another's failure may have cost the worker that had prepared them.
+    for entry in entries:  # The worker may have restarted since they were prepared.
         sampler.prepare(entry)
     times_s, ready = rounds(sampler.sample, entries, setting.sizes.rounds, setting.seed), sampler.prepared
     return tuple(replace(ready[entry].timing, samples_s=times_s[entry]) for entry in entries)

@@ -1,4 +1,4 @@
-"""Which benchmarks each timed part has, and their course when an entry fails."""
+"""Runs the benchmarks of a timed part, and carries on when an implementation fails."""
 
 import contextlib
 from collections import Counter
@@ -14,9 +14,9 @@ from bitforbit.studies.softmax.results import COPY, Benchmark, Entry, Finding, R
 from bitforbit.studies.softmax.workloads import CPU, PLAIN, RMS, ROUNDS, SWEEP, TIMEOUT_S, Setting
 
 SWEPT_TYPES = ("float32", "bfloat16")
-_MAX_FAILURES = 2  # Each costs a new worker.
-_MAX_COMPILERS, _WORKLOADS_EACH = 12, 3
-_SHARED_ELEMENTS = 1 << 27  # Larger inputs would not fit on the GPU side by side.
+_MAX_FAILURES = 2  # Of one implementation, before it is dropped. Each restarts the worker.
+_MAX_COMPILERS, _WORKLOADS_PER_COMPILER = 12, 3
+_SHARED_ELEMENTS = 1 << 27  # Larger inputs would not fit on the GPU together.
 
 
 def workloads_of(part: str, setting: Setting) -> list[Workload]:
@@ -32,8 +32,9 @@ def workloads_of(part: str, setting: Setting) -> list[Workload]:
 
 
 def compile_ahead(setting: Setting, workloads: Sequence[Workload]) -> None:
-    """Compile side by side. What fails here fails again in its benchmark, and is reported there."""
-    if (count := min(_MAX_COMPILERS, pool.thread_count() - 1, len(workloads) // _WORKLOADS_EACH)) < 3:
+    """Compile in parallel. What fails here fails again in its benchmark, and is reported there."""
+    count = min(_MAX_COMPILERS, pool.thread_count() - 1, len(workloads) // _WORKLOADS_PER_COMPILER)
+    if count < 3:
         return
     large = [workload for workload in workloads if workload.rows * workload.columns > _SHARED_ELEMENTS]
     small = [workload for workload in workloads if workload not in large]

@@ -14,7 +14,7 @@ from bitforbit.studies.softmax.results import Run, Runs
 
 
 def _number(text: str) -> float:
-    """No figure of a study is negative, infinite or beyond 64 bits."""
+    """Reject a number that no study writes: one that is negative, infinite or beyond 64 bits."""
     number, limit = (int(text), sys.maxsize) if text.isdigit() else (float(text), sys.float_info.max)
     if not 0 <= number <= limit:
         raise ValueError(f"a figure is {text:.40}")
@@ -55,7 +55,7 @@ def load(path: str | Path) -> Runs:
 
 
 def merged(*studies: Runs) -> Runs:
-    """A run that several of them hold counts once, by its fullest copy."""
+    """Merge studies. Of a run that several of them hold, the most complete copy is kept."""
     copies = [run for study in studies for run in study.runs]
     fullest = {run.id: run for run in sorted(copies, key=lambda run: len(run.checks) + len(run.benchmarks))}
     audits = {run_id: report for study in studies for run_id, report in study.audits.items()}

@@ -26,11 +26,11 @@ class Case(NamedTuple):
         return f"{self.rows:,} x {self.columns:,}, {self.kind}"
 
     def drawn(self, seed: int | np.random.Generator) -> np.ndarray:
-        """The first row does not depend on how many follow it."""
+        """Draw the input. Its first row does not depend on the number of rows."""
         x = np.random.default_rng(seed).standard_normal((self.rows, self.columns), np.float32)
         if self.kind == "spiked":  # A few values then hold most of the probability.
             x[:, self.columns // 3 :: 1999] += 16
-        if self.kind == "negative":  # A maximum that took padding for zeros would show.
+        if self.kind == "negative":  # This exposes a maximum that counts padding as zeros.
             x = -1 - abs(x)
         return x * np.float32({"large": 1e4, "tiny": 1e-3}.get(self.kind, 3))
 
@@ -45,7 +45,7 @@ class Sizes:
     rounds: int = 21
     calls: int = 32  # in a graph
     tiles: tuple[int, ...] = TILES
-    awkward: tuple[Case, ...] = (
+    edge_cases: tuple[Case, ...] = (
         *(Case(kind, 2, 8193) for kind in KINDS),
         *(Case("normal", *shape) for shape in ((1, 1), (5, 3), (3, 513))),
         Case("spiked", 3, 50_257),
@@ -65,7 +65,7 @@ class Sizes:
 
     @property
     def cases(self) -> tuple[Case, ...]:
-        return (*self.awkward, *(Case("normal", rows, self.columns) for rows in self.rows))
+        return (*self.edge_cases, *(Case("normal", rows, self.columns) for rows in self.rows))
 
 
 FULL = Sizes()
@@ -102,7 +102,7 @@ def expected(x: np.ndarray, operator: str = RMS) -> np.ndarray:
 
 
 def _finite(got: np.ndarray) -> np.ndarray:
-    """A NaN becomes an error that is huge, which comparisons and JSON cannot lose."""
+    """Convert to float64, with huge numbers for NaN and infinity, which then fail every bound."""
     wide = got.astype(np.float64)
     return wide if np.isfinite(wide.sum()) else np.nan_to_num(wide, nan=1e38, posinf=1e38, neginf=-1e38)
 

@@ -34,7 +34,7 @@ def _call(name: str, *arguments: Any) -> None:
 
 @functools.cache
 def handle(index: int) -> c_void_p:
-    """For the GPU that is current, whose number is `index`."""
+    """cuDNN's handle for the current GPU, whose number is `index`."""
     pointer = c_void_p()
     try:
         _call("cudnnCreate", byref(pointer))

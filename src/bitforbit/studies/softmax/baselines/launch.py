@@ -49,7 +49,7 @@ def identity(index: int) -> tuple[bytes, int]:
 
 
 def select(index: int) -> cuda.Gpu:
-    """For the rest of this process, which is a worker."""
+    """Make a GPU current for the rest of this worker process."""
     cupy.cuda.Device(index).use()
     with (gpu := cuda.gpu(index)).selected():
         return gpu
@@ -96,7 +96,7 @@ def _capturing(index: int) -> Any:
 
 
 class Graph:
-    """What `work` queues, so many times over. `kernels` counts the nodes that launch one."""
+    """A CUDA graph of what `work` queues, repeated. `kernels` counts the nodes that launch one."""
 
     def __init__(self, index: int, work: Callable[[], Any], times: int = 1) -> None:
         self._work = work  # It holds the arrays.
@@ -163,7 +163,7 @@ class Launches:
             launch(stream)
 
     def runner(self, times: int = 1) -> Callable[[], None]:
-        """So many calls, as a graph unless this variant goes without."""
+        """A function that runs the variant `times` times, as one graph if the variant uses graphs."""
         return Graph(self._index, self, times) if self.variant.graph else looped(self, times)
 
 

@@ -1,4 +1,4 @@
-"""Every variant, ours and the libraries through the audit, on the study's operator."""
+"""Runs the audit on `rms_softmax`: the variants, ours, and those of PyTorch and NumPy."""
 
 import functools
 

@@ -49,9 +49,9 @@ _WARM_UP_SHARE = 8
 
 
 def peak(setting: Setting, call: str, device: str) -> Peak:
-    """A call's memory beyond its result. It is the first at its size: a later one could reuse a buffer.
+    """Measure a call's peak memory beyond its result.
 
-    A call on fewer rows comes before it, and leaves the compiler's memory out.
+    The warm-up has fewer rows, so that it compiles the kernel but leaves no buffer that the call could reuse.
     """
     arrays, (rows, columns) = implementations.library(OURS, device), setting.sizes.measured
     function = implementations.function(OURS, call.removesuffix(_TRANSPOSED), device)

@@ -158,8 +158,8 @@ def _wrong_intermediate(variant: Variant, tile: int, launches: Any, answer: _Exp
     return name if answer.once(name, spare, lambda: workloads.excess(spare, wanted))[1] > 1 else None
 
 
-def disorder(variant: Variant, stamps: np.ndarray) -> str | None:
-    """`stamps` is [phase, row, tile], with how often each ran, its start and its end."""
+def ordering_error(variant: Variant, stamps: np.ndarray) -> str | None:
+    """Find a phase that ran out of order, or not once. `stamps[phase, row, tile]` is (runs, start, end)."""
     ended = np.zeros(stamps.shape[1], stamps.dtype)
     for phase, (step, marks) in enumerate(zip(variant.phases, stamps, strict=True)):
         due = np.arange(marks.shape[1]) < (1 if step.by_row else marks.shape[1])
@@ -175,7 +175,7 @@ def disorder(variant: Variant, stamps: np.ndarray) -> str | None:
 
 
 def traced(setting: Setting, subject: str) -> tuple[Finding, Finding]:
-    """The intermediates and the trace, from the tracing build. That must give the timed one's bits."""
+    """Check the intermediates and the phases' order in the tracing build, and that it changes no bit."""
     variant, wrong, disordered, stamped = VARIANTS[subject], [], [], 0
     for case in setting.sizes.traced:
         answer = _expected(case, setting.seed)
@@ -187,7 +187,7 @@ def traced(setting: Setting, subject: str) -> tuple[Finding, Finding]:
                 wrong.append(f"{_where(case, tile)}, its {name} are wrong.")
             stamps = prepared.queue.stamps.get()[1:].reshape(len(variant.phases), case.rows, -1, 3)
             stamped += int(stamps[..., 0].sum())
-            if text := disorder(variant, stamps):
+            if text := ordering_error(variant, stamps):
                 disordered.append(f"{_where(case, tile)}, {text}.")
     return (
         ("fail", wrong[0]) if wrong else ("pass", f"{len(variant.planes) + 1} kinds agree with float64."),
@@ -206,7 +206,7 @@ def _stress_inputs(setting: Setting) -> list[tuple[Any, ...]]:
 
 
 def stress(setting: Setting, subject: str) -> Finding:
-    """The inputs take turns at one address, so what a replay leaves behind is wrong for the next."""
+    """Replay a graph many times. Inputs alternate at one address, so that stale state gives wrong results."""
     replays, inputs = setting.sizes.replays, _stress_inputs(setting)
     for tile in _tiles(setting, subject):
         prepared = _Prepared(subject, tile, inputs[0][0], setting.device)

@@ -28,7 +28,7 @@ SUBJECTS = {
     **dict.fromkeys((SECOND_GPU, SAME_BITS, ONE_SOURCE), (_WHOLE,)),
 }
 STATUSES: tuple[Status, ...] = get_args(Status)
-_PRECEDENCE = ("fail", "pass", "reduced", "inconclusive", "not run")  # No other run makes up for a failure.
+_PRECEDENCE = ("fail", "pass", "reduced", "inconclusive", "not run")  # Among runs, the first of these wins.
 
 
 def _second_gpu(study: Runs) -> Finding:
@@ -40,8 +40,8 @@ def _second_gpu(study: Runs) -> Finding:
         return sum(subjects >= set(GPU_SUBJECTS) for subjects in timed.values())
 
     if (count := machines("pass", "reduced")) < 2:
-        return "not run", f"All rounds ran on {count} of 2 GPU allocations. Merge the study of another."
-    return "pass" if machines("pass") > 1 else "reduced", f"All rounds ran on {count} GPU allocations."
+        return "not run", f"All rounds ran on {count} of 2 GPUs. Use --merge to add a study from another."
+    return "pass" if machines("pass") > 1 else "reduced", f"All rounds ran on {count} GPUs."
 
 
 def _same_bits(study: Runs) -> Finding:
@@ -64,7 +64,7 @@ def _one_source(study: Runs) -> Finding:
 
 
 def statuses(study: Runs) -> list[Check]:
-    """One for every required check and subject, then whatever else was checked."""
+    """The status over all runs of every required check and subject, and then of any other checks."""
     no_gpu = not any(run.gpu for run in study.runs)
     latest = {}
     for name, subjects in SUBJECTS.items():
@@ -93,5 +93,5 @@ def all_passed(checks: Iterable[Check]) -> bool:
 
 
 def failures(checks: Iterable[Check]) -> list[str]:
-    """Those of ours and of the variants. A library's never count."""
+    """The failures of our softmax and of the variants. Those of PyTorch and NumPy never count."""
     return [f"{c.name}, {c.subject}: {c.detail}" for c in checks if c.status == "fail" and c.is_ours]

@@ -1,4 +1,4 @@
-"""The three sanitizers. Each watches a few workers, and they all run side by side."""
+"""Runs the kernels under compute-sanitizer's three tools, in parallel workers."""
 
 import itertools
 import tempfile
@@ -33,7 +33,7 @@ def _prepare(device: str, portable_clusters: bool) -> None:
         cuda.MAX_CLUSTER = launch_config.PORTABLE_CLUSTER
 
 
-def watched(setting: Setting, program: Path, tool: str, subjects: Sequence[str]) -> Finding:
+def sanitize(setting: Setting, program: Path, tool: str, subjects: Sequence[str]) -> Finding:
     shapes, why = setting.sizes.sanitized, None
     portable = tool == "synccheck" and OURS_ON_GPU in subjects
     with tempfile.TemporaryDirectory() as folder:
@@ -63,6 +63,6 @@ def run(setting: Setting) -> Iterator[tuple[str, str, Finding]]:
         yield from ((tool, subject, ("not run", str(error))) for tool, group in jobs for subject in group)
         return
     with ThreadPoolExecutor(pool.thread_count()) as threads:
-        findings = threads.map(lambda job: watched(setting, program, *job), jobs)
+        findings = threads.map(lambda job: sanitize(setting, program, *job), jobs)
         for (tool, group), finding in zip(jobs, findings, strict=True):
             yield from ((tool, subject, finding) for subject in group)
