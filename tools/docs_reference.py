@@ -13,13 +13,26 @@ from bitforbit.cli.main import app
 sys.path.insert(0, str(Path(__file__).parent))
 import public_api
 
+# The pages that are not about one package, which open with these in place of its name and docstring.
+OPENINGS = {
+    "workloads": "# Workloads\n\nThe synthetic inputs and example programs of the studies.\n",
+    "errors": "# Errors\n",
+}
+
 
 def api_page(page):
-    first_module = next(iter(public_api.PAGES[page]))
-    yield f"# {page.title() if page in {'workloads', 'errors'} else f'`{first_module}`'}\n"
-    yield f"{inspect.getdoc(importlib.import_module(first_module))}\n"
-    for name, value in public_api.objects(page):
-        if isinstance(value, float | str):  # A unit or the version, which says all in its name.
+    if page in OPENINGS:
+        yield OPENINGS[page]
+    for number, (path, names) in enumerate(public_api.PAGES[page].items()):
+        if page != "errors":
+            yield f"{'##' if number or page in OPENINGS else '#'} `{path}`\n"
+            yield f"{inspect.getdoc(importlib.import_module(path))}\n"
+        yield from api_entries(path, names)
+
+
+def api_entries(path, names):
+    for name, value in public_api.module_objects(path, names):
+        if isinstance(value, float | str):  # The units and the version have no docstring.
             continue
         yield f"::: {name}"
         if inspect.isclass(value):
@@ -38,8 +51,10 @@ def command_page(command, context):
 
 def on_files(files, config):
     program = typer.main.get_command(app)
+    # At 80 columns, the lists of commands would cut their summaries short.
+    root = typer.Context(program, None, "bitforbit", terminal_width=110)
     pages = {f"api/{page}": api_page(page) for page in public_api.PAGES}
-    pages["commands"] = ["# Commands\n", *command_page(program, typer.Context(program, None, "bitforbit"))]
+    pages["commands"] = ["# Commands\n", *command_page(program, root)]
     for name, lines in pages.items():
         files.append(File.generated(config, f"reference/{name}.md", content="\n".join(lines)))
     return files

@@ -1,4 +1,4 @@
-"""The public API, as the reference, the record of promises and the test of docstrings all see it."""
+"""Lists the public API, for the generated reference, the compatibility test and the docstring test."""
 
 import dataclasses
 import importlib
@@ -38,12 +38,17 @@ INTERNAL = {
 SPECIAL = ("__call__", "__enter__", "__getitem__", "__iter__", "__len__")
 
 
-def objects(page=None):
-    """(dotted name, object) of each function, class and constant."""
-    for modules in [PAGES[page]] if page else PAGES.values():
+def module_objects(path, names):
+    """The dotted name and the value of each public function, class and constant of one module."""
+    module = importlib.import_module(path)
+    return [(f"{path}.{name}", getattr(module, name)) for name in names or module.__all__]
+
+
+def objects():
+    """The same, for every module of the reference."""
+    for modules in PAGES.values():
         for path, names in modules.items():
-            module = importlib.import_module(path)
-            yield from ((f"{path}.{name}", getattr(module, name)) for name in names or module.__all__)
+            yield from module_objects(path, names)
 
 
 def is_internal(cls, member):
@@ -56,7 +61,7 @@ def is_constructed(cls):
 
 
 def members(cls):
-    """By name: each method or property, and None for each plain attribute."""
+    """A class's public members by name: the method or property, or None for a plain attribute."""
     fields = [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
     found = {
         name: getattr(cls, name) if inspect.isroutine(value) or isinstance(value, property) else None
