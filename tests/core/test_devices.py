@@ -83,9 +83,9 @@ def test_an_install_hint_names_packages_that_an_index_has(monkeypatch):
         "d; extra == 'x'",
     ]
     monkeypatch.setattr(metadata, "requires", lambda name: requirements)
-    assert to_install("rig") == 'pip install "a[b]>=1" "c" (for bitforbit[rig])'
+    assert to_install("rig") == 'pip install "a[b]>=1" "c"  # the packages of bitforbit[rig]'
     requirements.clear()
-    assert to_install("rig") == 'pip install ".[rig]" (for bitforbit[rig])'
+    assert to_install("rig") == 'pip install ".[rig]"  # the packages of bitforbit[rig]'
 
 
 def test_intrinsics_follow_the_process_and_not_the_computer():

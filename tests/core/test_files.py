@@ -143,6 +143,7 @@ def out(request, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("recovery_is_killed", [False, True])
+@pytest.mark.slow
 def test_a_kill_at_any_step_of_an_overwrite_leaves_one_whole_result(out, recovery_is_killed):
     results = []
     for step in itertools.count():

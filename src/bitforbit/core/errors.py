@@ -57,7 +57,7 @@ def to_install(extra: str) -> str:
         requirements = []
     wanted = [line.partition(";")[0] for line in requirements if re.search(f"extra == .{extra}.$", line)]
     packages = " ".join(f'"{package.strip()}"' for package in wanted or [f".[{extra}]"])
-    return f"pip install {packages} (for bitforbit[{extra}])"
+    return f"pip install {packages}  # the packages of bitforbit[{extra}]"
 
 
 def nearest(word: str, known: Iterable[str], most: int = 5) -> list[str]:

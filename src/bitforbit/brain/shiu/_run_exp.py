@@ -23,7 +23,7 @@ from bitforbit.brain.shiu.params import default_params, settings_of
 from bitforbit.brain.stimuli import Poisson
 from bitforbit.core import manifest, pool
 from bitforbit.core.errors import Error, whole_number
-from bitforbit.core.files import unwritable, write_bytes
+from bitforbit.core.files import unwritable, user_path, write_bytes
 from bitforbit.core.folders import folder_at
 from bitforbit.core.progress import Progress
 
@@ -218,11 +218,11 @@ def _cache_entry(stamps: object) -> list[Connectome]:
 
 def _file_stamps(path_comp: PathLike, path_con: PathLike | None) -> tuple[object, ...]:
     """What changes when a file that `load` would read is edited or replaced."""
-    place = datasets.fetched(str(path_comp)) if datasets.is_name(path_comp) else Path(path_comp).expanduser()
+    place = datasets.fetched(str(path_comp)) if datasets.is_name(path_comp) else user_path(path_comp)
     if path_con is None and (folder := native.folder_of(place)):
-        files = [folder / manifest.NAME]
+        files: list[Path | None] = [folder / manifest.NAME]
     else:
-        tables = discover.find(place, None if path_con is None else Path(path_con).expanduser())
+        tables = discover.find(place, None if path_con is None else user_path(path_con))
         files = [tables.neurons, tables.edges, *tables.further]
     stats = (file.stat() for file in files if file)
     return tuple((s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats)

@@ -5,7 +5,6 @@ import json
 import os
 import warnings
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from bitforbit.brain.connectome.load import PathLike
 from bitforbit.brain.results.run import Run
 from bitforbit.brain.shiu.params import STEP_S
 from bitforbit.core.errors import Error
-from bitforbit.core.files import unreadable
+from bitforbit.core.files import unreadable, user_path
 
 KEY = "bitforbit"  # of the record in a file's metadata, and of the experiments in a frame's attrs
 SCHEMA = pa.schema(
@@ -99,7 +98,7 @@ def read(path: object) -> tuple[pd.DataFrame, dict[str, Any]]:
     if not isinstance(path, str | os.PathLike):
         raise Error(f"l_pqt holds {path!r:.60}. Give the paths of the .parquet files that run_exp wrote.")
     try:
-        file = Path(path).expanduser().open("rb")
+        file = user_path(path).open("rb")
     except (OSError, ValueError, RuntimeError) as error:
         raise unreadable(path, error, "Give the path of a result file.") from error
     try:

@@ -11,6 +11,7 @@ from bitforbit.brain.experiments.stimulus_files import Reader
 from bitforbit.brain.models.parameters import Parameters
 from bitforbit.brain.stimuli import Poisson, Silence
 from bitforbit.core.errors import Error
+from bitforbit.core.files import user_path
 
 _NUMBER = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[+-]?[0-9]+)?"
 _RATE = re.compile(rf"\s*({_NUMBER})\s*(?:hz)?\s*", re.IGNORECASE)
@@ -40,7 +41,7 @@ def _timed(text: str) -> tuple[str, float, float | None]:
 
 def _file(text: str) -> Path | None:
     try:
-        path = Path(text).expanduser()  # No shell expands a ~ after an @.
+        path = user_path(text)  # No shell expands a ~ after an @.
         return path if path.is_file() else None
     except (OSError, RuntimeError):  # A long list of ids is too long for a file's name.
         return None

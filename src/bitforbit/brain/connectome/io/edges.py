@@ -51,7 +51,7 @@ class EdgeReader:
         self.stated = np.zeros(signs.size, bool)  # the cells whose sign the edges state
         self._format, self._signed_weights, self._checked = source_format, signed_weights, checked
         self._tally: Counter[str] = Counter()
-        self._first_strays: list[Column] = []  # of each end, in the first batch that has any
+        self._first_unknown: list[Column] = []  # of each end, in the first batch that has any
         # What the columns of regions and of animals hold, by their place.
         self._labels: dict[int, set[str]] = {
             place: set()
@@ -69,7 +69,7 @@ class EdgeReader:
 
     @property
     def dropped(self) -> int:
-        return sum(self._tally[reason] for reason in ("strays", "zeros", *overlaps.LEFT_OUT))
+        return sum(self._tally[reason] for reason in ("unknown_ends", "zeros", *overlaps.LEFT_OUT))
 
     def read(self, progress: Progress) -> Wiring:
         table, tally = self.table, self._tally
@@ -84,10 +84,11 @@ class EdgeReader:
         if tally[overlaps.RECEIVED] > 2 * (tally["rows"] - self.dropped):
             raise Error(f"{table.name} lists received synapses without the sent ones. Swap their two ends.")
         of_all = f"of {tally['rows']:,}"
-        if tally["strays"]:
+        if tally["unknown_ends"]:
             table.note(
-                f"dropped {tally['strays']:,} {of_all} edges ({tally['stray synapses']:,} synapses) with an "
-                f"end that is not among the neurons; the first is in row {self._first_strays[0].rows[0]}."
+                f"dropped {tally['unknown_ends']:,} {of_all} edges ({tally['their synapses']:,} synapses) "
+                "with an end that is not among the neurons; "
+                f"the first is in row {self._first_unknown[0].rows[0]}."
             )
         if tally["zeros"]:
             table.note(f"dropped {tally['zeros']:,} {of_all} edges with no synapses.")
@@ -159,16 +160,16 @@ class EdgeReader:
     ) -> np.ndarray:
         stray = (sources < 0) | (targets < 0)
         keep = ~stray & (counts > 0)
-        if strays := int(np.count_nonzero(stray)):
-            if not self._first_strays:
+        if unknown_ends := int(np.count_nonzero(stray)):
+            if not self._first_unknown:
                 ends = (pre.filter(sources < 0), post.filter(targets < 0))
-                self._first_strays = sorted(
+                self._first_unknown = sorted(
                     (end for end in ends if end.rows.size), key=lambda end: end.rows[0]
                 )
-            self._tally["strays"] += strays
-            self._tally["stray synapses"] += int(counts[stray].sum(dtype=np.int64))
+            self._tally["unknown_ends"] += unknown_ends
+            self._tally["their synapses"] += int(counts[stray].sum(dtype=np.int64))
             self._tally["unknown"] += int(np.count_nonzero((sources == UNKNOWN) | (targets == UNKNOWN)))
-        self._tally["zeros"] += keep.size - strays - int(np.count_nonzero(keep))
+        self._tally["zeros"] += keep.size - unknown_ends - int(np.count_nonzero(keep))
         return keep
 
     def _record_signs(self, column: Column, sources: np.ndarray, signs: np.ndarray, rows: np.ndarray) -> None:
@@ -187,9 +188,9 @@ class EdgeReader:
         """Refuses where dropping the edges to unknown cells would hide a mistake."""
         if not self._tally["unknown"]:
             return
-        first, ids = self._first_strays[0], self.cells.ids
+        first, ids = self._first_unknown[0], self.cells.ids
         if not self.cells.by_name(first):
-            unknown = np.unique(np.concatenate([numbers.integers(end) for end in self._first_strays]))[
+            unknown = np.unique(np.concatenate([numbers.integers(end) for end in self._first_unknown]))[
                 :_SAMPLE
             ]
             step, above = numbers.rounding_step(unknown), np.searchsorted(ids, unknown)
