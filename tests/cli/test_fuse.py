@@ -47,7 +47,7 @@ def test_bench_exits_with_1_when_our_result_is_wrong(bitforbit, log, monkeypatch
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("bench graphs.py", "graphs.py, line 1: aten::inverse is not supported"),
+        ("bench graphs.py --id 1", "graphs.py, line 1: aten::inverse is not supported"),
         ("bench graphs.py --id 3", "no graph 3. Choose from 0 to 2"),
         ("bench graphs.py --rival xla", "no baseline 'xla'"),
         ("bench graphs.py --device reference", "too slow"),
@@ -61,6 +61,13 @@ def test_bench_exits_with_1_when_our_result_is_wrong(bitforbit, log, monkeypatch
 def test_bad_input_exits_with_2(bitforbit, log, line, message):
     result = bitforbit(f"fuse {line} --json")
     assert result.status == 2 and message in result.json["error"]
+
+
+def test_a_graph_that_cannot_run_is_reported_and_the_others_go_on(bitforbit, log):
+    for line, key in (f"bench graphs.py --rival none {QUICK}", "groups"), ("show graphs.py", "graphs"):
+        result = bitforbit(f"fuse {line} --json")
+        assert result.status == 0 and [each["id"] for each in result.json[key]] == [0, 2]
+        assert "aten::inverse is not supported" in result.json["refused"]["1"]
 
 
 def test_show_prints_the_plan_and_the_source_of_either_device(bitforbit, log):

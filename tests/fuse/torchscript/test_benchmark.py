@@ -70,6 +70,16 @@ def test_a_slightly_wrong_kernel_is_caught(monkeypatch, text, name, error):
     assert not group.ok and "elements of result 0" in group.runs[OURS].agreement.reason
 
 
+def test_an_operation_with_several_results_is_checked_against_eager():
+    (group,) = measured("""graph(%x : Float(9, 40)):
+      %sizes : int[] = prim::Constant[value=[40]]()
+      %none : NoneType = prim::Constant()
+      %eps : float = prim::Constant[value=1e-5]()
+      %y, %mean, %scale = aten::native_layer_norm(%x, %sizes, %none, %none, %eps)
+      return (%y, %scale)""", "eager")  # fmt: skip
+    assert not group.skipped and group.runs[OURS].agreement.kind == "close"
+
+
 def test_inputs_that_give_only_nan_are_drawn_again():
     text = """graph(%x : Float(8), %a : Float(), %b : Float()):
       %difference = aten::sub(%a, %b)
@@ -150,7 +160,7 @@ def test_totals_compare_each_baseline_on_the_graphs_that_it_ran():
         runs = {name: Run(1.0, time, time / 2, Agreement("bits", "eager")) for name, time in times.items()}
         return Group(0, "", 1, 8, 0.25, runs, {})
 
-    found = Benchmark("cuda:0", "", None, 0, None, (group(bitforbit=1, NNC=3), group(bitforbit=7)))
+    found = Benchmark("cuda:0", "", None, 0, None, (group(bitforbit=1, NNC=3), group(bitforbit=7)), {})
     nnc = found.totals["NNC"]
     assert (nnc.groups, nnc.stream_speedup, nnc.graph_speedup, found.totals[OURS].stream_s) == (1, 3, 3, 8)
     assert found.bandwidth_share == 0.125

@@ -1,10 +1,11 @@
 """Whole functions, printed by the PyTorch at hand and run as kernels."""
 
 import math
+import os
 import pickle
 import random
 import re
-import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from fuse import comparing
 
 from bitforbit import Error
 from bitforbit.fuse.torchscript import load_ir
+from bitforbit.fuse.torchscript.load import leaves
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -77,15 +79,44 @@ def test_a_printed_function_gives_eagers_bits(function, way):
         else torch.jit.script(function)
     )
     text = str(made.inlined_graph if way == "inlined" else made.graph)
-    if way == "traced" and function is control:  # Its square root is printed with six digits.
-        with pytest.warns(UserWarning, match="line .* only a few digits"):
-            torch.testing.assert_close(load_ir(text)[0].reference(*arguments), function(*arguments))
-        return
-    with warnings.catch_warnings(action="error"):
-        (graph,) = load_ir(text)
+    # Tracing prints numbers as tensors, and only a square root has more digits than are shown.
+    rounded = [math.sqrt(6)] if way == "traced" and function is control else []
+    (graph,) = load_ir(text, exact_constants=way == "traced" and not rounded)
     ours, theirs = copies(arguments), copies(arguments)
-    assert_equal((graph if way == "scripted" else graph.reference)(*ours), function(*theirs))
+    assert_equal((graph if way == "scripted" else graph.reference)(*ours, *rounded), function(*theirs))
     assert_equal(ours, theirs)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64, torch.int64], ids=str)
+def test_a_traced_constant_is_never_used_rounded(dtype):
+    weights, x = normal(6, seed=1), (9 * normal(4, 6)).to(dtype)
+
+    def function(x):
+        return x * 1.0000001 + weights, x[0, 0] / 0.1234501
+
+    (graph,) = load_ir(str(torch.jit.trace(function, x).graph))
+    assert_equal(graph.reference(x, 1.0000001, weights, 0.1234501), function(x))
+    with pytest.raises(Error, match="with few digits, as 1, so"):
+        graph(x)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("training", [False, True])
+def test_the_native_norms_give_their_statistics_and_move_the_running_ones(dtype, training):
+    def function(x, weight, mean, variance, training: bool):
+        layer = torch.native_layer_norm(x, [3, 5], x[0], None, 1e-5)
+        batch = torch.native_batch_norm(x, weight, None, mean, variance, training, 0.25, 1e-3)
+        return layer, batch, torch._softmax(x, 1, False), torch._log_softmax(x, -1, False)
+
+    arguments = [normal(4, 3, 5, dtype=dtype), *normal(3, 3, seed=1, dtype=dtype).abs(), training]
+    (graph,), ours, theirs = (
+        load_ir(str(torch.jit.script(function).graph)),
+        copies(arguments),
+        copies(arguments),
+    )
+    close = 8 * torch.finfo(dtype).eps
+    torch.testing.assert_close((graph(*ours), ours), (function(*theirs), theirs), rtol=close, atol=close)
+    assert torch.equal(ours[2], arguments[2]) != training
 
 
 def numbers(x, scale: float, count: int, flag: bool, bias: torch.Tensor | None):
@@ -143,7 +174,7 @@ GROUP = """graph(%x : Float(2, strides=[1], requires_grad=0, device=cuda:0),
   %off : bool = prim::Constant[value=0]()
   %half : int = prim::Constant[value=5]()
   %brain : int = prim::Constant[value=15]()
-  %floor : Float(1, strides=[1], requires_grad=0, device=cuda:0) = prim::Constant[value={0.5}]()
+  %floor : Half(1, strides=[1], requires_grad=0, device=cuda:0) = prim::Constant[value={0.5}]()
   %a : Tensor = aten::max(%x, %floor)
   %b : Tensor = aten::add(%a, %y, %alpha)
   %c : Tensor = aten::_autocast_to_reduced_precision(%b, %on, %off, %half, %brain)
@@ -225,7 +256,8 @@ def test_no_misuse_of_an_operation_gives_anything_but_an_error():
         count = rng.choice([n for n in range(10) if lowering.takes(name, n)][:4] or [1])
         chosen = [rng.choice(kinds) if at or rng.random() < 0.3 else "Tensor" for at in range(count)]
         inputs = ", ".join(f"%{at} : {kind}" for at, kind in enumerate(chosen))
-        text = f"graph({inputs}):\n%y = {name}({re.sub(' : [^,]+', '', inputs)})\nreturn (%y)"
+        results = "%y" if lowering.gives(name, 1) else "%y, %u, %v"
+        text = f"graph({inputs}):\n{results} = {name}({re.sub(' : [^,]+', '', inputs)})\nreturn (%y)"
         arguments = pickle.loads(pickle.dumps([rng.choice(given[kind]) for kind in chosen]))
         try:
             load_ir(text)[0].explain(*arguments, device="cuda")
@@ -264,6 +296,20 @@ def test_the_shared_graphs_agree_with_pytorch(shared):
             torch.testing.assert_close(
                 got, expected, rtol=close, atol=close * float(expected.double().abs().max()), msg=path.name
             )
+
+
+@pytest.mark.parametrize("number", range(78))
+def test_torchbenchs_graphs_agree_with_pytorch(number):
+    if not (path := os.environ.get("BITFORBIT_TORCHBENCH")):
+        pytest.skip("set BITFORBIT_TORCHBENCH to userbenchmark/nvfuser/ir.py of pytorch/benchmark")
+    text = re.findall(r'"""(graph.*?)"""', Path(path).read_text(), re.DOTALL)[number]
+    (graph,) = load_ir(text)
+    ours = [torch.from_numpy(arg) if isinstance(arg, np.ndarray) else arg for arg in graph.example(4)]
+    theirs = copies(ours)
+    got, expected = leaves(graph(*ours)), list(in_torchscript(text, theirs))
+    for one, other in zip([*got, *ours], [*expected, *theirs], strict=True):
+        scale = float(np.abs(np.nan_to_num(np.asarray(other), posinf=0, neginf=0)).max(initial=0))
+        torch.testing.assert_close(one, other, rtol=1e-5, atol=1e-6 * scale)
 
 
 @pytest.mark.gpu

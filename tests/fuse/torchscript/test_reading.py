@@ -132,6 +132,50 @@ def test_an_error_names_the_file(tmp_path):
         load_ir(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("aten::add", "aten::conv2d", "line 13: aten::conv2d is not supported"),
+        ("aten::mul", "^Mine()", "line 12: .Mine calls Python"),
+        ("Float", "ComplexFloat", "line 8: tensors of ComplexFloat"),
+        ("value=9.", 'value={"a": 1}', "line 10: expected a number"),
+    ],
+)
+def test_a_graph_that_cannot_run_keeps_its_place_and_the_others_run(old, new, message):
+    with pytest.warns(UserWarning, match=f"1 of 3 graphs cannot run.*{message}"):
+        first, broken, last = load_ir(TWO[0] + scaling(9).replace(old, new) + TWO[1])
+    x = np.ones((2, 3), np.float32)
+    assert (first.reference(x, 0)[0, 0], last.reference(x, 0)[0, 0], last.name) == (2, 3, "the text:15")
+    assert first.problem is None and re.search(message, broken.problem)
+    for use in lambda: broken(x, 0), broken, broken.example, broken.explain:
+        with pytest.raises(Error, match=message):
+            use()
+
+
+@pytest.mark.parametrize(
+    ("declared", "printed", "asked"),
+    [
+        ("Double()", "{0.707107}", "float"),
+        ("Double()", "{1}", "float"),
+        ("Float(1, 1)", "{1e+06}", "float32(1, 1)"),
+        ("Half(2)", " 0.0001  1.0000 [ CPUHalfType{2} ]", "float16(2)"),
+        ("Half()", "{0.33325}", None),
+        ("Double()", "{-0}", None),
+        ("Float()", "{-inf}", None),
+        ("Float(2)", " 1  3 [ CPUFloatType{2} ]", None),
+        ("Long()", "{1234567}", None),
+    ],
+)
+def test_a_constant_that_printing_may_have_rounded_is_asked_for(declared, printed, asked):
+    (graph,) = load_ir(f"graph(%x):\n%c : {declared} = prim::Constant[value={printed}]()\nreturn (%c)")
+    assert [str(value.type) for value in graph.inputs[1:]] == [asked] * bool(asked)
+    if asked:
+        with pytest.raises(Error, match=r"takes 2 arguments .* line 2: PyTorch printed %c with few digits"):
+            graph(np.ones(1))
+        given = graph.example()[1]
+        assert np.array_equal(graph.reference(np.ones(1), given), given)
+
+
 LIMITS = {
     "nested more than 32": "graph(%x : " + "(" * 5000,
     "nested more than 32 deep": "graph(%x : int" + "[]" * 5000,
@@ -172,10 +216,12 @@ def test_a_huge_file_is_rejected(tmp_path):
         ("Tensor", "(1,.,.) =   1  2  (2,.,.) =   3  4 [ CPULongType{2,1,2} ]", [[[1, 2]], [[3, 4]]]),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*a few digits")
 def test_constants_keep_their_value(declared, printed, expected):
     text = f"graph(%x):\n%c : {declared} = prim::Constant[value={printed}]()\nreturn (%c)"
-    got, expected = np.asarray(load_ir(text)[0].reference(np.ones(1))), np.asarray(expected)
+    got, expected = (
+        np.asarray(load_ir(text, exact_constants=True)[0].reference(np.ones(1))),
+        np.asarray(expected),
+    )
     assert (got.dtype, got.shape, got.tobytes()) == (expected.dtype, expected.shape, expected.tobytes())
 
 
@@ -193,6 +239,7 @@ def test_types_of_every_age_are_read(printed, shown):
     assert str(load_ir(f"graph(%x : {printed}):\nreturn (%x)")[0].inputs[0].type) == shown
 
 
+@pytest.mark.filterwarnings("ignore:.*graphs cannot run")
 def test_no_damage_to_a_text_gives_anything_but_an_error():
     rng, outcomes = random.Random(0), {True: 0, False: 0}
     texts = [re.findall(r"\w+|\s+|.", value) for value in FORMS.values()]

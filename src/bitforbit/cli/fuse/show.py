@@ -45,9 +45,14 @@ def command(
     if device not in ("auto", "cpu", "cuda"):
         raise Error(f"No source is written for device {device!r}. Choose auto, cpu or cuda.")
     target = devices.resolve(device).kind if device == "auto" else device
-    shown = []
-    for number, graph in load_selected(*selection(words, ids)).items():
-        explanation = graph.explain(device=target)
+    shown, refused = [], {}
+    graphs = load_selected(*selection(words, ids))
+    for number, graph in graphs.items():
+        try:
+            explanation = graph.explain(device=target)
+        except Error as error:
+            refused[number] = str(error)
+            continue
         if as_json:
             shown.append(
                 {
@@ -66,5 +71,9 @@ def command(
         for line in *map(repr, graph.inputs), *(f"Note on {note}" for note in graph.notes):
             console.say(f"  {line}")
         console.say(f"\n{explanation}\n")
+    if len(refused) == len(graphs):
+        raise Error(next(iter(refused.values())))
+    for number, reason in refused.items():
+        console.warn(f"Graph {number} cannot run: {reason}")
     if as_json:
-        console.print_json({"device": target, "graphs": shown})
+        console.print_json({"device": target, "graphs": shown, "refused": refused})

@@ -16,11 +16,13 @@ _ELEMENTS_LOG2 = 20  # Of a tensor whose sizes are open.
 # Which operand of an operation must be a mask.
 _MASKS = {"aten::where": 0, "aten::masked_fill": 1, "aten::masked_fill_": 1}
 _BITWISE = ("aten::__and__", "aten::__or__", "aten::__xor__", "aten::bitwise_")
-_POSITIVE = {f"aten::{name}" for name in ("log", "log2", "log10", "log1p", "sqrt", "rsqrt", "batch_norm")}
+_ROOTS = "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "batch_norm", "native_batch_norm"
+_POSITIVE = {f"aten::{name}" for name in _ROOTS}
 
 
 def layouts(parsed: ParsedGraph) -> list[Any]:
     """An argument for each input, with a `Layout` for each tensor."""
+    parsed.check()
     inputs, masks = parsed.body.inputs, _masks(parsed)
     exponents = {op.inputs[1] for op in parsed.body.walk() if op.operation == "aten::pow"}
     tensors = [tensor for value in inputs for tensor in _tensors(value.type)]

@@ -30,6 +30,7 @@ _LANDMARK = re.compile(
     re.MULTILINE | re.VERBOSE,
 )
 _GROUP = re.compile(r"prim::(\w+Group|DifferentiableGraph)_[0-9]+")
+_END = re.compile(rf"(?P<last>return \([%\w.,\s]*+\))|(?<![\w.]){_OPENING}")
 _WITH = re.compile(r"\s*+with prim::")
 _LITERALS = {quote: re.compile(rf"{quote}(?:[^{quote}\\\n]++|\\.)*+{quote}") for quote in "\"'"}
 
@@ -136,12 +137,25 @@ def _scan(scanner: Scanner) -> Iterator[ParsedGraph]:
             yield from _scan(literal)
             continue
         scanner.at = match.end() - len("graph(")
-        graph = parse(scanner)
-        holds_groups = any(_GROUP.fullmatch(op.operation) for op in graph.body.walk())
+        graph = _parse_or_skip(scanner)
+        holds_groups = graph.problem or any(_GROUP.fullmatch(op.operation) for op in graph.body.walk())
         if "Fallback" not in (match["group"] or "") and not (
             holds_groups and _WITH.match(scanner.text, scanner.at)
         ):
             yield graph
+
+
+def _parse_or_skip(scanner: Scanner) -> ParsedGraph:
+    """A whole graph that cannot be read is passed over. One without an end means that text is missing."""
+    start, line = scanner.at + len("graph("), scanner.line
+    try:
+        return parse(scanner)
+    except Error as error:
+        end = _END.search(scanner.text, start)
+        if not (end and end["last"]):
+            raise
+        scanner.begin(max(scanner.at, end.end()))
+        return ParsedGraph.refused(scanner.source, line, error)
 
 
 def _literal(scanner: Scanner, quote: str) -> Scanner | None:

@@ -70,7 +70,7 @@ class _Walk:
         if name == "prim::CallFunction":
             name, operands = functional.to_aten(attributes["name"], operands[1:])
         result = self._do(name, operands)
-        return [result] if statement.outputs else []
+        return result if len(statement.outputs) > 1 else [result][: len(statement.outputs)]
 
     def _do(self, name: str, operands: list[Any]) -> Any:
         if bound := SCALAR.bind(name, operands):

@@ -89,10 +89,6 @@ def _number(scanner: Scanner, text: str) -> int | float:
     return int(text)
 
 
-def _digits(text: str) -> int:
-    return len(re.sub(r"\D", "", text.lower().partition("e")[0]).strip("0"))
-
-
 def read_attribute(scanner: Scanner) -> Any:
     if table := scanner.match(_PRINTED_TENSOR):
         return _printed_tensor(scanner, table[1], table[2])
@@ -103,7 +99,8 @@ def read_attribute(scanner: Scanner) -> Any:
     if scanner.accept("{"):
         text = scanner.expect_match(_NUMBER, "a number")[0]
         scanner.expect("}")
-        return TensorLiteral((_number(scanner, text),), rounded=_digits(text) == 6)
+        value = _number(scanner, text)
+        return TensorLiteral((value,), digits=6 if value and math.isfinite(value) else None)
     if scanner.accept("<Tensor>"):
         return TensorLiteral(None)
     if scanner.accept("<Graph>"):
@@ -135,9 +132,9 @@ def _printed_tensor(scanner: Scanner, body: str, extents: str) -> TensorLiteral:
             factor = float(word[:-1])
         else:
             elements.append(_number(scanner, word) if factor is None else float(word) * factor)
-            rounded |= "." in word
+            rounded |= "." in word  # A table without points holds whole numbers only.
     if len(elements) != math.prod(sizes) or len(sizes) > MAX_RANK:
         raise scanner.error(
             f"a tensor of sizes {sizes} shows {len(elements)} elements. Correct the constant."
         )
-    return TensorLiteral(tuple(elements), sizes, rounded)
+    return TensorLiteral(tuple(elements), sizes, 0 if rounded else None)

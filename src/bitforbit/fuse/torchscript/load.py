@@ -30,14 +30,21 @@ class ScriptGraph(Fused):
     Attributes:
         name: The file and the line that the graph starts on.
         notes: What to know about it, such as constants that became further arguments.
+        problem: Why it cannot run, or None. Using such a graph raises this as an `Error`.
     """
 
-    def __init__(self, parsed: ParsedGraph, threads: int | None = None) -> None:
-        self.name, self._text = f"{parsed.source}:{parsed.line}", parsed
-        self.parsed, self.notes = validation.prepare(parsed)
-        super().__init__(
-            functools.partial(_run, self.parsed), name=self.name, guard_all=False, threads=threads
+    def __init__(
+        self, parsed: ParsedGraph, threads: int | None = None, exact_constants: bool = False
+    ) -> None:
+        self.name, self._text, self._exact_constants = (
+            f"{parsed.source}:{parsed.line}",
+            parsed,
+            exact_constants,
         )
+        self.parsed, self.notes = validation.prepare(parsed, exact_constants)
+        self.problem = self.parsed.problem
+        run = functools.partial(_run, self.parsed, self.notes)
+        super().__init__(run, name=self.name, guard_all=False, threads=threads)
         self.__doc__ = ScriptGraph.__doc__
 
     @property
@@ -87,13 +94,15 @@ class ScriptGraph(Fused):
         return super().explain(*(args or examples.layouts(self.parsed)), device=device, **kwargs)
 
     def __reduce__(self) -> Any:
-        return ScriptGraph, (self._text, self._threads)
+        return ScriptGraph, (self._text, self._threads, self._exact_constants)
 
     def __repr__(self) -> str:
         return f"<graph({', '.join(map(repr, self.inputs))}) from {self.name}>"
 
 
-def load_ir(path_or_text: str | os.PathLike[str], *, threads: int | None = None) -> list[ScriptGraph]:
+def load_ir(
+    path_or_text: str | os.PathLike[str], *, threads: int | None = None, exact_constants: bool = False
+) -> list[ScriptGraph]:
     """Read TorchScript's printed graphs as fused functions.
 
     It needs no PyTorch, and executes none of the text.
@@ -102,13 +111,16 @@ def load_ir(path_or_text: str | os.PathLike[str], *, threads: int | None = None)
         path_or_text: `str(function.graph)` itself, or a file or folder of graphs: `.ir` files, JIT logs,
             Python lists or JSON.
         threads: The most CPU threads to use; all if left out.
+        exact_constants: Whether you know that each float tensor constant has no more digits than were
+            printed. PyTorch prints six at most, so otherwise each is a further argument.
 
     Returns:
-        A callable for each graph, in order.
+        A callable for each graph, in order. One that cannot run keeps its place, has a `problem`, and causes
+        a warning.
 
     Raises:
-        Error: There is no graph, or one is cut short, too large or uses an unsupported operation. The message
-            names the file and the line.
+        Error: There is no graph that can run, or the text is cut short or too large. The message names the
+            file and the line.
 
     Examples:
         >>> import numpy as np
@@ -117,26 +129,29 @@ def load_ir(path_or_text: str | os.PathLike[str], *, threads: int | None = None)
         >>> relu(np.float32([-1, 2])).tolist()
         [0.0, 2.0]
     """
-    graphs = list(load_selected(path_or_text, None, threads).values())
-    if rounded := [
-        f"{graph.parsed.source}, {note}"
-        for graph in graphs
-        for note in graph.notes
-        if validation.ROUNDED in note
-    ]:
-        warnings.warn(rounded[0], stacklevel=2)
+    graphs = list(load_selected(path_or_text, None, threads, exact_constants).values())
+    if problems := [graph.problem for graph in graphs if graph.problem]:
+        warnings.warn(
+            f"{len(problems)} of {len(graphs)} graphs cannot run. The first: {problems[0]}", stacklevel=2
+        )
     return graphs
 
 
 def load_selected(
-    path_or_text: str | os.PathLike[str], ids: Sequence[int] | None, threads: int | None = None
+    path_or_text: str | os.PathLike[str],
+    ids: Sequence[int] | None,
+    threads: int | None = None,
+    exact_constants: bool = False,
 ) -> dict[int, ScriptGraph]:
-    """Load the graphs with these ids. The others must be well formed, but may hold unsupported operations."""
-    graphs = extract.find(path_or_text)
+    """Load the graphs with these ids, of which at least one must be able to run."""
+    found = extract.find(path_or_text)
     for number in ids or ():
-        if not 0 <= number < len(graphs):
-            raise Error(f"There is no graph {number}. Choose from 0 to {len(graphs) - 1}.")
-    return {number: ScriptGraph(graphs[number], threads) for number in ids or range(len(graphs))}
+        if not 0 <= number < len(found):
+            raise Error(f"There is no graph {number}. Choose from 0 to {len(found) - 1}.")
+    graphs = {n: ScriptGraph(found[n], threads, exact_constants) for n in ids or range(len(found))}
+    if all(problems := [graph.problem for graph in graphs.values()]):
+        raise Error(problems[0])
+    return graphs
 
 
 def leaves(value: Any) -> list[Any]:
@@ -150,7 +165,8 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     return function(value)
 
 
-def _run(parsed: ParsedGraph, *arguments: Any, **named: Any) -> Any:
+def _run(parsed: ParsedGraph, notes: Sequence[str], /, *arguments: Any, **named: Any) -> Any:
+    parsed.check()
     inputs = parsed.body.inputs
     if named or len(arguments) != len(inputs):
         wanted = ", ".join(map(repr, inputs))
@@ -158,7 +174,8 @@ def _run(parsed: ParsedGraph, *arguments: Any, **named: Any) -> Any:
         raise error_at(
             parsed.source,
             parsed.line,
-            f"the graph takes {len(inputs)} arguments and {given}. Pass {wanted:.500}.",
+            f"the graph takes {len(inputs)} arguments and {given}. Pass {wanted:.500}."
+            + "".join(f" On {note}" for note in notes[:3]),
         )
     operands = []
     for position, (value, argument) in enumerate(zip(inputs, arguments, strict=True)):

@@ -4,10 +4,10 @@ import dataclasses
 from typing import Any
 
 from bitforbit.core.errors import Error
-from bitforbit.fuse.torchscript.ops import arithmetic, creation, reductions, shape, unary  # noqa: F401
+from bitforbit.fuse.torchscript.ops import arithmetic, creation, norms, reductions, shape, unary  # noqa: F401
 from bitforbit.fuse.torchscript.ops.scalar import SCALAR
 from bitforbit.fuse.torchscript.overloads import TENSOR
-from bitforbit.fuse.torchscript.promotion import category, convert, expanded
+from bitforbit.fuse.torchscript.promotion import write
 from bitforbit.fuse.torchscript.tensors import Tensor, order_like
 
 _AUGMENTED = {f"aten::__i{name}__": f"aten::__{name}__" for name in ("and", "or", "xor", "lshift", "rshift")}
@@ -30,6 +30,11 @@ def takes(name: str, count: int) -> bool:
     return SCALAR.takes(name, count) or TENSOR.takes(out_of_place(name) or name, count)
 
 
+def gives(name: str, count: int) -> bool:
+    """Whether a statement may name this many results. A single one may be left out."""
+    return count == TENSOR.results[name] if name in TENSOR.results else count <= 1
+
+
 def lower(name: str, operands: list[Any]) -> Any:
     pure = out_of_place(name)
     bound = TENSOR.bind(pure or name, operands)
@@ -40,25 +45,14 @@ def lower(name: str, operands: list[Any]) -> Any:
             f"operands of ({kinds:.200}) are not supported. Write it another way, or check the arguments."
         )
     if pure:
-        return _written(operands[0], result)
+        return write(operands[0], result.node)
+    if isinstance(result, tuple):
+        return tuple(_laid_out(each, operands) for each in result)
+    return _laid_out(result, operands)
+
+
+def _laid_out(result: Any, operands: list[Any]) -> Any:
     if isinstance(result, Tensor) and not result.has_layout:
         order = order_like(result.shape, [operand for operand in operands if isinstance(operand, Tensor)])
         return dataclasses.replace(Tensor.of(result.node, order), number=result.number)
     return result
-
-
-def _written(target: Tensor, result: Tensor) -> Tensor:
-    if category(result.dtype) > category(target.dtype):
-        raise Error(
-            f"a {result.dtype} result cannot be written into {target.dtype}. Convert the tensor first."
-        )
-    array = target.array
-    if not array.writable or any(
-        size > 1 and not stride for size, stride in zip(array.shape, array.strides, strict=True)
-    ):
-        raise Error(
-            "the tensor is read-only or expanded, and cannot be changed in place. Pass or make a copy."
-        )
-    array.assign(expanded(convert(result.node, target.dtype), target.shape))
-    target.number = None
-    return target

@@ -63,7 +63,7 @@ class TensorLiteral:
 
     elements: tuple[int | float, ...] | None  # None for <Tensor>.
     sizes: tuple[int, ...] | None = None
-    rounded: bool = False  # Whether printing may have cut digits off.
+    digits: int | None = None  # The significant digits that printing kept for sure; None if it kept all.
 
 
 @dataclass(frozen=True)
@@ -95,6 +95,15 @@ class ParsedGraph:
     body: Block
     source: str
     line: int
+    problem: str | None = None  # Why it cannot run, in which case its body is empty.
+
+    @staticmethod
+    def refused(source: str, line: int, error: Error) -> "ParsedGraph":
+        return ParsedGraph(Block((), (), ()), source, line, str(error))
+
+    def check(self) -> None:
+        if self.problem:
+            raise Error(self.problem)
 
 
 def error_at(source: str, line: int, message: str) -> Error:

@@ -25,8 +25,9 @@ class _Overload(NamedTuple):
 class Table:
     def __init__(self) -> None:
         self.overloads: dict[str, list[_Overload]] = {}
+        self.results: dict[str, int] = {}  # of the operations that give several, as a tuple
 
-    def __call__(self, names: str) -> Callable[[_Function], _Function]:
+    def __call__(self, names: str, results: int = 1) -> Callable[[_Function], _Function]:
         """Registers a function under names between spaces. Those without a namespace are aten's."""
 
         def register(function: _Function) -> _Function:
@@ -34,9 +35,11 @@ class Table:
             fixed = [parameter for parameter in parameters if parameter.kind != parameter.VAR_POSITIONAL]
             kinds = [object if p.annotation in (p.empty, Any) else p.annotation for p in fixed]
             required = sum(p.default is p.empty for p in fixed)
-            for name in names.split():
+            for name in (name if "::" in name else f"aten::{name}" for name in names.split()):
                 overload = _Overload(function, kinds, required, len(fixed) < len(parameters))
-                self.overloads.setdefault(name if "::" in name else f"aten::{name}", []).append(overload)
+                self.overloads.setdefault(name, []).append(overload)
+                if results > 1:
+                    self.results[name] = results
             return function
 
         return register

@@ -110,3 +110,19 @@ def expanded(node: Node, shape: tuple[int, ...]) -> Node:
     if not fits or len(node.shape) > len(shape):
         raise Error(f"shape {node.shape} does not broadcast to {shape}. Check the sizes of the arguments.")
     return graph.broadcast(node, shape)
+
+
+def write(target: Tensor, node: Node) -> Tensor:
+    """Change a tensor in place."""
+    if category(node.dtype) > category(target.dtype):
+        raise Error(f"a {node.dtype} result cannot be written into {target.dtype}. Convert the tensor first.")
+    array = target.array
+    if not array.writable or any(
+        size > 1 and not stride for size, stride in zip(array.shape, array.strides, strict=True)
+    ):
+        raise Error(
+            "the tensor is read-only or expanded, and cannot be changed in place. Pass or make a copy."
+        )
+    array.assign(expanded(convert(node, target.dtype), target.shape))
+    target.number = None
+    return target

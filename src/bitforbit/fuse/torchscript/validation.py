@@ -17,19 +17,25 @@ from bitforbit.fuse.torchscript.nodes import (
     Value,
     error_at,
 )
-from bitforbit.fuse.torchscript.promotion import DOUBLE, LONG, is_float
+from bitforbit.fuse.torchscript.promotion import DOUBLE, HALVES, LONG, is_float
 
 _NUMBERS = {"int": int, "float": float, "bool": bool}
 _ARGUMENTS = {"Tensor", "Scalar", "str", "List", "Tuple", "Optional", "NoneType", *_NUMBERS}
 _UNPACKING = {"prim::ListUnpack", "prim::TupleUnpack", "prim::ConstantChunk"}
 _WRAPPING = {"add", "sub", "subtract", "mul", "multiply", "div", "divide", "true_divide", "floor_divide"}
-ROUNDED = "PyTorch prints only a few digits of a tensor constant"
+_HALF_DIGITS = 5  # They tell any two values of a half type apart.
 _INLINE = "Print `.inlined_graph` instead of `.graph`."
 
 
-def prepare(parsed: ParsedGraph) -> tuple[ParsedGraph, tuple[str, ...]]:
+def prepare(parsed: ParsedGraph, exact_constants: bool) -> tuple[ParsedGraph, tuple[str, ...]]:
     """Return the graph in the form that is interpreted, and notes for its user."""
-    checker = _Checker(parsed)
+    try:
+        return _prepared(parsed, _Checker(parsed, exact_constants))
+    except Error as error:
+        return ParsedGraph.refused(parsed.source, parsed.line, error), ()
+
+
+def _prepared(parsed: ParsedGraph, checker: "_Checker") -> tuple[ParsedGraph, tuple[str, ...]]:
     body = checker.block(parsed.body)
     inputs = tuple(value for value in body.inputs if not _is_module(value))
     for value in inputs:
@@ -49,8 +55,9 @@ def _can_be_passed(kind: Type) -> bool:
 
 
 class _Checker:
-    def __init__(self, parsed: ParsedGraph) -> None:
-        self._parsed = parsed
+    def __init__(self, parsed: ParsedGraph, exact_constants: bool) -> None:
+        self._parsed, self._exact_constants = parsed, exact_constants
+        self._numbers: dict[Value, Value] = {}  # The argument that a rounded constant is made from.
         self._constants: dict[Value, Any] = {}
         self._attributes: dict[tuple[Value, str], Value] = {}
         self._aliases: dict[Value, Value] = {}
@@ -104,13 +111,27 @@ class _Checker:
         if isinstance(given, TensorLiteral) and given.elements is None:
             self._lift(output, statement.line)
             return []
-        value = self._constants[output] = _typed(given, output.type)
-        if isinstance(given, TensorLiteral) and given.rounded:
-            self.notes.append(
-                f"line {statement.line}: {ROUNDED}, so %{output.name} may differ from the one that was "
-                "traced. Scripting keeps every digit."
-            )
+        value = _typed(given, output.type)
+        if isinstance(given, TensorLiteral) and not self._exact_constants and _may_be_rounded(given, value):
+            return self._asked_for(statement, value)
+        self._constants[output] = value
         return [dataclasses.replace(statement, attributes={"value": value})]
+
+    def _asked_for(self, statement: Statement, printed: np.ndarray) -> list[Statement]:
+        """Make a constant an argument. Tracing prints a Python float as a float64 tensor without axes."""
+        (output,), is_number = statement.outputs, printed.dtype == DOUBLE and not printed.ndim
+        shown = ", ".join(f"{element:g}" for element in printed.astype(float).flat)
+        self.notes.append(
+            f"line {statement.line}: PyTorch printed %{output.name} with few digits, as {shown}, so it is a "
+            "further argument. If those digits are all that it has, load with exact_constants=True."
+        )
+        if not is_number:
+            self._aliases[output] = Value(output.name, Type("Tensor", printed.dtype, printed.shape))
+            self.extra_inputs.append(self._aliases[output])
+            return []
+        number = self._numbers[output] = Value(output.name, Type("float"))
+        self.extra_inputs.append(number)
+        return [Statement("prim::NumToTensor", (number,), (output,), statement.line)]
 
     def _attribute(self, statement: Statement) -> None:
         (owner,), (output,) = statement.inputs, statement.outputs
@@ -138,11 +159,22 @@ class _Checker:
         first, second, *rest = statement.inputs
         value, declared = self._constants.get(second), statement.outputs[0].type.dtype
         wrapped = isinstance(value, np.ndarray) and not value.ndim and value.dtype in (LONG, DOUBLE)
-        if not wrapped or declared is None or declared == second.type.dtype or first.type.kind != "Tensor":
+        if declared is None or declared == second.type.dtype or first.type.kind != "Tensor":
+            return [statement]
+        if second in self._numbers:
+            return [dataclasses.replace(statement, inputs=(first, self._numbers[second], *rest))]
+        if not wrapped:
             return [statement]
         number = Value(second.name, Type("Scalar"))
         made = Statement("prim::Constant", (), (number,), statement.line, {"value": np.asarray(value).item()})
         return [made, dataclasses.replace(statement, inputs=(first, number, *rest))]
+
+
+def _may_be_rounded(printed: TensorLiteral, value: np.ndarray) -> bool:
+    """Even {1} may be: that is how 1.0000001 is printed."""
+    if printed.digits is None or not is_float(value.dtype):
+        return False
+    return value.dtype not in HALVES or printed.digits < _HALF_DIGITS
 
 
 def _check(statement: Statement) -> None:
@@ -159,7 +191,7 @@ def _check(statement: Statement) -> None:
     elif name == "prim::CallFunction":
         fits = inputs > 0 and outputs == 1 and not blocks
     elif (lowering.out_of_place(name) or name) in lowering.names():
-        fits = lowering.takes(name, inputs) and outputs <= 1 and not blocks
+        fits = lowering.takes(name, inputs) and lowering.gives(name, outputs) and not blocks
     else:
         space, _, short = name.partition("::")
         known = [name.partition("::")[2] for name in lowering.names() if name.startswith(space)]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from bitforbit.fuse.torchscript import load_ir
+from bitforbit.fuse.torchscript.load import load_selected
 from bitforbit.studies.fuse import checks, speed
 from bitforbit.studies.fuse.results import Compilation, FuseStudy
 from bitforbit.studies.fuse.torchscript.results import BASELINES
@@ -37,6 +37,7 @@ def _groups(study: FuseStudy) -> None:
             timed = benchmark(study.graphs, None, device, baselines, study.seed, progress=progress)
             study.groups.append(timed)
             study.fail(title, *(f"our result of group {g.id} is wrong." for g in timed.groups if not g.ok))
+            study.skipped |= {f"group {number}": reason for number, reason in timed.refused.items()}
             for group in timed.groups:
                 for name, reason in group.skipped.items():
                     study.skipped.setdefault(f"{label(name, device)}, on groups", reason)
@@ -59,5 +60,5 @@ def run(
     study = FuseStudy(options, sizes, graphs, [name for name in names if name not in left_out])
     study.skipped |= dict.fromkeys(left_out, "it compiles for too long; ask for it by name")
     if graphs:
-        load_ir(graphs)  # A bad path is refused now, and not after minutes.
+        load_selected(graphs, None)  # A bad path is refused now, and not after minutes.
     return study.run(PARTS)

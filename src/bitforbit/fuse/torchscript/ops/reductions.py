@@ -9,11 +9,21 @@ from bitforbit.fuse.ir import graph
 from bitforbit.fuse.ir.graph import Node
 from bitforbit.fuse.ir.reductions import reduce
 from bitforbit.fuse.torchscript import promotion
-from bitforbit.fuse.torchscript.ops.shape import axis_of, view
+from bitforbit.fuse.torchscript.ops.shape import axis_of
 from bitforbit.fuse.torchscript.ops.unary import in_floats
 from bitforbit.fuse.torchscript.overloads import TENSOR
-from bitforbit.fuse.torchscript.promotion import BOOL, BYTE, LONG, do, is_float, node_as, numbered, rounded
-from bitforbit.fuse.torchscript.tensors import Number, Tensor
+from bitforbit.fuse.torchscript.promotion import (
+    BOOL,
+    BYTE,
+    FLOAT,
+    LONG,
+    do,
+    is_float,
+    node_as,
+    numbered,
+    rounded,
+)
+from bitforbit.fuse.torchscript.tensors import Tensor
 
 Axes = list[int] | None
 
@@ -29,7 +39,7 @@ def _result(node: Node, axes: tuple[int, ...], keepdim: bool, dtype: np.dtype) -
     return Tensor.of(promotion.convert(graph.reshape(node, shape), dtype), range(len(shape)))
 
 
-def _mean(node: Node, axes: tuple[int, ...]) -> Node:
+def average(node: Node, axes: tuple[int, ...]) -> Node:
     return do("divide", reduce("add", node, axes), math.prod(node.shape[axis] for axis in axes))
 
 
@@ -57,7 +67,7 @@ def mean(x: Tensor, axes: Axes, keepdim: bool, dtype_id: int | None = None) -> T
     if not is_float(dtype):
         raise Error(f"PyTorch does not define this for {dtype}. Convert the tensor.")
     reduced = _axes(x, axes)
-    return _result(_mean(promotion.widened(x, dtype), reduced), reduced, keepdim, dtype)
+    return _result(average(promotion.widened(x, dtype), reduced), reduced, keepdim, dtype)
 
 
 @TENSOR("mean")
@@ -102,6 +112,10 @@ def _softmax(name: str) -> None:
 
         return in_floats(formula, x if dtype_id is None else rounded(x.node, numbered(dtype_id)))
 
+    @TENSOR(f"_{name}")
+    def native(x: Tensor, axis: int, half_to_float: bool) -> Tensor:
+        return lower(rounded(x.node, FLOAT) if half_to_float else x, axis)
+
 
 _extremes("max", "maximum")
 _extremes("min", "minimum")
@@ -109,56 +123,3 @@ _quantifier("any", "maximum")
 _quantifier("all", "minimum")
 _softmax("softmax")
 _softmax("log_softmax")
-
-
-def _normalised(
-    x: Tensor, centred: Node, variance: Node, epsilon: Number, weight: Tensor | None, bias: Tensor | None
-) -> Tensor:
-    dtype = centred.dtype
-    node = do("multiply", centred, do("divide", 1, do("sqrt", do("add", variance, node_as(epsilon, dtype)))))
-    for operation, term in ("multiply", weight), ("add", bias):
-        if term:
-            node = do(operation, node, node_as(term, dtype))
-    return rounded(promotion.expanded(node, x.shape), x.dtype)
-
-
-def _floats(x: Tensor) -> Node:
-    if not is_float(x.dtype):
-        raise Error(f"PyTorch does not define this for {x.dtype}. Convert the tensor.")
-    return node_as(x, promotion.opmath(x.dtype))
-
-
-@TENSOR("layer_norm")
-def layer_norm(
-    x: Tensor,
-    sizes: list[int],
-    weight: Tensor | None,
-    bias: Tensor | None,
-    epsilon: Number,
-    cudnn: bool = True,
-) -> Tensor:
-    if not sizes or x.shape[-len(sizes) :] != tuple(sizes):
-        raise Error(f"shape {x.shape} does not end in {sizes}. Check the sizes of the arguments.")
-    node, axes = _floats(x), tuple(range(len(x.shape)))[-len(sizes) :]
-    centred = do("subtract", node, _mean(node, axes))
-    return _normalised(x, centred, _mean(do("multiply", centred, centred), axes), epsilon, weight, bias)
-
-
-@TENSOR("batch_norm")
-def batch_norm(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    running_mean: Tensor,
-    variance: Tensor,
-    training: bool,
-    momentum: Number,
-    epsilon: Number,
-    cudnn: bool,
-) -> Tensor:
-    if training:
-        raise Error("only inference is supported. Put the model in eval().")
-    node, sizes = _floats(x), [-1] + [1] * (len(x.shape) - 2)
-    centre, var = (node_as(view(stat, sizes), node.dtype) for stat in (running_mean, variance))
-    scale, shift = (term and view(term, sizes) for term in (weight, bias))
-    return _normalised(x, do("subtract", node, centre), var, epsilon, scale, shift)

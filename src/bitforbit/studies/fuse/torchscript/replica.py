@@ -165,6 +165,9 @@ def scripted(module: fx.GraphModule) -> Any:
             values[node] = values[node.args[0]][node.args[1]]
         else:
             count, operands = node.meta.get("count"), [value(item) for item in node.meta["operands"]]
+            if len(node.target._schema.returns) > 1:
+                values[node] = insert(node.target._schema.name, operands, [tensor] * node.meta["count"])
+                continue
             (output,) = insert(node.target._schema.name, operands, [tensor if count is None else tensors])
             values[node] = output if count is None else insert("prim::ListUnpack", [output], [tensor] * count)
     return torch._C._create_function_from_graph("group", graph)

@@ -68,3 +68,4 @@ def blocks(benchmark: Benchmark) -> Iterator[Block]:
     for remark, which in ids.items():
         graphs = "Every graph" if len(which) == len(groups) > 1 else f"Graph {', '.join(which)}"
         yield Text(f"{graphs}: {remark}")
+    yield from (Text(f"Graph {number} cannot run: {reason}") for number, reason in benchmark.refused.items())

@@ -76,6 +76,7 @@ class Benchmark:
     seed: int
     torch_version: str | None
     groups: tuple[Group, ...]
+    refused: Mapping[int, str]  # Why we could not run each other graph.
 
     @property
     def ok(self) -> bool:

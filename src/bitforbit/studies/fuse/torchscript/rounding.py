@@ -74,17 +74,21 @@ class _Perturber(fx.Interpreter):
 
     def run_node(self, node: fx.Node) -> Any:
         result = super().run_node(node)
-        computed = node.op == "placeholder" or ("operands" in node.meta and not _is_view(node))
-        if computed and torch.is_tensor(result) and result.dtype in _ULPS:
-            size, kind = result.abs(), torch.finfo(result.dtype)
-            if node.op != "placeholder" and _name(node) == "gelu":  # 1 + erf(x) cancels inside it.
-                size = size + self.env[node.args[0]].abs()
-            size = size.nan_to_num(0, 0).clamp_min(kind.tiny) * (size != 0)
-            step = _ULPS[result.dtype] * kind.eps * self._draw(result)
-            # In place, so that views see it. An operand that was handed back is perturbed already.
-            if node.op == "placeholder" or node.target._schema.is_mutable or result is not self._first(node):
-                result.addcmul_(size, step)
+        if node.op == "placeholder" or ("operands" in node.meta and not _is_view(node)):
+            for tensor in leaves(result):
+                if torch.is_tensor(tensor) and tensor.dtype in _ULPS:
+                    self._perturb(node, tensor)
         return result
+
+    def _perturb(self, node: fx.Node, result: torch.Tensor) -> None:
+        size, kind = result.abs(), torch.finfo(result.dtype)
+        if node.op != "placeholder" and _name(node) == "gelu":  # 1 + erf(x) cancels inside it.
+            size = size + self.env[node.args[0]].abs()
+        size = size.nan_to_num(0, 0).clamp_min(kind.tiny) * (size != 0)
+        step = _ULPS[result.dtype] * kind.eps * self._draw(result)
+        # In place, so that views see it. An operand that was handed back is perturbed already.
+        if node.op == "placeholder" or node.target._schema.is_mutable or result is not self._first(node):
+            result.addcmul_(size, step)
 
     def _first(self, node: fx.Node) -> Any:
         return self.env[node.all_input_nodes[0]] if node.all_input_nodes else None

@@ -46,14 +46,19 @@ def benchmark(
     progress("Loading compilers", 0, 0)
     problem = _torch_problem(chosen) if names else "no baseline was asked for"
     library = TORCH if not problem else NUMPY if chosen.kind == "cpu" else CUPY
-    timer, groups = Timer(library, chosen.name, cores, seconds, seed), []
+    timer, groups, refused = Timer(library, chosen.name, cores, seconds, seed), [], {}
     with _compilers_loaded(timer, names):
         for done, (number, graph) in enumerate(graphs.items()):
             progress("Timing graphs", done, len(graphs))
-            groups.append(_Comparison(graph, seed, timer).run(number, names, problem))
+            try:
+                groups.append(_Comparison(graph, seed, timer).run(number, names, problem))
+            except Error as error:
+                refused[number] = str(error)
+    if not groups:
+        raise Error(next(iter(refused.values())))
     version = None if problem else str(importlib.import_module("torch").__version__)
     threads = cores if chosen.kind == "cpu" else None
-    return Benchmark(chosen.name, chosen.description, threads, seed, version, tuple(groups))
+    return Benchmark(chosen.name, chosen.description, threads, seed, version, tuple(groups), refused)
 
 
 def _torch_problem(device: devices.Device) -> str | None:
@@ -99,7 +104,9 @@ class _Comparison:
         self._host: list[Any] = []
         self._shared: list[Any] = []
         statements = graph.parsed.body.walk()
-        self._writes = any(node.operation.endswith(("_", "::CallFunction")) for node in statements)
+        self._writes = any(
+            node.operation.endswith(("_", "::CallFunction", "batch_norm")) for node in statements
+        )
         self._calls: dict[str, Call] = {}
         self._facts: dict[str, dict[str, Any]] = {}
 
