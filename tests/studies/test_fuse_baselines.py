@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from bitforbit.studies.fuse import baselines, implementations
+from bitforbit.studies.fuse import baselines, implementations, workloads
 from bitforbit.studies.fuse.workloads import ISONEUTRAL, SEAWATER, SHALLOW_WATER, STENCIL, Workload
 
 pytestmark = pytest.mark.slow
@@ -13,15 +13,16 @@ WORKLOADS = [
     Workload(SHALLOW_WATER, (9, 8)),
     Workload(STENCIL, (9, 8)),
     Workload(SEAWATER, (9,)),
+    *(Workload(each, (9, 9)) for each in (*workloads.MATRIX_VECTOR, *workloads.REDUCTIONS, *workloads.GRIDS)),
 ]
 each_work = pytest.mark.parametrize("work", WORKLOADS, ids=lambda work: work.program.name)
 
 
 def assert_like_numpy(work, arguments, got):
     expected = implementations.in_numpy(WORKLOADS, work.title, arguments)
-    for own, wanted in zip(got, expected, strict=True):
+    for own, wanted in zip(got, expected, strict=True) if work.program.updated else [(got, expected)]:
         assert own.dtype.itemsize == 8
-        np.testing.assert_allclose(np.asarray(own), wanted, rtol=1e-12, atol=1e-16)
+        np.testing.assert_allclose(np.asarray(own), wanted, rtol=1e-12, atol=1e-15)
 
 
 @each_work

@@ -26,6 +26,7 @@ def _names(flag: str, names: str) -> Any:
 _BACKENDS = (
     "eager, hybrid-exact, compile-default, compile-reduce-overhead, custom-cuda, cudagraph-custom-state"
 )
+_FUSE_PARTS = "bits, isoneutral, steps, calls, products, reductions, grids, compile, npbench or groups"
 _PARTS = "outputs, rounds, speed, stress, counts, memory, cpu, audit, sanitizers, sweep, or none to merge"
 
 
@@ -72,22 +73,29 @@ def fuse(
         Path | None,
         option("--groups", "PATH", "TorchScript graphs, as for `fuse bench`. Skipped if left out."),
     ] = None,
+    npbench: Annotated[
+        Path | None,
+        option("--npbench", "FOLDER", "A work tree of spcl/npbench, whose code is run. Skipped if left out."),
+    ] = None,
     quick: Quick = False,
     device: Device = "auto",
-    parts: Annotated[Names, _names("--part", "bits, isoneutral, steps, calls, compile or groups")] = None,
-    baselines: Annotated[Names, _names("--rival", "NumPy, XLA, eager, NNC, nvFuser or Inductor")] = None,
+    parts: Annotated[Names, _names("--part", _FUSE_PARTS)] = None,
+    baselines: Annotated[
+        Names, _names("--rival", "NumPy, Numba, XLA, eager, NNC, nvFuser or Inductor")
+    ] = None,
     seed: Seed = 0,
     out: options.Out = None,
     overwrite: options.Overwrite = False,
     as_json: console.Json = False,
 ) -> None:
-    """Check and time the array fuser beside NumPy, XLA and PyTorch.
+    """Check and time the array fuser beside NumPy, Numba, XLA and PyTorch.
 
     Exits with 1 only if one of our own results is wrong.
     """
     from bitforbit.studies.fuse import report, run, workloads
 
-    study = partial(run.run, workloads.QUICK if quick else workloads.FULL, graphs=graphs, baselines=baselines)
+    sizes = workloads.QUICK if quick else workloads.FULL
+    study = partial(run.run, sizes, graphs=graphs, baselines=baselines, npbench=npbench)
     conduct("fuse", study, report.report, device, parts, seed, out, overwrite, as_json)
 
 

@@ -63,7 +63,10 @@ def _pitches(itemsize: int, vector_bytes: int) -> tuple[int, int]:
 def scratch_bytes(kernel: "Kernel", itemsize: int, vector_bytes: int) -> int:
     """The memory that one thread needs."""
     narrow, wide = _pitches(itemsize, vector_bytes)
-    sizes = {blocks: BLOCK_ROWS * narrow + (CHAIN + BLOCK_ROWS) * wide, across: 2 * STRIP_BYTES}
+    sizes: dict[Kernel, int] = {
+        blocks: BLOCK_ROWS * narrow + (CHAIN + BLOCK_ROWS) * wide,
+        across: 2 * STRIP_BYTES,
+    }
     return sizes.get(kernel, 0)
 
 
@@ -233,8 +236,9 @@ def _copier(caller: Emitter) -> Callable[[Matrix, Matrix, Word, Word], Any]:
         with code.loop(first_row, rows) as row, code.loop(first_column, last_column) as column:
             code.store(to.at(row, column), code.load(source.at(row, column)))
 
-    with code.builder.if_then(to.column.test("==", size)):
-        with code.builder.if_then(source.column.test("==", size)):
+    to_columns, from_rows, from_columns = (words[i].test("==", size) for i in (2, 4, 5))  # Which lack gaps.
+    with code.builder.if_then(to_columns):
+        with code.builder.if_then(from_columns):
             mask = code.first_lanes(columns - whole)
             with code.loop(0, rows) as row:
                 here, there = source.after(row, 0)._replace(column=size), dense.after(row, 0)
@@ -244,7 +248,7 @@ def _copier(caller: Emitter) -> Callable[[Matrix, Matrix, Word, Word], Any]:
                 with code.builder.if_then(whole.test("<", columns)):
                     code.masked_store(there.at(0, whole), code.masked_load(here.at(0, whole), mask), mask)
             code.builder.ret_void()
-        with code.builder.if_then(source.row.test("==", size)):
+        with code.builder.if_then(from_rows):
             piece = PIECE_BYTES // size
             with code.loop(0, whole, code.lanes) as column:
                 starts = [source.at(0, column + lane) for lane in range(code.lanes)]

@@ -128,13 +128,17 @@ __device__ __forceinline__ void multiply(
 #pragma unroll
             for (int j = 0; j < EACH_COLUMNS; j++) totals[i][j] += chains[i][j];
     }
+    Size offsets[EACH_COLUMNS];
 #pragma unroll
-    for (int i = 0; i < EACH_ROWS; i++)
+    for (int j = 0; j < EACH_COLUMNS; j++) offsets[j] = Right::line_of(column, j) * columns.out;
 #pragma unroll
-        for (int j = 0; j < EACH_COLUMNS; j++) {
-            const int down = Left::line_of(row, i), over = Right::line_of(column, j);
-            if (down < height && over < width) at.out[down * rows.out + over * columns.out] = totals[i][j];
-        }
+    for (int i = 0; i < EACH_ROWS; i++) {
+        if (Left::line_of(row, i) >= height) break;
+        T* const out = at.out + Left::line_of(row, i) * rows.out;
+#pragma unroll
+        for (int j = 0; j < EACH_COLUMNS; j++)
+            if (Right::line_of(column, j) < width) out[offsets[j]] = totals[i][j];
+    }
 }
 #else
 // A thread computes one element. With ONES, it only adds up b.

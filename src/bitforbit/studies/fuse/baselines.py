@@ -12,7 +12,7 @@ from types import SimpleNamespace
 from typing import Any
 
 Function = Callable[..., Any]
-_SAME_NAME = ("abs", "sqrt", "tanh", "where", "zeros_like")
+_SAME_NAME = ("abs", "mean", "sqrt", "sum", "tanh", "where", "zeros_like")
 
 
 def _rebound(library: str, names: dict[str, Any], function: Function) -> Function:
@@ -34,6 +34,7 @@ def eager(function: Function) -> Function:
     # The programs pass a number first, which PyTorch's own minimum and maximum refuse.
     names["minimum"] = lambda bound, x: torch.clamp(x, max=bound)
     names["maximum"] = lambda bound, x: torch.clamp(x, min=bound)
+    names["max"] = torch.amax
     return _rebound("torch", names, function)
 
 
@@ -48,7 +49,7 @@ def _unwrapped(value: Any) -> Any:
 
 
 def _lifted(function: Function) -> Function:
-    return lambda *arguments: _Assignable(function(*map(_unwrapped, arguments)))
+    return lambda *arguments, **named: _Assignable(function(*map(_unwrapped, arguments), **named))
 
 
 def _reflected(function: Function) -> Function:
@@ -74,6 +75,7 @@ class _Assignable:
 
     __getitem__, __neg__ = _lifted(operator.getitem), _lifted(operator.neg)
     __pow__, __gt__ = _lifted(operator.pow), _lifted(operator.gt)
+    __matmul__ = _lifted(operator.matmul)
     __add__, __radd__ = _lifted(operator.add), _reflected(operator.add)
     __sub__, __rsub__ = _lifted(operator.sub), _reflected(operator.sub)
     __iadd__, __isub__ = _in_place(operator.add), _in_place(operator.sub)
@@ -85,7 +87,7 @@ def xla(function: Function, updated: Sequence[int], numbers: Sequence[int]) -> F
     """It returns the `updated` arguments, whose buffers are donated. `numbers` are compiled in."""
     import jax
 
-    names = {name: _lifted(getattr(jax.numpy, name)) for name in (*_SAME_NAME, "minimum", "maximum")}
+    names = {name: _lifted(getattr(jax.numpy, name)) for name in (*_SAME_NAME, "minimum", "maximum", "max")}
     ported = _rebound("jax", names, function)
 
     def pure(*arguments: Any) -> Any:

@@ -42,11 +42,12 @@ def wait(result: Any) -> None:
     driver.synchronize()
 
 
-def _configure(name: str, device: str) -> None:
+def configure(name: str, device: str) -> None:
     if name == XLA:
         import jax
 
         jax.config.update("jax_enable_x64", True)
+        jax.config.update("jax_default_matmul_precision", "highest")  # No TF32, as in PyTorch by default.
         if device == "cpu":
             jax.config.update("jax_platforms", "cpu")
     elif name in (INDUCTOR, EAGER):
@@ -73,7 +74,7 @@ class Implementation:
     """All the workloads of one library. It compiles as it is made, since workers are set up side by side."""
 
     def __init__(self, name: str, device: str, workloads: Sequence[Workload]) -> None:
-        _configure(name, device)
+        configure(name, device)
         self._donates = name == XLA
         self._programs = {workload.title: workload.program for workload in workloads}
         self._functions: dict[str, Any] = {}

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from bitforbit.report import COLOURS, Block, Picture, figure, png
+from bitforbit.studies.fuse.npbench import results as npbench
 from bitforbit.studies.fuse.results import FuseStudy
 from bitforbit.studies.fuse.torchscript.report import totals
 from bitforbit.studies.harness.report import Report, megabytes, plain, report_on, table, text
@@ -21,6 +22,7 @@ def _blocks(study: FuseStudy) -> Iterator[Block]:
         "MB moved": megabytes(row.bytes_moved), "MB of temporaries": megabytes(row.temporary_bytes),
     } for row in study.layouts))  # fmt: skip
     yield from map(totals, study.groups)
+    yield from npbench.blocks(study.npbench_runs)
     yield table("Compiling, from an empty cache", ({
         "Program": row.program, "Count": row.count, "On": device_kind(row.device), "Seconds": row.seconds,
         "Each": row.seconds / row.count, "Distinct kernels": row.kernels, "Their operations": row.operations,
@@ -43,4 +45,9 @@ def _blocks(study: FuseStudy) -> Iterator[Block]:
 
 def report(study: FuseStudy) -> Report:
     records = {"laps": study.timings, "layouts": study.layouts, "compilations": study.compilations}
-    return report_on(study, "synthetic", _blocks(study), plain({**records, "groups": study.groups}))
+    return report_on(
+        study,
+        "synthetic",
+        _blocks(study),
+        plain(records | {"groups": study.groups, "npbench": study.npbench_runs}),
+    )

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from bitforbit import audit
+from bitforbit.studies.fuse.npbench.results import KernelRuns
+from bitforbit.studies.fuse.npbench.suite import Kernel
 from bitforbit.studies.fuse.torchscript.results import Benchmark
 from bitforbit.studies.fuse.workloads import Sizes
 from bitforbit.studies.harness.study import Study
@@ -51,6 +53,8 @@ class FuseStudy(Study):
     sizes: Sizes
     graphs: Path | None
     baselines: Sequence[str]
+    npbench: Sequence[Kernel] = ()
+    npbench_runs: list[KernelRuns] = field(default_factory=list)
     timings: list[ProgramTiming] = field(default_factory=list)
     layouts: list[Layout] = field(default_factory=list)
     compilations: list[Compilation] = field(default_factory=list)

@@ -7,10 +7,12 @@ from pathlib import Path
 
 from bitforbit.fuse.torchscript.load import load_selected
 from bitforbit.studies.fuse import checks, speed
+from bitforbit.studies.fuse.npbench import run as npbench_run
+from bitforbit.studies.fuse.npbench import suite
 from bitforbit.studies.fuse.results import Compilation, FuseStudy
 from bitforbit.studies.fuse.torchscript.results import BASELINES
 from bitforbit.studies.fuse.torchscript.run import benchmark
-from bitforbit.studies.fuse.workloads import FULL, NUMPY, XLA, Sizes
+from bitforbit.studies.fuse.workloads import FULL, NUMBA, NUMPY, XLA, Sizes
 from bitforbit.studies.harness.study import OURS, Options, choose, device_kind, label
 
 
@@ -47,17 +49,26 @@ PARTS: dict[str, Callable[[FuseStudy], None]] = {
     "bits": checks.bits,
     **{part: partial(speed.calls, part) for part in FULL.workloads},
     "compile": _compile,
+    "npbench": npbench_run.part,
     "groups": _groups,  # Last, since it brings PyTorch's threads into this process.
 }
 
 
 def run(
-    sizes: Sizes, options: Options, graphs: Path | None = None, baselines: Sequence[str] | None = None
+    sizes: Sizes,
+    options: Options,
+    graphs: Path | None = None,
+    baselines: Sequence[str] | None = None,
+    npbench: Path | None = None,
 ) -> FuseStudy:
-    """Run the study. `graphs` is whatever `fuse.load_ir` reads, and no `baselines` means all that suit."""
-    known, left_out = (NUMPY, XLA, *BASELINES), sizes.too_slow if baselines is None else ()
+    """Run the study.
+
+    `graphs` is whatever `fuse.load_ir` reads, `npbench` a work tree, and no `baselines` means all that suit.
+    """
+    known, left_out = (NUMPY, NUMBA, XLA, *BASELINES), sizes.too_slow if baselines is None else ()
     names = choose("baseline", known if baselines is None else baselines, known)
-    study = FuseStudy(options, sizes, graphs, [name for name in names if name not in left_out])
+    kernels = suite.kernels(npbench) if npbench else ()
+    study = FuseStudy(options, sizes, graphs, [name for name in names if name not in left_out], kernels)
     study.skipped |= dict.fromkeys(left_out, "it compiles for too long; ask for it by name")
     if graphs:
         load_selected(graphs, None)  # A bad path is refused now, and not after minutes.

@@ -39,7 +39,7 @@ def _inputs(workload: Workload, rng: np.random.Generator) -> tuple[str, tuple[An
 
 
 @contextlib.contextmanager
-def _paused(processes: Sequence[psutil.Process]) -> Iterator[None]:
+def paused(processes: Sequence[psutil.Process]) -> Iterator[None]:
     """A library's threads spin for a while after a call, and would slow the next implementation's."""
     try:
         for process in processes:
@@ -78,7 +78,7 @@ class _Comparison:
     def _sample(self, calls: Mapping[str, int], worker: str) -> float:
         """A worker's seconds a call, while all the others are paused."""
         if worker in self._running:
-            with _paused([process for name, process in self._processes.items() if name != worker]):
+            with paused([process for name, process in self._processes.items() if name != worker]):
                 try:
                     return self._session.ask(worker, methodcaller("seconds_per_call", calls[worker]))
                 except Error as error:

@@ -3,17 +3,18 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from bitforbit import audit
-from bitforbit.studies.fuse.programs import isoneutral, seawater, shallow_water, stencil
+from bitforbit.studies.fuse.programs import everyday, isoneutral, seawater, shallow_water, stencil
 
 Shape = tuple[int, ...]
 Factory = Callable[[np.random.Generator, Shape], tuple[Any, ...]]
 
-NUMPY, XLA, INDUCTOR, EAGER = "NumPy", "XLA", "Inductor", "eager"
+NUMPY, XLA, INDUCTOR, EAGER, NUMBA = "NumPy", "XLA", "Inductor", "eager", "Numba"
 BASELINES = {"cpu": (NUMPY, XLA, INDUCTOR), "cuda": (XLA, INDUCTOR, EAGER)}
 
 
@@ -36,6 +37,47 @@ SHALLOW_WATER = Program(
     "shallow water", shallow_water.step, shallow_water.UPDATED, {"random": shallow_water.inputs}, audit.Bits()
 )
 SEAWATER = Program("seawater", seawater.density, (), {"random": seawater.inputs}, audit.Bits())
+
+
+def _uniform(dtype: type, axes: tuple[slice, ...], rng: np.random.Generator, shape: Shape) -> tuple[Any, ...]:
+    """An array for each part of the shape. The values are positive, so that their sums do not cancel."""
+    return tuple(rng.random(shape[part], dtype) for part in axes)
+
+
+def _everyday(
+    function: Callable[..., Any], *axes: slice, name: str = "", dtype: type = np.float64,
+    updated: tuple[int, ...] = (), match: audit.Bits | audit.Close = _NEAR,
+) -> Program:  # fmt: skip
+    inputs = {"random": partial(_uniform, dtype, axes)}
+    return Program(name or function.__name__.replace("_", " "), function, updated, inputs, match)
+
+
+_ALL, _FIRST, _LAST = slice(None), slice(1), slice(1, None)
+PRODUCT = _everyday(
+    everyday.product,
+    _ALL,
+    _ALL,
+    name="float32 product",
+    dtype=np.float32,
+    match=audit.Close(rtol=1e-5, atol=0),
+)
+MATRIX_VECTOR = (
+    _everyday(everyday.product, _ALL, _LAST, name="matrix times vector"),
+    _everyday(everyday.product, _FIRST, _ALL, name="vector times matrix"),
+)
+REDUCTIONS = (
+    *(_everyday(each, _ALL) for each in (everyday.total, everyday.column_sums, everyday.row_sums)),
+    *(
+        _everyday(each, _ALL, match=audit.Bits())
+        for each in (everyday.maximum, everyday.column_maxima, everyday.row_maxima)
+    ),
+)
+GRIDS = (
+    _everyday(everyday.normalised_rows, _ALL),
+    _everyday(everyday.weighted_sum, _ALL, _ALL),
+    _everyday(everyday.coupled_slices, _ALL, _ALL, _ALL, updated=(0, 1, 2)),
+    _everyday(everyday.jacobi_sweeps, _ALL, name="20 Jacobi sweeps", updated=(0,), match=audit.Bits()),
+)
 
 
 @dataclass(frozen=True)
@@ -75,7 +117,20 @@ _OCEANS = _RANDOM, Workload(ISONEUTRAL, MILLION, "stratified"), Workload(ISONEUT
 _STEPS = Workload(STENCIL, (2000, 2000)), Workload(SHALLOW_WATER, (2000, 2000)), Workload(SEAWATER, (10**6,))
 _CALLS = Workload(STENCIL, (16, 16)), Workload(SHALLOW_WATER, (16, 16))
 
-FULL = Sizes({"isoneutral": _OCEANS, "steps": _STEPS, "calls": _CALLS}, 8, MILLION, (1, 3, 10))
-QUICK = Sizes(
-    {**FULL.workloads, "isoneutral": (_RANDOM,), "steps": _STEPS[:2]}, 2, MILLION, (1, 3), (INDUCTOR,)
+
+def _everyday_parts(product_side: int, side: int) -> dict[str, tuple[Workload, ...]]:
+    parts = {"products": MATRIX_VECTOR, "reductions": REDUCTIONS, "grids": GRIDS}
+    squares = {part: tuple(Workload(each, (side, side)) for each in parts[part]) for part in parts}
+    return squares | {"products": (Workload(PRODUCT, (product_side, product_side)), *squares["products"])}
+
+
+FULL = Sizes(
+    {"isoneutral": _OCEANS, "steps": _STEPS, "calls": _CALLS, **_everyday_parts(2048, 4000)},
+    8,
+    MILLION,
+    (1, 3, 10),
 )
+QUICK = Sizes(
+    {"isoneutral": (_RANDOM,), "steps": _STEPS[:2], "calls": _CALLS, **_everyday_parts(512, 1000)},
+    2, MILLION, (1, 3), (INDUCTOR,),
+)  # fmt: skip
