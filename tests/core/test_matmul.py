@@ -147,6 +147,13 @@ def test_threads_and_the_results_layout_change_nothing(monkeypatch):
         assert np.isfinite(whole[0]).sum() == out.size and (workspace[-64:] == 255).all()
 
 
+def test_rows_a_whole_number_of_pages_apart_change_nothing():
+    pages = values((19, 17 * 1024), np.float32)
+    for k in 1024, 1300, 16_384 + 5:
+        a, b = pages[:, :k], values((k, 2), np.float32)[:, :1]
+        assert same(matmul(a, b), reference.matmul(a, b))
+
+
 def test_nothing_is_read_past_an_operands_end():
     """The emulator's arrays end at a page that faults."""
     for (m, k, n), *views in itertools.product(

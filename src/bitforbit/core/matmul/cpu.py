@@ -18,6 +18,7 @@ _THREAD_WORK = 6_000_000  # What a thread does in the time that it takes to star
 _UNITS_PER_THREAD = 4
 _TINY = 256  # multiplications, which take less time than copying their operands
 _FEW_ROWS = 32
+_WAYS, _WAY_BYTES = 8, 4096  # of a level 1 cache
 _SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 
 
@@ -86,8 +87,11 @@ def _choose(step: Step, dtype: np.dtype, vector_bytes: int) -> tuple[kernels.Ker
     if step.inner.a == step.inner.b == size and rows * columns <= min(lanes // 2, inner // (2 * CHAIN)):
         return kernels.dots, step
     if rows == 1:
-        if columns > 1 and size in (step.inner.b, step.columns.b):
-            return kernels.across if step.columns.b == size else kernels.along, step
+        if columns > 1 and step.columns.b == size:
+            return kernels.across, step
+        if columns > 1 and step.inner.b == size:
+            crowded = lanes > _WAYS and step.columns.b % _WAY_BYTES == 0 and inner >= _WAYS * CHAIN
+            return kernels.staggered if crowded else kernels.along, step
         return kernels.plain, step
 
     def cost(step: Step) -> float:
@@ -123,7 +127,10 @@ def _tile(
     elif kernel is kernels.across:
         least, most = (1, 16 * lanes), (1, kernels.STRIP_BYTES // itemsize)
     else:
-        least, most = (1, lanes if kernel is kernels.along else 1), (rows, ceil_div(columns, lanes) * lanes)
+        least, most = (
+            (1, 1 if kernel in (kernels.plain, kernels.dots) else lanes),
+            (rows, ceil_div(columns, lanes) * lanes),
+        )
     tile = [_even(*each) for each in zip((rows, columns), most, least, strict=True)]
     while _count(step, *tile) < wanted and (
         cuttable := [axis for axis in (0, 1) if tile[axis] > least[axis]]

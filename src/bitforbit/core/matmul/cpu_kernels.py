@@ -110,28 +110,64 @@ def dots(code: Emitter, tile: Tile) -> None:
         code.store(tile.out.at(row, column), _scalar_chains(code, a, b, chains * CHAIN, tile.inner, total[0]))
 
 
-def along(code: Emitter, tile: Tile) -> None:
+def along(code: Emitter, tile: Tile, stagger: bool = False) -> None:
     """A vector times a matrix whose columns are consecutive in memory. They are transposed in registers."""
-    line = LINE // code.size
     with code.loop(0, tile.columns, code.lanes) as first:
         starts = [tile.b.at(0, (first + lane).at_most(tile.columns - 1)) for lane in range(code.lanes)]
-        total = [code.zeros(code.lanes)]
-        with code.loop(0, tile.inner, CHAIN, total) as start:
-            chain, stop = [code.zeros(code.lanes)], (start + CHAIN).at_most(tile.inner)
-            with code.loop(start, stop.rounded_down(line), line, chain) as k:
-                factor, here = tile.a.at(0, k), [at + k * code.size for at in starts]
-                for at in here:
-                    code.prefetch(at + _AHEAD_BYTES)
-                for offset in range(0, LINE, PIECE_BYTES):
-                    for terms in code.transposed([at + offset for at in here]):
-                        chain[0] = code.multiply_add(code.splat(factor), terms, chain[0])
-                        factor += tile.a.column
-            with code.loop(stop.rounded_down(line), stop, 1, chain) as k:
+        done = tile.inner.rounded_down(CHAIN) if stagger else 0
+        total = [
+            _staggered_chains(code, tile.a, starts, done)
+            if isinstance(done, Word)
+            else code.zeros(code.lanes)
+        ]
+        with code.loop(done, tile.inner, CHAIN, total) as start:
+            stop = (start + CHAIN).at_most(tile.inner)
+            lines = stop.rounded_down(LINE // code.size)
+            chain = [_column_chain(code, tile.a, starts, start, lines)]
+            with code.loop(lines, stop, 1, chain) as k:
                 terms = code.gather([at + k * code.size for at in starts])
                 chain[0] = code.multiply_add(code.splat(tile.a.at(0, k)), terms, chain[0])
             total[0] = code.add(total[0], chain[0])
         with code.loop(0, (tile.columns - first).at_most(code.lanes)) as lane:
             code.store(tile.out.at(0, first + lane), code.lane(total[0], lane))
+
+
+def staggered(code: Emitter, tile: Tile) -> None:
+    """`along`, for columns a whole number of pages apart, 16 of which would overflow one set of the cache."""
+    along(code, tile, stagger=True)
+
+
+def _staggered_chains(code: Emitter, a: Matrix, starts: list[Word], terms: Word) -> Any:
+    """The total of whole chains, with the upper half of the lanes one chain behind the lower."""
+    half, total, zeros = code.lanes // 2, [code.zeros(code.lanes)], code.zeros(code.lanes)
+    with code.loop(0, terms + terms.at_most(CHAIN), CHAIN, total) as turn:
+        # In the first turn and the last, one half wraps around, and its chain is not counted.
+        lower, upper = turn % terms, (turn + terms - CHAIN) % terms
+        behind = starts[:half] + [at + (upper - lower) * code.size for at in starts[half:]]
+        chain = _column_chain(code, a, behind, lower, lower + CHAIN, (upper - lower) * a.column)
+        counted = (
+            code.builder.select(test, chain, zeros) for test in (turn.test("<", terms), turn.test(">", 0))
+        )
+        total[0] = code.add(total[0], code.halves(*counted))
+    return total[0]
+
+
+def _column_chain(
+    code: Emitter, a: Matrix, starts: list[Word], first: Word, last: Word, upper_offset: Word | None = None
+) -> Any:
+    """A chain of each column, a cache line at a time. The upper lanes may take their factors elsewhere."""
+    chain = [code.zeros(code.lanes)]
+    with code.loop(first, last, LINE // code.size, chain) as k:
+        factor, here = a.at(0, k), [at + k * code.size for at in starts]
+        for at in here:
+            code.prefetch(at + _AHEAD_BYTES)
+        for offset in range(0, LINE, PIECE_BYTES):
+            for terms in code.transposed([at + offset for at in here]):
+                factors = code.splat(factor)
+                if upper_offset:
+                    factors = code.halves(factors, code.splat(factor + upper_offset))
+                chain[0], factor = code.multiply_add(factors, terms, chain[0]), factor + a.column
+    return chain[0]
 
 
 def across(code: Emitter, tile: Tile) -> None:

@@ -161,6 +161,12 @@ class Emitter:
     def _shuffle(self, first: Any, second: Any, lanes: Sequence[int]) -> Any:
         return self.builder.shuffle_vector(first, second, ir.VectorType(_I32, len(lanes))(list(lanes)))
 
+    def halves(self, lower: Any, upper: Any) -> Any:
+        """The lower half of one vector's lanes, and the upper half of another's."""
+        return self._shuffle(
+            lower, upper, [i + self.lanes * (2 * i >= self.lanes) for i in range(self.lanes)]
+        )
+
     def transposed(self, addresses: Sequence[Word]) -> list[Any]:
         """Load a piece of consecutive elements at each address. Vector i holds element i of each.
 
