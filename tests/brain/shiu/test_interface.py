@@ -72,7 +72,7 @@ def test_default_params_can_be_edited_in_place():
 
 def test_the_second_group_loses_its_refractory_period_at_0_hz():
     def shortest_gap_s(path):
-        spikes = spikes_in(path).query("flywire_id not in @IDS[:6]")
+        spikes = spikes_in(path).query(f"flywire_id not in {list(map(int, IDS[:6]))}")
         return spikes.groupby(["trial", "flywire_id"])["t"].diff().min()
 
     strong = SHORT | {"w_syn": 1e-3}

@@ -18,7 +18,9 @@ def short_audit(cns, **options):
 
 
 def by_scipy(cns, ids):
-    graph = sparse.csr_array((cns.counts, cns.targets, cns.row_starts), (cns.n_neurons,) * 2)
+    graph = sparse.csr_array(
+        (cns.counts, cns.targets.astype("i4"), cns.row_starts.astype("i4")), (cns.n_neurons,) * 2
+    )
     actual = csgraph.dijkstra(graph, indices=cns.indices(ids), unweighted=True, min_only=True)
     return np.where(np.isinf(actual), -1, actual).astype(int)
 
