@@ -23,7 +23,6 @@ class Tile(NamedTuple):
     each_columns: int
     depth: int
     resident: int
-    patch: int = 4
 
     @property
     def threads(self) -> int:
@@ -35,10 +34,10 @@ class Tile(NamedTuple):
 
 ELEMENT = Tile(1, 1, 1, 1, 16, 4)  # Here a thread has a tile to itself.
 # By the size of an element. A thread holds two sums for each element: the chain's, and the total.
-LARGE = {4: Tile(128, 128, 8, 8, 16, 1), 8: Tile(128, 64, 8, 4, 8, 1)}
-SMALL = {4: Tile(64, 64, 4, 4, 16, 2), 8: Tile(64, 64, 4, 4, 16, 2)}
-FLAT = {4: Tile(16, 128, 4, 4, 32, 3), 8: Tile(16, 128, 4, 4, 16, 3)}
-VECTOR = {4: Tile(1, 128, 1, 1, 32, 4), 8: Tile(1, 128, 1, 1, 16, 4)}
+LARGE = {4: Tile(128, 128, 8, 8, 16, 1), 8: Tile(64, 64, 8, 4, 16, 2)}
+SMALL = {4: Tile(64, 64, 8, 4, 16, 3), 8: Tile(64, 64, 4, 4, 16, 2)}
+FLAT = {4: Tile(16, 64, 4, 2, 32, 4), 8: Tile(16, 128, 4, 4, 16, 3)}
+VECTOR = {4: Tile(1, 64, 1, 1, 32, 8), 8: Tile(1, 128, 1, 1, 16, 4)}
 
 
 def choose(step: Step, dtype: np.dtype, multiprocessors: int) -> tuple[Tile, Step]:

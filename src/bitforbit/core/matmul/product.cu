@@ -96,7 +96,7 @@ __device__ __forceinline__ void multiply(
     __shared__ Left::Shared lefts[2];
     __shared__ Right::Shared rights[2];
     // A warp covers a squarish patch, so that it reads few distinct runs.
-    constexpr int DOWN = ROWS / EACH_ROWS, PATCH_ROWS = DOWN < PATCH ? DOWN : PATCH, OVER = COLUMNS / EACH_COLUMNS;
+    constexpr int DOWN = ROWS / EACH_ROWS, PATCH_ROWS = DOWN < 4 ? DOWN : 4, OVER = COLUMNS / EACH_COLUMNS;
     constexpr int PATCH_COLUMNS = 32 / PATCH_ROWS, PATCHES = OVER / PATCH_COLUMNS;
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     const int row = warp / PATCHES * PATCH_ROWS + lane / PATCH_COLUMNS;
