@@ -86,17 +86,22 @@ class Traced:
     def is_constant(self) -> bool:
         """Test whether it depends on no argument's data."""
         loads = (node for node in graph.in_order([self.node]) if node.kind == "load")
-        return all(current().buffers[node.value].role == "table" for node in loads)
+        return all(current().is_constant(node.value) for node in loads)
 
     def concrete(self, message: str) -> np.ndarray:
+        """Return the values of a constant. If it depends on data, fail with the message."""
         if not self.is_constant():
             fail(message)
+        return self.values()
+
+    def values(self) -> np.ndarray:
+        """Return the values on the host. If they depend on data, whatever is pending runs first."""
         state, nodes = current(), graph.in_order([self.node])
         numbers = {
             node.value: state.numbers[node.value].specialize() for node in nodes if node.kind == "scalar"
         }
-        tables = {number: buffer.table for number, buffer in enumerate(state.buffers)}
-        (values,) = reference.evaluate([self.node], tables, numbers)
+        memory = {node.value: state.contents(node.value) for node in nodes if node.kind == "load"}
+        (values,) = reference.evaluate([self.node], memory, numbers)
         values.flags.writeable = False
         return values
 

@@ -110,6 +110,14 @@ class TraceState:
             self._tables[key] = graph.load(self.add("a constant", "table", layout, kept), layout)
         return self._tables[key]
 
+    def is_constant(self, buffer: int) -> bool:
+        return self.buffers[buffer].role == "table"
+
+    def contents(self, buffer: int) -> np.ndarray:
+        if (table := self.buffers[buffer].table) is None:
+            fail("This needs an array's values, which are not known here. Do it outside the function.")
+        return table
+
     def write(self, storage: Storage, value: Node) -> None:
         storage.value = value
         if storage.buffer is not None:
