@@ -27,7 +27,8 @@ LAYERS = {
     "audit": "data | gpu < candidate | tracing | machine_code < settings | results | profiler < worker "
     "< harness < checks < session < api < files",
     "rig": "geometry < io | backends | results < solver < _calibrate | _diagnose | _linearize < golden",
-    "fuse": "ir < plan | reference < codegen | tracer < runtime < explain < function < torchscript < golden",
+    "fuse": "ir < plan | reference < codegen | tracer < runtime < lazy < explain | _outside < function "
+    "< torchscript < golden",
 }
 HEAVY = {"numba", "llvmlite", "cupy", "cuda", "torch", "pandas", "pyarrow", "matplotlib"}
 

@@ -1,6 +1,7 @@
 """What a call would do: its kernels, the bytes that they move, and what they keep in memory."""
 
 import importlib
+from collections import Counter
 from dataclasses import dataclass, field
 
 from bitforbit.core.errors import Error
@@ -54,6 +55,23 @@ class Materialised:
     reason: str
 
 
+@dataclass(frozen=True)
+class Cut:
+    """A place where kernels must finish before the function's Python goes on. Nothing fuses across it.
+
+    Attributes:
+        line: The file and line of your code.
+        reason: What needs the values there.
+        after: The number of kernels that come before it.
+        times: How often the call came to it after those same kernels, as in a loop.
+    """
+
+    line: str
+    reason: str
+    after: int
+    times: int
+
+
 @dataclass(frozen=True, repr=False)
 class Explanation:
     """The plan of one call, as `Fused.explain` returns it. Printing it shows the summary and the sources.
@@ -65,6 +83,8 @@ class Explanation:
         materialised: The values that one kernel writes for another.
         workspace_bytes: The memory that the temporaries share. On a CPU the function keeps it between calls.
         pinned: The lines at which a number's value is part of the trace, so that another value traces again.
+        cuts: The places where Python waits for kernels.
+        runs_python: Why every call runs the function's Python; empty if later calls go straight to the kernels.
     """
 
     name: str
@@ -73,6 +93,8 @@ class Explanation:
     materialised: tuple[Materialised, ...]
     workspace_bytes: int
     pinned: tuple[str, ...]
+    cuts: tuple[Cut, ...] = ()
+    runs_python: str = ""
 
     @property
     def bytes_moved(self) -> int:
@@ -87,16 +109,23 @@ class Explanation:
             f"{self.name} on {self.device}: {count}, {self.bytes_moved:,} bytes moved, "
             f"{self.workspace_bytes:,} bytes of temporaries"
         ]
+        cuts = [
+            (cut.after, f"Cut at {cut.line}: {cut.reason}" + f", {cut.times:,} times" * (cut.times > 1))
+            for cut in self.cuts
+        ]
         for number, kernel in enumerate(self.kernels):
+            lines += [text for after, text in cuts if after == number]
             points = " x ".join(map(str, kernel.loops))
             lines.append(f"Kernel {number}: {points} points, {kernel.operations} operations each")
             lines.append(f"  reads {kernel.bytes_read:,} bytes: {', '.join(kernel.reads) or 'nothing'}")
             lines.append(f"  writes {kernel.bytes_written:,} bytes: {', '.join(kernel.writes)}")
+        lines += [text for after, text in cuts if after == len(self.kernels)]
         lines += [
             f"Materialised: {value.name}, {value.dtype}{list(value.shape)}, as {value.reason}"
             for value in self.materialised
         ]
         lines += [f"A number decides a shape or the like at {', '.join(self.pinned)}"] if self.pinned else []
+        lines += [f"Its Python runs at every call, because {self.runs_python}"] if self.runs_python else []
         return "\n".join(lines)
 
     def __repr__(self) -> str:
@@ -107,6 +136,26 @@ class Explanation:
             f"Source of kernel {number}:\n{kernel.source}" for number, kernel in enumerate(self.kernels)
         )
         return "\n\n".join([self.summary, *sources])
+
+
+def explain_run(name: str, segments: list[tuple[Trace, str, str]], device: str | None, why: str) -> Explanation:
+    """Explain a real run, given each segment with the line and the reason of its end. Repeats are shown once."""
+    times = Counter((id(trace), line, reason) for trace, line, reason in segments)
+    traces = {id(trace): trace for trace, *_ in segments}
+    parts, cuts = list[Explanation](), []
+    for (trace, line, reason), count in times.items():
+        parts.append(explain(name, traces[trace], device))
+        cuts += [Cut(line, reason, sum(len(part.kernels) for part in parts), count)] if reason else []
+    return Explanation(
+        name,
+        parts[-1].device if parts else device or "cpu",
+        tuple(kernel for part in parts for kernel in part.kernels),
+        tuple(value for part in parts for value in part.materialised),
+        max((part.workspace_bytes for part in parts), default=0),
+        (),
+        tuple(cuts),
+        why,
+    )
 
 
 def explain(name: str, trace: Trace, device: str | None) -> Explanation:

@@ -7,27 +7,35 @@ from collections.abc import Callable
 from typing import Any
 
 from bitforbit.core import pool
+from bitforbit.core.arrays import Layout
 from bitforbit.core.errors import Error
-from bitforbit.fuse.explain import Explanation, explain
+from bitforbit.fuse.explain import Explanation, explain, explain_run
+from bitforbit.fuse.lazy import rehearsal
+from bitforbit.fuse.lazy.compiler import Compiler
+from bitforbit.fuse.lazy.probe import Probe
+from bitforbit.fuse.lazy.real_run import RealRun
+from bitforbit.fuse.lazy.rehearsal import Proof
 from bitforbit.fuse.runtime import executor
-from bitforbit.fuse.tracer import context
 from bitforbit.fuse.tracer import trace as tracing
 from bitforbit.fuse.tracer.guard_code import MISS
 
 MAX_TRACES = 256
+# A rehearsal costs far more than a real run, and pays only if it is replayed. Calls earn the credit for one.
+_FIRST_CREDIT, _REPLAY_EARNS, _RUN_EARNS, _PROOF_COSTS, _FAILURE_COSTS = 768, 4, 1, 64, 512
 
 
 class Fused:
     """A function that runs as fused kernels. Make one with `jit`, and call it as you would the function.
 
-    The first call traces, plans and compiles. Later calls check what the trace relied on, and trace again if
-    any of it has changed. It keeps its last 256 traces, and can be pickled and used as a method.
+    It gives what the function gives, with the same effects, or raises `Error`. Its Python runs with lazy
+    arrays, whose operations are compiled once and found again. Where a call proves to be plain array code, later
+    calls check what it read and go straight to the kernels. It can be pickled and used as a method.
 
     Args:
         function: The NumPy function.
         name: Its name in explanations; its own if left out.
-        guard_all: Whether its globals, closures and helpers are checked for changes. If not, only its
-            arguments are.
+        guard_all: Whether it may be any Python. If not, it must read nothing but its arguments, and is traced
+            once for each of their layouts.
         threads: The most CPU threads to use; all if left out.
 
     Raises:
@@ -51,7 +59,8 @@ class Fused:
         self._function, self._guard_all, self._threads = function, guard_all, threads
         self._name: str = name or getattr(function, "__name__", type(function).__name__)
         self._traces: list[tuple[Callable[..., Any], executor.Runner]] = []  # The last one used comes first.
-        self._workspaces: list[executor.Workspace] = []
+        self._compiler, self._credit = Compiler(self._name, threads), _FIRST_CREDIT
+        self._labels: dict[int, list[str]] = {}  # The parameters' names, by the number of arguments.
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run the fused kernels, on the device where the arrays are.
@@ -64,20 +73,42 @@ class Fused:
             What the function returns, with arrays of the arguments' library.
 
         Raises:
-            Error: The function cannot be traced. The message names the line, and no argument has changed.
+            Error: Something in the function cannot be fused. The message names the line.
         """
         traces = self._traces
         for entry in traces:
             if (result := entry[0](args, kwargs, entry[1])) is not MISS:
                 if entry is not traces[0]:
                     self._traces = [entry, *(trace for trace in traces if trace is not entry)]
+                self._credit += _REPLAY_EARNS
                 return result
-        if context.active.get() is not None:  # Inside another trace, it is fused with that one.
-            return self._function(*args, **kwargs)
-        trace = tracing.trace(self._function, args, kwargs, self._guard_all)
-        runner = executor.runner(trace, self._threads, self._workspaces)
-        self._traces = [(trace.call, runner), *self._traces[: MAX_TRACES - 1]]
-        return self._check_hit(trace.call(args, kwargs, runner))
+        self._compiler.begin_call()
+        if self._credit > 0 or not self._guard_all:
+            proof = self._proof(args, kwargs)
+            self._credit -= _FAILURE_COSTS if isinstance(proof, str) else _PROOF_COSTS
+            if not isinstance(proof, str):
+                runner = _checked(proof, lambda trace: self._compiler.runner(trace, proof.outline))
+                if (result := proof.trace.call(args, kwargs, runner)) is not MISS:
+                    self._traces = [(proof.trace.call, runner), *self._traces[: MAX_TRACES - 1]]
+                    return result
+        self._credit += _RUN_EARNS
+        return self._run(RealRun(self._compiler), args, kwargs)
+
+    def _proof(self, args: tuple, kwargs: dict, layouts: bool = False) -> Proof | str:
+        if self._guard_all:
+            return rehearsal.rehearse(self._function, args, kwargs, layouts)
+        return Proof(tracing.trace(self._function, args, kwargs, layouts), None, None)
+
+    def _run(self, run: RealRun, args: tuple, kwargs: dict) -> Any:
+        if not self._guard_all:
+            raise Error(f"What {self._name} reads changed while it was traced. Pass such values as arguments.")
+        if len(args) not in self._labels:
+            self._labels[len(args)] = tracing.labels(self._function, len(args))
+        return run.run(self._function, args, kwargs, self._labels[len(args)])
+
+    def _inlined(self) -> Callable[..., Any] | None:
+        """What another fused function calls in its place, so that the two fuse."""
+        return self._function if self._guard_all else None
 
     def reference(self, /, *args: Any, **kwargs: Any) -> Any:
         """Make the same call operation by operation in NumPy. It is slow, and has the kernels' bits.
@@ -90,13 +121,19 @@ class Fused:
             What the function returns.
 
         Raises:
-            Error: The function cannot be traced, or an array is on a GPU.
+            Error: The function cannot be fused, or an array is on a GPU.
         """
-        trace = tracing.trace(self._function, args, kwargs, self._guard_all)
-        return self._check_hit(trace.call(args, kwargs, functools.partial(executor.interpret, trace)))
+        if not isinstance(proof := self._proof(args, kwargs), str):
+            runner = _checked(proof, lambda trace: functools.partial(executor.interpret, trace))
+            if (result := proof.trace.call(args, kwargs, runner)) is not MISS:
+                return result
+        return self._run(RealRun(None), args, kwargs)
 
     def explain(self, /, *args: Any, device: str | None = None, **kwargs: Any) -> Explanation:
-        """Show what a call would do, without running it.
+        """Show what a call would do.
+
+        Plain array code is not run. Any other function is, and then its arrays, attributes, variables and
+        containers are put back. What a library has done, such as drawing random numbers, stays done.
 
         Args:
             *args: The function's arguments. `Layout.dense(dtype, shape)` can replace an array that you would
@@ -105,10 +142,12 @@ class Fused:
             **kwargs: The function's keyword arguments.
 
         Returns:
-            The kernels with their sources, the bytes that they move, and the values that are not fused.
+            The kernels with their sources, the bytes that they move, the values that are not fused, and the
+            cuts.
 
         Raises:
-            Error: The function cannot be traced, or the device is unknown.
+            Error: The function cannot be fused, the device is unknown, or a layout is given where values are
+                needed.
 
         Examples:
             >>> from bitforbit import fuse
@@ -116,15 +155,12 @@ class Fused:
             >>> len(fast.explain(fuse.Layout.dense("float32", [1000]), device="cuda").kernels)
             1
         """
-        trace = tracing.trace(self._function, args, kwargs, self._guard_all, True)
-        return explain(self._name, trace, device)
-
-    def _check_hit(self, result: Any) -> Any:
-        if result is MISS:
-            raise Error(
-                f"What {self._name} reads changed while it was traced. Pass such values as arguments."
-            )
-        return result
+        if not isinstance(proof := self._proof(args, kwargs, True), str):
+            return explain(self._name, proof.trace, device)
+        if any(type(arg) is Layout for arg in (*args, *kwargs.values())):
+            raise Error(f"{self._name} must be run to be explained, because {proof}. Pass arrays, not layouts.")
+        self._run(probe := Probe(Compiler(self._name, self._threads)), args, kwargs)
+        return explain_run(self._name, probe.segments, device, proof)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -139,6 +175,20 @@ class Fused:
 
     def __repr__(self) -> str:
         return f"<fused {self._name}>"
+
+
+def _checked(proof: Proof, make: Callable[[tracing.Trace], executor.Runner]) -> executor.Runner:
+    """Make a proof's runner. An index out of bounds is a miss, so that the real run raises it in its place."""
+    run = make(proof.trace)
+    if proof.check is None:
+        return run
+    check = make(proof.check)
+
+    def checked(arrays: tuple, scalars: tuple) -> Any:
+        results = check(arrays, scalars)
+        return MISS if results is MISS or not results[0][0] else run(arrays, scalars)
+
+    return checked
 
 
 def jit(function: Callable[..., Any] | None = None, /, *, threads: int | None = None) -> Any:

@@ -1,5 +1,4 @@
-"""Runs a function on proxies of everything that it can reach, and builds a graph and guards.
+"""Traced arrays and numbers, which build a graph, and the guards that let a trace be replayed.
 
-A guard checks at each later call that a value which the function read is unchanged. The function itself, its
-globals and its arguments are never touched: a copy of it runs.
+A guard checks at each later call that a value which the trace relied on is unchanged.
 """

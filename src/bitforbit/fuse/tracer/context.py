@@ -13,7 +13,7 @@ from bitforbit.fuse.ir import graph, ops
 from bitforbit.fuse.ir.graph import Buffer, Graph, Node
 from bitforbit.fuse.tracer.guard_code import GuardCode
 
-MAX_OPERATIONS = 200_000
+MAX_OPERATIONS = 1_000_000
 MAX_INPUTS = 2_000  # Arrays, and numbers that reach a kernel. Together they fit one launch's parameters.
 _OVERLAP_WORK = 100_000
 
@@ -51,9 +51,11 @@ class TraceState:
         self.scalars: dict[str, Node] = {}  # By their variables in the guard function.
         self.numbers: list[Any] = []  # The scalars themselves.
         self.pinned: dict[str, None] = {}  # Lines at which a number's value was needed.
+        self.checks: list[tuple[Node, Exception]] = []
         self.error: Error | None = None
         self._stages: list[dict[int, Node]] = []
         self._pending: dict[int, Storage] = {}
+        self._written: set[int] = set()
         self._overlaps: set[tuple[int, int]] = set()
         self._tables: dict[tuple, Node] = {}
         self._operations = 0
@@ -84,7 +86,7 @@ class TraceState:
                 break
             if _share_memory(layout, address, theirs, other.address) and other.storage.buffer == other.buffer:
                 self._overlaps |= {(buffer, other.buffer), (other.buffer, buffer)}
-        self.inputs.append(Input(name, buffer, library, device, address, captured, storage))
+        self.inputs.append(Input(name, buffer, library, device, address, captured, storage, storage.buffer in self._written))
         self._flush_overlapping()
         return storage
 
@@ -110,6 +112,9 @@ class TraceState:
             self._tables[key] = graph.load(self.add("a constant", "table", layout, kept), layout)
         return self._tables[key]
 
+    def overlap(self, first: int | None, second: int | None) -> bool:
+        return (first, second) in self._overlaps
+
     def is_constant(self, buffer: int) -> bool:
         return self.buffers[buffer].role == "table"
 
@@ -122,8 +127,9 @@ class TraceState:
         storage.value = value
         if storage.buffer is not None:
             self._pending[storage.buffer] = storage
-            for argument in self.inputs:
+            for argument in () if storage.buffer in self._written else self.inputs:
                 argument.written |= argument.storage is storage
+            self._written.add(storage.buffer)
             self._flush_overlapping()
 
     def _flush_overlapping(self) -> None:
@@ -161,6 +167,11 @@ def fail(message: str) -> NoReturn:
     raise error
 
 
+def require(ok: Node, error: Exception) -> None:
+    """Have `error` raised, before the operation changes anything, unless this single bool is true."""
+    current().checks.append((ok, error))
+
+
 def check_type(dtype: np.dtype, what: str) -> None:
     if dtype not in ops.DTYPES:
         fail(
@@ -169,6 +180,9 @@ def check_type(dtype: np.dtype, what: str) -> None:
 
 
 def _share_memory(first: Layout, first_at: int, second: Layout, second_at: int) -> bool:
+    (low, high), (other_low, other_high) = first.span, second.span
+    if first_at + high <= second_at + other_low or second_at + other_high <= first_at + low:
+        return False
     try:
         return bool(np.shares_memory(first.ghost(first_at), second.ghost(second_at), max_work=_OVERLAP_WORK))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:

@@ -3,7 +3,9 @@
 Its text holds only our own names. Whatever comes from the user, even a key, is bound as an object.
 """
 
+import functools
 from collections.abc import Callable, Iterable
+from types import CodeType
 from typing import Any
 
 MISS = object()  # What it returns, having changed nothing, if the trace does not fit the call.
@@ -14,6 +16,9 @@ class GuardCode:
         self._bound: dict[str, Any] = {"MISS": MISS}
         self._names: dict[object, str] = {}
         self._lines: dict[str, None] = {}
+
+    def __len__(self) -> int:
+        return len(self._lines)
 
     def bind(self, value: object) -> str:
         key = (type(value), repr(value)) if type(value) in (int, float, str) else id(value)
@@ -43,21 +48,27 @@ class GuardCode:
 
     def function(self, given: str, afterwards: list[str]) -> Callable[..., Any]:
         """`f(args, kwargs, run)`. `run` takes `given`, and returns MISS or `results` for the last lines."""
-        lines = [
-            "try:",
-            *(f"    {line}" for line in self._lines),
-            "except Exception:",  # If the user's own arithmetic failed, tracing again says where.
-            "    return MISS",
-            f"results = run({given})",
-            "if results is MISS: return MISS",
-        ]
+        lines = [*self._checks(), f"results = run({given})", "if results is MISS: return MISS"]
         return self.defined("args, kwargs, run", lines + afterwards)
+
+    def checked(self, parameters: Iterable[str], result: str) -> Callable[..., Any]:
+        """A function of these parameters that gives the result, or MISS."""
+        return self.defined(", ".join(parameters), [*self._checks(), f"return {result}"])
+
+    def _checks(self) -> list[str]:
+        """If the user's own arithmetic fails, running their function again says where."""
+        return ["try:", *(f"    {line}" for line in [*self._lines, "pass"]), "except Exception:", "    return MISS"]
 
     def defined(self, parameters: str, lines: list[str]) -> Callable[..., Any]:
         """A function of these lines, which may name whatever is bound."""
         scope = dict(self._bound)
-        exec(compile("\n    ".join([f"def call({parameters}):", *lines]), "<bitforbit.fuse>", "exec"), scope)
+        exec(_compiled("\n    ".join([f"def call({parameters}):", *lines])), scope)
         return scope.pop("call")
+
+
+@functools.lru_cache(256)
+def _compiled(text: str) -> CodeType:
+    return compile(text, "<bitforbit.fuse>", "exec")
 
 
 def listed(names: Iterable[str]) -> str:

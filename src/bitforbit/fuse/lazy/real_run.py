@@ -1,0 +1,198 @@
+"""Runs the user's function for real: on its own globals, objects and numbers, with every effect that it has."""
+
+import dis
+import functools
+import operator
+import re
+import types
+from typing import Any
+
+import numpy as np
+
+from bitforbit.core.arrays import NUMPY
+from bitforbit.fuse.lazy import builtin_calls, rewriting, values
+from bitforbit.fuse.lazy.array import Lazy
+from bitforbit.fuse.lazy.calls import Calling
+from bitforbit.fuse.lazy.compiler import Compiler
+from bitforbit.fuse.lazy.escapes import Escapes
+from bitforbit.fuse.lazy.rewriting import OUTSIDE, running
+from bitforbit.fuse.lazy.segments import Segments
+from bitforbit.fuse.lazy.values import NUMBERS, is_atom
+from bitforbit.fuse.tracer import context
+
+# Given only numbers and text, these reach no array.
+_ARRAYLESS = re.compile(r"(time|_?random|numpy\.random)\b")
+# The same on every machine, so NumPy may do them on scalars whose values are known.
+_EXACT = {
+    getattr(operator, f"__{prefix}{name}__")
+    for name in ("add", "sub", "mul", "truediv", "and", "or", "xor", "lshift", "rshift")
+    for prefix in ("", "i")
+} | {operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne}
+
+
+class RealRun(Calling):
+    tape: Segments
+
+    def __init__(self, compiler: Compiler | None) -> None:
+        super().__init__()
+        self.tape, self._escapes = Segments(compiler), Escapes()
+        self.tape.before_cut = self._escapes.drop_unused
+        self._changing_cells: dict[int, types.CellType] = {}
+
+    def run(self, function: Any, args: tuple, kwargs: dict, labels: list[str]) -> Any:
+        named = [*zip(labels, args, strict=True), *kwargs.items()]
+        self.tape.labels = {id(arg): label for label, arg in reversed(named)}
+        self.tape.line = lambda: self.site.line if self.site else ""
+        token, trace_token = running.set(self), context.active.set(None)
+        result = None
+        try:
+            for _, arg in named:
+                self.array(arg)  # New arrays are made where the arguments are.
+            result = self.invoke(function, args, kwargs)
+            if type(result) is types.GeneratorType:
+                self.refuse("The function gives a generator, which would run unfused. Give a list.")
+        except Exception:
+            if self.error is None:
+                raise
+        finally:
+            try:
+                result = self._settled(result, "")
+            finally:
+                running.reset(token)
+                context.active.reset(trace_token)
+                self.tape.line = str
+        if self.error:
+            raise self.error
+        return result
+
+    def _settled(self, value: Any, reason: str) -> Any:
+        """Compute what is pending, and put real arrays in the value and wherever lazy ones were stored."""
+        self.tape.place_expressions()
+        self.tape.flush(reason)
+        for cell in self._changing_cells.values():
+            self._escapes.attribute(cell, "cell_contents")
+        value = self._escapes.replace(value)
+        self.tape.forget_arrays()
+        return value
+
+    def foreign(self, function: Any, args: tuple, kwargs: dict) -> Any:
+        is_arrayless = function is print or _ARRAYLESS.match(values.module_of(function))
+        if not (is_arrayless and is_atom((args, tuple(kwargs.values())))):
+            name = getattr(function, "__name__", type(function).__name__)
+            reason = "Python runs an instruction" if name in ("<lambda>", "tuple") else f"{name} is not fused"
+            function, args, kwargs = self._settled((function, args, kwargs), reason)
+        token = running.set(OUTSIDE[0])
+        try:
+            return function(*args, **kwargs)
+        finally:
+            running.reset(token)
+
+    def unfused(self, function: Any, args: tuple, kwargs: dict) -> Any:
+        """NumPy may work on constants. With data it may only move values, or its bits would reach the result."""
+        if not self._holds_data((args, kwargs)):
+            made = self.foreign(function, args, kwargs)
+            if type(made) is np.ndarray and not any(map(self._is_opaque, args)):
+                self.tape.constants[id(made)] = made
+            return made
+        if function not in (operator.getitem, operator.setitem, np.array, np.asarray):
+            name = getattr(function, "__name__", "This function")
+            self.refuse(f"{name} cannot be fused with these arguments. Call it through fuse.outside.")
+        return self.foreign(function, args, kwargs)
+
+    def _is_opaque(self, value: Any) -> bool:
+        return not (is_atom(value) or callable(value) or self.array(value) is not None)
+
+    def entered(self, function: types.FunctionType) -> types.FunctionType:
+        code, closure = function.__code__, function.__closure__
+        for position in rebinds(code) if closure else ():
+            self._changing_cells[id(closure[position])] = closure[position]  # type: ignore[index]
+        hooked = rewriting.rewritten(code, False)
+        copy = types.FunctionType(hooked, function.__globals__, function.__name__, function.__defaults__, closure)
+        copy.__kwdefaults__, copy.__qualname__ = function.__kwdefaults__, function.__qualname__
+        return copy
+
+    def set_global(self, name: str, value: Any) -> Any:
+        self.stored(builtin_calls.callers_frame().f_globals, name, value)
+        return value
+
+    def stored(self, holder: Any, key: Any, value: Any) -> None:
+        if type(value) not in NUMBERS:
+            self._escapes.item(holder, key)
+
+    def write(self, owner: Any, name: str, value: Any) -> None:
+        (type.__setattr__ if isinstance(owner, type) else object.__setattr__)(owner, name, value)
+        if type(value) not in NUMBERS:
+            self._escapes.attribute(owner, name)
+
+    # Code that branches on single elements would launch a kernel for each. These do without.
+    def element(self, view: Lazy) -> Any:
+        if (real := self._current(view)) is None:
+            return super().element(view)
+        return self.tape.known(real[()])
+
+    def arithmetic(self, function: Any, a: Any, b: Any) -> Any:
+        first, second = (each.made if type(each) is Lazy else each for each in (a, b))
+        if type(first) in NUMBERS and type(second) in NUMBERS and function in _EXACT:
+            if not isinstance(first, complex | np.complexfloating) and not isinstance(second, complex | np.complexfloating):
+                with np.errstate(all="ignore"):
+                    return self.tape.known(function(first, second))
+        return super().arithmetic(function, a, b)
+
+    def _current(self, lazy: Lazy) -> np.ndarray | None:
+        """A NumPy array's values, if nothing that is pending changes them."""
+        memory, layout, offset, _ = lazy.place
+        array = memory.array
+        if type(array) is not np.ndarray or memory.constant or not self.tape.is_current(memory):
+            return None
+        if array.flags.c_contiguous and layout.dtype.kind != "V" and array.size and layout.nbytes:
+            return np.ndarray(layout.shape, layout.dtype, array, offset, layout.strides)
+        return NUMPY.view(array, layout, offset) if layout.dtype == array.dtype else None
+
+
+class Outside(Calling):
+    """Answers hooks and lazy arrays that are met outside a run, such as in a generator that outlives one."""
+
+    def array(self, value: Any) -> None:
+        return None
+
+    def foreign(self, function: Any, args: tuple, kwargs: dict) -> Any:
+        function, args, kwargs = Escapes().replace((function, args, kwargs))
+        return function(*args, **kwargs)
+
+    def invoke(self, function: Any, args: tuple, kwargs: dict) -> Any:
+        if function in (super, globals, locals):
+            return super().invoke(function, args, kwargs)
+        return self.foreign(function, args, kwargs)
+
+    def operation(self, function: Any, args: tuple, kwargs: dict, vary: bool, real: Any = None) -> Any:
+        return self.foreign(real or function, args, kwargs)
+
+    def binary(self, function: Any, a: Any, b: Any) -> Any:
+        return self.foreign(function, (a, b), {})
+
+    def unary(self, function: Any, a: Any) -> Any:
+        return self.foreign(function, (a,), {})
+
+    def attribute(self, name: str, owner: Any) -> Any:
+        return self.foreign(getattr, (owner, name), {})
+
+    def set_attribute(self, name: str, value: Any, owner: Any) -> None:
+        self.foreign(setattr, (owner, name, value), {})
+
+    def set_global(self, name: str, value: Any) -> Any:
+        return self.exposed(None, value)
+
+
+OUTSIDE.append(Outside())
+
+
+@functools.lru_cache(4096)
+def rebinds(code: types.CodeType) -> tuple[int, ...]:
+    """The positions in a function's closure that it, or a function within it, assigns to."""
+
+    def assigned(code: types.CodeType) -> set[str]:
+        own = {step.argval for step in dis.get_instructions(code) if step.opname.endswith(("STORE_DEREF", "DELETE_DEREF"))}
+        return own.union(*(assigned(inner) for inner in code.co_consts if type(inner) is types.CodeType))
+
+    names = assigned(code)
+    return tuple(position for position, name in enumerate(code.co_freevars) if name in names)

@@ -1,0 +1,445 @@
+"""Proves a call plain, by running it without effects and guarding everything that it reads.
+
+It allows only what it knows. At anything else it gives up, and the function runs for real.
+"""
+
+import contextvars
+import dataclasses
+import dis
+import enum
+import functools
+import inspect
+import keyword
+import types
+from typing import Any, NoReturn
+
+import numpy as np
+
+from bitforbit.core import arrays
+from bitforbit.core.arrays import Layout, Library
+from bitforbit.fuse.ir import graph, ops
+from bitforbit.fuse.ir.graph import Node
+from bitforbit.fuse.lazy import building, builtin_calls, rewriting, values
+from bitforbit.fuse.lazy.array import Expression, Lazy, Memory, Place
+from bitforbit.fuse.lazy.calls import Calling
+from bitforbit.fuse.lazy.compiler import Outline
+from bitforbit.fuse.lazy.real_run import rebinds
+from bitforbit.fuse.lazy.rewriting import running
+from bitforbit.fuse.lazy.tape import Entry, Tape
+from bitforbit.fuse.lazy.templates import Template
+from bitforbit.fuse.lazy.values import ABSENT, NUMBERS, is_atom, is_users, lookup
+from bitforbit.fuse.tracer import context, trace
+from bitforbit.fuse.tracer.array import Traced
+from bitforbit.fuse.tracer.context import Storage, TraceState
+from bitforbit.fuse.tracer.guard_code import MISS
+from bitforbit.fuse.tracer.guards import GuardBuilder
+from bitforbit.fuse.tracer.returned import Returned
+from bitforbit.fuse.tracer.scalar import Scalar, plain
+from bitforbit.fuse.tracer.trace import Trace
+
+_UNCHANGING = (np.ufunc, np.finfo, np.iinfo, np.errstate, slice, list, tuple, dict)  # Their attributes are.
+_BY_IDENTITY = (type, types.ModuleType, types.BuiltinFunctionType, np.ufunc, type(np.sum), enum.Enum)
+_GETTERS = (object.__getattribute__, types.SimpleNamespace.__getattribute__)
+
+
+class NotPlain(BaseException):
+    """The call cannot be replayed. The user's `except Exception` must not catch this."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Proof:
+    trace: Trace
+    outline: Outline | None
+    check: Trace | None  # Gives one bool, and writes nothing. Unless it is true, the function must run for real.
+
+
+def rehearse(function: Any, args: tuple, kwargs: dict, layouts: bool = False) -> Proof | str:
+    """Return a proof, or else where and why there is none. With `layouts`, a `Layout` stands for an array."""
+    # In a context of its own, so that giving up within `with np.errstate` leaves nothing behind.
+    return contextvars.copy_context().run(Rehearsal(layouts).run, function, args, kwargs)
+
+
+class Unseen:
+    """Stands for something that has no guard but its type. The function may only pass it along."""
+
+    __slots__ = ("kind",)
+
+    def __init__(self, kind: type) -> None:
+        self.kind = kind
+
+
+class _Graphing(Tape):
+    """A tape that adds each entry to the trace at once."""
+
+    def __init__(self, run: "Rehearsal") -> None:
+        super().__init__()
+        self._run, self._state, self.outline = run, run.state, Outline()
+        self.checks: list[Node] = []
+
+    def lift(self, value: Any) -> None:
+        return None  # Arrays from outside are lazy already.
+
+    def array(self, value: Any) -> Lazy | None:
+        return value if type(value) is Lazy else None
+
+    def table(self, array: np.ndarray) -> Place:
+        memory = Memory(Layout.dense(array.dtype, array.shape), constant=True)
+        memory.storage = Storage(self._state, self._state.table(array), memory.layout.strides)
+        return Place(memory, memory.layout)
+
+    def append(self, entry: Entry) -> None:
+        building.add(entry, self._scalar)
+        self.outline.add(entry)
+
+    def _scalar(self, number: Any, dtype: np.dtype) -> Node:
+        if type(number) is Scalar:
+            return self._state.scalar(number.name, number, dtype)
+        return graph.constant(number, dtype)
+
+    def scalars(self, template: Template, numbers: list[Any]) -> Any:
+        if template.convert is None:
+            return numbers
+        converted, guard = template.convert(*map(plain, numbers)), self._state.guard
+        if converted is MISS or not any(type(number) is Scalar for number in numbers):
+            return converted
+        given = (number.name if type(number) is Scalar else guard.bind(number) for number in numbers)
+        name = guard.let(f"{guard.bind(template.convert)}({', '.join(given)})")
+        guard.require(f"{name} is not MISS")
+        if template.pins:
+            self._state.pinned[self.line()] = None
+        return [Scalar(number, guard.let(f"{name}[{i}]")) for i, number in enumerate(converted)]
+
+    def check(self, entry: Entry, errors: list[Exception]) -> None:
+        building.add(entry, self._scalar)
+        self.checks += [memory.storage.value for memory in entry.made]
+
+    def values(self, lazy: Lazy) -> np.ndarray:
+        if lazy.place is None or not lazy.place.memory.constant:
+            self._run.give_up("it needs a value from data")
+        token = context.active.set(self._state)
+        try:
+            return building.traced(lazy.place).values()
+        finally:
+            context.active.reset(token)
+
+    def compacted(self, selection: Expression) -> Lazy:
+        self._run.give_up("how many elements a mask selects depends on the data")
+
+    def may_alias(self, first: Memory, second: Memory) -> bool:
+        a, b = first.storage, second.storage
+        return a is b or self._state.overlap(a.buffer, b.buffer)
+
+
+class _Guards(GuardBuilder):
+    """Also takes dicts, functions, classes, modules and instances."""
+
+    def __init__(self, state: TraceState, layouts: bool, tape: Tape) -> None:
+        super().__init__(state, layouts)
+        self._tape = tape
+        self.labels: dict[int, tuple[str, bool]] = {}  # With whether each was captured.
+        # Whatever holds values that a store could change, by its id. Each is an expression.
+        self.holders: dict[int, str] = {}
+        self.shares_holders = False
+
+    def hold(self, holder: Any, expression: str) -> None:
+        self.shares_holders |= self.holders.setdefault(id(holder), expression) != expression
+
+    def _new(self, value: Any, name: str, label: str, captured: bool) -> Any:
+        kind, guard = type(value), self.guard
+
+        def part(path: str, item: Any, suffix: str = "") -> Any:
+            return self.wrap(item, guard.let(name + path), label + suffix, captured)
+
+        if kind is list or kind is tuple or arrays.library_of(value) or (kind is Layout and self._layouts):
+            if kind is list:
+                self.hold(value, name)
+            return super()._new(value, name, label, captured)
+        if issubclass(kind, tuple) and hasattr(kind, "_fields") and not hasattr(value, "__dict__"):
+            if not any(is_users(lookup(kind, method)) for method in ("__iter__", "__len__", "__getitem__")):
+                return tuple.__new__(kind, self._items(value, name, label, captured))
+        if kind is dict and all(type(key) in (str, int) for key in value):
+            guard.require(f"list({name}) == {guard.bind(list(value))}")
+            if int in map(type, value):  # 1 equals 1.0 and True.
+                guard.require(f"list(map(type, {name})) == {guard.bind(list(map(type, value)))}")
+            self.hold(value, name)
+            return {key: part(f"[{guard.bind(key)}]", item, f"[{key!r}]") for key, item in value.items()}
+        if kind is slice:
+            return slice(*(part(f".{bound}", getattr(value, bound)) for bound in ("start", "stop", "step")))
+        if kind is functools.partial:
+            return kind(part(".func", value.func), *part(".args", value.args), **part(".keywords", value.keywords))
+        if kind is types.MethodType:
+            return kind(part(".__func__", value.__func__), part(".__self__", value.__self__))
+        self.labels[id(value)] = label, captured
+        if is_users(value):
+            return value
+        owner = value.__self__ if kind is types.BuiltinFunctionType else None
+        is_fixed = isinstance(value, _BY_IDENTITY) and isinstance(owner, types.ModuleType | type(None))
+        if is_fixed or kind is types.FunctionType or hasattr(kind, "_inlined") or _is_index_trick(kind):
+            guard.require(f"{name} is {guard.bind(value)}")
+            return value
+        if _is_plain_class(kind):
+            has_dict = hasattr(value, "__dict__")
+            self.hold(vars(value) if has_dict else value, f"{name}.__dict__" if has_dict else name)
+            return value
+        return Unseen(kind)
+
+    def _array(self, value: Any, library: Library, name: str, label: str, captured: bool) -> Any:
+        if library.layout(value).dtype not in ops.DTYPES:
+            raise NotPlain(f"{label} is not an array of numbers")
+        array = super()._array(value, library, name, label, captured)
+        memory = Memory(array.layout, library)
+        memory.storage = array.storage
+        lazy = Lazy.whole(self._tape, memory, array.writable)
+        lazy.made = None if type(value) is Layout else value
+        return lazy
+
+
+def _is_index_trick(kind: type) -> bool:
+    return kind.__module__.startswith("numpy") and kind.__name__.endswith(("Class", "IndexExpression"))
+
+
+def _is_plain_class(kind: type) -> bool:
+    """Whether its instances keep their state in attributes that are read without running code."""
+    is_written_in_python = all(base in (object, types.SimpleNamespace) or base.__flags__ & _HEAP_TYPE for base in kind.__mro__)
+    is_users_own = kind.__module__ in ("builtins", "types", "argparse") or not values.is_library(kind.__module__)
+    return is_written_in_python and is_users_own and lookup(kind, "__getattribute__") in _GETTERS
+
+
+_HEAP_TYPE = 1 << 9
+
+
+class _Returned(Returned):
+    def __init__(self, run: "Rehearsal") -> None:
+        super().__init__(run.state, dict(run.guards.names))
+        self._run = run
+
+    def _traced(self, value: Any) -> Traced | None:
+        if type(value) is not Lazy:
+            return None
+        return building.traced(self._run.tape.placed(value).place, value.writable, value.is_scalar)
+
+    def _composite(self, value: Any, depth: int) -> str:
+        if id(value) not in self._run.own:
+            return super()._composite(value, depth)
+        slots = (name for base in type(value).__mro__ for name, member in vars(base).items() if type(member) is types.MemberDescriptorType)
+        attributes = {name: getattr(value, name) for name in slots if name[:2] != "__" and hasattr(value, name)}
+        attributes |= getattr(value, "__dict__", {})
+        return f"{self._bind(_instance)}({self._bind(type(value))}, {super()._composite(attributes, depth)})"
+
+
+def _instance(kind: type, attributes: dict[str, Any]) -> Any:
+    made = kind.__new__(kind)  # type: ignore[call-overload]
+    for name, value in attributes.items():
+        object.__setattr__(made, name, value)
+    return made
+
+
+class Rehearsal(Calling):
+    tape: _Graphing
+
+    def __init__(self, layouts: bool) -> None:
+        super().__init__()
+        self.state = TraceState()
+        self.tape = _Graphing(self)
+        self.guards, self._guard = _Guards(self.state, layouts, self.tape), self.state.guard
+        self.own: dict[int, Any] = {}  # The instances that the function has made.
+        self._seen: dict[tuple, Any] = {}  # Attributes and globals, as the function has read or left them.
+        self._stores: dict[tuple, tuple[str, Any]] = {}
+        self._functions: dict[int, types.FunctionType] = {}
+        self._reason = ""
+
+    def run(self, function: Any, args: tuple, kwargs: dict) -> Proof | str:
+        running.set(self)
+        context.active.set(self.state)
+        self.tape.line = lambda: self.site.line if self.site else ""
+        try:
+            args, kwargs = self.guards.arguments(args, kwargs, trace.labels(function, len(args)))
+            proof = self._proof(self.invoke(self.adopted(function), args, kwargs))
+        except (NotPlain, Exception) as error:  # noqa: BLE001  (The real run raises the function's own.)
+            if self.error and not self._reason and not self.state.error:
+                raise self.error from None
+            self._note(str(error) if isinstance(error, NotPlain) else f"it raises {type(error).__name__}")
+        return self._reason or proof
+
+    def _proof(self, returned: Any) -> Proof:
+        guard, state = self._guard, self.state
+        if self.error or state.error:
+            raise NotPlain("it catches an error")
+        if self._stores:
+            if self.guards.shares_holders:
+                self.give_up("two of its objects share their attributes")
+            holders = self.guards.holders.values()
+            guard.require(f"len({{{', '.join(f'id({holder})' for holder in holders)}}}) == {len(holders)}")
+        made = trace.finished(self.guards, _Returned(self), returned, list(self._stores.values()))
+        if not self.tape.checks:
+            return Proof(made, self.tape.outline, None)
+        if len(made.graph.stages) > 1:
+            self.give_up("it checks indices while its arguments overlap")
+        ok = functools.reduce(functools.partial(graph.apply, "bitwise_and"), self.tape.checks)
+        buffer = state.add("a check", "result", Layout.dense(ops.BOOL, ()))
+        checking = dataclasses.replace(made.graph, buffers=tuple(state.buffers), stages=({buffer: ok},))
+        return Proof(made, self.tape.outline, dataclasses.replace(made, graph=checking, results=[buffer]))
+
+    def _note(self, reason: str) -> None:
+        self._reason = self._reason or (f"at {self.site.line} {reason}" if self.site else reason)
+
+    def give_up(self, reason: str) -> NoReturn:
+        self._note(reason)
+        raise NotPlain(reason)
+
+    def foreign(self, function: Any, args: tuple, kwargs: dict) -> NoReturn:
+        name = getattr(function, "__name__", "<lambda>")
+        self.give_up("it does what has no guard" if name in ("<lambda>", "tuple") else f"it needs Python's {name}")
+
+    def unguarded(self, _: Any) -> None:
+        self.give_up("it handles an exception, or makes a set")
+
+    def set_global(self, name: str, value: Any) -> NoReturn:
+        self.give_up(f"it assigns the global {name}")
+
+    def type_of(self, value: Any) -> type:
+        return value.kind if type(value) is Unseen else type(value)
+
+    def _taken(self, key: tuple, value: Any, expression: str, label: str, captured: bool) -> Any:
+        made = self._seen[key] = self.guards.wrap(value, self._guard.let(expression), label, captured)
+        return made
+
+    def adopted(self, value: Any) -> Any:
+        return self.guards.wrap(value, self._guard.bind(value), getattr(value, "__name__", "a value"), True)
+
+    def created(self, instance: Any) -> Any:
+        if not _is_plain_class(type(instance)):
+            self.give_up(f"it makes a {type(instance).__name__}")
+        self.own[id(instance)] = instance
+        return instance
+
+    def get_global(self, name: str, value: Any) -> Any:
+        frame = builtin_calls.callers_frame()
+        scope, bind = frame.f_globals, self._guard.bind
+        if (key := (id(scope), name)) in self._seen:
+            return self._seen[key]
+        self.guards.hold(scope, bind(scope))
+        if name not in scope:
+            self._guard.require(f"{bind(name)} not in {bind(scope)}")
+            scope = frame.f_builtins
+        return self._taken(key, value, f"{bind(scope)}[{bind(name)}]", name, True)
+
+    def member(self, kind: type, name: str, after: type | None = None) -> Any:
+        if kind is Unseen:
+            self.give_up("it uses an object whose changes cannot be seen")
+        found, bind = lookup(kind, name, after), self._guard.bind
+        if kind.__flags__ & _HEAP_TYPE and (key := (kind, name, after)) not in self._seen:
+            self._seen[key] = found
+            self._guard.require(f"{bind(lookup)}({bind(kind)}, {bind(name)}, {bind(after)}) is {bind(found)}")
+            for function in (found.fget, found.fset) if type(found) is property else (found,):
+                if is_users(function) and id(function) not in self.guards.names:
+                    self.adopted(function)
+        return found
+
+    def read(self, owner: Any, name: str) -> Any:
+        guard, kind = self._guard, type(owner)
+        if (key := (id(owner), name)) in self._seen:
+            return self._seen[key]
+        if kind is Unseen or (name[:2] == "__" and name not in ("__name__", "__init__", "__setattr__")):
+            self.give_up(f"it reads .{name} of an object whose changes cannot be seen")
+        if isinstance(owner, tuple) and kind is not tuple or id(owner) in self.own:
+            return self._read_own(owner, name)
+        if isinstance(owner, _UNCHANGING) or (is_atom(owner) and not isinstance(owner, enum.Enum)):
+            return getattr(owner, name)
+        if id(owner) not in self.guards.labels:
+            self.give_up(f"it reads .{name} of a {kind.__name__}")
+        variable, (label, captured) = self.guards.names[id(owner)], self.guards.labels[id(owner)]
+        if isinstance(owner, types.ModuleType | enum.Enum | types.FunctionType):
+            self.guards.hold(vars(owner), guard.bind(vars(owner)) if kind is types.ModuleType else f"{variable}.__dict__")
+        try:
+            value = super().read(owner, name)
+        except AttributeError:
+            if self.member(kind, "__getattr__") is not ABSENT:
+                self.give_up(f"{label} has a __getattr__")
+            guard.require(f"not hasattr({variable}, {guard.bind(name)})")
+            raise
+        expression = f"{variable}.{name}" if name.isidentifier() and name.isascii() and not keyword.iskeyword(name) else f"getattr({variable}, {guard.bind(name)})"
+        return self._taken(key, value, expression, f"{label}.{name}", captured)
+
+    def _read_own(self, owner: Any, name: str) -> Any:
+        """An attribute of a named tuple, or of an instance that the function has made."""
+        kind = type(owner)
+        found = self.member(kind, name)
+        is_field = type(found) is types.MemberDescriptorType or name in getattr(kind, "_fields", ())
+        if is_field or found is ABSENT or name in getattr(owner, "__dict__", ()) or type(found) is types.FunctionType:
+            return super().read(owner, name)
+        if type(found) not in (staticmethod, classmethod) and hasattr(type(found), "__get__"):
+            self.give_up(f"it reads .{name} of a {kind.__name__}")
+        return self.read(self.adopted(kind), name)
+
+    def write(self, owner: Any, name: str, value: Any) -> None:
+        if id(owner) in self.own:
+            object.__setattr__(owner, name, value)
+            return
+        kind, key = type(owner), (id(owner), name)
+        is_slot = type(lookup(kind, name)) is types.MemberDescriptorType
+        if id(owner) not in self.guards.labels or not _is_plain_class(kind) or isinstance(owner, enum.Enum):
+            self.give_up(f"it assigns .{name} of a {kind.__name__}")
+        if not is_slot and not hasattr(owner, "__dict__"):
+            raise AttributeError(name)
+        self._seen[key] = value
+        bind = self._guard.bind
+        self._stores[key] = f"{bind(object.__setattr__)}({self.guards.names[id(owner)]}, {bind(name)}, {{}})", value
+
+    def stored(self, holder: Any, key: Any, value: Any) -> None:
+        if id(holder) in self.guards.names:
+            if type(holder) is not dict or type(key) is not str:
+                self.give_up("it changes a list or a dict from outside")
+            self._stores[id(holder), key] = f"{self.guards.names[id(holder)]}[{self._guard.bind(key)}] = {{}}", value
+
+    def mapping(self, _: Any, value: Any) -> Any:
+        if type(value) is not dict or not all(type(key) is not Scalar and is_atom(key) for key in value):
+            self.give_up("it makes a dict whose keys have no guard")
+        return value
+
+    def identical(self, inverted: Any, a: Any, b: Any) -> bool:
+        a, b = (each.specialize() if type(each) is Scalar and type(each.value) in (bool, np.bool_) else each for each in (a, b))
+        names = [self.guards.names.get(id(each)) for each in (a, b)]
+        if names[0] and names[1]:
+            same = a is b
+            self._guard.require(f"{names[0]} {'is' if same else 'is not'} {names[1]}")
+            if not same and any(type(each) in (tuple, Unseen, types.MethodType) for each in (a, b)):
+                self.give_up("it compares identities")
+            return same != bool(inverted)
+        if all(type(each) in NUMBERS or type(each) in (str, bytes, tuple, range) or isinstance(each, np.dtype) for each in (a, b)):
+            if not any(type(each) in (bool, np.bool_) for each in (a, b)):
+                self.give_up("it compares the identities of values")
+        return super().identical(inverted, a, b)
+
+    def entered(self, function: types.FunctionType) -> types.FunctionType:
+        code = function.__code__
+        if code.co_flags & inspect.CO_GENERATOR and dis.opmap["PUSH_EXC_INFO"] in code.co_code[::2]:
+            self.give_up("its generator handles exceptions")  # That could run after the rehearsal.
+        if (name := self.guards.names.get(id(function))) is None:  # The function has made this one.
+            return _hooked(function, function.__defaults__, function.__kwdefaults__, function.__closure__)
+        if id(function) not in self._functions:
+            self._functions[id(function)] = self._guarded(function, name)
+        return self._functions[id(function)]
+
+    def _guarded(self, function: types.FunctionType, name: str) -> types.FunctionType:
+        guard, code, wrap = self._guard, function.__code__, self.guards.wrap
+        if function.__closure__ and rebinds(code):
+            self.give_up(f"{function.__name__} assigns a nonlocal variable")
+        guard.require(f"{name}.__code__ is {guard.bind(code)} and {name}.__globals__ is {guard.bind(function.__globals__)}")
+        cells = tuple(
+            types.CellType(wrap(cell.cell_contents, guard.let(f"{name}.__closure__[{i}].cell_contents"), variable, True))
+            for i, (cell, variable) in enumerate(zip(function.__closure__ or (), code.co_freevars, strict=True))
+        )
+        defaults = [
+            wrap(given, guard.let(f"{name}.{attribute}"), function.__name__, True) if given else None
+            for attribute in ("__defaults__", "__kwdefaults__")
+            for given in [getattr(function, attribute)]
+        ]
+        return _hooked(function, *defaults, cells or None)
+
+
+def _hooked(function: types.FunctionType, defaults: Any, named_defaults: Any, closure: Any) -> types.FunctionType:
+    code = rewriting.rewritten(function.__code__, True)
+    copy = types.FunctionType(code, function.__globals__, function.__name__, defaults, closure)
+    copy.__kwdefaults__ = named_defaults
+    return copy

@@ -1,0 +1,40 @@
+"""What PyTorch may be doing with tensors that our kernels would silently break."""
+
+import sys
+from typing import Any
+
+from bitforbit.core.arrays import TORCH, Library
+from bitforbit.core.errors import Error
+
+
+def watcher() -> str | None:
+    """Name whatever is recording or changing PyTorch's operations."""
+    torch = sys.modules["torch"]
+    internals = torch._C
+    if internals._get_tracing_state() is not None:
+        return "torch.jit.trace"
+    if internals._len_torch_dispatch_stack() or internals._are_functorch_transforms_active():
+        return "a transform such as torch.func.vmap or make_fx"
+    if internals._is_any_autocast_enabled():
+        return "torch.autocast"
+    return None
+
+
+def has_tangent(*tensors: Any) -> bool:
+    forward = sys.modules["torch"].autograd.forward_ad
+    return forward._current_level >= 0 and any(forward.unpack_dual(each)[1] is not None for each in tensors)
+
+
+def undisturbed(*tensors: Any) -> bool:
+    return watcher() is None and not has_tangent(*tensors)
+
+
+def check(library: Library, array: Any) -> None:
+    if library is not TORCH:
+        return
+    if name := watcher():
+        raise Error(f"The fused kernels would bypass {name}. Call the plain function there.")
+    if has_tangent(array):
+        raise Error("This tensor has a tangent, and the result would have none. Call the plain function.")
+    if array.is_conj():
+        raise Error("This tensor is a conjugate view. Call its resolve_conj() first.")
