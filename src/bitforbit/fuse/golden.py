@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from bitforbit.core import golden
+from bitforbit.core.matmul import golden as products
 from bitforbit.fuse.function import jit
 
 
@@ -39,4 +40,5 @@ def _digest(function: Callable[..., Any], device: str) -> str:
 
 def check(device: str) -> dict[str, bool]:
     """Whether each case is right on this device."""
-    return {case: _digest(function, device) == known for case, (function, known) in _CASES.items()}
+    ours = {case: _digest(function, device) == known for case, (function, known) in _CASES.items()}
+    return ours | products.check(device)

@@ -1,5 +1,7 @@
 """The reference interpreter: each node in turn, as a whole NumPy array, with no planner or compiler."""
 
+import functools
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -7,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from bitforbit.core import lanes, pool
+from bitforbit.core.matmul.reference import matmul
 from bitforbit.fuse.ir import ops, reductions
 from bitforbit.fuse.ir.graph import Fold, Graph, Node, in_order
 from bitforbit.fuse.ir.views import View
@@ -58,7 +61,44 @@ def _value(node: Node, operands: list[np.ndarray], memory: dict[int, Any], scala
             key = tuple(np.broadcast_to(index, node.value.shape) for index in _indices(node.value))
             changed[key] = operands[1]
             return changed
+        case "real" | "imag":
+            return getattr(operands[0], node.kind)
+        case "complex":
+            return np.stack(operands, -1).copy().view(node.dtype)[..., 0]
+        case "gather":
+            return operands[0][_clamped(operands[1:], operands[0].shape)]
+        case "scatter":
+            return _scatter(node, operands[0], operands[1], _clamped(operands[2:], node.shape))
+        case "scan":
+            return _scan(node, np.moveaxis(operands[0], node.value.axis, 0))
+        case "product":
+            return matmul(*operands)
     return _fold(node, node.value, operands[0])
+
+
+def _clamped(indices: list[np.ndarray], shape: tuple[int, ...]) -> tuple[np.ndarray, ...]:
+    pairs = zip(indices, shape, strict=True)
+    return tuple(np.where((index < 0) | (index >= size), size - 1, index) for index, size in pairs)
+
+
+def _scatter(node: Node, base: np.ndarray, values: np.ndarray, key: tuple[np.ndarray, ...]) -> np.ndarray:
+    """Each round takes the first value that still waits for each element."""
+    changed, targets, values = base.flatten(), np.ravel(np.ravel_multi_index(key, base.shape)), values.ravel()
+    while targets.size:
+        at, first = np.unique(targets, return_index=True)
+        new = values[first]
+        changed[at] = _combined(node.value, changed[at], new) if node.value else new
+        targets, values = np.delete(targets, first), np.delete(values, first)
+    return changed.reshape(base.shape)
+
+
+def _scan(node: Node, source: np.ndarray) -> np.ndarray:
+    totals = list(itertools.accumulate(source, functools.partial(_combined, node.value.operation)))
+    return np.stack(totals, node.value.axis)
+
+
+def _combined(name: str, total: np.ndarray, value: np.ndarray) -> np.ndarray:
+    return total + value if name == "add" else _apply(name, total.dtype, [total, value])
 
 
 def _indices(view: View) -> tuple[Any, ...]:

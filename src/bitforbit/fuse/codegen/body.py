@@ -9,6 +9,7 @@ import numpy as np
 from bitforbit.core import lanes
 from bitforbit.core.lanes import Expr
 from bitforbit.fuse.ir import ops, reductions
+from bitforbit.fuse.plan.statements import Routine
 from bitforbit.fuse.plan.terms import Access, Kernel, Term
 
 LEAVES = ("load", "guard", "index", "scalar")  # Steps that lanes do not know, and each back end writes.
@@ -58,6 +59,11 @@ class Body:
             return ops.evaluate(term.value, term.dtype, operands)
         if term.kind == "constant":
             return lanes.constant(term.value.astype(lane), lane)
+        if term.kind == "gather":
+            step = Expr(
+                "gather", ops.stored_type(term.dtype), tuple(operands), MemRef(term.value, term.dtype)
+            )
+            return ops.from_memory(step, term.dtype)
         if term.kind != "load":
             return Expr(term.kind, lane, value=term.value)
         step = Expr("load", ops.stored_type(term.dtype), value=MemRef(term.value, term.dtype))
@@ -70,6 +76,40 @@ class Body:
             yield output.value
             yield from [output.when] if output.when is not None else []
             yield from self._loads.get(output.ref.access[:2], [])
+
+
+class Leaf(NamedTuple):
+    """The value of a routine's step that takes words: the first of them, and what lies in memory."""
+
+    word: int
+    dtype: np.dtype
+    spacing: str
+
+
+class RoutineBody:
+    """A routine's `stored` value and its `target`. With trips, the other attributes are as in an `Output`."""
+
+    def __init__(self, routine: Routine) -> None:
+        self.words, exprs = routine.loops, list[Expr]()
+        for kind, dtype, detail, positions in routine.instructions:
+            operands = tuple(exprs[position] for position in positions)
+            if kind == "apply":
+                exprs.append(ops.evaluate(detail, dtype, operands))
+                continue
+            in_memory = kind in ("load", "gather")
+            lane = ops.stored_type(dtype) if in_memory else ops.lane_type(dtype)
+            self.target = Expr(kind, lane, operands, Leaf(self.words, dtype, detail))
+            exprs.append(ops.from_memory(self.target, dtype) if in_memory else self.target)
+            self.words += 1 + routine.loops * (kind in ("load", "index"))
+        self.following, lane = exprs[routine.value], ops.lane_type(dtype)
+        self.total = Expr("total", lane) if routine.loops > routine.rank else None
+        if routine.combine and self.total is not None:
+            start = reductions.scan_start if routine.mode == "scan" else reductions.identity
+            self.start = lanes.constant(start(routine.combine, dtype).astype(lane), lane)
+        if routine.combine:
+            so_far = exprs[-1] if self.total is None else self.total
+            self.following = ops.evaluate(routine.combine, dtype, [so_far, self.following])
+        self.stored = ops.to_memory(self.following, dtype)
 
 
 def neighbours(outputs: list[Output], reach: Callable[[Output], int]) -> list[list[Output]]:

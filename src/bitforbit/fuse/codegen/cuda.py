@@ -22,7 +22,7 @@ _ENOUGH_THREADS = 1 << 17
 _FEW_POINTS = 1024  # One block does this many in the time that the host takes for a launch.
 _MAX_CHAIN, _MAX_ARGUMENTS = 32, 500  # A launch takes 4 KB of arguments.
 _MAX_BLOCKS = (1 << 31) - 1
-_KERNEL = f'extern "C" __global__ void __launch_bounds__({{}}) {NAME}'
+KERNEL = f'extern "C" __global__ void __launch_bounds__({{}}) {NAME}'
 _FOLLOW = "follow_earlier_kernels(true);"
 
 
@@ -45,7 +45,7 @@ def source(kernel: Kernel, aligned: frozenset[int]) -> Source:
     bounds = f"{code.threads}, {_RESIDENT_THREADS // code.threads}" if needs_cap else code.threads
     start = [f"const Unsigned first = (Unsigned)blockIdx.x * {code.span} + threadIdx.x;"]
     start += [_FOLLOW] * code.early
-    text = _headers([code]) + code.text(_KERNEL.format(bounds), code.parameters, start)
+    text = _headers([code]) + code.text(KERNEL.format(bounds), code.parameters, start)
     return Source(text, code.blocks, code.threads, kernel.buffers, list(kernel.scalars), code.early)
 
 
@@ -71,7 +71,7 @@ def launches(kernels: Sequence[Kernel], aligned: frozenset[int]) -> list[Source]
         lines += ["#pragma unroll 1", *loop, "__syncthreads();"]
     parameters = [f"char* b{buffer}" for buffer in buffers]
     parameters += [f"{C_TYPES[dtype]} s{position}" for position, dtype in scalars.items()]
-    text += _function(_KERNEL.format(codes[0].threads), parameters, lines[:-1])
+    text += _function(KERNEL.format(codes[0].threads), parameters, lines[:-1])
     return [Source(text, 1, codes[0].threads, buffers, list(scalars), True)]
 
 

@@ -20,6 +20,11 @@ WIDEST_ACCESS = 16  # bytes
 _HIDDEN_ZERO = "(int)blockIdx.z"
 
 
+def expression(step: Expr, *operands: str) -> str:
+    text = cuda.expression(step, *operands)
+    return f"({text}) ^ {_HIDDEN_ZERO}" if step.op == "where" and step.dtype == np.int32 else text
+
+
 def divisions(kernel: Kernel) -> int:
     return sum(map(_is_division, lanes.steps_of(output.value for output in Body(kernel).outputs)))
 
@@ -152,8 +157,11 @@ class _Point:
                 return self._index(step.value)
             case "guard":
                 return self.holds(step.value)
+            case "gather":
+                base, offset = self._writer.bases[step.value.access.buffer], self._names[step.operands[0]]
+                return f"*(const {element(step.value.dtype)}*)({base} + {offset})"
             case "load":
-                lvalue = self._lvalue(step.value, f"const {_element(step.value.dtype)}")
+                lvalue = self._lvalue(step.value, f"const {element(step.value.dtype)}")
                 guards = step.value.access.guards
                 # The dummy value is never used. But dividing by zero, or by the difference of two equal
                 # dummies, would send the whole warp down the slow path.
@@ -161,8 +169,7 @@ class _Point:
                 return f"{self.holds(guards)} ? {lvalue} : {dummy}" if guards else lvalue
         if self._quick and _is_division(step):
             return self._quotient(*step.operands)
-        text = cuda.expression(step, *(self._names[operand] for operand in step.operands))
-        return f"({text}) ^ {_HIDDEN_ZERO}" if step.op == "where" and step.dtype == np.int32 else text
+        return expression(step, *(self._names[operand] for operand in step.operands))
 
     def _quotient(self, dividend: Expr, divisor: Expr) -> str:
         """The compiler shares the reciprocals of one divisor."""
@@ -199,7 +206,7 @@ class _Point:
         return [*lines, f"#pragma unroll {8 if len(inner) < 64 else 1}", *braced(loop, inner)]
 
     def store(self, pack: list[Output]) -> list[str]:
-        kind = _element(pack[0].ref.dtype)
+        kind = element(pack[0].ref.dtype)
         values = [f"({kind}){self._names[output.value]}" for output in pack]
         tests = [self._names[output.when] if output.when is not None else "" for output in pack]
         singly = [
@@ -230,7 +237,7 @@ def _coordinates(loops: Box, point: str, suffix: str) -> list[str]:
     return lines
 
 
-def _element(dtype: np.dtype) -> str:
+def element(dtype: np.dtype) -> str:
     if dtype.itemsize >= 4:
         return C_TYPES[ops.stored_type(dtype)]
     return f"{'signed' if dtype.kind == 'i' else 'unsigned'} {'short' if dtype.itemsize == 2 else 'char'}"

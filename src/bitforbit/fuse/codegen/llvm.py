@@ -14,7 +14,9 @@ from bitforbit.core import lanes
 from bitforbit.core.lanes import Expr, llvm
 from bitforbit.core.sizes import ceil_div
 from bitforbit.fuse.codegen import body as bodies
+from bitforbit.fuse.codegen import llvm_loops
 from bitforbit.fuse.codegen.body import Body, Output
+from bitforbit.fuse.codegen.llvm_loops import CHUNK, close_loop, open_loop, smaller
 from bitforbit.fuse.codegen.llvm_memory import I1, I64, MAX_STRIDE, Memory
 from bitforbit.fuse.codegen.schedule import interleaved
 from bitforbit.fuse.ir.ops import BOOL
@@ -22,8 +24,6 @@ from bitforbit.fuse.plan import indices, loop_order
 from bitforbit.fuse.plan.indices import Guard
 from bitforbit.fuse.plan.terms import Kernel
 
-NAME = "kernel"
-_CHUNK = 4096  # points
 _NARROW = 4  # A loop this short would leave most lanes idle.
 _LIGHT_FOLD, _FOLD_VECTORS = 100, 4  # steps; vectors at a time
 _MAX_DUPLICATED = 1500  # The largest cost for which a second copy of the code is worth its compile time.
@@ -52,15 +52,11 @@ def source(kernel: Kernel, vector_bytes: int) -> Source:
 
 class _Function:
     def __init__(self, kernel: Kernel, body: Body, width: int) -> None:
-        self.kernel, self.width, self.module = kernel, width, ir.Module()
+        function = llvm_loops.function()
+        self.kernel, self.width, self.module = kernel, width, function.module
         *rows, length = map(len, kernel.loops)
-        chunks = ceil_div(length, _CHUNK)
+        chunks = ceil_div(length, CHUNK)
         self.units = math.prod(rows) * chunks
-        function = ir.Function(
-            self.module, ir.FunctionType(ir.VoidType(), [I64.as_pointer(), I64, I64]), NAME
-        )
-        function.attributes.add("nounwind")
-        function.attributes.alignstack = 64  # Otherwise a spilled vector straddles two cache lines.
         words, first, last = function.args
         builder = ir.IRBuilder(function.append_basic_block())
         count = len(kernel.buffers) + len(kernel.scalars)
@@ -68,14 +64,14 @@ class _Function:
         self.bases = dict(zip(kernel.buffers, given, strict=False))
         self.scalars = dict(zip(kernel.scalars, given[len(kernel.buffers) :], strict=True))
 
-        unit = _open_loop(builder, first)
+        unit = open_loop(builder, first)
         rest, self.variables = builder.udiv(unit, I64(chunks)), list[Any]()
         for size in reversed(rows):
             self.variables.insert(0, builder.urem(rest, I64(size)))
             rest = builder.udiv(rest, I64(size))
-        start = builder.mul(builder.urem(unit, I64(chunks)), I64(_CHUNK))
-        self._chunk(builder, body, start, _min(builder, builder.add(start, I64(_CHUNK)), I64(length)))
-        _close_loop(builder, unit, 1, last)
+        start = builder.mul(builder.urem(unit, I64(chunks)), I64(CHUNK))
+        self._chunk(builder, body, start, smaller(builder, builder.add(start, I64(CHUNK)), I64(length)))
+        close_loop(builder, unit, 1, last)
         builder.ret_void()
 
     def _chunk(self, builder: Any, body: Body, start: Any, stop: Any) -> None:
@@ -87,7 +83,7 @@ class _Function:
         ]
         if tail and not regions and length >= 4 * width and kernel.cost <= _MAX_DUPLICATED // 4:
             regions = [kernel]
-        at, until, joined = _open_loop(builder, start), stop, builder.append_basic_block()
+        at, until, joined = open_loop(builder, start), stop, builder.append_basic_block()
         reached = []
         for region in regions:
             *rows, span = region.loops
@@ -95,9 +91,11 @@ class _Function:
             for variable, side in zip(self.variables, rows, strict=True):
                 within = builder.icmp_unsigned("<", builder.sub(variable, I64(side.start)), I64(len(side)))
                 inside = builder.and_(inside, within)
-            limit = builder.sub(_min(builder, stop, I64(span.stop)), I64(width - 1))
+            limit = builder.sub(smaller(builder, stop, I64(span.stop)), I64(width - 1))
             early = builder.icmp_signed("<", at, I64(span.start))
-            until = builder.select(builder.and_(inside, early), _min(builder, until, I64(span.start)), until)
+            until = builder.select(
+                builder.and_(inside, early), smaller(builder, until, I64(span.start)), until
+            )
             fits = builder.and_(
                 builder.and_(inside, builder.not_(early)), builder.icmp_signed("<", at, limit)
             )
@@ -113,7 +111,7 @@ class _Function:
         following = builder.phi(I64)
         for value, block in reached:
             following.add_incoming(value, block)
-        _close_loop(builder, at, following, stop)
+        close_loop(builder, at, following, stop)
 
     def _loop(
         self, outer: Any, kernel: Kernel, body: Body, tail: tuple[Guard, ...], start: Any, stop: Any
@@ -127,7 +125,7 @@ class _Function:
         at = inner.phi(I64)
         variables = [*self.variables, _opaque(inner, at)]
         if kernel.folds:
-            variables.append(_open_loop(inner, I64(0)))
+            variables.append(open_loop(inner, I64(0)))
         memory = Memory(outer, inner, variables, len(self.variables), kernel.box, self.width, self.bases)
         steps = _Steps(memory, self.scalars, tail)
         if kernel.folds:
@@ -141,7 +139,7 @@ class _Function:
                 steps.write([step])
         at.add_incoming(start, outer.block)
         outer.branch(head)
-        following = _close_loop(inner, at, self.width, stop)
+        following = close_loop(inner, at, self.width, stop)
         outer.position_at_end(inner.block)
         return following
 
@@ -159,6 +157,8 @@ class _Steps:
         for step in lanes.steps_of(results, self.values):
             if step.op in bodies.LEAVES:
                 value, varies = self._leaf(step)
+            elif step.op == "gather":
+                value, varies = memory.gather(step.value, self.values[step.operands[0]]), True
             else:
                 varies = not self.varying.isdisjoint(step.operands)
                 operands = [self.values[operand] for operand in step.operands]
@@ -194,7 +194,7 @@ class _Steps:
         self.write(output.following for output in body.outputs)
         for output in body.outputs:
             self.values[output.total].add_incoming(self.values[output.following], inner.block)  # type: ignore[index]
-        _close_loop(inner, trip, 1, I64(trips))
+        close_loop(inner, trip, 1, I64(trips))
 
     def stored(self, output: Output) -> tuple:
         value, when = self.values[output.value], output.when
@@ -213,27 +213,3 @@ def _runs(outputs: list[Output], memory: Memory) -> list[list[Output]]:
 def _opaque(builder: Any, counter: Any) -> Any:
     """Hide a counter from LLVM, which would give each address a counter of its own, and spill them all."""
     return builder.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [counter], False)
-
-
-def _min(builder: Any, first: Any, second: Any) -> Any:
-    return builder.select(builder.icmp_signed("<", first, second), first, second)
-
-
-def _open_loop(builder: Any, start: Any) -> Any:
-    """Open a loop that runs at least once, and return its counter."""
-    before, head = builder.block, builder.append_basic_block()
-    builder.branch(head)
-    builder.position_at_end(head)
-    counter = builder.phi(I64)
-    counter.add_incoming(start, before)
-    return counter
-
-
-def _close_loop(builder: Any, counter: Any, step: Any, stop: Any) -> Any:
-    """Close the loop. `step` is a number to add, or the counter's next value."""
-    following = builder.add(counter, I64(step)) if isinstance(step, int) else step
-    counter.add_incoming(following, builder.block)
-    after = builder.append_basic_block()
-    builder.cbranch(builder.icmp_signed("<", following, stop), counter.parent, after)
-    builder.position_at_end(after)
-    return following

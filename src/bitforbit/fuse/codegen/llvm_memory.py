@@ -148,11 +148,17 @@ class Memory:
             row = self._memo(("at", buffer, fixed, moving), lambda: self.inner.add(row, self.scalar(moving)))
         return self.builder(offset).add(row, I64(offset.constant + plus))
 
-    def _scattered(self, ref: MemRef, element: Any) -> Any:
-        kind, builder = self._index_type(ref.access.offset), self.inner
-        offsets = builder.sext(self.vector(ref.access.offset, kind), ir.VectorType(I64, self.width))
-        addresses = builder.add(self._splat(builder, self._bases[ref.access.buffer]), offsets)
-        return builder.inttoptr(addresses, ir.VectorType(element.as_pointer(), self.width))
+    def _scattered(self, ref: MemRef, offsets: Any = None) -> Any:
+        """Return each lane's address."""
+        if offsets is None:
+            offsets = self.vector(ref.access.offset, self._index_type(ref.access.offset))
+            offsets = self.inner.sext(offsets, ir.VectorType(I64, self.width))
+        return self.inner.add(self._splat(self.inner, self._bases[ref.access.buffer]), offsets)
+
+    def gather(self, ref: MemRef, offsets: Any) -> Any:
+        """Load at computed offsets. They lie inside the buffer, also past the loop's end."""
+        kind = ir.VectorType(element_type(ref.dtype), self.width)
+        return widened(self.inner, gather(self.inner, kind, self._scattered(ref, offsets), None), ref.dtype)
 
     def stride(self, ref: MemRef) -> int | None:
         """Return the stride in elements, if it is short and a whole number."""
@@ -160,15 +166,9 @@ class Memory:
         short = slope is not None and slope % size == 0 and abs(slope) <= MAX_STRIDE * size
         return slope // size if short and slope is not None else None
 
-    def _masked(self, verb: str, kind: Any, *arguments: Any) -> Any:
-        suffix = f"v{self.width}{kind.element.intrinsic_name}"
-        pointer = f"v{self.width}p0" if verb in ("gather", "scatter") else "p0"
-        result = kind if verb in ("load", "gather") else ir.VoidType()
-        return llvm.call(self.inner, f"llvm.masked.{verb}.{suffix}.{pointer}", result, *arguments)
-
     def load(self, ref: MemRef, tail: tuple[Guard, ...]) -> Any:
         """Load a vector. `tail` keeps lanes past the loop's end from reading."""
-        element, stride, guards = _element(ref.dtype), self.stride(ref), ref.access.guards
+        element, stride, guards = element_type(ref.dtype), self.stride(ref), ref.access.guards
         kind, positions = ir.VectorType(element, self.width), [guard.position for guard in guards]
         builder = self.builder(ref.access.offset, *positions)
         if stride == 0 and all(index.slope(self._along) == 0 for index in positions):
@@ -181,10 +181,9 @@ class Memory:
         elif stride:
             value = self._load_strided(ref, stride, kind, guards + tail)
         else:
-            mask = self.mask(guards + tail) or self._vector(I1, [1] * self.width)
-            value = self._masked("gather", kind, self._scattered(ref, element), I32(1), mask, kind(None))
-        widen = builder.sext if ref.dtype.kind == "i" else builder.zext
-        return value if ref.dtype.itemsize >= 4 else widen(value, ir.VectorType(I32, self.width))
+            mask = self.mask(guards + tail)
+            value = gather(self.inner, kind, self._scattered(ref), mask)
+        return widened(builder, value, ref.dtype)
 
     def _load_strided(self, ref: MemRef, stride: int, kind: Any, guards: tuple[Guard, ...]) -> Any:
         """Load the vectors from the first lane's element to the last lane's, never past either."""
@@ -199,7 +198,7 @@ class Memory:
             pointer = self.inner.inttoptr(self._address(ref, start * ref.dtype.itemsize), kind.as_pointer())
             if guards:
                 parts.append(
-                    self._masked("load", kind, pointer, I32(1), self.mask(guards, points), kind(None))
+                    masked(self.inner, "load", kind, pointer, I32(1), self.mask(guards, points), kind(None))
                 )
             else:
                 parts.append(self.inner.load(pointer, align=1))
@@ -224,15 +223,14 @@ class Memory:
     def store(self, run: list[tuple[MemRef, Any, tuple[Guard, ...], Mask]]) -> None:
         """Store neighbours within one stride, each with its value, its guards and any further mask."""
         first, builder, width = run[0][0], self.inner, self.width
-        element, stride, size = _element(first.dtype), self.stride(first), first.dtype.itemsize
+        element, stride, size = element_type(first.dtype), self.stride(first), first.dtype.itemsize
         kind = ir.VectorType(element, width)
         values = [builder.trunc(value, kind) if size < 4 else value for _, value, _, _ in run]
         if not stride and first.access.offset.slope(self._along) == 0:
             stride = 1  # A loop of one point.
         if not stride:
             for (ref, _, guards, extra), value in zip(run, values, strict=True):
-                mask = self._both(self.mask(guards), extra) or self._vector(I1, [1] * width)
-                self._masked("scatter", kind, value, self._scattered(ref, element), I32(1), mask)
+                scatter(builder, value, self._scattered(ref), self._both(self.mask(guards), extra))
             return
         offsets = [(ref.access.offset.constant - first.access.offset.constant) // size for ref, *_ in run]
         sources = {at + stride * lane: (k, lane) for k, at in enumerate(offsets) for lane in range(width)}
@@ -245,7 +243,7 @@ class Memory:
             if mask is None:
                 builder.store(value, pointer, align=1)
             else:
-                self._masked("store", kind, value, pointer, I32(1), mask)
+                masked(self.inner, "store", kind, value, pointer, I32(1), mask)
 
     def _store_mask(self, run: list[tuple[MemRef, Any, tuple[Guard, ...], Mask]], part: list) -> Mask:
         """Members with the same guards share their comparisons."""
@@ -265,7 +263,31 @@ class Memory:
         return self.inner.and_(first, second) if first and second else first or second
 
 
-def _element(dtype: np.dtype) -> Any:
+def masked(builder: Any, verb: str, kind: Any, *arguments: Any) -> Any:
+    pointer = f"v{kind.count}p0" if verb in ("gather", "scatter") else "p0"
+    name = f"llvm.masked.{verb}.v{kind.count}{kind.element.intrinsic_name}.{pointer}"
+    return llvm.call(builder, name, kind if verb in ("load", "gather") else ir.VoidType(), *arguments)
+
+
+def _pointers(builder: Any, kind: Any, addresses: Any, mask: Mask) -> tuple[Any, Any, Any]:
+    pointers = builder.inttoptr(addresses, ir.VectorType(kind.element.as_pointer(), kind.count))
+    return pointers, I32(1), mask or ir.VectorType(I1, kind.count)([1] * kind.count)
+
+
+def gather(builder: Any, kind: Any, addresses: Any, mask: Mask) -> Any:
+    return masked(builder, "gather", kind, *_pointers(builder, kind, addresses, mask), kind(None))
+
+
+def scatter(builder: Any, value: Any, addresses: Any, mask: Mask) -> None:
+    masked(builder, "scatter", value.type, value, *_pointers(builder, value.type, addresses, mask))
+
+
+def widened(builder: Any, value: Any, dtype: np.dtype) -> Any:
+    widen = builder.sext if dtype.kind == "i" else builder.zext
+    return value if dtype.itemsize >= 4 else widen(value, ir.VectorType(I32, value.type.count))
+
+
+def element_type(dtype: np.dtype) -> Any:
     if dtype.itemsize < 4:
         return ir.IntType(8 * dtype.itemsize)
     return llvm.vector_type(ops.stored_type(dtype), 1).element

@@ -12,7 +12,8 @@ from bitforbit.core import lanes
 from bitforbit.core.lanes import Expr, functions, halves, where
 
 BOOL = np.dtype(np.bool_)
-DTYPES = (*map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8".split()), *halves.TYPES)  # noqa: SIM905
+INDEX = np.dtype(np.int64)
+DTYPES = (*map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8 c8 c16".split()), *halves.TYPES)  # noqa: SIM905
 
 
 class Operation(NamedTuple):
@@ -25,6 +26,11 @@ class Operation(NamedTuple):
 
 def kind_of(dtype: np.dtype) -> str:
     return "f" if dtype == halves.BFLOAT16 else dtype.kind
+
+
+def part_type(dtype: np.dtype) -> np.dtype:
+    """Return the type of a number's real part."""
+    return np.dtype(f"f{dtype.itemsize // 2}") if dtype.kind == "c" else dtype
 
 
 def lane_type(dtype: np.dtype) -> np.dtype:
@@ -185,6 +191,10 @@ def _right_shift(x: Expr, length: Expr) -> Expr:
     return where(_shift_overflows(length), (x >> 8 * x.dtype.itemsize - 1) >> 1, x >> length)
 
 
+def _offset(index: Expr, last: Expr, stride: Expr) -> Expr:
+    return where(index.view(np.uint64) < last.view(np.uint64), index, last) * stride
+
+
 def _rounding(function: Callable[[Expr], Expr]) -> Operation:
     return Operation(_by_kind(biu=_same, f=function), "biuf", exact=True)
 
@@ -232,6 +242,7 @@ TABLE: dict[str, Operation] = {
     "isfinite": Operation(
         _by_kind(biu=lambda x: ~_never(x), f=lambda x: abs(x) < math.inf), "biuf", predicate=True
     ),
+    "offset": Operation(_offset, "i", 3),  # Of an element in memory, from an index that may be out of range.
     "where": Operation(where, "biuf", exact=True),
     "bitwise_and": Operation(operator.and_, "biu", exact=True),
     "bitwise_or": Operation(operator.or_, "biu", exact=True),

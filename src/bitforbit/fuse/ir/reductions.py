@@ -28,9 +28,16 @@ def identity(operation: str, dtype: np.dtype) -> Any:
     return dtype.type(high if operation == "minimum" else low)
 
 
+def scan_start(operation: str, dtype: np.dtype) -> Any:
+    """Return what leaves a scan's first element as it is. Adding 0.0 would change -0.0."""
+    return dtype.type(-0.0) if operation == "add" else identity(operation, dtype)
+
+
 def reduce(operation: str, node: Node, axes: Iterable[int]) -> Node:
     """Reduce with add, multiply, minimum or maximum. The reduced axes stay, at size 1."""
     axes = sorted(axes)
+    if node.dtype.kind == "c" and operation == "add":
+        return graph.join(reduce("add", graph.real(node), axes), reduce("add", graph.imag(node), axes))
     start = graph.constant(identity(operation, node.dtype), node.dtype)
     if not node.size:
         return graph.broadcast(start, tuple(1 if i in axes else size for i, size in enumerate(node.shape)))

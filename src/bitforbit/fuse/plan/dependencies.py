@@ -22,6 +22,8 @@ def operands_at(node: Node, position: Position, box: Box) -> tuple[list[Element]
     match node.kind:
         case "apply":
             return [(operand, position) for operand in node.operands], ()
+        case "gather":  # Its source is read from memory.
+            return [(operand, position) for operand in node.operands[1:]], ()
         case "view":
             return [(node.operands[0], _through(node.value, position))], ()
         case "reshape":

@@ -6,12 +6,12 @@ it.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from bitforbit.fuse.ir import graph, ops
-from bitforbit.fuse.ir.graph import Node
-from bitforbit.fuse.plan import indices, pieces
+from bitforbit.fuse.ir.graph import Buffer, Node
+from bitforbit.fuse.plan import calls, indices, pieces
 from bitforbit.fuse.plan.dependencies import Position, exists, operands_at
 from bitforbit.fuse.plan.indices import Box
 from bitforbit.fuse.plan.pieces import Piece
@@ -49,10 +49,18 @@ Uses = dict[tuple[Group, Position], None]
 
 
 class Grouping:
-    def __init__(self, stage: dict[int, Node], in_place: set[int], temporary: Callable[[Node], int]) -> None:
+    def __init__(
+        self, stage: dict[int, Node], buffers: Sequence[Buffer], temporary: Callable[[Node], int]
+    ) -> None:
         self.groups: list[Group] = []
         self.spills: dict[Node, Spill] = {}
-        self._in_place, self._temporary = in_place, temporary
+        self.calls: dict[Node, int] = {}  # The phase of each node that is a step of its own.
+        self.bases: dict[
+            Node, Node
+        ] = {}  # For an operand that is read from memory, the node that lies there.
+        self._buffers, self._temporary = buffers, temporary
+        self._in_place = {number for number in stage if buffers[number].role == "argument"}
+        self._whole: dict[Node, int] = {}  # The bases, with the earliest phase that reads each.
         self._boxes: list[Box] = []
         self._open: dict[tuple[int, Box, int], Group] = {}
         self._uses: dict[Node, Uses] = defaultdict(dict)
@@ -64,7 +72,7 @@ class Grouping:
             outputs[node][buffer] = pieces.cut(buffer, node)
         self._merge_boxes([piece.box for cuts in outputs.values() for cut in cuts.values() for piece in cut])
         for node in reversed(nodes):
-            if node in self._uses or node in outputs:
+            if node in self._uses or node in outputs or node in self._whole:
                 self._visit(node, outputs.get(node, {}))
         self.groups = [group for group in self.groups if group.pieces]
 
@@ -106,20 +114,30 @@ class Grouping:
     def _visit(self, node: Node, outputs: dict[int, list[Piece]]) -> None:
         uses = self._uses.pop(node, {})
         main = min(outputs, key=lambda buffer: buffer not in self._in_place, default=None)
+        if node.kind in calls.KINDS and main in self._in_place:
+            main = None
         for buffer, cut in outputs.items():
             if buffer != main:
                 uses |= self._place(cut, 0)
+        is_base = node in self._whole and node.kind != "load"
+        phase = 1 + max([self._whole[node] if is_base else -1, *(group.phase for group, _ in uses)])
+        if node.kind in calls.KINDS:
+            self.spills[node] = Spill(self._temporary(node) if main is None else main, calls.KINDS[node.kind])
+            self.calls[node] = phase
+            for operand in node.operands:
+                self._need_whole(operand, phase)
+            return
         reads = {key: operands_at(node, key[1], key[0].box) for key in uses if node.kind != "fold"}
         if main is None:
             # An update without guards in this box only forwards its operand, as a view does.
             reason = self._reason(node, [key for key in uses if node.kind != "update" or reads[key][1]])
         else:
             reason = self._output_reason(node, uses, outputs[main], main)
-        if reason and uses:
+        if is_base or (reason and uses):
             buffer = self._temporary(node) if main is None else main
-            self.spills[node] = Spill(buffer, reason)
-            cut = pieces.cut(buffer, node, _used_box(node, uses)) if main is None else outputs[main]
-            uses = self._place(cut, 1 + max(group.phase for group, _ in uses))
+            self.spills[node] = Spill(buffer, reason or "a product, a scan or an index array reads it")
+            wanted = None if is_base else _used_box(node, uses)
+            uses = self._place(pieces.cut(buffer, node, wanted) if main is None else outputs[main], phase)
         elif main is not None:
             uses |= self._place(outputs[main], 0)
 
@@ -129,6 +147,12 @@ class Grouping:
             for operand, index in elements:
                 if index is position or exists(operand, index, group.box):
                     self._uses[operand][group, index] = None
+            if node.kind == "gather":
+                self._need_whole(node.operands[0], group.phase)
+
+    def _need_whole(self, operand: Node, phase: int) -> None:
+        base = self.bases[operand] = calls.base_of(operand, self._buffers)
+        self._whole[base] = max(phase, self._whole.get(base, 0))
 
     def _output_reason(self, node: Node, uses: Uses, cut: list[Piece], buffer: int) -> str | None:
         """Say why an output should be read back and not recomputed, if it should."""
@@ -143,7 +167,7 @@ class Grouping:
     def _reason(self, node: Node, uses: list[tuple[Group, Position]]) -> str | None:
         if node.kind == "fold":
             return "it is a reduction"
-        if node.kind not in ("apply", "update") or not uses:
+        if node.kind not in ("apply", "update", "gather") or not uses:
             return None
         if any(group.cost > _MAX_COST for group, _ in uses) and self._inline_cost(node, deep=True) > _CHEAP:
             return "the kernel would be too large to compile quickly"
@@ -167,7 +191,7 @@ class Grouping:
             for operand in current.operands:
                 if operand not in seen:
                     seen.add(operand)
-                    if operand.kind == "fold" or (not deep and operand in self._shifted):
+                    if operand.kind in ("fold", *calls.KINDS) or (not deep and operand in self._shifted):
                         cost += 1
                     else:
                         pending.append(operand)
@@ -179,7 +203,7 @@ def _wastes_little(box: Box, points: int) -> bool:
 
 
 def _cost(node: Node) -> int:
-    return ops.cost(node.value) if node.kind == "apply" else int(node.kind in ("load", "update"))
+    return ops.cost(node.value) if node.kind == "apply" else int(node.kind in ("load", "update", "gather"))
 
 
 def _is_broadcast(uses: list[tuple[Group, Position]]) -> bool:

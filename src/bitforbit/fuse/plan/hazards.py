@@ -40,8 +40,9 @@ def clobbered(drafts: list[Draft], graph: Graph) -> Iterator[tuple[Draft, Read, 
         for read in draft.reads:
             if not read.old or (read.buffer not in written and read.buffer not in shared):
                 continue
-            pairs = zip(read.position, graph.buffers[read.buffer].layout.shape, strict=True)
-            covered = [indices.clipped(index.values(draft.box), size) for index, size in pairs]
+            covered = list(map(range, graph.buffers[read.buffer].layout.shape))
+            for axis, index in enumerate(read.position or ()):
+                covered[axis] = indices.clipped(index.values(draft.box), len(covered[axis]))
             # A point may read the very element that it then writes.
             writes = written.get(read.buffer, ())
             others = (p for writer, p in writes if writer is not draft or p.position != read.position)

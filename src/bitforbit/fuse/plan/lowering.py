@@ -7,7 +7,7 @@ from bitforbit.fuse.ir import reductions
 from bitforbit.fuse.ir.graph import Node
 from bitforbit.fuse.plan import indices
 from bitforbit.fuse.plan.dependencies import Element, Position, exists, operands_at
-from bitforbit.fuse.plan.fusion import Group, Spill
+from bitforbit.fuse.plan.fusion import Group, Grouping
 from bitforbit.fuse.plan.indices import Box, Guard
 from bitforbit.fuse.plan.pieces import Piece
 from bitforbit.fuse.plan.terms import Term, Terms, in_order
@@ -17,7 +17,7 @@ class Read(NamedTuple):
     """A load before its address is known. An `old` one needs memory as it was at the start of the stage."""
 
     buffer: int
-    position: Position
+    position: Position | None  # None where it may be anywhere.
     old: bool
 
 
@@ -35,10 +35,27 @@ class Draft:
     box: Box
     writes: list[Write]
     reads: list[Read]
+    call: Node | None = None  # In place of a kernel. It has a read for each operand.
 
 
-def lower(group: Group, spills: dict[Node, Spill]) -> Draft:
-    terms, lowered = Terms(), dict[Element, Term]()
+def call(node: Node, grouping: Grouping) -> Draft:
+    true = Terms().true
+    piece = Piece(grouping.spills[node].buffer, node, tuple(map(range, node.shape)))
+    reads = [_whole(operand, grouping) for operand in node.operands]
+    return Draft(grouping.calls[node], (), [Write(piece, true, true)], reads, node)
+
+
+def _whole(operand: Node, grouping: Grouping) -> Read:
+    base = grouping.bases[operand]
+    return (
+        Read(base.value, None, True)
+        if base.kind == "load"
+        else Read(grouping.spills[base].buffer, None, False)
+    )
+
+
+def lower(group: Group, grouping: Grouping) -> Draft:
+    terms, lowered, spills = Terms(), dict[Element, Term](), grouping.spills
     spilled = (piece for piece in group.pieces if piece.node in spills)
     here = {piece.node for piece in spilled if spills[piece.node].buffer == piece.buffer}
 
@@ -47,7 +64,12 @@ def lower(group: Group, spills: dict[Node, Spill]) -> Draft:
         while pending:  # No recursion: a program may be deeper than Python's stack.
             element, reads = pending.pop()
             node, position = element
-            if reads is not None:
+            if reads is not None and node.kind == "gather":
+                source = _whole(node.operands[0], grouping), node.operands[0]
+                lowered[element] = terms.make(
+                    "gather", node.dtype, source, *map(lowered.__getitem__, reads[0])
+                )
+            elif reads is not None:
                 lowered[element] = _combine(terms, element, [lowered[read] for read in reads[0]], reads[1])
             elif element in lowered:
                 continue
@@ -72,7 +94,8 @@ def lower(group: Group, spills: dict[Node, Spill]) -> Draft:
         when = terms.where(terms.guard(indices.guards(edges, box)), when, terms.false)
         writes += [Write(piece, value, when)] if when is not terms.false else []
     used = in_order(term for write in writes for term in write[1:])
-    return Draft(group.phase, box, writes, [term.value for term in used if term.kind == "load"])
+    reads = [term.value for term in used if term.kind == "load"]
+    return Draft(group.phase, box, writes, reads + [term.value[0] for term in used if term.kind == "gather"])
 
 
 def _combine(terms: Terms, element: Element, operands: list[Term], guards: tuple[Guard, ...]) -> Term:

@@ -5,72 +5,123 @@ from dataclasses import dataclass
 
 from bitforbit.core.arrays import Layout
 from bitforbit.core.sizes import ceil_div
-from bitforbit.fuse.ir.graph import Buffer, Graph, Node
-from bitforbit.fuse.plan import hazards, indices, loop_order, lowering
+from bitforbit.fuse.ir.graph import Buffer, Graph, Node, in_order
+from bitforbit.fuse.ir.ops import INDEX
+from bitforbit.fuse.plan import calls, hazards, indices, loop_order, lowering, statements
 from bitforbit.fuse.plan.dependencies import Position
 from bitforbit.fuse.plan.fusion import Grouping
 from bitforbit.fuse.plan.indices import Box, Index
 from bitforbit.fuse.plan.lowering import Draft, Read
+from bitforbit.fuse.plan.parts import as_real
+from bitforbit.fuse.plan.sequential import Sequence
+from bitforbit.fuse.plan.statements import Product, Statement
 from bitforbit.fuse.plan.terms import Access, Kernel, Store, Term, Terms
+from bitforbit.fuse.plan.values import Value
 
 _ALIGNMENT = 256  # bytes
+_FEW_NODES = 300  # These compile quickly, whatever they are.
+# How often the average routine must run for a graph to count as a loop. Fusion pays more on large arrays.
+_TURNS, _TURNS_IF_LARGE, _LARGE = 8, 48, 1 << 17
+
+Step = Kernel | Statement | Product
+Moved = dict[tuple[Draft, Read], tuple[int, Box]]  # The copy that a read goes to, and the part that it holds.
 
 
 @dataclass(frozen=True)
 class Plan:
     buffers: tuple[Buffer, ...]  # The graph's, then more temporaries.
-    kernels: tuple[Kernel, ...]
+    steps: tuple[Step, ...]
     reasons: dict[int, str]  # Why a buffer is written and then read back.
     offsets: dict[int, int]  # Of each temporary in the workspace.
     workspace_bytes: int
 
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [step for step in self.steps if isinstance(step, Kernel)]
 
-def plan(graph: Graph) -> Plan:
+
+def plan(graph: Graph, general: bool = False) -> Plan:
+    """Plan a graph. With `general`, or for a long loop, its code depends on no length and no index."""
+    graph = as_real(graph)
+    nodes = [] if general else in_order(node for stage in graph.stages for node in stage.values())
+    general = general or _scatters_few(nodes)
+    if general or len(nodes) > _FEW_NODES:
+        sequence = Sequence(graph)
+        if general or _is_loop(sequence.steps):
+            return Plan(graph.buffers, tuple(sequence.steps), {}, {}, sequence.workspace_bytes)
+    return _fused(graph)
+
+
+def _scatters_few(nodes: list[Node]) -> bool:
+    """A fused plan scatters into a copy. Test whether copying would outweigh all the arithmetic."""
+    copied = sum(node.size for node in nodes if node.kind == "scatter")
+    return copied > max(_LARGE, sum(node.size for node in nodes if node.kind == "apply"))
+
+
+def _is_loop(steps: list[Statement | Product]) -> bool:
+    own = [step for step in steps if isinstance(step, Statement)]
+    large = sum(map(statements.points, own)) > _LARGE * len(own)
+    return len(steps) >= (_TURNS_IF_LARGE if large else _TURNS) * max(1, len({step.routine for step in own}))
+
+
+def _fused(graph: Graph) -> Plan:
     planner = _Planner(graph)
-    kernels: list[Kernel] = []
+    steps: list[Step] = []
     read: set[int] = set()
     for stage in reversed(graph.stages):
         live = {k for k in stage if k in read or graph.buffers[k].role != "temporary"}
         needed = {buffer: node for buffer, node in stage.items() if node.size and buffer in live}
-        kernels[:0] = planned = planner.stage(needed)
-        read |= {term.value.buffer for kernel in planned for term in kernel.loads}
-    offsets, size = _lay_out(kernels, planner.buffers)
+        steps[:0] = planned = planner.stage(needed)
+        read |= {buffer for step in planned for buffer in step.buffers}
+    offsets, size = _lay_out(steps, planner.buffers)
     for number in offsets:
         planner.reasons.setdefault(number, "it is needed after an argument that shares memory is written")
-    return Plan(tuple(planner.buffers), tuple(kernels), planner.reasons, offsets, size)
+    return Plan(tuple(planner.buffers), tuple(steps), planner.reasons, offsets, size)
 
 
 class _Planner:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.buffers, self.reasons = graph, list(graph.buffers), dict[int, str]()
-        self._in_place = {number for number, buffer in enumerate(graph.buffers) if buffer.role == "argument"}
         # Temporaries lie in memory as the largest argument of their rank does.
-        layouts = sorted(
-            (graph.buffers[number].layout for number in self._in_place), key=lambda layout: layout.nbytes
-        )
+        arguments = (buffer.layout for buffer in graph.buffers if buffer.role == "argument")
+        layouts = sorted(arguments, key=lambda layout: layout.nbytes)
         self._orders = {len(layout.shape): layout.order for layout in layouts if 0 not in layout.strides}
 
-    def stage(self, outputs: dict[int, Node]) -> list[Kernel]:
-        grouping = Grouping(outputs, self._in_place, self._temporary)
+    def stage(self, outputs: dict[int, Node]) -> list[Step]:
+        grouping = Grouping(outputs, self.buffers, self._temporary)
         self.reasons |= {spill.buffer: spill.reason for spill in grouping.spills.values()}
-        drafts = hazards.ordered([lowering.lower(group, grouping.spills) for group in grouping.groups])
+        drafts = [lowering.lower(group, grouping) for group in grouping.groups]
+        drafts = hazards.ordered(drafts + [lowering.call(node, grouping) for node in grouping.calls])
         clobbered: dict[int, list[tuple[Draft, Read, Box]]] = defaultdict(list)
         for hazard in hazards.clobbered(drafts, self.graph):
             clobbered[hazard[1].buffer].append(hazard)
 
         copies: dict[tuple[int, ...], list[tuple[int, int, Box]]] = defaultdict(list)
-        moved: dict[tuple[Draft, Read], tuple[int, Box]] = {}
+        moved: Moved = {}
         for buffer, reads in clobbered.items():
             for part in hazards.parts_to_copy([covered for *_, covered in reads]):
                 copy = self._snapshot(buffer, part)
                 copies[tuple(len(side) for side in part if len(side) > 1)].append((copy, buffer, part))
                 moved |= {(draft, read): (copy, part) for draft, read, box in reads if _contains(part, box)}
-        kernels = [self._copy_kernel(shape, parts) for shape, parts in copies.items()]
-        kernels += [self._addressed(draft, moved) for draft in drafts]
-        return [loop_order.reordered(kernel) for kernel in kernels if kernel.stores]
+        steps: list[Step] = [loop_order.reordered(self._copy_kernel(*copy)) for copy in copies.items()]
+        for draft in drafts:
+            if draft.call:
+                reads = zip(draft.call.operands, draft.reads, strict=True)
+                operands = [self._in_memory(operand, draft, read, moved, grouping) for operand, read in reads]
+                buffer = draft.writes[0].piece.buffer
+                steps += calls.steps(
+                    draft.call, calls.placed(draft.call, draft.call, buffer, self.buffers), operands
+                )
+            elif (kernel := self._addressed(draft, moved, grouping)).stores:
+                steps.append(loop_order.reordered(kernel))
+        return steps
+
+    def _in_memory(self, operand: Node, draft: Draft, read: Read, moved: Moved, grouping: Grouping) -> Value:
+        buffer = moved[draft, read][0] if (draft, read) in moved else read.buffer
+        return calls.placed(operand, grouping.bases[operand], buffer, self.buffers)
 
     def _temporary(self, node: Node) -> int:
-        order = None if node.kind == "fold" else self._orders.get(len(node.shape))
+        order = None if node.kind in ("fold", "product") else self._orders.get(len(node.shape))
         name = f"the value from {node.origin}" if node.origin else "a value"
         self.buffers.append(Buffer(name, "temporary", Layout.dense(node.dtype, node.shape, order)))
         return len(self.buffers) - 1
@@ -95,10 +146,14 @@ class _Planner:
             stores.append(Store(self._access(copy, position), value, terms.true))
         return Kernel(tuple(map(range, shape)), tuple(stores))
 
-    def _addressed(self, draft: Draft, moved: dict[tuple[Draft, Read], tuple[int, Box]]) -> Kernel:
+    def _addressed(self, draft: Draft, moved: Moved, grouping: Grouping) -> Kernel:
         terms = Terms()
 
-        def leaf(term: Term) -> Term:
+        def leaf(term: Term, *operands: Term) -> Term:
+            if term.kind == "gather":
+                read, source = term.value
+                place = self._in_memory(source, draft, read, moved, grouping)
+                return _gather(terms, place, source.shape, operands)
             if term.kind != "load":
                 return terms.make(term.kind, term.dtype, term.value)
             buffer, position, _ = term.value
@@ -117,16 +172,26 @@ class _Planner:
         return Kernel(draft.box, Kernel(draft.box, stores).with_leaves(leaf, terms)).over(draft.box)
 
 
+def _gather(terms: Terms, source: Value, shape: tuple[int, ...], position: tuple[Term, ...]) -> Term:
+    offset = terms.constant(source.offset, INDEX)
+    for index, size, stride in zip(position, shape, source.strides, strict=True):
+        part = terms.apply(
+            "offset", INDEX, [index, terms.constant(size - 1, INDEX), terms.constant(stride, INDEX)]
+        )
+        offset = terms.apply("add", INDEX, [offset, part])
+    return terms.make("gather", source.dtype, Access(source.block.source, Index(0)), offset)
+
+
 def _contains(outer: Box, inner: Box) -> bool:
     return indices.hull([outer, inner]) == outer
 
 
-def _lay_out(kernels: list[Kernel], buffers: list[Buffer]) -> tuple[dict[int, int], int]:
+def _lay_out(steps: list[Step], buffers: list[Buffer]) -> tuple[dict[int, int], int]:
     """Allocate the temporaries in one workspace, first fit, freeing each after its last use."""
-    last = {buffer: number for number, kernel in enumerate(kernels) for buffer in kernel.buffers}
+    last = {buffer: number for number, step in enumerate(steps) for buffer in step.buffers}
     offsets, live, size = dict[int, int](), dict[int, range](), 0
-    for number, kernel in enumerate(kernels):
-        for buffer in kernel.buffers:
+    for number, step in enumerate(steps):
+        for buffer in step.buffers:
             if buffers[buffer].role == "temporary" and buffer not in offsets:
                 start, length = 0, ceil_div(buffers[buffer].layout.nbytes, _ALIGNMENT) * _ALIGNMENT
                 for other in sorted(live.values(), key=lambda span: span.start):

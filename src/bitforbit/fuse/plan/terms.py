@@ -24,7 +24,10 @@ class Access(NamedTuple):
 
 @dataclass(eq=False, repr=False, slots=True)
 class Term:
-    """`value` is an Access (load), guards (guard), an Index (index), a position (scalar), or as in a Node."""
+    """`value` is an Access (load), guards (guard), an Index (index), a position (scalar), or as in a Node.
+
+    A gather is a load whose operand is added to its offset, and which has no guards.
+    """
 
     kind: str
     dtype: np.dtype
@@ -119,8 +122,12 @@ class Kernel:
         return [term for term in self.terms if term.kind == "load"]
 
     @cached_property
+    def reads(self) -> list[Term]:
+        return [term for term in self.terms if term.kind in ("load", "gather")]
+
+    @cached_property
     def buffers(self) -> list[int]:
-        accesses = [*(store.access for store in self.stores), *(term.value for term in self.loads)]
+        accesses = [*(store.access for store in self.stores), *(term.value for term in self.reads)]
         return list(dict.fromkeys(access.buffer for access in accesses))
 
     @cached_property
@@ -130,7 +137,7 @@ class Kernel:
     @cached_property
     def cost(self) -> int:
         """The cost of one point, in additions."""
-        costs = {"load": 2, "guard": 2, "index": 1}
+        costs = {"load": 2, "gather": 8, "guard": 2, "index": 1}
         per_term = (ops.cost(t.value) if t.kind == "apply" else costs.get(t.kind, 0) for t in self.terms)
         return sum(per_term) + 2 * len(self.stores) + sum(len(term.value.guards) for term in self.loads)
 
@@ -146,15 +153,16 @@ class Kernel:
         yield from (term.value for term in self.terms if term.kind == "index")
         yield from (guard.position for guard in self.guards())
 
-    def with_leaves(self, leaf: Callable[[Term], Term], terms: Terms) -> tuple[Store, ...]:
-        """Return its stores, with each load, guard and index replaced by `leaf(term)`."""
+    def with_leaves(self, leaf: Callable[..., Term], terms: Terms) -> tuple[Store, ...]:
+        """Return its stores, with each load, gather, guard and index replaced by `leaf(term, *operands)`."""
         new: dict[Term, Term] = {}
         for term in self.terms:
             if term.kind == "apply":
                 new[term] = terms.apply(term.value, term.dtype, [new[operand] for operand in term.operands])
             else:
                 same = term.kind in ("constant", "scalar")
-                new[term] = terms.make(term.kind, term.dtype, term.value) if same else leaf(term)
+                operands = map(new.__getitem__, term.operands)
+                new[term] = terms.make(term.kind, term.dtype, term.value) if same else leaf(term, *operands)
         stores = (store._replace(value=new[store.value], when=new[store.when]) for store in self.stores)
         return tuple(store for store in stores if store.when is not terms.false)
 
@@ -173,7 +181,9 @@ class Kernel:
         def simplified(guards: tuple[Guard, ...]) -> tuple[Guard, ...] | None:
             return indices.guards(((moved(index), low, high) for index, low, high in guards), box)
 
-        def leaf(term: Term) -> Term:
+        def leaf(term: Term, *operands: Term) -> Term:
+            if term.kind == "gather":
+                return pool.make("gather", term.dtype, term.value, *operands)
             if term.kind == "guard":
                 return pool.guard(simplified(term.value))
             if term.kind == "index":

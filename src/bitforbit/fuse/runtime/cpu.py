@@ -1,83 +1,60 @@
-"""A plan on the CPU. One compiled call runs all its kernels, and threads meet between them inside it."""
+"""A plan on the CPU, as a table for `cpu_loop`. One compiled call runs all its steps."""
 
+import array
 import functools
-import itertools
 import struct
 import weakref
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from numba import carray
 
-from bitforbit.core import llvm, machine, pool
+from bitforbit.core import llvm, pool
 from bitforbit.core.arrays import NUMPY
-from bitforbit.core.jit import kernel
+from bitforbit.core.matmul import cpu as matmul
 from bitforbit.core.sizes import ceil_div
 from bitforbit.fuse.codegen import llvm as cpu_source
+from bitforbit.fuse.codegen import llvm_loops, llvm_routine
 from bitforbit.fuse.ir.graph import Graph
-from bitforbit.fuse.plan import indices
+from bitforbit.fuse.plan import indices, statements
 from bitforbit.fuse.plan.planner import Plan
+from bitforbit.fuse.plan.statements import Product, Routine, Statement
 from bitforbit.fuse.plan.terms import Kernel
-from bitforbit.fuse.runtime import ndarray_struct
-from bitforbit.fuse.runtime.ndarray_struct import pointer
+from bitforbit.fuse.plan.values import FIRST_SCALAR, NOTHING, WORKSPACE
+from bitforbit.fuse.runtime import cpu_loop, sources_seen, words
 
 # Work counts additions, with a byte moved as two. A thread takes 100 us to start, and does this much in it.
 _THREAD_WORK = 6_000_000
 _TASK_WORK = 1_000_000
 _TASKS_PER_THREAD = 16
-_PAD = 16  # Words between counters: each has its own cache line.
-_SIZES = 4
+_LINE = 64  # bytes
 
 _loaded: weakref.WeakValueDictionary[str, llvm.Function] = weakref.WeakValueDictionary()
-
-
-@kernel
-def _run(plan_at: int, counters_at: int, packed: bytes) -> bool:
-    """Run a plan's kernels. The plan comes as one address, because arrays cost more to pass.
-
-    It holds four sizes, a table of kernels, their argument slots, and the layouts for `ndarray_struct.admit`.
-    A row of the table is an address, units, units a task, and the first slot. A slot is the index of a word
-    and what to add to it. Without counters, this thread does everything.
-    """
-    sizes = carray(pointer(plan_at), _SIZES)
-    table = carray(pointer(plan_at + sizes.nbytes), (sizes[0], 4))
-    slots = carray(pointer(plan_at + sizes.nbytes + table.nbytes), (sizes[1], 2))
-    expected = carray(pointer(plan_at + sizes.nbytes + table.nbytes + slots.nbytes), (sizes[2], sizes[3]))
-    counters, passed = carray(pointer(counters_at), 2 * _PAD * len(table)), np.frombuffer(packed, np.int64)
-    words = np.empty(len(passed) + len(slots), np.int64)
-    for row in range(len(passed)):
-        words[row] = passed[row]
-    if not ndarray_struct.admit(expected, words):
-        return False
-    arguments = words[len(passed) :]
-    for row in range(len(slots)):
-        arguments[row] = words[slots[row, 0]] + slots[row, 1]
-    saved_mode = machine.exchange_float_mode(machine.DEFAULT_FLOAT_MODE)
-    for number in range(len(table)):
-        address, units = table[number, 0], table[number, 1]
-        per_task, first = table[number, 2], table[number, 3]
-        if not counters_at:
-            machine.call_at(address, arguments[first:], 0, units)
-            continue
-        taken, done = 2 * number * _PAD, (2 * number + 1) * _PAD
-        start = machine.fetch_add(counters, taken, per_task)
-        while start < units:
-            stop = min(start + per_task, units)
-            machine.call_at(address, arguments[first:], start, stop)
-            machine.fetch_add(counters, done, stop - start)
-            start = machine.fetch_add(counters, taken, per_task)
-        pool.wait_for(counters, done, units)
-    machine.exchange_float_mode(saved_mode)
-    return True
+_product = functools.lru_cache(4096)(matmul.Product)
 
 
 def clear() -> None:
     """Forget the loaded kernels, so that later programs load them again."""
     _loaded.clear()
+    _routine.cache_clear()
+    _product.cache_clear()
 
 
 def sources(plan: Plan) -> list[str]:
     return [cpu_source.source(loops, llvm.vector_bytes()).text for loops in plan.kernels]
+
+
+def _function(text: str) -> llvm.Function:
+    if (function := _loaded.get(text)) is None:
+        function = _loaded[text] = llvm.Function(text, llvm_loops.NAME, in_order=True)
+        sources_seen.add(hash(text))
+    return function
+
+
+@functools.lru_cache(1024)
+def _routine(routine: Routine) -> tuple[llvm.Function, int]:
+    """Return a routine's code, and the work of one point."""
+    moved = sum(each.dtype.itemsize for each in routine.instructions if each.kind in ("load", "gather"))
+    return _function(llvm_routine.source(routine, llvm.vector_bytes())), routine.cost + 2 * moved
 
 
 class Program:
@@ -90,38 +67,66 @@ class Program:
     def __init__(
         self, graph: Graph, plan: Plan, given: Sequence[int], threads: int | None, expected: np.ndarray | None
     ) -> None:
-        word = {buffer: number for number, buffer in enumerate(given)}
-        works = [_work(loops) for loops in plan.kernels]
-        self._threads = max(1, min(pool.thread_count(threads), sum(works) // _THREAD_WORK))
-        self._functions: list[llvm.Function] = []
-        table, slots = [], list[tuple[int, int]]()
-        for loops, work in zip(plan.kernels, works, strict=True):
-            source = cpu_source.source(loops, llvm.vector_bytes())
-            if (function := _loaded.get(source.text)) is None:
-                function = _loaded[source.text] = llvm.Function(source.text, cpu_source.NAME, in_order=True)
-            self._functions.append(function)
-            tasks = max(1, min(work // _TASK_WORK, _TASKS_PER_THREAD * self._threads))
-            table.append((function.address, source.units, ceil_div(source.units, tasks), len(slots)))
-            slots += [(word[k], 0) if k in word else (len(given), plan.offsets[k]) for k in source.buffers]
-            slots += [(len(given) + 1 + position, 0) for position in source.scalars]
+        self.workspace_bytes, self._threads = plan.workspace_bytes, pool.thread_count(threads)
+        self._slots = words.slots(plan, given, len(graph.scalars))
+        self._functions: set[llvm.Function] = set()
+        self._table, self._steps, self._most_words, self._shared_work = array.array("q"), 0, 0, 0
+        for step in plan.steps:
+            if isinstance(step, Statement):
+                self._add_statement(step)
+            elif isinstance(step, Product):
+                self._add_product(step, ceil_div(plan.workspace_bytes, _LINE) * _LINE)
+            else:
+                self._add_kernel(step)
+        self._threads = max(1, min(self._threads, self._shared_work // _THREAD_WORK))
         rows = expected if expected is not None and self._threads == 1 else np.empty((0, 0), np.int64)
-        sizes = len(table), len(slots), *rows.shape
-        self._plan = np.array([*itertools.chain(sizes, *table, *slots), *rows.flat], np.int64)
-        codes = "".join({"i": "q", "u": "Q", "f": "d"}[dtype.kind] for dtype in graph.scalars)
-        self.checks, self.pack = len(rows) > 0, struct.Struct(f"={len(given) + 1}Q{codes}").pack
+        self._table[:0] = array.array("q", [self._steps, self._most_words, *rows.shape, *rows.flat])
+        self._run = functools.partial(cpu_loop.run, self._table.buffer_info()[0])
+        self.checks = len(rows) > 0
+        self.pack = struct.Struct(f"={len(given) + 1}Q{words.codes(graph.scalars)}").pack
+
+    def _add_kernel(self, loops: Kernel) -> None:
+        source = cpu_source.source(loops, llvm.vector_bytes())
+        self._functions.add(function := _function(source.text))
+        origins = [*source.buffers, *(FIRST_SCALAR - position for position in source.scalars)]
+        self._add(function.address, source.units, _work(loops), origins, [0] * len(origins))
+
+    def _add_statement(self, step: Statement) -> None:
+        function, work = _routine(step.routine)
+        self._functions.add(function)
+        shared = 0 if step.routine.mode == "scatter" else work * statements.points(step)
+        self._add(function.address, llvm_routine.units(step), shared, step.sources, step.numbers)
+
+    def _add_product(self, step: Product, scratch: int) -> None:
+        product = _product(*step.layouts, self._threads)
+        if product.workspace_bytes:
+            self.workspace_bytes = max(self.workspace_bytes, scratch + product.workspace_bytes)
+        for address, units, work, constants in product.stages:
+            origins = [*step.sources, WORKSPACE, *[NOTHING] * len(constants)]
+            self._add(address, units, work, origins, [*step.numbers, scratch, *constants])
+
+    def _add(self, address: int, units: int, work: int, origins: list[int], numbers: list[int]) -> None:
+        """Add a step to the table. Threads share it by the `work` that it is."""
+        tasks = max(1, min(work // _TASK_WORK, _TASKS_PER_THREAD * self._threads, units))
+        self._steps, self._most_words = self._steps + 1, max(self._most_words, len(numbers))
+        self._shared_work += work if tasks > 1 else 0
+        row, slots = [address, units, ceil_div(units, tasks), len(numbers)], self._slots
+        for origin, number in zip(origins, numbers, strict=True):
+            position, offset = slots[origin]
+            row += position, offset + number
+        self._table.fromlist(row)
 
     @property
     def run(self) -> Callable[[bytes], bool]:
         """The function to call. It is valid only while this program lives."""
-        return functools.partial(_run, NUMPY.address(self._plan), 0) if self._threads == 1 else self._share
+        return functools.partial(self._run, 0) if self._threads == 1 else self._share
 
     def _share(self, packed: bytes) -> bool:
-        counters = np.zeros(2 * _PAD * len(self._functions), np.int64)
-        arguments = NUMPY.address(self._plan), NUMPY.address(counters), packed
-        pool.for_each(lambda _: _run(*arguments), self._threads, self._threads)
+        counters = np.zeros(cpu_loop.COUNTERS, np.int64)
+        pool.for_each(lambda _: self._run(NUMPY.address(counters), packed), self._threads, self._threads)
         return True
 
 
 def _work(loops: Kernel) -> int:
-    moved = sum(term.dtype.itemsize for term in [*loops.loads, *(store.value for store in loops.stores)])
+    moved = sum(term.dtype.itemsize for term in [*loops.reads, *(store.value for store in loops.stores)])
     return indices.volume(loops.box) * (loops.cost + 2 * moved)

@@ -14,6 +14,7 @@ from bitforbit.core.sizes import ceil_div
 from bitforbit.fuse import reference
 from bitforbit.fuse.codegen.cuda_thread import WIDEST_ACCESS
 from bitforbit.fuse.plan import planner
+from bitforbit.fuse.runtime import sources_seen
 from bitforbit.fuse.tracer.guard_code import GuardCode, listed
 from bitforbit.fuse.tracer.trace import Trace
 
@@ -102,11 +103,19 @@ class _Addresses:
         return True
 
 
-def runner(trace: Trace, threads: int | None, workspaces: list[Workspace]) -> Runner:
-    """Generate the function that runs a trace. Python loops over its arrays would outlast small kernels."""
+def kernels_loaded() -> int:
+    """Count the kernels that this process has compiled, or read from the cache."""
+    return len(sources_seen)
+
+
+def runner(trace: Trace, threads: int | None, workspaces: list[Workspace], general: bool = False) -> Runner:
+    """Generate the function that runs a trace. Python loops over its arrays would outlast small kernels.
+
+    With `general`, its kernels also serve traces that differ in lengths, indices and constants.
+    """
     graph, code = trace.graph, GuardCode()
     bind, (library, device) = code.bind, choose_device(trace)
-    plan, addresses, address = planner.plan(graph), _Addresses(trace, device), bind(library.address)
+    plan, addresses, address = planner.plan(graph, general), _Addresses(trace, device), bind(library.address)
     tables = {k: buffer.table for k, buffer in enumerate(graph.buffers) if buffer.table is not None}
     uploaded = [library.upload(value, device) for value in tables.values()]
     bind(uploaded)  # Keeps them alive: the code has only their addresses.
@@ -120,7 +129,7 @@ def runner(trace: Trace, threads: int | None, workspaces: list[Workspace]) -> Ru
         expected = ndarray_struct.expected(layouts, written) if plain and ndarray_struct.READABLE else None
         program: Any = cpu.Program(graph, plan, buffers, threads, expected)
     else:
-        program = _cuda(device).program(graph, plan, buffers, aligned(trace, plan), device)
+        program = _cuda(device).Program(graph, plan, buffers, aligned(trace, plan), device)
 
     arrays, words = ([f"{letter}{i}" for i in range(len(trace.inputs))] for letter in "aw")
     before, after, outputs = list[str](), list[str](), [f"m{i}" for i in range(len(trace.results))]
@@ -146,16 +155,16 @@ def runner(trace: Trace, threads: int | None, workspaces: list[Workspace]) -> Ru
         *(str(library.address(table)) for table in uploaded),
     ]
 
-    if not plan.workspace_bytes:
+    if not program.workspace_bytes:
         words.append("0")
     elif device == "cpu":
         before.append(
-            f"workspace = {bind(_take_workspace)}({bind(workspaces)}, {plan.workspace_bytes + _LINE})"
+            f"workspace = {bind(_take_workspace)}({bind(workspaces)}, {program.workspace_bytes + _LINE})"
         )
         words.append("workspace[1]")
         after.append(f"{bind(workspaces.append)}(workspace)")
     else:  # The library's pool knows the stream, and what a captured graph must keep.
-        make = library.maker(Layout.dense(np.uint8, [plan.workspace_bytes]), device)
+        make = library.maker(Layout.dense(np.uint8, [program.workspace_bytes]), device)
         before.append(f"workspace = {bind(make)}()")
         words.append(f"{address}(workspace)")
 
@@ -166,7 +175,7 @@ def runner(trace: Trace, threads: int | None, workspaces: list[Workspace]) -> Ru
         results += " if ran else MISS"
     else:
         before.append(
-            f"{bind(program)}({', '.join(words)}, scalars, {bind(library.stream_finder(device))}())"
+            f"{bind(program.run)}({', '.join(words)}, scalars, {bind(library.stream_finder(device))}())"
         )
     return code.defined("arrays, scalars", [*before, *after, f"return {results}"])
 
