@@ -6,4 +6,15 @@ from bitforbit.fuse.explain import Cut, Explanation, KernelSummary, Materialised
 from bitforbit.fuse.function import Fused, jit
 from bitforbit.fuse.torchscript import ScriptGraph, load_ir
 
-__all__ = ["Cut", "Explanation", "Fused", "KernelSummary", "Layout", "Materialised", "ScriptGraph", "jit", "load_ir", "outside"]
+__all__ = [
+    "Cut",
+    "Explanation",
+    "Fused",
+    "KernelSummary",
+    "Layout",
+    "Materialised",
+    "ScriptGraph",
+    "jit",
+    "load_ir",
+    "outside",
+]

@@ -18,7 +18,9 @@ class _Outside:
         self.__module__, self._function, self._on_host = __name__, function, on_host
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        moved: list[tuple[Any, np.ndarray, np.ndarray]] = []  # An array, its copy on the host, and that as it was.
+        moved: list[
+            tuple[Any, np.ndarray, np.ndarray]
+        ] = []  # An array, its copy on the host, and that as it was.
 
         def downloaded(value: Any) -> Any:
             library = arrays.library_of(value)
@@ -86,5 +88,7 @@ def outside(function: Callable[..., Any], /, *, on_host: bool = True) -> Callabl
         [1.0, 3.0]
     """
     if not callable(function):
-        raise Error(f"{function!r:.80} is not a function. Give outside the function itself, without calling it.")
+        raise Error(
+            f"{function!r:.80} is not a function. Give outside the function itself, without calling it."
+        )
     return _Outside(function, on_host)

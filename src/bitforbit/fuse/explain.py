@@ -138,7 +138,9 @@ class Explanation:
         return "\n\n".join([self.summary, *sources])
 
 
-def explain_run(name: str, segments: list[tuple[Trace, str, str]], device: str | None, why: str) -> Explanation:
+def explain_run(
+    name: str, segments: list[tuple[Trace, str, str]], device: str | None, why: str
+) -> Explanation:
     """Explain a real run, given each segment with the line and the reason of its end. Repeats are shown once."""
     times = Counter((id(trace), line, reason) for trace, line, reason in segments)
     traces = {id(trace): trace for trace, *_ in segments}

@@ -101,7 +101,9 @@ class Fused:
 
     def _run(self, run: RealRun, args: tuple, kwargs: dict) -> Any:
         if not self._guard_all:
-            raise Error(f"What {self._name} reads changed while it was traced. Pass such values as arguments.")
+            raise Error(
+                f"What {self._name} reads changed while it was traced. Pass such values as arguments."
+            )
         if len(args) not in self._labels:
             self._labels[len(args)] = tracing.labels(self._function, len(args))
         return run.run(self._function, args, kwargs, self._labels[len(args)])
@@ -158,7 +160,9 @@ class Fused:
         if not isinstance(proof := self._proof(args, kwargs, True), str):
             return explain(self._name, proof.trace, device)
         if any(type(arg) is Layout for arg in (*args, *kwargs.values())):
-            raise Error(f"{self._name} must be run to be explained, because {proof}. Pass arrays, not layouts.")
+            raise Error(
+                f"{self._name} must be run to be explained, because {proof}. Pass arrays, not layouts."
+            )
         self._run(probe := Probe(Compiler(self._name, self._threads)), args, kwargs)
         return explain_run(self._name, probe.segments, device, proof)
 

@@ -32,7 +32,9 @@ def _answers(*functions: Any, count: int | None = None) -> Callable[[Answer], An
 
     def register(answer: Answer) -> Answer:
         def counted(run: Any, function: Any, args: tuple, kwargs: dict) -> Any:
-            return answer(run, function, args, kwargs) if len(args) == count and not kwargs else NotImplemented
+            return (
+                answer(run, function, args, kwargs) if len(args) == count and not kwargs else NotImplemented
+            )
 
         TABLE.update(dict.fromkeys(map(id, functions), answer if count is None else counted))
         return answer
@@ -40,7 +42,9 @@ def _answers(*functions: Any, count: int | None = None) -> Callable[[Answer], An
     return register
 
 
-@_answers(int, float, complex, round, range, str, repr, format, sorted, np.dtype, np.finfo, np.iinfo, operator.index)
+@_answers(
+    int, float, complex, round, range, str, repr, format, sorted, np.dtype, np.finfo, np.iinfo, operator.index
+)
 def of_atoms(run: Any, function: Any, args: tuple, kwargs: dict) -> Any:
     """A function without effects, of numbers and the like. A lazy scalar's value is computed for it."""
     args = tuple(map(run.value, args))
@@ -90,7 +94,9 @@ def _setattr(run: Any, function: Any, args: tuple, kwargs: dict) -> Any:
     owner, name, value = args
     if type(name) is not str or isinstance(owner, type | Lazy):
         return NotImplemented
-    return run.set_attribute(name, value, owner) if function is setattr else run.set_plainly(owner, name, value)
+    return (
+        run.set_attribute(name, value, owner) if function is setattr else run.set_plainly(owner, name, value)
+    )
 
 
 @_answers(getattr, hasattr)
@@ -194,7 +200,11 @@ def _zip(run: Any, function: Any, args: tuple, kwargs: dict) -> Any:
 def _reversed(run: Any, function: Any, args: tuple, kwargs: dict) -> Any:
     if type(args[0]) in (list, range):
         return reversed(*args)
-    return reversed(list(run.iterable(None, *args))) if type(args[0]) in (tuple, Lazy, np.ndarray) else NotImplemented
+    return (
+        reversed(list(run.iterable(None, *args)))
+        if type(args[0]) in (tuple, Lazy, np.ndarray)
+        else NotImplemented
+    )
 
 
 @_answers(map)

@@ -27,9 +27,32 @@ _NOT_ARITHMETIC = re.compile(
 )
 # Their integers are values, which may change without another template. Elsewhere integers are axes or sizes.
 _OF_VALUES = {np.where, np.clip, np.copyto, np.array, np.asarray, np.full, np.full_like, "clip", "fill"}
-_OF_NUMBERS = {np.clip, np.round, np.around, np.isclose, np.nan_to_num, np.sum, np.min, np.max, np.any, np.all}
+_OF_NUMBERS = {
+    np.clip,
+    np.round,
+    np.around,
+    np.isclose,
+    np.nan_to_num,
+    np.sum,
+    np.min,
+    np.max,
+    np.any,
+    np.all,
+}
 # Methods that move values out of an array, or are about its memory.
-_EXPORTS = {"tolist", "tobytes", "tofile", "dump", "dumps", "setflags", "resize", "view", "get", "numpy", "cpu"}
+_EXPORTS = {
+    "tolist",
+    "tobytes",
+    "tofile",
+    "dump",
+    "dumps",
+    "setflags",
+    "resize",
+    "view",
+    "get",
+    "numpy",
+    "cpu",
+}
 # Libraries whose arithmetic has bits of its own.
 _NUMERICAL = re.compile(r"(numpy(?!\.(random|testing))|scipy|torch|cupyx?|jax|jaxlib|numba|sklearn)\b")
 _CONTAINER_METHODS = {
@@ -61,7 +84,9 @@ class Calling(Run):
             args = (second, *args)
         if not keywords:
             return self.invoke(function, args, {})
-        return self.invoke(function, args[: -len(keywords)], dict(zip(keywords, args[-len(keywords) :], strict=True)))
+        return self.invoke(
+            function, args[: -len(keywords)], dict(zip(keywords, args[-len(keywords) :], strict=True))
+        )
 
     def call_unpacked(self, _: Any, first: Any, second: Any, args: Any, kwargs: Any = NO_SELF) -> Any:
         named = {} if kwargs is NO_SELF else dict(self.mapping(None, kwargs))
@@ -73,7 +98,11 @@ class Calling(Run):
             return self._array_method(function.array, function.name, args, kwargs)
         if kind is np.ufunc:
             return self._ufunc(function, "__call__", args, kwargs)
-        if kind is types.FunctionType and function.__name__ == "array_namespace" and self._holds_data(args, True):
+        if (
+            kind is types.FunctionType
+            and function.__name__ == "array_namespace"
+            and self._holds_data(args, True)
+        ):
             if function.__module__.startswith(("array_api_compat", "scipy")):
                 return np
         if is_users(function):
@@ -115,11 +144,17 @@ class Calling(Run):
             return self._array_method(owner, name, args, kwargs)
         if name in _CONTAINER_METHODS.get(type(owner), ()) and (type(owner) is not dict or is_atom(args[:1])):
             return self._container_method(owner, name, args, kwargs)
-        if module in _NUMPY and type(function) in _FUNCTIONS and (owner is None or type(owner) is types.ModuleType):
+        if (
+            module in _NUMPY
+            and type(function) in _FUNCTIONS
+            and (owner is None or type(owner) is types.ModuleType)
+        ):
             if _NOT_ARITHMETIC.match(name):
                 return self.foreign(function, args, kwargs)
             return self._numpy(function, args, kwargs)
-        if module in ("math", "cmath") or (owner is not None and type(owner) not in (list, set) and is_atom(owner)):
+        if module in ("math", "cmath") or (
+            owner is not None and type(owner) not in (list, set) and is_atom(owner)
+        ):
             if (result := builtin_calls.of_atoms(self, function, args, kwargs)) is not NotImplemented:
                 return result
         if _NUMERICAL.match(module) and not isinstance(function, type) and self._holds_data((args, kwargs)):
@@ -153,7 +188,7 @@ class Calling(Run):
         if "out" in kwargs and type(kwargs["out"]) is not tuple:
             kwargs = {**kwargs, "out": (kwargs["out"],)}
         if method in ("reduce", "accumulate") and len(args) > 1:
-            args, kwargs = args[:1], {**dict(zip(("axis", "dtype", "out"), args[1:], strict=True)), **kwargs}
+            args, kwargs = args[:1], {**dict(zip(("axis", "dtype", "out"), args[1:], strict=False)), **kwargs}
         if "out" in kwargs and type(kwargs["out"]) is tuple and all(out is None for out in kwargs["out"]):
             kwargs = {key: value for key, value in kwargs.items() if key != "out"}
         for arg in args:
@@ -168,7 +203,11 @@ class Calling(Run):
         if lazy is None or name in _EXPORTS:
             return self.foreign(method, (array, *args), kwargs)
         if name == "item":
-            return self.value(array).item() if lazy.is_scalar and not args else self.foreign(method, (array, *args), kwargs)
+            return (
+                self.value(array).item()
+                if lazy.is_scalar and not args
+                else self.foreign(method, (array, *args), kwargs)
+            )
         if library_of(lazy) is TORCH:
             return tensor_methods.call(self, array, name, args, kwargs)
         if name in ("__getitem__", "__setitem__") and len(args) == 1 + (name == "__setitem__"):
@@ -195,7 +234,9 @@ class Calling(Run):
                 return result
         elif self._is_record(kind):
             return kind(*args, **kwargs)
-        elif lookup(type(kind), "__call__") is type.__call__ and self.member(kind, "__new__") is object.__new__:
+        elif (
+            lookup(type(kind), "__call__") is type.__call__ and self.member(kind, "__new__") is object.__new__
+        ):
             if is_users(initialise := self.member(kind, "__init__")) and not hasattr(kind, "__del__"):
                 self.invoke(initialise, (instance := self.created(object.__new__(kind)), *args), kwargs)
                 return instance
@@ -203,7 +244,11 @@ class Calling(Run):
 
     def _is_record(self, kind: type) -> bool:
         """Whether it is a named tuple that is made without the user's code."""
-        if not issubclass(kind, tuple) or type(kind) is not type or self.member(kind, "__init__") is not object.__init__:
+        if (
+            not issubclass(kind, tuple)
+            or type(kind) is not type
+            or self.member(kind, "__init__") is not object.__init__
+        ):
             return False
         make = getattr(self.member(kind, "__new__"), "__func__", None)
         return getattr(make, "__globals__", {}).get("__name__", "").startswith("namedtuple_")

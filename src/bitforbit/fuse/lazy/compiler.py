@@ -65,7 +65,9 @@ class Compiler:
         if outline is None:
             return self._compiled(trace, Outline(), False)
         is_new = outline.family not in self._variants
-        is_common = len(self._variants) >= _FAMILIES if is_new else self._variants[outline.family] >= _VARIANTS
+        is_common = (
+            len(self._variants) >= _FAMILIES if is_new else self._variants[outline.family] >= _VARIANTS
+        )
         if outline.work >= _WORTH_COMPILING or not is_common:
             self._variants[outline.family] += 1
             return self._compiled(trace, outline, False)

@@ -115,4 +115,6 @@ class _Replacer:
                     slot.__set__(owner, made)
         elif name in (entries := vars(owner)):
             if (made := self.real(value := entries[name], depth)) is not value:
-                type.__setattr__(owner, name, made) if isinstance(owner, type) else entries.update({name: made})
+                type.__setattr__(owner, name, made) if isinstance(owner, type) else entries.update(
+                    {name: made}
+                )

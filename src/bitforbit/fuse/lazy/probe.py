@@ -69,7 +69,9 @@ class Probe(RealRun):
         with contextlib.suppress(AttributeError, KeyError, ValueError):
             slot = lookup(type(owner), name)
             before = slot.__get__(owner) if hasattr(slot, "__set__") else vars(owner)[name]
-        undo = (base.__delattr__, owner, name) if before is ABSENT else (base.__setattr__, owner, name, before)
+        undo = (
+            (base.__delattr__, owner, name) if before is ABSENT else (base.__setattr__, owner, name, before)
+        )
         self._undo.setdefault((id(owner), name, "attribute"), functools.partial(_quietly, *undo))
 
 

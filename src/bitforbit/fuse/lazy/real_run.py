@@ -99,6 +99,15 @@ class RealRun(Calling):
             self.refuse(f"{name} cannot be fused with these arguments. Call it through fuse.outside.")
         return self.foreign(function, args, kwargs)
 
+    def failed(self, error: Exception, function: Any, args: tuple, kwargs: dict) -> None:
+        """Let NumPy raise its own. If it has none, ours would send the function down a wrong branch."""
+        if self.tape.is_numpys() and not isinstance(error, MemoryError):
+            try:
+                self.foreign(function, args, kwargs)
+            except Exception as own:
+                raise own from None
+            self.refuse(f"This cannot be fused ({error}). Do it in fuse.outside.")
+
     def _is_opaque(self, value: Any) -> bool:
         return not (is_atom(value) or callable(value) or self.array(value) is not None)
 
@@ -107,7 +116,9 @@ class RealRun(Calling):
         for position in rebinds(code) if closure else ():
             self._changing_cells[id(closure[position])] = closure[position]  # type: ignore[index]
         hooked = rewriting.rewritten(code, False)
-        copy = types.FunctionType(hooked, function.__globals__, function.__name__, function.__defaults__, closure)
+        copy = types.FunctionType(
+            hooked, function.__globals__, function.__name__, function.__defaults__, closure
+        )
         copy.__kwdefaults__, copy.__qualname__ = function.__kwdefaults__, function.__qualname__
         return copy
 
@@ -133,7 +144,9 @@ class RealRun(Calling):
     def arithmetic(self, function: Any, a: Any, b: Any) -> Any:
         first, second = (each.made if type(each) is Lazy else each for each in (a, b))
         if type(first) in NUMBERS and type(second) in NUMBERS and function in _EXACT:
-            if not isinstance(first, complex | np.complexfloating) and not isinstance(second, complex | np.complexfloating):
+            if not isinstance(first, complex | np.complexfloating) and not isinstance(
+                second, complex | np.complexfloating
+            ):
                 with np.errstate(all="ignore"):
                     return self.tape.known(function(first, second))
         return super().arithmetic(function, a, b)
@@ -191,7 +204,11 @@ def rebinds(code: types.CodeType) -> tuple[int, ...]:
     """The positions in a function's closure that it, or a function within it, assigns to."""
 
     def assigned(code: types.CodeType) -> set[str]:
-        own = {step.argval for step in dis.get_instructions(code) if step.opname.endswith(("STORE_DEREF", "DELETE_DEREF"))}
+        own = {
+            step.argval
+            for step in dis.get_instructions(code)
+            if step.opname.endswith(("STORE_DEREF", "DELETE_DEREF"))
+        }
         return own.union(*(assigned(inner) for inner in code.co_consts if type(inner) is types.CodeType))
 
     names = assigned(code)

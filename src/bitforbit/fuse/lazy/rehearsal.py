@@ -50,7 +50,9 @@ class NotPlain(BaseException):
 class Proof:
     trace: Trace
     outline: Outline | None
-    check: Trace | None  # Gives one bool, and writes nothing. Unless it is true, the function must run for real.
+    check: (
+        Trace | None
+    )  # Gives one bool, and writes nothing. Unless it is true, the function must run for real.
 
 
 def rehearse(function: Any, args: tuple, kwargs: dict, layouts: bool = False) -> Proof | str:
@@ -166,7 +168,9 @@ class _Guards(GuardBuilder):
         if kind is slice:
             return slice(*(part(f".{bound}", getattr(value, bound)) for bound in ("start", "stop", "step")))
         if kind is functools.partial:
-            return kind(part(".func", value.func), *part(".args", value.args), **part(".keywords", value.keywords))
+            return kind(
+                part(".func", value.func), *part(".args", value.args), **part(".keywords", value.keywords)
+            )
         if kind is types.MethodType:
             return kind(part(".__func__", value.__func__), part(".__self__", value.__self__))
         self.labels[id(value)] = label, captured
@@ -200,8 +204,12 @@ def _is_index_trick(kind: type) -> bool:
 
 def _is_plain_class(kind: type) -> bool:
     """Whether its instances keep their state in attributes that are read without running code."""
-    is_written_in_python = all(base in (object, types.SimpleNamespace) or base.__flags__ & _HEAP_TYPE for base in kind.__mro__)
-    is_users_own = kind.__module__ in ("builtins", "types", "argparse") or not values.is_library(kind.__module__)
+    is_written_in_python = all(
+        base in (object, types.SimpleNamespace) or base.__flags__ & _HEAP_TYPE for base in kind.__mro__
+    )
+    is_users_own = kind.__module__ in ("builtins", "types", "argparse") or not values.is_library(
+        kind.__module__
+    )
     return is_written_in_python and is_users_own and lookup(kind, "__getattribute__") in _GETTERS
 
 
@@ -221,8 +229,15 @@ class _Returned(Returned):
     def _composite(self, value: Any, depth: int) -> str:
         if id(value) not in self._run.own:
             return super()._composite(value, depth)
-        slots = (name for base in type(value).__mro__ for name, member in vars(base).items() if type(member) is types.MemberDescriptorType)
-        attributes = {name: getattr(value, name) for name in slots if name[:2] != "__" and hasattr(value, name)}
+        slots = (
+            name
+            for base in type(value).__mro__
+            for name, member in vars(base).items()
+            if type(member) is types.MemberDescriptorType
+        )
+        attributes = {
+            name: getattr(value, name) for name in slots if name[:2] != "__" and hasattr(value, name)
+        }
         attributes |= getattr(value, "__dict__", {})
         return f"{self._bind(_instance)}({self._bind(type(value))}, {super()._composite(attributes, depth)})"
 
@@ -289,7 +304,9 @@ class Rehearsal(Calling):
 
     def foreign(self, function: Any, args: tuple, kwargs: dict) -> NoReturn:
         name = getattr(function, "__name__", "<lambda>")
-        self.give_up("it does what has no guard" if name in ("<lambda>", "tuple") else f"it needs Python's {name}")
+        self.give_up(
+            "it does what has no guard" if name in ("<lambda>", "tuple") else f"it needs Python's {name}"
+        )
 
     def unguarded(self, _: Any) -> None:
         self.give_up("it handles an exception, or makes a set")
@@ -340,17 +357,21 @@ class Rehearsal(Calling):
         guard, kind = self._guard, type(owner)
         if (key := (id(owner), name)) in self._seen:
             return self._seen[key]
-        if kind is Unseen or (name[:2] == "__" and name not in ("__name__", "__init__", "__setattr__")):
+        if kind is Unseen or (name[:2] == "__" and name not in ("__name__", "__init__", "__post_init__", "__setattr__")):
             self.give_up(f"it reads .{name} of an object whose changes cannot be seen")
         if isinstance(owner, tuple) and kind is not tuple or id(owner) in self.own:
             return self._read_own(owner, name)
         if isinstance(owner, _UNCHANGING) or (is_atom(owner) and not isinstance(owner, enum.Enum)):
             return getattr(owner, name)
+        if isinstance(owner, type) and id(owner) not in self.guards.labels:
+            self.adopted(owner)
         if id(owner) not in self.guards.labels:
             self.give_up(f"it reads .{name} of a {kind.__name__}")
         variable, (label, captured) = self.guards.names[id(owner)], self.guards.labels[id(owner)]
         if isinstance(owner, types.ModuleType | enum.Enum | types.FunctionType):
-            self.guards.hold(vars(owner), guard.bind(vars(owner)) if kind is types.ModuleType else f"{variable}.__dict__")
+            self.guards.hold(
+                vars(owner), guard.bind(vars(owner)) if kind is types.ModuleType else f"{variable}.__dict__"
+            )
         try:
             value = super().read(owner, name)
         except AttributeError:
@@ -358,7 +379,11 @@ class Rehearsal(Calling):
                 self.give_up(f"{label} has a __getattr__")
             guard.require(f"not hasattr({variable}, {guard.bind(name)})")
             raise
-        expression = f"{variable}.{name}" if name.isidentifier() and name.isascii() and not keyword.iskeyword(name) else f"getattr({variable}, {guard.bind(name)})"
+        expression = (
+            f"{variable}.{name}"
+            if name.isidentifier() and name.isascii() and not keyword.iskeyword(name)
+            else f"getattr({variable}, {guard.bind(name)})"
+        )
         return self._taken(key, value, expression, f"{label}.{name}", captured)
 
     def _read_own(self, owner: Any, name: str) -> Any:
@@ -366,7 +391,12 @@ class Rehearsal(Calling):
         kind = type(owner)
         found = self.member(kind, name)
         is_field = type(found) is types.MemberDescriptorType or name in getattr(kind, "_fields", ())
-        if is_field or found is ABSENT or name in getattr(owner, "__dict__", ()) or type(found) is types.FunctionType:
+        if (
+            is_field
+            or found is ABSENT
+            or name in getattr(owner, "__dict__", ())
+            or type(found) is types.FunctionType
+        ):
             return super().read(owner, name)
         if type(found) not in (staticmethod, classmethod) and hasattr(type(found), "__get__"):
             self.give_up(f"it reads .{name} of a {kind.__name__}")
@@ -384,13 +414,19 @@ class Rehearsal(Calling):
             raise AttributeError(name)
         self._seen[key] = value
         bind = self._guard.bind
-        self._stores[key] = f"{bind(object.__setattr__)}({self.guards.names[id(owner)]}, {bind(name)}, {{}})", value
+        self._stores[key] = (
+            f"{bind(object.__setattr__)}({self.guards.names[id(owner)]}, {bind(name)}, {{}})",
+            value,
+        )
 
     def stored(self, holder: Any, key: Any, value: Any) -> None:
         if id(holder) in self.guards.names:
             if type(holder) is not dict or type(key) is not str:
                 self.give_up("it changes a list or a dict from outside")
-            self._stores[id(holder), key] = f"{self.guards.names[id(holder)]}[{self._guard.bind(key)}] = {{}}", value
+            self._stores[id(holder), key] = (
+                f"{self.guards.names[id(holder)]}[{self._guard.bind(key)}] = {{}}",
+                value,
+            )
 
     def mapping(self, _: Any, value: Any) -> Any:
         if type(value) is not dict or not all(type(key) is not Scalar and is_atom(key) for key in value):
@@ -398,7 +434,10 @@ class Rehearsal(Calling):
         return value
 
     def identical(self, inverted: Any, a: Any, b: Any) -> bool:
-        a, b = (each.specialize() if type(each) is Scalar and type(each.value) in (bool, np.bool_) else each for each in (a, b))
+        a, b = (
+            each.specialize() if type(each) is Scalar and type(each.value) in (bool, np.bool_) else each
+            for each in (a, b)
+        )
         names = [self.guards.names.get(id(each)) for each in (a, b)]
         if names[0] and names[1]:
             same = a is b
@@ -406,7 +445,10 @@ class Rehearsal(Calling):
             if not same and any(type(each) in (tuple, Unseen, types.MethodType) for each in (a, b)):
                 self.give_up("it compares identities")
             return same != bool(inverted)
-        if all(type(each) in NUMBERS or type(each) in (str, bytes, tuple, range) or isinstance(each, np.dtype) for each in (a, b)):
+        if all(
+            type(each) in NUMBERS or type(each) in (str, bytes, tuple, range) or isinstance(each, np.dtype)
+            for each in (a, b)
+        ):
             if not any(type(each) in (bool, np.bool_) for each in (a, b)):
                 self.give_up("it compares the identities of values")
         return super().identical(inverted, a, b)
@@ -425,10 +467,16 @@ class Rehearsal(Calling):
         guard, code, wrap = self._guard, function.__code__, self.guards.wrap
         if function.__closure__ and rebinds(code):
             self.give_up(f"{function.__name__} assigns a nonlocal variable")
-        guard.require(f"{name}.__code__ is {guard.bind(code)} and {name}.__globals__ is {guard.bind(function.__globals__)}")
+        guard.require(
+            f"{name}.__code__ is {guard.bind(code)} and {name}.__globals__ is {guard.bind(function.__globals__)}"
+        )
         cells = tuple(
-            types.CellType(wrap(cell.cell_contents, guard.let(f"{name}.__closure__[{i}].cell_contents"), variable, True))
-            for i, (cell, variable) in enumerate(zip(function.__closure__ or (), code.co_freevars, strict=True))
+            types.CellType(
+                wrap(cell.cell_contents, guard.let(f"{name}.__closure__[{i}].cell_contents"), variable, True)
+            )
+            for i, (cell, variable) in enumerate(
+                zip(function.__closure__ or (), code.co_freevars, strict=True)
+            )
         )
         defaults = [
             wrap(given, guard.let(f"{name}.{attribute}"), function.__name__, True) if given else None
@@ -438,7 +486,9 @@ class Rehearsal(Calling):
         return _hooked(function, *defaults, cells or None)
 
 
-def _hooked(function: types.FunctionType, defaults: Any, named_defaults: Any, closure: Any) -> types.FunctionType:
+def _hooked(
+    function: types.FunctionType, defaults: Any, named_defaults: Any, closure: Any
+) -> types.FunctionType:
     code = rewriting.rewritten(function.__code__, True)
     copy = types.FunctionType(code, function.__globals__, function.__name__, defaults, closure)
     copy.__kwdefaults__ = named_defaults

@@ -124,9 +124,11 @@ class _Rewriter:
         if name == "PUSH_NULL":
             yield no_self
         elif name == "LOAD_GLOBAL":
+            null_first = sys.version_info < (3, 13)
+            yield from [no_self] * (argument[0] and null_first)
             yield self._make(name, (False, argument[1]))
             yield from self._hook("get_global", 1, argument[1]) if self._watch_globals else ()
-            yield from [no_self] * argument[0]
+            yield from [no_self] * (argument[0] and not null_first)
         elif name == "LOAD_METHOD" or (name == "LOAD_ATTR" and type(argument) is tuple):
             called, attribute = argument if type(argument) is tuple else (True, argument)
             yield from self._hook("method" if called else "attribute", 1, attribute)
@@ -177,7 +179,10 @@ class _Rewriter:
             yield from (onward, self._make("POP_TOP"))
         elif name in ("FORMAT_VALUE", "FORMAT_WITH_SPEC"):
             with_spec = name == "FORMAT_WITH_SPEC" or argument & 4
-            yield from (*(self._beneath("exposed", 2) if with_spec else self._hook("exposed", 1)), instruction)
+            yield from (
+                *(self._beneath("exposed", 2) if with_spec else self._hook("exposed", 1)),
+                instruction,
+            )
         elif name == "MATCH_CLASS":
             yield from (*self._beneath("exposed", 3), *self._hook("barrier", 0, results=0), instruction)
         elif name == "MAP_ADD":

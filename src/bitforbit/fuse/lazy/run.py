@@ -33,8 +33,19 @@ _FROM_LAYOUT: dict[str, Callable[[Any], Any]] = {
     "nbytes": lambda layout: layout.nbytes,
 }  # fmt: skip
 _VIEWS = {name: operator.attrgetter(name) for name in ("T", "mT", "real", "imag")}
-_PLAIN_SETTERS = (object.__setattr__, type.__setattr__, types.ModuleType.__setattr__, types.SimpleNamespace.__setattr__)
-_SEQUENCES = (list.__getitem__, tuple.__getitem__, str.__getitem__, range.__getitem__, collections.deque.__getitem__)
+_PLAIN_SETTERS = (
+    object.__setattr__,
+    type.__setattr__,
+    types.ModuleType.__setattr__,
+    types.SimpleNamespace.__setattr__,
+)
+_SEQUENCES = (
+    list.__getitem__,
+    tuple.__getitem__,
+    str.__getitem__,
+    range.__getitem__,
+    collections.deque.__getitem__,
+)
 
 
 def current() -> "Run":
@@ -96,7 +107,13 @@ class Run:
             pass
         except Error as error:
             self.refuse(str(error))
+        except Exception as error:
+            self.failed(error, real or function, args, kwargs)
+            raise
         return self.unfused(real or function, args, kwargs)
+
+    def failed(self, error: Exception, function: Any, args: tuple, kwargs: dict) -> None:
+        """Tracing a call has raised an exception, which the function might catch."""
 
     def unfused(self, function: Any, args: tuple, kwargs: dict) -> Any:
         """Leave NumPy's own work to it."""
@@ -123,7 +140,11 @@ class Run:
         if left is not None and right is not None:
             return self.arithmetic(function, a, b)
         array, other = (right, first) if left is None else (left, second)
-        is_listed = other in (list, tuple) and not array.is_scalar and not (left is None and function is operator.iadd)  # type: ignore[union-attr]
+        is_listed = (
+            other in (list, tuple)
+            and not array.is_scalar
+            and not (left is None and function is operator.iadd)
+        )  # type: ignore[union-attr]
         if other in NUMBERS or is_listed or issubclass(other, int | float):
             return self.arithmetic(function, a, b)
         return self._binary_of_objects(function, a, b)
@@ -148,7 +169,7 @@ class Run:
             if method := self.special(owner, f"__{short}__"):
                 if (result := self.invoke(method, (owner, other), {})) is not NotImplemented:
                     return result
-            elif type(owner) not in (int, float) and lookup(type(owner), f"__{short}__") is not ABSENT:
+            elif type(plain(owner)) not in (int, float) and lookup(type(owner), f"__{short}__") is not ABSENT:
                 break
         for each in (a, b):
             self.check_arithmetic(each)
@@ -251,12 +272,18 @@ class Run:
             kind = type(item)
             if kind is slice:
                 bounds = item.start, item.stop, item.step
-                item = tuple([bound if bound is None or type(bound) is int else self._index(bound) for bound in bounds])
+                item = tuple(
+                    [bound if bound is None or type(bound) is int else self._index(bound) for bound in bounds]
+                )
             elif kind is not int and item is not None and item is not ...:
                 is_lazy = kind is Lazy and item.is_scalar and (force or item.made is not None)
                 if is_lazy and self.attribute("dtype", item).kind in "iu":
                     item = self._index(item)
-                elif kind in NUMBERS and isinstance(plain(item), int | np.integer) and type(plain(item)) is not bool:
+                elif (
+                    kind in NUMBERS
+                    and isinstance(plain(item), int | np.integer)
+                    and type(plain(item)) is not bool
+                ):
                     item = operator.index(item)
                 else:
                     return None
@@ -274,7 +301,9 @@ class Run:
         if lazy.expression is None and not lazy.is_scalar:
             rank = len(lazy.place.layout.shape)
             # An index from data is read at run time, unless the result is a view.
-            is_element = len(items) == rank and all(type(item) in NUMBERS or type(item) is Lazy for item in items)
+            is_element = len(items) == rank and all(
+                type(item) in NUMBERS or type(item) is Lazy for item in items
+            )
             if (basic := self._basic_key(key, not is_element)) is not None:
                 view = self.tape.view(lazy, basic)
                 return self.element(view) if is_element else view
@@ -290,7 +319,9 @@ class Run:
         kind, getter = type(owner), lookup(type(owner), "__getitem__")
         if getter in _SEQUENCES or getter is dict.__getitem__:
             key = self.value(key)
-            if is_atom(key) and (getter is not dict.__getitem__ or kind is dict or dict.__contains__(owner, key)):
+            if is_atom(key) and (
+                getter is not dict.__getitem__ or kind is dict or dict.__contains__(owner, key)
+            ):
                 return owner[specialized(key)]
         elif method := self.special(owner, "__getitem__"):
             return self.invoke(method, (owner, key), {})
@@ -303,10 +334,19 @@ class Run:
     def set_item(self, _: Any, value: Any, owner: Any, key: Any) -> None:
         if (lazy := self.array(owner)) is None:
             self._set_item_of_object(value, owner, key)
-        elif lazy.expression is None and not lazy.is_scalar and (basic := self._basic_key(key, False)) is not None:
+        elif (
+            lazy.expression is None
+            and not lazy.is_scalar
+            and (basic := self._basic_key(key, False)) is not None
+        ):
             view = self.tape.view(lazy, basic)
             # `x[key] += y` ends by assigning a view to itself.
-            if type(value) is not Lazy or value.place is None or value.place[:3] != view.place[:3] or not view.writable:
+            if (
+                type(value) is not Lazy
+                or value.place is None
+                or value.place[:3] != view.place[:3]
+                or not view.writable
+            ):
                 self.assign(view, value)
         else:
             self.indexed(operator.setitem, (owner, key, value))
@@ -342,7 +382,9 @@ class Run:
         if kind is super:
             return self.inherited(name, super, owner.__thisclass__, owner.__self__)
         if kind is Scalar:
-            return host(getattr, owner, name) if name in ("real", "imag") else getattr(owner.specialize(), name)
+            return (
+                host(getattr, owner, name) if name in ("real", "imag") else getattr(owner.specialize(), name)
+            )
         if is_users(lookup(kind, "__getattribute__")):
             return self.foreign(getattr, (owner, name), {})
         try:
@@ -366,7 +408,10 @@ class Run:
                 self.write(owner, name, self.invoke(found.func, (owner,), {}))
             elif isinstance(owner, enum.Enum) and name in ("name", "value") and not is_users(found.fget):
                 return self.read(owner, f"_{name}_")
-            elif type(lookup(type(found), "__get__")) is types.FunctionType and type(found) is not functools.cached_property:
+            elif (
+                type(lookup(type(found), "__get__")) is types.FunctionType
+                and type(found) is not functools.cached_property
+            ):
                 if not hasattr(type(found), "_inlined"):
                     return self.foreign(kind.__getattribute__, (owner, name), {})
         if type(lookup(kind, "__getattribute__")) is types.FunctionType:

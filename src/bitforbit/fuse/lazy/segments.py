@@ -103,7 +103,11 @@ class Segments(Tape):
 
     def record(self, function: Any, args: tuple, kwargs: dict, vary_integers: bool) -> Any:
         result = super().record(function, args, kwargs, vary_integers)
-        if len(self._entries) > MAX_ENTRIES or len(self._inputs) > _MAX_ARRAYS or len(self._numbers) > _MAX_NUMBERS:
+        if (
+            len(self._entries) > MAX_ENTRIES
+            or len(self._inputs) > _MAX_ARRAYS
+            or len(self._numbers) > _MAX_NUMBERS
+        ):
             self.flush("a segment holds no more")
         return result
 
@@ -125,8 +129,9 @@ class Segments(Tape):
         """Whether its real array holds its values."""
         return memory.array is not None and not any(self.may_alias(memory, other) for other in self._written)
 
-    def is_idle(self) -> bool:
-        return not self._entries and not self._expressions
+    def is_numpys(self) -> bool:
+        """Whether it has met only NumPy's arrays."""
+        return self._leader is None
 
     def real(self, lazy: Lazy) -> Any:
         """The real array or scalar, with its values."""

@@ -23,7 +23,20 @@ from bitforbit.fuse.tracer.scalar import Scalar, is_number, plain
 _MAX_TEMPLATES = 20_000
 _MAX_VARIANTS = 8  # Of one call, for different numbers.
 _MAX_TABLE_BYTES = 1 << 14  # Of a template that is kept.
-_STATIC = (type(None), type(...), str, range, type, np.dtype, np.ufunc, int, float, complex, np.number, np.bool_)
+_STATIC = (
+    type(None),
+    type(...),
+    str,
+    range,
+    type,
+    np.dtype,
+    np.ufunc,
+    int,
+    float,
+    complex,
+    np.number,
+    np.bool_,
+)
 
 _templates: dict[tuple, list[Template]] = {}
 
@@ -245,7 +258,12 @@ class _Call:
         if kind is slice:
             return slice, *map(self._bound, (value.start, value.stop, value.step))
         if kind is Expression:
-            return Expression, value.function, self.arguments(value.function, value.args), self.key(value.kwargs)
+            return (
+                Expression,
+                value.function,
+                self.arguments(value.function, value.args),
+                self.key(value.kwargs),
+            )
         if isinstance(value, _STATIC) or kind.__module__ == "numpy.lib._index_tricks_impl":
             return _fixed(value)
         raise ForeignError
@@ -302,7 +320,9 @@ def _filled(result: Any, made: list[Lazy], call: _Call, scalars: Any) -> Any:
         base = (made if result.is_new else call.operands)[result.number]
         place = base.place
         if result.steps:
-            place = Place(place.memory, result.layout, place.offset + result.offset, place.steps + result.steps)
+            place = Place(
+                place.memory, result.layout, place.offset + result.offset, place.steps + result.steps
+            )
         return Lazy(base.tape, place, base.holders, result.writable, result.is_scalar)
     if kind is Operand:
         return call.given[result.number]

@@ -149,6 +149,8 @@ class _Tracing:
         result = self._result(_compact(returned))
         values = [array.storage.value for array in state.arrays]
         writes = {number: value for number, value in enumerate(values) if value is not loads[number]}
+        if state.looked and returned is None and not writes:  # It has changed only its copy of the values.
+            raise ForeignError
         names, convert = [*state.scalars, *self._given_back], None
         if names != self._names or len(state.guard) > lines:
             convert = state.guard.checked(self._names, listed(names))
@@ -202,8 +204,10 @@ class _Tracing:
         view = array.layout, array.offset, array.steps, array.writable, array.is_scalar
         if storage.buffer is not None:
             same = array is state.arrays[storage.buffer]
-            return Operand(storage.buffer, array.layout, True, False, False) if same else Result(
-                False, storage.buffer, *view
+            return (
+                Operand(storage.buffer, array.layout, True, False, False)
+                if same
+                else Result(False, storage.buffer, *view)
             )
         if state.looked and not array.writable:  # It stands for a view of an operand.
             raise ForeignError

@@ -18,19 +18,27 @@ def call(run: Any, tensor: Any, name: str, args: tuple, kwargs: dict) -> Any:
         return run.operation(method_named(name), (tensor, *args), kwargs, name in ("clip", "fill"))
     if name in _METHODS:
         return run.operation(_METHODS[name], (tensor, *args), kwargs, False)
-    run.refuse(f"A tensor's .{name}() cannot be fused. Use one of NumPy's functions, which keep NumPy's meaning.")
+    run.refuse(
+        f"A tensor's .{name}() cannot be fused. Use one of NumPy's functions, which keep NumPy's meaning."
+    )
 
 
 def _refuse(name: str) -> Any:
-    fail(f"This use of .{name}() means one thing for a tensor and another in NumPy. Use np.{name} for NumPy's.")
+    fail(
+        f"This use of .{name}() means one thing for a tensor and another in NumPy. Use np.{name} for NumPy's."
+    )
 
 
 def _reduction(name: str) -> Callable[..., Any]:
-    def method(x: Any, dim: Any = None, keepdim: Any = False, *, axis: Any = None, keepdims: Any = False) -> Any:
+    def method(
+        x: Any, dim: Any = None, keepdim: Any = False, *, axis: Any = None, keepdims: Any = False
+    ) -> Any:
         dim = axis if dim is None else dim
         if dim in ((), []) or (x.dtype.kind == "u" and name not in ("argmin", "argmax")):
             _refuse(name)  # PyTorch reduces over everything, or gives another type.
-        return getattr(np, name)(x, axis=tuple(dim) if type(dim) is list else dim, keepdims=keepdim or keepdims)
+        return getattr(np, name)(
+            x, axis=tuple(dim) if type(dim) is list else dim, keepdims=keepdim or keepdims
+        )
 
     return method
 

@@ -35,9 +35,28 @@ class Enumerate(enumerate):
     """The same for `enumerate`."""
 
 
-_SAMPLES: list[Any] = [[], (), range(0), "", "\u20ac", {}, {}.keys(), {}.values(), {}.items(), collections.deque()]
+_SAMPLES: list[Any] = [
+    [],
+    (),
+    range(0),
+    "",
+    "\u20ac",
+    {},
+    {}.keys(),
+    {}.values(),
+    {}.items(),
+    collections.deque(),
+]
 _ITERABLES = frozenset(
-    {Zip, Enumerate, set, frozenset, type(reversed([])), *map(type, _SAMPLES), *(type(iter(x)) for x in _SAMPLES)}
+    {
+        Zip,
+        Enumerate,
+        set,
+        frozenset,
+        type(reversed([])),
+        *map(type, _SAMPLES),
+        *(type(iter(x)) for x in _SAMPLES),
+    }
 )
 
 

@@ -86,7 +86,9 @@ class TraceState:
                 break
             if _share_memory(layout, address, theirs, other.address) and other.storage.buffer == other.buffer:
                 self._overlaps |= {(buffer, other.buffer), (other.buffer, buffer)}
-        self.inputs.append(Input(name, buffer, library, device, address, captured, storage, storage.buffer in self._written))
+        self.inputs.append(
+            Input(name, buffer, library, device, address, captured, storage, storage.buffer in self._written)
+        )
         self._flush_overlapping()
         return storage
 

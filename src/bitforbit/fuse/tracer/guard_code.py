@@ -57,7 +57,12 @@ class GuardCode:
 
     def _checks(self) -> list[str]:
         """If the user's own arithmetic fails, running their function again says where."""
-        return ["try:", *(f"    {line}" for line in [*self._lines, "pass"]), "except Exception:", "    return MISS"]
+        return [
+            "try:",
+            *(f"    {line}" for line in [*self._lines, "pass"]),
+            "except Exception:",
+            "    return MISS",
+        ]
 
     def defined(self, parameters: str, lines: list[str]) -> Callable[..., Any]:
         """A function of these lines, which may name whatever is bound."""

@@ -40,7 +40,9 @@ class GuardBuilder:
     def __init__(self, state: TraceState, layouts: bool) -> None:
         self.state, self.guard, self._layouts = state, state.guard, layouts
         self.names: dict[int, str] = {}  # Variables in the guard function, by the ids of what `wrap` gave.
-        self._made: dict[int, tuple[Any, Any, str]] = {}  # By the original's id: it, what it gave, its variable.
+        self._made: dict[
+            int, tuple[Any, Any, str]
+        ] = {}  # By the original's id: it, what it gave, its variable.
         self._arrays: dict[Library, dict[str, Any]] = {}
         self._count = self._depth = 0
 
@@ -75,8 +77,10 @@ class GuardBuilder:
         self._count += 1
         if self._count > MAX_VALUES or self._depth > MAX_NESTING:
             fail(f"{label} is among over {MAX_VALUES:,} values, or over {MAX_NESTING} deep. Use an array.")
-        if kind in (int, float) or (kind is complex and is_number(value)) or (
-            kind.__module__ == "numpy" and is_number(value) and value.dtype.kind in "iufc"
+        if (
+            kind in (int, float)
+            or (kind is complex and is_number(value))
+            or (kind.__module__ == "numpy" and is_number(value) and value.dtype.kind in "iufc")
         ):
             return Scalar(value, name)
         if kind in _IMMUTABLE or issubclass(kind, np.dtype):
@@ -113,7 +117,9 @@ class GuardBuilder:
         self.guard.require(f"len({name}) == {len(value)}")
         fields = [f".{field}" for field in getattr(value, "_fields", ())]
         return [
-            self.wrap(item, self.guard.let(f"{name}[{i}]"), label + (fields[i] if fields else f"[{i}]"), captured)
+            self.wrap(
+                item, self.guard.let(f"{name}[{i}]"), label + (fields[i] if fields else f"[{i}]"), captured
+            )
             for i, item in enumerate(value)
         ]
 

@@ -54,7 +54,9 @@ def finished(builder: GuardBuilder, outputs: Returned, returned: Any, stores: li
         f"{listed(arg.name for arg in state.inputs)}, {listed(state.scalars)}",
         ["made, library = results", *outputs.lines, f"return {value}"],
     )
-    return Trace(state.finished(outputs.results), state.inputs, list(outputs.results), list(state.pinned), call)
+    return Trace(
+        state.finished(outputs.results), state.inputs, list(outputs.results), list(state.pinned), call
+    )
 
 
 def labels(function: Any, count: int) -> list[str]:

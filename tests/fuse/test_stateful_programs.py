@@ -1,0 +1,44 @@
+"""Random programs with state do the same under the fuser as in plain Python."""
+
+import pytest
+from fuse import stateful
+
+from bitforbit import fuse
+from bitforbit.core.arrays import NUMPY
+from bitforbit.fuse.runtime import executor
+from bitforbit.fuse.tracer.guard_code import MISS
+
+
+def interpreter(trace, *_):
+    """A runner that makes the real one's checks, and compiles nothing."""
+    overlaps, layouts = executor.Overlaps(trace), [trace.graph.buffers[arg.buffer].layout for arg in trace.inputs]
+
+    def run(arrays, scalars):
+        fits = [*map(NUMPY.layout, arrays)] == layouts
+        fits = fits and overlaps.among([*map(NUMPY.address, arrays)]) == overlaps.traced
+        return executor.interpret(trace, arrays, scalars) if fits else MISS
+
+    return run
+
+
+def compare(seed):
+    """Return the number of traces that the program's calls left to replay."""
+    source, changes = stateful.generate(seed)
+    made = []
+    fused = stateful.history(source, changes, lambda step: made.append(fuse.jit(step)) or made[0])
+    for call, (got, expected) in enumerate(zip(fused, stateful.history(source, changes, lambda step: step), strict=True)):
+        assert got == expected, f"seed {seed}, after {changes[: call + 1]}:\n{source[source.index('def step') :]}"
+    return len(made[0]._traces)
+
+
+@pytest.mark.parametrize("seeds", [range(8), pytest.param(range(8, 200), marks=pytest.mark.slow)], ids=str)
+def test_with_the_interpreter_for_kernels(monkeypatch, seeds):
+    monkeypatch.setattr(executor, "runner", interpreter)
+    replayed = sum(compare(seed) > 0 for seed in seeds)
+    assert len(seeds) // 4 <= replayed < len(seeds), "both ways of running are to be tried"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(1000, 1010))
+def test_with_kernels(seed):
+    compare(seed)
