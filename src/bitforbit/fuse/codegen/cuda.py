@@ -1,14 +1,18 @@
 """A kernel as CUDA C++. Neighbouring threads take neighbouring points."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from bitforbit.core.lanes import C_TYPES
 from bitforbit.core.sizes import ceil_div
 from bitforbit.fuse.codegen.cuda_thread import Writer, braced, divisions
-from bitforbit.fuse.plan import indices
+from bitforbit.fuse.plan import indices, loop_order
+from bitforbit.fuse.plan.planner import Plan
+from bitforbit.fuse.plan.statements import Product, Statement
 from bitforbit.fuse.plan.terms import Kernel
 
 NAME = "kernel"
@@ -21,6 +25,10 @@ _IN_FLIGHT = 64  # Bytes that a thread should have asked for at once, to keep me
 _ENOUGH_THREADS = 1 << 17
 _FEW_POINTS = 1024  # One block does this many in the time that the host takes for a launch.
 _MAX_CHAIN, _MAX_ARGUMENTS = 32, 500  # A launch takes 4 KB of arguments.
+_ROW_THREADS, _ROW_RESIDENT_THREADS = 256, 1024
+_STACK = 8  # Rows that a thread takes, if they cost at most `_SHARED` of what they would alone.
+_SHARED, _STACKED_COSTS = 0.7, range(150, 1200)
+_BOUNDS = ["Unsigned first", "Unsigned end"]
 _MAX_BLOCKS = (1 << 31) - 1
 KERNEL = f'extern "C" __global__ void __launch_bounds__({{}}) {NAME}'
 _FOLLOW = "follow_earlier_kernels(true);"
@@ -44,35 +52,80 @@ def source(kernel: Kernel, aligned: frozenset[int]) -> Source:
     needs_cap = code.branchless and kernel.cost > _HEAVY
     bounds = f"{code.threads}, {_RESIDENT_THREADS // code.threads}" if needs_cap else code.threads
     start = [f"const Unsigned first = (Unsigned)blockIdx.x * {code.span} + threadIdx.x;"]
+    start.append(f"const Unsigned end = {indices.volume(kernel.loops)};")
     start += [_FOLLOW] * code.early
     text = _headers([code]) + code.text(KERNEL.format(bounds), code.parameters, start)
     return Source(text, code.blocks, code.threads, kernel.buffers, list(kernel.scalars), code.early)
 
 
-def launches(kernels: Sequence[Kernel], aligned: frozenset[int]) -> list[Source]:
-    """Generate a plan's launches. Small kernels take less time than a launch, so one block runs them all."""
+def steps(plan: Plan, aligned: frozenset[int]) -> list[Source | Statement | Product]:
+    """Return a plan's steps, with launches in place of its fused kernels."""
+    runs, result = {number: run for run in plan.row_runs for number in run.steps}, list[Any]()
+    keys = ((isinstance(step, Kernel), runs.get(number)) for number, step in enumerate(plan.steps))
+    for (fused, run), pairs in itertools.groupby(zip(keys, plan.steps, strict=True), lambda pair: pair[0]):
+        alike: list[Any] = [step for _, step in pairs]
+        result += launches(alike, aligned, run.rows if run else 0) if fused else alike
+    return result
+
+
+def launches(kernels: Sequence[Kernel], aligned: frozenset[int], rows: int = 0) -> list[Source]:
+    """Generate the launches of consecutive kernels. With `rows`, they are a `rows.Run`.
+
+    Small kernels take less time than a launch, so one block runs them in turn.
+    """
+    points = sum(indices.volume(kernel.loops) for kernel in kernels)
+    if _can_chain(kernels) and (rows or points <= _FEW_POINTS * len(kernels)):
+        return [_chain(kernels, aligned, rows or 1)]
+    sources = []
+    for small, run in itertools.groupby(
+        kernels, lambda kernel: indices.volume(kernel.loops) <= _FEW_POINTS // 4
+    ):
+        alike = list(run)
+        if small and _can_chain(alike):
+            sources.append(_chain(alike, aligned, 1))
+        else:
+            sources += [source(part, aligned) for kernel in alike for part in _sharing_rows(kernel)]
+    return sources
+
+
+def _can_chain(kernels: Sequence[Kernel]) -> bool:
+    arguments = {buffer for kernel in kernels for buffer in kernel.buffers}
+    arguments |= {~position for kernel in kernels for position in kernel.scalars}
+    return (
+        1 < len(kernels) <= _MAX_CHAIN and all(map(_is_light, kernels)) and len(arguments) <= _MAX_ARGUMENTS
+    )
+
+
+def _chain(kernels: Sequence[Kernel], aligned: frozenset[int], rows: int) -> Source:
+    """Give each row a block, which takes it through all the kernels."""
     buffers = list(dict.fromkeys(buffer for kernel in kernels for buffer in kernel.buffers))
     scalars = {position: dtype for kernel in kernels for position, dtype in kernel.scalars.items()}
-    if (
-        not 1 < len(kernels) <= _MAX_CHAIN
-        or not all(map(_is_light, kernels))
-        or len(buffers) + len(scalars) > _MAX_ARGUMENTS
-        or sum(indices.volume(kernel.loops) for kernel in kernels) > _FEW_POINTS * len(kernels)
-    ):
-        return [source(kernel, aligned) for kernel in kernels]
-    codes, lines = [_Code(kernel, aligned) for kernel in kernels], [_FOLLOW]
+    codes, lines = [_Code(kernel, aligned, rows) for kernel in kernels], [_FOLLOW]
     text = _headers(codes)
     for number, (kernel, code) in enumerate(zip(kernels, codes, strict=True)):
-        body = code.text("__device__ __forceinline__ void work", [*code.parameters, "Unsigned first"], [])
+        body = code.text("__device__ __forceinline__ void work", [*code.parameters, *_BOUNDS], [])
         text += f"namespace k{number} {{\n{body}}}\n\n"
         given = [*(f"b{buffer}" for buffer in kernel.buffers), *(f"s{scalar}" for scalar in kernel.scalars)]
-        call = f"k{number}::work({', '.join(given)}, block * {code.span} + threadIdx.x);"
-        loop = braced(f"for (int block = 0; block < {code.blocks}; ++block)", [call])
-        lines += ["#pragma unroll 1", *loop, "__syncthreads();"]
+        points = indices.volume(kernel.loops) // rows
+        row = f"(k{number}::Unsigned)blockIdx.x * {points}"
+        call = f"k{number}::work({', '.join(given)}, {row} + at + threadIdx.x, {row} + {points});"
+        lines += ["#pragma unroll 1", *braced(f"for (int at = 0; at < {points}; at += {code.span})", [call])]
+        lines.append("__syncthreads();")
     parameters = [f"char* b{buffer}" for buffer in buffers]
     parameters += [f"{C_TYPES[dtype]} s{position}" for position, dtype in scalars.items()]
-    text += _function(KERNEL.format(codes[0].threads), parameters, lines[:-1])
-    return [Source(text, 1, codes[0].threads, buffers, list(scalars), True)]
+    threads = codes[0].threads
+    bounds = f"{threads}, {_ROW_RESIDENT_THREADS // threads}" if rows > 1 else threads
+    text += _function(KERNEL.format(bounds), parameters, lines[:-1])
+    return Source(text, rows, threads, buffers, list(scalars), True)
+
+
+def _sharing_rows(kernel: Kernel) -> list[Kernel]:
+    """Where several sweeps of a stencil are inlined, a thread with neighbouring rows repeats far less."""
+    large = indices.volume(kernel.box) >= _STACK * _ENOUGH_THREADS and len(kernel.box[0]) >= 8 * _STACK
+    if kernel.folds or len(kernel.box) < 2 or not large or kernel.cost not in _STACKED_COSTS:
+        return [kernel]
+    parts = loop_order.stacked(kernel, _STACK)
+    return parts if parts[0].cost <= _SHARED * _STACK * kernel.cost else [kernel]
 
 
 def _is_light(kernel: Kernel) -> bool:
@@ -81,11 +134,13 @@ def _is_light(kernel: Kernel) -> bool:
 
 
 class _Code:
-    """A kernel's launch and its statements, which begin from a thread's `first` point."""
+    """A kernel's launch and its statements, which take a thread's `first` point and stop before `end`."""
 
-    def __init__(self, kernel: Kernel, aligned: frozenset[int]) -> None:
+    def __init__(self, kernel: Kernel, aligned: frozenset[int], rows: int = 1) -> None:
         points, self.threads = indices.volume(kernel.loops), 128 if kernel.cost > _HEAVY else 256
-        self._per_thread, count = _points_per_thread(kernel, points), 0 if kernel.folds else divisions(kernel)
+        self.threads = _ROW_THREADS if rows > 1 else self.threads
+        most = points // rows // self.threads // 2 if rows > 1 else points // _ENOUGH_THREADS
+        self._per_thread, count = _points_per_thread(kernel, most), 0 if kernel.folds else divisions(kernel)
         # The compiler moves loads down past a branch, and a thread would then wait for each point's in turn.
         self.branchless = count >= (1 if self._per_thread > 1 else _MANY_DIVISIONS)
         self.early, self.span = _is_light(kernel), self.threads * self._per_thread
@@ -111,7 +166,7 @@ class _Code:
         rest = writer.general_path(self.threads, self._per_thread)
         if self.branchless:
             # Inlined, it would share the first attempt's loads, and keep them all in registers.
-            given = [*self.parameters, "Unsigned first"]
+            given = [*self.parameters, *_BOUNDS]
             text += _function("__device__ __noinline__ void slow_path", given, rest)
             rest = [f"slow_path({', '.join(parameter.split()[-1] for parameter in given)});"]
         return text + _function(head, parameters, [*start, *fast, *rest])
@@ -134,10 +189,10 @@ def _function(head: str, parameters: list[str], lines: list[str]) -> str:
     return "\n".join(braced(f"{head}({', '.join(parameters)})", lines)) + "\n"
 
 
-def _points_per_thread(kernel: Kernel, points: int) -> int:
+def _points_per_thread(kernel: Kernel, most: int) -> int:
     """Give a light kernel several points a thread, so that their loads are in flight together."""
     full = [term for term in kernel.loads if len(set(term.value.offset.variables())) == len(kernel.loops)]
     loaded_bytes = sum(term.dtype.itemsize for term in full) or 8
     heavy = kernel.folds or kernel.cost > _HEAVY
-    wanted = 1 if heavy else min(8, _IN_FLIGHT // loaded_bytes, points // _ENOUGH_THREADS)
+    wanted = 1 if heavy else min(8, _IN_FLIGHT // loaded_bytes, most)
     return 1 << max(wanted, 1).bit_length() - 1

@@ -14,6 +14,7 @@ from bitforbit.fuse.plan.indices import Box, Division, Guard, Index
 from bitforbit.fuse.plan.terms import Kernel
 
 WIDEST_ACCESS = 16  # bytes
+_FOLD_LOADS, _FOLD_STEPS = 32, 640  # Of the trips that are unrolled together, so that their loads overlap.
 
 # From Hopper on, several versions of the assembler join an integer minimum or maximum to a clamp, comparison
 # or negation beside it, and get the result wrong. It cannot join them across this.
@@ -34,14 +35,13 @@ def _is_division(step: Expr) -> bool:
 
 
 class Writer:
-    """Writes a thread's statements. Its points are `first`, and then every `step`th."""
+    """Writes a thread's statements. Its points are `first`, and then every `step`th before `end`."""
 
     def __init__(self, kernel: Kernel, index: str, aligned: frozenset[int], loads_first: bool) -> None:
         self.kernel, self.index, self.aligned = kernel, index, aligned
         self._loads_first = loads_first and not kernel.folds
         self.bases = {buffer: f"b{number}" for number, buffer in enumerate(kernel.buffers)}
         self.scalars = {position: f"s{number}" for number, position in enumerate(kernel.scalars)}
-        self._count = indices.volume(kernel.loops)
 
     def fast_path(self, step: int, count: int, branchless: bool) -> list[str]:
         """Write code that returns if all points lie in one region and every branchless division is exact."""
@@ -51,7 +51,7 @@ class Writer:
         for number, suffix in enumerate(suffixes):
             lines += _coordinates(kernel.loops, f"first + {step * number}", suffix)
         for region in regions:
-            tests = [f"first + {step * (count - 1)} < {self._count}"]
+            tests = [f"first + {step * (count - 1)} < end"]
             for suffix in suffixes:
                 sides = ((indices.variable(n), side[0], side[-1]) for n, side in enumerate(region.loops))
                 guards = indices.guards(sides, kernel.box)
@@ -66,8 +66,8 @@ class Writer:
         """Write code that takes the points one by one, with every guard."""
         lines = [*_coordinates(self.kernel.loops, "point", ""), *self._together(self.kernel, [""], False)[0]]
         if count == 1:
-            return ["const Unsigned point = first;", f"if (point >= {self._count}) return;", *lines]
-        test = f"point <= first + {step * (count - 1)} && point < {self._count}"
+            return ["const Unsigned point = first;", "if (point >= end) return;", *lines]
+        test = f"point <= first + {step * (count - 1)} && point < end"
         return ["#pragma unroll 1", *braced(f"for (Unsigned point = first; {test}; point += {step})", lines)]
 
     def _together(self, kernel: Kernel, suffixes: list[str], branchless: bool) -> tuple[list[str], list[str]]:
@@ -203,7 +203,9 @@ class _Point:
         inner = self.write(list(totals)) + [f"{name} = {self._names[step]};" for step, name in totals.items()]
         self._names = totals  # What the loop declared ends with it.
         loop = f"for (Index {trip} = 0; {trip} < {len(self._box[-1])}; ++{trip})"
-        return [*lines, f"#pragma unroll {8 if len(inner) < 64 else 1}", *braced(loop, inner)]
+        loads = max(1, sum(step.op == "load" for step in lanes.steps_of(totals)))
+        ahead = max(1, min(_FOLD_LOADS // loads, _FOLD_STEPS // len(inner)))
+        return [*lines, f"#pragma unroll {ahead}", *braced(loop, inner)]
 
     def store(self, pack: list[Output]) -> list[str]:
         kind = element(pack[0].ref.dtype)

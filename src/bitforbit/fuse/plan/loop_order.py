@@ -52,6 +52,17 @@ def unrolled(kernel: Kernel) -> Kernel:
     return Kernel(box, tuple(stores))
 
 
+def stacked(kernel: Kernel, height: int) -> list[Kernel]:
+    """Give each point `height` neighbours in the outermost loop, which share terms. Leftover rows follow."""
+    (stacks, rest), inner, terms = divmod(len(kernel.box[0]), height), kernel.box[1:], Terms()
+    first, *others = map(indices.variable, range(len(kernel.box)))
+    box = (range(stacks), *inner)
+    layers = (kernel.over(box, [first.scaled(height, row), *others], terms) for row in range(height))
+    main = Kernel(box, tuple(store for layer in layers for store in layer.stores))
+    last = [kernel.over((range(rest), *inner), [first.scaled(1, stacks * height), *others])] if rest else []
+    return [each for each in (main, *last) if each.stores]
+
+
 def interior_regions(kernel: Kernel) -> list[Kernel]:
     """Specialise the kernel to large boxes in which its guards are constant, where that saves work."""
     guards = set(kernel.guards())

@@ -7,7 +7,7 @@ from bitforbit.core.arrays import Layout
 from bitforbit.core.sizes import ceil_div
 from bitforbit.fuse.ir.graph import Buffer, Graph, Node, in_order
 from bitforbit.fuse.ir.ops import INDEX
-from bitforbit.fuse.plan import calls, hazards, indices, loop_order, lowering, statements
+from bitforbit.fuse.plan import calls, hazards, indices, loop_order, lowering, rows, statements
 from bitforbit.fuse.plan.dependencies import Position
 from bitforbit.fuse.plan.fusion import Grouping
 from bitforbit.fuse.plan.indices import Box, Index
@@ -34,6 +34,7 @@ class Plan:
     reasons: dict[int, str]  # Why a buffer is written and then read back.
     offsets: dict[int, int]  # Of each temporary in the workspace.
     workspace_bytes: int
+    row_runs: tuple[rows.Run, ...] = ()
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -73,10 +74,11 @@ def _fused(graph: Graph) -> Plan:
         needed = {buffer: node for buffer, node in stage.items() if node.size and buffer in live}
         steps[:0] = planned = planner.stage(needed)
         read |= {buffer for step in planned for buffer in step.buffers}
-    offsets, size = _lay_out(steps, planner.buffers)
+    row_runs = () if graph.overlaps else tuple(rows.runs(steps))
+    offsets, size = _lay_out(steps, planner.buffers, row_runs)
     for number in offsets:
         planner.reasons.setdefault(number, "it is needed after an argument that shares memory is written")
-    return Plan(tuple(planner.buffers), tuple(steps), planner.reasons, offsets, size)
+    return Plan(tuple(planner.buffers), tuple(steps), planner.reasons, offsets, size, row_runs)
 
 
 class _Planner:
@@ -186,9 +188,14 @@ def _contains(outer: Box, inner: Box) -> bool:
     return indices.hull([outer, inner]) == outer
 
 
-def _lay_out(steps: list[Step], buffers: list[Buffer]) -> tuple[dict[int, int], int]:
+def _lay_out(
+    steps: list[Step], buffers: list[Buffer], row_runs: tuple[rows.Run, ...]
+) -> tuple[dict[int, int], int]:
     """Allocate the temporaries in one workspace, first fit, freeing each after its last use."""
-    last = {buffer: number for number, step in enumerate(steps) for buffer in step.buffers}
+    together = {number: run.steps[-1] for run in row_runs for number in run.steps}  # These overlap in time.
+    last = {
+        buffer: together.get(number, number) for number, step in enumerate(steps) for buffer in step.buffers
+    }
     offsets, live, size = dict[int, int](), dict[int, range](), 0
     for number, step in enumerate(steps):
         for buffer in step.buffers:

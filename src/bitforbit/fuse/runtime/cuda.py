@@ -15,7 +15,6 @@ from bitforbit.fuse.codegen.cuda import Source
 from bitforbit.fuse.ir.graph import Graph
 from bitforbit.fuse.plan.planner import Plan
 from bitforbit.fuse.plan.statements import Product, Statement
-from bitforbit.fuse.plan.terms import Kernel
 from bitforbit.fuse.plan.values import NOTHING, WORKSPACE
 from bitforbit.fuse.runtime import sources_seen, words
 from bitforbit.fuse.runtime.words import Slot
@@ -43,10 +42,7 @@ class Program:
         self._gpu = gpu = cuda.gpu(devices.resolve(device).index)
         self._slots, self.workspace_bytes = words.slots(plan, given, len(graph.scalars)), plan.workspace_bytes
         self._scratch = ceil_div(plan.workspace_bytes, _ALIGNMENT) * _ALIGNMENT
-        steps: list[Any] = []
-        for fused, run in itertools.groupby(plan.steps, lambda step: isinstance(step, Kernel)):
-            alike: list[Any] = list(run)
-            steps += cuda_source.launches(alike, aligned) if fused else alike
+        steps = cuda_source.steps(plan, aligned)
         self._compile(steps)
 
         code, names = GuardCode(), [f"w{number}" for number in range(len(given))]
@@ -57,7 +53,7 @@ class Program:
         lines = [f"s{i} = {code.bind(graph.scalars[i].type)}(scalars[{i}])" for i in used]
         with gpu.current():
             for fused, run in itertools.groupby(steps, lambda step: isinstance(step, Source)):
-                alike = list(run)
+                alike: list[Any] = list(run)
                 for source in alike if fused else ():
                     kernel = getattr(gpu.module(source.text), cuda_source.NAME)
                     launch = code.bind(kernel.on_stream(source.blocks, source.threads, early=source.early))
