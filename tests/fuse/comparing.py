@@ -94,6 +94,8 @@ def assert_same(got, expected, where="result"):
         return
     got, expected = np.asarray(got), np.asarray(expected)
     assert (got.dtype, got.shape) == (expected.dtype, expected.shape), where
+    if got.dtype.kind == "c":
+        got, expected = (np.stack([array.real, array.imag]) for array in (got, expected))
     bits = f"u{got.itemsize}"
     wrong = (got.view(bits) != expected.view(bits)) & ~((got != got) & (expected != expected))
     first = tuple(np.argwhere(wrong)[0].tolist()) if wrong.any() else None
@@ -128,5 +130,5 @@ def _covered(arguments):
         raw[...] = 0
     for copy in copies:
         if isinstance(copy, np.ndarray):
-            copy.view(f"i{copy.itemsize}")[...] = -1
+            copy.view(f"V{copy.itemsize}")[...] = b"\xff" * copy.itemsize
     return [raw != 0 for raw in memory]

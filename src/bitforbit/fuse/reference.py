@@ -98,7 +98,13 @@ def _scan(node: Node, source: np.ndarray) -> np.ndarray:
 
 
 def _combined(name: str, total: np.ndarray, value: np.ndarray) -> np.ndarray:
-    return total + value if name == "add" else _apply(name, total.dtype, [total, value])
+    if total.dtype != value.dtype:
+        return _apply("cast", total.dtype, [_combined(name, _apply("cast", value.dtype, [total]), value)])
+    return (
+        getattr(np, name)(total, value)
+        if name in ("add", "subtract")
+        else _apply(name, total.dtype, [total, value])
+    )
 
 
 def _indices(view: View) -> tuple[Any, ...]:

@@ -106,9 +106,12 @@ class RoutineBody:
         if routine.combine and self.total is not None:
             start = reductions.scan_start if routine.mode == "scan" else reductions.identity
             self.start = lanes.constant(start(routine.combine, dtype).astype(lane), lane)
-        if routine.combine:
-            so_far = exprs[-1] if self.total is None else self.total
-            self.following = ops.evaluate(routine.combine, dtype, [so_far, self.following])
+            self.following = ops.evaluate(routine.combine, dtype, [self.total, self.following])
+        elif routine.combine:
+            wide = routine.instructions[routine.value].dtype
+            so_far = ops.evaluate("cast", wide, [exprs[-1]]) if wide != dtype else exprs[-1]
+            combined = ops.evaluate(routine.combine, wide, [so_far, self.following])
+            self.following = ops.evaluate("cast", dtype, [combined]) if wide != dtype else combined
         self.stored = ops.to_memory(self.following, dtype)
 
 

@@ -217,7 +217,10 @@ def gather(source: Node, indices: Sequence[Node]) -> Node:
 
 
 def scatter(node: Node, indices: Sequence[Node], values: Node, operation: str | None = None) -> Node:
-    """Return `node` with `values` assigned at `indices`, or combined with what is there, in C order."""
+    """Return `node` with `values` assigned at `indices`, or combined with what is there, in C order.
+
+    Values that are combined may be of a wider type. Each step is then done in it, and cast back.
+    """
     shape = np.broadcast_shapes(values.shape, *(index.shape for index in indices))
     if not node.size or 0 in shape:
         return node

@@ -70,7 +70,7 @@ class View:
         result = [0] * len(self.shape)
         for axis, stride in zip(self.axes, of_source, strict=True):
             if axis.along is not None:
-                result[axis.along] = axis.step * stride
+                result[axis.along] += axis.step * stride
         return tuple(result)
 
     def inverse(self, source: Shape) -> "View":

@@ -9,8 +9,8 @@ import numpy as np
 
 from bitforbit.core.arrays import Layout
 from bitforbit.fuse import reference
-from bitforbit.fuse.ir import graph, source_lines
-from bitforbit.fuse.ir.graph import Node
+from bitforbit.fuse.ir import graph, ops, source_lines
+from bitforbit.fuse.ir.graph import Node, Step
 from bitforbit.fuse.ir.views import Shape, View
 from bitforbit.fuse.tracer.context import Storage, active, current, fail
 from bitforbit.fuse.tracer.scalar import HANDLERS, is_number, plain
@@ -22,10 +22,10 @@ _DATA = (
 
 
 class Traced:
-    """A traced array. `steps` lead from its storage to it: each is a view or a new shape."""
+    """A traced array. `steps` lead from its storage to it: each is a view, a new shape or a part."""
 
     def __init__(
-        self, storage: Storage, layout: Layout, steps: tuple[View | Shape, ...] = (), offset: int = 0, *,
+        self, storage: Storage, layout: Layout, steps: tuple[Step, ...] = (), offset: int = 0, *,
         writable: bool = True, is_scalar: bool = False,
     ) -> None:  # fmt: skip
         self.storage, self.layout, self.steps, self.offset = storage, layout, steps, offset
@@ -47,8 +47,7 @@ class Traced:
             fail("This array was made while a function was traced, and has no data. Return it instead.")
         nodes = [self.storage.value]
         for step in self.steps:
-            base = nodes[-1]
-            nodes.append(graph.view(base, step) if isinstance(step, View) else graph.reshape(base, step))
+            nodes.append(graph.through(nodes[-1], step))
         return nodes
 
     @property
@@ -64,10 +63,7 @@ class Traced:
         value, state = graph.broadcast(value, self.shape), current()
         state.count()
         for step, base in zip(self.steps[::-1], self._nodes()[-2::-1], strict=True):
-            if isinstance(step, View):
-                value = graph.update(base, step, value)
-            else:
-                value = graph.reshape(value, base.shape)
+            value = graph.assigned(base, step, value)
         value.origin = value.origin or source_lines.line()
         state.write(self.storage, value)
 
@@ -82,6 +78,13 @@ class Traced:
 
     def reshaped(self, layout: Layout) -> "Traced":
         return Traced(self.storage, layout, (*self.steps, layout.shape), self.offset, writable=self.writable)
+
+    def half(self, name: str) -> "Traced":
+        """View the "real" or the "imag" part of a complex array."""
+        layout = self.layout._replace(dtype=ops.part_type(self.dtype))
+        offset, steps = self.offset + layout.dtype.itemsize * (name == "imag"), (*self.steps, name)
+        view = Traced(self.storage, layout, steps, offset, writable=self.writable)
+        return Traced.of(view.node, is_scalar=True) if self.is_scalar else view
 
     def is_constant(self) -> bool:
         """Test whether it depends on no argument's data."""
@@ -116,7 +119,8 @@ class Traced:
     size = property(lambda self: math.prod(self.shape))
     itemsize = property(lambda self: self.dtype.itemsize)
     nbytes = property(lambda self: self.layout.nbytes)
-    real = property(lambda self: self)
+    real = property(np.real, lambda self, value: np.real(self).__setitem__(..., value))
+    imag = property(np.imag, lambda self, value: np.imag(self).__setitem__(..., value))
     T = property(np.transpose)
     mT = property(lambda self: np.swapaxes(self, -1, -2))
 
@@ -179,7 +183,7 @@ class Traced:
 
 def _operator(ufunc: np.ufunc, prefix: str) -> Callable[..., Any]:
     def method(self: Any, other: Any) -> Any:
-        supported = is_number(other) or type(other) in (list, tuple, complex)  # A complex gets its own error.
+        supported = is_number(other) or type(other) in (list, tuple)
         if not (supported or hasattr(type(other), "__array_ufunc__")):
             return NotImplemented
         function, inputs = ufunc, (other, self) if prefix == "r" else (self, other)

@@ -87,7 +87,7 @@ class Scalar:
 
 def is_number(value: object) -> bool:
     kind = type(value)
-    return kind in (Scalar, bool, int, float) or issubclass(kind, (np.number, np.bool_, int, float))
+    return kind in (Scalar, bool, int, float) or issubclass(kind, (np.number, np.bool_, int, float, complex))
 
 
 def plain(value: Any) -> Any:
@@ -129,6 +129,9 @@ def node_of(number: Any, dtype: Any) -> Node:
     if type(number) is not Scalar:
         return graph.cast(graph.constant(value, exact), dtype)
     kind = ops.kind_of(exact)
+    if kind == "c":
+        parts = (node_of(half, ops.part_type(exact)) for half in (number.real, number.imag))
+        return graph.cast(graph.join(*parts), dtype)
     if kind != "f" and not isinstance(value, np.generic):
         number = host(exact.type, number)
     if type(number.value) is not (carried := float if kind == "f" else int):

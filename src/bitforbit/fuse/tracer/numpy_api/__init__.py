@@ -1,6 +1,24 @@
 """NumPy's functions on traced arrays, with NumPy's types, layouts and errors."""
 
 # Importing these registers their functions. They import the other modules.
-from bitforbit.fuse.tracer.numpy_api import concatenation, creation, elementwise, reductions, ufuncs
+from bitforbit.fuse.tracer.numpy_api import (
+    calculus,
+    concatenation,
+    creation,
+    elementwise,
+    matrices,
+    reductions,
+    searching,
+    ufuncs,
+)
 
-__all__ = ["concatenation", "creation", "elementwise", "reductions", "ufuncs"]
+__all__ = [
+    "calculus",
+    "concatenation",
+    "creation",
+    "elementwise",
+    "matrices",
+    "reductions",
+    "searching",
+    "ufuncs",
+]

@@ -11,8 +11,17 @@ from bitforbit.fuse.ir.graph import Node
 from bitforbit.fuse.tracer.array import Traced
 from bitforbit.fuse.tracer.context import fail
 from bitforbit.fuse.tracer.numpy_api.dispatch import implements, on_constants
-from bitforbit.fuse.tracer.numpy_api.operands import as_array, copied, new, shape_of, to_out, typed
-from bitforbit.fuse.tracer.numpy_api.shape import along, at_least, axes_of, axis_of, broadcast_to, expand_dims
+from bitforbit.fuse.tracer.numpy_api.operands import (
+    as_array,
+    as_operand,
+    common_type,
+    copied,
+    new,
+    shape_of,
+    to_out,
+    typed,
+)
+from bitforbit.fuse.tracer.numpy_api.shape import at_least, axis_of, broadcast_to, expand_dims
 
 
 @implements(np.concatenate)
@@ -61,6 +70,33 @@ def _hstack(tup: Any) -> Traced:
     return _concatenate([at_least(array, 1) for array in tup], int(np.ndim(tup[0]) > 1))
 
 
+@implements(np.column_stack)
+def _column_stack(tup: Any) -> Traced:
+    return _concatenate([array if np.ndim(array) > 1 else at_least(array, 2).T for array in tup], 1)
+
+
+@implements(np.dstack)
+def _dstack(tup: Any) -> Traced:
+    return _concatenate([array if np.ndim(array) > 2 else at_least(array, 2)[..., None] for array in tup], 2)
+
+
+@implements(type(np.r_).__getitem__)
+def _join_items(joiner: Any, key: Any) -> Traced:
+    """`np.r_` and `np.c_`. A Python number takes the arrays' type, and a slice is a range."""
+    items = key if type(key) is tuple else (key,)
+    if any(isinstance(item, str) for item in items):
+        return on_constants("np.r_ with a directive", operator.getitem, joiner, key)
+    items = tuple(
+        on_constants("A range", operator.getitem, np.r_, item) if type(item) is slice else as_operand(item)
+        for item in items
+    )
+    kind = common_type(*items)
+    parts = [item if type(item) is Traced else new(typed(item, kind)) for item in items]
+    if joiner is np.c_:
+        parts = [part if part.ndim > 1 else at_least(part, 2).T for part in parts]
+    return _concatenate([at_least(part, 1) for part in parts], joiner.axis, dtype=kind)
+
+
 @implements(np.append)
 def _append(arr: Any, values: Any, axis: Any = None) -> Traced:
     return _concatenate([arr, values], axis)
@@ -78,41 +114,6 @@ def _roll(a: Any, shift: Any, axis: Any = None) -> Traced:
             halves = [graph.part(node, dim, range(cut, size)), graph.part(node, dim, range(cut))]
             node = graph.concatenate(halves, dim)
     return copied(a, node)
-
-
-@implements(np.diff)
-def _diff(a: Any, n: Any = 1, axis: Any = -1, prepend: Any = None, append: Any = None) -> Traced:
-    a, times = as_array(a), operator.index(n)
-    axis = axis_of(axis, a.ndim)
-    if times < 0:
-        raise ValueError(f"order must be non-negative but got {times}")
-    if times and (prepend is not None or append is not None):
-        edge = (*a.shape[:axis], 1, *a.shape[axis + 1 :])
-        parts = (part for part in (prepend, a, append) if part is not None)
-        a = _concatenate([part if np.ndim(part) else broadcast_to(part, edge) for part in parts], axis)
-    for _ in range(times):
-        after, before = along(a, axis, slice(1, None)), along(a, axis, slice(-1))
-        a = after != before if a.dtype == bool else after - before  # type: ignore[operator]
-    return a
-
-
-@implements(np.gradient)
-def _gradient(f: Any, *varargs: Any, axis: Any = None) -> Any:
-    f = as_array(f)
-    axes = axes_of(axis, f.ndim)
-    spacings = varargs * len(axes) if len(varargs) == 1 else varargs or (1.0,) * len(axes)
-    if any(map(np.ndim, spacings)):
-        return on_constants("np.gradient with uneven spacing", np.gradient, f, *varargs, axis=axis)
-    values: Any = f.astype(np.float64) if f.dtype.kind in "iu" else f
-    slopes = []
-    for dim, step in zip(axes, spacings, strict=True):
-        line: Any = np.moveaxis(values, dim, 0)
-        slope: Any = np.empty_like(values)
-        out: Any = np.moveaxis(slope, dim, 0)
-        out[1:-1] = (line[2:] - line[:-2]) / (2.0 * step)
-        out[0], out[-1] = (line[1] - line[0]) / step, (line[-1] - line[-2]) / step
-        slopes.append(slope)
-    return slopes[0] if len(slopes) == 1 else tuple(slopes)
 
 
 def _pairs(given: Any, rank: int) -> list[tuple[Any, Any]]:

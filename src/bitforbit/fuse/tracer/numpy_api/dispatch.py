@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from bitforbit.fuse.ir import ops
 from bitforbit.fuse.tracer.array import Traced
 from bitforbit.fuse.tracer.context import fail
 from bitforbit.fuse.tracer.numpy_api.operands import as_array, holds
@@ -15,7 +16,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _REGISTRY: dict[Any, tuple[Callable[..., Any], inspect.Signature]] = {}
 # Given plain numbers, these run on the host like any other arithmetic on numbers.
-_ON_NUMBERS = {np.clip, np.round, np.around, np.isclose, np.nan_to_num}
+_ON_NUMBERS = {np.clip, np.round, np.around, np.isclose, np.nan_to_num, np.real, np.imag}
 _ON_NUMBERS |= {np.sum, np.min, np.max, np.any, np.all}
 
 
@@ -30,9 +31,13 @@ def implements(*functions: Any) -> Callable[[Function], Function]:
 def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if function in _ON_NUMBERS and all(arg is None or is_number(arg) for arg in (*args, *kwargs.values())):
         return host(function, *args, **kwargs)
+    for arg in args[:1]:
+        if type(arg) is not Traced and hasattr(type(arg), "reduced"):  # A selection under a mask.
+            return arg.reduced(function, *args[1:], **kwargs)
     is_method = getattr(function, "__objclass__", None) is np.ndarray
     name = f".{function.__name__}()" if is_method else f"np.{function.__name__}"
     if function in _REGISTRY:
+        kwargs.pop("device", None)  # The array API's. All arrays are made where the arguments are.
         implementation, signature = _REGISTRY[function]
         try:
             signature.bind(*args, **kwargs)
@@ -59,7 +64,7 @@ def on_constants(name: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return value.specialize() if type(value) is Scalar else value
 
     def traced(value: Any) -> Any:
-        if type(value) is np.ndarray and (value.dtype.kind in "biuf" and value.dtype.itemsize <= 8):
+        if type(value) is np.ndarray and value.dtype in ops.DTYPES:
             array = as_array(value)
             # It would be a view, and a write to our copy would not reach its base.
             array.writable = not any(np.may_share_memory(value, source) for source in inputs)
@@ -96,5 +101,11 @@ def _isscalar(element: Any) -> bool:
 def _result_type(*inputs: Any) -> np.dtype:
     return np.result_type(*(arg.dtype if type(arg) is Traced else plain(arg) for arg in inputs))
 
+
+implements(np.iscomplexobj)(lambda x: as_array(x).dtype.kind == "c")
+implements(np.isrealobj)(lambda x: as_array(x).dtype.kind != "c")
+implements(np.can_cast)(
+    lambda from_, to, casting="safe": np.can_cast(getattr(from_, "dtype", from_), to, casting)
+)
 
 HANDLERS["function"] = call

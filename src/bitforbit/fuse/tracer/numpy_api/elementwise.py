@@ -10,18 +10,22 @@ from bitforbit.fuse.ir.graph import apply
 from bitforbit.fuse.ir.ops import BOOL
 from bitforbit.fuse.tracer.array import Traced
 from bitforbit.fuse.tracer.numpy_api.dispatch import implements, on_constants
-from bitforbit.fuse.tracer.numpy_api.operands import as_array, as_operand, new, to_out, type_of, typed
-
-
-def _common_type(*operands: Any) -> np.dtype:
-    kinds = map(type_of, operands)
-    return np.result_type(*(kind if isinstance(kind, np.dtype) else kind() for kind in kinds))
+from bitforbit.fuse.tracer.numpy_api.operands import (
+    as_array,
+    as_operand,
+    common_type,
+    new,
+    real_only,
+    to_out,
+    type_of,
+    typed,
+)
 
 
 @implements(np.where)
 def _where(condition: Any, x: Any, y: Any, /) -> Traced:
     operands = [as_operand(arg) for arg in (condition, x, y)]
-    dtype = _common_type(*operands[1:])
+    dtype = common_type(*operands[1:])
     if dtype.kind in "iu":  # Here NumPy wraps a Python integer that does not fit.
         operands = [as_array(operand) for operand in operands]
     choices = (typed(operand, dtype) for operand in operands[1:])
@@ -31,7 +35,7 @@ def _where(condition: Any, x: Any, y: Any, /) -> Traced:
 @implements(np.select)
 def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Traced:
     choices = [as_operand(arg) for arg in (*choicelist, default)]
-    dtype = _common_type(*choices)
+    dtype = common_type(*choices)
     node = typed(choices.pop(), dtype)
     for condition, choice in reversed(list(zip(condlist, choices, strict=True))):
         node = apply("where", as_array(condition).node, typed(choice, dtype), node)
@@ -42,7 +46,7 @@ def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Traced:
 def _clip(
     a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: Any = None, max: Any = None
 ) -> Traced:
-    a = as_array(a)
+    a = real_only(a)
     given = {"maximum": min if a_min is None else a_min, "minimum": max if a_max is None else a_max}
     bounds = {name: as_operand(bound) for name, bound in given.items() if bound is not None}
     if a.dtype.kind in "iu":  # A Python integer beyond the type's range bounds nothing.
@@ -53,7 +57,7 @@ def _clip(
             for name, bound in bounds.items()
             if not (type_of(bound) is int and unbounded[name](bound))
         }
-    dtype = _common_type(a, *bounds.values())
+    dtype = common_type(a, *bounds.values())
     node, nodes = typed(a, dtype), {name: typed(bound, dtype) for name, bound in bounds.items()}
     # Between two numbers NumPy keeps a zero's sign; otherwise the bound wins a tie.
     keeps_sign = len(bounds) == 2 and all(value.size == 1 for value in nodes.values()) and dtype.itemsize > 2
@@ -78,7 +82,7 @@ def _round(a: Any, decimals: Any = 0, out: Any = None) -> Traced:
 
 @implements(np.nan_to_num)
 def _nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Traced:
-    array = as_array(x)
+    array = real_only(x)
     node = array.node
     if array.dtype.kind == "f":
         largest = np.finfo(array.dtype).max
@@ -93,3 +97,35 @@ def _nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = Non
 @implements(np.outer)
 def _outer(a: Any, b: Any, out: Any = None) -> Traced:
     return to_out(as_array(a).ravel()[:, None] * as_array(b).ravel(), out)
+
+
+@implements(np.linalg.outer)
+def _outer_of_vectors(x1: Any, x2: Any, /) -> Traced:
+    if np.ndim(x1) != 1 or np.ndim(x2) != 1:
+        raise ValueError("Input arrays must be one-dimensional")
+    return _outer(x1, x2)
+
+
+@implements(np.isclose)
+def _isclose(a: Any, b: Any, rtol: Any = 1e-05, atol: Any = 1e-08, equal_nan: Any = False) -> Traced:
+    x, y = as_operand(a), as_operand(b)
+    y = y.astype(np.result_type(y.dtype, 1.0)) if type(y) is Traced else y * 1.0
+    close = (abs(x - y) <= atol + rtol * abs(y)) & np.isfinite(y) | (x == y)
+    return close | (np.isnan(x) & np.isnan(y)) if equal_nan else close
+
+
+@implements(np.angle)
+def _angle(z: Any, deg: Any = False) -> Traced:
+    z = as_array(z)
+    angle: Any = np.arctan2(z.imag if z.dtype.kind == "c" else 0, z.real)
+    return angle * (180 / np.pi) if deg else angle
+
+
+@implements(np.sinc)
+def _sinc(x: Any) -> Traced:
+    x = np.pi * as_array(x)  # type: ignore[operator]
+    y = np.where(x, x, np.finfo(x.dtype).eps)
+    return np.sin(y) / y
+
+
+implements(np.ndarray.conj, np.ndarray.conjugate)(lambda a, /: np.conjugate(a) if a.dtype.kind == "c" else a)

@@ -1,23 +1,34 @@
 """Basic indexing, and boolean masks."""
 
+import functools
 import operator
 from typing import Any
 
 import numpy as np
 
-from bitforbit.fuse.ir import graph
+from bitforbit.fuse.ir import graph, reductions
 from bitforbit.fuse.ir.graph import Node
 from bitforbit.fuse.ir.views import Axis, View
 from bitforbit.fuse.tracer.array import Traced, with_operators
 from bitforbit.fuse.tracer.context import fail
 from bitforbit.fuse.tracer.numpy_api import dispatch
-from bitforbit.fuse.tracer.numpy_api.operands import as_array, as_operand, fit_to, new, typed
+from bitforbit.fuse.tracer.numpy_api.index_arrays import picked
+from bitforbit.fuse.tracer.numpy_api.operands import (
+    as_array,
+    as_operand,
+    fit_to,
+    insist,
+    new,
+    real_only,
+    typed,
+)
 from bitforbit.fuse.tracer.scalar import HANDLERS, is_number, plain
 
 _SELECTION = (
     "How many elements a mask selects depends on the data. They can only be combined with numbers or with "
-    "elements under the same mask, and assigned under it. Otherwise use np.where."
+    "elements under the same mask, reduced, and assigned under it. Otherwise use np.where."
 )
+_REDUCTIONS = ("sum", "prod", "mean", "var", "std", "any", "all", "min", "max")
 
 
 class Selection:
@@ -46,15 +57,29 @@ class Selection:
         )
         return options["out"][0] if options else Selection(self.mask, result)
 
+    def reduced(self, function: Any, *args: Any, **options: Any) -> Traced:
+        """Reduce all the selected elements. The others count as the operation's identity."""
+        name = {"amin": "min", "amax": "max"}.get(function.__name__, function.__name__)
+        if name not in _REDUCTIONS or args or not options.keys() <= {"dtype", "ddof", "initial"}:
+            fail(_SELECTION)
+        if name in ("min", "max") and "initial" not in options:
+            some = np.broadcast_to(self.mask, self.selected.shape).any()
+            insist(some, ValueError(f"the mask selects no element to take the {name} of"))
+            options["initial"] = reductions.identity(f"{name}imum", real_only(self.selected).dtype)
+        return getattr(self.selected, name)(where=self.mask, **options)
+
+    def __array_function__(self, function: Any, types: Any, args: tuple, kwargs: dict) -> Any:
+        return self.reduced(function, *args[1:], **kwargs) if args and args[0] is self else fail(_SELECTION)
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        fail(_SELECTION)
+        return functools.partial(self.reduced, getattr(np, name)) if name in _REDUCTIONS else fail(_SELECTION)
 
     def _fail(self, *args: Any, **kwargs: Any) -> Any:
         fail(_SELECTION)
 
-    __array__ = __array_function__ = __bool__ = __len__ = __iter__ = __getitem__ = __setitem__ = _fail
+    __array__ = __bool__ = __len__ = __iter__ = __getitem__ = __setitem__ = _fail
 
 
 with_operators(Selection)
@@ -109,7 +134,9 @@ def _basic_view(shape: tuple[int, ...], items: tuple) -> View | None:
 def _masked(array: Traced, items: tuple) -> tuple[Traced, Traced] | None:
     """The view that the other items give, and the mask with an axis for each of the view's."""
     masks = [i for i, item in enumerate(items) if type(item) in (Traced, np.ndarray) and item.dtype == bool]
-    if len(masks) != 1:
+    advanced = [i for i, item in enumerate(items) if i in masks or _is_integer(item)]
+    # An integer that stands apart from the mask moves the selected axis to the front.
+    if len(masks) != 1 or advanced[-1] - advanced[0] >= len(advanced):
         return None
     mask, before, after = as_array(items[masks[0]]), items[: masks[0]], items[masks[0] + 1 :]
     if (view := _basic_view(array.shape, (*before, *[slice(None)] * mask.ndim, *after))) is None:
@@ -124,12 +151,6 @@ def _masked(array: Traced, items: tuple) -> tuple[Traced, Traced] | None:
     return target, mask[(*[None] * start, ..., *[None] * (target.ndim - start - mask.ndim))]
 
 
-def _constant_mask(shape: tuple[int, ...], mask: Traced) -> np.ndarray:
-    if mask.shape != shape:
-        fail(_SELECTION)
-    return mask.concrete(_SELECTION)
-
-
 def _get(array: Traced, key: Any) -> Any:
     items = key if type(key) is tuple else (key,)
     if (view := _basic_view(array.shape, items)) is not None:
@@ -137,8 +158,9 @@ def _get(array: Traced, key: Any) -> Any:
         is_array = target.ndim or any(item is ... for item in items)
         return target if is_array else Traced.of(target.node, is_scalar=True)
     masked = _masked(array, items)
-    if masked is None or (masked[0].shape == masked[1].shape and all(map(Traced.is_constant, masked))):
-        return dispatch.on_constants("Indexing with an array or a list", operator.getitem, array, key)
+    if masked is None or masked[1].is_constant():
+        chosen = picked(array, items).read()
+        return chosen[...] if any(item is ... for item in items) else chosen
     return Selection(masked[1].copy(), masked[0].copy())
 
 
@@ -152,17 +174,15 @@ def _set(array: Traced, key: Any, value: Any) -> None:
         if not (type(value) is Traced and value.storage is target.storage and value.steps == target.steps):
             target.assign(fit_to(typed(as_operand(value), array.dtype), target.shape))
         return
-    if (masked := _masked(array, items)) is None:
-        fail("Assigning through an array or a list of indices cannot be traced. Use slices, or a mask.")
-    target, mask = masked
+    masked = _masked(array, items)
     if type(value) is Selection:
+        target, mask = masked or fail(_SELECTION)
         node = typed(value.under(mask, target.ndim), array.dtype)
-    elif (node := typed(as_operand(value), array.dtype)).size == 1:
-        node = graph.reshape(node, ())
-    else:  # Constants under a constant mask can be spread out now.
-        scattered = np.zeros(target.shape, array.dtype)
-        scattered[_constant_mask(target.shape, mask)] = new(node).concrete(_SELECTION)
-        node = as_array(scattered).node
+    elif (node := typed(as_operand(value), array.dtype)).size == 1 and masked:
+        (target, mask), node = masked, graph.reshape(node, ())
+    else:
+        picked(array, items).write(node)
+        return
     target.assign(graph.apply("where", mask.node, fit_to(node, target.shape), target.node))
 
 

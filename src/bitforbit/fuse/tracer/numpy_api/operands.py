@@ -11,8 +11,10 @@ from bitforbit.fuse.ir import graph
 from bitforbit.fuse.ir.graph import Node
 from bitforbit.fuse.ir.views import Shape
 from bitforbit.fuse.tracer.array import Traced
-from bitforbit.fuse.tracer.context import check_type, current, fail
+from bitforbit.fuse.tracer.context import check_type, current, fail, require
 from bitforbit.fuse.tracer.scalar import Scalar, is_number, node_of, plain
+
+_FEW_NODES = 32  # The reference computes a constant of this many at once.
 
 
 def as_array(value: Any) -> Traced:
@@ -28,6 +30,20 @@ def as_array(value: Any) -> Traced:
     return Traced.of(current().table(array), _result_strides(array.dtype, array.shape, [array]))
 
 
+def real_only(value: Any) -> Traced:
+    if (array := as_array(value)).dtype.kind == "c":
+        fail("This cannot be traced on complex numbers. Work on their parts, or on their sizes.")
+    return array
+
+
+def insist(ok: Any, error: Exception) -> None:
+    """Have an error raised, before anything changes, unless all of a traced array is true."""
+    if len(graph.in_order([ok.node])) > _FEW_NODES or not ok.is_constant():
+        require(ok.all().node, error)
+    elif not ok.values().all():
+        raise error
+
+
 def holds(value: Any, kinds: tuple[type, ...]) -> bool:
     if type(value) in (list, tuple, dict):
         return any(holds(item, kinds) for item in (value.values() if type(value) is dict else value))
@@ -40,11 +56,20 @@ def as_operand(value: Any) -> Any:
 
 
 def type_of(operand: Any) -> Any:
-    """A dtype; or `int` or `float` for a Python number."""
+    """A dtype; or `int`, `float` or `complex` for a Python number."""
     value = plain(operand)
     if type(value) is Traced or isinstance(value, np.generic):
         return value.dtype
-    return np.dtype(bool) if isinstance(value, bool) else int if isinstance(value, int) else float
+    return (
+        np.dtype(bool)
+        if isinstance(value, bool)
+        else next(k for k in (int, float, complex) if isinstance(value, k))
+    )
+
+
+def common_type(*operands: Any) -> np.dtype:
+    kinds = map(type_of, operands)
+    return np.result_type(*(kind if isinstance(kind, np.dtype) else kind() for kind in kinds))
 
 
 def typed(operand: Any, dtype: np.dtype) -> Node:

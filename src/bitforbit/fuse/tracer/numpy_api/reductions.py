@@ -12,7 +12,7 @@ from bitforbit.fuse.ir.graph import Node
 from bitforbit.fuse.ir.ops import BOOL
 from bitforbit.fuse.tracer.array import Traced
 from bitforbit.fuse.tracer.numpy_api.dispatch import implements
-from bitforbit.fuse.tracer.numpy_api.operands import as_array, as_operand, new, to_out, typed
+from bitforbit.fuse.tracer.numpy_api.operands import as_array, as_operand, new, real_only, to_out, typed
 from bitforbit.fuse.tracer.numpy_api.shape import axes_of
 
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
@@ -26,6 +26,8 @@ def _axes(axis: Any, rank: int) -> tuple[int, ...]:
 def _reduced(operation: str, a: Traced, axis: Any, dtype: np.dtype, where: Any = True) -> Node:
     """Reduce, keeping the axes. Half types accumulate in float32."""
     node = graph.cast(typed(a, dtype), _FLOAT32 if dtype in halves.TYPES else dtype)
+    if operation != "add" and node.dtype.kind == "c":
+        real_only(new(node))
     if where is not True:
         identity = graph.constant(reductions.identity(operation, node.dtype), node.dtype)
         node = graph.apply("where", np.broadcast_to(as_array(where), a.shape).node, node, identity)  # type: ignore[attr-defined]
@@ -100,32 +102,45 @@ def _count(a: Traced, axis: Any) -> int:
     return math.prod(a.shape[i] for i in _axes(axis, a.ndim))
 
 
-def _average(a: Traced, axis: Any, dtype: Any, count: Any) -> Node:
+def _counted(a: Traced, axis: Any, where: Any) -> Any:
+    if where is True:
+        return _count(a, axis)
+    return np.broadcast_to(as_array(where), a.shape).sum(_axes(axis, a.ndim), keepdims=True)
+
+
+def _average(a: Traced, axis: Any, dtype: Any, count: Any, where: Any) -> Node:
     kind = np.dtype(dtype) if dtype is not None else _FLOAT64 if a.dtype.kind in "biu" else a.dtype
-    total = graph.cast(_reduced("add", a, axis, kind), _FLOAT64)
-    return graph.cast(graph.apply("divide", total, typed(count, _FLOAT64)), kind)
+    total = _reduced("add", a, axis, kind, where)
+    wide = np.result_type(total.dtype, _FLOAT64)
+    return graph.cast((new(graph.cast(total, wide)) / new(typed(count, wide))).node, kind)  # type: ignore[operator]
 
 
 @implements(np.mean, np.ndarray.mean)
-def _mean(a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: Any = False) -> Traced:
+def _mean(
+    a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: Any = False, *, where: Any = True
+) -> Traced:
     a = as_array(a)
-    return _result(_average(a, axis, dtype, _count(a, axis)), a, axis, keepdims, out)
+    return _result(_average(a, axis, dtype, _counted(a, axis, where), where), a, axis, keepdims, out)
 
 
 @implements(np.var, np.ndarray.var)
 def _var(
-    a: Any, axis: Any = None, dtype: Any = None, out: Any = None, ddof: Any = 0, keepdims: Any = False
-) -> Traced:
+    a: Any, axis: Any = None, dtype: Any = None, out: Any = None, ddof: Any = 0, keepdims: Any = False, *,
+    where: Any = True, correction: Any = None,
+) -> Traced:  # fmt: skip
     a = as_array(a)
-    squares: Any = np.square(a - _mean(a, axis, dtype, keepdims=True))
-    return _result(_average(squares, axis, dtype, max(_count(a, axis) - ddof, 0)), a, axis, keepdims, out)
+    gaps: Any = a - _mean(a, axis, dtype, keepdims=True, where=where)
+    squares: Any = np.square(gaps.real) + np.square(gaps.imag) if gaps.dtype.kind == "c" else np.square(gaps)
+    freedom = np.maximum(_counted(a, axis, where) - (ddof if correction is None else correction), 0)
+    return _result(_average(squares, axis, dtype, freedom, where), a, axis, keepdims, out)
 
 
 @implements(np.std, np.ndarray.std)
 def _std(
-    a: Any, axis: Any = None, dtype: Any = None, out: Any = None, ddof: Any = 0, keepdims: Any = False
-) -> Traced:
-    root: Any = np.sqrt(_var(a, axis, dtype, None, ddof, keepdims))
+    a: Any, axis: Any = None, dtype: Any = None, out: Any = None, ddof: Any = 0, keepdims: Any = False, *,
+    where: Any = True, correction: Any = None,
+) -> Traced:  # fmt: skip
+    root: Any = np.sqrt(_var(a, axis, dtype, None, ddof, keepdims, where=where, correction=correction))
     return to_out(root, out)
 
 

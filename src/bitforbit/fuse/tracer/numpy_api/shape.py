@@ -58,8 +58,12 @@ def _moveaxis(a: Any, source: Any, destination: Any) -> Traced:
 
 
 @implements(np.reshape)
-def _reshape(a: Any, /, shape: Any, order: str = "C") -> Traced:
+def _reshape(a: Any, /, shape: Any, order: str = "C", *, copy: Any = None) -> Traced:
     a, sizes = as_array(a), shape_of(shape)
+    if copy:
+        return _reshape(a.copy(order), sizes, order)
+    if copy is not None:
+        np.reshape(a.layout.ghost(), sizes, order=order, copy=False)  # It raises if a copy is needed.
     if order == "F" or (order == "A" and a.layout.ghost().flags.fnc):
         return _reshape(a.T, sizes[::-1]).T
     sizes = Layout.dense(a.dtype, a.shape).ghost().reshape(sizes).shape
@@ -107,7 +111,23 @@ def at_least(a: Any, rank: int) -> Traced:
 
 implements(np.atleast_1d)(lambda a: at_least(a, 1))
 implements(np.atleast_2d)(lambda a: at_least(a, 2))
-implements(np.real)(lambda val: val)
+implements(np.matrix_transpose, np.linalg.matrix_transpose)(lambda x, /: _swapaxes(x, -1, -2))
+implements(np.unstack)(lambda x, /, *, axis=0: tuple(_moveaxis(x, axis, 0)))
+
+
+@implements(np.real)
+def _real(val: Any) -> Traced:
+    array = as_array(val)
+    return array.half("real") if array.dtype.kind == "c" else array
+
+
+@implements(np.imag)
+def _imag(val: Any) -> Traced:
+    if (array := as_array(val)).dtype.kind == "c":
+        return array.half("imag")
+    zeros = new(graph.imag(array.node), is_scalar=array.is_scalar)
+    zeros.writable = False
+    return zeros
 
 
 @implements(np.flip)

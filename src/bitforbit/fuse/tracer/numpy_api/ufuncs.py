@@ -12,9 +12,10 @@ from bitforbit.fuse.ir.graph import Node, apply, cast
 from bitforbit.fuse.ir.ops import BOOL
 from bitforbit.fuse.tracer.array import Traced
 from bitforbit.fuse.tracer.context import fail
-from bitforbit.fuse.tracer.numpy_api import dispatch
+from bitforbit.fuse.tracer.numpy_api import complexes, dispatch, statistics
+from bitforbit.fuse.tracer.numpy_api.index_arrays import picked
 from bitforbit.fuse.tracer.numpy_api.indexing import Selection
-from bitforbit.fuse.tracer.numpy_api.operands import as_array, as_operand, new, to_out, type_of, typed
+from bitforbit.fuse.tracer.numpy_api.operands import as_array, as_operand, fit_to, new, to_out, type_of, typed
 from bitforbit.fuse.tracer.scalar import HANDLERS, Scalar, host, is_number
 
 _COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
@@ -22,6 +23,10 @@ _REDUCTIONS = {
     np.add: np.sum, np.multiply: np.prod, np.minimum: np.min, np.maximum: np.max,
     np.logical_or: np.any, np.logical_and: np.all,
 }  # fmt: skip
+_IN_ORDER = ("add", "multiply", "minimum", "maximum")  # These accumulate.
+_WRAPPING = ("add", "subtract", "multiply", "bitwise_and", "bitwise_or", "bitwise_xor")
+_COMBINING = (*_WRAPPING, "divide", "minimum", "maximum", "fmin", "fmax")
+_WHOLE_POWERS = {0.5, *range(-99, 100)}  # Of a complex number, as NumPy multiplies them out.
 
 
 def _alike(node: Node, value: float) -> Node:
@@ -86,6 +91,12 @@ def call(ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         return host(ufunc, *inputs, **options)
     if method == "reduce" and ufunc in _REDUCTIONS:
         return dispatch.call(_REDUCTIONS[ufunc], *inputs, **{"axis": 0, **options})
+    if method == "accumulate" and ufunc.__name__ in _IN_ORDER:
+        return statistics.accumulate(ufunc.__name__, *inputs, **options)
+    if method == "at" and ufunc.__name__ in _COMBINING:
+        return _at(ufunc, *inputs)
+    if method == "__call__" and ufunc.signature:
+        return dispatch.call(ufunc, *inputs, **options)
     if method == "outer":
         first, second = map(as_array, inputs)
         method, inputs = "__call__", (first[(..., *[None] * second.ndim)], second)
@@ -107,7 +118,9 @@ def _call(
     else:
         signature = (*[None] * ufunc.nin, *[dtype and np.dtype(dtype)] * ufunc.nout)
         loop = ufunc.resolve_dtypes((*kinds, *[None] * ufunc.nout), signature=signature, casting=casting)
-        if name in ("power", "float_power") and is_number(operands[1]):
+        if loop[0].kind == "c" and not name.startswith("logical"):
+            nodes = [_of_complex(name, operands, loop[0])]
+        elif name in ("power", "float_power") and is_number(operands[1]):
             nodes = [_power(typed(operands[0], loop[0]), operands[1])]
         else:
             given = [typed(arg, kind) for arg, kind in zip(operands, loop, strict=False)]
@@ -123,6 +136,38 @@ def _call(
             result = new(apply("where", as_array(where).node, changed.node, target.node))
         results.append(to_out(result, target, casting))
     return results[0] if ufunc.nout == 1 else tuple(results)
+
+
+def _at(ufunc: np.ufunc, array: Traced, key: Any, values: Any) -> None:
+    """Combine values one by one in the index's C order, as NumPy does."""
+    name, values = ufunc.__name__, as_array(values)
+    chosen = picked(array, key if type(key) is tuple else (key,))
+    kind = ufunc.resolve_dtypes((array.dtype, values.dtype, None))[2]
+    if array.dtype.kind == "c" and name not in ("add", "subtract"):
+        fail(f"np.{name}.at cannot be traced on complex numbers. Only adding and subtracting can.")
+    node = fit_to(typed(values, kind), chosen.indices[0].shape)
+    if kind == array.dtype or (kind.kind in "iu" and array.dtype.kind in "iu" and name in _WRAPPING):
+        chosen.write(cast(node, array.dtype), name)
+    elif kind.kind == "c" or array.dtype.kind == "c":
+        fail(f"np.{name}.at would combine {array.dtype} with {values.dtype}. Convert the values first.")
+    else:  # Each step is done in the wider type, and rounded back.
+        chosen.write(node, name)
+
+
+def _of_complex(name: str, operands: list[Any], dtype: np.dtype) -> Node:
+    if name not in complexes.FUNCTIONS:
+        fail(f"np.{name} cannot be traced on complex numbers. Work on their parts, or on their sizes.")
+    base = typed(operands[0], dtype)
+    if name != "power" or not is_number(operands[1]) or not host(_WHOLE_POWERS.__contains__, operands[1]):
+        return complexes.evaluate(name, base, *(typed(operand, dtype) for operand in operands[1:]))
+    exponent = float(operands[1].real)
+    if exponent in (0, 0.5):
+        return complexes.evaluate("sqrt", base) if exponent else graph.full(base.shape, 1, dtype)
+    result = base
+    for bit in f"{abs(int(exponent)):b}"[1:]:
+        result = complexes.evaluate("square", result)
+        result = complexes.evaluate("multiply", result, base) if bit == "1" else result
+    return result if exponent > 0 else complexes.evaluate("reciprocal", result)
 
 
 def _power(base: Node, exponent: Any) -> Node:
