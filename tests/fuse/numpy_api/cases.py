@@ -80,6 +80,10 @@ EXACT = _lines("""
     z.real = x; w.imag[::2] += 1; Z[1:] = Z[:-1]; c[:, 0] = 3; z[m] = w[m] + 1
     np.where(m, z, 1), np.roll(z, 2), np.stack([z, w]), Z.T.reshape(-1), np.zeros(3, complex), np.full(2, 1j), z[3]
     np.isnan(S), np.isinf(S), np.isfinite(S), np.logical_not(S), np.pad(z, 1), np.diff(c), np.rint(z)
+    np.nonzero(M), np.where(m), np.sort(g), x[x.argsort()], np.unique(n), np.unique(i, return_counts=True), np.median(A, 0)
+    x.sort(); y[: m.sum()] = np.linspace(y.min(), y.max(), m.sum()); A[0, :4] = np.repeat(x[:3], u)
+    np.bincount(u), np.bincount(abs(i), x[:6], 9), np.array_split(A, 5, 1), np.allclose(x, x), np.zeros(m.sum())
+    np.convolve(n[0], n[1, :4], "same"), np.convolve(i[:2], n[0], "valid"), np.convolve(s, [2.0]), np.tan(np.array([1j, 2]))
     np.concat([x, y]), np.permute_dims(T, (1, 0, 2)), np.zeros_like(x, device="cpu"), np.reshape(A, -1, copy=True)
 """)
 
@@ -97,7 +101,7 @@ CLOSE = _lines("""
     np.nansum(g, 1), np.nanmean(g, 1), np.nanmean(g), np.nanstd(g, 0, ddof=2), np.nanvar(n), np.nanprod(g)
     np.linalg.norm(x), np.linalg.norm(T), np.linalg.norm(f, axis=1, keepdims=True), np.linalg.norm(n), np.linalg.norm(c)
     [np.linalg.norm(x, p) for p in (0, 1, 3, np.inf, -np.inf)], [np.linalg.norm(A, p) for p in ("fro", 1, -np.inf)]
-    np.linalg.vector_norm(T, axis=(0, 2)), np.linalg.matrix_norm(T), np.linalg.norm(e), np.sinc(f), np.angle(z)
+    np.linalg.vector_norm(T, axis=(0, 2)), np.linalg.matrix_norm(T), np.linalg.norm(e), np.sinc(f), np.convolve(x, z), np.angle(z)
     np.average(A, 1, y**2), np.average(n, weights=M), np.trapezoid(A, t), np.trapezoid(f, dx=0.1, axis=0)
     np.cov(A), np.cov(B, rowvar=False, bias=True), np.cov(x, y), np.cov(x), np.cov(c), np.corrcoef(f)
     np.linalg.cholesky(Q @ Q.mT), np.linalg.cholesky(c @ c.T.conj(), upper=True), np.linalg.cholesky(e[:, :0])

@@ -15,11 +15,6 @@ from bitforbit.fuse.ir.views import Shape, View
 from bitforbit.fuse.tracer.context import Storage, active, current, fail
 from bitforbit.fuse.tracer.scalar import HANDLERS, is_number, plain
 
-_DATA = (
-    "depends on an array's values, which are not known while the function is traced. Choose with np.where, "
-    "or return the value and decide outside."
-)
-
 
 class Traced:
     """A traced array. `steps` lead from its storage to it: each is a view, a new shape or a part."""
@@ -119,8 +114,7 @@ class Traced:
     size = property(lambda self: math.prod(self.shape))
     itemsize = property(lambda self: self.dtype.itemsize)
     nbytes = property(lambda self: self.layout.nbytes)
-    real = property(np.real, lambda self, value: np.real(self).__setitem__(..., value))
-    imag = property(np.imag, lambda self, value: np.imag(self).__setitem__(..., value))
+    real, imag = property(np.real), property(np.imag)
     T = property(np.transpose)
     mT = property(lambda self: np.swapaxes(self, -1, -2))
 
@@ -139,16 +133,16 @@ class Traced:
         HANDLERS["set"](self, key, value)
 
     def __bool__(self) -> bool:
-        return bool(self.concrete(f"This branch {_DATA}"))
+        return bool(self.values())
 
     def __int__(self) -> int:
-        return int(self.concrete(f"This number {_DATA}"))
+        return int(self.values())
 
     def __float__(self) -> float:
-        return float(self.concrete(f"This number {_DATA}"))
+        return float(self.values())
 
     def __index__(self) -> int:
-        return operator.index(self.concrete(f"This size or index {_DATA}"))
+        return operator.index(self.values())
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         values = self.concrete(

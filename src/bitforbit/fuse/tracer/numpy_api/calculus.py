@@ -1,13 +1,15 @@
-"""Differences, slopes and polynomials, with NumPy's order of operations."""
+"""Differences, slopes, polynomials and convolutions."""
 
 import operator
 from typing import Any
 
 import numpy as np
 
+from bitforbit.fuse.ir import graph
 from bitforbit.fuse.tracer.array import Traced
 from bitforbit.fuse.tracer.numpy_api.dispatch import implements
-from bitforbit.fuse.tracer.numpy_api.operands import as_array
+from bitforbit.fuse.tracer.numpy_api.index_arrays import positions
+from bitforbit.fuse.tracer.numpy_api.operands import as_array, new
 from bitforbit.fuse.tracer.numpy_api.shape import along, axes_of, axis_of, broadcast_to
 
 
@@ -90,3 +92,15 @@ def _polyval(p: Any, x: Any) -> Traced:
     for coefficient in as_array(p):
         y = y * x + coefficient
     return y
+
+
+@implements(np.convolve)
+def _convolve(a: Any, v: Any, mode: str = "full") -> Traced:
+    a, v = sorted((np.atleast_1d(as_array(each)) for each in (a, v)), key=len, reverse=True)
+    if a.ndim != 1 or v.ndim != 1 or not v.size or mode not in ("full", "same", "valid"):
+        raise ValueError("np.convolve takes two arrays of one axis, and the mode 'full', 'same' or 'valid'")
+    first = {"full": 0, "same": (len(v) - 1) // 2, "valid": len(v) - 1}[mode]
+    shape = (len(a) + {"full": len(v) - 1, "same": 0, "valid": 1 - len(v)}[mode], len(v))
+    place: Any = new(positions(shape, 0)) - new(positions(shape, 1)) + first  # type: ignore[operator]
+    terms = new(graph.gather(a.node, [place.node])) * v  # type: ignore[operator]
+    return terms.sum(1, terms.dtype, where=(place >= 0) & (place < len(a)))

@@ -10,7 +10,7 @@ from bitforbit.fuse.ir import graph
 from bitforbit.fuse.ir.graph import Node
 from bitforbit.fuse.tracer.array import Traced
 from bitforbit.fuse.tracer.context import fail
-from bitforbit.fuse.tracer.numpy_api.dispatch import implements, on_constants
+from bitforbit.fuse.tracer.numpy_api.dispatch import implements, on_constants, on_values
 from bitforbit.fuse.tracer.numpy_api.operands import (
     as_array,
     as_operand,
@@ -178,7 +178,7 @@ def _padding(node: Node, axis: int, wanted: range, mode: str) -> list[Node]:
 @implements(np.repeat, np.ndarray.repeat)
 def _repeat(a: Any, repeats: Any, axis: Any = None) -> Traced:
     if np.ndim(repeats):
-        return on_constants("np.repeat with a count for each element", np.repeat, a, repeats, axis)
+        return on_values(np.repeat, a, repeats, axis)
     a = as_array(a).ravel() if axis is None else as_array(a)
     axis, times = axis_of(0 if axis is None else axis, a.ndim), operator.index(repeats)
     wide = broadcast_to(expand_dims(a, axis + 1), (*a.shape[: axis + 1], times, *a.shape[axis + 1 :]))

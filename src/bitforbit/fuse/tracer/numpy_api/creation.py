@@ -7,7 +7,7 @@ import numpy as np
 from bitforbit.fuse.ir import graph
 from bitforbit.fuse.tracer.array import Traced
 from bitforbit.fuse.tracer.numpy_api import operands
-from bitforbit.fuse.tracer.numpy_api.dispatch import implements, on_constants
+from bitforbit.fuse.tracer.numpy_api.dispatch import implements, on_constants, on_values
 from bitforbit.fuse.tracer.numpy_api.operands import as_array, as_operand, copied, new, shape_of, typed
 from bitforbit.fuse.tracer.scalar import Scalar, plain
 
@@ -56,12 +56,12 @@ def _ones_like(a: Any, dtype: Any = None, order: str = "K", *, shape: Any = None
 @implements(np.arange)
 def _arange(*bounds: Any, dtype: Any = None) -> Traced:
     if not 1 <= len(bounds) <= 3 or not all(type(plain(bound)) is int for bound in bounds):
-        return on_constants("np.arange", np.arange, *bounds, dtype=dtype)
+        return on_values(np.arange, *bounds, dtype=dtype)
     values, kind = range(*bounds), np.dtype(np.int64)
     if dtype is not None and (
         np.dtype(dtype).itemsize < 4 or max(map(abs, (values.start, values.stop))) >> 24
     ):
-        return on_constants("np.arange", np.arange, *bounds, dtype=dtype)  # It adds its steps in that type.
+        return on_values(np.arange, *bounds, dtype=dtype)  # It adds its steps in that type.
     node = graph.iota(len(values))
     node = node if values.step == 1 else graph.apply("multiply", node, graph.constant(values.step, kind))
     node = graph.apply("add", node, graph.constant(values.start, kind)) if values.start else node

@@ -9,7 +9,7 @@ import numpy as np
 from bitforbit.fuse.ir import ops
 from bitforbit.fuse.tracer.array import Traced
 from bitforbit.fuse.tracer.context import fail
-from bitforbit.fuse.tracer.numpy_api.operands import as_array, holds
+from bitforbit.fuse.tracer.numpy_api.operands import UnfusedError, as_array, holds
 from bitforbit.fuse.tracer.scalar import HANDLERS, Scalar, host, is_number, plain
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -44,18 +44,30 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         except TypeError as error:
             name = f"{name} with these arguments ({error})"
         else:
-            return implementation(*args, **kwargs)
+            try:
+                return implementation(*args, **kwargs)
+            except UnfusedError as error:
+                name = f"{name} {error}"
     return on_constants(name, function, *args, **kwargs)
 
 
 def on_constants(name: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Let NumPy compute a function of constants, once, while tracing."""
-    problem = f"{name} cannot be traced on data. Do that step outside the function, or write it with slices."
+    problem = f"{name} cannot be fused. Call it through fuse.outside, or write it with other functions."
+    return _in_numpy(problem, function, args, kwargs)
+
+
+def on_values(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Let NumPy compute a function of any arrays, whose values are computed first."""
+    return _in_numpy(None, function, args, kwargs)
+
+
+def _in_numpy(problem: str | None, function: Any, args: tuple, kwargs: dict) -> Any:
     inputs: list[np.ndarray] = []
 
     def concrete(value: Any) -> Any:
         if type(value) is Traced:
-            inputs.append(value.concrete(problem))
+            inputs.append(value.concrete(problem) if problem else value.values())
             return inputs[-1][()] if value.is_scalar else inputs[-1]
         if type(value) is slice:
             return slice(*concrete((value.start, value.stop, value.step)))
@@ -73,7 +85,7 @@ def on_constants(name: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
     args, kwargs = concrete(args), {key: concrete(arg) for key, arg in kwargs.items()}
     if holds([args, kwargs], (Traced,)):
-        fail(problem)
+        fail(problem or "Arrays cannot be passed in a dict here. Pass them one by one.")
     return traced(function(*args, **kwargs))
 
 

@@ -9,7 +9,7 @@ from bitforbit.fuse.ir import graph, ops
 from bitforbit.fuse.ir.graph import apply
 from bitforbit.fuse.ir.ops import BOOL
 from bitforbit.fuse.tracer.array import Traced
-from bitforbit.fuse.tracer.numpy_api.dispatch import implements, on_constants
+from bitforbit.fuse.tracer.numpy_api.dispatch import implements, on_constants, on_values
 from bitforbit.fuse.tracer.numpy_api.operands import (
     as_array,
     as_operand,
@@ -23,13 +23,15 @@ from bitforbit.fuse.tracer.numpy_api.operands import (
 
 
 @implements(np.where)
-def _where(condition: Any, x: Any, y: Any, /) -> Traced:
-    operands = [as_operand(arg) for arg in (condition, x, y)]
+def _where(condition: Any, /, *choices: Any) -> Traced:
+    if len(choices) != 2:
+        return on_values(np.where, condition, *choices)
+    operands = [as_operand(arg) for arg in (condition, *choices)]
     dtype = common_type(*operands[1:])
     if dtype.kind in "iu":  # Here NumPy wraps a Python integer that does not fit.
         operands = [as_array(operand) for operand in operands]
-    choices = (typed(operand, dtype) for operand in operands[1:])
-    return new(apply("where", typed(operands[0], BOOL), *choices), operands)
+    nodes = (typed(operand, dtype) for operand in operands[1:])
+    return new(apply("where", typed(operands[0], BOOL), *nodes), operands)
 
 
 @implements(np.select)

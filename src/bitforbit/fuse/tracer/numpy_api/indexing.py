@@ -19,7 +19,6 @@ from bitforbit.fuse.tracer.numpy_api.operands import (
     fit_to,
     insist,
     new,
-    real_only,
     typed,
 )
 from bitforbit.fuse.tracer.scalar import HANDLERS, is_number, plain
@@ -60,12 +59,13 @@ class Selection:
     def reduced(self, function: Any, *args: Any, **options: Any) -> Traced:
         """Reduce all the selected elements. The others count as the operation's identity."""
         name = {"amin": "min", "amax": "max"}.get(function.__name__, function.__name__)
-        if name not in _REDUCTIONS or args or not options.keys() <= {"dtype", "ddof", "initial"}:
+        is_known = name in _REDUCTIONS and (self.dtype.kind != "c" or name in ("sum", "mean"))
+        if not is_known or args or not options.keys() <= {"dtype", "ddof", "initial"}:
             fail(_SELECTION)
         if name in ("min", "max") and "initial" not in options:
             some = np.broadcast_to(self.mask, self.selected.shape).any()
             insist(some, ValueError(f"the mask selects no element to take the {name} of"))
-            options["initial"] = reductions.identity(f"{name}imum", real_only(self.selected).dtype)
+            options["initial"] = reductions.identity(f"{name}imum", self.dtype)
         return getattr(self.selected, name)(where=self.mask, **options)
 
     def __array_function__(self, function: Any, types: Any, args: tuple, kwargs: dict) -> Any:

@@ -12,7 +12,7 @@ from bitforbit.fuse.tracer.array import Traced
 from bitforbit.fuse.tracer.context import fail
 from bitforbit.fuse.tracer.numpy_api.dispatch import implements
 from bitforbit.fuse.tracer.numpy_api.index_arrays import along_axis, positions
-from bitforbit.fuse.tracer.numpy_api.operands import as_array, insist, new
+from bitforbit.fuse.tracer.numpy_api.operands import UnfusedError, as_array, insist, new
 from bitforbit.fuse.tracer.numpy_api.products import conjugated
 from bitforbit.fuse.tracer.numpy_api.shape import axes_of
 
@@ -101,7 +101,7 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> T
     if len(axes) == 1:
         return _vector_norm(x, axis=axes, keepdims=keepdims, ord=ord)
     if ord not in (1, -1, np.inf, -np.inf):
-        fail(f"The matrix norm {ord!r} cannot be traced. Compute it with fuse.outside.")
+        raise UnfusedError(f"of a matrix, of order {ord!r},")
     sums = abs(x).sum(axes[0] if abs(ord) == 1 else axes[1], keepdims=True)
     return sums.max(axes, keepdims=keepdims, initial=0) if ord > 0 else sums.min(axes, keepdims=keepdims)
 

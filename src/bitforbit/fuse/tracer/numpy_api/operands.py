@@ -17,6 +17,10 @@ from bitforbit.fuse.tracer.scalar import Scalar, is_number, node_of, plain
 _FEW_NODES = 32  # The reference computes a constant of this many at once.
 
 
+class UnfusedError(Exception):
+    """This form of a function cannot be traced. The message says which, and follows the function's name."""
+
+
 def as_array(value: Any) -> Traced:
     if type(value) is Traced:
         return value
@@ -32,7 +36,7 @@ def as_array(value: Any) -> Traced:
 
 def real_only(value: Any) -> Traced:
     if (array := as_array(value)).dtype.kind == "c":
-        fail("This cannot be traced on complex numbers. Work on their parts, or on their sizes.")
+        raise UnfusedError("of complex numbers")
     return array
 
 

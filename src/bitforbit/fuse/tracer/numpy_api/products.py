@@ -13,9 +13,8 @@ from bitforbit.fuse.ir import graph
 from bitforbit.fuse.ir.graph import Node
 from bitforbit.fuse.ir.views import Axis, View
 from bitforbit.fuse.tracer.array import Traced
-from bitforbit.fuse.tracer.context import fail
 from bitforbit.fuse.tracer.numpy_api.dispatch import implements
-from bitforbit.fuse.tracer.numpy_api.operands import as_array, new, shape_of, to_out, typed
+from bitforbit.fuse.tracer.numpy_api.operands import UnfusedError, as_array, new, shape_of, to_out, typed
 from bitforbit.fuse.tracer.numpy_api.shape import axes_of
 
 Labels = Sequence[Any]  # One for each axis.
@@ -163,7 +162,7 @@ def _labelled(array: Traced, labels: Labels, wanted: Labels, sizes: dict[Any, in
 def _parsed(operands: tuple) -> tuple[list[Traced], list[list], list]:
     """Return the arrays, their labels and the result's. Under an ellipsis, labels are negative numbers."""
     if not isinstance(operands[0], str):
-        fail("np.einsum with lists of axes cannot be traced. Give its subscripts as text.")
+        raise UnfusedError("with lists of axes")
     text, arrow, result = operands[0].replace(" ", "").partition("->")
     arrays, terms = [as_array(operand) for operand in operands[1:]], text.split(",")
     if len(terms) != len(arrays):

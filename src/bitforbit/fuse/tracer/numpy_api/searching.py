@@ -9,10 +9,8 @@ from bitforbit.core.sizes import ceil_div
 from bitforbit.fuse.ir import graph
 from bitforbit.fuse.ir.ops import INDEX
 from bitforbit.fuse.tracer.array import Traced
-from bitforbit.fuse.tracer.context import fail
-from bitforbit.fuse.tracer.numpy_api.dispatch import implements
-from bitforbit.fuse.tracer.numpy_api.operands import as_array, insist, new, real_only
-from bitforbit.fuse.tracer.scalar import Scalar
+from bitforbit.fuse.tracer.numpy_api.dispatch import implements, on_values
+from bitforbit.fuse.tracer.numpy_api.operands import UnfusedError, insist, new, real_only
 
 _BLOCK = 65536  # NumPy's histogram adds up this many weights at a time.
 
@@ -79,7 +77,7 @@ def _histogram(
     if weights is not None and np.shape(weights) != np.shape(a):
         raise ValueError("weights should have the same shape as a.")
     if isinstance(bins, str):
-        fail("A rule that chooses a histogram's bins cannot be traced. Give their number, or their edges.")
+        raise UnfusedError("with a rule that chooses its bins")
     a = real_only(a).ravel()
     a = a.astype(np.uint8) if a.dtype == bool else a
     if np.ndim(bins):
@@ -97,8 +95,7 @@ def _histogram(
 
 def _even_edges(a: Any, count: int, limits: Any) -> Any:
     if limits is not None or not a.size or count < 1:
-        ends = limits if limits is None else [_on_host(end) for end in limits]
-        return as_array(np.histogram_bin_edges(np.zeros(0, a.dtype), count, ends))
+        return on_values(np.histogram_bin_edges, np.zeros(0, a.dtype), count, limits)
     kind = a.dtype if a.dtype.kind == "f" else np.dtype(np.float64)
     low, high = a.min().astype(kind), a.max().astype(kind)
     low, high = np.where(low == high, low - 0.5, low), np.where(low == high, high + 0.5, high)
@@ -108,16 +105,6 @@ def _even_edges(a: Any, count: int, limits: Any) -> Any:
         edges[:-1] < edges[1:], ValueError(f"the data's range is not finite, or too small for {count} bins")
     )
     return edges
-
-
-def _on_host(number: Any) -> Any:
-    return (
-        number.values()[()]
-        if type(number) is Traced
-        else number.specialize()
-        if type(number) is Scalar
-        else number
-    )
 
 
 def _even_place(a: Any, edges: Any) -> Any:

@@ -179,3 +179,13 @@ def _split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> list[Traced]:
             raise ValueError("array split does not result in an equal division")
         cuts = tuple(size // cuts[0] * part for part in range(1, cuts[0]))
     return [along(array, axis, slice(*ends)) for ends in itertools.pairwise([0, *cuts, size])]
+
+
+@implements(np.array_split)
+def _array_split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> list[Traced]:
+    if np.ndim(indices_or_sections):
+        return _split(ary, indices_or_sections, axis)
+    if (count := operator.index(indices_or_sections)) <= 0:
+        raise ValueError("number sections must be larger than 0.")
+    each, longer = divmod(np.shape(ary)[axis], count)
+    return _split(ary, [each * part + min(part, longer) for part in range(1, count)], axis)

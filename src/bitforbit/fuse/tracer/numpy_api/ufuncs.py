@@ -15,7 +15,15 @@ from bitforbit.fuse.tracer.context import fail
 from bitforbit.fuse.tracer.numpy_api import complexes, dispatch, statistics
 from bitforbit.fuse.tracer.numpy_api.index_arrays import picked
 from bitforbit.fuse.tracer.numpy_api.indexing import Selection
-from bitforbit.fuse.tracer.numpy_api.operands import as_array, as_operand, fit_to, new, to_out, type_of, typed
+from bitforbit.fuse.tracer.numpy_api.operands import (
+    UnfusedError,
+    as_array,
+    as_operand,
+    new,
+    to_out,
+    type_of,
+    typed,
+)
 from bitforbit.fuse.tracer.scalar import HANDLERS, Scalar, host, is_number
 
 _COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
@@ -24,8 +32,7 @@ _REDUCTIONS = {
     np.logical_or: np.any, np.logical_and: np.all,
 }  # fmt: skip
 _IN_ORDER = ("add", "multiply", "minimum", "maximum")  # These accumulate.
-_WRAPPING = ("add", "subtract", "multiply", "bitwise_and", "bitwise_or", "bitwise_xor")
-_COMBINING = (*_WRAPPING, "divide", "minimum", "maximum", "fmin", "fmax")
+_COMBINING = (*_IN_ORDER, "subtract", "divide", "fmin", "fmax", "bitwise_and", "bitwise_or", "bitwise_xor")
 _WHOLE_POWERS = {0.5, *range(-99, 100)}  # Of a complex number, as NumPy multiplies them out.
 
 
@@ -52,7 +59,7 @@ def _logical(name: str) -> Callable[..., Node]:
 
 def _reciprocal(x: Node) -> Node:
     if ops.kind_of(x.dtype) != "f":
-        fail("The reciprocal of integers cannot be traced. Convert them to floats first.")
+        raise UnfusedError("of integers")
     return apply("divide", _alike(x, 1), x)
 
 
@@ -84,6 +91,14 @@ _SHORT_POWERS: dict[float, Callable[[Node], Node]] = {
 
 
 def call(ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+    try:
+        return _by_method(ufunc, method, *inputs, **options)
+    except UnfusedError as error:
+        name = f"np.{ufunc.__name__}{f'.{method}' * (method != '__call__')} {error}"
+    return dispatch.on_constants(name.strip(), getattr(ufunc, method), *inputs, **options)
+
+
+def _by_method(ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
     for arg in inputs:
         if type(arg) is Selection:
             return arg.__array_ufunc__(ufunc, method, *inputs, **options)
@@ -99,12 +114,11 @@ def call(ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         return dispatch.call(ufunc, *inputs, **options)
     if method == "outer":
         first, second = map(as_array, inputs)
-        method, inputs = "__call__", (first[(..., *[None] * second.ndim)], second)
+        return call(ufunc, "__call__", first[(..., *[None] * second.ndim)], second, **options)
     known = ufunc.__name__ in _COMPOSED or ufunc.__name__ in ops.TABLE
     supported = options.keys() <= {"out", "where", "dtype", "casting", "order"}
     if method != "__call__" or not known or not supported:
-        name = f"np.{ufunc.__name__}" + ("" if method == "__call__" else f".{method}")
-        return dispatch.on_constants(name, getattr(ufunc, method), *inputs, **options)
+        raise UnfusedError
     return _call(ufunc, [as_operand(arg) for arg in inputs], **options)
 
 
@@ -143,20 +157,14 @@ def _at(ufunc: np.ufunc, array: Traced, key: Any, values: Any) -> None:
     name, values = ufunc.__name__, as_array(values)
     chosen = picked(array, key if type(key) is tuple else (key,))
     kind = ufunc.resolve_dtypes((array.dtype, values.dtype, None))[2]
-    if array.dtype.kind == "c" and name not in ("add", "subtract"):
-        fail(f"np.{name}.at cannot be traced on complex numbers. Only adding and subtracting can.")
-    node = fit_to(typed(values, kind), chosen.indices[0].shape)
-    if kind == array.dtype or (kind.kind in "iu" and array.dtype.kind in "iu" and name in _WRAPPING):
-        chosen.write(cast(node, array.dtype), name)
-    elif kind.kind == "c" or array.dtype.kind == "c":
-        fail(f"np.{name}.at would combine {array.dtype} with {values.dtype}. Convert the values first.")
-    else:  # Each step is done in the wider type, and rounded back.
-        chosen.write(node, name)
+    if kind.kind == "c" and (kind != array.dtype or name not in ("add", "subtract")):
+        fail(f"np.{name}.at cannot be fused for {array.dtype} and {values.dtype}. Work on their parts.")
+    chosen.write(typed(values, kind), name)
 
 
 def _of_complex(name: str, operands: list[Any], dtype: np.dtype) -> Node:
     if name not in complexes.FUNCTIONS:
-        fail(f"np.{name} cannot be traced on complex numbers. Work on their parts, or on their sizes.")
+        raise UnfusedError("of complex numbers")
     base = typed(operands[0], dtype)
     if name != "power" or not is_number(operands[1]) or not host(_WHOLE_POWERS.__contains__, operands[1]):
         return complexes.evaluate(name, base, *(typed(operand, dtype) for operand in operands[1:]))
