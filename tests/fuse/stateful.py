@@ -75,46 +75,51 @@ def make(jit):
 """
 # Styles that a rehearsal can prove plain come first in each list, up to the None.
 PLACES = [
-    "a", "b", "s.u", "s.v", "r.u", "r.v", "s.w", "SLOTS.p", "SPACE.p", "TABLE['a']", None,
-    "G", "cell", "PAIR[0]", "PAIR[1]", "State.shared", "clock.field", "ATTRIBUTES.p", "RECENT[-1]", "vars(s)['u']",
+    "a", "b", "s.u", "s.v", "r.u", "r.v", "s.w", "SLOTS.p", "SPACE.p", "TABLE['a']", None, "G", "cell",
+    "PAIR[0]", "PAIR[1]", "State.shared", "clock.field", "ATTRIBUTES.p", "RECENT[-1]", "vars(s)['u']",
 ]  # fmt: skip
 ARRAYS = [
-    "x", "y", "G", "cell", "PAIR[1]", "s.shared", "clock.field", "{P}", "{P}", "{P}", "{A} + {A}", "{A} * {N}",
-    "{N} - {A}", "({A})[::-1]", "np.where({A} > {N}, {A}, {N})", "np.roll({A}, n)", "({A}).copy()", "law.of({A})",
-    "s.rate()", "r({A})", "twice({A})", "Point({A}, {N}).moved()", "Frozen({A}).twice", "sum(halves({A}))",
-    "({N} * Vector({A}) + Vector({A})).p", "sum(Vector({A}))", "({A} if {C} else {A})", "np.full(4, {N})",
-    "np.array([k * {N} for k in range(4)])", "{A} - ({A}).sum()", "({A})[n] * {A}", None,
-    "buffer(4)", "s.start", "RNG.integers(0, 9, 4) * 1.0", "copy.copy(s).u", "copy.deepcopy(r).v",
-    "np.array(({A}).tolist())", "{A} * len(({A})[x > 0])", "dataclasses.replace(Frozen(y), p={A}).twice",
+    "x", "y", "G", "cell", "PAIR[1]", "s.shared", "clock.field", "{P}", "{P}", "{P}", "{A} + {A}",
+    "{A} * {N}", "{N} - {A}", "({A})[::-1]", "np.where({A} > {N}, {A}, {N})", "np.roll({A}, n)",
+    "({A}).copy()", "law.of({A})", "s.rate()", "r({A})", "twice({A})", "Point({A}, {N}).moved()",
+    "Frozen({A}).twice", "sum(halves({A}))", "({N} * Vector({A}) + Vector({A})).p", "sum(Vector({A}))",
+    "({A} if {C} else {A})", "np.full(4, {N})", "np.array([k * {N} for k in range(4)])", "{A} - ({A}).sum()",
+    "({A})[n] * {A}", None, "buffer(4)", "s.start", "RNG.integers(0, 9, 4) * 1.0", "copy.copy(s).u",
+    "copy.deepcopy(r).v", "np.array(({A}).tolist())", "{A} * len(({A})[x > 0])",
+    "dataclasses.replace(Frozen(y), p={A}).twice",
 ]  # fmt: skip
 NUMBERS = [
     "dt", "GAIN", "s.t", "r.t", "0.25", "TABLE['k']", "type(s).gamma", "SPACE.k", "clock.t", "COUNT", "total",
-    "min(dt, {N})", "math.sqrt(abs({N}))", "n", "getattr(s, 'extra', 1.0)", None,
-    "float(({A}).max())", "min(dt, 1 / (1 + abs({A}).max()))", "len(LOG)", "({A})[1]", "len(f'{{x[0]:.1f}}')",
+    "min(dt, {N})", "math.sqrt(abs({N}))", "n", "getattr(s, 'extra', 1.0)", None, "float(({A}).max())",
+    "min(dt, 1 / (1 + abs({A}).max()))", "len(LOG)", "({A})[1]", "len(f'{{x[0]:.1f}}')",
 ]  # fmt: skip
 CONDITIONS = [
-    "dt > 0.3", "(dt > 0.3) is True", "s is r", "x is y", "type(s) is State", "isinstance({N}, float)", "n == 1",
-    "law is Law.LINEAR", "type({A}) is np.ndarray", "{P} is {P}", "callable(s)", "hasattr(r, 'extra')", None,
-    "({A}).sum() > 0", "Vector(a)", "np.shares_memory({P}, {P})", "len(str(Vector(a))) > 3", "({A} > 0).any()",
+    "dt > 0.3", "(dt > 0.3) is True", "s is r", "x is y", "type(s) is State", "isinstance({N}, float)",
+    "n == 1", "law is Law.LINEAR", "type({A}) is np.ndarray", "{P} is {P}", "callable(s)",
+    "hasattr(r, 'extra')", None, "({A}).sum() > 0", "Vector(a)", "np.shares_memory({P}, {P})",
+    "len(str(Vector(a))) > 3", "({A} > 0).any()",
 ]  # fmt: skip
 STATEMENTS = [
-    "{P} = {A}", "{P} = {A}", "{P} += {A}", "{P}[1:] = ({A})[:-1]", "{P}[n] = {N}", "x *= 0.5", "y[::2] -= {N}",
-    "{P}, {P} = {P}, {P}", "s.t += dt", "TABLE['k'] = {N}", "np.multiply({A}, 0.5, out={P})", "r.extra = {N}",
-    "b[b > 0] *= 0.5", "a[x < 0] = -y[x < 0]", "if {C}:\n    {S}\nelse:\n    {S}", "for _ in range(n):\n    {S}",
-    "with s:\n    {S}", "with np.errstate(all='ignore'):\n    {S}", None,
+    "{P} = {A}", "{P} = {A}", "{P} += {A}", "{P}[1:] = ({A})[:-1]", "{P}[n] = {N}", "x *= 0.5",
+    "y[::2] -= {N}", "{P}, {P} = {P}, {P}", "s.t += dt", "TABLE['k'] = {N}", "np.multiply({A}, 0.5, out={P})",
+    "r.extra = {N}", "b[b > 0] *= 0.5", "a[x < 0] = -y[x < 0]", "if {C}:\n    {S}\nelse:\n    {S}",
+    "for _ in range(n):\n    {S}", "with s:\n    {S}", "with np.errstate(all='ignore'):\n    {S}", None,
     "COUNT += 1", "total += dt", "clock.advance(dt)", "State.gamma *= 0.5", "LOG.append(({N}, {A}))",
-    "LOG.append({{'k': [{A}]}})", "RECENT.append({A})", "LOG.append(lambda a={A}: a)", "buffer(4)[...] += {A}",
-    "LOG.append(Slots({A}))", "RNG.shuffle({P})", "while abs(a).max() > 2:\n    a = a / 4", "LOG.append(a[a > 0])",
-    "try:\n    {S}\n    b += 1 / (n - 1)\nexcept ZeroDivisionError:\n    {S}", "if {C}:\n    raise KeyError({A})",
-    "try:\n    {S}\n    x[n + 2] = 0\nfinally:\n    {S}", "with contextlib.suppress(ValueError):\n    a += x[:n]",
+    "LOG.append({{'k': [{A}]}})", "RECENT.append({A})", "LOG.append(lambda a={A}: a)",
+    "buffer(4)[...] += {A}", "LOG.append(Slots({A}))", "RNG.shuffle({P})",
+    "while abs(a).max() > 2:\n    a = a / 4", "LOG.append(a[a > 0])",
+    "try:\n    {S}\n    b += 1 / (n - 1)\nexcept ZeroDivisionError:\n    {S}",
+    "if {C}:\n    raise KeyError({A})", "try:\n    {S}\n    x[n + 2] = 0\nfinally:\n    {S}",
+    "with contextlib.suppress(ValueError):\n    a += x[:n]",
 ]  # fmt: skip
 RESULTS = ["{A}", "{A}, {N}", "[{P}, {P}, x]", "{{'a': a, 'v': a[1:]}}", "Point({A}, {N})", "Frozen({A}), s"]
 BETWEEN = [
-    "pass", "pass", "pass", "GAIN += 1", "G = fresh(3)", "G *= 0.5", "s.u = s.v", "s.t = 1", "State.gamma = 0.75",
-    "TABLE['a'] = G", "clock.t = 3.0", "r = s", "r = State(4)", "y = x", "y = x[::-1]", "y = fresh(2)", "x = s.u",
-    "dt = 0.5", "dt = 0.125", "dt = np.float32(0.5)", "n = 1", "n = 2", "n = 3", "law = Law.SQUARE", "s.extra = 3.0",
-    "Base.rate = lambda self: self.v", "twice.__defaults__ = (3.0,)", "r.__dict__ = s.__dict__", "SPACE.p = x",
-    "s.rate = lambda: G", "TABLE = vars(s); s.a, s.k = G, 1.0", "State.__call__ = lambda self, x: -x",
+    "pass", "pass", "pass", "GAIN += 1", "G = fresh(3)", "G *= 0.5", "s.u = s.v", "s.t = 1",
+    "State.gamma = 0.75", "TABLE['a'] = G", "clock.t = 3.0", "r = s", "r = State(4)", "y = x", "y = x[::-1]",
+    "y = fresh(2)", "x = s.u", "dt = 0.5", "dt = 0.125", "dt = np.float32(0.5)", "n = 1", "n = 2", "n = 3",
+    "law = Law.SQUARE", "s.extra = 3.0", "Base.rate = lambda self: self.v", "twice.__defaults__ = (3.0,)",
+    "r.__dict__ = s.__dict__", "SPACE.p = x", "s.rate = lambda: G", "TABLE = vars(s); s.a, s.k = G, 1.0",
+    "State.__call__ = lambda self, x: -x",
 ]  # fmt: skip
 _KINDS = {"P": PLACES, "A": ARRAYS, "N": NUMBERS, "C": CONDITIONS, "S": STATEMENTS}
 
@@ -126,7 +131,9 @@ def generate(seed):
     def choose(kind, depth):
         options = _KINDS[kind][: _KINDS[kind].index(None)] if is_plain else filter(None, _KINDS[kind])
         shallow = ("{A}", "{N}", "{C}", "{S}") if depth > 2 else ("{S}",) if depth else ()
-        text = filled(rng.choice([each for each in options if not any(map(each.__contains__, shallow))]), depth + 1)
+        text = filled(
+            rng.choice([each for each in options if not any(map(each.__contains__, shallow))]), depth + 1
+        )
         return f"({text})" if kind in "ANC" else text.replace("\n", "\n    " if depth else "\n")
 
     def filled(text, depth):
@@ -157,7 +164,15 @@ def history(source, changes, jit):
             result = type(error).__name__, error.args if type(error) is KeyError else None
         names = "x y s r G COUNT LOG RECENT TABLE PAIR SLOTS ATTRIBUTES SPACE".split()  # noqa: SIM905
         kind, clock = scope["State"], scope["clock"]
-        rest = peek(), clock.t, clock.field, kind.gamma, kind.shared, scope["buffer"](4), scope["twice"].__kwdefaults__
+        rest = (
+            peek(),
+            clock.t,
+            clock.field,
+            kind.gamma,
+            kind.shared,
+            scope["buffer"](4),
+            scope["twice"].__kwdefaults__,
+        )
         yield record([result, *map(scope.get, names), *rest])
 
 

@@ -20,8 +20,8 @@ import bitforbit
 from bitforbit import fuse
 from bitforbit.core import llvm, machine, pool
 from bitforbit.fuse.codegen import cuda, cuda_thread
+from bitforbit.fuse.lazy import rehearsal
 from bitforbit.fuse.plan import planner
-from bitforbit.fuse.tracer import trace
 from bitforbit.studies.fuse.programs import isoneutral, shallow_water
 
 CAPABILITIES = [90, *(pytest.param(sm, marks=pytest.mark.slow) for sm in (75, 89))]
@@ -303,7 +303,7 @@ def test_a_shared_launch_compiles(capability):
         h[...] = sum(h / (u[1:] + n) for n in range(8))
 
     given = shallow_water.inputs(np.random.default_rng(0), (8, 8))
-    plan = planner.plan(trace.trace(step, given, {}, True).graph)
+    plan = planner.plan(rehearsal.rehearse(step, given, {}).trace.graph)
     (source,) = cuda.launches(plan.kernels, frozenset())
     assert "slow_path(" in source.text and nvrtc.cubin(source.text, capability).startswith(b"\x7fELF")
 

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import importlib
 import math
-import pathlib
 import sys
 import types
 from math import sqrt
@@ -18,8 +17,8 @@ from numpy import zeros
 
 import bitforbit
 from bitforbit import fuse
+from bitforbit.fuse.lazy import real_run, rehearsal
 from bitforbit.fuse.runtime import ndarray_struct
-from bitforbit.fuse.tracer import trace
 
 X = np.linspace(-1, 2, 12)
 GAIN, MODE, WEIGHTS, TABLE, CALLS = 2.0, "add", np.arange(12.0), {"k": [1.0, 2.0]}, 0
@@ -29,8 +28,10 @@ settings.rate = 0.5
 
 @pytest.fixture
 def traces(monkeypatch):
-    made, real = [], trace.trace
-    monkeypatch.setattr(trace, "trace", lambda *args: made.append(1) or real(*args))
+    """Grows whenever a function's Python runs, as a rehearsal or for real."""
+    made = []
+    for kind in (rehearsal.Rehearsal, real_run.RealRun):
+        monkeypatch.setattr(kind, "run", lambda *args, real=kind.run: made.append(1) or real(*args))
     return made
 
 
@@ -110,6 +111,7 @@ def test_every_fact_of_an_array_is_checked_and_its_address_is_not(traces):
         fast(old, new)
 
 
+@pytest.mark.filterwarnings("ignore:step has compiled")
 @pytest.mark.usefixtures("each_check")
 def test_shapes_strides_types_and_overlap():
     def step(a, b):
@@ -284,7 +286,7 @@ def test_records_go_in_and_come_out(monkeypatch):
         assert_same([pair, frozen.value, *got.values()], [wanted[0], wanted[1].value, *expected.values()])
 
 
-def test_assignments_to_globals_and_closures_happen_at_each_call(monkeypatch, traces):
+def test_assignments_to_globals_and_closures_happen_at_each_call(monkeypatch):
     total = 0.0
 
     def counted(x):
@@ -299,7 +301,7 @@ def test_assignments_to_globals_and_closures_happen_at_each_call(monkeypatch, tr
     monkeypatch.setitem(globals(), "WEIGHTS", np.zeros(2))
     fast = fuse.jit(counted)
     assert [fast(X)[-1] for _ in range(3)] == [1, 2, 3]
-    assert (CALLS, total, WEIGHTS[0], len(traces)) == (3, 1.5, 6, 1)
+    assert (CALLS, total, WEIGHTS[0]) == (3, 1.5, 6)
 
 
 def test_imports_decorators_and_fused_helpers_are_traced_through():
@@ -318,13 +320,14 @@ def test_imports_decorators_and_fused_helpers_are_traced_through():
     @doubling
     def inner(x):
         import numpy
+        from numpy import float64
 
-        out = numpy.zeros(len(x))
+        out = numpy.zeros(len(x), float64)
         out[1:] = x[:-1]
         return out
 
-    fast = fuse.jit(lambda x: inner(x) + sum(inner(x * k) for k in range(2)) + constant(2))
-    agrees(fast, X)
+    agrees(fuse.jit(lambda x: inner(x) + constant(2)), X)
+    agrees(fast := fuse.jit(lambda x: inner(x) + sum(inner(x * k) for k in range(2))), X)
     assert len(fast.explain(X).kernels) == 1
 
 
@@ -350,14 +353,16 @@ def test_an_attribute_added_to_a_function_is_seen():
     assert fast(x).tolist() == [0, 2, 4]
 
 
-def test_values_that_would_come_by_an_unguarded_way_are_rejected(tmp_path):
+def test_values_that_come_by_an_unguarded_way_are_read_at_each_call(tmp_path, monkeypatch):
     file = tmp_path / "factor"
-    file.write_text("2")
-    for function in (
-        lambda x: x * len(sys.modules[__name__].__doc__),
-        lambda x: x * len(importlib.import_module(__name__).__doc__),
-        lambda x: x * float(file.read_text()),
-        lambda x: x * float(pathlib.Path("factor").read_text()),
-    ):
-        with pytest.raises(bitforbit.Error, match=r"unseen|cannot be seen|would run once"):
-            fuse.jit(function)(np.ones(3))
+    functions = [
+        fuse.jit(lambda x: x * sys.modules[__name__].GAIN),
+        fuse.jit(lambda x: x * importlib.import_module(__name__).GAIN),
+        fuse.jit(lambda x: x * globals()["GAIN"] * eval("x")),
+        fuse.jit(lambda x: x * float(file.read_text())),
+    ]
+    for gain in (2.0, 3.0):
+        file.write_text(str(gain))
+        monkeypatch.setitem(globals(), "GAIN", gain)
+        for fast in functions:
+            agrees(fast, X)

@@ -11,7 +11,10 @@ from bitforbit.fuse.tracer.guard_code import MISS
 
 def interpreter(trace, *_):
     """A runner that makes the real one's checks, and compiles nothing."""
-    overlaps, layouts = executor.Overlaps(trace), [trace.graph.buffers[arg.buffer].layout for arg in trace.inputs]
+    overlaps, layouts = (
+        executor.Overlaps(trace),
+        [trace.graph.buffers[arg.buffer].layout for arg in trace.inputs],
+    )
 
     def run(arrays, scalars):
         fits = [*map(NUMPY.layout, arrays)] == layouts
@@ -26,8 +29,12 @@ def compare(seed):
     source, changes = stateful.generate(seed)
     made = []
     fused = stateful.history(source, changes, lambda step: made.append(fuse.jit(step)) or made[0])
-    for call, (got, expected) in enumerate(zip(fused, stateful.history(source, changes, lambda step: step), strict=True)):
-        assert got == expected, f"seed {seed}, after {changes[: call + 1]}:\n{source[source.index('def step') :]}"
+    for call, (got, expected) in enumerate(
+        zip(fused, stateful.history(source, changes, lambda step: step), strict=True)
+    ):
+        assert got == expected, (
+            f"seed {seed}, after {changes[: call + 1]}:\n{source[source.index('def step') :]}"
+        )
     return len(made[0]._traces)
 
 

@@ -59,7 +59,7 @@ def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
         return {key: _mapped(function, item) for key, item in value.items()}
     if type(value) is list or isinstance(value, tuple):
         items = [_mapped(function, item) for item in value]
-        return items if type(value) is list else tuple.__new__(type(value), items)
+        return items if type(value) is list else tuple.__new__(value.__class__, items)  # type: ignore[type-var]
     return function(value)
 
 

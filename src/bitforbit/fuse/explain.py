@@ -1,13 +1,15 @@
 """What a call would do: its kernels, the bytes that they move, and what they keep in memory."""
 
-import importlib
+import math
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Any
 
 from bitforbit.core.errors import Error
 from bitforbit.core.text import counted
-from bitforbit.fuse.codegen import cuda
+from bitforbit.fuse.codegen import cuda, cuda_routine
 from bitforbit.fuse.plan import indices, planner
+from bitforbit.fuse.plan.statements import Product, Statement
 from bitforbit.fuse.plan.terms import Access, Kernel
 from bitforbit.fuse.runtime import executor
 from bitforbit.fuse.tracer.trace import Trace
@@ -25,6 +27,8 @@ class KernelSummary:
         bytes_read: The bytes that it reads.
         bytes_written: The bytes that it writes.
         source: Its LLVM IR or CUDA C++.
+        runs: How often a call runs it, as in a long loop. `loops` are then the first run's, and the bytes are
+            those of all.
     """
 
     loops: tuple[int, ...]
@@ -34,6 +38,7 @@ class KernelSummary:
     bytes_read: int
     bytes_written: int
     source: str = field(repr=False)
+    runs: int = 1
 
 
 @dataclass(frozen=True)
@@ -84,7 +89,7 @@ class Explanation:
         workspace_bytes: The memory that the temporaries share. On a CPU the function keeps it between calls.
         pinned: The lines at which a number's value is part of the trace, so that another value traces again.
         cuts: The places where Python waits for kernels.
-        runs_python: Why every call runs the function's Python; empty if later calls go straight to the kernels.
+        runs_python: Why every call runs the function's Python; empty if later calls skip it.
     """
 
     name: str
@@ -116,7 +121,8 @@ class Explanation:
         for number, kernel in enumerate(self.kernels):
             lines += [text for after, text in cuts if after == number]
             points = " x ".join(map(str, kernel.loops))
-            lines.append(f"Kernel {number}: {points} points, {kernel.operations} operations each")
+            runs = f", {kernel.runs:,} times" * (kernel.runs > 1)
+            lines.append(f"Kernel {number}: {points} points, {kernel.operations} operations each{runs}")
             lines.append(f"  reads {kernel.bytes_read:,} bytes: {', '.join(kernel.reads) or 'nothing'}")
             lines.append(f"  writes {kernel.bytes_written:,} bytes: {', '.join(kernel.writes)}")
         lines += [text for after, text in cuts if after == len(self.kernels)]
@@ -141,7 +147,7 @@ class Explanation:
 def explain_run(
     name: str, segments: list[tuple[Trace, str, str]], device: str | None, why: str
 ) -> Explanation:
-    """Explain a real run, given each segment with the line and the reason of its end. Repeats are shown once."""
+    """Explain a real run, from each segment with the line and reason of its end. Repeats are shown once."""
     times = Counter((id(trace), line, reason) for trace, line, reason in segments)
     traces = {id(trace): trace for trace, *_ in segments}
     parts, cuts = list[Explanation](), []
@@ -162,13 +168,9 @@ def explain_run(
 
 def explain(name: str, trace: Trace, device: str | None) -> Explanation:
     device, plan = executor.choose_device(trace)[1] if device is None else device, planner.plan(trace.graph)
-    if device == "cpu":
-        sources = importlib.import_module("bitforbit.fuse.runtime.cpu").sources(plan)
-    elif str(device).partition(":")[0] == "cuda":
-        sources = [cuda.source(kernel, executor.aligned(trace, plan)).text for kernel in plan.kernels]
-    else:
+    if device != "cpu" and str(device).partition(":")[0] != "cuda":
         raise Error(f"There is no device {device!r} to explain. Choose cpu or cuda.")
-    used = {buffer for kernel in plan.kernels for buffer in kernel.buffers}
+    used = {buffer for step in plan.steps for buffer in step.buffers}
     materialised = []
     for number, reason in plan.reasons.items():
         if number in used:
@@ -176,8 +178,77 @@ def explain(name: str, trace: Trace, device: str | None) -> Explanation:
             nbytes = layout.nbytes if number in plan.offsets else 0
             materialised.append(Materialised(label, layout.shape, str(layout.dtype), nbytes, reason))
     pinned = tuple(filter(None, trace.pinned))
-    kernels = (_summary(plan, *pair) for pair in zip(plan.kernels, sources, strict=True))
+    shared: dict[Any, list[Any]] = {}  # The steps that run each piece of code.
+    for step in plan.steps:
+        code = (
+            step.routine
+            if isinstance(step, Statement)
+            else step.layouts[0].dtype
+            if isinstance(step, Product)
+            else id(step)
+        )
+        shared.setdefault(code, []).append(step)
+    kernels = (
+        _summary(plan, steps[0], source)
+        if isinstance(steps[0], Kernel)
+        else _shared_summary(plan, steps, source)
+        for steps in shared.values()
+        for source in [_source(steps[0], device, executor.aligned(trace, plan))]
+    )
     return Explanation(name, device, tuple(kernels), tuple(materialised), plan.workspace_bytes, pinned)
+
+
+def _source(step: planner.Step, device: str, aligned: frozenset[int]) -> str:
+    if isinstance(step, Product):
+        return "The matrix product, which is built in."
+    if device != "cpu":
+        return (
+            cuda.source(step, aligned).text if isinstance(step, Kernel) else cuda_routine.source(step.routine)
+        )
+    # Imported here, since a GPU's source needs no LLVM.
+    from bitforbit.core.llvm import vector_bytes
+    from bitforbit.fuse.codegen import llvm, llvm_routine
+
+    if isinstance(step, Kernel):
+        return llvm.source(step, vector_bytes()).text
+    return llvm_routine.source(step.routine, vector_bytes())
+
+
+def _shared_summary(plan: planner.Plan, steps: list[Any], source: str) -> KernelSummary:
+    """Summarise a kernel that takes its lengths and addresses at run time."""
+    first, reads, writes = steps[0], Counter[int](), Counter[int]()
+    for step in steps:
+        *loads, (target, nbytes) = _accesses(step)
+        writes[target] += nbytes
+        for buffer, nbytes in loads:
+            reads[buffer] += nbytes
+    if isinstance(first, Product):
+        loops, count = (*first.layouts[0].shape, first.layouts[1].shape[-1]), 1
+    else:
+        loops, count = tuple(first.lengths), sum(each.kind == "apply" for each in first.routine.instructions)
+    read, written = (
+        tuple(
+            dict.fromkeys(plan.buffers[k].name if 0 <= k < len(plan.buffers) else "a value" for k in counts)
+        )
+        for counts in (reads, writes)
+    )
+    return KernelSummary(loops, count, read, written, reads.total(), writes.total(), source, len(steps))
+
+
+def _accesses(step: Statement | Product) -> list[tuple[int, int]]:
+    """Return the buffer and the bytes of each thing that a step reads, and then of what it writes."""
+    if isinstance(step, Product):
+        result, *factors = zip(step.sources, (layout.nbytes for layout in step.layouts), strict=True)
+        return [*factors, result]
+    found, word = [], (loops := step.routine.loops)
+    for each in step.routine.instructions:
+        is_strided = each.kind in ("load", "index")
+        strides = step.numbers[word + 1 : word + 1 + loops] if is_strided else [1] * loops
+        if each.kind in ("load", "gather"):
+            points = math.prod(length for length, stride in zip(step.lengths, strides, strict=True) if stride)
+            found.append((step.sources[word], points * each.dtype.itemsize))
+        word += (each.kind != "apply") + loops * is_strided
+    return found
 
 
 def _summary(plan: planner.Plan, kernel: Kernel, source: str) -> KernelSummary:

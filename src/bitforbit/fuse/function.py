@@ -28,8 +28,8 @@ class Fused:
     """A function that runs as fused kernels. Make one with `jit`, and call it as you would the function.
 
     It gives what the function gives, with the same effects, or raises `Error`. Its Python runs with lazy
-    arrays, whose operations are compiled once and found again. Where a call proves to be plain array code, later
-    calls check what it read and go straight to the kernels. It can be pickled and used as a method.
+    arrays, whose operations are compiled once and found again. Where a call proves to be plain array code,
+    later calls check what it read and go straight to the kernels. It can be pickled and used as a method.
 
     Args:
         function: The NumPy function.
@@ -182,7 +182,7 @@ class Fused:
 
 
 def _checked(proof: Proof, make: Callable[[tracing.Trace], executor.Runner]) -> executor.Runner:
-    """Make a proof's runner. An index out of bounds is a miss, so that the real run raises it in its place."""
+    """Make a proof's runner. An index out of bounds is a miss, so that a real run raises the error."""
     run = make(proof.trace)
     if proof.check is None:
         return run

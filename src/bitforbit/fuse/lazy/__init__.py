@@ -3,5 +3,5 @@
 `rewriting` gives the function's bytecode a hook at each instruction that could touch an array, and a `Run`
 answers them. One rule keeps a run right: an operation is either understood and put on the tape, or it is left
 to Python after everything on the tape has been computed. A `Rehearsal` is a run that changes nothing, and
-gives up at the first thing that it cannot guard. If it ends, later calls replay its kernels and skip the Python.
+gives up at the first thing that it cannot guard. If it ends, later calls replay its kernels alone.
 """

@@ -1,6 +1,6 @@
 """Python's own functions, done so that they stay within the hooks.
 
-Each takes the run, the function and its arguments, and gives NotImplemented where Python must do it after all.
+Each takes the run, the function and its arguments. It gives NotImplemented where Python must do it.
 """
 
 import abc
@@ -16,9 +16,8 @@ from typing import Any
 
 import numpy as np
 
-from bitforbit.fuse.lazy import rewriting
 from bitforbit.fuse.lazy.array import Lazy, Method, method_named
-from bitforbit.fuse.lazy.run import current
+from bitforbit.fuse.lazy.run import callers_frame, current
 from bitforbit.fuse.lazy.tape import library_of
 from bitforbit.fuse.lazy.values import NUMBERS, Enumerate, Zip, is_atom, iterates_plainly, specialized
 from bitforbit.fuse.tracer.scalar import Scalar, host
@@ -266,13 +265,6 @@ def _extreme(run: Any, function: Any, args: tuple, kwargs: dict) -> Any:
         elif run.truth(None, wins):
             best = item
     return best
-
-
-def callers_frame() -> types.FrameType:
-    frame: Any = sys._getframe()
-    while not rewriting.is_rewritten(frame.f_code):
-        frame = frame.f_back
-    return frame
 
 
 @_answers(super)

@@ -12,8 +12,10 @@ import numpy as np
 from bitforbit.core.arrays import TORCH
 from bitforbit.fuse.lazy import builtin_calls, tensor_methods, values
 from bitforbit.fuse.lazy.array import Method, method_named
+from bitforbit.fuse.lazy.attributes import Attributes
+from bitforbit.fuse.lazy.operators import Managed
 from bitforbit.fuse.lazy.rewriting import NO_SELF
-from bitforbit.fuse.lazy.run import Managed, Run, numpy_function
+from bitforbit.fuse.lazy.run import numpy_function
 from bitforbit.fuse.lazy.tape import library_of
 from bitforbit.fuse.lazy.values import NUMBERS, is_atom, is_users, lookup
 from bitforbit.fuse.tracer.numpy_api import creation
@@ -55,7 +57,8 @@ _EXPORTS = {
 }
 # Libraries whose arithmetic has bits of its own.
 _NUMERICAL = re.compile(r"(numpy(?!\.(random|testing))|scipy|torch|cupyx?|jax|jaxlib|numba|sklearn)\b")
-_CONTAINER_METHODS = {
+_ARRAY_API = ("array_api_compat", "scipy")
+_CONTAINER_METHODS: dict[Any, dict[str, bool]] = {
     list: {"append": True, "extend": True, "insert": True, "pop": True, "copy": False},
     collections.deque: {"append": True, "appendleft": True, "pop": True, "popleft": True},
     dict: {"get": False, "items": False, "keys": False, "values": False, "copy": False},
@@ -63,14 +66,10 @@ _CONTAINER_METHODS = {
 _ARRAY_METHODS = (types.BuiltinMethodType, types.MethodType)
 
 
-class Calling(Run):
+class Calling(Attributes):
     def entered(self, function: types.FunctionType) -> types.FunctionType:
         """A copy of the user's function that has hooks."""
         raise NotImplementedError
-
-    def adopted(self, value: Any) -> Any:
-        """Something that cannot be replaced in the object that holds it."""
-        return value
 
     def created(self, instance: Any) -> Any:
         return instance
@@ -98,13 +97,9 @@ class Calling(Run):
             return self._array_method(function.array, function.name, args, kwargs)
         if kind is np.ufunc:
             return self._ufunc(function, "__call__", args, kwargs)
-        if (
-            kind is types.FunctionType
-            and function.__name__ == "array_namespace"
-            and self._holds_data(args, True)
-        ):
-            if function.__module__.startswith(("array_api_compat", "scipy")):
-                return np
+        is_namespace = kind is types.FunctionType and function.__name__ == "array_namespace"
+        if is_namespace and function.__module__.startswith(_ARRAY_API) and self._holds_data(args, True):
+            return np
         if is_users(function):
             site = self.site
             result = self.entered(function)(*args, **kwargs)
@@ -152,15 +147,14 @@ class Calling(Run):
             if _NOT_ARITHMETIC.match(name):
                 return self.foreign(function, args, kwargs)
             return self._numpy(function, args, kwargs)
-        if module in ("math", "cmath") or (
-            owner is not None and type(owner) not in (list, set) and is_atom(owner)
-        ):
-            if (result := builtin_calls.of_atoms(self, function, args, kwargs)) is not NotImplemented:
-                return result
+        of_atom = owner is not None and type(owner) not in (list, set) and is_atom(owner)
+        is_pure = of_atom or module in ("math", "cmath")
+        if is_pure and (result := builtin_calls.of_atoms(self, function, args, kwargs)) is not NotImplemented:
+            return result
         if _NUMERICAL.match(module) and not isinstance(function, type) and self._holds_data((args, kwargs)):
             self.refuse(
-                f"{module.partition('._')[0]}.{name} cannot be fused, and has bits of its own. Call it through "
-                "fuse.outside, or use NumPy's functions."
+                f"{module.partition('._')[0]}.{name} cannot be fused, and has bits of its own. "
+                "Call it through fuse.outside, or use NumPy's functions."
             )
         return self.foreign(function, args, kwargs)
 
@@ -235,11 +229,13 @@ class Calling(Run):
         elif self._is_record(kind):
             return kind(*args, **kwargs)
         elif (
-            lookup(type(kind), "__call__") is type.__call__ and self.member(kind, "__new__") is object.__new__
+            lookup(type(kind), "__call__") is type.__call__
+            and self.member(kind, "__new__") is object.__new__
+            and self.member(kind, "__del__") is ABSENT
+            and is_users(initialise := self.member(kind, "__init__"))
         ):
-            if is_users(initialise := self.member(kind, "__init__")) and not hasattr(kind, "__del__"):
-                self.invoke(initialise, (instance := self.created(object.__new__(kind)), *args), kwargs)
-                return instance
+            self.invoke(initialise, (instance := self.created(object.__new__(kind)), *args), kwargs)
+            return instance
         return self.foreign(kind, args, kwargs)
 
     def _is_record(self, kind: type) -> bool:

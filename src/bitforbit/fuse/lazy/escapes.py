@@ -113,8 +113,11 @@ class _Replacer:
             with contextlib.suppress(AttributeError, ValueError):  # It is empty.
                 if (made := self.real(value := slot.__get__(owner), depth)) is not value:
                     slot.__set__(owner, made)
-        elif name in (entries := vars(owner)):
-            if (made := self.real(value := entries[name], depth)) is not value:
-                type.__setattr__(owner, name, made) if isinstance(owner, type) else entries.update(
-                    {name: made}
-                )
+        elif (
+            name in (entries := vars(owner))
+            and (made := self.real(entries[name], depth)) is not entries[name]
+        ):
+            if isinstance(owner, type):
+                type.__setattr__(owner, name, made)
+            else:
+                entries[name] = made

@@ -1,4 +1,4 @@
-"""Runs the user's function for real: on its own globals, objects and numbers, with every effect that it has."""
+"""Runs the user's function for real: on its own globals, objects and numbers, with all its effects."""
 
 import dis
 import functools
@@ -10,18 +10,20 @@ from typing import Any
 import numpy as np
 
 from bitforbit.core.arrays import NUMPY
-from bitforbit.fuse.lazy import builtin_calls, rewriting, values
+from bitforbit.fuse.lazy import rewriting, values
 from bitforbit.fuse.lazy.array import Lazy
 from bitforbit.fuse.lazy.calls import Calling
 from bitforbit.fuse.lazy.compiler import Compiler
 from bitforbit.fuse.lazy.escapes import Escapes
 from bitforbit.fuse.lazy.rewriting import OUTSIDE, running
+from bitforbit.fuse.lazy.run import callers_frame
 from bitforbit.fuse.lazy.segments import Segments
 from bitforbit.fuse.lazy.values import NUMBERS, is_atom
 from bitforbit.fuse.tracer import context
 
 # Given only numbers and text, these reach no array.
 _ARRAYLESS = re.compile(r"(time|_?random|numpy\.random)\b")
+_REAL = {kind for kind in NUMBERS if not issubclass(kind, complex | np.complexfloating)}
 # The same on every machine, so NumPy may do them on scalars whose values are known.
 _EXACT = {
     getattr(operator, f"__{prefix}{name}__")
@@ -88,7 +90,7 @@ class RealRun(Calling):
             running.reset(token)
 
     def unfused(self, function: Any, args: tuple, kwargs: dict) -> Any:
-        """NumPy may work on constants. With data it may only move values, or its bits would reach the result."""
+        """NumPy may work on constants. Data it may only move, or its bits would reach the result."""
         if not self._holds_data((args, kwargs)):
             made = self.foreign(function, args, kwargs)
             if type(made) is np.ndarray and not any(map(self._is_opaque, args)):
@@ -123,7 +125,7 @@ class RealRun(Calling):
         return copy
 
     def set_global(self, name: str, value: Any) -> Any:
-        self.stored(builtin_calls.callers_frame().f_globals, name, value)
+        self.stored(callers_frame().f_globals, name, value)
         return value
 
     def stored(self, holder: Any, key: Any, value: Any) -> None:
@@ -143,12 +145,9 @@ class RealRun(Calling):
 
     def arithmetic(self, function: Any, a: Any, b: Any) -> Any:
         first, second = (each.made if type(each) is Lazy else each for each in (a, b))
-        if type(first) in NUMBERS and type(second) in NUMBERS and function in _EXACT:
-            if not isinstance(first, complex | np.complexfloating) and not isinstance(
-                second, complex | np.complexfloating
-            ):
-                with np.errstate(all="ignore"):
-                    return self.tape.known(function(first, second))
+        if type(first) in _REAL and type(second) in _REAL and function in _EXACT:
+            with np.errstate(all="ignore"):
+                return self.tape.known(function(first, second))
         return super().arithmetic(function, a, b)
 
     def _current(self, lazy: Lazy) -> np.ndarray | None:

@@ -15,35 +15,23 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from bitforbit.core import arrays
-from bitforbit.core.arrays import Layout, Library
+from bitforbit.core.arrays import Layout
 from bitforbit.fuse.ir import graph, ops
-from bitforbit.fuse.ir.graph import Node
-from bitforbit.fuse.lazy import building, builtin_calls, rewriting, values
-from bitforbit.fuse.lazy.array import Expression, Lazy, Memory, Place
+from bitforbit.fuse.lazy import rewriting
 from bitforbit.fuse.lazy.calls import Calling
 from bitforbit.fuse.lazy.compiler import Outline
+from bitforbit.fuse.lazy.graphing import Graphing, Results
+from bitforbit.fuse.lazy.reached import HEAP_TYPE, Guards, NotPlain, Unseen, is_plain_class
 from bitforbit.fuse.lazy.real_run import rebinds
 from bitforbit.fuse.lazy.rewriting import running
-from bitforbit.fuse.lazy.tape import Entry, Tape
-from bitforbit.fuse.lazy.templates import Template
+from bitforbit.fuse.lazy.run import callers_frame
 from bitforbit.fuse.lazy.values import ABSENT, NUMBERS, is_atom, is_users, lookup
 from bitforbit.fuse.tracer import context, trace
-from bitforbit.fuse.tracer.array import Traced
-from bitforbit.fuse.tracer.context import Storage, TraceState
-from bitforbit.fuse.tracer.guard_code import MISS
-from bitforbit.fuse.tracer.guards import GuardBuilder
-from bitforbit.fuse.tracer.returned import Returned
-from bitforbit.fuse.tracer.scalar import Scalar, plain
+from bitforbit.fuse.tracer.context import TraceState
+from bitforbit.fuse.tracer.scalar import Scalar
 from bitforbit.fuse.tracer.trace import Trace
 
 _UNCHANGING = (np.ufunc, np.finfo, np.iinfo, np.errstate, slice, list, tuple, dict)  # Their attributes are.
-_BY_IDENTITY = (type, types.ModuleType, types.BuiltinFunctionType, np.ufunc, type(np.sum), enum.Enum)
-_GETTERS = (object.__getattribute__, types.SimpleNamespace.__getattribute__)
-
-
-class NotPlain(BaseException):
-    """The call cannot be replayed. The user's `except Exception` must not catch this."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,202 +49,14 @@ def rehearse(function: Any, args: tuple, kwargs: dict, layouts: bool = False) ->
     return contextvars.copy_context().run(Rehearsal(layouts).run, function, args, kwargs)
 
 
-class Unseen:
-    """Stands for something that has no guard but its type. The function may only pass it along."""
-
-    __slots__ = ("kind",)
-
-    def __init__(self, kind: type) -> None:
-        self.kind = kind
-
-
-class _Graphing(Tape):
-    """A tape that adds each entry to the trace at once."""
-
-    def __init__(self, run: "Rehearsal") -> None:
-        super().__init__()
-        self._run, self._state, self.outline = run, run.state, Outline()
-        self.checks: list[Node] = []
-
-    def lift(self, value: Any) -> None:
-        return None  # Arrays from outside are lazy already.
-
-    def array(self, value: Any) -> Lazy | None:
-        return value if type(value) is Lazy else None
-
-    def table(self, array: np.ndarray) -> Place:
-        memory = Memory(Layout.dense(array.dtype, array.shape), constant=True)
-        memory.storage = Storage(self._state, self._state.table(array), memory.layout.strides)
-        return Place(memory, memory.layout)
-
-    def append(self, entry: Entry) -> None:
-        building.add(entry, self._scalar)
-        self.outline.add(entry)
-
-    def _scalar(self, number: Any, dtype: np.dtype) -> Node:
-        if type(number) is Scalar:
-            return self._state.scalar(number.name, number, dtype)
-        return graph.constant(number, dtype)
-
-    def scalars(self, template: Template, numbers: list[Any]) -> Any:
-        if template.convert is None:
-            return numbers
-        converted, guard = template.convert(*map(plain, numbers)), self._state.guard
-        if converted is MISS or not any(type(number) is Scalar for number in numbers):
-            return converted
-        given = (number.name if type(number) is Scalar else guard.bind(number) for number in numbers)
-        name = guard.let(f"{guard.bind(template.convert)}({', '.join(given)})")
-        guard.require(f"{name} is not MISS")
-        if template.pins:
-            self._state.pinned[self.line()] = None
-        return [Scalar(number, guard.let(f"{name}[{i}]")) for i, number in enumerate(converted)]
-
-    def check(self, entry: Entry, errors: list[Exception]) -> None:
-        building.add(entry, self._scalar)
-        self.checks += [memory.storage.value for memory in entry.made]
-
-    def values(self, lazy: Lazy) -> np.ndarray:
-        if lazy.place is None or not lazy.place.memory.constant:
-            self._run.give_up("it needs a value from data")
-        token = context.active.set(self._state)
-        try:
-            return building.traced(lazy.place).values()
-        finally:
-            context.active.reset(token)
-
-    def compacted(self, selection: Expression) -> Lazy:
-        self._run.give_up("how many elements a mask selects depends on the data")
-
-    def may_alias(self, first: Memory, second: Memory) -> bool:
-        a, b = first.storage, second.storage
-        return a is b or self._state.overlap(a.buffer, b.buffer)
-
-
-class _Guards(GuardBuilder):
-    """Also takes dicts, functions, classes, modules and instances."""
-
-    def __init__(self, state: TraceState, layouts: bool, tape: Tape) -> None:
-        super().__init__(state, layouts)
-        self._tape = tape
-        self.labels: dict[int, tuple[str, bool]] = {}  # With whether each was captured.
-        # Whatever holds values that a store could change, by its id. Each is an expression.
-        self.holders: dict[int, str] = {}
-        self.shares_holders = False
-
-    def hold(self, holder: Any, expression: str) -> None:
-        self.shares_holders |= self.holders.setdefault(id(holder), expression) != expression
-
-    def _new(self, value: Any, name: str, label: str, captured: bool) -> Any:
-        kind, guard = type(value), self.guard
-
-        def part(path: str, item: Any, suffix: str = "") -> Any:
-            return self.wrap(item, guard.let(name + path), label + suffix, captured)
-
-        if kind is list or kind is tuple or arrays.library_of(value) or (kind is Layout and self._layouts):
-            if kind is list:
-                self.hold(value, name)
-            return super()._new(value, name, label, captured)
-        if issubclass(kind, tuple) and hasattr(kind, "_fields") and not hasattr(value, "__dict__"):
-            if not any(is_users(lookup(kind, method)) for method in ("__iter__", "__len__", "__getitem__")):
-                return tuple.__new__(kind, self._items(value, name, label, captured))
-        if kind is dict and all(type(key) in (str, int) for key in value):
-            guard.require(f"list({name}) == {guard.bind(list(value))}")
-            if int in map(type, value):  # 1 equals 1.0 and True.
-                guard.require(f"list(map(type, {name})) == {guard.bind(list(map(type, value)))}")
-            self.hold(value, name)
-            return {key: part(f"[{guard.bind(key)}]", item, f"[{key!r}]") for key, item in value.items()}
-        if kind is slice:
-            return slice(*(part(f".{bound}", getattr(value, bound)) for bound in ("start", "stop", "step")))
-        if kind is functools.partial:
-            return kind(
-                part(".func", value.func), *part(".args", value.args), **part(".keywords", value.keywords)
-            )
-        if kind is types.MethodType:
-            return kind(part(".__func__", value.__func__), part(".__self__", value.__self__))
-        self.labels[id(value)] = label, captured
-        if is_users(value):
-            return value
-        owner = value.__self__ if kind is types.BuiltinFunctionType else None
-        is_fixed = isinstance(value, _BY_IDENTITY) and isinstance(owner, types.ModuleType | type(None))
-        if is_fixed or kind is types.FunctionType or hasattr(kind, "_inlined") or _is_index_trick(kind):
-            guard.require(f"{name} is {guard.bind(value)}")
-            return value
-        if _is_plain_class(kind):
-            has_dict = hasattr(value, "__dict__")
-            self.hold(vars(value) if has_dict else value, f"{name}.__dict__" if has_dict else name)
-            return value
-        return Unseen(kind)
-
-    def _array(self, value: Any, library: Library, name: str, label: str, captured: bool) -> Any:
-        if library.layout(value).dtype not in ops.DTYPES:
-            raise NotPlain(f"{label} is not an array of numbers")
-        array = super()._array(value, library, name, label, captured)
-        memory = Memory(array.layout, library)
-        memory.storage = array.storage
-        lazy = Lazy.whole(self._tape, memory, array.writable)
-        lazy.made = None if type(value) is Layout else value
-        return lazy
-
-
-def _is_index_trick(kind: type) -> bool:
-    return kind.__module__.startswith("numpy") and kind.__name__.endswith(("Class", "IndexExpression"))
-
-
-def _is_plain_class(kind: type) -> bool:
-    """Whether its instances keep their state in attributes that are read without running code."""
-    is_written_in_python = all(
-        base in (object, types.SimpleNamespace) or base.__flags__ & _HEAP_TYPE for base in kind.__mro__
-    )
-    is_users_own = kind.__module__ in ("builtins", "types", "argparse") or not values.is_library(
-        kind.__module__
-    )
-    return is_written_in_python and is_users_own and lookup(kind, "__getattribute__") in _GETTERS
-
-
-_HEAP_TYPE = 1 << 9
-
-
-class _Returned(Returned):
-    def __init__(self, run: "Rehearsal") -> None:
-        super().__init__(run.state, dict(run.guards.names))
-        self._run = run
-
-    def _traced(self, value: Any) -> Traced | None:
-        if type(value) is not Lazy:
-            return None
-        return building.traced(self._run.tape.placed(value).place, value.writable, value.is_scalar)
-
-    def _composite(self, value: Any, depth: int) -> str:
-        if id(value) not in self._run.own:
-            return super()._composite(value, depth)
-        slots = (
-            name
-            for base in type(value).__mro__
-            for name, member in vars(base).items()
-            if type(member) is types.MemberDescriptorType
-        )
-        attributes = {
-            name: getattr(value, name) for name in slots if name[:2] != "__" and hasattr(value, name)
-        }
-        attributes |= getattr(value, "__dict__", {})
-        return f"{self._bind(_instance)}({self._bind(type(value))}, {super()._composite(attributes, depth)})"
-
-
-def _instance(kind: type, attributes: dict[str, Any]) -> Any:
-    made = kind.__new__(kind)  # type: ignore[call-overload]
-    for name, value in attributes.items():
-        object.__setattr__(made, name, value)
-    return made
-
-
 class Rehearsal(Calling):
-    tape: _Graphing
+    tape: Graphing
 
     def __init__(self, layouts: bool) -> None:
         super().__init__()
         self.state = TraceState()
-        self.tape = _Graphing(self)
-        self.guards, self._guard = _Guards(self.state, layouts, self.tape), self.state.guard
+        self.tape = Graphing(self.state, self.give_up)
+        self.guards, self._guard = Guards(self.state, layouts, self.tape), self.state.guard
         self.own: dict[int, Any] = {}  # The instances that the function has made.
         self._seen: dict[tuple, Any] = {}  # Attributes and globals, as the function has read or left them.
         self._stores: dict[tuple, tuple[str, Any]] = {}
@@ -270,7 +70,7 @@ class Rehearsal(Calling):
         try:
             args, kwargs = self.guards.arguments(args, kwargs, trace.labels(function, len(args)))
             proof = self._proof(self.invoke(self.adopted(function), args, kwargs))
-        except (NotPlain, Exception) as error:  # noqa: BLE001  (The real run raises the function's own.)
+        except (NotPlain, Exception) as error:
             if self.error and not self._reason and not self.state.error:
                 raise self.error from None
             self._note(str(error) if isinstance(error, NotPlain) else f"it raises {type(error).__name__}")
@@ -285,7 +85,9 @@ class Rehearsal(Calling):
                 self.give_up("two of its objects share their attributes")
             holders = self.guards.holders.values()
             guard.require(f"len({{{', '.join(f'id({holder})' for holder in holders)}}}) == {len(holders)}")
-        made = trace.finished(self.guards, _Returned(self), returned, list(self._stores.values()))
+        made = trace.finished(
+            self.guards, Results(self.guards, self.tape, self.own), returned, list(self._stores.values())
+        )
         if not self.tape.checks:
             return Proof(made, self.tape.outline, None)
         if len(made.graph.stages) > 1:
@@ -325,13 +127,13 @@ class Rehearsal(Calling):
         return self.guards.wrap(value, self._guard.bind(value), getattr(value, "__name__", "a value"), True)
 
     def created(self, instance: Any) -> Any:
-        if not _is_plain_class(type(instance)):
+        if not is_plain_class(type(instance)):
             self.give_up(f"it makes a {type(instance).__name__}")
         self.own[id(instance)] = instance
         return instance
 
     def get_global(self, name: str, value: Any) -> Any:
-        frame = builtin_calls.callers_frame()
+        frame = callers_frame()
         scope, bind = frame.f_globals, self._guard.bind
         if (key := (id(scope), name)) in self._seen:
             return self._seen[key]
@@ -345,7 +147,7 @@ class Rehearsal(Calling):
         if kind is Unseen:
             self.give_up("it uses an object whose changes cannot be seen")
         found, bind = lookup(kind, name, after), self._guard.bind
-        if kind.__flags__ & _HEAP_TYPE and (key := (kind, name, after)) not in self._seen:
+        if kind.__flags__ & HEAP_TYPE and (key := (kind, name, after)) not in self._seen:
             self._seen[key] = found
             self._guard.require(f"{bind(lookup)}({bind(kind)}, {bind(name)}, {bind(after)}) is {bind(found)}")
             for function in (found.fget, found.fset) if type(found) is property else (found,):
@@ -357,9 +159,11 @@ class Rehearsal(Calling):
         guard, kind = self._guard, type(owner)
         if (key := (id(owner), name)) in self._seen:
             return self._seen[key]
-        if kind is Unseen or (name[:2] == "__" and name not in ("__name__", "__init__", "__post_init__", "__setattr__")):
+        if kind is Unseen or (
+            name[:2] == "__" and name not in ("__name__", "__init__", "__post_init__", "__setattr__")
+        ):
             self.give_up(f"it reads .{name} of an object whose changes cannot be seen")
-        if isinstance(owner, tuple) and kind is not tuple or id(owner) in self.own:
+        if (isinstance(owner, tuple) and kind is not tuple) or id(owner) in self.own:
             return self._read_own(owner, name)
         if isinstance(owner, _UNCHANGING) or (is_atom(owner) and not isinstance(owner, enum.Enum)):
             return getattr(owner, name)
@@ -408,7 +212,7 @@ class Rehearsal(Calling):
             return
         kind, key = type(owner), (id(owner), name)
         is_slot = type(lookup(kind, name)) is types.MemberDescriptorType
-        if id(owner) not in self.guards.labels or not _is_plain_class(kind) or isinstance(owner, enum.Enum):
+        if id(owner) not in self.guards.labels or not is_plain_class(kind) or isinstance(owner, enum.Enum):
             self.give_up(f"it assigns .{name} of a {kind.__name__}")
         if not is_slot and not hasattr(owner, "__dict__"):
             raise AttributeError(name)
@@ -445,12 +249,8 @@ class Rehearsal(Calling):
             if not same and any(type(each) in (tuple, Unseen, types.MethodType) for each in (a, b)):
                 self.give_up("it compares identities")
             return same != bool(inverted)
-        if all(
-            type(each) in NUMBERS or type(each) in (str, bytes, tuple, range) or isinstance(each, np.dtype)
-            for each in (a, b)
-        ):
-            if not any(type(each) in (bool, np.bool_) for each in (a, b)):
-                self.give_up("it compares the identities of values")
+        if all(type(each) not in (bool, np.bool_) and _is_value(each) for each in (a, b)):
+            self.give_up("it compares the identities of values")
         return super().identical(inverted, a, b)
 
     def entered(self, function: types.FunctionType) -> types.FunctionType:
@@ -467,9 +267,8 @@ class Rehearsal(Calling):
         guard, code, wrap = self._guard, function.__code__, self.guards.wrap
         if function.__closure__ and rebinds(code):
             self.give_up(f"{function.__name__} assigns a nonlocal variable")
-        guard.require(
-            f"{name}.__code__ is {guard.bind(code)} and {name}.__globals__ is {guard.bind(function.__globals__)}"
-        )
+        guard.require(f"{name}.__code__ is {guard.bind(code)}")
+        guard.require(f"{name}.__globals__ is {guard.bind(function.__globals__)}")
         cells = tuple(
             types.CellType(
                 wrap(cell.cell_contents, guard.let(f"{name}.__closure__[{i}].cell_contents"), variable, True)
@@ -478,12 +277,12 @@ class Rehearsal(Calling):
                 zip(function.__closure__ or (), code.co_freevars, strict=True)
             )
         )
-        defaults = [
+        defaults, named_defaults = (
             wrap(given, guard.let(f"{name}.{attribute}"), function.__name__, True) if given else None
             for attribute in ("__defaults__", "__kwdefaults__")
             for given in [getattr(function, attribute)]
-        ]
-        return _hooked(function, *defaults, cells or None)
+        )
+        return _hooked(function, defaults, named_defaults, cells or None)
 
 
 def _hooked(
@@ -493,3 +292,8 @@ def _hooked(
     copy = types.FunctionType(code, function.__globals__, function.__name__, defaults, closure)
     copy.__kwdefaults__ = named_defaults
     return copy
+
+
+def _is_value(value: Any) -> bool:
+    """Whether its guard lets an equal object take its place."""
+    return type(value) in NUMBERS or isinstance(value, str | bytes | tuple | range | np.dtype)

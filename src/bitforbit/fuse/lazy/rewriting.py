@@ -14,7 +14,7 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
-from bytecode import BinaryOp, Bytecode, Instr, Label
+from bytecode import BinaryOp, Bytecode, Instr
 
 running: contextvars.ContextVar[Any] = contextvars.ContextVar("run")
 NO_SELF = object()
@@ -28,27 +28,37 @@ _OPERATORS = {
 _UNARY = {"UNARY_NEGATIVE": operator.neg, "UNARY_POSITIVE": operator.pos, "UNARY_INVERT": operator.invert}
 # A hook takes the place of these. It gets so many operands, and gives so many results.
 _REPLACED = {
-    "BINARY_SUBSCR": ("get_item", 2, 1), "STORE_SUBSCR": ("set_item", 3, 0), "DELETE_SUBSCR": ("delete_item", 2, 0),
-    "LOAD_ATTR": ("attribute", 1, 1), "STORE_ATTR": ("set_attribute", 2, 0), "IS_OP": ("identical", 2, 1),
+    "BINARY_SUBSCR": ("get_item", 2, 1),
+    "STORE_SUBSCR": ("set_item", 3, 0),
+    "DELETE_SUBSCR": ("delete_item", 2, 0),
+    "LOAD_ATTR": ("attribute", 1, 1),
+    "STORE_ATTR": ("set_attribute", 2, 0),
+    "IS_OP": ("identical", 2, 1),
     "CONTAINS_OP": ("contains", 2, 1),
-}  # fmt: skip
+    "IMPORT_NAME": ("import_module", 2, 1),
+}
 # Before these, a hook replaces the operand on top of the stack.
 _PREPARED = {
-    **dict.fromkeys(["GET_ITER", "GET_YIELD_FROM_ITER", "UNPACK_SEQUENCE", "UNPACK_EX", "LIST_EXTEND"], "iterable"),
-    **dict.fromkeys(["UNARY_NOT", "TO_BOOL"], "truth"),
-    **dict.fromkeys(["DICT_MERGE", "DICT_UPDATE"], "mapping"),
-    **dict.fromkeys(["BEFORE_WITH", "LOAD_SPECIAL"], "manager"),
-    **dict.fromkeys(["FORMAT_SIMPLE", "CONVERT_VALUE", "MATCH_SEQUENCE", "MATCH_MAPPING", "SET_UPDATE"], "exposed"),
-    "STORE_GLOBAL": "set_global",
-}  # fmt: skip
-# These run no code of an operand's, and change nothing outside the frame.
+    name: hook
+    for hook, names in {
+        "iterable": "GET_ITER GET_YIELD_FROM_ITER UNPACK_SEQUENCE UNPACK_EX LIST_EXTEND",
+        "truth": "UNARY_NOT TO_BOOL",
+        "mapping": "DICT_MERGE DICT_UPDATE",
+        "manager": "BEFORE_WITH LOAD_SPECIAL",
+        "exposed": "FORMAT_SIMPLE CONVERT_VALUE MATCH_SEQUENCE MATCH_MAPPING SET_UPDATE",
+        "set_global": "STORE_GLOBAL",
+    }.items()
+    for name in names.split()
+}
+# Instructions that start with these run no code of an operand's, and change nothing outside the frame.
 _HARMLESS = (
-    "NOP", "NOT_TAKEN", "RESUME", "POP_TOP", "POP_ITER", "COPY", "SWAP", "LOAD_CONST", "LOAD_SMALL_INT", "LOAD_FAST",
-    "STORE_FAST", "DELETE_FAST", "LOAD_CLOSURE", "LOAD_DEREF", "STORE_DEREF", "MAKE_CELL", "MAKE_FUNCTION",
-    "SET_FUNCTION_ATTRIBUTE", "RETURN_", "YIELD_VALUE", "SEND", "END_", "FOR_ITER", "JUMP_FORWARD", "JUMP_BACKWARD",
-    "POP_JUMP", "BUILD_TUPLE", "BUILD_LIST", "BUILD_SLICE", "BUILD_STRING", "BUILD_CONST_KEY_MAP", "LIST_APPEND",
-    "LIST_TO_TUPLE", "LOAD_ASSERTION_ERROR", "LOAD_COMMON_CONSTANT", "POP_EXCEPT", "RERAISE", "RAISE_VARARGS",
-    "CHECK_EXC_MATCH", "WITH_EXCEPT_START", "CLEANUP_THROW", "CALL_INTRINSIC",
+    "NOP", "NOT_TAKEN", "RESUME", "POP_TOP", "POP_ITER", "COPY", "SWAP", "LOAD_CONST", "LOAD_SMALL_INT",
+    "LOAD_FAST", "STORE_FAST", "DELETE_FAST", "LOAD_CLOSURE", "LOAD_DEREF", "STORE_DEREF", "MAKE_CELL",
+    "MAKE_FUNCTION", "SET_FUNCTION_ATTRIBUTE", "RETURN_", "YIELD_VALUE", "SEND", "END_", "FOR_ITER",
+    "JUMP_FORWARD", "JUMP_BACKWARD", "POP_JUMP", "BUILD_TUPLE", "BUILD_LIST", "BUILD_SLICE", "BUILD_STRING",
+    "BUILD_CONST_KEY_MAP", "LIST_APPEND", "LIST_TO_TUPLE", "LOAD_ASSERTION_ERROR", "LOAD_COMMON_CONSTANT",
+    "POP_EXCEPT", "RERAISE", "RAISE_VARARGS", "CHECK_EXC_MATCH", "WITH_EXCEPT_START", "CLEANUP_THROW",
+    "CALL_INTRINSIC",
 )  # fmt: skip
 _EXTRA_STACK = 4
 
@@ -174,9 +184,9 @@ class _Rewriter:
         elif name.startswith("POP_JUMP") and name.endswith(("TRUE", "FALSE")):
             yield from (*self._hook("truth", 1), instruction)
         elif name.endswith("_OR_POP"):
-            jump, onward = f"POP_JUMP_FORWARD_IF_{name.split('_')[2]}", Label()
+            jump = f"POP_JUMP_FORWARD_IF_{name.split('_')[2]}"
             yield from (self._make("COPY", 1), *self._hook("truth", 1), self._make(jump, argument))
-            yield from (onward, self._make("POP_TOP"))
+            yield self._make("POP_TOP")
         elif name in ("FORMAT_VALUE", "FORMAT_WITH_SPEC"):
             with_spec = name == "FORMAT_WITH_SPEC" or argument & 4
             yield from (
@@ -185,8 +195,11 @@ class _Rewriter:
             )
         elif name == "MATCH_CLASS":
             yield from (*self._beneath("exposed", 3), *self._hook("barrier", 0, results=0), instruction)
+        elif name == "IMPORT_FROM":
+            yield from (self._make("COPY", 1), *self._hook("import_from", 1, argument), instruction)
+            yield from (self._make("SWAP", 2), self._make("POP_TOP"))
         elif name == "MAP_ADD":
-            yield from (*self._beneath("key", 2), instruction)
+            yield from (*self._beneath("exposed", 2), instruction)
         elif name == "BUILD_MAP":
             yield from (instruction, *self._hook("mapping", 1))
         elif name in ("PUSH_EXC_INFO", "BUILD_SET", "SET_ADD"):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from bitforbit.core import arrays
-from bitforbit.core.arrays import NUMPY, Layout, Library
+from bitforbit.core.arrays import NUMPY, Library
 from bitforbit.core.errors import Error
 from bitforbit.fuse.ir import ops
 from bitforbit.fuse.lazy import building
@@ -90,9 +90,9 @@ class Segments(Tape):
         written = [entry.operands[number].memory for number, _ in entry.form.writes]
         for place in entry.operands:
             if (memory := place.memory).array is not None:
-                if self._device != "cpu" and _library(memory).device(memory.array) == "cpu":
-                    if memory in written or (memory.layout.shape and not memory.captured):
-                        self._refuse_devices(memory, "cpu")
+                is_apart = self._device != "cpu" and _library(memory).device(memory.array) == "cpu"
+                if is_apart and (memory in written or (memory.layout.shape and not memory.captured)):
+                    self._refuse_devices(memory, "cpu")
                 self._inputs[memory] = None
         for memory in written:
             if memory.array is not None:
@@ -235,7 +235,7 @@ def _described(entries: list[Entry], inputs: list[Memory]) -> tuple[tuple, list[
         library = _library(memory)
         key += memory.layout, library, library.device(memory.array), memory.captured
     index, kept = {memory: number for number, memory in enumerate(inputs)}, []
-    positions, scalars = dict[tuple, int](), []
+    positions, scalars = dict[tuple, int](), list[Any]()
     for form, operands, numbers, made, _ in entries:
         key.append(form)
         for memory, layout, offset, _ in operands:
@@ -254,7 +254,7 @@ def _described(entries: list[Entry], inputs: list[Memory]) -> tuple[tuple, list[
 
 
 def _name(number: Any, dtype: np.dtype, count: int) -> tuple:
-    """One float object is passed once. Small integers are shared by chance, which would only split the cache."""
+    """One float object is passed once. Small integers are shared by chance, which would split the cache."""
     return (id(number), dtype) if type(number) is float else (count,)
 
 

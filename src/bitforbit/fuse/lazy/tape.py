@@ -94,7 +94,7 @@ class Tape:
         real = value.made if value.tape is self else value.real()
         return self.known(real) if isinstance(real, np.generic) else self.lift(real)
 
-    def known(self, number: np.generic) -> Lazy:
+    def known(self, number: Any) -> Lazy:
         """A scalar that came from data. It stays lazy, so that its functions have the fuser's bits."""
         lazy = Lazy(self, None, None, True, True)
         lazy.made = number

@@ -78,7 +78,7 @@ class Template:
     made: list[Layout]
     tables: list[np.ndarray]
     result: Any  # With a stand-in for each array and number. An operand that is given back is an `Operand`.
-    # From the call's numbers to the form's scalars and the result's numbers, or MISS if it does not suit them.
+    # From the call's numbers to the form's scalars and the result's numbers, or MISS if they do not suit.
     # None where they are the same.
     convert: Callable[..., Any] | None
     pins: bool  # It suits only these very numbers.
