@@ -17,7 +17,7 @@ from bitforbit.fuse.lazy.operators import Managed
 from bitforbit.fuse.lazy.rewriting import NO_SELF
 from bitforbit.fuse.lazy.run import numpy_function
 from bitforbit.fuse.lazy.tape import library_of
-from bitforbit.fuse.lazy.values import NUMBERS, is_atom, is_users, lookup
+from bitforbit.fuse.lazy.values import ABSENT, NUMBERS, is_atom, is_users, lookup
 from bitforbit.fuse.tracer.numpy_api import creation
 from bitforbit.fuse.tracer.scalar import HANDLERS, host
 
