@@ -31,8 +31,10 @@ INTERNAL = {
     "Fused": "__init__",
     "Layout": "ghost nbytes order span",
     "Parameters": "delay_steps exact_step of refractory_steps steps time_ms",
-    "Poisson": "table",
-    "Request": "check checked span stimulus_stop with_stimulus",
+    "Poisson": "between table",
+    "Current": "between table",
+    "Request": "arguments check checked definition diverged neuron on pulses span state_columns "
+    "stimulus_stop threshold_mv trace_columns traced_variables with_equations with_gain with_stimulus",
     "Screen": "design",
 }
 SPECIAL = ("__call__", "__enter__", "__getitem__", "__iter__", "__len__")

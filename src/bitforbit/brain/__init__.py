@@ -9,21 +9,26 @@ from bitforbit.brain.connectome.load import load
 from bitforbit.brain.connectome.synthetic import synthetic
 from bitforbit.brain.experiments.experiment import Experiment
 from bitforbit.brain.experiments.ignition.analysis import Ignition, ignition
+from bitforbit.brain.models.lif import LIF
+from bitforbit.brain.models.neuron_model import NeuronModel
 from bitforbit.brain.models.parameters import Parameters
 from bitforbit.brain.request import Request
 from bitforbit.brain.results.run import Run
 from bitforbit.brain.screens.result import Screen
 from bitforbit.brain.screens.run import screen
-from bitforbit.brain.stimuli import Events, Poisson, Silence
+from bitforbit.brain.stimuli import Current, Events, Poisson, Silence
 from bitforbit.brain.vision import VisualAudit, visual_audit
 
 __all__ = [
+    "LIF",
     "Checkpoint",
     "Connectome",
+    "Current",
     "Events",
     "Experiment",
     "Fetched",
     "Ignition",
+    "NeuronModel",
     "Parameters",
     "Poisson",
     "Replay",

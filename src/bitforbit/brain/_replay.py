@@ -10,6 +10,7 @@ import pyarrow as pa
 from bitforbit.brain._simulate import run_request
 from bitforbit.brain.connectome import load
 from bitforbit.brain.connectome.connectome import Connectome
+from bitforbit.brain.models.choice import Chosen
 from bitforbit.brain.results import format, tables
 from bitforbit.brain.results.format import Saved
 from bitforbit.brain.results.run import Run
@@ -76,6 +77,7 @@ class Replay:
 def replay(
     path: str | os.PathLike[str],
     *,
+    model: Chosen | None = None,
     device: str = "auto",
     threads: int | None = None,
     connectome: Connectome | str | os.PathLike[str] | None = None,
@@ -89,6 +91,7 @@ def replay(
 
     Args:
         path: The saved run's folder.
+        model: The class of a user's model, since a folder holds no code. Its equations must be as saved.
         device: "auto", "cpu", "cuda", "cuda:N" or "reference".
         threads: The number of CPU threads. None uses every core.
         connectome: The connectome or its path, if it has moved, and not along with the run.
@@ -100,7 +103,7 @@ def replay(
         The repeat, and how it differs from what was saved.
 
     Raises:
-        Error: The folder holds no readable run, or its connectome is missing or has other wiring.
+        Error: The folder holds no readable run, or its connectome or model is missing or is another one.
 
     Examples:
         >>> from bitforbit import brain
@@ -113,14 +116,15 @@ def replay(
     saved = format.read(folder)
     devices.resolve(device)
     pool.thread_count(threads)
+    request = saved.request.with_equations(model)
     if saved.edited:  # The limits of a new run then hold.
-        saved.request.check()
+        request.check()
     if connectome is None:
         cns = _find_connectome(folder, saved, progress)
     else:
         cns = _checked(_open_connectome(connectome, edges, saved, progress), saved)
     run = run_request(
-        cns, saved.request, device=device, threads=threads, spill_dir=spill_dir, progress=progress,
+        cns, request, device=device, threads=threads, spill_dir=spill_dir, progress=progress,
         test_ignition=True, after_ms=saved.after_ms,
     )  # fmt: skip
     differences = [*_changed_files(folder, saved, progress)]

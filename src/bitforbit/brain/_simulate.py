@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,6 +13,7 @@ from bitforbit.brain.engine.dispatch import execute
 from bitforbit.brain.engine.plan import MAX_VALUES, plan_of
 from bitforbit.brain.engine.spike_log import Store
 from bitforbit.brain.engine.synapses import graph_of
+from bitforbit.brain.models.choice import Chosen
 from bitforbit.brain.models.parameters import Parameters
 from bitforbit.brain.request import Request
 from bitforbit.brain.results.run import Run
@@ -26,8 +28,8 @@ def simulate(
     stimuli: Stimulus | Iterable[Stimulus] | None = (),
     duration_ms: float = 1000,
     *,
-    model: str | None = None,
-    parameters: Parameters | Mapping[str, float] | None = None,
+    model: Chosen | None = None,
+    parameters: Parameters | Mapping[str, Any] | None = None,
     trials: int = 1,
     seed: int = 0,
     device: str = "auto",
@@ -35,6 +37,7 @@ def simulate(
     silence: ArrayLike | None = None,
     record: str | ArrayLike = "spikes",
     traces: ArrayLike | None = None,
+    trace_variables: str | Iterable[str] | None = None,
     final_state: bool = False,
     all_cells: bool = False,
     test_ignition: bool = False,
@@ -45,18 +48,20 @@ def simulate(
 
     Args:
         connectome: The wiring, from `load` or `synthetic`.
-        stimuli: One `Poisson`, `Events` or `Silence`, or a list of them.
+        stimuli: One `Poisson`, `Current`, `Events` or `Silence`, or a list of them.
         duration_ms: The length of a trial in ms, which must be a whole number of steps.
-        model: "malecns" or "shiu". None means the one published for this connectome, `connectome.model`.
-        parameters: A `Parameters`, or a dict of those that differ from the defaults.
-        trials: The number of repetitions, up to a million. They differ only in their random input.
+        model: "malecns", "shiu", a `LIF`, or a `NeuronModel` of your own. "lif" is `LIF()`. None means the
+            one published for this connectome, `connectome.model`.
+        parameters: A dict of the model's parameters to change. "malecns" and "shiu" also take a `Parameters`.
+        trials: The number of repetitions, up to a million. They differ only in their random input and noise.
         seed: The seed of the random input, from 0 to 2**64 - 1.
         device: "auto", "cpu", "cuda", "cuda:N", or "reference" for the slow NumPy implementation.
         threads: The number of CPU threads. None uses every core.
         silence: Ids whose spikes reach nobody for the whole run.
         record: "spikes", "counts", or the ids whose spikes to record. Counts are always kept.
         traces: Ids whose voltage to record after every step.
-        final_state: Whether to record every cell's last v and g.
+        trace_variables: The state variables to record for those cells instead, such as ["v", "g"].
+        final_state: Whether to record every cell's last value of each state variable.
         all_cells: Whether to simulate every cell, and not skip those that are proved silent.
         test_ignition: Whether to work out `run.ignited` now, by carrying each trial on from its last state.
             Otherwise its first use simulates the run again.
@@ -68,7 +73,8 @@ def simulate(
 
     Raises:
         Error: An argument is invalid, an id is unknown, no cell has a sign, a stimulus starts after the
-            trial, the time constants are unstable, or the device is missing. Nothing has been simulated.
+            trial, the time constants are unstable, or the device is missing. Nothing has been simulated
+            then. Or a cell's state becomes infinite or NaN, under a model other than "malecns" and "shiu".
 
     Examples:
         >>> from bitforbit import brain
@@ -83,7 +89,7 @@ def simulate(
     with pool.default_float_mode():
         request = Request.checked(
             stimuli, duration_ms, connectome.model if model is None else model, parameters, trials, seed,
-            silence, record, traces, final_state, all_cells,
+            silence, record, traces, final_state, all_cells, trace_variables,
         )  # fmt: skip
     if trials > 1 and (rows := request.trials * np.size(driven_ids(request.stimuli))) > MAX_VALUES:
         raise Error(
@@ -115,7 +121,7 @@ def run_request(
         batches, device_bytes = execute(connectome, plan, chosen, threads, store, progress or quiet)
     return Run(
         connectome,
-        request,
+        plan.request,
         chosen.name,
         chosen.description,
         threads=threads if chosen.kind == "cpu" else 1,

@@ -8,7 +8,8 @@ import numpy as np
 
 from bitforbit.brain._simulate import simulate
 from bitforbit.brain.connectome.connectome import Connectome
-from bitforbit.brain.stimuli import Events, Poisson, Silence
+from bitforbit.brain.models.lif import LIF
+from bitforbit.brain.stimuli import Current, Events, Poisson, Silence
 from bitforbit.core import rng
 
 _CELLS, _EDGES = 4000, 80_000
@@ -42,6 +43,15 @@ _CASES: dict[str, tuple[dict[str, Any], str]] = {
     "Shiu's model": (
         {"stimuli": Poisson(_IDS[:40], 400), "duration_ms": 60, "trials": 2, "model": "shiu"},
         "7bf2d157aa812bcc91dda44081518dcd",
+    ),
+    "noise, adaptation, depression and current": (
+        {
+            "stimuli": Current(_IDS[:40], 60, pulse_ms=5, period_ms=12),
+            "duration_ms": 40,
+            "trials": 2,
+            "model": LIF(noise_mv=3, bias_mv=2, adaptation_mv=1.5, depression={"sign=1": 0.2}),
+        },
+        "5f0fd4a67af94b4c8ae5b200ebbcdce6",
     ),
 }
 

@@ -1,16 +1,22 @@
 """Everything, besides the connectome, that decides what a run returns."""
 
 import math
+import weakref
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import asdict, dataclass, fields, replace
+from functools import cached_property
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from bitforbit.brain.models import MODELS
+from bitforbit.brain.connectome.connectome import Connectome
+from bitforbit.brain.models.choice import PUBLISHED, Chosen, definition_of, published
+from bitforbit.brain.models.definition import Definition
 from bitforbit.brain.models.parameters import Parameters
-from bitforbit.brain.stimuli import Events, Poisson, Silence, Stimulus, whole_numbers
+from bitforbit.brain.models.stored import with_equations
+from bitforbit.brain.models.values import numbers_of
+from bitforbit.brain.stimuli import Current, Events, Poisson, Silence, Stimulus, whole_numbers
 from bitforbit.core.errors import Error, whole_number
 
 MAX_TRIALS = 1_000_000
@@ -20,7 +26,14 @@ TRIAL_NUMBERS = 2**31 - 1  # that the random number generator tells apart
 _IGNITION_TIME_CONSTANTS = 10  # A cell's input has by then decayed to a 20,000th.
 _MAX_DEFAULT_AFTER_MS = 10_000
 _MAX_AFTER_STEPS = 10**8  # A step plus a refractory period must still fit in 32 bits.
+_TIME_CONSTANTS = "tau_membrane_ms", "tau_synapse_ms"
+_MAX_PULSES = 1 << 24
 _LATE_SHARE = 4  # Spikes count as ignition in the last quarter of the time after the stimuli.
+
+
+# For each connectome, the definitions that have been resolved against it.
+_resolved: "weakref.WeakKeyDictionary[Connectome, weakref.WeakKeyDictionary[Definition, Definition]]"
+_resolved = weakref.WeakKeyDictionary()
 
 
 def _stimuli(given: Stimulus | Iterable[Stimulus] | None) -> tuple[Stimulus, ...]:
@@ -28,9 +41,18 @@ def _stimuli(given: Stimulus | Iterable[Stimulus] | None) -> tuple[Stimulus, ...
     for stimulus in stimuli:
         if not isinstance(stimulus, Stimulus):
             raise Error(
-                f"stimuli holds {stimulus!r}. Give a list of brain.Poisson, brain.Events or brain.Silence."
+                f"stimuli holds {stimulus!r}. Give a list of brain.Poisson, Current, Events or Silence."
             )
     return stimuli
+
+
+def _names(given: str | Iterable[str] | None) -> tuple[str, ...] | None:
+    if given is None:
+        return None
+    names = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    if not names or not all(isinstance(name, str) for name in names):
+        raise Error(f"trace_variables is {given!r:.80}. Give names of state variables, such as ['v', 'g'].")
+    return tuple(dict.fromkeys(map(str, names)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,16 +60,18 @@ class Request:
     """The arguments of `simulate` that decide a run's result, as `run.request` keeps them.
 
     Attributes:
-        stimuli: The `Poisson`, `Events` and `Silence` objects, including one for `silence=`.
+        stimuli: The `Poisson`, `Current`, `Events` and `Silence` objects, including one for `silence=`.
         duration_ms: The length of a trial, in ms.
         model: The neuron model's name.
-        parameters: The neuron's parameters.
+        parameters: The parameters of "malecns" or "shiu". Under other models only its `dt_ms` and `delay_ms`
+            hold; see `described_parameters`.
         trials: The number of trials.
         seed: The seed of the random input.
         record: "spikes", "counts", or the ascending ids whose spikes are recorded.
         traces: The ascending ids whose voltage is recorded, or None.
         final_state: Whether every cell's last state is recorded.
         all_cells: Whether cells that are proved silent are simulated anyway.
+        trace_variables: The state variables that are traced, or None for v.
     """
 
     stimuli: tuple[Stimulus, ...]
@@ -60,14 +84,16 @@ class Request:
     traces: np.ndarray | None
     final_state: bool
     all_cells: bool
+    trace_variables: tuple[str, ...] | None = None
+    definition: Definition | None = None  # of any model but the published ones
 
     @classmethod
     def checked(
         cls,
         stimuli: Stimulus | Iterable[Stimulus] | None,
         duration_ms: float,
-        model: str,
-        parameters: Parameters | Mapping[str, float] | None = None,
+        model: Chosen | Definition,
+        parameters: Parameters | Mapping[str, Any] | None = None,
         trials: int = 1,
         seed: int = 0,
         silence: ArrayLike | None = None,
@@ -75,15 +101,16 @@ class Request:
         traces: ArrayLike | None = None,
         final_state: bool = False,
         all_cells: bool = False,
+        trace_variables: str | Iterable[str] | None = None,
         *,
         stored: bool = False,
     ) -> "Request":
         """Validate the arguments of `simulate`, and make a request of them.
 
         Args:
-            stimuli: `Poisson`, `Events` and `Silence` objects.
+            stimuli: `Poisson`, `Current`, `Events` and `Silence` objects.
             duration_ms: The length of a trial, in ms.
-            model: "malecns" or "shiu".
+            model: A built-in model's name, a `NeuronModel` or its class, or a request's `definition`.
             parameters: A `Parameters`, or a dict of those that differ from the defaults.
             trials: The number of trials.
             seed: The seed of the random input.
@@ -92,6 +119,7 @@ class Request:
             traces: Ids whose voltage to record.
             final_state: Whether to record every cell's last state.
             all_cells: Whether to simulate every cell.
+            trace_variables: The state variables to trace.
             stored: Leave out `check`, so that whatever was once run and saved can be repeated.
 
         Returns:
@@ -100,9 +128,11 @@ class Request:
         Raises:
             Error: An argument has the wrong type or is out of range, or `check` fails.
         """
-        if not isinstance(model, str) or model not in MODELS:
-            raise Error(f"There is no model {model!r}. Choose {' or '.join(MODELS)}.")
-        parameters = Parameters.of(parameters)
+        if isinstance(model, str) and model in PUBLISHED:
+            name, definition, parameters = model, None, Parameters.of(parameters)
+        else:
+            definition = definition_of(model, parameters)
+            name, parameters = definition.name, definition.clock
         if parameters.steps(duration_ms, "duration_ms") == 0:
             raise Error(f"duration_ms is {duration_ms}. Give at least one step, {parameters.dt_ms:g} ms.")
         recorded: Literal["spikes", "counts"] | np.ndarray
@@ -115,7 +145,7 @@ class Request:
         request = cls(
             stimuli=_stimuli(stimuli) + (() if silence is None else (Silence(silence),)),
             duration_ms=float(duration_ms),
-            model=model,
+            model=name,
             parameters=parameters,
             trials=whole_number(trials, "trials", 1, TRIAL_NUMBERS if stored else MAX_TRIALS),
             seed=whole_number(seed, "seed", 0, 2**64 - 1),
@@ -123,10 +153,14 @@ class Request:
             traces=None if traces is None else np.unique(whole_numbers(traces, "traces")),
             final_state=bool(final_state),
             all_cells=bool(all_cells),
+            trace_variables=_names(trace_variables),
+            definition=definition,
         )
         for stimulus in request.stimuli:
             if not isinstance(stimulus, Events):
                 request.span(stimulus)
+            if isinstance(stimulus, Poisson | Current):
+                request.pulses(stimulus)
         if not stored:
             request.check()
         return request
@@ -138,7 +172,13 @@ class Request:
             Error: The integration is unstable, a stimulus starts after the trial, or the run is too long.
         """
         dt_ms, steps = self.parameters.dt_ms, self.steps
-        for name in MODELS[self.model].euler_time_constants:
+        if self.trace_variables and self.traced_variables and self.traces is None:
+            raise Error("trace_variables is given, but no cell is traced. Give their ids as traces.")
+        if any(isinstance(s, Current) for s in self.stimuli) and not self.neuron.equations.reads("current"):
+            raise Error(
+                f"{self.model}.update ignores inputs.current, so a Current would do nothing. Use it there."
+            )
+        for name in _TIME_CONSTANTS if self.model == "malecns" else ():  # Forward Euler would overshoot.
             if (tau_ms := getattr(self.parameters, name)) < dt_ms:
                 raise Error(
                     f"{name} is {tau_ms:g}, less than a step of {dt_ms:g} ms, so the model {self.model} "
@@ -156,6 +196,117 @@ class Request:
                 f"{self.trials:,} trials of {steps:,} steps are too many. Ask for at most {MAX_TRIALS:,} "
                 f"trials and {MAX_TOTAL_STEPS:,} steps in all."
             )
+
+    @cached_property
+    def neuron(self) -> Definition:
+        """The model's equations and parameters, whichever kind it is."""
+        return self.definition or published(self.model, self.parameters)
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """What `checked` makes this request of."""
+        given = {
+            field.name: getattr(self, field.name) for field in fields(self) if field.name != "definition"
+        }
+        return given | ({"model": self.definition, "parameters": None} if self.definition else {})
+
+    def on(self, connectome: Connectome) -> "Request":
+        """Give every cell its value of each parameter that goes by selection.
+
+        Args:
+            connectome: The cells.
+
+        Returns:
+            A request that no longer depends on their annotations.
+
+        Raises:
+            Error: A selection matches no cell, or an array has the wrong length.
+        """
+        if not (given := self.definition):
+            return self
+        known = _resolved.setdefault(connectome, weakref.WeakKeyDictionary())
+        found = known.get(given) or given.resolved(
+            connectome.ids, lambda text: connectome.indices(connectome.select(text))
+        )
+        if found is given:
+            return self
+        known[given] = found
+        return replace(self, definition=found)
+
+    def with_equations(self, model: Chosen | Definition | None) -> "Request":
+        """Make a request that was read from a folder ready to run.
+
+        Args:
+            model: The user's model or its class, if the request names one.
+
+        Returns:
+            The new request.
+
+        Raises:
+            Error: The model is missing, or is not the one that was saved.
+        """
+        request = replace(self, definition=with_equations(self.model, self.definition, model))
+        _ = request.neuron.trace  # This raises if the equations are still missing.
+        return request
+
+    def with_gain(self, gain: float) -> "Request":
+        """Scale the effect of every synapse. The counts stay, so nothing is rounded or packed again.
+
+        Args:
+            gain: The factor.
+
+        Returns:
+            The new request.
+        """
+        if not self.definition:
+            return replace(
+                self, parameters=replace(self.parameters, synapse_mv=self.parameters.synapse_mv * gain)
+            )
+        return (
+            self
+            if gain == 1
+            else replace(self, definition=replace(self.definition, gain=self.definition.gain * gain))
+        )
+
+    @property
+    def described_parameters(self) -> dict[str, str]:
+        """Each of the model's parameters, as text."""
+        values = dict(self.definition.parameters) if self.definition else asdict(self.parameters)
+        if self.definition and self.definition.gain != 1:
+            values["gain of synapses"] = self.definition.gain
+        return {
+            name: f"{value:.12g}" if isinstance(value, float) else str(value)
+            for name, value in values.items()
+        }
+
+    @property
+    def threshold_mv(self) -> float | None:
+        """The spike threshold, if the model is built in and all cells share one."""
+        value = self.neuron.parameters["threshold_mv"] if self.model in (*PUBLISHED, "lif") else None
+        return value if isinstance(value, float) else None
+
+    @property
+    def state_columns(self) -> tuple[str, ...]:
+        """What tables call the model's state variables."""
+        return self.neuron.equations.columns
+
+    @property
+    def traced_variables(self) -> list[int]:
+        """Their indices among the state variables. The default is v, or else the first."""
+        equations = self.neuron.equations
+        indices = {
+            name: i for names in (equations.columns, equations.variables) for i, name in enumerate(names)
+        }
+        for name in self.trace_variables or ():
+            if name not in indices:
+                known = ", ".join(equations.variables)
+                raise Error(f"The model {self.model} has no variable {name!r} to trace. Choose from {known}.")
+        return list(dict.fromkeys(indices.get(name, 0) for name in self.trace_variables or ["v"]))
+
+    @property
+    def trace_columns(self) -> tuple[str, ...]:
+        """What tables call the traced variables."""
+        return tuple(self.state_columns[index] for index in self.traced_variables)
 
     @property
     def steps(self) -> int:
@@ -180,8 +331,9 @@ class Request:
         for stimulus in self.stimuli:
             if isinstance(stimulus, Events):
                 stops.append(int(stimulus.steps[stimulus.steps < self.steps].max(initial=-1)) + 1)
-            elif isinstance(stimulus, Poisson) and (span := self.span(stimulus)):
-                stops.append(span.stop)
+            elif isinstance(stimulus, Poisson | Current) and (span := self.span(stimulus)):
+                starts, length = self.pulses(stimulus)
+                stops.append(min(span.stop, starts[-1] + length))
         return max(stops)
 
     def ignition_window(self, after_ms: float | None = None) -> range:
@@ -192,7 +344,8 @@ class Request:
 
         Args:
             after_ms: The time without stimuli, in ms. None means ten times the longest of the two time
-                constants and the delay plus the refractory period, up to 10 s.
+                constants and the delay plus the refractory period, up to 10 s. For a user's model, the
+                time constants count as 20 ms.
 
         Returns:
             The steps, counted from the trial's start.
@@ -202,7 +355,9 @@ class Request:
         """
         p = self.parameters
         if after_ms is None:
-            slowest_ms = max(p.tau_membrane_ms, p.tau_synapse_ms, p.delay_ms + p.refractory_ms)
+            longest = {name: float(numbers_of(x).max()) for name, x in self.neuron.numbers.items()}
+            taus = longest if self.model in (*PUBLISHED, "lif") else asdict(p)
+            slowest_ms = max(*(taus[name] for name in _TIME_CONSTANTS), p.delay_ms + longest["refractory_ms"])
             default_ms = min(_IGNITION_TIME_CONSTANTS * slowest_ms, _MAX_DEFAULT_AFTER_MS)
             after = min(max(math.ceil(default_ms / p.dt_ms - 1e-6), _LATE_SHARE), _MAX_AFTER_STEPS)
         elif not _LATE_SHARE <= (after := p.steps(after_ms, "after_ms")) <= _MAX_AFTER_STEPS:
@@ -212,6 +367,23 @@ class Request:
             )
         stop = max(self.steps, self.stimulus_stop + after)
         return range(stop - after // _LATE_SHARE, stop)
+
+    def diverged(self, cell: int, trial: int, step: int) -> Error:
+        """Word the error for a state that is no longer finite.
+
+        Args:
+            cell: The cell's id.
+            trial: The trial.
+            step: The first step after which a variable of the cell was infinite or NaN.
+
+        Returns:
+            The error, to be raised.
+        """
+        return Error(
+            f"Under {self.model}, the state of cell {cell} became infinite or NaN on step {step:,} "
+            f"({self.parameters.time_ms(step):,.10g} ms) of trial {trial}. Shorten dt_ms, or bound what "
+            "grows with np.minimum. To see it grow, trace that cell in a run that ends before then."
+        )
 
     def with_stimulus(self, stimulus: Stimulus) -> "Request":
         """Add a stimulus.
@@ -224,11 +396,11 @@ class Request:
         """
         return replace(self, stimuli=(*self.stimuli, stimulus))
 
-    def span(self, stimulus: Poisson | Silence) -> range:
+    def span(self, stimulus: Poisson | Current | Silence) -> range:
         """The steps of a trial on which a stimulus acts.
 
         Args:
-            stimulus: A `Poisson` or a `Silence`.
+            stimulus: A `Poisson`, a `Current` or a `Silence`.
 
         Returns:
             A range over those steps, whose items are the first step of each of the stimulus's bins.
@@ -244,6 +416,30 @@ class Request:
             stop = min(stop, given)
         if isinstance(stimulus, Silence) or stimulus.bin_ms is None:
             return range(start, stop, self.steps)
-        if (width := steps(stimulus.bin_ms, "Poisson's bin_ms")) == 0:
-            raise Error(f"Poisson's bin_ms is 0. Give at least one step, {self.parameters.dt_ms:g} ms.")
-        return range(start, min(stop, start + width * len(stimulus.hz)), width)
+        if (width := steps(stimulus.bin_ms, f"{kind}'s bin_ms")) == 0:
+            raise Error(f"{kind}'s bin_ms is 0. Give at least one step, {self.parameters.dt_ms:g} ms.")
+        return range(start, min(stop, start + width * len(stimulus.table)), width)
+
+    def pulses(self, stimulus: Poisson | Current) -> tuple[range, int]:
+        """The pulses of a stimulus. A steady one is a single pulse.
+
+        Args:
+            stimulus: A `Poisson` or a `Current`.
+
+        Returns:
+            The first step of each within the stimulus's span, and their length in steps.
+
+        Raises:
+            Error: The times are not whole steps, or a pulse is empty or outlasts its period.
+        """
+        kind, span = type(stimulus).__name__, self.span(stimulus)
+        if stimulus.pulse_ms is None or stimulus.period_ms is None:
+            return range(span.start, span.stop, self.steps), self.steps
+        length = self.parameters.steps(stimulus.pulse_ms, f"{kind}'s pulse_ms")
+        if not 0 < length <= (period := self.parameters.steps(stimulus.period_ms, f"{kind}'s period_ms")):
+            raise Error(
+                f"{stimulus} has pulses that are empty or overlap. Give a pulse_ms above 0, up to period_ms."
+            )
+        if len(starts := range(span.start, span.stop, period)) > _MAX_PULSES:
+            raise Error(f"{stimulus} has {len(starts):,} pulses. Give at most {_MAX_PULSES:,}.")
+        return starts, length

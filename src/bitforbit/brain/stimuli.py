@@ -1,13 +1,16 @@
-"""What an experimenter does to cells: drive them at random, drive them on given steps, or silence them."""
+"""What an experimenter does to cells: make them fire, inject current, or silence them."""
 
+import copy
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from bitforbit.core.errors import Error
+
+MAX_MV = 1e9
 
 
 def _frozen(given: Any, name: str) -> np.ndarray:
@@ -38,8 +41,76 @@ def _span(start_ms: float, stop_ms: float | None) -> str:
     return "" if (start_ms, stop_ms) == (0, None) else f", start_ms={start_ms}, stop_ms={stop_ms}"
 
 
+@dataclass(frozen=True, eq=False, init=False, repr=False)
+class _Course:
+    """An amount for each of some cells, which may vary in bins of time and come in pulses."""
+
+    ids: np.ndarray
+    start_ms: float
+    stop_ms: float | None
+    bin_ms: float | None
+    pulse_ms: float | None
+    period_ms: float | None
+
+    def _set(
+        self, ids: ArrayLike, unit: str, noun: str, given: ArrayLike, **times: float | None
+    ) -> np.ndarray:
+        """Check and keep the arguments. Returns the amounts."""
+        kind = type(self).__name__
+        ids, amounts = whole_numbers(ids, f"{kind}'s ids"), _frozen(given, f"{kind}'s {unit}")
+        if amounts.dtype.kind not in "iuf":
+            raise Error(f"{kind}'s {unit} holds {amounts.dtype} values. Give numbers.")
+        if times["bin_ms"] is None and amounts.shape not in ((), ids.shape):
+            raise Error(
+                f"{kind} has {ids.size:,} ids, but {unit} has shape {amounts.shape}. Give one {noun} or one "
+                f"for each id; for {noun}s over time, also give bin_ms."
+            )
+        if times["bin_ms"] is not None and (amounts.ndim == 0 or amounts.shape[1:] not in ((), ids.shape)):
+            raise Error(
+                f"{kind}'s {unit} has shape {amounts.shape}. With bin_ms, give (bins,) or (bins, {ids.size})."
+            )
+        if (times["pulse_ms"] is None) != (times["period_ms"] is None):
+            raise Error(
+                f"{kind} has only one of pulse_ms and period_ms. Give both; for one pulse, use stop_ms."
+            )
+        amounts = _frozen(amounts.astype(np.float64), unit)
+        vars(self).update({unit: amounts}, ids=ids, _amounts=amounts, **times)
+        return amounts
+
+    @property
+    def table(self) -> np.ndarray:
+        """The amounts as [bin, id]. An axis along which they do not vary has length 1."""
+        amounts = vars(self)["_amounts"]
+        if self.bin_ms is None:
+            return amounts.reshape(1, amounts.size)
+        return amounts if amounts.ndim == 2 else amounts[:, None]
+
+    def between(self, start_ms: float, stop_ms: float | None) -> Self:
+        """Copy the stimulus with other times.
+
+        Args:
+            start_ms: When it begins, in ms.
+            stop_ms: When it ends, in ms. None means with the trial.
+
+        Returns:
+            The copy.
+        """
+        vars(changed := copy.copy(self)).update(start_ms=start_ms, stop_ms=stop_ms)
+        return changed
+
+    def _shown(self, unit: str, noun: str) -> str:
+        values = getattr(self, unit)
+        shown = (
+            f"{float(values):g}" if values.ndim == 0 else f"<{' x '.join(map(str, values.shape))} {noun}s>"
+        )
+        times = {name: getattr(self, name) for name in ("bin_ms", "pulse_ms", "period_ms")}
+        more = "".join(f", {name}={time}" for name, time in times.items() if time is not None)
+        span = _span(self.start_ms, self.stop_ms)
+        return f"{type(self).__name__}(<{self.ids.size:,} ids>, {unit}={shown}{span}{more})"
+
+
 @dataclass(frozen=True, eq=False, init=False)
-class Poisson:
+class Poisson(_Course):
     """Random events, each of which makes its cell fire unless it is refractory.
 
     Rates given for the same cell add, up to one event a step. A cell's events depend only on the seed, the
@@ -52,6 +123,8 @@ class Poisson:
         start_ms: When the stimulus begins, in ms. It must be before the trial's end.
         stop_ms: When it ends, in ms. None means with the trial.
         bin_ms: The width of a bin of `hz`, in ms.
+        pulse_ms: For a train of pulses, the length of each, in ms. The first begins at `start_ms`.
+        period_ms: The time from the start of one pulse to that of the next, in ms: 50 for 20 Hz.
 
     Raises:
         Error: The ids are not integers, a rate is negative or not finite, or the shapes do not match.
@@ -62,11 +135,7 @@ class Poisson:
         Poisson(<2 ids>, hz=100, start_ms=200, stop_ms=700)
     """
 
-    ids: np.ndarray
     hz: np.ndarray
-    start_ms: float
-    stop_ms: float | None
-    bin_ms: float | None
 
     def __init__(
         self,
@@ -75,35 +144,65 @@ class Poisson:
         start_ms: float = 0,
         stop_ms: float | None = None,
         bin_ms: float | None = None,
+        *,
+        pulse_ms: float | None = None,
+        period_ms: float | None = None,
     ) -> None:
-        ids, rates = whole_numbers(ids, "Poisson's ids"), _frozen(hz, "Poisson's hz")
-        if rates.dtype.kind not in "iuf":
-            raise Error(f"Poisson's hz holds {rates.dtype} values. Give numbers.")
+        times = {"start_ms": start_ms, "stop_ms": stop_ms, "bin_ms": bin_ms}
+        rates = self._set(ids, "hz", "rate", hz, **times, pulse_ms=pulse_ms, period_ms=period_ms)
         if not (possible := np.isfinite(rates) & (rates >= 0)).all():
             raise Error(f"Poisson's hz holds {rates[~possible][0]}. Give finite rates of 0 or more.")
-        if bin_ms is None and rates.shape not in ((), ids.shape):
-            raise Error(
-                f"Poisson has {ids.size:,} ids, but hz has shape {rates.shape}. Give one rate or one for "
-                "each id; for rates over time, also give bin_ms."
-            )
-        if bin_ms is not None and (rates.ndim == 0 or rates.shape[1:] not in ((), ids.shape)):
-            raise Error(
-                f"Poisson's hz has shape {rates.shape}. With bin_ms, give (bins,) or (bins, {ids.size})."
-            )
-        rates = _frozen(rates.astype(np.float64), "hz")
-        vars(self).update(ids=ids, hz=rates, start_ms=start_ms, stop_ms=stop_ms, bin_ms=bin_ms)
-
-    @property
-    def table(self) -> np.ndarray:
-        """The rates as [bin, id]. An axis along which they do not vary has length 1."""
-        if self.bin_ms is None:
-            return self.hz.reshape(1, self.hz.size)
-        return self.hz if self.hz.ndim == 2 else self.hz[:, None]
 
     def __repr__(self) -> str:
-        hz = f"{float(self.hz):g}" if self.hz.ndim == 0 else f"<{' x '.join(map(str, self.hz.shape))} rates>"
-        bins = "" if self.bin_ms is None else f", bin_ms={self.bin_ms}"
-        return f"Poisson(<{self.ids.size:,} ids>, hz={hz}{_span(self.start_ms, self.stop_ms)}{bins})"
+        return self._shown("hz", "rate")
+
+
+@dataclass(frozen=True, eq=False, init=False)
+class Current(_Course):
+    """An injected current, as the voltage by which it would hold a passive cell above rest.
+
+    It may be negative, and currents given for the same cell add. A user's model gets it as `inputs.current`.
+
+    Args:
+        ids: The cells to inject.
+        mv: One current in mV, or one for each id. With `bin_ms` it is a waveform whose first axis is time, so
+            its shape is `(bins,)` or `(bins, ids)`. The first bin begins at `start_ms`, and the current is
+            0 after the last.
+        start_ms: When the current begins, in ms. It must be before the trial's end.
+        stop_ms: When it ends, in ms. None means with the trial.
+        bin_ms: The width of a bin of `mv`, in ms.
+        pulse_ms: For a train of pulses, the length of each, in ms. The first begins at `start_ms`.
+        period_ms: The time from the start of one pulse to that of the next, in ms: 50 for 20 Hz.
+
+    Raises:
+        Error: The ids are not integers, a current is not finite, or the shapes do not match.
+
+    Examples:
+        >>> from bitforbit import brain
+        >>> brain.Current([11, 12], mv=30, pulse_ms=5, period_ms=50)
+        Current(<2 ids>, mv=30, pulse_ms=5, period_ms=50)
+    """
+
+    mv: np.ndarray
+
+    def __init__(
+        self,
+        ids: ArrayLike,
+        mv: ArrayLike,
+        start_ms: float = 0,
+        stop_ms: float | None = None,
+        bin_ms: float | None = None,
+        *,
+        pulse_ms: float | None = None,
+        period_ms: float | None = None,
+    ) -> None:
+        times = {"start_ms": start_ms, "stop_ms": stop_ms, "bin_ms": bin_ms}
+        currents = self._set(ids, "mv", "current", mv, **times, pulse_ms=pulse_ms, period_ms=period_ms)
+        if not (possible := abs(currents) <= MAX_MV).all():
+            raise Error(f"Current's mv holds {currents[~possible][0]}. Give values within ±{MAX_MV:g}.")
+
+    def __repr__(self) -> str:
+        return self._shown("mv", "current")
 
 
 @dataclass(frozen=True, eq=False, init=False)
@@ -171,14 +270,14 @@ class Silence:
         return f"Silence(<{self.ids.size:,} ids>{_span(self.start_ms, self.stop_ms)})"
 
 
-Stimulus = Poisson | Events | Silence
+Stimulus = Poisson | Current | Events | Silence
 
 
 def driven_ids(stimuli: Iterable[Stimulus]) -> np.ndarray:
-    """The ascending ids of the cells that get an event, or a rate above 0."""
+    """The ascending ids of the cells that get an event, or a rate or a current other than 0."""
     ids = [np.zeros(0, np.int64)]
     for stimulus in stimuli:
-        if isinstance(stimulus, Poisson):
+        if isinstance(stimulus, Poisson | Current):
             ids.append(stimulus.ids[np.broadcast_to(stimulus.table.any(axis=0), stimulus.ids.shape)])
         elif isinstance(stimulus, Events):
             ids.append(stimulus.ids)

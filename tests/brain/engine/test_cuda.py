@@ -9,11 +9,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support import neuron_models
 from support.circuits import agrees, assert_same, circuit, random_circuit, skipping_many
 
 from bitforbit import brain
 from bitforbit.brain.engine.tuning import Tuning
-from bitforbit.brain.models import MODELS
+from bitforbit.brain.models.choice import PUBLISHED as MODELS
 
 
 @pytest.mark.slow
@@ -25,6 +26,7 @@ from bitforbit.brain.models import MODELS
         ("malecns", 1, np.dtype("i8"), True, 1024),
         ("malecns", 3, np.dtype("i8"), False, 1024),
         ("shiu", 18, np.dtype("i4"), False, 1024, True, True),
+        ("depressing", 18, np.dtype("i4"), False, 1024),
     ],
     ids=str,
 )
@@ -34,13 +36,16 @@ def test_every_kernel_compiles(capability, shape):
     from bitforbit.brain.engine.cuda import source as cuda_source
     from bitforbit.core import nvrtc
 
-    source = cuda_source.source(MODELS[shape[0]], *shape[1:])
+    cns = random_circuit(0, 100)
+    request = brain.Request.checked((), 1, neuron_models.MODELS[shape[0]](cns)).on(cns)
+    model = request.neuron.model(has_current=shape[0] == "depressing")
+    source = cuda_source.source(model, *shape[1:])
     files = list((Path(cuda_source.__file__).parent / "kernels").iterdir())
     assert all(f'"{file.name}"' in source for file in files)
     code = nvrtc.cubin(source, capability)
     assert code.startswith(b"\x7fELF")
     assert b".text.step_dense" in code
-    assert b".text.loop" in nvrtc.cubin(loop_source.source(MODELS[shape[0]], *shape[1:4]), capability)
+    assert b".text.loop" in nvrtc.cubin(loop_source.source(model, *shape[1:4]), capability)
 
 
 @pytest.mark.gpu

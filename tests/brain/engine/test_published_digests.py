@@ -65,7 +65,7 @@ def test_flywire_gets_shius_model_by_default(labelled, device):
 
 
 def test_the_golden_digests(device):
-    assert list(golden.check(device).values()) == [True] * 4
+    assert list(golden.check(device).values()) == [True] * 5
 
 
 @pytest.mark.parametrize("flushed", ["v", "traces"])

@@ -78,7 +78,7 @@ def test_a_run_that_would_now_be_rejected_still_repeats(cns, tmp_path):
 def test_ignition_is_saved_and_compared(simulate, tmp_path):
     run = simulate(parameters={"synapse_mv": 1}, trials=2, device="cpu")
     folder = run.save(tmp_path / "run")
-    saved = manifest.read(folder, "run", 1).body["ignition"]
+    saved = manifest.read(folder, "run", 2).body["ignition"]
     assert saved["ignited"] == replay(folder).run.ignited.tolist() == [True, True]
     edit_manifest(folder, lambda fields: fields["body"]["ignition"].update(late_spikes=[0, 0]))
     assert [difference.what for difference in brain.replay(folder).differences] == ["ignition"]
@@ -127,7 +127,7 @@ def test_a_synthetic_brain_is_generated_again(simulate, tmp_path):
 def test_a_lost_spike_is_located_even_if_the_files_hash_is_right(run, folder, monkeypatch, row, block_rows):
     monkeypatch.setattr(tables, "BLOCK_ROWS", block_rows)
     run.spikes.drop(run.spikes.index[row]).to_parquet(folder / "spikes.parquet", index=False)
-    manifest.write(folder, "run", 1, manifest.read(folder, "run", 1).body)
+    manifest.write(folder, "run", 2, manifest.read(folder, "run", 2).body)
     (found,) = replay(folder).differences
     assert [found.trial, found.step, found.id] == [
         run.spikes[name].iloc[row] for name in ("trial", "step", "id")
@@ -183,7 +183,7 @@ def test_an_edited_manifest_is_told_from_a_faulty_device(folder, edit):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda fields: fields.update(format_version=2), "Upgrade"),
+        (lambda fields: fields.update(format_version=3), "Upgrade"),
         (lambda fields: fields.update(kind="connectome"), "not a run"),
         (lambda fields: fields["body"].pop("request"), "malformed"),
         (lambda fields: fields["body"]["request"].update(stimuli=[3]), "malformed"),

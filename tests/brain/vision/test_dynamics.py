@@ -7,7 +7,7 @@ import pytest
 from brain.vision.conftest import EDGES, STRONG
 
 from bitforbit import Error, brain
-from bitforbit.brain.models import MODELS
+from bitforbit.brain.models.choice import PUBLISHED as MODELS
 from bitforbit.brain.vision import protocols, visual_audit
 from bitforbit.brain.vision.labellings import AS_LABELLED, EXCITE, INHIBIT, UNMUTED
 

@@ -2,6 +2,7 @@
 
 A stepper goes in blocks of at most a window, which may begin on any step. Its log has a key,
 `step << 32 | cell`, for each spike that was not silenced, and a block takes its input from there.
+If spikes have an efficacy, it lies between the two, from bit KEY_CELL_BITS on.
 """
 
 from typing import Any, NamedTuple, Protocol
@@ -11,16 +12,20 @@ import numpy as np
 from bitforbit.brain.engine.backend import Engine
 from bitforbit.brain.engine.plan import Plan
 from bitforbit.brain.engine.voltage_bound import bound_of
+from bitforbit.brain.models.stepping import EFFICACY_BITS, Model
 
 # A stepper's report, in int64. The spikes so far of each output follow TOTALS.
-NOW, LOGGED, ALARMED, TOTALS = range(4)
+NOW, LOGGED, ALARMED, FAULTED, TOTALS = range(5)
+
+KEY_CELL_BITS = 32 - (EFFICACY_BITS + 1)
 
 
 class Controls(NamedTuple):
-    """The input that holds until the next call. Neither array is ever changed in place."""
+    """The input that holds until the next call. No array is ever changed in place."""
 
     limits: np.ndarray  # [driven] int64; a random word below it is an event
     silenced: np.ndarray  # int32 cells, ascending
+    currents: np.ndarray  # [injected] in the order of the cells
 
 
 class Subnetwork(NamedTuple):
@@ -49,15 +54,26 @@ class Stepper(Protocol):
 
     def log(self) -> np.ndarray: ...
 
+    def voltages(self) -> np.ndarray:
+        """A copy of the probed cells' v, as the last `run` left it."""
+
     def bounds(self) -> np.ndarray:
         """Each cell's voltage bound, in the integer unit of voltage_bound.py."""
 
 
+def cell_mask(model: Model) -> int:
+    """The bits of a key that hold the cell."""
+    return (1 << (KEY_CELL_BITS if model.has_efficacy else 32)) - 1
+
+
 def psp_constants(plan: Plan) -> np.ndarray:
     """[steps in a block, 4]: the constants of `voltage_bound.track`."""
-    table = np.zeros((plan.window + 1, 4), plan.model.dtype)
+    table, linear = (
+        np.zeros((plan.window + 1, 4), plan.model.dtype),
+        plan.bound and plan.request.neuron.linear,
+    )
     for steps in range(1, plan.window + 1) if plan.bound else ():
-        bound = bound_of(plan.model.linear(plan.request.parameters), plan.model.dtype, steps)
+        bound = linear and bound_of(linear, plan.model.dtype, steps)
         assert bound is not None
         table[steps] = bound.constants
     return table

@@ -7,24 +7,29 @@ import numpy as np
 
 from bitforbit.brain.closed_loop.backend import (
     ALARMED,
+    FAULTED,
+    KEY_CELL_BITS,
     LOGGED,
     NOW,
     TOTALS,
     Controls,
     Subnetwork,
+    cell_mask,
     psp_constants,
     scale_of,
 )
 from bitforbit.brain.engine.cpu.backend import Cpu
+from bitforbit.brain.engine.cpu.delivery import Fanout
 from bitforbit.brain.engine.cpu.input_events import rank, stimulate
-from bitforbit.brain.engine.cpu.update import CLAIMED, LINE, PUBLISHED, Clock, Driven, Fanout, Log, kernel_for
+from bitforbit.brain.engine.cpu.integration import Inputs
+from bitforbit.brain.engine.cpu.update import CLAIMED, LINE, PUBLISHED, Clock, Driven, Log, kernel_for
 from bitforbit.brain.engine.input_events import Drive
 from bitforbit.brain.engine.plan import Plan
-from bitforbit.brain.engine.spike_log import CELL_BITS, CELL_MASK
+from bitforbit.brain.engine.spike_log import CELL_BITS, CELL_MASK, MAX_WINDOW
 from bitforbit.brain.engine.synapses import Graph
 from bitforbit.brain.engine.voltage_bound import UNIT_BITS
-from bitforbit.brain.models import PEAK, SPIKES, Model
 from bitforbit.brain.models.parameters import MAX_STEPS
+from bitforbit.brain.models.stepping import PEAK, SPIKES, VARIABLES, Model
 from bitforbit.core import pool
 from bitforbit.core.jit import kernel, routine
 from bitforbit.core.lanes.vectors import WIDTH
@@ -48,6 +53,7 @@ class _Block(NamedTuple):
     state_ints: np.ndarray
     constants: tuple[Any, ...]
     psp_constants: np.ndarray
+    inputs: Inputs
     cells: np.ndarray
     fanout: Fanout
     driven: Driven
@@ -70,6 +76,7 @@ class _Loop(NamedTuple):
     key: tuple[int, ...]
     trial: int
     stimulated: int
+    cell_mask: int
 
 
 @routine
@@ -116,7 +123,10 @@ def _begin(loop: _Loop, monitor: _Monitor, block: _Block, stop: int) -> int:
         began = now - (windows - index) * window
         for key in loop.log[tail : logged if index < 2 else tail]:  # The later ones arrive after this block.
             if 0 <= (key >> 32) - began < window:
-                before.records[size] = (key >> 32) - began << CELL_BITS | key & CELL_MASK
+                efficacy = (key & 0xFFFFFFFF & ~loop.cell_mask) >> KEY_CELL_BITS
+                before.records[size] = (
+                    efficacy << 32 | (key >> 32) - began << CELL_BITS | key & loop.cell_mask
+                )
                 size += 1
         before.starts[index + 1] = size
 
@@ -131,7 +141,8 @@ def _end(loop: _Loop, block: _Block, steps: int, stop: int, silenced: np.ndarray
     for record in block.fired.records[: block.fired.starts[1]]:
         cell = np.int64(record & CELL_MASK)
         if rank(silenced, cell) == rank(silenced, cell + 1):
-            loop.log[report[LOGGED]] = report[NOW] + (record >> CELL_BITS) << 32 | cell
+            step = report[NOW] + (np.int64(record >> CELL_BITS) & MAX_WINDOW - 1)
+            loop.log[report[LOGGED]] = step << 32 | np.int64(record) >> 32 << KEY_CELL_BITS | cell
             report[LOGGED] += 1
     report[NOW] += steps
     for output in range(loop.outputs.size if report[NOW] == stop else 0):
@@ -147,9 +158,9 @@ def _kernels_for(model: Model) -> tuple[Any, Any]:
         psp = block.psp_constants[steps]
         work(
             block.state, block.state_ints, (block.constants, (psp[0], psp[1], psp[2], psp[3])),
-            block.cells, block.fanout, block.driven, block.events,
+            block.inputs, block.cells, block.fanout, block.driven, block.events,
             Clock(now, now + steps, block.window, block.delay, block.refractory),
-            block.before, block.fired, block.counters, home_part, block.no_traces,
+            block.before, block.fired, block.counters, home_part, block.no_traces, np.int64(0),
         )  # fmt: skip
 
     share = kernel(share_block, model.name)
@@ -166,7 +177,10 @@ def _kernels_for(model: Model) -> tuple[Any, Any]:
 
 
 class CpuStepper:
-    def __init__(self, graph: Graph, plan: Plan, threads: int, trial: int, outputs: np.ndarray) -> None:
+    def __init__(
+        self, graph: Graph, plan: Plan, threads: int, trial: int, outputs: np.ndarray, probed: np.ndarray
+    ) -> None:
+        self._probed, self._voltage_row = probed, VARIABLES + plan.request.traced_variables[0]
         self.engine, self._plan, self._threads = Cpu(graph, plan, threads), plan, threads
         self._share_block, self._run_alone = _kernels_for(plan.model)
         self._psp_constants = psp_constants(plan)
@@ -180,17 +194,27 @@ class CpuStepper:
             limits=np.zeros((1, driven), np.int64),
         )
         self.report = np.zeros(TOTALS + outputs.size, np.int64)
-        self._loop = _Loop(self.report, unset, unset, outputs, drive, plan.key, trial, plan.model.stimulated)
+        self._loop = _Loop(
+            self.report,
+            unset,
+            unset,
+            outputs,
+            drive,
+            plan.key,
+            trial,
+            plan.model.stimulated,
+            cell_mask(plan.model),
+        )
 
     def load(self, network: Subnetwork, now: int, log: np.ndarray, room: int) -> None:
         plan, (group, projection, state) = self._plan, network
-        worst = plan.max_spikes(group.padded)
+        worst, record = plan.max_spikes(group.padded), plan.model.record_dtype
         self._block = _Block(
             state[0], state[0].view(plan.model.int_dtype), tuple(plan.constants[:-4]), self._psp_constants,
-            group.cells, projection.fanout, group.driven,
+            self.engine.inputs, group.cells, projection.fanout, group.driven,
             events=np.zeros((1, ceil_div(plan.drive.cells.size, WIDTH) * WIDTH), np.uint32),
-            before=Log(np.zeros(plan.windows_in_delay + 1, np.int64), np.empty(2 * worst, np.uint32)),
-            fired=Log(np.zeros(2, np.int64), np.empty(worst, np.uint32)),
+            before=Log(np.zeros(plan.windows_in_delay + 1, np.int64), np.empty(2 * worst, record)),
+            fired=Log(np.zeros(2, np.int64), np.empty(worst, record)),
             counters=np.zeros(CLAIMED + LINE * projection.parts, np.int64),
             no_traces=np.empty((0, 0), state.dtype),
             window=plan.window, delay=plan.delay, refractory=plan.refractory,
@@ -199,7 +223,7 @@ class CpuStepper:
         self._loop = self._loop._replace(
             log=np.empty(room, np.int64), logged_at=np.zeros(plan.delay + plan.window, np.int64)
         )
-        self._loop.log[: log.size], self.report[:TOTALS] = log, (now, log.size, 0)
+        self._loop.log[: log.size], self.report[:TOTALS] = log, (now, log.size, 0, 0)
         self._workers = min(
             self._threads, projection.parts, group.padded // plan.tuning.loop_cells_per_thread
         )
@@ -208,6 +232,8 @@ class CpuStepper:
     def run(self, stop: int, controls: Controls) -> None:
         loop, block, workers = self._loop, self._block, self._workers
         loop.drive.limits[0], now = controls.limits, int(loop.report[NOW])
+        if controls.currents.size:
+            block.inputs.table[0, 1:] = controls.currents
         if workers < 2:
             self._run_alone(loop, self._monitor, block, min(stop, now + self._max_steps), controls.silenced)
         elif steps := _begin(loop, self._monitor, block, stop):
@@ -219,6 +245,11 @@ class CpuStepper:
             finally:
                 if block.counters[PUBLISHED]:  # After Ctrl-C too, the clock must follow the cells.
                     _end(loop, block, steps, stop, controls.silenced)
+        if (model := self._plan.model).watches:
+            self.report[FAULTED] = np.count_nonzero(block.state_ints[model.row["FAULT"], : block.cells.size])
+
+    def voltages(self) -> np.ndarray:
+        return self._block.state[self._voltage_row].take(self._block.fanout.local.take(self._probed))
 
     def log(self) -> np.ndarray:
         return self._loop.log[: self.report[LOGGED]]

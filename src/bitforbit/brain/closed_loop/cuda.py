@@ -16,11 +16,14 @@ from bitforbit.brain.engine.cuda.backend import EVENTS_IN_LAUNCH, Cuda
 from bitforbit.brain.engine.cuda.subgraph import graph_on_device
 from bitforbit.brain.engine.plan import Plan
 from bitforbit.brain.engine.synapses import Graph
+from bitforbit.brain.models.stepping import VARIABLES
 from bitforbit.core.sizes import ceil_div
 
 
 class CudaStepper:
-    def __init__(self, graph: Graph, plan: Plan, index: int, trial: int, outputs: np.ndarray) -> None:
+    def __init__(
+        self, graph: Graph, plan: Plan, index: int, trial: int, outputs: np.ndarray, probed: np.ndarray
+    ) -> None:
         self.engine, self._graph, self._plan, self._trial = Cuda(graph, plan, index), graph, plan, trial
         self._device_graph = graph_on_device(graph, index)
         self._gpu, memory = self._device_graph.gpu, self._device_graph.memory
@@ -36,7 +39,9 @@ class CudaStepper:
             self._psp_constants = memory.upload(psp_constants(plan))
             self._given_limits = self._gpu.mapped(plan.drive.cells.size, np.int64)
             self.report = self._gpu.mapped(TOTALS + outputs.size, np.int64)
-        self._outputs = outputs
+            self._given_currents = self._gpu.mapped(plan.currents.cells.size, plan.model.dtype)
+            self._voltages = self._gpu.mapped(probed.size, plan.model.dtype)
+        self._outputs, self._probed = outputs, probed
         self._silenced_on_host = np.zeros(0, np.int32)  # what `_silenced` holds
 
     def load(self, network: Subnetwork, now: int, log: np.ndarray, room: int) -> None:
@@ -47,23 +52,27 @@ class CudaStepper:
             network,
         )
         worst = plan.max_spikes(group.padded)
-        self._log, self.report[:TOTALS] = memory.empty(room, np.int64), (now, log.size, 0)
+        self._log, self.report[:TOTALS] = memory.empty(room, np.int64), (now, log.size, 0, 0)
         self._gpu.copy(self._log.pointer, log.ctypes.data, log.nbytes)
         # The other outputs have never fired.
         simulated = np.flatnonzero(np.isin(self._outputs, group.cells))
         outputs = np.stack(
             [simulated, np.searchsorted(group.cells, self._outputs[simulated])], axis=1
         ).astype(np.int32)
+        probed = np.searchsorted(group.cells, self._probed).astype(np.int32)
         self._arguments = [
             state, group.padded, group.cells.size, group.drive_indices, group.on_device, group.local,
             projection.rows, projection.edges, self._graph.shift, plan.delay, plan.refractory,
-            *self._ids, self._given_limits.ctypes.data, self._limits, self._trial, *plan.key,
+            *self._ids, self._given_limits.ctypes.data, self._limits, self._trial,
+            self._given_currents.ctypes.data, self.engine.currents,
+            memory.upload(probed), probed.size, VARIABLES + plan.request.traced_variables[0],
+            self._voltages.ctypes.data,
             self._log, room - worst, memory.zeros(plan.delay + plan.window, np.int64),
             memory.zeros(plan.window * group.padded, np.int32),
             graph.rows, graph.edges, self._counted, self._bounds, scale_of(plan, network),
             self._psp_constants,
             memory.upload(outputs), simulated.size, memory.upload(self.report[:TOTALS].copy()),
-            self.report.ctypes.data, memory.zeros(1, np.int64), *plan.constants,
+            self.report.ctypes.data, memory.zeros(1, np.int64), *self.engine.constants,
         ]  # fmt: skip
         split = min(ceil_div(group.padded, THREADS), self._gpu.multiprocessors)
         grid = 1 if group.padded <= plan.tuning.loop_unsplit_cells else split
@@ -76,6 +85,8 @@ class CudaStepper:
     def run(self, stop: int, controls: Controls) -> None:
         now = int(self.report[NOW])
         self._given_limits[:] = controls.limits
+        if controls.currents.size:
+            self._given_currents[:] = controls.currents
         with self._gpu.current():
             if controls.silenced is not self._silenced_on_host:
                 self._silenced = self._device_graph.memory.upload(controls.silenced)
@@ -86,6 +97,9 @@ class CudaStepper:
                 )
             finally:
                 self._gpu.synchronize()
+
+    def voltages(self) -> np.ndarray:
+        return self._voltages.copy()
 
     def log(self) -> np.ndarray:
         return self._gpu.download(self._device_graph.memory.clone(self._log, (int(self.report[LOGGED]),)))

@@ -1,8 +1,8 @@
 // A closed loop: blocks of steps that may begin on any step, in one launch. See backend.py.
 //
-// A call is short, so what counts is that there is one launch and no copy: `given_limits` and `host_report` lie on
-// the host. Input is summed with global atomics, which serves any number of cells. A few thousand take one block,
-// and then no grid barrier.
+// A call is short, so what counts is that there is one launch and no copy: `given_limits`, `given_currents`,
+// `voltages` and `host_report` lie on the host. Input is summed with global atomics, which serves any number of
+// cells. A few thousand take one block, and then no grid barrier.
 
 // `arrivals` only ever counts up. Words that other blocks wrote before it are read with `load_relaxed`.
 __device__ __forceinline__ void grid_barrier(Int* arrivals) {
@@ -22,7 +22,9 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1)
     loop(Real* states, Int padded, Int count, const int* __restrict__ drive_indices, const int* __restrict__ cells,
          const int* __restrict__ local, const int2* __restrict__ rows, const Edge* __restrict__ edges, Int shift,
          Int delay, Int refractory, const unsigned* __restrict__ id_low, const unsigned* __restrict__ id_high,
-         const Int* __restrict__ given_limits, Int* __restrict__ limits, Int trial, Int key_low, Int key_high, Int* log,
+         const Int* __restrict__ given_limits, Int* __restrict__ limits, Int trial,
+         const Real* __restrict__ given_currents, Real* current_table, const int* __restrict__ probed,
+         Int probed_count, Int voltage_row, RealBits* __restrict__ voltages, Int* log,
          Int full, Int* logged_at, int* inputs, const int2* __restrict__ graph_rows,
          const Edge* __restrict__ graph_edges, Real* counted, Bits* sums, double scale,
          const Real* __restrict__ psp_constants, const int2* __restrict__ outputs, Int output_count, Int* report,
@@ -32,9 +34,12 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1)
     const int thread = thread_index(), threads = gridDim.x * blockDim.x, row = padded, marks = delay + WINDOW;
     const unsigned key[2] = {(unsigned)key_low, (unsigned)key_high};
 
-    for (int at = thread; at < count; at += threads)  // Each is read by the thread that writes it.
+    for (int at = thread; at < count; at += threads) {  // Each is read by the thread that writes it.
         if (const int drive_index = drive_indices[at]; drive_index >= 0)
             limits[drive_index] = given_limits[drive_index];
+        if (const int column = COLUMN ? *(const int*)&states[COLUMN * row + at] : 0)
+            current_table[column] = given_currents[column - 1];
+    }
 
     int now = start;
     while (now < stop) {
@@ -53,9 +58,11 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1)
             const Int spike = load_relaxed(log + at);
             const int slot = (spike >> 32) + delay - now;
             if (slot < 0 || slot >= steps) continue;
-            const int2 range = rows[local[(int)spike]];
+            const int efficacy = HAS_EFFICACY ? (unsigned)spike >> KEY_CELL_BITS : 1;
+            const int2 range = rows[local[HAS_EFFICACY ? (int)spike & (1 << KEY_CELL_BITS) - 1 : (int)spike]];
             for (int e = range.x + thread % SPIKE_LANES; e < range.y; e += SPIKE_LANES)
-                atomicAdd(inputs + input_at(0, slot, target_of(edges[e], shift), row), (int)(edges[e] >> shift));
+                atomicAdd(inputs + input_at(0, slot, target_of(edges[e], shift), row),
+                          (int)(edges[e] >> shift) * efficacy);
         }
         if (thread < steps) logged_at[(now + thread) % marks] = logged;
         grid_barrier(arrivals);
@@ -74,7 +81,10 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1)
             if (drive_index >= 0 && limits[drive_index])
                 draw_events(events, id_low + drive_index, id_high + drive_index, trial, key, limits[drive_index], now,
                             now, now + steps);
-            unsigned fired = cell.advance(arriving, events, now, steps, refractory, constants, NoTrace());
+            unsigned sent[WINDOW];
+            unsigned fired = cell.advance(arriving, events, now, steps, refractory, constants,
+                                          [&](int slot, unsigned efficacy) { sent[slot] = efficacy << KEY_CELL_BITS; });
+            if (cell.fault) report[FAULTED] = 1;
             cell.track_psp(fired, constants);
             cell.store(states + at, row);
 #pragma unroll
@@ -85,7 +95,8 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1)
             const int source = cells[at], before = rank(silenced_cells, silenced_count, source);
             if (before < silenced_count && silenced_cells[before] == source) continue;
             for (Int next = atomicAdd((Bits*)report + LOGGED, __popc(fired)); fired; fired &= fired - 1)
-                log[next++] = (Int)(now + __ffs(fired) - 1) << 32 | source;
+                log[next++] =
+                    (Int)(now + __ffs(fired) - 1) << 32 | (HAS_EFFICACY ? sent[__ffs(fired) - 1] : 0) | source;
         }
         grid_barrier(arrivals);
         now += steps;
@@ -93,5 +104,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1)
 
     for (int i = thread; i < output_count; i += threads)  // x: its index among the outputs; y: in the group
         host_report[TOTALS + outputs[i].x] = load_relaxed((const int*)&states[SPIKES * row + outputs[i].y]);
+    for (int i = thread; i < probed_count; i += threads)
+        voltages[i] = load_relaxed((const RealBits*)&states[voltage_row * row + probed[i]]);
     if (thread < TOTALS) host_report[thread] = thread == NOW ? now : load_relaxed(report + thread);
 }

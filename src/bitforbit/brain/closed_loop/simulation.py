@@ -2,25 +2,31 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
 from bitforbit.brain._simulate import check_connectome, check_signs
-from bitforbit.brain.closed_loop.backend import Controls, Stepper
+from bitforbit.brain.closed_loop.backend import KEY_CELL_BITS, Controls, Stepper
 from bitforbit.brain.closed_loop.checkpoint import Checkpoint
 from bitforbit.brain.closed_loop.cpu import CpuStepper
 from bitforbit.brain.closed_loop.scheduler import Scheduler, Snapshot
 from bitforbit.brain.connectome.connectome import Connectome
-from bitforbit.brain.engine.plan import plan_of
+from bitforbit.brain.engine.input_events import Currents
+from bitforbit.brain.engine.plan import Plan, plan_of
 from bitforbit.brain.engine.spike_log import Store
 from bitforbit.brain.engine.synapses import graph_of
-from bitforbit.brain.models import SPIKES, G, V
+from bitforbit.brain.models import stored
+from bitforbit.brain.models.choice import PUBLISHED, Chosen, definition_of
+from bitforbit.brain.models.definition import Definition
 from bitforbit.brain.models.parameters import MAX_STEPS, Parameters
+from bitforbit.brain.models.stepping import SPIKES
 from bitforbit.brain.request import TRIAL_NUMBERS, Request
-from bitforbit.brain.stimuli import Poisson, whole_numbers
+from bitforbit.brain.stimuli import MAX_MV, Current, Poisson, whole_numbers
 from bitforbit.core import devices, pool
 from bitforbit.core.errors import Error, whole_number
 from bitforbit.core.jit import kernel
@@ -36,6 +42,43 @@ def _fill_limits(rates: np.ndarray, order: np.ndarray, dt_s: float, limits: np.n
     return -1
 
 
+def _order(ids: np.ndarray, name: str) -> np.ndarray:
+    """The positions of the ids in ascending order."""
+    order = np.argsort(ids)
+    if (repeated := np.flatnonzero(np.diff(ids[order]) == 0)).size:
+        raise Error(f"{name} holds {ids[order[repeated[0]]]} twice. Name each cell once.")
+    return order
+
+
+def _one_for_each(given: ArrayLike, name: str, size: int) -> np.ndarray:
+    values = np.empty(size)
+    try:
+        if (array := np.asarray(given)).ndim and array.shape != values.shape:
+            raise ValueError(f"it has shape {array.shape}")
+        np.copyto(values, array)
+    except (TypeError, ValueError) as error:
+        raise Error(f"{name} cannot be used ({error}). Give one number, or {size:,}.") from None
+    return values
+
+
+def _loop_plan(connectome: Connectome, request: Request, start: Snapshot | None) -> Plan:
+    """Each injected cell gets a column of its own, in a table of currents that each call may overwrite."""
+    plan = plan_of(connectome, request)
+    model, cells = plan.model, plan.currents.cells
+    if model.has_efficacy and plan.cells > 1 << KEY_CELL_BITS:
+        raise Error(
+            f"A closed loop with depression takes at most {1 << KEY_CELL_BITS:,} cells. Call simulate."
+        )
+    if start and (
+        (start.cells[-1:] >= plan.cells).any()
+        or not np.isin(np.append(plan.drive.cells, cells), start.cells).all()
+        or (len(start.rows), start.efficacies is not None) != (model.variables.stop, model.has_efficacy)
+    ):
+        raise Error("The checkpoint's cells do not fit its inputs or its model. Restore it from a copy.")
+    columns, table = 1 + np.arange(cells.size, dtype=np.int32), np.zeros((1, 1 + cells.size), model.dtype)
+    return replace(plan, currents=Currents(cells, columns, plan.currents.stops[-1:], table))
+
+
 class Simulation:
     """One trial that advances as far as each call says, for closed loops.
 
@@ -45,8 +88,10 @@ class Simulation:
         connectome: The wiring, from `load` or `synthetic`.
         inputs: The ids that can be given a rate, in the order of `hz`. Under "shiu" none is ever refractory.
         outputs: The ids whose spikes `step` counts, in the order of its result.
-        model: "malecns" or "shiu". None means the one published for this connectome, `connectome.model`.
-        parameters: A `Parameters`, or a dict of those that differ from the defaults.
+        injected: The ids that can be given a current, in the order of `mv`.
+        probed: The ids whose v is at hand after each call, in the order of `voltages`.
+        model: "malecns", "shiu", a `LIF`, or a `NeuronModel` of your own. None means `connectome.model`.
+        parameters: A dict of the model's parameters to change. "malecns" and "shiu" also take a `Parameters`.
         seed: The seed of the random input.
         trial: The number of the trial whose random input to use, counted from 0.
         device: "auto", "cpu", "cuda" or "cuda:N".
@@ -73,8 +118,10 @@ class Simulation:
         inputs: ArrayLike = (),
         outputs: ArrayLike = (),
         *,
-        model: str | None = None,
-        parameters: Parameters | Mapping[str, float] | None = None,
+        injected: ArrayLike = (),
+        probed: ArrayLike = (),
+        model: Chosen | Definition | None = None,
+        parameters: Parameters | Mapping[str, Any] | None = None,
         seed: int = 0,
         trial: int = 0,
         device: str = "auto",
@@ -88,40 +135,45 @@ class Simulation:
         model = connectome.model if model is None else model
         self.connectome, self.trial = connectome, whole_number(trial, "trial", 0, TRIAL_NUMBERS - 1)
         self.inputs, self.outputs = whole_numbers(inputs, "inputs"), whole_numbers(outputs, "outputs")
-        self._order = np.argsort(self.inputs)
-        if (repeated := np.flatnonzero(np.diff(self.inputs[self._order]) == 0)).size:
-            raise Error(f"inputs holds {self.inputs[self._order[repeated[0]]]} twice. Name each cell once.")
+        self.injected, self.probed = whole_numbers(injected, "injected"), whole_numbers(probed, "probed")
+        self._order, self._injected_order = _order(self.inputs, "inputs"), _order(self.injected, "injected")
         if (chosen := devices.resolve(device)).kind == "reference":
             raise Error("The reference cannot be stepped. Choose auto, cpu or cuda, or call brain.simulate.")
-        self.device, self.parameters = chosen.name, Parameters.of(parameters)
 
         with pool.default_float_mode():
+            if isinstance(model, str) and model in PUBLISHED:
+                self.parameters = parameters = Parameters.of(parameters)
+            else:
+                model, parameters = definition_of(model, parameters), None
+                self.parameters = model.clock
+            stimuli = [Poisson(self.inputs, 0), *([Current(self.injected, 0)] if self.injected.size else [])]
             request = Request.checked(
-                Poisson(self.inputs, 0), self.parameters.dt_ms, model, self.parameters, 1, seed,
-                None, "counts", None, False, all_cells, stored=_start is not None,
+                stimuli, self.parameters.dt_ms, model, parameters, 1, seed,
+                None, "counts", self.probed, False, all_cells, stored=_start is not None,
             )  # fmt: skip
-            plan, store, threads = plan_of(connectome, request), Store(spill_dir), pool.thread_count(threads)
-            if (
-                _start
-                and (_start.cells[-1:] >= plan.cells).any() | ~np.isin(plan.drive.cells, _start.cells).all()
-            ):
-                raise Error("The checkpoint's cells do not fit its inputs. Restore it from a copy.")
-            counted, graph = connectome.indices(self.outputs).astype(np.int32), graph_of(connectome)
+            plan, graph = _loop_plan(connectome, request, _start), graph_of(connectome)
+            store, threads = Store(spill_dir), pool.thread_count(threads)
+            watched = [connectome.indices(ids).astype(np.int32) for ids in (self.outputs, self.probed)]
             stepper: Stepper
             if chosen.kind == "cpu":
-                stepper = CpuStepper(graph, plan, threads, self.trial, counted)
+                stepper = CpuStepper(graph, plan, threads, self.trial, *watched)
             else:
                 from bitforbit.brain.closed_loop.cuda import CudaStepper
 
-                stepper = CudaStepper(graph, plan, chosen.index, self.trial, counted)
-            self._plan, self._scheduler = plan, Scheduler(stepper, plan, store, _start)
-            self._hz, limits = self._rates(0)
-            self._controls = Controls(limits, np.zeros(0, np.int32))
+                stepper = CudaStepper(graph, plan, chosen.index, self.trial, *watched)
+            self._plan, self._stepper = plan, stepper
+            self._scheduler = Scheduler(stepper, plan, store, self.trial, _start)
+            (self._hz, limits), self._mv = self._rates(0), np.zeros(self.injected.size)
+            self._controls = Controls(limits, np.zeros(0, np.int32), self._mv)
             self._totals = self._scheduler.advance(self.now, self._controls).copy()  # This loads the kernels.
-        self.model, self.seed = model, request.seed
+        self.device, self.model, self.seed = chosen.name, request.model, request.seed
 
     def step(
-        self, steps: int = 1, hz: ArrayLike | None = None, silence: ArrayLike | None = None
+        self,
+        steps: int = 1,
+        hz: ArrayLike | None = None,
+        silence: ArrayLike | None = None,
+        mv: ArrayLike | None = None,
     ) -> np.ndarray:
         """Advance the simulation, and count the outputs' spikes.
 
@@ -129,22 +181,27 @@ class Simulation:
             steps: The number of steps of `dt_ms` to take.
             hz: One Poisson rate in Hz, or one for each input. It holds until it is given again.
             silence: The ids whose spikes reach nobody. They stay silenced until this is given again.
+            mv: One current in mV, or one for each injected cell. It holds until it is given again.
 
         Returns:
             The number of spikes of each output during these steps.
 
         Raises:
-            Error: An argument is invalid. Nothing has changed then.
+            Error: An argument is invalid. Nothing has changed then. Or a cell's state has become infinite
+                or NaN, which every later call reports too.
         """
         stop = self.now + whole_number(steps, "steps", 0, MAX_STEPS - self.now)
         with pool.default_float_mode():
-            rates, (limits, silenced) = self._hz, self._controls
+            rates, given_mv, (limits, silenced, currents) = self._hz, self._mv, self._controls
             if hz is not None:
                 rates, limits = self._rates(hz)
             if silence is not None:
                 cells = self.connectome.indices(whole_numbers(silence, "silence"))
                 silenced = np.unique(cells).astype(np.int32)
-            self._hz, self._controls = rates, Controls(limits, silenced)
+            if mv is not None:
+                given_mv = self._currents(mv)
+                currents = given_mv.take(self._injected_order)
+            self._hz, self._mv, self._controls = rates, given_mv, Controls(limits, silenced, currents)
             if not steps:
                 return np.zeros_like(self._totals)
             counts = self._scheduler.advance(stop, self._controls) - self._totals
@@ -153,17 +210,21 @@ class Simulation:
 
     def _rates(self, hz: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
         """A checked copy, and the limits for `Controls`."""
-        rates, limits, dt_ms = np.empty(self.inputs.size), np.empty_like(self._order), self.parameters.dt_ms
-        try:
-            if (given := np.asarray(hz)).ndim and given.shape != rates.shape:
-                raise ValueError(f"it has shape {given.shape}")
-            np.copyto(rates, given)
-        except (TypeError, ValueError) as error:
-            raise Error(f"hz cannot be used ({error}). Give one number, or {rates.size:,}.") from None
+        rates, limits = _one_for_each(hz, "hz", self.inputs.size), np.empty_like(self._order)
+        dt_ms = self.parameters.dt_ms
         if (position := _fill_limits(rates, self._order, dt_ms / 1000, limits)) >= 0:
             cell, rate = self.inputs[position], rates[position]
             raise Error(f"Cell {cell} is given {rate} Hz. Give 0 to {1000 / dt_ms:,.10g} Hz.")
         return rates, limits
+
+    def _currents(self, mv: ArrayLike) -> np.ndarray:
+        currents = _one_for_each(mv, "mv", self.injected.size)
+        if not currents.size and np.any(mv):
+            raise Error("mv is given, but no cell can take a current. Name some as injected, at the start.")
+        if not (possible := abs(currents) <= MAX_MV).all():
+            cell, current = self.injected[possible.argmin()], currents[possible.argmin()]
+            raise Error(f"Cell {cell} is given {current} mV. Give a current within ±{MAX_MV:g}.")
+        return currents
 
     @property
     def now(self) -> int:
@@ -181,6 +242,16 @@ class Simulation:
         return self._hz.copy()
 
     @property
+    def mv(self) -> np.ndarray:
+        """Each injected cell's current, in mV."""
+        return self._mv.copy()
+
+    @property
+    def voltages(self) -> np.ndarray:
+        """Each probed cell's v after the last step, in mV. For a model without v, its first variable."""
+        return self._plan.reported(self._stepper.voltages(), 0)
+
+    @property
     def silenced(self) -> np.ndarray:
         """The ids that are currently silenced."""
         return self.connectome.ids[self._controls.silenced]
@@ -194,13 +265,14 @@ class Simulation:
         """Work out every cell's current state. Skipped cells are replayed from the start, which takes time.
 
         Returns:
-            A frame of `id`, `v_mv` and `g_mv`.
+            A frame of `id`, and a column for each state variable, such as `v_mv` and `g_mv`.
         """
         with pool.default_float_mode():
             rows = self._scheduler.full_state()
-            return pd.DataFrame(
-                {"id": self.connectome.ids, "v_mv": self._plan.in_mv(rows[V]), "g_mv": rows[G]}
-            )
+            rows[0] = self._plan.reported(rows[0], 0)
+        return pd.DataFrame(
+            {"id": self.connectome.ids} | dict(zip(self._plan.request.state_columns, rows, strict=True))
+        )
 
     def checkpoint(self) -> Checkpoint:
         """Copy all that the simulation's future depends on.
@@ -212,7 +284,8 @@ class Simulation:
         snapshot.rows[SPIKES] = 0
         return Checkpoint(
             self.connectome.digest, self.model, self.parameters, self.seed, self.trial,
-            self.inputs, self.outputs, self.hz, self.silenced, snapshot,
+            self.inputs, self.outputs, self.hz, self.silenced, self.injected, self.mv, self.probed,
+            self._plan.request.definition, snapshot,
         )  # fmt: skip
 
     @classmethod
@@ -221,7 +294,9 @@ class Simulation:
         connectome: Connectome,
         checkpoint: Checkpoint | str | os.PathLike[str],
         *,
+        model: Chosen | None = None,
         outputs: ArrayLike | None = None,
+        probed: ArrayLike | None = None,
         seed: int | None = None,
         trial: int | None = None,
         device: str = "auto",
@@ -234,7 +309,9 @@ class Simulation:
         Args:
             connectome: The wiring that the checkpoint was made on, loaded with the same `transmitters`.
             checkpoint: A `Checkpoint`, or the folder of a saved one.
+            model: The class of a user's model, which a saved checkpoint does not hold.
             outputs: Other ids whose spikes to count. None keeps the checkpoint's.
+            probed: Other ids whose v to give, likewise.
             seed: Another seed, to branch off with other random input.
             trial: Another trial number, likewise.
             device: "auto", "cpu", "cuda" or "cuda:N".
@@ -243,10 +320,10 @@ class Simulation:
             spill_dir: The folder for past spikes beyond 256 MB.
 
         Returns:
-            A simulation at the checkpoint's step, with its rates and silenced cells.
+            A simulation at the checkpoint's step, with its rates, currents and silenced cells.
 
         Raises:
-            Error: The connectome is another one, or the checkpoint is damaged.
+            Error: The connectome or the model is another one, or the checkpoint is damaged.
         """
         check_connectome(connectome)
         saved = checkpoint if isinstance(checkpoint, Checkpoint) else Checkpoint.load(checkpoint)
@@ -258,13 +335,15 @@ class Simulation:
                 f"{connectome.name} has other cells, signs or edges than the checkpoint's connectome, whose "
                 f"digest is {saved.connectome_digest}. {remedy}."
             )
+        definition = stored.with_equations(saved.model, saved._definition, model)
         resumed = cls(
             connectome, saved.inputs, saved.outputs if outputs is None else outputs,
-            model=saved.model, parameters=saved.parameters,
+            injected=saved.injected, probed=saved.probed if probed is None else probed,
+            model=definition or saved.model, parameters=None if definition else saved.parameters,
             seed=saved.seed if seed is None else seed, trial=saved.trial if trial is None else trial,
             device=device, threads=threads, all_cells=all_cells, spill_dir=spill_dir, _start=saved._snapshot,
         )  # fmt: skip
-        resumed.step(0, saved.hz, saved.silenced)
+        resumed.step(0, saved.hz, saved.silenced, saved.mv)
         return resumed
 
     def __repr__(self) -> str:

@@ -45,8 +45,8 @@ class Engine(Protocol):
     def connect(self, sources: Any, targets: Any) -> Any:
         """The projection from one group to another, or to itself: the edges between them."""
 
-    def at_rest(self, group: Any, trials: int) -> Any:
-        """A state, [trial, row, cell], with the rows of `models/base.py`."""
+    def at_rest(self, group: Any, trials: np.ndarray) -> Any:
+        """The state of the trials with these numbers: [trial, row, cell]. See `models/stepping.py`."""
 
     def merge(self, group: Any, *others: tuple[Any, Any]) -> Any:
         """The state of a group, from other groups that hold its cells, each with its state."""
@@ -54,8 +54,8 @@ class Engine(Protocol):
     def read(self, group: Any, state: Any, rows: slice) -> np.ndarray:
         """A copy of some rows of a state, on the host."""
 
-    def write(self, group: Any, rows: np.ndarray) -> Any:
-        """A state on the device, from all its rows on the host."""
+    def write(self, group: Any, trials: np.ndarray, rows: np.ndarray) -> Any:
+        """A state on the device, from its first rows on the host. The others are as `at_rest` has them."""
 
     def checks_bounds(self, group: Any, trials: int, before: Chunk | None) -> bool:
         """Whether `advance` will itself stop where the proof fails, so that a long span risks little."""
@@ -83,8 +83,9 @@ class Engine(Protocol):
         before: Chunk | None,
         chunk: Chunk,
         traces: np.ndarray | None = None,
+        variable: int = 0,
     ) -> Any:
-        """Step the targets through a chunk of their sources' spikes, and fill [trial, step, cell] with v."""
+        """Step the targets through their sources' spikes, and fill [trial, step, cell] with a variable."""
 
     def levels(self, group: Any, state: Any | None) -> np.ndarray:
         """Each cell's voltage bound from the group's spikes so far, as a byte. See voltage_bound.py.
@@ -92,8 +93,8 @@ class Engine(Protocol):
         Without a state, it is as if each of the group had fired once.
         """
 
-    def excited(self, group: Any, state: Any) -> np.ndarray:
-        """For each trial, whether any cell's g has reached the plan's `safe_g`."""
+    def excited(self, group: Any, state: Any, row: int, level: float) -> np.ndarray:
+        """For each trial, whether any cell has reached this level in a row of the state."""
 
     def spikes_by_window(self, chunk: Chunk) -> np.ndarray:
         """The number of spikes as [trial, window], on the host."""

@@ -19,10 +19,10 @@ Counting = Callable[[range, np.ndarray, np.ndarray], np.ndarray]
 class Batch:
     chunks: list[Chunk]  # the recorded spikes, in order of time
     counts: np.ndarray  # what its `Counting` gave
-    traces: np.ndarray  # [trial, step, traced cell]
-    final_state: np.ndarray | None  # [trial, v or g, cell]
+    traces: np.ndarray  # [trial, traced variable, step, traced cell]
+    final_state: np.ndarray | None  # [trial, variable, cell]
     simulated: np.ndarray  # the cells that were being simulated at the end
-    late_spikes: np.ndarray  # [trial] int64: those within the plan's `ignition_window`
+    late_spikes: np.ndarray  # [trial] int64: those within the plan's `ignition_window`; see dispatch.py
     trial_bytes: int = 0  # of a mean trial's spikes, recorded or not
     recounts: np.ndarray | None = None  # `counts` with the spikes after the trial's end, if the plan asks
 
@@ -47,10 +47,11 @@ def by_reference(
     """One trial on the reference, in the form that the fast devices give."""
     trials = range(trial, trial + 1)
     spikes = np.zeros((1, plan.cells), np.int64)
-    traces = np.empty((1, plan.steps, plan.traced.size), plan.model.dtype)
+    variables = plan.request.traced_variables
+    traces = np.empty((1, len(variables), plan.steps, plan.traced.size), plan.model.dtype)
     chunks, window, final_state = [], [], None
     late_spikes = np.zeros(1, np.int64)
-    for step, (fired, v, g) in zip(
+    for step, (fired, efficacies, state) in zip(
         range(plan.last_stop), reference.steps(cns, plan.request, trial), strict=False
     ):
         if step in plan.ignition_window:
@@ -58,8 +59,10 @@ def by_reference(
         if step >= plan.steps:
             continue
         spikes[0, fired] += 1
-        traces[0, step] = v[plan.traced]
-        window.append((step % MAX_WINDOW << CELL_BITS | fired).astype(np.uint32))
+        traces[0, :, step] = [state[variable][plan.traced] for variable in variables]
+        window.append(
+            (efficacies << 32 | step % MAX_WINDOW << CELL_BITS | fired).astype(plan.model.record_dtype)
+        )
         if len(window) == MAX_WINDOW or step + 1 == plan.steps:
             span = Span(trials, step + 1 - len(window), step + 1, MAX_WINDOW)
             records = np.concatenate(window)
@@ -67,6 +70,6 @@ def by_reference(
             window = []
             progress("Simulating", trial * plan.steps + step + 1, plan.request.trials * plan.steps)
         if plan.request.final_state and step + 1 == plan.steps:
-            final_state = np.array([[v, g]])
+            final_state = np.array([state])
     cells = np.arange(plan.cells, dtype=np.int32)
     return Batch(chunks, counting(trials, cells, spikes), traces, final_state, cells, late_spikes)

@@ -1,15 +1,23 @@
 """Runs a plan on the reference, the CPU or a GPU."""
 
+from dataclasses import replace
+
+import numpy as np
+
 from bitforbit.brain.connectome.connectome import Connectome
 from bitforbit.brain.engine import scheduler
 from bitforbit.brain.engine.backend import Engine
 from bitforbit.brain.engine.batch import Batch, Counting, by_reference, counts_of
 from bitforbit.brain.engine.cpu.backend import Cpu
-from bitforbit.brain.engine.plan import Plan
+from bitforbit.brain.engine.plan import Plan, plan_of
 from bitforbit.brain.engine.spike_log import Store
 from bitforbit.brain.engine.synapses import graph_of
 from bitforbit.core.devices import Device
-from bitforbit.core.progress import Progress
+from bitforbit.core.progress import Progress, quiet
+
+# A brain that fires by itself has ignited if it fires this many times as much as it would untouched,
+IGNITION_FACTOR = 2
+IGNITION_DEVIATIONS = 5  # and more by so many standard deviations of a Poisson count.
 
 
 def execute(
@@ -23,6 +31,45 @@ def execute(
     control: Batch | None = None,
 ) -> tuple[list[Batch], int]:
     """Simulate all of a plan's trials. Returns their batches, and the bytes of GPU memory in use."""
+    batches, device_bytes = _simulate(cns, plan, device, threads, store, progress, counting, control)
+    late, neuron = np.concatenate([batch.late_spikes for batch in batches]), plan.request.neuron
+    if not late.any() or not plan.request.definition or (neuron.linear and neuron.linear.is_silent):
+        return batches, device_bytes
+
+    if not plan.baseline:
+        is_untouched = not (plan.request.stimuli or plan.variants)
+        plan.baseline.append(late if is_untouched else _baseline(cns, plan, device, threads))
+    baseline = plan.baseline[0][plan.trial_numbers(range(plan.trials))]
+    expected = IGNITION_FACTOR * baseline + np.ceil(IGNITION_DEVIATIONS * np.sqrt(baseline)).astype(np.int64)
+    excess = np.split(
+        np.maximum(late - expected, 0), np.cumsum([batch.late_spikes.size for batch in batches])
+    )
+    return [
+        replace(batch, late_spikes=part) for batch, part in zip(batches, excess, strict=False)
+    ], device_bytes
+
+
+def _baseline(cns: Connectome, plan: Plan, device: Device, threads: int) -> np.ndarray:
+    """Each trial's late spikes with the same noise, but without any stimulus or silencing."""
+    trials = plan.request.trials if plan.model.has_noise else 1
+    request = replace(
+        plan.request, stimuli=(), trials=trials, record="counts", traces=None, final_state=False
+    )
+    untouched = replace(plan_of(cns, request), ignition_window=plan.ignition_window)
+    batches, _ = _simulate(cns, untouched, device, threads, Store(None), quiet, lambda *_: np.zeros(0), None)
+    return np.broadcast_to(np.concatenate([batch.late_spikes for batch in batches]), plan.request.trials)
+
+
+def _simulate(
+    cns: Connectome,
+    plan: Plan,
+    device: Device,
+    threads: int,
+    store: Store,
+    progress: Progress,
+    counting: Counting,
+    control: Batch | None,
+) -> tuple[list[Batch], int]:
     if device.kind == "reference":
         return [by_reference(cns, plan, store, trial, progress, counting) for trial in range(plan.trials)], 0
     engine: Engine

@@ -7,7 +7,7 @@ import numpy as np
 
 from bitforbit.brain.connectome.connectome import Connectome
 from bitforbit.brain.request import Request
-from bitforbit.brain.stimuli import Events, Poisson, Silence
+from bitforbit.brain.stimuli import Current, Events, Poisson, Silence
 from bitforbit.core import lanes, rng
 from bitforbit.core.errors import Error
 from bitforbit.core.lanes import Expr, where
@@ -38,6 +38,15 @@ class Drive(NamedTuple):
     events: np.ndarray  # int64, ascending: index among the driven << 32 | step
 
 
+class Currents(NamedTuple):
+    """The injected currents, in segments and columns as `Drive` has its rates."""
+
+    cells: np.ndarray  # [injected] int32, ascending
+    columns: np.ndarray  # [injected] int32, from 1
+    stops: np.ndarray  # [segment] int64
+    table: np.ndarray  # [segment, column] in the model's type. Column 0 is all 0, for the other cells.
+
+
 def _concatenated(arrays: list[np.ndarray]) -> np.ndarray:
     return np.concatenate([np.zeros(0, np.int64), *arrays])
 
@@ -52,7 +61,7 @@ def drive_of(cns: Connectome, request: Request) -> Drive:
     cells = np.unique(_concatenated([indices for _, indices in poisson + timed]))
     poisson = [(stimulus, np.searchsorted(cells, indices)) for stimulus, indices in poisson]
 
-    columns, stops, hz = _rates(request, poisson, cells.size)
+    columns, stops, hz = _summed(request, poisson, cells.size, "rate")
     probability = hz * (request.parameters.dt_ms / 1000)
     if probability.size and probability.max() > 1 + 1e-12:
         segment, column = np.unravel_index(probability.argmax(), probability.shape)
@@ -71,35 +80,61 @@ def drive_of(cns: Connectome, request: Request) -> Drive:
     return Drive(cells.astype(np.int32), low, high, columns, stops, limits, np.sort(_concatenated(events)))
 
 
-def _rates(
-    request: Request, poisson: list[tuple[Poisson, np.ndarray]], driven: int
+def currents_of(cns: Connectome, request: Request, dtype: np.dtype) -> Currents:
+    given = [
+        (stimulus, cns.indices(stimulus.ids)) for stimulus in request.stimuli if isinstance(stimulus, Current)
+    ]
+    if not given:
+        return Currents(
+            np.zeros(0, np.int32), np.zeros(0, np.int32), np.array([_FOREVER]), np.zeros((1, 1), dtype)
+        )
+    cells = np.unique(_concatenated([indices for _, indices in given]))
+    given = [(stimulus, np.searchsorted(cells, indices)) for stimulus, indices in given]
+    columns, stops, mv = _summed(request, given, cells.size, "current")
+    table = np.zeros((len(mv), 1 + mv.shape[1]), dtype)
+    table[:, 1:] = mv
+    return Currents(cells.astype(np.int32), columns + 1, stops, table)
+
+
+def _changes(span: range, pulses: range, length: int) -> np.ndarray:
+    """The steps on which a stimulus begins, ends, or begins a bin, or on which a pulse does."""
+    starts = np.arange(pulses.start, pulses.stop, pulses.step)
+    ends = np.minimum(starts + length, span.stop)
+    return np.concatenate([np.arange(span.start, span.stop, span.step), starts, ends, [span.stop]])
+
+
+def _summed(
+    request: Request, courses: Sequence[tuple[Poisson | Current, np.ndarray]], driven: int, noun: str
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each driven cell's column, the segments' stops, and the summed rates as [segment, column]."""
+    """Each driven cell's column, the segments' stops, and the summed amounts as [segment, column]."""
     columns = np.zeros(driven, np.int64)
-    for stimulus, driven_indices in poisson:
+    for stimulus, driven_indices in courses:
         signature = np.bincount(driven_indices, minlength=driven)
         if stimulus.table.shape[1] > 1:
             signature[driven_indices] = driven_indices + 1
         columns = np.unique(columns << 32 | signature, return_inverse=True)[1]
     representatives = np.unique(columns, return_index=True)[1]
 
-    spans = [request.span(stimulus) for stimulus, _ in poisson]
-    changes = [np.append(np.arange(span.start, span.stop, span.step), span.stop) for span in spans if span]
+    times = [(request.span(stimulus), *request.pulses(stimulus)) for stimulus, _ in courses]
+    changes = [_changes(span, pulses, length) for span, pulses, length in times if span]
     bounds = np.unique(_concatenated([np.array([0, _FOREVER]), *changes]))
     if (bounds.size - 1) * representatives.size > MAX_RATES:
         raise Error(
-            f"The stimuli give {representatives.size:,} cells a rate of their own in {bounds.size - 1:,} "
-            f"segments of time, and the limit is {MAX_RATES:,} rates. Use longer bins, or share time courses."
+            f"The stimuli give {representatives.size:,} cells a {noun} of their own in {bounds.size - 1:,} "
+            f"segments of time, and the limit is {MAX_RATES:,} {noun}s. "
+            "Use longer bins, or share time courses."
         )
 
-    hz = np.zeros((bounds.size - 1, representatives.size))
-    for (stimulus, driven_indices), span in zip(poisson, spans, strict=True):
+    sums = np.zeros((bounds.size - 1, representatives.size))
+    for (stimulus, driven_indices), (span, pulses, length) in zip(courses, times, strict=True):
         first, last = np.searchsorted(bounds[:-1], [span.start, span.stop])
         table = np.broadcast_to(stimulus.table, (len(stimulus.table), driven_indices.size))
         chosen = np.flatnonzero(representatives[columns[driven_indices]] == driven_indices)
-        rates = table[np.ix_((bounds[first:last] - span.start) // span.step, chosen)]
-        np.add.at(hz[first:last].T, columns[driven_indices[chosen]], rates.T)
-    return columns.astype(np.int32), bounds[1:].copy(), hz
+        since = bounds[first:last] - span.start
+        amounts = table[np.ix_(since // span.step, chosen)]
+        amounts[since % pulses.step >= length] = 0
+        np.add.at(sums[first:last].T, columns[driven_indices[chosen]], amounts.T)
+    return columns.astype(np.int32), bounds[1:].copy(), sums
 
 
 def silences_of(cns: Connectome, request: Request) -> np.ndarray:

@@ -1,6 +1,6 @@
 """A request, resolved against a connectome. No input is rejected after this."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -8,16 +8,20 @@ import numpy as np
 
 from bitforbit.brain.connectome.connectome import Connectome
 from bitforbit.brain.engine import tuning
-from bitforbit.brain.engine.input_events import Drive, drive_of, silences_of
+from bitforbit.brain.engine.input_events import Currents, Drive, currents_of, drive_of, silences_of
 from bitforbit.brain.engine.spike_log import CELL_BITS, MAX_WINDOW
+from bitforbit.brain.engine.synapses import graph_of
 from bitforbit.brain.engine.voltage_bound import Bound, bound_of
-from bitforbit.brain.models import MODELS, Model
+from bitforbit.brain.models.stepping import EFFICACY_BITS, VARIABLES, Model
 from bitforbit.brain.request import Request
 from bitforbit.core import rng
 from bitforbit.core.errors import Error
 from bitforbit.core.sizes import ceil_div
 
 MAX_VALUES = 1 << 28  # of traces, and of final states
+MAX_INPUT_WITH_EFFICACY = (
+    1 << 30 - EFFICACY_BITS
+) - 1  # synapses onto a cell, so that its input fits 31 bits
 
 
 class Variants(NamedTuple):
@@ -34,22 +38,64 @@ class Plan:
     request: Request
     tuning: tuning.Tuning
     model: Model
+    ids: np.ndarray
     cells: int
     edges: int
     steps: int
     delay: int
-    refractory: int
+    refractory: int  # the shortest of any cell
     window: int  # No spike acts within this many steps, so cells advance that far between exchanges.
     constants: np.ndarray  # the model's, then the bound's four
     bound: Bound | None  # None: simulate all cells
     drive: Drive
+    currents: Currents
     silences: np.ndarray
     recorded: np.ndarray | None  # [cell] bool, if only chosen cells are recorded
     traced: np.ndarray  # int32, ascending
-    safe_g: float  # see `Bound`; -inf if no g is safe
     ignition_window: range  # empty if trials are not tested for ignition
     variants: Variants | None = None
     recount: bool = False  # whether spikes are counted again once that test is over
+    baseline: list[np.ndarray] = field(default_factory=list)  # see dispatch.py; copies of the plan share it
+
+    @cached_property
+    def required(self) -> np.ndarray:
+        """The cells that are always simulated: those that get input, and those without a bound."""
+        linear = self.request.neuron.linear if self.bound else None
+        others = [
+            cells
+            for cells in (self.currents.cells, linear and linear.unbounded)
+            if cells is not None and cells.size
+        ]
+        return (
+            np.unique(np.concatenate([self.drive.cells, *others])).astype(np.int32)
+            if others
+            else self.drive.cells
+        )
+
+    @cached_property
+    def initial(self) -> np.ndarray:
+        """A state's rows from VARIABLES on, as [row, cell], or [row, 1] if cells are alike. TRIAL is 0."""
+        neuron, model = self.request.neuron, self.model
+        reals = [*neuron.initial, *(values for values in neuron.constants if values.ndim)]
+        integers = {"refractory": neuron.refractory} if model.refractory_by_cell else {}
+        integers |= dict.fromkeys(model.row, np.zeros(1, np.int32))
+        if model.has_current:
+            integers["COLUMN"] = np.zeros(self.cells, np.int32)
+            integers["COLUMN"][self.currents.cells] = self.currents.columns
+        if model.has_noise:
+            integers["ID_LOW"], integers["ID_HIGH"] = (half.view(np.int32) for half in rng.halves(self.ids))
+        as_reals = (row.astype(model.int_dtype, copy=False).view(model.dtype) for row in integers.values())
+        return np.stack(np.broadcast_arrays(*map(np.atleast_1d, reals), *as_reals))
+
+    def trial_numbers(self, trials: range) -> np.ndarray:
+        """The request's trials whose random input these get."""
+        return self.variants.trials[trials.start : trials.stop] if self.variants else np.array(trials)
+
+    @property
+    def safe_g(self) -> tuple[int, float] | None:
+        """A row of the state, and a level of it below which a cell without input never fires again."""
+        linear = self.request.neuron.linear
+        return (VARIABLES + linear.g, linear.safe_g) if linear and linear.safe_g > -np.inf else None
 
     @property
     def last_stop(self) -> int:
@@ -70,7 +116,7 @@ class Plan:
 
     def max_spikes(self, cells: int) -> int:
         """The most spikes that so many cells, which include the driven ones, can fire in a window."""
-        no_refractory = self.drive.cells.size if self.model.stimulated else 0
+        no_refractory = self.drive.cells.size if self.model.driven_fire_freely else 0
         return (cells - no_refractory) * ceil_div(
             self.window, self.refractory + 1
         ) + no_refractory * self.window
@@ -78,11 +124,21 @@ class Plan:
     @property
     def fires_once(self) -> bool:
         """Whether no cell can fire twice in a window, and every spike starts a refractory period."""
-        return self.window <= self.refractory + 1 and not (self.model.stimulated and self.drive.cells.size)
+        return self.window <= self.refractory + 1 and not (
+            self.model.driven_fire_freely and self.drive.cells.size
+        )
 
-    def in_mv(self, v: np.ndarray) -> np.ndarray:
-        """Voltages from the row V of a state."""
-        return v + self.request.parameters.rest_mv if self.model.from_rest else v
+    def reported(self, values: np.ndarray, variable: int) -> np.ndarray:
+        """A variable as results hold it. In a state, the v of `shiu` counts from rest."""
+        is_from_rest = self.request.model == "shiu" and variable == 0
+        return values + self.request.parameters.rest_mv if is_from_rest else values
+
+    def check_faults(self, faults: np.ndarray, cells: np.ndarray, trials: np.ndarray) -> None:
+        """Raise for the earliest fault of the first trial that has one. `faults` is FAULT, by trial."""
+        if faults.any():
+            trial = int(faults.any(axis=1).argmax())
+            cell = int((faults[trial] - 1).astype(np.uint32).argmin())
+            raise self.request.diverged(self.ids[cells[cell]], trials[trial], int(faults[trial, cell]) - 1)
 
     @cached_property
     def key(self) -> tuple[int, ...]:
@@ -95,10 +151,11 @@ def plan_of(
 ) -> Plan:
     if cns.n_neurons > 1 << CELL_BITS:
         raise Error(f"{cns.n_neurons:,} cells are too many. Simulate at most {1 << CELL_BITS:,}.")
+    request = request.on(cns)
     traced = np.zeros(0, np.int32) if request.traces is None else cns.indices(request.traces).astype(np.int32)
-    if (values := request.trials * request.steps * traced.size) > MAX_VALUES:
+    if (values := request.trials * request.steps * traced.size * len(request.traced_variables)) > MAX_VALUES:
         raise Error(
-            f"The traces would hold {values:,} voltages, and the limit is {MAX_VALUES:,}. "
+            f"The traces would hold {values:,} values, and the limit is {MAX_VALUES:,}. "
             "Trace fewer cells, trials or steps."
         )
     if request.final_state and request.trials * cns.n_neurons > MAX_VALUES:
@@ -111,28 +168,35 @@ def plan_of(
         recorded = np.zeros(cns.n_neurons, bool)
         recorded[cns.indices(request.record)] = True
 
-    model, parameters = MODELS[request.model], request.parameters
-    delay = parameters.delay_steps
+    neuron, delay = request.neuron, request.parameters.delay_steps
+    currents = currents_of(cns, request, neuron.equations.dtype)
+    model = neuron.model(has_current=currents.cells.size > 0)
+    if model.has_efficacy and (most := graph_of(cns).max_input) > MAX_INPUT_WITH_EFFICACY:
+        raise Error(
+            f"A cell has {most:,} input synapses, and under depression the limit is "
+            f"{MAX_INPUT_WITH_EFFICACY:,}. Divide the counts, and raise synapse_mv to match."
+        )
     window = ceil_div(delay, ceil_div(delay, MAX_WINDOW - 1))  # A mask of spikes keeps one bit for a tag.
-    provable = bound_of(model.linear(parameters), model.dtype, window)
-    bound = None if request.all_cells else provable
+    bound = None if request.all_cells or not neuron.linear else bound_of(neuron.linear, model.dtype, window)
+    shared = [neuron.synapse_scale, *(value for value in neuron.constants if not value.ndim)]
     tracking = np.array(bound.constants if bound else (0, 0, 0, 0), model.dtype)
     return Plan(
         request=request,
         tuning=tuning.current(),
         model=model,
+        ids=cns.ids,
         cells=cns.n_neurons,
         edges=cns.n_edges,
         steps=request.steps,
         delay=delay,
-        refractory=model.refractory(parameters),
+        refractory=int(neuron.refractory.min()),
         window=window,
-        constants=np.concatenate([model.constants(parameters), tracking]),
+        constants=np.concatenate([shared, tracking]),
         bound=bound,
         drive=drive_of(cns, request),
+        currents=currents,
         silences=silences_of(cns, request),
         recorded=recorded,
         traced=traced,
-        safe_g=provable.safe_g if provable else -np.inf,
         ignition_window=request.ignition_window(after_ms) if test_ignition else range(0),
     )

@@ -21,7 +21,7 @@ from bitforbit.brain.engine.batch import Batch, Counting, recording
 from bitforbit.brain.engine.plan import Plan
 from bitforbit.brain.engine.spike_log import Chunk, Span, Store
 from bitforbit.brain.engine.voltage_bound import THRESHOLD_LEVEL
-from bitforbit.brain.models import SPIKES, G, V
+from bitforbit.brain.models.stepping import SPIKES
 from bitforbit.core.progress import Progress
 from bitforbit.core.sizes import ceil_div
 
@@ -62,9 +62,12 @@ class _Trials:
 
     def __init__(self, engine: Engine, plan: Plan, store: Store, network: _Subnetwork, trials: range) -> None:
         self.engine, self.plan, self.store, self.network, self.trials = engine, plan, store, network, trials
-        self.now, self.state = 0, engine.at_rest(network.group, len(trials))
-        self.traced_state = network.traced and engine.at_rest(network.traced, len(trials))
-        self.traces = np.empty((len(trials), plan.steps, plan.traced.size), plan.model.dtype)
+        self.numbers, self.variables = plan.trial_numbers(trials), plan.request.traced_variables
+        self.now, self.state = 0, engine.at_rest(network.group, self.numbers)
+        self.traced_state = network.traced and engine.at_rest(network.traced, self.numbers)
+        self.traces = np.empty(
+            (len(trials), len(self.variables), plan.steps, plan.traced.size), plan.model.dtype
+        )
         self.late_spikes = np.zeros(len(trials), np.int64)
         self.last: Chunk | None = None  # on the device
         self.last_is_saved = self.within_trial = True
@@ -131,13 +134,15 @@ class _Trials:
         self._save_last()
         plan, cells, counts = self.plan, self.network.group.cells, self._counts(counting)
         if (final_state := self._final_state() if plan.request.final_state else None) is not None:
-            final_state[:, V] = plan.in_mv(final_state[:, V])
-        traces, trial_bytes = plan.in_mv(self.traces), self.history_bytes // len(self.trials)
-        return Batch(self.recorded, counts, traces, final_state, cells, self.late_spikes, trial_bytes)
+            final_state[:, 0] = plan.reported(final_state[:, 0], 0)
+        for index, variable in enumerate(self.variables if plan.traced.size else ()):
+            self.traces[:, index] = plan.reported(self.traces[:, index], variable)
+        trial_bytes = self.history_bytes // len(self.trials)
+        return Batch(self.recorded, counts, self.traces, final_state, cells, self.late_spikes, trial_bytes)
 
     def _counts(self, counting: Counting) -> np.ndarray:
         group = self.network.group
-        return counting(self.trials, group.cells, self._spikes(group, self.state))
+        return counting(self.trials, group.cells, self._integers(group, self.state, SPIKES))
 
     def _test_ignition(self, progress: Progress) -> None:
         """Simulate past the trials' end, recording nothing, until the test is over or nothing can fire."""
@@ -149,15 +154,17 @@ class _Trials:
             steps = max(AFTER_CHUNK_STEPS, (self.now - plan.steps) // 2)
             state, chunk = self._advance(plan.last_stop, ceil_div(steps, plan.window), quiet)
             if not chunk.records.size:  # Without a spike no bound has risen.
-                self.state = state
+                self._move_to(state)
             elif not self._prove(state, chunk):
                 continue
             self.last, self.last_is_saved, self.now = chunk, False, chunk.span.stop
             self._count_late_spikes(chunk)
-            if self.now > plan.steps:
+            if self.now > plan.steps and plan.safe_g:
                 # The bounds of the skipped cells already cover all that the spikes so far will do.
                 in_flight = engine.spikes_by_window(chunk)[:, -plan.windows_in_delay :].any(axis=1)
-                if (quiet := ~(in_flight | engine.excited(self.network.group, self.state))).all():
+                if (
+                    quiet := ~(in_flight | engine.excited(self.network.group, self.state, *plan.safe_g))
+                ).all():
                     return
 
     def _count_late_spikes(self, chunk: Chunk) -> None:
@@ -191,7 +198,7 @@ class _Trials:
         """Drop the cells that never came near threshold. Any that fired is driven, or has a high bound."""
         plan, all_cells = self.plan, self.network.group
         near = self._near_threshold(self.engine.levels(all_cells, self.state))
-        near[plan.drive.cells] = True
+        near[plan.required] = True
         if np.count_nonzero(near) > plan.tuning.max_simulated_share * plan.cells:
             self.network.warming_up = self.network.needs_history = False
             self.history.clear()
@@ -223,7 +230,7 @@ class _Trials:
         """
         engine, old_group = self.engine, self.network.group
         if (cells := self._cells_to_add(state)) is None:
-            self.state = state
+            self._move_to(state)
             return True
 
         if warming_up := self._should_warm_up(cells, chunk):
@@ -232,17 +239,25 @@ class _Trials:
         projection = engine.connect(old_group, added)
         at_start = self._replay_history(added, projection)
         at_end = engine.replay(projection, at_start, self.last, chunk)
-        holds = not (roll_back or self._spikes(added, at_end).any())
+        holds = not (roll_back or self._integers(added, at_end, SPIKES).any())
         del projection, self.network.projection  # Their memory serves the larger projection.
 
         mask = ~self.network.skipped
         mask[cells] = True
         self.network = _Subnetwork(engine, self.plan, mask, warming_up)
         old_state, added_state = (state, at_end) if holds else (self.state, at_start)
-        self.state = engine.merge(self.network.group, (old_group, old_state), (added, added_state))
+        self._move_to(engine.merge(self.network.group, (old_group, old_state), (added, added_state)))
         if not self.network.needs_history:
             self.history.clear()
         return holds
+
+    def _move_to(self, state: Any) -> None:
+        """Adopt a state that has been proved, unless a cell's variables are no longer finite."""
+        self.state, group, model = state, self.network.group, self.plan.model
+        if model.watches:
+            self.plan.check_faults(
+                self._integers(group, state, model.row["FAULT"]), group.cells, self.numbers
+            )
 
     def _cells_to_add(self, state: Any) -> np.ndarray | None:
         """The skipped cells that have to be simulated from here on, if any."""
@@ -266,7 +281,7 @@ class _Trials:
 
     def _replay_history(self, group: Group, projection: Any) -> Any:
         """The state that some skipped cells have after the accepted chunks."""
-        state, before = self.engine.at_rest(group, len(self.trials)), None
+        state, before = self.engine.at_rest(group, self.numbers), None
         for stored, on_device in self.history:
             chunk = stored if on_device else self.engine.to_device(stored.loaded())
             state, before = self.engine.replay(projection, state, before, chunk), chunk
@@ -274,8 +289,10 @@ class _Trials:
 
     def _accept(self, chunk: Chunk) -> None:
         if self.network.traced:
-            traces, projection = self.traces[:, chunk.span.start : chunk.span.stop], self.network.to_traced
-            self.traced_state = self.engine.replay(projection, self.traced_state, self.last, chunk, traces)
+            projection, state = self.network.to_traced, self.traced_state
+            for index, variable in enumerate(self.variables):
+                traces = self.traces[:, index, chunk.span.start : chunk.span.stop]
+                self.traced_state = self.engine.replay(projection, state, self.last, chunk, traces, variable)
         self.last, self.last_is_saved = chunk, False
 
     def _save_last(self) -> None:
@@ -295,14 +312,14 @@ class _Trials:
             on_host = self.recorded[-1] if records and self.records_all else chunk
             self.history.append((self.last if stays else on_host, stays))
 
-    def _spikes(self, group: Group, state: Any) -> np.ndarray:
-        return self.engine.read(group, state, slice(SPIKES, SPIKES + 1))[:, 0].view(self.plan.model.int_dtype)
+    def _integers(self, group: Group, state: Any, row: int) -> np.ndarray:
+        return self.engine.read(group, state, slice(row, row + 1))[:, 0].view(self.plan.model.int_dtype)
 
     def _final_state(self) -> np.ndarray:
-        engine, group, rows = self.engine, self.network.group, slice(V, G + 1)
+        engine, group, rows = self.engine, self.network.group, self.plan.model.variables
         if self.network.is_complete:
             return engine.read(group, self.state, rows)
-        final = np.empty((len(self.trials), 2, self.plan.cells), self.plan.model.dtype)
+        final = np.empty((len(self.trials), rows.stop - rows.start, self.plan.cells), self.plan.model.dtype)
         final[:, :, group.cells] = engine.read(group, self.state, rows)
         skipped = engine.group(_indices(self.network.skipped))
         state = self._replay_history(skipped, engine.connect(group, skipped))
@@ -326,11 +343,11 @@ def batches(
     """
 
     def initial_network() -> _Subnetwork:
-        few_are_driven = plan.drive.cells.size <= plan.tuning.max_simulated_share * plan.cells
-        skips = plan.bound is not None and few_are_driven
+        few_are_required = plan.required.size <= plan.tuning.max_simulated_share * plan.cells
+        skips = plan.bound is not None and few_are_required
         warms_up = skips and engine.warms_up and control is None
         mask = np.full(plan.cells, warms_up or not skips)
-        mask[plan.drive.cells if control is None else control.simulated] = True
+        mask[plan.required if control is None else control.simulated] = True
         return _Subnetwork(engine, plan, mask, warms_up)
 
     network, left, growth = initial_network(), range(plan.trials), GROWTH

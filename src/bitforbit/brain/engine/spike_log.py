@@ -45,7 +45,7 @@ class Chunk:
 
     span: Span
     starts: Any  # [trial * windows + window, and one more] int64: where its records begin
-    records: Any  # uint32
+    records: Any  # uint32; or int64, with the spike's efficacy in the upper half
 
     @property
     def nbytes(self) -> int:
@@ -59,30 +59,37 @@ class Chunk:
         kept = np.flatnonzero(chosen[self.records & CELL_MASK])
         return Chunk(self.span, np.searchsorted(kept, self.starts), self.records[kept])
 
-    def decode(self, first: int, last: int) -> np.ndarray:
-        """The spikes from `starts[first]` up to `starts[last]` as sorted columns: trial, step, cell."""
+    def decode(self, first: int, last: int, efficacy: bool = False) -> np.ndarray:
+        """The spikes from `starts[first]` up to `starts[last]` as sorted columns: trial, step, cell.
+
+        `efficacy` adds the upper half of wide records as a fourth.
+        """
         span, starts = self.span, self.starts[first : last + 1]
         sizes = np.diff(starts)
         keys = np.repeat(np.arange(sizes.size) << 32, sizes)
-        keys |= self.records[starts[0] : starts[-1]]
+        keys |= self.records[starts[0] : starts[-1]].astype(np.uint32, copy=False)
+        columns = np.empty((3 + efficacy, keys.size), np.int64)
+        if efficacy:
+            columns[3] = self.records[starts[0] : starts[-1]][keys.argsort()] >> 32
         keys.sort()
         trial, window = np.divmod(np.arange(first, last), span.windows)
-        columns = np.empty((3, keys.size), np.int64)
         columns[0] = np.repeat(span.trials.start + trial, sizes)
         columns[1] = np.repeat(span.start + window * span.window, sizes)
         columns[1] += keys >> CELL_BITS & MAX_WINDOW - 1
         np.bitwise_and(keys, CELL_MASK, out=columns[2])
         return columns
 
-    def blocks(self, trial: int) -> Iterator[np.ndarray]:
+    def blocks(self, trial: int, efficacy: bool = False) -> Iterator[np.ndarray]:
         """Decode the span's nth trial, some windows at a time."""
         first, windows = trial * self.span.windows, self.span.windows
         starts = self.starts[first : first + windows + 1]
         bounds = [0, *np.flatnonzero(np.diff((starts[:-1] - starts[0]) // DECODE_BLOCK)) + 1, windows]
-        return (self.decode(first + begin, first + end) for begin, end in itertools.pairwise(bounds))
+        return (
+            self.decode(first + begin, first + end, efficacy) for begin, end in itertools.pairwise(bounds)
+        )
 
 
-def in_order(chunks: Sequence[Chunk]) -> Iterator[np.ndarray]:
+def in_order(chunks: Sequence[Chunk], efficacy: bool = False) -> Iterator[np.ndarray]:
     """Decode one batch of trials in blocks, by trial, then step, then cell."""
     if not chunks:
         return
@@ -91,9 +98,12 @@ def in_order(chunks: Sequence[Chunk]) -> Iterator[np.ndarray]:
     for first in range(0, trials, together):
         if (last := min(first + together, trials)) == first + 1:
             for chunk in chunks:
-                yield from chunk.blocks(first)
+                yield from chunk.blocks(first, efficacy)
         else:
-            parts = [chunk.decode(first * chunk.span.windows, last * chunk.span.windows) for chunk in chunks]
+            parts = [
+                chunk.decode(first * chunk.span.windows, last * chunk.span.windows, efficacy)
+                for chunk in chunks
+            ]
             columns = np.concatenate(parts, axis=1)
             yield columns[:, np.argsort(columns[0], kind="stable")]
 

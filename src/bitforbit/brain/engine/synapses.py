@@ -28,6 +28,7 @@ class Graph:
     edges: np.ndarray
     shift: int
     lengths: np.ndarray  # [cell] int32, with the zeros
+    max_input: int  # the most synapses onto one cell
     on_devices: dict[int, Any] = field(default_factory=dict)
 
 
@@ -59,7 +60,9 @@ def _packed(cns: Connectome) -> Graph:
         edges, shift, max_weight = np.zeros(size + spare, np.int64), 32, 2**31 - 1
     rows = np.empty((cns.n_neurons, 2), np.int32)
     _pack(*arrays, max_weight, shift, rows, edges)
-    return Graph(rows, edges, shift, (rows[:, 1] - rows[:, 0] + ROW_ALIGNMENT - 1) & -ROW_ALIGNMENT)
+    return Graph(
+        rows, edges, shift, (rows[:, 1] - rows[:, 0] + ROW_ALIGNMENT - 1) & -ROW_ALIGNMENT, max_input
+    )
 
 
 @kernel

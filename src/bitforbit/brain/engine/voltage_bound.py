@@ -1,8 +1,8 @@
 """The proof that a cell which is not simulated stays silent: an upper bound on its voltage.
 
-Until it first fires a cell is linear, so its v - rest is at most the sum, over its sources, of the positive
-weight times the source's peak: the highest PSP that the source's spikes ever cause through one synapse.
-Every constant here errs on the high side, by enough to cover the rounding of the model and of the peaks.
+Until it first fires a cell is linear (models/linear.py), so its v - rest is at most the sum, over its
+sources, of the positive weight times the source's peak: the highest PSP that its spikes ever cause through
+one synapse. Every constant here errs on the high side, by enough to cover the rounding of the peaks.
 """
 
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bitforbit.brain.models import Linear
+from bitforbit.brain.models.linear import Linear
 from bitforbit.core import lanes
 from bitforbit.core.lanes import Expr, maximum, where
 
@@ -25,7 +25,6 @@ _Propagator = tuple[float, float, float]  # The factors over some steps: u to u,
 class Bound:
     constants: tuple[float, float, float, float]  # what `track` takes
     scale: float  # from peak times weight to the integer unit
-    safe_g: float  # Without further input, a cell whose g is below this never fires again.
 
     @property
     def single_spike_peak(self) -> float:
@@ -85,25 +84,12 @@ def bound_of(linear: Linear, dtype: np.dtype, window: int) -> Bound | None:
     """None if the proof does not hold for these parameters."""
     slack = 4 * float(np.finfo(dtype).eps)
     step = (linear.decay_v + slack, linear.gain * (1 + slack), linear.decay_g * (1 + slack))
-    never_negative = linear.decay_v >= slack and linear.gain > 0 and linear.decay_g >= 0
-    if not (never_negative and linear.synapse_mv >= 0 and max(step[0], step[2]) < 1):
+    if max(step[0], step[2]) >= 1:
         return None
-    rounding_mv = (
-        slack * abs(linear.rest_mv) / (1 - step[0])
-    )  # Rounding v errs by a share of |rest| each step.
-    headroom_mv = linear.threshold_mv - linear.rest_mv - rounding_mv
-    if headroom_mv < 1e-6:
-        return None
-
     over_window = step
     for _ in range(window - 1):
         over_window = _compose(over_window, step)
     decay_v, gain, decay_g, psp_peak = (
         max(value * (1 + slack), 1e-15) for value in (*over_window, _psp_peak(step))
     )
-    # v only rises to threshold while g outweighs the leak, unless a reset puts it there.
-    safe_g = (
-        0.99 * (1 - step[0]) * headroom_mv / step[1] if linear.reset_mv < linear.threshold_mv else -np.inf
-    )
-    scale = 1.001 * linear.synapse_mv / headroom_mv * 2**UNIT_BITS
-    return Bound((decay_v, gain, decay_g, psp_peak), scale, safe_g)
+    return Bound((decay_v, gain, decay_g, psp_peak), 1.001 * linear.strength * 2**UNIT_BITS)

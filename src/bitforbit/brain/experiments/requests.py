@@ -1,7 +1,7 @@
 """Varying a request, and handing it to the simulator."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,14 +16,12 @@ from bitforbit.core.progress import Progress
 
 
 def with_gain(request: Request, gain: float) -> Request:
-    """Scale the effect of a synapse. The synapse counts stay, so nothing is rounded or packed again."""
-    parameters = request.parameters
-    return replace(request, parameters=replace(parameters, synapse_mv=parameters.synapse_mv * gain))
+    return request.with_gain(gain)
 
 
 def simulate(cns: Connectome, request: Request, after_ms: float | None = None, /, **options: Any) -> Run:
     """Run a request. `options` are arguments of `brain.simulate`, and replace the request's own."""
-    settings = {field.name: getattr(request, field.name) for field in fields(request)}
+    settings = request.arguments
     settings |= {name: options.pop(name) for name in (*settings, "silence") if name in options}
     if after_ms is not None:  # A run that is tested later, on demand, would go on for the default time.
         options = {"test_ignition": True, "after_ms": after_ms} | options

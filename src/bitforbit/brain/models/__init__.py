@@ -1,24 +1,6 @@
-"""Each neuron model's step, written once for the fast devices. `reference.py` states them independently."""
+"""Neuron models, from what a user writes to what kernels run.
 
-from bitforbit.brain.models.base import (
-    NEVER,
-    PEAK,
-    PSP_G,
-    PSP_V,
-    REFRACTORY_END,
-    ROWS,
-    SPIKES,
-    G,
-    Linear,
-    Model,
-    V,
-)
-from bitforbit.brain.models.malecns import MALECNS
-from bitforbit.brain.models.shiu import SHIU
-
-MODELS = {model.name: model for model in (MALECNS, SHIU)}
-
-__all__ = [
-    "MALECNS", "MODELS", "NEVER", "PEAK", "PSP_G", "PSP_V", "REFRACTORY_END", "ROWS", "SHIU", "SPIKES",
-    "G", "Linear", "Model", "V",
-]  # fmt: skip
+A `NeuronModel` is traced (tracing.py) into a `Definition`: its `Equations`, and its parameters' values.
+A `Model` (stepping.py) composes the equations into the programs that kernels step cells with.
+`reference.py` states the built-in models independently.
+"""

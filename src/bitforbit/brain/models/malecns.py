@@ -1,38 +1,28 @@
 """The `malecns` model: float32, forward Euler, and input kept while refractory."""
 
-import numpy as np
+from dataclasses import dataclass
+from typing import Any
 
-from bitforbit.brain.models.base import Constants, Linear, Model, State, flushed
+from bitforbit.brain.models.neuron_model import Conventions, NeuronModel
 from bitforbit.brain.models.parameters import Parameters
-from bitforbit.core.lanes import Expr
-
-_REST, _RESET, _THRESHOLD, _SYNAPSE, _LEAK, _DECAY_G = range(6)
+from bitforbit.brain.models.tracing import flushed
 
 
-def _constants(p: Parameters) -> np.ndarray:
-    leak, decay_g = p.dt_ms / p.tau_membrane_ms, 1 - p.dt_ms / p.tau_synapse_ms
-    return np.array([p.rest_mv, p.reset_mv, p.threshold_mv, p.synapse_mv, leak, decay_g], np.float32)
+@dataclass(frozen=True)
+class Malecns(Parameters, NeuronModel):
+    held = ("v",)
+    _conventions = Conventions(published=True, in_mv=("v", "g"))
 
+    def initial_state(self) -> dict[str, Any]:
+        return {"v": self.rest_mv, "g": 0}
 
-def _update(v: Expr, g: Expr, arriving: Expr, c: Constants) -> State:
-    g = g + c[_SYNAPSE] * arriving.astype(np.float32)
-    return v + c[_LEAK] * ((c[_REST] - v) + g), flushed(g * c[_DECAY_G])
+    def update(self, s: Any, inputs: Any, dt: Any) -> dict[str, Any]:
+        g = s.g + self.synapse_mv * inputs.synapses
+        v = s.v + dt / self.tau_membrane_ms * ((self.rest_mv - s.v) + g + inputs.current)
+        return {"v": v, "g": flushed(g * (1 - dt / self.tau_synapse_ms))}
 
+    def threshold(self, s: Any) -> Any:
+        return s.v >= self.threshold_mv
 
-def _linear(parameters: Parameters) -> Linear:
-    rest, reset, threshold, synapse, leak, decay_g = _constants(parameters).tolist()
-    return Linear(1 - leak, leak, decay_g, synapse, rest, threshold, reset)
-
-
-MALECNS = Model(
-    "malecns",
-    np.dtype(np.float32),
-    _constants,
-    _update,
-    threshold=lambda v, c: v >= c[_THRESHOLD],
-    reset=lambda g, c: (c[_RESET], g),
-    stimulate=lambda v, fires, event, c: (v, fires | event),
-    linear=_linear,
-    refractory=lambda p: p.refractory_steps,
-    euler_time_constants=("tau_membrane_ms", "tau_synapse_ms"),
-)
+    def reset(self, s: Any) -> dict[str, Any]:
+        return {"v": self.reset_mv}

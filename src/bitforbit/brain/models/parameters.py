@@ -10,12 +10,12 @@ from bitforbit.core.errors import Error, finite_number, nearest
 
 MAX_STEPS = 10**9  # A step plus a refractory period still fits in 32 bits.
 MAX_DELAY_STEPS = 4096
-_LARGEST = 1e9
+LARGEST = 1e9
 
 
 @dataclass(frozen=True)
 class Parameters:
-    """The parameters of the leaky integrate-and-fire neuron, which all cells share.
+    """The parameters of the published models "malecns" and "shiu", which all cells share.
 
     The defaults are those of Shiu et al. 2024 (doi:10.1038/s41586-024-07763-9).
 
@@ -54,12 +54,12 @@ class Parameters:
     def __post_init__(self) -> None:
         for field in fields(self):
             value = finite_number(getattr(self, field.name), field.name)
-            if abs(value) > _LARGEST:
-                raise Error(f"{field.name} is {value:g}. Give a value within ±{_LARGEST:g}.")
+            if abs(value) > LARGEST:
+                raise Error(f"{field.name} is {value:g}. Give a value within ±{LARGEST:g}.")
             object.__setattr__(self, field.name, value)
         for name in ("dt_ms", "tau_membrane_ms", "tau_synapse_ms"):
-            if getattr(self, name) < 1 / _LARGEST:
-                raise Error(f"{name} is {getattr(self, name):g}. Give at least {1 / _LARGEST:g}.")
+            if getattr(self, name) < 1 / LARGEST:
+                raise Error(f"{name} is {getattr(self, name):g}. Give at least {1 / LARGEST:g}.")
         if not 1 <= self.delay_steps <= MAX_DELAY_STEPS:
             raise Error(
                 f"delay_ms is {self.delay_ms:g}, which is {self.delay_steps:,} steps of {self.dt_ms:g} ms. "
@@ -87,10 +87,17 @@ class Parameters:
         if not isinstance(given, Mapping):
             raise Error(f"parameters is {given!r}. Give brain.Parameters(...) or a dict of its fields.")
         known = [field.name for field in fields(cls)]
-        for name in given:
+        for name, value in given.items():
+            if name in known and isinstance(value, Mapping | list):
+                raise Error(
+                    f"All cells share {name} under malecns and shiu. Give a number, or use the model lif."
+                )
             if name not in known:
                 choices = nearest(str(name), known, 2) or known
-                raise Error(f"There is no parameter {name!r}. Did you mean {' or '.join(choices)}?")
+                raise Error(
+                    f"There is no parameter {name!r}. Did you mean {' or '.join(choices)}? For noise, bias, "
+                    "adaptation and depression, use the model lif."
+                )
         return cls(**given)
 
     @property

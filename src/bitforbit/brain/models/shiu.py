@@ -1,39 +1,38 @@
 """The model of Shiu et al. 2024 as their Brian2 code behaves. `v` is counted from rest here."""
 
-import numpy as np
+from dataclasses import dataclass, field
+from typing import Any
 
-from bitforbit.brain.models.base import Constants, Linear, Model, State, flushed
+from bitforbit.brain.models.neuron_model import Conventions, NeuronModel
 from bitforbit.brain.models.parameters import Parameters
-from bitforbit.core.lanes import Expr, where
-
-_RESET, _THRESHOLD, _SYNAPSE, _DECAY_V, _GAIN, _DECAY_G, _KICK = range(1, 8)
+from bitforbit.brain.models.tracing import flushed
 
 
-def _constants(p: Parameters) -> np.ndarray:
-    levels = 0, p.reset_mv - p.rest_mv, p.threshold_mv - p.rest_mv
-    return np.array([*levels, p.synapse_mv, *p.exact_step, p.kick_synapses * p.synapse_mv], np.float64)
+@dataclass(frozen=True)
+class Shiu(Parameters, NeuronModel):
+    decay_v: float = field(default=0, init=False)
+    g_to_v: float = field(default=0, init=False)
+    decay_g: float = field(default=0, init=False)
 
+    held = ("v", "g")
+    _conventions = Conventions("float64", "kicks", spike_is_refractory=True, published=True, in_mv=("v", "g"))
 
-def _update(v: Expr, g: Expr, arriving: Expr, c: Constants) -> State:
-    v = flushed(c[_DECAY_V] * v + c[_GAIN] * g)
-    return v, flushed(c[_DECAY_G] * g) + c[_SYNAPSE] * arriving.astype(np.float64)
+    def __post_init__(self) -> None:
+        vars(self).update(zip(("decay_v", "g_to_v", "decay_g"), self.exact_step, strict=True))
 
+    @property
+    def kick_mv(self) -> float:
+        return self.kick_synapses * self.synapse_mv
 
-def _linear(p: Parameters) -> Linear:
-    """Input acts one step later here than `Linear` says, which changes no peak."""
-    return Linear(*p.exact_step, p.synapse_mv, 0, p.threshold_mv - p.rest_mv, p.reset_mv - p.rest_mv)
+    def initial_state(self) -> dict[str, Any]:
+        return {"v": 0, "g": 0}
 
+    def update(self, s: Any, inputs: Any, dt: Any) -> dict[str, Any]:
+        v = self.decay_v * s.v + self.g_to_v * s.g + (1 - self.decay_v) * inputs.current
+        return {"v": flushed(v), "g": flushed(self.decay_g * s.g) + self.synapse_mv * inputs.synapses}
 
-SHIU = Model(
-    "shiu",
-    np.dtype(np.float64),
-    _constants,
-    _update,
-    threshold=lambda v, c: v > c[_THRESHOLD],
-    reset=lambda g, c: (c[_RESET], g.alike(0)),
-    stimulate=lambda v, fires, event, c: (where(event, v + c[_KICK], v), fires),
-    linear=_linear,
-    refractory=lambda p: max(p.refractory_steps - 1, 0),
-    from_rest=True,
-    stimulated=1 << 31,  # A window has at most 31 steps.
-)
+    def threshold(self, s: Any) -> Any:
+        return s.v > self.threshold_mv - self.rest_mv
+
+    def reset(self, s: Any) -> dict[str, Any]:
+        return {"v": self.reset_mv - self.rest_mv, "g": 0}

@@ -10,23 +10,27 @@ from typing import Any
 import numpy as np
 
 from bitforbit.brain.connectome.provenance import Source
+from bitforbit.brain.models import stored
+from bitforbit.brain.models.choice import PUBLISHED
 from bitforbit.brain.request import Request
 from bitforbit.brain.results.run import Run
-from bitforbit.brain.stimuli import Events, Poisson, Silence, Stimulus
+from bitforbit.brain.stimuli import Current, Events, Poisson, Silence, Stimulus
 from bitforbit.core import manifest, versions
 from bitforbit.core.errors import Error
 from bitforbit.core.folders import Draft, Format
 
-FORMAT = Format("run", 1)
+FORMAT = Format("run", 2)
 INPUTS = "inputs.npz"
 REPORT = "report.html"
 
 # Spelt out, so that a change to these classes cannot change the format unnoticed.
 _STIMULI: dict[str, tuple[type[Stimulus], tuple[str, ...]]] = {
     "poisson": (Poisson, ("ids", "hz", "start_ms", "stop_ms", "bin_ms")),
+    "current": (Current, ("ids", "mv", "start_ms", "stop_ms", "bin_ms")),
     "events": (Events, ("ids", "steps")),
     "silence": (Silence, ("ids", "start_ms", "stop_ms")),
 }
+_PULSES = ("pulse_ms", "period_ms")  # Like `definition` and `trace_variables`, they stand only where used.
 _SETTINGS = ("duration_ms", "model", "trials", "seed", "record", "traces", "final_state", "all_cells")
 
 
@@ -126,16 +130,24 @@ def encoded(request: Request, arrays: dict[str, Any]) -> dict[str, Any]:
         kind, fields = next(
             (kind, fields) for kind, (of, fields) in _STIMULI.items() if isinstance(stimulus, of)
         )
+        fields += tuple(name for name in _PULSES if getattr(stimulus, name, None) is not None)
         return {"kind": kind} | {name: plain(getattr(stimulus, name), f"{name}_{number}") for name in fields}
 
     return {
         **{name: plain(getattr(request, name), name) for name in _SETTINGS},
-        "parameters": asdict(request.parameters),
+        **({"trace_variables": list(request.trace_variables)} if request.trace_variables else {}),
+        **(
+            {"definition": stored.encoded(request.definition, arrays)}
+            if request.definition
+            else {"parameters": asdict(request.parameters)}
+        ),
         "stimuli": [described(stimulus, number) for number, stimulus in enumerate(request.stimuli)],
     }
 
 
 def decoded(request: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Request:
+    """A user's model comes back without its equations, which `Request.with_equations` adds."""
+
     def values(fields: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
         given = {name: fields[name] for name in names}
         return given | {
@@ -145,6 +157,10 @@ def decoded(request: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Req
     stimuli = []
     for stimulus in request["stimuli"]:
         build, names = _STIMULI[stimulus["kind"]]
-        stimuli.append(build(**values(stimulus, names)))
-    settings = values(request, _SETTINGS)
-    return Request.checked(stimuli, parameters=request["parameters"], stored=True, **settings)
+        stimuli.append(build(**values(stimulus, (*names, *(name for name in _PULSES if name in stimulus)))))
+    settings = values(request, _SETTINGS) | {"trace_variables": request.get("trace_variables")}
+    if "definition" in request and request["model"] not in PUBLISHED:
+        settings["model"] = stored.decoded(request["model"], request["definition"], arrays)
+    else:
+        settings["parameters"] = request["parameters"]
+    return Request.checked(stimuli, stored=True, **settings)

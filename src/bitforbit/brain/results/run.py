@@ -80,7 +80,7 @@ class Run:
         return isinstance(self.request.record, str) and self.request.record == "counts"
 
     def _timed(
-        self, trial: np.ndarray, step: np.ndarray, ids: np.ndarray, **more: np.ndarray
+        self, trial: np.ndarray, step: np.ndarray, ids: np.ndarray, /, **more: np.ndarray
     ) -> pd.DataFrame:
         time_ms = self.request.parameters.time_ms(step)
         return pd.DataFrame({"trial": trial, "step": step, "id": ids, "time_ms": time_ms, **more}, copy=False)
@@ -176,12 +176,13 @@ class Run:
 
     @cached_property
     def traces(self) -> pd.DataFrame:
-        """The traced cells' voltage after each step: trial, step, id, time_ms, v_mv."""
+        """The traced cells after each step: trial, step, id, time_ms, and v_mv or the `trace_variables`."""
         if (ids := self.request.traces) is None:
             raise Error("This run has no traces. Simulate with traces=ids.")
-        v = np.concatenate([batch.traces for batch in self._batches])
-        trial, step, column = np.indices(v.shape, np.int64).reshape(3, v.size)
-        return self._timed(trial, step, ids[column], v_mv=v.ravel())
+        traces = np.concatenate([batch.traces for batch in self._batches]).swapaxes(0, 1)
+        trial, step, column = np.indices(traces[0].shape, np.int64).reshape(3, traces[0].size)
+        values = {name: x.ravel() for name, x in zip(self.request.trace_columns, traces, strict=True)}
+        return self._timed(trial, step, ids[column], **values)
 
     def _final_states(self) -> Iterator[np.ndarray]:
         for batch in self._batches:
@@ -191,15 +192,19 @@ class Run:
 
     @cached_property
     def final_state(self) -> pd.DataFrame:
-        """Every cell after the last step: trial, id, v_mv, g_mv."""
+        """Every cell after the last step: trial, id, and each state variable, such as v_mv and g_mv."""
         state, ids = np.concatenate(list(self._final_states())), self.connectome.ids
         trial = np.repeat(np.arange(len(state)), ids.size)
-        v, g = state[:, 0].ravel(), state[:, 1].ravel()
-        return pd.DataFrame({"trial": trial, "id": np.tile(ids, len(state)), "v_mv": v, "g_mv": g})
+        values = {name: state[:, index].flatten() for index, name in enumerate(self.request.state_columns)}
+        return pd.DataFrame({"trial": trial, "id": np.tile(ids, len(state)), **values})
 
     @cached_property
     def late_spikes(self) -> np.ndarray:
-        """Each trial's spikes within `request.ignition_window()`, long after its stimuli have ended."""
+        """Each trial's spikes within `request.ignition_window()`, long after its stimuli have ended.
+
+        Where cells may fire by themselves, the trial is also run without any stimulus or silencing. Only the
+        spikes beyond twice that baseline's, plus five times their square root, are then counted.
+        """
         batches = self._batches
         if not self._tested:
             request = replace(self.request, record="counts", traces=None, final_state=False)

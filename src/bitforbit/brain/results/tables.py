@@ -10,7 +10,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from bitforbit.brain.models import MODELS
 from bitforbit.brain.results.run import Run
 from bitforbit.core.progress import Progress
 
@@ -65,7 +64,7 @@ class Table:
 
 def tables_of(run: Run) -> dict[str, Table]:
     """What the run recorded, by name."""
-    request, real = run.request, pa.from_numpy_dtype(MODELS[run.request.model].dtype)
+    request, real = run.request, pa.from_numpy_dtype(run.request.neuron.equations.dtype)
     trial, step, cell = ((name, pa.int64()) for name in _KEYS)
     timed = [trial, step, cell, ("time_ms", pa.float64())]
     tables = []
@@ -74,12 +73,12 @@ def tables_of(run: Run) -> dict[str, Table]:
     schema = pa.schema([trial, cell, ("spikes", pa.int64())])
     tables.append(Table("counts", schema, run._counts.shape[1], lambda: [run._count_table()]))
     if request.traces is not None:
-        ids, schema = request.traces, pa.schema([*timed, ("v_mv", real)])
+        ids, schema = request.traces, pa.schema([*timed, *((name, real) for name in request.trace_columns)])
         tables.append(
             Table("traces", schema, request.trials * request.steps * ids.size, lambda: _traces(run, ids))
         )
     if request.final_state:
-        schema = pa.schema([trial, cell, ("v_mv", real), ("g_mv", real)])
+        schema = pa.schema([trial, cell, *((name, real) for name in request.state_columns)])
         tables.append(Table("state", schema, request.trials * run.connectome.n_neurons, lambda: _states(run)))
     return {table.name: table for table in tables}
 
@@ -93,21 +92,22 @@ def recorded(run: Run) -> Any:
 
 
 def voltages(run: Run) -> Iterator[np.ndarray]:
-    """Each trial's traces as [step, cell]. `run.traces` would take nine times the memory."""
-    return (trial for batch in run._batches for trial in batch.traces)
+    """Each trial's first traced variable as [step, cell]. `run.traces` would take nine times the memory."""
+    return (trial[0] for batch in run._batches for trial in batch.traces)
 
 
 def _traces(run: Run, ids: np.ndarray) -> Iterator[Columns]:
-    for trial, v in enumerate(voltages(run)):
-        for first in range(0, v.size, BLOCK_ROWS):
-            step, position = np.divmod(np.arange(first, min(first + BLOCK_ROWS, v.size)), ids.size)
-            yield run._timed(np.full(step.size, trial), step, ids[position], v_mv=v[step, position])
+    for trial, traces in enumerate(trial for batch in run._batches for trial in batch.traces):
+        for first in range(0, traces[0].size, BLOCK_ROWS):
+            step, position = np.divmod(np.arange(first, min(first + BLOCK_ROWS, traces[0].size)), ids.size)
+            values = dict(zip(run.request.trace_columns, traces[:, step, position], strict=True))
+            yield run._timed(np.full(step.size, trial), step, ids[position], **values)
 
 
 def _states(run: Run) -> Iterator[Columns]:
-    ids = run.connectome.ids
-    for trial, (v, g) in enumerate(state for states in run._final_states() for state in states):
-        yield {"trial": np.full(ids.size, trial), "id": ids, "v_mv": v, "g_mv": g}
+    ids, columns = run.connectome.ids, run.request.state_columns
+    for trial, state in enumerate(state for states in run._final_states() for state in states):
+        yield {"trial": np.full(ids.size, trial), "id": ids, **dict(zip(columns, state, strict=True))}
 
 
 def _in_equal_blocks(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:

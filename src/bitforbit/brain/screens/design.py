@@ -117,7 +117,14 @@ class Design:
         stimuli = list(self.request.stimuli)
         for index in self.varied:
             if isinstance(old := stimuli[index], Poisson) and rate_hz is not None:
-                stimuli[index] = Poisson(old.ids, rate_hz, old.start_ms, old.stop_ms)
+                stimuli[index] = Poisson(
+                    old.ids,
+                    rate_hz,
+                    old.start_ms,
+                    old.stop_ms,
+                    pulse_ms=old.pulse_ms,
+                    period_ms=old.period_ms,
+                )
         request = with_gain(replace(self.request, stimuli=tuple(stimuli)), gain)
         if not cells.size:
             return request

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -217,7 +217,7 @@ def _method(screen: Screen) -> Iterator[Block]:
         "stimuli": "\n".join(map(repr, design.request.stimuli[:_MAX_ROWS])),
         "edits": "\n".join(map(str, screen._provenance.changes)),
         "parameters": ", ".join(
-            f"{name} {value:.12g}" for name, value in asdict(design.request.parameters).items()
+            f"{name} {value}" for name, value in design.request.described_parameters.items()
         ),
     }
     yield report.Facts({name: value for name, value in facts.items() if value})

@@ -24,7 +24,7 @@ def command(
         list[str] | None, option("--device", "NAME", "cpu, cuda or cuda:N; repeatable. Both if left out.")
     ] = None,
     loads: Annotated[
-        list[str] | None, option("--load", "NAME", "ignited or sparse; both if left out.")
+        list[str] | None, option("--load", "NAME", "ignited, sparse or living; all if left out.")
     ] = None,
     durations_ms: Annotated[
         list[float] | None, option("--duration-ms", "MS", "Simulated time; repeatable. Default: 10000, 1000.")
@@ -43,7 +43,7 @@ def command(
     ] = None,
     scaling: Annotated[bool, option("--scaling", None, _SCALING)] = False,
     workflows: Annotated[
-        bool, option("--workflows", None, "Time a screen, a closed loop and Shiu's model instead.")
+        bool, option("--workflows", None, "Time a screen, a closed loop and other models instead.")
     ] = False,
     neurons: Annotated[
         int | None, option("--neurons", "N", "The smaller brain of --scaling; full size if left out.")

@@ -23,6 +23,10 @@ def command(
         Path | None,
         typer.Option("--edges", metavar="FILE", help="The table of edges, if PATH is that of neurons."),
     ] = None,
+    model: Annotated[
+        str | None,
+        typer.Option("--model", metavar="FILE.py:CLASS", help="The run's model, if it is a user's own."),
+    ] = None,
     device: options.Device = "auto",
     threads: options.Threads = None,
     spill_dir: options.SpillDir = None,
@@ -34,13 +38,14 @@ def command(
     Exits with 1 if the repeat differs, or if a file of the run has changed since it was saved.
     """
     from bitforbit.brain import _replay
+    from bitforbit.brain.models import choice
 
     if edges and not connectome:
         raise Error("--edges needs the table of neurons too. Name it with --connectome.")
     with console.progress_bar() as progress:
         result = _replay.replay(
             folder, device=device, threads=threads, connectome=connectome, edges=edges, spill_dir=spill_dir,
-            progress=progress,
+            model=None if model is None else choice.named(model), progress=progress,
         )  # fmt: skip
     run = result.run
     if as_json:

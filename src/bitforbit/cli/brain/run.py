@@ -31,9 +31,18 @@ def command(
         Texts,
         _option(
             "--poisson",
-            shown="CELLS@HZ[@START:STOP]",
+            shown="CELLS@HZ[@START:STOP][@PULSE/PERIOD]",
             about="Drive these cells with random events at HZ, throughout or from START to STOP ms. Either "
-            "time can be left out. HZ may also be a table of time_ms and hz.",
+            "time can be left out. @5/50 gives pulses of 5 ms, every 50 ms. HZ may also be a table of "
+            "time_ms and hz.",
+        ),
+    ] = None,
+    current: Annotated[
+        Texts,
+        _option(
+            "--current",
+            shown="CELLS@MV[@START:STOP][@PULSE/PERIOD]",
+            about="Inject a current that would hold these cells MV above rest. Times are as for --poisson.",
         ),
     ] = None,
     rates: Annotated[
@@ -72,17 +81,19 @@ def command(
         _option(
             "--model",
             shown="NAME",
-            about="The neuron model: malecns or shiu. Default: the one published for the connectome, which "
-            "is shiu for FlyWire and otherwise malecns.",
+            about="The neuron model: malecns, shiu, lif, or FILE.py:CLASS for your own. Default: the one "
+            "published for the connectome, which is shiu for FlyWire and otherwise malecns.",
         ),
     ] = None,
     settings: Annotated[
         Texts,
         _option(
             "--set",
-            shown="NAME=NUMBER",
+            shown="NAME=[CELLS@]NUMBER",
             about="Set a parameter: dt_ms, rest_mv, reset_mv, threshold_mv, tau_membrane_ms, "
-            "tau_synapse_ms, delay_ms, refractory_ms, synapse_mv or kick_synapses.",
+            "tau_synapse_ms, delay_ms, refractory_ms, synapse_mv or kick_synapses. lif adds bias_mv, "
+            "noise_mv, adaptation_mv, tau_adaptation_ms, depression and tau_depression_ms. It and your own "
+            "models also take a value for a selection of cells, and later ones win.",
         ),
     ] = None,
     record: Annotated[
@@ -96,7 +107,10 @@ def command(
     traces: Annotated[
         Texts, _option("--traces", shown="CELLS", about="Record these cells' voltage after every step.")
     ] = None,
-    final_state: Annotated[bool, _option("--final-state", about="Record every cell's last v and g.")] = False,
+    trace_variables: Annotated[
+        Texts, _option("--trace-variable", shown="NAME", about="A state variable to trace, in place of v.")
+    ] = None,
+    final_state: Annotated[bool, _option("--final-state", about="Record every cell's last state.")] = False,
     rates_by: Annotated[
         Texts, _option("--rates-by", shown="COLUMN", about="Print rates by an annotation, such as type.")
     ] = None,
@@ -127,16 +141,20 @@ def command(
     from bitforbit.brain import _simulate
     from bitforbit.brain.connectome import load
     from bitforbit.brain.experiments import stimulus_files
+    from bitforbit.brain.models import choice
     from bitforbit.brain.request import Request
     from bitforbit.brain.results import format, storage
     from bitforbit.cli.brain import syntax
     from bitforbit.core import devices, pool
 
-    parameters, record = syntax.parameters(settings or []), record or ["spikes"]
+    parameters, record = syntax.changes(settings or []), record or ["spikes"]
     if len(record) > 1 and {"spikes", "counts"} & set(record):
         raise Error("--record has several answers. Give spikes, counts, or only cells.")
     # Loading can take a minute, so whatever can be checked without the connectome is checked first.
-    Request.checked((), duration_ms, model or "shiu", parameters, trials, seed)  # Any taus suit shiu.
+    chosen = None if model is None else choice.named(model)
+    early = Request.checked(
+        (), duration_ms, chosen or "shiu", parameters, trials, seed
+    )  # Any taus suit shiu.
     devices.resolve(device)
     pool.thread_count(threads)
     folder = format.FORMAT.free(out or options.new_folder("run"), overwrite)
@@ -144,17 +162,18 @@ def command(
     with console.progress_bar() as progress:
         cns = load.load(connectome, progress, edges=edges, transmitters=transmitters)
         by = _annotations(rates_by or [], list(cns.neurons.columns))
-        reader = stimulus_files.Reader(cns, parameters)
+        reader = stimulus_files.Reader(cns, early.parameters)
         parse = syntax.Parser(cns, reader)
         stimuli: list[Stimulus] = [
             *map(parse.poisson, poisson or []),
+            *map(parse.current, current or []),
             *(stimulus for path in rates or [] for stimulus in reader.rates(path)),
             *(reader.events(path) for path in events or []),
             *map(parse.silence, silence or []),
         ]
         recorded = record[0] if record[0] in ("spikes", "counts") else parse.any_of(record)
         traced = parse.any_of(traces) if traces else None
-        written = {"--poisson": poisson, "--silence": silence, "--traces": traces}
+        written = {"--poisson": poisson, "--current": current, "--silence": silence, "--traces": traces}
         written["--record"] = None if isinstance(recorded, str) else record
         notes = {
             option: "  ".join(map(_without_folders, texts)) for option, texts in written.items() if texts
@@ -166,7 +185,7 @@ def command(
             cns,
             stimuli,
             duration_ms,
-            model=model,
+            model=chosen,
             parameters=parameters,
             trials=trials,
             seed=seed,
@@ -174,6 +193,7 @@ def command(
             threads=threads,
             record=recorded,
             traces=traced,
+            trace_variables=trace_variables or None,
             final_state=final_state,
             all_cells=all_cells,
             test_ignition=True,
@@ -218,8 +238,8 @@ def _idle(request: "Request") -> Iterator[str]:
     """Notes on input that does nothing, which is allowed but seldom meant."""
     from bitforbit.brain.stimuli import Events, Silence
 
-    if all(isinstance(stimulus, Silence) for stimulus in request.stimuli):
-        yield "No cell was stimulated. Use --poisson, --rates or --events."
+    if not request.definition and all(isinstance(stimulus, Silence) for stimulus in request.stimuli):
+        yield "No cell was stimulated. Use --poisson, --current, --rates or --events."
     late, idle = 0, []
     for stimulus in request.stimuli:
         if isinstance(stimulus, Events):

@@ -3,32 +3,54 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from bitforbit.brain.connectome.connectome import Connectome
 from bitforbit.brain.experiments.stimulus_files import Reader
 from bitforbit.brain.models.parameters import Parameters
-from bitforbit.brain.stimuli import Poisson, Silence
+from bitforbit.brain.models.values import EVERY_CELL
+from bitforbit.brain.stimuli import Current, Poisson, Silence
 from bitforbit.core.errors import Error
 from bitforbit.core.files import user_path
 
 _NUMBER = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[+-]?[0-9]+)?"
 _RATE = re.compile(rf"\s*({_NUMBER})\s*(?:hz)?\s*", re.IGNORECASE)
 _SPAN = re.compile(rf"\s*(?:({_NUMBER})\s*(?:ms)?)?\s*:\s*(?:({_NUMBER})\s*(?:ms)?)?\s*", re.IGNORECASE)
+_CURRENT = re.compile(rf"\s*({_NUMBER})\s*(?:mv)?\s*", re.IGNORECASE)
+_PULSES = re.compile(rf"\s*({_NUMBER})\s*(?:ms)?\s*/\s*({_NUMBER})\s*(?:ms)?\s*", re.IGNORECASE)
 _POISSON = "Write CELLS@HZ or CELLS@HZ@START:STOP, in ms, as in class=gustatory@100 or type=JO*@50@200:700."
 
 
-def parameters(settings: Sequence[str]) -> Parameters:
-    values: dict[str, float] = {}
+def changes(settings: Sequence[str]) -> dict[str, Any]:
+    """Each NAME=NUMBER or NAME=CELLS@NUMBER. The first holds for the cells that the second leaves out."""
+    found: dict[str, dict[str, float]] = {}
     for setting in settings:
         name, _, value = (part.strip() for part in setting.partition("="))
-        if not re.fullmatch(_NUMBER, value, re.IGNORECASE):
-            raise Error(f"Cannot read --set {setting}. Write NAME=NUMBER, as in --set threshold_mv=-44.5.")
-        if (name := name.replace("-", "_")) in values:
+        cells, _, number = (part.strip() for part in value.rpartition("@"))
+        if not re.fullmatch(_NUMBER, number, re.IGNORECASE):
+            raise Error(
+                f"Cannot read --set {setting}. Write NAME=NUMBER, as in --set threshold_mv=-44.5, or "
+                "NAME=CELLS@NUMBER, as in --set rest_mv=class=Kenyon_Cell@-60."
+            )
+        entries = found.setdefault(name := name.replace("-", "_"), {})
+        if (cells or EVERY_CELL) in entries:
             raise Error(f"--set gives {name} twice. Keep one.")
-        values[name] = float(value)
-    return Parameters.of(values)
+        found[name] = entries | {cells: float(number)} if cells else {EVERY_CELL: float(number)} | entries
+    return {name: x[EVERY_CELL] if x.keys() == {EVERY_CELL} else x for name, x in found.items()}
+
+
+def parameters(settings: Sequence[str]) -> Parameters:
+    return Parameters.of(changes(settings))
+
+
+def _pulsed(text: str) -> tuple[str, dict[str, float]]:
+    """The text without any @PULSE/PERIOD at its end, and these times."""
+    rest, at, last = text.rpartition("@")
+    if at and (pulses := _PULSES.fullmatch(last)):
+        return rest, {"pulse_ms": float(pulses[1]), "period_ms": float(pulses[2])}
+    return text, {}
 
 
 def _timed(text: str) -> tuple[str, float, float | None]:
@@ -67,16 +89,28 @@ class Parser:
         return np.unique(np.concatenate([self.cells(text) for text in texts]))
 
     def poisson(self, text: str) -> Poisson:
-        rest, start_ms, stop_ms = _timed(text)
+        steady, pulses = _pulsed(text)
+        rest, start_ms, stop_ms = _timed(steady)
         cells, at, rate = rest.rpartition("@")
         # In CELLS@100@200 the last number is more likely a start than a rate.
         if at and (hz := _RATE.fullmatch(rate)) and not _RATE.fullmatch(cells.partition("@")[2]):
-            return Poisson(self.cells(cells), float(hz[1]), start_ms, stop_ms)
+            return Poisson(self.cells(cells), float(hz[1]), start_ms, stop_ms, **pulses)
         if not at or not (path := _file(rate)):
             raise Error(f"Cannot read --poisson {text}. {_POISSON} HZ may also be a file that exists.")
         if rest != text:
             raise Error(f"--poisson {text} has times both in its file and after it. Remove the last part.")
         return self._reader.course(path, self.cells(cells))
+
+    def current(self, text: str) -> Current:
+        steady, pulses = _pulsed(text)
+        rest, start_ms, stop_ms = _timed(steady)
+        cells, at, amount = rest.rpartition("@")
+        if not (at and (mv := _CURRENT.fullmatch(amount))) or _CURRENT.fullmatch(cells.partition("@")[2]):
+            raise Error(
+                f"Cannot read --current {text}. Write CELLS@MV, then perhaps @START:STOP and @PULSE/PERIOD, "
+                "in ms, as in type=DNp01@12 or type=DNp01@30@100:600@5/50."
+            )
+        return Current(self.cells(cells), float(mv[1]), start_ms, stop_ms, **pulses)
 
     def silence(self, text: str) -> Silence:
         cells, start_ms, stop_ms = _timed(text)

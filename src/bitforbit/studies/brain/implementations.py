@@ -56,7 +56,7 @@ class _Ours:
 
     def _by_reference(self, request: brain.Request) -> Iterator[dict[str, np.ndarray]]:
         counts = np.zeros(self._cns.n_neurons, np.int32)
-        for fired, v, g in reference.steps(self._cns, request, 0):
+        for fired, _, (v, g) in reference.steps(self._cns, request, 0):
             counts[fired] += 1
             yield {"v": v, "g": g, "counts": counts}
 

@@ -1,6 +1,7 @@
-"""The loads that the simulator is measured on: Poisson input to the `malecns` model with its defaults."""
+"""The loads that the simulator is measured on: Poisson input to `malecns`, and a living brain."""
 
 import hashlib
+import zlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,16 +21,24 @@ LOADS: dict[str, tuple[str, int | None, float]] = {
     "ignited": ("subclass=auditory", None, 10),
     "sparse": ("class=gustatory", 100, 100),
 }
+LIVING = "living"
+LIVING_PARAMETERS = {"noise_mv": 1.5, "bias_mv": 3.5, "adaptation_mv": 1.5}
+THRESHOLD_SPREAD_MV = 1  # Each type's threshold is up to this far from the default.
 
 
 @dataclass(frozen=True, eq=False)
 class Load:
-    """Poisson input at one rate to some cells."""
+    """Poisson input at one rate to some cells; or, under a model with noise, no input."""
 
     name: str
     ids: np.ndarray
     hz: float
     seed: int
+    lif: brain.LIF | None = None
+
+    @property
+    def model(self) -> str:
+        return "lif" if self.lif else MODEL
 
     @property
     def stimulus(self) -> Poisson:
@@ -40,9 +49,10 @@ class Load:
         """A random 32-bit word below this threshold is an input event."""
         return int(self.hz * (PARAMETERS.dt_ms / 1000) * 2**32)
 
-    def simulate(self, cns: Connectome, duration_ms: float, model: str = MODEL, **options: Any) -> brain.Run:
+    def simulate(self, cns: Connectome, duration_ms: float, model: Any = None, **options: Any) -> brain.Run:
         """Our simulator's run of this load."""
-        return brain.simulate(cns, self.stimulus, duration_ms, model=model, seed=self.seed, **options)
+        stimuli, model = [] if self.lif else [self.stimulus], model or self.lif or MODEL
+        return brain.simulate(cns, stimuli, duration_ms, model=model, seed=self.seed, **options)
 
     def events(self, steps: int) -> tuple[np.ndarray, np.ndarray]:
         """The step of each event that the stimulus gives, and its cell's position in `ids`."""
@@ -67,7 +77,18 @@ def describe(cns: Connectome) -> dict[str, Any]:
     return {"name": cns.name, "neurons": cns.n_neurons, "edges": cns.n_edges, "digest": cns.digest}
 
 
+def thresholds_by_type(cns: Connectome) -> np.ndarray:
+    """Arbitrary, but the same for a type on every machine."""
+    codes, types = cns.neurons["type"].factorize(use_na_sentinel=False)
+    shares = np.array([zlib.crc32(str(name).encode()) for name in types]) / 2**31 - 1
+    return PARAMETERS.threshold_mv + THRESHOLD_SPREAD_MV * shares[codes]
+
+
 def load_on(cns: Connectome, name: str, seed: int) -> Load:
+    if name == LIVING:
+        return Load(
+            name, cns.ids[:0], 0, seed, brain.LIF(**LIVING_PARAMETERS, threshold_mv=thresholds_by_type(cns))
+        )
     condition, count, hz = LOADS[name]
     try:
         return Load(name, cns.select(condition)[:count], hz, seed)

@@ -7,13 +7,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from bitforbit.brain.engine.cpu import subgraph
+from bitforbit.brain.engine.cpu.delivery import Fanout
 from bitforbit.brain.engine.cpu.input_events import stimulate
-from bitforbit.brain.engine.cpu.update import CLAIMED, LINE, Clock, Driven, Fanout, Log, kernel_for
+from bitforbit.brain.engine.cpu.integration import Inputs
+from bitforbit.brain.engine.cpu.update import CLAIMED, LINE, Clock, Driven, Log, kernel_for
 from bitforbit.brain.engine.plan import Plan
 from bitforbit.brain.engine.spike_log import Chunk, Span
 from bitforbit.brain.engine.synapses import Graph
 from bitforbit.brain.engine.voltage_bound import THRESHOLD_LEVEL
-from bitforbit.brain.models import NEVER, PEAK, REFRACTORY_END, ROWS, G, V
+from bitforbit.brain.models.stepping import NEVER, PEAK, REFRACTORY_END, VARIABLES
 from bitforbit.core import pool
 from bitforbit.core.lanes.vectors import WIDTH
 from bitforbit.core.sizes import ceil_div
@@ -27,8 +29,6 @@ BORDERLINE_LEVEL = THRESHOLD_LEVEL * 3 // 4  # from which a skipped cell's bound
 MAX_BORDERLINE = 1 << 22  # such cells times trials
 _EDGES_FOR_A_THREAD = 1 << 16
 _EVENTS_FOR_A_THREAD = _ROWS_FOR_A_THREAD = 1 << 13
-
-_NO_LOG = Log(np.zeros(1, np.int64), np.zeros(0, np.uint32))
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,9 +52,9 @@ class Projection:
         return len(self.fanout.cuts) - 1
 
 
-def _log_of(chunk: Chunk | None, trial: int) -> Log:
+def _log_of(chunk: Chunk | None, trial: int, dtype: np.dtype) -> Log:
     if chunk is None:
-        return _NO_LOG
+        return Log(np.zeros(1, np.int64), np.zeros(0, dtype))
     windows = chunk.span.windows
     return Log(chunk.starts[trial * windows : (trial + 1) * windows + 1], chunk.records)
 
@@ -71,6 +71,7 @@ class Cpu:
         self._shared_events: np.ndarray | None = None
         self._kernel = kernel_for(plan.model)
         self._constants = tuple(plan.constants[:-4]), tuple(plan.constants[-4:])
+        self.inputs = Inputs(plan.currents.stops, plan.currents.table, *plan.key)
 
     def running(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
@@ -127,14 +128,19 @@ class Cpu:
         pool.for_each(induce, tasks, self._threads)
         return rows, edges
 
-    def at_rest(self, group: Group, trials: int) -> np.ndarray:
-        state = np.zeros((trials, ROWS, group.padded), self._plan.model.dtype)
-        state[:, V] = self._plan.constants[0]
-        state.view(self._plan.model.int_dtype)[:, REFRACTORY_END, group.cells.size :] = NEVER
+    def at_rest(self, group: Group, trials: np.ndarray) -> np.ndarray:
+        model, initial, count = self._plan.model, self._plan.initial, group.cells.size
+        state = np.zeros((trials.size, model.rows, group.padded), model.dtype)
+        state[:, VARIABLES:] = initial[:, :1]
+        if initial.shape[1] > 1:
+            state[:, VARIABLES:, :count] = initial.take(group.cells, axis=1)
+        state.view(model.int_dtype)[:, REFRACTORY_END, count:] = NEVER
+        if model.has_noise:
+            state.view(model.int_dtype)[:, model.row["TRIAL"]] = trials[:, None]
         return state
 
     def merge(self, group: Group, *others: tuple[Group, np.ndarray]) -> np.ndarray:
-        state = self.at_rest(group, len(others[0][1]))
+        state = self.at_rest(group, np.zeros(len(others[0][1]), np.int64))
         for other, other_state in others:
             local_indices = group.local[other.cells]
             shared = np.flatnonzero(local_indices >= 0)
@@ -144,9 +150,9 @@ class Cpu:
     def read(self, group: Group, state: np.ndarray, rows: slice) -> np.ndarray:
         return state[:, rows, : group.cells.size].copy()
 
-    def write(self, group: Group, rows: np.ndarray) -> np.ndarray:
-        state = self.at_rest(group, len(rows))
-        state[:, :, : group.cells.size] = rows
+    def write(self, group: Group, trials: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        state = self.at_rest(group, trials)
+        state[:, : rows.shape[1], : group.cells.size] = rows
         return state
 
     def checks_bounds(self, group: Group, trials: int, before: Chunk | None) -> bool:
@@ -162,13 +168,13 @@ class Cpu:
         quiet: np.ndarray | None = None,
     ) -> tuple[np.ndarray, Chunk]:
         meanwhile()
-        state, trials = state.copy(), len(span.trials)
+        state, trials, record = state.copy(), len(span.trials), self._plan.model.record_dtype
         worst = self._plan.max_spikes(projection.targets.padded)
         span = span.cut(max(LOG_RECORDS // (trials * worst), self._plan.windows_in_delay))
         capacity = span.windows * worst
         starts, records = (
             np.zeros((trials, span.windows + 1), np.int64),
-            np.empty((trials, capacity), np.uint32),
+            np.empty((trials, capacity), record),
         )
         counters = np.zeros((trials, CLAIMED + LINE * projection.parts), np.int64)
         workers, events = (
@@ -181,7 +187,7 @@ class Cpu:
             if quiet is not None and quiet[trial]:
                 return
             log = Log(starts[trial], records[trial])
-            logs = _log_of(before, trial), log
+            logs = _log_of(before, trial, record), log
             self._work(projection, state, trial, events[trial], span, *logs, counters[trial], home_part)
 
         pool.for_each(work, trials * workers, self._threads)
@@ -197,15 +203,18 @@ class Cpu:
         before: Chunk | None,
         chunk: Chunk,
         traces: np.ndarray | None = None,
+        variable: int = 0,
     ) -> np.ndarray:
         state, span, unused = state.copy(), chunk.span, np.zeros(0, np.int64)
-        events = self._events(projection.targets, span)
+        events, record = self._events(projection.targets, span), self._plan.model.record_dtype
 
         def work(job: int) -> None:
             trial, part = divmod(job, projection.parts)
-            logs = _log_of(before, trial), _log_of(chunk, trial)
+            logs = _log_of(before, trial, record), _log_of(chunk, trial, record)
             trial_traces = None if traces is None else traces[trial]
-            self._work(projection, state, trial, events[trial], span, *logs, unused, part, trial_traces)
+            self._work(
+                projection, state, trial, events[trial], span, *logs, unused, part, trial_traces, variable
+            )
 
         pool.for_each(work, len(state) * projection.parts, self._threads)
         return state
@@ -254,15 +263,16 @@ class Cpu:
         counters: np.ndarray,
         home_part: int,
         traces: np.ndarray | None = None,
+        variable: int = 0,
     ) -> None:
         plan, state, fanout = self._plan, states[trial], projection.fanout
         if plan.variants:
             fanout = fanout._replace(silences=plan.silences[plan.silenced(span.trials[trial])])
         clock = Clock(span.start, span.stop, span.window, plan.delay, plan.refractory)
         self._kernel(
-            state, state.view(plan.model.int_dtype), self._constants, projection.targets.cells, fanout,
-            projection.targets.driven, events, clock, before, log, counters, home_part,
-            np.empty((0, 0), state.dtype) if traces is None else traces,
+            state, state.view(plan.model.int_dtype), self._constants, self.inputs, projection.targets.cells,
+            fanout, projection.targets.driven, events, clock, before, log, counters, home_part,
+            np.empty((0, 0), state.dtype) if traces is None else traces, variable,
         )  # fmt: skip
 
     def levels(self, group: Group, state: np.ndarray | None) -> np.ndarray:
@@ -282,8 +292,8 @@ class Cpu:
                 subgraph.tighten_levels(*full, peaks, borderline, self._sums, levels)
         return levels
 
-    def excited(self, group: Group, state: np.ndarray) -> np.ndarray:
-        return ~(state[:, G].max(axis=1).astype(np.float64) < self._plan.safe_g)
+    def excited(self, group: Group, state: np.ndarray, row: int, level: float) -> np.ndarray:
+        return ~(state[:, row].max(axis=1).astype(np.float64) < level)
 
     def spikes_by_window(self, chunk: Chunk) -> np.ndarray:
         return np.diff(chunk.starts).reshape(-1, chunk.span.windows)

@@ -11,7 +11,6 @@ from bitforbit.brain.engine.cuda.subgraph import BLOCK, PAD, Draws, Group, Proje
 from bitforbit.brain.engine.plan import Plan
 from bitforbit.brain.engine.spike_log import Chunk, Span
 from bitforbit.brain.engine.synapses import Graph
-from bitforbit.brain.models import ROWS
 from bitforbit.core.cuda import Array
 from bitforbit.core.sizes import ceil_div
 
@@ -51,11 +50,14 @@ class Cuda(Subgraphs):
         self.device_history_bytes = tuning.device_history_bytes
         self.warms_up, self.look_ahead = tuning.cuda_warm_up, tuning.cuda_look_ahead
         self._resident_edges = ResidentEdges(self._device_graph, self._kernels, plan, graph.shift)
+        self._efficacy_words = 2 * (1 if plan.fires_once else plan.window) * plan.model.has_efficacy  # a cell
 
     def batch_cells(self) -> int:
         plan, tuning = self._plan, self._tuning
-        fixed_bytes = 2 * tuning.input_bytes + 8 * tuning.log_records + tuning.device_history_bytes
-        cell_bytes = STATES * ROWS * plan.model.dtype.itemsize + plan.window * self._graph.edges.itemsize
+        fixed_bytes = 2 * tuning.input_bytes + tuning.device_history_bytes
+        fixed_bytes += 2 * tuning.log_records * plan.model.record_dtype.itemsize
+        cell_bytes = STATES * plan.model.rows * plan.model.dtype.itemsize + 4 * self._efficacy_words
+        cell_bytes += plan.window * self._graph.edges.itemsize
         return min(
             tuning.cuda_batch_cells, max(0, self._memory.room_bytes() - fixed_bytes) // (4 * cell_bytes)
         )
@@ -131,7 +133,7 @@ class Cuda(Subgraphs):
                 span.windows * worst, max(self._tuning.log_records // trials, plan.windows_in_delay * worst)
             )
             starts = memory.zeros((trials, span.windows + 1), np.int64)
-            records = memory.empty((trials, capacity), np.uint32)
+            records = memory.empty((trials, capacity), plan.model.record_dtype)
             after = memory.clone(state)
             checks = memory.zeros(ceil_div(span.windows, interval), np.int32) if interval else None
             monitoring = self._monitoring(projection.targets, state, interval, checks)
@@ -162,9 +164,9 @@ class Cuda(Subgraphs):
         plan, driven = self._plan, self._plan.drive.cells.size
         draw = 0 if events is None or trial is None else events.draws.indices[trial]
         return [
-            state.at((trial or 0) * ROWS * group.padded), group.padded, group.drive_indices,
+            state.at((trial or 0) * plan.model.rows * group.padded), group.padded, group.drive_indices,
             events and events.words.at(draw * span.windows * driven), events and events.draws.on_device,
-            driven, span.start, span.stop, plan.refractory, *plan.constants,
+            driven, span.start, span.stop, plan.refractory, *self.constants,
         ]  # fmt: skip
 
     def _monitoring(self, group: Group, state: Array, interval: int, checks: Array | None) -> list[Any]:
@@ -195,6 +197,7 @@ class Cuda(Subgraphs):
             ceil_div(ring.size, BLOCK), BLOCK, ring, ring.size, padded, plan.windows_in_delay, plan.delay
         )
         self._scatter(projection, before, ring, span.start, span.start + plan.delay, lanes=32)
+        efficacies = memory.zeros((trials, self._efficacy_words * padded), np.int32)
 
         def arguments(trial: int) -> list[Any]:
             return [
@@ -202,6 +205,7 @@ class Cuda(Subgraphs):
                 group.on_device, *self._silencing(span.trials[trial], alone), plan.delay,
                 projection.edges, self._graph.shift, cuts, layout.parts, layout.part_size,
                 starts.at(trial * starts.shape[1]), records.at(trial * records.shape[1]), records.shape[1],
+                efficacies.at(trial * efficacies.shape[1]),
                 ring.at(trial * ring.size // trials), plan.windows_in_delay,
             ]  # fmt: skip
 
@@ -238,7 +242,7 @@ class Cuda(Subgraphs):
     def _packed(self, span: Span, starts: Array, records: Array, sizes: np.ndarray) -> Chunk:
         """The trials' logs, joined without their spare capacity."""
         memory, trials = self._memory, len(span.trials)
-        packed = memory.empty(int(sizes.sum()), np.uint32)
+        packed = memory.empty(int(sizes.sum()), records.dtype)
         if trials == 1:
             self._gpu.copy(packed.pointer, records.pointer, packed.nbytes)
             packed_starts = starts
@@ -291,6 +295,7 @@ class Cuda(Subgraphs):
         before: Chunk | None,
         chunk: Chunk,
         traces: np.ndarray | None = None,
+        variable: int = 0,
     ) -> Array:
         plan, memory, group, all_steps = self._plan, self._memory, projection.targets, chunk.span
         state, trials, count = memory.clone(state), len(all_steps.trials), group.cells.size
@@ -309,7 +314,9 @@ class Cuda(Subgraphs):
             events = None if traces is None else self._events(span)
             v = None if traces is None else memory.empty((trials, span.stop - start, count), state.dtype)
             grid = trials * group.padded // PAD
-            self._kernels.replay(grid, PAD, *self._stepping(group, state, span, events), count, inputs, v)
+            self._kernels.replay(
+                grid, PAD, *self._stepping(group, state, span, events), count, inputs, v, variable
+            )
             del inputs
             if traces is not None and v is not None:
                 traces[:, start - all_steps.start : span.stop - all_steps.start] = self._gpu.download(v)

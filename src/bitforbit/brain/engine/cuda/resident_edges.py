@@ -15,7 +15,7 @@ from bitforbit.brain.engine.cuda.source import (
 )
 from bitforbit.brain.engine.cuda.subgraph import DeviceGraph, Projection
 from bitforbit.brain.engine.plan import Plan
-from bitforbit.brain.models import SPIKES
+from bitforbit.brain.models.stepping import SPIKES
 from bitforbit.core.cuda import Array
 from bitforbit.core.sizes import ceil_div
 
@@ -54,7 +54,7 @@ class ResidentEdges:
             return projection.resident_edges
         blocks = max(1, min(self._gpu.multiprocessors, group.cells.size // 32))
         part_size = ceil_div(group.cells.size, 32 * blocks) * 32
-        if 0 < part_size <= SWEEPERS and plan.delay == plan.window:
+        if 0 < part_size <= SWEEPERS and plan.delay == plan.window and not plan.model.has_efficacy:
             row = self._gpu.download_columns(state, slice(SPIKES * group.padded, (SPIKES + 1) * group.padded))
             spikes = row.view(plan.model.int_dtype)[:, : group.cells.size]
             projection.fired = spikes.any(axis=0) | projection.fired

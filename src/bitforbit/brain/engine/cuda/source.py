@@ -5,9 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from bitforbit.brain import models
-from bitforbit.brain.engine import input_events, spike_log, synapses, voltage_bound
-from bitforbit.brain.models.parameters import Parameters
+from bitforbit.brain.engine import input_events, noise, spike_log, synapses, voltage_bound
+from bitforbit.brain.models import stepping
 from bitforbit.core import lanes, nvrtc, rng
 
 TILE_THREADS = SWEEP_THREADS = 1024
@@ -20,13 +19,13 @@ ALARM = 1 << 15  # more than a GPU has multiprocessors
 
 KERNELS = Path(__file__).with_name("kernels")
 _FILES = (
-    "hardware.cuh", "neuron.cuh", "subgraph.cu", "bounds.cu", "replay.cu", "step_sparse.cu", "step_dense.cu",
-    "resident_edges.cu", "step_resident.cu",
+    "hardware.cuh", "neuron.cuh", "cell.cuh", "subgraph.cu", "bounds.cu", "replay.cu", "step_sparse.cu",
+    "step_dense.cu", "resident_edges.cu", "step_resident.cu",
 )  # fmt: skip
 
 
 def generated(
-    model: models.Model,
+    model: stepping.Model,
     window: int,
     edge: np.dtype,
     fires_once: bool,
@@ -39,15 +38,21 @@ def generated(
     `fires_once`: no cell can fire twice in a window. `block_threads`: the most that `step_sparse` is given.
     `variants`: trials differ in their silencing. `oversubscribed`: trials outnumber the multiprocessors.
     """
-    model_constants = model.constants(Parameters()).size
-    names = [f"c{i}" for i in range(model_constants + 4)]
-    rows = ("V", "G", "REFRACTORY_END", "SPIKES", "PSP_V", "PSP_G", "PEAK", "ROWS", "NEVER")
-    constants = {name: getattr(models, name) for name in rows} | {
+    names = [f"c{i}" for i in range(model.n_constants + 4)]
+    rows = "REFRACTORY_END", "SPIKES", "PSP_V", "PSP_G", "PEAK", "VARIABLES", "NEVER", "EFFICACY_BITS"
+    constants = {name: getattr(stepping, name) for name in rows} | {
+        **{name: model.row.get(name, 0) for name in ("FAULT", "COLUMN", "ID_LOW", "ID_HIGH", "TRIAL")},
+        "ROWS": model.rows,
+        "N_VARIABLES": model.n_variables,
+        "N_PARAMETERS": model.n_parameters,
+        "DEFERS_RESET": int(model.defers_reset),
+        "HAS_EFFICACY": int(model.has_efficacy),
+        "NOISE_STEPS": noise.STEPS,
         "WINDOW": window,
         "FIRES_ONCE": int(fires_once),
         "VARIANTS": int(variants),
         "OVERSUBSCRIBED": int(oversubscribed),
-        "MODEL_CONSTANTS": model_constants,
+        "MODEL_CONSTANTS": model.n_constants,
         "CELL_BITS": spike_log.CELL_BITS,
         "UNIT_BITS": voltage_bound.UNIT_BITS,
         "LEVEL_BITS": voltage_bound.LEVEL_BITS,
@@ -65,17 +70,25 @@ def generated(
     }
     lines = [f"constexpr int {name} = {value};" for name, value in constants.items()]
     lines.append(f"constexpr unsigned STIMULATED = {model.stimulated}u;")
-    lines += [f"typedef {lanes.C_TYPES[model.dtype]} Real;", f"typedef {lanes.C_TYPES[edge]} Edge;"]
-    lines.append(f"#define CONSTANT_PARAMETERS Real {', Real '.join(names)}")
-    lines.append(f"#define CONSTANTS {{{', '.join(names)}}}")
-    steps = model.step, model.subthreshold, model.apply_reset, voltage_bound.track(model.dtype)
-    lines += map(lanes.to_cuda, (*steps, rng.PHILOX, input_events.DRAW))
+    types = {"Real": model.dtype, "RealBits": model.int_dtype, "Edge": edge, "Record": model.record_dtype}
+    lines += [f"typedef {lanes.C_TYPES[dtype]} {name};" for name, dtype in types.items()]
+    lines.append(f"#define REAL_PARAMETERS Real {', Real '.join(names)}")
+    lines.append(f"#define REALS {', '.join(names)}")
+    lines.append(f"#define EACH_VARIABLE {', '.join(f'x[{i}]' for i in range(model.n_variables))}")
+    steps = (
+        model.step,
+        model.subthreshold,
+        model.apply_reset,
+        model.variable,
+        voltage_bound.track(model.dtype),
+    )
+    lines += map(lanes.to_cuda, (*steps, rng.PHILOX, input_events.DRAW, noise.BYTES, noise.VALUE))
     return "\n".join(lines)
 
 
 @functools.cache
 def source(
-    model: models.Model,
+    model: stepping.Model,
     window: int,
     edge: np.dtype,
     fires_once: bool,

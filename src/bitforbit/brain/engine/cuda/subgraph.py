@@ -11,7 +11,6 @@ import numpy as np
 from bitforbit.brain.engine.cuda.source import source
 from bitforbit.brain.engine.plan import Plan
 from bitforbit.brain.engine.synapses import Graph
-from bitforbit.brain.models import ROWS
 from bitforbit.core import cuda
 from bitforbit.core.cuda import Array
 from bitforbit.core.sizes import ceil_div
@@ -103,6 +102,12 @@ class Subgraphs:
             self._kernels = self._gpu.module(
                 source(plan.model, *shape, plan.variants is not None, self._oversubscribed)
             )
+            self._initial, upload = self._memory.upload(plan.initial), self._memory.upload
+            stops, self.currents = (
+                upload(table) if plan.model.has_current else None for table in plan.currents[2:]
+            )
+        # The arguments that `neuron.cuh` calls CONSTANT_PARAMETERS.
+        self.constants = [*plan.constants, stops, self.currents, *plan.currents.table.shape, *plan.key]
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -190,15 +195,19 @@ class Subgraphs:
             )  # fmt: skip
         return projection.cuts[part_size]
 
-    def at_rest(self, group: Group, trials: int) -> Array:
-        state = self._memory.empty((trials, ROWS, group.padded), self._plan.model.dtype)
-        grid, v = ceil_div(trials * group.padded, BLOCK), float(self._plan.constants[0])
-        self._kernels.reset_to_rest(grid, BLOCK, state, trials, group.cells.size, group.padded, v)
+    def at_rest(self, group: Group, trials: np.ndarray) -> Array:
+        model, initial = self._plan.model, self._initial
+        state = self._memory.empty((trials.size, model.rows, group.padded), model.dtype)
+        self._kernels.reset_to_rest(
+            ceil_div(trials.size * group.padded, BLOCK), BLOCK,
+            state, trials.size, group.on_device, group.cells.size, group.padded, initial, initial.shape[1],
+            self._memory.upload(trials.astype(np.int64)) if model.has_noise else None,
+        )  # fmt: skip
         return state
 
     def merge(self, group: Group, *others: tuple[Group, Array]) -> Array:
-        state = self.at_rest(group, others[0][1].shape[0])
-        rows = state.shape[0] * ROWS
+        state = self.at_rest(group, np.zeros(others[0][1].shape[0], np.int64))
+        rows = state.shape[0] * state.shape[1]
         for other, other_state in others:
             self._kernels.embed(
                 ceil_div(rows * other.cells.size, BLOCK), BLOCK,
@@ -211,9 +220,9 @@ class Subgraphs:
         host = self._gpu.download_columns(state, slice(rows.start * group.padded, rows.stop * group.padded))
         return host.reshape(len(host), -1, group.padded)[:, :, : group.cells.size]
 
-    def write(self, group: Group, rows: np.ndarray) -> Array:
-        state = self._gpu.download(self.at_rest(group, len(rows)))
-        state[:, :, : group.cells.size] = rows
+    def write(self, group: Group, trials: np.ndarray, rows: np.ndarray) -> Array:
+        state = self._gpu.download(self.at_rest(group, trials))
+        state[:, : rows.shape[1], : group.cells.size] = rows
         return self._memory.upload(state)
 
     def _bounds(self, group: Group, state: Array | None) -> Array:
@@ -236,8 +245,8 @@ class Subgraphs:
         self._kernels.levels(ceil_div(sums.size, BLOCK), BLOCK, sums, sums.size, levels)
         return self._gpu.download(levels)
 
-    def excited(self, group: Group, state: Array) -> np.ndarray:
+    def excited(self, group: Group, state: Array, row: int, level: float) -> np.ndarray:
         trials, count = state.shape[0], group.cells.size
         grid, flags = ceil_div(trials * group.padded, BLOCK), self._memory.zeros(trials, np.int32)
-        self._kernels.excited(grid, BLOCK, state, trials, count, group.padded, self._plan.safe_g, flags)
+        self._kernels.excited(grid, BLOCK, state, trials, count, group.padded, row, level, flags)
         return self._gpu.download(flags) != 0

@@ -59,4 +59,4 @@ def _within_trial(request: Request, stimulus: Stimulus) -> Iterator[Stimulus]:
             yield Silence(stimulus.ids, stimulus.start_ms, stop_ms)
     else:
         stop_ms = min(request.duration_ms, math.inf if stimulus.stop_ms is None else stimulus.stop_ms)
-        yield Poisson(stimulus.ids, stimulus.hz, min(stimulus.start_ms, stop_ms), stop_ms, stimulus.bin_ms)
+        yield stimulus.between(min(stimulus.start_ms, stop_ms), stop_ms)

@@ -11,7 +11,7 @@ import numpy as np
 
 from bitforbit.brain import Connectome
 from bitforbit.core.errors import Error
-from bitforbit.studies.brain.workloads import PARAMETERS, Load, Spikes
+from bitforbit.studies.brain.workloads import LIVING_PARAMETERS, PARAMETERS, Load, Spikes, thresholds_by_type
 
 REMEDY = (
     'Run `make bench`; or install "brian2==2.9.*" and "numpy<2.3" in an environment of their own, and name '
@@ -54,13 +54,23 @@ class Standalone:
         signed = (signs := cns.signs[sources]) != 0  # Brian2 is spared the edges that have no effect.
         edges = {"sources": sources, "targets": cns.targets, "weights": signs * cns.counts}
         kept: dict[str, Any] = {name: array[signed] for name, array in edges.items()}
+        if load.lif:
+            kept["thresholds"] = thresholds_by_type(cns)
         np.savez(folder / "wiring.npz", driven=cns.indices(load.ids), **kept)
 
     def run(self, steps: int, threads: int, repeats: int) -> tuple[tuple[float, ...], Spikes]:
         """The seconds of Brian2's run loop by its own clock, and its spikes. 0 threads means no OpenMP."""
-        event_steps, positions = self._load.events(steps)
-        np.savez(self._folder / "events.npz", steps=event_steps, places=positions)
-        job = {"cells": self._cns.n_neurons, "steps": steps, "threads": threads, "repeats": repeats}
+        job: dict[str, Any] = {
+            "cells": self._cns.n_neurons,
+            "steps": steps,
+            "threads": threads,
+            "repeats": repeats,
+        }
+        if lif := self._load.lif:
+            job |= LIVING_PARAMETERS | {"tau_adaptation_ms": lif.tau_adaptation_ms}
+        else:
+            event_steps, positions = self._load.events(steps)
+            np.savez(self._folder / "events.npz", steps=event_steps, places=positions)
         (self._folder / "job.json").write_text(json.dumps(job | dataclasses.asdict(PARAMETERS)))
         _python(self._python, _SCRIPT, self._folder)
         with np.load(self._folder / "result.npz") as result:

@@ -50,8 +50,11 @@ __device__ __forceinline__ void update(float* __restrict__ state, Int padded, co
             philox(counter, key, a, b, c, d);
             if ((now & 2 ? (now & 1 ? d : c) : (now & 1 ? b : a)) < limit) events |= 1u << i;
         }
-        step(v.of[i], g.of[i], ready.of[i], fired, arriving.of[i], events, now, now + REFRACTORY + 1, 1u << i,
-             constants, v.of[i], g.of[i], ready.of[i], fired);
+        const float x[] = {v.of[i], g.of[i]};
+        unsigned no_faults;
+        int full_efficacy;
+        step(x, ready.of[i], fired, 0, arriving.of[i], 0, 0, events, now, REFRACTORY, 1u << i, constants, v.of[i],
+             g.of[i], ready.of[i], fired, no_faults, full_efficacy);
         any_input |= arriving.of[i];
     }
     *v_at = v, *g_at = g;

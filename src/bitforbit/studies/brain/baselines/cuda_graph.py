@@ -10,7 +10,7 @@ from cuda.bindings import driver
 
 from bitforbit.brain import Connectome
 from bitforbit.brain.engine.synapses import graph_of
-from bitforbit.brain.models import NEVER
+from bitforbit.brain.models.stepping import NEVER
 from bitforbit.core import cuda, rng
 from bitforbit.core.sizes import ceil_div
 from bitforbit.studies.brain.baselines.cuda_graph_source import source

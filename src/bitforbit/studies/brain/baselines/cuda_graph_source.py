@@ -5,18 +5,19 @@ from pathlib import Path
 
 import numpy as np
 
-from bitforbit.brain.models import MALECNS
+from bitforbit.brain.models.choice import published
 from bitforbit.core import lanes, nvrtc, rng
-from bitforbit.studies.brain.workloads import PARAMETERS
+from bitforbit.studies.brain.workloads import MODEL, PARAMETERS
 
 
 @functools.cache
 def source(edge: np.dtype) -> str:
-    constants = ", ".join(f"{value.hex()}f" for value in MALECNS.constants(PARAMETERS).tolist())
+    neuron = published(MODEL, PARAMETERS)
+    constants = ", ".join(f"{float(value).hex()}f" for value in (neuron.synapse_scale, *neuron.constants))
     lines = [
         f"#define MODEL_CONSTANTS {constants}",
         f"constexpr int REFRACTORY = {PARAMETERS.refractory_steps};",
         f"typedef {lanes.C_TYPES[edge]} Edge;",
-        *map(lanes.to_cuda, (MALECNS.step, rng.PHILOX)),
+        *map(lanes.to_cuda, (neuron.model(has_current=False).step, rng.PHILOX)),
     ]
     return nvrtc.joined("\n".join(lines), [Path(__file__).with_name("cuda_graph.cu")])

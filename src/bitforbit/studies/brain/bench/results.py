@@ -7,14 +7,15 @@ from typing import Any
 from bitforbit.core import devices, pool
 from bitforbit.core.errors import whole_number
 from bitforbit.core.progress import Progress, quiet
-from bitforbit.studies.brain.workloads import LOADS, MODEL, steps_of
+from bitforbit.studies.brain.workloads import LIVING, LOADS, MODEL, steps_of
 from bitforbit.studies.harness.study import choose
 from bitforbit.studies.harness.timing import Timing
 
 ALL_CELLS, BRIAN2, CUDA_GRAPH = "bitforbit, all cells", "Brian2", "CUDA graph"
 BASELINES = BRIAN2, CUDA_GRAPH
 
-# Brian2's default flags allow any rounding, and an ignited brain is chaotic, so only its total is checked.
+# Brian2's default flags allow any rounding, its noise is its own, and an ignited brain is chaotic, so only
+# its total is checked.
 _BRIAN2_TOLERANCE = 0.1
 
 
@@ -75,7 +76,7 @@ class Bench:
 
     def __post_init__(self) -> None:
         self.devices = tuple(dict.fromkeys(map(devices.resolve, self.device_names or ("cpu", "auto"))))
-        self.loads = choose("load", self.loads or LOADS, LOADS)
+        self.loads = choose("load", self.loads or [*LOADS, LIVING], [*LOADS, LIVING])
         self.durations_ms = tuple(dict.fromkeys(self.durations_ms or (10_000.0, 1000.0)))
         for duration_ms in self.durations_ms:
             steps_of(duration_ms)

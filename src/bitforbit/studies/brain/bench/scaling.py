@@ -35,7 +35,8 @@ def _row(
     details = {"edges": cns.n_edges, **figures}
     return Row(
         OURS, samples_s, workload="Growth", load=load, duration_ms=duration_ms, device=device,
-        neurons=cns.n_neurons, spikes=run.n_spikes, digest=run.digest, details=details,
+        model=run.request.model, neurons=cns.n_neurons, spikes=run.n_spikes, digest=run.digest,
+        details=details,
     )  # fmt: skip
 
 

@@ -22,8 +22,9 @@ from bitforbit.core import rng
 from bitforbit.core.devices import Device
 from bitforbit.core.sizes import ceil_div
 from bitforbit.studies.brain.baselines.brian2_standalone import Standalone
+from bitforbit.studies.brain.bench.own_model import OWN_MODEL, OwnMalecns, first_result
 from bitforbit.studies.brain.bench.results import ALL_CELLS, BRIAN2, CUDA_GRAPH, Bench, Row
-from bitforbit.studies.brain.workloads import MODEL, Load, load_on, steps_of
+from bitforbit.studies.brain.workloads import LOADS, MODEL, Load, load_on, steps_of
 from bitforbit.studies.harness.study import OURS
 from bitforbit.studies.harness.timing import repeated, timed
 
@@ -37,7 +38,9 @@ _SIMULATE = "One call of simulate"
 def _row(bench: Bench, workload: str, load: Load, duration_ms: float, device: Device) -> partial[Row]:
     """Announce a case, and return the constructor of its rows."""
     bench.progress(f"{workload} on {device.name}: {load.name}, {duration_ms:g} ms", 0, 0)
-    return partial(Row, workload=workload, load=load.name, duration_ms=duration_ms, device=device.name)
+    return partial(
+        Row, workload=workload, load=load.name, model=load.model, duration_ms=duration_ms, device=device.name
+    )
 
 
 def _timed_run(
@@ -45,6 +48,10 @@ def _timed_run(
 ) -> tuple[brain.Run, tuple[float, ...]]:
     call = partial(load.simulate, cns, duration_ms, device=device.name, threads=bench.threads, **options)
     return repeated(call, bench.repeats)
+
+
+def _stimulated_loads(bench: Bench) -> list[str]:
+    return [name for name in bench.loads if name in LOADS]
 
 
 def _readouts(cns: brain.Connectome) -> np.ndarray:
@@ -63,6 +70,8 @@ def simulate(bench: Bench, cns: brain.Connectome, device: Device) -> Iterator[Ro
     loads = [load_on(cns, name, bench.seed) for name in bench.loads]
     names = (OURS, ALL_CELLS) if bench.all_cells else (OURS,)
     for load, ms, name in itertools.product(loads, bench.durations_ms, names):
+        if load.lif and name == ALL_CELLS:  # With noise on every cell, none is skipped anyway.
+            continue
         row = _row(bench, _SIMULATE, load, ms, device)
         run, samples_s = _timed_run(bench, cns, load, ms, device, all_cells=name == ALL_CELLS)
         digest, digest_s = timed(getattr, run, "digest")
@@ -78,7 +87,7 @@ def simulate(bench: Bench, cns: brain.Connectome, device: Device) -> Iterator[Ro
 
 def cuda_graph(bench: Bench, cns: brain.Connectome, device: Device) -> Iterator[Row]:
     """The GPU baseline, in its fastest launch shape."""
-    for name in bench.loads if bench.baselines and device.kind == "cuda" else ():
+    for name in _stimulated_loads(bench) if bench.baselines and device.kind == "cuda" else ():
         from bitforbit.studies.brain.baselines.cuda_graph import StepGraph
 
         bench.progress(f"{CUDA_GRAPH} on {device.name}: {name}, trying launch shapes", 0, 0)
@@ -156,7 +165,7 @@ def closed_loop(bench: Bench, cns: brain.Connectome, device: Device) -> Iterator
 
 def models(bench: Bench, cns: brain.Connectome, device: Device) -> Iterator[Row]:
     """Shiu's model beside `malecns`."""
-    for name, ms in itertools.product(bench.loads, bench.durations_ms):
+    for name, ms in itertools.product(_stimulated_loads(bench), bench.durations_ms):
         load, medians_s = load_on(cns, name, bench.seed), {}
         row = partial(_row(bench, "Each neuron model", load, ms, device), OURS)
         for model in MODEL, "shiu":
@@ -166,5 +175,17 @@ def models(bench: Bench, cns: brain.Connectome, device: Device) -> Iterator[Row]
             yield row(samples_s, model=model, spikes=run.n_spikes, digest=run.digest, details=details)
 
 
+def own_model(bench: Bench, cns: brain.Connectome, device: Device) -> Iterator[Row]:
+    """A user's model with the equations of `malecns` beside the built-in one, both with all cells."""
+    for name in _stimulated_loads(bench):
+        load, ms, medians_s = load_on(cns, name, bench.seed), min(bench.durations_ms), []
+        row = _row(bench, "A user's model, with all cells", load, ms, device)
+        for implementation, model in (ALL_CELLS, MODEL), (OWN_MODEL, OwnMalecns()):
+            run, samples_s = _timed_run(bench, cns, load, ms, device, model=model, all_cells=True)
+            medians_s.append(statistics.median(samples_s))
+            details = {"time_over_built_in": medians_s[-1] / medians_s[0]}
+            yield row(implementation, samples_s, spikes=run.n_spikes, digest=run.digest, details=details)
+
+
 SIMULATIONS = simulate, cuda_graph, brian2
-WORKFLOWS = screen, closed_loop, models
+WORKFLOWS = screen, closed_loop, models, own_model, first_result

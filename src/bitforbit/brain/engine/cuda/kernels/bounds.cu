@@ -48,11 +48,11 @@ extern "C" __global__ void levels(const Bits* __restrict__ sums, Int count, unsi
     if (cell < count) result[cell] = min(sums[cell] >> UNIT_BITS - LEVEL_BITS, 255ull);
 }
 
-// Sets flags[trial] if any cell's g could still raise it to threshold.
-extern "C" __global__ void excited(const Real* __restrict__ states, Int trials, Int count, Int padded, double safe_g,
-                                   int* flags) {
+// Sets flags[trial] if any cell has reached a level in a row of the state.
+extern "C" __global__ void excited(const Real* __restrict__ states, Int trials, Int count, Int padded, Int row,
+                                   double level, int* flags) {
     const Int trial = thread_index() / padded, at = thread_index() % padded;
-    if (trial < trials && at < count && !(states[(trial * ROWS + G) * padded + at] < safe_g)) flags[trial] = 1;
+    if (trial < trials && at < count && !(states[(trial * ROWS + row) * padded + at] < level)) flags[trial] = 1;
 }
 
 // The arguments with which a kernel checks the bounds itself, every `check_windows`. `sums` holds them at its start.

@@ -58,9 +58,18 @@ __device__ __forceinline__ void draw_events(unsigned& events, const unsigned* id
     }
 }
 
+// What `Cell::advance` needs besides the cell. The tables are those of `Currents`, and the key is the noise's.
 struct Constants {
     Real model[MODEL_CONSTANTS], bound[4];
+    const Int* stops;
+    const Real* currents;
+    Int segments, columns, key_low, key_high;
 };
+
+#define CONSTANT_PARAMETERS                                                                                   \
+    REAL_PARAMETERS, const Int *current_stops, const Real *currents, Int current_segments, Int current_columns, \
+        Int key_low, Int key_high
+#define CONSTANTS {REALS, current_stops, currents, current_segments, current_columns, key_low, key_high}
 
 // The first arguments of every stepping kernel. As parameters, the constants cost no registers.
 // Variants of one trial share its events, and draws[variant] says whose they are.
@@ -72,59 +81,35 @@ struct Constants {
 #define DELIVERING                                                                                          \
     const int *__restrict__ cells, const Int *__restrict__ silences, Int silence_count, Int delay,          \
         const Edge *__restrict__ edges, Int shift, const int2 *__restrict__ cuts, Int parts, Int part_size, \
-        Int *starts, unsigned *__restrict__ records, Int capacity
+        Int *starts, Record *__restrict__ records, Int capacity, int *efficacies
 
-// One cell's column of a state, whose rows are `row` apart.
-struct Cell {
-    Real v, g, psp_v, psp_g, peak;
-    int refractory_end, spikes;
+__device__ __forceinline__ Record record_of(int slot, int cell, int efficacy) {
+    return (HAS_EFFICACY ? (Bits)efficacy << 32 : 0) | (unsigned)slot << CELL_BITS | cell;
+}
 
-    __device__ __forceinline__ Cell(const Real* state, int row)
-        : v(state[V * row]), g(state[G * row]), psp_v(state[PSP_V * row]), psp_g(state[PSP_G * row]),
-          peak(state[PEAK * row]), refractory_end(*(const int*)&state[REFRACTORY_END * row]),
-          spikes(*(const int*)&state[SPIKES * row]) {}
+// Where spikes travel as bits, their efficacies wait in [window % 2, slot, cell], as `window + 1` above the
+// efficacy. A reader polls for that tag. Two buffers suffice for the reason given in step_dense.cu.
+constexpr int EFFICACY_SLOTS = FIRES_ONCE ? 1 : WINDOW, EFFICACY_TAG = 2 << EFFICACY_BITS;
 
-    __device__ __forceinline__ void store(Real* state, int row) const {
-        state[V * row] = v, state[G * row] = g, state[PSP_V * row] = psp_v;
-        state[PSP_G * row] = psp_g, state[PEAK * row] = peak;
-        *(int*)&state[REFRACTORY_END * row] = refractory_end, *(int*)&state[SPIKES * row] = spikes;
+struct Efficacies {
+    int* table;
+    int row, window;
+
+    __device__ __forceinline__ int* word(int slot, int at) const {
+        return table + (Int)((window & 1) * EFFICACY_SLOTS + (FIRES_ONCE ? 0 : slot)) * row + at;
     }
 
-    // Returns a bit for each step on which it fired. `trace(slot, v)` is called after each step. With DEFERS_RESET
-    // the reset is applied once, after the window, so v is wrong between a spike and then.
-    template <bool DEFERS_RESET = FIRES_ONCE, class Trace>
-    __device__ __forceinline__ unsigned advance(const int (&arriving)[WINDOW], unsigned events, int now, int steps,
-                                                int refractory, const Constants& constants, Trace trace) {
-        unsigned fired = 0;
-        refractory_end -= now;  // Counted from the window's start, a step's time is a literal.
-        auto step_once = [&](int slot) {
-            if (DEFERS_RESET)
-                subthreshold(v, g, refractory_end, events, arriving[slot], slot, 1u << slot, constants.model, v, g,
-                             events);
-            else
-                step(v, g, refractory_end, fired, arriving[slot], events, slot, slot + refractory + 1, 1u << slot,
-                     constants.model, v, g, refractory_end, fired);
-            trace(slot, v);
-        };
-        if (steps == WINDOW) {  // Without branches, one step's g overlaps the last one's v.
-#pragma unroll
-            for (int slot = 0; slot < WINDOW; ++slot) step_once(slot);
-        } else {
-#pragma unroll
-            for (int slot = 0; slot < WINDOW - 1; ++slot)
-                if (slot < steps) step_once(slot);
-        }
-        if (DEFERS_RESET)
-            apply_reset(v, g, refractory_end, events, 0, refractory, constants.model, v, g, refractory_end, fired);
-        refractory_end += now;
-        return fired;
+    __device__ __forceinline__ void publish(int slot, int at, int efficacy) const {
+        store_relaxed(word(slot, at), (window + 1) * EFFICACY_TAG + efficacy);
     }
 
-    __device__ __forceinline__ void track_psp(unsigned fired, const Constants& constants) {
-        track(psp_v, psp_g, peak, spikes, fired, constants.bound, psp_v, psp_g, peak, spikes);
+    __device__ __forceinline__ int await(int slot, int at) const {
+        if (!HAS_EFFICACY) return 1;
+#pragma unroll 1
+        for (int polls = 0; polls < MAX_POLLS; ++polls)
+            if (const unsigned efficacy = load_relaxed(word(slot, at)) - (window + 1) * EFFICACY_TAG;
+                efficacy < EFFICACY_TAG)
+                return efficacy;
+        __trap();
     }
-};
-
-struct NoTrace {
-    __device__ __forceinline__ void operator()(int, Real) const {}
 };

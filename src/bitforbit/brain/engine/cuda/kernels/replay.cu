@@ -36,7 +36,7 @@ extern "C" __global__ void clear_ring(Edge* __restrict__ ring, Int count, Int pa
 // Add to the inputs of steps [from, to) what some windows of a log deliver.
 // A row of blocks takes one window of one trial, and `sharing` threads take one spike.
 extern "C" __global__ void scatter(Edge* __restrict__ inputs, Int padded, Int input_windows, Int from, Int to,
-                                   const Int* __restrict__ starts, const unsigned* __restrict__ records,
+                                   const Int* __restrict__ starts, const Record* __restrict__ records,
                                    Int log_start, Int log_windows, Int first_window, Int windows,
                                    const int* __restrict__ local, const int2* __restrict__ rows,
                                    const Edge* __restrict__ edges, Int shift, const Int* __restrict__ silences,
@@ -48,20 +48,21 @@ extern "C" __global__ void scatter(Edge* __restrict__ inputs, Int padded, Int in
     for (Int at = bounds[0] + blockIdx.y * together + threadIdx.x / lanes; at < bounds[1];
          at += gridDim.y * together) {
         const int cell = records[at] & (1 << CELL_BITS) - 1;
-        const int emitted = log_start + window * WINDOW + (records[at] >> CELL_BITS), arrival = emitted + delay;
+        const int emitted = log_start + window * WINDOW + ((unsigned)records[at] >> CELL_BITS);
+        const int arrival = emitted + delay, efficacy = HAS_EFFICACY ? (Bits)records[at] >> 32 : 1;
         if (arrival < from || arrival >= to || silenced(silences, silence_count, cell, emitted)) continue;
         const int offset = arrival - from;
         Edge* const sums = inputs + input_at(trial * input_windows + offset / WINDOW, offset % WINDOW, 0, padded);
         const int2 range = rows[local[cell]];
 #pragma unroll 4
         for (int e = range.x + threadIdx.x % lanes; e < range.y; e += lanes)
-            add(sums + input_at(0, 0, target_of(edges[e], shift), 0), doubled_weight(edges[e], shift));
+            add(sums + input_at(0, 0, target_of(edges[e], shift), 0), doubled_weight(edges[e], shift) * efficacy);
     }
 }
 
-// Step cells through their inputs, and fill traces[trial, step - start, cell] if given.
+// Step cells through their inputs, and fill traces[trial, step - start, cell], if given, with one variable.
 extern "C" __global__ void __launch_bounds__(64)
-    replay(STEPPING, Int cell_count, const Edge* __restrict__ inputs, Real* __restrict__ traces) {
+    replay(STEPPING, Int cell_count, const Edge* __restrict__ inputs, Real* __restrict__ traces, Int traced) {
     const Int trial = thread_index() / padded;
     const int at = thread_index() % padded, row = padded, windows = (stop - start + WINDOW - 1) / WINDOW;
     if (at >= cell_count) return;
@@ -90,20 +91,21 @@ extern "C" __global__ void __launch_bounds__(64)
         if (window + 1 < windows) fetch(window + 1);
 
         const int steps = min(WINDOW, (int)stop - now);
-        auto trace = [&](int slot, Real v) {
-            traces[(trial * (stop - start) + now - start + slot) * cell_count + at] = v;
+        auto trace = [&](int slot) {
+            variable(cell.x, traced, traces[(trial * (stop - start) + now - start + slot) * cell_count + at]);
         };
-        cell.track_psp(traces ? cell.advance<false>(arriving, stimuli, now, steps, refractory, constants, trace)
-                            : cell.advance(arriving, stimuli, now, steps, refractory, constants, NoTrace()),
-                     constants);
+        const unsigned fired =
+            traces ? cell.advance<false>(arriving, stimuli, now, steps, refractory, constants, Ignore(), trace)
+                   : cell.advance(arriving, stimuli, now, steps, refractory, constants);
+        cell.track_psp(fired, constants);
     }
     cell.store(state, row);
 }
 
 // Join the trials' logs, which lie `capacity` apart. offsets[trial] is where each begins, and one more ends them.
-extern "C" __global__ void pack(const Int* __restrict__ starts, const unsigned* __restrict__ records, Int capacity,
+extern "C" __global__ void pack(const Int* __restrict__ starts, const Record* __restrict__ records, Int capacity,
                                 Int windows, const Int* __restrict__ offsets, Int* __restrict__ packed_starts,
-                                unsigned* __restrict__ packed) {
+                                Record* __restrict__ packed) {
     const Int trial = blockIdx.x, offset = offsets[trial];
     for (int window = threadIdx.x; window < windows + (trial + 1 == gridDim.x); window += blockDim.x)
         packed_starts[trial * windows + window] = offset + starts[trial * (windows + 1) + window];

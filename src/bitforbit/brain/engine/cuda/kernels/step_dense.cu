@@ -86,15 +86,16 @@ __device__ __forceinline__ int reserve(int* size, int count) {
 
 struct Tile {
     int spikes[TILE_THREADS];
-    int2 pieces[PIECES];  // first edge, edges left in the row's part
+    int2 pieces[PIECES];  // first edge, edges left in the row's part; see `deliver` for efficacies
     int spike_count, piece_count;
     unsigned logged_at;
 };
 
 // Add every thread's range of edges to sums[target - first]. Cut into pieces, long rows spread over all warps.
 // A vector may reach into another part. Those edges go to 32 spare sums, which costs less than a branch.
-__device__ __forceinline__ void deliver(Tile& tile, const Edge* __restrict__ edges, int shift, int2 range, int first,
-                                        int part_size, Edge* sums) {
+// A spike's efficacy rides in its pieces, above their lowest byte.
+__device__ __forceinline__ void deliver(Tile& tile, const Edge* __restrict__ edges, int shift, int2 range,
+                                        int efficacy, int first, int part_size, Edge* sums) {
     const int offset = threadIdx.x % PIECE_LANES * VECTOR, end = range.y;
     const unsigned spare = part_size + threadIdx.x % 32;
     int begin = range.x < end ? range.x & -VECTOR : end;
@@ -102,7 +103,8 @@ __device__ __forceinline__ void deliver(Tile& tile, const Edge* __restrict__ edg
     do {
         int at = reserve(&tile.piece_count, begin < end ? (end - begin + PIECE - 1) / PIECE : 0);
 #pragma unroll 1
-        for (; begin < end && at < PIECES; begin += PIECE) tile.pieces[at++] = make_int2(begin, end - begin);
+        for (; begin < end && at < PIECES; begin += PIECE)
+            tile.pieces[at++] = make_int2(begin, HAS_EFFICACY ? efficacy << 8 | min(end - begin, PIECE) : end - begin);
         more = __syncthreads_or(begin < end);
         const int count = min(tile.piece_count, PIECES);
         if (threadIdx.x == 0) tile.spike_count = 0;
@@ -112,10 +114,12 @@ __device__ __forceinline__ void deliver(Tile& tile, const Edge* __restrict__ edg
         for (int base = threadIdx.x / PIECE_LANES; base < count; base += LOADS * TOGETHER) {
             Edges loaded[LOADS];
             bool wanted[LOADS];
+            int factor[LOADS];
 #pragma unroll
             for (int i = 0; i < LOADS; ++i) {
                 const int2 piece = base + i * TOGETHER < count ? tile.pieces[base + i * TOGETHER] : make_int2(0, 0);
-                wanted[i] = offset < piece.y;
+                wanted[i] = offset < (HAS_EFFICACY ? piece.y & 255 : piece.y);
+                factor[i] = HAS_EFFICACY ? piece.y >> 8 : 1;
                 loaded[i] = *(const Edges*)(edges + (wanted[i] ? piece.x + offset : 0));
             }
 #pragma unroll
@@ -123,7 +127,7 @@ __device__ __forceinline__ void deliver(Tile& tile, const Edge* __restrict__ edg
                 if (!wanted[i]) continue;
 #pragma unroll
                 for (const Edge edge : loaded[i].each)
-                    add(&sums[min((unsigned)(target_of(edge, shift) - first), spare)], edge >> shift);
+                    add(&sums[min((unsigned)(target_of(edge, shift) - first), spare)], (edge >> shift) * factor[i]);
             }
         }
         __syncthreads();
@@ -150,6 +154,7 @@ extern "C" __global__ void __launch_bounds__(TILE_THREADS, 1)
         const int steps = min(WINDOW, (int)stop - now);
         const unsigned tag = (int)first_tag + window;
         Bits* const own_masks = masks + (window & 1) * WINDOW * words;
+        const Efficacies sent{efficacies, row, window};
 
 #pragma unroll 1
         for (int at = first_cell + thread; at < last_cell; at += TILE_THREADS) {
@@ -158,7 +163,8 @@ extern "C" __global__ void __launch_bounds__(TILE_THREADS, 1)
             const unsigned stimuli = drive_index >= 0 ? events[window * (int)driven + drive_index] : 0;
             int arriving[WINDOW];
             await_input(ring + input_at(ring_window, 0, at, row), phase, arriving);
-            const unsigned fired = cell.advance(arriving, stimuli, now, steps, refractory, constants, NoTrace());
+            const unsigned fired = cell.advance(arriving, stimuli, now, steps, refractory, constants,
+                                                [&](int slot, int efficacy) { sent.publish(slot, at, efficacy); });
             const unsigned mask = transposed(fired);
             if (thread % 32 < steps)
                 store_relaxed((Int*)own_masks + (thread % 32 * words + at / 32), (Int)tag << 32 | mask);
@@ -187,10 +193,11 @@ extern "C" __global__ void __launch_bounds__(TILE_THREADS, 1)
 
                     const int count = min(tile.spike_count, TILE_THREADS);
                     int2 range = make_int2(0, 0);
-                    int cell = 0;
+                    int cell = 0, efficacy = 1;
                     if (thread < count) {
                         const int source = tile.spikes[thread];
                         range = cuts[(Int)part * row + source];
+                        efficacy = sent.await(slot, source);
                         if (logs || silence_count) cell = cells[source];
                         if (silenced(silences, silence_count, cell, now + slot)) range.y = range.x;
                     }
@@ -198,9 +205,9 @@ extern "C" __global__ void __launch_bounds__(TILE_THREADS, 1)
                         tile.logged_at = atomicAdd(logged, count);
                         atomicMax(&starts[window + 1], (Int)tile.logged_at + count);
                     }
-                    deliver(tile, edges, shift, range, first, part_size, sums);
+                    deliver(tile, edges, shift, range, efficacy, first, part_size, sums);
                     if (logs && thread < count && tile.logged_at + thread < capacity)
-                        records[tile.logged_at + thread] = slot << CELL_BITS | cell;
+                        records[tile.logged_at + thread] = record_of(slot, cell, efficacy);
                 } while (more);
             }
 

@@ -1,4 +1,5 @@
-// One trial with dense activity, whose edges stay in shared memory. The delay must be one window.
+// One trial with dense activity, whose edges stay in shared memory. The delay must be one window, and spikes have
+// no efficacy.
 //
 // In a steady state the same cells keep firing, and a window uses a large share of their edges. These cells are
 // *listed*. A block owns every `gridDim.x`-th cell, and holds in shared memory the edges from listed cells to its own.
@@ -142,7 +143,7 @@ extern "C" __global__ void __launch_bounds__(SWEEP_THREADS, 1)
     auto log = [&] {
 #pragma unroll 1
         for (unsigned next = logged_at + log_offset; unlogged && next < capacity; unlogged &= unlogged - 1)
-            records[next++] = __ffs(unlogged) - 1 << CELL_BITS | source;
+            records[next++] = record_of(__ffs(unlogged) - 1, source, 1);
     };
     __syncthreads();
 
@@ -154,7 +155,7 @@ extern "C" __global__ void __launch_bounds__(SWEEP_THREADS, 1)
 #pragma unroll
             for (int slot = 0; slot < WINDOW; ++slot) arriving[slot] = *(int*)(column + slot * row_bytes);
             const int steps = min(WINDOW, (int)stop - now);
-            unsigned sent = fired = cell.advance(arriving, stimuli, now, steps, refractory, constants, NoTrace());
+            unsigned sent = fired = cell.advance(arriving, stimuli, now, steps, refractory, constants);
 #pragma unroll 1
             for (unsigned slots = silence_count ? fired : 0; slots; slots &= slots - 1)
                 if (silenced(silences, silence_count, source, now + __ffs(slots) - 1)) sent ^= slots & -slots;

@@ -59,7 +59,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, OVERSUBSCRIBED ? 2 :
 
     const Int trial = first_trial + blockIdx.x / (int)parts;
     states += trial * ROWS * row + (owns ? at : 0), exchange += trial * 2 * row, cuts += (Int)part * row;
-    starts += trial * (windows + 1), records += trial * capacity;
+    starts += trial * (windows + 1), records += trial * capacity, efficacies += trial * 2 * EFFICACY_SLOTS * row;
     CHOOSE_SILENCES(trial);
     const int drive_index = owns ? drive_indices[at] : -1;
     events += (VARIANTS ? draws[trial] : trial) * windows * driven + drive_index;
@@ -78,13 +78,15 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, OVERSUBSCRIBED ? 2 :
     for (int window = 0, now = start; window < windows; ++window, now += WINDOW) {
         int* const words = exchange + (window & 1) * row;
         const int phase = (~window & 2) << 30;
+        const Efficacies sent{efficacies, row, window};
         if (owns) {
             int* const column = ring + (int)input_at(ring_window, 0, thread, size);
             int arriving[WINDOW];
 #pragma unroll
             for (int slot = 0; slot < WINDOW; ++slot) arriving[slot] = column[slot * 32];
             const int steps = min(WINDOW, (int)stop - now);
-            const unsigned fired = cell.advance(arriving, stimuli, now, steps, refractory, constants, NoTrace());
+            const unsigned fired = cell.advance(arriving, stimuli, now, steps, refractory, constants,
+                                                [&](int slot, int efficacy) { sent.publish(slot, at, efficacy); });
             if (parts > 1) publish_spikes(words, at, fired, phase);
             else if (fired) queue[atomicAdd(&queued[window & 1], 1)] = make_uint2(at, fired);
 
@@ -123,6 +125,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, OVERSUBSCRIBED ? 2 :
             for (unsigned slots = spike.y; slots; slots &= slots - 1) {
                 const int slot = __ffs(slots) - 1;
                 if (silence_count && silenced(silences, silence_count, cells[spike.x], now + slot)) continue;
+                const int efficacy = sent.await(slot, spike.x);
                 const unsigned late = ring_window * WINDOW + slot + (int)delay;
                 int base = late / WINDOW * WINDOW * size + late % WINDOW * 32;
                 if (base >= ring_size) base -= ring_size;
@@ -131,7 +134,8 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, OVERSUBSCRIBED ? 2 :
                     const Edge one = edges[e], other = e + SPIKE_LANES < range.y ? edges[e + SPIKE_LANES] : 0;
                     auto deliver = [&](Edge edge) {
                         const int target = target_of(edge, shift) - first;
-                        atomicAdd(&ring[base + (target & ~31) * WINDOW + (target & 31)], (int)(edge >> shift));
+                        atomicAdd(&ring[base + (target & ~31) * WINDOW + (target & 31)],
+                                  (int)(edge >> shift) * efficacy);
                     };
                     deliver(one);
                     if (other) deliver(other);
@@ -144,7 +148,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, OVERSUBSCRIBED ? 2 :
                 const int source = cells[queue[i].x];
                 int next = atomicAdd(&logged, __popc(queue[i].y));
                 for (unsigned slots = queue[i].y; slots && next < capacity; slots &= slots - 1)
-                    records[next++] = __ffs(slots) - 1 << CELL_BITS | source;
+                    records[next++] = record_of(__ffs(slots) - 1, source, sent.await(__ffs(slots) - 1, queue[i].x));
             }
         }
         __syncthreads();

@@ -13,12 +13,17 @@ extern "C" __global__ void index_cells(const int* __restrict__ cells, Int count,
     if (drive_index < driven && driven_cells[drive_index] == cells[at]) drive_indices[at] = drive_index;
 }
 
-extern "C" __global__ void reset_to_rest(Real* __restrict__ states, Int trials, Int count, Int padded, double v) {
+// `initial` is `Plan.initial`, with `width` columns. `numbers` are the trials', if there is noise.
+extern "C" __global__ void reset_to_rest(Real* __restrict__ states, Int trials, const int* __restrict__ cells,
+                                         Int count, Int padded, const Real* __restrict__ initial, Int width,
+                                         const Int* __restrict__ numbers) {
     const Int index = thread_index(), at = index % padded;
     if (index >= trials * padded) return;
     Real* const state = states + index / padded * ROWS * padded + at;
-    for (int row = 0; row < ROWS; ++row) state[row * padded] = row == V ? v : 0;
+    initial += width > 1 && at < count ? cells[at] : 0;
+    for (int row = 0; row < ROWS; ++row) state[row * padded] = row < VARIABLES ? 0 : initial[(row - VARIABLES) * width];
     if (at >= count) *(int*)&state[REFRACTORY_END * padded] = NEVER;
+    if (TRIAL) *(int*)&state[TRIAL * padded] = numbers[index / padded];
 }
 
 // Copy from one group's state to another's, for the cells that both hold.
