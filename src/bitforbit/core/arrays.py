@@ -120,12 +120,12 @@ class Library:
 
     def view(self, array: Any, layout: Layout, offset: int) -> Any:
         """A view with another layout. `offset` counts bytes from the array's first element."""
-        fields = {"shape": layout.shape, "strides": layout.strides, "typestr": f"|V{array.itemsize}"}
+        fields = {"shape": layout.shape, "strides": layout.strides, "typestr": f"|V{layout.dtype.itemsize}"}
         holder = _ArrayInterface(
             {**fields, "data": (self.address(array) + offset, not array.flags.writeable)}
         )
         vars(holder)["base"] = array
-        return np.asarray(holder).view(array.dtype)
+        return np.asarray(holder).view(layout.dtype)
 
     def scalar(self, array: Any) -> Any:
         """A 0-d array as the library's reductions return it."""
@@ -208,7 +208,15 @@ class _Torch(Library):
 
     def facts(self, array: Any) -> tuple:
         needs_grad = array.requires_grad and sys.modules["torch"].is_grad_enabled()
-        return array.dtype, array.shape, array.stride(), array.device, needs_grad, array.is_neg()
+        return (
+            array.dtype,
+            array.shape,
+            array.stride(),
+            array.device,
+            needs_grad,
+            array.is_neg(),
+            array.is_conj(),
+        )
 
     def matcher(self, arrays: Sequence[Any]) -> Callable[..., bool] | None:
         """Dynamo's tensor guards are much faster than `facts`, but are private and ignore `no_grad`."""
@@ -222,7 +230,8 @@ class _Torch(Library):
     def layout(self, array: Any) -> Layout:
         torch, name = sys.modules["torch"], str(array.dtype).removeprefix("torch.")
         kind = ml_dtypes.bfloat16 if name == "bfloat16" else getattr(np, name, None)
-        if kind is None or array.layout != torch.strided or array.is_nested or array.is_neg():
+        is_lazy = array.is_neg() or array.is_conj()
+        if kind is None or array.layout != torch.strided or array.is_nested or is_lazy:
             raise Error(f"This tensor ({array.dtype}, {array.layout}) is no plain array. Convert it first.")
         if array.requires_grad and torch.is_grad_enabled():
             raise Error("This tensor needs gradients, and would get none. Detach it, or use torch.no_grad().")
@@ -255,6 +264,8 @@ class _Torch(Library):
 
     def view(self, array: Any, layout: Layout, offset: int) -> Any:
         """Tensors have no negative strides, so a reversed view is a copy."""
+        if array.is_complex() and layout.dtype.kind != "c":
+            array = sys.modules["torch"].view_as_real(array)
         size, backward = layout.dtype.itemsize, [i for i, step in enumerate(layout.strides) if step < 0]
         start = array.storage_offset() + (offset + layout.span[0]) // size
         view = array.as_strided(layout.shape, [abs(step) // size for step in layout.strides], start)
@@ -262,13 +273,14 @@ class _Torch(Library):
 
     def upload(self, host: np.ndarray, device: str) -> Any:
         torch = sys.modules["torch"]
-        bits = torch.from_numpy(host.view(f"i{host.itemsize}").copy())  # from_numpy rejects bfloat16.
+        plain = host.view("i2") if host.itemsize == 2 else host  # from_numpy rejects bfloat16.
+        bits = torch.from_numpy(plain.copy())
         return bits.view(getattr(torch, host.dtype.name)).to(device)
 
     def download(self, array: Any) -> np.ndarray:
         layout, torch = self.layout(array), sys.modules["torch"]
-        integer = getattr(torch, f"int{8 * layout.dtype.itemsize}")
-        return array.detach().view(integer).cpu().numpy().view(layout.dtype)
+        plain = array.detach().view(torch.int16) if layout.dtype.itemsize == 2 else array.detach()
+        return plain.cpu().numpy().view(layout.dtype)
 
     def stream(self, device: str) -> int:
         return (
