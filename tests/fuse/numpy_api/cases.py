@@ -84,6 +84,7 @@ EXACT = _lines("""
     x.sort(); y[: m.sum()] = np.linspace(y.min(), y.max(), m.sum()); A[0, :4] = np.repeat(x[:3], u)
     np.bincount(u), np.bincount(abs(i), x[:6], 9), np.array_split(A, 5, 1), np.allclose(x, x), np.zeros(m.sum())
     np.convolve(n[0], n[1, :4], "same"), np.convolve(i[:2], n[0], "valid"), np.convolve(s, [2.0]), np.tan(np.array([1j, 2]))
+    np.array([0x9E3779B97F4A7C15, 1], np.uint64) + u[0], np.array([[u[0], 2**63 + 1]], np.uint64), np.array([x[0], 0.1], "f4")
     np.concat([x, y]), np.permute_dims(T, (1, 0, 2)), np.zeros_like(x, device="cpu"), np.reshape(A, -1, copy=True)
 """)
 

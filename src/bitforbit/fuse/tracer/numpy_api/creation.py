@@ -82,8 +82,10 @@ def _astype(a: Any, dtype: Any, order: str = "K", casting: Any = "unsafe", *, co
 def _array(object: Any, dtype: Any = None, *, copy: Any = True, order: Any = "K") -> Traced:
     if type(object) is Scalar and dtype is not None:
         return new(typed(object, np.dtype(dtype)))
-    if type(object) is not Traced and not isinstance(object, list | tuple | Scalar):
+    if not operands.holds(object, (Traced, Scalar)):
         return on_constants("np.array", np.array, object, dtype, order=order)
+    if type(object) in (list, tuple) and dtype is not None:  # Each item is converted straight to the type.
+        return np.stack([_array(item, dtype) for item in object]).copy("F" if order == "F" else "C")  # type: ignore[return-value]
     array = as_array(object)
     array = new(array.node) if array.is_scalar else array
     return _astype(array, array.dtype if dtype is None else dtype, order or "K", copy=copy)
