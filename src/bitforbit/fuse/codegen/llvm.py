@@ -15,7 +15,7 @@ from bitforbit.core.lanes import Expr, llvm
 from bitforbit.core.sizes import ceil_div
 from bitforbit.fuse.codegen import body as bodies
 from bitforbit.fuse.codegen import llvm_loops
-from bitforbit.fuse.codegen.body import Body, Output
+from bitforbit.fuse.codegen.body import Body, MemRef, Output
 from bitforbit.fuse.codegen.llvm_loops import CHUNK, close_loop, open_loop, smaller
 from bitforbit.fuse.codegen.llvm_memory import I1, I64, MAX_STRIDE, Memory
 from bitforbit.fuse.codegen.schedule import interleaved
@@ -26,6 +26,8 @@ from bitforbit.fuse.plan.terms import Kernel
 
 _NARROW = 4  # A loop this short would leave most lanes idle.
 _LIGHT_FOLD, _FOLD_VECTORS = 100, 4  # steps; vectors at a time
+_STREAMS = 8  # Runs of memory that a core reads side by side at full speed.
+_AHEAD = 1024  # bytes
 _MAX_DUPLICATED = 1500  # The largest cost for which a second copy of the code is worth its compile time.
 
 
@@ -50,6 +52,31 @@ def source(kernel: Kernel, vector_bytes: int) -> Source:
     return Source(str(function.module), function.units, kernel.buffers, list(kernel.scalars))
 
 
+def _jumping(kernel: Kernel) -> list[MemRef]:
+    """Return a fold's contiguous loads that jump far at each trip, which the processor does not foresee."""
+    along, trip = len(kernel.box) - 2, len(kernel.box) - 1
+    return [
+        MemRef(term.value, term.dtype)
+        for term in kernel.loads
+        if term.value.offset.slope(along) == term.dtype.itemsize
+        and abs(term.value.offset.slope(trip) or 0) >= _AHEAD
+    ]
+
+
+def _trips_per_pass(kernel: Kernel, body: Body) -> int:
+    """A fold down long columns passes over its totals several times, with a few rows each time."""
+    loads, is_plain = (
+        _jumping(kernel),
+        all(each.when is None and each.ref.dtype.itemsize >= 4 for each in body.outputs),
+    )
+    if not loads or not is_plain or len(kernel.loops[-1]) * loads[0].dtype.itemsize < 2 * _AHEAD:
+        return len(kernel.box[-1])
+    length, jump = len(kernel.loops[-1]), loads[0].access.offset.slope(len(kernel.loops))
+    if length <= CHUNK // 2 and jump == length * loads[0].dtype.itemsize:
+        return 1  # It then reads memory in order.
+    return max(2, _STREAMS // len(loads))
+
+
 class _Function:
     def __init__(self, kernel: Kernel, body: Body, width: int) -> None:
         function = llvm_loops.function()
@@ -70,7 +97,17 @@ class _Function:
             self.variables.insert(0, builder.urem(rest, I64(size)))
             rest = builder.udiv(rest, I64(size))
         start = builder.mul(builder.urem(unit, I64(chunks)), I64(CHUNK))
-        self._chunk(builder, body, start, smaller(builder, builder.add(start, I64(CHUNK)), I64(length)))
+        stop, self.trips = smaller(builder, builder.add(start, I64(CHUNK)), I64(length)), None
+        if kernel.folds:
+            trips, each = len(kernel.box[-1]), _trips_per_pass(kernel, body)
+            trip = open_loop(builder, I64(0)) if each < trips else I64(0)
+            self.trips = (
+                trip,
+                smaller(builder, builder.add(trip, I64(each)), I64(trips)) if each < trips else I64(trips),
+            )
+        self._chunk(builder, body, start, stop)
+        if kernel.folds and each < trips:
+            close_loop(builder, trip, each, I64(trips))
         close_loop(builder, unit, 1, last)
         builder.ret_void()
 
@@ -124,12 +161,12 @@ class _Function:
         inner = ir.IRBuilder(head)
         at = inner.phi(I64)
         variables = [*self.variables, _opaque(inner, at)]
-        if kernel.folds:
-            variables.append(open_loop(inner, I64(0)))
         memory = Memory(outer, inner, variables, len(self.variables), kernel.box, self.width, self.bases)
         steps = _Steps(memory, self.scalars, tail)
-        if kernel.folds:
-            steps.fold(body, variables[-1], len(kernel.box[-1]))
+        if self.trips:
+            starts = [steps.start(output, self.trips[0]) for output in body.outputs]
+            variables.append(open_loop(inner, self.trips[0]))
+            steps.fold(body, starts, variables[-1], self.trips[1], _jumping(kernel))
         runs = _runs(body.outputs, memory)
         ends = {Expr("store", BOOL, tuple(body.before(run))): run for run in runs}
         for step in interleaved(lanes.steps_of(ends, steps.values)):
@@ -182,19 +219,30 @@ class _Steps:
             offset, *(guard.position for guard in guards)
         )
 
-    def fold(self, body: Body, trip: Any, trips: int) -> None:
+    def start(self, output: Output, trip: Any) -> Any:
+        """Return a reduction's total before a trip: the identity, or what the pass before has stored."""
+        assert output.start is not None
+        inner = self.memory.inner
+        identity = llvm.instruction(inner, output.start, [], self.memory.width)
+        if isinstance(trip, ir.Constant):
+            return identity
+        stored = self.memory.load(output.ref, self.tail)
+        return inner.select(inner.icmp_signed("==", trip, I64(0)), identity, stored)
+
+    def fold(self, body: Body, starts: list[Any], trip: Any, stop: Any, jumping: list[MemRef]) -> None:
         """Write a reduction. The builder must be at the head of the loop over its trips."""
         inner, (_, before) = self.memory.inner, trip.incomings[0]
-        for output in body.outputs:
-            assert output.total is not None and output.start is not None
-            start = llvm.instruction(inner, output.start, [], self.memory.width)
+        for output, start in zip(body.outputs, starts, strict=True):
+            assert output.total is not None
             self.values[output.total] = inner.phi(start.type)
             self.values[output.total].add_incoming(start, before)
             self.varying.add(output.total)
+        for ref in jumping:
+            self.memory.prefetch(ref, _AHEAD)
         self.write(output.following for output in body.outputs)
         for output in body.outputs:
             self.values[output.total].add_incoming(self.values[output.following], inner.block)  # type: ignore[index]
-        close_loop(inner, trip, 1, I64(trips))
+        close_loop(inner, trip, 1, stop)
 
     def stored(self, output: Output) -> tuple:
         value, when = self.values[output.value], output.when

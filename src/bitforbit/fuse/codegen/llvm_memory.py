@@ -12,6 +12,7 @@ from bitforbit.fuse.ir import ops
 from bitforbit.fuse.plan.indices import Box, Division, Guard, Index
 
 I1, I32, I64 = ir.IntType(1), ir.IntType(32), ir.IntType(64)
+_LINE = 64  # bytes
 MAX_STRIDE = 8  # Up to this many elements, whole vectors and shuffles beat gathers and scatters.
 
 Points = tuple[int | None, ...]  # For each lane of memory, the point that it belongs to.
@@ -27,6 +28,7 @@ class Memory:
     ) -> None:  # fmt: skip
         self.outer, self.inner, self.width = outer, inner, width
         self._variables, self._along, self._box, self._bases = variables, along, box, bases
+        self._folds = along < len(box) - 1
         self._in_order: Points = tuple(range(width))
         self._cache: dict[tuple, Any] = {}
 
@@ -180,10 +182,26 @@ class Memory:
             )
         elif stride:
             value = self._load_strided(ref, stride, kind, guards + tail)
+        elif self._folds and not guards + tail and (slope := ref.access.offset.slope(self._along)):
+            value = self._load_singly(ref, slope, kind)
         else:
             mask = self.mask(guards + tail)
             value = gather(self.inner, kind, self._scattered(ref), mask)
         return widened(builder, value, ref.dtype)
+
+    def prefetch(self, ref: MemRef, ahead: int) -> None:
+        """Bring into the second-level cache what lies so many bytes past a contiguous vector."""
+        for start in range(ahead, ahead + self.width * ref.dtype.itemsize, _LINE):
+            pointer = self.inner.inttoptr(self._address(ref, start), ir.IntType(8).as_pointer())
+            llvm.call(self.inner, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
+
+    def _load_singly(self, ref: MemRef, slope: int, kind: Any) -> Any:
+        """Load lane by lane, which most processors do faster than they gather."""
+        value = kind(None)
+        for lane in range(self.width):
+            pointer = self.inner.inttoptr(self._address(ref, lane * slope), kind.element.as_pointer())
+            value = self.inner.insert_element(value, self.inner.load(pointer, align=1), I32(lane))
+        return value
 
     def _load_strided(self, ref: MemRef, stride: int, kind: Any, guards: tuple[Guard, ...]) -> Any:
         """Load the vectors from the first lane's element to the last lane's, never past either."""

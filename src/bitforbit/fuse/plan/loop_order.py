@@ -8,6 +8,7 @@ from bitforbit.fuse.plan.indices import Box, Index
 from bitforbit.fuse.plan.terms import Kernel, Store, Terms
 
 _MAX_REGIONS = 4
+_SHORT = 512  # points
 _SMALL_CODE = 600  # A cost that compiles in no time.
 
 
@@ -61,6 +62,22 @@ def stacked(kernel: Kernel, height: int) -> list[Kernel]:
     main = Kernel(box, tuple(store for layer in layers for store in layer.stores))
     last = [kernel.over((range(rest), *inner), [first.scaled(1, stacks * height), *others])] if rest else []
     return [each for each in (main, *last) if each.stores]
+
+
+def without_last_run(kernel: Kernel) -> list[Kernel]:
+    """Split off a fold's last run, if its guards alone keep short inner loops from merging."""
+    if (
+        not kernel.folds
+        or len(kernel.loops) < 3
+        or len(kernel.loops[0]) < 2
+        or len(kernel.loops[-1]) > _SHORT
+    ):
+        return [kernel]
+    runs, *inner = kernel.box
+    main = reordered(kernel.over((runs[:-1], *inner)))
+    if len(main.loops[-1]) <= len(kernel.loops[-1]):
+        return [kernel]
+    return [main, reordered(kernel.over((runs[-1:], *inner)))]
 
 
 def interior_regions(kernel: Kernel) -> list[Kernel]:

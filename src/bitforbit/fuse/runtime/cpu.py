@@ -15,7 +15,7 @@ from bitforbit.core.sizes import ceil_div
 from bitforbit.fuse.codegen import llvm as cpu_source
 from bitforbit.fuse.codegen import llvm_loops, llvm_routine
 from bitforbit.fuse.ir.graph import Graph
-from bitforbit.fuse.plan import indices, statements
+from bitforbit.fuse.plan import indices, loop_order, statements
 from bitforbit.fuse.plan.planner import Plan
 from bitforbit.fuse.plan.statements import Product, Routine, Statement
 from bitforbit.fuse.plan.terms import Kernel
@@ -77,7 +77,8 @@ class Program:
             elif isinstance(step, Product):
                 self._add_product(step, ceil_div(plan.workspace_bytes, _LINE) * _LINE)
             else:
-                self._add_kernel(step)
+                for part in loop_order.without_last_run(step):
+                    self._add_kernel(part)
         self._threads = max(1, min(self._threads, self._shared_work // _THREAD_WORK))
         rows = expected if expected is not None and self._threads == 1 else np.empty((0, 0), np.int64)
         self._table[:0] = array.array("q", [self._steps, self._most_words, *rows.shape, *rows.flat])
