@@ -4,6 +4,8 @@ import pytest
 from fuse import comparing
 from support import emulation
 
+from bitforbit.fuse.plan import planner
+
 GPU = pytest.param("cupy", marks=pytest.mark.gpu)
 
 # As poor as the hardware's may be: it sees 20 bits of the divisor, and gives 20.
@@ -35,3 +37,9 @@ def check(request):
 @pytest.fixture(params=["reference", "cpu", pytest.param("emulated", marks=pytest.mark.slow), GPU])
 def everywhere(request):
     return _checker(request)
+
+
+@pytest.fixture(params=["fused", "sequential"])
+def either_planner(request, monkeypatch):
+    plan = planner.plan
+    monkeypatch.setattr(planner, "plan", lambda graph, *_: plan(graph, request.param == "sequential"))

@@ -2,6 +2,7 @@ import math
 
 import numpy as np
 import pytest
+from fuse import comparing
 from fuse.comparing import assert_same
 
 from bitforbit import fuse
@@ -56,6 +57,13 @@ def test_reductions_with_no_rounding_are_numpys(check, shape):
     x = rng.standard_normal(shape)
     x.flat[3] = np.nan
     check(reductions, x, rng.integers(-128, 127, shape).astype(np.int8))
+
+
+@pytest.mark.parametrize("shape", [(300, 700), (2100, 20), (1024, 300)], ids=str)
+@pytest.mark.slow
+def test_passes_down_long_columns_keep_the_tree(either_planner, shape):
+    x, fast = np.random.default_rng(5).standard_normal(shape), fuse.jit(lambda x: (x.sum(0), (2 * x).max(0)))
+    comparing.check("cpu", fast, x, oracle=fast.reference)
 
 
 def test_types_options_and_empty_axes(everywhere):

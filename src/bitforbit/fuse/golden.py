@@ -24,11 +24,26 @@ def _clamp(x: Any, y: Any) -> tuple[Any, ...]:
     return clamped, clamped == 4
 
 
+def _picking(x: Any, y: Any) -> tuple[Any, ...]:
+    rows = (150 * y[:, 0]).astype(np.int64)
+    np.add.at(x, rows, 1e-310 * y + y[rows])
+    z = np.exp(1j * x) / (y + 2j)
+    return x.cumsum(0), z.real.copy(), abs(z), y.argmax(1)
+
+
+def _recurrence(x: Any, y: Any) -> tuple[Any, ...]:
+    for row in range(1, 60):
+        x[row, :row] += np.tanh(x[row - 1, :row]) * (x[row - 1, :row] @ y[row, :row]) / y[:row].sum()
+    return (x,)
+
+
 # With the start of the SHA-256 of the reference's results.
 _CASES: dict[str, tuple[Callable[..., Any], str]] = {
     "a fused stencil with subnormals": (_stencil, "f630834e406ae3e6"),
     "fused divisions": (_divisions, "4de2a36b8d1a8508"),
     "a fused clamp": (_clamp, "cb839f0e9c7fe739"),
+    "index arrays and complex numbers": (_picking, "b62c1c8a1626ec08"),
+    "a long loop": (_recurrence, "9741ff2442ffeb06"),
 }
 
 

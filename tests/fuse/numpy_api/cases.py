@@ -50,7 +50,7 @@ EXACT = _lines("""
     np.add.at(x, i, y[:6]); np.add.at(A, (j, i), 0.1); np.add.at(T, u, T[0]); np.add.at(z, i, w[:6])
     np.add.at(f, u, A[:3]); np.add.at(n, u, 100); np.add.at(h, i, h[:6]); np.add.at(m, i, True)
     np.maximum.at(x, i, y[:6]); np.subtract.at(y, i, y[6:]); np.multiply.at(A, u, 1.1); np.add.at(n, u, 0.6)
-    np.add.at(x, (long * 3).astype(int) % 12, long); np.add.at(y, np.arange(12)[::-1], y)
+    np.add.at(x, (long * 3).astype(int) % 12, long); np.add.at(y, np.arange(12)[::-1], y); np.add.at(f, u, 0.1)
     n[M].sum(), x[m].max(), np.min(A[M]), n[M].mean(), (x[m] > 0).any(), A[:, m].max(), x[x > 9].sum()
     x.cumsum(), A.cumsum(0), np.cumsum(A), np.cumprod(A.T, 1), n.cumsum(1), m.cumsum(), h.cumsum(), z.cumsum()
     long.cumsum(), s[1:].cumsum(), e.cumsum(0), np.maximum.accumulate(g, 1), np.nancumsum(g, 1)

@@ -30,21 +30,31 @@ class Sequence:
         self._idle: list[Block] = []  # Blocks to free after this node, unless it reads them.
         self._values: dict[Node, Value] = {}
         self._uses: Counter[Node] = Counter()
-        self._blocks = [
-            Block(WORKSPACE, self._allocate(buffer.layout.nbytes).start)
-            if buffer.role == "temporary"
-            else Block(number)
-            for number, buffer in enumerate(whole.buffers)
-        ]
-        self._idle.clear()
-        for stage in whole.stages:
-            self._stage({number: node for number, node in stage.items() if node.size})
+        self._blocks = {k: Block(k) for k, buffer in enumerate(whole.buffers) if buffer.role != "temporary"}
+        self._shared = {first for first, _ in whole.overlaps}
+        stages, last_read = [], dict[int, int]()
+        for number, stage in reversed(list(enumerate(whole.stages))):
+            outputs = {
+                k: node for k, node in stage.items() if node.size and (k in self._blocks or k in last_read)
+            }
+            stages.append((number, outputs, nodes := graph.in_order(outputs.values())))
+            last_read |= {
+                node.value: number for node in nodes if node.kind == "load" and node.value not in last_read
+            }
+        for number, outputs, nodes in reversed(stages):
+            for buffer in sorted(outputs.keys() - self._blocks.keys()):
+                self._blocks[buffer] = self._allocate(whole.buffers[buffer].layout.nbytes)
+                self._blocks[buffer].readers[buffer] = None  # It is kept for later stages.
+            self._stage(outputs, nodes)
+            for node in nodes:
+                if node.kind == "load" and last_read[node.value] == number:
+                    self._blocks[node.value].readers.pop(node.value, None)
+                    self._idle.append(self._blocks[node.value])
 
-    def _stage(self, outputs: dict[int, Node]) -> None:
-        nodes, shared = graph.in_order(outputs.values()), {first for first, _ in self._graph.overlaps}
+    def _stage(self, outputs: dict[int, Node], nodes: list[Node]) -> None:
         self._uses = Counter([*outputs.values(), *(each for node in nodes for each in set(node.operands))])
-        for number, block in enumerate(self._blocks):
-            block.writable = number in outputs and number not in shared
+        for number in [*(node.value for node in nodes if node.kind == "load"), *outputs]:
+            self._blocks[number].writable = number in outputs and number not in self._shared
         # Loads are of memory as the stage found it, so they must be known before anything is written.
         for node in sorted(nodes, key=lambda node: node.kind != "load"):
             operands = set(node.operands)
@@ -54,7 +64,7 @@ class Sequence:
                 value = self._stored(value, node.shape)
             self._hold(node, value)
             self._release(operands)
-        for node in outputs.values() if not shared.isdisjoint(outputs) else ():
+        for node in outputs.values() if not self._shared.isdisjoint(outputs) else ():
             self._hold(node, self._stored(self._values[node], node.shape))
         for number, node in outputs.items():
             self._uses[node] -= 1

@@ -158,7 +158,7 @@ def _get(array: Traced, key: Any) -> Any:
         is_array = target.ndim or any(item is ... for item in items)
         return target if is_array else Traced.of(target.node, is_scalar=True)
     masked = _masked(array, items)
-    if masked is None or masked[1].is_constant():
+    if masked is None:
         chosen = picked(array, items).read()
         return chosen[...] if any(item is ... for item in items) else chosen
     return Selection(masked[1].copy(), masked[0].copy())

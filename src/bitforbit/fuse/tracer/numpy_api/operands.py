@@ -42,7 +42,11 @@ def real_only(value: Any) -> Traced:
 
 def insist(ok: Any, error: Exception) -> None:
     """Have an error raised, before anything changes, unless all of a traced array is true."""
-    if len(graph.in_order([ok.node])) > _FEW_NODES or not ok.is_constant():
+    nodes, buffers = graph.in_order([ok.node]), current().buffers
+    varies = (
+        node.kind == "scalar" or (node.kind == "load" and buffers[node.value].table is None) for node in nodes
+    )
+    if len(nodes) > _FEW_NODES or any(varies):
         require(ok.all().node, error)
     elif not ok.values().all():
         raise error
