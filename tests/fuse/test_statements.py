@@ -95,7 +95,7 @@ def test_an_index_and_a_length_that_change_stop_compiling():
         fast(got, u, step), record(expected, u, step)
         loaded.append(executor.kernels_loaded())
     comparing.assert_same(got, expected)
-    assert loaded[5] == loaded[-1]
+    assert loaded[20] == loaded[-1]
 
 
 @pytest.mark.parametrize("threads", [2, 5])

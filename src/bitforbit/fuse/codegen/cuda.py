@@ -12,6 +12,7 @@ from bitforbit.core.sizes import ceil_div
 from bitforbit.fuse.codegen.cuda_thread import Writer, braced, divisions
 from bitforbit.fuse.plan import indices, loop_order
 from bitforbit.fuse.plan.planner import Plan
+from bitforbit.fuse.plan.rows import Run
 from bitforbit.fuse.plan.statements import Product, Statement
 from bitforbit.fuse.plan.terms import Kernel
 
@@ -22,12 +23,15 @@ _MANY_DIVISIONS = 8  # In float64. This many pay for a second copy of the code.
 _RESIDENT_THREADS = 512  # Without branches, the compiler would take every register that it may.
 _FEW_LOADS = 32  # This many fit in registers at once.
 _IN_FLIGHT = 64  # Bytes that a thread should have asked for at once, to keep memory busy.
+_FOLD_LOADS, _FOLD_LOADS_IF_FEW = 16, 64
 _ENOUGH_THREADS = 1 << 17
 _FEW_POINTS = 1024  # One block does this many in the time that the host takes for a launch.
 _MAX_CHAIN, _MAX_ARGUMENTS = 32, 500  # A launch takes 4 KB of arguments.
-_ROW_THREADS, _ROW_RESIDENT_THREADS = 256, 1024
-_STACK = 8  # Rows that a thread takes, if they cost at most `_SHARED` of what they would alone.
-_SHARED, _STACKED_COSTS = 0.7, range(150, 1200)
+_ROW_THREADS, _ROW_RESIDENT_THREADS = 256, 768
+_SHARED_BYTES = 16 << 10  # For the temporaries of one row.
+_STACK = 8  # Rows that a thread takes, if they cost at most `_SHARING` of what they would alone.
+_SHARING, _STACKED_COSTS = 0.7, range(60, 1200)
+_STACK_TILE = 4, 32  # The stacks and columns of a block, whose threads then find most loads in its cache.
 _BOUNDS = ["Unsigned first", "Unsigned end"]
 _MAX_BLOCKS = (1 << 31) - 1
 KERNEL = f'extern "C" __global__ void __launch_bounds__({{}}) {NAME}'
@@ -46,13 +50,25 @@ class Source:
     early: bool  # It may be launched before the kernel ahead of it has ended.
 
 
-def source(kernel: Kernel, aligned: frozenset[int]) -> Source:
-    """Generate one kernel. `aligned` holds the buffers that start at a multiple of the widest access."""
-    code = _Code(kernel, aligned)
+def source(kernel: Kernel, aligned: frozenset[int], tile: tuple[int, int] | None = None) -> Source:
+    """Generate one kernel. `aligned` holds the buffers that start at a multiple of the widest access.
+
+    With a `tile`, a block takes so many points of the outermost loop by so many of the others.
+    """
+    code = _Code(kernel, aligned, tile=tile)
     needs_cap = code.branchless and kernel.cost > _HEAVY
-    bounds = f"{code.threads}, {_RESIDENT_THREADS // code.threads}" if needs_cap else code.threads
+    bounds = f"{code.threads}, {max(1, _RESIDENT_THREADS // code.threads)}" if needs_cap else code.threads
     start = [f"const Unsigned first = (Unsigned)blockIdx.x * {code.span} + threadIdx.x;"]
-    start.append(f"const Unsigned end = {indices.volume(kernel.loops)};")
+    if tile:
+        (height, width), columns = tile, indices.volume(kernel.loops[1:])
+        across = ceil_div(columns, width)
+        code.blocks = across * ceil_div(len(kernel.loops[0]), height)
+        start = [
+            f"const Unsigned column = blockIdx.x % {across} * {width} + threadIdx.x % {width};",
+            f"const Unsigned row = blockIdx.x / {across} * {height} + threadIdx.x / {width};",
+            f"const Unsigned first = column < {columns} ? row * {columns} + column : end;",
+        ]
+    start.insert(0, f"const Unsigned end = {indices.volume(kernel.loops)};")
     start += [_FOLLOW] * code.early
     text = _headers([code]) + code.text(KERNEL.format(bounds), code.parameters, start)
     return Source(text, code.blocks, code.threads, kernel.buffers, list(kernel.scalars), code.early)
@@ -64,27 +80,27 @@ def steps(plan: Plan, aligned: frozenset[int]) -> list[Source | Statement | Prod
     keys = ((isinstance(step, Kernel), runs.get(number)) for number, step in enumerate(plan.steps))
     for (fused, run), pairs in itertools.groupby(zip(keys, plan.steps, strict=True), lambda pair: pair[0]):
         alike: list[Any] = [step for _, step in pairs]
-        result += launches(alike, aligned, run.rows if run else 0) if fused else alike
+        result += launches(alike, aligned, run) if fused else alike
     return result
 
 
-def launches(kernels: Sequence[Kernel], aligned: frozenset[int], rows: int = 0) -> list[Source]:
-    """Generate the launches of consecutive kernels. With `rows`, they are a `rows.Run`.
+def launches(kernels: Sequence[Kernel], aligned: frozenset[int], run: Run | None = None) -> list[Source]:
+    """Generate the launches of consecutive kernels, which may be a `run` that goes row by row.
 
     Small kernels take less time than a launch, so one block runs them in turn.
     """
     points = sum(indices.volume(kernel.loops) for kernel in kernels)
-    if _can_chain(kernels) and (rows or points <= _FEW_POINTS * len(kernels)):
-        return [_chain(kernels, aligned, rows or 1)]
+    if _can_chain(kernels) and (run or points <= _FEW_POINTS * len(kernels)):
+        return [_chain(kernels, aligned, run)]
     sources = []
-    for small, run in itertools.groupby(
+    for small, group in itertools.groupby(
         kernels, lambda kernel: indices.volume(kernel.loops) <= _FEW_POINTS // 4
     ):
-        alike = list(run)
+        alike = list(group)
         if small and _can_chain(alike):
-            sources.append(_chain(alike, aligned, 1))
+            sources.append(_chain(alike, aligned, None))
         else:
-            sources += [source(part, aligned) for kernel in alike for part in _sharing_rows(kernel)]
+            sources += [each for kernel in alike for each in _sharing_rows(kernel, aligned)]
     return sources
 
 
@@ -96,11 +112,16 @@ def _can_chain(kernels: Sequence[Kernel]) -> bool:
     )
 
 
-def _chain(kernels: Sequence[Kernel], aligned: frozenset[int], rows: int) -> Source:
+def _chain(kernels: Sequence[Kernel], aligned: frozenset[int], run: Run | None) -> Source:
     """Give each row a block, which takes it through all the kernels."""
-    buffers = list(dict.fromkeys(buffer for kernel in kernels for buffer in kernel.buffers))
+    rows, spans = (run.rows, run.private) if run else (1, {})
+    on_chip = {k: span for k, span in spans.items() if span.high - span.low <= _SHARED_BYTES // len(spans)}
+    buffers = list(dict.fromkeys(k for kernel in kernels for k in kernel.buffers if k not in on_chip))
     scalars = {position: dtype for kernel in kernels for position, dtype in kernel.scalars.items()}
-    codes, lines = [_Code(kernel, aligned, rows) for kernel in kernels], [_FOLLOW]
+    codes, lines = [_Code(kernel, aligned - on_chip.keys(), rows) for kernel in kernels], [_FOLLOW]
+    for buffer, (stride, low, high) in on_chip.items():
+        lines.append(f"__shared__ long long m{buffer}[{ceil_div(high - low, 8)}];")
+        lines.append(f"char* b{buffer} = (char*)m{buffer} - ({stride}ll * blockIdx.x + {low});")
     text = _headers(codes)
     for number, (kernel, code) in enumerate(zip(kernels, codes, strict=True)):
         body = code.text("__device__ __forceinline__ void work", [*code.parameters, *_BOUNDS], [])
@@ -119,13 +140,15 @@ def _chain(kernels: Sequence[Kernel], aligned: frozenset[int], rows: int) -> Sou
     return Source(text, rows, threads, buffers, list(scalars), True)
 
 
-def _sharing_rows(kernel: Kernel) -> list[Kernel]:
+def _sharing_rows(kernel: Kernel, aligned: frozenset[int]) -> list[Source]:
     """Where several sweeps of a stencil are inlined, a thread with neighbouring rows repeats far less."""
     large = indices.volume(kernel.box) >= _STACK * _ENOUGH_THREADS and len(kernel.box[0]) >= 8 * _STACK
     if kernel.folds or len(kernel.box) < 2 or not large or kernel.cost not in _STACKED_COSTS:
-        return [kernel]
-    parts = loop_order.stacked(kernel, _STACK)
-    return parts if parts[0].cost <= _SHARED * _STACK * kernel.cost else [kernel]
+        return [source(kernel, aligned)]
+    main, *rest = loop_order.stacked(kernel, _STACK)
+    if main.cost > _SHARING * _STACK * kernel.cost:
+        return [source(kernel, aligned)]
+    return [source(main, aligned, _STACK_TILE), *(source(part, aligned) for part in rest)]
 
 
 def _is_light(kernel: Kernel) -> bool:
@@ -136,10 +159,15 @@ def _is_light(kernel: Kernel) -> bool:
 class _Code:
     """A kernel's launch and its statements, which take a thread's `first` point and stop before `end`."""
 
-    def __init__(self, kernel: Kernel, aligned: frozenset[int], rows: int = 1) -> None:
+    def __init__(
+        self, kernel: Kernel, aligned: frozenset[int], rows: int = 1, tile: tuple[int, int] | None = None
+    ) -> None:
         points, self.threads = indices.volume(kernel.loops), 128 if kernel.cost > _HEAVY else 256
-        self.threads = _ROW_THREADS if rows > 1 else self.threads
-        most = points // rows // self.threads // 2 if rows > 1 else points // _ENOUGH_THREADS
+        most = points // _ENOUGH_THREADS
+        if rows > 1:
+            self.threads, most = _ROW_THREADS, points // rows // _ROW_THREADS // 2
+        elif tile:
+            self.threads, most = tile[0] * tile[1], 1
         self._per_thread, count = _points_per_thread(kernel, most), 0 if kernel.folds else divisions(kernel)
         # The compiler moves loads down past a branch, and a thread would then wait for each point's in turn.
         self.branchless = count >= (1 if self._per_thread > 1 else _MANY_DIVISIONS)
@@ -148,7 +176,10 @@ class _Code:
         if self.blocks > _MAX_BLOCKS:
             raise ValueError(f"{points:,} points are too many for one launch")
         reach = max(self.blocks * self.span, *(index.magnitude(kernel.box) for index in kernel.indices()))
-        self._writer = writer = Writer(kernel, "int" if reach < 1 << 30 else "long long", aligned, self.early)
+        # Where threads are few, each must keep more loads in flight.
+        fold_loads = _FOLD_LOADS if rows == 1 and points >= _ENOUGH_THREADS else _FOLD_LOADS_IF_FEW
+        index = "int" if reach < 1 << 30 else "long long"
+        self._writer = writer = Writer(kernel, index, aligned, self.early, fold_loads)
 
         written = {store.access.buffer for store in kernel.stores}
         self.parameters = [

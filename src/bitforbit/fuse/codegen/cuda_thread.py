@@ -14,7 +14,7 @@ from bitforbit.fuse.plan.indices import Box, Division, Guard, Index
 from bitforbit.fuse.plan.terms import Kernel
 
 WIDEST_ACCESS = 16  # bytes
-_FOLD_LOADS, _FOLD_STEPS = 32, 640  # Of the trips that are unrolled together, so that their loads overlap.
+_FOLD_STEPS = 1500  # Of the trips that are unrolled together, so that their loads overlap.
 
 # From Hopper on, several versions of the assembler join an integer minimum or maximum to a clamp, comparison
 # or negation beside it, and get the result wrong. It cannot join them across this.
@@ -37,8 +37,11 @@ def _is_division(step: Expr) -> bool:
 class Writer:
     """Writes a thread's statements. Its points are `first`, and then every `step`th before `end`."""
 
-    def __init__(self, kernel: Kernel, index: str, aligned: frozenset[int], loads_first: bool) -> None:
+    def __init__(
+        self, kernel: Kernel, index: str, aligned: frozenset[int], loads_first: bool, fold_loads: int
+    ) -> None:
         self.kernel, self.index, self.aligned = kernel, index, aligned
+        self.fold_loads = fold_loads
         self._loads_first = loads_first and not kernel.folds
         self.bases = {buffer: f"b{number}" for number, buffer in enumerate(kernel.buffers)}
         self.scalars = {position: f"s{number}" for number, position in enumerate(kernel.scalars)}
@@ -204,7 +207,7 @@ class _Point:
         self._names = totals  # What the loop declared ends with it.
         loop = f"for (Index {trip} = 0; {trip} < {len(self._box[-1])}; ++{trip})"
         loads = max(1, sum(step.op == "load" for step in lanes.steps_of(totals)))
-        ahead = max(1, min(_FOLD_LOADS // loads, _FOLD_STEPS // len(inner)))
+        ahead = max(1, min(self._writer.fold_loads // loads, _FOLD_STEPS // len(inner)))
         return [*lines, f"#pragma unroll {ahead}", *braced(loop, inner)]
 
     def store(self, pack: list[Output]) -> list[str]:

@@ -74,7 +74,8 @@ def _fused(graph: Graph) -> Plan:
         needed = {buffer: node for buffer, node in stage.items() if node.size and buffer in live}
         steps[:0] = planned = planner.stage(needed)
         read |= {buffer for step in planned for buffer in step.buffers}
-    row_runs = () if graph.overlaps else tuple(rows.runs(steps))
+    temporaries = {number for number, buffer in enumerate(planner.buffers) if buffer.role == "temporary"}
+    row_runs = () if graph.overlaps else tuple(rows.runs(steps, temporaries))
     offsets, size = _lay_out(steps, planner.buffers, row_runs)
     for number in offsets:
         planner.reasons.setdefault(number, "it is needed after an argument that shares memory is written")

@@ -4,8 +4,8 @@ A GPU takes a row through a whole run while it is still in the cache, so that a 
 read memory once.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from bitforbit.fuse.plan import indices
 from bitforbit.fuse.plan.indices import Box, Index
@@ -17,12 +17,21 @@ _MAX_KERNELS = 16
 _MAX_COST = 300
 
 
+class Span(NamedTuple):
+    """The bytes of a buffer that a row touches: `low` to `high`, plus `stride` for each row before it."""
+
+    stride: int
+    low: int
+    high: int
+
+
 class Run(NamedTuple):
     steps: range
     rows: int
+    private: dict[int, Span]  # The temporaries that no other step uses.
 
 
-def runs(steps: Sequence[object]) -> list[Run]:
+def runs(steps: Sequence[Any], temporaries: set[int]) -> list[Run]:
     found, start = list[Run](), 0
     while start < len(steps):
         kernels: list[Kernel] = []
@@ -30,32 +39,42 @@ def runs(steps: Sequence[object]) -> list[Run]:
             if not isinstance(step, Kernel) or step.cost > _MAX_COST or not (kernels or step.folds):
                 break
             kernels.append(step)
-        counts = {len(kernel.loops[0]) for kernel in kernels}
-        fitting = (n for n in counts if n >= _MIN_ROWS and indices.volume(kernels[0].box) // n in _ROW_POINTS)
-        length, rows = max(((_length(kernels, rows), rows) for rows in fitting), default=(0, 0))
-        found += [Run(range(start, start + length), rows)] if length > 1 else []
-        start += max(length, 1)
+        length, rows, spans = 1, 0, dict[int, Span]()
+        for count in sorted({len(kernel.loops[0]) for kernel in kernels}, reverse=True):
+            if count >= _MIN_ROWS and indices.volume(kernels[0].box) // count in _ROW_POINTS:
+                for longer, written in enumerate(_spans(kernels, count), 1):
+                    length, rows, spans = (
+                        (longer, count, written) if longer > length else (length, rows, spans)
+                    )
+        if rows:
+            others = {
+                buffer for step in (*steps[:start], *steps[start + length :]) for buffer in step.buffers
+            }
+            private = {buffer: span for buffer, span in spans.items() if buffer in temporaries - others}
+            found.append(Run(range(start, start + length), rows, private))
+        start += length
     return found
 
 
-def _length(kernels: list[Kernel], rows: int) -> int:
-    """Count the first kernels that keep to their rows of every buffer that one of them writes."""
+def _spans(kernels: list[Kernel], rows: int) -> Iterator[dict[int, Span]]:
+    """Yield the spans of all written buffers after each kernel, for as long as every row keeps to its own."""
     reaches: dict[int, list[tuple[int | None, int, int]]] = {}
-    written: set[int] = set()
-    for count, whole in enumerate(kernels):
+    written: dict[int, None] = {}
+    for whole in kernels:
         if len(whole.loops[0]) % rows or indices.volume(whole.box) // rows >= 2 * _ROW_POINTS.stop:
-            return count
-        kernel = _with_row_loop(whole, rows)
-        written |= {store.access.buffer for store in kernel.stores}
+            return
+        kernel, spans = _with_row_loop(whole, rows), {}
+        written |= dict.fromkeys(store.access.buffer for store in kernel.stores)
         accesses = [(store.access, store.value.dtype) for store in kernel.stores]
         for access, dtype in accesses + [(term.value, term.dtype) for term in kernel.reads]:
             low, high = _bounds_in_row(access, kernel.box)
             reaches.setdefault(access.buffer, []).append((access.offset.slope(0), low, high + dtype.itemsize))
         for buffer in written:
-            slopes, lows, highs = zip(*reaches[buffer], strict=True)
-            if len(set(slopes)) > 1 or not slopes[0] or max(highs) - min(lows) > abs(slopes[0]):
-                return count
-    return len(kernels)
+            strides, lows, highs = zip(*reaches[buffer], strict=True)
+            if len(set(strides)) > 1 or not strides[0] or max(highs) - min(lows) > abs(strides[0]):
+                return
+            spans[buffer] = Span(strides[0], min(lows), max(highs))
+        yield spans
 
 
 def _with_row_loop(kernel: Kernel, rows: int) -> Kernel:
