@@ -7,6 +7,7 @@ import pytest
 
 import bitforbit
 from bitforbit import fuse
+from bitforbit.fuse.plan import planner
 from bitforbit.studies.fuse.programs import isoneutral, passes, shallow_water, stencil
 
 
@@ -70,7 +71,8 @@ def test_chained_smoothing_grows_linearly_and_reuses_its_memory(check):
 
 
 @pytest.mark.slow
-def test_every_further_pass_adds_as_much_code():
+def test_every_further_pass_adds_as_much_code(monkeypatch):
+    monkeypatch.setattr(planner, "_TURNS", 100)  # Six passes would count as a loop.
     two, four, six = (operations(fuse.jit(passes.repeated(n)).explain(*ocean())) for n in (2, 4, 6))
     assert six - four == pytest.approx(four - two, rel=0.25)
 

@@ -1,6 +1,5 @@
 """NumPy's functions against NumPy, and each planner's kernels against the reference."""
 
-
 import numpy as np
 import pytest
 from fuse import comparing
@@ -18,6 +17,10 @@ ALL = cases.EXACT + cases.CLOSE
 QUICK = [line for line in ALL if line.startswith(("x[i] +=", "long.cumsum", "A[:] = A @", "z.real ="))]
 
 
+def tiered(lines, quick):
+    return [line if line in quick else pytest.param(line, marks=SLOW) for line in lines]
+
+
 def assert_close(got, expected):
     if isinstance(expected, list):
         assert len(got) == len(expected)
@@ -31,13 +34,13 @@ def assert_close(got, expected):
             np.testing.assert_allclose(part(got), part(expected), error, error)
 
 
-@pytest.mark.parametrize("line", cases.EXACT)
+@pytest.mark.parametrize("line", tiered(cases.EXACT, cases.EXACT[::5]))
 def test_exact_functions_have_numpys_bits(line):
     function, arguments = cases.compiled(line)
     comparing.check("reference", function, *arguments)
 
 
-@pytest.mark.parametrize("line", cases.CLOSE)
+@pytest.mark.parametrize("line", tiered(cases.CLOSE, cases.CLOSE[:5]))
 def test_the_others_have_its_types_and_nearly_its_values(line):
     function, arguments = cases.compiled(line)
     got, expected = (
@@ -52,7 +55,7 @@ def same_as_reference(device, line):
     comparing.check(device, fast, *arguments, oracle=fast.reference)
 
 
-@pytest.mark.parametrize("line", [line if line in QUICK else pytest.param(line, marks=SLOW) for line in ALL])
+@pytest.mark.parametrize("line", tiered(ALL, QUICK))
 def test_the_cpu_has_the_references_bits(either_planner, line):
     same_as_reference("cpu", line)
 

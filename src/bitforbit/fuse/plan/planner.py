@@ -21,7 +21,7 @@ from bitforbit.fuse.plan.values import Value
 _ALIGNMENT = 256  # bytes
 _FEW_NODES = 300  # These compile quickly, whatever they are.
 # How often the average routine must run for a graph to count as a loop. Fusion pays more on large arrays.
-_TURNS, _TURNS_IF_LARGE, _LARGE = 8, 48, 1 << 17
+_TURNS, _TURNS_IF_LARGE, _LARGE = 16, 48, 1 << 17
 
 Step = Kernel | Statement | Product
 Moved = dict[tuple[Draft, Read], tuple[int, Box]]  # The copy that a read goes to, and the part that it holds.
@@ -109,8 +109,8 @@ class _Planner:
         steps: list[Step] = [loop_order.reordered(self._copy_kernel(*copy)) for copy in copies.items()]
         for draft in drafts:
             if draft.call:
-                reads = zip(draft.call.operands, draft.reads, strict=True)
-                operands = [self._in_memory(operand, draft, read, moved, grouping) for operand, read in reads]
+                pairs = zip(draft.call.operands, draft.reads, strict=True)
+                operands = [self._in_memory(operand, draft, read, moved, grouping) for operand, read in pairs]
                 buffer = draft.writes[0].piece.buffer
                 steps += calls.steps(
                     draft.call, calls.placed(draft.call, draft.call, buffer, self.buffers), operands

@@ -212,7 +212,7 @@ class Sequence:
         if len(shape) > 1 and not c_order:
             loads = (read.strides for read in value.reads if read.kind == "load")
             full = next((steps for steps in loads if steps.count(0) == shape.count(1)), None)
-            order = full and Layout(value.dtype, shape, full).order
+            order = Layout(value.dtype, shape, full).order if full else None
         result = self._new(value.dtype, shape, order)
         if 0 not in shape:
             self.steps.append(statements.statement(shape, result, value))

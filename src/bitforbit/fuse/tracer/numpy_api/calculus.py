@@ -102,5 +102,5 @@ def _convolve(a: Any, v: Any, mode: str = "full") -> Traced:
     first = {"full": 0, "same": (len(v) - 1) // 2, "valid": len(v) - 1}[mode]
     shape = (len(a) + {"full": len(v) - 1, "same": 0, "valid": 1 - len(v)}[mode], len(v))
     place: Any = new(positions(shape, 0)) - new(positions(shape, 1)) + first  # type: ignore[operator]
-    terms = new(graph.gather(a.node, [place.node])) * v  # type: ignore[operator]
+    terms = new(graph.gather(a.node, [place.node])) * v
     return terms.sum(1, terms.dtype, where=(place >= 0) & (place < len(a)))

@@ -110,10 +110,10 @@ def within(index: Any, length: int) -> Traced:
         (index >= -length) & (index < length),
         IndexError(f"an index is out of bounds for an axis of size {length}"),
     )
-    return np.where(index < 0, index + length, index)  # type: ignore[return-value]
+    return np.where(index < 0, index + length, index)
 
 
-def along_axis(array: Traced, index: Traced, axis: int) -> Picked:
+def along_axis(array: Traced, index: Any, axis: int) -> Picked:
     """Pick as `np.take_along_axis` does, with int64 indices that are known to be in range."""
     shape = np.broadcast_shapes(index.shape, (*array.shape[:axis], 1, *array.shape[axis + 1 :]))
     indices = [

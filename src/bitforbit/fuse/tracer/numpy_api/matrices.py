@@ -27,13 +27,13 @@ def _above_diagonal(rows: int, columns: int) -> Any:
 @implements(np.triu)
 def _triu(m: Any, k: Any = 0) -> Traced:
     m = as_array(m)
-    return np.where(_above_diagonal(*(m.shape * 2)[-2:]) >= k, m, m.dtype.type(0))  # type: ignore[return-value]
+    return np.where(_above_diagonal(*(m.shape * 2)[-2:]) >= k, m, m.dtype.type(0))
 
 
 @implements(np.tril)
 def _tril(m: Any, k: Any = 0) -> Traced:
     m = as_array(m)
-    return np.where(_above_diagonal(*(m.shape * 2)[-2:]) <= k, m, m.dtype.type(0))  # type: ignore[return-value]
+    return np.where(_above_diagonal(*(m.shape * 2)[-2:]) <= k, m, m.dtype.type(0))
 
 
 @implements(np.diagonal, np.ndarray.diagonal)
@@ -76,7 +76,7 @@ def _diag(v: Any, k: Any = 0) -> Traced:
 
 
 @implements(np.fill_diagonal)
-def _fill_diagonal(a: Traced, val: Any) -> None:
+def _fill_diagonal(a: Any, val: Any) -> None:
     if a.ndim != 2:
         fail("np.fill_diagonal can be traced on a matrix only. Assign through index arrays.")
     values, length = as_array(val).ravel(), min(a.shape)

@@ -15,7 +15,7 @@ from bitforbit.fuse.ir.views import Axis, View
 from bitforbit.fuse.tracer.array import Traced
 from bitforbit.fuse.tracer.numpy_api.dispatch import implements
 from bitforbit.fuse.tracer.numpy_api.operands import UnfusedError, as_array, new, shape_of, to_out, typed
-from bitforbit.fuse.tracer.numpy_api.shape import axes_of
+from bitforbit.fuse.tracer.numpy_api.shape import axes_of, moveaxis
 
 Labels = Sequence[Any]  # One for each axis.
 
@@ -67,7 +67,7 @@ def conjugated(array: Any) -> Any:
 
 @implements(np.vecdot, np.linalg.vecdot)
 def _vecdot(x1: Any, x2: Any, /, out: Any = None, *, axis: Any = -1) -> Traced:
-    a, b = (np.moveaxis(as_array(each), axis, -1) for each in (x1, x2))
+    a, b = (moveaxis(each, axis, -1) for each in (x1, x2))
     return _exactly_to(_matmul(conjugated(a)[..., None, :], b[..., None])[..., 0, 0][()], out)
 
 
@@ -100,7 +100,7 @@ def _grouped(node: Node, labels: Labels, *groups: Labels) -> Node:
     return graph.reshape(graph.view(node, View.permuting(node.shape, order)), shape)
 
 
-def _contracted(a: Node, first: Labels, b: Node, second: Labels, kept: set) -> tuple[Node, Labels]:
+def _contracted(a: Node, first: Labels, b: Node, second: Labels, kept: set) -> tuple[Node, list]:
     """Sum over the shared labels that are not kept, in the order of the first factor's axes."""
     batch = [[label] for label in first if label in second and label in kept]
     inner = [label for label in first if label in second and label not in kept]
@@ -200,13 +200,13 @@ def _kron(a: Any, b: Any) -> Traced:
 @implements(np.cross)
 def _cross(a: Any, b: Any, axisa: Any = -1, axisb: Any = -1, axisc: Any = -1, axis: Any = None) -> Traced:
     axisa, axisb, axisc = (axisa, axisb, axisc) if axis is None else (axis,) * 3
-    a, b = np.moveaxis(as_array(a), axisa, -1), np.moveaxis(as_array(b), axisb, -1)
+    a, b = moveaxis(a, axisa, -1), moveaxis(b, axisb, -1)
     if a.shape[-1] == b.shape[-1] == 2:
         return (a[..., 0] * b[..., 1] - a[..., 1] * b[..., 0])[...]
     if not a.shape[-1] == b.shape[-1] == 3:
         raise ValueError("the vectors of a cross product must both have three components, or both two")
     parts = [a[..., i - 2] * b[..., i - 1] - a[..., i - 1] * b[..., i - 2] for i in range(3)]
-    return np.moveaxis(np.stack(parts, -1), -1, axisc)  # type: ignore[return-value]
+    return moveaxis(np.stack(parts, -1), -1, axisc)
 
 
 implements(np.linalg.cross)(lambda x1, x2, /, *, axis=-1: _cross(x1, x2, axis=axis))

@@ -28,12 +28,13 @@ def _precedes(a: Any, b: Any) -> Any:
 def _places(table: Any, values: Any, side: str) -> Any:
     """Search by halves. In a table that is out of order NumPy's answer is arbitrary, and ours is an error."""
     insist(~_precedes(table[1:], table[:-1]), ValueError("the table to search is not in increasing order"))
-    low, length = new(graph.full(values.shape, 0, INDEX)), len(table)
+    low: Any = new(graph.full(values.shape, 0, INDEX))
+    length = len(table)
     while length:
         half = max(length // 2, 1)
-        probe = _at(table, low + (half - 1))  # type: ignore[operator]
+        probe = _at(table, low + (half - 1))
         below = _precedes(probe, values) if side == "left" else ~_precedes(values, probe)
-        low, length = np.where(below, low + half, low), length - half  # type: ignore[operator, assignment]
+        low, length = np.where(below, low + half, low), length - half
     return low
 
 
@@ -51,7 +52,7 @@ def _digitize(x: Any, bins: Any, right: Any = False) -> Traced:
     edges: Any = real_only(bins)
     falling = edges[0] > edges[-1] if edges.size else False
     places: Any = _searchsorted(np.where(falling, edges[::-1], edges), x, "left" if right else "right")
-    return np.where(falling, len(edges) - places, places)[()]  # type: ignore[return-value]
+    return np.where(falling, len(edges) - places, places)[()]
 
 
 @implements(np.interp)
@@ -67,7 +68,7 @@ def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Tr
     value = np.where((x == x0) | (place == len(xp)), f0, value)
     value = np.where(x < xp[0], fp[0] if left is None else real_only(left), value)
     value = np.where(x > xp[-1], fp[-1] if right is None else real_only(right), value)
-    return new((np.where(np.isnan(x), x, value) if len(xp) > 1 else value).node, is_scalar=True)
+    return (np.where(np.isnan(x), x, value) if len(xp) > 1 else value)[()]
 
 
 @implements(np.histogram)
@@ -82,7 +83,7 @@ def _histogram(
     a = a.astype(np.uint8) if a.dtype == bool else a
     if np.ndim(bins):
         edges: Any = real_only(bins)
-        place = _searchsorted(edges, a, "right") - 1  # type: ignore[operator]
+        place: Any = _searchsorted(edges, a, "right") - 1  # type: ignore[operator]
     else:
         edges = _even_edges(a, operator.index(bins), range)
         place = _even_place(a.astype(edges.dtype), edges)
@@ -119,7 +120,7 @@ def _totals(place: Traced, count: int, weights: Traced | None) -> Any:
     if weights is None or weights.dtype.kind != "f" or not place.size:
         values = graph.constant(1, INDEX) if weights is None else weights.node
         return new(graph.scatter(graph.full((count,), 0, values.dtype), [place.node], values, "add"))
-    block = (new(graph.iota(place.size)) >> _BLOCK.bit_length() - 1).node  # type: ignore[operator]
+    block = graph.apply("right_shift", graph.iota(place.size), graph.constant(_BLOCK.bit_length() - 1, INDEX))
     zeros = graph.full((ceil_div(place.size, _BLOCK), count), 0, np.float64)
     totals = graph.scatter(zeros, [block, place.node], graph.cast(weights.node, np.float64), "add")
     return new(graph.scan("add", graph.cast(totals, weights.dtype), 0))[-1]

@@ -50,7 +50,7 @@ def _swapaxes(a: Any, axis1: Any, axis2: Any) -> Traced:
 
 
 @implements(np.moveaxis)
-def _moveaxis(a: Any, source: Any, destination: Any) -> Traced:
+def moveaxis(a: Any, source: Any, destination: Any) -> Traced:
     rank = np.ndim(a)
     moved = dict(zip(axes_of(destination, rank), axes_of(source, rank), strict=True))
     others = (axis for axis in range(rank) if axis not in moved.values())
@@ -63,7 +63,8 @@ def _reshape(a: Any, /, shape: Any, order: str = "C", *, copy: Any = None) -> Tr
     if copy:
         return _reshape(a.copy(order), sizes, order)
     if copy is not None:
-        np.reshape(a.layout.ghost(), sizes, order=order, copy=False)  # It raises if a copy is needed.
+        # This raises if a copy is needed.
+        a.layout.ghost().reshape(sizes, order=order, copy=False)  # type: ignore[call-overload]
     if order == "F" or (order == "A" and a.layout.ghost().flags.fnc):
         return _reshape(a.T, sizes[::-1]).T
     sizes = Layout.dense(a.dtype, a.shape).ghost().reshape(sizes).shape
@@ -112,7 +113,7 @@ def at_least(a: Any, rank: int) -> Traced:
 implements(np.atleast_1d)(lambda a: at_least(a, 1))
 implements(np.atleast_2d)(lambda a: at_least(a, 2))
 implements(np.matrix_transpose, np.linalg.matrix_transpose)(lambda x, /: _swapaxes(x, -1, -2))
-implements(np.unstack)(lambda x, /, *, axis=0: tuple(_moveaxis(x, axis, 0)))
+implements(np.unstack)(lambda x, /, *, axis=0: tuple(moveaxis(x, axis, 0)))
 
 
 @implements(np.real)
