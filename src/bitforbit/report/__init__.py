@@ -2,7 +2,7 @@
 
 from bitforbit.report.page import Block, Facts, Page, Picture, Section, Table, Text
 from bitforbit.report.paths import names_only
-from bitforbit.report.plots import COLOURS, figure, label, png
+from bitforbit.report.plots import COLOURS, figure, label, picture, png
 from bitforbit.report.spreadsheet import write_csv
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "figure",
     "label",
     "names_only",
+    "picture",
     "png",
     "write_csv",
 ]

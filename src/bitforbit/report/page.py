@@ -47,7 +47,7 @@ Block = Text | Facts | Table | Picture
 
 @dataclass(frozen=True)
 class Section:
-    """Blocks under a heading."""
+    """Blocks under a heading, which may be empty."""
 
     title: str
     blocks: Sequence[Block]
@@ -64,6 +64,13 @@ class Page:
 
     def html(self) -> bytes:
         """The whole page as UTF-8. It holds no script, loads nothing, and shows no absolute path."""
+        return self._rendered("page.html")
+
+    def fragment(self) -> str:
+        """The page as one element for a notebook, whose style reaches nothing outside it."""
+        return self._rendered("fragment.html").decode()
+
+    def _rendered(self, template: str) -> bytes:
         import jinja2
 
         environment = jinja2.Environment(
@@ -74,6 +81,7 @@ class Page:
                 base64.b64encode(value).decode() if isinstance(value, bytes) else names_only(str(value))
             ),
             undefined=jinja2.StrictUndefined,
+            keep_trailing_newline=True,
             trim_blocks=True,
             lstrip_blocks=True,
         )
@@ -82,7 +90,7 @@ class Page:
             kind=lambda block: type(block).__name__,
             numeric_columns=_numeric_columns,
         )
-        text = environment.get_template("page.html").render(page=self, version=__version__)
+        text = environment.get_template(template).render(page=self, version=__version__)
         return visible(text).encode(errors="backslashreplace")  # A path need not be valid Unicode.
 
 

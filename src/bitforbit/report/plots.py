@@ -5,10 +5,11 @@ from __future__ import annotations
 import io
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from bitforbit.report.page import Picture
 from bitforbit.report.paths import names_only
 
 if TYPE_CHECKING:
@@ -67,6 +68,13 @@ def png(plot: Figure) -> bytes:
         warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
         plot.savefig(file, format="png", metadata={"Software": None})
     return file.getvalue()
+
+
+def picture(draw: Callable[..., object], caption: str, height_in: float) -> Picture:
+    """A page's picture of a plot that takes `ax=`."""
+    with figure(9, height_in) as plot:
+        draw(ax=plot.subplots())
+        return Picture(png(plot), caption)
 
 
 def label(name: object, most: int = 28) -> str:

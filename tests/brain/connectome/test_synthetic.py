@@ -26,10 +26,13 @@ def test_the_golden_digest_at_full_size(full):
 
 def test_golden_digests():
     small = synthetic(1001, 20_003, seed=2**63 + 5)
-    names = "\n".join(",".join(map(str, row)) for row in small.neurons.fillna("").itertuples(index=False))
+    annotations, somata = small.neurons.iloc[:, :-3], small.neurons[["soma_x", "soma_y", "soma_z"]]
+    names = "\n".join(",".join(map(str, row)) for row in annotations.fillna("").itertuples(index=False))
     assert small.digest == "46f87817942baa51e7e22896d93092480796ec2dfa051cac2f33e26cfbc6fbb1"
     digest = hashlib.sha256(names.encode()).hexdigest()
     assert digest == "8d19c2aa5f039f5b71f01ccaf021657e5ec3caf1cc9e56924bbfd29d4e8a3185"
+    assert (somata * 10).round().astype(int).abs().sum().tolist() == [1_927_449, 1_130_360, 343_244]
+    assert ((somata["soma_x"] >= 0) == (small.neurons["side"] == "R")).mean() > 0.99
 
 
 def test_split_mix_gives_the_words_of_its_definition():

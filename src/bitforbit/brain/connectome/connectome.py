@@ -20,10 +20,12 @@ from bitforbit.brain.connectome.io import neurons as cells
 from bitforbit.brain.connectome.io.assemble import assemble
 from bitforbit.brain.connectome.io.identities import CellIndex
 from bitforbit.brain.connectome.provenance import Source
+from bitforbit.brain.connectome.queries import Queries
 from bitforbit.core.errors import Error
 from bitforbit.core.files import user_path
 from bitforbit.core.progress import quiet
 from bitforbit.core.tables import FrameTable, Table
+from bitforbit.core.text import counted
 
 _NO_SIGNS = (
     "No cell has a transmitter or a sign, so nothing says which cells excite and which inhibit. Put a "
@@ -59,7 +61,7 @@ class Summary:
     transmitters: dict[str, int]
 
 
-class Connectome:
+class Connectome(Queries):
     """Cells in order of id, their annotations, and each cell's outgoing edges. It never changes.
 
     Get one from `load`, `fetch`, `synthetic` or `Connectome.from_frames`.
@@ -337,10 +339,29 @@ class Connectome:
         Returns:
             A connectome without a path, so that a saved run keeps a copy of it.
         """
+        return Connectome(wiring, self._annotations, f"{self.name}, {how}", self._derived_source(notes))
+
+    def _derived_source(self, notes: Sequence[str] = ()) -> Source:
         notes = (*self.source.notes, f"Made from {self.source.file_name or self.name}.", *notes)
         source = Source("derived", dropped_edges=self.source.dropped_edges, notes=notes)
-        source = replace(source, transmitters=self.transmitters, model=self.model)
-        return Connectome(wiring, self._annotations, f"{self.name}, {how}", source)
+        return replace(source, transmitters=self.transmitters, model=self.model)
+
+    def subgraph(self, ids: Any) -> "Connectome":
+        """Keeps some cells and the edges between them.
+
+        Args:
+            ids: The cells: ids, or a selection as for `select`.
+
+        Returns:
+            A connectome of its own, with the same ids, annotations and default model.
+
+        Raises:
+            Error: A cell is unknown, or none matches.
+        """
+        members = self._members(ids)
+        name = f"{self.name}, {counted(int(members.sum()), 'cell')}"
+        annotations = self._annotations.filter(members)
+        return Connectome(self._wiring.among(members), annotations, name, self._derived_source())
 
     def summary(self) -> Summary:
         """Counts its cells, edges and transmitters.
@@ -382,6 +403,11 @@ class Connectome:
         return native.write(
             path, self._wiring, self._annotations, self.name, self.source, self.digest, overwrite
         )
+
+    def _repr_html_(self) -> str:
+        from bitforbit.brain.connectome import report
+
+        return report.display(self).fragment()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._wiring, self._annotations, self.name, self.source, self._digest)

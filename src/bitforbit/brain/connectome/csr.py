@@ -32,6 +32,29 @@ class Wiring(NamedTuple):
             sources = np.repeat(np.arange(first, bounds[index + 1], dtype=np.int32), np.diff(starts))
             yield sources, self.targets[starts[0] : starts[-1]], self.counts[starts[0] : starts[-1]]
 
+    def synapses_with(self, members: np.ndarray, direction: str) -> np.ndarray:
+        """Each cell's synapses from ("out") or onto ("in") the cells that `members` marks, as int64."""
+        totals = np.zeros(self.ids.size, np.int64)
+        for sources, targets, counts in self.pieces():
+            ours, theirs = (sources, targets) if direction == "out" else (targets, sources)
+            if (kept := members.take(ours)).any():
+                np.add.at(totals, theirs[kept], counts[kept].astype(np.int64))
+        return totals
+
+    def among(self, members: np.ndarray) -> "Wiring":
+        """Only the cells that `members` marks, and the edges between them."""
+        renumbered = np.cumsum(members, dtype=np.int32) - 1
+        sizes, targets, counts = np.zeros(self.ids.size, np.int64), [self.targets[:0]], [self.counts[:0]]
+        for pre, post, synapses in self.pieces():
+            kept = members.take(pre) & members.take(post)
+            sizes += np.bincount(pre[kept], minlength=sizes.size)
+            targets.append(renumbered.take(post[kept]))
+            counts.append(synapses[kept])
+        row_starts = np.concatenate([[0], np.cumsum(sizes[members])]).astype(np.int64)
+        return Wiring(
+            self.ids[members], self.signs[members], row_starts, *map(np.concatenate, (targets, counts))
+        )
+
 
 def broken_rule(wiring: Wiring) -> str | None:
     """The first rule that the arrays break. Kernels index with them unchecked, so every graph is tested."""

@@ -63,6 +63,26 @@ _GROUPS = (
 )
 _MIN_IN_GROUP, _CELLS_PER_TYPE = 2, 16
 
+# Where somata lie: the centre and the radii of an ellipsoid on the right, in the rough shape of a fly's
+# nervous system seen from the front. The left is its mirror image. The first entry that fits a group holds.
+_REGIONS: dict[str | int, tuple[tuple[int, int, int], tuple[int, int, int]]] = {
+    "PR": ((385, 10, 0), (22, 130, 70)),
+    "AU": ((95, 105, -70), (16, 14, 12)),
+    "GU": ((22, 165, -50), (20, 14, 14)),
+    "OR": ((50, 50, -75), (36, 32, 20)),
+    "ME": ((105, 430, 0), (16, 170, 30)),
+    "KC": ((85, -85, 60), (42, 30, 28)),
+    "OL": ((275, 10, 0), (90, 140, 90)),
+    "VP": ((185, 10, 20), (28, 85, 50)),
+    RELAY: ((75, 85, -30), (30, 24, 24)),
+    TASTE: ((35, 120, -10), (42, 34, 40)),
+    "DN": ((35, 70, 55), (38, 70, 24)),
+    "CB": ((78, 0, 0), (98, 115, 85)),
+    "MNv": ((62, 430, -30), (28, 160, 20)),
+    "AN": ((28, 300, 0), (32, 105, 30)),
+    "IN": ((38, 440, 0), (58, 200, 55)),
+}
+
 # (source, target): edges of a source cell, in proportion; and the synapses that a target cell receives this
 # way. Fixing those keeps the activity alike at any size. Without them an edge has MaleCNS's mean.
 _PATHWAYS: dict[tuple[int, int], tuple[int, int | None]] = {
@@ -105,7 +125,7 @@ _MEAN_COUNT = 485 * _ONE // 100
 _TAIL = np.array([math.isqrt((_ONE * _ONE << 13) // (2 * i + 1)) - _ONE for i in range(1 << 12)], np.int64)
 _COUNT_BITS, _INDEX_BITS = 14, 24
 _BATCH_EDGES = 1 << 15  # So that the work stays in the cache
-_CELL_STREAM, _EDGE_STREAM = 0, 1
+_CELL_STREAM, _EDGE_STREAM, _SOMA_STREAM = 0, 1, 2
 
 
 def synthetic(
@@ -113,8 +133,9 @@ def synthetic(
 ) -> Connectome:
     """Generates a synthetic brain, with the same bits on every machine.
 
-    It has MaleCNS's size and kinds of annotation, but its wiring is random and says nothing about flies.
-    Stimulating "subclass=auditory" ignites a tenth of it, and "class=gustatory" stays sparse.
+    It has MaleCNS's size and kinds of annotation, but its wiring and its soma positions are random, and say
+    nothing about flies. Stimulating "subclass=auditory" ignites a tenth of it, and "class=gustatory" stays
+    sparse.
 
     Args:
         neurons: The number of cells, from 100 to 16,777,216.
@@ -151,6 +172,8 @@ def synthetic(
     )  # Real ids are unrelated to circuits, which costs cache misses.
 
     annotations, signs = _annotations(groups)
+    for axis, values in zip("xyz", _somata(groups, seed).T, strict=True):
+        annotations = annotations.append_column(f"soma_{axis}", pa.array(values))
     circuits, signs = circuits[order], signs[order]
     degrees = _degrees(circuits, size, edges)
     row_starts = np.concatenate([[0], np.cumsum(degrees.sum(axis=1))]).astype(np.int64)
@@ -207,6 +230,19 @@ def _annotations(groups: np.ndarray) -> tuple[pa.Table, np.ndarray]:
         "transmitter": pa.array(names).take(transmitters),
     }
     return pa.table(table), np.array(list(SIGNS.values()), np.int8)[transmitters]
+
+
+def _somata(groups: np.ndarray, seed: int) -> np.ndarray:
+    """[cell, axis]: positions that are made up too, and have no bearing on the wiring."""
+    regions = [next(_REGIONS[key] for key in _REGIONS if key in (g.prefix, g.circuit)) for g in _GROUPS]
+    centres, radii = np.array(regions, np.float64)[groups].transpose(1, 0, 2)
+    words = _random_words(seed, _SOMA_STREAM, groups.size)
+    # Sums of four bytes are nearly normal, so their direction is nearly uniform.
+    x, y, z = (sum(words[:, axis] >> shift & 0xFF for shift in (0, 8, 16, 24)) - 509.5 for axis in range(3))
+    radius = np.sqrt(np.sqrt(words[:, 3] / 2**32) / (x * x + y * y + z * z))
+    positions = centres + radii * np.stack([x, y, z], axis=1) * radius[:, None]
+    positions[:, 0] = np.abs(positions[:, 0]) * (np.arange(groups.size) % 2 * 2 - 1)
+    return np.rint(positions * 10) / 10
 
 
 def _degrees(circuits: np.ndarray, words: np.ndarray, edges: int) -> np.ndarray:
