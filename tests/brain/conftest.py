@@ -26,3 +26,11 @@ def tune():
     """Overrides fields of `Tuning` until the test ends."""
     with contextlib.ExitStack() as stack:
         yield lambda **changes: stack.enter_context(tuning.override(**changes))
+
+
+@pytest.fixture
+def ax():
+    """Axes that pyplot does not know, under Matplotlib's default settings."""
+    from matplotlib.figure import Figure
+
+    return Figure().subplots()

@@ -13,6 +13,7 @@ from bitforbit.brain.models.lif import LIF
 from bitforbit.brain.models.neuron_model import NeuronModel
 from bitforbit.brain.models.parameters import Parameters
 from bitforbit.brain.request import Request
+from bitforbit.brain.results.plots.run_plots import RunPlots
 from bitforbit.brain.results.run import Run
 from bitforbit.brain.screens.result import Screen
 from bitforbit.brain.screens.run import screen
@@ -34,6 +35,7 @@ __all__ = [
     "Replay",
     "Request",
     "Run",
+    "RunPlots",
     "Screen",
     "Silence",
     "Simulation",

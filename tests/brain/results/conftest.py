@@ -73,3 +73,23 @@ def no_report(monkeypatch):
     from bitforbit.report import Page
 
     monkeypatch.setattr(report, "page", lambda *_: Page("no report"))
+
+
+@pytest.fixture(scope="session")
+def relay_run():
+    """sense (1, 2) -> relay (3, 4) -> motor (7) |- brake (5). The loner (6) is wired best, but is silent."""
+    neurons = {
+        "id": range(1, 8),
+        "type": ["sense", "sense", "relay", "relay", "brake", "loner", "motor"],
+        "side": ["L", "R", "L", "R", None, None, None],
+        "sign": [1, 1, 1, 1, -1, 1, 1],
+        "somaLocation": [[10 * cell, cell % 3, 5] for cell in range(1, 7)] + [None],
+    }
+    edges = [(pre, post, 40 + 10 * post) for pre in (1, 2) for post in (3, 4, 5)]
+    edges += [(1, 6, 1), (3, 7, 150), (4, 7, 90), (5, 7, 20), (6, 7, 900)]
+    cns = brain.Connectome.from_frames(
+        neurons, dict(zip(["pre", "post", "weight"], zip(*edges, strict=True), strict=True))
+    )
+    return brain.simulate(
+        cns, brain.Poisson([1, 2], 300, 10, 50), 60, trials=3, traces=[3, 7], device="reference"
+    )

@@ -1,9 +1,7 @@
-import numpy as np
 import pytest
 
 from bitforbit import brain, report
 from bitforbit.brain._simulate import run_request
-from bitforbit.brain.results import plots
 from bitforbit.brain.results import report as run_report
 from bitforbit.core.progress import quiet
 
@@ -16,36 +14,24 @@ def blocks(page, kind):
 
 def test_the_page_is_saved_with_totals_digests_and_pictures(run, tmp_path):
     html = (run.save(tmp_path / "run") / "report.html").read_text()
-    assert all(
-        text in html for text in [f"<dd>{run.n_spikes:,}</dd>", *run.digests.values(), "Raster of trial 0"]
-    )
+    assert all(text in html for text in [f"<dd>{run.n_spikes:,}</dd>", *run.digests.values(), "Raster of"])
     assert html.count("data:image/png") == 4
 
 
-def test_the_raster_holds_every_spike_of_its_trial(run):
-    activity = plots.activity_of(run, run.rates(), quiet)
-    first = run.spikes[run.spikes["trial"] == 0]
-    drawn = sorted(tuple(np.flatnonzero(row)) for row in activity.raster)
-    assert drawn == sorted(tuple(steps) for _, steps in first.groupby("id")["step"])
-
-
-def test_a_sampled_raster_keeps_its_size_and_every_group(simulate, monkeypatch):
-    monkeypatch.setattr(plots, "MAX_ROWS", 10)
-    monkeypatch.setattr(plots, "MAX_BINS", 7)
+def test_a_notebook_shows_a_run_without_simulating_it_again(simulate, monkeypatch):
     run = simulate()
-    activity = plots.activity_of(run, run.rates(), quiet)
-    assert activity.raster.shape == (10, 7)
-    assert set(activity.row_groups) == set(range(len(activity.names)))
-    assert activity.totals.sum() == run.n_spikes
+    with monkeypatch.context() as patch:
+        patch.setattr("bitforbit.brain.results.run.execute", None)
+        html = run._repr_html_()
+    assert all(text in html for text in [f"<dd>{run.n_spikes:,}</dd>", "see run.ignited", "<td>sensory</td>"])
+    assert f"ignited trials</dt><dd>{run.ignited.sum()}</dd>" in run._repr_html_()
 
 
-def test_the_curves_add_up_to_the_spikes(simulate):
-    run = simulate(duration_ms=70.3, trials=2)  # Its last bin is short.
-    activity = plots.activity_of(run, run.rates(), quiet)
-    spikes = [hz @ np.diff(edges_ms) / 1000 for hz, edges_ms in plots.curves(run, activity)]
-    assert activity.names[0] == "(stimulated)"
-    assert spikes[0] * 8 * 2 == pytest.approx(run.spikes["id"].isin(run.connectome.ids[:8]).sum())
-    assert spikes @ activity.sizes * 2 == pytest.approx(run.n_spikes)
+@pytest.mark.slow
+def test_a_brain_with_positions_is_drawn(simulate, cns):
+    somata = {"id": cns.ids, "soma_x": range(40), "soma_y": [1, 9] * 20, "soma_z": [3] * 40}
+    page = run_report.page(simulate(cns.annotate(somata)), {}, quiet)
+    assert sum("at its position" in picture.caption for picture in blocks(page, report.Picture)) == 1
 
 
 @pytest.mark.slow
@@ -99,5 +85,7 @@ def test_hostile_names_stay_text(simulate, frames):
     neurons = frames[0].assign(type=names, superclass=names)
     cns = brain.Connectome.from_frames(neurons, frames[1], name=names[0])
     html = run_report.page(simulate(cns, traces=cns.ids[:6]), {names[0]: names[0]}, quiet).html().decode()
+    for display in cns._repr_html_(), simulate(cns)._repr_html_():
+        assert "<script" not in display and "&lt;script&gt;" in display and "tex2jax_ignore" in display
     assert "<script" not in html and "\u202e" not in html and "x" * 100 not in html
     assert all(text in html for text in ["&lt;script&gt;alert(1)", "{{ 7*7 }}", "神経"])

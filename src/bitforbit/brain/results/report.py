@@ -1,4 +1,4 @@
-"""A run's report, as one HTML page."""
+"""A run's report, as one HTML page, and how it shows in a notebook."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
@@ -6,34 +6,51 @@ from dataclasses import asdict
 import numpy as np
 import pandas as pd
 
-from bitforbit.brain.results import plots
+from bitforbit.brain.connectome import labels
+from bitforbit.brain.connectome.positions import has_positions
 from bitforbit.brain.results.run import Run
 from bitforbit.brain.stimuli import Events, Poisson, Silence, Stimulus, driven_ids
 from bitforbit.core import versions
 from bitforbit.core.progress import Progress
 from bitforbit.core.text import counted
-from bitforbit.report import Block, Facts, Page, Section, Table, Text, label
+from bitforbit.report import Block, Facts, Page, Section, Table, Text, label, picture
 
 _MAX_ROWS = 15
 _MAX_NAME = 80  # characters of a name in a table
 
 
-def page(run: Run, notes: Mapping[str, str], progress: Progress) -> Page:
-    request, cns, cells, digests = run.request, run.connectome, run.rates(), run.digests
+def _heading(run: Run) -> tuple[str, str]:
+    request, cns = run.request, run.connectome
     trials = "" if request.trials == 1 else f"{request.trials:,} trials of "
-    return Page(
+    return (
         f"Simulation of {'a synthetic brain' if cns.source.format == 'synthetic' else _name(cns.name)}",
         f"{trials}{request.duration_ms:,.10g} ms, model {request.model}, seed {request.seed}, "
         f"on {run.device}; {cns.n_neurons:,} cells, {cns.n_edges:,} edges",
-        {
-            "spikes": run.n_spikes,
-            "active cells": run.n_active,
-            **class_spikes(run),
-            "ignited trials": int(run.ignited.sum()),
-            "x real time": run.realtime_factor,
-        },
+    )
+
+
+def _headline(run: Run, ignited: int | str) -> dict[str, object]:
+    totals = {"spikes": run.n_spikes, "active cells": run.n_active, **class_spikes(run)}
+    return {**totals, "ignited trials": ignited, "x real time": run.realtime_factor}
+
+
+def display(run: Run) -> Page:
+    """Showing a run must not simulate it again, as a first test for ignition would."""
+    is_tested = run._tested or "late_spikes" in vars(run)
+    blocks: list[Block] = [*map(Text, caveats(run) if is_tested else _mute(run))]
+    if run.n_spikes:
+        blocks.append(_by_annotation(run, labels.coarsest(run.connectome._frame), 8))
+    headline = _headline(run, int(run.ignited.sum()) if is_tested else "see run.ignited")
+    return Page(*_heading(run), headline, [Section("", blocks)])
+
+
+def page(run: Run, notes: Mapping[str, str], progress: Progress) -> Page:
+    cells, digests = run.rates(), run.digests
+    return Page(
+        *_heading(run),
+        _headline(run, int(run.ignited.sum())),
         [
-            Section("Activity", [*map(Text, caveats(run)), *_activity(run, cells, progress)]),
+            Section("Activity", [*map(Text, caveats(run)), *_activity(run, progress)]),
             *([Section("Rates", [*_rates(run, cells)])] if run.n_spikes else []),
             Section("Request", [*_request(run, cells)]),
             Section(
@@ -57,6 +74,10 @@ def caveats(run: Run) -> Iterator[str]:
             f"{ignited:,} of {counted(run.request.trials, 'trial')} ignited: cells kept firing long after "
             "the stimuli had ended, so the rates say little about the stimuli. `brain.ignition` finds why."
         )
+    yield from _mute(run)
+
+
+def _mute(run: Run) -> Iterator[str]:
     if mute := run.n_mute_driven:
         yield (
             f"Mute among the {driven_ids(run.request.stimuli).size:,} stimulated cells: {mute:,}. They have "
@@ -64,10 +85,14 @@ def caveats(run: Run) -> Iterator[str]:
         )
 
 
-def _activity(run: Run, cells: pd.DataFrame, progress: Progress) -> Iterator[Block]:
-    if activity := plots.activity_of(run, cells, progress):
-        yield plots.raster(run, activity)
-        yield plots.rates_over_time(run, activity)
+def _activity(run: Run, progress: Progress) -> Iterator[Block]:
+    plot, recording = run.plot, run._recording
+    progress("Drawing the report", 0, 2)
+    if active := np.count_nonzero(recording.fired & recording.recorded):
+        caption = "Raster of the recorded cells that fired, in order of id within each group."
+        yield picture(plot.raster, caption, float(np.clip(2.4 + active / 40, 2.4, 5)))
+        progress("Drawing the report", 1, 2)
+        yield picture(plot.psth, "The mean rate of each group's recorded cells that fired at all.", 3.2)
     elif not run.n_spikes:
         yield Text("No cell fired.")
     elif isinstance(run.request.record, str):
@@ -75,24 +100,31 @@ def _activity(run: Run, cells: pd.DataFrame, progress: Progress) -> Iterator[Blo
     else:
         yield Text("None of the recorded cells fired.")
     if (ids := run.request.traces) is not None and ids.size:
-        yield plots.traces(run, ids, cells)
+        yield picture(plot.traces, "The traced cells. Ticks are spikes.", 1.7 + 0.6 * min(ids.size, 6))
+    if run.n_spikes and has_positions(run.connectome):
+        yield picture(plot.brain, "Each active cell's mean rate, at its position.", 5)
 
 
 def _name(value: object) -> str:
     return "" if pd.isna(value) else label(value, _MAX_NAME)
 
 
+def _by_annotation(run: Run, name: str, most: int) -> Table:
+    groups = run.rates(name)
+    groups = groups[groups["spikes"] > 0]
+    top = groups.nlargest(most, "spikes")
+    rows = [(_name(value) or labels.BLANK, *rest) for value, *rest in top.itertuples(index=False)]
+    some = "" if len(top) == len(groups) else f": the {len(top)} of {len(groups):,} with most spikes"
+    caption = f"By {name}{some}. The mean includes silent cells."
+    return Table([name, "cells", "active", "spikes", "mean rate (Hz)"], rows, caption)
+
+
 def _rates(run: Run, cells: pd.DataFrame) -> Iterator[Block]:
-    yield plots.histograms(run, cells)
-    main = plots.main_annotation(cells)
+    caption = "The fastest groups by type and side, with their numbers of cells. Means include silent cells."
+    yield picture(run.plot.rates, caption, 1.2 + 0.19 * min(run.n_active, 20))
+    main = labels.coarsest(cells)
     for name in dict.fromkeys([main, "type"] if cells["type"].notna().any() else [main]):
-        groups = run.rates(name)
-        groups = groups[groups["spikes"] > 0]
-        top = groups.nlargest(_MAX_ROWS, "spikes")
-        rows = [(_name(value) or "(blank)", *rest) for value, *rest in top.itertuples(index=False)]
-        some = "" if len(top) == len(groups) else f": the {len(top)} of {len(groups):,} with most spikes"
-        caption = f"By {name}{some}. The mean includes silent cells."
-        yield Table([name, "cells", "active", "spikes", "mean rate (Hz)"], rows, caption)
+        yield _by_annotation(run, name, _MAX_ROWS)
     names = list(dict.fromkeys(["type", main, "side", "transmitter"]))
     top = cells[cells["spikes"] > 0].nlargest(_MAX_ROWS, "spikes")[["id", "spikes", "rate_hz", *names]]
     rows = [

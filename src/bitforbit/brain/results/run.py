@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -18,9 +18,10 @@ from bitforbit.brain.engine.dispatch import execute
 from bitforbit.brain.engine.plan import plan_of
 from bitforbit.brain.engine.spike_log import Store, in_order
 from bitforbit.brain.request import Request
+from bitforbit.brain.results.analyses import Analyses
 from bitforbit.brain.stimuli import driven_ids
 from bitforbit.core import devices, pool
-from bitforbit.core.errors import Error, nearest
+from bitforbit.core.errors import Error
 from bitforbit.core.progress import Progress, quiet
 
 _HASHED_ROWS = 1 << 15  # The rows are laid out in cache, and hashed from there.
@@ -37,7 +38,7 @@ def _digest_of_floats(arrays: Iterator[np.ndarray]) -> str:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Run:
+class Run(Analyses):
     """The result of `simulate`: spikes, counts, and whatever else was recorded.
 
     A run holds 4 bytes a spike. Each table and digest is worked out when it is first asked for. Editing a
@@ -147,32 +148,6 @@ class Run:
     def counts(self) -> pd.DataFrame:
         """Trial, id and spikes of every cell that fired, recorded or not."""
         return self._count_table()
-
-    def rates(self, by: str | Sequence[str] | None = None) -> pd.DataFrame:
-        """Work out mean firing rates over the whole duration and all trials.
-
-        Args:
-            by: An annotation such as "type", or several. None gives a row for each cell.
-
-        Returns:
-            Without `by`, the connectome's `neurons` with `spikes` and `rate_hz`. With it, a row for each
-            group: `cells`, `active`, `spikes`, and `rate_hz`, whose mean includes the silent cells.
-
-        Raises:
-            Error: There is no such annotation.
-        """
-        neurons, seconds = self.connectome.neurons, self.request.trials * self.request.duration_ms / 1000
-        if by is None:
-            return neurons.assign(spikes=self._totals, rate_hz=self._totals / seconds)
-        names = [by] if isinstance(by, str) else list(by)
-        for name in names or [""]:
-            if name not in neurons.columns:
-                choices = nearest(str(name), neurons.columns) or neurons.columns
-                raise Error(f"There is no annotation {name!r}. Choose from {', '.join(choices)}.")
-        cells = pd.DataFrame({"cells": 1, "active": self._totals > 0, "spikes": self._totals}, neurons.index)
-        groups = cells.groupby([neurons[name] for name in names], dropna=False, observed=True).sum()
-        groups["rate_hz"] = groups["spikes"] / (groups["cells"] * seconds)
-        return groups.reset_index(allow_duplicates=True)
 
     @cached_property
     def traces(self) -> pd.DataFrame:
@@ -316,6 +291,11 @@ class Run:
         from bitforbit.brain.results import storage
 
         return storage.save(self, path, overwrite=overwrite, progress=progress)
+
+    def _repr_html_(self) -> str:
+        from bitforbit.brain.results import report
+
+        return report.display(self).fragment()
 
     def __repr__(self) -> str:
         request = self.request
