@@ -1,3 +1,5 @@
+from dataclasses import dataclass
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -50,6 +52,38 @@ def test_drivers_add_up_to_the_input_that_the_simulator_summed(simulate, cns, st
     found = [table["drive"].sum() * (stop_ms - start_ms) / 1000 for table in tables]
     assert found == pytest.approx(expected[::3].tolist()) and np.count_nonzero(found) > 10
     assert any((table["drive"] < 0).any() for table in tables)
+
+
+@dataclass(frozen=True)
+class Tiring(brain.NeuronModel):
+    """It sums its input for ever, fires on events alone, and each of its spikes is weaker than the last."""
+
+    def initial_state(self):
+        return {"total": 0, "strength": 1}
+
+    def update(self, s, inputs, dt):
+        return {"total": s.total + inputs.synapses, "strength": s.strength}
+
+    def threshold(self, s):
+        return s.total > 1e9
+
+    def reset(self, s):
+        return {"strength": s.strength * 0.7}
+
+    def efficacy(self, s):
+        return s.strength
+
+
+@pytest.mark.parametrize("device", ["reference", pytest.param("cpu", marks=pytest.mark.slow)])
+def test_a_depressed_spike_counts_by_its_efficacy(simulate, cns, device):
+    stimuli = [brain.Poisson(cns.ids, 200), brain.Silence(cns.ids[::2], 5, 10)]
+    run = simulate(stimuli=stimuli, duration_ms=20, model=Tiring(), trials=2, final_state=True, device=device)
+    expected = run.final_state.groupby("id")["total"].mean()[::5]
+    tables = [run.drivers(cell) for cell in expected.index]
+    assert [table["drive"].sum() * 0.02 for table in tables] == pytest.approx(expected.tolist())
+    assert any(
+        (table["drive"].abs() < 0.8 * table["synapses"] * table["spikes"] / 0.04).any() for table in tables
+    )
 
 
 def test_drivers_by_type_keep_excitation_and_inhibition_apart(run):

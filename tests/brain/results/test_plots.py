@@ -107,6 +107,20 @@ def test_stimuli_are_marked_when_they_were_on(simulate, cns, ax):
     assert [text.get_text() for text in ax.texts] == ["in, 0 to 200 Hz", "T0, events", "out, silenced"]
 
 
+def test_a_pulsed_current_is_marked_and_any_variable_is_drawn(simulate, cns, ax):
+    current, model = (
+        brain.Current(cns.ids[:8], 200, 5, 28, pulse_ms=4, period_ms=10),
+        brain.LIF(adaptation_mv=1),
+    )
+    run = simulate(stimuli=current, model=model, traces=cns.ids[:1], trace_variables=["v", "a"])
+    run.plot.traces(variable="a", ax=ax)
+    assert marks(ax) == [[(5, 9), (15, 19), (25, 28)]] and ax.texts[0].get_text() == "in, 200 mV"
+    assert (
+        drawn(ax, "trace")[0].get_ydata().tolist() == run.traces["a_mv"].tolist() and run.traces["a_mv"].any()
+    )
+    assert ax.get_ylabel() == "a (mV)" and "threshold" not in ax.get_title("right")
+
+
 def test_the_brain_shows_each_active_soma_at_its_rate(relay_run, ax):
     relay_run.plot.brain(view="yx", stop_ms=40, ax=ax)
     (dots,), rates = drawn(ax, "cells"), relay_run.rates(stop_ms=40).query("spikes > 0 and id != 7")

@@ -51,6 +51,7 @@ def test_a_stored_request_that_ends_in_nan_has_a_page(cns):
         ({"record": [], "traces": []}, 1, "None of the recorded cells fired."),
         ({"stimuli": brain.Events([720575940600000001], [0]), "duration_ms": 0.1}, 3, None),
         ({"stimuli": [brain.Poisson([], []), brain.Events([], []), brain.Silence([])]}, 0, None),
+        ({"stimuli": brain.Current([720575940600000001], 50), "model": "lif"}, 3, None),
         ({"trials": 300, "duration_ms": 1, "device": "cpu"}, 3, None),
     ],
 )

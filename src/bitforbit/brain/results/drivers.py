@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from bitforbit.brain.connectome import labels, path_search
+from bitforbit.brain.models.stepping import FULL_EFFICACY
 from bitforbit.brain.results.recording import Recording
 from bitforbit.brain.stimuli import Silence
 from bitforbit.core.errors import Error, whole_number
@@ -30,14 +31,14 @@ def arrivals(recording: Recording, members: np.ndarray, window: range) -> tuple[
         if isinstance(stimulus, Silence)
     ]
     counts, efficacies = np.zeros(members.size, np.int64), np.zeros(members.size)
-    for spikes in recording.spikes(members, range(window.start - delay, window.stop - delay)):
+    for spikes in recording.spikes(members, range(window.start - delay, window.stop - delay), efficacy=True):
         sent = np.ones(spikes.cell.size, bool)
         for cells, span in silences:
             sent &= ~(
                 recording.marked(cells)[spikes.cell] & (spikes.step >= span.start) & (spikes.step < span.stop)
             )
         counts += np.bincount(spikes.cell[sent], minlength=members.size)
-    efficacies += counts
+        efficacies += np.bincount(spikes.cell, sent * spikes.efficacy / FULL_EFFICACY, members.size)
     return counts, efficacies
 
 

@@ -11,6 +11,7 @@ import pandas as pd
 from bitforbit.brain.connectome.connectome import Connectome
 from bitforbit.brain.engine.batch import Batch
 from bitforbit.brain.engine.spike_log import in_order
+from bitforbit.brain.models.stepping import FULL_EFFICACY
 from bitforbit.brain.request import Request
 from bitforbit.brain.stimuli import driven_ids
 from bitforbit.core.errors import Error, nearest
@@ -23,6 +24,7 @@ class Spikes(NamedTuple):
     trial: np.ndarray
     step: np.ndarray
     cell: np.ndarray  # indices
+    efficacy: Any = FULL_EFFICACY  # read only where it is asked for
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,12 +119,15 @@ class Recording:
                 + (", or ask about recorded cells only." if self.recorded.any() else ".")
             )
 
-    def spikes(self, members: np.ndarray, window: range, trial: int | None = None) -> Iterator[Spikes]:
+    def spikes(
+        self, members: np.ndarray, window: range, trial: int | None = None, *, efficacy: bool = False
+    ) -> Iterator[Spikes]:
         """The spikes of the marked cells within a window, in one trial or all."""
         self.require(members)
+        efficacy = efficacy and self.request.neuron.equations.efficacy is not None
         for batch in self.batches:
             if batch.chunks and (trial is None or trial in batch.chunks[0].span.trials):
-                for block in in_order(batch.chunks):
+                for block in in_order(batch.chunks, efficacy):
                     kept = members[block[2]] & (block[1] >= window.start) & (block[1] < window.stop)
                     if trial is not None and block.size and block[0, 0] > trial:
                         return
@@ -162,11 +167,12 @@ class Recording:
         """A traced variable's column name, and each trial's values as [step, traced cell]."""
         if self.request.traces is None or not self.request.traces.size:
             raise Error("This run has no traces. Simulate with traces=ids.")
-        columns = ["v_mv"]
+        columns = self.request.trace_columns
         found = [name for name in columns if variable in (None, name, name.removesuffix("_mv"))]
         if not found:
             choices = ", ".join(nearest(str(variable), columns) or columns)
             raise Error(
                 f"The run has no trace of {variable!r}. Choose {choices}, or add it to trace_variables."
             )
-        return found[0], (trial for batch in self.batches for trial in batch.traces)
+        index = columns.index(found[0])
+        return found[0], (trial[index] for batch in self.batches for trial in batch.traces)

@@ -1,7 +1,6 @@
 """A run's report, as one HTML page, and how it shows in a notebook."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict
 
 import numpy as np
 import pandas as pd
@@ -9,7 +8,7 @@ import pandas as pd
 from bitforbit.brain.connectome import labels
 from bitforbit.brain.connectome.positions import has_positions
 from bitforbit.brain.results.run import Run
-from bitforbit.brain.stimuli import Events, Poisson, Silence, Stimulus, driven_ids
+from bitforbit.brain.stimuli import Current, Events, Poisson, Silence, Stimulus, driven_ids
 from bitforbit.core import versions
 from bitforbit.core.progress import Progress
 from bitforbit.core.text import counted
@@ -143,9 +142,7 @@ def _request(run: Run, cells: pd.DataFrame) -> Iterator[Block]:
     else:
         yield Text("No stimulus.")
     record = request.record if isinstance(request.record, str) else f"spikes of {request.record.size:,} cells"
-    yield Facts(
-        {"recorded": record} | {name: f"{value:.12g}" for name, value in asdict(request.parameters).items()}
-    )
+    yield Facts({"recorded": record} | request.described_parameters)
 
 
 def _stimulus(run: Run, stimulus: Stimulus, cells: pd.DataFrame) -> tuple[object, ...]:
@@ -158,17 +155,19 @@ def _stimulus(run: Run, stimulus: Stimulus, cells: pd.DataFrame) -> tuple[object
         what, steps = f"{stimulus.ids.size:,} events", stimulus.steps[stimulus.steps < run.request.steps]
         span = range(steps.min(), steps.max() + 1) if steps.size else range(0)
     else:
-        what = "silence" if isinstance(stimulus, Silence) else _poisson(stimulus)
+        what = "silence" if isinstance(stimulus, Silence) else _course(stimulus)
         span = run.request.span(stimulus)
     dt = run.request.parameters.dt_ms
     when = f"{span.start * dt:.10g} to {span.stop * dt:.10g} ms" if span else "never"
     return what, len(chosen), ", ".join(shared[:3]), when
 
 
-def _poisson(stimulus: Poisson) -> str:
-    rates = sorted({stimulus.hz.min(), stimulus.hz.max()}) if stimulus.hz.size else [0]
+def _course(stimulus: Poisson | Current) -> str:
+    amounts = sorted({stimulus.table.min(), stimulus.table.max()}) if stimulus.table.size else [0]
+    kind, unit = ("Poisson", "Hz") if isinstance(stimulus, Poisson) else ("current", "mV")
     bins = "" if stimulus.bin_ms is None else f" in bins of {float(stimulus.bin_ms):.10g} ms"
-    return f"Poisson, {' to '.join(f'{hz:.6g}' for hz in rates)} Hz{bins}"
+    pulses = f", for {stimulus.pulse_ms} ms of every {stimulus.period_ms}" if stimulus.period_ms else ""
+    return f"{kind}, {' to '.join(f'{amount:.6g}' for amount in amounts)} {unit}{bins}{pulses}"
 
 
 def _origin(run: Run) -> dict[str, object]:

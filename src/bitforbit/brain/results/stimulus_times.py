@@ -45,14 +45,12 @@ def _intervals(recording: Recording, stimulus: Stimulus) -> np.ndarray:
     span = request.span(stimulus)
     if isinstance(stimulus, Silence) or not span:
         return np.array([[span.start, span.stop]] if span else [], np.int64)
-    length, changes = span.stop - span.start, [np.arange(0, span.stop - span.start, span.step)]
-    pulse, period = length, length
-    if getattr(stimulus, "pulse_ms", None) is not None:
-        pulse, period = (
-            request.parameters.steps(ms, "a pulse") for ms in (stimulus.pulse_ms, stimulus.period_ms)
-        )
-        changes += [np.arange(0, length, period), np.arange(pulse, length, period)]
-    firsts = np.unique(np.concatenate(changes))
-    is_on = stimulus.table.any(axis=1)[firsts // span.step] & (firsts % period < pulse)
+    (pulses, pulse), length = request.pulses(stimulus), span.stop - span.start
+    edges = [
+        np.arange(0, length, span.step),
+        *(np.arange(first, length, pulses.step) for first in (0, pulse)),
+    ]
+    firsts = np.unique(np.concatenate(edges))  # of the stretches in which nothing changes
+    is_on = stimulus.table.any(axis=1)[firsts // span.step] & (firsts % pulses.step < pulse)
     flips = np.flatnonzero(np.diff(is_on, prepend=False, append=False))
     return span.start + np.append(firsts, length)[flips].reshape(-1, 2)

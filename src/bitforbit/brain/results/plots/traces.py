@@ -33,7 +33,7 @@ def draw(
     shown = np.arange(places.size)
     if ids is None:
         shown = np.sort(np.argsort(lows - highs, kind="stable")[:_MAX_USUAL_CELLS])
-    threshold = request.parameters.threshold_mv if column == "v_mv" else None
+    threshold = request.threshold_mv if column == "v_mv" else None
     if threshold is not None:
         lows, highs = np.minimum(lows, threshold), np.maximum(highs, threshold)
     cells, gap = traced[places[shown]], 0.25 * float(np.mean((highs - lows)[shown])) or 1.0
