@@ -18,6 +18,8 @@ from bitforbit.brain.results.run import Run
 from bitforbit.brain.screens.result import Screen
 from bitforbit.brain.screens.run import screen
 from bitforbit.brain.stimuli import Current, Events, Poisson, Silence
+from bitforbit.brain.sweeps.result import Sweep
+from bitforbit.brain.sweeps.run import sweep
 from bitforbit.brain.vision import VisualAudit, visual_audit
 
 __all__ = [
@@ -39,6 +41,7 @@ __all__ = [
     "Screen",
     "Silence",
     "Simulation",
+    "Sweep",
     "VisualAudit",
     "fetch",
     "ignition",
@@ -47,6 +50,7 @@ __all__ = [
     "replay",
     "screen",
     "simulate",
+    "sweep",
     "synthetic",
     "visual_audit",
 ]

@@ -55,13 +55,14 @@ def command(
 
 
 def _check_contents(folder: Path) -> None:
-    """Check what a manifest may have no hash of: a screen's journal, and the settings of an early run."""
+    """Check what a manifest may have no hash of: unfinished conditions, and the settings of an early run."""
     kind = manifest.kind_of(folder)
     try:
-        if kind == "screen":
-            from bitforbit.brain.screens.verify import verify
+        if kind in ("screen", "sweep"):
+            from bitforbit.brain.screens.storage import FORMAT as SCREEN
+            from bitforbit.brain.sweeps.storage import FORMAT as SWEEP
 
-            verify(folder)
+            (SCREEN if kind == "screen" else SWEEP).verify(folder)
         elif kind == "run":
             from bitforbit.brain.results import format
 

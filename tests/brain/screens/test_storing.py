@@ -17,7 +17,6 @@ from package.released.samples import unpacked
 
 from bitforbit import Error, brain
 from bitforbit.brain.screens import records, storage
-from bitforbit.brain.screens.verify import verify
 from bitforbit.core import manifest
 
 DIGEST_1 = "abbaaafeca44fad03e8c32867fc247d21ad776284c2b9ab27702c1d0264c67f4"
@@ -165,7 +164,7 @@ def test_verify_covers_every_file(tmp_path, version):
 
     def check():
         manifest.verify(tmp_path, storage.FORMAT.read(tmp_path))
-        verify(tmp_path)
+        storage.FORMAT.verify(tmp_path)
 
     check()
     assert contents(tmp_path).keys() >= {*storage.DERIVED, "conditions.bin"}
@@ -277,7 +276,7 @@ def test_a_later_format_and_an_edited_design_are_refused(stored):
     with pytest.raises(Error, match=r"design\.json has changed"):
         brain.Screen.load(stored)
     fields = json.loads((stored / "manifest.json").read_text())
-    (stored / "manifest.json").write_text(json.dumps(fields | {"format_version": 3}))
+    (stored / "manifest.json").write_text(json.dumps(fields | {"format_version": 999}))
     with pytest.raises(Error, match="Upgrade bitforbit"):
         brain.Screen.load(stored)
 
@@ -338,7 +337,7 @@ def test_an_edited_table_of_format_1_is_not_written_over(tmp_path, name, edit):
     screen = brain.Screen.load(folder := unpacked("screen-1", tmp_path))
     table = screen.effects if name == "effects.csv" else screen.conditions
     table.to_csv(folder / name, index=False)
-    storage.check_folder(folder, overwrite=True)
+    storage.FORMAT.check_folder(folder, overwrite=True)
     edit(table).to_csv(folder / name, index=False)
     before = (folder / name).read_bytes()
     for write in screen.save, lambda: brain.screen(folder / "experiment.toml", folder, overwrite=True):

@@ -9,6 +9,7 @@ import sys
 import time
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass
 from unittest import mock
 
 import pytest
@@ -232,3 +233,30 @@ def test_a_scheduler_that_is_not_there_is_named(taste):
         deaf.bind(("127.0.0.1", 0))
         with pytest.raises(Error, match="Cannot reach a Dask scheduler"):
             brain.screen(taste, scheduler=f"tcp://127.0.0.1:{deaf.getsockname()[1]}")
+
+
+@pytest.mark.slow
+def test_workers_run_a_users_model_and_a_sweeps_edits_without_its_class(client, taste):
+    @dataclass(frozen=True)
+    class Leaky(brain.NeuronModel):  # No other process can import this.
+        tau_ms: float = 10.0
+
+        def initial_state(self):
+            return {"v": 0}
+
+        def update(self, s, inputs, dt):
+            return {"v": s.v - dt * s.v / self.tau_ms + 0.05 * inputs.synapses}
+
+        def threshold(self, s):
+            return s.v > 7
+
+        def reset(self, s):
+            return {"v": 0}
+
+    axes = {"parameters.tau_ms.sign=1": [5, 20], "edits.min_synapses": [1, 9]}
+    experiment = taste.changed(model=Leaky(8), sweep=axes)
+    with processes(1) as pool:
+        for call in brain.screen, brain.sweep:
+            digest = call(experiment, device="cpu").digest
+            assert call(experiment, device="cpu", executor=pool).digest == digest
+            assert call(experiment, device="cpu", scheduler=client.scheduler.address).digest == digest

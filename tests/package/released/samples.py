@@ -16,6 +16,7 @@ READERS = {
     "run": lambda folder: brain.replay(folder, device="reference"),
     "screen": brain.Screen.load,
     "study": softmax_storage.load,
+    "sweep": brain.Sweep.load,
 }
 
 

@@ -21,7 +21,8 @@ def test_every_version_of_every_kind_has_a_sample():
     declared = re.findall(r'^FORMAT = \w*Format\("(.*)", (\d+)\b', source, re.MULTILINE)
     wanted = [f"{kind.replace(' ', '-')}-{n + 1}" for kind, newest in declared for n in range(int(newest))]
     assert sorted(wanted) == SAMPLES
-    assert source.count("FORMAT.writing(") >= len(declared)
+    resumable = source.count("(ResumableFormat[")  # These share one writer.
+    assert source.count("FORMAT.writing(") + resumable >= len(declared)
 
 
 @pytest.mark.parametrize("name", SAMPLES)

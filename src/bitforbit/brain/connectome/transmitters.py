@@ -84,14 +84,22 @@ def _is_in(values: pa.Array, words: list[str]) -> np.ndarray:
     return np.asarray(pc.is_in(values, pa.array(words, pa.string())))
 
 
-def _highest_scores(annotations: pa.Table) -> pa.Array:
-    scores = np.zeros((1 + len(_SCORED), len(annotations)))
+def scores_of(annotations: pa.Table) -> dict[str, np.ndarray]:
+    """The classifier's score of each cell, for each transmitter that has a column of them. A blank is 0."""
+    scores = {}
     for name in annotations.column_names:
         if (match := _SCORE.fullmatch(key(name))) and (transmitter := TRANSMITTERS.get(match[1])) in _SCORED:
             values = annotations[name].to_pandas()
             if not pd.api.types.is_numeric_dtype(values):  # Scores stay below 1,000, so a comma is decimal.
                 values = pd.to_numeric(values.astype(str).str.replace(",", "."), errors="coerce")
-            scores[1 + _SCORED.index(transmitter)] = values.fillna(0)
+            scores[str(transmitter)] = values.fillna(0).to_numpy(float)
+    return scores
+
+
+def _highest_scores(annotations: pa.Table) -> pa.Array:
+    scores = np.zeros((1 + len(_SCORED), len(annotations)))
+    for transmitter, values in scores_of(annotations).items():
+        scores[1 + _SCORED.index(transmitter)] = values
     return pa.array([None, *_SCORED]).take(scores.argmax(axis=0))
 
 

@@ -110,10 +110,26 @@ def _first_steps(batch: Batch, first_trial: int, membership: Any) -> np.ndarray:
     return np.where(firsts < MAX_STEPS, firsts, -1)
 
 
+def _in_windows(
+    batch: Batch, first_trial: int, membership: Any, windows: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each read-out's spikes within its window, and the step of the first of them."""
+    counts = np.zeros((len(batch.counts), len(windows)), np.int64)
+    firsts = np.full(counts.shape, MAX_STEPS)
+    for trial, step, cell in in_order(batch.chunks):
+        spike, readout = membership[cell].nonzero()
+        inside = (windows[readout, 0] <= step[spike]) & (step[spike] < windows[readout, 1])
+        place = trial[spike[inside]] - first_trial, readout[inside]
+        np.add.at(counts, place, 1)
+        np.minimum.at(firsts, place, step[spike[inside]])
+    return counts, np.where(firsts < MAX_STEPS, firsts, -1)
+
+
 def _simulated(
     run: Callable[..., tuple[list[Batch], int]],
     plan: Plan,
     groups: Sequence[np.ndarray],
+    windows: np.ndarray | None,
     control: Batch | None = None,
 ) -> tuple[_Rows, list[Batch]]:
     membership, parts, done = _membership(plan.cells, groups), [], 0
@@ -121,8 +137,12 @@ def _simulated(
         plan, store=Store(None), counting=functools.partial(_totals, membership), control=control
     )
     for batch in batches:
-        totals, first_steps = batch.counts, _first_steps(batch, done, membership)
-        parts.append((totals[:, :-2], first_steps, totals[:, -2], totals[:, -1], batch.late_spikes))
+        totals = batch.counts
+        if windows is None:
+            counts, first_steps = totals[:, :-2], _first_steps(batch, done, membership)
+        else:
+            counts, first_steps = _in_windows(batch, done, membership[:, : len(windows)], windows)
+        parts.append((counts, first_steps, totals[:, -2], totals[:, -1], batch.late_spikes))
         done += len(totals)
     return _Rows(*map(np.concatenate, zip(*parts, strict=True))), batches
 
@@ -132,10 +152,11 @@ def _together(
     plan: Plan,
     silenced: list[np.ndarray],
     readouts: list[np.ndarray],
+    windows: np.ndarray | None,
 ) -> _Rows:
     """Silencing cells that never fire changes nothing, so such a trial is a copy of the control's."""
     width = len(readouts)
-    control, batches = _simulated(run, replace(plan, recount=True), readouts + silenced)
+    control, batches = _simulated(run, replace(plan, recount=True), readouts + silenced, windows)
     control = control._replace(counts=control.counts[:, :width], first_steps=control.first_steps[:, :width])
     rows = _Rows(*(np.repeat(array[None], len(silenced), 0) for array in control))
     # A cell may fire for the first time during the test for ignition.
@@ -147,7 +168,7 @@ def _together(
         ends = np.cumsum([0, *map(len, keys)])
         variants = Variants(trial, np.stack([ends[number], ends[number + 1]], axis=1))
         plan = replace(plan, silences=np.concatenate(keys), variants=variants)
-        for array, varied in zip(rows, _simulated(run, plan, readouts, batches[-1])[0], strict=True):
+        for array, varied in zip(rows, _simulated(run, plan, readouts, windows, batches[-1])[0], strict=True):
             array[silencing, trial] = varied
     return rows
 
@@ -158,6 +179,7 @@ def tally_of(
     silencings: Sequence[ArrayLike],
     readouts: Sequence[ArrayLike] = (),
     *,
+    windows: np.ndarray | None = None,
     latencies: bool = False,
     test_ignition: bool = False,
     after_ms: float | None = None,
@@ -165,7 +187,10 @@ def tally_of(
     threads: int | None = None,
     progress: Progress | None = None,
 ) -> Tally:
-    """What `simulate(..., silence=ids)` gives for each silencing. A read-out is some ids."""
+    """What `simulate(..., silence=ids)` gives for each silencing. A read-out is some ids.
+
+    `windows` has a row for each read-out: the first step that counts, and the one after the last.
+    """
     silenced, groups = _indices(cns, silencings, "A silencing"), _indices(cns, readouts, "A read-out")
     if not 0 < len(silenced) * request.trials * (len(groups) + 1) <= MAX_COUNTS:
         raise Error(
@@ -173,17 +198,19 @@ def tally_of(
             f"read-outs. Give at least one silencing, empty or not, and at most {MAX_COUNTS:,} counts at a "
             "time."
         )
-    recorded = cns.ids[np.unique(np.concatenate(groups))] if latencies and groups else "counts"
+    timed = latencies or windows is not None
+    recorded = cns.ids[np.unique(np.concatenate(groups))] if timed and groups else "counts"
     request = replace(request, record=recorded, traces=None, final_state=False, all_cells=False)  # type: ignore[arg-type]
     with pool.default_float_mode():
         chosen, threads = devices.resolve(device), pool.thread_count(threads)
         run = functools.partial(execute, cns, device=chosen, threads=threads, progress=progress or quiet)
         if len(silenced) > 1 and chosen.kind != "reference":
-            rows = _together(run, plan_of(cns, request, test_ignition, after_ms), silenced, groups)
+            rows = _together(run, plan_of(cns, request, test_ignition, after_ms), silenced, groups, windows)
         else:
             requests = (request.with_stimulus(Silence(cns.ids[cells])) for cells in silenced)
             parts = [
-                _simulated(run, plan_of(cns, one, test_ignition, after_ms), groups)[0] for one in requests
+                _simulated(run, plan_of(cns, one, test_ignition, after_ms), groups, windows)[0]
+                for one in requests
             ]
             rows = _Rows(*map(np.stack, zip(*parts, strict=True)))
     first_steps, late_spikes = (

@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from bitforbit.brain.connectome.annotations import SIGNS
 from bitforbit.brain.connectome.connectome import Connectome
 from bitforbit.brain.connectome.csr import INPUT_LIMIT, Wiring
+from bitforbit.brain.experiments import sign_draws
 from bitforbit.brain.experiments.groups import CellResolver, name_of
 from bitforbit.core.errors import Error
 
@@ -53,13 +55,11 @@ class Change:
 
 
 def declared(table: "EditsTable", resolver: CellResolver) -> Iterator[Edit]:
-    """The edits in the order in which they act: threshold, sign rules, cells, edges."""
+    """The edits in the order in which they act: threshold, drawn transmitters, sign rules, cells, edges."""
     if (minimum := table.min_synapses) is not None:
         yield Edit("min_synapses", f"edges of fewer than {minimum:,} synapses removed", minimum)
-    for transmitter, sign in table.signs.items():
-        neurons = resolver.connectome.neurons
-        ids = neurons["id"][neurons["transmitter"].fillna("missing") == transmitter].to_numpy()
-        yield Edit("sign", f"sign {sign} for transmitter {transmitter}", sign, ids)
+    if table.sign_draw or table.signs:
+        yield from _sign_rules(table, resolver.connectome)
     for number, edit in enumerate(table.cells, 1):
         ids, name = resolver.ids(edit.cells, f"edits.cells #{number}"), name_of(edit.cells)
         if edit.sign is not None:
@@ -78,6 +78,21 @@ def declared(table: "EditsTable", resolver: CellResolver) -> Iterator[Edit]:
             yield Edit("synapses", f"{name} set to {synapses:,} synapses", synapses, pre, post)
 
 
+def _sign_rules(table: "EditsTable", cns: Connectome) -> Iterator[Edit]:
+    """A rule for a transmitter holds for the cells that have it after the draw."""
+    transmitters = sign_draws.drawn(cns, table.sign_draw)
+    if table.sign_draw:
+        changed = transmitters != sign_draws.drawn(cns, 0)
+        signs = np.array([SIGNS.get(name, 0) for name in transmitters])
+        for sign in 1, -1:
+            ids = cns.ids[changed & (signs == sign) & (cns.signs != sign)]
+            yield Edit("sign", f"sign {sign} by draw {table.sign_draw} of the transmitters", sign, ids)
+    for transmitter, sign in table.signs.items():
+        yield Edit(
+            "sign", f"sign {sign} for transmitter {transmitter}", sign, cns.ids[transmitters == transmitter]
+        )
+
+
 def applied(cns: Connectome, edits: Sequence[Edit]) -> tuple[Connectome, tuple[Change, ...]]:
     """The edited connectome, and what each edit changed."""
     if not edits:
@@ -89,19 +104,27 @@ def applied(cns: Connectome, edits: Sequence[Edit]) -> tuple[Connectome, tuple[C
     return cns.derived(editor.wiring(), "edited", [f"Edit: {change}." for change in changes]), changes
 
 
+def tried(cns: Connectome, edits: Sequence[Edit]) -> tuple[np.ndarray, tuple[Change, ...]]:
+    """The signs after the edits, and what each changed, without the cost of building the connectome."""
+    if not edits:
+        return cns.signs, ()
+    editor = _Editor(cns)
+    return editor.signs, tuple(map(editor.apply, edits))
+
+
 class _Editor:
     """A working copy of the wiring. Removed edges stay in it with a count of 0."""
 
     def __init__(self, cns: Connectome) -> None:
         self._cns = cns
-        self._signs, self._counts = cns.signs.copy(), cns.counts.copy()
+        self.signs, self._counts = cns.signs.copy(), cns.counts.copy()
         self._starts, self._targets = cns.row_starts, cns.targets
 
     def apply(self, edit: Edit) -> Change:
         pre, post = (None if ids is None else self._cns.indices(ids) for ids in (edit.pre, edit.post))
         if edit.kind == "sign":
-            changed = int(np.count_nonzero(self._signs[pre] != edit.value))
-            self._signs[pre] = edit.value
+            changed = int(np.count_nonzero(self.signs[pre] != edit.value))
+            self.signs[pre] = edit.value
             return Change(edit.text, changed, 0, 0)
         if edit.kind == "synapses" and edit.value and pre is not None and post is not None:
             self._connect(pre, post, edit.text)
@@ -119,7 +142,7 @@ class _Editor:
         return Change(edit.text, 0, int(np.count_nonzero(new != old)), int(new.sum() - old.sum()))
 
     def _edges(self, pre: np.ndarray | None, post: np.ndarray | None) -> np.ndarray | slice:
-        wanted = np.zeros(self._signs.size, bool)
+        wanted = np.zeros(self.signs.size, bool)
         wanted[slice(None) if post is None else post] = True
         if pre is None:
             return slice(None) if post is None else np.flatnonzero(wanted[self._targets])
@@ -143,7 +166,7 @@ class _Editor:
     def wiring(self) -> Wiring:
         kept = self._counts > 0
         starts = self._starts - np.searchsorted(np.flatnonzero(~kept), self._starts)
-        return Wiring(self._cns.ids, self._signs, starts, self._targets[kept], self._counts[kept])
+        return Wiring(self._cns.ids, self.signs, starts, self._targets[kept], self._counts[kept])
 
 
 def edges_of(row_starts: np.ndarray, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -4,13 +4,13 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import pandas as pd
 
 from bitforbit.brain.connectome.connectome import Connectome
 from bitforbit.brain.experiments import requests, toml_file
 from bitforbit.brain.experiments.edits import Change
-from bitforbit.brain.experiments.groups import Groups, errors_about
+from bitforbit.brain.experiments.groups import errors_about
+from bitforbit.brain.experiments.readouts import readout_rates
 from bitforbit.brain.experiments.resolve import Setup, open_connectome, resolve
 from bitforbit.brain.results.run import Run
 from bitforbit.core import devices
@@ -28,18 +28,18 @@ def _validated(keys: dict[str, Any]) -> "Config":
 
 
 class Experiment:
-    """Stimuli, read-outs and edits on a connectome, and perhaps a screen of candidate cells.
+    """Stimuli, read-outs and edits on a connectome, and perhaps a screen of candidate cells or a sweep.
 
     The keywords are the keys of an experiment's TOML file, with dicts for its tables. Python may also give
-    arrays of ids, and `Poisson`, `Events` and `Silence` objects. The connectome is loaded and edited once,
-    when it is first needed.
+    arrays of ids, `Poisson`, `Current`, `Events` and `Silence` objects, and a `LIF` or another `NeuronModel`.
+    The connectome is loaded and edited once, when it is first needed.
 
     Args:
         connectome: A `Connectome`, a path, the name of a fetched one, `{"neurons": FILE, "edges": FILE}` or
             `{"synthetic": {"neurons": 20000}}`.
         **keys: `transmitters`, `model`, `duration_ms`, `trials`, `seed`, `parameters`, `groups`, `stimuli`,
-            `silence`, `readouts`, `edits`, `screen` and `ignition`, as the reference on experiment files
-            describes them. `model` left out is the connectome's own.
+            `silence`, `readouts`, `edits`, `screen`, `sweep` and `ignition`, as the reference on experiment
+            files describes them. `model` left out is the connectome's own.
 
     Attributes:
         config: Its keys, validated.
@@ -58,7 +58,7 @@ class Experiment:
         ...     readouts=["superclass=cb_motor"],
         ... )
         >>> taste.readouts(taste.run()).columns.tolist()
-        ['readout', 'cells', 'rate_hz', 'deviation_hz']
+        ['readout', 'cells', 'rate_hz', 'deviation_hz', 'readout_type', 'readout_side']
     """
 
     def __init__(self, connectome: Any = None, **keys: Any) -> None:
@@ -75,7 +75,8 @@ class Experiment:
         """Read an experiment from a TOML file.
 
         Args:
-            path: The file. Paths in it start from its own folder.
+            path: The file. Paths in it start from its own folder. If its `model` names a Python file, that
+                is run when the experiment is first used.
 
         Returns:
             The experiment. Its connectome is not loaded yet.
@@ -136,7 +137,7 @@ class Experiment:
         return self.setup().changes
 
     def run(self, *, device: str = "auto", record: Any = "spikes", **options: Any) -> Run:
-        """Simulate the experiment without its screen.
+        """Simulate the experiment without its screen or sweep.
 
         Args:
             device: "auto", "cpu", "cuda", "cuda:N" or "reference".
@@ -152,18 +153,23 @@ class Experiment:
         """
         devices.resolve(device)
         setup = self.setup(options.get("progress"))
-        request, after_ms = requests.with_gain(setup.request, setup.gain), self.config.ignition.after_ms
+        request, after_ms = setup.request.with_gain(setup.gain), self.config.ignition.after_ms
         return requests.simulate(setup.connectome, request, after_ms, device=device, record=record, **options)
 
     def readouts(self, run: Run) -> pd.DataFrame:
         """Work out the read-outs' rates in a run.
 
         Args:
-            run: A run on this experiment's connectome.
+            run: A run on this experiment's connectome. If a read-out has a window of time and the run has
+                not recorded its spikes, the run is simulated again.
 
         Returns:
-            A row for each read-out: `readout`, `cells`, `rate_hz` (the mean rate of a cell) and
-            `deviation_hz` (its standard deviation over the trials).
+            A row for each read-out: `readout`, `cells`, `rate_hz` (the mean rate of a cell within the
+            read-out's window), `deviation_hz` (its standard deviation over the trials), and `readout_type`
+            and `readout_side`, which are empty unless all its cells share one.
+
+        Raises:
+            Error: A window goes past the run's end.
         """
         return readout_rates(run, self.setup().readouts)
 
@@ -171,26 +177,10 @@ class Experiment:
         config = self.config
         name = getattr(config.connectome, "name", config.connectome)
         model = config.model or getattr(self._original or config.connectome, "model", "its own model")
+        model = getattr(model, "__name__", model)
         screen = f", with a screen to {config.screen.action}" if config.screen else ""
         return f"Experiment({config.trials:,} x {config.duration_ms:g} ms of {model} on {name}{screen})"
 
 
 def as_experiment(given: Experiment | str | os.PathLike[str]) -> Experiment:
     return given if isinstance(given, Experiment) else Experiment.load(given)
-
-
-def readout_counts(run: Run, readouts: Groups) -> np.ndarray:
-    """Spikes as [trial, read-out]."""
-    trial, ids, spikes = run._count_table().to_numpy().T
-    counts = np.zeros((run.request.trials, len(readouts)), np.int64)
-    for index, cells in enumerate(readouts):
-        rows = np.isin(ids, cells)
-        np.add.at(counts[:, index], trial[rows], spikes[rows])
-    return counts
-
-
-def readout_rates(run: Run, readouts: Groups) -> pd.DataFrame:
-    hz = readout_counts(run, readouts) / (readouts.sizes * run.request.duration_ms / 1000)
-    deviation = hz.std(axis=0, ddof=1) if len(hz) > 1 else np.nan
-    columns = {"cells": readouts.sizes, "rate_hz": hz.mean(axis=0), "deviation_hz": deviation}
-    return pd.DataFrame({"readout": list(readouts.names), **columns})

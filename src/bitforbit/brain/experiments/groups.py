@@ -1,5 +1,6 @@
 """Turns the group names, selections, files and ids of an experiment into sets of cells."""
 
+import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -30,15 +31,15 @@ class Groups:
     ids: np.ndarray  # one group after another, each ascending
     starts: np.ndarray  # [group + 1]
 
-    @classmethod
-    def of(cls, named: Iterable[NamedCells], where: str = "") -> "Groups":
+    @staticmethod
+    def of(named: Iterable[NamedCells], where: str = "") -> "Groups":
         groups: dict[str, np.ndarray] = {}
         for name, ids in named:
             if name in groups:
                 raise Error(f"{where} has {name} twice. Keep one, or give each a name in groups.")
             groups[name] = ids
         starts = np.cumsum([0, *map(len, groups.values())], dtype=np.int64)
-        return cls(tuple(groups), np.concatenate([NO_CELLS, *groups.values()]), starts)
+        return Groups(tuple(groups), np.concatenate([NO_CELLS, *groups.values()]), starts)
 
     @property
     def sizes(self) -> np.ndarray:
@@ -47,6 +48,12 @@ class Groups:
     def sums(self, cns: Connectome, values: np.ndarray) -> np.ndarray:
         """Each group's total of `values`, which has an integer for each cell of the connectome."""
         return np.add.reduceat(values[cns.indices(self.ids)], self.starts[:-1], dtype=np.int64)
+
+    def shared(self, cns: Connectome, annotation: str) -> tuple[str, ...]:
+        """For each group, the value that all its cells have, or ""."""
+        values = cns._annotations[annotation].take(cns.indices(self.ids)).to_pylist()
+        distinct = (set(values[start:stop]) for start, stop in itertools.pairwise(self.starts))
+        return tuple("" if len(found) > 1 else found.pop() or "" for found in distinct)
 
     def __len__(self) -> int:
         return len(self.names)

@@ -1,4 +1,4 @@
-"""Varying a request, and handing it to the simulator."""
+"""Hands a request to the simulator."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,10 +13,6 @@ from bitforbit.brain.experiments.groups import NO_CELLS
 from bitforbit.brain.request import Request
 from bitforbit.brain.results.run import Run
 from bitforbit.core.progress import Progress
-
-
-def with_gain(request: Request, gain: float) -> Request:
-    return request.with_gain(gain)
 
 
 def simulate(cns: Connectome, request: Request, after_ms: float | None = None, /, **options: Any) -> Run:

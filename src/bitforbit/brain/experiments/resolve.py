@@ -1,20 +1,22 @@
 """Resolves an experiment's keys against its connectome: cells become ids, and the edits are applied."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from bitforbit.brain._simulate import check_signs
 from bitforbit.brain.connectome.connectome import Connectome
 from bitforbit.brain.connectome.load import load
 from bitforbit.brain.connectome.synthetic import synthetic
-from bitforbit.brain.experiments import edits
+from bitforbit.brain.experiments import edits, readouts
 from bitforbit.brain.experiments.edits import Change, Edit
-from bitforbit.brain.experiments.groups import CellResolver, Groups, NamedCells, errors_about, exists, name_of
+from bitforbit.brain.experiments.groups import CellResolver, errors_about, exists, name_of
+from bitforbit.brain.experiments.readouts import Readouts
 from bitforbit.brain.experiments.stimulus_files import Reader
 from bitforbit.brain.request import Request
-from bitforbit.brain.stimuli import Poisson, Silence, Stimulus
+from bitforbit.brain.stimuli import Current, Poisson, Silence, Stimulus
 from bitforbit.core.errors import Error
 from bitforbit.core.files import user_path
 from bitforbit.core.progress import Progress
@@ -31,10 +33,11 @@ class Setup:
     connectome: Connectome  # with the edits
     edits: tuple[Edit, ...]
     changes: tuple[Change, ...]
+    model: Any  # a name, or a `NeuronModel` or its class
     request: Request  # at a gain of 1
     gain: float
     stimulus_names: tuple[str, ...]  # one for each of the request's stimuli
-    readouts: Groups
+    readouts: Readouts
     resolver: CellResolver
 
     @property
@@ -65,40 +68,39 @@ def open_connectome(config: "Config", folder: Path, progress: Progress) -> Conne
 
 
 def resolve(config: "Config", original: Connectome, folder: Path) -> Setup:
-    reader = Reader(original, config.request((), original.model).parameters)
-    resolver = CellResolver(original, config.groups, folder, reader)
+    model = config.chosen_model(original.model, folder)
+    unstimulated = config.request(model).on(original)
+    unstimulated.ignition_window(config.ignition.after_ms)
+    resolver = CellResolver(original, config.groups, folder, Reader(original, unstimulated.parameters))
+    request, names = stimulated(unstimulated, config, resolver)
+    counted = readouts.declared(config.readouts, resolver, request)
+    declared = tuple(edits.declared(config.edits, resolver))
+    edited, changes = edits.applied(original, declared)
+    check_signs(edited)
+    gain = config.edits.gain
+    return Setup(original, edited, declared, changes, model, request, gain, names, counted, resolver)
+
+
+def stimulated(request: Request, config: "Config", resolver: CellResolver) -> tuple[Request, tuple[str, ...]]:
+    """The request with the experiment's stimuli and silencings, and a name for each."""
     names, stimuli = list[str](), list[Stimulus]()
     for key, entries in ("stimuli", config.stimuli), ("silence", config.silence):
         for number, entry in enumerate(entries, 1):
             with errors_about(f"{key} #{number}"):
                 name, parts = _stimuli(entry, key, resolver)
-                _check(config.request(parts, original.model), original)
+                _check(Request.checked(**request.arguments | {"stimuli": parts}), resolver.connectome)
             names += [name or f"#{number}"] * len(parts)
             stimuli += parts
-    readouts = Groups.of(_readouts(config, resolver), "readouts")
-    declared = tuple(edits.declared(config.edits, resolver))
-    edited, changes = edits.applied(original, declared)
-    check_signs(edited)
-    request, gain = config.request(stimuli, original.model), config.edits.gain
-    return Setup(original, edited, declared, changes, request, gain, tuple(names), readouts, resolver)
+    return replace(request, stimuli=tuple(stimuli)), tuple(names)
 
 
 def _check(request: Request, cns: Connectome) -> None:
     for stimulus in request.stimuli:
         cns.indices(stimulus.ids)
-        if isinstance(stimulus, Poisson) and stimulus.hz.any():
+        if isinstance(stimulus, Poisson | Current) and stimulus.table.any():
             bins_in_trial = stimulus.table[: len(request.span(stimulus))]
             if not bins_in_trial.any():
                 raise Error(f"{stimulus} gives no input within the trial. Correct its times, or duration_ms.")
-
-
-def _readouts(config: "Config", resolver: CellResolver) -> Iterator[NamedCells]:
-    for number, readout in enumerate(config.readouts, 1):
-        ids = resolver.ids(readout.cells, where := f"readouts #{number}")
-        if readout.by is None:
-            yield readout.name or name_of(readout.cells), ids
-        else:
-            yield from resolver.split(ids, readout.by, where)
 
 
 def _stimuli(entry: Any, key: str, resolver: CellResolver) -> tuple[str, list[Stimulus]]:
@@ -113,11 +115,14 @@ def _stimuli(entry: Any, key: str, resolver: CellResolver) -> tuple[str, list[St
 def _inputs(table: "StimulusTable", resolver: CellResolver) -> list[Stimulus]:
     if table.rates:
         return [*resolver.reader.rates(resolver.path(table.rates))]
-    if table.hz is None:
-        return [resolver.reader.events(resolver.path(table.events or ""))]
+    if table.events:
+        return [resolver.reader.events(resolver.path(table.events))]
     ids = resolver.ids(table.cells, "")
+    times = table.model_dump(include={"start_ms", "stop_ms", "bin_ms", "pulse_ms", "period_ms"})
+    if table.mv is not None:
+        return [Current(ids, table.mv, **times)]
     if not isinstance(table.hz, str):
-        return [Poisson(ids, table.hz, table.start_ms, table.stop_ms, table.bin_ms)]
+        return [Poisson(ids, np.asarray(table.hz), **times)]
     if not exists(path := resolver.path(table.hz)):
         raise Error(
             f"hz is {table.hz!r:.80}, which is no file. Give a number without quotes or unit, or a table of "

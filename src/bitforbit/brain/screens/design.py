@@ -11,9 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from bitforbit.brain.experiments.groups import NO_CELLS, Groups
-from bitforbit.brain.experiments.requests import with_gain
+from bitforbit.brain.experiments.readouts import Readouts
 from bitforbit.brain.request import Request
-from bitforbit.brain.stimuli import Events, Poisson, Silence
+from bitforbit.brain.screens.conditions import Recording, has_fixed_input
+from bitforbit.brain.stimuli import Current, Poisson, Silence
 from bitforbit.core.errors import Error
 
 # A stored screen is resumed and rerun by the rules that it began with. Version 1 let mute cells be drawn as
@@ -40,13 +41,17 @@ class Design:
     """The conditions of a screen."""
 
     request: Request  # at a gain of 1
-    readouts: Groups
+    readouts: Readouts
     candidates: Groups
     labels: tuple[str, ...]  # [candidate] its cells' type, if they share one that its name does not give
+    sides: tuple[str, ...]  # [candidate] that all its cells share, or ""
     mute_cells: np.ndarray  # [candidate] its cells of sign 0; NaN where a stored screen does not say
     action: str  # silence or activate
     start_ms: float
     stop_ms: float | None
+    pulse_ms: float | None
+    period_ms: float | None
+    mv: float | None  # the current that activates, in place of Poisson events
     gains: tuple[float, ...]
     rates_hz: tuple[float, ...]  # of the activated candidate, or else of the `varied` stimuli
     varied: tuple[int, ...]
@@ -62,6 +67,13 @@ class Design:
     def tests_every_condition(self) -> bool:
         """For ignition. "suspects" then differs from "all" only in how a quiet condition is recorded."""
         return self.ignition == "all" or (self.ignition == "suspects" and self.version > 1)
+
+    @cached_property
+    def recording(self) -> Recording:
+        return Recording(
+            self.request.trials, self.readouts, self.latencies, self.ignition, self.tests_every_condition,
+            self.after_ms,
+        )  # fmt: skip
 
     @property
     def all_mute(self) -> np.ndarray:
@@ -117,30 +129,18 @@ class Design:
         stimuli = list(self.request.stimuli)
         for index in self.varied:
             if isinstance(old := stimuli[index], Poisson) and rate_hz is not None:
-                stimuli[index] = Poisson(
-                    old.ids,
-                    rate_hz,
-                    old.start_ms,
-                    old.stop_ms,
-                    pulse_ms=old.pulse_ms,
-                    period_ms=old.period_ms,
-                )
-        request = with_gain(replace(self.request, stimuli=tuple(stimuli)), gain)
+                stimuli[index] = replace(old, hz=np.array(rate_hz))
+        request = replace(self.request, stimuli=tuple(stimuli)).with_gain(gain)
         if not cells.size:
             return request
         if self.action == "silence":
             return request.with_stimulus(Silence(cells, self.start_ms, self.stop_ms))
-        return request.with_stimulus(Poisson(cells, rate_hz or 0, self.start_ms, self.stop_ms))
+        kind, amount = (Poisson, rate_hz or 0) if self.mv is None else (Current, self.mv)
+        pulses = {"pulse_ms": self.pulse_ms, "period_ms": self.period_ms}
+        return request.with_stimulus(kind(cells, amount, self.start_ms, self.stop_ms, **pulses))
 
     def has_fixed_input(self, level: int) -> bool:
-        """Whether some input is the same in every trial: given events, or an event on every step."""
-        every_step_hz = 1000 / self.request.parameters.dt_ms
-        return any(
-            (stimulus.hz >= every_step_hz).any()
-            if isinstance(stimulus, Poisson)
-            else isinstance(stimulus, Events)
-            for stimulus in self.request_at(level, self.candidates[0]).stimuli
-        )
+        return has_fixed_input(self.request_at(level, self.candidates[0]))
 
     @property
     def onset_step(self) -> int:

@@ -1,138 +1,110 @@
-"""A screen's design and provenance as JSON and arrays. The keys are fixed by the stored format."""
+"""A screen's design as JSON and arrays. The keys are fixed by the stored format."""
 
-import hashlib
-import json
-import os
-from collections.abc import Mapping
-from dataclasses import asdict
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from bitforbit.brain.connectome.provenance import Source
-from bitforbit.brain.experiments.edits import Change, Edit
 from bitforbit.brain.experiments.groups import Groups
+from bitforbit.brain.experiments.readouts import WHOLE_TRIAL, Readouts
 from bitforbit.brain.results import format
 from bitforbit.brain.screens.design import Design
-from bitforbit.brain.screens.provenance import Provenance
-from bitforbit.core.jsonable import jsonable
-
-DESIGN, ARRAYS, TEXT = "design.json", "design.npz", "experiment.toml"
+from bitforbit.brain.screens.folders import fingerprint
 
 # Spelt out, so that a change to `Design` cannot change the format unnoticed.
 _VALUES = ("action", "start_ms", "stop_ms", "latencies", "matched", "shuffles", "ignition", "after_ms")
+_SINCE_FORMAT_3 = ("pulse_ms", "period_ms", "mv")
 _LISTS = ("gains", "rates_hz", "varied")
-_GROUPS = ("readouts", "candidates")
-_PROVENANCE = ("name", "digest", "original_digest", "declared")
 
 
-def write(draft: Path, folder: Path, design: Design, provenance: Provenance) -> str:
-    """Write the files into `draft`, which will become `folder`. Returns the salt."""
-    arrays: dict[str, Any] = {"activity": design.activity, "mute_cells": design.mute_cells}
-    fields = {
-        "design": {**_encode(design, arrays), "labels": design.labels, "version": design.version},
-        "origin": _encode_provenance(provenance, folder, arrays),
-        "salt": (salt := salt_of(design, provenance)),
+def encode(design: Design, arrays: dict[str, Any]) -> dict[str, Any]:
+    arrays.update(activity=design.activity, mute_cells=design.mute_cells)
+    return {
+        "request": format.encoded(design.request, arrays),
+        **{
+            name: getattr(design, name)
+            for name in (*_VALUES, *_SINCE_FORMAT_3, *_LISTS, "labels", "sides", "version")
+        },
+        **encode_readouts(design.readouts, arrays),
+        **_encode_groups(design.candidates, "candidates", arrays),
     }
-    np.savez(draft / ARRAYS, **arrays)
-    (draft / DESIGN).write_bytes(json.dumps(fields, indent=1).encode())
-    if provenance.text is not None:
-        (draft / TEXT).write_bytes(provenance.text.encode())
-    return salt
 
 
-def read(folder: Path) -> tuple[Design, Provenance, str]:
-    """The design, the provenance and the salt. Raises one of `manifest.MALFORMED`."""
-    fields = json.loads((folder / DESIGN).read_bytes())
-    with np.load(folder / ARRAYS, allow_pickle=False) as arrays:
-        design = _decode(fields["design"], arrays)
-        return design, _decode_provenance(fields["origin"], folder, arrays), fields["salt"]
-
-
-def fingerprints(design: Design, provenance: Provenance) -> dict[str, str]:
-    """A hash of each thing that decides the result. Paths, comments and the order of keys are in none."""
-    arrays: dict[str, Any] = {}
-    fields = _encode(design, arrays)
-    request, fields["stimulus"] = fields.pop("request"), fields.pop("varied")
-    parts = {"connectome or edits": provenance.digest, **request, **fields}
-    parts = jsonable(parts, lambda number: int(number) if number.is_integer() else number)  # 200.0 is 200.
-    hashes = {name: hashlib.sha256(json.dumps(parts[name], sort_keys=True).encode()) for name in parts}
-    for name, array in sorted(arrays.items()):
-        owner = name.partition("_")[0]
-        data = array.astype(array.dtype.newbyteorder("<")).tobytes()
-        hashes[owner if owner in _GROUPS else "stimuli"].update(data)
-    return {name: digest.hexdigest() for name, digest in hashes.items()}
-
-
-def salt_of(design: Design, provenance: Provenance) -> str:
-    return hashlib.sha256(json.dumps(fingerprints(design, provenance), sort_keys=True).encode()).hexdigest()
-
-
-def _encode(design: Design, arrays: dict[str, Any]) -> dict[str, Any]:
-    fields = {name: getattr(design, name) for name in (*_VALUES, *_LISTS)}
-    for name in _GROUPS:
-        groups = getattr(design, name)
-        fields[name], arrays[f"{name}_ids"], arrays[f"{name}_starts"] = (
-            groups.names,
-            groups.ids,
-            groups.starts,
-        )
-    return {"request": format.encoded(design.request, arrays), **fields}
-
-
-def _decode(fields: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Design:
+def decode(fields: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Design:
     values: dict[str, Any] = {name: fields[name] for name in _VALUES}
+    values |= {name: fields.get(name) for name in _SINCE_FORMAT_3}
     values |= {name: tuple(fields[name]) for name in (*_LISTS, "labels")}
     values["version"] = fields.get("version", 1)
     counts = values["matched"], values["shuffles"], values["version"], *values["varied"]
+    levels = *values["gains"], *values["rates_hz"], *(values[name] or 0 for name in _SINCE_FORMAT_3)
     if (
         any(type(count) is not int or count < 0 for count in counts)
-        or any(type(level) not in (int, float) for level in (*values["gains"], *values["rates_hz"]))
+        or any(type(level) not in (int, float) for level in levels)
         or values["latencies"] not in (False, True)
     ):
         raise TypeError("a count, a level or a switch is something else")
-    for name in _GROUPS:
-        values[name] = Groups(tuple(fields[name]), arrays[f"{name}_ids"], arrays[f"{name}_starts"])
-    values["mute_cells"] = arrays.get("mute_cells", np.full(len(values["candidates"]), np.nan))
-    return Design(request=format.decoded(fields["request"], arrays), activity=arrays["activity"], **values)
-
-
-def _encode_provenance(provenance: Provenance, folder: Path, arrays: dict[str, Any]) -> dict[str, Any]:
-    edits = []
-    for number, (edit, change) in enumerate(zip(provenance.edits, provenance.changes, strict=True)):
-        edits.append({"kind": edit.kind, "value": edit.value, **asdict(change)})
-        for end, ids in ("pre", edit.pre), ("post", edit.post):
-            if ids is not None:
-                arrays[f"edit_{number}_{end}"] = ids
-    path = provenance.source.path
-    try:
-        relative = path and Path(os.path.relpath(Path(path).resolve(), folder.resolve())).as_posix()
-    except ValueError:  # another drive
-        relative = None
-    return {
-        **{name: getattr(provenance, name) for name in (*_PROVENANCE, "notes")},
-        "source": provenance.source.to_dict(),
-        "relative_path": relative,
-        "edits": edits,
-    }
-
-
-def _decode_provenance(
-    fields: Mapping[str, Any], folder: Path, arrays: Mapping[str, np.ndarray]
-) -> Provenance:
-    edits, changes = [], []
-    for number, entry in enumerate(fields["edits"]):
-        ends = (arrays.get(f"edit_{number}_{end}") for end in ("pre", "post"))
-        edits.append(Edit(entry["kind"], entry["edit"], entry["value"], *ends))
-        changes.append(Change(entry["edit"], entry["cells"], entry["edges"], entry["synapses"]))
-    relative = fields["relative_path"]
-    return Provenance(
-        **{name: fields[name] for name in _PROVENANCE},
-        source=Source.from_dict(fields["source"]),
-        edits=tuple(edits),
-        changes=tuple(changes),
-        notes=tuple(fields["notes"]),
-        text=(folder / TEXT).read_bytes().decode(errors="replace") if (folder / TEXT).is_file() else None,
-        moved_path=relative and os.path.normpath(folder.resolve() / relative),
+    candidates = Groups(*_decode_groups(fields, "candidates", arrays))
+    return Design(
+        request=format.decoded(fields["request"], arrays),
+        readouts=decode_readouts(fields, arrays),
+        candidates=candidates,
+        sides=tuple(fields.get("sides", [""] * len(candidates))),
+        mute_cells=arrays.get("mute_cells", np.full(len(candidates), np.nan)),
+        activity=arrays["activity"],
+        **values,
     )
+
+
+def decisive(design: Design) -> dict[str, Any]:
+    arrays: dict[str, Any] = {}
+    request = format.encoded(design.request, arrays)
+    parts = {name: getattr(design, name) for name in (*_VALUES, *_SINCE_FORMAT_3, *_LISTS)}
+    parts["stimulus"] = parts.pop("varied")
+    parts |= with_contents(request, arrays, fingerprint)
+    if "definition" in parts:
+        parts["parameters or equations"] = parts.pop("definition")
+    return parts | {"readouts": decisive_in(design.readouts), "candidates": decisive_in(design.candidates)}
+
+
+def with_contents(value: Any, arrays: Mapping[str, np.ndarray], name: Callable[[np.ndarray], str]) -> Any:
+    """An encoded request in which each array has the name that its contents give it."""
+    if isinstance(value, list):
+        return [with_contents(item, arrays, name) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if {"array", "shape"} <= value.keys() and isinstance(value["array"], str):
+        return value | {"array": name(arrays[value["array"]])}
+    return {key: with_contents(item, arrays, name) for key, item in value.items()}
+
+
+def decisive_in(groups: Groups) -> list[Any]:
+    windows = groups.windows if isinstance(groups, Readouts) else ()
+    return [groups.names, fingerprint(groups.ids), fingerprint(groups.starts), windows]
+
+
+def encode_readouts(readouts: Readouts, arrays: dict[str, Any]) -> dict[str, Any]:
+    described = {f"readouts_{name}": getattr(readouts, name) for name in ("windows", "types", "sides")}
+    return _encode_groups(readouts, "readouts", arrays) | described
+
+
+def decode_readouts(fields: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Readouts:
+    count = len(fields["readouts"])
+    windows = tuple(
+        (float(start), None if stop is None else float(stop))
+        for start, stop in fields.get("readouts_windows", [WHOLE_TRIAL] * count)
+    )
+    types, sides = (tuple(fields.get(f"readouts_{name}", [""] * count)) for name in ("types", "sides"))
+    if not len(windows) == len(types) == len(sides) == count:
+        raise ValueError("the read-outs' windows, types or sides are too few or too many")
+    return Readouts(*_decode_groups(fields, "readouts", arrays), windows, types, sides)
+
+
+def _encode_groups(groups: Groups, name: str, arrays: dict[str, Any]) -> dict[str, Any]:
+    arrays[f"{name}_ids"], arrays[f"{name}_starts"] = groups.ids, groups.starts
+    return {name: groups.names}
+
+
+def _decode_groups(
+    fields: Mapping[str, Any], name: str, arrays: Mapping[str, np.ndarray]
+) -> tuple[tuple[str, ...], np.ndarray, np.ndarray]:
+    return tuple(fields[name]), arrays[f"{name}_ids"], arrays[f"{name}_starts"]

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from bitforbit.brain.screens import statistics
+from bitforbit.brain.screens.conditions import Conditions
 from bitforbit.brain.screens.design import Design
 from bitforbit.brain.screens.records import Records, ignited_trials
 from bitforbit.brain.screens.statistics import Paired
@@ -50,11 +51,11 @@ def _level(design: Design, records: Records, level: int, alpha: float) -> tuple[
     """
     first, trials, mute = design.control(0, level), design.request.trials, design.all_mute[:, None]
     control, fixed_input = records.read(first), design.has_fixed_input(level)
-    chunks = [_compare(design, chunk, control, fixed_input) for chunk in _candidates(design, records, first)]
+    chunks = [compare(design, chunk, control, fixed_input) for chunk in _candidates(design, records, first)]
     raw = {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
     control_spikes, control_ignited = control["counts"].sum(axis=1), ignited_trials(design, control)
 
-    hz = 1000 / (design.readouts.sizes * design.request.duration_ms)  # of one spike in a trial
+    hz = design.readouts.hz_per_spike(design.request.duration_ms)
     measured_hz = np.where(mute, np.nan, hz)  # An effect of 0 would only show that the sign is unknown.
     error = np.where(raw["identical"], np.nan, raw["error"]) * measured_hz
     rate = Paired(np.array([[trials]]), raw["change"] / trials * measured_hz, error)
@@ -89,6 +90,8 @@ def _level(design: Design, records: Records, level: int, alpha: float) -> tuple[
         columns |= {f"{null}_hz": change / (count * trials) * measured_hz, f"{null}_p": p, f"{null}_q": p}
     columns["mute_cells"] = design.mute_cells.astype(np.float32)[:, None]
     columns["note"] = _notes(design, raw, control_ignited[0])
+    columns["effect_share"] = np.where(mute, np.nan, statistics.share(raw["change"], control_spikes))
+    columns |= {"side": np.array(design.sides, object)[:, None], **design.readouts.annotations}
     # Ranked on integers, so that the order is the same on any machine.
     return np.argsort(np.where(mute, 1, -np.abs(raw["change"])), axis=0, kind="stable"), columns
 
@@ -117,7 +120,11 @@ def _nulls(
         yield null, len(rounds[null]), total, as_large
 
 
-def _compare(design: Design, chunk: np.ndarray, control: np.ndarray, fixed_input: bool) -> Columns:
+def compare(
+    design: Conditions, chunk: np.ndarray, control: np.ndarray, fixed_input: bool | np.ndarray
+) -> Columns:
+    """Records against their control, or each against its own. Changes are in spikes and steps."""
+
     def constant(field: str) -> np.ndarray:
         ours, theirs = ((side[field] == side[field][:, :1]).all(axis=1) for side in (chunk, control))
         return ours & theirs
@@ -131,7 +138,7 @@ def _compare(design: Design, chunk: np.ndarray, control: np.ndarray, fixed_input
         "identical": repeats & constant("counts"),
         "ignited": ignited_trials(design, chunk)[:, None],
     }
-    if design.latencies:
+    if design.recording.latencies:
         steps, before = chunk["first_steps"], control["first_steps"]
         shift = statistics.paired(steps - before, (steps >= 0) & (before >= 0))
         raw |= {

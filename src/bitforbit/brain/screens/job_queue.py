@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from bitforbit.brain.screens.design import Design
-from bitforbit.brain.screens.null_sets import CellSampler
+from bitforbit.brain.screens.conditions import Recording, Workload
 from bitforbit.brain.screens.records import Records
 from bitforbit.brain.screens.worker import Job, JobResult
 from bitforbit.core.progress import Progress
@@ -20,9 +19,14 @@ _FIRST_GPU_S, _FIRST_CPU_S = 8192, 128
 
 class JobQueue:
     def __init__(
-        self, design: Design, sampler: CellSampler, records: Records, batch: int | None, progress: Progress
+        self,
+        recording: Recording,
+        workload: Workload,
+        records: Records,
+        batch: int | None,
+        progress: Progress,
     ) -> None:
-        self._design, self._sampler, self._records = design, sampler, records
+        self._recording, self._workload, self._records = recording, workload, records
         self._batch, self._progress = batch, progress
         self.to_run = sum(map(len, records.missing()))
         self.stored = records.count - self.to_run
@@ -30,46 +34,36 @@ class JobQueue:
         self._size = 1
 
     def jobs(self, device: str, threads: int | None, on_gpu: bool, workers: int = 1) -> Iterator[Job]:
-        design, share = self._design, ceil_div(self.to_run, workers)
+        share = ceil_div(self.to_run, workers)
         fitting = max(_MAX_BYTES // self._records.dtype.itemsize, 1)
-        if design.batched:
-            seconds = design.request.trials * design.request.duration_ms / 1000
+        if seconds := self._workload.batched_s:
             self._size = max(int((_FIRST_GPU_S if on_gpu else _FIRST_CPU_S) / seconds), 1)
         self.report_progress()
         for gap in self._records.missing():
             first = gap.start
             while first < gap.stop:
-                _, shuffle, level, *_ = design.condition(first)
-                block_end = design.control(shuffle, level) + design.block_size(shuffle)
                 size = min(self._batch or min(self._size, _MAX_AUTOMATIC_BATCH, share), fitting)
-                stop = min(first + size, gap.stop, block_end)
-                cells = tuple(self._sampler.cells(design.condition(number)) for number in range(first, stop))
-                if design.batched:
-                    calls: tuple = ((design.request_at(level), cells),)
-                else:
-                    calls = tuple((design.request_at(level, ids), (ids[:0],)) for ids in cells)
-                yield Job(
-                    first, shuffle, calls, self._records.dtype, design.readouts, design.latencies,
-                    design.ignition, design.tests_every_condition, design.after_ms, device, threads,
-                )  # fmt: skip
-                first = stop
+                work = self._workload.take(first, min(first + size, gap.stop))
+                yield Job(first, work, self._recording, device, threads)
+                first += work.size
 
     def store(self, result: JobResult) -> None:
         self._records.put(result.first, result.records)
         self.stored += len(result.records)
         self.devices.add(result.device)
         # Where each condition is a call of its own, a long job saves only messages.
-        target_s = _JOB_S if self._design.batched else _JOB_S / 10
+        target_s = _JOB_S if self._workload.batched_s else _JOB_S / 10
         size = int(len(result.records) * target_s / max(result.seconds, 1e-6))
         self._size = max(min(size, _GROWTH * self._size, _MAX_AUTOMATIC_BATCH), 1)
 
-    def report_progress(self, label: str = "Screening") -> None:
-        self._progress(label, self.stored, self._records.count)
+    def report_progress(self, label: str = "") -> None:
+        self._progress(label or self._workload.activity, self.stored, self._records.count)
 
     def how_to_resume(self) -> str:
+        kind = self._workload.kind
         if self._records.path is None:
-            return "Give the screen a folder with out=, and it will resume after such a loss."
+            return f"Give the {kind} a folder with out=, and it will resume after such a loss."
         return (
-            f"{self.stored:,} of {self._records.count:,} conditions are stored. Run the same screen again, "
+            f"{self.stored:,} of {self._records.count:,} conditions are stored. Run the same {kind} again, "
             "and it goes on from there."
         )

@@ -8,10 +8,11 @@ import numpy as np
 from bitforbit.brain.connectome.connectome import Connectome
 from bitforbit.brain.experiments.experiment import Experiment
 from bitforbit.brain.experiments.groups import NO_CELLS, Groups, errors_about, name_of
-from bitforbit.brain.experiments.requests import Simulator, with_gain
+from bitforbit.brain.experiments.requests import Simulator
 from bitforbit.brain.experiments.resolve import Setup
+from bitforbit.brain.request import Request
 from bitforbit.brain.screens.design import Design
-from bitforbit.brain.stimuli import Poisson, Silence
+from bitforbit.brain.stimuli import Current, Poisson, Silence
 from bitforbit.core.errors import Error
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 MAX_CONDITIONS = 10**8
 MAX_LEVELS = 100_000
-MAX_EFFECTS = 20 * 10**6  # They are ranked together, and take 150 bytes each.
+MAX_EFFECTS = 20 * 10**6  # They are ranked together, and take 180 bytes each.
 MAX_COUNTS = 1 << 20
 
 
@@ -44,7 +45,7 @@ def design_of(experiment: Experiment, simulator: Simulator) -> Design:
         _check_size(table, request.trials, len(setup.readouts), 1 if table.most_active else len(candidates))
         spikes = np.zeros(cns.n_neurons, np.int64)
         if table.most_active or table.matched:
-            spikes = simulator.spikes_by_cell(with_gain(request, setup.gain))
+            spikes = simulator.spikes_by_cell(request.with_gain(setup.gain))
         if table.most_active:
             candidates = _most_active(candidates, candidates.sums(cns, spikes), table.most_active)
             _check_size(table, request.trials, len(setup.readouts), len(candidates))
@@ -54,10 +55,14 @@ def design_of(experiment: Experiment, simulator: Simulator) -> Design:
         readouts=setup.readouts,
         candidates=candidates,
         labels=_labels(cns, candidates),
+        sides=candidates.shared(cns, "side"),
         mute_cells=candidates.sums(cns, cns.signs == 0),
         action=table.action,
         start_ms=float(table.start_ms),
         stop_ms=table.stop_ms,
+        pulse_ms=table.pulse_ms,
+        period_ms=table.period_ms,
+        mv=table.mv,
         gains=tuple(table.gains or [setup.gain]),
         rates_hz=tuple(table.rates_hz),
         varied=varied,
@@ -78,8 +83,14 @@ def _check_action(setup: Setup, table: "ScreenTable") -> None:
         raise Error("screen's start_ms and stop_ms cover no step of a trial. Correct them, or duration_ms.")
     if (fastest := max(table.rates_hz, default=0)) > (limit := 1000 / request.parameters.dt_ms):
         raise Error(f"screen.rates_hz has {fastest:g}, more than one event a step. Give at most {limit:g}.")
-    if table.action != "silence" or request.parameters.rest_mv > request.parameters.threshold_mv:
-        return  # Cells then fire without the experiment's stimuli.
+    if table.action == "activate":
+        times = table.model_dump(include={"start_ms", "stop_ms", "pulse_ms", "period_ms"})
+        stimulus = Poisson(NO_CELLS, 0, **times) if table.mv is None else Current(NO_CELLS, table.mv, **times)
+        with errors_about("screen"):
+            Request.checked(**request.arguments | {"stimuli": stimulus})
+        return
+    if request.definition or request.parameters.rest_mv > request.parameters.threshold_mv:
+        return  # Cells may then fire without the experiment's stimuli.
     # Cells at 0 Hz count too, since `rates_hz` may replace that rate.
     inputs = [stimulus.ids for stimulus in request.stimuli if not isinstance(stimulus, Silence)]
     if not inputs:
@@ -131,12 +142,10 @@ def _most_active(candidates: Groups, spikes: np.ndarray, count: int) -> Groups:
 
 
 def _labels(cns: Connectome, candidates: Groups) -> tuple[str, ...]:
-    types = cns._annotations["type"].take(cns.indices(candidates.ids)).to_pylist()
-    labels = []
-    for index, name in enumerate(candidates.names):
-        distinct = set(types[candidates.starts[index] : candidates.starts[index + 1]])
-        labels.append("" if len(distinct) > 1 or "type=" in name else distinct.pop() or "")
-    return tuple(labels)
+    types = candidates.shared(cns, "type")
+    return tuple(
+        "" if "type=" in name else label for name, label in zip(candidates.names, types, strict=True)
+    )
 
 
 def _check_size(table: "ScreenTable", trials: int, readouts: int, candidates: int) -> None:

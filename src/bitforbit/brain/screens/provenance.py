@@ -1,7 +1,10 @@
-"""The wiring that a screen ran on: where it came from, how it was edited, and how to load it again."""
+"""The wiring that a screen or a sweep ran on: its source, its edits, and how to load it again."""
 
 import os
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +21,7 @@ from bitforbit.core.files import user_path
 from bitforbit.core.progress import Progress
 
 ConnectomeOrPath = Connectome | str | os.PathLike[str] | None
+_STORED = ("name", "digest", "original_digest", "declared")
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +52,46 @@ class Provenance:
             experiment.text,
         )  # fmt: skip
 
+    def encoded(self, arrays: dict[str, Any], folder: Path) -> dict[str, Any]:
+        """As JSON, for a result in that folder. The keys are fixed by the stored format."""
+        described = []
+        for number, (edit, change) in enumerate(zip(self.edits, self.changes, strict=True)):
+            described.append({"kind": edit.kind, "value": edit.value, **asdict(change)})
+            for end, ids in ("pre", edit.pre), ("post", edit.post):
+                if ids is not None:
+                    arrays[f"edit_{number}_{end}"] = ids
+        path = self.source.path
+        try:
+            relative = path and Path(os.path.relpath(Path(path).resolve(), folder.resolve())).as_posix()
+        except ValueError:  # another drive
+            relative = None
+        return {
+            **{name: getattr(self, name) for name in (*_STORED, "notes")},
+            "source": self.source.to_dict(),
+            "relative_path": relative,
+            "edits": described,
+        }
+
+    @classmethod
+    def decoded(
+        cls, fields: Mapping[str, Any], arrays: Mapping[str, np.ndarray], folder: Path, text: str | None
+    ) -> "Provenance":
+        declared, changes = [], []
+        for number, entry in enumerate(fields["edits"]):
+            ends = (arrays.get(f"edit_{number}_{end}") for end in ("pre", "post"))
+            declared.append(Edit(entry["kind"], entry["edit"], entry["value"], *ends))
+            changes.append(Change(entry["edit"], entry["cells"], entry["edges"], entry["synapses"]))
+        relative = fields["relative_path"]
+        return cls(
+            **{name: fields[name] for name in _STORED},
+            source=Source.from_dict(fields["source"]),
+            edits=tuple(declared),
+            changes=tuple(changes),
+            notes=tuple(fields["notes"]),
+            text=text,
+            moved_path=relative and os.path.normpath(folder.resolve() / relative),
+        )
+
     def reopen(self, given: ConnectomeOrPath, progress: Progress) -> Connectome:
         """The wiring, with its edits. `given` may have them already."""
         failures = []
@@ -63,7 +107,7 @@ class Provenance:
                 return cns
             failures.append(f"{cns.source.path or cns.name} has changed since, or is another one.")
         raise Error(
-            f"Cannot open the screen's connectome: {failures[0]} Name the one that it used with --connectome "
+            f"Cannot open the result's connectome: {failures[0]} Name the one that it used with --connectome "
             f'(connectome= in Python). It was loaded with transmitters="{self.source.transmitters}".'
         )
 

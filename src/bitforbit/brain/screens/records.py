@@ -1,7 +1,7 @@
 """The conditions' results, as a file of equal records: condition n lies at n times the size of one.
 
 Results may arrive in any order and still give the same file. A record ends in a checksum of itself, its
-number and its screen, so one that is torn or another screen's counts as missing.
+number and its design, so one that is torn or another design's counts as missing.
 """
 
 import hashlib
@@ -19,7 +19,7 @@ from typing import IO
 
 import numpy as np
 
-from bitforbit.brain.screens.design import Design
+from bitforbit.brain.screens.conditions import Conditions
 from bitforbit.core.errors import Error
 from bitforbit.core.files import unwritable
 
@@ -29,30 +29,16 @@ _SYNC_EVERY_S = 5  # A killed process loses nothing that it wrote. This bounds w
 _PRESENT = 1 << 32  # No checksum is 0, which is what a hole in the file reads as.
 
 
-def record_dtype(design: Design) -> np.dtype:
-    trials, readouts = design.request.trials, len(design.readouts)
-    return np.dtype(
-        [
-            ("counts", "<i8", (trials, readouts)),
-            ("first_steps", "<i8", (trials, readouts * design.latencies)),  # or -1
-            ("spikes", "<i8", (trials,)),
-            ("active", "<i8", (trials,)),
-            ("late", "<i8", (trials,)),  # spikes in the ignition test's window, or NOT_COUNTED
-            ("checksum", "<i8"),
-        ]
-    )
-
-
-def ignited_trials(design: Design, records: np.ndarray) -> np.ndarray:
+def ignited_trials(design: Conditions, records: np.ndarray) -> np.ndarray:
     """Their number for each record; NaN if its condition was not tested."""
-    tested = (records["late"][:, 0] != NOT_COUNTED) | design.tests_every_condition
+    tested = (records["late"][:, 0] != NOT_COUNTED) | design.recording.tests_every_condition
     return np.where(tested, (records["late"] > 0).sum(axis=1), np.nan)
 
 
-def check_room(design: Design, folder: Path) -> None:
-    if (size := design.count * record_dtype(design).itemsize) > (free := shutil.disk_usage(folder).free):
+def check_room(design: Conditions, folder: Path) -> None:
+    if (size := design.count * design.recording.dtype.itemsize) > (free := shutil.disk_usage(folder).free):
         raise Error(
-            f"The screen needs {size:,} bytes, and {folder} has {free:,} free. Choose another folder."
+            f"The result needs {size:,} bytes, and {folder} has {free:,} free. Choose another folder."
         )
 
 
@@ -63,8 +49,10 @@ def _without_checksums(records: np.ndarray) -> np.ndarray:
 class Records:
     """One thread writes them, and any thread or forked process reads. Without a path they are temporary."""
 
-    def __init__(self, design: Design, path: Path | None = None, salt: str = "", mode: str = "r+b") -> None:
-        self.dtype, self.count, self.path, self._salt = record_dtype(design), design.count, path, salt
+    def __init__(
+        self, design: Conditions, path: Path | None = None, salt: str = "", mode: str = "r+b"
+    ) -> None:
+        self.dtype, self.count, self.path, self._salt = design.recording.dtype, design.count, path, salt
         self._chunk = max(CHUNK_BYTES // self.dtype.itemsize, 1)
         try:
             if path is None:
@@ -92,7 +80,7 @@ class Records:
             if time.monotonic() - self._synced > _SYNC_EVERY_S:
                 self.sync()
         except OSError as error:
-            remedy = "Make room, and run the screen again."
+            remedy = "Make room, and run it again."
             raise unwritable(self.path or "a temporary file", error, remedy) from error
 
     def sync(self) -> None:
@@ -129,7 +117,7 @@ class Records:
         if not present.all():
             raise Error(
                 f"Condition {first + int(present.argmin())} is missing from {self.path}, or damaged. Run the "
-                "screen again: it does only what is missing."
+                "screen or sweep again: it does only what is missing."
             )
         return records
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,10 @@ import pandas as pd
 
 from bitforbit.brain.connectome.connectome import Connectome
 from bitforbit.brain.experiments import requests
-from bitforbit.brain.experiments.experiment import Experiment, readout_counts
+from bitforbit.brain.experiments.experiment import Experiment
 from bitforbit.brain.experiments.ignition import analysis
 from bitforbit.brain.experiments.ignition.analysis import Ignition
+from bitforbit.brain.experiments.readouts import readout_counts
 from bitforbit.brain.results.run import Run
 from bitforbit.brain.screens import effects, storage, tables
 from bitforbit.brain.screens.design import Condition, Design
@@ -22,15 +23,10 @@ from bitforbit.brain.screens.null_sets import CellSampler
 from bitforbit.brain.screens.provenance import ConnectomeOrPath, Provenance
 from bitforbit.brain.screens.records import Records, ignited_trials
 from bitforbit.brain.screens.shuffled_wiring import shuffled
+from bitforbit.brain.screens.statistics import checked_alpha
 from bitforbit.core import devices
-from bitforbit.core.errors import Error, finite_number, nearest
+from bitforbit.core.errors import Error, nearest
 from bitforbit.core.progress import Progress, quiet
-
-
-def checked_alpha(alpha: float) -> float:
-    if not 1e-12 <= finite_number(alpha, "alpha") <= 0.5:
-        raise Error(f"alpha is {alpha}. Give a number from 1e-12 to 0.5.")
-    return float(alpha)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -64,7 +60,12 @@ class Screen:
 
     @classmethod
     def load(
-        cls, path: str | os.PathLike[str], *, alpha: float = 0.05, connectome: ConnectomeOrPath = None
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        alpha: float = 0.05,
+        connectome: ConnectomeOrPath = None,
+        model: Any = None,
     ) -> "Screen":
         """Open a finished screen's folder.
 
@@ -73,18 +74,22 @@ class Screen:
             alpha: The false discovery rate of `significant`. Intervals cover 1 - alpha.
             connectome: The screen's connectome or its path, if it has moved. Only `run`, `ignition` and the
                 `cells` of a matched draw need it.
+            model: The screen's `NeuronModel` class, if it is one of your own. Only `run` and `ignition` need
+                it, and they use the saved parameters.
 
         Returns:
             The screen.
 
         Raises:
-            Error: The folder holds no screen, or an unfinished or damaged one.
+            Error: The folder holds no screen, or an unfinished or damaged one; or `model` has other
+                equations than the screen had.
         """
         alpha = checked_alpha(alpha)
-        stored, records, digest = storage.read_finished(storage.FORMAT.at(path))
-        return cls(
-            stored.design, digest, alpha, stored.folder, 0, (), 0.0, records, stored.provenance, connectome
-        )
+        stored, records, digest = storage.FORMAT.open_finished(storage.FORMAT.at(path))
+        design = stored.design
+        if model is not None:
+            design = replace(design, request=design.request.with_equations(model))
+        return cls(design, digest, alpha, stored.folder, 0, (), 0.0, records, stored.provenance, connectome)
 
     @cached_property
     def _provenance(self) -> Provenance:
@@ -303,15 +308,8 @@ class Screen:
         def add_files(folder: Path) -> None:
             report.write(self, folder, ignition, progress or quiet)
 
-        if (folder := self.path if path is None else storage.FORMAT.at(path)) is None:
-            raise Error("This screen has no folder. Name one.")
-        is_own = self.path is not None and folder.resolve() == self.path.resolve()
-        if (is_own or not overwrite) and storage.holds(folder, self.design, self._provenance, self.digest):
-            with storage.rewriting_tables(folder):
-                add_files(folder)
-        else:
-            storage.write(folder, overwrite, self.design, self._provenance, self._records, add_files)
-        return folder
+        contents = self.design, self._provenance, self._records, self.digest
+        return storage.FORMAT.save(path, overwrite, self.path, *contents, add_files)
 
     def summary(self) -> dict[str, Any]:
         """Gather the screen's settings and totals.

@@ -1,4 +1,4 @@
-"""Runs a screen's jobs on any executor, a few at a time, and stores each as it ends."""
+"""Runs jobs on any executor, a few at a time, and stores each as it ends."""
 
 import contextlib
 import secrets
@@ -120,7 +120,7 @@ def dispatch(
             wait(running, _POLL_S, FIRST_COMPLETED)
             for future in [future for future in running if future.done()]:
                 receive(future)
-            queue.report_progress("Screening" if slots else "Waiting for a worker")
+            queue.report_progress("" if slots else "Waiting for a worker")
     except BaseException as error:
         for future in running:
             ended = not future.cancel() and future.done() and not future.exception()

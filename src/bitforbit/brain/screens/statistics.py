@@ -4,6 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bitforbit.core.errors import Error, finite_number
+
+
+def checked_alpha(alpha: float) -> float:
+    if not 1e-12 <= finite_number(alpha, "alpha") <= 0.5:
+        raise Error(f"alpha is {alpha}. Give a number from 1e-12 to 0.5.")
+    return float(alpha)
+
 
 class Paired(NamedTuple):
     pairs: np.ndarray
@@ -37,6 +45,11 @@ def interval(test: Paired, alpha: float) -> tuple[np.ndarray, np.ndarray]:
     sizes, inverse = np.unique(test.pairs, return_inverse=True)
     margin = -special.stdtrit(sizes - 1, alpha / 2)[inverse].reshape(test.pairs.shape) * test.error
     return test.mean - margin, test.mean + margin
+
+
+def share(effect: np.ndarray, control: np.ndarray) -> np.ndarray:
+    """An effect over its control, or NaN where the control is 0."""
+    return effect / np.where(control > 0, control, np.nan)
 
 
 def q_values(p: np.ndarray) -> np.ndarray:

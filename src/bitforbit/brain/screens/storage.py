@@ -1,196 +1,111 @@
-"""A screen's folder: making, resuming, finishing and reading it. Every later release must read it."""
+"""A screen's folder. Every later release must read it."""
 
-import glob
-import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+import base64
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
-from bitforbit.brain.results.format import REPORT
-from bitforbit.brain.screens import design_file
-from bitforbit.brain.screens.design import Design
-from bitforbit.brain.screens.design_file import ARRAYS, DESIGN, TEXT
-from bitforbit.brain.screens.provenance import Provenance
-from bitforbit.brain.screens.records import Records, check_room
-from bitforbit.core import files, manifest, versions
-from bitforbit.core.errors import Error
-from bitforbit.core.folders import Format
+import numpy as np
+import pandas as pd
+import pyarrow.parquet as pq
 
-RECORDS = "conditions.bin"
+from bitforbit.brain.results.format import REPORT
+from bitforbit.brain.screens import design_file, effects, tables
+from bitforbit.brain.screens.design import Design
+from bitforbit.brain.screens.folders import OWN_FILES, ResumableFormat
+from bitforbit.brain.screens.records import Records
+from bitforbit.core import manifest
+from bitforbit.core.errors import Error
+
 EFFECTS, CONDITIONS, TRIALS, FIGURE = "effects.csv", "conditions.csv", "trials.parquet", "effects.png"
 DERIVED = (EFFECTS, CONDITIONS, TRIALS, FIGURE, REPORT)  # `Screen.save` works these out from the rest.
-STAGED = ".staged"  # a copy of the connectome, while workers need it
 
 
-class _ScreenFormat(Format):
+class _ScreenFormat(ResumableFormat[Design]):
+    encode = staticmethod(design_file.encode)
+    decode = staticmethod(design_file.decode)
+    decisive = staticmethod(design_file.decisive)
+
+    def resumed(self, stored: Design, planned: Design) -> Design:
+        """It keeps the rules that it began with, and gains what a folder cannot or did not hold."""
+        known = {name: getattr(planned, name) for name in ("request", "readouts", "sides", "mute_cells")}
+        return replace(stored, **known)
+
+    def earlier_defaults(self, stored: Design, changed: list[str]) -> list[str]:
+        return [f'model = "{stored.request.model}"'] * ("model" in changed and not stored.request.definition)
+
+    def verify(self, folder: Path) -> None:
+        super().verify(folder)
+        if (folder / REPORT).is_file() and (changed := self._changed_without_hash(folder, DERIVED)):
+            raise manifest.damaged(folder, f"{changed[0]} does not hold this screen's results")
+
     def edited(self, folder: Path) -> list[str]:
-        from bitforbit.brain.screens.verify import edited_tables
+        paths = (folder / name for name in (EFFECTS, CONDITIONS, TRIALS))
+        filled = tuple(path.name for path in paths if path.is_file() and path.stat().st_size)
+        edited = super().edited(folder)
+        with suppress(Error):  # Damaged records give nothing to compare with.
+            edited += self._changed_without_hash(folder, filled)
+        return edited
 
-        return super().edited(folder) + edited_tables(folder)
-
-
-FORMAT = _ScreenFormat("screen", 2, (DESIGN, ARRAYS, TEXT, RECORDS, *DERIVED, STAGED))
-
-
-@dataclass(frozen=True, eq=False)
-class Stored:
-    folder: Path
-    design: Design
-    provenance: Provenance
-    salt: str  # of the records' checksums
-    digest: str | None  # once it is finished
-
-    def records(self, mode: str) -> Records:
-        return Records(self.design, self.folder / RECORDS, self.salt, mode)
+    def _changed_without_hash(self, folder: Path, names: tuple[str, ...]) -> list[str]:
+        """Format 1 kept no hashes of the derived files, so they are compared with the records."""
+        listed = self.read(folder).files
+        if not (unhashed := [name for name in names if name not in listed]):
+            return []
+        stored, records, _ = self.open_finished(folder)
+        return [name for name in unhashed if not _agrees(stored.design, records, folder / name)]
 
 
-def read(folder: Path) -> Stored:
-    contents = FORMAT.read(folder)
-    manifest.verify(folder, contents, [DESIGN, ARRAYS])
+FORMAT = _ScreenFormat("screen", 3, (*OWN_FILES, *DERIVED))
+
+
+def _agrees(design: Design, records: Records, path: Path) -> bool:
     try:
-        return Stored(folder, *design_file.read(folder), contents.body["digest"])
-    except manifest.MALFORMED as error:
-        raise manifest.damaged(folder, f"its design is incomplete or malformed ({error!r})") from error
+        return _CHECKS[path.name](design, records, path)
+    except (OSError, *manifest.MALFORMED):
+        return False
 
 
-def read_finished(folder: Path) -> tuple[Stored, Records, str]:
-    """A screen whose records are all there, with their digest."""
-    records = (stored := read(folder)).records("rb")
-    if stored.digest is None:
-        done = records.count - sum(map(len, records.missing()))
-        raise Error(
-            f"{folder} is unfinished, with {done:,} of {records.count:,} conditions. Run the same screen "
-            "again, and it goes on from there."
-        )
-    return stored, records, finish(stored, records)
+def _same(saved: pd.DataFrame, fresh: pd.DataFrame, columns: list[str]) -> bool:
+    """Where either has no number, as for a mute candidate, there is nothing to compare."""
+    old, new = (frame[columns].to_numpy(float) for frame in (saved, fresh))
+    fits = old.shape == new.shape and set(saved) <= set(fresh)
+    return fits and bool((np.isclose(old, new, 1e-9, 1e-300) | np.isnan(new)).all())
 
 
-def write(
-    folder: Path,
-    overwrite: bool,
-    design: Design,
-    provenance: Provenance,
-    records: Records | None = None,
-    add_files: Callable[[Path], None] = lambda _: None,
-) -> Stored:
-    """Write a new folder, whole or not at all: a finished screen's, or without `records` an empty one's."""
-    with FORMAT.writing(folder, overwrite) as draft:
-        check_room(design, draft.folder)
-        salt, digest = design_file.write(draft.folder, folder, design, provenance), None
-        if records is not None:
-            copy = Records(design, draft.folder / RECORDS, salt, "w+b")
-            for chunk in records.chunks():
-                copy.put(*chunk)
-            digest = copy.digest()
-            del copy  # Windows cannot rename a folder that holds an open file.
-            add_files(draft.folder)
-        draft.body.update(created=versions.now(), conditions=design.count, digest=digest)
-    if records is None:
-        (folder / RECORDS).touch()  # The manifest lists it only once it has stopped growing.
-    return Stored(folder, design, provenance, salt, digest)
+def _effects(design: Design, records: Records, path: Path) -> bool:
+    # The intervals and q depend on an alpha and on rules that the folder does not record.
+    columns = ["condition", "cells", "control_hz", "rate_hz", "effect_hz", "p"]
+    return _same(pd.read_csv(path, low_memory=False), effects.effects(design, records, 0.05), columns)
 
 
-def check_folder(folder: Path, overwrite: bool) -> None:
-    """Fail early if the folder cannot be used. A screen's own folder can, since it is resumed."""
-    if overwrite or not FORMAT.is_in(folder):
-        FORMAT.free(folder, overwrite)
+def _conditions(design: Design, records: Records, path: Path) -> bool:
+    fresh = pd.concat(tables.conditions(design, *chunk) for chunk in records.chunks())
+    return _same(pd.read_csv(path), fresh, list(fresh.columns.drop("candidate")))
 
 
-def start(folder: Path, design: Design, provenance: Provenance, overwrite: bool) -> Stored:
-    """The stored part of this very screen, or else a new one.
-
-    One that will replace another screen is built in a hidden folder, so that the other stays until then.
-    """
-    hidden = files.work_folder(folder, f"{design_file.salt_of(design, provenance)[:12]}.replacement")
-    occupied, conflict = FORMAT.is_in(folder), None
-    if occupied and not overwrite:
-        conflict = _difference(stored := read(folder), design, provenance)
-        if not conflict:
-            return _resumed(stored, design)
-    with suppress(Error):
-        return _resumed(read(hidden), design)
-    if conflict:
-        raise conflict
-    shutil.rmtree(hidden, ignore_errors=True)
-    return write(hidden if occupied else folder, False, design, provenance)
+def _trials(design: Design, records: Records, path: Path) -> bool:
+    size, row = design.request.trials * len(design.readouts), 0
+    with pq.ParquetFile(path) as file:
+        for batch in file.iter_batches(columns=["spikes"]):
+            first, last = row // size, (row + len(batch) - 1) // size
+            counts = records.read(first, last - first + 1)["counts"].ravel()
+            if not np.array_equal(batch["spikes"], counts[row % size :][: len(batch)]):
+                return False
+            row += len(batch)
+    return row == size * design.count
 
 
-def remove_replacements(folder: Path) -> None:
-    """Delete the hidden folders of screens that were to replace the one in `folder`."""
-    stem = files.work_folder(folder, "")
-    for path in stem.parent.glob(f"{glob.escape(stem.name)}{'[0-9a-f]' * 12}.replacement"):
-        shutil.rmtree(path, ignore_errors=True)
+def _report(_: Design, records: Records, path: Path) -> bool:
+    page = path.read_bytes()
+    return records.digest().encode() in page and page.rstrip().endswith(b"</html>")
 
 
-def _resumed(stored: Stored, planned: Design) -> Stored:
-    shutil.rmtree(stored.folder / STAGED, ignore_errors=True)
-    if not (stored.folder / RECORDS).exists():
-        (stored.folder / RECORDS).touch()
-    return replace(stored, design=replace(stored.design, mute_cells=planned.mute_cells))
-
-
-def holds(folder: Path, design: Design, provenance: Provenance, digest: str) -> bool:
-    """Whether the folder has this very screen, finished."""
-    same_records = FORMAT.is_in(folder) and FORMAT.read(folder).body.get("digest") == digest
-    return same_records and not _difference(read(folder), design, provenance)
-
-
-def _difference(stored: Stored, design: Design, provenance: Provenance) -> Error | None:
-    """The error that says how a stored screen differs from this one, if it does."""
-    before = design_file.fingerprints(stored.design, stored.provenance)
-    now = design_file.fingerprints(design, provenance)
-    if not (changed := [name for name in now if now[name] != before.get(name)]):
-        return None
-    # These two can differ though the user changed nothing, since earlier releases had other defaults.
-    keys = [f'model = "{stored.design.request.model}"'] * ("model" in changed)
-    if stored.provenance.original_digest != provenance.original_digest:
-        transmitters = stored.provenance.source.transmitters
-        keys += [f'transmitters = "{transmitters}"'] * (transmitters != provenance.source.transmitters)
-    hint = f"It was started with {' and '.join(keys)}: to resume it, put that at the top of the experiment. "
-    return Error(
-        f"{stored.folder} holds a screen of another experiment, so it is not resumed. What differs: "
-        f"{', '.join(changed)}. {hint + 'Otherwise' if keys else 'Undo the change,'} choose another folder, "
-        "or start afresh with --overwrite (overwrite=True in Python)."
+def _figure(_: Design, __: Records, path: Path) -> bool:
+    image = path.read_bytes()
+    return (
+        image.endswith(b"IEND\xaeB`\x82") and base64.b64encode(image) in path.with_name(REPORT).read_bytes()
     )
 
 
-def finish(stored: Stored, records: Records) -> str:
-    """Return the records' digest, after noting it in the manifest or checking it against the one there."""
-    digest, folder = records.digest(), stored.folder
-    if stored.digest is None:
-        if not records.is_at(folder / RECORDS):
-            raise Error(f"{folder} was replaced or removed while this screen ran. Choose another place.")
-        try:
-            records.sync()
-            _update_manifest(folder, {RECORDS: True}, digest=digest)
-        except OSError as error:
-            raise files.unwritable(folder, error, "Make room, and run the screen again.") from error
-    elif digest != stored.digest:
-        raise manifest.damaged(folder, f"its conditions have the digest {digest}, not {stored.digest}")
-    return digest
-
-
-@contextmanager
-def rewriting_tables(folder: Path) -> Iterator[None]:
-    """Let the block replace the derived files of a finished screen, and then list them."""
-    try:
-        if edited := [name for name in FORMAT.edited(folder) if name in DERIVED]:
-            raise Error(
-                f"{folder / edited[0]} has changed since it was saved, so it is left alone. Move it away or "
-                "delete it, and save the screen again."
-            )
-        _update_manifest(folder, dict.fromkeys(DERIVED, False))  # Else a kill would leave them "changed".
-        yield
-        _update_manifest(folder, dict.fromkeys(DERIVED, True))
-    except OSError as error:
-        remedy = "The screen's conditions are kept: make room or close its files, and run it again."
-        raise files.unwritable(folder, error, remedy) from error
-
-
-def _update_manifest(folder: Path, listed: dict[str, bool], **body: str) -> None:
-    contents = FORMAT.read(folder)
-    entries = {name: entry for name, entry in contents.files.items() if name not in listed}
-    for name in filter(listed.get, listed):
-        entries[name] = manifest.File((folder / name).stat().st_size, files.sha256_of(folder / name))
-    manifest.store(folder, replace(contents, files=entries, body=contents.body | body))
+_CHECKS = {EFFECTS: _effects, CONDITIONS: _conditions, TRIALS: _trials, FIGURE: _figure, REPORT: _report}

@@ -1,4 +1,4 @@
-"""What a worker does: simulate some conditions of one block, on a connectome that it keeps between jobs."""
+"""What a worker does: simulate some conditions, on a connectome that it keeps between jobs."""
 
 import os
 import socket
@@ -14,12 +14,11 @@ import numpy as np
 from bitforbit import __version__
 from bitforbit.brain.connectome.connectome import Connectome
 from bitforbit.brain.connectome.load import load
-from bitforbit.brain.experiments.groups import Groups
 from bitforbit.brain.experiments.requests import Simulator
 from bitforbit.brain.request import Request
+from bitforbit.brain.screens.conditions import Recording, Rewiring, Work
 from bitforbit.brain.screens.design import BUSY_SHARE
 from bitforbit.brain.screens.records import NOT_COUNTED
-from bitforbit.brain.screens.shuffled_wiring import shuffled
 from bitforbit.core import devices
 from bitforbit.core.errors import Error
 
@@ -29,14 +28,8 @@ _MAX_CACHED = 2  # connectomes that a worker keeps, since an executor's is never
 @dataclass(frozen=True, eq=False)
 class Job:
     first: int  # the number of its first condition
-    shuffle: int
-    calls: tuple[tuple[Request, tuple[np.ndarray, ...]], ...]  # each with its silencings, a condition each
-    dtype: np.dtype  # of a record
-    readouts: Groups
-    latencies: bool
-    ignition: str
-    tests_every_condition: bool
-    after_ms: float | None
+    work: Work
+    recording: Recording
     device: str
     threads: int | None
 
@@ -61,50 +54,50 @@ class Cancelled(Exception):
 
 
 class JobRunner:
-    """Runs jobs on one connectome, and keeps the shuffle of it that was last used."""
+    """Runs jobs on one connectome, and keeps the shuffled or edited copy of it that was last used."""
 
     def __init__(self, connectome: Connectome) -> None:
         self._connectome, self.cancelled = connectome, False
-        self._shuffles: dict[tuple[int, int], Connectome] = {}
+        self._rewired: dict[object, Connectome] = {}
         self._lock = threading.Lock()
 
-    def _wiring(self, seed: int, shuffle: int) -> Connectome:
-        if not shuffle:
+    def _wiring(self, rewiring: Rewiring | None) -> Connectome:
+        if rewiring is None:
             return self._connectome
         with self._lock:
-            if (seed, shuffle) not in self._shuffles:
-                self._shuffles.clear()
-                self._shuffles[seed, shuffle] = shuffled(self._connectome, seed, shuffle)
-            return self._shuffles[seed, shuffle]
+            if rewiring.key not in self._rewired:
+                self._rewired.clear()
+                self._rewired[rewiring.key] = rewiring.apply(self._connectome)
+            return self._rewired[rewiring.key]
 
     def _check_cancelled(self, label: str, done: int, total: int) -> None:
         if self.cancelled:
             raise Cancelled
 
     def run(self, job: Job) -> JobResult:
-        cns = self._wiring(job.calls[0][0].seed, job.shuffle)
+        cns = self._wiring(job.work.rewiring)
         began = time.perf_counter()
         with _least_busy(job.device) as device:
             simulator = Simulator(cns, device, job.threads, self._check_cancelled)
-            records = np.concatenate([_simulate(simulator, job, *call) for call in job.calls])
+            records = np.concatenate([_simulate(simulator, job.recording, *call) for call in job.work.calls])
         return JobResult(job.first, records, device, time.perf_counter() - began)
 
 
 def _simulate(
-    simulator: Simulator, job: Job, request: Request, silencings: tuple[np.ndarray, ...]
+    simulator: Simulator, recording: Recording, request: Request, silencings: tuple[np.ndarray, ...]
 ) -> np.ndarray:
-    tested = job.ignition != "none"
-    options = {"latencies": job.latencies, "test_ignition": tested, "after_ms": job.after_ms}
-    tally = simulator.tally(request, silencings, list(job.readouts), **options)
-    records = np.zeros(len(silencings), job.dtype)
+    tested, readouts = recording.ignition != "none", recording.readouts
+    options = {"latencies": recording.latencies, "test_ignition": tested, "after_ms": recording.after_ms}
+    tally = simulator.tally(request, silencings, list(readouts), windows=readouts.steps(request), **options)
+    records = np.zeros(len(silencings), recording.dtype)
     records["counts"], records["spikes"], records["active"] = tally.counts, tally.spikes, tally.active
-    if job.latencies:
+    if recording.latencies:
         records["first_steps"] = tally.first_steps
     records["late"] = tally.late_spikes if tested else NOT_COUNTED
-    if job.ignition == "suspects":
+    if recording.ignition == "suspects":
         # Version 1 did not test quiet conditions. One that does not ignite keeps that record, and its digest.
         busy = tally.active.max(axis=1) * BUSY_SHARE > simulator.connectome.n_neurons
-        newly_ignited = records["late"].any(axis=1) & job.tests_every_condition
+        newly_ignited = records["late"].any(axis=1) & recording.tests_every_condition
         records["late"][~(busy | newly_ignited)] = NOT_COUNTED
     return records
 
@@ -177,7 +170,7 @@ class Task:
     def run(self) -> JobResult | ConnectomeMissing:
         if self.version != __version__:
             raise Error(
-                f"A worker has bitforbit {__version__}, and the screen {self.version}. Install one release."
+                f"A worker has bitforbit {__version__}, and the driver {self.version}. Install one release."
             )
         state = process_state()
         with state.lock:

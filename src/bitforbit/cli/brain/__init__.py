@@ -13,6 +13,7 @@ from bitforbit.cli.brain import (
     replay,
     run,
     screen,
+    sweep,
     visual,
 )
 
@@ -24,6 +25,7 @@ app.command("run")(run.command)
 app.command("replay")(replay.command)
 app.command("experiment")(experiment.command)
 app.command("screen")(screen.command)
+app.command("sweep")(sweep.command)
 app.command("condition")(condition.command)
 app.command("ignition")(ignition.command)
 app.command("visual")(visual.command)

@@ -11,6 +11,9 @@ from bitforbit.cli.brain.experiment import Record, Recorded
 from bitforbit.cli.options import option
 
 Moved = Annotated[Path | None, option("--connectome", "PATH", "The screen's connectome, if it has moved.")]
+Model = Annotated[
+    str | None, option("--model", "FILE.py:CLASS", "The screen's neuron model, if it is a class of your own.")
+]
 
 
 def command(
@@ -26,6 +29,7 @@ def command(
         float | None, option("--gain", "NUMBER", "With a name: the gain, if the screen has several.")
     ] = None,
     connectome: Moved = None,
+    model: Model = None,
     record: Record = Recorded.spikes,
     device: options.Device = "auto",
     threads: options.Threads = None,
@@ -37,14 +41,15 @@ def command(
 
     It exits with 1 if a trial's counts are not those that the screen stored.
     """
-    from bitforbit.brain.experiments.experiment import readout_rates
+    from bitforbit.brain.experiments.readouts import readout_rates
+    from bitforbit.brain.models import choice
     from bitforbit.brain.results import format
     from bitforbit.brain.screens.effects import MUTE
     from bitforbit.brain.screens.result import Screen
     from bitforbit.core import pool
     from bitforbit.core.errors import Error
 
-    result = Screen.load(screen, connectome=connectome)
+    result = Screen.load(screen, connectome=connectome, model=model and choice.named(model))
     numbered = condition.isdecimal() and len(condition) < 20
     if numbered and (hz, gain) != (None, None):
         raise Error("A condition's number already gives its level. Leave out --hz and --gain.")

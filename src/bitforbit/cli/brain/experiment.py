@@ -44,7 +44,7 @@ def command(
     overwrite: options.Overwrite = False,
     as_json: console.Json = False,
 ) -> None:
-    """Run an experiment without its screen, test it for ignition, and save it as an ordinary run.
+    """Run an experiment without its screen or sweep, test it for ignition, and save it as an ordinary run.
 
     It prints each read-out's rate. If a trial ignites, it also names the cell types that sustain that.
     """
@@ -120,8 +120,9 @@ def show(
         return
     if len(readouts):
         top = readouts if len(readouts) <= _MAX_ROWS else readouts.nlargest(_MAX_ROWS, "rate_hz")
-        rows = top.astype(object).where(top.notna(), None).itertuples(index=False)
-        console.table(["read-out", "cells", "rate (Hz)", "deviation"], rows)
+        top = top.set_axis(["read-out", "cells", "rate (Hz)", "deviation", "type", "side"], axis=1)
+        top = top.loc[:, (top != "").any()]
+        console.table(list(top), top.astype(object).where(top.notna(), None).itertuples(index=False))
         console.say()
     facts = {name: value for name, value in extra.items() if isinstance(value, str | bool)}
     facts = {name.replace("_", " "): value for name, value in facts.items()}

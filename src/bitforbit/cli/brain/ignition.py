@@ -25,6 +25,7 @@ def command(
         int | None, option("--condition", "N", "The number of the screen's condition to test.")
     ] = None,
     connectome: brain_condition.Moved = None,
+    model: brain_condition.Model = None,
     gains: Annotated[
         list[float] | None,
         option("--gain", "NUMBER", "A gain to start the sweep from; repeat it. 0.1 to 1 if left out."),
@@ -40,12 +41,13 @@ def command(
     """Show whether activity outlasts the stimuli, which types sustain it, and from which gain on."""
     from bitforbit.brain.experiments.ignition import analysis
     from bitforbit.brain.experiments.ignition import report as ignition_report
+    from bitforbit.brain.models import choice
     from bitforbit.brain.results import format
     from bitforbit.brain.screens.result import Screen
 
-    if condition is None and (connectome or experiment.is_dir()):
+    if condition is None and (connectome or model or experiment.is_dir()):
         raise Error(
-            "A screen's folder and --connectome need --condition N. Add it, or name a TOML file alone."
+            "A screen's folder, --connectome and --model need --condition N. Add it, or name a TOML file."
         )
     if condition is not None and transmitters:
         raise Error("A screen's conditions keep its own transmitters. Leave out --transmitters.")
@@ -57,7 +59,8 @@ def command(
         if condition is None:
             test = partial(analysis.ignition, brain_experiment.load(experiment, transmitters))
         else:
-            test = partial(Screen.load(experiment, connectome=connectome).ignition, condition)
+            screen = Screen.load(experiment, connectome=connectome, model=model and choice.named(model))
+            test = partial(screen.ignition, condition)
         result = test(sweep=sweep, device=device, threads=threads, progress=progress)
         folder = saving.save(folder, partial(result.save, overwrite=overwrite))
     report = folder / format.REPORT

@@ -16,6 +16,16 @@ if TYPE_CHECKING:
     from bitforbit.brain.experiments.ignition.analysis import Ignition
     from bitforbit.brain.screens.result import Screen
 
+Devices = Annotated[
+    str, option("--device", "NAME", "auto, cpu, cuda (every GPU), cuda:N, cuda:N,cuda:M or reference.")
+]
+Scheduler = Annotated[
+    str | None, option("--scheduler", "ADDRESS", "Run on the workers of this Dask scheduler.")
+]
+Alpha = Annotated[
+    float, option("--alpha", "NUMBER", "The false discovery rate. Intervals cover 1 minus this.")
+]
+
 _MAX_ROWS = 10
 
 
@@ -31,19 +41,13 @@ def command(
         ),
     ] = None,
     transmitters: Transmitters = None,
-    device: Annotated[
-        str, option("--device", "NAME", "auto, cpu, cuda (every GPU), cuda:N, cuda:N,cuda:M or reference.")
-    ] = "auto",
+    device: Devices = "auto",
     threads: options.Threads = None,
-    scheduler: Annotated[
-        str | None, option("--scheduler", "ADDRESS", "Run on the workers of this Dask scheduler.")
-    ] = None,
+    scheduler: Scheduler = None,
     batch: Annotated[
         int | None, option("--batch", "N", "Conditions in a job; about five seconds' work if left out.")
     ] = None,
-    alpha: Annotated[
-        float, option("--alpha", "NUMBER", "The false discovery rate. Intervals cover 1 minus this.")
-    ] = 0.05,
+    alpha: Alpha = 0.05,
     overwrite: Annotated[
         bool,
         option(

@@ -12,7 +12,7 @@ import pandas as pd
 from bitforbit.brain.experiments.experiment import Experiment, as_experiment
 from bitforbit.brain.experiments.ignition import feedback
 from bitforbit.brain.experiments.ignition.continuation import Continuation
-from bitforbit.brain.experiments.requests import Simulator, with_gain
+from bitforbit.brain.experiments.requests import Simulator
 from bitforbit.brain.request import Request
 from bitforbit.brain.results.run import Run
 from bitforbit.core import devices, pool
@@ -38,6 +38,7 @@ class Ignition:
         gain: The synaptic gain that was tested.
         stop_ms: When the last stimulus ends, in ms.
         window_ms: The start and end of the time, in ms, in which any spike means that a trial has ignited.
+            Where cells fire unprovoked, as with noise, only spikes well beyond that baseline count.
         trials: A row for each trial: `trial`, `ignited`, `late_spikes` and `late_cells`.
         sustainers: The types that fire late and lie on excitatory loops, by falling `feedback_share`. For
             the first ten, `left_if_silenced` is the share of late spikes left with that type silenced.
@@ -122,7 +123,7 @@ def ignition(
         subject: An experiment, the path of its TOML file, or a run.
         sweep: Also find the gain at which trials begin to ignite. True starts from gains of 0.1 to 1, and
             goes up to 4 if none ignites; a list gives the gains to start from. They replace an experiment's
-            own gain, and multiply a run's `synapse_mv`.
+            own gain, and multiply the strength of a run's synapses.
         after_ms: How long to go on after the last stimulus, in ms. None is the experiment's, or else ten
             time constants (200 ms).
         device: "auto", "cpu", "cuda", "cuda:N" or "reference".
@@ -174,7 +175,7 @@ def analyse(
     """Test `request`, whose own gain is 1, at `gain`."""
 
     def at_gain(gain: float) -> Continuation:
-        return Continuation.of(with_gain(request, gain), after_ms)
+        return Continuation.of(request.with_gain(gain), after_ms)
 
     result = _test(simulator, at_gain(gain), gain, progress)
     if sweep is False:
@@ -184,16 +185,17 @@ def analyse(
 
 def _test(simulator: Simulator, continuation: Continuation, gain: float, progress: Progress) -> Ignition:
     progress("Testing for ignition", 0, 0)
-    request, late = continuation.request, feedback.late_counts(simulator, continuation)
-    totals = late.groupby("trial")["spikes"].agg(late_spikes="sum", late_cells="size")
-    trials = totals.reindex(pd.RangeIndex(request.trials, name="trial"), fill_value=0).reset_index()
-    trials.insert(1, "ignited", trials["late_spikes"] > 0)
+    request, (late, spikes) = continuation.request, feedback.late_counts(simulator, continuation)
+    cells = np.bincount(late["trial"], minlength=request.trials)
+    trials = pd.DataFrame(
+        {"trial": range(request.trials), "ignited": spikes > 0, "late_spikes": spikes, "late_cells": cells}
+    )
     shown = int(trials["ignited"].argmax())
     course = _time_course(simulator, request, shown, f"gain {gain:g}")
     types, quenchers = pd.DataFrame(columns=feedback.COLUMNS), tuple[str, ...]()
     if not late.empty:
         progress("Silencing the types that may sustain it", 0, 0)
-        types, quenchers, ids = feedback.sustainers(simulator, continuation, late)
+        types, quenchers, ids = feedback.sustainers(simulator, continuation, late, spikes)
         if quenchers:
             name = f"gain {gain:g}, {counted(len(quenchers), 'type')} silenced"
             course = course.join(_time_course(simulator, continuation.silenced(ids).request, shown, name))

@@ -12,18 +12,33 @@ from bitforbit.brain.experiments.edits import edges_of
 from bitforbit.brain.experiments.groups import NO_CELLS
 from bitforbit.brain.experiments.ignition.continuation import Continuation
 from bitforbit.brain.experiments.requests import Simulator
+from bitforbit.brain.request import Request
 
 TYPES_TESTED_ALONE = 10
 _TESTED_TRIALS = 3
 COLUMNS = ["type", "cells", "late_cells", "late_spikes", "feedback_share", "left_if_silenced"]
 
 
-def late_counts(simulator: Simulator, continuation: Continuation) -> pd.DataFrame:
-    """Trial, id and spikes of the cells that fired in the late window."""
-    runs = (simulator.run(replace(continuation.request, duration_ms=ms)) for ms in continuation.window_ms)
-    before, after = (run.counts.set_index(["trial", "id"])["spikes"] for run in runs)
-    late = after - before.reindex(after.index, fill_value=0)
-    return late[late > 0].reset_index()
+def late_counts(simulator: Simulator, continuation: Continuation) -> tuple[pd.DataFrame, np.ndarray]:
+    """Trial, id and spikes of the cells that fired in the late window; and each trial's late spikes.
+
+    Under a model whose cells may fire unprovoked, only what goes well beyond that counts.
+    """
+
+    def within_window(request: Request) -> pd.Series:
+        runs = (simulator.run(replace(request, duration_ms=ms)) for ms in continuation.window_ms)
+        before, after = (run.counts.set_index(["trial", "id"])["spikes"] for run in runs)
+        return after - before.reindex(after.index, fill_value=0)
+
+    request = continuation.request
+    late = within_window(request)
+    if request.definition is None:
+        totals = late.groupby("trial").sum().reindex(range(request.trials), fill_value=0).to_numpy(np.int64)
+    else:
+        totals = continuation.late_and_active(simulator)[0]
+        late -= 2 * within_window(replace(request, stimuli=())).reindex(late.index, fill_value=0)
+    rows = late[late > 0].reset_index()
+    return rows[totals[rows["trial"]] > 0], totals
 
 
 def _feedback(cns: Connectome, cells: np.ndarray, spikes: np.ndarray) -> np.ndarray:
@@ -47,7 +62,7 @@ def _feedback(cns: Connectome, cells: np.ndarray, spikes: np.ndarray) -> np.ndar
 
 
 def sustainers(
-    simulator: Simulator, continuation: Continuation, late: pd.DataFrame
+    simulator: Simulator, continuation: Continuation, late: pd.DataFrame, late_spikes: np.ndarray
 ) -> tuple[pd.DataFrame, tuple[str, ...], np.ndarray]:
     """The ranked types; the first few of them whose joint silencing ends the activity; and their ids."""
     cns = simulator.connectome
@@ -64,7 +79,7 @@ def sustainers(
 
     trials = np.unique(late["trial"])[:_TESTED_TRIALS]
     first_trials = replace(continuation, request=replace(continuation.request, trials=int(trials[-1]) + 1))
-    unsilenced = int(late["spikes"][late["trial"].isin(trials)].sum())
+    unsilenced = int(late_spikes[trials].sum())
 
     def ids_of(start: int, stop: int) -> np.ndarray:
         return np.concatenate([NO_CELLS, *(cns.ids[members[name]] for name in names[start:stop])])

@@ -1,0 +1,88 @@
+"""What the machinery that runs and stores conditions needs to know. Screens and sweeps both provide it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from bitforbit.brain.connectome.connectome import Connectome
+from bitforbit.brain.experiments.readouts import Readouts
+from bitforbit.brain.request import Request
+from bitforbit.brain.stimuli import Current, Events, Poisson
+
+
+@dataclass(frozen=True, eq=False)
+class Recording:
+    """What is kept of each condition."""
+
+    trials: int
+    readouts: Readouts
+    latencies: bool
+    ignition: str  # suspects, all or none
+    tests_every_condition: bool
+    after_ms: float | None
+
+    @property
+    def dtype(self) -> np.dtype:
+        """Of a record."""
+        trials, readouts = self.trials, len(self.readouts)
+        return np.dtype(
+            [
+                ("counts", "<i8", (trials, readouts)),
+                ("first_steps", "<i8", (trials, readouts * self.latencies)),  # or -1
+                ("spikes", "<i8", (trials,)),
+                ("active", "<i8", (trials,)),
+                ("late", "<i8", (trials,)),  # spikes in the ignition test's window, or NOT_COUNTED
+                ("checksum", "<i8"),
+            ]
+        )
+
+
+class Conditions(Protocol):
+    """A design, whose conditions are numbered from 0."""
+
+    @property
+    def count(self) -> int: ...
+
+    @property
+    def recording(self) -> Recording: ...
+
+
+def has_fixed_input(request: Request) -> bool:
+    """Whether some input is the same in every trial: given events, a current, or an event on every step."""
+    every_step_hz = 1000 / request.parameters.dt_ms
+    return any(
+        (stimulus.hz >= every_step_hz).any()
+        if isinstance(stimulus, Poisson)
+        else isinstance(stimulus, Events | Current)
+        for stimulus in request.stimuli
+    )
+
+
+class Rewiring(NamedTuple):
+    """How a worker makes a job's wiring from the connectome that it holds."""
+
+    key: object  # equal for equal wirings
+    apply: Callable[[Connectome], Connectome]
+
+
+class Work(NamedTuple):
+    """Some consecutive conditions on one wiring."""
+
+    rewiring: Rewiring | None
+    calls: tuple[tuple[Request, tuple[np.ndarray, ...]], ...]  # each with its silencings, a condition each
+
+    @property
+    def size(self) -> int:
+        return sum(len(silencings) for _, silencings in self.calls)
+
+
+class Workload(NamedTuple):
+    kind: str  # screen or sweep
+    take: Callable[[int, int], Work]  # from the first of a range of conditions, as many as can go together
+    batched_s: float | None = None  # the simulated seconds of a condition, if many share a call
+
+    @property
+    def activity(self) -> str:
+        return f"{self.kind.capitalize()}ing"

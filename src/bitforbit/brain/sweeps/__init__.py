@@ -1,0 +1,1 @@
+"""Sweeps: an experiment over a grid of rates, currents, parameters and edits."""
