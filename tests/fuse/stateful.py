@@ -12,6 +12,7 @@ import numpy as np
 def fresh(k): return np.arange(4.0) * k - 1
 G, GAIN, COUNT, LOG, RECENT = fresh(1), 2.0, 0, [], collections.deque([fresh(2)], 2)
 TABLE, PAIR, RNG = {"a": fresh(3), "k": 0.5}, [fresh(4), G[::-1]], np.random.default_rng(1)
+ROWS, WHERE = np.outer(fresh(1), fresh(2)), np.array([0, 3, 1, 1])
 clock = types.ModuleType("clock")
 exec("t = 0.0\\nfield = None\\ndef advance(dt):\\n    global t\\n    t += dt", vars(clock))
 clock.field = fresh(5)
@@ -67,7 +68,8 @@ def make(jit):
     cell, total = fresh(10), 0.0
     def peek(): return cell, total
     def step(x, y, s, r, dt, n, law):
-        {declarations}
+        global G, COUNT
+        nonlocal cell, total
         a, b = x + 1, np.zeros(4)
 {body}
         return {result}
@@ -75,7 +77,7 @@ def make(jit):
 """
 # Styles that a rehearsal can prove plain come first in each list, up to the None.
 PLACES = [
-    "a", "b", "s.u", "s.v", "r.u", "r.v", "s.w", "SLOTS.p", "SPACE.p", "TABLE['a']", None, "G", "cell",
+    "a", "b", "s.u", "s.v", "r.u", "r.v", "s.w", "SLOTS.p", "SPACE.p", "TABLE['a']", "G", "cell", None,
     "PAIR[0]", "PAIR[1]", "State.shared", "clock.field", "ATTRIBUTES.p", "RECENT[-1]", "vars(s)['u']",
 ]  # fmt: skip
 ARRAYS = [
@@ -84,9 +86,9 @@ ARRAYS = [
     "({A}).copy()", "law.of({A})", "s.rate()", "r({A})", "twice({A})", "Point({A}, {N}).moved()",
     "Frozen({A}).twice", "sum(halves({A}))", "({N} * Vector({A}) + Vector({A})).p", "sum(Vector({A}))",
     "({A} if {C} else {A})", "np.full(4, {N})", "np.array([k * {N} for k in range(4)])", "{A} - ({A}).sum()",
-    "({A})[n] * {A}", None, "buffer(4)", "s.start", "RNG.integers(0, 9, 4) * 1.0", "copy.copy(s).u",
-    "copy.deepcopy(r).v", "np.array(({A}).tolist())", "{A} * len(({A})[x > 0])",
-    "dataclasses.replace(Frozen(y), p={A}).twice",
+    "({A})[n] * {A}", "ROWS[n]", "ROWS[WHERE[0]]", "ROWS[:, WHERE[1]]", "({A})[WHERE]", None, "buffer(4)",
+    "s.start", "RNG.integers(0, 9, 4) * 1.0", "copy.copy(s).u", "copy.deepcopy(r).v",
+    "np.array(({A}).tolist())", "{A} * len(({A})[x > 0])", "dataclasses.replace(Frozen(y), p={A}).twice",
 ]  # fmt: skip
 NUMBERS = [
     "dt", "GAIN", "s.t", "r.t", "0.25", "TABLE['k']", "type(s).gamma", "SPACE.k", "clock.t", "COUNT", "total",
@@ -103,8 +105,9 @@ STATEMENTS = [
     "{P} = {A}", "{P} = {A}", "{P} += {A}", "{P}[1:] = ({A})[:-1]", "{P}[n] = {N}", "x *= 0.5",
     "y[::2] -= {N}", "{P}, {P} = {P}, {P}", "s.t += dt", "TABLE['k'] = {N}", "np.multiply({A}, 0.5, out={P})",
     "r.extra = {N}", "b[b > 0] *= 0.5", "a[x < 0] = -y[x < 0]", "if {C}:\n    {S}\nelse:\n    {S}",
-    "for _ in range(n):\n    {S}", "with s:\n    {S}", "with np.errstate(all='ignore'):\n    {S}", None,
-    "COUNT += 1", "total += dt", "clock.advance(dt)", "State.gamma *= 0.5", "LOG.append(({N}, {A}))",
+    "for _ in range(n):\n    {S}", "with s:\n    {S}", "with np.errstate(all='ignore'):\n    {S}",
+    "COUNT += 1", "total += dt", "clock.advance(dt)", "LOG.append({A})", "ROWS[n] += {A}",
+    "ROWS[n - 1, ::-1] = {A}", None, "State.gamma *= 0.5", "LOG.append(({N}, {A}))",
     "LOG.append({{'k': [{A}]}})", "RECENT.append({A})", "LOG.append(lambda a={A}: a)",
     "buffer(4)[...] += {A}", "LOG.append(Slots({A}))", "RNG.shuffle({P})",
     "while abs(a).max() > 2:\n    a = a / 4", "LOG.append(a[a > 0])",
@@ -118,7 +121,8 @@ BETWEEN = [
     "State.gamma = 0.75", "TABLE['a'] = G", "clock.t = 3.0", "r = s", "r = State(4)", "y = x", "y = x[::-1]",
     "y = fresh(2)", "x = s.u", "dt = 0.5", "dt = 0.125", "dt = np.float32(0.5)", "n = 1", "n = 2", "n = 3",
     "law = Law.SQUARE", "s.extra = 3.0", "Base.rate = lambda self: self.v", "twice.__defaults__ = (3.0,)",
-    "r.__dict__ = s.__dict__", "SPACE.p = x", "s.rate = lambda: G", "TABLE = vars(s); s.a, s.k = G, 1.0",
+    "r.__dict__ = s.__dict__", "SPACE.p = x", "s.rate = lambda: G", "WHERE[0] += 1", "x = ROWS[1]",
+    "n = (n + 1) % 4", "n = (n + 2) % 4", "TABLE = vars(s); s.a, s.k = G, 1.0",
     "State.__call__ = lambda self, x: -x",
 ]  # fmt: skip
 _KINDS = {"P": PLACES, "A": ARRAYS, "N": NUMBERS, "C": CONDITIONS, "S": STATEMENTS}
@@ -145,7 +149,6 @@ def generate(seed):
 
     lines = "\n".join(choose("S", 0) for _ in range(rng.randint(2, 6))).splitlines()
     source = PRELUDE.replace("{body}", "\n".join(" " * 8 + line for line in lines))
-    source = source.replace("{declarations}", "pass" if is_plain else "global G, COUNT; nonlocal cell, total")
     return source.replace("{result}", filled(rng.choice(RESULTS), 1)), rng.choices(BETWEEN, k=8)
 
 
@@ -162,7 +165,7 @@ def history(source, changes, jit):
                 result = step(*(scope[name] for name in ("x", "y", "s", "r", "dt", "n", "law")))
         except (KeyError, IndexError, ValueError) as error:
             result = type(error).__name__, error.args if type(error) is KeyError else None
-        names = "x y s r G COUNT LOG RECENT TABLE PAIR SLOTS ATTRIBUTES SPACE".split()  # noqa: SIM905
+        names = "x y s r G COUNT LOG RECENT TABLE PAIR SLOTS ATTRIBUTES SPACE ROWS".split()  # noqa: SIM905
         kind, clock = scope["State"], scope["clock"]
         rest = (
             peek(),

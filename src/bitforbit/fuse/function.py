@@ -12,6 +12,7 @@ from bitforbit.core.errors import Error
 from bitforbit.fuse.explain import Explanation, explain, explain_run
 from bitforbit.fuse.lazy import rehearsal
 from bitforbit.fuse.lazy.compiler import Compiler
+from bitforbit.fuse.lazy.moving import Indices
 from bitforbit.fuse.lazy.probe import Probe
 from bitforbit.fuse.lazy.real_run import RealRun
 from bitforbit.fuse.lazy.rehearsal import Proof
@@ -60,6 +61,7 @@ class Fused:
         self._name: str = name or getattr(function, "__name__", type(function).__name__)
         self._traces: list[tuple[Callable[..., Any], executor.Runner]] = []  # The last one used comes first.
         self._compiler, self._credit = Compiler(self._name, threads), _FIRST_CREDIT
+        self._indices = Indices()
         self._labels: dict[int, list[str]] = {}  # The parameters' names, by the number of arguments.
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -96,7 +98,9 @@ class Fused:
 
     def _proof(self, args: tuple, kwargs: dict, layouts: bool = False) -> Proof | str:
         if self._guard_all:
-            return rehearsal.rehearse(self._function, args, kwargs, layouts)
+            return rehearsal.rehearse(
+                self._function, args, kwargs, None if layouts else self._indices, layouts
+            )
         return Proof(tracing.trace(self._function, args, kwargs, layouts), None, None)
 
     def _run(self, run: RealRun, args: tuple, kwargs: dict) -> Any:

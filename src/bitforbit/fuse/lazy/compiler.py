@@ -16,7 +16,7 @@ COMPILING_CALLS = 12  # A function that has compiled in so many calls keeps comp
 _VARIANTS = 2  # Of one family, that get kernels of their own at once.
 _FAMILIES = 32
 _WORTH_COMPILING = 300_000_000  # Elements, which take about as long to compute as a kernel does to compile.
-_MAX_SEGMENTS = 256
+_MAX_SEGMENTS = 1024
 _MAX_COMPARED = 1000
 
 

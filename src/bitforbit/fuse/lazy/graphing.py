@@ -29,7 +29,6 @@ class Graphing(Tape):
     def __init__(self, state: TraceState, give_up: Callable[[str], NoReturn]) -> None:
         super().__init__()
         self._state, self._give_up, self.outline = state, give_up, Outline()
-        self.checks: list[Node] = []
 
     def lift(self, value: Any) -> None:
         return None  # Arrays from outside are lazy already.
@@ -66,7 +65,7 @@ class Graphing(Tape):
 
     def check(self, entry: Entry, errors: list[Exception]) -> None:
         building.add(entry, self._scalar)
-        self.checks += [memory.storage.value for memory in entry.made]
+        self._state.checks += zip((memory.storage.value for memory in entry.made), errors, strict=True)
 
     def values(self, lazy: Lazy) -> np.ndarray:
         if lazy.place is None or not lazy.place.memory.constant:

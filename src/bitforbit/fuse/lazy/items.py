@@ -34,6 +34,11 @@ class Items(Operators):
         iterator = self.foreign(iter, (value,), {})
         return iterator if values.iterates_plainly(iterator) else _foreign_items(iterator)
 
+    def view(self, lazy: Lazy, key: Any, force: bool) -> Lazy | None:
+        """What a basic index gives, or None for an advanced one. With `force`, data may decide an integer."""
+        basic = self._basic_key(key, force)
+        return None if basic is None else self.tape.view(lazy, basic)
+
     def _basic_key(self, key: Any, force: bool) -> tuple | None:
         """A basic index in the form that `Tape.view` takes, or None for an advanced one."""
         items = []
@@ -42,12 +47,12 @@ class Items(Operators):
             if kind is slice:
                 bounds = item.start, item.stop, item.step
                 item = tuple(
-                    [bound if bound is None or type(bound) is int else self._index(bound) for bound in bounds]
+                    [bound if bound is None or type(bound) is int else self.index(bound) for bound in bounds]
                 )
             elif kind is not int and item is not None and item is not ...:
                 is_lazy = kind is Lazy and item.is_scalar and (force or item.made is not None)
                 if is_lazy and self.measure("dtype", item).kind in "iu":
-                    item = self._index(item)
+                    item = self.index(item)
                 elif (
                     kind in NUMBERS
                     and isinstance(plain(item), int | np.integer)
@@ -59,7 +64,7 @@ class Items(Operators):
             items.append(item)
         return tuple(items)
 
-    def _index(self, value: Any) -> int:
+    def index(self, value: Any) -> int:
         value = self.value(value)
         return operator.index(value) if type(value) in NUMBERS else self.foreign(operator.index, (value,), {})
 
@@ -73,8 +78,7 @@ class Items(Operators):
             is_element = len(items) == rank and all(
                 type(item) in NUMBERS or type(item) is Lazy for item in items
             )
-            if (basic := self._basic_key(key, not is_element)) is not None:
-                view = self.tape.view(lazy, basic)
+            if (view := self.view(lazy, key, not is_element)) is not None:
                 return self.element(view) if is_element else view
         return self.indexed(operator.getitem, (owner, key))
 
@@ -106,9 +110,8 @@ class Items(Operators):
         elif (
             lazy.expression is None
             and not lazy.is_scalar
-            and (basic := self._basic_key(key, False)) is not None
+            and (view := self.view(lazy, key, False)) is not None
         ):
-            view = self.tape.view(lazy, basic)
             # `x[key] += y` ends by assigning a view to itself.
             if (
                 type(value) is not Lazy

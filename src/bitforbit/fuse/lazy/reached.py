@@ -17,6 +17,7 @@ from bitforbit.fuse.lazy.values import is_users, lookup
 from bitforbit.fuse.tracer.context import TraceState
 from bitforbit.fuse.tracer.guards import GuardBuilder
 
+_MAX_LISTED = 1000
 _BY_IDENTITY = (type, types.ModuleType, types.BuiltinFunctionType, np.ufunc, type(np.sum), enum.Enum)
 _GETTERS = (object.__getattribute__, types.SimpleNamespace.__getattribute__)
 
@@ -37,9 +38,11 @@ class Unseen:
 class Guards(GuardBuilder):
     """Also takes dicts, functions, classes, modules and instances."""
 
-    def __init__(self, state: TraceState, layouts: bool, tape: Tape) -> None:
+    def __init__(self, state: TraceState, layouts: bool, tape: Tape, logs: set[int]) -> None:
         super().__init__(state, layouts)
         self._tape = tape
+        self.logs = logs  # The ids of the lists that the function only appends to.
+        self.originals: dict[int, int] = {}  # The ids of other lists, by those of our copies.
         self.labels: dict[int, tuple[str, bool]] = {}  # With whether each was captured.
         # Whatever holds values that a store could change, by its id. Each is an expression.
         self.holders: dict[int, str] = {}
@@ -54,9 +57,13 @@ class Guards(GuardBuilder):
         def part(path: str, item: Any, suffix: str = "") -> Any:
             return self.wrap(item, guard.let(name + path), label + suffix, captured)
 
-        if kind is list or kind is tuple or arrays.library_of(value) or (kind is Layout and self._layouts):
-            if kind is list:
-                self.hold(value, name)
+        if kind is list:
+            self.hold(value, name)
+            if id(value) in self.logs or len(value) > _MAX_LISTED:
+                return Unseen(list)
+            self.originals[id(made := super()._new(value, name, label, captured))] = id(value)
+            return made
+        if kind is tuple or arrays.library_of(value) or (kind is Layout and self._layouts):
             return super()._new(value, name, label, captured)
         is_named = issubclass(kind, tuple) and hasattr(kind, "_fields") and not hasattr(value, "__dict__")
         if is_named and not any(
@@ -98,7 +105,7 @@ class Guards(GuardBuilder):
         memory = Memory(array.layout, library)
         memory.storage = array.storage
         lazy = Lazy.whole(self._tape, memory, array.writable)
-        lazy.made = None if type(value) is Layout else value
+        lazy.made = memory.array = None if type(value) is Layout else value
         return lazy
 
 

@@ -124,9 +124,9 @@ class RealRun(Calling):
         copy.__kwdefaults__, copy.__qualname__ = function.__kwdefaults__, function.__qualname__
         return copy
 
-    def set_global(self, name: str, value: Any) -> Any:
-        self.stored(callers_frame().f_globals, name, value)
-        return value
+    def set_global(self, name: str, value: Any) -> None:
+        self.stored(scope := callers_frame().f_globals, name, value)
+        scope[name] = value
 
     def stored(self, holder: Any, key: Any, value: Any) -> None:
         if type(value) not in NUMBERS:
@@ -191,8 +191,8 @@ class Outside(Calling):
     def set_attribute(self, name: str, value: Any, owner: Any) -> None:
         self.foreign(setattr, (owner, name, value), {})
 
-    def set_global(self, name: str, value: Any) -> Any:
-        return self.exposed(None, value)
+    def set_global(self, name: str, value: Any) -> None:
+        callers_frame().f_globals[name] = self.exposed(None, value)
 
 
 OUTSIDE.append(Outside())

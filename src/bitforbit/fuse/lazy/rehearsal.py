@@ -11,18 +11,19 @@ import functools
 import inspect
 import keyword
 import types
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from bitforbit.core.arrays import Layout
 from bitforbit.fuse.ir import graph, ops
 from bitforbit.fuse.lazy import rewriting
+from bitforbit.fuse.lazy.array import Lazy
 from bitforbit.fuse.lazy.calls import Calling
 from bitforbit.fuse.lazy.compiler import Outline
 from bitforbit.fuse.lazy.graphing import Graphing, Results
+from bitforbit.fuse.lazy.moving import Indexing, Indices
 from bitforbit.fuse.lazy.reached import HEAP_TYPE, Guards, NotPlain, Unseen, is_plain_class
-from bitforbit.fuse.lazy.real_run import rebinds
 from bitforbit.fuse.lazy.rewriting import running
 from bitforbit.fuse.lazy.run import callers_frame
 from bitforbit.fuse.lazy.values import ABSENT, NUMBERS, is_atom, is_users, lookup
@@ -43,20 +44,37 @@ class Proof:
     )  # Gives one bool, and writes nothing. Unless it is true, the function must run for real.
 
 
-def rehearse(function: Any, args: tuple, kwargs: dict, layouts: bool = False) -> Proof | str:
+def rehearse(
+    function: Any, args: tuple, kwargs: dict, indices: Indices | None = None, layouts: bool = False
+) -> Proof | str:
     """Return a proof, or else where and why there is none. With `layouts`, a `Layout` stands for an array."""
-    # In a context of its own, so that giving up within `with np.errstate` leaves nothing behind.
-    return contextvars.copy_context().run(Rehearsal(layouts).run, function, args, kwargs)
+    logs: set[int] = set()
+    while True:
+        known, rehearsal = len(logs), Rehearsal(indices or Indices(), logs, layouts)
+        # In a context of its own, so that giving up within `with np.errstate` leaves nothing behind.
+        proof = contextvars.copy_context().run(rehearsal.run, function, args, kwargs)
+        if len(logs) == known:
+            return proof
+
+
+class Appender(NamedTuple):
+    """The `append` of a list from outside, by the list's variable."""
+
+    variable: str
 
 
 class Rehearsal(Calling):
     tape: Graphing
 
-    def __init__(self, layouts: bool) -> None:
+    def __init__(self, indices: Indices, logs: set[int], layouts: bool) -> None:
         super().__init__()
         self.state = TraceState()
         self.tape = Graphing(self.state, self.give_up)
-        self.guards, self._guard = Guards(self.state, layouts, self.tape), self.state.guard
+        self.guards, self._guard = Guards(self.state, layouts, self.tape, logs), self.state.guard
+        self._indexing = Indexing(self.guards, self.tape, indices)
+        self._cells: dict[
+            int, tuple[types.CellType, Any, str]
+        ] = {}  # Ours, its first contents, its variable.
         self.own: dict[int, Any] = {}  # The instances that the function has made.
         self._seen: dict[tuple, Any] = {}  # Attributes and globals, as the function has read or left them.
         self._stores: dict[tuple, tuple[str, Any]] = {}
@@ -80,19 +98,26 @@ class Rehearsal(Calling):
         guard, state = self._guard, self.state
         if self.error or state.error:
             raise NotPlain("it catches an error")
+        for cell, first, name in self._cells.values():
+            if cell.cell_contents is not first:
+                self._stores[name,] = f"{name}.cell_contents = {{}}", cell.cell_contents
         if self._stores:
             if self.guards.shares_holders:
                 self.give_up("two of its objects share their attributes")
             holders = self.guards.holders.values()
             guard.require(f"len({{{', '.join(f'id({holder})' for holder in holders)}}}) == {len(holders)}")
         made = trace.finished(
-            self.guards, Results(self.guards, self.tape, self.own), returned, list(self._stores.values())
+            self.guards,
+            Results(self.guards, self.tape, self.own),
+            returned,
+            list(self._stores.values()),
+            self._indexing.bases,
         )
-        if not self.tape.checks:
+        if not state.checks:
             return Proof(made, self.tape.outline, None)
         if len(made.graph.stages) > 1:
             self.give_up("it checks indices while its arguments overlap")
-        ok = functools.reduce(functools.partial(graph.apply, "bitwise_and"), self.tape.checks)
+        ok = functools.reduce(functools.partial(graph.apply, "bitwise_and"), (ok for ok, _ in state.checks))
         buffer = state.add("a check", "result", Layout.dense(ops.BOOL, ()))
         checking = dataclasses.replace(made.graph, buffers=tuple(state.buffers), stages=({buffer: ok},))
         return Proof(made, self.tape.outline, dataclasses.replace(made, graph=checking, results=[buffer]))
@@ -113,8 +138,14 @@ class Rehearsal(Calling):
     def unguarded(self, _: Any) -> None:
         self.give_up("it handles an exception, or makes a set")
 
-    def set_global(self, name: str, value: Any) -> NoReturn:
-        self.give_up(f"it assigns the global {name}")
+    def set_global(self, name: str, value: Any) -> None:
+        self._set_in_module(callers_frame().f_globals, name, value)
+
+    def _set_in_module(self, scope: dict[str, Any], name: str, value: Any) -> None:
+        bind = self._guard.bind
+        self.guards.hold(scope, bind(scope))
+        self._seen[id(scope), name] = value
+        self._stores[id(scope), name] = f"{bind(scope)}[{bind(name)}] = {{}}", value
 
     def type_of(self, value: Any) -> type:
         return value.kind if type(value) is Unseen else type(value)
@@ -157,7 +188,7 @@ class Rehearsal(Calling):
 
     def read(self, owner: Any, name: str) -> Any:
         guard, kind = self._guard, type(owner)
-        if (key := (id(owner), name)) in self._seen:
+        if (key := (id(vars(owner) if kind is types.ModuleType else owner), name)) in self._seen:
             return self._seen[key]
         if kind is Unseen or (
             name[:2] == "__" and name not in ("__name__", "__init__", "__post_init__", "__setattr__")
@@ -210,6 +241,9 @@ class Rehearsal(Calling):
         if id(owner) in self.own:
             object.__setattr__(owner, name, value)
             return
+        if type(owner) is types.ModuleType and name in vars(owner):
+            self._set_in_module(vars(owner), name, value)
+            return
         kind, key = type(owner), (id(owner), name)
         is_slot = type(lookup(kind, name)) is types.MemberDescriptorType
         if id(owner) not in self.guards.labels or not is_plain_class(kind) or isinstance(owner, enum.Enum):
@@ -231,6 +265,36 @@ class Rehearsal(Calling):
                 f"{self.guards.names[id(holder)]}[{self._guard.bind(key)}] = {{}}",
                 value,
             )
+
+    def method(self, name: str, owner: Any) -> Any:
+        if name == "append" and id(owner) in self.guards.names and self.type_of(owner) is list:
+            if (
+                type(owner) is list
+            ):  # Its length changes with each call, so start again without looking at it.
+                self.guards.logs.add(self.guards.originals[id(owner)])
+                self.give_up("it appends to a list")
+            return Appender(self.guards.names[id(owner)])
+        return super().method(name, owner)
+
+    def invoke(self, function: Any, args: tuple, kwargs: dict) -> Any:
+        if type(function) is not Appender:
+            return super().invoke(function, args, kwargs)
+        if kwargs or len(args) != 1:
+            raise TypeError
+        self._stores["append", len(self._stores)] = f"{function.variable}.append({{}})", args[0]
+        return None
+
+    def view(self, lazy: Lazy, key: Any, force: bool) -> Lazy | None:
+        moved = self._indexing.moved(lazy, key, self.site)
+        return super().view(lazy, key, force) if moved is None else moved
+
+    def element(self, view: Lazy) -> Any:
+        self._indexing.note(element := super().element(view), view)
+        return element
+
+    def index(self, value: Any) -> int:
+        pinned = self._indexing.pinned(value) if type(value) is Lazy else None
+        return super().index(value) if pinned is None else pinned
 
     def mapping(self, _: Any, value: Any) -> Any:
         if type(value) is not dict or not all(type(key) is not Scalar and is_atom(key) for key in value):
@@ -265,14 +329,10 @@ class Rehearsal(Calling):
 
     def _guarded(self, function: types.FunctionType, name: str) -> types.FunctionType:
         guard, code, wrap = self._guard, function.__code__, self.guards.wrap
-        if function.__closure__ and rebinds(code):
-            self.give_up(f"{function.__name__} assigns a nonlocal variable")
         guard.require(f"{name}.__code__ is {guard.bind(code)}")
         guard.require(f"{name}.__globals__ is {guard.bind(function.__globals__)}")
         cells = tuple(
-            types.CellType(
-                wrap(cell.cell_contents, guard.let(f"{name}.__closure__[{i}].cell_contents"), variable, True)
-            )
+            self._cell(cell, guard.let(f"{name}.__closure__[{i}]"), variable)
             for i, (cell, variable) in enumerate(
                 zip(function.__closure__ or (), code.co_freevars, strict=True)
             )
@@ -283,6 +343,19 @@ class Rehearsal(Calling):
             for given in [getattr(function, attribute)]
         )
         return _hooked(function, defaults, named_defaults, cells or None)
+
+    def _cell(self, cell: types.CellType, name: str, label: str) -> types.CellType:
+        """Our own cell in place of one from outside."""
+        if id(cell) not in self._cells:
+            self.guards.hold(cell, name)
+            first = self.guards.wrap(
+                cell.cell_contents, self._guard.let(f"{name}.cell_contents"), label, True
+            )
+            self._cells[id(cell)] = types.CellType(first), first, name
+        own, _, known = self._cells[id(cell)]
+        if known != name:
+            self._guard.require(f"{name} is {known}")
+        return own
 
 
 def _hooked(

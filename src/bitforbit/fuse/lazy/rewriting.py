@@ -33,6 +33,7 @@ _REPLACED = {
     "DELETE_SUBSCR": ("delete_item", 2, 0),
     "LOAD_ATTR": ("attribute", 1, 1),
     "STORE_ATTR": ("set_attribute", 2, 0),
+    "STORE_GLOBAL": ("set_global", 1, 0),
     "IS_OP": ("identical", 2, 1),
     "CONTAINS_OP": ("contains", 2, 1),
     "IMPORT_NAME": ("import_module", 2, 1),
@@ -46,7 +47,6 @@ _PREPARED = {
         "mapping": "DICT_MERGE DICT_UPDATE",
         "manager": "BEFORE_WITH LOAD_SPECIAL",
         "exposed": "FORMAT_SIMPLE CONVERT_VALUE MATCH_SEQUENCE MATCH_MAPPING SET_UPDATE",
-        "set_global": "STORE_GLOBAL",
     }.items()
     for name in names.split()
 }

@@ -1,5 +1,6 @@
 """Traces one operation alone and keeps its graph, so that meeting it again costs a look-up."""
 
+import operator
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -149,8 +150,8 @@ class _Tracing:
         result = self._result(_compact(returned))
         values = [array.storage.value for array in state.arrays]
         writes = {number: value for number, value in enumerate(values) if value is not loads[number]}
-        if state.looked and returned is None and not writes:  # It has changed only its copy of the values.
-            raise ForeignError
+        if state.looked and returned is None and not writes and call.function is not operator.setitem:
+            raise ForeignError  # It has changed only its copy of the values.
         names, convert = [*state.scalars, *self._given_back], None
         if names != self._names or len(state.guard) > lines:
             convert = state.guard.checked(self._names, listed(names))

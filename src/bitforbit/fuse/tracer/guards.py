@@ -56,6 +56,9 @@ class GuardBuilder:
             for key, arg in kwargs.items()
         }
 
+    def variable(self, original: Any) -> str:
+        return self._made[id(original)][2]
+
     def require_layouts(self) -> None:
         """Of all the arrays that were reached, but NumPy's, which the runner checks more quickly."""
         bind, require = self.guard.bind, self.guard.require
