@@ -159,11 +159,14 @@ class Calling(Attributes):
         return self.foreign(function, args, kwargs)
 
     def _holds_data(self, value: Any, or_constants: bool = False) -> bool:
+        """Whether it holds an array from data. A scalar is a number, which Python may do anything with."""
         if type(value) in (list, tuple, dict):
             items = value.values() if type(value) is dict else value
             return any(self._holds_data(item, or_constants) for item in items if type(item) not in NUMBERS)
         lazy = self.array(value)
-        return lazy is not None and (or_constants or lazy.place is None or not lazy.place.memory.constant)
+        if lazy is None or or_constants:
+            return lazy is not None
+        return not lazy.is_scalar and (lazy.place is None or not lazy.place.memory.constant)
 
     def _numpy(self, function: Any, args: tuple, kwargs: dict) -> Any:
         if function in _OF_NUMBERS and all(type(arg) in NUMBERS for arg in (*args, *kwargs.values())):

@@ -106,6 +106,8 @@ class Operators(Run):
         return found != bool(inverted)
 
     def truth(self, _: Any, value: Any) -> bool:
+        if value is True or value is False:
+            return value
         value = self.value(value)
         kind = type(value)
         if kind in NUMBERS or kind in (list, tuple, dict, types.FunctionType) or is_atom(value):

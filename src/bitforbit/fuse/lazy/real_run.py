@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from bitforbit.core.arrays import NUMPY
 from bitforbit.fuse.lazy import rewriting, values
 from bitforbit.fuse.lazy.array import Lazy
 from bitforbit.fuse.lazy.calls import Calling
@@ -24,6 +23,7 @@ from bitforbit.fuse.tracer import context
 # Given only numbers and text, these reach no array.
 _ARRAYLESS = re.compile(r"(time|_?random|numpy\.random)\b")
 _REAL = {kind for kind in NUMBERS if not issubclass(kind, complex | np.complexfloating)}
+_INTEGERS = {int, *(kind for kind in NUMBERS if issubclass(kind, np.integer))}
 # The same on every machine, so NumPy may do them on scalars whose values are known.
 _EXACT = {
     getattr(operator, f"__{prefix}{name}__")
@@ -138,27 +138,48 @@ class RealRun(Calling):
             self._escapes.attribute(owner, name)
 
     # Code that branches on single elements would launch a kernel for each. These do without.
-    def element(self, view: Lazy) -> Any:
-        if (real := self._current(view)) is None:
-            return super().element(view)
-        return self.tape.known(real[()])
+    def get_item(self, _: Any, owner: Any, key: Any) -> Any:
+        if (real := self._at_hand(owner, key, False)) is not None:
+            return self.tape.known(real[_known(key)])
+        return super().get_item(None, owner, key)
+
+    def set_item(self, _: Any, value: Any, owner: Any, key: Any) -> None:
+        number = _known(value)
+        real = self._at_hand(owner, key, True) if type(number) in _REAL else None
+        # Casts that may overflow are left to the kernels, which saturate.
+        if real is not None and (real.dtype == type(number) or real.dtype.kind == "f" or type(number) is int):
+            real[_known(key)] = number
+        else:
+            super().set_item(None, value, owner, key)
 
     def arithmetic(self, function: Any, a: Any, b: Any) -> Any:
-        first, second = (each.made if type(each) is Lazy else each for each in (a, b))
+        first, second = a.made if type(a) is Lazy else a, b.made if type(b) is Lazy else b
         if type(first) in _REAL and type(second) in _REAL and function in _EXACT:
-            with np.errstate(all="ignore"):
-                return self.tape.known(function(first, second))
+            return self.tape.known(function(first, second))
         return super().arithmetic(function, a, b)
 
-    def _current(self, lazy: Lazy) -> np.ndarray | None:
-        """A NumPy array's values, if nothing that is pending changes them."""
-        memory, layout, offset, _ = lazy.place
-        array = memory.array
-        if type(array) is not np.ndarray or memory.constant or not self.tape.is_current(memory):
+    def _at_hand(self, owner: Any, key: Any, to_write: bool) -> np.ndarray | None:
+        """The NumPy array itself, if the key picks one element of it and nothing pending is in the way."""
+        items = key if type(key) is tuple else (key,)
+        for item in items:
+            if (item.made if type(item) is Lazy else item).__class__ not in _INTEGERS:
+                return None
+        if (lazy := self.array(owner)) is None or lazy.place is None:
             return None
-        if array.flags.c_contiguous and layout.dtype.kind != "V" and array.size and layout.nbytes:
-            return np.ndarray(layout.shape, layout.dtype, array, offset, layout.strides)
-        return NUMPY.view(array, layout, offset) if layout.dtype == array.dtype else None
+        memory, layout = lazy.place[:2]
+        if len(layout.shape) != len(items) or layout.dtype.type not in _REAL or layout.dtype.itemsize == 2:
+            return None
+        if not (self.tape.is_idle() or (not to_write and self.tape.is_current(memory))):
+            return None
+        if type(memory.array) is not np.ndarray or (to_write and not lazy.writable):
+            return None
+        return self.tape.real(lazy) if lazy.made is None else lazy.made
+
+
+def _known(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple([item.made if type(item) is Lazy else item for item in value])
+    return value.made if type(value) is Lazy else value
 
 
 class Outside(Calling):

@@ -115,9 +115,11 @@ class Run:
 
     def value(self, value: Any) -> Any:
         """A lazy scalar's value. Anything else is given back."""
-        if type(value) is not Lazy or not value.is_scalar or (lazy := self.array(value)) is None:
+        if type(value) is not Lazy or not value.is_scalar:
             return value
-        return lazy.made if isinstance(lazy.made, np.generic) else self.tape.values(lazy)[()]
+        if isinstance(value.made, np.generic):
+            return value.made
+        return value if (lazy := self.array(value)) is None else self.tape.values(lazy)[()]
 
     def measure(self, name: str, lazy: Lazy) -> Any:
         """An array's shape, dtype or the like."""

@@ -25,6 +25,7 @@ from bitforbit.fuse.tracer.returned import view_of
 from bitforbit.fuse.tracer.trace import Trace
 
 MAX_ENTRIES = 20_000
+_MAX_SINGLES = 100
 _MAX_ARRAYS = 200
 _MAX_NUMBERS = 1_000
 
@@ -41,6 +42,7 @@ class Segments(Tape):
         self.on_lift: Callable[[Any], None] | None = None
         self.on_segment: Callable[[Trace, str], None] | None = None
         self._entries: list[Entry] = []
+        self._singles = 0  # The latest entries that each give one element.
         self._lifted: dict[int, Lazy] = {}
         self._written: dict[Memory, None] = {}
         self._inputs: dict[Memory, None] = {}
@@ -100,6 +102,7 @@ class Segments(Tape):
         for number in entry.scalars:
             self._numbers[id(number)] = number
         self._entries.append(entry)
+        self._singles = self._singles + 1 if entry.form.work == 1 else 0
 
     def record(self, function: Any, args: tuple, kwargs: dict, vary_integers: bool) -> Any:
         result = super().record(function, args, kwargs, vary_integers)
@@ -109,6 +112,8 @@ class Segments(Tape):
             or len(self._numbers) > _MAX_NUMBERS
         ):
             self.flush("a segment holds no more")
+        elif self._singles > _MAX_SINGLES and self._leader is None:
+            self.flush("Python is quicker with single elements")
         return result
 
     def check(self, entry: Entry, errors: list[Exception]) -> None:
@@ -128,6 +133,9 @@ class Segments(Tape):
     def is_current(self, memory: Memory) -> bool:
         """Whether its real array holds its values."""
         return memory.array is not None and not any(self.may_alias(memory, other) for other in self._written)
+
+    def is_idle(self) -> bool:
+        return not self._entries and not self._expressions
 
     def is_numpys(self) -> bool:
         """Whether it has met only NumPy's arrays."""
@@ -184,6 +192,7 @@ class Segments(Tape):
         if self._leader is not None and self._leader not in self._inputs:
             inputs.append(self._leader)
         self._entries, self._inputs, self._numbers, self._written = [], {}, {}, {}
+        self._singles = 0
         self._definitions.clear()
         self._lifted.clear()
         key, kept, scalars = _described(entries, inputs)
