@@ -162,7 +162,7 @@ class RealRun(Calling):
         """The NumPy array itself, if the key picks one element of it and nothing pending is in the way."""
         items = key if type(key) is tuple else (key,)
         for item in items:
-            if (item.made if type(item) is Lazy else item).__class__ not in _INTEGERS:
+            if type(item.made if type(item) is Lazy else item) not in _INTEGERS:
                 return None
         if (lazy := self.array(owner)) is None or lazy.place is None:
             return None

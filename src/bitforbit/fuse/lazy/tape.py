@@ -38,7 +38,7 @@ _STATIC = (
     np.bool_,
 )
 
-_templates: dict[tuple, list[Template]] = {}
+_templates: dict[tuple, list[Template | None]] = {}
 
 
 class Entry(NamedTuple):
@@ -138,26 +138,35 @@ class Tape:
         call = _Call(self, vary_integers)
         key = function, call.arguments(function, args), call.key(kwargs) if kwargs else None
         for template in _templates.get(key, ()):
-            if (scalars := self.scalars(template, call.numbers)) is not MISS:
+            if template is None or (scalars := self.scalars(template, call.numbers)) is not MISS:
                 break
         else:
-            try:
-                stand_ins = _stand_ins((Expression, *key))
-                template = templates.trace(stand_ins, call.operands, [*map(plain, call.numbers)], self.values)
-            except (Error, ForeignError, TypeError, ValueError, AttributeError):
-                if not call.expressions:
-                    raise
-                for lazy in call.expressions:
-                    self.placed(lazy)
-                return self.record(function, args, kwargs, vary_integers)
-            if template.reusable and sum(table.nbytes for table in template.tables) <= _MAX_TABLE_BYTES:
-                if len(_templates) >= _MAX_TEMPLATES:
-                    _templates.clear()
-                _templates[key] = [template, *_templates.get(key, ())[: _MAX_VARIANTS - 1]]
-            scalars = self.scalars(template, call.numbers)
+            template = self._traced(key, call)
+            scalars = template and self.scalars(template, call.numbers)
+        if template is None:
+            for lazy in call.expressions:
+                self.placed(lazy)
+            return self.record(function, args, kwargs, vary_integers)
         if type(template.result) is Unevaluated:
             return self._deferred(function, args, kwargs, template.result.argument)
         return self._entered(template, call, scalars)
+
+    def _traced(self, key: tuple, call: "_Call") -> Template | None:
+        """Make and keep a call's template. None means that its expressions must be computed first."""
+        try:
+            stand_ins = _stand_ins((Expression, *key))
+            template = templates.trace(stand_ins, call.operands, [*map(plain, call.numbers)], self.values)
+        except (Error, ForeignError, TypeError, ValueError, AttributeError):
+            if not call.expressions:
+                raise
+            template = None
+        if template is None or (
+            template.reusable and sum(t.nbytes for t in template.tables) <= _MAX_TABLE_BYTES
+        ):
+            if len(_templates) >= _MAX_TEMPLATES:
+                _templates.clear()
+            _templates[key] = [*_templates.get(key, [])[1 - _MAX_VARIANTS :], template]
+        return template
 
     def _entered(self, template: Template, call: "_Call", scalars: Any) -> Any:
         form, line, operands = template.form, self.line(), [lazy.place for lazy in call.operands]
