@@ -1,6 +1,7 @@
 """A fused function: its cache of traces, and the dispatch among them."""
 
 import functools
+import gc
 import sys
 import types
 from collections.abc import Callable
@@ -22,7 +23,9 @@ from bitforbit.fuse.tracer.guard_code import MISS
 
 MAX_TRACES = 256
 # A rehearsal costs far more than a real run, and pays only if it is replayed. Calls earn the credit for one.
-_FIRST_CREDIT, _REPLAY_EARNS, _RUN_EARNS, _PROOF_COSTS, _FAILURE_COSTS = 768, 4, 1, 64, 512
+_FIRST_CREDIT, _REPLAY_EARNS, _RUN_EARNS = 768, 4, 1
+_PROOF_COSTS, _LONG_PROOF_COSTS, _FAILURE_COSTS = 64, 256, 512
+_LONG = 10_000  # operations
 
 
 class Fused:
@@ -85,16 +88,29 @@ class Fused:
                 self._credit += _REPLAY_EARNS
                 return result
         self._compiler.begin_call()
-        if self._credit > 0 or not self._guard_all:
-            proof = self._proof(args, kwargs)
-            self._credit -= _FAILURE_COSTS if isinstance(proof, str) else _PROOF_COSTS
-            if not isinstance(proof, str):
-                runner = _checked(proof, lambda trace: self._compiler.runner(trace, proof.outline))
-                if (result := proof.trace.call(args, kwargs, runner)) is not MISS:
-                    self._traces = [(proof.trace.call, runner), *self._traces[: MAX_TRACES - 1]]
-                    return result
+        if (self._credit > 0 or not self._guard_all) and (entry := self._rehearsed(args, kwargs)):
+            self._traces = [entry, *self._traces[: MAX_TRACES - 1]]
+            if (result := entry[0](args, kwargs, entry[1])) is not MISS:
+                return result
         self._credit += _RUN_EARNS
         return self._run(RealRun(self._compiler), args, kwargs)
+
+    def _rehearsed(self, args: tuple, kwargs: dict) -> tuple[Callable[..., Any], executor.Runner] | None:
+        # A long loop's graph is millions of objects, and the collector would go through them again and again.
+        was_collecting = gc.isenabled()
+        gc.disable()
+        try:
+            if isinstance(proof := self._proof(args, kwargs), str):
+                self._credit -= _FAILURE_COSTS
+                return None
+            is_long = proof.outline is not None and proof.outline.lines.total() > _LONG
+            self._credit -= _LONG_PROOF_COSTS if is_long else _PROOF_COSTS
+            return proof.trace.call, _checked(
+                proof, lambda trace: self._compiler.runner(trace, proof.outline)
+            )
+        finally:
+            if was_collecting:
+                gc.enable()
 
     def _proof(self, args: tuple, kwargs: dict, layouts: bool = False) -> Proof | str:
         if self._guard_all:
@@ -190,11 +206,12 @@ def _checked(proof: Proof, make: Callable[[tracing.Trace], executor.Runner]) -> 
     run = make(proof.trace)
     if proof.check is None:
         return run
-    check = make(proof.check)
+    check = run if proof.check is proof.trace else make(proof.check)
 
     def checked(arrays: tuple, scalars: tuple) -> Any:
-        results = check(arrays, scalars)
-        return MISS if results is MISS or not results[0][0] else run(arrays, scalars)
+        if (results := check(arrays, scalars)) is MISS or not results[0][-1]:
+            return MISS
+        return results if check is run else run(arrays, scalars)
 
     return checked
 

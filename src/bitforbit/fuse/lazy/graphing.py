@@ -64,8 +64,9 @@ class Graphing(Tape):
         return [Scalar(number, guard.let(f"{name}[{i}]")) for i, number in enumerate(converted)]
 
     def check(self, entry: Entry, errors: list[Exception]) -> None:
-        building.add(entry, self._scalar)
-        self._state.checks += zip((memory.storage.value for memory in entry.made), errors, strict=True)
+        self.append(entry)
+        flags = (memory.storage.value for memory in entry.made[-len(errors) :])
+        self._state.checks += zip(flags, errors, strict=True)
 
     def values(self, lazy: Lazy) -> np.ndarray:
         if lazy.place is None or not lazy.place.memory.constant:

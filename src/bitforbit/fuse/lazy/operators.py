@@ -9,6 +9,7 @@ import numpy as np
 from bitforbit.fuse.lazy.array import Lazy, method_named
 from bitforbit.fuse.lazy.run import Run, current
 from bitforbit.fuse.lazy.values import ABSENT, NUMBERS, is_atom, lookup, specialized
+from bitforbit.fuse.tracer import tensors
 from bitforbit.fuse.tracer.scalar import Scalar, host, plain
 
 _MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "ne"}
@@ -39,6 +40,7 @@ class Operators(Run):
         return self.operation(function, (a, b), {}, True)
 
     def _binary_of_objects(self, function: Any, a: Any, b: Any) -> Any:
+        a, b = tensors.comparable(a, b)
         first, second, name = type(a), type(b), function.__name__.rstrip("_")
         if first in (list, tuple) and name in ("add", "iadd", "mul") and second in (first, int, Scalar):
             if name == "iadd" and first is list:
@@ -85,7 +87,7 @@ class Operators(Run):
         return self.foreign(function, (a,), {})
 
     def identical(self, inverted: Any, a: Any, b: Any) -> bool:
-        a, b = (self._identity(each, other) for each, other in ((a, b), (b, a)))
+        a, b = tensors.comparable(self._identity(a, b), self._identity(b, a))
         return (a is b) != bool(inverted)
 
     def _identity(self, value: Any, other: Any) -> Any:
@@ -96,7 +98,7 @@ class Operators(Run):
         return value if value.made is None else value.made
 
     def contains(self, inverted: Any, item: Any, container: Any) -> bool:
-        item = self.value(item)
+        item, container = tensors.comparable(self.value(item), container)
         if is_atom(item) and (type(container) is dict or is_atom(container)):
             found = specialized(item) in specialized(container)
         elif method := self.special(container, "__contains__"):
@@ -123,6 +125,7 @@ class Operators(Run):
 
     def exposed(self, _: Any, value: Any) -> Any:
         """A value that the next instruction may look into."""
+        value = self.value(value)
         return specialized(value) if is_atom(value) else self.foreign(lambda real: real, (value,), {})
 
     def mapping(self, _: Any, value: Any) -> Any:

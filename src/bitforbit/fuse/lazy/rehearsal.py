@@ -115,12 +115,23 @@ class Rehearsal(Calling):
         )
         if not state.checks:
             return Proof(made, self.tape.outline, None)
-        if len(made.graph.stages) > 1:
-            self.give_up("it checks indices while its arguments overlap")
         ok = functools.reduce(functools.partial(graph.apply, "bitwise_and"), (ok for ok, _ in state.checks))
-        buffer = state.add("a check", "result", Layout.dense(ops.BOOL, ()))
-        checking = dataclasses.replace(made.graph, buffers=tuple(state.buffers), stages=({buffer: ok},))
-        return Proof(made, self.tape.outline, dataclasses.replace(made, graph=checking, results=[buffer]))
+        buffer, (*earlier, last) = (
+            state.add("a check", "result", Layout.dense(ops.BOOL, ())),
+            made.graph.stages,
+        )
+
+        def checking(stage: dict[int, Any], results: list[int]) -> Trace:
+            whole = dataclasses.replace(
+                made.graph, buffers=tuple(state.buffers), stages=({**stage, buffer: ok},)
+            )
+            return dataclasses.replace(made, graph=whole, results=[*results, buffer])
+
+        if earlier:
+            self.give_up("it checks indices while its arguments overlap")
+        if any(argument.written for argument in state.inputs):
+            return Proof(made, self.tape.outline, checking({}, []))
+        return Proof(both := checking(last, made.results), self.tape.outline, both)
 
     def _note(self, reason: str) -> None:
         self._reason = self._reason or (f"at {self.site.line} {reason}" if self.site else reason)
@@ -307,10 +318,12 @@ class Rehearsal(Calling):
             for each in (a, b)
         )
         names = [self.guards.names.get(id(each)) for each in (a, b)]
+        if Unseen in (type(a), type(b)) and not any(each is None or type(each) is bool for each in (a, b)):
+            self.give_up("it compares an object whose changes cannot be seen")
         if names[0] and names[1]:
             same = a is b
             self._guard.require(f"{names[0]} {'is' if same else 'is not'} {names[1]}")
-            if not same and any(type(each) in (tuple, Unseen, types.MethodType) for each in (a, b)):
+            if not same and any(type(each) in (tuple, slice, types.MethodType) for each in (a, b)):
                 self.give_up("it compares identities")
             return same != bool(inverted)
         if all(type(each) not in (bool, np.bool_) and _is_value(each) for each in (a, b)):

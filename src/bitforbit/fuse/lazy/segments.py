@@ -117,7 +117,7 @@ class Segments(Tape):
         return result
 
     def check(self, entry: Entry, errors: list[Exception]) -> None:
-        flags = [Lazy.whole(self, memory) for memory in entry.made]
+        flags = [Lazy.whole(self, memory) for memory in entry.made[-len(errors) :]]
         self.append(entry)
         self.flush("an index or a value is checked")
         for flag, error in zip(flags, errors, strict=True):

@@ -60,7 +60,7 @@ class Tape:
         raise NotImplementedError
 
     def check(self, entry: Entry, errors: list[Exception]) -> None:
-        """See to it that the bools which the entry makes are true."""
+        """Append an entry, and see to it that the bools which it makes last are true."""
         raise NotImplementedError
 
     def lift(self, value: Any) -> Lazy | None:
@@ -175,12 +175,13 @@ class Tape:
             constant = constant and place.memory.constant
             library = library if place.memory.library is NUMPY else place.memory.library
         operands += map(self.table, template.tables)
-        if template.check:
-            flags = [Memory(Layout.dense(ops.BOOL, ()), library) for _ in template.errors]
-            self.check(Entry(template.check, operands, scalars, flags, line), template.errors)
         made = [Memory(layout, library, constant) for layout in template.made]
         wholes = [Lazy.whole(self, memory) for memory in made]
-        if made or form.writes:
+        if template.errors:
+            flags = [Memory(Layout.dense(ops.BOOL, ()), library) for _ in template.errors]
+            checked = flags if template.check else made + flags
+            self.check(Entry(template.check or form, operands, scalars, checked, line), template.errors)
+        if form.writes or (made and not template.errors):
             entry = Entry(form, operands, scalars, made, line)
             for number, _ in form.writes:
                 self._before_write(operands[number].memory, constant)

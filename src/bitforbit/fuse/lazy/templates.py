@@ -74,7 +74,9 @@ class Unevaluated(NamedTuple):
 @dataclass(eq=False)
 class Template:
     form: Form
-    check: Form | None  # Gives a bool for each of `errors`, which must be true.
+    # Gives a bool for each of `errors`, which must be true before `form` writes. A form that writes nothing
+    # gives them itself, after its arrays.
+    check: Form | None
     errors: list[Exception]
     made: list[Layout]
     tables: list[np.ndarray]
@@ -156,9 +158,10 @@ class _Tracing:
         if names != self._names or len(state.guard) > lines:
             convert = state.guard.checked(self._names, listed(names))
         scalars = tuple(node.dtype for node in state.scalars.values())
+        made, flags = [storage.value for storage in self._made], [ok for ok, _ in state.checks]
         return Template(
-            _form(call.function, [storage.value for storage in self._made], writes, scalars),
-            _form(None, [ok for ok, _ in state.checks], {}, scalars) if state.checks else None,
+            _form(call.function, made if writes else made + flags, writes, scalars),
+            _form(None, flags, {}, scalars) if flags and writes else None,
             [error for _, error in state.checks],
             [Layout(storage.value.dtype, storage.value.shape, storage.strides) for storage in self._made],
             [buffer.table for buffer in state.buffers if buffer.table is not None],

@@ -3,6 +3,8 @@
 import sys
 from typing import Any
 
+import numpy as np
+
 from bitforbit.core.arrays import TORCH, Library
 from bitforbit.core.errors import Error
 
@@ -38,3 +40,17 @@ def check(library: Library, array: Any) -> None:
         raise Error("This tensor has a tangent, and the result would have none. Call the plain function.")
     if array.is_conj():
         raise Error("This tensor is a conjugate view. Call its resolve_conj() first.")
+
+
+def comparable(a: Any, b: Any) -> tuple[Any, Any]:
+    """A tensor's `dtype` is NumPy's in a fused function, so PyTorch's are converted to match it."""
+
+    def converted(value: Any) -> Any:
+        if type(value) in (tuple, list, set, frozenset):
+            return type(value)(map(converted, value))
+        is_torchs = type(value) is getattr(sys.modules.get("torch"), "dtype", None)
+        return np.dtype(str(value).removeprefix("torch.")) if is_torchs else value
+
+    if issubclass(type(a), np.dtype):
+        return a, converted(b)
+    return (converted(a), b) if issubclass(type(b), np.dtype) else (a, b)
