@@ -343,6 +343,16 @@ def test_an_array_made_from_constants_is_new_at_each_call():
     agrees(fast, X)
 
 
+def test_an_attribute_that_becomes_a_property_is_read_as_often_as_the_function_does():
+    class Settings:
+        gain = 1.0
+
+    fast, reads = fuse.jit(lambda s, x: x * s.gain + s.gain), iter([2.0, 3.0])
+    fast(Settings(), X)
+    Settings.gain = property(lambda _: next(reads))
+    assert_same(fast(Settings(), X), X * 2 + 3)
+
+
 def test_an_attribute_added_to_a_function_is_seen():
     def scale(x):
         return x * getattr(scale, "factor", 1)

@@ -140,9 +140,9 @@ def test_an_index_that_moves_is_replayed(real_runs):
 @pytest.mark.filterwarnings("error")
 def test_lengths_and_offsets_that_keep_changing_stop_compiling(function):
     fast, x = fuse.jit(function), np.arange(200.0)
-    for n in range(50, 80):
+    for n in (*range(50, 66), *range(70, 200, 9)):
         assert_same(fast(x, n), function(x, n))
-        if n == 54:
+        if n == 65:
             loaded = executor.kernels_loaded()
     assert executor.kernels_loaded() == loaded
 

@@ -53,6 +53,8 @@ class RealRun(Calling):
             result = self.invoke(function, args, kwargs)
             if type(result) is types.GeneratorType:
                 self.refuse("The function gives a generator, which would run unfused. Give a list.")
+        except RecursionError:
+            self.refuse("The function's calls nest too deeply. Use a loop, or raise sys.setrecursionlimit.")
         except Exception:
             if self.error is None:
                 raise

@@ -191,7 +191,14 @@ class Rehearsal(Calling):
         found, bind = lookup(kind, name, after), self._guard.bind
         if kind.__flags__ & HEAP_TYPE and (key := (kind, name, after)) not in self._seen:
             self._seen[key] = found
-            self._guard.require(f"{bind(lookup)}({bind(kind)}, {bind(name)}, {bind(after)}) is {bind(found)}")
+            self._guard.require(f"{bind(kind)}.__mro__ is {bind(kind.__mro__)}")
+            for base in kind.__mro__[kind.__mro__.index(after) + 1 if after else 0 :]:
+                members = bind(self._seen.setdefault((base,), vars(base)))  # It is a live view.
+                if name in vars(base):
+                    self._guard.require(f"{members}[{bind(name)}] is {bind(found)}")
+                    break
+                if base.__flags__ & HEAP_TYPE:
+                    self._guard.require(f"{bind(name)} not in {members}")
             for function in (found.fget, found.fset) if type(found) is property else (found,):
                 if is_users(function) and id(function) not in self.guards.names:
                     self.adopted(function)
@@ -218,6 +225,7 @@ class Rehearsal(Calling):
             self.guards.hold(
                 vars(owner), guard.bind(vars(owner)) if kind is types.ModuleType else f"{variable}.__dict__"
             )
+        self._require_no_code(owner if isinstance(owner, type) else kind, name)
         try:
             value = super().read(owner, name)
         except AttributeError:
@@ -232,10 +240,19 @@ class Rehearsal(Calling):
         )
         return self._taken(key, value, expression, f"{label}.{name}", captured)
 
+    def _require_no_code(self, kind: type, name: str) -> None:
+        """The guard reads the attribute too, so it must not become a property."""
+        found, bind = lookup(kind, name), self._guard.bind
+        if found is ABSENT or hasattr(type(found), "__get__"):
+            self.member(kind, name)
+        else:
+            self._guard.require(f"type({bind(lookup)}({bind(kind)}, {bind(name)})) is {bind(type(found))}")
+
     def _read_own(self, owner: Any, name: str) -> Any:
         """An attribute of a named tuple, or of an instance that the function has made."""
         kind = type(owner)
-        found = self.member(kind, name)
+        found = lookup(kind, name)
+        self._require_no_code(kind, name)
         is_field = type(found) is types.MemberDescriptorType or name in getattr(kind, "_fields", ())
         if (
             is_field

@@ -91,9 +91,12 @@ class Returned:
 
 
 def view_of(library: Library, array: Any, layout: Layout, offset: int, writable: bool) -> Any:
-    if layout.dtype.itemsize < library.layout(array).dtype.itemsize:  # A part of a complex array.
-        array = array.real
-    view = library.view(array, layout, offset)
+    if library is NUMPY and array.flags.forc and array.dtype.kind != "V" and layout.nbytes:
+        view = np.ndarray(
+            layout.shape, layout.dtype, array, offset, layout.strides
+        )  # It gets NumPy's `base`.
+    else:
+        view = library.view(array, layout, offset)
     if library is NUMPY and not writable:
         view.flags.writeable = False
     return view

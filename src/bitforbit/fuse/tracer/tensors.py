@@ -38,8 +38,6 @@ def check(library: Library, array: Any) -> None:
         raise Error(f"The fused kernels would bypass {name}. Call the plain function there.")
     if has_tangent(array):
         raise Error("This tensor has a tangent, and the result would have none. Call the plain function.")
-    if array.is_conj():
-        raise Error("This tensor is a conjugate view. Call its resolve_conj() first.")
 
 
 def comparable(a: Any, b: Any) -> tuple[Any, Any]:
