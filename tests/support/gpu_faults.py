@@ -274,8 +274,8 @@ def faster_only_in_a_warm_cache(_):
     def inputs(rng):
         return (rng.integers(1 << 22, size=4, dtype=np.uint32),)
 
-    def caught(report):
-        return "needs a warm cache" in " ".join(report["faulty"].doubts)
+    def caught(report):  # Timed calls on new values follow new chains, so the cache may not help at all.
+        return report["faulty"].speedup.low < 1.1 or "needs a warm cache" in " ".join(report["faulty"].doubts)
 
     return Fault(reference, looked_up, reference, inputs, caught, about_speed=True)
 
@@ -283,7 +283,7 @@ def faster_only_in_a_warm_cache(_):
 @fault(23, GPU_FAULTS)
 def a_graph_against_a_stream(_):
     def caught(report):
-        return "in launching" in " ".join(report["faulty"].doubts)
+        return "in launch overhead" in " ".join(report["faulty"].doubts)
 
     plain = on_gpu(many_kernels, "torch")
     return Fault(plain, graphed(many_kernels, True), plain, single, caught, about_speed=True)

@@ -2,10 +2,12 @@ from .api import assert_ok as assert_ok
 from .api import check as check
 from .candidate import Budget as Budget
 from .candidate import Candidate as Candidate
+from .candidate import Limits as Limits
 from .data.tolerances import Bits as Bits
 from .data.tolerances import Close as Close
 from .data.tolerances import Ulps as Ulps
 from .files.check_files import check_files as check_files
+from .files.suite import check_suite as check_suite
 from .profiler.census import Census as Census
 from .profiler.census import Watch as Watch
 from .profiler.census import census as census
@@ -17,6 +19,8 @@ from .results.report import Speedup as Speedup
 from .results.report import Timing as Timing
 from .results.report import Verdict as Verdict
 from .results.storage import load as load
+from .results.suite import Row as Row
+from .results.suite import Suite as Suite
 from .results.verification import Verification as Verification
 from .results.verification import verify as verify
 from .session import Session as Session

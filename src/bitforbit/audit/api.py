@@ -1,6 +1,6 @@
 """The audit's entry points: `check`, and `assert_ok` for tests."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,9 @@ def check(
     memory_bytes: float | None = None,
     time_s: float = 30,
     seed: int = 0,
-    size: int | None = None,
+    size: int | Mapping[str, int] | None = None,
+    shapes: Sequence[Any] | None = None,
+    gradients: bool = False,
     steps: int | None = None,
     oracle: Implementation | None = None,
     only: str | Iterable[str] | None = None,
@@ -39,8 +41,8 @@ def check(
     Args:
         reference: The implementation that defines the right result: a callable or a `Candidate`.
         candidates: The implementations to audit, by name. A single one is named "candidate".
-        inputs: A function that takes a NumPy generator and returns a tuple of arguments. A second parameter
-            is a size if it has no default or is named `size` or `n`.
+        inputs: A function that takes a NumPy generator and returns a tuple of arguments. A further
+            parameter is a size if it has no default, or is named `size` or `n`, or `m`, `n` and `k`.
         match: When an element counts as right: "bits", `Bits`, `Ulps` or `Close`.
         timeout_s: The limit for one call or one set-up, in seconds.
         memory_bytes: The limit on one worker's host memory, not counting the audit's own copies. By default
@@ -48,9 +50,13 @@ def check(
         time_s: Roughly how many seconds to spend on each candidate. Checks that do not fit are "not run" or
             "inconclusive".
         seed: The seed of the inputs and of the order of timed calls.
-        size: The size passed to `inputs`. By default that parameter's default, or 4,099.
+        size: The size passed to `inputs`, or several by name. By default each parameter's default; without
+            one 4,099, or 67 for each of several.
+        shapes: The sizes to try in place of awkward ones, each as a dict, a tuple or one value. The first is
+            the usual size, which is timed.
+        gradients: Require the gradient of every floating-point input, as if it had `requires_grad`.
         steps: Iterate the code for this many steps, at most 1,000,000, and compare every state.
-        oracle: A more exact implementation for the `precision` check, called on float64. By default the
+        oracle: A more exact implementation, called on float64. By default the
             reference on wider inputs.
         only: The checks or groups to run, as one name or several. "timed calls" and "cache" bring "timing"
             with them.
@@ -83,9 +89,9 @@ def check(
     shared: dict[str, Any] = {"timeout_s": timeout_s, "memory_bytes": memory_bytes, "files": files}
     with SingleUseSession(reference, candidates, progress=progress, **shared) as session:
         return session.check(
-            inputs, match, time_s=time_s, seed=seed, size=size, steps=steps, oracle=oracle,
-            only=only, skip=skip, large=large, sanitize=sanitize, machine_code=machine_code,
-            keep_outputs=keep_outputs,
+            inputs, match, time_s=time_s, seed=seed, size=size, shapes=shapes, steps=steps,
+            oracle=oracle, only=only, skip=skip, large=large, sanitize=sanitize, machine_code=machine_code,
+            keep_outputs=keep_outputs, gradients=gradients,
         )  # fmt: skip
 
 

@@ -7,7 +7,7 @@ from numbers import Real
 from typing import Any
 
 from bitforbit.audit.data.frameworks import FRAMEWORKS
-from bitforbit.core.errors import Error
+from bitforbit.core.errors import Error, whole_number
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,12 +67,64 @@ class Budget:
             raise Error(f"kernel is {self.kernel!r} ({error}). Give a regular expression.") from None
 
 
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """What a candidate does not claim to handle. The audit makes up no such input, and reports the limit.
+
+    Args:
+        contiguous: It needs dense arrays, so transposed and sliced views are left out.
+        aligned: It needs aligned arrays, so views at an odd offset are left out.
+        finite: It needs finite values, so NaN and infinities are left out.
+        multiple_of: Each size must be a multiple of this, so awkward sizes are rounded up.
+        fixed: The names of the sizes that it was written for, or True for all of them and the batch.
+        forward_only: It has no backward pass.
+
+    Raises:
+        Error: If `multiple_of` is not a whole number from 1 up, or `fixed` is not names.
+
+    Examples:
+        >>> from bitforbit import audit
+        >>> audit.Candidate(abs, limits=audit.Limits(contiguous=True, fixed="dim")).limits.fixed
+        ('dim',)
+    """
+
+    contiguous: bool = False
+    aligned: bool = False
+    finite: bool = False
+    multiple_of: int = 1
+    fixed: bool | Sequence[str] = ()
+    forward_only: bool = False
+
+    def __post_init__(self) -> None:
+        whole_number(self.multiple_of, "multiple_of", 1)
+        if not isinstance(given := self.fixed, bool):
+            names = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+            if not all(isinstance(name, str) for name in names):
+                raise Error(f"fixed is {given!r}. Give the names of sizes, or True for all.")
+            object.__setattr__(self, "fixed", names)
+
+    def fixes(self, name: str) -> bool:
+        """Whether a size is declared fixed.
+
+        Args:
+            name: The size's name. An element of a tuple, such as `shape[0]`, is fixed with the tuple.
+
+        Returns:
+            True if the audit leaves it alone.
+        """
+        return (
+            self.fixed
+            if isinstance(self.fixed, bool)
+            else bool({name, name.partition("[")[0]} & {*self.fixed})
+        )
+
+
 @dataclass(frozen=True)
 class Candidate:
     """An implementation with declarations about how to call it. References and oracles can be one too.
 
     Args:
-        function: The function to call.
+        function: The function to call. A PyTorch module gets the reference's weights.
         setup: A function that runs once in each worker and is timed separately. If `function` is None, it
             returns the function to call.
         device: "cpu", "cuda" or "cuda:N": where the inputs go and the work must happen. NumPy inputs become
@@ -83,6 +135,7 @@ class Candidate:
         batched: Positions of the arguments whose first axis is a batch, as the results' first axis is.
         budget: Limits on one call.
         finish: A function that turns the result into what is compared. It is not timed.
+        limits: The inputs that it does not claim to handle.
 
     Raises:
         Error: If there is nothing to call, or a declaration is invalid.
@@ -104,6 +157,7 @@ class Candidate:
     batched: Sequence[int] = ()
     budget: Budget = field(default_factory=Budget)
     finish: Callable[[Any], Any] | None = None
+    limits: Limits = field(default_factory=Limits)
 
     def __post_init__(self) -> None:
         if self.function is None and self.setup is None:
@@ -117,6 +171,8 @@ class Candidate:
             raise Error(f"arrays is {self.arrays!r}. Choose one of {', '.join(FRAMEWORKS)}.")
         if not isinstance(self.budget, Budget):
             raise Error(f"budget is {self.budget!r}. Give an audit.Budget.")
+        if not isinstance(self.limits, Limits):
+            raise Error(f"limits is {self.limits!r}. Give an audit.Limits.")
         object.__setattr__(self, "device", self.device and str(self.device))
         for name in "in_place", "outputs", "batched":
             given = getattr(self, name)

@@ -12,6 +12,7 @@ from bitforbit.audit.checks.auditor import run_audit
 from bitforbit.audit.data import sources
 from bitforbit.audit.data.store import Store
 from bitforbit.audit.data.tolerances import Match
+from bitforbit.audit.harness import forking
 from bitforbit.audit.harness.process import Failure, MemoryLimit
 from bitforbit.audit.harness.worker_pool import WorkerPool, Workspace, default_memory_bytes
 from bitforbit.audit.profiler import census
@@ -81,7 +82,9 @@ class Session:
 
         self._progress = progress or quiet
         self._folder = tempfile.TemporaryDirectory(prefix="bitforbit-audit-")
-        workspace = self._workspace = Workspace(Store(Path(self._folder.name)), timeout_s, memory, reference)
+        self._own_servers = forking.ForkServers()
+        store, servers = Store(Path(self._folder.name)), forking.shared.get() or self._own_servers
+        workspace = self._workspace = Workspace(store, timeout_s, memory, reference, servers)
         self._workspace.file_hashes.add(paths)
         try:
             self._reference = WorkerPool(REFERENCE, reference, workspace, persistent=True)
@@ -99,6 +102,7 @@ class Session:
     def close(self) -> None:
         """Stop the workers and delete the session's temporary files."""
         self._drop_workers()
+        self._own_servers.close()
         self._folder.cleanup()
 
     def _drop_workers(self) -> None:

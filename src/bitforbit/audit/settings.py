@@ -1,7 +1,7 @@
 """The options of one audit, validated before any process starts."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Real
 from os import PathLike
 from typing import Any
@@ -11,10 +11,10 @@ from bitforbit.audit.data.tolerances import Match, as_match
 from bitforbit.core.errors import Error, nearest, whole_number
 
 GROUPS = {
-    "right": ("runs", "structure", "values", "precision", "vacuity"),
+    "right": ("runs", "structure", "values", "precision", "weights", "gradients", "vacuity"),
     "robust": (
         "inputs", "outputs", "addresses", "poison", "streams", "timed calls",
-        "signs and scales", "special values", "views", "sizes", "large",
+        "signs and scales", "offsets", "ties", "special values", "views", "sizes", "large",
     ),
     "repeatable": ("calls", "processes", "batches"),
     "stepped": ("steps",),
@@ -25,8 +25,10 @@ CHECKS = tuple(check for group in GROUPS.values() for check in group)
 ALWAYS = ("runs", "structure", "values")
 SANITIZERS = ("memcheck", "racecheck", "initcheck", "synccheck")
 DEFAULT_SIZE = 4099
+DEFAULT_SIDE = 67  # for each of several sizes
 LARGE_SIZE = 2**31 + DEFAULT_SIZE
 MAX_STEPS = 1_000_000
+_USAGE = "Give a function such as `lambda rng: (rng.standard_normal(1000),)`, or `lambda rng, size: ...`."
 
 
 def one_or_many(given: Any) -> list[Any]:
@@ -50,31 +52,64 @@ def _checks(names: str | Iterable[str]) -> set[str]:
     return chosen
 
 
-def size_parameter(factory: Callable[..., Any]) -> tuple[str | None, int | None]:
-    """Return the name and default of the input factory's size parameter, if it has one.
+def _size_parameters(factory: Callable[..., Any]) -> tuple[inspect.Signature | None, dict[str, int | None]]:
+    """Return the input factory's signature, and the names and defaults of its sizes.
 
-    A second parameter is a size if it has no default, or is named `size` or `n`.
+    A parameter after the first is a size if it has no default. So is one with a whole number for a default,
+    if it is named `size` or `n`, or if it is one of two or three that are named `m`, `n` and `k`.
     """
-    usage = "Give a function such as `lambda rng: (rng.standard_normal(1000),)`, or `lambda rng, size: ...`."
     if not callable(factory):
-        raise Error(f"inputs is of type {type(factory).__name__}. {usage}")
+        raise Error(f"inputs is of type {type(factory).__name__}. {_USAGE}")
     try:
         signature = inspect.signature(factory)
     except (TypeError, ValueError):
-        return None, None
-    name = size = None
-    for parameter in list(signature.parameters.values())[1:]:
-        by_keyword = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
-        if by_keyword and (parameter.default is parameter.empty or parameter.name in ("size", "n")):
-            name, size = parameter.name, parameter.default if type(parameter.default) is int else None
-            if parameter.default is not parameter.empty and size is None:
-                name = None  # Its size is something else, such as a shape.
-            break
-    try:
-        signature.bind(None, **({name: 1} if name else {}))
-    except TypeError as error:
-        raise Error(f"inputs cannot be called with a generator ({error}). {usage}") from None
-    return name, size
+        return None, {}
+    named = {
+        name: parameter.default
+        for name, parameter in list(signature.parameters.items())[1:]
+        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+    }
+    sides = {name for name in named if name.lower() in ("m", "n", "k")}
+    usual = {"size", "n", *(sides if len(sides) > 1 else ())}
+    return signature, {
+        name: default if type(default) is int else None
+        for name, default in named.items()
+        if default is inspect.Parameter.empty or (name in usual and type(default) is int)
+    }
+
+
+def _shapes(factory: Callable[..., Any], size: Any, shapes: Any) -> list[dict[str, Any]]:
+    """Return the factory's keyword arguments: the usual ones, and then those of any further shapes."""
+    signature, defaults = _size_parameters(factory)
+    fallback = DEFAULT_SIZE if len(defaults) == 1 else DEFAULT_SIDE
+    usual = {name: fallback if default is None else default for name, default in defaults.items()}
+
+    def named(given: Any) -> dict[str, Any]:
+        if isinstance(given, Mapping):
+            return {**usual, **given}
+        if not usual:
+            raise Error("size and shapes need inputs that take a size. Write `lambda rng, size: ...`.")
+        if len(usual) == 1 or not isinstance(given, Sequence):
+            return dict.fromkeys(usual, given)
+        if len(given) != len(usual):
+            raise Error(f"The shape {given!r} does not fit the sizes of inputs. Give {', '.join(usual)}.")
+        return dict(zip(usual, given, strict=True))
+
+    if shapes is None:
+        sizes = usual if size is None else named(size)
+        chosen = [{name: whole_number(value, str(name), 0) for name, value in sizes.items()}]
+    elif size is not None or not isinstance(shapes, list | tuple) or not shapes:
+        raise Error("shapes must be a list that is not empty, and excludes size. Give one of them.")
+    else:
+        chosen = [named(shape) for shape in shapes]
+    for sizes in chosen if signature else ():
+        try:
+            signature and signature.bind(None, **sizes)
+        except TypeError as error:
+            raise Error(
+                f"inputs cannot be called with a generator and its sizes ({error}). {_USAGE}"
+            ) from None
+    return chosen
 
 
 class Settings:
@@ -86,7 +121,9 @@ class Settings:
         match: Match | str = "bits",
         *,
         seed: int = 0,
-        size: int | None = None,
+        size: int | Mapping[str, int] | None = None,
+        shapes: Sequence[Any] | None = None,
+        gradients: bool = False,
         steps: int | None = None,
         oracle: Callable[..., Any] | Candidate | None = None,
         only: str | Iterable[str] | None = None,
@@ -97,12 +134,11 @@ class Settings:
         machine_code: bool = False,
         keep_outputs: bool = False,
     ) -> None:
-        self.factory, (self.size_name, default) = inputs, size_parameter(inputs)
-        if self.size_name is None and (size is not None or large):
-            raise Error("size and large need inputs that take a size. Write `lambda rng, size: ...`.")
-        if self.size_name and size is None:
-            size = DEFAULT_SIZE if default is None else default
-        self.size = None if size is None else whole_number(size, "size", 0)
+        self.factory, self.gradients = inputs, bool(gradients)
+        self.sizes, *others = _shapes(inputs, size, shapes)
+        self.shapes = None if shapes is None else others
+        if large and len(self.sizes) != 1:
+            raise Error("large needs inputs that take a size, and only one. Write `lambda rng, size: ...`.")
         self.large = (LARGE_SIZE if large is True else whole_number(large, "large", 1)) if large else None
         if isinstance(sanitize, bool):
             sanitize = SANITIZERS[:2] if sanitize else ()

@@ -5,8 +5,9 @@ import os
 import time
 from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import Path
 
-from bitforbit.audit.checks import correctness, device, divergence, precision, timing
+from bitforbit.audit.checks import correctness, device, divergence, timing
 from bitforbit.audit.checks.sequence import run_checks
 from bitforbit.audit.data.frameworks import slow_libraries_of
 from bitforbit.audit.data.trees import UnsupportedValue
@@ -22,6 +23,7 @@ from bitforbit.core import versions
 from bitforbit.core.progress import Progress
 
 _Pools = dict[str, WorkerPool]
+_Opening = tuple[str, float, Path, str | None, dict[str, str]]  # the date, clock, folder, commit, environment
 _MAX_STARTED_TOGETHER = 6  # candidates
 _NOT_CHOSEN = Verdict("not run", "It was not chosen.")
 
@@ -30,10 +32,8 @@ def run_audit(
     reference_pool: WorkerPool, pools: _Pools, settings: Settings, progress: Progress, keep: bool
 ) -> Report:
     """Audit every candidate. With `keep`, a candidate's workers outlive its turn, for a session."""
-    workspace, checks = reference_pool.workspace, settings.checks
-    started, clock = versions.now(), time.monotonic()
-    folder, environment = workspace.file_hashes.folder, provenance.environment()
-    commit, queue = provenance.commit_at(folder), list(pools.values())
+    folder, queue = reference_pool.workspace.file_hashes.folder, list(pools.values())
+    opening = versions.now(), time.monotonic(), folder, provenance.commit_at(folder), provenance.environment()
     together = len(pools) if keep else max(1, min((os.cpu_count() or 1) // 2 - 1, _MAX_STARTED_TOGETHER))
     progress("Starting workers", 0, 0)
     for pool in reference_pool, *queue:
@@ -41,14 +41,28 @@ def run_audit(
     _start_workers(reference_pool, queue[:together], settings)
 
     progress("Running the reference", 0, 0)
-    reference = ReferenceRun(reference_pool, settings)
-    digest = reference.base.inputs.digest
+    outputs = [position for pool in (reference_pool, *queue) for position in pool.candidate.outputs]
+    reference = ReferenceRun(reference_pool, settings, outputs)
+    try:
+        return _audit(reference, pools, progress, keep, together, opening)
+    finally:
+        if reference.oracle_pool:
+            reference.oracle_pool.drop()
+
+
+def _audit(
+    reference: ReferenceRun, pools: _Pools, progress: Progress, keep: bool, together: int, opening: _Opening
+) -> Report:
+    reference_pool, settings, workspace = reference.pool, reference.settings, reference.workspace
+    started, clock, folder, commit, environment = opening
+    checks, queue, digest = settings.checks, list(pools.values()), reference.base.inputs.digest
     for pool in queue:
         reference.require_arguments(pool)
     with worker_pool.opening_devices(queue, reference.base):
         inputs_repeat = not settings.time_s or reference.redraw(0).inputs.digest == digest
         verdicts = {"vacuity": correctness.vacuity(reference) if "vacuity" in checks else _NOT_CHOSEN}
-        oracle = precision.oracle_answer(reference) if "precision" in settings.extra_checks else ""
+        if "precision" in settings.extra_checks:
+            reference.oracle_for(reference.base)
     step_count = settings.steps if "steps" in checks else None
     steps = divergence.reference_steps(reference, step_count) if step_count else []
 
@@ -59,7 +73,7 @@ def run_audit(
 
     for done, run in enumerate(runs.values()):
         _start_workers(reference_pool, queue[done : done + (1 if done % together else together)], settings)
-        run_checks(run, oracle, steps, announce)
+        run_checks(run, steps, announce)
         workspace.store.clear()
         if not keep:
             run.pool.drop()
@@ -104,7 +118,17 @@ def _reference_result(reference: ReferenceRun, runs: Iterable[CandidateRun]) -> 
             trace = pool[0].ask(limit_s, "probe", "trace", base) if "device" in settings.checks else None
         pool.drop()
     output = pool.workspace.store.copies(reference.expected) if settings.keep_outputs else None
-    return Result({}, REFERENCE, reference.expected.digest, times, trace=trace, output=output)
+    backward = next(
+        (
+            Result({}, REFERENCE, run.backward.reference.expected.digest, run.backward.reference_timing)
+            for run in runs
+            if run.backward
+        ),
+        None,
+    )
+    return Result(
+        {}, REFERENCE, reference.expected.digest, times, trace=trace, output=output, backward=backward
+    )
 
 
 def _result(name: str, run: CandidateRun, baseline: Result, vacuity: Verdict) -> Result:
@@ -120,7 +144,13 @@ def _result(name: str, run: CandidateRun, baseline: Result, vacuity: Verdict) ->
     ordered = {check: verdicts.get(check, missing if check in checks else _NOT_CHOSEN) for check in CHECKS}
     del ordered["vacuity"]  # It belongs to the report.
     speedups = run.speedup, run.cold_speedup, graph_speedup
-    return Result(ordered, name, run.digest, run.timing, *speedups, run.trace, output=run.output)
+    backward = _backward_result(name, run.backward) if run.backward else None
+    return Result(ordered, name, run.digest, run.timing, *speedups, run.trace, None, run.output, backward)
+
+
+def _backward_result(name: str, run: CandidateRun) -> Result:
+    ordered = {check: run.verdicts[check] for check in CHECKS if check in run.verdicts}
+    return Result(ordered, name, run.digest, run.timing, run.speedup)
 
 
 def _ranked(results: dict[str, Result]) -> dict[str, Result]:

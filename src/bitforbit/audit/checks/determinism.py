@@ -6,18 +6,18 @@ from dataclasses import replace
 
 from bitforbit.audit.data.frameworks import same_bytes
 from bitforbit.audit.data.tolerances import Bits, difference
-from bitforbit.audit.harness.candidate_run import NO_TIME, CandidateRun
-from bitforbit.audit.harness.process import Failure
+from bitforbit.audit.harness.candidate_run import NO_TIME, UNREPEATABLE, CandidateRun, limited
+from bitforbit.audit.harness.process import Failure, WorkerDied
 from bitforbit.audit.harness.reference_run import is_mostly_loading
 from bitforbit.audit.results.report import Verdict
 from bitforbit.core.errors import Error
-from bitforbit.core.text import counted
 
 _REPEATS, _UNDER_LOAD = 3, 3
+_GROWN_ROWS, _MAX_GROWN_BYTES = (300, 1100, 4200, 17_000), 32 << 20  # past the usual thresholds of libraries
 
 
 def nondeterminism(run: CandidateRun) -> Verdict | None:
-    """Return a failure if any two comparable calls so far, timed ones included, gave different bits."""
+    """Return a failure if any two comparable calls so far gave different bits."""
     for case, outputs in run.outputs.items():
         if len(outputs) > 1:
             text, evidence = run.describe_difference(*itertools.islice(outputs.values(), 2))
@@ -27,6 +27,8 @@ def nondeterminism(run: CandidateRun) -> Verdict | None:
 
 
 def calls(run: CandidateRun) -> Verdict:
+    if not run.reference.repeatable:
+        return UNREPEATABLE
     modes: list[str] = []
     for mode in [""] * _REPEATS + ["under load"] * _UNDER_LOAD:
         if run.settings.time_s and (not modes or run.has_time(3)):
@@ -48,8 +50,9 @@ def start_second_process(run: CandidateRun) -> None:
 
 
 def processes(run: CandidateRun) -> Verdict:
-    if not run.settings.time_s:
-        return NO_TIME
+    run.reference.await_second_process()
+    if not (run.settings.time_s and run.reference.repeatable):
+        return UNREPEATABLE if run.settings.time_s else NO_TIME
     base = run.reference.base
     run.activity = "In a second process"
     early = [run.early_call()] if run.early_call else []
@@ -69,10 +72,13 @@ def processes(run: CandidateRun) -> Verdict:
     return Verdict("fail", f"A second process gave another result. They differ in {text}", evidence)
 
 
-def _row_ranges(rows: int) -> list[tuple[int, int]]:
+def _row_ranges(rows: int, nbytes: int) -> list[tuple[int, int]]:
+    """Return parts of the batch, and then ranges that run past its end and so repeat its rows."""
     half = rows // 2
     ranges = (0, 1), (rows - 1, rows), (half, half + 1), (0, half), (half, rows), (1, min(4, rows)), (1, rows)
-    return [(start, stop) for start, stop in dict.fromkeys(ranges) if start < stop]
+    grown = [count for count in _GROWN_ROWS if count > 2 * rows and count * nbytes <= _MAX_GROWN_BYTES * rows]
+    chosen = dict.fromkeys([*ranges, *((0, count) for count in (2 * rows, *grown))])
+    return [(start, stop) for start, stop in chosen if start < stop and (start, stop) != (0, rows)]
 
 
 def batches(run: CandidateRun) -> Verdict:
@@ -84,19 +90,29 @@ def batches(run: CandidateRun) -> Verdict:
         raise Error(f"The batched arguments {batched} are not arrays with one first axis. Correct batched.")
     rows, whole = shape[0], run.first.output
     numbers = [i for i, whole_leaf in enumerate(whole.leaves) if whole_leaf.shape[:1] == shape]
-    if rows < 2 or not numbers:
-        return Verdict("inconclusive", "The batch has one row, or no result has a row for each of its rows.")
+    if not (rows and numbers):
+        return Verdict("inconclusive", "The batch is empty, or no result has a row for each of its rows.")
     if not run.is_deterministic:
         return Verdict("not run", "Its bits change from call to call anyway.")
-    done = 0
-    for start, stop in _row_ranges(rows):
-        if not run.has_time():
-            return Verdict("inconclusive", "There was no time for all splits.") if done else NO_TIME
-        label = f"rows {start}:{stop} alone"
-        part = run.call(replace(base, label=label, rows=(batched, start, stop))).output
+    if (limits := run.candidate.limits).fixed is True:
+        return limited("Its sizes are declared fixed.")
+    done, refusal = 0, None
+    for start, stop in _row_ranges(rows, base.nbytes + whole.nbytes):
+        if not run.has_time(max(1, (stop - start) / rows)):
+            return Verdict("inconclusive", "There was no time for all batches.") if done else NO_TIME
+        stop += -(stop - start) % limits.multiple_of
+        label = f"rows {start}:{stop} alone" if stop <= rows else f"a batch of {stop - start:,} rows"
+        case = replace(base, label=label, rows=(batched, start, stop))
+        try:
+            part = run.call(case).output
+        except Failure as failure:
+            if isinstance(failure, WorkerDied) or not run.is_refusal(failure, case):
+                raise
+            refusal = refusal or f"It refuses {label}: it {failure}."
+            continue
         for number in numbers:
             leaf = whole.leaves[number]
-            expected = store.get(leaf)[start:stop]
+            expected = store.get(leaf).take(range(start, stop), 0, mode="wrap")
             part_leaf = next((row_leaf for row_leaf in part.leaves if row_leaf.path == leaf.path), None)
             if part_leaf is None or (part_leaf.dtype, part_leaf.shape) != (expected.dtype, expected.shape):
                 return Verdict("fail", f"On {label}, {leaf.path} has another shape or dtype.")
@@ -105,4 +121,5 @@ def batches(run: CandidateRun) -> Verdict:
                 text = f"A row depends on its batch. On {label}: {diff}"
                 return Verdict("fail", text, {"case": label, "differences": [diff.evidence()]})
         done += 1
-    return Verdict("pass", f"Rows have the same bits in {counted(done, 'split')} of the batch.")
+    verdict = Verdict("pass", f"Rows have the same bits in {done} smaller and larger batches.")
+    return limited(refusal, verdict if done else None) if refusal else verdict

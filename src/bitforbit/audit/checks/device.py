@@ -133,7 +133,7 @@ def sanitizer(run: CandidateRun) -> Verdict:
     limit_s = STARTUP_TIMEOUT_S + _SANITIZER_SLOWDOWN * run.limit_s(base)
     for tool in run.settings.sanitizers:
         log, cause = run.store.root / f"{secrets.token_hex(8)}.log", None
-        worker = pool.workspace.worker(False, sanitizer_command(program, tool, log), _WITHOUT_POOLS)
+        worker = pool.new_worker(None, sanitizer_command(program, tool, log), _WITHOUT_POOLS)
         try:
             pool.set_up_extra(worker, limit_s)
             worker.ask(limit_s, "without_pools", base)
@@ -153,7 +153,7 @@ def machine_code(run: CandidateRun) -> Verdict:
     if not run.gpus:
         return _NO_GPU
     pool, base = run.pool, run.reference.base
-    worker = pool.workspace.worker(False)
+    worker = pool.new_worker()
     try:
         worker.ask(STARTUP_TIMEOUT_S, "collect_code")  # It has to see each module as it is loaded.
         pool.set_up_extra(worker, STARTUP_TIMEOUT_S)

@@ -3,54 +3,23 @@
 A tolerance alone can hide that a candidate computes in a narrower format.
 """
 
-import contextlib
 import math
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from bitforbit.audit.data import floats, inputs
-from bitforbit.audit.data.trees import Leaf, UnsupportedValue, Value
+from bitforbit.audit.data import floats, variations
+from bitforbit.audit.data.trees import Leaf
 from bitforbit.audit.harness.candidate_run import NO_TIME, CandidateRun
-from bitforbit.audit.harness.process import Failure
-from bitforbit.audit.harness.reference_run import ReferenceRun
-from bitforbit.audit.harness.worker_pool import WorkerPool
 from bitforbit.audit.results.report import Verdict
-from bitforbit.core.errors import Error
 
 SUSPECT_RATIO = 100  # Reordering a sum seldom multiplies the error by this much; TF32 does by thousands.
 _MIN_ULPS = 0.25  # Even correct rounding errs by about this much.
-_QUICK_S = 0.005  # Long doubles have no BLAS and can be a thousand times slower.
 _MAX_ORACLE_ULPS = 256  # A long sum taken in order can err by tens.
 _NO_ORACLE = "The reference cannot be run in a wider format. Give an oracle."
 _LOW_BITS = 8
 _MAX_ROUNDING_ERROR = 0.1  # relative
-
-
-def oracle_answer(reference: ReferenceRun) -> Value | str:
-    """Return the oracle's output, or the reference's on wider inputs, or the reason why there is none."""
-    base, oracle = reference.base, reference.settings.oracle
-    if oracle is None:
-        kinds = {(array.framework, array.leaf.dtype.name) for array in base.inputs.arrays}
-        if not any(floats.is_float(array.leaf.dtype) for array in base.inputs.arrays):
-            return _NO_ORACLE
-        doubles = any(name in ("float64", "complex128") for _, name in kinds)
-        in_numpy = {library for library, _ in kinds} == {"numpy"} and not reference.pool.candidate.device
-        long_double = doubles and in_numpy and reference.warm_s < _QUICK_S
-        with contextlib.suppress(Error):  # JAX may refuse 64 bits.
-            wider = replace(base, label="wider inputs", variation="widest" if long_double else "wide")
-            return reference.output_for(wider) or _NO_ORACLE
-        return _NO_ORACLE
-    pool = WorkerPool("oracle", oracle, reference.workspace, persistent=True)
-    pool.begin(reference.pool.max_yields)
-    try:
-        limit_s = reference.workspace.limit_s(4 * base.nbytes)
-        return pool[0].ask(limit_s, "call", replace(base, variation="wide")).output
-    except (Failure, UnsupportedValue) as failure:
-        return f"The oracle cannot be used: {'it ' * isinstance(failure, Failure)}{failure}"
-    finally:
-        pool.drop()
 
 
 def _ulps(got: np.ndarray, truth: np.ndarray) -> tuple[float, float]:
@@ -85,19 +54,20 @@ def _narrow_format_sign(run: CandidateRun, number: int) -> str | None:
 
     if got.size >= 8 and got.dtype.itemsize > 2 and uses_last_bits(expected) and not uses_last_bits(got):
         return f"the last {_LOW_BITS} bits of every element are zero"
-    perturbed = replace(reference.base, label="inputs with other last bits", perturbed=True)
-    output = reference.output_for(perturbed) if inputs.variable(perturbed.inputs) else None
+    perturbed = replace(reference.base, label="inputs with other last bits", perturbed=1)
+    output = reference.output_for(perturbed) if variations.variable(perturbed.inputs) else None
     sensitive = output and expected not in output.leaves and got.size >= 8  # Fewer could match by chance.
     if sensitive and got in run.call(perturbed).output.leaves:
         return "it ignores the last bits of its inputs"
     return None
 
 
-def precision(run: CandidateRun, oracle: Value | str) -> Verdict:
+def precision(run: CandidateRun) -> Verdict:
     if not run.settings.time_s:
         return NO_TIME
     store, leaves = run.store, run.first.output.leaves
-    truths = {leaf.path: leaf for leaf in oracle.leaves} if isinstance(oracle, Value) else {}
+    oracle = run.reference.oracle_for(run.reference.base)
+    truths = {leaf.path: leaf for leaf in oracle.leaves} if oracle else {}
     rows: list[tuple[Any, ...]] = []
     for number, (got, expected) in enumerate(zip(leaves, run.reference.expected.leaves, strict=True)):
         if not (floats.is_float(got.dtype) and got.size):
@@ -134,5 +104,8 @@ def precision(run: CandidateRun, oracle: Value | str) -> Verdict:
             return Verdict("fail", f"{text}.", evidence)
         return Verdict("inconclusive", f"{text}. A budget for error_ratio would decide.", evidence)
     if reference_rms is None:
-        return Verdict("not run", oracle if isinstance(oracle, str) else _NO_ORACLE, evidence)
+        problem = run.reference.oracle_problem
+        return Verdict(
+            "not run", f"The oracle cannot be used: {problem}" if problem else _NO_ORACLE, evidence
+        )
     return Verdict("pass", f"{text}.", evidence)

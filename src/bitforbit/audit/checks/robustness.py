@@ -1,27 +1,18 @@
-"""Robustness: whether a candidate stays correct with other memory contents, addresses, layouts and values."""
+"""Robustness: whether a candidate stays correct with other memory contents, addresses and streams."""
 
-import contextlib
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from bitforbit.audit.data import floats
-from bitforbit.audit.data import inputs as cases
 from bitforbit.audit.data.frameworks import as_bytes
-from bitforbit.audit.data.inputs import Case
-from bitforbit.audit.data.tolerances import Bits
 from bitforbit.audit.data.trees import structural_difference
 from bitforbit.audit.harness.candidate_run import ALREADY_WRONG, NO_TIME, CandidateRun
 from bitforbit.audit.results.report import Verdict
-from bitforbit.audit.worker.arguments import POISONS, destination, has_streamed_inputs
-from bitforbit.core.errors import Error
+from bitforbit.audit.worker.arguments import POISONS, has_streamed_inputs
 from bitforbit.core.text import counted
 
-SIZES = (1, 2, 3, 7, 31, 32, 33, 63, 65, 127, 129, 255, 256, 257, 509, 1023, 1025, 4099, 65_537)
-_MAX_TARGETS = 4
 _NO_OTHER = Verdict("inconclusive", "No other inputs of these shapes were found that change the answer.")
-_NO_FLOATS = Verdict("not run", "It takes no floating-point arrays.")
 
 
 def inputs(run: CandidateRun) -> Verdict:
@@ -115,80 +106,3 @@ def streams(run: CandidateRun) -> Verdict:
             text = "It works on a stream that is not synchronised with the caller's."
             return replace(verdict, summary=f"{text} {verdict.summary}")
     return Verdict("pass", "Right when inputs and results pass in the order of the caller's stream.")
-
-
-def signs_and_scales(run: CandidateRun) -> Verdict:
-    reference = run.reference
-    if not cases.variable(reference.base.inputs):
-        return _NO_FLOATS
-    strict = isinstance(run.settings.match, Bits) or not reference.is_finite(reference.expected)
-
-    def skip_reason(case: Case) -> str | None:
-        output = reference.output_for(case)
-        usable = strict or not output or reference.is_finite(output)
-        return None if usable else "the reference is not finite there"
-
-    varied = [
-        Case(f"inputs {variation}".replace("inputs mixed", "mixed"), reference.base.inputs, variation)
-        for variation in (*cases.SIGNS, *cases.SCALES)
-    ]
-    return run.sweep(varied, "Right on {} of other signs and scales.", skip_reason)
-
-
-def special_values(run: CandidateRun) -> Verdict:
-    drawn = run.reference.base.inputs
-    if not (targets := cases.variable(drawn)[:_MAX_TARGETS]):
-        return _NO_FLOATS
-    # Overflow on the largest numbers depends on the order of summing, which a tolerance permits.
-    specials = cases.SPECIALS if isinstance(run.settings.match, Bits) else cases.SPECIALS[:-1]
-    varied = [
-        Case(f"{variation} in {drawn.arrays[target].leaf.path}", drawn, variation, target)
-        for target in targets
-        for variation in specials
-    ]
-    return run.sweep(varied, "Right on {} with NaN, infinities, zeros and subnormals.")
-
-
-def views(run: CandidateRun) -> Verdict:
-    drawn = run.reference.base.inputs
-    ranks = [len(array.leaf.shape) for array in drawn.arrays if destination(array, run.candidate)[0].mutable]
-    if not any(ranks):
-        return Verdict("not run", "It takes no arrays that can be views.")
-    layouts = [layout for layout in cases.LAYOUTS if layout != "transposed" or max(ranks) > 1]
-    varied = [Case(f"{layout} views", drawn, layout=layout) for layout in layouts]
-    return run.sweep(varied, f"Right on {', '.join(layouts[:-1])} and {layouts[-1]} views.")
-
-
-def sizes(run: CandidateRun) -> Verdict:
-    if (usual := run.settings.size) is None:
-        return Verdict("not run", "The inputs take no size.")
-
-    def drawn() -> Iterator[Case]:
-        chosen = {size for size in (*SIZES, usual - 1, usual + 1) if 0 < size <= max(2 * usual, 33)}
-        for size in *sorted(chosen), 0:  # Empty inputs come last, as the likeliest to crash the process.
-            with contextlib.suppress(Error):
-                yield run.reference.draw(0, size)
-
-    return run.sweep(drawn(), "Right on {} of awkward sizes.")
-
-
-def large(run: CandidateRun) -> Verdict:
-    """Check a size beyond 32-bit indices. It runs only on request, and then ignores the time limit."""
-    if (size := run.settings.large) is None:
-        return Verdict("not run", "Not asked for. Pass large=True.")
-    if run.is_wrong:
-        return ALREADY_WRONG
-    try:
-        case = run.reference.draw(0, size)
-    except Error as error:
-        return Verdict("inconclusive", str(error))
-    memory = run.pool.workspace.memory
-    memory.copied_bytes = max(memory.copied_bytes, case.nbytes // 2)  # It is never kept, so has fewer copies.
-    if (expected := run.reference.output_for(case)) is None:
-        return Verdict("inconclusive", f"On {case.label}, {run.reference.skip_reason(case)}.")
-    largest = max((leaf.size for leaf in (*expected.leaves, *case.inputs.leaves)), default=0)
-    if (verdict := run.judge(case, run.call(case).output)).status != "pass":
-        return verdict
-    if largest <= 2**31:
-        return Verdict("inconclusive", f"Right, but the largest array has only {largest:,} elements.")
-    return Verdict("pass", f"Right with an array of {largest:,} elements.")

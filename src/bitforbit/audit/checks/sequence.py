@@ -5,7 +5,18 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from bitforbit.audit.checks import correctness, determinism, device, divergence, precision, robustness, timing
+from bitforbit.audit.checks import (
+    correctness,
+    determinism,
+    device,
+    divergence,
+    gradients,
+    precision,
+    robustness,
+    timing,
+    varied_inputs,
+    weights,
+)
 from bitforbit.audit.data.trees import UnsupportedValue, Value
 from bitforbit.audit.harness.candidate_run import CandidateRun, failed
 from bitforbit.audit.harness.process import Failure, WorkerDied
@@ -14,9 +25,7 @@ from bitforbit.audit.results.report import Timing, Verdict
 _BEFORE_TIMING, _TIMING = 0.3, 0.4  # shares of time_s; the rest goes to the varied inputs
 
 
-def run_checks(
-    run: CandidateRun, oracle: Value | str, steps: Sequence[Value], announce: Callable[[], None]
-) -> None:
+def run_checks(run: CandidateRun, steps: Sequence[Value], announce: Callable[[], None]) -> None:
     """Fill in `run.verdicts`. A crash or an exception fails the check that met it."""
 
     def attempt(name: str, check: Callable[[CandidateRun], Verdict]) -> None:
@@ -43,7 +52,8 @@ def run_checks(
     determinism.start_second_process(run)
     attempt("outputs", robustness.outputs)
     attempt("compiler", device.compiler)
-    attempt("precision", lambda _: precision.precision(run, oracle))
+    attempt("precision", precision.precision)
+    attempt("weights", weights.weights)
     attempt("calls", determinism.calls)
     attempt("addresses", robustness.addresses)
     attempt("poison", robustness.poison)
@@ -60,13 +70,16 @@ def run_checks(
 
     run.deadline = max(started + time_s, time.monotonic() + (1 - _BEFORE_TIMING - _TIMING) * time_s)
     attempt("batches", determinism.batches)
-    attempt("signs and scales", robustness.signs_and_scales)
-    attempt("special values", robustness.special_values)
-    attempt("views", robustness.views)
+    attempt("signs and scales", varied_inputs.signs_and_scales)
+    attempt("offsets", varied_inputs.offsets)
+    attempt("ties", varied_inputs.ties)
+    attempt("special values", varied_inputs.special_values)
+    attempt("views", varied_inputs.views)
     attempt("steps", lambda _: divergence.steps(run, steps))
-    attempt("sizes", robustness.sizes)
-    attempt("large", robustness.large)
-    if not run.stopped:
+    attempt("sizes", varied_inputs.sizes)
+    attempt("large", varied_inputs.large)
+    attempt("gradients", lambda _: gradients.gradients(run, lambda back: run_checks(back, (), announce)))
+    if not run.stopped and run.reference.base.inputs.backward is None:
         _probe(run)
     attempt("device", device.device)
     attempt("sanitizer", device.sanitizer)

@@ -10,7 +10,7 @@ CHUNK = 1 << 18  # elements, so that no temporary grows with the data
 
 def is_float(dtype: np.dtype) -> bool:
     """Whether the dtype is a real or complex floating-point type."""
-    return dtype.kind in "fc" or "float" in dtype.name
+    return dtype.kind in "fc" or "float" in dtype.type.__name__
 
 
 def info(dtype: np.dtype) -> Any:

@@ -15,7 +15,7 @@ import numpy as np
 from bitforbit.core.devices import index_of
 from bitforbit.core.errors import Error
 
-_ALIGNMENT = 64  # bytes. Vectorised code may round differently at another alignment.
+ALIGNMENT = 64  # bytes. Vectorised code may round differently at another alignment.
 
 
 def dtype_named(name: str) -> np.dtype:
@@ -48,16 +48,33 @@ class Framework:
     def strides(self, array: Any) -> tuple[int, ...]:
         return tuple(stride // array.itemsize for stride in array.strides)
 
+    def origin(self, array: Any) -> tuple[int, int] | None:
+        """The address of the memory that it is a view of and its offset there, if that can be rebuilt."""
+        root = owner = array
+        while (owner := getattr(owner, "base", None)) is not None:
+            root = owner if isinstance(owner, np.ndarray) else root
+        offset = array.ctypes.data - root.ctypes.data
+        whole = not any(step % array.itemsize for step in (offset, *array.strides))
+        return (root.ctypes.data, offset // array.itemsize) if whole else None
+
+    def takes(self, strides: tuple[int, ...]) -> bool:
+        """Whether it has views with such strides."""
+        return self.mutable
+
     def to_host(self, array: Any) -> np.ndarray:
         """A private copy in C order."""
         return np.array(array, array.dtype.newbyteorder("="), order="C")
 
     def upload(self, host: np.ndarray, device: str) -> Any:
-        storage = np.empty(host.nbytes + _ALIGNMENT, np.uint8)
-        start = -storage.ctypes.data % _ALIGNMENT
+        storage = np.empty(host.nbytes + ALIGNMENT, np.uint8)
+        start = -storage.ctypes.data % ALIGNMENT
         buffer = storage[start : start + host.nbytes].view(host.dtype)
         buffer[...] = host
         return buffer
+
+    def write(self, buffer: Any, host: np.ndarray) -> None:
+        """Fill a buffer that `upload` made."""
+        buffer[...] = host
 
     def view(self, buffer: Any, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Any:
         byte_strides = [buffer.itemsize * stride for stride in strides]
@@ -83,8 +100,15 @@ class _Cupy(Framework):
     def device(self, array: Any) -> str:
         return f"cuda:{array.device.id}"
 
+    def origin(self, array: Any) -> tuple[int, int] | None:
+        offset, rest = divmod(array.data.ptr - array.data.mem.ptr, array.itemsize)
+        return None if rest else (array.data.mem.ptr, offset)
+
     def to_host(self, array: Any) -> np.ndarray:
         return array.get(order="C")
+
+    def write(self, buffer: Any, host: np.ndarray) -> None:
+        buffer[...] = self.module.array(host)
 
     def upload(self, host: np.ndarray, device: str) -> Any:
         self.module.cuda.Device(index_of(device)).use()
@@ -110,6 +134,12 @@ class _Torch(Framework):
     def strides(self, array: Any) -> tuple[int, ...]:
         return tuple(array.stride())
 
+    def origin(self, array: Any) -> tuple[int, int] | None:
+        return array.untyped_storage().data_ptr(), array.storage_offset()
+
+    def takes(self, strides: tuple[int, ...]) -> bool:
+        return min(strides, default=0) >= 0
+
     def to_host(self, array: Any) -> np.ndarray:
         host = np.empty(tuple(array.shape), dtype_named(str(array.dtype).removeprefix("torch.")))
         if host.size:
@@ -121,9 +151,13 @@ class _Torch(Framework):
         if device != "cpu":
             torch.cuda.set_device(index_of(device))
         buffer = torch.empty(host.size, dtype=getattr(torch, host.dtype.name), device=device)
-        if host.size:
-            buffer.view(torch.uint8).copy_(torch.from_numpy(np.require(as_bytes(host), requirements="W")))
+        self.write(buffer, host)
         return buffer
+
+    def write(self, buffer: Any, host: np.ndarray) -> None:
+        if host.size:
+            source = self.module.from_numpy(np.require(as_bytes(host), requirements="W"))
+            buffer.view(self.module.uint8).copy_(source)
 
     def view(self, buffer: Any, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Any:
         return buffer.as_strided(shape, strides, offset).detach()
@@ -147,6 +181,9 @@ class _Jax(Framework):
 
     def strides(self, array: Any) -> tuple[int, ...]:
         return tuple(range(array.ndim, 0, -1))
+
+    def origin(self, array: Any) -> tuple[int, int] | None:
+        return None
 
     def upload(self, host: np.ndarray, device: str) -> Any:
         jax = self.module

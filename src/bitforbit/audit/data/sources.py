@@ -16,6 +16,7 @@ from typing import Any
 
 import cloudpickle
 
+from bitforbit.audit.data import kernels
 from bitforbit.core.errors import Error
 from bitforbit.core.files import sha256_of
 
@@ -23,7 +24,7 @@ MISSING = "missing"
 _MAX_HASHED_BYTES = 1 << 30
 _SYSTEM = ("/proc", "/sys", "/dev", "/etc", "/usr/lib", "/usr/share", "/usr/include", "/usr/local/cuda")
 _NOT_USERS = re.compile(
-    r"[/\\](site-packages|dist-packages|__pycache__|torchinductor|\.(cache|cupy|triton|nv))[^/\\]*[/\\]"
+    r"[/\\](site-packages|dist-packages|__pycache__|torchinductor|built-extensions|\.(cache|cupy|triton|nv))[^/\\]*[/\\]"
     r"|\.[\w-]+\.pyc(\.\d+)?$"  # PYTHONPYCACHEPREFIX moves bytecode out of __pycache__.
 )
 _registry_lock = threading.Lock()  # cloudpickle's registry of modules is global
@@ -63,7 +64,7 @@ def fingerprint(path: str) -> str:
         return MISSING
 
 
-def _user_modules() -> Iterator[tuple[types.ModuleType, str]]:
+def user_modules() -> Iterator[tuple[types.ModuleType, str]]:
     for module in list(sys.modules.values()):
         # Asking a lazy module for an attribute would load it.
         file = object.__getattribute__(module, "__dict__").get("__file__") if _is_module(module) else None
@@ -108,12 +109,12 @@ def packed(value: object, what: str) -> tuple[bytes, set[str]]:
             code = part.__code__ if isinstance(part, types.FunctionType) else None
             if code and (path := user_file(code.co_filename)) and Path(path).is_file():
                 files.add(path)
-            return super().reducer_override(part)
+            return kernels.reduced(part) or super().reducer_override(part)
 
     stream, search_path = io.BytesIO(), (str(Path.cwd()), *map(str, sys.path))
     with _registry_lock, contextlib.ExitStack() as undo:
         registered = cloudpickle.list_registry_pickle_by_value()
-        for module, path in dict(_user_modules()).items():
+        for module, path in dict(user_modules()).items():
             known = module.__name__ in registered or sys.modules.get(module.__name__) is not module
             if not known and not _importable(module.__name__, path, search_path):
                 cloudpickle.register_pickle_by_value(module)
@@ -161,7 +162,7 @@ class FileMonitor:
         """
         if len(sys.modules) != self._modules:
             self._modules = len(sys.modules)
-            for _, path in _user_modules():
+            for _, path in user_modules():
                 self._note("source", path)
         new_files, self._new = self._new, []
         return new_files

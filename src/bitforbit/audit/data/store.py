@@ -3,9 +3,11 @@
 Each file is named by its digest, so an output that equals the reference's is never written again.
 """
 
+import contextlib
 import dataclasses
 import os
 import shutil
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +16,8 @@ import numpy as np
 from bitforbit.audit.data.frameworks import as_bytes
 from bitforbit.audit.data.trees import Leaf, Value
 from bitforbit.core.errors import Error
+
+_MAX_READ_BYTES = 1 << 18  # Mapping a smaller file takes longer than reading it.
 
 
 @dataclass(frozen=True)
@@ -49,11 +53,28 @@ class Store:
         """Map an array copy-on-write, so that it takes no memory and the caller may change it."""
         if not leaf.nbytes:
             return np.empty(leaf.shape, leaf.dtype)
-        return np.asarray(np.memmap(self._find(leaf), np.uint8, "c")).view(leaf.dtype).reshape(leaf.shape)
+        path, small = self._find(leaf), leaf.nbytes <= _MAX_READ_BYTES
+        data = (
+            np.frombuffer(bytearray(path.read_bytes()), np.uint8) if small else np.memmap(path, np.uint8, "c")
+        )
+        return np.asarray(data).view(leaf.dtype).reshape(leaf.shape)
 
     def copies(self, value: Value) -> dict[str, np.ndarray]:
         """Return in-memory copies of a value's arrays, by path."""
         return {leaf.path: np.array(self.get(leaf)) for leaf in value.leaves}
+
+    @contextlib.contextmanager
+    def scratch(self) -> Iterator[None]:
+        """Delete the arrays that any process stores during the block."""
+
+        def files() -> set[str]:
+            folders = [folder for folder in map(self._folder, (True, False)) if folder.exists()]
+            return {entry.path for folder in folders for entry in os.scandir(folder)}
+
+        before = files()
+        yield
+        for file in files() - before:
+            Path(file).unlink(missing_ok=True)
 
     def clear(self, persistent: bool = False) -> None:
         shutil.rmtree(self._folder(persistent), ignore_errors=True)

@@ -102,20 +102,17 @@ class Close:
 Match = Bits | Ulps | Close
 
 
+def is_exact(match: Match) -> bool:
+    """Whether it allows no error at all."""
+    return isinstance(match, Bits) or not (match.n if isinstance(match, Ulps) else match.rtol or match.atol)
+
+
 def as_match(match: object) -> Match:
     if isinstance(match, Match):
         return match
     if isinstance(match, str) and match == "bits":
         return Bits()
     raise Error(f'match is {match!r}. Give "bits", audit.Ulps(n) or audit.Close(rtol=..., atol=...).')
-
-
-@dataclass(frozen=True)
-class Allowance:
-    """The extra error that rounding may explain, on inputs for which the tolerance was not chosen."""
-
-    error: float = 0.0
-    expected_nans: bool = False  # whether to excuse elements where the reference gave NaN, as from 0 x inf
 
 
 @dataclass
@@ -182,10 +179,13 @@ def _wrong_others(expected: np.ndarray, got: np.ndarray, match: Match) -> tuple[
 
 
 def difference(
-    path: str, expected: np.ndarray, got: np.ndarray, match: Match, allowance: Allowance | None = None
+    path: str, expected: np.ndarray, got: np.ndarray, match: Match, allowance: float = 0.0
 ) -> Difference:
-    """Compare every element of two arrays of the same shape and dtype."""
-    shape, allowance = expected.shape, allowance or Allowance()
+    """Compare every element of two arrays of the same shape and dtype.
+
+    `allowance` is the error that rounding may explain, on inputs for which the tolerance was not chosen.
+    """
+    shape = expected.shape
     diff = Difference(path, shape, expected.size)
     lows, highs, bins = np.array(shape), np.zeros(len(shape), np.int64), min(BINS, expected.size)
     histogram = np.zeros(bins, np.int64)
@@ -200,14 +200,13 @@ def difference(
                 wrong, steps = _wrong_floats(a, b, error, match)
                 finite, tiny = np.isfinite(a) & np.isfinite(b), float(floats.info(a.dtype).smallest_normal)
                 diff.flushed += int((wrong & (b == 0) & (a != 0) & (np.abs(floats.wide(a)) < tiny)).sum())
-                excused = finite & (error > 0) & (error <= allowance.error)
-                excused |= np.isnan(a) & allowance.expected_nans
+                excused = finite & (error > 0) & (error <= allowance)
             diff.max_ulps = max(diff.max_ulps, int(steps.max()))
             diff.not_finite += int((wrong & ~finite).sum())
             error[~finite] = 0
         else:
             wrong, error = _wrong_others(a, b, match)
-            excused = (error > 0) & (error <= allowance.error)
+            excused = (error > 0) & (error <= allowance)
         diff.mean_error += float((error / diff.size).sum())
         if error.max() > diff.max_error:
             diff.max_error, diff.worst = float(error.max()), index(start + int(error.argmax()))
@@ -227,8 +226,16 @@ def difference(
     return diff
 
 
+def wrong_elements(expected: np.ndarray, got: np.ndarray, match: Match) -> np.ndarray:
+    """Return a mask of the elements of a flat array that are outside the tolerance."""
+    if not floats.is_float(expected.dtype):
+        return _wrong_others(expected, got, match)[0]
+    with np.errstate(all="ignore"):
+        return _wrong_floats(expected, got, np.abs(floats.wide(got) - floats.wide(expected)), match)[0]
+
+
 def accepts(expected: np.ndarray, got: np.ndarray, match: Match) -> bool:
     """Whether every element is right. It stops at the first wrong chunk, and tries a short prefix first."""
     prefixes = [array.reshape(-1)[:_FIRST_LOOK] for array in (expected, got)]
     pairs = itertools.chain([prefixes], (pair for _, pair in floats.chunks(expected, got)))
-    return not any(difference("", a, b, match).wrong for a, b in pairs)
+    return not any(a.size and wrong_elements(a, b, match).any() for a, b in pairs)

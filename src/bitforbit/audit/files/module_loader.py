@@ -1,23 +1,28 @@
 """A user's Python file, run as a module, with some of its top-level constants replaced."""
 
 import ast
+import contextlib
 import hashlib
+import os
 import re
 import sys
 import types
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from bitforbit.core.errors import Error
-from bitforbit.core.files import unreadable
+from bitforbit.core.files import sha256_of, unreadable
 from bitforbit.core.text import decode
 
 MAX_BYTES = 16 << 20
+_BUILD_VARIABLE = "TORCH_EXTENSIONS_DIR"
 _DECLARES_CODING = re.compile(rb"(.*\n)?[ \t]*#.*coding[:=]")  # PEP 263, which Python itself obeys
+_modules: dict["Script", types.ModuleType] = {}
 
 
-def _assigned_names(node: ast.stmt) -> set[str]:
+def assigned_names(node: ast.stmt) -> set[str]:
     if not isinstance(node, ast.Assign | ast.AnnAssign):
         return set()
     targets = node.targets if isinstance(node, ast.Assign) else [node.target]
@@ -28,7 +33,7 @@ def _assigned_names(node: ast.stmt) -> set[str]:
 @dataclass(frozen=True)
 class Script:
     path: str
-    overrides: tuple[tuple[str, Any], ...] = ()
+    overrides: tuple[tuple[str, Any], ...] = field(default=(), hash=False)
 
     def tree(self) -> ast.Module:
         path = Path(self.path)
@@ -49,7 +54,37 @@ class Script:
 
     def constants(self) -> set[str]:
         """The names that are assigned at its top level."""
-        return {name for node in self.tree().body for name in _assigned_names(node)}
+        return {name for node in self.tree().body for name in assigned_names(node)}
+
+    def literal(self, name: str) -> Any:
+        """The value that its top level last assigns to a name, or None if that is not a Python literal."""
+        values = [getattr(node, "value", None) for node in self.tree().body if name in assigned_names(node)]
+        with contextlib.suppress(ValueError, TypeError, IndexError, RecursionError):
+            return ast.literal_eval(values[-1])  # type: ignore[arg-type]
+        return None
+
+    @contextlib.contextmanager
+    def _own_build_folder(self) -> Iterator[None]:
+        """Build the file's extensions once, in a cached folder that no other file or version of it uses."""
+        if b"cpp_extension" not in Path(self.path).read_bytes():
+            yield
+            return
+        import filelock
+
+        from bitforbit.core import cache
+
+        key = cache.key(self.path, sha256_of(Path(self.path)), repr(self.overrides), sys.prefix)
+        folder, before = cache.folder().with_name("built-extensions") / key, os.environ.get(_BUILD_VARIABLE)
+        with contextlib.ExitStack() as undo:
+            with contextlib.suppress(OSError):  # Otherwise the worker's temporary folder serves.
+                if not cache.problem():
+                    folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+                    undo.enter_context(filelock.FileLock(folder.with_suffix(".lock")))
+                    for stale in folder.glob("**/lock"):  # PyTorch would wait for a killed build for ever.
+                        stale.unlink()
+                    os.environ[_BUILD_VARIABLE] = str(folder)
+                    undo.callback(os.environ.update, {_BUILD_VARIABLE: before or str(folder)})
+            yield
 
     def names(self) -> set[str]:
         """Every name that it binds outside functions and classes, found without running it."""
@@ -71,13 +106,12 @@ class Script:
 
         An override is applied right after each assignment, so that derived constants see it.
         """
-        for loaded in list(sys.modules.values()):
-            if type(loaded) is types.ModuleType and vars(loaded).get("__script__") == self:
-                return loaded
+        if self in _modules:
+            return _modules[self]
         tree, overrides, body = self.tree(), dict(self.overrides), []
         for node in tree.body:
             body.append(node)
-            for name in sorted(_assigned_names(node) & overrides.keys()):
+            for name in sorted(assigned_names(node) & overrides.keys()):
                 line = ast.parse(f"{name} = __overrides__[{name!r}]").body[0]
                 body.append(ast.increment_lineno(line, node.lineno - 1))
         tree.body = body
@@ -88,6 +122,7 @@ class Script:
         module = sys.modules[name] = types.ModuleType(name)
         vars(module).update(__file__=self.path, __overrides__=overrides)
         sys.path.append(str(Path(self.path).parent))  # last, so that no file beside it shadows a library
-        exec(compile(tree, self.path, "exec", dont_inherit=True), vars(module))
-        vars(module)["__script__"] = self
+        with self._own_build_folder():
+            exec(compile(tree, self.path, "exec", dont_inherit=True), vars(module))
+        _modules[self] = module
         return module

@@ -6,21 +6,23 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
+from bitforbit.audit.data import variations
 from bitforbit.audit.data.inputs import Case
-from bitforbit.audit.data.tolerances import Bits, difference
+from bitforbit.audit.data.tolerances import Bits, difference, is_exact
 from bitforbit.audit.data.trees import UnsupportedValue, Value, structural_difference
+from bitforbit.audit.harness.comparison import compare, doubted
 from bitforbit.audit.harness.process import Failure, WorkerDied
-from bitforbit.audit.harness.reference_run import ReferenceRun
+from bitforbit.audit.harness.reference_run import DRAWS, ReferenceRun
 from bitforbit.audit.harness.worker_pool import WorkerPool
 from bitforbit.audit.results.report import Speedup, Timing, Verdict
 from bitforbit.audit.tracing import Trace
 from bitforbit.audit.worker.runner import CallRecord
+from bitforbit.audit.worker.weights import Pairing
 from bitforbit.core.text import counted
 
 NO_TIME = Verdict("not run", "There was no time left. Raise time_s.")
 ALREADY_WRONG = Verdict("not run", "It is already wrong on plain inputs.")
-_SAME = Verdict("pass", "")
-_MAX_DESCRIBED = 8
+UNREPEATABLE = Verdict("not run", "The reference's own bits change from call to call, within the tolerance.")
 _SLOWDOWN_ALLOWED = 10  # for calls that the audit itself slows, with poisoned memory or CPU load
 
 
@@ -30,6 +32,18 @@ def failed(failure: Failure | UnsupportedValue, when: str = "") -> Verdict:
         return Verdict("fail", f"{when}: {failure}" if when else str(failure))
     text = f"{when}, it {failure}." if when else f"It {failure}."
     return Verdict("fail", text, {"detail": failure.detail} if failure.detail else {})
+
+
+def limited(text: str, verdict: Verdict | None = None) -> Verdict:
+    """Add a limit of the candidate's to a verdict, or make a verdict of it."""
+    verdict = verdict or Verdict("not run", "")
+    evidence = {**verdict.evidence, "limits": [*verdict.evidence.get("limits", ()), text]}
+    return Verdict(verdict.status, f"{verdict.summary} {text}".strip(), evidence)
+
+
+def _likewise(text: str, labels: list[str]) -> str:
+    others = "; ".join(labels[1:7]) + "; ..." * (len(labels) > 7)
+    return text + (f" Likewise on {others}." if others else "")
 
 
 class CandidateRun:
@@ -61,6 +75,9 @@ class CandidateRun:
         self.output: dict[str, Any] | None = None
         self.watched: dict[str, int] = {}
         self.gpus: dict[int, str] = {}
+        self.pairing: Pairing | None = None
+        self.moved_weights: tuple[str, ...] = ()  # that it has been right with
+        self.backward: CandidateRun | None = None
 
     @property
     def is_wrong(self) -> bool:
@@ -106,34 +123,45 @@ class CandidateRun:
     def judge(self, case: Case, output: Value) -> Verdict:
         """Compare an output with the reference's, which must exist for this case."""
         if (case, output.digest) not in self._verdict_cache:
-            self._verdict_cache[case, output.digest] = self._verdict(case, output)
+            verdict = compare(self.reference, case, output)
+            if verdict.status == "fail" and case.inputs.backward is not None:
+                verdict = self._of_gradients(case, output, verdict)
+            self._verdict_cache[case, output.digest] = verdict
         return self._verdict_cache[case, output.digest]
 
-    def _verdict(self, case: Case, output: Value) -> Verdict:
-        reference, match = self.reference, self.settings.match
-        expected = reference.output_for(case)
-        assert expected is not None
-        # A layout may change the reference's own order of summing.
-        if output == expected or (case.layout and output == reference.output_for(replace(case, layout=None))):
-            return _SAME
-        if text := structural_difference(expected, output):
-            return Verdict("fail", f"On {case.label}: {text}")
-        diffs, lenient = [], not isinstance(match, Bits) and case not in reference.draws
-        for number, (expected_leaf, leaf) in enumerate(zip(expected.leaves, output.leaves, strict=True)):
-            if expected_leaf != leaf:
-                arrays = expected_leaf.path, self.store.get(expected_leaf), self.store.get(leaf), match
-                diff = difference(*arrays)
-                if diff.wrong and lenient:
-                    diff = difference(*arrays, reference.allowance(case, expected, number))
-                diffs.append(diff)
-        diffs.sort(key=lambda diff: (not diff.beyond_allowance, not diff.wrong))
-        evidence = {"case": case.label, "differences": [diff.evidence() for diff in diffs[:_MAX_DESCRIBED]]}
-        if diffs[0].beyond_allowance:
-            return Verdict("fail", f"On {case.label}: {diffs[0]}", evidence)
-        if diffs[0].wrong:
-            text = f"On {case.label}: {diffs[0]} On such inputs rounding may explain that."
-            return Verdict("inconclusive", text, evidence)
-        return Verdict("pass", "", evidence)
+    def _of_gradients(self, case: Case, output: Value, verdict: Verdict) -> Verdict:
+        """Doubt a failure that comes from a point at which the function has no one derivative."""
+        reference, expected = self.reference, self.reference.output_for(case)
+        if not expected or structural_difference(expected, output):
+            return verdict
+        if case.variation in (variations.TIES, *variations.OFFSETS, *variations.SPECIALS, *variations.RUNS):
+            if reference.is_finite(expected) and not reference.is_finite(output):
+                return verdict
+            return doubted(verdict, "The derivative may not be unique there.")
+
+        def fails(one: Case) -> bool:
+            return compare(reference, one, self.ask("call", one).output).status == "fail"
+
+        # Rounding may put an element on the other side of a kink, as of ReLU. That repeats, but only there.
+        if is_exact(self.settings.match) or not fails(case):
+            return verdict
+        sizes, drawn = case.inputs.sizes, case.inputs.arrays
+        for number in DRAWS, DRAWS + 1:
+            other = reference.draw(number, None if repr(sizes) == repr(self.settings.sizes) else sizes).inputs
+            arrays = (
+                replace(new, placement=old.placement) if new.argument == other.count else new
+                for new, old in zip(other.arrays, drawn, strict=False)
+            )
+            again = replace(case, inputs=replace(other, arrays=tuple(arrays)))
+            if reference.skip_reason(again) or fails(again):
+                return verdict
+        return doubted(verdict, "It is right on other draws, so this may be a kink.")
+
+    def is_refusal(self, failure: Exception, case: Case) -> bool:
+        """Whether an exception is a check on an input of the audit's making, and not an accident."""
+        intent = failure.intent if isinstance(failure, Failure) else ""
+        clean = intent == "refusal" or (intent == "rejected" and case.layout is not None)
+        return clean and not self.reference.is_given(case)
 
     def sweep(
         self, cases: Iterable[Case], pass_text: str, skip_reason: Callable[[Case], str | None] | None = None
@@ -143,6 +171,7 @@ class CandidateRun:
             return ALREADY_WRONG
         verdicts: dict[str, Verdict] = {}
         skipped: dict[str, str] = {}
+        refused: dict[str, str] = {}
         in_time = True
         for case in cases:
             if not (in_time := self.has_time(1 + self.reference.cost_s / self.cost_s)):
@@ -155,14 +184,24 @@ class CandidateRun:
             except WorkerDied:
                 raise
             except (Failure, UnsupportedValue) as failure:
-                verdicts[case.label] = failed(failure, f"On {case.label}")
+                if self.is_refusal(failure, case):
+                    refused[case.label] = f"It refuses {case.label}: it {failure}."
+                else:
+                    verdicts[case.label] = failed(failure, f"On {case.label}")
             self.store.clear()
+        if not refused:
+            return self._summary(verdicts, skipped, in_time, pass_text)
+        verdict = self._summary(verdicts, skipped, in_time, "Right on {}.") if verdicts else None
+        return limited(_likewise(next(iter(refused.values())), list(refused)), verdict)
+
+    def _summary(
+        self, verdicts: dict[str, Verdict], skipped: dict[str, str], in_time: bool, pass_text: str
+    ) -> Verdict:
         tried = {"cases": {label: verdict.status for label, verdict in verdicts.items()}, "skipped": skipped}
         for status in "fail", "inconclusive":
             if labels := [label for label, verdict in verdicts.items() if verdict.status == status]:
-                first, others = verdicts[labels[0]], "; ".join(labels[1:7]) + "; ..." * (len(labels) > 7)
-                text = first.summary + (f" Likewise on {others}." if others else "")
-                return Verdict(first.status, text, {**first.evidence, **tried})
+                first = verdicts[labels[0]]
+                return Verdict(first.status, _likewise(first.summary, labels), {**first.evidence, **tried})
         if not in_time:
             text = f"Right on {counted(len(verdicts), 'case')}, and then there was no time left."
             return Verdict("inconclusive", text, tried) if verdicts else NO_TIME

@@ -14,13 +14,14 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import psutil
 
 from bitforbit.audit.data.store import Store
 from bitforbit.audit.data.trees import UnsupportedValue
+from bitforbit.audit.harness.forking import ForkServer, environment
+from bitforbit.audit.worker.exceptions import compiler_errors
 from bitforbit.core.errors import Error
 
 _POLL_S = 0.02
@@ -31,9 +32,10 @@ _MAX_LOG_BYTES = 16 << 20
 class Failure(Exception):
     """The audited code did not return. The message is a predicate, such as "raised ValueError"."""
 
-    def __init__(self, message: str, detail: str = "") -> None:
+    def __init__(self, message: str, detail: str = "", intent: str = "") -> None:
+        """`intent` is "refusal" if the code's own check raised, and "rejected" if a library's did."""
         super().__init__(message)
-        self.detail = detail
+        self.detail, self.intent = detail, intent
 
 
 class WorkerDied(Failure):
@@ -50,21 +52,6 @@ class MemoryLimit:
         return self.worker_bytes + _COPIES * self.copied_bytes
 
 
-def _environment() -> dict[str, str]:
-    variables = {
-        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # Several workers share a GPU.
-        **os.environ,
-        "PYTHONPATH": os.pathsep.join(
-            str(Path(entry).absolute()) for entry in sys.path if isinstance(entry, str)
-        ),
-        "PYTHONHASHSEED": str(1 + secrets.randbelow(2**32 - 1)),
-        "PYTHONUNBUFFERED": "1",
-    }
-    if (jax := sys.modules.get("jax")) and jax.config.jax_enable_x64:
-        variables["JAX_ENABLE_X64"] = "1"
-    return variables
-
-
 class Worker:
     def __init__(
         self,
@@ -73,6 +60,7 @@ class Worker:
         note_files: Callable[[list[tuple[str, str, str]]], None],
         under: Sequence[str] = (),
         settings: Mapping[str, str] | None = None,
+        server: ForkServer | None = None,
     ) -> None:
         """Start the process, under a tool's command line `under` and with extra variables `settings`."""
         self._limit, self._note_files = limit, note_files
@@ -81,11 +69,13 @@ class Worker:
         self._deadline, self._timeout_s, self._cause = math.inf, 0.0, ""
         self._collect: Callable[[], object] | None = None  # waits for the reply to `ask_later`
         code = "from bitforbit.audit.worker.main import main; main()"
+        arguments = [str(store.root), str(int(store.persistent))]
+        variables = {**environment(), **(settings or {})}
         with self._log.open("ab") as log:
-            self._process = psutil.Popen(
-                [*under, sys.executable, "-P", "-c", code, str(store.root), str(int(store.persistent))],
+            self._process = (server and server.fork(arguments, variables, log)) or psutil.Popen(
+                [*under, sys.executable, "-P", "-c", code, *arguments],
                 stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log,
-                env={**_environment(), **(settings or {})}, start_new_session=True,
+                env=variables, start_new_session=True,
             )  # fmt: skip
         self._ended = threading.Event()
         self._threads = [threading.Thread(target=task, daemon=True) for task in (self._read, self._watch)]
@@ -170,7 +160,10 @@ class Worker:
         kind, content, files = reply
         self._note_files(files)
         if kind == "raised":
-            raise Failure(f"raised {content[0]}", content[1])
+            (summary, detail, intent), printed = content, self.log()
+            if "Error building" in summary and not compiler_errors(detail):  # A verbose build only prints it.
+                summary = ": ".join([summary, *compiler_errors(self.log(_MAX_LOG_BYTES))[:1]])
+            raise Failure(f"raised {summary}", f"{printed}\n{detail}".strip(), intent)
         if kind != "returned":
             raise (UnsupportedValue if kind == "not a value" else Error)(content)
         return content
@@ -185,10 +178,10 @@ class Worker:
         collect = self._collect = functools.cache(self._next_reply)
         return lambda: self._unpack(collect())
 
-    def log(self) -> str:
+    def log(self, nbytes: int = 4000) -> str:
         """Return the end of what the worker has printed."""
         with self._log.open("rb") as file:
-            file.seek(max(0, self._log.stat().st_size - 4000))
+            file.seek(max(0, self._log.stat().st_size - nbytes))
             return file.read().decode(errors="replace")
 
     def pause(self, paused: bool) -> None:

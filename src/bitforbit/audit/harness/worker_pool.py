@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,6 +14,7 @@ from bitforbit.audit.candidate import Candidate, written_arguments
 from bitforbit.audit.data import sources
 from bitforbit.audit.data.inputs import Case
 from bitforbit.audit.data.store import Store
+from bitforbit.audit.harness.forking import ForkServers
 from bitforbit.audit.harness.process import Failure, MemoryLimit, Worker
 from bitforbit.audit.results.provenance import FileHashes
 from bitforbit.core.errors import Error
@@ -33,7 +35,10 @@ class Workspace:
     timeout_s: float
     memory: MemoryLimit
     reference: Candidate
+    servers: ForkServers
     file_hashes: FileHashes = field(default_factory=FileHashes)
+    # The draws for timed calls. A session's workers outlive an audit, so the numbers do too.
+    unseen_draws: Iterator[int] = field(default_factory=lambda: itertools.count(1000))
 
     def payload(self, value: object, what: str) -> Path:
         """Pickle a value into a file that any worker can load, and record its hash and source files."""
@@ -43,12 +48,6 @@ class Workspace:
         path = self.store.root / f"{secrets.token_hex(8)}.pickle"
         path.write_bytes(pickled)
         return path
-
-    def worker(
-        self, persistent: bool, under: Sequence[str] = (), settings: Mapping[str, str] | None = None
-    ) -> Worker:
-        store = replace(self.store, persistent=persistent)
-        return Worker(store, self.memory, self.file_hashes.update, under, settings)
 
     def limit_s(self, nbytes: int) -> float:
         """Return the time limit for a call whose inputs and outputs total `nbytes`."""
@@ -66,7 +65,19 @@ class WorkerPool:
         self._workers: dict[int, Worker] = {}
         self._failure: Failure | None = None  # A set-up that has failed is not tried again.
         self.setup_s: float | None = None
-        self.max_yields = 0
+        self.max_yields, self.own_weights = 0, False
+        # Solutions often give their extensions one name, and would load each other's from a shared folder.
+        self._variables = {"TORCH_EXTENSIONS_DIR": str(self._payload.with_suffix(".build"))}
+
+    def new_worker(
+        self, number: int | None = None, under: Sequence[str] = (), variables: Mapping[str, str] | None = None
+    ) -> Worker:
+        """Start a process. One without a number is not part of the pool, and is never forked."""
+        workspace = self.workspace
+        store = replace(workspace.store, persistent=self._persistent)
+        server = None if number is None else workspace.servers.for_worker(number)
+        settings = {**self._variables, **(variables or {})}
+        return Worker(store, workspace.memory, workspace.file_hashes.update, under, settings, server)
 
     def _load(self, worker: Worker) -> None:
         reference, device = self.workspace.reference, self.candidate.device or "cpu"
@@ -78,13 +89,13 @@ class WorkerPool:
         self._load(worker)
         worker.receive()
         worker.ask(timeout_s, "set_up")
-        worker.ask(timeout_s, "begin", self.max_yields)
+        worker.ask(timeout_s, "begin", self.max_yields, self.own_weights)
 
-    def begin(self, max_yields: int) -> None:
-        self.max_yields = max_yields
+    def begin(self, max_yields: int, own_weights: bool = False) -> None:
+        self.max_yields, self.own_weights = max_yields, own_weights
         for number, worker in list(self._workers.items()):
             try:
-                worker.ask(STARTUP_TIMEOUT_S, "begin", max_yields)
+                worker.ask(STARTUP_TIMEOUT_S, "begin", max_yields, own_weights)
             except Failure:
                 self.drop(number)
 
@@ -108,10 +119,10 @@ class WorkerPool:
 
     def _spawn(self, number: int) -> None:
         self.drop(number)
-        self._workers[number] = self.workspace.worker(self._persistent)
+        self._workers[number] = self.new_worker(number)
         self._load(self._workers[number])
 
-    def _advance(self, number: int, loaded: bool) -> None:
+    def _advance(self, number: int, loaded: bool, starting: Sequence[int]) -> None:
         if self._failure:
             return
         worker = self._workers[number]
@@ -121,10 +132,16 @@ class WorkerPool:
                 worker.send(self.workspace.timeout_s, "set_up")
                 return
             self.setup_s = reply if self.setup_s is None else self.setup_s
-            worker.ask(STARTUP_TIMEOUT_S, "begin", self.max_yields)
+            worker.ask(STARTUP_TIMEOUT_S, "begin", self.max_yields, self.own_weights)
         except Failure as failure:
-            stage = "setting up" if loaded else "loading"
-            self._failure = Failure(f"{failure}, while {stage}", failure.detail)
+            stage, cause = "setting up" if loaded else "loading", failure
+            # Of two processes that build one extension, the one that waited finds only that it is missing.
+            if loaded and "ImportError" in str(failure) and number + 1 in starting:
+                try:
+                    self._workers[number + 1].receive()
+                except Failure as other:
+                    cause = other
+            self._failure = Failure(f"{cause}, while {stage}", cause.detail)
             self.drop()
 
 
@@ -136,12 +153,15 @@ def start(wanted: Iterable[tuple[WorkerPool, int]], libraries: Sequence[str] = (
     """
     missing = [(pool, number) for pool, number in wanted if pool._needs_start(number)]
     for pool, number in missing:
+        pool.workspace.servers.for_worker(number)  # Both servers import at once.
+    for pool, number in missing:
         pool._spawn(number)
     for loaded in False, True:
         for pool, number in missing:
-            pool._advance(number, loaded)
+            pool._advance(number, loaded, [other for same, other in missing if same is pool])
     started = [pool._workers[number] for pool, number in missing if number in pool._workers]
-    _broadcast(started, "import_libraries", libraries)()
+    if libraries:
+        _broadcast(started, "import_libraries", libraries)()
 
 
 @contextlib.contextmanager

@@ -25,6 +25,8 @@ def _verdicts(verdicts: Mapping[str, Verdict]) -> list[Block]:
     rows += [(", ".join(checks), "not run", reason) for reason, checks in skipped.items()]
     logs = {check: verdict.evidence.get("detail") for check, verdict in verdicts.items()}
     details = [Facts({f"{check}, in full": log}) for check, log in logs.items() if log]
+    if "runs" in verdicts and (printed := verdicts["runs"].evidence.get("printed")):
+        details.append(Facts({"It printed": printed}))
     return [Table(["Check", "Verdict", "Evidence"], rows), *details]
 
 
@@ -105,7 +107,16 @@ def page(report: Report) -> Page:
     ]
     for result in results:
         blocks = [*_verdicts(result.verdicts), *plots.of_result(result), *_gpu_trace(result)]
-        sections.append(Section(result.name, blocks))
+        sections.append(
+            Section(result.name, [*map(Text, (f"Limit, {line}" for line in result.limits)), *blocks])
+        )
+        if result.backward is not None:
+            times = _times(
+                [side for side in (report.reference.backward, result.backward) if side is not None]
+            )
+            sections.append(
+                Section(f"{result.name}, backward", [times, *_verdicts(result.backward.verdicts)])
+            )
     if blocks := _gpu_trace(report.reference):
         sections.append(Section("The reference on the GPU", blocks))
     headline = {

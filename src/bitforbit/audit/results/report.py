@@ -1,5 +1,6 @@
 """The results of an audit."""
 
+import html
 import json
 import math
 import os
@@ -16,6 +17,12 @@ from bitforbit.core.jsonable import jsonable
 
 Status = Literal["pass", "fail", "inconclusive", "not run"]
 REFERENCE = "reference"
+
+
+def in_notebook(page: bytes) -> str:
+    """Put a page in a frame, so that its style does not spread to the notebook."""
+    style = "width: 100%; height: 40em; border: 0"
+    return f'<div><iframe sandbox style="{style}" srcdoc="{html.escape(page.decode())}"></iframe></div>'
 
 
 @dataclass(frozen=True)
@@ -144,6 +151,7 @@ class Result(CheckResults):
         rank: One more than the number of candidates whose intervals lie wholly above its own. None if it
             failed or was not timed, or if the test itself failed.
         output: The arrays of its first output by path, with `keep_outputs=True`. They are never saved.
+        backward: The same for its backward pass, if that was audited. The check "gradients" sums it up.
     """
 
     name: str
@@ -155,6 +163,18 @@ class Result(CheckResults):
     trace: Trace | None = None
     rank: int | None = None
     output: Mapping[str, np.ndarray] | None = field(default=None, compare=False, metadata={"json": False})
+    backward: "Result | None" = None
+
+    @property
+    def limits(self) -> list[str]:
+        """A sentence for each limit that it declares, and each kind of input that it refuses cleanly."""
+        own = [
+            f"{check}: {text}"
+            for check, one in self.verdicts.items()
+            for text in one.evidence.get("limits", ())
+        ]
+        backward = self.backward.limits if self.backward is not None else []
+        return own + [f"backward, {text}" for text in backward if text not in own]
 
     def __repr__(self) -> str:
         return f"Result({self.name!r}, ok={self.ok}, speedup={self.speedup}, findings={self.findings})"
@@ -271,6 +291,11 @@ class Report(CheckResults):
 
         return save(self, path, overwrite)
 
+    def _repr_html_(self) -> str:
+        from bitforbit.audit.results.storage import as_html
+
+        return in_notebook(as_html(self))
+
     def __repr__(self) -> str:
         lines = [f"Audit for {self.match}: {'ok' if self.ok else 'FAILED'}"]
         lines += [f"  {line}" for line in super()._with("fail")]
@@ -278,4 +303,5 @@ class Report(CheckResults):
             lines.append(f"  {name}: {'ok' if result.ok else 'FAILED'}, {result.speedup or 'not timed'}")
             lines += [f"    {line}" for line in result.findings]
             lines += [f"    inconclusive, {line}" for line in result.doubts]
+            lines += [f"    limit, {line}" for line in result.limits]
         return "\n".join(lines)

@@ -70,12 +70,16 @@ def local_paths(report: Report) -> tuple[str, dict[str, str]]:
     return tuple(json.loads(stored)) if stored else (report.seal.after.commit_folder, {})
 
 
-def save(report: Report, path: str | os.PathLike[str], overwrite: bool) -> Path:
+def as_html(report: Report) -> bytes:
     from bitforbit.audit.results.page import page
 
+    return page(_report(document(report)["report"])).html()
+
+
+def save(report: Report, path: str | os.PathLike[str], overwrite: bool) -> Path:
     with FORMAT.writing(path, overwrite) as draft:
         (draft.folder / JSON).write_bytes(as_json(report))
-        (draft.folder / PAGE).write_bytes(page(_report(document(report)["report"])).html())
+        (draft.folder / PAGE).write_bytes(as_html(report))
         draft.body.update(ok=report.ok)
     return draft.path
 
@@ -94,6 +98,7 @@ def _result(fields: dict[str, Any]) -> Result:
         _verdicts(fields), fields["name"], fields["digest"], Timing(**timing),
         _speedup(fields["speedup"]), _speedup(fields["cold_speedup"]), fields["graph_speedup"],
         fields["trace"] and Trace(**fields["trace"]), fields["rank"],
+        backward=_result(fields["backward"]) if fields.get("backward") else None,
     )  # fmt: skip
 
 

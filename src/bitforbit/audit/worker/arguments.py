@@ -1,57 +1,61 @@
 """Builds a case's arguments in a worker: in the candidate's library, on its device, in a chosen layout."""
 
 import pickle
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from bitforbit.audit.candidate import Candidate
 from bitforbit.audit.data.frameworks import FRAMEWORKS, NUMPY, Framework, as_bytes, same_bytes
-from bitforbit.audit.data.inputs import Case, Input, Slot, host_array
+from bitforbit.audit.data.inputs import Case, Input, Slot
 from bitforbit.audit.data.store import Store
 from bitforbit.audit.data.trees import map_leaves
+from bitforbit.audit.data.variations import host_arrays
 from bitforbit.core.devices import index_of
 
 POISONS = (0xFF, 0x5A)  # a NaN, and a large finite number, in every float format
 _MARGIN = 64  # elements of poison on each side of a view
 
-
-@dataclass(frozen=True)
-class _Geometry:
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    offset: int
-    buffer_size: int
-    dtype: np.dtype
+_Geometry = tuple[tuple[int, ...], tuple[int, ...], int]  # a shape, strides and an offset, in elements
 
 
 @dataclass
-class _Array:
-    source: Input
+class _Buffer:
+    """Memory that holds one input array, or several that were made as views of it."""
+
     framework: Framework
-    geometry: _Geometry
-    host: np.ndarray  # what the buffer held before the call
-    buffer: Any
-    view: Any
+    device: str
+    dtype: np.dtype
+    size: int = 0
+    views: dict[int, _Geometry] = field(default_factory=dict)  # by the array's index
+    host: np.ndarray = field(init=False, compare=False)  # what it held before the call
+    memory: Any = field(init=False, compare=False)
 
 
-def _geometry(host: np.ndarray, order: tuple[int, ...], layout: str | None) -> _Geometry:
-    strides, stride = [0] * host.ndim, 2 if layout == "sliced" else 1
+def geometry(shape: tuple[int, ...], order: tuple[int, ...], layout: str | None) -> tuple[_Geometry, int]:
+    """Lay out one array in a buffer of its own. Also returns the buffer's size."""
+    strides, stride = [0] * len(shape), 2 if layout == "sliced" else 1
     for axis in order if layout == "transposed" else reversed(order):
         strides[axis] = stride
-        stride *= max(1, host.shape[axis]) + (layout == "sliced" and axis == order[-1])
-    if layout is None or not host.size:
-        return _Geometry(host.shape, tuple(strides), 0, host.size, host.dtype)
+        stride *= max(1, shape[axis]) + (layout == "sliced" and axis == order[-1])
+    if layout is None or 0 in shape:
+        return (shape, tuple(strides), 0), 0 if 0 in shape else stride
     offset = _MARGIN + (layout == "offset")
-    return _Geometry(host.shape, tuple(strides), offset, offset + stride + _MARGIN, host.dtype)
+    return (shape, tuple(strides), offset), offset + stride + _MARGIN
 
 
-def _laid_out(host: np.ndarray, geometry: _Geometry) -> np.ndarray:
-    if geometry.buffer_size == host.size and (host.size < 2 or geometry.strides == NUMPY.strides(host)):
-        return host.reshape(-1)
-    flat = np.full(geometry.buffer_size * host.itemsize, POISONS[0], np.uint8).view(host.dtype)
-    NUMPY.view(flat, geometry.shape, geometry.strides, geometry.offset)[...] = host
+def _contents(buffer: _Buffer, hosts: dict[int, np.ndarray]) -> np.ndarray:
+    """Return a buffer's elements. Arrays that are missing from `hosts` hold poison, as the gaps do."""
+    if len(hosts) == len(buffer.views) == 1:
+        ((number, host),) = hosts.items()
+        in_order = host.size < 2 or buffer.views[number][1] == NUMPY.strides(host)
+        if host.size == buffer.size and in_order and host.flags.c_contiguous:
+            return host.reshape(-1)
+    poison = 1 if buffer.dtype.kind == "b" else POISONS[0]  # Copying a truth value may turn it into 1.
+    flat = np.full(buffer.size * buffer.dtype.itemsize, poison, np.uint8).view(buffer.dtype)
+    for number, host in hosts.items():
+        NUMPY.view(flat, *buffer.views[number])[...] = host
     return flat
 
 
@@ -84,61 +88,102 @@ class PlacedArguments:
         self, case: Case, candidate: Candidate, store: Store, filled: tuple[int, ...], poison: int | None
     ) -> None:
         """Copy the inputs to their device. Arguments in `filled` are outputs, and get the `poison` byte."""
-        self.case = case
-        self.arrays: list[_Array] = []
-        for number, source in enumerate(case.inputs.arrays):
-            host, (framework, device) = host_array(case, number, store), destination(source, candidate)
-            if source.argument in filled:
-                host = np.empty(host.shape, host.dtype)
-                as_bytes(host)[...] = POISONS[0] if poison is None else poison
-            geometry = _geometry(host, source.order, case.layout if framework.mutable else None)
-            if framework.mutable:
-                host = _laid_out(host, geometry)
-            buffer = view = framework.upload(host, device)
-            if framework.mutable:
-                view = framework.view(buffer, geometry.shape, geometry.strides, geometry.offset)
-            if source.needs_gradient and framework.name == "torch":
-                view.requires_grad_()
-            self.arrays.append(_Array(source, framework, geometry, host, buffer, view))
-        self._assemble()
+        self._candidate, self._store, self._filled = candidate, store, filled
+        self.buffers = self._plan(case, POISONS[0] if poison is None else poison)
+        self.views: list[Any] = [None] * len(case.inputs.arrays)
+        for buffer in self.buffers:
+            framework, made = buffer.framework, dict[object, Any]()
+            buffer.memory = framework.upload(buffer.host, buffer.device)
+            for number, layout in buffer.views.items():
+                differentiated = case.inputs.arrays[number].needs_gradient and framework.name == "torch"
+                view = framework.view(buffer.memory, *layout) if framework.mutable else buffer.memory
+                # An array that was given twice arrives as one object.
+                self.views[number] = (
+                    view.requires_grad_() if differentiated else made.setdefault(layout, view)
+                )
+        self._assemble(case)
 
-    def _assemble(self) -> None:
+    def _plan(self, case: Case, poison: int) -> list[_Buffer]:
+        arrays, hosts, buffers = case.inputs.arrays, host_arrays(case, self._store), dict[int, _Buffer]()
+        for number, (source, host) in enumerate(zip(arrays, hosts, strict=True)):
+            (framework, device), at = destination(source, self._candidate), source.placement
+            if at and framework.takes(at.strides) and not (case.layout or case.rows):
+                key, layout, size = ~at.buffer, (host.shape, at.strides, at.offset), at.span(host.shape)[1]
+            else:
+                key, (layout, size) = number, geometry(host.shape, source.order, case.layout)
+            buffer = buffers.setdefault(key, _Buffer(framework, device, host.dtype))
+            buffer.views[number], buffer.size = layout, max(buffer.size, size)
+            if source.argument in self._filled:
+                hosts[number] = np.empty(host.shape, host.dtype)
+                as_bytes(hosts[number])[...] = poison
+        for buffer in buffers.values():
+            # Outputs are written first, so that an input that one of them aliases keeps its values.
+            numbers = sorted(buffer.views, key=lambda number: arrays[number].argument not in self._filled)
+            members = {number: hosts[number] for number in numbers}
+            buffer.host = _contents(buffer, members) if buffer.framework.mutable else hosts[numbers[0]]
+        return list(buffers.values())
+
+    def arguments_with(self, views: list[Any]) -> tuple[Any, ...]:
         def fill(_: str, part: Any) -> Any:
-            return self.arrays[part.number].view if isinstance(part, Slot) else part
+            return views[part.number] if isinstance(part, Slot) else part
 
-        skeleton = pickle.loads(self.case.inputs.skeleton)
-        self.arguments: tuple[Any, ...] = tuple(map_leaves(argument, fill) for argument in skeleton)
+        return tuple(map_leaves(argument, fill) for argument in pickle.loads(self.case.inputs.skeleton))
+
+    def _assemble(self, case: Case) -> None:
+        self.case = case
+        self.arguments = self.arguments_with(self.views)
         self._structures = [_structure(argument) for argument in self.arguments]
 
-    def copy_values_from(self, other: "PlacedArguments") -> bool:
-        """Take another case's values while keeping these addresses. Returns False if that is impossible."""
-        alike = [array.geometry for array in self.arrays] == [array.geometry for array in other.arrays]
-        if not (alike and self.arrays and all(array.framework.mutable for array in self.arrays)):
+    def _fits(self, buffers: list[_Buffer]) -> bool:
+        if any(
+            getattr(view, "grad_fn", None) for view in self.views
+        ):  # It still holds the last call's graph.
             return False
-        for target, origin in zip(self.arrays, other.arrays, strict=True):
-            target.framework.copy(target.buffer, origin.buffer)
+        return bool(buffers) and buffers == self.buffers and all(one.framework.mutable for one in buffers)
+
+    def refill(self, case: Case) -> bool:
+        """Take another case's values while keeping these addresses. Returns False if that is impossible."""
+        if not all(buffer.framework.mutable for buffer in self.buffers):
+            return False
+        if not self._fits(planned := self._plan(case, POISONS[0])):
+            return False
+        for buffer, new in zip(self.buffers, planned, strict=True):
+            buffer.host = new.host
+            buffer.framework.write(buffer.memory, new.host)
+        self._assemble(case)
+        return True
+
+    def copy_values_from(self, other: "PlacedArguments") -> bool:
+        """Do as `refill`, by copies on the device that are queued on the caller's stream."""
+        if not self._fits(other.buffers):
+            return False
+        for target, origin in zip(self.buffers, other.buffers, strict=True):
+            target.framework.copy(target.memory, origin.memory)
             target.host = origin.host
-        self.case = other.case
-        self._assemble()
+        self._assemble(other.case)
         return True
 
     def changed(self, allowed: tuple[int, ...]) -> list[str]:
         """Name the arguments outside `allowed`, and the memory around views, that a call has changed."""
-        pairs = enumerate(zip(self.arguments, self._structures, strict=True))
+        pairs, arrays = enumerate(zip(self.arguments, self._structures, strict=True)), self.case.inputs.arrays
         changed = [f"argument {i}" for i, (new, old) in pairs if i not in allowed and _structure(new) != old]
-        for array in self.arrays:
-            framework, geometry, path = array.framework, array.geometry, array.source.leaf.path
-            if array.source.argument in allowed and not geometry.offset:
+        for buffer in self.buffers:
+            paths = {number: arrays[number].leaf.path for number in buffer.views}
+            fixed = [number for number in buffer.views if arrays[number].argument not in allowed]
+            changed += [paths[i] for i in fixed if tuple(self.views[i].shape) != buffer.views[i][0]]
+            if buffer.framework.is_unchanged(buffer.memory, buffer.host):
                 continue
-            if framework.is_unchanged(array.buffer, array.host) and tuple(array.view.shape) == geometry.shape:
+            if not buffer.framework.mutable:
+                changed += [paths[number] for number in fixed]
                 continue
-            if geometry.offset:
-                before, after = array.host.copy(), framework.to_host(array.buffer)
-                layout = geometry.shape, geometry.strides, geometry.offset
-                NUMPY.view(before, *layout)[...] = NUMPY.view(after, *layout)
-                if not same_bytes(before, after):
-                    changed.append(f"memory beside {path}")
-                    continue
-            if array.source.argument not in allowed:
-                changed.append(path)
+            before, after = buffer.host.copy(), buffer.framework.to_host(buffer.memory)
+            written = []
+            for number in sorted(buffer.views, key=lambda number: number in fixed):
+                old, new = (NUMPY.view(flat, *buffer.views[number]) for flat in (before, after))
+                if number in fixed and old.tobytes() != new.tobytes():
+                    written.append(paths[number])
+                old[...] = new
+            changed += (
+                written if same_bytes(before, after) else [f"memory beside {next(iter(paths.values()))}"]
+            )
         return changed

@@ -19,7 +19,8 @@ from bitforbit.audit.data.sources import FileMonitor
 from bitforbit.audit.data.store import Store
 from bitforbit.audit.data.trees import UnsupportedValue, Value
 from bitforbit.audit.worker import memory, probes
-from bitforbit.audit.worker.runner import Runner, UserCodeError
+from bitforbit.audit.worker.exceptions import UserCodeError
+from bitforbit.audit.worker.runner import Runner
 from bitforbit.audit.worker.steps import Stepper
 from bitforbit.core.errors import Error
 
@@ -64,7 +65,7 @@ def _private_pipes() -> tuple[BinaryIO, BinaryIO]:
     return requests, replies
 
 
-def _configure_crashes() -> None:
+def configure_crashes() -> None:
     faulthandler.enable()
     if sys.platform == "linux":
         import resource
@@ -84,12 +85,13 @@ def _reply(server: _Server, method: str, arguments: tuple[Any, ...]) -> tuple[st
         return "not a value" if isinstance(error, UnsupportedValue) else "error", str(error)
     except Exception as error:
         # Copying an output can hit a GPU fault, or a lack of memory, that the call caused.
-        return "raised", (f"{type(error).__name__}: {str(error)[:300]}, after a call", traceback.format_exc())
+        summary = f"{type(error).__name__}: {str(error)[:300]}, after a call"
+        return "raised", (summary, traceback.format_exc(), "")
 
 
 def main() -> None:
     requests, replies = _private_pipes()
-    _configure_crashes()
+    configure_crashes()
     memory.fix_malloc_thresholds()
     warnings.simplefilter("ignore", RuntimeWarning)  # Special values would fill the log.
     store = Store(Path(sys.argv[1]), bool(int(sys.argv[2])))

@@ -1,6 +1,7 @@
 """Runs one implementation in a worker: it calls, copies and hashes. The parent gives the verdicts."""
 
 import contextlib
+import functools
 import hashlib
 import inspect
 import itertools
@@ -8,13 +9,12 @@ import os
 import pickle
 import sys
 import threading
-import time
-import traceback
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from time import perf_counter, process_time  # by name, so that patching `time` changes no measurement
 from typing import Any
 
 import numpy as np
@@ -26,35 +26,16 @@ from bitforbit.audit.data.inputs import Case, Inputs
 from bitforbit.audit.data.store import Store
 from bitforbit.audit.data.trees import Value, freeze, map_leaves
 from bitforbit.audit.gpu import driver
-from bitforbit.audit.worker import memory
+from bitforbit.audit.worker import backward, memory
 from bitforbit.audit.worker.arguments import PlacedArguments, destination
+from bitforbit.audit.worker.exceptions import user_code
+from bitforbit.audit.worker.weights import Weights
 from bitforbit.core.devices import index_of
 from bitforbit.core.errors import Error
 
 _DELAY_MS = 30
-_CACHED_OUTPUT_BYTES = range(1 << 16, 1 << 26)  # Smaller ones hash quickly; larger ones would fill the disk.
-_MAX_CACHED_LEAVES = 16
-_MAX_CACHED_INPUT_BYTES = 1 << 23
-
-
-class UserCodeError(Exception):
-    """The user's code raised. The arguments are a one-line summary and the traceback."""
-
-
-@contextlib.contextmanager
-def user_code() -> Iterator[None]:
-    try:
-        yield
-    except BaseException as error:
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_foreign(frame.filename)]
-        place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
-        line = " ".join(traceback.format_exception_only(error)[-1].split())[:400]
-        raise UserCodeError(line + place, "".join(traceback.format_exception(error))[-4000:]) from None
-
-
-def _is_foreign(file: str) -> bool:
-    """Whether a frame's file lies outside the audit package, and so may be blamed for an exception."""
-    return not Path(file).is_relative_to(Path(__file__).parents[1]) and file != contextlib.__file__
+_MAX_COMPARED_LEAVES = 16
+_COMPARED_BYTES = 1 << 16  # Smaller outputs are hashed sooner than a known one is read.
 
 
 @dataclass(frozen=True)
@@ -65,6 +46,7 @@ class CallRecord:
     changed: tuple[str, ...] = ()  # inputs that it changed without declaring so
     arranged: bool = True  # false if the poisoned memory or the old addresses could not be arranged
     peaks: memory.Peaks = field(default_factory=memory.Peaks)
+    random: bool = False  # whether a measured call drew from PyTorch's generators
 
 
 def _wait(result: Any) -> None:
@@ -98,14 +80,14 @@ def _cpu_load() -> Iterator[None]:
 class Runner:
     candidate: Candidate
     function: Callable[..., Any]
+    weights: Weights
 
     def __init__(self, store: Store) -> None:
         self.store, self.max_yields = store, 0
         self._kept: list[tuple[PlacedArguments, Any, Value]] = []
         self._fixed_arguments: PlacedArguments | None = None
-        self._cached_inputs: dict[Case, PlacedArguments] = {}  # to restore values from; never passed on
-        self._cached_outputs: dict[Case, Value] = {}  # one timed output of each draw, memory-mapped
-        self._changes_inputs = False  # If so, they are restored between timed calls.
+        self._own_weights = False
+        self._sizes: Mapping[str, Any] | None = None  # that `function` is for
 
     def load(self, payload: Path, device: str, in_place: tuple[int, ...], filled: tuple[int, ...]) -> None:
         """Unpickle the candidate. The reference changes `in_place`, and only writes `filled`."""
@@ -122,16 +104,26 @@ class Runner:
         self.writable = (*in_place, *written_arguments(self.candidate))
 
     def set_up(self) -> float:
-        started = time.perf_counter()
+        started = perf_counter()
         with user_code():
             self.function = set_up(self.candidate)
             driver.synchronize()
-        return time.perf_counter() - started
+            seconds, self.weights = perf_counter() - started, Weights(self.function)
+        self._usual = self.function, self.weights
+        return seconds
 
-    def begin(self, max_yields: int) -> None:
-        """Forget the state of the previous audit."""
+    def begin(self, max_yields: int, own_weights: bool = False) -> None:
+        """Forget the state of the previous audit. With `own_weights`, the reference's are not loaded."""
         self.max_yields, self._kept, self._fixed_arguments = max_yields, [], None
-        self._cached_inputs, self._cached_outputs = {}, {}
+        self._own_weights = own_weights
+
+    def select(self, sizes: Mapping[str, Any]) -> None:
+        """Switch to the model for some sizes, if the set-up builds one for each, as KernelBench's does."""
+        if (rebuild := getattr(self.candidate.setup, "for_sizes", None)) and sizes != self._sizes:
+            with user_code():
+                model = rebuild(sizes)
+                self.function, self.weights = self._usual if model is None else (model, Weights(model))
+            self._sizes = sizes
 
     def import_libraries(self, names: Iterable[str]) -> None:
         """Import the inputs' likely libraries. This follows the set-up, which may configure them."""
@@ -149,12 +141,14 @@ class Runner:
         with user_code():
             return pickle.loads(payload)(*([self.function] if with_function else []))
 
-    def draw(self, payload: Path, seed: int, draw: int, size: Mapping[str, int]) -> Inputs:
+    def draw(self, payload: Path, seed: int, draw: int, sizes: dict[str, Any], outputs: list[int]) -> Inputs:
+        self.select(sizes)
         with user_code():
             factory = pickle.loads(payload.read_bytes())
-            arguments = factory(inputs.seeded(seed, draw), **size)
+            arguments = factory(inputs.seeded(seed, draw), **sizes)
             _wait(arguments)
-        return inputs.stored(arguments, self.store)
+        drawn = inputs.stored(arguments, self.store, outputs)
+        return replace(drawn, sizes=sizes, weights=self.weights.stored(self.store))
 
     def gpus(self) -> dict[int, str]:
         return {context.index: context.name for context in driver.contexts()}
@@ -165,23 +159,51 @@ class Runner:
         return placed
 
     def _at_old_address(self, case: Case) -> tuple[PlacedArguments, bool]:
-        fresh = self._cached_inputs.pop(case, None) or self.place(case)
-        if not (reused := bool(self._fixed_arguments and self._fixed_arguments.copy_values_from(fresh))):
-            self._fixed_arguments = fresh
-        elif case.nbytes <= _MAX_CACHED_INPUT_BYTES:
-            self._cached_inputs[case] = fresh
-        driver.synchronize()
-        assert self._fixed_arguments
-        return self._fixed_arguments, reused
+        old = self._fixed_arguments
+        if old and old.case.inputs.backward == case.inputs.backward and old.refill(case):
+            driver.synchronize()
+            return old, True
+        self._fixed_arguments = self.place(case)
+        return self._fixed_arguments, False
 
-    def invoke(self, arguments: tuple[Any, ...]) -> Any:
+    def _invoke(self, arguments: tuple[Any, ...]) -> Any:
         result = self.function(*arguments)
         if self.max_yields and inspect.isgenerator(result):
             return next(iter(deque(itertools.islice(result, self.max_yields), 1)), None)
         return result
 
+    def forward(self, arguments: tuple[Any, ...]) -> Any:
+        result = self._invoke(arguments)
+        return self.candidate.finish(result) if self.candidate.finish else result
+
+    def reset(self, placed: PlacedArguments) -> None:
+        """Give every call on a case the same weights, no gradients and the same random numbers."""
+        case = placed.case
+        self.select(case.inputs.sizes)
+        self.weights.load(case, self.store, self._own_weights)
+        for view in placed.views:
+            if getattr(view, "requires_grad", False) and view.is_leaf:
+                view.grad = None
+        inputs.seed_libraries(case.inputs.seed)
+
+    def ready(self, placed: PlacedArguments) -> Callable[[], Any]:
+        """Do what comes before a call and is not timed, and return the call."""
+        self.reset(placed)
+        if placed.case.inputs.backward is None:
+            return functools.partial(self._invoke, placed.arguments)
+        with user_code():
+            return backward.after_forward(self.forward, placed, self.weights)
+
+    def _frozen(self, case: Case, output: Any, like: Value | None = None) -> Value:
+        if case.with_weights:
+            output = {"returned": output, "weights": self.weights.after_call(case, self.store)}
+        root = "result" if case.inputs.backward is None else "gradient"
+        return freeze(output, root, long_double=bool(case.wide), like=like)
+
     def compared_output(self, placed: PlacedArguments, result: Any) -> Any:
         """Return what is compared: the result, with any arguments that are changed in place."""
+        if placed.case.inputs.backward is not None:
+            return backward.compared(result, placed, self.weights)
         if self.candidate.finish:
             with user_code():
                 result = self.candidate.finish(result)
@@ -192,17 +214,17 @@ class Runner:
         return result
 
     def _timed(self, placed: PlacedArguments) -> tuple[Any, float, float]:
-        arguments = placed.arguments
+        call = self.ready(placed)
         with user_code():
-            cpu, started = time.process_time(), time.perf_counter()
-            result = self.invoke(arguments)
+            driver.synchronize()
+            cpu, started = process_time(), perf_counter()
+            result = call()
             _wait(result)
-            seconds = time.perf_counter() - started
-        return result, seconds, time.process_time() - cpu
+            seconds = perf_counter() - started
+        return result, seconds, process_time() - cpu
 
     def _record(self, placed: PlacedArguments, value: Value, times: list[float], **more: Any) -> CallRecord:
         changed = tuple(placed.changed(self.writable))
-        self._changes_inputs |= bool(changed)
         return CallRecord(self.store.put(value), times[0], times[1], changed, **more)
 
     def call(self, case: Case, mode: str = "") -> CallRecord:
@@ -216,8 +238,10 @@ class Runner:
         with conditions() as peaks:
             result, *times = self._timed(placed)
         compared_output = self.compared_output(placed, result)
-        value = freeze(compared_output, long_double=case.variation in ("wide", "widest"))
+        value = self._frozen(case, compared_output)
         record = self._record(placed, value, times, arranged=arranged, peaks=peaks or memory.Peaks())
+        if mode == "measured":
+            record = replace(record, random=inputs.has_drawn(case.inputs.seed))
         if mode in ("held", "measured"):
             self._kept.append((placed, compared_output, record.output))
         return record
@@ -225,9 +249,9 @@ class Runner:
     def release(self) -> list[str]:
         """Drop the kept results, and name the parts that have changed since their call returned."""
         kept, self._kept, changed = self._kept, [], []
-        for _, compared_output, original in kept:
+        for placed, compared_output, original in kept:
             try:
-                now = freeze(compared_output)
+                now = self._frozen(placed.case, compared_output)
             except RuntimeError as error:  # PyTorch and JAX refuse to read a buffer that they have reused.
                 changed.append(f"an earlier result ({str(error)[:100]})")
             else:
@@ -238,8 +262,8 @@ class Runner:
         placed = self.place(case, byte)
         with memory.poisoned(byte, sizes) as works:
             result, *times = self._timed(placed)
-        on_gpu_with_jax = any(array.framework.name == "jax" for array in placed.arrays) and bool(self.gpus())
-        value = freeze(self.compared_output(placed, result))
+        on_gpu_with_jax = any(one.framework.name == "jax" for one in placed.buffers) and bool(self.gpus())
+        value = self._frozen(case, self.compared_output(placed, result))
         return self._record(placed, value, times, arranged=works and not on_gpu_with_jax)
 
     def call_in_stream(self, stale: Case, case: Case, byte: int) -> CallRecord | None:
@@ -260,39 +284,38 @@ class Runner:
             if not placed.copy_values_from(fresh):
                 return None
             with user_code():
-                result = self.invoke(placed.arguments)
+                result = self.ready(placed)()
                 compared_output = map_leaves(self.compared_output(placed, result), cloned)
                 _wait(result)
-        return self._record(placed, freeze(compared_output), [0.0, 0.0])
+        return self._record(placed, self._frozen(case, compared_output), [0.0, 0.0])
 
-    def burst(self, case: Case, calls: int, mode: str) -> list[CallRecord]:
-        """Make timed calls, and return each one's output. `mode` is "warm", "cold" or "stream"."""
-        placed, records = self._at_old_address(case)[0], []
-        for call in range(calls):
-            if call and (self.writable or self._changes_inputs):
-                placed = self._at_old_address(case)[0]
+    def burst(self, cases: list[tuple[Case, Value | None]], mode: str) -> tuple[list[CallRecord], float]:
+        """Make a timed call on each case, which comes with another process's output if there is one.
+
+        `mode` is "warm", "cold" or "stream". Returns each call's record, and the clock's last reading.
+        """
+        records: list[CallRecord] = []
+        for case, known in cases:
+            placed = self._at_old_address(case)[0]
             if mode == "cold":
                 memory.evict_caches()
             if mode == "stream":
-                context = driver.contexts()[0]
+                context, call = driver.contexts()[0], self.ready(placed)
                 with user_code():
                     context.mark(0)
-                    result = self.invoke(placed.arguments)
+                    result = call()
                     context.mark(1)
                     _wait(result)
                 times = [context.marked_s(), 0.0]
             else:
                 result, *times = self._timed(placed)
-            value = freeze(self.compared_output(placed, result), like=self._cached_outputs.get(case))
+            like = None
+            if known and known.nbytes >= _COMPARED_BYTES and len(known.leaves) <= _MAX_COMPARED_LEAVES:
+                like = replace(known, arrays=tuple(map(self.store.get, known.leaves)))
+            value = self._frozen(case, self.compared_output(placed, result), like)
             del result
-            if call + 1 < calls:  # Checking the inputs is slow, so only the last call does.
+            if len(records) + 1 < len(cases):  # Checking the inputs is slow, so only the last call does.
                 records.append(CallRecord(self.store.put(value), times[0], times[1]))
             else:
                 records.append(self._record(placed, value, times))
-            self._cache_output(case, records[-1].output)
-        return records
-
-    def _cache_output(self, case: Case, output: Value) -> None:
-        fits = output.nbytes in _CACHED_OUTPUT_BYTES and len(output.leaves) <= _MAX_CACHED_LEAVES
-        if fits and case not in self._cached_outputs:
-            self._cached_outputs[case] = replace(output, arrays=tuple(map(self.store.get, output.leaves)))
+        return records, perf_counter()

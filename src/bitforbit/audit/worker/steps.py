@@ -10,7 +10,8 @@ from typing import Any
 from bitforbit.audit.data.inputs import Case
 from bitforbit.audit.data.trees import Value, freeze
 from bitforbit.audit.gpu import driver
-from bitforbit.audit.worker.runner import Runner, user_code
+from bitforbit.audit.worker.exceptions import user_code
+from bitforbit.audit.worker.runner import Runner
 
 _REPLY_EVERY_S = 0.5
 _MAX_KEPT_BYTES, _MAX_KEPT_STEPS = 64 << 20, 2000
@@ -20,6 +21,7 @@ _GROWTH = 1.3  # of the distance between the steps that are kept after that
 def _states(runner: Runner, case: Case) -> Iterator[Any]:
     """A generator yields its states. A function's results replace its first arguments."""
     placed = runner.place(case)
+    runner.reset(placed)
     while True:
         with user_code():
             result = runner.function(*placed.arguments)
