@@ -225,3 +225,23 @@ def test_a_triton_kernel_that_assumes_its_strides_is_found(bitforbit):
     assert finding.startswith("ModelNew, views: On sliced views")
     counts = done["results"]["ModelNew"]["verdicts"]["machine code"]["evidence"]["kernels"]["doubled"]
     assert counts["global loads"] >= 1
+
+
+def test_a_list_can_be_set_and_what_a_candidate_prints_is_shown(bitforbit):
+    Path("x.py").write_text(
+        "shape = [1]\nreference = abs\ninputs = lambda rng: rng.random(shape) - 1\n"
+        "candidate = lambda x: print('blocks:', x.size) or abs(x)"
+    )
+    done = bitforbit("audit x.py --set shape=[4,8] --only values --time-s 0")
+    assert done.status == 0 and "candidate printed\n  blocks: 32" in done.out
+
+
+@pytest.mark.slow
+def test_a_folder_is_audited_as_a_suite(bitforbit):
+    Path("kernels").mkdir()
+    Path("kernels/a.py").write_text("reference = candidate = abs\ninputs = lambda rng: rng.random(9) - 1")
+    Path("kernels/b.py").write_text("def (")
+    done = bitforbit("audit kernels --only values --out table")
+    assert done.status == 1 and "1 pass, 1 broken" in done.out and "fast_0    0.5" in done.out
+    assert bitforbit("verify table").status == 0 and not list(Path().glob(".table*"))
+    assert bitforbit("audit kernels --only values --json").json["rows"][1]["status"] == "broken"
