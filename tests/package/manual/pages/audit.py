@@ -1,31 +1,4 @@
-"""Files for the examples of guides/audit.md, and what its text says of them."""
-
-from pathlib import Path
-
-PROBLEM = """
-import torch
-
-class Model(torch.nn.Module):
-    def forward(self, x):
-        return torch.relu(x)
-
-batch_size = 1 << 30
-
-def get_inputs():
-    return [torch.randn(batch_size, 64)]
-"""
-SOLUTION = """
-import torch
-
-class ModelNew(torch.nn.Module):
-    def forward(self, x):
-        return x.clamp(min=0)
-"""
-
-
-def prepare():
-    Path("problem.py").write_text(PROBLEM)
-    Path("solution.py").write_text(SOLUTION)
+"""What the text of guides/audit.md says of its examples."""
 
 
 def after(text, names):
