@@ -35,7 +35,8 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if type(arg) is not Traced and hasattr(type(arg), "reduced"):  # A selection under a mask.
             return arg.reduced(function, *args[1:], **kwargs)
     is_method = getattr(function, "__objclass__", None) is np.ndarray
-    name = f".{function.__name__}()" if is_method else f"np.{function.__name__}"
+    package = "np.linalg" if getattr(function, "__module__", "") == "numpy.linalg" else "np"
+    name = f".{function.__name__}()" if is_method else f"{package}.{function.__name__}"
     if function in _REGISTRY:
         kwargs.pop("device", None)  # The array API's. All arrays are made where the arguments are.
         implementation, signature = _REGISTRY[function]

@@ -56,7 +56,7 @@ def _digitize(x: Any, bins: Any, right: Any = False) -> Traced:
 
 
 @implements(np.interp)
-def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Traced:
+def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any:
     x, xp, fp = (real_only(each).astype(np.float64) for each in (x, xp, fp))
     if xp.ndim != 1 or fp.shape != xp.shape or not xp.size:
         raise ValueError("xp and fp must have one axis and the same length, which is not zero")

@@ -64,7 +64,7 @@ def _reshape(a: Any, /, shape: Any, order: str = "C", *, copy: Any = None) -> Tr
         return _reshape(a.copy(order), sizes, order)
     if copy is not None:
         # This raises if a copy is needed.
-        a.layout.ghost().reshape(sizes, order=order, copy=False)  # type: ignore[call-overload]
+        a.layout.ghost().reshape(sizes, order=order, copy=False)
     if order == "F" or (order == "A" and a.layout.ghost().flags.fnc):
         return _reshape(a.T, sizes[::-1]).T
     sizes = Layout.dense(a.dtype, a.shape).ghost().reshape(sizes).shape
