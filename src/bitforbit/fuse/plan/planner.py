@@ -20,6 +20,7 @@ from bitforbit.fuse.plan.values import Value
 
 _ALIGNMENT = 256  # bytes
 _FEW_NODES = 300  # These compile quickly, whatever they are.
+_MANY_NODES = 3000  # These take seconds to fuse, even if few kernels come of them.
 # How often the average routine must run for a graph to count as a loop. Fusion pays more on large arrays.
 _TURNS, _TURNS_IF_LARGE, _LARGE = 16, 48, 1 << 17
 
@@ -48,7 +49,7 @@ def plan(graph: Graph, general: bool = False) -> Plan:
     general = general or _scatters_few(nodes)
     if general or len(nodes) > _FEW_NODES:
         sequence = Sequence(graph)
-        if general or _is_loop(sequence.steps):
+        if general or _is_loop(sequence.steps, len(nodes)):
             return Plan(graph.buffers, tuple(sequence.steps), {}, {}, sequence.workspace_bytes)
     return _fused(graph)
 
@@ -59,9 +60,15 @@ def _scatters_few(nodes: list[Node]) -> bool:
     return copied > max(_LARGE, sum(node.size for node in nodes if node.kind == "apply"))
 
 
-def _is_loop(steps: list[Statement | Product]) -> bool:
+def _is_loop(steps: list[Statement | Product], nodes: int) -> bool:
     own = [step for step in steps if isinstance(step, Statement)]
     large = sum(map(statements.points, own)) > _LARGE * len(own)
+    if (
+        large
+        and nodes <= _MANY_NODES
+        and len({(step.routine, *step.numbers) for step in own}) * _TURNS <= len(own)
+    ):
+        return False  # Its turns repeat exactly, so their fused kernels do too.
     return len(steps) >= (_TURNS_IF_LARGE if large else _TURNS) * max(1, len({step.routine for step in own}))
 
 
