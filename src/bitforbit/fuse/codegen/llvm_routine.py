@@ -13,8 +13,9 @@ from bitforbit.fuse.codegen.body import RoutineBody
 from bitforbit.fuse.codegen.llvm_loops import CHUNK, close_loop, open_loop, smaller
 from bitforbit.fuse.codegen.llvm_memory import I1, I32, I64
 from bitforbit.fuse.codegen.schedule import interleaved
-from bitforbit.fuse.plan.statements import ADJACENT, APART, SAME, Routine, Statement
+from bitforbit.fuse.plan.statements import ADJACENT, APART, SAME, WIDE, Routine, Statement
 
+_LIGHT_FOLD = 50  # steps
 _GATHER_COST = 16  # Additions that a vector must save to pay for a gather or a scatter.
 
 
@@ -35,6 +36,8 @@ class _Function:
         one_by_one = routine.instructions[-1].detail == SAME or routine.cost < _GATHER_COST * apart
         widest = max(4, *(step.dtype.itemsize for step in self._steps))
         self._width = 1 if one_by_one or routine.mode == "scatter" else vector_bytes // widest
+        if routine.wide and not apart and len(self._steps) <= _LIGHT_FOLD:
+            self._width = WIDE  # Each trip waits for the one before, so it takes several vectors.
 
         words, first, last = self.function.args
         self._builder = builder = ir.IRBuilder(self.function.append_basic_block())

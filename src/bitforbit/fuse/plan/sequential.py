@@ -124,30 +124,31 @@ class Sequence:
             self._in_memory(max(operands, key=lambda each: self._values[each].terms))
 
     def _fold(self, node: Node, result: Value) -> None:
-        """The last run may be short. It takes statements of its own, so that none needs a guard."""
+        """The last run may be short, and so may its last trip. Each is a statement, so none has a guard."""
         fold, source = node.value, self._values[node.operands[0]]
-        axis, lanes, rank = fold.axis, fold.lanes, len(node.shape)
-        runs, rest = divmod(node.operands[0].shape[axis], lanes * fold.trips)
-        trips, longer = divmod(rest, lanes)
-        parts = [(range(runs), range(lanes), fold.trips)]
-        last = range(runs, node.shape[axis])
-        for some_runs, some_lanes, count in (
-            *parts,
-            (last, range(longer), trips + 1),
-            (last, range(longer, lanes), trips),
-        ):
-            shape = (*node.shape[:axis], len(some_runs), len(some_lanes), *node.shape[axis + 2 :], count or 1)
-            if 0 in shape:
-                continue
-            axes = [Axis(0, 1, number) for number in range(rank)]
-            axes[axis : axis + 2] = Axis(some_runs.start, 1, axis), Axis(some_lanes.start, 1, axis + 1)
-            target = values.viewed(result, View.of(shape, axes))
-            if count:
-                first = some_runs.start * lanes * fold.trips + some_lanes.start
-                value = values.spread(source, axis, first, (lanes * fold.trips, 1, lanes))
-            else:
-                value = values.constant(reductions.identity(fold.operation, node.dtype))
-            self.steps.append(statements.statement(shape, target, value, "fold", fold.operation))
+        axis, lanes, span = fold.axis, fold.lanes, fold.lanes * fold.trips
+        runs, rest = divmod(node.operands[0].shape[axis], span)
+        (trips, longer), last = divmod(rest, lanes), range(runs, node.shape[axis])
+
+        def part(some_runs: range, count: int, first: int, trips: int) -> tuple[Shape, Value, Value]:
+            shape = (*node.shape[:axis], len(some_runs), count, *node.shape[axis + 2 :], trips)
+            axes = [Axis(some_runs.start * (i == axis), 1, i) for i in range(len(node.shape))]
+            value = values.spread(source, axis, some_runs.start * span + first, (span, 1, lanes))
+            return shape, values.viewed(result, View.of(shape, axes)), value
+
+        if runs:
+            self.steps.append(
+                statements.statement(*part(range(runs), lanes, 0, fold.trips), "fold", fold.operation)
+            )
+        if rest:
+            shape, totals, value = part(last, lanes, 0, trips or 1)
+            value = value if trips else values.constant(reductions.identity(fold.operation, node.dtype))
+            self.steps.append(statements.statement(shape, totals, value, "fold", fold.operation))
+        if longer:
+            shape, totals, value = part(last, longer, trips * lanes, 1)
+            self.steps.append(
+                statements.statement(shape, totals, values.apply(fold.operation, node.dtype, [totals, value]))
+            )
 
     def _scatter(self, node: Node) -> Value:
         array, *operands = node.operands

@@ -16,6 +16,7 @@ from bitforbit.fuse.plan import values
 from bitforbit.fuse.plan.values import NOTHING, Value
 
 SAME, ADJACENT, APART = "same", "adjacent", "apart"  # Where neighbours in the innermost loop lie.
+WIDE = 32  # points
 _NARROW = 4  # A loop this short would leave most lanes idle.
 
 
@@ -46,6 +47,7 @@ class Routine(NamedTuple):
     rank: int  # Without the trips.
     instructions: tuple[Instruction, ...]
     value: int
+    wide: bool  # A fold whose innermost loop is long enough for several vectors at a time.
 
     @property
     def loops(self) -> int:
@@ -133,7 +135,8 @@ def statement(
             sources += [NOTHING] * len(strides)
         operands = tuple([positions[operand] for operand in term.operands])
         instructions.append(Instruction(term.kind, term.dtype, detail, operands))
-    routine = Routine(mode, combine, len(axes) or 1, tuple(instructions), positions[value])
+    wide = mode == "fold" and bool(lengths) and lengths[-1] >= WIDE
+    routine = Routine(mode, combine, len(axes) or 1, tuple(instructions), positions[value], wide)
     return Statement(routine, numbers, sources)
 
 
