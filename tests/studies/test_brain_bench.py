@@ -77,7 +77,8 @@ def test_a_baselines_digest_is_a_runs(cns):
 
 def test_each_load_duration_and_option_is_measured(bench, cns, stored, tmp_path):
     line = (
-        "--device cpu --duration-ms 50 --duration-ms 20 --repeats 3 --seed 4 --no-rivals --json --out a.json"
+        "--device cpu --load ignited --load sparse --duration-ms 50 --duration-ms 20 "
+        "--repeats 3 --seed 4 --no-rivals --json --out a.json"
     )
     with tuning.override(max_warm_up_steps=0):  # A warm-up keeps all cells too.
         status, out, _ = bench(line, stored)
@@ -94,6 +95,17 @@ def test_each_load_duration_and_option_is_measured(bench, cns, stored, tmp_path)
         assert (each["kept_cells"] == cns.n_neurons) == (each["simulator"] == ALL_CELLS)
         assert len(each["walls_s"]) == 3 and each["wall_s"] == sorted(each["walls_s"])[1]
         assert each["over_rival"] is None and each["model"] == "malecns"
+
+
+@pytest.mark.slow
+def test_the_living_load_is_measured_by_default(bench, cns, stored):
+    status, out, _ = bench("--device cpu --duration-ms 80 --repeats 1 --no-rivals --json", stored)
+    (row,), run = (
+        [row for row in json.loads(out)["timings"] if row["load"] == "living"],
+        reference(cns, "living", 80),
+    )
+    assert (status, row["model"], row["digest"], row["kept_cells"]) == (0, "lif", run.digest, cns.n_neurons)
+    assert run.n_spikes > 20 and not run.request.stimuli
 
 
 def test_a_different_digest_exits_with_1(bench, stored, monkeypatch):
@@ -248,8 +260,10 @@ def test_the_workflows_do_the_work_that_they_name(bench, cns, stored, tmp_path, 
     line = f"--workflows --device cpu --device {device} --load sparse --duration-ms 30 --duration-ms 60"
     status, out, _ = bench(f"{line} --repeats 1 --no-rivals --out a.json", stored)
     found = json.loads((tmp_path / "a.json").read_text())
-    screen, loop, models = {row["workload"]: row for row in found["timings"]}.values()
-    malecns = found["timings"][-2]
+    screen, loop, models, own, first = {row["workload"]: row for row in found["timings"]}.values()
+    malecns = [row for row in found["timings"] if row["workload"] == models["workload"]][-2]
+    assert own["digest"] == reference(cns, "sparse", 30).digest and own["time_over_built_in"] > 0
+    assert first["simulator"] == own["simulator"] and first["spikes"] > 0
     assert (status, screen["trials"], screen["duration_ms"], loop["duration_ms"]) == (0, 12, 30, 60)
     assert screen["realtime_factor"] == pytest.approx(12 * 0.03 / screen["wall_s"])
     shiu = brain.simulate(cns, load_on(cns, "sparse", 0).stimulus, 60, model="shiu", device="reference")

@@ -5,7 +5,7 @@ import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 
-from bitforbit import Error
+from bitforbit import Error, brain
 from bitforbit.brain.shiu import default_params, get_rate, load_exps, run_exp
 
 P9 = [720575940627652358, 720575940635872101]
@@ -42,6 +42,18 @@ def standard_errors_apart(path, shared):
 def test_every_cells_rate_is_the_published_one_within_sampling_error(p9, shared):
     """Chance puts one of 196 cells beyond 4 standard errors about once in 80 comparisons."""
     assert standard_errors_apart(p9(), shared).abs().max() < 4
+
+
+@pytest.mark.slow
+def test_lif_gives_the_published_rates_too(shared, tmp_path):
+    folder = shared / "brain" / "shiu-630-p9"
+    cns = brain.load(folder / "completeness.csv", edges=folder / "connectivity.parquet")
+    run = brain.simulate(
+        cns, brain.Poisson(P9, default_params["r_poi"]), model="lif", trials=OUR_TRIALS, device="cpu"
+    )
+    spikes = run.spikes.assign(t=run.spikes["time_ms"] / 1000, flywire_id=run.spikes["id"], exp_name="ours")
+    spikes[["t", "trial", "flywire_id", "exp_name"]].to_parquet(tmp_path / "ours.parquet")
+    assert standard_errors_apart(tmp_path / "ours.parquet", shared).abs().max() < 4
 
 
 @pytest.mark.parametrize("changes", [{"w_syn": 0.275e-3 * 1.05}, {"r_poi": 140}, {"t_rfc": 1e-3}])
