@@ -101,7 +101,7 @@ class Traced:
         fired = np.flatnonzero(fires)
         efficacy = np.ones_like(fired)
         if equations.efficacy:
-            (self.strength,) = self._run(equations.efficacy, state)
+            self.strength = np.where(fires, self._run(equations.efficacy, state)[0], 0)
             efficacy = np.rint(np.clip(self.strength[fired], 0, 1) * _FULL_EFFICACY).astype(int)
 
         reset = self._run(equations.reset, state)

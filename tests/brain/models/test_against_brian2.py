@@ -64,7 +64,7 @@ def compared(tmp_path_factory):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_the_spikes_are_brian2s(compared, name):
-    """Ours is float32, so a spike may move by a step, and then move others."""
+    """Ours is float32 and theirs float64, so in a longer run a spike would sooner or later move."""
     (cns, stimuli, folder), (limits, model) = compared, MODELS[name]
     run = brain.simulate(
         cns, stimuli, STEPS / 10, model=model(by_cell(cns, *limits)), final_state=True, device="reference"
@@ -72,7 +72,6 @@ def test_the_spikes_are_brian2s(compared, name):
     result = np.load(folder / f"{name}-result.npz")
     ours = set(zip(run.spikes["step"], cns.indices(run.spikes["id"]), strict=True))
     theirs = set(zip(result["step"], result["cell"], strict=True))
-    print(name, len(ours), run.n_active, len(ours ^ theirs), abs(run.final_state["v_mv"] - result["v"]).max())
-    assert len(ours) > 300 and run.n_active > 40
-    assert len(ours ^ theirs) <= len(ours) / 100
-    assert np.median(abs(run.final_state["v_mv"] - result["v"])) < 1e-3
+    assert len(ours) > 250 and run.n_active > 30
+    assert ours == theirs
+    assert abs(run.final_state["v_mv"] - result["v"]).max() < 2e-3

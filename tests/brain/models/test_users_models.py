@@ -145,6 +145,16 @@ def test_a_model_may_branch_on_a_parameter_that_all_cells_share():
         run(model([5]))
 
 
+def test_any_models_step_and_delay_can_be_changed():
+    request = run(
+        model := changed(update=lambda self, s, inputs, dt: {"v": dt, "u": 0})(), parameters={"dt_ms": 0.05}
+    ).request
+    assert (request.steps, request.parameters.delay_steps, model.dt_ms) == (2, 36, 0.1)
+    assert brain.simulate(
+        circuit([1]), **request.arguments | {"final_state": True}, device="reference"
+    ).final_state["v_mv"][0] == np.float32(0.05)
+
+
 def test_a_new_value_needs_no_new_kernel():
     one, other = (
         brain.Request.checked((), 1, Izhikevich(d=d, a=a)).neuron for d, a in ((2, 0.1), (8.5, 0.02))

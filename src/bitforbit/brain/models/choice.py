@@ -1,5 +1,6 @@
 """From what a user gives as `model` and `parameters` to a definition."""
 
+import copy
 import dataclasses
 import functools
 import hashlib
@@ -11,7 +12,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from bitforbit.brain.models.definition import Definition, define, fields_of
+from bitforbit.brain.models.definition import CLOCK, Definition, define, fields_of
 from bitforbit.brain.models.lif import LIF
 from bitforbit.brain.models.malecns import Malecns
 from bitforbit.brain.models.neuron_model import NeuronModel
@@ -54,15 +55,19 @@ def definition_of(model: Any, parameters: Any = None) -> Definition:
             f"brain.Parameters serves only {' and '.join(PUBLISHED)}. Give a dict of {cls.__name__}'s fields."
         )
     known = [field.name for field in fields_of(cls) if field.init]
-    for name in parameters or ():
+    changes = dict(parameters or {})
+    clock = {name: changes.pop(name) for name in CLOCK if name in changes and name not in known}
+    for name in changes:
         if name not in known:
             choices = " or ".join(nearest(str(name), known, 2) or known)
             raise Error(f"{cls.__name__} has no parameter {name!r}.{choices and f' Did you mean {choices}?'}")
-    if model is cls or parameters:
+    if model is cls or changes:
         try:
-            model = cls(**(parameters or {})) if model is cls else dataclasses.replace(model, **parameters)
+            model = cls(**changes) if model is cls else dataclasses.replace(model, **changes)
         except (TypeError, ValueError) as error:
             raise Error(f"Cannot make a {cls.__name__} with these parameters: {error}") from error
+    if clock:  # Every model has these, as fields or not.
+        vars(model := copy.copy(model)).update(clock)
     if cls is LIF:  # It cannot change, whereas a user's class is traced for each run.
         return _lifs.get(model) or _lifs.setdefault(model, define(model, "lif", is_built_in=True))
     if cls.__name__ in NAMES:

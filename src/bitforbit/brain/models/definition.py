@@ -17,6 +17,7 @@ from bitforbit.brain.models.values import ByCell, Value, numbers_of, value_of
 from bitforbit.core import lanes
 from bitforbit.core.errors import Error
 
+CLOCK = "dt_ms", "delay_ms"
 Setting = bool | str | None  # A field of these types chooses between equations, and is no number in them.
 
 
@@ -52,10 +53,10 @@ class Definition:
     @cached_property
     def clock(self) -> Parameters:
         """The step and the delay. The other fields mean nothing."""
-        for name in "dt_ms", "delay_ms":
+        for name in CLOCK:
             if not isinstance(self.parameters[name], float):
                 raise Error(f"{name} is {self.parameters[name]}. Give one number, which all cells share.")
-        times: dict[str, Any] = {name: self.parameters[name] for name in ("dt_ms", "delay_ms")}
+        times: dict[str, Any] = {name: self.parameters[name] for name in CLOCK}
         return Parameters(**times, refractory_ms=0)
 
     @cached_property
@@ -123,10 +124,10 @@ def define(model: NeuronModel, name: str, is_built_in: bool) -> Definition:
     """Copy a model's parameters, and trace it."""
     defaults = {field.name: field.default for field in fields_of(type(model))}
     parameters: dict[str, Any] = {}
-    for key in sorted({*defaults, "dt_ms", "delay_ms", "refractory_ms"} - {"held"}):
+    for key in sorted({*defaults, *CLOCK, "refractory_ms"} - {"held"}):
         given = getattr(model, key)
         is_setting = isinstance(given, Setting | np.bool_) and not _is_number(defaults.get(key, 0))
-        if is_setting and key not in ("dt_ms", "delay_ms", "refractory_ms"):
+        if is_setting and key not in (*CLOCK, "refractory_ms"):
             parameters[key] = bool(given) if isinstance(given, np.bool_) else given
         else:
             parameters[key] = value_of(given, key, defaults.get(key))

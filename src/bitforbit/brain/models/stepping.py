@@ -226,7 +226,9 @@ class Model:
                 *state,
                 where(turns_refractory, now + self._refractory(x, refractory) + 1, refractory_end),
                 where(spikes, fired | bit, fired),
-                _marked(faults, [*self._watched(x, state), *strength], bit),
+                _marked(
+                    faults, [*self._watched(x, state), *(where(spikes, sent, 0) for sent in strength)], bit
+                ),
                 _in_fixed_point(*strength) if strength else now.alike(1),
             )
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from bitforbit.brain.models.choice import definition_of
-from bitforbit.brain.models.definition import Definition, Setting, fields_of
+from bitforbit.brain.models.definition import CLOCK, Definition, Setting, fields_of
 from bitforbit.brain.models.neuron_model import NeuronModel
 from bitforbit.brain.models.values import ByCell, value_of
 from bitforbit.core.errors import Error, finite_number
@@ -60,7 +60,7 @@ def with_equations(name: str, saved: Definition | None, model: Any) -> Definitio
     elif not issubclass(cls, NeuronModel):
         raise Error(f"model is {model!r:.80}. Give the class {name}, with which the result was made.")
     elif model is cls:
-        fields = {field.name for field in fields_of(cls) if field.init} & saved.parameters.keys()
+        fields = {*CLOCK, *(field.name for field in fields_of(cls) if field.init)} & saved.parameters.keys()
         given = definition_of(cls, {key: _as_given(saved.parameters[key]) for key in fields})
     else:
         given = definition_of(model)

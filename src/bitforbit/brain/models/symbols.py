@@ -3,6 +3,7 @@
 import functools
 import linecache
 import operator
+import os
 import sys
 import traceback
 from collections.abc import Callable, Iterable
@@ -16,7 +17,7 @@ from bitforbit.core import lanes
 from bitforbit.core.errors import Error
 from bitforbit.core.lanes import Expr, functions
 
-_LIBRARIES = str(Path(__file__).parents[2]), str(Path(np.__file__).parent)
+_LIBRARIES = f"{Path(__file__).parents[2]}{os.sep}", f"{Path(np.__file__).parent}{os.sep}"
 _MAX_PRODUCT = 8  # the largest whole exponent that becomes multiplications
 
 Line = tuple[str, int]
@@ -186,8 +187,12 @@ class Symbol:
     def __array_function__(self, function: Any, _: Any, operands: tuple[Any, ...], options: Any) -> "Symbol":
         if function is np.where and len(operands) == 3:
             return _apply("where", *operands)
-        if function is np.clip and len(operands) == 3 and not options:
-            x, low, high = operands
+        if function is np.clip and len(operands) <= 3 and options.keys() <= {"a_min", "a_max", "min", "max"}:
+            x, low, high = (*operands, None, None)[:3]
+            low, high = (
+                options.get("a_min", options.get("min", low)),
+                options.get("a_max", options.get("max", high)),
+            )
             x = x if low is None else np.maximum(x, low)
             return x if high is None else np.minimum(x, high)
         raise Error(f"np.{function.__name__} cannot be used in a model, which states one cell alone.")
