@@ -74,7 +74,7 @@ def simulate(
     Raises:
         Error: An argument is invalid, an id is unknown, no cell has a sign, a stimulus starts after the
             trial, the time constants are unstable, or the device is missing. Nothing has been simulated
-            then. Or a cell's state becomes infinite or NaN, under a model other than "malecns" and "shiu".
+            then. Or a cell's state becomes infinite or NaN, under a model of your own.
 
     Examples:
         >>> from bitforbit import brain

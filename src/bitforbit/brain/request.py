@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from bitforbit.brain.connectome.connectome import Connectome
 from bitforbit.brain.models.choice import PUBLISHED, Chosen, definition_of, published
 from bitforbit.brain.models.definition import Definition
-from bitforbit.brain.models.parameters import Parameters
+from bitforbit.brain.models.parameters import LARGEST, Parameters
 from bitforbit.brain.models.stored import with_equations
 from bitforbit.brain.models.values import numbers_of
 from bitforbit.brain.stimuli import Current, Events, Poisson, Silence, Stimulus, whole_numbers
@@ -257,7 +257,12 @@ class Request:
 
         Returns:
             The new request.
+
+        Raises:
+            Error: The gain is too large.
         """
+        if not abs(gain * (self.definition.gain if self.definition else 0)) <= LARGEST:
+            raise Error(f"The gain is {gain:g}. Give one within ±{LARGEST:g}.")
         if not self.definition:
             return replace(
                 self, parameters=replace(self.parameters, synapse_mv=self.parameters.synapse_mv * gain)

@@ -13,7 +13,7 @@ from support.neuron_models import MODELS, SKIPPING
 from bitforbit import brain
 from bitforbit.brain.experiments.batched_silencing import tally_of
 
-EMULATED = "depressing", "living"  # Between them they use every row of a state. Each takes long to compile.
+EMULATED = "depressing", "adex"  # Between them they use every row of a state. Each takes long to compile.
 
 
 def cases():

@@ -81,6 +81,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1)
             if (drive_index >= 0 && limits[drive_index])
                 draw_events(events, id_low + drive_index, id_high + drive_index, trial, key, limits[drive_index], now,
                             now, now + steps);
+            cell.draw_noise(now, constants);
             unsigned sent[WINDOW];
             unsigned fired = cell.advance(arriving, events, now, steps, refractory, constants,
                                           [&](int slot, unsigned efficacy) { sent[slot] = efficacy << KEY_CELL_BITS; });

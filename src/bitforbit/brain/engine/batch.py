@@ -30,8 +30,13 @@ class Batch:
 def counts_of(trials: range, cells: np.ndarray, spikes: np.ndarray) -> np.ndarray:
     """A run's `Counting`, as [3, rows] int64: trial, cell and spikes, for cells that fired."""
     fired = np.flatnonzero(spikes != 0)  # NumPy scans flat booleans fastest.
-    trial, local = np.divmod(fired, spikes.shape[1])
-    return np.array([trials.start + trial, cells[local], spikes[trial, local]], np.int64)
+    counts = np.empty((3, fired.size), np.int64)
+    trial = np.floor_divide(fired, spikes.shape[1], out=counts[0])  # `divmod` would be many times slower.
+    counts[2] = spikes.take(fired)
+    fired -= trial * spikes.shape[1]
+    counts[1] = cells.take(fired)
+    trial += trials.start
+    return counts
 
 
 def recording(plan: Plan, store: Store, chunk: Chunk) -> list[Chunk]:

@@ -254,7 +254,9 @@ class _Trials:
     def _move_to(self, state: Any) -> None:
         """Adopt a state that has been proved, unless a cell's variables are no longer finite."""
         self.state, group, model = state, self.network.group, self.plan.model
-        if model.watches:
+        # Read as a float, any integer above 0 is at least this. So the row need not leave a GPU.
+        least = float(np.finfo(model.dtype).smallest_subnormal)
+        if model.watches and self.engine.excited(group, state, model.row["FAULT"], least).any():
             self.plan.check_faults(
                 self._integers(group, state, model.row["FAULT"]), group.cells, self.numbers
             )

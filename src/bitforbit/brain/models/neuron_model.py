@@ -12,7 +12,9 @@ class Conventions(NamedTuple):
     # "kicks" v by the parameter `kick_mv`. A cell that can be kicked is never refractory.
     event: Literal["fires", "forces", "kicks"] = "fires"
     spike_is_refractory: bool = False  # The spike's own step counts towards the refractory period.
-    published: bool = False  # Its bits are fixed: the engine neither flushes its state nor rejects a NaN.
+    published: bool = (
+        False  # Its bits are fixed: the engine does not flush its state, or check its constants.
+    )
     in_mv: tuple[str, ...] = ("v",)  # variables whose columns end in _mv
 
 

@@ -127,7 +127,7 @@ class Model:
 
     @cached_property
     def watches(self) -> bool:
-        return not self.equations.conventions.published
+        return self.equations.may_diverge
 
     @cached_property
     def has_noise(self) -> bool:
@@ -169,6 +169,20 @@ class Model:
             for i, is_held in enumerate(equations.held)
         )
 
+    @cached_property
+    def _rests_at_reset(self) -> list[bool]:
+        """Whether holding a variable is the same as resetting it again, which saves an operation."""
+        equations = self.equations
+        # A forced spike may come while a variable is held, and would see its updated value.
+        readers = [equations.reset, equations.efficacy] if equations.conventions.event == "forces" else []
+        read = leaves([result for program in readers if program for result in program.results])
+        return [
+            is_held and is_constant and x not in read
+            for x, is_held, is_constant in zip(
+                equations.reset.arguments, equations.held, self._is_reset_to_constant, strict=False
+            )
+        ]
+
     def _call(self, program: lanes.Program | None, state: Exprs, x: Exprs, constants: Exprs) -> list[Expr]:
         assert program is not None
         return _inlined(program, [*state, *self._constants(x, constants)])
@@ -206,7 +220,7 @@ class Model:
             state = self._updated(x, arriving, current, noise, constants)
             excitable, event = refractory_end <= now, (events & bit).differs(0)
             for i, is_held in enumerate(equations.held):
-                if is_held and not self.defers_reset:  # A forced spike may come while they are held.
+                if is_held and not self._rests_at_reset[i]:
                     state[i] = _chosen(excitable, state[i], x[i])
             (fires,) = self._call(equations.threshold, state, x, constants)
             if event_does == "kicks":
@@ -219,9 +233,11 @@ class Model:
             turns_refractory = spikes & (events & self.stimulated).equals(0) if self.stimulated else spikes
 
             strength = self._call(equations.efficacy, state, x, constants) if self.has_efficacy else []
-            resets = fires | ~excitable if self.defers_reset else spikes
             reset = self._call(equations.reset, state, x, constants)
-            state = [_chosen(resets, after, before) for after, before in zip(reset, state, strict=True)]
+            state = [
+                _chosen(fires | ~excitable if rests else spikes, after, before)
+                for after, before, rests in zip(reset, state, self._rests_at_reset, strict=True)
+            ]
             return (
                 *state,
                 where(turns_refractory, now + self._refractory(x, refractory) + 1, refractory_end),

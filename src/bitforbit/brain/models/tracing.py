@@ -38,6 +38,7 @@ class Equations:
     """
 
     conventions: Conventions
+    may_diverge: bool  # The limits on its parameters keep `LIF` finite, and a published model may hold a NaN.
     variables: tuple[str, ...]
     held: tuple[bool, ...]  # for each variable
     by_cell: tuple[bool, ...]  # for each constant
@@ -65,6 +66,7 @@ class Equations:
         programs = self.update, self.threshold, self.reset, self.efficacy, self.kick
         parts = (
             self.conventions[:4],
+            self.may_diverge,
             self.variables,
             self.held,
             self.by_cell,
@@ -98,10 +100,10 @@ def trace(model: NeuronModel, parameters: Mapping[str, Value], is_built_in: bool
                 f"{name}.{method} reads {variable}, which can change without the model's knowing. Make it a "
                 f"field of the model, or a number in its class.{quoted(line)}"
             )
-    first = _Tracer(model, parameters)
+    first = _Tracer(model, parameters, is_built_in)
     result = first.run()
     if not is_built_in:
-        second = _Tracer(model, parameters)
+        second = _Tracer(model, parameters, is_built_in)
         differs = second.run().digest != result.digest
         pairs = zip(first.recorder.literals, second.recorder.literals, strict=False)
         line = next((one[1] for one, other in pairs if one != other), None)
@@ -123,7 +125,8 @@ class _Namespace(SimpleNamespace):
 
 
 class _Tracer:
-    def __init__(self, model: NeuronModel, parameters: Mapping[str, Value]) -> None:
+    def __init__(self, model: NeuronModel, parameters: Mapping[str, Value], is_built_in: bool) -> None:
+        self._is_built_in = is_built_in
         self.recorder = recorder = Recorder(np.dtype(model._conventions.dtype))
         self._model: Any = object.__new__(type(model))
         self._model.__dict__.update(vars(model))
@@ -189,7 +192,14 @@ class _Tracer:
             parameters = shared | given if method == "update" else shared
             programs[method] = program(method, parameters, exprs) if exprs else None
         by_cell = tuple(not recorder.is_shared(host) for host in constants)
-        equations = Equations(self._model._conventions, tuple(state), self._held(state), by_cell, **programs)
+        equations = Equations(
+            self._model._conventions,
+            not self._is_built_in,
+            tuple(state),
+            self._held(state),
+            by_cell,
+            **programs,
+        )
         if len({*equations.columns, *_KEY_COLUMNS}) < len(state) + len(_KEY_COLUMNS):
             taken = (
                 f"Tables call v v_mv, and have the columns {', '.join(_KEY_COLUMNS)}. Rename the variable."

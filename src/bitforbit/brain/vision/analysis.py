@@ -10,6 +10,7 @@ import pandas as pd
 from bitforbit.brain._simulate import check_signs
 from bitforbit.brain.connectome.annotations import ANNOTATIONS
 from bitforbit.brain.connectome.connectome import Connectome
+from bitforbit.brain.models.choice import Chosen
 from bitforbit.brain.models.parameters import Parameters
 from bitforbit.brain.vision import caveats, connectivity, layers, protocols
 from bitforbit.brain.vision.dynamics import outcomes_of
@@ -31,8 +32,8 @@ def visual_audit(
     hz: float = 50,
     cap: int = 25_000,
     relabel: bool = True,
-    model: str | None = None,
-    parameters: Parameters | Mapping[str, float] | None = None,
+    model: Chosen | None = None,
+    parameters: Parameters | Mapping[str, Any] | None = None,
     seed: int = 0,
     device: str = "auto",
     threads: int | None = None,
@@ -55,8 +56,8 @@ def visual_audit(
         hz: The input rate of tests A, C and D, in Hz.
         cap: The most cells of a layer that test D stimulates. The seed chooses them.
         relabel: Whether to repeat the tests with other signs for photoreceptors and for mute cells.
-        model: "malecns" or "shiu". None means the one published for this connectome, `connectome.model`.
-        parameters: A `Parameters`, or a dict of those that differ from the defaults.
+        model: A neuron model, as for `simulate`. None means the one published for this connectome.
+        parameters: The model's parameters to change, as for `simulate`.
         seed: The seed of the random input.
         device: "auto", "cpu", "cuda", "cuda:N" or "reference".
         threads: The number of CPU threads. None uses every core.

@@ -26,7 +26,7 @@ def outcomes_of(
     **options: Any,
 ) -> Iterator[Outcome]:
     """`options` go to `simulate`."""
-    options |= {"model": settings.model, "parameters": settings.parameters, "seed": settings.seed}
+    options |= {name: settings._request.arguments[name] for name in ("model", "parameters", "seed")}
     # With whole layers driven, proving the other cells silent costs more than it saves.
     options |= {"duration_ms": settings.duration_ms, "all_cells": True, "test_ignition": True}
     distances = {test: layers.distances(cns, stimulus.ids) for test, stimulus in stimuli.items()}

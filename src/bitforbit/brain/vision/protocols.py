@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,7 @@ class Settings:
 
     Attributes:
         model: The neuron model that ran.
-        parameters: Its parameters.
+        parameters: Those of "malecns" or "shiu". Under other models only its step and delay hold.
         seed: The seed of the input, and of test D's choice of cells.
         duration_ms: The length of each test, in ms.
         hz: The input rate of tests A, C and D, in Hz.
@@ -42,9 +42,15 @@ class Settings:
     duration_ms: float
     hz: float
     cap: int
+    _request: Request = field(repr=False, compare=False)  # without stimuli
+
+    def _plain(self) -> dict[str, Any]:
+        request = self._request
+        parameters = request.described_parameters if request.definition else asdict(self.parameters)
+        return {name: x for name, x in vars(self).items() if name != "_request"} | {"parameters": parameters}
 
 
-def settings_of(model: str, parameters: Any, seed: int, duration_ms: float, hz: float, cap: int) -> Settings:
+def settings_of(model: Any, parameters: Any, seed: int, duration_ms: float, hz: float, cap: int) -> Settings:
     """Check the arguments of `visual_audit`."""
     request = Request.checked((), duration_ms, model, parameters, seed=seed)
     dt_ms = request.parameters.dt_ms
@@ -55,7 +61,9 @@ def settings_of(model: str, parameters: Any, seed: int, duration_ms: float, hz: 
     if not 0 < finite_number(hz, "hz") <= 1000 / dt_ms:
         raise Error(f"hz is {hz}. Give more than 0 and at most {1000 / dt_ms:,.10g}, one event a step.")
     cap = whole_number(cap, "cap", 1)
-    return Settings(model, request.parameters, request.seed, request.duration_ms, float(hz), cap)
+    return Settings(
+        request.model, request.parameters, request.seed, request.duration_ms, float(hz), cap, request
+    )
 
 
 def stimuli_of(cells: pd.DataFrame, settings: Settings) -> Iterator[tuple[str, Poisson]]:

@@ -1,7 +1,6 @@
 """A visual audit's HTML report."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict
 from itertools import islice
 
 import pandas as pd
@@ -194,13 +193,13 @@ def _digests(audit: VisualAudit) -> Iterator[Block]:
 
 
 def _origin(audit: VisualAudit) -> Facts:
-    cns, parameters = audit.connectome, asdict(audit.settings.parameters)
+    cns, parameters = audit.connectome, audit.settings._request.described_parameters
     return Facts(
         {
             "connectome": f"{cns.source.file_name or cns.name} ({format_of(cns)})",
             "digest of its wiring": cns.digest,
             "transmitters": cns.transmitters,
-            "parameters": ", ".join(f"{name} {value:.12g}" for name, value in parameters.items()),
+            "parameters": ", ".join(f"{name} {value}" for name, value in parameters.items()),
             "device": f"{audit.device}, {audit.device_description}",
             "wall time, with any compiling": f"{audit.wall_s:,.1f} s",
             "versions": versions.in_words(versions.installed()),

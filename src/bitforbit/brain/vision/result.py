@@ -200,7 +200,7 @@ class VisualAudit:
                 "peak_host_bytes": self.peak_host_bytes,
                 "versions": versions.installed(),
             },
-            "settings": asdict(self.settings) | {"relabel": self.relabelled},
+            "settings": self.settings._plain() | {"relabel": self.relabelled},
             "warnings": self.warnings,
             "notes": _names_only(self.notes),
             "populations": {

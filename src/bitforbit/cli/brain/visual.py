@@ -34,7 +34,7 @@ def command(
         option("--relabel/--no-relabel", None, "Also try other signs for photoreceptors and mute cells."),
     ] = True,
     model: Annotated[
-        str | None, option("--model", "NAME", "malecns or shiu; the connectome's own if left out.")
+        str | None, option("--model", "NAME", "As for `brain run`; the connectome's own if left out.")
     ] = None,
     transmitters: Transmitters = None,
     settings: Annotated[Texts, option("--set", "NAME=NUMBER", "Change a parameter of the model.")] = None,
@@ -60,21 +60,22 @@ def command(
     """
     from bitforbit.brain.connectome.load import load
     from bitforbit.brain.experiments import stimulus_files
+    from bitforbit.brain.models import choice
     from bitforbit.brain.vision import populations, protocols, result, storage, visual_audit
     from bitforbit.cli.brain import syntax
     from bitforbit.core import devices, pool
 
     # Loading can take a minute, so check first whatever does not need the connectome.
-    parameters = syntax.parameters(settings or [])
+    parameters, chosen = syntax.changes(settings or []), None if model is None else choice.named(model)
     # Until the connectome's model is known, shiu stands for it: it accepts whatever another model does.
-    protocols.settings_of("shiu" if model is None else model, parameters, seed, duration_ms, hz, cap)
+    early = protocols.settings_of(chosen or "shiu", parameters, seed, duration_ms, hz, cap)
     devices.resolve(device)
     pool.thread_count(threads)
     folder = result.FORMAT.free(out or options.new_folder("visual"), overwrite)
 
     with console.progress_bar() as progress:
         cns = load(connectome, progress, edges=edges, transmitters=transmitters)
-        reader = stimulus_files.Reader(cns, parameters)
+        reader = stimulus_files.Reader(cns, early.parameters)
         parser = syntax.Parser(cns, reader)
 
         def named(name: str, texts: Texts) -> populations.Named | None:
@@ -91,7 +92,7 @@ def command(
             hz=hz,
             cap=cap,
             relabel=relabel,
-            model=model,
+            model=chosen,
             parameters=parameters,
             seed=seed,
             device=device,

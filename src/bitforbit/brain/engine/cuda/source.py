@@ -46,6 +46,7 @@ def generated(
         "N_VARIABLES": model.n_variables,
         "N_PARAMETERS": model.n_parameters,
         "DEFERS_RESET": int(model.defers_reset),
+        "NO_EVENTS": int(fires_once and model.driven_fire_freely),
         "HAS_EFFICACY": int(model.has_efficacy),
         "NOISE_STEPS": noise.STEPS,
         "WINDOW": window,

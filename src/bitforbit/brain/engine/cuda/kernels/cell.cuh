@@ -10,7 +10,7 @@ struct Noise {
     static constexpr int COUNTERS = (WINDOW + 2 * NOISE_STEPS - 2) / NOISE_STEPS, WORDS = (WINDOW + 3) / 4;
     unsigned words[2 * COUNTERS + 2] = {};
 
-    __device__ __forceinline__ Noise(int id_low, int id_high, int trial, int now, const Constants& constants) {
+    __device__ __forceinline__ void draw(int id_low, int id_high, int trial, int now, const Constants& constants) {
         if (!TRIAL) return;
         const unsigned key[2] = {(unsigned)constants.key_low, (unsigned)constants.key_high};
         const unsigned first = (unsigned)now / NOISE_STEPS, skipped = (unsigned)now % NOISE_STEPS;
@@ -22,7 +22,7 @@ struct Noise {
 #pragma unroll
         for (int i = 0; i <= WORDS; ++i) words[i] = skipped & 4 ? words[i + 1] : words[i];
 #pragma unroll
-        for (int i = 0; i < WORDS; ++i) words[i] = ((Bits)words[i + 1] << 32 | words[i]) >> skipped % 4 * 8;
+        for (int i = 0; i < WORDS; ++i) words[i] = settled(((Bits)words[i + 1] << 32 | words[i]) >> skipped % 4 * 8);
     }
 
     __device__ __forceinline__ Real operator[](int slot) const {
@@ -54,6 +54,7 @@ struct Injection {
 struct Cell {
     Real x[N_VARIABLES + N_PARAMETERS], psp_v, psp_g, peak;
     int refractory_end, spikes, column, id_low, id_high, trial, fault = 0;
+    Noise noise;
 
     __device__ __forceinline__ Cell(const Real* state, int row) {
         auto integer = [&](int index) { return *(const int*)&state[index * row]; };
@@ -72,6 +73,12 @@ struct Cell {
         if (FAULT && fault && !*(int*)&state[FAULT * row]) *(int*)&state[FAULT * row] = fault;
     }
 
+    // It precedes each `advance`. It needs no input, so it can fill the time for which that is awaited.
+    __device__ __forceinline__ void draw_noise(int now, const Constants& constants) {
+        noise = Noise();
+        noise.draw(id_low, id_high, trial, now, constants);
+    }
+
     // Returns a bit for each step on which it fired. If spikes have an efficacy, `send(slot, efficacy)` is called
     // for each. `trace(slot)` is called after each step. With DEFERRED the reset is applied once, after the window,
     // so the state is wrong between a spike and then.
@@ -79,7 +86,7 @@ struct Cell {
     __device__ __forceinline__ unsigned advance(const int (&arriving)[WINDOW], unsigned events, int now, int steps,
                                                 int refractory, const Constants& constants, Send send = {},
                                                 Trace trace = {}) {
-        const Noise noise(id_low, id_high, trial, now, constants);
+        if (NO_EVENTS) events = 0;
         Injection injection(column, now, constants);
         unsigned fired = 0, faults = 0, held_faults = 0;
         refractory_end -= now;  // Counted from the window's start, a step's time is a literal.

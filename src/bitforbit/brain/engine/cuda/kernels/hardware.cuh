@@ -54,7 +54,14 @@ __device__ __forceinline__ unsigned opaque(unsigned value) {
     asm("" : "+r"(value));
     return value;
 }
+
+// Has a value computed here, and not where it is first used.
+__device__ __forceinline__ unsigned settled(unsigned value) {
+    asm volatile("" : "+r"(value));
+    return value;
+}
 #else
+__device__ inline unsigned settled(unsigned value) { return value; }
 template <class Word> __device__ Word load_relaxed(const Word* word) { return __ldcv(word); }
 template <class Word, class Value> __device__ void store_relaxed(Word* word, Value value) { __stwt(word, value); }
 __device__ inline int or_differing(int found, int a, int b) { return found | a ^ b; }

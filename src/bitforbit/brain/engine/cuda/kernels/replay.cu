@@ -84,6 +84,7 @@ extern "C" __global__ void __launch_bounds__(64)
     };
     fetch(0);
     for (int window = 0, now = start; window < windows; ++window, now += WINDOW) {
+        cell.draw_noise(now, constants);
         int arriving[WINDOW];
 #pragma unroll
         for (int slot = 0; slot < WINDOW; ++slot) arriving[slot] = (int)(next[slot] >> 1);

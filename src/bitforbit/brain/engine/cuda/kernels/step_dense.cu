@@ -161,6 +161,7 @@ extern "C" __global__ void __launch_bounds__(TILE_THREADS, 1)
             const int drive_index = drive_indices[at];
             Cell cell(states + at, row);
             const unsigned stimuli = drive_index >= 0 ? events[window * (int)driven + drive_index] : 0;
+            cell.draw_noise(now, constants);
             int arriving[WINDOW];
             await_input(ring + input_at(ring_window, 0, at, row), phase, arriving);
             const unsigned fired = cell.advance(arriving, stimuli, now, steps, refractory, constants,

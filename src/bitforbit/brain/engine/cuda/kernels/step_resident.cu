@@ -151,6 +151,7 @@ extern "C" __global__ void __launch_bounds__(SWEEP_THREADS, 1)
     for (int now = start; window < windows && spare >= 0; ++window, now += WINDOW) {
         unsigned fired = 0;
         if (steps_cells) {
+            cell.draw_noise(now, constants);
             int arriving[WINDOW];
 #pragma unroll
             for (int slot = 0; slot < WINDOW; ++slot) arriving[slot] = *(int*)(column + slot * row_bytes);

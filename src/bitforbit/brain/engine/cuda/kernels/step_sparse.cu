@@ -81,6 +81,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, OVERSUBSCRIBED ? 2 :
         const Efficacies sent{efficacies, row, window};
         if (owns) {
             int* const column = ring + (int)input_at(ring_window, 0, thread, size);
+            cell.draw_noise(now, constants);
             int arriving[WINDOW];
 #pragma unroll
             for (int slot = 0; slot < WINDOW; ++slot) arriving[slot] = column[slot * 32];
