@@ -34,7 +34,7 @@ MODELS = {
     },
     "adex": {
         "model": """
-            dv/dt = (-70.6 - v + 2 * exp((v + 50.4) / 2) - w + g + current) / (9.37*ms) : 1 (unless refractory)
+            dv/dt = (-70.6 - v + 2*exp((v + 50.4)/2) - w + g + current) / (9.37*ms) : 1 (unless refractory)
             dw/dt = (0.133 * (v + 70.6) - w) / (144*ms) : 1
             dg/dt = -g * (1 - exp(-0.1 / 5)) / dt : 1""",
         "threshold": "v > -40.4",

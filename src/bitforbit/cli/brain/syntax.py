@@ -9,7 +9,6 @@ import numpy as np
 
 from bitforbit.brain.connectome.connectome import Connectome
 from bitforbit.brain.experiments.stimulus_files import Reader
-from bitforbit.brain.models.parameters import Parameters
 from bitforbit.brain.models.values import EVERY_CELL
 from bitforbit.brain.stimuli import Current, Poisson, Silence
 from bitforbit.core.errors import Error
@@ -39,10 +38,6 @@ def changes(settings: Sequence[str]) -> dict[str, Any]:
             raise Error(f"--set gives {name} twice. Keep one.")
         found[name] = entries | {cells: float(number)} if cells else {EVERY_CELL: float(number)} | entries
     return {name: x[EVERY_CELL] if x.keys() == {EVERY_CELL} else x for name, x in found.items()}
-
-
-def parameters(settings: Sequence[str]) -> Parameters:
-    return Parameters.of(changes(settings))
 
 
 def _pulsed(text: str) -> tuple[str, dict[str, float]]:

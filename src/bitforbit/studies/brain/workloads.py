@@ -22,7 +22,7 @@ LOADS: dict[str, tuple[str, int | None, float]] = {
     "sparse": ("class=gustatory", 100, 100),
 }
 LIVING = "living"
-LIVING_PARAMETERS = {"noise_mv": 1.5, "bias_mv": 3.5, "adaptation_mv": 1.5}
+LIVING_PARAMETERS = {"noise_mv": 1.5, "bias_mv": 4.5, "adaptation_mv": 1.5}
 THRESHOLD_SPREAD_MV = 1  # Each type's threshold is up to this far from the default.
 
 
