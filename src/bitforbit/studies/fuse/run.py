@@ -7,8 +7,8 @@ from pathlib import Path
 
 from bitforbit.fuse.torchscript.load import load_selected
 from bitforbit.studies.fuse import checks, speed
-from bitforbit.studies.fuse.npbench import run as npbench_run
 from bitforbit.studies.fuse.npbench import suite
+from bitforbit.studies.fuse.npbench.run import compared
 from bitforbit.studies.fuse.results import Compilation, FuseStudy
 from bitforbit.studies.fuse.torchscript.results import BASELINES
 from bitforbit.studies.fuse.torchscript.run import benchmark
@@ -21,6 +21,14 @@ def _compile(study: FuseStudy) -> None:
         with study.attempt(label(f"Compiling {count} passes" if count else "Compiling the function", device)):
             compilation = speed.from_empty_cache(speed.first_call, device, study.sizes.compiled_shape, count)
             study.compilations.append(compilation)
+
+
+def _npbench(study: FuseStudy) -> None:
+    if not study.npbench:
+        study.skipped["NPBench"] = "no work tree was given"
+        return
+    for runs in compared(study, study.npbench, study.baselines):
+        study.npbench_runs.append(runs)  # One by one, since the study is saved as it goes.
 
 
 def _compile_groups(device: str, path: Path) -> Compilation:
@@ -49,7 +57,7 @@ PARTS: dict[str, Callable[[FuseStudy], None]] = {
     "bits": checks.bits,
     **{part: partial(speed.calls, part) for part in FULL.workloads},
     "compile": _compile,
-    "npbench": npbench_run.part,
+    "npbench": _npbench,
     "groups": _groups,  # Last, since it brings PyTorch's threads into this process.
 }
 

@@ -4,12 +4,11 @@ The audit checks one call of each implementation, and its workers are then timed
 and hashes every call's arrays: at a gigabyte a call it would get few rounds, each starting on an idle GPU.
 """
 
-import contextlib
 import importlib.util
 import math
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from operator import methodcaller
 from typing import Any
@@ -21,6 +20,7 @@ from bitforbit.audit import Session
 from bitforbit.core import devices
 from bitforbit.core.errors import Error, to_install
 from bitforbit.studies.fuse import implementations
+from bitforbit.studies.fuse.pausing import paused
 from bitforbit.studies.fuse.programs import isoneutral, passes
 from bitforbit.studies.fuse.results import Compilation, FuseStudy, Layout, ProgramTiming
 from bitforbit.studies.fuse.workloads import BASELINES, EAGER, NUMPY, Shape, Workload
@@ -36,20 +36,6 @@ _Running = dict[str, tuple[str, str]]  # each worker's implementation and device
 
 def _inputs(workload: Workload, rng: np.random.Generator) -> tuple[str, tuple[Any, ...]]:
     return workload.title, workload.arguments(rng)
-
-
-@contextlib.contextmanager
-def paused(processes: Sequence[psutil.Process]) -> Iterator[None]:
-    """A library's threads spin for a while after a call, and would slow the next implementation's."""
-    try:
-        for process in processes:
-            with contextlib.suppress(psutil.Error):
-                process.suspend()
-        yield
-    finally:
-        for process in processes:
-            with contextlib.suppress(psutil.Error):
-                process.resume()
 
 
 class _Comparison:

@@ -5,7 +5,7 @@ import importlib.util
 import math
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -14,11 +14,10 @@ import psutil
 from bitforbit.studies.fuse.npbench import worker
 from bitforbit.studies.fuse.npbench.results import KernelRuns, KernelTiming
 from bitforbit.studies.fuse.npbench.suite import Kernel
-from bitforbit.studies.fuse.results import FuseStudy
-from bitforbit.studies.fuse.speed import paused
+from bitforbit.studies.fuse.pausing import paused
 from bitforbit.studies.fuse.workloads import NUMBA, NUMPY, XLA
 from bitforbit.studies.harness.isolation import JobError, Process, Unavailable
-from bitforbit.studies.harness.study import OURS, label
+from bitforbit.studies.harness.study import OURS, Study, label
 from bitforbit.studies.harness.timing import rounds
 
 LIMIT_S = 120  # of one call, with its compiling
@@ -29,11 +28,9 @@ _VERSIONS = {OURS: ("numpy",), NUMBA: ("numba_n", "numba_np", "numba_npr"), XLA:
 _Workers = Mapping[str, Process]  # by implementation
 
 
-def part(study: FuseStudy) -> None:
-    if not study.npbench:
-        study.skipped["NPBench"] = "no work tree was given"
-        return
-    names = [name for name in (NUMBA, XLA) if name in study.baselines]
+def compared(study: Study, kernels: Sequence[Kernel], wanted: Sequence[str]) -> Iterator[KernelRuns]:
+    """Each kernel's runs on each device, beside NumPy and those of the `wanted` baselines."""
+    names = [name for name in (NUMBA, XLA) if name in wanted]
     if XLA in names and not importlib.util.find_spec("jax"):
         names.remove(XLA)
         study.skipped[f"{XLA}, on NPBench"] = "jax is not installed. Run: pip install jax"
@@ -49,7 +46,7 @@ def part(study: FuseStudy) -> None:
             }
             for device in ("cpu", *study.devices)
         }
-        for kernel in study.npbench:
+        for kernel in kernels:
             study.announce(title := f"NPBench's {kernel.name}")
             try:
                 defined = numpy.run(worker.define, kernel, case, study.seed)
@@ -69,13 +66,13 @@ def part(study: FuseStudy) -> None:
                         comparison.add(NUMPY, numpy, defined)
                     runs = comparison.timed(on_cpu)
                 on_cpu = runs.timings.get(OURS)
-                study.npbench_runs.append(runs)
+                yield runs
 
 
 class _Comparison:
     """One kernel on one device: checked as it is made, then timed."""
 
-    def __init__(self, study: FuseStudy, kernel: Kernel, device: str, case: Path, workers: _Workers) -> None:
+    def __init__(self, study: Study, kernel: Kernel, device: str, case: Path, workers: _Workers) -> None:
         self._study, self._kernel, self._device = study, kernel, device
         self._right: dict[str, tuple[Process, psutil.Process, worker.FirstCall]] = {}
         self._problems: dict[str, str] = {}
