@@ -99,6 +99,15 @@ def test_activation_can_be_pulsed_or_a_current_and_is_stored_so(relay, on_relay,
             brain.screen(on_relay(stimuli=[], screen=keys | {"period_ms": 40}), folder, device="cpu")
 
 
+def test_a_run_with_other_parameters_keeps_the_gain(relay, on_relay):
+    run = on_relay(edits={"gain": 0.5}).run(device="cpu", parameters={"threshold_mv": -48})
+    parameters = {"threshold_mv": -48, "synapse_mv": 0.275 / 2}
+    plain = brain.simulate(
+        relay, brain.Poisson(SENSE, 150), 200, trials=8, parameters=parameters, device="cpu"
+    )
+    assert run.digest == plain.digest
+
+
 def test_a_silencing_screens_rates_keep_the_stimulus_pulsed(relay, on_relay):
     pulses, keys = {"pulse_ms": 20, "period_ms": 50}, {"action": "silence", "candidates": 3, "rates_hz": 250}
     effects = brain.screen(
@@ -199,6 +208,9 @@ def test_a_users_model_is_screened_and_swept_and_no_saved_folder_runs_it(relay, 
             rerun(1, device="cpu")
     assert main(["brain", "condition", "screen", "1"]) != 0 and not ran.exists()
 
+    assert screen.agrees(1, screen.run(1, device="cpu", model=leaky))  # with the saved parameters
+    with pytest.raises(Error, match="Change them there"):
+        screen.run(1, model=leaky, parameters={"tau_ms": 3})
     assert main(["brain", "condition", "screen", "1", "--model", "leaky.py:Leaky"]) == 0
     assert (
         main(["brain", "ignition", "screen", "--condition", "1", "--model", "leaky.py:Leaky", "--no-sweep"])

@@ -152,7 +152,10 @@ class Experiment:
                 or the device is missing.
         """
         devices.resolve(device)
+        keys = {name: options.pop(name) for name in ("model", "parameters") if name in options}
         setup = self.setup(options.get("progress"))
+        if keys:  # As keys, they are subject to the experiment's gain.
+            setup = self.changed(**keys).setup()
         request, after_ms = setup.request.with_gain(setup.gain), self.config.ignition.after_ms
         return requests.simulate(setup.connectome, request, after_ms, device=device, record=record, **options)
 

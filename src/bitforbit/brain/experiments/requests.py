@@ -12,11 +12,16 @@ from bitforbit.brain.experiments import batched_silencing
 from bitforbit.brain.experiments.groups import NO_CELLS
 from bitforbit.brain.request import Request
 from bitforbit.brain.results.run import Run
+from bitforbit.core.errors import Error
 from bitforbit.core.progress import Progress
 
 
 def simulate(cns: Connectome, request: Request, after_ms: float | None = None, /, **options: Any) -> Run:
     """Run a request. `options` are arguments of `brain.simulate`, and replace the request's own."""
+    if request.definition:  # Another model or other parameters would silently lose the request's own.
+        if "parameters" in options:
+            raise Error(f"The parameters of {request.model} are the experiment's. Change them there.")
+        request = request.with_equations(options.pop("model", None))
     settings = request.arguments
     settings |= {name: options.pop(name) for name in (*settings, "silence") if name in options}
     if after_ms is not None:  # A run that is tested later, on demand, would go on for the default time.

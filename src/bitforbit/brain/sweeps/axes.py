@@ -25,6 +25,7 @@ Place = tuple[str | int, ...]  # the keys and list indices that lead to a value
 
 VARIABLE = ("stimuli", "silence", "model", "parameters", "edits")
 _FIXED = ("connectome", "duration_ms", "trials", "seed")
+_MAX_DEPTH = 4  # of the lists and tables that a label spells out
 _LISTS = {("stimuli",), ("silence",), ("edits", "cells"), ("edits", "edges")}
 _CELLS = ("silence", "cells", "pre", "post", "ids")  # keys whose values are cells
 
@@ -153,7 +154,7 @@ def _with_value(node: Any, place: Place, value: Any) -> Any:
     return changed
 
 
-def _label(value: Any, is_cells: bool) -> Label:
+def _label(value: Any, is_cells: bool, depth: int = 0) -> Label:
     """What tables show. An id is text, which neither a column of floats nor a spreadsheet will round."""
     value = value.item() if isinstance(value, np.generic) else value
     if value is None or ((is_list(value) or isinstance(value, Mapping)) and not len(value)):
@@ -162,11 +163,16 @@ def _label(value: Any, is_cells: bool) -> Label:
         return report.names_only(name_of([os.fsdecode(value)]) if is_cells else os.fsdecode(value))
     if isinstance(value, int | float) and not isinstance(value, bool):
         return f"id={value}" if is_cells else value
+    if depth > _MAX_DEPTH:
+        return "..."
     if isinstance(value, Mapping):
-        shown = (f"{key}={_label(item, key in _CELLS)}" for key, item in itertools.islice(value.items(), 6))
+        shown = (
+            f"{key}={_label(item, key in _CELLS, depth + 1)}"
+            for key, item in itertools.islice(value.items(), 6)
+        )
         return ", ".join(shown)
     if is_list(value):
         more = f" and {len(value) - 3:,} more" if len(value) > 3 else ""
-        parts = (str(_label(item, is_cells)) for item in itertools.islice(value, 3))
+        parts = (str(_label(item, is_cells, depth + 1)) for item in itertools.islice(value, 3))
         return (" + " if is_cells else ", ").join(parts) + more
     return str(getattr(value, "__name__", value))

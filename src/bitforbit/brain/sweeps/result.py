@@ -165,7 +165,7 @@ class Sweep:
         """
         devices.resolve(device)
         design, point = self.design, whole_number(point, "point", 0, self.n_points - 1)
-        request = design.request_at(point, self._model)
+        request = design.request_at(point, options.pop("model", self._model))
         cns = edits.applied(self._original, design.edits(design.points[point].wiring))[0]
         return requests.simulate(cns, request, design.after_ms, device=device, record=record, **options)
 
