@@ -5,6 +5,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+from support.mishaps import assert_verify_covers_every_file
 
 from bitforbit import brain
 from bitforbit.cli import console
@@ -121,3 +122,27 @@ def test_the_manuals_screen_runs_on_flywire(flywire):
     keys = {"action": "silence", "exclude": ["sugar", "motor"], "most_active": 3}
     screen = brain.screen(experiment.changed(connectome=flywire, trials=2, duration_ms=200, screen=keys))
     assert screen.effects["control_hz"].all() and screen.effects["effect_hz"].any()
+
+
+@pytest.mark.slow
+def test_a_sweep_is_run_resumed_and_verified(bitforbit, files):
+    grid = '\n[sweep]\nstimuli.1.hz = [0, 200]\nsilence = ["=1+1"]\n[groups]\n"=1+1" = "sign=-1"\n'
+    Path("doses.toml").write_text(Path("taste.toml").read_text().replace("trials = 3", "trials = 1") + grid)
+    first = bitforbit("brain sweep doses.toml --device cpu --json").json
+    assert first["digest"] == brain.sweep("doses.toml", device="cpu").digest and first["computed"] == 2
+    assert [row["rate_hz"] > 0 for row in first["table"]] == [False, True] and not first["table"][1]["low_hz"]
+    again = bitforbit("brain sweep doses.toml")
+    assert "2 were stored already" in again.out and "stimuli.1.hz" in again.out
+    assert ",'=1+1," in Path("runs/sweep-doses/table.csv").read_text("utf-8")
+    assert_verify_covers_every_file(Path("runs/sweep-doses"))
+    assert "has no sweep" in bitforbit("brain sweep taste.toml").err
+    assert "not a saved screen" in bitforbit("brain screen taste.toml -o runs/sweep-doses").err
+
+
+@pytest.mark.slow
+def test_shius_figures_run_on_flywire_and_bitter_suppresses_sugar(flywire):
+    small = {"connectome": flywire, "trials": 3, "duration_ms": 300}
+    one, three = (brain.Experiment.load(EXAMPLES / f"shiu-figure-{n}.toml").changed(**small) for n in (1, 3))
+    rates = brain.sweep(one, {"stimuli.sugar.hz": [10, 50, 200]}).table.query("readout == 'motor'")["rate_hz"]
+    assert rates.is_monotonic_increasing and rates.is_unique
+    assert brain.sweep(three, {"stimuli.bitter.hz": [0, 200]}).effects()["effect_share"][0] < -0.3
