@@ -2,6 +2,7 @@
 
 import math
 import time
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,23 +10,19 @@ import numpy as np
 from bitforbit.core import devices, pool
 from bitforbit.core.errors import Error
 from bitforbit.core.progress import Progress, quiet
-from bitforbit.rig.backends.base import backend
-from bitforbit.rig.geometry import se3
-from bitforbit.rig.results.calibration import Calibration, Deviations, Residuals
-from bitforbit.rig.solver.covariance import estimate_uncertainty
-from bitforbit.rig.solver.gauss_newton import MIN_MATCHES, Estimate, GaussNewton, Solution
-from bitforbit.rig.solver.multistart import Hypothesis, MultiStart, finest_stage
-from bitforbit.rig.solver.problem import CloudLike, TrajectoryLike, initial_guess, make_problem
-from bitforbit.rig.solver.sampling import sample_target
-
-_MAX_STEPS = 50
-_MIN_COVERED = 50
-_MIN_OVERLAP = 0.02
-_INCONSISTENT = (
-    "The clouds agree in some directions and contradict each other in others. Check that they overlap and "
-    "show the same scene, and give a guess within 45 degrees and a metre."
-)
-_UNSTABLE = f"The estimate was still moving after {_MAX_STEPS} steps. Give more points, or a richer scene."
+from bitforbit.rig.backends import motion
+from bitforbit.rig.backends.base import Problem
+from bitforbit.rig.geometry import linalg
+from bitforbit.rig.geometry.trajectory import Trajectory
+from bitforbit.rig.io.errors import check_number
+from bitforbit.rig.results.calibration import Calibration, Deviations
+from bitforbit.rig.solver import problem as inputs
+from bitforbit.rig.solver import rest_check, trajectory_check, verdict
+from bitforbit.rig.solver.cross_checks import Shift
+from bitforbit.rig.solver.gauss_newton import IDENTITY, Estimate, Opener
+from bitforbit.rig.solver.multistart import NEAR, PLAUSIBLE
+from bitforbit.rig.solver.problem import CloudLike, TrajectoryLike
+from bitforbit.rig.solver.registration import NoFit, Registration, register
 
 
 def calibrate(
@@ -36,13 +33,17 @@ def calibrate(
     device: str = "auto",
     threads: int | None = None,
     *,
-    voxel_m: float = 0.5,
+    voxel_m: float | None = None,
+    initial_offset_s: float = 0.0,
+    at_rest: bool = False,
     progress: Progress | None = None,
 ) -> Calibration:
     """Find the extrinsic transform and the clock offset between two LiDARs.
 
     The source's points become a map of planes, and the target's are registered to it by robust point-to-plane
-    Gauss-Newton. Check `converged` and `unobservable` before you use the result.
+    Gauss-Newton. The answer is then tested against rival minima, the space that each sensor saw through,
+    other planes, and the two sensors swapped; a trajectory against the source's own scans. Check
+    `converged` and `unobservable` before you use the result.
 
     Args:
         source: The reference sensor's points, in metres, in its own frame and not deskewed: a `Cloud`, an (n,
@@ -50,11 +51,15 @@ def calibrate(
         target: The points of the sensor to be located, in the same forms.
         trajectory: The source's world poses, on the source's clock: a `Trajectory`, or a path that
             `load_trajectory` reads. Without one the rig is at rest, and no offset is estimated.
-        initial: A 4 x 4 guess of T_source_target, or anything that `load_transform` reads; the identity if
-            left out. It may be 45 degrees and a metre off.
+        initial: A 4 x 4 guess of T_source_target, or anything that `load_transform` reads. It may be 45
+            degrees and a metre off. Without one, or if nothing near it fits, all orientations are searched.
         device: "auto", "cpu", "cuda", "cuda:N" or "reference". All give the same bits.
         threads: The most CPU threads to use; all if left out.
-        voxel_m: The width of the smallest planes, from 0.05 to 10 metres.
+        voxel_m: The width of the smallest planes, from 0.05 to 10 metres; chosen from the source's ranges
+            and density if left out.
+        initial_offset_s: A guess of the seconds to add to the target's times, good to 0.2 s.
+        at_rest: Whether the rig is known to have stood still. Otherwise, without a trajectory, scans whose
+            times show or allow motion do not converge.
         progress: Called with a label, the steps done and their total.
 
     Returns:
@@ -73,84 +78,90 @@ def calibrate(
         (True, (), 0.025)
     """
     began, progress = time.perf_counter(), progress or quiet
-    resolved, threads = devices.resolve(device), pool.thread_count(threads)
+    opened = Opener(devices.resolve(device), pool.thread_count(threads))
+    check_number("initial_offset_s", initial_offset_s, -1e11, 1e11)
+    if at_rest and trajectory is not None:
+        raise Error("A rig at rest has no trajectory. Leave out one of the two.")
     with pool.default_float_mode():
-        initial, problem = initial_guess(initial), make_problem(source, target, trajectory, voxel_m)
-        guess, samples = Estimate.from_transform(initial), sample_target(problem)
-        # The clock offset is the seventh parameter. Rest or a constant twist cannot show it.
-        active = slice(0, 6 if trajectory is None or samples.twist is not None else 7)
-        progress("Calibrating", 0, 3)
-        with backend(resolved).opened(problem, resolved, threads) as engine:
-            _check_coverage(engine.source_points, len(samples.fine))
-            progress("Calibrating", 1, 3)
-            solver = GaussNewton(engine, problem.cell_m)
-            coarse = MultiStart(solver, samples, active).run(guess)
-            _check_overlap(coarse.solution)
-            progress("Calibrating", 2, 3)
-            held_out = _held_out_residuals(solver, coarse.solution, samples.held_out)
-            solution, free_count = _refine_on_all_points(solver, coarse, guess, active)
-            scores = engine.scores()
-        _check_overlap(solution)
-        uncertainty = estimate_uncertainty(solution, scores, active, free_count, samples.twist)
-        transform = se3.matrices(solution.estimate.rotation, solution.estimate.translation)
-    failure = _INCONSISTENT if not coarse.consistent else None if solution.converged else _UNSTABLE
-    unknown = Deviations._make(None if sigma is None else math.inf for sigma in uncertainty.deviations)
-    progress("Calibrating", 3, 3)
+        guess, trajectory = inputs.initial_guess(initial), inputs.as_trajectory(trajectory)
+        source = inputs.as_cloud(source, "source", trajectory is not None)
+        target = inputs.as_cloud(target, "target", trajectory is not None)
+        problem = inputs.make_problem(source, target, trajectory, voxel_m, initial_offset_s)
+        progress("Calibrating", 0, 2)
+        doubt, notes = None, list[str]()
+        if trajectory is None and not at_rest:
+            doubt = rest_check.doubt(opened, source, inputs.shifted(target, initial_offset_s))
+        try:
+            found = register(opened, problem, Estimate.from_transform(guess), initial is not None)
+        except NoFit as error:
+            raise NoFit(f"{error} {doubt or _clock_remedy(problem, initial_offset_s)}".strip()) from None
+        progress("Calibrating", 1, 2)
+        if trajectory is not None and (correction := trajectory_check.correction(problem)):
+            shift = _shift_by_poses(opened, problem, trajectory, correction, found)
+            found, (note, decisive) = (
+                replace(found, shifts=[*found.shifts, shift]),
+                verdict.of_trajectory(correction, shift.step),
+            )
+            doubt, notes = (note, []) if decisive else (None, [note] * verdict.matters(shift, found))
+        uncertainty = verdict.widened(found)
+        if reason := verdict.doubt(found, uncertainty):
+            remedy = _clock_remedy(problem, initial_offset_s)
+            doubt = f"{reason} {remedy}" if remedy else doubt or reason
+        else:
+            _check_direction(found)
+    estimate, deviations = found.solution.estimate, uncertainty.deviations()
+    progress("Calibrating", 2, 2)
     return Calibration(
-        transform=transform,
-        offset_s=solution.estimate.offset_s,
-        converged=failure is None,
-        doubt=failure,
+        transform=estimate.matrix(),
+        offset_s=0.0 if trajectory is None else initial_offset_s + estimate.offset_s,
+        converged=doubt is None,
+        doubt=doubt,
         unobservable=uncertainty.unobservable,
         free_directions=uncertainty.free_directions,
-        deviations=unknown if failure else uncertainty.deviations,
+        deviations=Deviations._make(None if each is None else math.inf for each in deviations)
+        if doubt
+        else deviations,
         covariance=uncertainty.covariance,
-        fitted=solution.equations.residuals,
-        held_out=held_out,
-        gate_m=solver.gate_m(solution.equations.scale_m),
-        iterations=solver.passes,
-        initial=initial,
-        voxel_m=float(voxel_m),
-        source_points=engine.source_points,
-        device=resolved.name,
-        device_description=resolved.description,
+        fitted=found.fitted,
+        held_out=found.held_out,
+        gate_m=found.gate_m,
+        iterations=opened.passes,
+        initial=guess,
+        voxel_m=2 * problem.cell_m,
+        source_points=found.source_points,
+        device=opened.device.name,
+        device_description=opened.device.description,
         wall_s=time.perf_counter() - began,
+        initial_offset_s=0.0 if trajectory is None else float(initial_offset_s),
+        notes=(*notes, *verdict.notes(found)),
     )
 
 
-def _held_out_residuals(solver: GaussNewton, solution: Solution, indices: np.ndarray) -> Residuals:
-    solver.begin(finest_stage(solver.cell_m), indices)
-    return solver.evaluate(solution.estimate, solution.scale_m).residuals
+def _clock_remedy(problem: Problem, offset_s: float) -> str:
+    if problem.target.times is None:
+        return ""
+    return inputs.clock_remedy(inputs.span(problem.source), inputs.span(problem.target), offset_s) or ""
 
 
-def _refine_on_all_points(
-    solver: GaussNewton, coarse: Hypothesis, guess: Estimate, active: slice
-) -> tuple[Solution, int]:
-    """Return the final solution, with its free directions back at the guess, and how many those are."""
-    solver.begin(finest_stage(solver.cell_m), None, scored=True)
-    start, steps = coarse.solution, _MAX_STEPS if coarse.consistent else 1
-    solution = solver.run(start.estimate, start.scale_m, active, steps, skip_free=True)
-    modes = solution.equations.modes(active)
-    free_count = solver.count_free_directions(solution, modes)
-    if modes.free:
-        solution = solver.run(solution.estimate, solution.scale_m, active, steps, prior=(guess, free_count))
-    return solution, free_count
+def _shift_by_poses(
+    opened: Opener, problem: Problem, trajectory: Trajectory, correction: Estimate, found: Registration
+) -> Shift:
+    """Solve again along the trajectory that the source's own scans ask for."""
+    mount = linalg.product(np.eye(4) if trajectory.mount is None else trajectory.mount, correction.matrix())
+    corrected = Trajectory(trajectory.times - correction.offset_s, trajectory.poses, mount)
+    answer = found.solution.estimate
+    try:
+        moved = replace(problem, motion=motion.segment_trajectory(corrected, *problem.motion.span))
+        step = register(opened, moved, answer, True).solution.estimate.step_from(answer)
+    except NoFit:
+        step = correction.step_from(IDENTITY)
+    return Shift("along the poses that the source's scans ask for", np.array(step), math.inf, 1.0)
 
 
-def _check_coverage(source_points: int, target_points: int) -> None:
-    if min(source_points, target_points) < _MIN_COVERED:
-        name = "source" if source_points < target_points else "target"
-        raise Error(
-            f"The trajectory covers next to none of the {name}'s points. Check that both are on one clock, "
-            "and that it has no long gaps or jumps."
-        )
-
-
-def _check_overlap(solution: Solution) -> None:
-    residuals = solution.equations.residuals
-    if residuals.inliers < MIN_MATCHES or residuals.inlier_share < _MIN_OVERLAP:
-        raise Error(
-            f"The clouds do not overlap: at best {residuals.inliers:,} of {residuals.points:,} target points "
-            "tried lie on a plane of the source. Check that both are in metres and see the same flat "
-            "surfaces, and give a guess within 45 degrees and a metre."
+def _check_direction(found: Registration) -> None:
+    answer, guess = found.solution.estimate, found.guess
+    if guess and not answer.within(guess, *PLAUSIBLE) and answer.within(guess.inverted(), *NEAR):
+        raise NoFit(
+            "The clouds fit near the inverse of the guess, and not near the guess. Give T_source_target, "
+            "which takes target points into the source's frame, or swap the clouds."
         )

@@ -4,27 +4,22 @@ import numpy as np
 
 from bitforbit.core import devices, pool
 from bitforbit.rig.backends.base import Problem, backend
-from bitforbit.rig.geometry.se3 import add, dot, rotated
+from bitforbit.rig.geometry.se3 import dot
 from bitforbit.rig.results.calibration import Calibration, Diagnosis
 from bitforbit.rig.solver import sampling
-from bitforbit.rig.solver.gauss_newton import Estimate, GaussNewton
+from bitforbit.rig.solver.gauss_newton import IDENTITY, Estimate, GaussNewton
 from bitforbit.rig.solver.multistart import finest_stage
 from bitforbit.rig.solver.problem import CloudLike, TrajectoryLike, make_problem
 
 _POINTS, _COST_POINTS = 30_000, 4096
 _OFFSETS_S = np.arange(-20, 21) / 200
-_IDENTITY = Estimate([0.0, 0.0, 0.0, 1.0], [0.0, 0.0, 0.0], 0.0)
 
 
 def _world_points(problem: Problem, of_target: bool, estimate: Estimate) -> tuple[np.ndarray, np.ndarray]:
     """Return a sample's indices, and its (3, n) positions relative to the motion's origin."""
-    cloud, motion = problem.target if of_target else problem.source, problem.motion
-    indices, _ = sampling.sample_returns(cloud, _POINTS, motion.span)
-    times = np.zeros(len(indices)) if cloud.times is None else cloud.times[indices] - motion.epoch_s
-    pose, _ = motion.poses(times + estimate.offset_s)
-    points = list(cloud.points[indices].T.astype(np.float64))
-    in_source = add(rotated(estimate.rotation, points), estimate.translation)
-    return indices, np.array(add(rotated(list(pose[3:]), in_source), list(pose[:3])))
+    cloud = problem.target if of_target else problem.source
+    indices, _ = sampling.sample_returns(cloud, _POINTS, problem.motion.span)
+    return indices, sampling.in_world(problem, cloud, indices, estimate)
 
 
 def diagnose(
@@ -63,11 +58,11 @@ def diagnose(
         0.025
     """
     resolved, threads = devices.resolve(device), pool.thread_count(threads)
-    problem = make_problem(source, target, trajectory, result.voxel_m)
+    problem = make_problem(source, target, trajectory, result.voxel_m, result.initial_offset_s)
     stage, scale_m = finest_stage(problem.cell_m), 0.5 * problem.cell_m
-    calibrated = Estimate.from_transform(result.transform, result.offset_s)
+    calibrated = Estimate.from_transform(result.transform, result.offset_s - result.initial_offset_s)
     offsets_s = _OFFSETS_S[: 0 if trajectory is None else None] + result.offset_s
-    clouds, residuals, costs = [_world_points(problem, False, _IDENTITY)[1]], [], []
+    clouds, residuals, costs = [_world_points(problem, False, IDENTITY)[1]], [], []
     with backend(resolved).opened(problem, resolved, threads) as engine:
         solver = GaussNewton(engine, problem.cell_m)
         for estimate in (Estimate.from_transform(result.initial), calibrated):
@@ -78,7 +73,7 @@ def diagnose(
             clouds.append(world)
             residuals.append(np.where(weight > 0, dot(normal, list(world)) - distance, np.nan))
         solver.begin(stage, indices[sampling.stratified(len(indices), _COST_POINTS)])
-        for offset_s in offsets_s.tolist():
+        for offset_s in (offsets_s - result.initial_offset_s).tolist():
             equations = solver.evaluate(calibrated._replace(offset_s=offset_s), scale_m)
             costs.append(1 - equations.fit / max(1, equations.residuals.points))
     source_points, before, after = (cloud.T + problem.motion.origin for cloud in clouds)

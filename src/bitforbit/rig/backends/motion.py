@@ -102,8 +102,8 @@ def _log_displacements(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return np.array([*translation, *rotation])
 
 
-def steady_twist(motion: Motion, first_s: float, last_s: float, range_m: float) -> np.ndarray | None:
-    """Return the body's twist if it is constant between two times, up to the poses' jitter; else None.
+def mean_twist(motion: Motion, first_s: float, last_s: float, range_m: float) -> tuple[np.ndarray, bool]:
+    """Return the body's mean twist between two times, and whether it is constant up to the poses' jitter.
 
     Under a constant twist, a clock offset moves every point exactly as another mount would.
     """
@@ -112,7 +112,7 @@ def steady_twist(motion: Motion, first_s: float, last_s: float, range_m: float) 
     nodes, valid = np.concatenate([segments[6:9], segments[2:6]]), segments[1] > 0
     lever = np.array([1, 1, 1, range_m, range_m, range_m])[:, None]
     if valid.sum() < 3:
-        return np.array([*rotated(inverse(segments[2:6, 0]), segments[9:12, 0]), *segments[12:15, 0]])
+        return np.array([*rotated(inverse(segments[2:6, 0]), segments[9:12, 0]), *segments[12:15, 0]]), True
     spacing = median(segments[1][valid])
     every = max(1, min(round(_WINDOW_S / spacing), (len(valid) - 1) // 2))
 
@@ -129,4 +129,4 @@ def steady_twist(motion: Motion, first_s: float, last_s: float, range_m: float) 
         # median square is 0.455 of its mean.
         third_differences = np.square(np.diff(windows if every == 1 else twists(1), 3))
         jitter = math.fsum(map(median, third_differences)) / (35 * 0.455 * every * every)
-    return None if change > 4 * jitter + _STEADY_M_S * _STEADY_M_S else mean / lever[:, 0]
+    return mean / lever[:, 0], change <= 4 * jitter + _STEADY_M_S * _STEADY_M_S

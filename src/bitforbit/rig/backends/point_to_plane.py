@@ -213,6 +213,11 @@ def _smallest_eigenvector(covariance: list[Parts]) -> tuple[Parts, Expr, Expr]:
     return normal, smallest, 0.5 * (rest - sqrt(maximum(rest * rest - 4 * product_of_rest, 0.0)))
 
 
+def _principal_axes(covariance: Parts) -> Parts:
+    normal, smallest, second = _smallest_eigenvector(_symmetric(*covariance))
+    return [*normal, smallest, second]
+
+
 def _fit(rules: Parts, voxel: Parts, moments: Parts) -> Parts:
     """Fit a plane to a voxel's moments. Also return whether to refit it, and the slab of points to keep.
 
@@ -277,3 +282,4 @@ linearize = _traced(_linearize, mount=12, row=ROW)
 add_point = _traced(_add_point, params=PASS_PARAMS, located=LOCATED, plane=PLANE, sums=len(constants.PAIRS))
 add_row = _traced(_add_row, mount=12, row=ROW, sums=len(constants.NORMAL_PAIRS))
 interpolate = _traced(_interpolate, segment=SEGMENT, time=1)
+principal_axes = _traced(_principal_axes, covariance=6)

@@ -92,3 +92,9 @@ def modes(matrix: np.ndarray, metric: np.ndarray) -> tuple[np.ndarray, np.ndarra
     values = work[0].diagonal()
     order = values.argsort(kind="stable")
     return values[order], work[1].take(order, 0)
+
+
+def inverse(matrix: np.ndarray) -> np.ndarray:
+    """Invert a positive definite matrix."""
+    rows = modes(np.zeros_like(matrix), matrix)[1]
+    return product(rows.T, rows)

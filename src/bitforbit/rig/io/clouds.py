@@ -93,7 +93,7 @@ def read_cloud(
     with reading(location) as path:
         read = rosbag.read_scans if file_types.detect(path) == "bag" else scan_folders.read_scans
         scans, info = read(path, options, notes, progress)
-    where = f"{path} {info.topic}" if info.topic else str(path)
+    where = _where(info)
     dropped, count = sum(scan.dropped for scan in scans), len(scans)
     if not (scans := [scan for scan in scans if len(scan.points)]):
         raise Error(
@@ -132,6 +132,20 @@ def read_cloud(
         extent_m=extent_of(points),
         notes=tuple(dict.fromkeys(notes)),
     )
+
+
+def read_at_rest(location: Location, options: CloudOptions, progress: Progress = quiet) -> tuple[Cloud, Info]:
+    """Read a cloud that needs no times. Those that can be read are kept, since they may show motion."""
+    try:
+        cloud, info = read_cloud(location, replace(options, times=None), progress, report_time_errors=True)
+    except Error:
+        return read_cloud(location, replace(options, times=False), progress)
+    notes = tuple(note for note in info.notes if note != point_timestamps.UNCORRECTED.format(_where(info)))
+    return cloud, replace(info, notes=notes, time_problem=None)
+
+
+def _where(info: Info) -> str:
+    return f"{info.path} {info.topic}" if info.topic else info.path
 
 
 def _crop_by_point_times(

@@ -33,6 +33,7 @@ class Entry:
     matrix: Callable[[], np.ndarray]  # Lazy, since only the chosen entry has to be valid.
     frame: str | None = None
     parent_frame: str | None = None
+    is_joint: bool = False  # of a tree of frames, as tf has them
 
 
 def from_numbers(name: str, values: list[float], where: str, stated: Conventions) -> Entry:
@@ -49,7 +50,7 @@ def from_numbers(name: str, values: list[float], where: str, stated: Conventions
             if stated.angle_unit is None and row[:, 3:].any():
                 raise Error(
                     f"{where} does not say what unit roll, pitch and yaw have. Write deg or rad after the "
-                    "numbers (or give load_transform's angle_unit= in Python)."
+                    "numbers, or give it with --angle-unit (angle_unit= in Python)."
                 )
             return rotations.from_euler(row[:, 3:], stated.angle_unit or "rad", row[:, :3])[0]
         if len(values) == 7:
@@ -57,7 +58,7 @@ def from_numbers(name: str, values: list[float], where: str, stated: Conventions
             if stated.order is None:
                 raise Error(
                     f"{where} does not say where its quaternion has w. Write xyzw or wxyz after the numbers "
-                    "(or give load_transform's quaternion_order= in Python)."
+                    "or give it with --quaternion-order (quaternion_order= in Python). nuScenes has wxyz."
                 )
             return rotations.from_quaternions(row[:, 3:], stated.order, row[:, :3])[0]
         raise Error(f"{where} has {len(values)} numbers. {FORMS}")
@@ -76,13 +77,13 @@ def parse_json(content: str, where: str, stated: Conventions) -> list[Entry]:
     try:
         document = json.loads(content)
     except RecursionError:
-        raise _too_deep(where) from None
+        raise too_deep(where) from None
     except ValueError as error:
         raise Error(f"{where} is not valid JSON ({error}). Correct it.") from None
     return list(_walk(document, (), where, stated, set()))
 
 
-def _too_deep(where: str) -> Error:
+def too_deep(where: str) -> Error:
     return Error(f"{where} is nested over {MAX_NESTING} levels deep. Check that it is the right file.")
 
 
@@ -106,7 +107,7 @@ def check_yaml_limits(content: str, where: str) -> None:
             if sizes[anchor] == math.inf:  # Otherwise the anchor was defined again inside.
                 sizes[anchor] = size - start
         if len(opened) > MAX_NESTING:
-            raise _too_deep(where)
+            raise too_deep(where)
         if aliased > MAX_ALIASED_CHARACTERS:
             raise Error(
                 f"{where} has YAML aliases that expand to over {MAX_ALIASED_CHARACTERS:,} characters. Write "
@@ -156,14 +157,11 @@ def _pose_parts(node: dict[Any, Any]) -> tuple[Any, Any]:
     return translation, node.get("rotation", node.get("orientation", node.get("quaternion")))
 
 
-def _malformed(name: str, where: str) -> Entry:
+def unusable(name: str, problem: str) -> Entry:
     """Make an entry that fails when it is read, so that another is never taken in its place."""
 
     def matrix() -> np.ndarray:
-        raise Error(
-            f"{where}{f': {name}' if name else ''} has a translation and a rotation with a value that is "
-            "missing or no number. Give x, y and z, and a quaternion's x, y, z and w."
-        )
+        raise Error(problem)
 
     return Entry(name, matrix)
 
@@ -186,28 +184,72 @@ def _named_parts(node: dict[Any, Any], stated: Conventions) -> tuple[list[float]
     return (values + q, stated) if (q := _row(rotation)) and len(q) == 4 else None
 
 
+def rotation_and_translation(name: str, rotation: Any, translation: Any, where: str) -> Entry:
+    """Make an entry of nine numbers by rows, and three."""
+    r, t = _row(rotation) or [], _row(translation) or []
+    if (len(r), len(t)) != (9, 3):
+        return unusable(
+            name, f"{where}: its rotation and translation are not nine numbers and three. Mend them."
+        )
+    return from_numbers(name, [*r[:3], t[0], *r[3:6], t[1], *r[6:], t[2]], where, Conventions(None, None))
+
+
+def _of_a_known_tool(
+    node: dict[Any, Any], keys: tuple[str, ...], name: str, where: str, stated: Conventions
+) -> Entry | None:
+    """Read the layouts whose keys tell their units: FAST-LIO's, Livox's and Autoware's."""
+    if "extrinsic_R" in node and "extrinsic_T" in node:
+        return rotation_and_translation(name, node["extrinsic_R"], node["extrinsic_T"], where)
+    if not (values := _row([node.get(key) for key in (*"xyz", "roll", "pitch", "yaw")])):
+        return None
+    if "lidar_configs" in keys and keys[-1] == "extrinsic_parameter":  # in millimetres and degrees
+        return from_numbers(
+            name, [*(mm / 1000 for mm in values[:3]), *values[3:]], where, Conventions("deg", None)
+        )
+    if len(keys) == 2 and keys[0].endswith("base_link"):
+        unit = stated.angle_unit or ("rad" if max(map(abs, values[3:])) <= 2 * math.pi else None)
+        entry = from_numbers(name, values, where, Conventions(unit, None))
+        return replace(entry, frame=keys[1], parent_frame=keys[0], is_joint=True)
+    return None
+
+
 def _walk(
     node: Any, keys: tuple[str, ...], where: str, stated: Conventions, seen: set[int]
 ) -> Iterator[Entry]:
     if not isinstance(node, dict | list) or id(node) in seen:  # An alias is no second transform.
         return
     if len(keys) >= MAX_NESTING:
-        raise _too_deep(where)
+        raise too_deep(where)
     if len(name := ".".join(keys).removesuffix(".data")) > MAX_NAME_LENGTH:
         raise Error(f"{where} has a path of keys of over {MAX_NAME_LENGTH:,} characters. Shorten them.")
     if values := _matrix(node) or (not keys and _row(node)):
         yield from_numbers(name, values, where, stated)
         return
+    if isinstance(node, dict) and (entry := _of_a_known_tool(node, keys, name, where, stated)):
+        yield entry
+        return
     if isinstance(node, dict) and (parts := _named_parts(node, stated)):
         yield from_numbers(name, parts[0], where, parts[1])
         return
     if isinstance(node, dict) and all(isinstance(part, dict | list) for part in _pose_parts(node)):
-        yield _malformed(name, where)
+        yield unusable(
+            name,
+            f"{where}{f': {name}' if name else ''} has a translation and a rotation with a value that is "
+            "missing or no number. Give x, y and z, and a quaternion's x, y, z and w.",
+        )
         return
     seen.add(id(node))
-    frames = [node.get("sensor_name"), node.get("target_sensor_name")] if isinstance(node, dict) else []
     for key, child in node.items() if isinstance(node, dict) else enumerate(node):
         for entry in _walk(child, (*keys, str(key)), where, stated, seen):
-            if frames and all(isinstance(frame, str) for frame in frames):  # OpenCalib's
-                entry = replace(entry, frame=frames[0], parent_frame=frames[1])
-            yield entry
+            yield _with_frames(entry, node) if isinstance(node, dict) else entry
+
+
+def _with_frames(entry: Entry, node: dict[Any, Any]) -> Entry:
+    """Add the frames that OpenCalib, or a stamped transform as Apollo keeps it, names around a transform."""
+    header = node.get("header")
+    parent = header.get("frame_id") if isinstance(header, dict) else None
+    if isinstance(parent, str) and isinstance(child := node.get("child_frame_id"), str):
+        return replace(entry, frame=child.lstrip("/"), parent_frame=parent.lstrip("/"), is_joint=True)
+    frames = node.get("sensor_name"), node.get("target_sensor_name")
+    named = all(isinstance(frame, str) for frame in frames)
+    return replace(entry, frame=frames[0], parent_frame=frames[1]) if named else entry

@@ -66,6 +66,9 @@ class TrajectoryOptions:
     mount_entry: str | int | None = None
     mount_inverse: bool | None = None
     allow_coarse: bool = False
+    shared_conventions: bool = (
+        False  # The angles' unit and the quaternions' order may be meant for a transform.
+    )
 
     def __post_init__(self) -> None:
         check_choice("time_unit", self.time_unit, UNITS)
@@ -76,6 +79,7 @@ class TrajectoryOptions:
 
 def reject_unused(options: object, keywords: Sequence[str], what: str) -> None:
     """Reject options that would change nothing, since giving one shows a misunderstanding."""
+    shared = ("angle_unit", "quaternion_order") * getattr(options, "shared_conventions", False)
     for keyword in keywords:
-        if getattr(options, keyword) != getattr(type(options), keyword):
+        if keyword not in shared and getattr(options, keyword) != getattr(type(options), keyword):
             raise Error(f"{option(keyword)} does not apply to {what}. Leave it out.")

@@ -14,7 +14,7 @@ from bitforbit.rig.io.scan import Scan
 SWEEP_S = (0.012, 1.2)
 LONGEST_FILE_S = 3600
 _SAME_CLOCK_S = 1.5
-_UNCORRECTED = "{}: all points of a scan share one time, so motion during a sweep is not corrected."
+UNCORRECTED = "{}: all points of a scan share one time, so motion during a sweep is not corrected."
 
 
 class Timing(NamedTuple):
@@ -82,7 +82,7 @@ def timing(scans: list[Scan], where: str, options: CloudOptions) -> Timing:
     seconds = [
         _absolute(values, unit, base, scan.stamp_s) for values, scan in zip(stored, scans, strict=True)
     ]
-    note = _UNCORRECTED.format(where) if constant else None
+    note = UNCORRECTED.format(where) if constant else None
     return Timing(seconds, field, unit, base, f"{why_unit}; {why_base}", note)
 
 
@@ -110,7 +110,7 @@ def _scan_times(scans: list[Scan], stamps: np.ndarray | None, where: str, cause:
             f"or name the field with {option('time_field')}."
         )
     seconds = [np.full(len(scan.points), stamp) for scan, stamp in zip(scans, stamps, strict=True)]
-    return Timing(seconds, None, None, "scan", f"{cause}, so each has its scan's", _UNCORRECTED.format(where))
+    return Timing(seconds, None, None, "scan", f"{cause}, so each has its scan's", UNCORRECTED.format(where))
 
 
 def _infer_unit(ranges: _Ranges, dtype: np.dtype, options: CloudOptions) -> tuple[str, str]:

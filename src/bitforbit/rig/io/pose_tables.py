@@ -139,7 +139,7 @@ def _poses(
     rotations.check_lengths(orientations, where)
     if layout.form == "xyzw":
         order = "".join(sorted("xyzw", key=lambda axis: layout.values[3 + "xyzw".index(axis)]))
-        if options.quaternion_order not in (None, order):
+        if options.quaternion_order not in (None, order) and not options.shared_conventions:
             raise Error(
                 f"{path} names its columns in the order {order}, against {option('quaternion_order')}. "
                 f"Leave that out, or rename them with {option('columns')}."

@@ -9,7 +9,7 @@ from typing import Any
 from bitforbit.core.delimited import MAX_TITLE_ROWS
 from bitforbit.core.errors import Error
 from bitforbit.core.progress import Progress, quiet
-from bitforbit.rig.io import array_files, extrinsics, file_types, rosbag, text
+from bitforbit.rig.io import array_files, extrinsics, file_types, ros_transforms, rosbag, text
 from bitforbit.rig.io.clouds import read_cloud
 from bitforbit.rig.io.errors import Location, check_choice, option, reading
 from bitforbit.rig.io.options import CloudOptions, TrajectoryOptions
@@ -18,7 +18,7 @@ from bitforbit.rig.io.trajectories import read_trajectory
 
 _KEYWORDS = {
     "cloud": {field.name for field in fields(CloudOptions)},
-    "trajectory": {field.name for field in fields(TrajectoryOptions)},
+    "trajectory": {field.name for field in fields(TrajectoryOptions)} - {"shared_conventions"},
     "transform": set(inspect.signature(extrinsics.load_transform).parameters) - {"path_or_text"},
 }
 
@@ -71,6 +71,8 @@ def info(
 
 def _kind_of_topic(bag: Info, options: dict[str, Any]) -> str:
     wanted = str(options.get("topic")).lstrip("/")
+    if "entry" in options:
+        return "transform" if "topic" not in options else "cloud"
     kinds = {topic.holds for topic in bag.topics if topic.name.lstrip("/") == wanted and topic.holds}
     kinds = kinds or {topic.holds for topic in bag.topics if topic.holds}
     return "trajectory" if kinds == {"trajectory"} else "cloud"
@@ -84,9 +86,20 @@ def _kind(path: Path) -> str:
         return "transform"
     if container != "text":
         return "cloud"
-    if file_types.inner_suffix(path) in (".json", ".yaml", ".yml"):
+    if file_types.inner_suffix(path) in (
+        ".json",
+        ".yaml",
+        ".yml",
+        ".urdf",
+        ".xacro",
+        ".launch",
+        ".xml",
+        ".py",
+        ".sh",
+    ):
         return "transform"
     lines = list(itertools.islice(text.lines_of(path), 2 * MAX_TITLE_ROWS))
     long = [line for line in lines if len(text.NUMBER.findall(line.replace(", ", " "))) > 4]
-    labelled = all(":" in line and line.lstrip(" (")[:1].isalpha() for line in long)
+    labelled = all(":" in line and line.lstrip(" (-")[:1].isalpha() for line in long)
+    labelled |= bool(ros_transforms.from_text("\n".join(long), str(path)))
     return "transform" if len(long) < 2 or labelled else "trajectory"

@@ -19,7 +19,9 @@ NUMBER = re.compile(numbers.NUMBER)
 _DATE_AND_TIME = re.compile(r" (?<=\d{4}[-/]\d\d[-/]\d\d )(?=\d\d?:)")
 _TWO_VALUES = re.compile(r"\d[;|\s]+[-+\d]|\d,$")
 _MISSING = re.compile(r"[-+]?(nan|inf)?|n/?a|null|none|#.*", re.IGNORECASE)
-_COMMENT = re.compile(r'^[ \t"]*(?:#|%|//).*|[ \t]# .*', re.MULTILINE)
+# The start of a comment. A spreadsheet's #DIV/0!, #N/A or ###### in the first cell is none.
+HASH = r'#(?!(?:[A-Z¡¿][A-Z/0]*[!?]|N/?[ADV])"?(?:[,;|\s]+"?[-+.\d#]|[ \t]*$)|#+"?[,;|\t]"?[-+.\d])'
+_COMMENT = re.compile(rf'^[ \t"]*(?:{HASH}|%|//).*|[ \t]# .*', re.MULTILINE)
 
 
 class _NumberFile(TextFile):

@@ -18,6 +18,8 @@ from bitforbit.rig.io.records import Info, extent_of, rows_of
 
 _MAX_DISORDER_S = 1.0  # Messages arrive out of order by less; a clock that restarts goes back by more.
 _MAX_REPEATS = 0.1
+# Float64 holds a Unix time to 0.24 us. Poses closer in time are one pose, if they are this close in space.
+_SAME_TIME_S, _SAME_POSE = 1e-6, 1e-3
 
 
 def load_trajectory(
@@ -53,11 +55,12 @@ def load_trajectory(
         utc_offset_h: The time zone of dates that name none, in hours ahead of UTC. The machine's zone is
             never used.
         recorded_time: Whether to take the times at which a bag recorded its messages, and not their stamps.
-        quaternion_order: "xyzw" or "wxyz", where the file does not show it.
-        angle_unit: "deg" or "rad", for roll, pitch and yaw.
+        quaternion_order: "xyzw" or "wxyz", where the file or the mount does not show it.
+        angle_unit: "deg" or "rad", for roll, pitch and yaw in the file or the mount.
         mount: T_body_source, if the poses are those of a body that carries the source: a 4 x 4 array, or
             anything that `load_transform` reads.
-        mount_entry: The key or the device, in a mount's file of several transforms.
+        mount_entry: The key or the device, in a mount's file of several transforms; in a tree of frames,
+            "body:source".
         mount_inverse: Whether the mount is written the other way round. If left out, it is taken as written,
             unless its file names its frames.
         allow_coarse: Whether to accept world coordinates that have lost precision.
@@ -80,6 +83,8 @@ def load_trajectory(
 
 
 def read_trajectory(location: Location, options: TrajectoryOptions) -> tuple[Trajectory, Info]:
+    if isinstance(options.mount, str | os.PathLike):
+        options = replace(options, shared_conventions=True)
     with reading(location) as path:
         times, poses, where, info = _read_poses(path, options)
     notes = list(info.notes)
@@ -134,8 +139,8 @@ def _in_order(
     if behind.any():
         notes.append("The poses were sorted by time.")
     order = np.argsort(times, kind="stable")
-    repeats = np.flatnonzero(np.diff(times[order]) == 0) + 1
-    differing = repeats[(poses[order[repeats]] != poses[order[repeats - 1]]).any((1, 2))]
+    repeats = np.flatnonzero(np.diff(times[order]) < _SAME_TIME_S) + 1
+    differing = repeats[(abs(poses[order[repeats]] - poses[order[repeats - 1]]) > _SAME_POSE).any((1, 2))]
     if len(differing) > _MAX_REPEATS * len(times):
         row = int(order[differing[0]])
         rounded = times[row] % 1 == 0
@@ -156,6 +161,6 @@ def _mount(options: TrajectoryOptions, notes: list[str]) -> np.ndarray | None:
     if not isinstance(options.mount, str | os.PathLike):
         mount = se3.rigid(options.mount, "mount")
         return se3.inverted(mount) if options.mount_inverse else mount
-    mount, info = extrinsics.read_mount(options.mount, options.mount_entry, options.mount_inverse)
+    mount, info = extrinsics.read_mount(options)
     notes.extend(info.notes)
     return mount

@@ -1,6 +1,7 @@
 """The records that a calibration returns."""
 
 import hashlib
+import math
 import os
 from dataclasses import astuple, dataclass
 from pathlib import Path
@@ -17,8 +18,9 @@ PARAMETERS = ("x", "y", "z", "roll", "pitch", "yaw", "offset")
 class Deviations(NamedTuple):
     """One standard deviation of each parameter.
 
-    It is infinite where the data leaves the parameter free, or the calibration did not converge. It describes
-    noise only, and leaves out errors of the trajectory and of a sensor's own beams.
+    It is infinite where the data leaves the parameter free, or the calibration did not converge. It covers
+    noise, the disagreement between other ways of solving, and what the source's scans show of errors in the
+    trajectory and its mount. Errors that the data cannot show, as in a sensor's own beams, are left out.
 
     Attributes:
         x_m: Of the translation along the source's x axis, in metres.
@@ -83,12 +85,14 @@ class Calibration:
         held_out: The residuals of every fifth frame, measured before any step had used it.
         gate_m: The largest distance of an inlier from its plane, in metres.
         iterations: The number of passes over target points.
-        initial: The 4 x 4 guess.
+        initial: The 4 x 4 guess; the identity if there was none.
         voxel_m: The width of the smallest planes, in metres.
         source_points: The number of source points in the map.
         device: Where it ran, such as "cpu" or "cuda:0".
         device_description: The name of that processor or GPU.
         wall_s: The seconds that it took, with any compiling.
+        initial_offset_s: The guess of the offset, in seconds.
+        notes: Things to check, in words, even if it converged.
     """
 
     transform: np.ndarray
@@ -109,11 +113,19 @@ class Calibration:
     device: str
     device_description: str
     wall_s: float
+    initial_offset_s: float = 0.0
+    notes: tuple[str, ...] = ()
 
     @property
     def inlier_share(self) -> float:
         """The fraction of all target points that are inliers."""
         return self.fitted.inlier_share
+
+    @property
+    def undetermined(self) -> tuple[str, ...]:
+        """Every parameter that has no finite deviation. A free direction can move several."""
+        pairs = zip(PARAMETERS, self.deviations, strict=True)
+        return tuple(name for name, sigma in pairs if sigma is not None and not math.isfinite(sigma))
 
     @property
     def translation_m(self) -> tuple[float, ...]:
@@ -144,7 +156,8 @@ class Calibration:
         Args:
             path: The folder to make.
             overwrite: Whether to replace an earlier calibration there.
-            **options: `diagnosis`, `source_frame`, `target_frame` and `inputs`, as for `rig.save`.
+            **options: `diagnosis`, `source_frame`, `target_frame`, `tree`, `relative_to` and `inputs`, as
+                for `rig.save`.
 
         Returns:
             The folder.

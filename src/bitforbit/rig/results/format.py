@@ -37,6 +37,8 @@ def to_document(result: Calibration, frames: Frames) -> dict[str, Any]:
         "deviations": result.deviations._asdict(),
         "parameters": PARAMETERS,
     }
+    if frames.relative_to:
+        leading |= {"parent_frame": frames.parent, "T_parent_target": frames.mount(result)}
     rest = {name: value for name, value in vars(result).items() if name not in (*leading, "transform")}
     return jsonable(leading | rest | {"digest": result.digest}, float)
 
@@ -64,11 +66,13 @@ def from_document(fields: Mapping[str, Any]) -> Calibration:
         fitted=record(Residuals, fields["fitted"]),
         held_out=record(Residuals, fields["held_out"]),
         initial=matrix("initial", 4, 4),
+        initial_offset_s=float(fields.get("initial_offset_s", 0.0)),  # The first release wrote neither.
+        notes=tuple(map(str, fields.get("notes", ()))),
     )
 
 
 def _is_row(value: Any) -> bool:
-    return isinstance(value, list) and not any(isinstance(item, list) for item in value)
+    return isinstance(value, list) and not any(isinstance(item, list | dict) for item in value)
 
 
 def as_json(value: Any, indent: str = "") -> str:

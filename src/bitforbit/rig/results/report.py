@@ -8,7 +8,7 @@ import numpy as np
 from bitforbit.core import versions
 from bitforbit.report import Block, Facts, Page, Section, Table, Text
 from bitforbit.rig.geometry import se3
-from bitforbit.rig.results import plots, ros, summary
+from bitforbit.rig.results import plots, ros, summary, urdf
 from bitforbit.rig.results.calibration import PARAMETERS, Calibration, Diagnosis
 from bitforbit.rig.results.summary import Frames
 
@@ -18,7 +18,7 @@ def page(result: Calibration, frames: Frames, diagnosis: Diagnosis | None, input
     commands = {
         "ROS 2": ros.ros2_command(result, frames),
         "ROS 1": ros.ros1_command(result, frames),
-        "URDF": ros.urdf_origin(result),
+        "URDF": urdf.origin_element(frames.mount(result)),
     }
     return Page(
         f"Calibration of {frames.target} against {frames.source}",
@@ -64,7 +64,10 @@ def _parameters(transform: np.ndarray, offset_s: float) -> list[str]:
 def _answer(result: Calibration, frames: Frames) -> Iterator[Block]:
     yield Text(f"{summary.direction(frames)} {summary.clock(result, frames)}")
     units = ("m", "m", "m", "degrees", "degrees", "degrees", "s")
-    values, guess = _parameters(result.transform, result.offset_s), _parameters(result.initial, 0.0)
+    values, guess = (
+        _parameters(result.transform, result.offset_s),
+        _parameters(result.initial, result.initial_offset_s),
+    )
     rows = [
         (f"{name} ({unit})", value, _deviation(deviation), start)
         for name, unit, value, deviation, start in zip(

@@ -1,12 +1,12 @@
-"""A calibration in the forms that ROS reads. The source is the parent frame, and the target the child."""
+"""A calibration in the forms that ROS reads. The target is the child frame."""
 
-import math
-import re
 import shlex
 import textwrap
+from dataclasses import replace
 from xml.sax.saxutils import quoteattr
 
-from bitforbit.rig.results import summary
+from bitforbit.rig.geometry import se3
+from bitforbit.rig.results import summary, urdf
 from bitforbit.rig.results.calibration import Calibration
 from bitforbit.rig.results.summary import Frames
 
@@ -21,6 +21,10 @@ def _notes(result: Calibration, frames: Frames) -> list[str]:
         summary.direction(frames),
         summary.clock(result, frames),
     ]
+    if frames.parent != frames.source:
+        sentences.append(
+            f"This file gives the target's pose in {frames.parent}, where the tree puts the source."
+        )
     if result.deviations.offset_s is not None:
         sentences.append("This file has no place for a clock offset: apply it in the target's driver.")
     wrapped = (textwrap.wrap(text, 100, break_long_words=False, break_on_hyphens=False) for text in sentences)
@@ -32,14 +36,10 @@ def _hash_comment(result: Calibration, frames: Frames) -> str:
     return "\n".join(f"# {line}".rstrip() for line in _notes(result, frames))
 
 
-def _xml_head(result: Calibration, frames: Frames) -> str:
-    text = textwrap.indent("\n".join(_notes(result, frames)), "  ")
-    spaced = re.sub("-(?=-)", "- ", text)  # An XML comment cannot hold two dashes in a row.
-    return f'<?xml version="1.0" encoding="utf-8"?>\n<!--\n{spaced}\n-->'
-
-
 def _ros1_arguments(result: Calibration, frames: Frames) -> list[str]:
-    return [*map(repr, (*result.translation_m, *result.quaternion_xyzw)), frames.source, frames.target]
+    mount = frames.mount(result)
+    numbers = *mount[:3, 3].tolist(), *se3.quaternions(mount[:3, :3]).tolist()
+    return [*map(repr, numbers), frames.parent, frames.target]
 
 
 def _ros2_arguments(result: Calibration, frames: Frames) -> list[tuple[str, str]]:
@@ -47,8 +47,7 @@ def _ros2_arguments(result: Calibration, frames: Frames) -> list[tuple[str, str]
 
 
 def _joint_name(frames: Frames) -> str:
-    """Name the joint. It names a node too, so it holds only letters, digits and underscores."""
-    return "mount_" + re.sub("[^A-Za-z0-9]+", "_", f"{frames.source[:80]}_to_{frames.target[:80]}")
+    return urdf.joint_name(frames.parent, frames.target)
 
 
 def ros1_command(result: Calibration, frames: Frames) -> str:
@@ -72,7 +71,7 @@ exec {ros2_command(result, frames)}
 
 
 def ros1_launch(result: Calibration, frames: Frames) -> str:
-    return f"""{_xml_head(result, frames)}
+    return f"""{urdf.xml_head(_notes(result, frames))}
 <launch>
   <!-- x y z qx qy qz qw parent child -->
   <node pkg="tf2_ros" type="{_PUBLISHER}" name="{_joint_name(frames)}"
@@ -104,21 +103,11 @@ def generate_launch_description():
 """
 
 
-def urdf_origin(result: Calibration) -> str:
-    angles = (repr(math.radians(angle)) for angle in result.roll_pitch_yaw_deg)
-    return f'<origin xyz="{" ".join(map(repr, result.translation_m))}" rpy="{" ".join(angles)}"/>'
+def mount_urdf(result: Calibration, frames: Frames) -> str:
+    return urdf.of_mounts(frames.parent, {frames.target: frames.mount(result)}, _notes(result, frames))
 
 
-def urdf(result: Calibration, frames: Frames) -> str:
-    return f"""{_xml_head(result, frames)}
-<robot name="rig">
-  <link name={quoteattr(frames.source)}/>
-  <link name={quoteattr(frames.target)}/>
-  <joint name="{_joint_name(frames)}" type="fixed">
-    <parent link={quoteattr(frames.source)}/>
-    <child link={quoteattr(frames.target)}/>
-    <!-- Metres and radians; R = Rz(yaw) Ry(pitch) Rx(roll) -->
-    {urdf_origin(result)}
-  </joint>
-</robot>
-"""
+def robot_urdf(result: Calibration, frames: Frames) -> str:
+    assert frames.tree is not None
+    notes = _notes(result, replace(frames, relative_to=None))
+    return urdf.patched(frames.tree, frames.source, {frames.target: result.transform}, notes)

@@ -5,9 +5,12 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
+
 from bitforbit.core import manifest, versions
 from bitforbit.core.errors import Error
 from bitforbit.report import names_only
+from bitforbit.rig.io.frame_tree import FrameTree
 from bitforbit.rig.results import format, report, ros
 from bitforbit.rig.results.calibration import Calibration, Diagnosis
 from bitforbit.rig.results.summary import Frames
@@ -23,6 +26,8 @@ def save(
     diagnosis: Diagnosis | None = None,
     source_frame: str = "source",
     target_frame: str = "target",
+    tree: FrameTree | None = None,
+    relative_to: str | None = None,
     inputs: Mapping[str, str] | None = None,
     overwrite: bool = False,
 ) -> Path:
@@ -36,6 +41,9 @@ def save(
         diagnosis: What `diagnose` returned. Without it the report has no plots.
         source_frame: The source's name in the outputs, where it is the parent frame.
         target_frame: The target's name, the child frame.
+        tree: The robot's frames, from `load_tree`, among them those two. If they came from a URDF and the
+            calibration converged, a patched copy is written as `robot.urdf`.
+        relative_to: A frame of that tree, to be the target's parent in the files for ROS.
         inputs: Labelled lines for the report, such as the input files. Paths are cut to names.
         overwrite: Whether to replace an earlier calibration there. Nothing else is ever replaced.
 
@@ -60,7 +68,7 @@ def save(
         raise Error(f"diagnosis is a {type(diagnosis).__name__}. Give what rig.diagnose returned.")
     if not isinstance(inputs, Mapping | None):
         raise Error(f"inputs is a {type(inputs).__name__}. Give a mapping of labels to text.")
-    frames = Frames(source_frame, target_frame)
+    frames = Frames(source_frame, target_frame, tree, relative_to)
     notes = {str(label): names_only(str(text)) for label, text in (inputs or {}).items()}
     document = format.to_document(result, frames)
     texts = {
@@ -69,8 +77,10 @@ def save(
         "static_transform.sh": ros.shell_script(result, frames),
         "ros1.launch": ros.ros1_launch(result, frames),
         "ros2.launch.py": ros.ros2_launch(result, frames),
-        "mount.urdf": ros.urdf(result, frames),
+        "mount.urdf": ros.mount_urdf(result, frames),
     }
+    if tree and tree.urdf and result.converged:
+        texts["robot.urdf"] = ros.robot_urdf(result, frames)
     with format.FORMAT.writing(path, overwrite) as draft:
         for name, text in texts.items():
             (draft.folder / name).write_bytes(text.encode(errors="backslashreplace"))
@@ -108,7 +118,8 @@ def load(path: str | os.PathLike[str]) -> Calibration:
     manifest.verify(folder, contents, [JSON])
     try:
         result = format.from_document(json.loads((folder / JSON).read_bytes()))
-        intact = result.digest == contents.body["digest"]
+        # The first release could save NaN, whose sign JSON loses. The manifest has vouched for the file.
+        intact = result.digest == contents.body["digest"] or bool(np.isnan(result.covariance).any())
     except manifest.MALFORMED as error:
         raise manifest.damaged(folder, f"{JSON} is incomplete or malformed ({error!r:.200})") from error
     if not intact:

@@ -3,27 +3,60 @@
 import re
 from dataclasses import dataclass
 
+import numpy as np
+
 from bitforbit.core.errors import Error
+from bitforbit.core.text import counted
+from bitforbit.rig.geometry import linalg
+from bitforbit.rig.io.frame_tree import FrameTree
+from bitforbit.rig.results import urdf
 from bitforbit.rig.results.calibration import Calibration
 
 # roslaunch and xacro expand the first two and have no common escape; ROS nodes take the others as options.
 _INSTRUCTION = re.compile(r"\$\(|\$\{|:=|^-")
 
 
+def check_frame_name(role: str, name: object) -> None:
+    if not isinstance(name, str) or not name.strip() or not name.isprintable():
+        raise Error(f"The {role} frame is named {name!r:.60}. Give one line of printable text.")
+    if match := _INSTRUCTION.search(name):
+        raise Error(
+            f"The {role} frame is named {name!r:.60}, and ROS would take its {match[0]!r} for an "
+            "instruction. Give the frame another name."
+        )
+
+
 @dataclass(frozen=True)
 class Frames:
     source: str
     target: str
+    tree: FrameTree | None = None
+    relative_to: str | None = None  # the parent in the exports to ROS, if it is not the source
 
     def __post_init__(self) -> None:
-        for role, name in (("source", self.source), ("target", self.target)):
-            if not isinstance(name, str) or not name.strip() or not name.isprintable():
-                raise Error(f"The {role} frame is named {name!r:.60}. Give one line of printable text.")
-            if match := _INSTRUCTION.search(name):
-                raise Error(
-                    f"The {role} frame is named {name!r:.60}, and ROS would take its {match[0]!r} for an "
-                    "instruction. Give the frame another name."
-                )
+        for role, name in (("source", self.source), ("target", self.target), ("parent", self.parent)):
+            check_frame_name(role, name)
+        if self.tree is None:
+            if self.relative_to:
+                raise Error("Only a tree of frames can place another parent. Give --tree (tree= in Python).")
+            return
+        if not isinstance(self.tree, FrameTree):
+            raise Error(f"tree is a {type(self.tree).__name__}. Give what rig.load_tree returned.")
+        self.tree.between(self.source, self.target)
+        self.tree.between(self.parent, self.source)
+        (moved,) = urdf.moved_joints(self.tree, self.source, {self.target: np.eye(4)}) or [self.target]
+        if (moved in self.tree.ancestors(self.parent)) != (moved in self.tree.ancestors(self.source)):
+            raise Error(f"The frame {self.parent:.80} moves with the target. Choose another parent.")
+
+    @property
+    def parent(self) -> str:
+        return self.relative_to or self.source
+
+    def mount(self, result: Calibration) -> np.ndarray:
+        """The target's pose in the parent."""
+        if self.tree is None or self.parent == self.source:
+            return result.transform
+        return linalg.product(self.tree.between(self.parent, self.source), result.transform)
 
 
 def direction(frames: Frames) -> str:
@@ -48,11 +81,13 @@ def warnings(result: Calibration, frames: Frames) -> list[str]:
     if not result.converged:
         sentences.append(f"NOT CONVERGED: do not use this transform. {result.doubt or ''}".strip())
     if result.unobservable:
+        affected = result.undetermined if result.converged else result.unobservable
         sentences.append(
-            f"UNOBSERVABLE: {', '.join(result.unobservable)}. The data leaves "
-            f"{'this direction' if len(result.unobservable) == 1 else 'these directions'} free, so the "
-            "result repeats the guess there."
+            f"UNOBSERVABLE: {', '.join(affected)}. The data leaves "
+            f"{counted(len(result.unobservable), 'direction')} free. The result repeats the guess there, and "
+            "these parameters share its error."
         )
+    sentences += result.notes
     if frames.source == frames.target:
         sentences.append(f"Both frames are named {frames.source}, which ROS forbids. Rename one of them.")
     return sentences

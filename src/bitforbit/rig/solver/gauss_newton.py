@@ -1,11 +1,15 @@
 """Damped Gauss-Newton steps on the robust cost, from one start."""
 
+import contextlib
 import math
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from bitforbit.rig.backends.base import Backend, Stage
+from bitforbit.core.devices import Device
+from bitforbit.rig.backends.base import Backend, Problem, Stage, backend
 from bitforbit.rig.backends.constants import MIDDLE, REACH_CELLS
 from bitforbit.rig.backends.point_to_plane import PassParams
 from bitforbit.rig.geometry import linalg, se3
@@ -45,10 +49,26 @@ class Estimate(NamedTuple):
         rotation = inverse(self.rotation)
         return Estimate(rotation, scaled(rotated(rotation, self.translation), -1.0), self.offset_s)
 
+    def then(self, inner: "Estimate") -> "Estimate":
+        """Compose two transforms. Points go through `inner` first."""
+        translation = add(rotated(self.rotation, inner.translation), self.translation)
+        return Estimate(product(self.rotation, inner.rotation), translation, self.offset_s + inner.offset_s)
+
+    def matrix(self) -> np.ndarray:
+        return se3.matrices(self.rotation, self.translation)
+
+    def applied(self, points: np.ndarray) -> np.ndarray:
+        """Take (3, n) points into the source's frame."""
+        rows = se3.rows(self.rotation, self.translation)
+        return np.array([dot(rows[at : at + 3], points) + rows[at + 3] for at in (0, 4, 8)])
+
     def within(self, other: "Estimate", cosine: float, metres: float) -> bool:
         """Test whether `other` is near. `cosine` is that of half the largest angle allowed."""
         gap = subtract(self.translation, other.translation)
         return abs(dot(self.rotation, other.rotation)) >= cosine and dot(gap, gap) <= metres * metres
+
+
+IDENTITY = Estimate([0.0, 0.0, 0.0, 1.0], [0.0, 0.0, 0.0], 0.0)
 
 
 class Solution(NamedTuple):
@@ -58,7 +78,7 @@ class Solution(NamedTuple):
     converged: bool
 
 
-def _length_m(step: list[float], levers: list[float]) -> float:
+def length_m(step: list[float], levers: list[float]) -> float:
     """Return roughly how far a step moves a typical point."""
     moves = [change * lever for change, lever in zip(step, levers, strict=True)]
     return math.sqrt(dot(moves, moves))
@@ -78,6 +98,7 @@ class GaussNewton:
 
     def __init__(self, engine: Backend, cell_m: float) -> None:
         self._engine, self.cell_m, self.passes, self._last_scale_m = engine, cell_m, 0, 1.0
+        self.source_points, self.planes, self.scores = engine.source_points, engine.planes, engine.scores
 
     def begin(self, stage: Stage, indices: np.ndarray | None, scored: bool = False) -> None:
         self._grid = self.cell_m * (1 << stage.first), MIDDLE >> stage.first, self.cell_m * REACH_CELLS
@@ -102,7 +123,7 @@ class GaussNewton:
 
         def eigenvalue_at_probe(direction: np.ndarray, sign: int) -> float:
             row, metres = direction.tolist(), sign * _PROBE_CELLS * self.cell_m
-            step = scaled(row, metres / _length_m(row, solution.equations.levers))
+            step = scaled(row, metres / length_m(row, solution.equations.levers))
             hessian = self.evaluate(solution.estimate.moved(step), solution.scale_m).hessian
             return linalg.product(direction[None], hessian, direction[:, None]).item()
 
@@ -139,13 +160,13 @@ class GaussNewton:
             stepped, restored_m = estimate.moved(step), 0.0
             if prior:
                 before, stepped = stepped, restore_free(stepped, prior[0], equations, modes.rows[:skipped])
-                restored_m = _length_m(stepped.step_from(before), equations.levers)
+                restored_m = length_m(stepped.step_from(before), equations.levers)
             noise_m = max(equations.noise_m, _MIN_NOISE_CELLS * self.cell_m)
             if adapt_scale:
                 # The scale halves at most: when the ground fits, the walls may still be far off.
                 scale_m = max(SCALE_DEVIATIONS * noise_m, 0.5 * scale_m, _MIN_SCALE_CELLS * self.cell_m)
                 scale_m = min(scale_m, MAX_SCALE_CELLS * self.cell_m)
-            small = change_m2 < 0.1 * noise_m * noise_m or _length_m(step, equations.levers) < tolerance_m
+            small = change_m2 < 0.1 * noise_m * noise_m or length_m(step, equations.levers) < tolerance_m
             if small and restored_m < 0.1 * noise_m and abs(scale_m / equations.scale_m - 1) < 0.15:
                 return Solution(stepped, scale_m, equations, True)
             after = self.evaluate(stepped, scale_m)
@@ -154,3 +175,18 @@ class GaussNewton:
             else:
                 equations, step_size = self.evaluate(estimate, scale_m), 0.25 * step_size
         return Solution(estimate, scale_m, equations, False)
+
+
+@dataclass
+class Opener:
+    """Opens problems on one device, and counts the passes over all of them."""
+
+    device: Device
+    threads: int
+    passes: int = 0
+
+    @contextlib.contextmanager
+    def __call__(self, problem: Problem) -> Iterator[GaussNewton]:
+        with backend(self.device).opened(problem, self.device, self.threads) as engine:
+            yield (solver := GaussNewton(engine, problem.cell_m))
+        self.passes += solver.passes

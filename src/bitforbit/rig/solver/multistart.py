@@ -1,111 +1,186 @@
-"""A coarse-to-fine search from several starts, for a guess that may be far off."""
+"""A coarse-to-fine search for the best minimum and for its rivals, as wide as the evidence asks for."""
 
 import itertools
-import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from bitforbit.core.errors import Error
-from bitforbit.rig.backends.base import Stage
-from bitforbit.rig.solver.gauss_newton import MAX_SCALE_CELLS, Estimate, GaussNewton, Solution, restore_free
+from bitforbit.rig.backends.base import Problem, Stage
+from bitforbit.rig.geometry import se3
+from bitforbit.rig.solver.gauss_newton import (
+    IDENTITY,
+    MAX_SCALE_CELLS,
+    Estimate,
+    GaussNewton,
+    Solution,
+    length_m,
+)
+from bitforbit.rig.solver.normal_equations import Modes
 from bitforbit.rig.solver.sampling import Samples
+from bitforbit.rig.solver.support import Poll, Support
 
 # Steps that rotate by 30 degrees about each axis, and by 41 about each diagonal.
 _AXIAL = [[sign * 0.536 * (k == axis) for k in range(3)] for axis in range(3) for sign in (-1, 1)]
-_DIAGONAL = list(itertools.product((-0.43, 0.43), repeat=3))
+_AROUND = [(0, 0, 0), *_AXIAL, *itertools.product((-0.43, 0.43), repeat=3)]
 
-# Limits on the distance from the guess, as (cosine of half the angle, cells): 10 degrees and 80 degrees.
-_NEAR, _PLAUSIBLE = (0.9962, 2.0), (0.766, 8.0)
+# 256 quaternions, from a grid on four faces of the 4-cube. Most rotations are within 30 degrees of one.
+_EVERYWHERE = [
+    [float(part) for part in se3.unit([*grid[:axis], 1.0, *grid[axis:]])]
+    for axis in range(4)
+    for grid in itertools.product((-0.668, -0.199, 0.199, 0.668), repeat=3)
+]
 
-# Thresholds on `NormalEquations.agreement`. Right answers reach 0.4 on real scans and 0.9 on synthetic ones.
-# Wrong ones have reached 0.15, and 0.3 where a few points constrain some direction. An answer far from the
-# guess needs the most.
-_MIN_AGREEMENT, _MIN_WEAK_AGREEMENT, _MIN_FAR_AGREEMENT = 0.25, 0.4, 0.6
-_FIRM_EIGENVALUE = 50.0
+# Distances, as (cosine of half the angle, metres).
+NEAR = 0.9962, 0.5  # 10 degrees
+PLAUSIBLE = 0.887, 1.3  # 55 degrees: a guess may be 45 degrees and a metre off.
+ON_ONE_RIG = 0.0, 3.5
+SAME = 0.999962, 0.15  # a degree
+
+_KICKS_CELLS = (2.0, 4.5, 9.0)
+_KICK_ROUNDS = 3
+PLAIN_AGREEMENT, _PLAIN_EIGENVALUE = 0.85, 100.0
+# A minimum near the guess spares the wider search if it agrees this well, or better if it is not firm.
+_TRUSTED_AGREEMENT, _TRUSTED_WEAK_AGREEMENT, _FIRM_EIGENVALUE, _TRUSTED_CONTRADICTION = 0.35, 0.7, 40.0, 0.005
+_OVERRULING_LEAD = 0.2
 
 
 @dataclass(frozen=True)
 class Hypothesis:
     solution: Solution
-    score: float
-    consistent: bool  # The nearby planes do not contradict it in any direction.
-    fully_constrained: bool
+    modes: Modes
+    agreement: float  # see `NormalEquations.agreement`
 
     @property
-    def accepted(self) -> bool:
-        return self.consistent and self.fully_constrained
+    def estimate(self) -> Estimate:
+        return self.solution.estimate
+
+
+class Rival(NamedTuple):
+    """Another minimum."""
+
+    estimate: Estimate
+    lead: float  # of the best over it
+    agreement: float
+
+
+class Finding(NamedTuple):
+    best: Hypothesis
+    support: Support | None  # None if the answer was too plain to need it
+    rivals: list[Rival]
 
 
 def finest_stage(cell_m: float) -> Stage:
     return Stage(0, 2, 0.06 * cell_m, 0.1)
 
 
-@dataclass(frozen=True)
 class MultiStart:
-    solver: GaussNewton
-    samples: Samples
-    active: slice
+    def __init__(self, solver: GaussNewton, problem: Problem, samples: Samples, active: slice) -> None:
+        self._solver, self._samples, self._active = solver, samples, active
+        self.poll, self._found = Poll(problem, samples), list[tuple[Hypothesis, Support]]()
 
-    def run(self, guess: Estimate) -> Hypothesis:
-        best = self._refine([guess], guess, (1,))
-        near = best.solution.estimate.within(guess, _NEAR[0], _NEAR[1] * self.solver.cell_m)
-        if near and best.accepted:
-            return best
-        for rotations in ([(0, 0, 0), *_AXIAL], _DIAGONAL):
-            other = self._search_rotations(guess, rotations)
-            # Along a free direction the score changes by chance, so only a clear gain counts.
-            best = other if (other.consistent, other.score) > (best.consistent, 1.03 * best.score) else best
-            if best.accepted:
-                return best
-        inverted = guess.inverted()
-        worth_trying = not best.consistent and not inverted.within(guess, *_NEAR)
-        if worth_trying and self._search_rotations(inverted, _AXIAL).accepted:
-            raise Error(
-                "The clouds fit near the inverse of the guess, and not near the guess. Give T_source_target, "
-                "which takes target points into the source's frame, or swap the clouds."
-            )
+    def run(self, guess: Estimate, guessed: bool) -> Finding:
+        """Search from the guess. If it is only the identity, and not `guessed`, search everywhere."""
+        first = self._polish(self._descend([guess], 1, self._active, 8)[0])
+        if guessed and first.estimate.within(guess, *NEAR) and _is_plain(first):
+            return Finding(first, None, [])
+        prior = guess if guessed else None
+        self._record(first)
+        if guessed:
+            self._add([guess])  # Coarse planes can drag a good guess into another minimum.
+            if not self._is_trusted(prior, NEAR):
+                self._add(self._from_rotations([guess.moved([0, 0, 0, *turn, 0]) for turn in _AROUND], 4))
+            self._kick(prior)
+        if not self._is_trusted(prior, PLAUSIBLE):
+            starts = [guess._replace(rotation=rotation) for rotation in _EVERYWHERE]
+            self._add(self._from_rotations([*starts, guess.inverted()], 12))
+            self._kick(prior)
+        best, support = self._best(prior)
+        bounded = guessed and best.estimate.within(guess, *PLAUSIBLE)
+        rivals = [
+            Rival(other.estimate, support.lead_over(theirs), other.agreement)
+            for other, theirs in self._found
+            if not other.estimate.within(best.estimate, *SAME)
+            and (not bounded or other.estimate.within(guess, *PLAUSIBLE))
+        ]
+        return Finding(best, support, rivals)
+
+    def support_at(self, estimate: Estimate) -> Support:
+        self._solver.begin(finest_stage(self._solver.cell_m), self._samples.fine)
+        self._solver.evaluate(estimate, self._solver.cell_m)
+        return self.poll.of(estimate, self._solver.planes())
+
+    def _best(self, guess: Estimate | None) -> tuple[Hypothesis, Support]:
+        """The minimum with the most votes. A less likely place must lead a likelier one clearly."""
+        best = max(self._found, key=lambda found: found[1].score)
+        for centre, limits in [(guess or IDENTITY, ON_ONE_RIG), *([(guess, PLAUSIBLE)] if guess else [])]:
+            inside = [found for found in self._found if found[0].estimate.within(centre, *limits)]
+            likelier = max(inside, key=lambda found: found[1].score, default=best)
+            best = best if best[1].lead_over(likelier[1]) > _OVERRULING_LEAD else likelier
         return best
 
-    def _search_rotations(self, guess: Estimate, rotations: list) -> Hypothesis:
-        """Search from rotated starts. The translation is held at first, since coarse planes would drag it."""
-        starts = [guess.moved([0, 0, 0, *rotation, 0]) for rotation in rotations]
-        for level in (3, 2):
-            solutions = self._solve_coarse(starts, level, slice(3, self.active.stop), 10)
-            starts = [solution.estimate for solution in solutions]
-        return self._refine(starts, guess, (2, 1))
+    def _is_trusted(self, guess: Estimate | None, distance: tuple[float, float]) -> bool:
+        """Whether the best so far is so good, and so near the guess, that a wider search can be spared."""
+        best, support = self._best(guess)
+        firm = best.modes.eigenvalues[0] >= _FIRM_EIGENVALUE
+        fits = best.agreement >= (_TRUSTED_AGREEMENT if firm else _TRUSTED_WEAK_AGREEMENT)
+        fits &= support.contradicted <= _TRUSTED_CONTRADICTION and best.modes.free <= 3
+        return guess is not None and fits and best.estimate.within(guess, *distance)
 
-    def _solve_coarse(
-        self, starts: list[Estimate], level: int, active: slice, max_steps: int
-    ) -> list[Solution]:
-        solver, cell_m = self.solver, self.solver.cell_m * (1 << level)
-        solver.begin(Stage(level, level, 0.1 * cell_m, 0.25, trims=0), self.samples.coarse)
-        distinct: list[Estimate] = []
+    def _kick(self, guess: Estimate | None) -> None:
+        """Start again some way along the weakest directions, where a sliding answer has its rivals."""
+        for _ in range(_KICK_ROUNDS):
+            best, starts = self._best(guess)[0], []
+            for row, cells, sign in itertools.product(best.modes.rows[:2].tolist(), _KICKS_CELLS, (-1, 1)):
+                metres = sign * cells * self._solver.cell_m
+                step = se3.scaled(row, metres / length_m(row, best.solution.equations.levers))
+                starts.append(best.estimate.moved(step))
+            self._add(starts)
+            if self._best(guess)[0].estimate.within(best.estimate, *SAME):
+                return
+
+    def _from_rotations(self, starts: list[Estimate], count: int) -> list[Estimate]:
+        """Return the best few of rotated starts. The translation waits, since coarse planes would drag it."""
+        turning = slice(3, self._active.stop)
+        starts = self._descend(starts, 3, turning, 8)[: 8 * count]
+        moved = self._descend(starts[: 2 * count], 3, self._active, 8)
+        starts = self._descend(starts, 2, turning, 8)[: 4 * count]
+        starts = self._descend(starts + moved, 2, self._active, 8)[: 3 * count]
+        return self._distinct(self._descend(starts, 1, self._active, 8), 1)[:count]
+
+    def _distinct(self, starts: list[Estimate], level: int) -> list[Estimate]:
+        kept: list[Estimate] = []
+        cosine, metres = 1 - 4e-5 * (1 << 2 * level), 0.3 * self._solver.cell_m * (1 << level)
         for start in starts:
-            if not any(start.within(other, 0.99996, 0.1 * cell_m) for other in distinct):  # a degree
-                distinct.append(start)
-        return [
-            solver.run(start, 0.7 * cell_m, active, max_steps, tolerance_m=0.05 * cell_m, adapt_scale=False)
-            for start in distinct
-        ]
+            if not any(start.within(other, cosine, metres) for other in kept):
+                kept.append(start)
+        return kept
 
-    def _refine(self, starts: list[Estimate], guess: Estimate, levels: tuple[int, ...]) -> Hypothesis:
-        """Refine the best of the starts on the finest planes, and judge it."""
-        solver, active, cell_m = self.solver, self.active, self.solver.cell_m
-        for level in levels:
-            solutions = self._solve_coarse(starts, level, active, 8)
-            starts = [solution.estimate for solution in solutions]
-        best = max(solutions, key=lambda solution: solution.equations.fit)
-        solver.begin(finest_stage(cell_m), self.samples.fine)
-        solution = solver.run(best.estimate, MAX_SCALE_CELLS * cell_m, active, 20, tolerance_m=0.01 * cell_m)
+    def _descend(self, starts: list[Estimate], level: int, active: slice, max_steps: int) -> list[Estimate]:
+        """Solve on one level's planes from each distinct start. The best fit comes first."""
+        solver, cell_m = self._solver, self._solver.cell_m * (1 << level)
+        solver.begin(Stage(level, level, 0.1 * cell_m, 0.25, trims=0), self._samples.coarse)
+        solutions = [
+            solver.run(start, 0.7 * cell_m, active, max_steps, tolerance_m=0.05 * cell_m, adapt_scale=False)
+            for start in self._distinct(starts, level - 1)
+        ]
+        return [each.estimate for each in sorted(solutions, key=lambda each: -each.equations.fit)]
+
+    def _polish(self, start: Estimate) -> Hypothesis:
+        solver, active, cell_m = self._solver, self._active, self._solver.cell_m
+        solver.begin(finest_stage(cell_m), self._samples.fine)
+        solution = solver.run(start, MAX_SCALE_CELLS * cell_m, active, 20, tolerance_m=0.01 * cell_m)
         strict = solver.evaluate(solution.estimate, 0.2 * cell_m)
         agreement = strict.agreement(solver.evaluate(solution.estimate, 4 * cell_m), active)
-        modes, estimate = strict.modes(active), solution.estimate
-        if modes.free:
-            estimate = restore_free(estimate, guess, strict, modes.rows[: modes.free])
-        plausible = estimate.within(guess, _PLAUSIBLE[0], _PLAUSIBLE[1] * cell_m)
-        firm = modes.eigenvalues[0] >= _FIRM_EIGENVALUE
-        if plausible:
-            required = _MIN_AGREEMENT if firm else _MIN_WEAK_AGREEMENT
-        else:
-            required = _MIN_FAR_AGREEMENT if firm else math.inf
-        consistent = agreement >= required and modes.free < active.stop
-        return Hypothesis(solution, strict.fit, consistent, not modes.free)
+        return Hypothesis(solution, strict.modes(active), agreement)
+
+    def _add(self, starts: list[Estimate]) -> None:
+        for start in starts:
+            self._record(self._polish(start))
+
+    def _record(self, hypothesis: Hypothesis) -> None:
+        """Keep the hypothesis that was polished last, with its votes."""
+        self._found.append((hypothesis, self.poll.of(hypothesis.estimate, self._solver.planes())))
+
+
+def _is_plain(hypothesis: Hypothesis) -> bool:
+    """Whether many planes constrain every direction, and next to none of them disagrees."""
+    return hypothesis.agreement >= PLAIN_AGREEMENT and hypothesis.modes.eigenvalues[0] >= _PLAIN_EIGENVALUE

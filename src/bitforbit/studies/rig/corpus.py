@@ -100,7 +100,11 @@ def files(folder: Path, recording: Recording) -> list[Path]:
 def _dealt(points: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     """Deal a sweep at random, or by bands of elevation or azimuth, so that the sensors share no beam."""
     x, y, z = points.T
-    ways = rng.random(len(x)) * 2, np.degrees(np.arctan2(z, np.hypot(x, y))) / 1.3, np.degrees(np.arctan2(y, x))
+    ways = (
+        rng.random(len(x)) * 2,
+        np.degrees(np.arctan2(z, np.hypot(x, y))) / 1.3,
+        np.degrees(np.arctan2(y, x)),
+    )
     first = np.floor(ways[rng.integers(3)]) % 2 == 0
     return points[first], points[~first]
 

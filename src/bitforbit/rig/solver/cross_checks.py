@@ -1,0 +1,80 @@
+"""Solves again in other ways, from the answer. How far the answer then moves shows what noise does not."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from bitforbit.rig.backends.base import Problem, Stage
+from bitforbit.rig.geometry import linalg
+from bitforbit.rig.geometry.cloud import Cloud
+from bitforbit.rig.solver import sampling
+from bitforbit.rig.solver.gauss_newton import Estimate, GaussNewton, Opener, Solution
+from bitforbit.rig.solver.multistart import finest_stage
+from bitforbit.rig.solver.problem import choose_cell_m
+from bitforbit.rig.solver.sampling import Samples
+from bitforbit.rig.solver.visibility import View
+
+_STEPS = 8
+# Between two equally good answers, each is off by half their distance. Other planes are the worse side.
+_EQUAL, _OTHER_PLANES = 0.25, 0.1
+_REVERSE_MAP, _REVERSE_TRIED, _REVERSE_POINTS = 100_000, 30_000, 4096
+
+
+class Shift(NamedTuple):
+    """How far another way of solving moved the answer."""
+
+    way: str  # completes "The answer moves ..."
+    step: np.ndarray  # (7,)
+    chi_square: float  # of the step, against that way's own noise
+    weight: float  # the share of its square that is the answer's own error
+
+
+def _shift(way: str, other: Solution, answer: Estimate, weight: float) -> Shift:
+    step, equations = np.array(other.estimate.step_from(answer)), other.equations
+    change_m2 = linalg.product(step[None], equations.hessian, step[:, None]).item()
+    return Shift(way, step, change_m2 / (equations.noise_m * equations.noise_m + 1e-12), weight)
+
+
+def _again(solver: GaussNewton, start: Estimate, scale_m: float, active: slice) -> Solution:
+    return solver.run(start, scale_m, active, _STEPS, tolerance_m=0.01 * solver.cell_m, skip_free=True)
+
+
+def on_other_planes_and_points(
+    solver: GaussNewton, samples: Samples, solution: Solution, active: slice
+) -> Iterator[Shift]:
+    fine, finest = samples.fine, finest_stage(solver.cell_m)
+    wider = Stage(1, 2, 2 * finest.noise_m, finest.max_flatness)
+    ways = [("with planes twice as wide", wider, fine, _OTHER_PLANES)]
+    if not samples.stationary:  # A trajectory's errors change over time. At rest, halves have shown nothing.
+        halves = zip(("first", "second"), np.array_split(fine, 2), strict=True)
+        ways += [(f"on the {name} half of the recording", finest, half, _EQUAL) for name, half in halves]
+    for way, stage, indices, weight in ways:
+        solver.begin(stage, indices)
+        yield _shift(
+            way, _again(solver, solution.estimate, solution.scale_m, active), solution.estimate, weight
+        )
+
+
+def at_another_voxel(searched: Solution, answer: Estimate) -> Shift:
+    return _shift("at another voxel size", searched, answer, _OTHER_PLANES)
+
+
+def reversed_roles(opened: Opener, problem: Problem, target_view: View, answer: Estimate) -> Iterator[Shift]:
+    """Register the source's points, where the two overlap, to planes of the target. The rig is at rest."""
+    start, points = answer.inverted(), sampling.sample_points(problem.source, _REVERSE_TRIED)
+    shared = points[:, target_view.near(start.applied(points))]
+    if not shared.size:
+        return
+    mapped, moved = Cloud(sampling.sample_points(problem.target, _REVERSE_MAP).T), Cloud(shared.T)
+    cell_m = max(problem.cell_m, choose_cell_m(mapped))
+    with opened(Problem(_narrow(mapped), _narrow(moved), problem.motion, cell_m)) as solver:
+        solver.begin(finest_stage(cell_m), sampling.spread_sample(moved, _REVERSE_POINTS))
+        solution = _again(solver, start, 0.25 * cell_m, slice(0, 6))
+    shift = _shift("when source and target are swapped", solution, start, _EQUAL)
+    yield shift._replace(step=np.array(solution.estimate.inverted().step_from(answer)))
+
+
+def _narrow(cloud: Cloud) -> Cloud:
+    """Convert to float32, for which the kernels are most likely compiled already."""
+    return Cloud(cloud.points.astype(np.float32))

@@ -1,0 +1,156 @@
+"""Turns the evidence on an answer into its deviations, and into the reason to doubt it, if there is one.
+
+The thresholds were chosen on the recordings of `studies.rig.corpus` that are not held out.
+"""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from bitforbit.rig.geometry import linalg
+from bitforbit.rig.geometry.se3 import dot
+from bitforbit.rig.results.calibration import PARAMETERS
+from bitforbit.rig.solver.covariance import Uncertainty
+from bitforbit.rig.solver.cross_checks import Shift
+from bitforbit.rig.solver.gauss_newton import IDENTITY, Estimate
+from bitforbit.rig.solver.multistart import PLAIN_AGREEMENT, PLAUSIBLE
+from bitforbit.rig.solver.registration import Registration
+
+# The widest deviations that are accepted: of the translation, the rotation and the offset.
+_LIMITS = np.array([0.1] * 3 + [0.0117] * 3 + [0.02])
+_GROUPS = slice(0, 3), slice(3, 6), slice(6, 7)
+_CHANCE = 25.0  # Noise alone gives a shift this chi-square once in 1,000 times.
+_BIASED_PLANES = 1.5  # Where planes disagree, real errors have had this many times the variance.
+
+_MIN_AGREEMENT, _MIN_FREE_AGREEMENT = 0.16, 0.5
+_MIN_FIRMNESS = 11.0  # The weakest eigenvalue, counting only the planes that agree.
+_MAX_CONTRADICTED = 0.05
+_MIN_LEAD, _RIVAL_AGREEMENT = 0.15, 0.7  # A rival with less of the answer's agreement is no candidate.
+_MAX_LEAD_OVER_HELD = 0.15
+_MORE = "Record a place with more walls, poles and corners that both sensors see"
+
+
+def _added(shift: Shift, kept: np.ndarray) -> np.ndarray:
+    """The covariance that a shift adds: its square, less what noise explains."""
+    step = linalg.product(kept, shift.step[:, None])
+    return shift.weight * max(0.0, 1 - _CHANCE / (shift.chi_square + 1e-9)) * step * step.T
+
+
+def widened(found: Registration) -> Uncertainty:
+    """Add what the cross-checks show to the uncertainty from noise."""
+    noise = found.uncertainty
+    covariance = sum((_added(shift, noise.kept) for shift in found.shifts), noise.covariance)
+    factor = 1.0 if found.finding.best.agreement >= PLAIN_AGREEMENT else _BIASED_PLANES
+    return noise._replace(covariance=factor * covariance)
+
+
+def _size(variances: np.ndarray) -> float:
+    """The largest of the three groups' deviations, as a share of its limit."""
+    shares = (variances / (_LIMITS * _LIMITS)).tolist()
+    return math.sqrt(max(abs(math.fsum(shares[group])) for group in _GROUPS))
+
+
+def _names(variances: np.ndarray) -> str:
+    """Name the parameters that carry a fair part of these variances."""
+    shares = variances / (_LIMITS * _LIMITS)
+    return ", ".join(
+        name for name, share in zip(PARAMETERS, shares, strict=True) if share >= shares.max() / 9
+    )
+
+
+def distance(step: list[float] | np.ndarray) -> str:
+    metres, chord = (math.sqrt(dot(step[group], step[group])) for group in _GROUPS[:2])
+    clock = f" and {1e3 * abs(step[6]):.0f} ms" if abs(step[6]) >= 5e-4 else ""
+    return f"{metres:.2f} m{',' if clock else ' and'} {math.degrees(2 * math.asin(min(1, chord / 2))):.1f} degrees{clock}"
+
+
+def _mismatches(found: Registration) -> Iterator[str]:
+    best, support = found.finding.best, found.finding.support
+    if support and support.contradicted > _MAX_CONTRADICTED:
+        yield (
+            f"The clouds contradict each other: at the best fit, {support.contradicted:.0%} of their shared "
+            "points lie in space that the other sensor saw through. Check that they show one scene at one time."
+        )
+    if best.agreement < _MIN_AGREEMENT:
+        yield (
+            "The clouds agree in some directions and contradict each other in others, in every orientation. "
+            "Check that they overlap and show the same scene. If the sensors are metres apart, give a guess."
+        )
+
+
+def _ambiguities(found: Registration) -> Iterator[str]:
+    best, uncertainty = found.finding.best, found.uncertainty
+    guided = found.guess is not None and best.estimate.within(found.guess, *PLAUSIBLE)
+    remedy = (
+        f"{_MORE}."
+        if guided
+        else "Give a guess within 45 degrees and a metre, or record a less regular place."
+    )
+    free = ", ".join(
+        name for name, unknown in zip(PARAMETERS[:6], uncertainty.unknown, strict=False) if unknown
+    )
+    if uncertainty.free_count and not guided:
+        yield f"The scene is ambiguous: it leaves {free} free, and there is no guess nearby to hold on to. {remedy}"
+    elif uncertainty.free_count and (
+        best.agreement < _MIN_FREE_AGREEMENT or found.lead_over_held > _MAX_LEAD_OVER_HELD
+    ):
+        yield f"The scene is too weak to fix {free}, and the clouds do not fit well at the guess. {remedy}"
+    for rival in sorted(found.finding.rivals, key=lambda rival: rival.lead):
+        step = np.array(rival.estimate.step_from(best.estimate))
+        left = linalg.product(uncertainty.kept, step[:, None]).ravel()
+        near_tie = rival.lead < _MIN_LEAD and rival.agreement >= _RIVAL_AGREEMENT * best.agreement
+        if near_tie and (not uncertainty.free_count or _size(left * left) > 3):
+            yield (
+                f"The scene is ambiguous: another mount, {distance(step)} away in {_names(step * step)}, fits "
+                f"about as well. {remedy}"
+            )
+
+
+def _weaknesses(found: Registration, uncertainty: Uncertainty) -> Iterator[str]:
+    variances, modes = np.where(uncertainty.unknown, 0, uncertainty.covariance.diagonal()), found.modes
+    if not _size(variances) <= 1:
+        added = [
+            (_size(_added(each, uncertainty.kept).diagonal()), each.way, each.step) for each in found.shifts
+        ]
+        size, way, step = max(added, key=lambda each: each[0], default=(0.0, "", variances))
+        cause = f": the answer moves by {distance(step)} {way}" if size > 0.5 * _size(variances) else ""
+        yield f"The data is too weak to fix {_names(variances)}{cause}. {_MORE}."
+    if not uncertainty.free_count and modes.eigenvalues[0] * found.finding.best.agreement < _MIN_FIRMNESS:
+        moves = modes.rows[0] * found.solution.equations.levers * _LIMITS
+        yield f"The data is too weak to fix {_names(moves * moves)}: the answer can slide there. {_MORE}."
+    if not found.solution.converged:
+        yield f"The estimate was still moving after its last step. {_MORE}."
+
+
+def doubt(found: Registration, uncertainty: Uncertainty) -> str | None:
+    """Return the first reason, the most basic, for which the answer should not be used."""
+    reasons = _mismatches(found), _ambiguities(found), _weaknesses(found, uncertainty)
+    return next((reason for each in reasons for reason in each), None)
+
+
+def notes(found: Registration) -> Iterator[str]:
+    """Yield what the user should know of an answer, even if it is accepted."""
+    answer, guess = found.solution.estimate, found.guess
+    if guess and not answer.within(guess, *PLAUSIBLE):
+        step = answer._replace(offset_s=0.0).step_from(guess)
+        yield f"The best fit lies {distance(step)} from the guess. Check the guess, and its direction."
+
+
+def matters(shift: Shift, found: Registration) -> bool:
+    """Whether a shift is more than three deviations of the noise, in some parameter."""
+    return bool((shift.step * shift.step > 9 * found.uncertainty.covariance.diagonal() + 1e-6).any())
+
+
+def of_trajectory(correction: Estimate, shift: np.ndarray) -> tuple[str, bool]:
+    """Describe what the source's scans ask of its poses, and say whether the answer's shift is too much."""
+    late_s, step = correction.offset_s, correction.step_from(IDENTITY)
+    x, y, z = correction.translation
+    sentence = (
+        f"The source's own scans disagree with its trajectory. They fit best if the poses' times are "
+        f"{1e3 * abs(late_s):.0f} ms {'earlier' if late_s > 0 else 'later'} and the source is "
+        f"{distance([*step[:6], 0.0])} from where the poses put it ({x:.2f}, {y:.2f}, {z:.2f} m along its "
+        f"axes), which moves the answer by {distance(shift)}, in {_names(shift * shift)}. Check the mount, "
+        "and whether the poses are stamped at the start or the end of a sweep."
+    )
+    return sentence, _size(shift * shift) > 0.5
