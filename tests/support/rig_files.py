@@ -149,3 +149,20 @@ def yaml_bomb(template):
     """A few hundred bytes in which each line holds nine aliases of the one before, inside `template`."""
     levels = [f"k{n + 1}: &k{n + 1} {template.format(', '.join([f'*k{n}'] * 9))}" for n in range(9)]
     return "\n".join(["k0: &k0 {a: 1}", *levels])
+
+
+ROBOT = """<robot name="van">
+  <!-- the roof -->
+  <link name="base_link"/><link name="kit"/><link name="top"/><link name="left"/><link name="right"/>
+  <link name="wheel"/>
+  <joint name="rack" type="fixed">
+    <parent link="base_link"/><child link="kit"/><origin xyz="1 0 1.5" rpy="0 0.02 0.3"/>
+  </joint>
+  <joint name="mast" type="fixed"><parent link="kit"/><child link="top"/><origin xyz="0 0 0.5"/></joint>
+  <joint name="port" type="fixed">
+    <parent link="kit"/><child link="left"/><origin xyz="0 0.6 0.1" rpy="0 0.7 1.5"/>
+  </joint>
+  <joint name="starboard" type="fixed"><parent link="kit"/><child link="right"/></joint>
+  <joint name="axle" type="continuous"><parent link="base_link"/><child link="wheel"/></joint>
+</robot>
+"""

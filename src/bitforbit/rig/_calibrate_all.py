@@ -61,7 +61,7 @@ def calibrate_all(
         The mounts and their deviations, each pair's outcome, and the error around each loop.
 
     Raises:
-        Error: An input is malformed, there are fewer than 2 or more than 32 sensors, or the device is missing.
+        Error: An input is malformed, the sensors are not 2 to 32, or the device is missing.
 
     Examples:
         >>> from bitforbit import rig
@@ -146,8 +146,8 @@ def _joined(
         metres, degrees = _sizes(pose_graph.fixed_misfit(each, poses))
         if metres > _MAX_GAP_M / 2 or degrees > _MAX_GAP_DEG / 2:
             doubts.append(
-                f"The pairs disagree: {each.source} and {each.target} alone put their mount {metres:.2f} m and "
-                f"{degrees:.1f} degrees from the joint answer. Check that no sensor moved between the scenes."
+                f"The pairs disagree: {each.source} and {each.target} put their mount {metres:.2f} m and "
+                f"{degrees:.1f} degrees from the joint one. Check that no sensor moved between the scenes."
             )
     loops = tuple(Loop(sensors, *_sizes(gap)) for sensors, gap in pose_graph.loops(firm))
     mounts = {name: poses[name].matrix() for name in names if name in poses and name != reference}

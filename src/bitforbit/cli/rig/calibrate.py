@@ -50,7 +50,19 @@ def command(
     every: reader.Every = 1,
     source_frame: FrameName = None,
     target_frame: FrameName = None,
-    voxel_m: Annotated[float, option("--voxel-m", "M", "The width of the smallest planes, in metres.")] = 0.5,
+    tree: reader.Tree = None,
+    relative_to: Annotated[
+        str | None,
+        option("--relative-to", "FRAME", "The tree's frame to be the parent in the files for ROS."),
+    ] = None,
+    odometry: Annotated[
+        bool, option("--odometry", None, "Make the trajectory from the source's scans, and save it.")
+    ] = False,
+    initial_offset_s: Annotated[
+        float, option("--initial-offset-s", "S", "A guess of the seconds to add to the target's times.")
+    ] = 0.0,
+    at_rest: reader.AtRest = False,
+    voxel_m: reader.Voxel = None,
     device: options.Device = "auto",
     threads: options.Threads = None,
     overwrite: options.Overwrite = False,
@@ -90,9 +102,10 @@ def command(
         bitforbit rig calibrate drive.bag drive.bag --source-topic /top --target-topic /left \\
             --trajectory-topic /odom --stop-s 20
 
-    TRANSFORM is a file (text, JSON, YAML or .npy), an earlier result's folder, or 'x y z roll pitch yaw deg'
-    in metres, with rad for radians. The options after --json are needed only where a file is ambiguous,
-    and the error then names the one to give. --trajectory-topic alone reads the poses from SOURCE.
+    TRANSFORM is a file (text, JSON, YAML, .npy, URDF or launch), a bag with /tf_static, an earlier result's
+    folder, or 'x y z roll pitch yaw deg' in metres, with rad for radians. Without a guess, all orientations
+    are searched. The options after --json are needed only where a file is ambiguous, and the error then
+    names the one to give. --trajectory-topic alone reads the poses from SOURCE.
     If the calibration does not converge, it is still saved, and the exit status is 1.
     """
     parameters = dict(locals())
@@ -112,19 +125,30 @@ def command(
         inputs = rig_inputs.read(parameters, progress)
         for note in inputs.notes:  # Now, since they often explain an error that follows.
             console.warn(f"Note: {note}")
-        frames = summary.Frames(
-            source_frame or inputs.found["source"].frame or "source",
-            target_frame or inputs.found["target"].frame or "target",
-        )
+        frames = summary.Frames(inputs.frame("source"), inputs.frame("target"), inputs.tree, relative_to)
+        if odometry:
+            inputs.trajectory = rig.odometry(inputs.clouds["source"], threads=threads, progress=progress)
         data = inputs.clouds["source"], inputs.clouds["target"], inputs.trajectory
         progress("Calibrating, and compiling on first use", 0, 0)
-        result = rig.calibrate(*data, inputs.guess, device, threads, voxel_m=voxel_m, progress=progress)
+        result = rig.calibrate(
+            *data,
+            inputs.guess,
+            device,
+            threads,
+            voxel_m=voxel_m,
+            initial_offset_s=initial_offset_s,
+            at_rest=at_rest,
+            progress=progress,
+        )
         progress("Writing the report", 0, 0)
         save = functools.partial(
             result.save,
             diagnosis=rig.diagnose(result, *data, device=device, threads=threads),
             source_frame=frames.source,
             target_frame=frames.target,
+            tree=inputs.tree,
+            relative_to=relative_to,
+            trajectory=inputs.trajectory if odometry else None,
             inputs=rig_inputs.report_lines(inputs, parameters),
             overwrite=overwrite,
         )
@@ -149,16 +173,17 @@ def _residuals(fit: "Residuals") -> str:
 
 
 def _show(result: "Calibration", frames: "Frames", folder: Path, report: Path) -> None:
-    from bitforbit.rig.results import summary
+    from bitforbit.rig.results import summary, urdf
     from bitforbit.rig.results.calibration import PARAMETERS
 
     values = [*result.translation_m, *result.roll_pitch_yaw_deg, 1e3 * result.offset_s]
+    origin = urdf.origin_element(frames.mount(result))
     units = ["m"] * 3 + ["deg"] * 3 + ["ms"]
-    rows = []
+    rows, missing = [], "unobservable" if result.converged else "not converged"
     for name, value, deviation, unit in zip(PARAMETERS, values, result.deviations, units, strict=True):
         if deviation is not None:
             scaled = deviation * (1e3 if unit == "ms" else 1)
-            sigma = f"{scaled:.5f}" if math.isfinite(scaled) else "unobservable"
+            sigma = f"{scaled:.5f}" if math.isfinite(scaled) else missing
             rows.append([name, f"{round(value, 5) + 0.0:10.5f}", sigma, unit])
     console.say(summary.direction(frames))
     console.say(summary.clock(result, frames))
@@ -171,7 +196,9 @@ def _show(result: "Calibration", frames: "Frames", folder: Path, report: Path) -
     console.facts(
         {
             "quaternion xyzw": " ".join(f"{round(value, 9) + 0.0:.9f}" for value in result.quaternion_xyzw),
+            **({f"in {frames.parent}": origin} if frames.relative_to else {}),
             "converged": result.converged,
+            "voxel": f"{result.voxel_m:g} m",
             "held-out frames": _residuals(result.held_out),
             "all frames": _residuals(result.fitted),
             "device": f"{result.device} ({result.device_description})",

@@ -32,13 +32,22 @@ UtcOffset = Annotated[float, _value("HOURS", "The zone of dates that name none; 
 Start = Annotated[float | None, _value("S", "Read scans from this many seconds into the recording.")]
 Stop = Annotated[float | None, _value("S", "Read scans until this many seconds into the recording.")]
 Every = Annotated[int, _value("N", "Read every nth scan.")]
-QuaternionOrder = Annotated[str | None, _value("ORDER", "The order of quaternions in poses: xyzw or wxyz.")]
+QuaternionOrder = Annotated[str | None, _value("ORDER", "The order of quaternions: xyzw or wxyz.")]
 AngleUnit = Annotated[str | None, _value("UNIT", "deg or rad, for roll, pitch and yaw.")]
-Entry = Annotated[str | None, _value("NAME", "The key or the device, in a file of several transforms.")]
+Entry = Annotated[
+    str | None, _value("NAME", "In a file of several transforms: a key, a device, or parent:child.")
+]
 Mount = Annotated[
     str | None, _value("TRANSFORM", "For a body's trajectory: T_body_source, from the source to the body.")
 ]
 MountInverse = Annotated[bool | None, typer.Option(help="Whether the mount is written the other way round.")]
+Tree = Annotated[
+    Path | None, _value("PATH", "A URDF, or a bag with /tf_static, for the guess. A URDF's copy is patched.")
+]
+Voxel = Annotated[
+    float | None, _value("M", "The width of the smallest planes; chosen from the data if left out.")
+]
+AtRest = Annotated[bool, typer.Option("--at-rest", help="The rig stood still, whatever the times suggest.")]
 AllowCoarse = Annotated[
     bool, typer.Option("--allow-coarse", help="Accept world coordinates that have lost precision.")
 ]

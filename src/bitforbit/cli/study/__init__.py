@@ -103,11 +103,15 @@ def fuse(
 def rig(
     scans: Annotated[
         Path | None,
-        option("--scans", "FOLDER", "A car's top.pcd, left.pcd and right.pcd. Skipped if left out."),
+        option(
+            "--scans",
+            "FOLDER",
+            "Clones of SensorsCalibration, nebula and small_gicp; or a car's top, left and right.pcd.",
+        ),
     ] = None,
     quick: Quick = False,
     device: Device = "auto",
-    parts: Annotated[Names, _names("--part", "bits, census, offset, sizes or pairs")] = None,
+    parts: Annotated[Names, _names("--part", "bits, census, offset, sizes, pairs or verdicts")] = None,
     seed: Seed = 0,
     out: options.Out = None,
     overwrite: options.Overwrite = False,

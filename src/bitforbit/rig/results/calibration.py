@@ -156,8 +156,7 @@ class Calibration:
         Args:
             path: The folder to make.
             overwrite: Whether to replace an earlier calibration there.
-            **options: `diagnosis`, `source_frame`, `target_frame`, `tree`, `relative_to` and `inputs`, as
-                for `rig.save`.
+            **options: The other keywords of `rig.save`.
 
         Returns:
             The folder.

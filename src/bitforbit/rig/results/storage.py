@@ -10,6 +10,8 @@ import numpy as np
 from bitforbit.core import manifest, versions
 from bitforbit.core.errors import Error
 from bitforbit.report import names_only
+from bitforbit.rig.geometry import linalg
+from bitforbit.rig.geometry.trajectory import Trajectory
 from bitforbit.rig.io.frame_tree import FrameTree
 from bitforbit.rig.results import format, report, ros
 from bitforbit.rig.results.calibration import Calibration, Diagnosis
@@ -28,6 +30,7 @@ def save(
     target_frame: str = "target",
     tree: FrameTree | None = None,
     relative_to: str | None = None,
+    trajectory: Trajectory | None = None,
     inputs: Mapping[str, str] | None = None,
     overwrite: bool = False,
 ) -> Path:
@@ -44,6 +47,7 @@ def save(
         tree: The robot's frames, from `load_tree`, among them those two. If they came from a URDF and the
             calibration converged, a patched copy is written as `robot.urdf`.
         relative_to: A frame of that tree, to be the target's parent in the files for ROS.
+        trajectory: Poses to keep as `trajectory.txt`, in full precision, such as those of `odometry`.
         inputs: Labelled lines for the report, such as the input files. Paths are cut to names.
         overwrite: Whether to replace an earlier calibration there. Nothing else is ever replaced.
 
@@ -81,6 +85,8 @@ def save(
     }
     if tree and tree.urdf and result.converged:
         texts["robot.urdf"] = ros.robot_urdf(result, frames)
+    if trajectory is not None:
+        texts["trajectory.txt"] = _as_text(trajectory)
     with format.FORMAT.writing(path, overwrite) as draft:
         for name, text in texts.items():
             (draft.folder / name).write_bytes(text.encode(errors="backslashreplace"))
@@ -89,6 +95,16 @@ def save(
             created=versions.now(), inputs=notes, versions=versions.installed(), digest=result.digest
         )
     return draft.path
+
+
+def _as_text(trajectory: Trajectory) -> str:
+    poses, mount = trajectory.poses, trajectory.mount
+    if mount is not None:
+        poses = linalg.product(poses.reshape(-1, 4), mount).reshape(-1, 4, 4)
+    rows = np.column_stack([trajectory.times, poses[:, :3].reshape(-1, 12)]).tolist()
+    return "# Seconds, then the source's 3 x 4 pose by rows\n" + "".join(
+        " ".join(map(repr, r)) + "\n" for r in rows
+    )
 
 
 def load(path: str | os.PathLike[str]) -> Calibration:

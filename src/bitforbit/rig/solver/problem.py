@@ -87,11 +87,11 @@ def clock_remedy(
     starts_s, ends_s = source[0] - target[0], source[1] - target[1]
     if min(abs(starts_s), abs(ends_s)) < _FAR_CLOCK_S or starts_s * ends_s < 0:
         return None
+    side = "before" if starts_s > 0 else "after"
     return (
-        f"The target's times start {abs(starts_s):,.3f} s {'before' if starts_s > 0 else 'after'} the source's. "
-        f"If the two began to record together, give --initial-offset-s {offset_s + starts_s:.3f} "
-        "(initial_offset_s= in Python). PTP's clock runs 37 s ahead of UTC, and GPS's 18 s; a whole number of "
-        "hours is a time zone."
+        f"The target's times start {abs(starts_s):,.3f} s {side} the source's. If the two began to record "
+        f"together, give --initial-offset-s {offset_s + starts_s:.3f} (initial_offset_s= in Python). PTP's "
+        "clock runs 37 s ahead of UTC, and GPS's 18 s; a whole number of hours is a time zone."
     )
 
 
@@ -107,10 +107,7 @@ def _check_covered(spans: list[tuple[float, float]], trajectory: Trajectory, off
             raise Error(
                 f"The {name}'s times run from {first:.3f} to {last:.3f} s, and the trajectory's from "
                 f"{trajectory.times[0]:.3f} to {trajectory.times[-1]:.3f} s. "
-                + (
-                    remedy
-                    or "Put them on one clock, in seconds; a whole number of hours between them is a time zone."
-                )
+                + (remedy or "Put them on one clock, in seconds; whole hours between them are a time zone.")
             )
 
 

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from bitforbit.core.errors import Error
 from bitforbit.rig.backends.base import Problem
 from bitforbit.rig.results.calibration import Residuals
@@ -81,7 +79,7 @@ def _refine(
     finding: Finding,
     guess: Estimate | None,
 ) -> Registration:
-    """Solve on the finest planes and on many points. Free directions go back to the guess, if there is one."""
+    """Solve on the finest planes and on many points. Free directions go back to the guess, if any."""
     stage, searched = finest_stage(solver.cell_m), finding.best.solution
     scale_m = min(searched.scale_m, 0.5 * solver.cell_m) if finding.support is None else 0.5 * solver.cell_m
     solver.begin(stage, samples.held_out)
@@ -103,8 +101,8 @@ def _refine(
     shifts = list(cross_checks.on_other_planes_and_points(solver, samples, solution, active))
     gate_m = solver.gate_m(solution.equations.scale_m)
     return Registration(
-        solution, solution.equations.modes(active), uncertainty, finding, shifts, guess, 0.0, fitted, held_out,
-        gate_m, solver.source_points,
+        solution, solution.equations.modes(active), uncertainty, finding, shifts, guess, 0.0, fitted,
+        held_out, gate_m, solver.source_points,
     )  # fmt: skip
 
 

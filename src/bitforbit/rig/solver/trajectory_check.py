@@ -60,7 +60,7 @@ def _step(problem: Problem, indices: np.ndarray, estimate: Estimate) -> tuple[li
 
 
 def correction(problem: Problem) -> Estimate | None:
-    """Return the change of mount and of time that the source's scans ask of its poses, if they ask for one."""
+    """Return the change of mount and of time that the source's scans ask of its poses, if any."""
     path_m = float(np.ptp(problem.motion.segments[:, 6:9], axis=0).max())
     count = min(_MAX_POINTS, int(_POINTS * max(1.0, path_m / _METRES_A_SAMPLE)))
     indices = sampling.sample_returns(problem.source, count, problem.motion.span)[0]

@@ -23,7 +23,7 @@ _GROUPS = slice(0, 3), slice(3, 6), slice(6, 7)
 _CHANCE = 25.0  # Noise alone gives a shift this chi-square once in 1,000 times.
 _BIASED_PLANES = 1.5  # Where planes disagree, real errors have had this many times the variance.
 
-_MIN_AGREEMENT, _MIN_FREE_AGREEMENT = 0.16, 0.5
+_MIN_AGREEMENT, _MIN_FREE_AGREEMENT = 0.16, 0.3
 _MIN_FIRMNESS = 11.0  # The weakest eigenvalue, counting only the planes that agree.
 _MAX_CONTRADICTED = 0.05
 _MIN_LEAD, _RIVAL_AGREEMENT = 0.15, 0.7  # A rival with less of the answer's agreement is no candidate.
@@ -62,7 +62,8 @@ def _names(variances: np.ndarray) -> str:
 def distance(step: list[float] | np.ndarray) -> str:
     metres, chord = (math.sqrt(dot(step[group], step[group])) for group in _GROUPS[:2])
     clock = f" and {1e3 * abs(step[6]):.0f} ms" if abs(step[6]) >= 5e-4 else ""
-    return f"{metres:.2f} m{',' if clock else ' and'} {math.degrees(2 * math.asin(min(1, chord / 2))):.1f} degrees{clock}"
+    degrees = math.degrees(2 * math.asin(min(1, chord / 2)))
+    return f"{metres:.2f} m{',' if clock else ' and'} {degrees:.1f} degrees{clock}"
 
 
 def _mismatches(found: Registration) -> Iterator[str]:
@@ -70,7 +71,7 @@ def _mismatches(found: Registration) -> Iterator[str]:
     if support and support.contradicted > _MAX_CONTRADICTED:
         yield (
             f"The clouds contradict each other: at the best fit, {support.contradicted:.0%} of their shared "
-            "points lie in space that the other sensor saw through. Check that they show one scene at one time."
+            "points lie in space that the other sensor saw through. Check that they show one scene."
         )
     if best.agreement < _MIN_AGREEMENT:
         yield (
@@ -91,7 +92,7 @@ def _ambiguities(found: Registration) -> Iterator[str]:
         name for name, unknown in zip(PARAMETERS[:6], uncertainty.unknown, strict=False) if unknown
     )
     if uncertainty.free_count and not guided:
-        yield f"The scene is ambiguous: it leaves {free} free, and there is no guess nearby to hold on to. {remedy}"
+        yield f"The scene is ambiguous: it leaves {free} free, with no guess near to hold on to. {remedy}"
     elif uncertainty.free_count and (
         best.agreement < _MIN_FREE_AGREEMENT or found.lead_over_held > _MAX_LEAD_OVER_HELD
     ):
@@ -102,8 +103,8 @@ def _ambiguities(found: Registration) -> Iterator[str]:
         near_tie = rival.lead < _MIN_LEAD and rival.agreement >= _RIVAL_AGREEMENT * best.agreement
         if near_tie and (not uncertainty.free_count or _size(left * left) > 3):
             yield (
-                f"The scene is ambiguous: another mount, {distance(step)} away in {_names(step * step)}, fits "
-                f"about as well. {remedy}"
+                f"The scene is ambiguous: another mount, {distance(step)} away in {_names(step * step)}, "
+                f"fits about as well. {remedy}"
             )
 
 
@@ -144,13 +145,14 @@ def matters(shift: Shift, found: Registration) -> bool:
 
 def of_trajectory(correction: Estimate, shift: np.ndarray) -> tuple[str, bool]:
     """Describe what the source's scans ask of its poses, and say whether the answer's shift is too much."""
-    late_s, step = correction.offset_s, correction.step_from(IDENTITY)
-    x, y, z = correction.translation
+    late_s, step = correction.offset_s, correction._replace(offset_s=0.0).step_from(IDENTITY)
+    where = ", ".join(f"{round(metres, 2) + 0.0:.2f}" for metres in correction.translation)
+    clock = f"the poses' times are {1e3 * abs(late_s):.0f} ms {'earlier' if late_s > 0 else 'later'}"
+    mount = f"the source is {distance(step)} from where the poses put it ({where} m along its axes)"
+    changes = [clock] * (abs(late_s) >= 5e-4) + [mount] * (_size(np.square(step)) >= 0.05)
     sentence = (
-        f"The source's own scans disagree with its trajectory. They fit best if the poses' times are "
-        f"{1e3 * abs(late_s):.0f} ms {'earlier' if late_s > 0 else 'later'} and the source is "
-        f"{distance([*step[:6], 0.0])} from where the poses put it ({x:.2f}, {y:.2f}, {z:.2f} m along its "
-        f"axes), which moves the answer by {distance(shift)}, in {_names(shift * shift)}. Check the mount, "
-        "and whether the poses are stamped at the start or the end of a sweep."
+        f"The source's own scans disagree with its trajectory. They fit best if "
+        f"{' and '.join(changes) or mount}, which moves the answer by {distance(shift)}, in "
+        f"{_names(shift * shift)}. Check the mount, and which end of a sweep the poses are stamped at."
     )
     return sentence, _size(shift * shift) > 0.5

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from bitforbit.report import Block, Picture, figure, png
 from bitforbit.studies.harness.report import Report, megabytes, plain, report_on, table, text
 from bitforbit.studies.harness.study import OURS, device_kind, label
+from bitforbit.studies.rig import corpus, verdicts
 from bitforbit.studies.rig.results import Comparison, RigStudy
 from bitforbit.studies.rig.speed import REPEATS
 from bitforbit.studies.rig.workloads import CAR_CREDIT, SMALL_GICP
@@ -38,6 +39,13 @@ def _tables(study: RigStudy) -> Iterator[Block]:
     } for row in study.timings))  # fmt: skip
     sides = (side for pair in study.comparisons for side in _sides(pair))
     yield table("Static pairs from a near guess, on the CPU, preprocessing included", sides)
+    parts = {"held out": True, "used for tuning": False}
+    by_part = {
+        name: [each for each in study.outcomes if each.held_out == held] for name, held in parts.items()
+    }
+    yield table(f"Verdicts on real scans; an answer is right within {verdicts.RIGHT}", (
+        {"Recordings": name, **verdicts.figures(found)} for name, found in by_part.items() if found
+    ))  # fmt: skip
     yield table("Ours on an ever longer drive", ({
         "On": device_kind(row.device), "Points a cloud": row.points, "Seconds": row.wall_s,
         "ns a target point": 1e9 * row.wall_s / row.points, "Input MB": megabytes(row.input_bytes),
@@ -63,6 +71,15 @@ def _plot(study: RigStudy) -> Picture:
 
 def report(study: RigStudy) -> Report:
     inputs = f"synthetic, and a car's scans from {CAR_CREDIT}" if study.car else "synthetic"
-    records = {"diagnostics": study.diagnostics, "laps": study.timings, "duels": study.comparisons}
+    records: dict[str, object] = {
+        "diagnostics": study.diagnostics,
+        "laps": study.timings,
+        "duels": study.comparisons,
+    }
+    if study.outcomes:
+        inputs, records = (
+            f"synthetic, and real scans from {corpus.CREDIT}",
+            {**records, "verdicts": study.outcomes},
+        )
     stored = plain({**records, "sizes": study.growth}, implementation="solver", equal_accuracy="judged")
     return report_on(study, inputs, [*_tables(study), *([_plot(study)] if study.growth else [])], stored)

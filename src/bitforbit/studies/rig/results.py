@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from bitforbit import audit
 from bitforbit.studies.harness.study import Study
 from bitforbit.studies.harness.timing import Timing
 from bitforbit.studies.rig.scenes import Planted
+from bitforbit.studies.rig.verdicts import Outcome
 from bitforbit.studies.rig.workloads import SMALL_GICP, Deviation, Sizes
 
 
@@ -86,6 +88,8 @@ class RigStudy(Study):
 
     sizes: Sizes
     car: Mapping[str, Planted]  # the real scans, by side
+    scans: Path | None = None  # the folder of the corpus's repositories
+    outcomes: list[Outcome] = field(default_factory=list)
     diagnostics: list[Diagnostic] = field(default_factory=list)
     timings: list[SolverTiming] = field(default_factory=list)
     comparisons: list[Comparison] = field(default_factory=list)

@@ -8,7 +8,7 @@ from pathlib import Path
 from bitforbit.core.errors import to_install
 from bitforbit.studies.harness.isolation import isolated
 from bitforbit.studies.harness.study import OURS, Options, device_kind, label
-from bitforbit.studies.rig import checks, scenes, speed, workloads
+from bitforbit.studies.rig import checks, corpus, scenes, speed, verdicts, workloads
 from bitforbit.studies.rig.results import RigStudy
 from bitforbit.studies.rig.workloads import SMALL_GICP, Deviation
 
@@ -71,9 +71,33 @@ def _pairs(study: RigStudy) -> None:
             study.skipped["the car's scans"] = "no folder was given"
 
 
-PARTS = {"bits": checks.bits, "census": _census, "offset": _offset, "sizes": _sizes, "pairs": _pairs}
+def _verdicts(study: RigStudy) -> None:
+    found = [(each, corpus.files(study.scans, each) if study.scans else []) for each in corpus.RECORDINGS]
+    if missing := [each.name for each, paths in found if not paths]:
+        cause = f"{len(missing)} of its {len(found)} recordings are not in the folder"
+        study.skipped["the corpus"] = cause if study.scans else "no folder was given"
+    for recording, paths in found:
+        if paths:
+            study.announce(title := f"The real scans, {recording.name}")
+            settings = study.device.name, study.seed, study.sizes.every_case
+            study.outcomes += (outcomes := isolated(verdicts.outcomes, recording, paths, *settings))
+            wrong = (each for each in outcomes if each.accepted and not each.right)
+            study.fail(title, *(f"we accepted {each.case}, which is {each.error} off." for each in wrong))
+
+
+PARTS = {
+    "bits": checks.bits,
+    "census": _census,
+    "offset": _offset,
+    "sizes": _sizes,
+    "pairs": _pairs,
+    "verdicts": _verdicts,
+}
 
 
 def run(sizes: workloads.Sizes, options: Options, scans: Path | None = None) -> RigStudy:
-    """Run the study. `scans` is a folder of the car's three sweeps."""
-    return RigStudy(options, sizes, workloads.car(scans) if scans else {}).run(PARTS)
+    """Run the study. `scans` is a folder of the corpus's repositories, or of the car's three sweeps."""
+    car = scans
+    if scans and any(corpus.files(scans, each) for each in corpus.RECORDINGS):
+        car = next((path.parent for path in corpus.files(scans, corpus.RECORDINGS[0])), None)
+    return RigStudy(options, sizes, workloads.car(car) if car else {}, scans).run(PARTS)

@@ -65,10 +65,11 @@ class Sizes:
     pair_rounds: int
     drive_points: int
     drive_copies: tuple[int, ...]
+    every_case: int = 1  # of the corpus
 
 
 FULL = Sizes(12_007, 48_000, 960_000, 3, (6_200, 50_000, 200_000), 4, 12, 250_000, (1, 4, 16, 40))
-QUICK = Sizes(12_007, 48_000, 48_000, 2, (20_000,), 2, 8, 100_000, (1, 4))
+QUICK = Sizes(12_007, 48_000, 48_000, 2, (20_000,), 2, 8, 100_000, (1, 4), 7)
 
 
 def moving(points: int, seed: int) -> scenes.Planted:

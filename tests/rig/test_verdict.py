@@ -1,0 +1,142 @@
+"""Answers that must not be trusted, deviations that must cover an error, and searches without a guess."""
+
+import functools
+import math
+
+import numpy as np
+import pytest
+from scipy.spatial.transform import Rotation
+
+from bitforbit import Error, rig
+from bitforbit.rig import golden as room
+from bitforbit.rig.results import summary
+from bitforbit.rig.solver.visibility import View
+from bitforbit.studies.rig import scenes, workloads
+
+planted = functools.cache(scenes.planted)
+RIGHT_0003 = scenes.transform((-0.59, 45.81, -86.40), (-0.050, -0.580, -0.433))
+
+
+def assert_near(result, truth, degrees, metres):
+    angle, distance = scenes.errors(result.transform, truth)
+    assert result.converged and not result.unobservable, result.doubt
+    assert angle <= degrees and distance <= metres
+
+
+def straight(speed_m_s):
+    return scenes.sampled(lambda t: (Rotation.identity(len(t)), np.outer(t, [speed_m_s, 0, 0])))
+
+
+def during(cloud, first_s, last_s):
+    inside = (cloud.times >= first_s) & (cloud.times < last_s)
+    return rig.Cloud(cloud.points[inside], cloud.times[inside])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("target", "voxel_m"),
+    [("0003_right_half.npy", None), *(("0003_right.pcd", voxel_m) for voxel_m in (None, 0.75, 1.0))],
+)
+def test_a_street_does_not_let_the_answer_slide(shared, target, voxel_m):
+    folder, guess = shared / "rig" / "cases", "0 -0.46 -0.47 0 0 -90 deg"
+    result = rig.calibrate(folder / "0003_top.pcd", folder / target, None, guess, voxel_m=voxel_m)
+    assert_near(result, RIGHT_0003, 0.5, 0.07)
+
+
+@pytest.mark.slow
+def test_a_real_room_needs_no_guess_and_gets_a_fine_voxel(shared):
+    result = rig.calibrate(*(shared / "rig" / "cases" / f"room_{role}.npy" for role in ("source", "target")))
+    assert_near(result, scenes.transform((0, 0, 180), (0.3, 0.2, -0.1)), 0.05, 0.002)
+    assert result.voxel_m == 0.125
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("side", workloads.CAR_MOUNTS)
+def test_the_car_needs_no_guess(shared, side):
+    result = rig.calibrate(*(shared / "rig" / "car" / f"{name}.pcd" for name in ("top", side)))
+    assert_near(result, workloads.CAR_MOUNTS[side], 0.5, 0.05)
+
+
+def test_a_sensor_upside_down_is_found_from_a_wrong_guess_which_is_noted():
+    scene = planted(10_000, at_rest=True)
+    result = rig.calibrate(scene.source, scene.target, None, scene.guess(170))
+    assert_near(result, scene.transform, 0.05, 0.005)
+    assert "from the guess" in summary.warnings(result, summary.Frames("a", "b"))[0]
+
+
+@pytest.mark.parametrize("faces", [6, 4], ids=["a bare room", "a corridor"])
+def test_a_symmetric_scene_is_ambiguous_without_a_guess(faces):
+    source, target, _ = room.scanned(10_000, False, faces)
+    result = rig.calibrate(source.points, target.points)
+    assert not result.converged and "ambiguous" in result.doubt and "Give a guess" in result.doubt
+
+
+def test_a_view_tells_occupied_from_empty_from_hidden_space():
+    rays = np.random.default_rng(0).normal(size=(3, 60_000))
+    view = View(5 * rays / np.linalg.norm(rays, axis=0), 0.25)
+    asked = np.outer([0.8, 0.36, 0.48], [2.0, 5.0, 8.0])
+    assert view.near(asked).tolist() == [False, True, False]
+    assert view.seen_through(asked).tolist() == [True, False, False]
+
+
+@pytest.mark.parametrize(("late_s", "ahead_m", "words"), [(0.01, 0, "10 ms earlier"), (0, 0.1, "(-0.10, ")])
+def test_deviations_cover_an_error_of_the_trajectory_or_its_mount(late_s, ahead_m, words):
+    scene, mount = planted(30_000), scenes.transform((0, 0, 0), (ahead_m, 0, 0))
+    poses = rig.Trajectory(scene.trajectory.times + late_s, scene.trajectory.poses, mount)
+    result = rig.calibrate(scene.source, scene.target, poses, scene.guess())
+    errors = np.append((result.transform - scene.transform)[:3, 3], result.offset_s - scene.offset_s)
+    assert result.converged and words in result.notes[0] and abs(errors).max() > 0.005
+    assert (abs(errors) < 3 * np.array(result.deviations)[[0, 1, 2, 6]]).all()
+
+
+@pytest.mark.slow
+def test_poses_that_are_a_sweep_late_are_named():
+    scene = planted(60_000)
+    poses = rig.Trajectory(scene.trajectory.times + 0.1, scene.trajectory.poses)
+    result = rig.calibrate(scene.source, scene.target, poses, scene.guess())
+    assert not result.converged and "100 ms earlier" in result.doubt
+
+
+def test_a_brief_recording_cannot_fix_the_offset():
+    scene = planted(200_000, outliers=0.0)
+    result = rig.calibrate(
+        during(scene.source, 2, 2.4), during(scene.target, 2, 2.4), scene.trajectory, scene.guess()
+    )
+    assert "offset" in result.unobservable and result.deviations.offset_s == math.inf
+
+
+@pytest.mark.parametrize("speed_m_s", [2, 3, 5])
+def test_a_steady_drive_has_no_nan_and_names_all_that_it_leaves_free(tmp_path, speed_m_s):
+    scene = scenes.planted(10_000, speed_m_s, trajectory=straight(speed_m_s))
+    result = rig.calibrate(scene.source, scene.target, scene.trajectory, scene.guess())
+    assert np.isfinite(result.covariance).all() and result.undetermined == ("x", "offset")
+    assert rig.load(folder := result.save(tmp_path / "out")).digest == result.digest
+    assert "UNOBSERVABLE: x, offset" in (folder / "mount.urdf").read_text()
+
+
+def test_sweeps_taken_one_after_the_other_are_not_assumed_to_be_at_rest():
+    scene, sweep_s = planted(10_000, at_rest=True), np.linspace(0, 0.1, 10_000)
+
+    def calibrated(later_s, **options):
+        clouds = rig.Cloud(scene.source.points, sweep_s), rig.Cloud(scene.target.points, sweep_s + later_s)
+        return rig.calibrate(*clouds, None, scene.guess(), **options)
+
+    assert "0.10 s apart" in calibrated(0.1).doubt
+    assert calibrated(0.03).converged and calibrated(0.1, at_rest=True).converged
+
+
+def test_sweeps_that_show_motion_need_a_trajectory():
+    scene = planted(200_000, outliers=0.0)
+    result = rig.calibrate(during(scene.source, 2, 2.4), during(scene.target, 2, 2.4), None, scene.guess())
+    assert not result.converged and "The source moved" in result.doubt
+
+
+def test_distant_clocks_get_a_suggestion_that_works():
+    scene = planted(30_000)
+    given = scene.source, rig.Cloud(scene.target.points, scene.target.times + 37), scene.trajectory
+    with pytest.raises(Error, match=r"--initial-offset-s -36\.97"):
+        rig.calibrate(*given, scene.guess())
+    result = rig.calibrate(*given, scene.guess(), initial_offset_s=-37)
+    assert result.converged and result.offset_s == pytest.approx(scene.offset_s - 37, abs=2e-4)
+    diagnosis = rig.diagnose(result, *given)
+    assert diagnosis.offsets_s[diagnosis.costs.argmin()] == pytest.approx(result.offset_s)
