@@ -336,7 +336,7 @@ def test_a_broken_transform_is_named_and_not_replaced_by_its_neighbour(tmp_path,
         ("deep.json", "[" * 30_000 + "]" * 30_000, "over 64 levels"),
         ("nested.json", '{"a":' * 65 + "1" + "}" * 65, "over 64 levels"),
         ("key.json", json.dumps({"k" * 2000: [np.eye(4).tolist()]}), "over 1,024 characters"),
-        ("entities.urdf", '<!DOCTYPE r [<!ENTITY a "x"><!ENTITY b "&a;&a;">]>\n<r>&b;</r>', "not a number"),
+        ("entities.urdf", '<!DOCTYPE r [<!ENTITY a "x"><!ENTITY b "&a;&a;">]>\n<r>&b;</r>', "XML entities"),
     ],
     ids=lambda value: value[:12],
 )

@@ -142,7 +142,7 @@ def test_a_tree_that_cannot_answer_says_why(robot, old, new, entry, message):
 
 def test_poses_nanoseconds_apart_are_one_pose(tmp_path):
     rows = [
-        f"{1_700_000_000_000_000_000 + 5_000_000 * (n // 2) + 4 * (n % 2)},{n // 2 + n % 2 * 4e-8},0,0,0,0,0,1"
+        f"{1_700_000_000_000_000_000 + 5000000 * (n // 2) + 4 * (n % 2)},{n // 2 + n % 2 * 4e-8},0,0,0,0,0,1"
         for n in range(8)
     ]
     (path := tmp_path / "poses.csv").write_text("\n".join(["timestamp_ns,x,y,z,qx,qy,qz,qw", *rows, ""]))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bitforbit.rig.backends.base import Problem, Stage
+from bitforbit.rig.backends.motion import median
 from bitforbit.rig.geometry import linalg
 from bitforbit.rig.geometry.cloud import Cloud
 from bitforbit.rig.solver import sampling
@@ -18,6 +19,7 @@ from bitforbit.rig.solver.visibility import View
 _STEPS = 8
 # Between two equally good answers, each is off by half their distance. Other planes are the worse side.
 _EQUAL, _OTHER_PLANES = 0.25, 0.1
+_HALF, _HALVED_POINTS = 0.5, 30_000  # The two halves' squares are averaged.
 _REVERSE_MAP, _REVERSE_TRIED, _REVERSE_POINTS = 100_000, 30_000, 4096
 
 
@@ -40,20 +42,26 @@ def _again(solver: GaussNewton, start: Estimate, scale_m: float, active: slice) 
     return solver.run(start, scale_m, active, _STEPS, tolerance_m=0.01 * solver.cell_m, skip_free=True)
 
 
-def on_other_planes_and_points(
-    solver: GaussNewton, samples: Samples, solution: Solution, active: slice
-) -> Iterator[Shift]:
-    fine, finest = samples.fine, finest_stage(solver.cell_m)
-    wider = Stage(1, 2, 2 * finest.noise_m, finest.max_flatness)
-    ways = [("with planes twice as wide", wider, fine, _OTHER_PLANES)]
-    if not samples.stationary:  # A trajectory's errors change over time. At rest, halves have shown nothing.
-        halves = zip(("first", "second"), np.array_split(fine, 2), strict=True)
-        ways += [(f"on the {name} half of the recording", finest, half, _EQUAL) for name, half in halves]
-    for way, stage, indices, weight in ways:
-        solver.begin(stage, indices)
-        yield _shift(
-            way, _again(solver, solution.estimate, solution.scale_m, active), solution.estimate, weight
-        )
+def on_wider_planes(solver: GaussNewton, samples: Samples, solution: Solution, active: slice) -> Shift:
+    finest = finest_stage(solver.cell_m)
+    solver.begin(Stage(1, 2, 2 * finest.noise_m, finest.max_flatness), samples.fine)
+    wider = _again(solver, solution.estimate, solution.scale_m, active)
+    return _shift("with planes twice as wide", wider, solution.estimate, _OTHER_PLANES)
+
+
+def on_halves(solver: GaussNewton, problem: Problem, solution: Solution, active: slice) -> Iterator[Shift]:
+    """Solve on the early and the late points of a drive, since a trajectory's errors change over time."""
+    indices, times = (
+        sampling.sample_returns(problem.target, _HALVED_POINTS, problem.motion.span)[0],
+        problem.target.times,
+    )
+    assert times is not None
+    early = times[indices] < median(times[indices])
+    for name, half in (("first", indices[early]), ("second", indices[~early])):
+        if len(half):
+            solver.begin(finest_stage(solver.cell_m), half)
+            other = _again(solver, solution.estimate, solution.scale_m, active)
+            yield _shift(f"on the {name} half of the recording", other, solution.estimate, _HALF)
 
 
 def at_another_voxel(searched: Solution, answer: Estimate) -> Shift:

@@ -98,7 +98,9 @@ def _refine(
     if even:
         solver.begin(stage, None)
         fitted = solver.evaluate(solution.estimate, solution.scale_m).residuals
-    shifts = list(cross_checks.on_other_planes_and_points(solver, samples, solution, active))
+    shifts = [cross_checks.on_wider_planes(solver, samples, solution, active)]
+    if finding.support and not samples.stationary:
+        shifts += cross_checks.on_halves(solver, problem, solution, active)
     gate_m = solver.gate_m(solution.equations.scale_m)
     return Registration(
         solution, solution.equations.modes(active), uncertainty, finding, shifts, guess, 0.0, fitted,

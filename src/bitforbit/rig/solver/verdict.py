@@ -27,7 +27,7 @@ _MIN_AGREEMENT, _MIN_FREE_AGREEMENT = 0.16, 0.3
 _MIN_FIRMNESS = 11.0  # The weakest eigenvalue, counting only the planes that agree.
 _MAX_CONTRADICTED = 0.05
 _MIN_LEAD, _RIVAL_AGREEMENT = 0.15, 0.7  # A rival with less of the answer's agreement is no candidate.
-_MAX_LEAD_OVER_HELD = 0.15
+_MAX_LEAD_OVER_HELD = 0.25  # Along a free direction, coinciding rings alone have given a lead of 0.18.
 _MORE = "Record a place with more walls, poles and corners that both sensors see"
 
 
