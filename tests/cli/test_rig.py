@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.rig_files import SWEEP_S, UNIX_S, bag, drive, pcd, rows, table
+from support.rig_files import ROBOT, SWEEP_S, UNIX_S, bag, drive, pcd, rows, table
 
 from bitforbit import rig
 from bitforbit.studies.rig import scenes
@@ -82,7 +82,7 @@ def test_an_unconverged_result_is_saved_with_warnings_and_status_1(bitforbit, mo
     done = bitforbit(f"rig calibrate a.npy b.npy --guess {GUESS} --out out")
     assert done.status == 1
     assert "It wandered." in done.err and "UNOBSERVABLE: x, y, yaw" in done.err
-    assert done.out.count("unobservable") == 3
+    assert done.out.count("not converged") == 3 and "unobservable" not in done.out
     assert not rig.load("out").converged
 
 
@@ -173,3 +173,67 @@ def test_help_loads_nothing_heavy():
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert "--source-topic" in done.stdout
     assert not {"numba", "rosbags", "matplotlib", "bitforbit.rig"} & set(done.stderr.split())
+
+
+@pytest.fixture
+def van(bitforbit):
+    """A parked scene whose sensors sit near where robot.urdf puts them."""
+    Path("robot.urdf").write_text(ROBOT)
+    Path("yard").mkdir()
+    tree, mounts = rig.load_tree("robot.urdf"), {}
+    for seed, name in enumerate(("left", "right")):
+        mounts[name] = scenes.transform((1, 2, 3), (0.05, 0, 0)) @ tree.between("top", name)
+        scene = scenes.planted(8_000, seed, at_rest=True, mount=mounts[name])
+        np.save(f"yard/{name}-2022-02-15-17-36-04.npy", scene.target.points)
+    np.save("yard/top.npy", scene.source.points)
+    return mounts
+
+
+@pytest.mark.slow
+def test_a_urdf_gives_the_guess_and_is_patched(bitforbit, van):
+    line = "rig calibrate yard/top.npy yard/left-2022-02-15-17-36-04.npy --tree robot.urdf --out out"
+    assert "Give --source-frame and --target-frame" in bitforbit(line).err
+    done = bitforbit(f"{line} --source-frame top --target-frame left --relative-to base_link")
+    assert done.status == 0 and "in base_link" in done.out, done.err
+    patched = rig.load_tree("out/robot.urdf")
+    np.testing.assert_allclose(patched.between("top", "left"), van["left"], atol=0.003)
+    np.testing.assert_allclose(
+        rig.load_transform("out/ros1.launch"), patched.between("base_link", "left"), atol=1e-9
+    )
+
+
+def test_a_whole_rig_in_one_command(bitforbit, van):
+    done = bitforbit("rig calibrate-all yard --reference top --tree robot.urdf --out out")
+    assert done.status == 0 and "error (mm)" in done.out, done.err
+    np.testing.assert_allclose(
+        rig.load_transform("out/robot.urdf", entry="top:right"), van["right"], atol=0.003
+    )
+    assert len(rig.load_cloud("out/merged-0.ply")) == 24_000
+    assert "clouds of 0 sensors" in bitforbit("rig calibrate-all robot.urdf").err
+
+
+@pytest.mark.slow
+def test_conventions_reach_the_guess_and_a_tree_gives_the_mount(bitforbit, recording):
+    Path("frames.txt").write_text("1 0 1.5 1.5707963 0 0 base top\n0 0 0 0 0 0 base side\n")
+    line = f"rig calibrate {recording} {recording} {TOPICS} --guess {GUESS.removesuffix(',deg')} --angle-unit deg"
+    for number, option in enumerate(("--mount", "--tree")):
+        done = bitforbit(f"{line} {option} frames.txt --out out{number} --json")
+        assert done.status == 0 and done.json["warnings"] == [], done.err
+        assert scenes.errors(np.array(done.json["T_source_target"]), scenes.MOUNT)[1] < 0.01
+
+
+@pytest.mark.slow
+def test_odometry_is_saved_and_gives_the_same_bits_again(bitforbit):
+    pytest.importorskip("kiss_icp")
+    scene = scenes.planted(60_000, trajectory=scenes.sampled(scenes.weaving, 3.0))
+    for name, cloud in (("top", scene.source), ("side", scene.target)):
+        np.savez(name, points=cloud.points, time_s=UNIX_S + cloud.times)
+    line = f"rig calibrate top.npz side.npz --guess {GUESS} --threads 1 --json"
+    first = bitforbit(f"{line} --odometry --out first")
+    assert first.status == 0, first.err
+    degrees, metres = scenes.errors(np.array(first.json["T_source_target"]), scenes.MOUNT)
+    assert degrees < 0.2 and metres < 0.03 and first.json["offset_s"] == pytest.approx(0.025, abs=0.005)
+    assert (
+        bitforbit(f"{line} --trajectory first/trajectory.txt --out again").json["digest"]
+        == first.json["digest"]
+    )

@@ -28,10 +28,10 @@ DEVICES = [
     pytest.param("cuda", contextlib.nullcontext, marks=pytest.mark.gpu, id="cuda"),
 ]
 GOLDEN = {
-    "at rest": ((5_003, False), room.NEAR, "5a760673d87d140a"),
-    "moving, in float64": ((6_001, True, 6, np.float64), room.NEAR, "ec1fd5c47ca73a15"),
-    "from afar": ((3_001, True), room.FAR, "4675c5313eb869a0"),
-    "a corridor": ((2_500, False, 4), room.NEAR, "f470032b64a6f742"),
+    "at rest": ((5_003, False), room.NEAR, "d8819cdab6f954dd"),
+    "moving, in float64": ((6_001, True, 6, np.float64), room.NEAR, "14b5fc7b9add2fe8"),
+    "from afar": ((3_001, True), room.FAR, "c043b02cee3ca2fc"),
+    "a corridor": ((2_500, False, 4), room.NEAR, "d0b3e4ff10bbf87b"),
 }
 
 
