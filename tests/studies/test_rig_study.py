@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import shutil
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -14,7 +15,7 @@ from bitforbit import Error, audit, rig
 from bitforbit.cli.main import main
 from bitforbit.studies.harness import study as harness
 from bitforbit.studies.harness.study import OURS, Options
-from bitforbit.studies.rig import baselines, checks, run, scenes, speed, workloads
+from bitforbit.studies.rig import baselines, checks, corpus, report, run, scenes, speed, verdicts, workloads
 from bitforbit.studies.rig.published import cpu, solver
 from bitforbit.studies.rig.results import RigStudy
 from bitforbit.studies.rig.workloads import Deviation
@@ -62,7 +63,7 @@ def test_the_command_saves_what_it_prints(tiny, tmp_path, capsys):
     assert [each["solver"] for each in printed["laps"]] == [OURS, workloads.PUBLISHED]
     assert [each["points"] for each in printed["sizes"]] == [20_000, 40_000]
     assert [(each["judged"], each["ours"]["answers"]) for each in printed["duels"]] == [(True, 1), (False, 1)]
-    assert {"the GPU", "the car's scans"} == set(printed["skipped"])
+    assert {"the GPU", "the car's scans", "the corpus"} == set(printed["skipped"])
     assert audit.verify(tmp_path / "out").ok
     assert main(command) == 2  # The folder is taken.
 
@@ -204,3 +205,23 @@ def test_the_real_scans_are_timed(tiny, shared, monkeypatch):
     sizes = replace(TINY, pair_points=(), pair_draws=1)
     found = run.run(sizes, Options("cpu", ["pairs"]), shared / "rig" / "car")
     assert not found.failures and [each.within for each in found.comparisons] == [True, True]
+
+
+@pytest.mark.slow
+def test_the_verdicts_are_counted_on_the_recordings_that_are_there(shared, tmp_path):
+    shutil.copytree(shared / "rig" / "car", tmp_path / "SensorsCalibration/lidar2lidar/auto_calib/data/0001")
+    found = run.run(replace(TINY, every_case=10), Options("cpu", ["verdicts"]), tmp_path)
+    assert (
+        not found.failures
+        and "25 of its 27" in found.skipped["the corpus"]
+        and set(found.car) == {"left", "right"}
+    )
+    figures = verdicts.figures(found.outcomes)
+    assert (figures["Cases"], figures["Accepted"], figures["Accepted, but wrong"]) == (4, 4, 0)
+    assert (
+        verdicts.figures([replace(found.outcomes[0], error=workloads.Deviation(1.1, 0))])[
+            "Accepted, but wrong"
+        ]
+        == 1
+    )
+    assert report.report(found) and 3 * sum(each.held_out for each in corpus.RECORDINGS) == 27

@@ -103,7 +103,7 @@ def _on_largest_plane(points: np.ndarray, within_m: float) -> np.ndarray:
 
 def _weights(cloud: Cloud, indices: np.ndarray, ranges: np.ndarray, stationary: bool) -> np.ndarray:
     """Weigh points by what they add. A scanner spends most of them on near ground, which adds little."""
-    if not stationary:
+    if not stationary or len(indices) < 3:
         return (1 + 1024 * np.minimum(ranges / (4 * median(ranges)), 1.0)).astype(np.int64)
     points, cell_m = points_at(cloud, indices), min(0.5, float(np.sort(ranges)[3 * len(ranges) // 4]) / 16)
     weights = 1 + 4096 // np.maximum(_neighbours(points, cell_m), 2)

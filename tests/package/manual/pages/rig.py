@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import numpy as np
-from support.rig_files import UNIX_S, bag, pcd, quaternions, rows, table
+from support.rig_files import ROBOT, UNIX_S, bag, pcd, quaternions, rows, table
 
 from bitforbit.studies.rig import scenes
 
@@ -20,8 +20,10 @@ def prepare():
     pcd(Path("top.pcd"), at_rest.source.points)
     pcd(Path("left.pcd"), at_rest.target.points)
     np.savetxt("guess.txt", side)
+    Path("robot.urdf").write_text(ROBOT)
+    pcd(Path("yard/top.pcd"), at_rest.source.points)
+    pcd(Path("yard/left.pcd"), at_rest.target.points)
 
-    # The command gives no guess, so this side sensor lies near the top one.
     drive = scenes.planted(40_000, mount=scenes.transform((1, 2, 3), (0, 0.1, 0)))
     times, poses = UNIX_S + drive.trajectory.times, drive.trajectory.poses @ np.linalg.inv(body)
     with bag(Path("drive.bag"), "ros1") as out:
