@@ -215,7 +215,8 @@ def test_a_whole_rig_in_one_command(bitforbit, van):
 @pytest.mark.slow
 def test_conventions_reach_the_guess_and_a_tree_gives_the_mount(bitforbit, recording):
     Path("frames.txt").write_text("1 0 1.5 1.5707963 0 0 base top\n0 0 0 0 0 0 base side\n")
-    line = f"rig calibrate {recording} {recording} {TOPICS} --guess {GUESS.removesuffix(',deg')} --angle-unit deg"
+    guess = GUESS.removesuffix(",deg")
+    line = f"rig calibrate {recording} {recording} {TOPICS} --guess {guess} --angle-unit deg"
     for number, option in enumerate(("--mount", "--tree")):
         done = bitforbit(f"{line} {option} frames.txt --out out{number} --json")
         assert done.status == 0 and done.json["warnings"] == [], done.err
