@@ -15,9 +15,11 @@ from bitforbit.brain.models.parameters import Parameters
 from bitforbit.brain.request import Request
 from bitforbit.brain.results.plots.run_plots import RunPlots
 from bitforbit.brain.results.run import Run
+from bitforbit.brain.screens.plots import ScreenPlots
 from bitforbit.brain.screens.result import Screen
 from bitforbit.brain.screens.run import screen
 from bitforbit.brain.stimuli import Current, Events, Poisson, Silence
+from bitforbit.brain.sweeps.plots import SweepPlots
 from bitforbit.brain.sweeps.result import Sweep
 from bitforbit.brain.sweeps.run import sweep
 from bitforbit.brain.vision import VisualAudit, visual_audit
@@ -39,9 +41,11 @@ __all__ = [
     "Run",
     "RunPlots",
     "Screen",
+    "ScreenPlots",
     "Silence",
     "Simulation",
     "Sweep",
+    "SweepPlots",
     "VisualAudit",
     "fetch",
     "ignition",

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from bitforbit.core.errors import Error
-from bitforbit.report.plots import COLOURS, label
+from bitforbit.report.plots import COLOURS as COLOURS
+from bitforbit.report.plots import label as label
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -76,9 +77,15 @@ def name_rows(ax: Axes, names: Sequence[object]) -> np.ndarray:
 
 
 def curve(ax: Axes, x: Any, y: Any, low: Any, high: Any, colour: Any, **style: Any) -> Any:
-    """Points that are joined by a line, with their intervals. Returns the line."""
-    ax.vlines(x, low, high, [colour], linewidth=1)
-    return ax.plot(x, y, **{"color": colour, "marker": "o", "markersize": 3.5, "linewidth": 1.3, **style})[0]
+    """Points that are joined by a line, in the band of their intervals; or apart, with bars."""
+    if style.get("linestyle") == "none" or len(x) == 1:
+        ax.vlines(x, low, high, [colour], linewidth=1, gid="interval")
+    else:
+        low, high = (np.where(np.isnan(edge), y, edge) for edge in (low, high))
+        ax.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0, gid="interval")
+    return ax.plot(
+        x, y, **{"color": colour, "marker": "o", "markersize": 3.5, "linewidth": 1.3, "gid": "curve", **style}
+    )[0]
 
 
 def ring(ax: Axes, x: Any, y: Any) -> Any:
@@ -88,7 +95,7 @@ def ring(ax: Axes, x: Any, y: Any) -> Any:
     ]
 
 
-def heat_map(ax: Axes, values: np.ndarray, colour_map: str, norm: Any, quantity: str) -> Any:
+def heat_map(ax: Axes, values: np.ndarray, colour_map: str, norm: Any, quantity: str, **options: Any) -> Any:
     """Draw [row, column] values, grey where they are NaN. Returns the colour bar."""
     from matplotlib import colormaps
 
@@ -101,7 +108,7 @@ def heat_map(ax: Axes, values: np.ndarray, colour_map: str, norm: Any, quantity:
     ax.tick_params(length=0, labelsize="small")
     beyond = [bool(side.any()) for side in (values < norm.vmin, values > norm.vmax)]
     return colour_bar(
-        ax, image, quantity, extend=["neither", "min", "max", "both"][beyond[0] + 2 * beyond[1]]
+        ax, image, quantity, extend=["neither", "min", "max", "both"][beyond[0] + 2 * beyond[1]], **options
     )
 
 
@@ -111,7 +118,7 @@ def colour_bar(ax: Axes, shown: Any, quantity: str, **options: Any) -> Any:
 
     plain = ticker.FuncFormatter(lambda value, _: f"{value:g}".replace("-", "\N{MINUS SIGN}"))
     size = {"fraction": 0.04, "pad": 0.02, "aspect": 22, "shrink": 0.8}
-    bar = ax.figure.colorbar(shown, ax=ax, label=text(quantity, 60), format=plain, **size, **options)
+    bar = ax.figure.colorbar(shown, ax=ax, label=text(quantity, 60), format=plain, **size | options)
     bar.minorticks_off()
     bar.ax.tick_params(labelsize="small")
     bar.outline.set_visible(False)

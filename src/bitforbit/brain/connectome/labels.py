@@ -1,5 +1,6 @@
 """Groups cells by their annotations, and names them as figures do: by type and side."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 
@@ -69,6 +70,11 @@ def told_apart(names: Sequence[str], ids: Sequence[str]) -> list[str]:
     short = [cell if len(cell) <= _SHORT_ID + 2 else f"…{cell[-_SHORT_ID:]}" for cell in ids]
     ends, counts = short if len(set(short)) == len(set(ids)) else ids, Counter(names)
     return [name if counts[name] == 1 else f"{name} {end}" for name, end in zip(names, ends, strict=True)]
+
+
+def abridged(name: str) -> str:
+    """With only the end of a long id, where there is no room for FlyWire's 18 digits."""
+    return re.sub(r"\b\d{4,}(\d{8})\b", r"…\1", name)
 
 
 def sized(name: str, neurons: pd.DataFrame) -> str:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -14,8 +15,10 @@ from bitforbit.brain.experiments.ignition import report as ignition_report
 from bitforbit.brain.experiments.ignition.analysis import Ignition
 from bitforbit.brain.results import format
 from bitforbit.brain.screens import plots, storage, tables
+from bitforbit.brain.screens.charts import has_ignited
 from bitforbit.brain.screens.design import BUSY_SHARE
 from bitforbit.brain.screens.effects import MUTE
+from bitforbit.brain.screens.provenance import Provenance
 from bitforbit.brain.screens.result import Screen
 from bitforbit.core import versions
 from bitforbit.core.files import atomic_file, write_bytes
@@ -30,8 +33,10 @@ _HEADINGS = {
     "condition": "condition",
     "candidate": "candidate",
     "type": "type",
+    "side": "side",
     "effect_hz": "effect (Hz)",
     "margin": "±",
+    "percent": "effect (%)",
     "q": "q",
     "latency_ms": "latency (ms)",
     "ignited": "ignited trials",
@@ -83,11 +88,11 @@ def _without_folders(names: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(name if counts[name] == 1 else f"{name} #{n}" for n, name in enumerate(short, 1))
 
 
-def leading_readouts(screen: Screen) -> list[pd.DataFrame]:
+def leading_readouts(screen: Screen, most: int = _MAX_READOUTS) -> list[pd.DataFrame]:
     """The rows of each read-out that is shown: all of them, or those with the largest effects."""
     effects, count = screen._effects, len(screen.design.readouts)
     largest = effects["effect_hz"].abs().fillna(0).to_numpy().reshape(count, -1).max(axis=1)
-    size, chosen = len(effects) // count, sorted((-largest).argsort(kind="stable")[:_MAX_READOUTS])
+    size, chosen = len(effects) // count, sorted((-largest).argsort(kind="stable")[:most])
     return [effects.iloc[index * size : (index + 1) * size] for index in chosen]
 
 
@@ -97,6 +102,8 @@ def top_table(rows: pd.DataFrame, count: int, nulls: bool = False) -> tuple[list
     top = top.assign(
         condition=top["condition"].map(str),  # Users type it, so it gets no thousands separator.
         type=top["type"].where(top["type"] != ""),
+        side=top["side"].where((top["side"] != "") & (top["type"] != "")),
+        percent=100 * top["effect_share"],
         margin=top["high_hz"] - top["effect_hz"],
         ignited=top["ignited"].where((top["ignited"] > 0).any() & top["ignited"].notna()),
         note=top["note"].where(top["note"] != "").replace(MUTE, "mute"),
@@ -124,23 +131,16 @@ def caveats(screen: Screen) -> Iterator[str]:
         yield f"{untested:,} effects have no interval and no test, because their trials are identical."
 
 
-def page(screen: Screen, ignition: tuple[int, Ignition] | None) -> report.Page:
-    design, provenance, request = screen.design, screen._provenance, screen.design.request
-    sections = [
-        report.Section(f"Read-out {plots.readout_name(rows, 80)}", [*_readout(screen, rows)])
-        for rows in leading_readouts(screen)
-    ]
-    sections[0] = replace(sections[0], blocks=[*map(report.Text, caveats(screen)), *sections[0].blocks])
-    sections += [
-        report.Section("Ignition", [*_ignition(screen, ignition)]),
-        report.Section("Method", [*_method(screen)]),
-        report.Section("Provenance", [*_provenance(screen)]),
-    ]
-    where = (
-        "a synthetic brain" if provenance.source.format == "synthetic" else report.label(provenance.name, 80)
-    )
+def name_of(provenance: Provenance) -> str:
+    is_synthetic = provenance.source.format == "synthetic"
+    return "a synthetic brain" if is_synthetic else report.label(provenance.name, 80)
+
+
+def _page_of(screen: Screen, sections: list[report.Section]) -> report.Page:
+    design, request = screen.design, screen.design.request
+    action = "Silencing" if design.action == "silence" else "Activation"
     return report.Page(
-        f"{'Silencing' if design.action == 'silence' else 'Activation'} screen of {where}",
+        f"{action} screen of {name_of(screen._provenance)}",
         f"{request.trials:,} x {request.duration_ms:,.10g} ms a condition, model {request.model}, "
         f"seed {request.seed}",
         {
@@ -154,19 +154,70 @@ def page(screen: Screen, ignition: tuple[int, Ignition] | None) -> report.Page:
     )
 
 
-def _readout(screen: Screen, rows: pd.DataFrame) -> Iterator[Block]:
-    design, best = screen.design, plots.strongest_level(rows)
+def display(screen: Screen) -> report.Page:
+    """How a screen shows in a notebook."""
+    best = plots.strongest_level(leading_readouts(screen, 1)[0])
+    name, level = report.label(best["readout"].iloc[0], 80), plots.level_of(screen.design, best)
+    table = report.Table(*top_table(best, 8), f"The largest effects on {name}; {level}.")
+    return _page_of(screen, [report.Section("", [*map(report.Text, caveats(screen)), table])])
+
+
+def page(screen: Screen, ignition: tuple[int, Ignition] | None) -> report.Page:
+    design, plot = screen.design, screen.plot
+    sections = [
+        report.Section(
+            f"Read-out {report.label(rows['readout'].iloc[0], 80)}", [*_readout(screen, plot, rows)]
+        )
+        for rows in leading_readouts(screen)
+    ]
+    if len(design.readouts) > _MAX_READOUTS:
+        caption = (
+            "Every candidate's effect on every read-out, clustered by likeness"
+            + ", at the level with the largest effect" * (design.n_levels > 1)
+            + f". The {_MAX_READOUTS} read-outs with the largest effects follow."
+        )
+        height_in = min(4 + 0.14 * len(design.candidates), 10)
+        sections.insert(0, report.Section("Atlas", [report.picture(plot.atlas, caption, height_in)]))
+    sections[0] = replace(sections[0], blocks=[*map(report.Text, caveats(screen)), *sections[0].blocks])
+    sections += [
+        report.Section("Ignition", [*_ignition(screen, ignition)]),
+        report.Section("Method", [*_method(screen)]),
+        report.Section("Provenance", [provenance_of("screen", screen.digest, screen._provenance)]),
+    ]
+    return _page_of(screen, sections)
+
+
+def _readout(screen: Screen, plot: plots.ScreenPlots, rows: pd.DataFrame) -> Iterator[Block]:
+    design, best, name = screen.design, plots.strongest_level(rows), rows["readout"].iloc[0]
     if not rows["rate_hz"].any() and not rows["control_hz"].any():
         yield report.Text("This read-out fired neither in a control nor with any candidate.")
-    yield plots.ranked(design, best, screen.alpha)
+    height_in = max(1.1 + 0.19 * min(len(best), 20), 2.4)
+    with report.figure(9, height_in) as figure:
+        left, right = figure.subplots(1, 2, width_ratios=[2, 1])
+        plot.effects(name, ax=left)
+        plot.ranks(name, ax=right)
+        caption = (
+            "Thick lines are confidence intervals, and thin ones hold for all tests at once. "
+            f"Grey effects have q above {screen.alpha:g}, or no test."
+        ) + " In pink ones the condition or its control ignited." * bool(has_ignited(best).any())
+        picture = report.Picture(report.png(figure), caption)
+    yield picture
     level = f", at the level with the largest: {plots.level_of(design, best)}" if design.levels[1:] else ""
     yield report.Table(*top_table(best, _MAX_ROWS), f"The largest effects{level}. {storage.EFFECTS} has all.")
     if design.matched or design.shuffles:
         caption = "The nulls' mean effects, and how often theirs was as large as the candidate's."
         yield report.Table(*top_table(best, _MAX_ROWS, nulls=True), caption)
-    yield from plots.over_the_grid(design, rows, best)
-    if design.latencies:
-        yield from plots.latencies(design, best, screen.alpha)
+    if design.levels[1:]:
+        yield report.picture(
+            partial(plot.dose_response, name), "The leading candidates, and the control.", 3.2
+        )
+    if design.gains[1:] and design.rates_hz[1:]:
+        yield report.picture(
+            partial(plot.heatmap, name, top=20), "The leading candidates at every level.", height_in + 1
+        )
+    if design.latencies and best["latency_ms"].notna().any():
+        caption = "The read-out's first spike after the onset. Shifts pair the trials in which both fired."
+        yield report.picture(partial(plot.latencies, name), caption, height_in)
 
 
 def _ignition_in_words(screen: Screen) -> str:
@@ -205,11 +256,11 @@ def _method(screen: Screen) -> Iterator[Block]:
         "of the connectome or the model. To see a condition's spikes, run: "
         "bitforbit brain condition FOLDER NUMBER"
     )
-    if len(design.readouts) > _MAX_READOUTS:
-        yield report.Text(f"This page shows the {_MAX_READOUTS} read-outs with the largest effects.")
     stop = "the end" if design.stop_ms is None else f"{design.stop_ms:.10g} ms"
     facts = {
-        "action": f"{design.action}, from {design.start_ms:.10g} ms to {stop}",
+        "action": f"{design.action}, from {design.start_ms:.10g} ms to {stop}"
+        + (f", in pulses of {design.pulse_ms:g} ms every {design.period_ms:g} ms" if design.pulse_ms else ""),
+        "current (mV)": design.mv,
         "gains": ", ".join(f"{gain:g}" for gain in design.gains),
         "rates (Hz)": ", ".join(f"{hz:g}" for hz in design.rates_hz),
         "matched draws a candidate": design.matched,
@@ -223,10 +274,9 @@ def _method(screen: Screen) -> Iterator[Block]:
     yield report.Facts({name: value for name, value in facts.items() if value})
 
 
-def _provenance(screen: Screen) -> Iterator[Block]:
-    provenance = screen._provenance
+def provenance_of(kind: str, digest: str, provenance: Provenance) -> report.Facts:
     facts = {
-        "digest of the screen": screen.digest,
+        f"digest of the {kind}": digest,
         "connectome": f"{provenance.source.file_name or provenance.name} ({provenance.source.format})",
         "transmitters": provenance.source.transmitters,
         "digest of the wiring": provenance.digest,
@@ -234,4 +284,4 @@ def _provenance(screen: Screen) -> Iterator[Block]:
         "versions": versions.in_words(versions.installed()),
         "experiment": report.names_only(provenance.text or "")[:_MAX_TEXT],
     }
-    yield report.Facts({name: value for name, value in facts.items() if value})
+    return report.Facts({name: value for name, value in facts.items() if value})

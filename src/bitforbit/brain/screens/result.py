@@ -20,6 +20,7 @@ from bitforbit.brain.results.run import Run
 from bitforbit.brain.screens import effects, storage, tables
 from bitforbit.brain.screens.design import Condition, Design
 from bitforbit.brain.screens.null_sets import CellSampler
+from bitforbit.brain.screens.plots import ScreenPlots
 from bitforbit.brain.screens.provenance import ConnectomeOrPath, Provenance
 from bitforbit.brain.screens.records import Records, ignited_trials
 from bitforbit.brain.screens.shuffled_wiring import shuffled
@@ -112,6 +113,11 @@ class Screen:
         columns. Editing this frame does not change what is saved.
         """
         return self._effects.copy(deep=pd.__version__ < "3")  # From release 3, pandas copies on writing.
+
+    @property
+    def plot(self) -> ScreenPlots:
+        """Its plots, as in `screen.plot.effects()`."""
+        return ScreenPlots(self.design, self._effects, self._records, self.alpha)
 
     def iter_conditions(self) -> Iterator[pd.DataFrame]:
         """Go through the rows of `conditions` without holding them all.
@@ -336,6 +342,11 @@ class Screen:
             "conditions_tested_for_ignition": self.ignited[1],
             "digest": self.digest,
         }
+
+    def _repr_html_(self) -> str:
+        from bitforbit.brain.screens import report
+
+        return report.display(self).fragment()
 
     def __repr__(self) -> str:
         design, request = self.design, self.design.request

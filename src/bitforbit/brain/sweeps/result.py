@@ -17,6 +17,7 @@ from bitforbit.brain.screens.records import Records, ignited_trials
 from bitforbit.brain.screens.statistics import checked_alpha
 from bitforbit.brain.sweeps import storage, tables
 from bitforbit.brain.sweeps.design import Design, Label
+from bitforbit.brain.sweeps.plots import SweepPlots
 from bitforbit.core import devices
 from bitforbit.core.errors import Error, whole_number
 from bitforbit.core.progress import Progress, quiet
@@ -125,6 +126,13 @@ class Sweep:
         """The number of points at which a trial ignited."""
         return int(np.count_nonzero(ignited_trials(self.design, self._by_point) > 0))
 
+    @property
+    def plot(self) -> SweepPlots:
+        """Its plots, as in `sweep.plot.dose_response()`."""
+        return SweepPlots(
+            self.design, tables.rates(self.design, self._by_point, self.alpha), self.effects, self.alpha
+        )
+
     def effects(self, axis: str | None = None) -> pd.DataFrame:
         """Compare each value of one key with its first, trial by trial, while the other keys stay the same.
 
@@ -218,6 +226,11 @@ class Sweep:
             "ignited_points": None if design.ignition == "none" else self.n_ignited,
             "digest": self.digest,
         }
+
+    def _repr_html_(self) -> str:
+        from bitforbit.brain.sweeps import report
+
+        return report.display(self).fragment()
 
     def __repr__(self) -> str:
         design, ignited = self.design, f", {self.n_ignited:,} ignited" if self.n_ignited else ""

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from bitforbit.brain.results.format import REPORT
 from bitforbit.brain.screens.design_file import decisive_in, decode_readouts, encode_readouts
 from bitforbit.brain.screens.folders import OWN_FILES, ResumableFormat
 from bitforbit.brain.sweeps.design import Design, Point
 
 TABLE, EFFECTS, TRIALS = "table.csv", "effects.csv", "trials.parquet"
-DERIVED = (TABLE, EFFECTS, TRIALS)  # `Sweep.save` works these out from the rest.
+DERIVED = (TABLE, EFFECTS, TRIALS, REPORT)  # `Sweep.save` works these out from the rest.
 
 _POINT = ("request", "wiring", "fixed_input", "note")
 

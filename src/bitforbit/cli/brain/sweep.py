@@ -75,6 +75,7 @@ def command(
 
 
 def _show(result: "Sweep", folder: Path, as_json: bool) -> None:
+    from bitforbit.brain.results.format import REPORT
     from bitforbit.brain.sweeps import storage
 
     design, table, notes = result.design, result.table, list(result._provenance.notes)
@@ -85,7 +86,8 @@ def _show(result: "Sweep", folder: Path, as_json: bool) -> None:
         )
     if as_json:
         rows = table.to_dict("records")
-        console.print_json({**result.summary(), "table": rows, "path": folder.absolute(), "notes": notes})
+        paths = {"path": folder.absolute(), "report": (folder / REPORT).absolute()}
+        console.print_json({**result.summary(), "table": rows, **paths, "notes": notes})
         return
     shown = table.head(_MAX_ROWS)[["point", *design.axes, *_HEADINGS]].astype(object)
     shown[["point", *design.axes]] = shown[["point", *design.axes]].map(str)  # exactly, and not rounded
@@ -106,6 +108,7 @@ def _show(result: "Sweep", folder: Path, as_json: bool) -> None:
             "wall time": f"{result.wall_s:,.3f} s with loading and any compiling",
             "digest": result.digest,
             "saved in": folder,
+            "report": folder / REPORT,
         }
     )
     for note in notes:

@@ -1,13 +1,13 @@
 """The route from the stimuli to a read-out, as a diagram that runs from left to right."""
 
 import itertools
-import re
 from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from bitforbit.brain.connectome import labels
 from bitforbit.report import charts
 
 _EXCITES, _INHIBITS = "#595959", charts.COLOURS[0]
@@ -57,7 +57,7 @@ def draw(edges: pd.DataFrame, stimulated: set[int], when: str, ax: Any) -> Any:
         )
         shape = {"mutation_aspect": 3, "linewidth": 1.6 if hop == columns else 0.7, "zorder": 3}
         ax.add_patch(FancyBboxPatch(corner, 2 * _HALF_BOX, heights[name], style, fc=fill, ec=colour, **shape))
-        short = re.sub(r"\b\d{7,}(\d{6})\b", r"…\1", name)  # FlyWire's ids have 18 digits.
+        short = labels.abridged(name)
         size = "small" if len(short) <= 16 else "x-small"
         ax.text(
             *places[name],
