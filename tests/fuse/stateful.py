@@ -6,6 +6,10 @@ import types
 
 import numpy as np
 
+from bitforbit.core.arrays import NUMPY
+from bitforbit.fuse.runtime import executor
+from bitforbit.fuse.tracer.guard_code import MISS
+
 PRELUDE = """
 import collections, contextlib, copy, dataclasses, enum, functools, math, types, typing
 import numpy as np
@@ -200,3 +204,18 @@ def record(root):
         return type(value).__name__, repr(value)
 
     return described(root)[1]
+
+
+def interpreter(trace, *_):
+    """A runner that makes the real one's checks, and compiles nothing."""
+    overlaps, layouts = (
+        executor.Overlaps(trace),
+        [trace.graph.buffers[arg.buffer].layout for arg in trace.inputs],
+    )
+
+    def run(arrays, scalars):
+        fits = [*map(NUMPY.layout, arrays)] == layouts
+        fits = fits and overlaps.among([*map(NUMPY.address, arrays)]) == overlaps.traced
+        return executor.interpret(trace, arrays, scalars) if fits else MISS
+
+    return run

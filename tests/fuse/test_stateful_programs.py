@@ -4,24 +4,6 @@ import pytest
 from fuse import stateful
 
 from bitforbit import fuse
-from bitforbit.core.arrays import NUMPY
-from bitforbit.fuse.runtime import executor
-from bitforbit.fuse.tracer.guard_code import MISS
-
-
-def interpreter(trace, *_):
-    """A runner that makes the real one's checks, and compiles nothing."""
-    overlaps, layouts = (
-        executor.Overlaps(trace),
-        [trace.graph.buffers[arg.buffer].layout for arg in trace.inputs],
-    )
-
-    def run(arrays, scalars):
-        fits = [*map(NUMPY.layout, arrays)] == layouts
-        fits = fits and overlaps.among([*map(NUMPY.address, arrays)]) == overlaps.traced
-        return executor.interpret(trace, arrays, scalars) if fits else MISS
-
-    return run
 
 
 def compare(seed):
@@ -40,7 +22,7 @@ def compare(seed):
 
 @pytest.mark.parametrize("seeds", [range(8), pytest.param(range(8, 200), marks=pytest.mark.slow)], ids=str)
 def test_with_the_interpreter_for_kernels(monkeypatch, seeds):
-    monkeypatch.setattr(executor, "runner", interpreter)
+    monkeypatch.setattr("bitforbit.fuse.runtime.executor.runner", stateful.interpreter)
     replayed = sum(compare(seed) > 0 for seed in seeds)
     assert len(seeds) // 4 <= replayed < len(seeds), "both ways of running are to be tried"
 

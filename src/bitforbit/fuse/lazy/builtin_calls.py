@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from bitforbit.fuse.lazy.array import Lazy, Method, method_named
+from bitforbit.fuse.lazy.operators import Managed
 from bitforbit.fuse.lazy.run import callers_frame, current
 from bitforbit.fuse.lazy.tape import library_of
 from bitforbit.fuse.lazy.values import NUMBERS, Enumerate, Zip, is_atom, iterates_plainly, specialized
@@ -84,7 +85,8 @@ def _unary(run: Any, function: Any, args: tuple, kwargs: dict) -> Any:
 _answers(bool, count=1)(lambda run, _, args, __: run.truth(None, *args))
 _answers(operator.getitem, count=2)(lambda run, _, args, __: run.get_item(None, *args))
 _answers(operator.setitem, count=3)(lambda run, _, args, __: run.set_item(None, args[2], *args[:2]))
-_answers(slice, functools.partial)(lambda _, function, args, kwargs: function(*args, **kwargs))
+_MANAGING = [getattr(kind, name) for kind in (Managed, np.errstate) for name in ("__enter__", "__exit__")]
+_answers(slice, functools.partial, *_MANAGING)(lambda _, function, args, kwargs: function(*args, **kwargs))
 _answers(object.__init__, count=1)(lambda *_: None)
 
 

@@ -13,7 +13,6 @@ from bitforbit.core.arrays import TORCH
 from bitforbit.fuse.lazy import builtin_calls, tensor_methods, values
 from bitforbit.fuse.lazy.array import Method, method_named
 from bitforbit.fuse.lazy.attributes import Attributes
-from bitforbit.fuse.lazy.operators import Managed
 from bitforbit.fuse.lazy.rewriting import NO_SELF
 from bitforbit.fuse.lazy.run import numpy_function
 from bitforbit.fuse.lazy.tape import library_of
@@ -122,10 +121,13 @@ class Calling(Attributes):
 
     def _bound(self, method: types.MethodType, args: tuple, kwargs: dict) -> Any:
         owner = method.__self__
-        if type(owner) in (Managed, np.errstate):
-            return method(*args, **kwargs)
-        if is_users(method.__func__) or type(method.__func__) is not types.FunctionType:
-            return self.invoke(method.__func__, (owner, *args), kwargs)
+        function = method.__func__
+        if (
+            is_users(function)
+            or type(function) is not types.FunctionType
+            or id(function) in builtin_calls.TABLE
+        ):
+            return self.invoke(function, (owner, *args), kwargs)
         if isinstance(owner, tuple) and method.__name__ == "_replace" and self._is_record(type(owner)):
             return method(*args, **kwargs)
         return self._library(method, args, kwargs)

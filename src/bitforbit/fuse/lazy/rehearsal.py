@@ -53,6 +53,7 @@ def rehearse(
         known, rehearsal = len(logs), Rehearsal(indices or Indices(), logs, layouts)
         # In a context of its own, so that giving up within `with np.errstate` leaves nothing behind.
         proof = contextvars.copy_context().run(rehearsal.run, function, args, kwargs)
+        vars(rehearsal).clear()  # It is in cycles, which would keep the user's arrays alive.
         if len(logs) == known:
             return proof
 
