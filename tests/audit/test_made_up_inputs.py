@@ -117,6 +117,26 @@ def test_an_unstable_sort_is_no_rule_for_ties():
 
 
 @pytest.mark.slow
+def test_nan_behind_a_causal_mask_is_a_doubt_but_nan_in_another_row_fails():
+    def masking(x):
+        return x @ np.triu(np.ones((40, 40)))
+
+    def skipping(x):
+        return x.cumsum(1)
+
+    def statuses(reference, **candidates):
+        options = {"match": audit.Close(1e-9, 1e-9), "only": "special values"}
+        report = audit.check(reference, candidates, lambda rng: (rng.standard_normal((6, 40)),), **options)
+        return [report[name].verdicts["special values"].status for name in report]
+
+    def swallowing(x):
+        return skipping(np.where(np.isnan(x), 0, x))
+
+    assert statuses(masking, a=skipping, b=swallowing) == ["inconclusive", "fail"]
+    assert statuses(skipping, a=masking, b=lambda x: np.eye(6) @ skipping(x)) == ["inconclusive", "fail"]
+
+
+@pytest.mark.slow
 def test_the_tolerance_that_is_suggested_is_not_vacuous():
     def tiny(x):
         return x / 1e6

@@ -105,6 +105,7 @@ class Case:
     inputs: Inputs
     variation: str | None = None  # of the floating-point arrays: one of those in `variations`
     target: int | None = None  # the one array that is varied
+    stand_in: float = 0  # if not 0, the number that takes the place of the variation's NaN or infinity
     perturbed: int = 0  # if not 0, the seed of a change to the last bits of the floats
     layout: str | None = None
     rows: tuple[tuple[int, ...], int, int] | None = None  # the batched arguments, a start and a stop

@@ -68,6 +68,8 @@ def _host_array(case: Case, number: int, store: Store, varied: bool) -> np.ndarr
         generator = np.random.default_rng([number, case.inputs.seed])
         if case.variation and case.target in (None, number):
             host = _varied(host, case.variation, generator, array.pattern)
+            if case.stand_in:
+                host[~np.isfinite(host)] = case.stand_in
         if case.perturbed:
             _perturb(_reals(host), np.random.default_rng([number, case.perturbed]))
         if array.pattern == "symmetric":

@@ -16,6 +16,7 @@ _MAX_DESCRIBED = 8
 _NOISE_MARGIN = 16
 _AS_EXACT = 4  # A candidate whose error is within this factor of the reference's only rounds differently.
 _MAX_ORACLE_GAP = 0.1  # relative. An oracle further from the reference computes something else.
+_STAND_INS = (1000.0, -300.0)
 _ORDER = ("fail", "inconclusive", "pass")
 
 
@@ -71,18 +72,32 @@ class _Array:
                 np.copyto(expected, got, where=right & wrong_elements(expected, got, match))
         return settled
 
+    def _unaffected(self) -> np.ndarray:
+        """Mark the elements that no finite number in the planted places changes, as behind a causal mask."""
+        reference, case = self._reference, self._case
+        cases = (
+            replace(case, variation=None, target=None),
+            *(replace(case, stand_in=one) for one in _STAND_INS),
+        )
+        arrays = [self._counterpart(reference.output_for(one)) for one in cases]
+        if any(array is None for array in arrays):
+            return np.zeros(self._leaf.shape, bool)
+        return np.asarray((arrays[0] == arrays[1]) & (arrays[0] == arrays[2]))
+
     def _defensible(self) -> np.ndarray:
         """Mark the elements at which a planted infinity or NaN has more than one defensible effect."""
-        expected, got, variation = self._expected, self._got, self._case.variation
+        expected, variation = self._expected, self._case.variation
         if not self._is_float or variation not in (*variations.INFINITIES, *variations.NANS):
             return np.zeros(expected.shape, bool)
-        nans = np.isnan(expected)
-        # Some libraries define a softmax over nothing as zeros, and the textbook's formula gives NaN.
-        open_to_nan = (expected == 0).all(-1, keepdims=True) if expected.ndim > 1 else np.False_
-        if variation in variations.INFINITIES:  # What becomes of 0 x inf depends on the order of operations.
-            return nans | (np.isnan(got) & (open_to_nan | np.isinf(expected) | nans.any()))
-        skips_zeros = any(array.pattern in ("upper", "lower") for array in self._case.inputs.arrays)
-        return (nans & skips_zeros) | (np.isnan(got) & open_to_nan)
+        theirs, ours = np.isnan(expected), np.isnan(self._got)
+        # One side multiplies by a zero that the other skips. That may not spoil another member of the batch.
+        spoilt = (~np.isfinite(expected)).any(tuple(range(1, expected.ndim)), keepdims=True)
+        defensible = (theirs != ours) & spoilt & self._unaffected()
+        if expected.ndim > 1:  # Some libraries define a softmax over nothing as zeros; the formula gives NaN.
+            defensible |= ours & (expected == 0).all(-1, keepdims=True)
+        if variation in variations.INFINITIES:  # Whether inf - inf arises depends on the formula.
+            defensible |= theirs | (ours & (np.isinf(expected) | theirs.any()))
+        return np.asarray(defensible)
 
     def _allowance(self, match: Match) -> float:
         """Return the error that rounding may explain on inputs for which the tolerance was not chosen.
