@@ -23,12 +23,17 @@ nav:
   - Installing: installing.md
   - Guides:
       - guides/connectomes.md
+      - guides/circuits.md
       - guides/brain.md
+      - guides/neuron-models.md
       - guides/screens.md
+      - guides/sweeps.md
+      - guides/figures.md
       - guides/closed-loops.md
       - guides/shiu.md
       - guides/vision.md
       - guides/audit.md
+      - guides/kernels.md
       - guides/census.md
       - guides/fuse.md
       - guides/softmax.md
@@ -53,6 +58,7 @@ nav:
           - reference/formats/saved-folders.md
           - reference/formats/runs.md
           - reference/formats/screens.md
+          - reference/formats/sweeps.md
           - reference/formats/vision.md
           - reference/formats/audit.md
   - Internals:
@@ -60,5 +66,6 @@ nav:
       - internals/simulator.md
       - internals/audit.md
       - internals/fuser.md
+      - internals/matmul.md
       - internals/softmax.md
       - internals/rig.md

@@ -7,7 +7,10 @@ from pathlib import Path
 
 import pytest
 
-SLOW_TIER_ONLY = re.compile(r"could not import '(torch|jax|distributed|small_gicp|pypcd4|trimesh)|BRIAN2")
+SLOW_TIER_ONLY = re.compile(
+    r"could not import '(torch|jax|transformers|distributed|xarray|small_gicp|kiss_icp|pypcd4|trimesh"
+    r"|neo|pynwb|networkx|neuroglancer|nbclient)|BRIAN2"
+)
 
 
 def pytest_collection_finish():

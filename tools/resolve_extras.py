@@ -14,7 +14,7 @@ from uv import find_uv_bin
 
 ROOT = Path(__file__).parents[1]
 PYTHONS = ("3.11", "3.12", "3.13", "3.14")
-FOR_USERS = "rig,cluster,rivals,inspect"
+FOR_USERS = "rig,odometry,cluster,neo,networkx,nwb,rivals,inspect"
 
 
 def resolved(python, *requirements):

@@ -311,7 +311,6 @@ def check_implementation(data, output):
 
 
 def test_gpu_modes_form_brings_its_shapes_outputs_and_tolerance(tmp_path):
-    pytest.importorskip("ruamel.yaml")
     (task := tmp_path / "scan").mkdir()
     (task / "task.yml").write_text(TASK)
     files(tmp_path, shared="def compare(got, expected, rtol, atol): return True, ''")

@@ -1,12 +1,12 @@
 """A trajectory from the source's own scans, by KISS-ICP."""
 
-import importlib
 import os
 
 import numpy as np
 
 from bitforbit.core import pool
-from bitforbit.core.errors import Error, to_install
+from bitforbit.core.errors import Error
+from bitforbit.core.extras import optional
 from bitforbit.core.progress import Progress, quiet
 from bitforbit.rig import io
 from bitforbit.rig.geometry.cloud import Cloud
@@ -49,10 +49,7 @@ def odometry(
     cloud = given if isinstance(given, Cloud) else Cloud(given)
     if cloud.times is None:
         raise Error("The source has no times, so it has no trajectory. Give each point one.")
-    try:
-        kiss, settings = (importlib.import_module(f"kiss_icp.{name}") for name in ("kiss_icp", "config"))
-    except ImportError as error:
-        raise Error(f"Odometry needs a package ({error}). Run: {to_install('odometry')}") from None
+    kiss, settings = (optional(f"kiss_icp.{name}", "Odometry", "odometry") for name in ("kiss_icp", "config"))
     indices, ranges = sampling.sample_returns(cloud, len(cloud))
     indices = indices[np.argsort(cloud.times[indices], kind="stable")]
     times = cloud.times[indices]

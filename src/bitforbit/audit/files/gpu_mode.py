@@ -14,6 +14,7 @@ from bitforbit.audit.data.frameworks import FRAMEWORKS, as_bytes
 from bitforbit.audit.data.tolerances import Bits, Close, Match
 from bitforbit.audit.data.trees import map_leaves
 from bitforbit.audit.files.module_loader import Script
+from bitforbit.core import yaml_text
 from bitforbit.core.errors import Error
 from bitforbit.core.files import unreadable
 from bitforbit.core.text import decode
@@ -52,14 +53,9 @@ class _Finder:
 def read(file: Path) -> Task:
     """Read task.yml. No code of the task is run."""
     try:
-        from ruamel.yaml import YAML
-        from ruamel.yaml.error import YAMLError
-    except ImportError:
-        raise Error(f"Reading {file} needs ruamel.yaml. Install it with pip.") from None
-    try:
         if file.stat().st_size > _MAX_BYTES:
             raise Error(f"{file} is larger than {_MAX_BYTES >> 20} MB. Name a GPU MODE task.")
-        spec = YAML(typ="safe").load(decode(file.read_bytes(), file))
+        spec = yaml_text.load(decode(file.read_bytes(), file), str(file))
         sources = {entry["name"]: file.parent / entry["source"] for entry in spec["files"]}
         shapes = [*(spec.get("benchmarks") or ())[:1], *(spec.get("tests") or ())]
         modules = {
@@ -68,7 +64,7 @@ def read(file: Path) -> Task:
         shapes = [{str(key): value for key, value in shape.items()} for shape in shapes]
     except OSError as error:
         raise unreadable(file, error) from None
-    except (YAMLError, TypeError, KeyError, AttributeError, ValueError, RecursionError) as error:
+    except (TypeError, KeyError, AttributeError, ValueError) as error:
         reason = " ".join(str(error).split())[:200]
         raise Error(
             f"{file} is not a GPU MODE task ({reason}). It needs files, and tests or benchmarks."

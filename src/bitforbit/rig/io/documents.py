@@ -3,23 +3,21 @@
 import json
 import math
 import re
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from bitforbit.core import yaml_text
 from bitforbit.core.errors import Error
+from bitforbit.core.yaml_text import MAX_NESTING, too_deep
 from bitforbit.rig.geometry import se3
 from bitforbit.rig.io import rotations, text
-from bitforbit.rig.io.errors import optional
 
 DEFAULT_KEY = "T_source_target"
 FORMS = "Give a 4 x 4 or a 3 x 4, 'x y z roll pitch yaw deg' (or rad), or 'x y z qx qy qz qw xyzw'."
-MAX_NESTING = 64
 MAX_NAME_LENGTH = 1024
-MAX_ALIASED_CHARACTERS = 500_000
 
 
 class Conventions(NamedTuple):
@@ -83,50 +81,8 @@ def parse_json(content: str, where: str, stated: Conventions) -> list[Entry]:
     return list(_walk(document, (), where, stated, set()))
 
 
-def too_deep(where: str) -> Error:
-    return Error(f"{where} is nested over {MAX_NESTING} levels deep. Check that it is the right file.")
-
-
-def check_yaml_limits(content: str, where: str) -> None:
-    """Measure YAML from its events, before loading: aliases and merge keys can expand exponentially."""
-    yaml = optional("ruamel.yaml", f"{where} holds YAML, and")
-    sizes: dict[str | None, float] = {}  # By anchor. It is infinite while open, since an alias then loops.
-    opened: list[tuple[str | None, float]] = []
-    size = aliased = 0.0
-    for event in yaml.YAML(typ="safe", pure=True).parse(content):
-        if isinstance(event, yaml.AliasEvent):
-            size, aliased = size + sizes.get(event.anchor, 0), aliased + sizes.get(event.anchor, 0)
-        elif isinstance(event, yaml.ScalarEvent):
-            sizes[event.anchor] = 1 + len(event.value)
-            size += sizes[event.anchor]
-        elif isinstance(event, yaml.CollectionStartEvent):
-            opened.append((event.anchor, size))
-            sizes[event.anchor], size = math.inf, size + 1
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, start = opened.pop()
-            if sizes[anchor] == math.inf:  # Otherwise the anchor was defined again inside.
-                sizes[anchor] = size - start
-        if len(opened) > MAX_NESTING:
-            raise too_deep(where)
-        if aliased > MAX_ALIASED_CHARACTERS:
-            raise Error(
-                f"{where} has YAML aliases that expand to over {MAX_ALIASED_CHARACTERS:,} characters. Write "
-                "the values out."
-            )
-
-
 def parse_yaml(content: str, where: str, stated: Conventions) -> list[Entry]:
-    yaml = optional("ruamel.yaml", f"{where} is YAML, and")
-    content = re.sub(r"\A%YAML:.*|!!opencv-matrix", "", content)  # OpenCV's dialect
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            check_yaml_limits(content, where)
-            document = yaml.YAML(typ="safe", pure=True).load(content)
-    except Error:
-        raise
-    except Exception as error:  # Its constructors let through whatever a bad scalar or tag causes.
-        cause = " ".join(str(error).split())[:300]
-        raise Error(f"{where} is not valid YAML ({cause}). Correct it.") from None
+    document = yaml_text.load(re.sub(r"\A%YAML:.*|!!opencv-matrix", "", content), where)  # OpenCV's dialect
     return list(_walk(document, (), where, stated, set()))
 
 

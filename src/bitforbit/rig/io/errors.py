@@ -1,6 +1,5 @@
 """What the readers' checks and error messages share."""
 
-import importlib
 import math
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -10,7 +9,8 @@ from numbers import Real
 from pathlib import Path
 from types import ModuleType
 
-from bitforbit.core.errors import Error, to_install
+from bitforbit.core import extras
+from bitforbit.core.errors import Error
 from bitforbit.core.files import unreadable, user_path
 
 Location = str | os.PathLike[str]
@@ -56,10 +56,7 @@ def check_number(keyword: str, value: object, low: float = -math.inf, high: floa
 
 
 def optional(module: str, purpose: str) -> ModuleType:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise Error(f"{purpose} needs a package ({error}). Run: {to_install('rig')}") from None
+    return extras.optional(module, purpose, "rig")
 
 
 @contextmanager

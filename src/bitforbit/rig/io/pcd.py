@@ -89,7 +89,7 @@ def _decompress(
             sizes = [0 if name == "_" else width for name, width in zip(names, sizes, strict=True)]
         if size != sum(sizes) * points or size > _MAX_LZF_RATIO * packed:
             raise Error(f"{path} is damaged: its {points:,} points cannot unpack to {size:,} bytes. {AGAIN}")
-        lzf = optional("lzf", f"{path} is compressed, and")
+        lzf = optional("lzf", f"The compressed file {path}")
         try:
             data = lzf.decompress(file.read(packed), size) or b""
         except ValueError:

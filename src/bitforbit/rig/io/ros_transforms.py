@@ -9,8 +9,9 @@ from xml.dom import minidom
 from xml.parsers.expat import ExpatError
 
 from bitforbit.core.errors import Error
+from bitforbit.core.yaml_text import MAX_NESTING, too_deep
 from bitforbit.rig.io import ros_messages, rosbag, text
-from bitforbit.rig.io.documents import MAX_NESTING, Conventions, Entry, from_numbers, too_deep, unusable
+from bitforbit.rig.io.documents import Conventions, Entry, from_numbers, unusable
 
 _ROS = Conventions("rad", "xyzw")
 _PUBLISHER = "static_transform_publisher"

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from bitforbit.core import yaml_text
 from bitforbit.core.errors import Error
 from bitforbit.core.progress import Progress
 from bitforbit.rig.geometry.trajectory import MAX_POSES
-from bitforbit.rig.io import documents, file_types, ros_messages, rotations, timestamps
+from bitforbit.rig.io import file_types, ros_messages, rotations, timestamps
 from bitforbit.rig.io import scan as scans
 from bitforbit.rig.io.errors import listed, option, optional
 from bitforbit.rig.io.options import CloudOptions, TrajectoryOptions, reject_unused
@@ -42,7 +43,7 @@ class Bag:
         self._storage = storages.pop()
         self.ros1 = self._storage == ".bag"
         self.format = {".bag": "ROS 1 bag", ".db3": "ROS 2 bag", ".mcap": "MCAP"}[self._storage]
-        module = optional("rosbags.rosbag1" if self.ros1 else "rosbags.rosbag2", f"{path} is a bag, and")
+        module = optional("rosbags.rosbag1" if self.ros1 else "rosbags.rosbag2", f"Reading the bag {path}")
         self._readers = []
         with self._library_errors(), nullcontext() if self.ros1 else _limited_yaml(path):
             for part in parts:
@@ -107,12 +108,14 @@ class Bag:
 @contextmanager
 def _limited_yaml(path: Path) -> Iterator[None]:
     """Check the YAML that rosbags loads, which it has no hook for: the metadata, and each topic's QoS."""
+    from ruamel.yaml import YAML
+
     modules: list[Any] = [optional(f"rosbags.rosbag2.{name}", "A bag") for name in ("reader", "metadata")]
     with _YAML_LOCK, ExitStack() as stack:
 
-        class Limited(optional("ruamel.yaml", "Reading a bag").YAML):  # type: ignore[misc]
-            def load(self, content: str) -> Any:
-                documents.check_yaml_limits(content, str(path))
+        class Limited(YAML):
+            def load(self, content: Any) -> Any:
+                yaml_text.check_limits(content, str(path))
                 return super().load(content)
 
         for module in filter(lambda module: hasattr(module, "YAML"), modules):
