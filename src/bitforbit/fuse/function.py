@@ -88,9 +88,9 @@ class Fused:
                 self._credit += _REPLAY_EARNS
                 return result
         self._compiler.begin_call()
-        if (self._credit > 0 or not self._guard_all) and (entry := self._rehearsed(args, kwargs)):
-            self._traces = [entry, *self._traces[: MAX_TRACES - 1]]
-            if (result := entry[0](args, kwargs, entry[1])) is not MISS:
+        if (self._credit > 0 or not self._guard_all) and (new := self._rehearsed(args, kwargs)):
+            self._traces = [new, *self._traces[: MAX_TRACES - 1]]
+            if (result := new[0](args, kwargs, new[1])) is not MISS:
                 return result
         self._credit += _RUN_EARNS
         return self._run(RealRun(self._compiler), args, kwargs)

@@ -57,9 +57,14 @@ def legend(ax: Axes, handles: Sequence[Any], names: Iterable[object], title: str
     """A legend beside the axes, where it covers no data."""
     # Matplotlib passes over a label that starts with an underscore.
     texts = [re.sub("^_", " _", text(name, 44)) for name in names]
-    style = {"frameon": False, "fontsize": "small", "title_fontsize": "small", "handlelength": 1.4}
-    place = {"loc": "upper left", "bbox_to_anchor": (1.01, 1), "borderaxespad": 0, "alignment": "left"}
-    ax.legend(handles, texts, title=text(title) or None, **style, **place)
+    style: dict[str, Any] = {
+        "frameon": False,
+        "fontsize": "small",
+        "title_fontsize": "small",
+        "handlelength": 1.4,
+    }
+    style |= {"loc": "upper left", "bbox_to_anchor": (1.01, 1), "borderaxespad": 0, "alignment": "left"}
+    ax.legend(handles, texts, title=text(title) or None, **style)
 
 
 def note(ax: Axes, words: str) -> None:
@@ -117,7 +122,7 @@ def colour_bar(ax: Axes, shown: Any, quantity: str, **options: Any) -> Any:
     from matplotlib import ticker
 
     plain = ticker.FuncFormatter(lambda value, _: f"{value:g}".replace("-", "\N{MINUS SIGN}"))
-    size = {"fraction": 0.04, "pad": 0.02, "aspect": 22, "shrink": 0.8}
+    size: dict[str, Any] = {"fraction": 0.04, "pad": 0.02, "aspect": 22, "shrink": 0.8}
     bar = ax.figure.colorbar(shown, ax=ax, label=text(quantity, 60), format=plain, **size | options)
     bar.minorticks_off()
     bar.ax.tick_params(labelsize="small")

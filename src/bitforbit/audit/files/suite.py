@@ -100,7 +100,9 @@ def _pairs(problems: Path, solutions: Path) -> Iterator[tuple[Path | None, Path 
         elif solves:
             alone.append((None, path))
     for problem, solved in found.items():
-        yield from [(problem, solution) for solution in solved] or [(problem, None)]
+        yield from ((problem, solution) for solution in solved)
+        if not solved:
+            yield problem, None
     yield from alone
 
 

@@ -68,12 +68,9 @@ def cell_mask(model: Model) -> int:
 
 def psp_constants(plan: Plan) -> np.ndarray:
     """[steps in a block, 4]: the constants of `voltage_bound.track`."""
-    table, linear = (
-        np.zeros((plan.window + 1, 4), plan.model.dtype),
-        plan.bound and plan.request.neuron.linear,
-    )
+    table, linear = np.zeros((plan.window + 1, 4), plan.model.dtype), plan.request.neuron.linear
     for steps in range(1, plan.window + 1) if plan.bound else ():
-        bound = linear and bound_of(linear, plan.model.dtype, steps)
+        bound = None if linear is None else bound_of(linear, plan.model.dtype, steps)
         assert bound is not None
         table[steps] = bound.constants
     return table

@@ -146,7 +146,8 @@ class Simulation:
             else:
                 model, parameters = definition_of(model, parameters), None
                 self.parameters = model.clock
-            stimuli = [Poisson(self.inputs, 0), *([Current(self.injected, 0)] if self.injected.size else [])]
+            currents = [Current(self.injected, 0)] if self.injected.size else []
+            stimuli: list[Poisson | Current] = [Poisson(self.inputs, 0), *currents]
             request = Request.checked(
                 stimuli, self.parameters.dt_ms, model, parameters, 1, seed,
                 None, "counts", self.probed, False, all_cells, stored=_start is not None,

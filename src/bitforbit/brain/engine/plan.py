@@ -61,11 +61,8 @@ class Plan:
     def required(self) -> np.ndarray:
         """The cells that are always simulated: those that get input, and those without a bound."""
         linear = self.request.neuron.linear if self.bound else None
-        others = [
-            cells
-            for cells in (self.currents.cells, linear and linear.unbounded)
-            if cells is not None and cells.size
-        ]
+        unbounded = [] if linear is None else [linear.unbounded]
+        others = [cells for cells in (self.currents.cells, *unbounded) if cells is not None and cells.size]
         return (
             np.unique(np.concatenate([self.drive.cells, *others])).astype(np.int32)
             if others

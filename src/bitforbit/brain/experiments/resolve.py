@@ -88,7 +88,8 @@ def stimulated(request: Request, config: "Config", resolver: CellResolver) -> tu
         for number, entry in enumerate(entries, 1):
             with errors_about(f"{key} #{number}"):
                 name, parts = _stimuli(entry, key, resolver)
-                _check(Request.checked(**request.arguments | {"stimuli": parts}), resolver.connectome)
+                arguments: dict[str, Any] = request.arguments | {"stimuli": parts}
+                _check(Request.checked(**arguments), resolver.connectome)
             names += [name or f"#{number}"] * len(parts)
             stimuli += parts
     return replace(request, stimuli=tuple(stimuli)), tuple(names)

@@ -22,7 +22,7 @@ from bitforbit.brain.models.symbols import quoted, users_line
 from bitforbit.core.errors import Error, nearest
 from bitforbit.core.files import unreadable, user_path
 
-PUBLISHED = {"malecns": Malecns, "shiu": Shiu}
+PUBLISHED: dict[str, type[Malecns | Shiu]] = {"malecns": Malecns, "shiu": Shiu}
 NAMES = (*PUBLISHED, "lif")
 
 Chosen = str | NeuronModel | type[NeuronModel]

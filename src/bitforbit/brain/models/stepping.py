@@ -35,6 +35,8 @@ def leaves(results: Exprs) -> set[Expr]:
 
 def _inlined(program: lanes.Program, arguments: Exprs, zero: Expr | None = None) -> list[Expr]:
     """A program's results for other arguments. Terms that add `zero`, or a multiple of it, are left out."""
+    constants = program.parameters["constants"]
+    assert isinstance(constants, tuple)
 
     def copy(step: Expr, *operands: Expr) -> Expr:
         if zero in operands and step.op == "mul" and any(original in constants for original in step.operands):
@@ -43,8 +45,6 @@ def _inlined(program: lanes.Program, arguments: Exprs, zero: Expr | None = None)
             return operands[0]
         return operands[1] if step.op == "add" and operands[0] is zero else replace(step, operands=operands)
 
-    constants = program.parameters["constants"]
-    assert isinstance(constants, tuple)
     return program.render(arguments, copy)
 
 

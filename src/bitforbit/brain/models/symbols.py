@@ -188,7 +188,7 @@ class Symbol:
         if function is np.where and len(operands) == 3:
             return _apply("where", *operands)
         if function is np.clip and len(operands) <= 3 and options.keys() <= {"a_min", "a_max", "min", "max"}:
-            x, low, high = (*operands, None, None)[:3]
+            x, (low, high) = operands[0], (*operands[1:], None, None)[:2]
             low, high = (
                 options.get("a_min", options.get("min", low)),
                 options.get("a_max", options.get("max", high)),

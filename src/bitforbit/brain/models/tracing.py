@@ -106,9 +106,9 @@ def trace(model: NeuronModel, parameters: Mapping[str, Value], is_built_in: bool
         second = _Tracer(model, parameters, is_built_in)
         differs = second.run().digest != result.digest
         pairs = zip(first.recorder.literals, second.recorder.literals, strict=False)
-        line = next((one[1] for one, other in pairs if one != other), None)
-        if differs or line:
-            where = quoted(line or first.line("update"))
+        changed = next((one[1] for one, other in pairs if one != other), None)
+        if differs or changed:
+            where = quoted(changed or first.line("update"))
             raise Error(
                 f"{name} gives other equations each time, so it reads something that changes, such as a "
                 f"random number or the clock. For noise, use inputs.noise.{where}"

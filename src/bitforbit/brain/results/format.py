@@ -158,7 +158,9 @@ def decoded(request: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Req
     for stimulus in request["stimuli"]:
         build, names = _STIMULI[stimulus["kind"]]
         stimuli.append(build(**values(stimulus, (*names, *(name for name in _PULSES if name in stimulus)))))
-    settings = values(request, _SETTINGS) | {"trace_variables": request.get("trace_variables")}
+    settings: dict[str, Any] = values(request, _SETTINGS) | {
+        "trace_variables": request.get("trace_variables")
+    }
     if "definition" in request and request["model"] not in PUBLISHED:
         settings["model"] = stored.decoded(request["model"], request["definition"], arrays)
     else:

@@ -51,6 +51,6 @@ def _intervals(recording: Recording, stimulus: Stimulus) -> np.ndarray:
         *(np.arange(first, length, pulses.step) for first in (0, pulse)),
     ]
     firsts = np.unique(np.concatenate(edges))  # of the stretches in which nothing changes
-    is_on = stimulus.table.any(axis=1)[firsts // span.step] & (firsts % pulses.step < pulse)
+    is_on = np.asarray(stimulus.table.any(axis=1))[firsts // span.step] & (firsts % pulses.step < pulse)
     flips = np.flatnonzero(np.diff(is_on, prepend=False, append=False))
     return span.start + np.append(firsts, length)[flips].reshape(-1, 2)

@@ -124,9 +124,13 @@ def _tree(ax: Any, order: Order, of_rows: bool, depth: float) -> None:
     lines = np.array(forks)
     lines[..., 1] = 1.012 + depth * lines[..., 1]
     place = ax.get_yaxis_transform() if of_rows else ax.get_xaxis_transform()
-    style = {"colors": "#595959", "linewidths": 0.6 if len(tree) < 100 else 0.25, "clip_on": False}
+    style: dict[str, Any] = {
+        "colors": "#595959",
+        "linewidths": 0.6 if len(tree) < 100 else 0.25,
+        "clip_on": False,
+    }
     ax.add_collection(
-        LineCollection(lines[..., ::-1] if of_rows else lines, transform=place, **style), autolim=False
+        LineCollection(list(lines[..., ::-1] if of_rows else lines), transform=place, **style), autolim=False
     )
     # Layouts make room for an inset, and not for lines.
     ax.inset_axes((1, 0, depth + 0.02, 1) if of_rows else (0, 1, 1, depth + 0.02)).set_axis_off()

@@ -1,7 +1,7 @@
 """From an experiment to the design of its screen. A screen that cannot be run is rejected here."""
 
 import copy
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -86,8 +86,9 @@ def _check_action(setup: Setup, table: "ScreenTable") -> None:
     if table.action == "activate":
         times = table.model_dump(include={"start_ms", "stop_ms", "pulse_ms", "period_ms"})
         stimulus = Poisson(NO_CELLS, 0, **times) if table.mv is None else Current(NO_CELLS, table.mv, **times)
+        arguments: dict[str, Any] = request.arguments | {"stimuli": stimulus}
         with errors_about("screen"):
-            Request.checked(**request.arguments | {"stimuli": stimulus})
+            Request.checked(**arguments)
         return
     if request.definition or request.parameters.rest_mv > request.parameters.threshold_mv:
         return  # Cells may then fire without the experiment's stimuli.

@@ -165,7 +165,7 @@ class SweepPlots:
         if count > 1 or extras:
             charts.legend(ax, [*lines, *extras.values()], [*names, *extras], ", ".join(map(title_of, others)))
         if is_text:
-            tilt = (
+            tilt: dict[str, Any] = (
                 {"rotation": 30, "ha": "right"}
                 if sum(len(shown(value)) + 2 for value in axes[x]) > 45
                 else {}

@@ -102,7 +102,7 @@ def page(sweep: Sweep) -> report.Page:
         overview.append(report.picture(partial(plot.heatmap, leading), caption, 1.6 + 0.2 * len(leading)))
     sections = [report.Section("Grid", overview)]
     for place in plot._leading(None, _MAX_READOUTS):
-        blocks = [
+        blocks: list[report.Block] = [
             *_pictures(sweep, plot, names[place], keys),
             _rates(sweep, plot._table[place :: len(names)], 30),
         ]

@@ -204,9 +204,8 @@ def _parse_text(content: str, where: str, conventions: Conventions) -> list[Entr
     if rows:  # KITTI's calib.txt
         return [from_numbers(name, _numbers(values, where)[0], where, conventions) for name, values in rows]
     if {"R", "T"} <= (parts := dict(labelled)).keys():  # KITTI's raw calibration
-        return [
-            documents.rotation_and_translation("", *(_numbers(parts[key], where)[0] for key in "RT"), where)
-        ]
+        rotation, translation = (_numbers(parts[key], where)[0] for key in "RT")
+        return [documents.rotation_and_translation("", rotation, translation, where)]
     lines = [line for line in content.splitlines() if re.search(r"\w", line)]
     rest = list(itertools.dropwhile(_TITLE.fullmatch, lines))
     if len(rest) in (3, 4) and len(text.NUMBER.findall(rest[0].replace(",", " "))) >= 4:

@@ -95,10 +95,10 @@ def _from_arguments(arguments: str, where: str) -> list[Entry]:
     )
     if not (match := _POSITIONAL.match(arguments)):
         return []
-    words = match[0].split()
-    count = 7 if re.fullmatch(_NUMBER, words[6]) else 6
-    rotation = words[3:7] if count == 7 else words[5:2:-1]  # Here yaw comes first.
-    return [_joint(words[count], words[count + 1], [*words[:3], *rotation], where)]
+    given = match[0].split()
+    count = 7 if re.fullmatch(_NUMBER, given[6]) else 6
+    turn = given[3:7] if count == 7 else given[5:2:-1]  # Here yaw comes first.
+    return [_joint(given[count], given[count + 1], [*given[:3], *turn], where)]
 
 
 def from_text(content: str, where: str) -> list[Entry]:
@@ -118,7 +118,7 @@ def from_text(content: str, where: str) -> list[Entry]:
 
 def from_bag(path: Path) -> list[Entry]:
     """Read /tf_static, in any namespace. As in tf, a frame's last transform replaces those before."""
-    latest = {}
+    latest: dict[str, ros_messages.Pose] = {}
     with rosbag.opened(path) as bag:
         for topic in bag.topics:
             if topic.type == ros_messages.TF and topic.name.endswith("tf_static"):

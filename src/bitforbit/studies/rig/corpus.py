@@ -137,7 +137,7 @@ def cases(recording: Recording, paths: list[Path], seed: int = 0) -> Iterator[Ca
         frames[1][:3, :3] = Rotation.from_quat(rng.normal(size=4)).as_matrix()
         frames[1][:3, 3] = rng.uniform(-0.15, 0.15, 3)
         frames[1] = frames[1] @ np.linalg.inv(recording.mount)
-        clouds = zip(_cropped(*pair, crop, rng), frames, strict=True)
+        clouds = zip(_cropped(pair[0], pair[1], crop, rng), frames, strict=True)
         source, target = (rig.Cloud(_moved(*each).astype(np.float32)) for each in clouds)
         scene = Planted(source, target, None, frames[0] @ np.linalg.inv(frames[1]), 0.0)
         guess = scene.guess(*off, int(rng.integers(2**31))) if (off := GUESSES[kind]) else None

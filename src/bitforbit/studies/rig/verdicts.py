@@ -40,11 +40,8 @@ def _outcome(case: corpus.Case, device: str) -> Outcome:
     errors, sigmas = abs(np.append((result.transform - scene.transform)[:3, 3], turn)), result.deviations[:6]
     of_reference = np.repeat([recording.doubt.metres, recording.doubt.degrees], 3)
     covered, with_reference = (int((errors <= 3 * np.hypot(sigmas, own)).sum()) for own in (0, of_reference))
-    error, accepted = (
-        workloads.deviation(scene, result.transform),
-        result.converged and not result.unobservable,
-    )
-    return Outcome(case.name, recording.held_out, error, accepted, covered, with_reference, result.doubt)
+    off, accepted = workloads.deviation(scene, result.transform), result.converged and not result.unobservable
+    return Outcome(case.name, recording.held_out, off, accepted, covered, with_reference, result.doubt)
 
 
 def outcomes(

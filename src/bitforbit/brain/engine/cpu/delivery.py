@@ -75,10 +75,10 @@ def delivery(has_efficacy: bool) -> Any:
             size += spikes
         for record in records:
             slot = np.int64(record >> CELL_BITS) & MAX_WINDOW - 1
-            at = _u64(fill[_u64(slot)])
-            pieces[at] = _piece(fanout, part, np.int64(record & CELL_MASK), step + slot)
+            place = _u64(fill[_u64(slot)])
+            pieces[place] = _piece(fanout, part, np.int64(record & CELL_MASK), step + slot)
             if has_efficacy:
-                pieces[count + at] = np.int64(record) >> 32
+                pieces[count + place] = np.int64(record) >> 32
             fill[_u64(slot)] += 1
 
         for i in range(max(0, -lag), min(MAX_WINDOW, steps - lag)):

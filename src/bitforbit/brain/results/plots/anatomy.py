@@ -32,7 +32,7 @@ def rate_colours(hz: np.ndarray) -> Any:
 def still(recording: Recording, ids: Any, view: str | None, window: range, ax: Any) -> Any:
     members = recording.fired if ids is None else recording.connectome._members(ids)
     hz = recording.totals(members, window) / recording.total_seconds(window)
-    ax, points, dots = _scene(recording, view, hz, np.count_nonzero(hz), ax)
+    ax, points, dots = _scene(recording, view, hz, int(np.count_nonzero(hz)), ax)
     _show(dots, points, np.flatnonzero(hz), hz[hz > 0])
     charts.note(ax, f"{recording.in_words(window)}; {_census(points, np.flatnonzero(hz))}")
     return ax
@@ -117,7 +117,7 @@ def _scene(
         ax.scatter(*known.T, 6, charts.FAINT, linewidths=0)
     else:
         bins = np.ceil(shape * _PIXELS).astype(int)
-        density = np.histogram2d(*known.T, bins, list(zip(low, high, strict=True)))[0].T
+        density = np.histogram2d(known[:, 0], known[:, 1], bins, list(zip(low, high, strict=True)))[0].T
         density = np.sqrt(ndimage.gaussian_filter(density, 0.8))
         extent = (low[0], high[0], high[1], low[1])
         ax.imshow(

@@ -61,7 +61,8 @@ def draw(
     colours = _colours(len(shown))[np.repeat(np.arange(len(shown)), sizes * repeats)]
     time_ms = request.parameters.time_ms
     if total <= MAX_TICKS:
-        _ticks(ax, *np.concatenate(ticks, axis=1), colours, time_ms)
+        tick_rows, tick_steps = np.concatenate(ticks, axis=1)
+        _ticks(ax, tick_rows, tick_steps, colours, time_ms)
     else:
         pixels = np.repeat(colours[::row_size, None], image.shape[1], axis=1)
         pixels[..., 3] = np.minimum(image / np.quantile(image[image > 0], 0.9), 1)
