@@ -51,6 +51,13 @@ class Tuning:
     min_resident_windows: int = 128  # that repay building the lists of `step_resident`
     overflow_budget: int = 512  # overflow spikes that such a launch bears, beyond the usual few a window
 
+    # Cohorts of small conditions.
+    max_cohort_cells: int = 4096  # of a condition; one that needs more is left to the scheduler
+    pilot_steps: int = 1000  # from the first stimulus, in which a condition finds most of its cells
+    cohort_table_bytes: int = 32 << 20  # of the stimuli and parameters of the conditions that run together
+    cohort_launch_words: int = 1 << 23  # of a round's networks, peaks and counts
+    cohort_launch_cycles: int = 1 << 25  # of a GPU's clock, after which a launch begins no further trial
+
     # Closed loops.
     loop_max_simulated_share: float = (
         0.125  # More cells fire so much that the log grows by megabytes a second.

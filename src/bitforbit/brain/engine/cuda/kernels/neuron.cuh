@@ -58,6 +58,24 @@ __device__ __forceinline__ void draw_events(unsigned& events, const unsigned* id
     }
 }
 
+// A driven cell's events from `now` up to `end`, from the tables of `Drive`. `limits` begins at the cell's column.
+__device__ __forceinline__ unsigned events_of(int drive_index, const unsigned* id_low, const unsigned* id_high,
+                                              unsigned trial, const unsigned (&key)[2], int now, int end,
+                                              const Int* stops, int segments, const Int* limits, Int columns,
+                                              const Int* timed, int timed_count) {
+    unsigned word = STIMULATED;
+    for (int segment = rank(stops, segments, (Int)now + 1), from = now; from < end; ++segment) {
+        const int to = min((Int)end, stops[segment]);
+        if (const Int limit = limits[segment * columns])
+            draw_events(word, id_low, id_high, trial, key, limit, now, from, to);
+        from = to;
+    }
+    const Int first = (Int)drive_index << 32 | now;
+    for (int at = rank(timed, timed_count, first); at < timed_count && timed[at] < first + end - now; ++at)
+        word |= 1u << timed[at] - first;
+    return word;
+}
+
 // What `Cell::advance` needs besides the cell. The tables are those of `Currents`, and the key is the noise's.
 struct Constants {
     Real model[MODEL_CONSTANTS], bound[4];

@@ -13,18 +13,8 @@ extern "C" __global__ void stimulate(unsigned* __restrict__ events, Int count, c
     const int end = min(now + WINDOW, (int)stop);
     const unsigned trial = trials[index / driven / windows];
     const unsigned key[2] = {(unsigned)key_low, (unsigned)key_high};
-
-    unsigned word = STIMULATED;
-    for (int segment = rank(stops, segments, (Int)now + 1), from = now; from < end; ++segment) {
-        const int to = min((Int)end, stops[segment]);
-        if (const Int limit = limits[segment * column_count + columns[drive_index]])
-            draw_events(word, id_low + drive_index, id_high + drive_index, trial, key, limit, now, from, to);
-        from = to;
-    }
-    const Int first = (Int)drive_index << 32 | now;
-    for (int at = rank(timed, timed_count, first); at < timed_count && timed[at] < first + end - now; ++at)
-        word |= 1u << timed[at] - first;
-    events[index] = word;
+    events[index] = events_of(drive_index, id_low + drive_index, id_high + drive_index, trial, key, now, end, stops,
+                              segments, limits + columns[drive_index], column_count, timed, timed_count);
 }
 
 // Clear a ring of input. Its steps beyond one delay have yet to arrive, so they get the other phase bit.
