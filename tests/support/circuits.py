@@ -52,10 +52,14 @@ def skipping_many(**changes):
 
 
 def cuda_paths():
-    """Tunings that make a small run use `step_dense`, `step_resident`, and `step_sparse` with its checks."""
+    """Tunings that make a small run use `step_quiet`, `step_dense`, `step_resident`, and `step_sparse`."""
+    yield tuning.override(max_sparse_cells=0, max_quiet_spikes=12, quiet_blocks_in_part=2)
     for max_sparse_cells, min_resident_windows in (0, 10**9), (0, 1), (8192, 10**9):
         yield skipping_many(
-            max_sparse_cells=max_sparse_cells, min_resident_windows=min_resident_windows, check_windows=2
+            max_sparse_cells=max_sparse_cells,
+            min_resident_windows=min_resident_windows,
+            check_windows=2,
+            max_quiet_spikes=0,
         )
 
 

@@ -16,7 +16,7 @@ from bitforbit.brain.models.definition import Definition
 from bitforbit.brain.models.parameters import LARGEST, Parameters
 from bitforbit.brain.models.stored import with_equations
 from bitforbit.brain.models.values import numbers_of
-from bitforbit.brain.stimuli import Current, Events, Poisson, Silence, Stimulus, whole_numbers
+from bitforbit.brain.stimuli import Current, Events, Poisson, Silence, Stimulus, distinct, whole_numbers
 from bitforbit.core.errors import Error, whole_number
 
 MAX_TRIALS = 1_000_000
@@ -137,7 +137,7 @@ class Request:
             raise Error(f"duration_ms is {duration_ms}. Give at least one step, {parameters.dt_ms:g} ms.")
         recorded: Literal["spikes", "counts"] | np.ndarray
         if not isinstance(record, str):
-            recorded = np.unique(whole_numbers(record, "record"))
+            recorded = distinct(whole_numbers(record, "record"))
         elif record in ("spikes", "counts"):
             recorded = "spikes" if record == "spikes" else "counts"
         else:
@@ -150,7 +150,7 @@ class Request:
             trials=whole_number(trials, "trials", 1, TRIAL_NUMBERS if stored else MAX_TRIALS),
             seed=whole_number(seed, "seed", 0, 2**64 - 1),
             record=recorded,
-            traces=None if traces is None else np.unique(whole_numbers(traces, "traces")),
+            traces=None if traces is None else distinct(whole_numbers(traces, "traces")),
             final_state=bool(final_state),
             all_cells=bool(all_cells),
             trace_variables=_names(trace_variables),

@@ -27,7 +27,7 @@ def resident_launches(request, monkeypatch, tune):
             return done
 
         monkeypatch.setattr(cuda.Cuda, "_launch", noted)
-        tune(max_sparse_cells=0, min_resident_windows=1, first_chunk_steps=54)
+        tune(max_sparse_cells=0, max_quiet_spikes=0, min_resident_windows=1, first_chunk_steps=54)
         yield launches
 
 

@@ -21,11 +21,19 @@ KEY_CELL_BITS = 32 - (EFFICACY_BITS + 1)
 
 
 class Controls(NamedTuple):
-    """The input that holds until the next call. No array is ever changed in place."""
+    """The input that holds until the next call. No array is changed while it holds."""
 
-    limits: np.ndarray  # [driven] int64; a random word below it is an event
+    rates: np.ndarray  # float64 in Hz, from `Stepper.rate_buffers`: one for all inputs, or one for each
     silenced: np.ndarray  # int32 cells, ascending
     currents: np.ndarray  # [injected] in the order of the cells
+
+
+class Ports(NamedTuple):
+    """The cells that the caller deals with, in the caller's order."""
+
+    input_places: np.ndarray  # [input] int32: its index among the driven cells
+    outputs: np.ndarray  # int32 cells
+    probed: np.ndarray
 
 
 class Subnetwork(NamedTuple):
@@ -38,6 +46,7 @@ class Subnetwork(NamedTuple):
 
 class Stepper(Protocol):
     report: np.ndarray  # on the host
+    rate_buffers: np.ndarray  # [2, input] float64, which the device can read
 
     @property
     def engine(self) -> Engine: ...
@@ -52,7 +61,8 @@ class Stepper(Protocol):
         that raised that bound have not arrived yet, so nothing is ever run twice.
         """
 
-    def log(self) -> np.ndarray: ...
+    def log(self) -> np.ndarray:
+        """Its keys. If no cell is skipped, those that have arrived may be missing."""
 
     def voltages(self) -> np.ndarray:
         """A copy of the probed cells' v, as the last `run` left it."""

@@ -13,6 +13,7 @@ from bitforbit.brain.closed_loop.backend import (
     NOW,
     TOTALS,
     Controls,
+    Ports,
     Subnetwork,
     cell_mask,
     psp_constants,
@@ -105,6 +106,12 @@ def _raise_bounds(monitor: _Monitor, block: _Block) -> bool:
 
 
 @kernel
+def _set_limits(rates: np.ndarray, dt_s: float, places: np.ndarray, limits: np.ndarray) -> None:
+    for i in range(places.size):
+        limits[0, np.uint64(places[i])] = min(rates[i if rates.size > 1 else 0] * dt_s, 1) * 2.0**32
+
+
+@kernel
 def _begin(loop: _Loop, monitor: _Monitor, block: _Block, stop: int) -> int:
     """Lay out the next block's events and the spikes that reach it. Returns its steps, which may be 0."""
     now, logged, window, before = loop.report[NOW], loop.report[LOGGED], block.window, block.before
@@ -177,10 +184,9 @@ def _kernels_for(model: Model) -> tuple[Any, Any]:
 
 
 class CpuStepper:
-    def __init__(
-        self, graph: Graph, plan: Plan, threads: int, trial: int, outputs: np.ndarray, probed: np.ndarray
-    ) -> None:
-        self._probed, self._voltage_row = probed, VARIABLES + plan.request.traced_variables[0]
+    def __init__(self, graph: Graph, plan: Plan, threads: int, trial: int, ports: Ports) -> None:
+        self._ports, self._voltage_row = ports, VARIABLES + plan.request.traced_variables[0]
+        self.rate_buffers, self._rates = np.empty((2, ports.input_places.size)), np.zeros(1)
         self.engine, self._plan, self._threads = Cpu(graph, plan, threads), plan, threads
         self._share_block, self._run_alone = _kernels_for(plan.model)
         self._psp_constants = psp_constants(plan)
@@ -193,12 +199,12 @@ class CpuStepper:
             stops=np.array([MAX_STEPS]),
             limits=np.zeros((1, driven), np.int64),
         )
-        self.report = np.zeros(TOTALS + outputs.size, np.int64)
+        self.report = np.zeros(TOTALS + ports.outputs.size, np.int64)
         self._loop = _Loop(
             self.report,
             unset,
             unset,
-            outputs,
+            ports.outputs,
             drive,
             plan.key,
             trial,
@@ -231,7 +237,10 @@ class CpuStepper:
 
     def run(self, stop: int, controls: Controls) -> None:
         loop, block, workers = self._loop, self._block, self._workers
-        loop.drive.limits[0], now = controls.limits, int(loop.report[NOW])
+        now, dt_s = int(loop.report[NOW]), self._plan.request.parameters.dt_ms / 1000
+        if controls.rates is not self._rates:
+            _set_limits(controls.rates, dt_s, self._ports.input_places, loop.drive.limits)
+            self._rates = controls.rates
         if controls.currents.size:
             block.inputs.table[0, 1:] = controls.currents
         if workers < 2:
@@ -249,7 +258,7 @@ class CpuStepper:
             self.report[FAULTED] = np.count_nonzero(block.state_ints[model.row["FAULT"], : block.cells.size])
 
     def voltages(self) -> np.ndarray:
-        return self._block.state[self._voltage_row].take(self._block.fanout.local.take(self._probed))
+        return self._block.state[self._voltage_row].take(self._block.fanout.local.take(self._ports.probed))
 
     def log(self) -> np.ndarray:
         return self._loop.log[: self.report[LOGGED]]

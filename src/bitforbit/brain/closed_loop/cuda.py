@@ -7,6 +7,7 @@ from bitforbit.brain.closed_loop.backend import (
     NOW,
     TOTALS,
     Controls,
+    Ports,
     Subnetwork,
     psp_constants,
     scale_of,
@@ -21,9 +22,8 @@ from bitforbit.core.sizes import ceil_div
 
 
 class CudaStepper:
-    def __init__(
-        self, graph: Graph, plan: Plan, index: int, trial: int, outputs: np.ndarray, probed: np.ndarray
-    ) -> None:
+    def __init__(self, graph: Graph, plan: Plan, index: int, trial: int, ports: Ports) -> None:
+        input_places, outputs, probed = ports
         self.engine, self._graph, self._plan, self._trial = Cuda(graph, plan, index), graph, plan, trial
         self._device_graph = graph_on_device(graph, index)
         self._gpu, memory = self._device_graph.gpu, self._device_graph.memory
@@ -32,17 +32,21 @@ class CudaStepper:
                 source(plan.model, plan.window, graph.edges.dtype, plan.fires_once)
             ).loop
             self._ids = [memory.upload(half) for half in (plan.drive.id_low, plan.drive.id_high)]
-            self._limits = memory.empty(plan.drive.cells.size, np.int64)
+            self._limits, self._input_places = (
+                memory.zeros(input_places.size, np.int64),
+                memory.upload(input_places),
+            )
             self._silenced = memory.empty(0, np.int32)
             self._counted = memory.zeros(plan.cells, plan.model.dtype)
             self._bounds = memory.zeros(plan.cells, np.int64)
             self._psp_constants = memory.upload(psp_constants(plan))
-            self._given_limits = self._gpu.mapped(plan.drive.cells.size, np.int64)
+            self.rate_buffers = self._gpu.mapped(2 * input_places.size, np.float64).reshape(2, -1)
             self.report = self._gpu.mapped(TOTALS + outputs.size, np.int64)
             self._given_currents = self._gpu.mapped(plan.currents.cells.size, plan.model.dtype)
             self._voltages = self._gpu.mapped(probed.size, plan.model.dtype)
         self._outputs, self._probed = outputs, probed
         self._silenced_on_host = np.zeros(0, np.int32)  # what `_silenced` holds
+        self._rates = np.zeros(1)  # what `_limits` were made from
 
     def load(self, network: Subnetwork, now: int, log: np.ndarray, room: int) -> None:
         plan, graph, memory, (group, projection, state) = (
@@ -52,6 +56,9 @@ class CudaStepper:
             network,
         )
         worst = plan.max_spikes(group.padded)
+        # Without skipped cells nothing is ever replayed, so the log need only hold the spikes under way.
+        full = np.iinfo(np.int64).max if group.cells.size == plan.cells else room - worst
+        room = 1 << (max(room, log.size + (plan.windows_in_delay + 2) * worst) - 1).bit_length()
         self._log, self.report[:TOTALS] = memory.empty(room, np.int64), (now, log.size, 0, 0)
         self._gpu.copy(self._log.pointer, log.ctypes.data, log.nbytes)
         # The other outputs have never fired.
@@ -63,11 +70,12 @@ class CudaStepper:
         self._arguments = [
             state, group.padded, group.cells.size, group.drive_indices, group.on_device, group.local,
             projection.rows, projection.edges, self._graph.shift, plan.delay, plan.refractory,
-            *self._ids, self._given_limits.ctypes.data, self._limits, self._trial,
+            *self._ids, self._input_places, self._input_places.size, plan.request.parameters.dt_ms / 1000,
+            self._limits, self._trial,
             self._given_currents.ctypes.data, self.engine.currents,
             memory.upload(probed), probed.size, VARIABLES + plan.request.traced_variables[0],
             self._voltages.ctypes.data,
-            self._log, room - worst, memory.zeros(plan.delay + plan.window, np.int64),
+            self._log, room - 1, full, memory.zeros(plan.delay + plan.window, np.int64),
             memory.zeros(plan.window * group.padded, np.int32),
             graph.rows, graph.edges, self._counted, self._bounds, scale_of(plan, network),
             self._psp_constants,
@@ -84,7 +92,7 @@ class CudaStepper:
 
     def run(self, stop: int, controls: Controls) -> None:
         now = int(self.report[NOW])
-        self._given_limits[:] = controls.limits
+        rates = (0, 0) if controls.rates is self._rates else (controls.rates.ctypes.data, controls.rates.size)
         if controls.currents.size:
             self._given_currents[:] = controls.currents
         with self._gpu.current():
@@ -92,9 +100,9 @@ class CudaStepper:
                 self._silenced = self._device_graph.memory.upload(controls.silenced)
                 self._silenced_on_host = controls.silenced
             try:
-                self._launch(
-                    now, min(stop, now + self._max_steps), self._silenced.pointer, self._silenced.size
-                )
+                silenced = self._silenced.pointer, self._silenced.size
+                self._launch(now, min(stop, now + self._max_steps), *silenced, *rates)
+                self._rates = controls.rates
             finally:
                 self._gpu.synchronize()
 
@@ -102,7 +110,8 @@ class CudaStepper:
         return self._voltages.copy()
 
     def log(self) -> np.ndarray:
-        return self._gpu.download(self._device_graph.memory.clone(self._log, (int(self.report[LOGGED]),)))
+        kept = min(int(self.report[LOGGED]), self._log.size)
+        return self._gpu.download(self._device_graph.memory.clone(self._log, (kept,)))
 
     def bounds(self) -> np.ndarray:
         return self._gpu.download(self._bounds)

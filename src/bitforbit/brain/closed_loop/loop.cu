@@ -1,8 +1,10 @@
 // A closed loop: blocks of steps that may begin on any step, in one launch. See backend.py.
 //
-// A call is short, so what counts is that there is one launch and no copy: `given_limits`, `given_currents`,
+// A call is short, so what counts is that there is one launch and no copy: `given_rates`, `given_currents`,
 // `voltages` and `host_report` lie on the host. Input is summed with global atomics, which serves any number of
 // cells. A few thousand take one block, and then no grid barrier.
+//
+// The log is a ring of `log_mask + 1` spikes. Where the host needs all of it, the launch ends once it is `full`.
 
 // `arrivals` only ever counts up. Words that other blocks wrote before it are read with `load_relaxed`.
 __device__ __forceinline__ void grid_barrier(Int* arrivals) {
@@ -22,24 +24,29 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1)
     loop(Real* states, Int padded, Int count, const int* __restrict__ drive_indices, const int* __restrict__ cells,
          const int* __restrict__ local, const int2* __restrict__ rows, const Edge* __restrict__ edges, Int shift,
          Int delay, Int refractory, const unsigned* __restrict__ id_low, const unsigned* __restrict__ id_high,
-         const Int* __restrict__ given_limits, Int* __restrict__ limits, Int trial,
+         const int* __restrict__ input_places, Int input_count, double dt_s, Int* limits, Int trial,
          const Real* __restrict__ given_currents, Real* current_table, const int* __restrict__ probed,
          Int probed_count, Int voltage_row, RealBits* __restrict__ voltages, Int* log,
-         Int full, Int* logged_at, int* inputs, const int2* __restrict__ graph_rows,
+         Int log_mask, Int full, Int* logged_at, int* inputs, const int2* __restrict__ graph_rows,
          const Edge* __restrict__ graph_edges, Real* counted, Bits* sums, double scale,
          const Real* __restrict__ psp_constants, const int2* __restrict__ outputs, Int output_count, Int* report,
          Int* __restrict__ host_report, Int* arrivals, CONSTANT_PARAMETERS, Int start, Int stop,
-         const int* __restrict__ silenced_cells, Int silenced_count) {
+         const int* __restrict__ silenced_cells, Int silenced_count, const double* __restrict__ given_rates,
+         Int rate_count) {
     Constants constants = CONSTANTS;
     const int thread = thread_index(), threads = gridDim.x * blockDim.x, row = padded, marks = delay + WINDOW;
     const unsigned key[2] = {(unsigned)key_low, (unsigned)key_high};
 
-    for (int at = thread; at < count; at += threads) {  // Each is read by the thread that writes it.
-        if (const int drive_index = drive_indices[at]; drive_index >= 0)
-            limits[drive_index] = given_limits[drive_index];
-        if (const int column = COLUMN ? *(const int*)&states[COLUMN * row + at] : 0)
-            current_table[column] = given_currents[column - 1];
-    }
+    // The rates are one for all inputs, or one for each. If there are none, the limits stay.
+    __shared__ double only_rate;
+    if (threadIdx.x == 0 && rate_count == 1) only_rate = *given_rates;
+    __syncthreads();
+#pragma unroll 4
+    for (int i = thread; rate_count && i < input_count; i += threads)
+        limits[input_places[i]] = min((rate_count == 1 ? only_rate : given_rates[i]) * dt_s, 1.0) * 4294967296.0;
+    for (int at = thread; COLUMN && at < count; at += threads)  // Each is read by the thread that writes it.
+        if (const int column = *(const int*)&states[COLUMN * row + at]) current_table[column] = given_currents[column - 1];
+    const int lanes = gridDim.x > 1 ? 32 : SPIKE_LANES;  // Rows are long where cells are many.
 
     int now = start;
     while (now < stop) {
@@ -54,15 +61,24 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1)
             if (to > from) counted[cells[at]] = to;
         }
         const Int tail = now >= delay ? load_relaxed(logged_at + (now - (int)delay) % marks) : 0;
-        for (Int at = tail + thread / SPIKE_LANES; at < logged; at += threads / SPIKE_LANES) {
-            const Int spike = load_relaxed(log + at);
+        for (Int at = tail + thread / lanes; at < logged; at += threads / lanes) {
+            const Int spike = load_relaxed(log + (at & log_mask));
             const int slot = (spike >> 32) + delay - now;
             if (slot < 0 || slot >= steps) continue;
             const int efficacy = HAS_EFFICACY ? (unsigned)spike >> KEY_CELL_BITS : 1;
             const int2 range = rows[local[HAS_EFFICACY ? (int)spike & (1 << KEY_CELL_BITS) - 1 : (int)spike]];
-            for (int e = range.x + thread % SPIKE_LANES; e < range.y; e += SPIKE_LANES)
-                atomicAdd(inputs + input_at(0, slot, target_of(edges[e], shift), row),
-                          (int)(edges[e] >> shift) * efficacy);
+            constexpr int AT_ONCE = 8;  // The longest row sets the time, so its loads overlap.
+#pragma unroll 1
+            for (int e = range.x + thread % lanes; e < range.y; e += AT_ONCE * lanes) {
+                Edge loaded[AT_ONCE];
+#pragma unroll
+                for (int i = 0; i < AT_ONCE; ++i) loaded[i] = e + i * lanes < range.y ? edges[e + i * lanes] : 0;
+#pragma unroll
+                for (const Edge edge : loaded)
+                    if (edge)
+                        atomicAdd(inputs + input_at(0, slot, target_of(edge, shift), row),
+                                  (int)(edge >> shift) * efficacy);
+            }
         }
         if (thread < steps) logged_at[(now + thread) % marks] = logged;
         grid_barrier(arrivals);
@@ -74,13 +90,12 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1)
             int* const column = inputs + input_at(0, 0, at, row);
             int arriving[WINDOW];
 #pragma unroll
-            for (int slot = 0; slot < WINDOW; ++slot) arriving[slot] = load_relaxed(column + slot * 32);
+            for (int slot = 0; slot < WINDOW; ++slot) arriving[slot] = slot < steps ? load_relaxed(column + slot * 32) : 0;
             Cell cell(states + at, row);
             const int drive_index = drive_indices[at];
             unsigned events = drive_index >= 0 ? STIMULATED : 0;
-            if (drive_index >= 0 && limits[drive_index])
-                draw_events(events, id_low + drive_index, id_high + drive_index, trial, key, limits[drive_index], now,
-                            now, now + steps);
+            if (const Int limit = drive_index >= 0 ? load_relaxed(limits + drive_index) : 0)
+                draw_events(events, id_low + drive_index, id_high + drive_index, trial, key, limit, now, now, now + steps);
             cell.draw_noise(now, constants);
             unsigned sent[WINDOW];
             unsigned fired = cell.advance(arriving, events, now, steps, refractory, constants,
@@ -96,7 +111,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1)
             const int source = cells[at], before = rank(silenced_cells, silenced_count, source);
             if (before < silenced_count && silenced_cells[before] == source) continue;
             for (Int next = atomicAdd((Bits*)report + LOGGED, __popc(fired)); fired; fired &= fired - 1)
-                log[next++] =
+                log[next++ & log_mask] =
                     (Int)(now + __ffs(fired) - 1) << 32 | (HAS_EFFICACY ? sent[__ffs(fired) - 1] : 0) | source;
         }
         grid_barrier(arrivals);

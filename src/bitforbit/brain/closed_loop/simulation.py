@@ -11,7 +11,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from bitforbit.brain._simulate import check_connectome, check_signs
-from bitforbit.brain.closed_loop.backend import KEY_CELL_BITS, Controls, Stepper
+from bitforbit.brain.closed_loop.backend import KEY_CELL_BITS, Controls, Ports, Stepper
 from bitforbit.brain.closed_loop.checkpoint import Checkpoint
 from bitforbit.brain.closed_loop.cpu import CpuStepper
 from bitforbit.brain.closed_loop.scheduler import Scheduler, Snapshot
@@ -26,20 +26,20 @@ from bitforbit.brain.models.definition import Definition
 from bitforbit.brain.models.parameters import MAX_STEPS, Parameters
 from bitforbit.brain.models.stepping import SPIKES
 from bitforbit.brain.request import TRIAL_NUMBERS, Request
-from bitforbit.brain.stimuli import MAX_MV, Current, Poisson, whole_numbers
+from bitforbit.brain.stimuli import MAX_MV, Current, Poisson, distinct, whole_numbers
 from bitforbit.core import devices, pool
 from bitforbit.core.errors import Error, whole_number
 from bitforbit.core.jit import kernel
 
 
 @kernel
-def _fill_limits(rates: np.ndarray, order: np.ndarray, dt_s: float, limits: np.ndarray) -> int:
-    """Returns the position of an impossible rate, or -1. In NumPy this would take as long as the steps do."""
-    for drive_index, position in enumerate(order):
-        if not (rates[position] >= 0 and rates[position] * dt_s <= 1 + 1e-12):
-            return position
-        limits[drive_index] = min(rates[position] * dt_s, 1) * 2.0**32
-    return -1
+def _copy_rates(given: np.ndarray, dt_s: float, rates: np.ndarray) -> int:
+    """Returns the position of the first impossible rate, or their number. NumPy would take four passes."""
+    first = rates.size
+    for i in range(rates.size):
+        rate = rates[i] = given[i]
+        first = min(first, rates.size if (rate >= 0) & (rate * dt_s <= 1 + 1e-12) else i)
+    return first
 
 
 def _order(ids: np.ndarray, name: str) -> np.ndarray:
@@ -51,14 +51,15 @@ def _order(ids: np.ndarray, name: str) -> np.ndarray:
 
 
 def _one_for_each(given: ArrayLike, name: str, size: int) -> np.ndarray:
-    values = np.empty(size)
+    """One float64, or so many, as a read-only view where that is possible."""
     try:
-        if (array := np.asarray(given)).ndim and array.shape != values.shape:
+        if (array := np.asarray(given)).ndim and array.shape != (size,):
             raise ValueError(f"it has shape {array.shape}")
-        np.copyto(values, array)
+        values = array.astype(np.float64, "C", "same_kind", copy=not array.flags.aligned).reshape(-1)
     except (TypeError, ValueError) as error:
         raise Error(f"{name} cannot be used ({error}). Give one number, or {size:,}.") from None
-    return values
+    values.flags.writeable = False  # One type for the compiler, whatever the source.
+    return values[:size]
 
 
 def _loop_plan(connectome: Connectome, request: Request, start: Snapshot | None) -> Plan:
@@ -136,7 +137,7 @@ class Simulation:
         self.connectome, self.trial = connectome, whole_number(trial, "trial", 0, TRIAL_NUMBERS - 1)
         self.inputs, self.outputs = whole_numbers(inputs, "inputs"), whole_numbers(outputs, "outputs")
         self.injected, self.probed = whole_numbers(injected, "injected"), whole_numbers(probed, "probed")
-        self._order, self._injected_order = _order(self.inputs, "inputs"), _order(self.injected, "injected")
+        order, self._injected_order = _order(self.inputs, "inputs"), _order(self.injected, "injected")
         if (chosen := devices.resolve(device)).kind == "reference":
             raise Error("The reference cannot be stepped. Choose auto, cpu or cuda, or call brain.simulate.")
 
@@ -155,17 +156,18 @@ class Simulation:
             plan, graph = _loop_plan(connectome, request, _start), graph_of(connectome)
             store, threads = Store(spill_dir), pool.thread_count(threads)
             watched = [connectome.indices(ids).astype(np.int32) for ids in (self.outputs, self.probed)]
+            ports = Ports(np.argsort(order).astype(np.int32), *watched)
             stepper: Stepper
             if chosen.kind == "cpu":
-                stepper = CpuStepper(graph, plan, threads, self.trial, *watched)
+                stepper = CpuStepper(graph, plan, threads, self.trial, ports)
             else:
                 from bitforbit.brain.closed_loop.cuda import CudaStepper
 
-                stepper = CudaStepper(graph, plan, chosen.index, self.trial, *watched)
+                stepper = CudaStepper(graph, plan, chosen.index, self.trial, ports)
             self._plan, self._stepper = plan, stepper
             self._scheduler = Scheduler(stepper, plan, store, self.trial, _start)
-            (self._hz, limits), self._mv = self._rates(0), np.zeros(self.injected.size)
-            self._controls = Controls(limits, np.zeros(0, np.int32), self._mv)
+            self._spare, self._mv = 0, np.zeros(self.injected.size)  # the rate buffer that does not hold
+            self._controls, self._spare = Controls(self._rates(0), np.zeros(0, np.int32), self._mv), 1
             self._totals = self._scheduler.advance(self.now, self._controls).copy()  # This loads the kernels.
         self.device, self.model, self.seed = chosen.name, request.model, request.seed
 
@@ -193,33 +195,33 @@ class Simulation:
         """
         stop = self.now + whole_number(steps, "steps", 0, MAX_STEPS - self.now)
         with pool.default_float_mode():
-            rates, given_mv, (limits, silenced, currents) = self._hz, self._mv, self._controls
+            spare, given_mv, (rates, silenced, currents) = self._spare, self._mv, self._controls
             if hz is not None:
-                rates, limits = self._rates(hz)
+                rates, spare = self._rates(hz), 1 - spare
             if silence is not None:
                 cells = self.connectome.indices(whole_numbers(silence, "silence"))
-                silenced = np.unique(cells).astype(np.int32)
+                silenced = distinct(cells).astype(np.int32)
             if mv is not None:
                 given_mv = self._currents(mv)
                 currents = given_mv.take(self._injected_order)
-            self._hz, self._mv, self._controls = rates, given_mv, Controls(limits, silenced, currents)
+            self._spare, self._mv, self._controls = spare, given_mv, Controls(rates, silenced, currents)
             if not steps:
                 return np.zeros_like(self._totals)
             counts = self._scheduler.advance(stop, self._controls) - self._totals
         self._totals += counts
         return counts
 
-    def _rates(self, hz: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
-        """A checked copy, and the limits for `Controls`."""
-        rates, limits = _one_for_each(hz, "hz", self.inputs.size), np.empty_like(self._order)
-        dt_ms = self.parameters.dt_ms
-        if (position := _fill_limits(rates, self._order, dt_ms / 1000, limits)) >= 0:
+    def _rates(self, hz: ArrayLike) -> np.ndarray:
+        """A checked copy, in the spare buffer."""
+        given, dt_ms = _one_for_each(hz, "hz", self.inputs.size), self.parameters.dt_ms
+        rates = self._stepper.rate_buffers[self._spare, : given.size]
+        if (position := _copy_rates(given, dt_ms / 1000, rates)) < rates.size:
             cell, rate = self.inputs[position], rates[position]
             raise Error(f"Cell {cell} is given {rate} Hz. Give 0 to {1000 / dt_ms:,.10g} Hz.")
-        return rates, limits
+        return rates
 
     def _currents(self, mv: ArrayLike) -> np.ndarray:
-        currents = _one_for_each(mv, "mv", self.injected.size)
+        currents = np.full(self.injected.size, _one_for_each(mv, "mv", self.injected.size))
         if not currents.size and np.any(mv):
             raise Error("mv is given, but no cell can take a current. Name some as injected, at the start.")
         if not (possible := abs(currents) <= MAX_MV).all():
@@ -240,7 +242,7 @@ class Simulation:
     @property
     def hz(self) -> np.ndarray:
         """Each input's current rate, in Hz."""
-        return self._hz.copy()
+        return np.full(self.inputs.size, self._controls.rates)
 
     @property
     def mv(self) -> np.ndarray:

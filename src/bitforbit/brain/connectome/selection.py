@@ -31,7 +31,8 @@ _EXAMPLE = 'Write a column and a value, as in "class=gustatory", or give ids.'
 
 def indices(known: np.ndarray, ids: Any, name: str) -> np.ndarray:
     """Where each of `ids` stands in the ascending array `known`."""
-    wanted = _as_ids(ids)
+    if np.array_equal(wanted := _as_ids(ids), known):
+        return np.arange(known.size)
     places = np.minimum(np.searchsorted(known, wanted), known.size - 1)
     if (missing := known[places] != wanted).any():
         unknown = pd.unique(wanted[missing])

@@ -60,6 +60,9 @@ class Engine(Protocol):
     def checks_bounds(self, group: Any, trials: int, before: Chunk | None) -> bool:
         """Whether `advance` will itself stop where the proof fails, so that a long span risks little."""
 
+    def lets_cells_sleep(self, group: Any, trials: int, before: Chunk | None) -> bool:
+        """Whether `advance` will leave resting cells alone, and itself stop where activity grows dense."""
+
     def advance(
         self,
         projection: Any,

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from bitforbit.brain.connectome.connectome import Connectome
 from bitforbit.brain.request import Request
-from bitforbit.brain.stimuli import Current, Events, Poisson, Silence
+from bitforbit.brain.stimuli import Current, Events, Poisson, Silence, distinct
 from bitforbit.core import lanes, rng
 from bitforbit.core.errors import Error
 from bitforbit.core.lanes import Expr, where
@@ -51,6 +52,16 @@ def _concatenated(arrays: list[np.ndarray]) -> np.ndarray:
     return np.concatenate([np.zeros(0, np.int64), *arrays])
 
 
+def _distinct(indices: list[np.ndarray], size: int) -> tuple[np.ndarray, np.ndarray]:
+    """The ascending cells that occur, and a table that gives each of those its place among them."""
+    cells, places = (
+        distinct(indices[0] if len(indices) == 1 else _concatenated(indices)),
+        np.empty(size, np.int64),
+    )
+    places[cells] = np.arange(cells.size)
+    return cells, places
+
+
 def drive_of(cns: Connectome, request: Request) -> Drive:
     poisson = [
         (stimulus, cns.indices(stimulus.ids)) for stimulus in request.stimuli if isinstance(stimulus, Poisson)
@@ -58,8 +69,8 @@ def drive_of(cns: Connectome, request: Request) -> Drive:
     timed = [
         (stimulus, cns.indices(stimulus.ids)) for stimulus in request.stimuli if isinstance(stimulus, Events)
     ]
-    cells = np.unique(_concatenated([indices for _, indices in poisson + timed]))
-    poisson = [(stimulus, np.searchsorted(cells, indices)) for stimulus, indices in poisson]
+    cells, places = _distinct([indices for _, indices in poisson + timed], cns.n_neurons)
+    poisson = [(stimulus, places.take(indices)) for stimulus, indices in poisson]
 
     columns, stops, hz = _summed(request, poisson, cells.size, "rate")
     probability = hz * (request.parameters.dt_ms / 1000)
@@ -73,10 +84,10 @@ def drive_of(cns: Connectome, request: Request) -> Drive:
     limits = np.floor(np.minimum(probability, 1) * 2**32).astype(np.int64)
 
     events = [
-        (np.searchsorted(cells, indices) << 32 | stimulus.steps)[stimulus.steps < request.steps]
+        (places.take(indices) << 32 | stimulus.steps)[stimulus.steps < request.steps]
         for stimulus, indices in timed
     ]
-    low, high = rng.halves(cns.ids[cells])
+    low, high = rng.halves(cns.ids.take(cells))
     return Drive(cells.astype(np.int32), low, high, columns, stops, limits, np.sort(_concatenated(events)))
 
 
@@ -88,8 +99,8 @@ def currents_of(cns: Connectome, request: Request, dtype: np.dtype) -> Currents:
         return Currents(
             np.zeros(0, np.int32), np.zeros(0, np.int32), np.array([_FOREVER]), np.zeros((1, 1), dtype)
         )
-    cells = np.unique(_concatenated([indices for _, indices in given]))
-    given = [(stimulus, np.searchsorted(cells, indices)) for stimulus, indices in given]
+    cells, places = _distinct([indices for _, indices in given], cns.n_neurons)
+    given = [(stimulus, places.take(indices)) for stimulus, indices in given]
     columns, stops, mv = _summed(request, given, cells.size, "current")
     table = np.zeros((len(mv), 1 + mv.shape[1]), dtype)
     table[:, 1:] = mv
@@ -103,18 +114,27 @@ def _changes(span: range, pulses: range, length: int) -> np.ndarray:
     return np.concatenate([np.arange(span.start, span.stop, span.step), starts, ends, [span.stop]])
 
 
-def _summed(
-    request: Request, courses: Sequence[tuple[Poisson | Current, np.ndarray]], driven: int, noun: str
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each driven cell's column, the segments' stops, and the summed amounts as [segment, column]."""
-    columns = np.zeros(driven, np.int64)
+def _columns(
+    courses: Sequence[tuple[Poisson | Current, np.ndarray]], driven: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each driven cell's column, and a cell of each column. Cells that are treated alike share one."""
+    columns, representatives = np.zeros(driven, np.int64), np.zeros(min(driven, 1), np.int64)
     for stimulus, driven_indices in courses:
         signature = np.bincount(driven_indices, minlength=driven)
         if stimulus.table.shape[1] > 1:
             signature[driven_indices] = driven_indices + 1
-        columns = np.unique(columns << 32 | signature, return_inverse=True)[1]
-    representatives = np.unique(columns, return_index=True)[1]
+        if driven and signature.min() < signature.max():
+            columns, keys = pd.factorize(columns << 32 | signature)
+            representatives = np.empty(keys.size, np.int64)
+            representatives[columns] = np.arange(driven)
+    return columns, representatives
 
+
+def _summed(
+    request: Request, courses: Sequence[tuple[Poisson | Current, np.ndarray]], driven: int, noun: str
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each driven cell's column, the segments' stops, and the summed amounts as [segment, column]."""
+    columns, representatives = _columns(courses, driven)
     times = [(request.span(stimulus), *request.pulses(stimulus)) for stimulus, _ in courses]
     changes = [_changes(span, pulses, length) for span, pulses, length in times if span]
     bounds = np.unique(_concatenated([np.array([0, _FOREVER]), *changes]))

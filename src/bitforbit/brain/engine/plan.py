@@ -14,6 +14,7 @@ from bitforbit.brain.engine.synapses import graph_of
 from bitforbit.brain.engine.voltage_bound import Bound, bound_of
 from bitforbit.brain.models.stepping import EFFICACY_BITS, VARIABLES, Model
 from bitforbit.brain.request import Request
+from bitforbit.brain.stimuli import distinct
 from bitforbit.core import rng
 from bitforbit.core.errors import Error
 from bitforbit.core.sizes import ceil_div
@@ -63,11 +64,7 @@ class Plan:
         linear = self.request.neuron.linear if self.bound else None
         unbounded = [] if linear is None else [linear.unbounded]
         others = [cells for cells in (self.currents.cells, *unbounded) if cells is not None and cells.size]
-        return (
-            np.unique(np.concatenate([self.drive.cells, *others])).astype(np.int32)
-            if others
-            else self.drive.cells
-        )
+        return distinct(np.concatenate([self.drive.cells, *others])).astype(np.int32, copy=False)
 
     @cached_property
     def initial(self) -> np.ndarray:

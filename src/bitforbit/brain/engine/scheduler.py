@@ -30,9 +30,8 @@ GROWTH = 3  # of a chunk's length over the last one's
 FAST_GROWTH = 64  # the same, after a batch that needed no new cell
 LATER_NEAR_LEVEL = THRESHOLD_LEVEL * 7 // 8  # `near_level`, once a trial has shown how far bounds creep
 MAX_LOOK_AHEAD = 1.25  # times the cells that are near threshold, once those are many
-WARM_UP_CHUNK_STEPS = 1024
 SPREADING = 4  # new edges for each cell of the brain, at which an expansion costs more than a warm-up
-STEADY = 1.15  # the growth in spikes from one chunk to the next at which a warm-up ends
+STEADY = 1.15  # the growth in spikes within a chunk at which a warm-up ends
 AFTER_CHUNK_STEPS = 108  # in the first chunks after a trial's end
 
 
@@ -111,20 +110,24 @@ class _Trials:
         engine, plan, trials = self.engine, self.plan, self.trials
         windows = shortest = ceil_div(plan.tuning.first_chunk_steps, plan.window)
         while stop - self.now >= (1 if stop == plan.last_stop else plan.delay):
-            if self.network.warming_up:
-                windows = ceil_div(WARM_UP_CHUNK_STEPS, plan.window)
+            if sleeps := engine.lets_cells_sleep(self.network.group, len(trials), self.last):
+                is_long = self.network.warming_up and stop > 2 * plan.tuning.max_warm_up_steps
+                windows = ceil_div(plan.tuning.max_warm_up_steps - self.now if is_long else stop, plan.window)
+            elif self.network.warming_up:
+                windows = ceil_div(plan.tuning.warm_up_chunk_steps, plan.window)
             elif engine.checks_bounds(self.network.group, len(trials), self.last):
                 windows = plan.steps
             elif not self.network.is_complete:
                 windows = min(windows, max(engine.speculative_steps, self.now // 6) // plan.window)
             state, chunk = self._advance(stop, windows)
             if self._prove(state, chunk):
-                is_warm = self.network.warming_up and self._is_warm(chunk, stop)
+                is_warm = self.network.warming_up and self._is_warm(chunk, stop, sleeps)
                 self._accept(chunk)
                 self._count_late_spikes(chunk)
+                self.now, windows = chunk.span.stop, chunk.span.windows * growth
                 if is_warm:
                     self._end_warm_up()
-                self.now, windows = chunk.span.stop, chunk.span.windows * growth
+                    windows = plan.steps
             else:
                 windows, growth = max(shortest, chunk.span.windows // GROWTH), GROWTH
             done = trials.start * plan.steps + len(trials) * self.now
@@ -186,13 +189,15 @@ class _Trials:
         is_early = self.may_warm_up and 2 * chunk.span.start < plan.tuning.max_warm_up_steps
         return spreads and is_early and simulated + added.size < plan.cells
 
-    def _is_warm(self, chunk: Chunk, stop: int) -> bool:
+    def _is_warm(self, chunk: Chunk, stop: int, slept: bool) -> bool:
         if chunk.span.stop == stop:
             return self.plan.trials > 1
         if chunk.span.stop >= self.plan.tuning.max_warm_up_steps:
             return True
-        last, spikes = self.last, chunk.records.size
-        return bool(last and spikes * last.span.windows <= STEADY * last.records.size * chunk.span.windows)
+        if slept or not (half := chunk.span.windows // 2):
+            return False
+        spikes = self.engine.spikes_by_window(chunk)[0]
+        return bool(spikes[-half:].sum() <= STEADY * spikes[:half].sum())
 
     def _end_warm_up(self) -> None:
         """Drop the cells that never came near threshold. Any that fired is driven, or has a high bound."""

@@ -158,6 +158,9 @@ class Cpu:
     def checks_bounds(self, group: Group, trials: int, before: Chunk | None) -> bool:
         return False
 
+    def lets_cells_sleep(self, group: Group, trials: int, before: Chunk | None) -> bool:
+        return False
+
     def advance(
         self,
         projection: Projection,

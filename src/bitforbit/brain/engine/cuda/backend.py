@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bitforbit.brain.engine.cuda.quiet_trial import quiet_layout
 from bitforbit.brain.engine.cuda.resident_edges import EdgeLists, ResidentEdges
-from bitforbit.brain.engine.cuda.source import ALARM, TILE_THREADS
+from bitforbit.brain.engine.cuda.source import ALARM, QUIET_THREADS, TILE_THREADS
 from bitforbit.brain.engine.cuda.subgraph import BLOCK, PAD, Draws, Group, Projection, Subgraphs
 from bitforbit.brain.engine.plan import Plan
 from bitforbit.brain.engine.spike_log import Chunk, Span
@@ -51,6 +52,10 @@ class Cuda(Subgraphs):
         self.warms_up, self.look_ahead = tuning.cuda_warm_up, tuning.cuda_look_ahead
         self._resident_edges = ResidentEdges(self._device_graph, self._kernels, plan, graph.shift)
         self._efficacy_words = 2 * (1 if plan.fires_once else plan.window) * plan.model.has_efficacy  # a cell
+        self._burst_stop = -1  # the step on which a burst of spikes last ended `step_quiet`
+        with self._gpu.current():
+            shared_bytes = self._kernels.step_quiet.most_shared_bytes
+        self._quiet_layout = quiet_layout(plan, self._gpu.multiprocessors, shared_bytes)
 
     def batch_cells(self) -> int:
         plan, tuning = self._plan, self._tuning
@@ -108,6 +113,51 @@ class Cuda(Subgraphs):
             and not (layout.is_dense or self._oversubscribed)
         )
 
+    def lets_cells_sleep(self, group: Group, trials: int, before: Chunk | None) -> bool:
+        return (
+            trials == 1
+            and self._quiet_layout is not None
+            and self._tuning.max_sparse_cells < group.cells.size == self._plan.cells
+            and 2 * _spikes_in_window(before) < self._tuning.max_quiet_spikes
+            and not (before and before.span.stop == self._burst_stop)
+        )
+
+    def _advance_quiet(
+        self,
+        projection: Projection,
+        state: Array,
+        before: Chunk | None,
+        span: Span,
+        meanwhile: Callable[[], None],
+    ) -> tuple[Array, Chunk]:
+        plan, tuning, memory, layout = self._plan, self._tuning, self._memory, self._quiet_layout
+        assert layout is not None
+        group, report = projection.targets, self._device_graph.report
+        fitting = tuning.input_bytes // (4 * max(1, plan.drive.cells.size))
+        span = span.cut(max(1, min(tuning.max_launch_windows, fitting)))
+        full = min(tuning.log_records, span.windows * tuning.max_quiet_spikes)
+        starts = memory.empty((1, span.windows + 1), np.int64)
+        records = memory.empty((1, full + plan.max_spikes(group.padded)), plan.model.record_dtype)
+        mailboxes = memory.zeros((2, layout.blocks, layout.mailbox_words), np.int64)
+        cuts = self._cuts(projection, tuning.quiet_blocks_in_part * layout.block_cells)
+        after, events = memory.clone(state), self._events(span)
+        self._kernels.step_quiet(
+            layout.blocks, QUIET_THREADS,
+            *self._stepping(group, after, span, events, 0), plan.cells, layout.block_cells,
+            *self._silencing(span.trials.start, alone=True),
+            projection.edges, self._graph.shift, cuts, tuning.quiet_blocks_in_part,
+            before and before.starts.at(before.span.windows - 1), before and before.records,
+            mailboxes, layout.mailbox_words, tuning.max_quiet_spikes, starts, records, full,
+            report.ctypes.data, shared_bytes=layout.shared_bytes, cooperative=True,
+        )  # fmt: skip
+        meanwhile()
+        self._gpu.synchronize()
+        windows, _, last_spikes = report.tolist()
+        if windows < span.windows:
+            span, starts = span.cut(windows), memory.clone(starts, shape=(1, windows + 1))
+        self._burst_stop = span.stop if last_spikes > tuning.max_quiet_spikes else -1
+        return after, self._packed(span, starts, records, report[1:2])
+
     def advance(
         self,
         projection: Projection,
@@ -118,6 +168,8 @@ class Cuda(Subgraphs):
         quiet: np.ndarray | None = None,
     ) -> tuple[Array, Chunk]:
         plan, memory, trials = self._plan, self._memory, len(span.trials)
+        if self.lets_cells_sleep(projection.targets, trials, before):
+            return self._advance_quiet(projection, state, before, span, meanwhile)
         recent_spikes = _spikes_in_window(before)
         layout = self._layout(projection.targets, trials, recent_spikes)
         checks_bounds = self._can_check_bounds(projection.targets, trials, layout)

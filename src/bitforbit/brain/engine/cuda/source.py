@@ -9,7 +9,7 @@ from bitforbit.brain.engine import input_events, noise, spike_log, synapses, vol
 from bitforbit.brain.models import stepping
 from bitforbit.core import lanes, nvrtc, rng
 
-TILE_THREADS = SWEEP_THREADS = 1024
+TILE_THREADS = SWEEP_THREADS = QUIET_THREADS = 1024
 SWEEPERS = SWEEP_THREADS - 64  # One warp is left to write the log, and one for overflow spikes.
 SOURCE_BITS, TARGET_BITS = 15, 10  # of an entry in the lists of `step_resident`
 WARP_ENTRIES = 128  # entries that a warp loads at once
@@ -20,7 +20,7 @@ ALARM = 1 << 15  # more than a GPU has multiprocessors
 KERNELS = Path(__file__).with_name("kernels")
 _FILES = (
     "hardware.cuh", "neuron.cuh", "cell.cuh", "subgraph.cu", "bounds.cu", "replay.cu", "step_sparse.cu",
-    "step_dense.cu", "resident_edges.cu", "step_resident.cu",
+    "step_dense.cu", "resident_edges.cu", "step_resident.cu", "step_quiet.cu",
 )  # fmt: skip
 
 
@@ -60,6 +60,7 @@ def generated(
         "BLOCK_THREADS": block_threads,
         "TILE_THREADS": TILE_THREADS,
         "SWEEP_THREADS": SWEEP_THREADS,
+        "QUIET_THREADS": QUIET_THREADS,
         "SWEEPERS": SWEEPERS,
         "SOURCE_BITS": SOURCE_BITS,
         "TARGET_BITS": TARGET_BITS,

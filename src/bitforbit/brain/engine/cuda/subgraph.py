@@ -29,6 +29,8 @@ class DeviceGraph:
             self.memory = cuda.Memory(self.gpu)
             self.rows, self.edges = self.memory.upload(graph.rows), self.memory.upload(graph.edges)
             self.cells = self.memory.upload(np.arange(len(graph.rows), dtype=np.int32))
+            self.cuts: dict[int, Array] = {}  # of the whole graph, by the size of a part
+            self.report = self.gpu.mapped(3, np.int64)  # of `step_quiet`
             self._workspace_bytes = min(WORKSPACE_BYTES, (4 << 20) + 2048 * len(graph.rows))
             self._max_bytes = 2 * self.memory.held_bytes + WORKSPACE_BYTES
             self.memory.empty(self._workspace_bytes, np.uint8)
@@ -63,7 +65,7 @@ class Projection:
     rows: Array
     edges: Array
     edge_counter: Array | int  # see `induce`; or the number of edges, once the host knows it
-    cuts: dict[int, Array] = field(default_factory=dict)  # for the size of part last used
+    cuts: dict[int, Array] = field(default_factory=dict)  # for the sizes of part last used
     # What resident_edges.py keeps about a group's projection to itself.
     fired: Any = False  # [cell] bool, in any trial so far
     resident_edges: Any = None
@@ -166,7 +168,7 @@ class Subgraphs:
     def connect(self, sources: Group, targets: Group) -> Projection:
         graph, memory, count = self._device_graph, self._memory, sources.cells.size
         if count == targets.cells.size == self._plan.cells:
-            return Projection(sources, targets, graph.rows, graph.edges, graph.edges.size)
+            return Projection(sources, targets, graph.rows, graph.edges, graph.edges.size, graph.cuts)
         rows, edge_counter = memory.empty((count, 2), np.int32), memory.zeros(2, np.int32)
         edges = memory.empty(sources.outgoing, graph.edges.dtype)
         self._kernels.induce(
@@ -187,12 +189,14 @@ class Subgraphs:
         if (parts := ceil_div(padded, part_size)) == 1:
             return projection.rows
         if part_size not in projection.cuts:
-            projection.cuts = {part_size: self._memory.empty((parts, padded, 2), np.int32)}
+            for older in list(projection.cuts)[:-1]:
+                del projection.cuts[older]
+            cuts = self._memory.empty((parts, padded, 2), np.int32)
             self._kernels.cut(
                 ceil_div(count * (parts + 1), BLOCK), BLOCK,
-                projection.rows, projection.edges, self._graph.shift, count, padded, parts, part_size,
-                projection.cuts[part_size],
+                projection.rows, projection.edges, self._graph.shift, count, padded, parts, part_size, cuts,
             )  # fmt: skip
+            projection.cuts[part_size] = cuts
         return projection.cuts[part_size]
 
     def at_rest(self, group: Group, trials: np.ndarray) -> Array:

@@ -7,11 +7,11 @@ extern "C" __global__ void stimulate(unsigned* __restrict__ events, Int count, c
                                      const Int* __restrict__ stops, Int segments, const Int* __restrict__ limits,
                                      Int column_count, const Int* __restrict__ timed, Int timed_count, Int key_low,
                                      Int key_high) {
-    const Int index = thread_index();
-    if (index >= count) return;
-    const int drive_index = index % driven, now = start + index / driven % windows * WINDOW;
+    if (thread_index() >= count) return;
+    const unsigned index = thread_index(), row = index / (unsigned)driven;  // 64-bit division would double the time.
+    const int drive_index = index - row * (unsigned)driven, now = start + row % (unsigned)windows * WINDOW;
     const int end = min(now + WINDOW, (int)stop);
-    const unsigned trial = trials[index / driven / windows];
+    const unsigned trial = trials[row / (unsigned)windows];
     const unsigned key[2] = {(unsigned)key_low, (unsigned)key_high};
     events[index] = events_of(drive_index, id_low + drive_index, id_high + drive_index, trial, key, now, end, stops,
                               segments, limits + columns[drive_index], column_count, timed, timed_count);
