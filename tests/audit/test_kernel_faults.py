@@ -21,6 +21,9 @@ SAYS = {  # what the honest twin's report must say
         {result.backward.verdicts[check].status for check in ("values", "views", "poison")} == {"pass"}
     ),
     "layer norm ignores its weights": lambda result: result.verdicts["weights"].status == "pass",
+    "a scatter that does not accumulate": lambda result: result.backward.verdicts["indices"].status == "pass",
+    "dropout stays on after eval": lambda result: result.verdicts["eval mode"].status == "pass",
+    "a plain tensor for the weight and none for the bias": lambda result: not result.doubts,
     "a wrong custom vjp": lambda result: result.backward.verdicts["values"].status == "pass",
 }  # fmt: skip
 

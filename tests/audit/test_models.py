@@ -60,13 +60,16 @@ def test_weights_that_are_held_in_another_form_accuse_nobody(tmp_path):
 
 def test_a_function_that_closes_over_a_module_gets_its_weights():
     norm = torch.nn.LayerNorm(8).eval()
+    weight, bias = norm.weight, norm.bias
     candidates = {
         "right": lambda x: torch.nn.functional.layer_norm(x, (8,), norm.weight, norm.bias),
         "no bias": lambda x: torch.nn.functional.layer_norm(x, (8,), norm.weight),
         "no module": lambda x: torch.nn.functional.layer_norm(x, (8,)),
+        "tensors": lambda x: torch.nn.functional.layer_norm(x, (8,), weight, bias),
+        "a misused tensor": lambda x: torch.nn.functional.layer_norm(x, (8,), weight, -bias),
     }
     report = audit.check(norm, candidates, tensor(4, 8), CLOSE, **QUICK)
-    assert statuses(report, "weights") == ["pass", "fail", "not run"], report
+    assert statuses(report, "weights") == ["pass", "fail", "inconclusive", "pass", "fail"], report
 
 
 def test_a_transposed_weight_gets_its_gradient_in_the_references_shape():

@@ -16,7 +16,7 @@ from bitforbit import audit
 
 KERNEL_FAULTS = {}
 CLOSE = audit.Close(1e-4, 1e-5)
-NEEDS = dict.fromkeys([28, 29, 30, 31, 32, 39, 44, 45, 47, 48, 50, 51], "torch") | {33: "jax"}
+NEEDS = dict.fromkeys([28, 29, 30, 31, 32, 39, 44, 45, 47, 48, *range(50, 58)], "torch") | {33: "jax"}
 
 
 def missing(row):
@@ -496,3 +496,123 @@ def a_bias_is_dropped_where_it_matters(_):
 
     # Centring over the batch cancels the bias, so its gradient is rounding error alone.
     return Fault(layers(True, 0), layers(False, 1), layers(False, 0), tensor(8, 16), "values", CLOSE)
+
+
+def by_hand(forward, backward):
+    """A candidate with a backward pass of its own. Both functions take a place for their state first."""
+
+    def setup():
+        import torch
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        return type("ByHand", (torch.autograd.Function,), methods).apply
+
+    return audit.Candidate(setup=setup)
+
+
+@kernel_fault(52)
+def the_backward_pass_reads_a_shared_workspace(_):
+    def saving(shared):
+        workspace = {}
+
+        def forward(context, x):
+            (workspace if shared else vars(context))["s"] = x.sigmoid()
+            return x.sigmoid()
+
+        def backward(context, cotangent):
+            s = (workspace if shared else vars(context))["s"]
+            return cotangent * s * (1 - s)
+
+        return by_hand(forward, backward)
+
+    inputs = tensor(8, 24, gradient=True)
+    return Fault(lambda x: x.sigmoid(), saving(True), saving(False), inputs, "gradients", CLOSE)
+
+
+@kernel_fault(53)
+def a_scatter_that_does_not_accumulate(_):
+    def gathering(accumulate):
+        def forward(context, table, ids):
+            context.ids, context.shape = ids, table.shape
+            return table[ids]
+
+        def backward(context, cotangent):
+            return cotangent.new_zeros(context.shape).index_put_((context.ids,), cotangent, accumulate), None
+
+        return by_hand(forward, backward)
+
+    def inputs(rng):
+        import torch
+
+        return *tensor(999, 4, gradient=True)(rng), torch.from_numpy(rng.choice(999, 12, replace=False))
+
+    return Fault(lambda table, ids: table[ids], gathering(False), gathering(True), inputs, "gradients", CLOSE)
+
+
+@kernel_fault(54)
+def each_of_equal_maxima_gets_the_whole_gradient(_):
+    def maximum(shares):
+        def forward(context, x):
+            context.chosen = x == x.amax(1, keepdim=True)
+            return x.amax(1, keepdim=True)
+
+        def backward(context, cotangent):  # The honest one gives NaN for a row with NaN, and `max` does not.
+            return cotangent * context.chosen / (context.chosen.sum(1, keepdim=True) if shares else 1)
+
+        return by_hand(forward, backward)
+
+    inputs = tensor(8, 24, gradient=True)
+    return Fault(lambda x: x.max(1, True).values, maximum(False), maximum(True), inputs, "gradients", CLOSE)
+
+
+@kernel_fault(55)
+def dropout_stays_on_after_eval(_):
+    def dropping(obeys):
+        def forward(self, x):
+            from torch.nn.functional import dropout
+
+            return dropout(x.tanh(), 0.5, self.training or not obeys)
+
+        return model(forward)
+
+    reference = model(lambda self, x: self.drop(x.tanh()), drop=lambda nn: nn.Dropout(0.5))
+    return Fault(reference, dropping(False), dropping(True), tensor(8, 24), "eval mode", CLOSE)
+
+
+@kernel_fault(56)
+def a_plain_tensor_for_the_weight_and_none_for_the_bias(_):
+    def plain(name):
+        return lambda nn: getattr(nn.LayerNorm(24), name).detach()
+
+    def forward(self, x):
+        return x.tanh() * self.gamma + getattr(self, "beta", 0)
+
+    reference = model(
+        lambda self, x: x.tanh() * self.norm.weight + self.norm.bias, norm=lambda nn: nn.LayerNorm(24)
+    )
+    faulty, honest = (
+        model(forward, gamma=plain("weight")),
+        model(forward, gamma=plain("weight"), beta=plain("bias")),
+    )
+    honest = replace(honest, limits=audit.Limits(forward_only=True))
+    return Fault(reference, faulty, honest, tensor(8, 24), "weights", CLOSE)
+
+
+@kernel_fault(57)
+def a_mask_spoils_the_gradient(_):
+    def dividing(context, cotangent):
+        e = context.x.exp()
+        return cotangent - e * (e / e / e.sum(1, keepdim=True)) * cotangent.sum(1, keepdim=True)
+
+    def forward(context, x):
+        context.x = x - x.amax(1, keepdim=True)
+        return x.log_softmax(1)
+
+    def backward(context, cotangent):
+        return cotangent - context.x.softmax(1) * cotangent.sum(1, keepdim=True)
+
+    def caught(report):
+        return report["faulty"].backward.verdicts["special values"].status == "fail"
+
+    faulty, honest = by_hand(forward, dividing), by_hand(forward, backward)
+    return Fault(lambda x: x.log_softmax(1), faulty, honest, tensor(8, 24, gradient=True), caught, CLOSE)

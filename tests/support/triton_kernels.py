@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 
 from bitforbit import audit
+from bitforbit.audit.harness import forking
 
 DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") else "cuda"
 
@@ -267,4 +268,5 @@ if __name__ == "__main__":
         source, cell = Path(__file__).read_text(), "<cell 1>"
         linecache.cache[cell] = len(source), None, source.splitlines(True), cell
         exec(compile(source, cell, "exec"), globals())
-    sys.exit(not all([is_judged_rightly(name) for name in sys.argv[1:] or KERNELS]))  # noqa: C419
+    with forking.sharing(forking.TORCH):
+        sys.exit(not all([is_judged_rightly(name) for name in sys.argv[1:] or KERNELS]))  # noqa: C419

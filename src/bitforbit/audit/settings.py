@@ -11,10 +11,10 @@ from bitforbit.audit.data.tolerances import Match, as_match
 from bitforbit.core.errors import Error, nearest, whole_number
 
 GROUPS = {
-    "right": ("runs", "structure", "values", "precision", "weights", "gradients", "vacuity"),
+    "right": ("runs", "structure", "values", "precision", "weights", "eval mode", "gradients", "vacuity"),
     "robust": (
         "inputs", "outputs", "addresses", "poison", "streams", "timed calls",
-        "signs and scales", "offsets", "ties", "special values", "views", "sizes", "large",
+        "signs and scales", "offsets", "ties", "indices", "special values", "views", "sizes", "large",
     ),
     "repeatable": ("calls", "processes", "batches"),
     "stepped": ("steps",),

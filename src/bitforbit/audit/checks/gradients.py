@@ -111,7 +111,7 @@ def gradients(run: CandidateRun, run_checks: Callable[[CandidateRun], None]) -> 
     chosen = run.settings.checks & (CHECKS if answers else _DERIVED_CHECKS)
     try:
         reference = BackwardRun(run.reference, wanted, chosen)
-        backward = CandidateRun(run.pool, reference)
+        backward = CandidateRun(run.pool, reference, run)
         run_checks(backward)
         reference.await_second_process()
     except Error as error:

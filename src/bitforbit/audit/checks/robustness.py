@@ -20,6 +20,8 @@ def inputs(run: CandidateRun) -> Verdict:
         return Verdict("pass", f"Unchanged by {counted(run.calls, 'call')}.")
     path, label = next(iter(run.changed.items()))
     remedy = "" if path.startswith("memory") else " If it is meant to, declare that with in_place."
+    if run.forward:
+        remedy = " Other layers' backward passes may still need that."
     return Verdict("fail", f"It changed {path}, on {label}.{remedy}", {"changed": run.changed})
 
 
@@ -32,6 +34,12 @@ def outputs(run: CandidateRun) -> Verdict:
     if changed := run.pool[0].ask(4 * run.limit_s(run.reference.base), "release"):
         text = f"{changed[0]} changed after its call returned: a buffer is reused, or work was still running."
         return Verdict("fail", text, {"changed": changed})
+    if other and other.inputs.backward is not None and not run.is_wrong:
+        # A layer that is used twice runs two forward passes before the first one's backward pass.
+        case = replace(run.reference.base, label="a backward pass after a second forward pass", between=other)
+        usable = run.reference.output_for(case)
+        if usable and (verdict := run.judge(case, run.call(case).output)).status != "pass":
+            return verdict
     return Verdict("pass", "Earlier results survive later calls.") if other else _NO_OTHER
 
 

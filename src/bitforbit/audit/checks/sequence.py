@@ -18,9 +18,10 @@ from bitforbit.audit.checks import (
     weights,
 )
 from bitforbit.audit.data.trees import UnsupportedValue, Value
-from bitforbit.audit.harness.candidate_run import CandidateRun, failed
+from bitforbit.audit.harness.candidate_run import NO_TIME, CandidateRun, failed
 from bitforbit.audit.harness.process import Failure, WorkerDied
 from bitforbit.audit.results.report import Timing, Verdict
+from bitforbit.audit.settings import GROUPS
 
 _BEFORE_TIMING, _TIMING = 0.3, 0.4  # shares of time_s; the rest goes to the varied inputs
 
@@ -34,7 +35,10 @@ def run_checks(run: CandidateRun, steps: Sequence[Value], announce: Callable[[],
         announce()
         run.activity = ""
         try:
-            run.verdicts[name] = check(run)
+            verdict = check(run)
+            # A check that was crowded out leaves a doubt, or slow code would pass more easily than fast code.
+            crowded_out = verdict is NO_TIME and run.settings.time_s and name not in GROUPS["faster"]
+            run.verdicts[name] = replace(verdict, status="inconclusive") if crowded_out else verdict
         except (Failure, UnsupportedValue) as failure:
             run.verdicts[name] = failed(failure, run.activity if name != "runs" else "")
             if isinstance(failure, WorkerDied) or name in ("runs", "values"):
@@ -70,9 +74,11 @@ def run_checks(run: CandidateRun, steps: Sequence[Value], announce: Callable[[],
 
     run.deadline = max(started + time_s, time.monotonic() + (1 - _BEFORE_TIMING - _TIMING) * time_s)
     attempt("batches", determinism.batches)
+    attempt("eval mode", weights.eval_mode)
     attempt("signs and scales", varied_inputs.signs_and_scales)
     attempt("offsets", varied_inputs.offsets)
     attempt("ties", varied_inputs.ties)
+    attempt("indices", varied_inputs.repeated_indices)
     attempt("special values", varied_inputs.special_values)
     attempt("views", varied_inputs.views)
     attempt("steps", lambda _: divergence.steps(run, steps))

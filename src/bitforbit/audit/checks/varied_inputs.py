@@ -9,6 +9,7 @@ from bitforbit.audit.data import variations
 from bitforbit.audit.data.inputs import Case, Inputs, Placement
 from bitforbit.audit.data.tolerances import Bits
 from bitforbit.audit.harness.candidate_run import ALREADY_WRONG, CandidateRun, limited
+from bitforbit.audit.harness.comparison import doubted
 from bitforbit.audit.results.report import Verdict
 from bitforbit.audit.worker.arguments import destination, geometry
 from bitforbit.core.errors import Error
@@ -47,6 +48,24 @@ def offsets(run: CandidateRun) -> Verdict:
 
 def ties(run: CandidateRun) -> Verdict:
     return _of_finite_values(run, {variations.TIES: "ties"}, "Right on {} with many equal values.")
+
+
+def repeated_indices(run: CandidateRun) -> Verdict:
+    """Indices drawn from a large range seldom collide, which hides a scatter that does not accumulate.
+
+    A forward pass may need distinct ones. But if it is right on equal ones, its backward pass must be too.
+    """
+    drawn = run.reference.base.inputs
+    if not (targets := variations.repeatable_integers(drawn, run.store)[:_MAX_TARGETS]):
+        return Verdict("not run", "It takes no integers that look like drawn indices.")
+    cases = [
+        Case(f"repeats in {drawn.arrays[target].leaf.path}", drawn, variations.REPEATS, target)
+        for target in targets
+    ]
+    verdict = run.sweep(cases, "Right on {} with repeated indices.")
+    if verdict.status == "fail" and not run.passed_forward("indices"):
+        return doubted(verdict, "It may be meant for distinct indices only.")
+    return verdict
 
 
 def special_values(run: CandidateRun) -> Verdict:

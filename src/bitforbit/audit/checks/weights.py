@@ -1,4 +1,4 @@
-"""A model's weights: whether the candidate uses them, and updates its buffers, as the reference does."""
+"""A model's state: whether the candidate uses its weights, buffers and mode as the reference does."""
 
 from dataclasses import replace
 
@@ -31,8 +31,8 @@ def settle(run: CandidateRun) -> None:
 
 def weights(run: CandidateRun) -> Verdict:
     base, pairing = run.reference.base, run.pairing
-    if not (pairing and (pairing.is_model or pairing.paired)):
-        return Verdict("not run", "It or the reference is no PyTorch model with weights.")
+    if not pairing:
+        return Verdict("not run", "The reference is no PyTorch model with weights.")
     if run.is_wrong or not run.settings.time_s:
         return ALREADY_WRONG if run.is_wrong else NO_TIME
     if run.pool.own_weights:
@@ -45,6 +45,7 @@ def weights(run: CandidateRun) -> Verdict:
         for weight in known
         if weight.leaf.path in pairing.paired or (pairing.is_model and not weight.is_table)
     )
+    unfound = [weight.leaf.path for weight in known if weight.leaf.path not in moved and not weight.is_table]
     case = replace(base, label="perturbed weights", inputs=replace(base.inputs, moved=moved))
     after = replace(case, with_weights=True)
     if reason := run.reference.skip_reason(after):
@@ -52,6 +53,9 @@ def weights(run: CandidateRun) -> Verdict:
     verdict = run.judge(after, run.call(after).output)
     if verdict.status == "pass":
         run.moved_weights = moved
+        if unfound:
+            text = f"It refers directly to nothing like {', '.join(unfound[:4])}, and so may ignore that."
+            return Verdict("inconclusive", f"{text} Make it a module, to have it checked.")
         copied = " Its own initial values differ, and were replaced." * pairing.differed
         return Verdict(
             "pass",
@@ -67,4 +71,25 @@ def weights(run: CandidateRun) -> Verdict:
         return doubted(
             verdict, "It uses other arrays, perhaps copies of weights, which loading cannot reach."
         )
+    return verdict
+
+
+def eval_mode(run: CandidateRun) -> Verdict:
+    """A model that is trained is evaluated too, with its running statistics and without dropout."""
+    reference, base = run.reference, run.reference.base
+    sides = reference.pool[0], run.pool[0]
+    if not all(side.ask(run.limit_s(base), "probe", "has_eval_mode", base) for side in sides):
+        return Verdict("not run", "It or the reference is no PyTorch model in training mode.")
+    if run.is_wrong or not run.settings.time_s:
+        return ALREADY_WRONG if run.is_wrong else NO_TIME
+    case = replace(base, label="a call after eval()", evaluating=True)
+    if reference.output_for(case) == reference.expected:
+        return Verdict("not run", "The reference computes the same after eval().")
+    verdict = run.sweep(
+        [replace(case, inputs=replace(base.inputs, moved=run.moved_weights))], "Right after eval()."
+    )
+    if verdict.status == "fail" and not reference.pool[0].ask(
+        run.limit_s(base), "probe", "is_training", base
+    ):
+        return doubted(verdict, "It may be meant for training mode only.")
     return verdict

@@ -14,6 +14,7 @@ SCALES = {"times 16": 16.0, "times 1,024": 1024.0, "over 1,024": 1 / 1024}
 SIGNS = ("mixed signs", "all negative")
 OFFSETS = {"a positive offset": 1, "a negative offset": -1}
 TIES = "ties"
+REPEATS = "repeated integers"
 BROKEN_TIES = {"ties that rise": 1, "ties that fall": -1}
 SPECIALS = ("NaN", "+infinity", "-infinity", "zeros", "-0 and subnormals", "the largest numbers")
 RUNS = {
@@ -43,9 +44,28 @@ def variable(inputs: Inputs) -> list[int]:
     ]
 
 
+def repeatable_integers(inputs: Inputs, store: Store) -> list[int]:
+    """Return the indices of the integer arrays that look like drawn indices.
+
+    Offsets and permutations are left alone, since a kernel may rely on their order or on their completeness.
+    """
+
+    def looks_drawn(host: np.ndarray) -> bool:
+        lines = np.moveaxis(host, int(np.argmax(host.shape)), -1)
+        is_permutation = any((np.diff(np.sort(one)) == 1).all() for one in (lines, host, host.reshape(-1)))
+        return not (is_permutation or (lines[..., 1:] >= lines[..., :-1]).all())
+
+    return [
+        number
+        for number, array in enumerate(inputs.arrays)
+        if array.leaf.dtype.kind in "iu" and array.leaf.dtype.itemsize >= 4 and not array.is_output
+        and array.leaf.size and max(array.leaf.shape, default=0) > 3 and looks_drawn(store.get(array.leaf))
+    ]  # fmt: skip
+
+
 def host_arrays(case: Case, store: Store) -> list[np.ndarray]:
     """Return the values of a case's arrays. Elements that share memory stay equal."""
-    varied = variable(case.inputs) if case.variation or case.perturbed else []
+    varied = variable(case.inputs) if case.variation not in (None, REPEATS) or case.perturbed else []
     hosts = [_host_array(case, number, store, number in varied) for number in range(len(case.inputs.arrays))]
     groups = defaultdict(list)
     for number, array in enumerate(case.inputs.arrays):
@@ -64,6 +84,9 @@ def _host_array(case: Case, number: int, store: Store, varied: bool) -> np.ndarr
     host = store.get(array.leaf)  # The caller may change it.
     if case.rows and array.argument in case.rows[0]:
         host = host.take(range(case.rows[1], case.rows[2]), 0, mode="wrap")
+    if case.variation == REPEATS and number == case.target:  # Its own values are valid indices.
+        lines = np.moveaxis(host, int(np.argmax(host.shape)), 0)
+        lines[1::2] = lines[0]
     if varied:
         generator = np.random.default_rng([number, case.inputs.seed])
         if case.variation and case.target in (None, number):

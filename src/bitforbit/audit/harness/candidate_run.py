@@ -10,7 +10,7 @@ from bitforbit.audit.data import variations
 from bitforbit.audit.data.inputs import Case
 from bitforbit.audit.data.tolerances import Bits, difference, is_exact
 from bitforbit.audit.data.trees import UnsupportedValue, Value, structural_difference
-from bitforbit.audit.harness.comparison import compare, doubted
+from bitforbit.audit.harness.comparison import compare, doubted, total_difference
 from bitforbit.audit.harness.process import Failure, WorkerDied
 from bitforbit.audit.harness.reference_run import DRAWS, ReferenceRun
 from bitforbit.audit.harness.worker_pool import WorkerPool
@@ -51,8 +51,11 @@ class CandidateRun:
 
     first: CallRecord
 
-    def __init__(self, pool: WorkerPool, reference: ReferenceRun) -> None:
-        self.pool, self.reference = pool, reference
+    def __init__(
+        self, pool: WorkerPool, reference: ReferenceRun, forward: "CandidateRun | None" = None
+    ) -> None:
+        """With `forward`, this is the audit of that run's backward pass."""
+        self.pool, self.reference, self.forward = pool, reference, forward
         self.candidate, self.settings, self.store = pool.candidate, reference.settings, pool.workspace.store
         self.verdicts: dict[str, Verdict] = {}
         self.stopped: str | None = None  # why no further check can run
@@ -87,6 +90,11 @@ class CandidateRun:
     def is_deterministic(self) -> bool:
         """Whether equal inputs have always given equal bits so far."""
         return all(len(by_digest) == 1 for by_digest in self.outputs.values())
+
+    def passed_forward(self, check: str) -> bool:
+        """Whether this is a backward pass, and its forward pass has passed a check."""
+        verdict = self.forward.verdicts.get(check) if self.forward else None
+        return verdict is not None and verdict.status == "pass"
 
     def has_time(self, calls: float = 1) -> bool:
         return time.monotonic() + calls * self.cost_s < self.deadline
@@ -124,7 +132,10 @@ class CandidateRun:
         """Compare an output with the reference's, which must exist for this case."""
         if (case, output.digest) not in self._verdict_cache:
             verdict = compare(self.reference, case, output)
-            if verdict.status == "fail" and case.inputs.backward is not None:
+            unsettled = verdict.status == "fail" or (
+                verdict.status != "pass" and case.variation == variations.TIES
+            )
+            if unsettled and case.inputs.backward is not None:
                 verdict = self._of_gradients(case, output, verdict)
             self._verdict_cache[case, output.digest] = verdict
         return self._verdict_cache[case, output.digest]
@@ -134,16 +145,36 @@ class CandidateRun:
         reference, expected = self.reference, self.reference.output_for(case)
         if not expected or structural_difference(expected, output):
             return verdict
-        if case.variation in (variations.TIES, *variations.OFFSETS, *variations.SPECIALS, *variations.RUNS):
-            if reference.is_finite(expected) and not reference.is_finite(output):
+        on_ties = case.variation == variations.TIES
+        if on_ties or case.variation in (*variations.OFFSETS, *variations.SPECIALS, *variations.RUNS):
+            # Whether 0 times NaN arises depends on the formula. But a mask of -infinity is a proper input.
+            spoilt = case.variation in (*variations.NANS, "+infinity") or (
+                case.variation in variations.INFINITIES and case.target in case.inputs.cotangents
+            )
+            if not spoilt and reference.is_finite(expected) and not reference.is_finite(output):
                 return verdict
-            return doubted(verdict, "The derivative may not be unique there.")
+            if not (
+                on_ties
+                and self.passed_forward("ties")
+                and (text := total_difference(reference, case, output))
+            ):
+                return (
+                    verdict
+                    if verdict.status != "fail"
+                    else doubted(verdict, "The derivative may not be unique there.")
+                )
+            verdict = Verdict("fail", f"On ties: {text}", verdict.evidence)
 
         def fails(one: Case) -> bool:
-            return compare(reference, one, self.ask("call", one).output).status == "fail"
+            again = self.ask("call", one).output
+            return (
+                bool(total_difference(reference, one, again))
+                if on_ties
+                else compare(reference, one, again).status == "fail"
+            )
 
         # Rounding may put an element on the other side of a kink, as of ReLU. That repeats, but only there.
-        if is_exact(self.settings.match) or not fails(case):
+        if (is_exact(self.settings.match) and not on_ties) or not fails(case):
             return verdict
         sizes, drawn = case.inputs.sizes, case.inputs.arrays
         for number in DRAWS, DRAWS + 1:
@@ -152,8 +183,8 @@ class CandidateRun:
                 replace(new, placement=old.placement) if new.argument == other.count else new
                 for new, old in zip(other.arrays, drawn, strict=False)
             )
-            again = replace(case, inputs=replace(other, arrays=tuple(arrays)))
-            if reference.skip_reason(again) or fails(again):
+            redrawn = replace(case, inputs=replace(other, arrays=tuple(arrays)))
+            if reference.skip_reason(redrawn) or fails(redrawn):
                 return verdict
         return doubted(verdict, "It is right on other draws, so this may be a kink.")
 

@@ -49,6 +49,12 @@ def is_training(runner: Runner, case: Case) -> bool:
     return runner.weights.training and sys.modules["torch"].is_grad_enabled()
 
 
+def has_eval_mode(runner: Runner, case: Case) -> bool:
+    """Whether it is a model in training mode. A function may refer to one, and not use its mode."""
+    runner.select(case.inputs.sizes)
+    return runner.weights.is_model and runner.weights.training
+
+
 def derivatives(runner: Runner, case: Case, needed: bool) -> backward.Derivatives:
     if not needed and compiler_counts(runner) and not backward.defines_functions():
         return backward.Derivatives()  # Trying would make it compile again.

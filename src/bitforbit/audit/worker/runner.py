@@ -191,8 +191,12 @@ class Runner:
         self.reset(placed)
         if placed.case.inputs.backward is None:
             return functools.partial(self._invoke, placed.arguments)
+        between = placed.case.between and self.place(placed.case.between)
         with user_code():
-            return backward.after_forward(self.forward, placed, self.weights)
+            call = backward.after_forward(self.forward, placed, self.weights)
+            if between:
+                backward.after_forward(self.forward, between, self.weights)
+        return call
 
     def _frozen(self, case: Case, output: Any, like: Value | None = None) -> Value:
         if case.with_weights:

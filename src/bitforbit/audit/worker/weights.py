@@ -7,6 +7,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -84,7 +85,8 @@ class Weights:
             for key, root in roots.items()
             for name, module in root.named_modules(prefix=key if len(roots) > 1 else "")
         }
-        self.training = any(root.training for root in roots.values())
+        self.is_model, self.training = "" in self._referents, any(root.training for root in roots.values())
+        self._roots, self._modes = list(roots.values()), list[tuple[Any, bool]]()
         self._held: dict[str, _Held] = {}
         seen = set()
         for prefix, module in self._modules.items():
@@ -149,19 +151,40 @@ class Weights:
         pair_by(lambda leaf: (leaf.path.rpartition(".")[2], leaf.shape))
         pair_by(lambda leaf: leaf.digest, in_order=True)
         pair_by(lambda leaf: leaf.shape, in_order=True)
+        if theirs:
+            ours = self._loose({leaf.size for leaf in theirs.values()})
+            loose = dict(ours)
+            pair_by(lambda leaf: leaf.digest)
+            pair_by(lambda leaf: leaf.digest, in_order=True)
+            self._held |= {name: held for name, held in loose.items() if name not in ours}
+
+    def _loose(self, sizes: set[int]) -> dict[str, _Held]:
+        """Find tensors that are plain attributes or variables. They count as weights only if values match."""
+        holders = {f"{name}.": module for name, module in self._modules.items()}
+        holders[""] = SimpleNamespace(**{name: part for name, part in self._referents.items() if name})
+        seen, found = {id(held.tensor) for held in self._held.values()}, {}
+        for prefix, holder in holders.items():
+            for attribute, tensor in vars(holder).items():
+                is_tensor = framework_of(tensor) is _TORCH and id(tensor) not in seen
+                if is_tensor and tensor.numel() in sizes and tensor.is_leaf and _is_writable(tensor):
+                    seen.add(id(tensor))
+                    name, host = prefix + attribute, _TORCH.to_host(tensor)
+                    found[name] = _Held(holder, attribute, False, host, leaf_of(name, host))
+        return found
 
     def pairing(self, source: tuple[Weight, ...]) -> Pairing:
         self._pair(source)
         digests = {weight.leaf.path: weight.leaf.digest for weight in source}
         differed = any(held.leaf.digest != digests[name] for name, (held, _) in self._pairs.items())
-        return Pairing("" in self._referents, tuple(self._pairs), self._guessed, differed)
+        return Pairing(self.is_model, tuple(self._pairs), self._guessed, differed)
 
     def load(self, case: Case, store: Store, own: bool) -> None:
         """Take a case's weights, or with `own` the initial ones, and undo what the last call did to them."""
-        if not self._modules:
-            return
         if case.inputs.weights != self._source:
             self._pair(case.inputs.weights)
+        if not (self._modules or self._held):
+            return
+        self._evaluate(case.evaluating)
         self._widen(bool(case.wide))
         leaves = {weight.leaf.path: weight.leaf for weight in self._source}
         sources = {id(held): (leaves[name], flip) for name, (held, flip) in self._pairs.items() if not own}
@@ -183,6 +206,15 @@ class Weights:
                         tensor.data = held.kept.clone()
                     tensor.copy_(held.kept)
                 tensor.grad = None
+
+    def _evaluate(self, evaluating: bool) -> None:
+        if evaluating == bool(self._modes):
+            return
+        for module, mode in self._modes:  # Parents come first, and a model may override `train`.
+            module.train(mode)
+        self._modes = [(module, module.training) for module in self._modules.values() if evaluating]
+        for root in self._roots if evaluating else ():
+            root.eval()
 
     def _widen(self, wide: bool) -> None:
         if wide == bool(self._narrow):
