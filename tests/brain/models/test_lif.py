@@ -148,6 +148,8 @@ def test_a_model_keeps_its_own_copy_of_an_array():
         ({"bias_mv": {1.5: 2}}, "has the key 1.5"),
         ({"delay_ms": [1, 2]}, "which all cells share"),
         ({"refractory_ms": {"sign=1": 0.25}}, "not a whole number"),
+        ({"rest_mv": -70, "threshold_mv": -55}, "reset_mv is -52, above its threshold_mv of -55"),
+        ({"threshold_mv": {1: -55}}, "reset_mv is -52 in cell 1"),
         ({"nosie_mv": 1}, "Did you mean noise_mv"),
         (brain.Parameters(), "serves only malecns and shiu"),
     ],
@@ -174,6 +176,7 @@ def test_bad_currents_are_refused(options, message):
         run(circuit([1]), brain.Current([0], **options), 5)
 
 
+@pytest.mark.slow
 def test_a_brain_that_fires_by_itself_ignites_only_if_the_stimulus_leaves_much_more_activity():
     # Cells 0 and 1 keep each other firing once lit. The others fire by their bias and noise.
     cns = circuit([1] * 6, [(0, 1, 4000), (1, 0, 4000)])
@@ -187,3 +190,22 @@ def test_a_brain_that_fires_by_itself_ignites_only_if_the_stimulus_leaves_much_m
     assert not tested(brain.Events([2], [0])).ignited.any()
     model = brain.LIF(bias_mv=[0, 0, 8, 0, 0, 0], noise_mv=0.5, tau_membrane_ms=8, refractory_ms=1, dt_ms=0.2)
     assert tested(brain.Events([0, 1], [0, 0])).ignited.all()
+
+
+@pytest.mark.parametrize("device", [pytest.param("reference", marks=pytest.mark.slow), *CPU])
+def test_a_loop_that_noise_lights_has_ignited_but_cells_that_only_follow_noise_have_not(device):
+    # Cell 0 fires by its noise, cell 1 by its bias, and both drive the others.
+    rest = range(2, 12)
+    model = brain.LIF(noise_mv={0: 9}, bias_mv={0: 5, 1: 8}, tau_membrane_ms=8, refractory_ms=1, dt_ms=0.2)
+    onwards = [(pre, post, 4000) for pre in (0, 1) for post in rest]
+    loop = [(pre, post, 400) for pre in rest for post in rest if pre != post]
+
+    def tested(edges, *stimuli):
+        return run(circuit([1] * 12, edges), stimuli, 100, device, model=model, test_ignition=True)
+
+    following = tested(onwards)
+    assert following.rates(ids=rest, start_ms=80)["spikes"].all() and not following.ignited.any()
+    lit = onwards[: len(rest)] + loop
+    assert tested(lit).ignited.all() and tested(lit, brain.Events([1], [0])).ignited.all()
+    assert not tested(lit, brain.Silence(rest)).ignited.any()
+    assert brain.ignition(tested(lit), device=device).quenchers

@@ -104,11 +104,15 @@ def test_a_class_that_would_be_misread_is_refused():
         (changed(refractory_ms=2), "which variables are held"),
         (changed(refractory_ms=2, held=("w",)), "Name some of its variables"),
         (dataclass(frozen=True)(type("Empty", (brain.NeuronModel,), {})), "has no method initial_state"),
+        (changed(dt=0.01), "sets dt, which nothing reads. Call it dt_ms"),
+        (changed(delay=5), "Call it delay_ms"),
+        (changed(t_ref=2, __annotations__={"t_ref": float}), "Call it refractory_ms"),
         (Plain(k=[1, 2]), "2 values, and the connectome has 1 cells"),
         (object(), "There is no model"),
     ]:
         with pytest.raises(Error, match=message):
             run(model)
+    assert run(changed(t_ref=2, reset=lambda self, s: {"u": self.t_ref})).n_spikes == 0
     with pytest.raises(Error, match=r"ignores inputs\.current"):
         run(Plain(), brain.Current([0], 1))
     with pytest.raises(Error, match="no variable 'g' to trace"):
@@ -121,6 +125,7 @@ def test_a_class_that_would_be_misread_is_refused():
         lambda x: np.exp(x) + np.tanh(x) * np.log1p(x * x) - np.sqrt(abs(x)),
         lambda x: x**2 - x**3 + 2**x + (x * x + 1) ** -0.5,
         lambda x: np.float64(2) * x - np.float32(0.5) / (3 + x) + np.array(1.0) * -x,
+        lambda x: x % 0.5 + x % -1.5 + 7 % (x + 3) + np.heaviside(x, 0.5) + np.round(2 * x),
         lambda x: np.clip(x, -0.5, 1) + np.maximum(x, 0) + np.minimum(1, x) + np.sign(x),
         lambda x: np.where((x > 0) & ~(x >= 1.5) | (x == -1), x, 7) + (x != 2) * 3.0 + np.where(x < 0, 1, 2),
     ],

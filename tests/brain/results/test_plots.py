@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from bitforbit import Error, brain
+from bitforbit.brain.connectome import labels
 from bitforbit.brain.results.plots import raster
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -193,3 +194,10 @@ def test_names_stay_text_on_a_new_figure(simulate, frames, plot):
 def test_bad_plots_are_refused(relay_run, plot, options, message):
     with pytest.raises(Error, match=message):
         getattr(relay_run.plot, plot)(**options)
+
+
+def test_cells_of_one_type_are_told_apart_by_their_names_or_the_ends_of_their_ids():
+    worm = brain.Connectome.from_frames({"name": ["VD01", "VD02"], "type": ["VD", "VD"], "sign": [1, 1]})
+    assert labels.cells(worm.neurons) == ["VD VD01", "VD VD02"]
+    ids = ["100000111111", "100000222222", "200000111111", "300000111111", "400000111111"]
+    assert labels.told_apart("aabcc", ids) == ["a …111111", "a …222222", "b", f"c {ids[3]}", f"c {ids[4]}"]

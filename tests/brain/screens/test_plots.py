@@ -149,3 +149,23 @@ def test_many_read_outs_open_with_the_atlas_and_names_stay_text(on_relay, ax):
 def test_bad_plots_are_refused(screen, plot, options, message):
     with pytest.raises(Error, match=message):
         getattr(screen.plot, plot)(**options)
+
+
+@pytest.mark.slow
+def test_a_candidates_effect_on_its_own_cells_leads_no_plot(on_relay, ax):
+    keys = {"action": "activate", "candidates": [3, 5], "rates_hz": [900]}
+    readouts = [{"cells": [3, 5], "by": "id"}, "type=motor"]
+    screen = brain.screen(on_relay(duration_ms=100, trials=2, screen=keys, readouts=readouts), device="cpu")
+    largest = screen.effects.loc[screen.effects["effect_hz"].abs().idxmax()]
+    assert largest["candidate"] == largest["readout"]
+    assert list(screen.plot.atlas_table()) == ["type=motor"]
+    assert screen_report.leading_readouts(screen, 1)[0]["readout"].iloc[0] == "type=motor"
+    assert "motor" in screen.plot.effects(ax=ax).get_xlabel()
+
+
+def test_vast_joint_intervals_do_not_flatten_the_effects(screen, ax):
+    effects = screen.effects.assign(joint_low_hz=-1e8, joint_high_hz=1e8)
+    brain.ScreenPlots(screen.design, effects, screen._records, 0.05).effects(ax=ax)
+    ends = np.concatenate(drawn(ax, "interval")[0].get_segments())[:, 0]
+    low, high = ax.get_xlim()
+    assert low < ends.min() and ends.max() < high and high - low < 2 * np.ptp([*ends, 0])

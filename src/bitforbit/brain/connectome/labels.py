@@ -52,24 +52,31 @@ def joined(neurons: pd.DataFrame, columns: Sequence[str]) -> list[str]:
     return [" ".join(str(value) for value in row if value != "") or BLANK for row in rows]
 
 
+def own_names(neurons: pd.DataFrame) -> pd.Series:
+    """Each cell's name, or else its id as text."""
+    ids = neurons["id"].astype(str).astype(object)
+    return neurons["name"].astype(object).fillna(ids) if "name" in neurons else ids
+
+
 def kinds(neurons: pd.DataFrame) -> list[str]:
     """Each cell's type and side. A cell without a type goes by its name or its id."""
-    own = neurons["id"].astype(str).astype(object)
-    if "name" in neurons:
-        own = neurons["name"].astype(object).fillna(own)
+    own = own_names(neurons)
     return joined(neurons.assign(type=neurons["type"].astype(object).fillna(own)), ["type", "side"])
 
 
 def cells(neurons: pd.DataFrame) -> list[str]:
-    """A different label for each cell: its type and side, and the end of its id where those are shared."""
-    return told_apart(kinds(neurons), [str(cell) for cell in neurons["id"].tolist()])
+    """A different label for each cell: its type and side, and its name or id where those are shared."""
+    return told_apart(kinds(neurons), own_names(neurons).tolist())
 
 
 def told_apart(names: Sequence[str], ids: Sequence[str]) -> list[str]:
     """The names, with as much of an id as it takes after those that occur twice."""
-    short = [cell if len(cell) <= _SHORT_ID + 2 else f"…{cell[-_SHORT_ID:]}" for cell in ids]
-    ends, counts = short if len(set(short)) == len(set(ids)) else ids, Counter(names)
-    return [name if counts[name] == 1 else f"{name} {end}" for name, end in zip(names, ends, strict=True)]
+    short = [f"…{cell[-_SHORT_ID:]}" if cell.isdigit() and cell[_SHORT_ID + 2 :] else cell for cell in ids]
+    alike, still_alike = Counter(names), Counter(zip(names, short, strict=True))
+    return [
+        name if alike[name] == 1 else f"{name} {end if still_alike[name, end] == 1 else cell}"
+        for name, end, cell in zip(names, short, ids, strict=True)
+    ]
 
 
 def abridged(name: str) -> str:

@@ -5,19 +5,16 @@ from dataclasses import replace
 import numpy as np
 
 from bitforbit.brain.connectome.connectome import Connectome
-from bitforbit.brain.engine import scheduler
+from bitforbit.brain.engine import baseline, scheduler
 from bitforbit.brain.engine.backend import Engine
 from bitforbit.brain.engine.batch import Batch, Counting, by_reference, counts_of
 from bitforbit.brain.engine.cpu.backend import Cpu
 from bitforbit.brain.engine.plan import Plan, plan_of
 from bitforbit.brain.engine.spike_log import Store
 from bitforbit.brain.engine.synapses import graph_of
+from bitforbit.brain.request import Request
 from bitforbit.core.devices import Device
 from bitforbit.core.progress import Progress, quiet
-
-# A brain that fires by itself has ignited if it fires this many times as much as it would untouched,
-IGNITION_FACTOR = 2
-IGNITION_DEVIATIONS = 5  # and more by so many standard deviations of a Poisson count.
 
 
 def execute(
@@ -36,28 +33,21 @@ def execute(
     if not late.any() or not plan.request.definition or (neuron.linear and neuron.linear.is_silent):
         return batches, device_bytes
 
+    def count_late(request: Request, window: range) -> np.ndarray:
+        other = replace(plan_of(cns, request), ignition_window=window)
+        found, _ = _simulate(cns, other, device, threads, Store(None), quiet, lambda *_: np.zeros(0), None)
+        return np.concatenate([batch.late_spikes for batch in found])
+
     if not plan.baseline:
         is_untouched = not (plan.request.stimuli or plan.variants)
-        plan.baseline.append(late if is_untouched else _baseline(cns, plan, device, threads))
-    baseline = plan.baseline[0][plan.trial_numbers(range(plan.trials))]
-    expected = IGNITION_FACTOR * baseline + np.ceil(IGNITION_DEVIATIONS * np.sqrt(baseline)).astype(np.int64)
+        plan.baseline.append(baseline.allowed(plan, count_late, late if is_untouched else None))
+    expected = plan.baseline[0][plan.trial_numbers(range(plan.trials))]
     excess = np.split(
         np.maximum(late - expected, 0), np.cumsum([batch.late_spikes.size for batch in batches])
     )
     return [
         replace(batch, late_spikes=part) for batch, part in zip(batches, excess, strict=False)
     ], device_bytes
-
-
-def _baseline(cns: Connectome, plan: Plan, device: Device, threads: int) -> np.ndarray:
-    """Each trial's late spikes with the same noise, but without any stimulus or silencing."""
-    trials = plan.request.trials if plan.model.has_noise else 1
-    request = replace(
-        plan.request, stimuli=(), trials=trials, record="counts", traces=None, final_state=False
-    )
-    untouched = replace(plan_of(cns, request), ignition_window=plan.ignition_window)
-    batches, _ = _simulate(cns, untouched, device, threads, Store(None), quiet, lambda *_: np.zeros(0), None)
-    return np.broadcast_to(np.concatenate([batch.late_spikes for batch in batches]), plan.request.trials)
 
 
 def _simulate(

@@ -1,7 +1,8 @@
 """A model as plain data: its traced equations and its parameters. It holds nothing of the user's class."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -9,8 +10,10 @@ from typing import Any
 import numpy as np
 
 from bitforbit.brain.models import linear, stepping
+from bitforbit.brain.models.lif import check_reset
 from bitforbit.brain.models.neuron_model import NeuronModel
 from bitforbit.brain.models.parameters import Parameters
+from bitforbit.brain.models.purity import attributes_read
 from bitforbit.brain.models.symbols import quoted
 from bitforbit.brain.models.tracing import Equations, Trace, trace
 from bitforbit.brain.models.values import ByCell, Value, numbers_of, value_of
@@ -18,6 +21,11 @@ from bitforbit.core import lanes
 from bitforbit.core.errors import Error
 
 CLOCK = "dt_ms", "delay_ms"
+_MISNAMED = {
+    "dt_ms": r"(dt|time_?step)(_m?s)?",
+    "delay_ms": r"(syn\w*_)?delay(_m?s)?",
+    "refractory_ms": r"((t|tau)_?ref(r|rac|ractory)?|refrac(tory)?(_period|_time)?)(_m?s)?",
+}
 Setting = bool | str | None  # A field of these types chooses between equations, and is no number in them.
 
 
@@ -70,6 +78,8 @@ class Definition:
         """With a value for each of these cells, wherever they differ. `indices` finds a selection's."""
         by_cell = {name: value for name, value in self.numbers.items() if isinstance(value, ByCell)}
         found = {name: value.resolved(name, ids, indices) for name, value in by_cell.items()}
+        if self.name == "lif":
+            check_reset(self.numbers | found, ids)
         return self if found == by_cell else replace(self, parameters={**self.parameters, **found})
 
     @cached_property
@@ -131,11 +141,23 @@ def define(model: NeuronModel, name: str, is_built_in: bool) -> Definition:
             parameters[key] = bool(given) if isinstance(given, np.bool_) else given
         else:
             parameters[key] = value_of(given, key, defaults.get(key))
+    if not is_built_in:
+        _check_names(type(model), defaults)
     untraced = Definition(name, parameters, "", None)
     for time_ms in np.unique(numbers_of(parameters["refractory_ms"])).tolist():
         untraced.clock.steps(time_ms, "refractory_ms")
     traced = trace(model, untraced.numbers, is_built_in)
     return Definition(name, parameters, traced.digest, traced)
+
+
+def _check_names(cls: type, fields: Iterable[str]) -> None:
+    """Refuse what other simulators call the step, the delay or the refractory period, if nothing reads it."""
+    members = {name: value for base in cls.__mro__[::-1] for name, value in vars(base).items()}
+    read = attributes_read(members.values())
+    for name in sorted({*members, *fields} - read):
+        for meant, pattern in _MISNAMED.items():
+            if name != meant and re.fullmatch(pattern, name, re.IGNORECASE):
+                raise Error(f"{cls.__name__} sets {name}, which nothing reads. Call it {meant}, in ms.")
 
 
 def _is_number(value: Any) -> bool:

@@ -1,5 +1,6 @@
 """A leaky integrate-and-fire cell with bias, noise, adaptation and depression."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from bitforbit.brain.models.neuron_model import Conventions, NeuronModel
 from bitforbit.brain.models.parameters import LARGEST
-from bitforbit.brain.models.values import numbers_of, value_of
+from bitforbit.brain.models.values import Value, numbers_of, value_of
 from bitforbit.core.errors import Error
 
 _RANGES = {"noise_mv": (0, LARGEST), "depression": (0, 1), "refractory_ms": (0, LARGEST)}
@@ -36,7 +37,7 @@ class LIF(NeuronModel):
         dt_ms: The time step, in ms. The delay and the refractory period must be whole numbers of steps.
         delay_ms: The time from a spike to its arrival, in ms: 1 to 4,096 steps.
         rest_mv: The resting potential, at which v starts, in mV.
-        reset_mv: The potential after a spike, in mV. It does not follow `rest_mv`.
+        reset_mv: The potential after a spike, in mV. It does not follow `rest_mv`, or exceed the threshold.
         threshold_mv: The spike threshold, in mV.
         tau_membrane_ms: The membrane time constant, in ms.
         tau_synapse_ms: The time constant of the cell's input, in ms.
@@ -128,6 +129,19 @@ class LIF(NeuronModel):
             if str(getattr(self, f.name)) != str(f.default)
         )
         return f"{type(self).__name__}({', '.join(given)})"
+
+
+def check_reset(parameters: Mapping[str, Value], ids: np.ndarray) -> None:
+    """Lowering rest and threshold alone leaves the default reset above both."""
+    reset, threshold = np.broadcast_arrays(
+        *(numbers_of(parameters[f"{x}_mv"]) for x in ("reset", "threshold"))
+    )
+    if (above := np.flatnonzero(reset > threshold)).size:
+        cell = f" in cell {ids[above[0]]}" if reset.size > 1 else ""
+        raise Error(
+            f"reset_mv is {reset[above[0]]:g}{cell}, above its threshold_mv of {threshold[above[0]]:g}, so a "
+            "cell that fires would never stop. Set reset_mv too: it does not follow rest_mv."
+        )
 
 
 def _is_used(parameter: Any) -> bool:

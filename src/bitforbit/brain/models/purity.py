@@ -2,7 +2,7 @@
 
 import dis
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 from bitforbit.brain.models.symbols import Line, is_users
 
 _MUTABLE = list, dict, set, np.ndarray, np.random.Generator, np.random.RandomState
+_GENERATED = "__init__", "__repr__", "__eq__", "__hash__"  # by `dataclass`; they load every field
 
 
 @functools.lru_cache(256)
@@ -26,10 +27,34 @@ def _reads(code: CodeType, file: str) -> list[tuple[str, str, Line]]:
     ]
 
 
-def changeable_reads(cls: type, function: Any, seen: set[Any]) -> Iterator[tuple[str, Line]]:
-    """Names and lines, in a function and in the user's functions and methods that it names."""
+def _unwrapped(function: Any) -> Any:
     for wrapped in "fget", "func", "__func__":  # a property, cached or not, or a static method
         function = getattr(function, wrapped, function)
+    return function
+
+
+def attributes_read(members: Iterable[Any]) -> set[str]:
+    """The names that a class's methods load, and the functions that those call."""
+    names: set[str] = set()
+    waiting, seen = list(members), set()
+    while waiting:
+        function = _unwrapped(waiting.pop())
+        if (
+            isinstance(function, FunctionType)
+            and function not in seen
+            and function.__name__ not in _GENERATED
+        ):
+            seen.add(function)
+            code = function.__code__
+            loaded = {name for _, name, _ in _reads(code, code.co_filename) if is_users(code.co_filename)}
+            names |= loaded
+            waiting += [function.__globals__.get(name) for name in loaded]
+    return names
+
+
+def changeable_reads(cls: type, function: Any, seen: set[Any]) -> Iterator[tuple[str, Line]]:
+    """Names and lines, in a function and in the user's functions and methods that it names."""
+    function = _unwrapped(function)
     if not isinstance(function, FunctionType) or function in seen:
         return
     seen.add(function)

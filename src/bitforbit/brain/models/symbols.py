@@ -106,6 +106,12 @@ def _extreme(choose: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Exp
     return lambda a, b: lanes.where(a.differs(a), a, choose(a, b))  # As in NumPy, a NaN is never lost.
 
 
+def _remainder(a: Expr, b: Expr) -> Expr:
+    """With the divisor's sign, as Python's % has."""
+    rest = lanes.fmod(a, b)
+    return lanes.where((rest < 0) & (b > 0) | (rest > 0) & (b < 0), rest + b, rest)
+
+
 _OF_FLOATS: dict[str, Callable[..., Expr]] = {
     **{name: getattr(functions, name) for name in functions.__all__},
     **{name: getattr(lanes, name) for name in ("sqrt", "floor", "ceil", "trunc", "rint", "copysign", "fmod")},
@@ -115,7 +121,8 @@ _OF_FLOATS: dict[str, Callable[..., Expr]] = {
     "equal": Expr.equals, "not_equal": Expr.differs,
     "maximum": _extreme(lanes.maximum), "minimum": _extreme(lanes.minimum),
     "square": lambda x: x * x, "reciprocal": lambda x: 1 / x, "expit": functions.sigmoid,
-    "sign": lambda x: lanes.where(x > 0, 1, lanes.where(x < 0, -1, x)),
+    "sign": lambda x: lanes.where(x > 0, 1, lanes.where(x < 0, -1, x)), "remainder": _remainder,
+    "heaviside": lambda x, at_zero: lanes.where(x > 0, 1, lanes.where(x.equals(0), at_zero, 0)),
 }  # fmt: skip
 _OF_CONDITIONS: dict[str, Callable[..., Expr]] = {
     "bitwise_and": operator.and_, "bitwise_or": operator.or_, "bitwise_xor": operator.xor,
@@ -166,6 +173,7 @@ class Symbol:
     __sub__, __rsub__ = _operators("subtract")
     __mul__, __rmul__ = _operators("multiply")
     __truediv__, __rtruediv__ = _operators("divide")
+    __mod__, __rmod__ = _operators("remainder")
     __pow__, __rpow__ = _operators("power")
     __and__, __rand__ = _operators("bitwise_and")
     __or__, __ror__ = _operators("bitwise_or")
@@ -195,7 +203,12 @@ class Symbol:
             )
             x = x if low is None else np.maximum(x, low)
             return x if high is None else np.minimum(x, high)
-        raise Error(f"np.{function.__name__} cannot be used in a model, which states one cell alone.")
+        if function is np.round and len(operands) == 1 and not options:
+            return _apply("rint", *operands)
+        raise Error(
+            f"np.{function.__name__} cannot be used in a model, which states one cell alone. Write it with "
+            "plain numbers, arithmetic and np.where."
+        )
 
     @property
     def is_shared(self) -> bool:

@@ -184,6 +184,7 @@ def _described(
         name = labels.joined(neurons[:1], columns)[0] if is_group else labels.shared(neurons)
         names.append(labels.sized(name, neurons) if name else counted(cells.size, "cell"))
     ids = [tuple(recording.connectome.ids[cells].tolist()) for cells in members]
-    names = labels.told_apart(names, [str(cells[0]) for cells in ids])
+    firsts = recording.neurons.iloc[[cells[0] for cells in members]]
+    names = labels.told_apart(names, labels.own_names(firsts).tolist())
     rates = [float(hz[cells].mean()) for cells in members]
     return dict(zip(hops, zip(names, ids, rates, hops.values(), strict=True), strict=True))

@@ -178,7 +178,8 @@ class Run(Analyses):
         """Each trial's spikes within `request.ignition_window()`, long after its stimuli have ended.
 
         Where cells may fire by themselves, the trial is also run without any stimulus or silencing. Only the
-        spikes beyond twice that baseline's, plus five times their square root, are then counted.
+        spikes beyond twice that baseline's, plus five times their square root, are then counted. If noise
+        alone ignites that baseline, half of the spikes that sustain themselves count too.
         """
         batches = self._batches
         if not self._tested:

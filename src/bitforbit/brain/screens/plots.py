@@ -29,6 +29,32 @@ def strongest_level(rows: pd.DataFrame) -> pd.DataFrame:
     return rows.iloc[best - best % count :][:count]
 
 
+def _are_own(design: Design) -> np.ndarray:
+    """[read-out, candidate]: whether all the read-out's cells are activated, so its effect is no finding."""
+    from scipy import sparse
+
+    if design.action != "activate":
+        return np.zeros((len(design.readouts), len(design.candidates)), bool)
+    ids = np.union1d(design.readouts.ids, design.candidates.ids)
+    readouts, candidates = (
+        sparse.csr_array(
+            (np.ones(groups.ids.size, np.int32), np.searchsorted(ids, groups.ids), groups.starts),
+            (len(groups), ids.size),
+        )
+        for groups in (design.readouts, design.candidates)
+    )
+    return (readouts @ candidates.T).toarray() == design.readouts.sizes[:, None]
+
+
+def largest_effects(design: Design, effects: pd.DataFrame) -> np.ndarray:
+    """[read-out, level], in Hz. A candidate's effect on its own cells is left out."""
+    shape = len(design.readouts), design.n_levels, len(design.candidates)
+    firsts = np.array([design.control(0, level) + 1 for level in range(design.n_levels)])
+    candidates = effects["condition"].to_numpy().reshape(shape) - firsts[:, None]
+    are_own = np.take_along_axis(_are_own(design)[:, None], candidates, axis=2)
+    return np.where(are_own, 0, effects["effect_hz"].abs().fillna(0).to_numpy().reshape(shape)).max(axis=2)
+
+
 def level_of(design: Design, rows: pd.DataFrame) -> str:
     return design.describe_level(design.condition(int(rows["condition"].iloc[0])).level)
 
@@ -48,6 +74,7 @@ class ScreenPlots:
         self._readouts = titles(design.readouts.names, design.readouts.types, design.readouts.sides)
         shape = len(design.readouts), design.n_levels, len(design.candidates)
         self._rows = np.arange(len(effects)).reshape(shape)  # [read-out, level, rank]
+        self._largest = largest_effects(design, effects)
 
     def _chosen(self, readout: str | None, hz: float | None, gain: float | None) -> tuple[int, int]:
         """The read-out and the level that were asked for, or that have the largest effect."""
@@ -63,8 +90,8 @@ class ScreenPlots:
         readouts = (
             range(len(names)) if readout is None else [place_of(readout, names, self._readouts, "read-out")]
         )
-        firsts = self._effects["effect_hz"].to_numpy()[self._rows[..., 0][np.ix_(readouts, levels)]]
-        row, column = np.unravel_index(np.nan_to_num(np.abs(firsts)).argmax(), firsts.shape)
+        largest = self._largest[np.ix_(readouts, levels)]
+        row, column = np.unravel_index(largest.argmax(), largest.shape)
         return readouts[row], levels[column]
 
     def _ranked(self, readout: int, level: int) -> pd.DataFrame:
@@ -105,9 +132,6 @@ class ScreenPlots:
         axes = effect_charts.ranked(ax, rows, self._names(rows), share, self._readouts[place])
         scale, heights = scale_of(rows, share)[0], np.arange(len(rows))
         colours = colours_of(rows, rows["significant"], rows["effect_hz"])
-        axes.hlines(
-            heights, rows["joint_low_hz"] * scale, rows["joint_high_hz"] * scale, colours, linewidth=0.7
-        )
         nulls = {
             name: axes.scatter(
                 rows[column] * scale, heights, 18, charts.INK, marker, linewidths=0.8, zorder=4
@@ -115,6 +139,10 @@ class ScreenPlots:
             for column, marker, name in (("matched_hz", "x", "matched"), ("shuffled_hz", "+", "shuffled"))
             if column in rows
         }
+        # With few trials the joint intervals are vast, and would squeeze all the effects into a line.
+        (low, high), joint = axes.get_xlim(), (rows[f"joint_{end}_hz"] * scale for end in ("low", "high"))
+        axes.hlines(heights, next(joint), next(joint), colours, linewidth=0.7)
+        axes.set_xlim(np.clip(axes.get_xlim(), low - (high - low) / 4, high + (high - low) / 4))
         if nulls:
             charts.legend(axes, list(nulls.values()), nulls, "nulls")
         charts.note(
@@ -285,6 +313,7 @@ class ScreenPlots:
         rows, values = self._rows[:, level], np.empty(self._rows[:, 0].shape)
         candidates = self._effects["condition"].to_numpy()[rows] - self._design.control(0, level) - 1
         np.put_along_axis(values, candidates, self._effects["effect_hz"].to_numpy()[rows], axis=1)
+        values[_are_own(self._design)] = np.nan
         return values.T, has_ignited(self._ranked(0, level).sort_index())
 
     def atlas(
@@ -295,7 +324,7 @@ class ScreenPlots:
 
         Rows and columns are clustered by average linkage, on the cosine distance of arcsinh(effect / 1 Hz).
         Those without any effect are left out, and so are mute candidates. Ignited ones are marked in pink,
-        and do not set the scale.
+        and do not set the scale. An activated candidate's effect on its own cells is blank.
 
         Args:
             hz: The level's rate, in Hz.
@@ -313,7 +342,8 @@ class ScreenPlots:
         values, ignited = self._matrix(level)
         axes = atlas.draw(ax, values, ignited, self._candidates, self._readouts, top)
         keys = "; pink: ignited" * bool(ignited.any())
-        keys += f"; {mute:,} mute" if (mute := np.isnan(values[:, 0]).sum()) else ""
+        keys += f"; {mute:,} mute" if (mute := self._design.all_mute.sum()) else ""
+        keys += "; grey: a candidate's own cells" * bool(_are_own(self._design).any())
         charts.note(axes.child_axes[-1] if axes.child_axes else axes, self._about(level) + keys)
         return axes
 

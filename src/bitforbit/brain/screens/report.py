@@ -91,7 +91,7 @@ def _without_folders(names: tuple[str, ...]) -> tuple[str, ...]:
 def leading_readouts(screen: Screen, most: int = _MAX_READOUTS) -> list[pd.DataFrame]:
     """The rows of each read-out that is shown: all of them, or those with the largest effects."""
     effects, count = screen._effects, len(screen.design.readouts)
-    largest = effects["effect_hz"].abs().fillna(0).to_numpy().reshape(count, -1).max(axis=1)
+    largest = plots.largest_effects(screen.design, effects).max(axis=1)
     size, chosen = len(effects) // count, sorted((-largest).argsort(kind="stable")[:most])
     return [effects.iloc[index * size : (index + 1) * size] for index in chosen]
 

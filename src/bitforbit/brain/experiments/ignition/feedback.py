@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from bitforbit.brain.connectome.connectome import Connectome
+from bitforbit.brain.engine.baseline import FACTOR
 from bitforbit.brain.experiments.edits import edges_of
 from bitforbit.brain.experiments.groups import NO_CELLS
 from bitforbit.brain.experiments.ignition.continuation import Continuation
@@ -22,7 +23,8 @@ COLUMNS = ["type", "cells", "late_cells", "late_spikes", "feedback_share", "left
 def late_counts(simulator: Simulator, continuation: Continuation) -> tuple[pd.DataFrame, np.ndarray]:
     """Trial, id and spikes of the cells that fired in the late window; and each trial's late spikes.
 
-    Under a model whose cells may fire unprovoked, only what goes well beyond that counts.
+    Under a model whose cells may fire unprovoked, only what goes well beyond that counts, unless the trial
+    ignites without any stimulus too.
     """
 
     def within_window(request: Request) -> pd.Series:
@@ -36,7 +38,9 @@ def late_counts(simulator: Simulator, continuation: Continuation) -> tuple[pd.Da
         totals = late.groupby("trial").sum().reindex(range(request.trials), fill_value=0).to_numpy(np.int64)
     else:
         totals = continuation.late_and_active(simulator)[0]
-        late -= 2 * within_window(replace(request, stimuli=())).reindex(late.index, fill_value=0)
+        untouched = replace(continuation, request=replace(request, stimuli=()))
+        is_calm = untouched.late_and_active(simulator)[0][late.index.get_level_values("trial")] == 0
+        late -= FACTOR * is_calm * within_window(untouched.request).reindex(late.index, fill_value=0)
     rows = late[late > 0].reset_index()
     return rows[totals[rows["trial"]] > 0], totals
 

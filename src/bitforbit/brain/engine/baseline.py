@@ -1,0 +1,69 @@
+"""How many late spikes mean no ignition, under a model whose cells fire unprovoked.
+
+A trial is compared with the same trial untouched. But noise alone can light a loop, and that trial has then
+ignited too. So it is also run with its noise switched off part way, which shows what sustains itself.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from bitforbit.brain.engine.plan import Plan
+from bitforbit.brain.models.definition import Definition
+from bitforbit.brain.models.symbols import program
+from bitforbit.brain.request import _LATE_SHARE, Request
+from bitforbit.brain.stimuli import Current
+
+# A trial has ignited if it fires this many times as much as it would untouched,
+FACTOR = 2
+DEVIATIONS = 5  # and more by so many standard deviations of a Poisson count.
+
+# Simulates a request, and gives each trial's spikes on these steps.
+CountLate = Callable[[Request, range], np.ndarray]
+
+
+def allowed(plan: Plan, count: CountLate, untouched_late: np.ndarray | None) -> np.ndarray:
+    """For each of the request's trials. `untouched_late` spares a run, if the plan's own trials are that."""
+    window, has_noise = plan.ignition_window, plan.model.has_noise
+    untouched = replace(plan.request, stimuli=(), record="counts", traces=None, final_state=False)
+    if (late := untouched_late) is None:
+        late = count(untouched if has_noise else replace(untouched, trials=1), window)
+    most = _well_beyond(late)
+    if has_noise and late.any():
+        sustained = _sustained(plan, untouched, count)
+        # Midway between a trial with that activity and one without it, if chance cannot bridge the gap.
+        most = np.where(sustained > _chance(late), np.maximum(late - sustained // 2, 0), most)
+    return np.broadcast_to(most, plan.request.trials)
+
+
+def _chance(spikes: np.ndarray) -> np.ndarray:
+    return np.ceil(DEVIATIONS * np.sqrt(spikes)).astype(np.int64)
+
+
+def _well_beyond(spikes: np.ndarray) -> np.ndarray:
+    return FACTOR * spikes + _chance(spikes)
+
+
+def _sustained(plan: Plan, untouched: Request, count: CountLate) -> np.ndarray:
+    """Each trial's late spikes after its noise has ended, beyond those of a brain that never had any."""
+    start, length = plan.ignition_window.start, len(plan.ignition_window)
+    window = range(start + (_LATE_SHARE - 1) * length, start + _LATE_SHARE * length)
+    duration_ms, definition = untouched.parameters.time_ms(start), _with_gated_noise(untouched.neuron)
+    noiseless = replace(untouched, duration_ms=duration_ms, definition=definition)
+    late = count(replace(noiseless, stimuli=(Current(plan.ids, 1),)), window)
+    if not late.any():
+        return late
+    return np.maximum(late - _well_beyond(count(replace(noiseless, trials=1), window)), 0)
+
+
+def _with_gated_noise(model: Definition) -> Definition:
+    """The same model, in which a current only multiplies the noise. A stimulus can so switch that off."""
+    update = model.equations.update
+    *others, current, noise = update.arguments
+    results = update.render(
+        [*others, current.alike(0), noise * current], lambda step, *operands: replace(step, operands=operands)
+    )
+    equations = replace(model.equations, update=program(update.name, dict(update.parameters), results))
+    trace = model.trace._replace(equations=equations)
+    return replace(model, digest=trace.digest, _trace=trace)
