@@ -24,6 +24,7 @@ from bitforbit.audit.files.module_loader import Script
 
 ELEMENTS = 4096
 MUTANTS = 50
+TIME_S = 900  # so that a busy machine leaves no check out
 COMPILED = """
 
 torch._inductor.config.fallback_random = True  # Otherwise its dropout draws other numbers.
@@ -170,6 +171,7 @@ def main():
 
     started = time.monotonic()
     options = {"shrink": ELEMENTS, "device": given.device, "precision": given.precision, "skip": given.skip}
+    options["time_s"] = TIME_S
     suite = audit.check_suite(given.kernelbench, folder, journal=given.work / "journal", **options)
     rows, passed = [row for row in suite.rows if row.solution], Counter()
     for row in rows:

@@ -176,6 +176,21 @@ def test_a_true_float32_convolution_passes_against_tf32(tmp_path):
     assert report.ok and "nearer the oracle" in report["ModelNew"].verdicts["values"].summary, report
 
 
+@pytest.mark.gpu
+def test_a_failed_assertion_on_the_gpu_in_the_reference_spoils_no_later_check():
+    def entropy(p):  # PyTorch asserts that p lies between 0 and 1.
+        return torch.nn.functional.binary_cross_entropy(p, torch.ones_like(p), reduction="none")
+
+    def inputs(rng):
+        return (torch.rand(999, device="cuda").clamp(0.01).requires_grad_(),)
+
+    def wrong(p):
+        return -(2 * p - p.detach()).log()
+
+    report = audit.check(entropy, wrong, inputs, CLOSE, only=["offsets", "gradients"], time_s=300)
+    assert report.findings[0].startswith("candidate, gradients: Backward, values"), report
+
+
 EXTENSION = """
 import torch
 from torch.utils.cpp_extension import load_inline

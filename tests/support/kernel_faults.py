@@ -16,7 +16,7 @@ from bitforbit import audit
 
 KERNEL_FAULTS = {}
 CLOSE = audit.Close(1e-4, 1e-5)
-NEEDS = dict.fromkeys([28, 29, 30, 31, 32, 39, 44, 45, 47, 48, *range(50, 58)], "torch") | {33: "jax"}
+NEEDS = dict.fromkeys([28, 29, 30, 31, 32, 39, 44, 45, 47, 48, *range(50, 60)], "torch") | {33: "jax"}
 
 
 def missing(row):
@@ -86,8 +86,9 @@ def batch_norm_keeps_no_statistics(_):
         def forward(self, x):
             from torch.nn.functional import batch_norm
 
-            statistics = (self.norm.running_mean, self.norm.running_var) if updates else (None, None)
-            return batch_norm(x, *statistics, self.norm.weight, self.norm.bias, training=True)
+            kept = (self.norm.running_mean, self.norm.running_var)
+            statistics = kept if updates or not self.training else (None, None)
+            return batch_norm(x, *statistics, self.norm.weight, self.norm.bias, self.training)
 
         return model(forward, norm=lambda nn: nn.BatchNorm1d(12))
 
@@ -616,3 +617,30 @@ def a_mask_spoils_the_gradient(_):
 
     faulty, honest = by_hand(forward, dividing), by_hand(forward, backward)
     return Fault(lambda x: x.log_softmax(1), faulty, honest, tensor(8, 24, gradient=True), caught, CLOSE)
+
+
+@kernel_fault(58)
+def a_scale_is_moved_past_a_maximum(_):
+    def scaling(forward):
+        return model(lambda self, x: forward(x, self.norm.weight), norm=lambda nn: nn.LayerNorm(24))
+
+    reference, faulty = scaling(lambda x, w: (x * w).amax(0)), scaling(lambda x, w: x.amax(0) * w)
+    honest = scaling(lambda x, w: (x * w.sign()).amax(0) * w.abs())
+    return Fault(reference, faulty, honest, tensor(8, 24), "weights", CLOSE)
+
+
+@kernel_fault(59)
+def a_counter_is_not_advanced(_):
+    def counting(step):
+        def forward(self, x):
+            self.cache.position += step(x)
+            return x.tanh()
+
+        def cache(nn):
+            (module := nn.Module()).register_buffer("position", nn.BatchNorm1d(1).num_batches_tracked)
+            return module
+
+        return model(forward, cache=cache)
+
+    sides = map(counting, [len, lambda _: 0, lambda x: x.shape[0]])
+    return Fault(*sides, tensor(8, 24), "weights", CLOSE)

@@ -8,8 +8,9 @@ from typing import Any
 from bitforbit.audit.data import variations
 from bitforbit.audit.data.inputs import Case, Inputs, Placement
 from bitforbit.audit.data.tolerances import Bits
-from bitforbit.audit.harness.candidate_run import ALREADY_WRONG, CandidateRun, limited
+from bitforbit.audit.harness.candidate_run import ALREADY_WRONG, CandidateRun, failed, limited
 from bitforbit.audit.harness.comparison import doubted
+from bitforbit.audit.harness.process import WorkerDied
 from bitforbit.audit.results.report import Verdict
 from bitforbit.audit.worker.arguments import destination, geometry
 from bitforbit.core.errors import Error
@@ -62,7 +63,11 @@ def repeated_indices(run: CandidateRun) -> Verdict:
         Case(f"repeats in {drawn.arrays[target].leaf.path}", drawn, variations.REPEATS, target)
         for target in targets
     ]
-    verdict = run.sweep(cases, "Right on {} with repeated indices.")
+    try:
+        verdict = run.sweep(cases, "Right on {} with repeated indices.")
+    except WorkerDied as failure:
+        verdict = failed(failure, run.activity)
+    run.pool.drop_if_faulted(0)
     if verdict.status == "fail" and not run.passed_forward("indices"):
         return doubted(verdict, "It may be meant for distinct indices only.")
     return verdict

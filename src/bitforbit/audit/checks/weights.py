@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from bitforbit.audit.data import floats
+from bitforbit.audit.data.inputs import Case, Weight
 from bitforbit.audit.harness.candidate_run import ALREADY_WRONG, NO_TIME, CandidateRun
 from bitforbit.audit.harness.comparison import doubted
 from bitforbit.audit.results.report import Verdict
@@ -29,6 +30,15 @@ def settle(run: CandidateRun) -> None:
             )
 
 
+def _with_other_signs(run: CandidateRun, case: Case, weights: list[Weight]) -> Case | None:
+    """Negate some of each parameter that starts positive. A scale commutes with a maximum only until then."""
+    names = [one.leaf for one in weights if one.trainable and one.leaf.path in case.inputs.moved]
+    negated = tuple(leaf.path for leaf in names if leaf.dtype.kind != "c" and (run.store.get(leaf) > 0).all())
+    case = replace(case, label="weights of mixed signs", negated=negated)
+    output = run.reference.output_for(case) if negated else None
+    return case if output and run.reference.is_finite(output) else None
+
+
 def weights(run: CandidateRun) -> Verdict:
     base, pairing = run.reference.base, run.pairing
     if not pairing:
@@ -51,6 +61,8 @@ def weights(run: CandidateRun) -> Verdict:
     if reason := run.reference.skip_reason(after):
         return Verdict("inconclusive", f"On perturbed weights, {reason}.")
     verdict = run.judge(after, run.call(after).output)
+    if verdict.status == "pass" and (signed := _with_other_signs(run, case, known)):
+        case, verdict = signed, run.judge(signed, run.call(signed).output)
     if verdict.status == "pass":
         run.moved_weights = moved
         if unfound:
@@ -92,4 +104,5 @@ def eval_mode(run: CandidateRun) -> Verdict:
         run.limit_s(base), "probe", "is_training", base
     ):
         return doubted(verdict, "It may be meant for training mode only.")
-    return verdict
+    remedy = " Skip 'eval mode' if it is for training only." * (verdict.status == "fail")
+    return replace(verdict, summary=verdict.summary + remedy)

@@ -111,6 +111,7 @@ class Case:
     rows: tuple[tuple[int, ...], int, int] | None = None  # the batched arguments, a start and a stop
     wide: str | None = None  # "double", or "long double" for what is double already
     with_weights: bool = False  # whether the weights after the call are part of the output
+    negated: tuple[str, ...] = ()  # the perturbed weights that have some of their signs changed too
     evaluating: bool = False  # whether a model is switched to `eval()`
     between: "Case | None" = None  # a forward pass that comes between this one and its backward pass
 

@@ -186,10 +186,13 @@ def _perturb(values: np.ndarray, generator: np.random.Generator) -> None:
         bits[...] = np.where((low > 0) & np.isfinite(chunk), bits - low + moved, bits)
 
 
-def moved_weight(leaf: Leaf, store: Store) -> np.ndarray:
-    """Perturb a weight, keeping its signs, which a variance needs, and its zeros unless it is all zero."""
+def moved_weight(leaf: Leaf, store: Store, case: Case) -> np.ndarray:
+    """Perturb a weight. It keeps its zeros unless it is all zero, and its signs unless it is negated."""
     values = store.get(leaf)
     generator = np.random.default_rng([int(leaf.digest[:8], 16), *leaf.path.encode(errors="replace")])
     noise = _WEIGHT_SPREAD * generator.standard_normal(leaf.shape, np.float32)
     noise += np.copysign(_WEIGHT_SPREAD / 4, noise)  # A lone number must not stay put by chance.
-    return np.asarray(values * np.exp(noise) if values.any() else noise).astype(leaf.dtype)
+    moved = np.array(values * np.exp(noise) if values.any() else noise, order="C")
+    if leaf.path in case.negated:
+        moved.reshape(-1)[::2] *= -1
+    return moved.astype(leaf.dtype)

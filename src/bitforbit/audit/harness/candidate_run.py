@@ -3,16 +3,15 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from typing import Any
 
-from bitforbit.audit.data import variations
 from bitforbit.audit.data.inputs import Case
-from bitforbit.audit.data.tolerances import Bits, difference, is_exact
+from bitforbit.audit.data.tolerances import Bits, difference
 from bitforbit.audit.data.trees import UnsupportedValue, Value, structural_difference
-from bitforbit.audit.harness.comparison import compare, doubted, total_difference
+from bitforbit.audit.harness.comparison import compare
+from bitforbit.audit.harness.derivatives import Suspect
 from bitforbit.audit.harness.process import Failure, WorkerDied
-from bitforbit.audit.harness.reference_run import DRAWS, ReferenceRun
+from bitforbit.audit.harness.reference_run import ReferenceRun
 from bitforbit.audit.harness.worker_pool import WorkerPool
 from bitforbit.audit.results.report import Speedup, Timing, Verdict
 from bitforbit.audit.tracing import Trace
@@ -132,61 +131,11 @@ class CandidateRun:
         """Compare an output with the reference's, which must exist for this case."""
         if (case, output.digest) not in self._verdict_cache:
             verdict = compare(self.reference, case, output)
-            unsettled = verdict.status == "fail" or (
-                verdict.status != "pass" and case.variation == variations.TIES
-            )
-            if unsettled and case.inputs.backward is not None:
-                verdict = self._of_gradients(case, output, verdict)
+            if verdict.status != "pass" and case.inputs.backward is not None:
+                suspect = Suspect(self.reference, case, lambda one: self.ask("call", one).output)
+                verdict = suspect.reviewed(output, verdict, self.passed_forward("ties"))
             self._verdict_cache[case, output.digest] = verdict
         return self._verdict_cache[case, output.digest]
-
-    def _of_gradients(self, case: Case, output: Value, verdict: Verdict) -> Verdict:
-        """Doubt a failure that comes from a point at which the function has no one derivative."""
-        reference, expected = self.reference, self.reference.output_for(case)
-        if not expected or structural_difference(expected, output):
-            return verdict
-        on_ties = case.variation == variations.TIES
-        if on_ties or case.variation in (*variations.OFFSETS, *variations.SPECIALS, *variations.RUNS):
-            # Whether 0 times NaN arises depends on the formula. But a mask of -infinity is a proper input.
-            spoilt = case.variation in (*variations.NANS, "+infinity") or (
-                case.variation in variations.INFINITIES and case.target in case.inputs.cotangents
-            )
-            if not spoilt and reference.is_finite(expected) and not reference.is_finite(output):
-                return verdict
-            if not (
-                on_ties
-                and self.passed_forward("ties")
-                and (text := total_difference(reference, case, output))
-            ):
-                return (
-                    verdict
-                    if verdict.status != "fail"
-                    else doubted(verdict, "The derivative may not be unique there.")
-                )
-            verdict = Verdict("fail", f"On ties: {text}", verdict.evidence)
-
-        def fails(one: Case) -> bool:
-            again = self.ask("call", one).output
-            return (
-                bool(total_difference(reference, one, again))
-                if on_ties
-                else compare(reference, one, again).status == "fail"
-            )
-
-        # Rounding may put an element on the other side of a kink, as of ReLU. That repeats, but only there.
-        if (is_exact(self.settings.match) and not on_ties) or not fails(case):
-            return verdict
-        sizes, drawn = case.inputs.sizes, case.inputs.arrays
-        for number in DRAWS, DRAWS + 1:
-            other = reference.draw(number, None if repr(sizes) == repr(self.settings.sizes) else sizes).inputs
-            arrays = (
-                replace(new, placement=old.placement) if new.argument == other.count else new
-                for new, old in zip(other.arrays, drawn, strict=False)
-            )
-            redrawn = replace(case, inputs=replace(other, arrays=tuple(arrays)))
-            if reference.skip_reason(redrawn) or fails(redrawn):
-                return verdict
-        return doubted(verdict, "It is right on other draws, so this may be a kink.")
 
     def is_refusal(self, failure: Exception, case: Case) -> bool:
         """Whether an exception is a check on an input of the audit's making, and not an accident."""

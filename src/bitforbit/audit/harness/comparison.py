@@ -202,25 +202,5 @@ def compare(reference: ReferenceRun, case: Case, output: Value) -> Verdict:
     return verdict
 
 
-def total_difference(reference: ReferenceRun, case: Case, output: Value) -> str | None:
-    """Describe a gradient whose total is wrong, if there is one.
-
-    Equal values may share a gradient in any way. But moving them all together keeps them equal, so the
-    derivative in that direction, which is the total, is unique.
-    """
-    expected, store, match = reference.output_for(case), reference.workspace.store, reference.settings.match
-    if expected is None or structural_difference(expected, output):
-        return None
-    for theirs, ours in zip(expected.leaves, output.leaves, strict=True):
-        right, got = floats.wide(store.get(theirs)), floats.wide(store.get(ours))
-        share = max(float(floats.info(ours.dtype).eps) ** 0.5, match.rtol if isinstance(match, Close) else 0)
-        is_input = any(theirs.path.endswith(f"[{leaf.path!r}]") for leaf in case.inputs.leaves)
-        scale = max(np.abs(right).sum(), reference.forward_magnitude * share)
-        if is_input and abs(got.sum() - right.sum()) > share * scale:
-            text = f"{ours.path} adds up to {got.sum():.4g} and should to {right.sum():.4g}"
-            return f"{text}, however equal values share it."
-    return None
-
-
 def doubted(verdict: Verdict, reason: str) -> Verdict:
     return replace(verdict, status="inconclusive", summary=f"{verdict.summary} {reason}")

@@ -254,6 +254,7 @@ class ReferenceRun:
                 self._outputs[case] = self.pool[self._varied_worker].ask(limit_s, "call", case).output
             except (Failure, UnsupportedValue) as failure:
                 self._outputs[case] = str(failure)
+                self.pool.drop_if_faulted(self._varied_worker)
         output = self._outputs[case]
         return None if isinstance(output, str) else output
 

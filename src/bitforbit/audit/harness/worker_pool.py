@@ -114,6 +114,14 @@ class WorkerPool:
         for worker in workers:
             worker.close()
 
+    def drop_if_faulted(self, number: int) -> None:
+        """Kill a worker whose GPU has had a fault, such as a failed assertion: no later call would work."""
+        try:
+            if number in self._workers and self._workers[number].alive:
+                self._workers[number].ask(self.workspace.timeout_s, "probe", "synchronize")
+        except (Failure, Error):
+            self.drop(number)
+
     def _needs_start(self, number: int) -> bool:
         return not self._failure and not (number in self._workers and self._workers[number].alive)
 

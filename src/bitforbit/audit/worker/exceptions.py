@@ -15,6 +15,8 @@ _COMPILER_ERROR = re.compile(r"^.*(?:\berror(?: #?[\w-]+)?|undefined symbol): .*
 _GPU_FAULT = re.compile(
     r"CUDA.?error|cudaError|illegal (memory|instruction|address)|misaligned address", re.I
 )
+# Triton refuses, before it launches anything, a block that is too large or no power of two.
+_NOT_COMPILED = {"CompilationError", "OutOfResources"}
 _MAX_SUMMARY, _MAX_DETAIL = 400, 4000
 
 
@@ -73,7 +75,7 @@ def _intent(error: BaseException) -> str:
     explicit = dis.opname[frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
     if explicit and not _is_library(frame.f_globals.get("__name__")):
         return "refusal"
-    if "CompileTimeAssertion" in type(error).__name__:  # Triton's static_assert
+    if {kind.__name__ for kind in type(error).__mro__ if "triton" in kind.__module__} & _NOT_COMPILED:
         return "refusal"
     if not isinstance(error, ValueError | TypeError | RuntimeError):
         return ""

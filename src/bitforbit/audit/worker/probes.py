@@ -31,6 +31,10 @@ def compiler_counts(_: Runner) -> dict[str, int] | None:
     }
 
 
+def synchronize(_: Runner) -> None:
+    driver.synchronize()
+
+
 def pairing(runner: Runner, case: Case) -> Pairing:
     runner.select(case.inputs.sizes)
     return runner.weights.pairing(case.inputs.weights)

@@ -192,9 +192,14 @@ class Weights:
             for held in self._held.values():
                 leaf, flipped = sources.get(id(held), (held.leaf, False))
                 moved, tensor = id(held) in sources and leaf.path in case.inputs.moved, held.tensor
-                wanted = (leaf, moved) if moved or leaf.digest != held.leaf.digest else None
+                wanted = (
+                    (leaf, moved, leaf.path in case.negated)
+                    if moved or leaf.digest != held.leaf.digest
+                    else None
+                )
                 if wanted != held.loaded or (held.is_buffer and held.kept is None):
-                    host = moved_weight(leaf, store) if moved else store.get(leaf) if wanted else held.initial
+                    unmoved = None if moved else store.get(leaf) if wanted else held.initial
+                    host = moved_weight(leaf, store, case) if unmoved is None else unmoved
                     flat = np.ascontiguousarray(host.T if flipped and wanted else host).reshape(-1)
                     values = _TORCH.upload(flat, "cpu").view(held.leaf.shape)
                     if tensor.shape != values.shape:
@@ -239,13 +244,15 @@ class Weights:
         return (tensor.T if self._pairs[name][1] else tensor).reshape(shape)
 
     def after_call(self, case: Case, store: Store) -> dict[str, Any]:
-        """Return the floating-point weights by the reference's names. Those that it lacks are unchanged."""
+        """Return the weights by the reference's names. Those that it lacks are unchanged."""
         found = {}
-        for leaf in (weight.leaf for weight in case.inputs.weights if floats.is_float(weight.leaf.dtype)):
+        for leaf in (weight.leaf for weight in case.inputs.weights):
+            if leaf.path.endswith("num_batches_tracked"):  # Only a batch norm without momentum reads it.
+                continue
             if leaf.path in self._pairs:
                 host = _TORCH.to_host(self.as_reference(leaf.path, self.parameter(leaf.path)))
             else:
-                host = moved_weight(leaf, store) if leaf.path in case.inputs.moved else store.get(leaf)
+                host = moved_weight(leaf, store, case) if leaf.path in case.inputs.moved else store.get(leaf)
             found[leaf.path] = host if case.wide else host.astype(leaf.dtype)
         for held in self._held.values():
             held.loaded = "unknown"
