@@ -1,5 +1,6 @@
 """The one pool of threads, and the floating-point mode that work runs in."""
 
+import collections
 import concurrent.futures
 import contextlib
 import ctypes
@@ -7,14 +8,18 @@ import functools
 import itertools
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
 from bitforbit.core import machine
 from bitforbit.core.errors import Error
 from bitforbit.core.jit import kernel, routine
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 MAX_THREADS = 1024
 _SPINS = 400  # A few microseconds. A thread that takes longer has probably been preempted.
@@ -69,11 +74,17 @@ def _core_finder() -> Callable[[], int] | None:
     return getattr(ctypes.PyDLL(None), "sched_getcpu", None) if hasattr(os, "sched_setaffinity") else None
 
 
-def _leave(core: int) -> None:
-    """Move this thread to another core, and pin it to none.
+def _core() -> int | None:
+    return finder() if (finder := _core_finder()) else None
+
+
+def _leave_if_on(core: int | None) -> None:
+    """Move this thread from that core to another, and pin it to none.
 
     Linux may keep waking a thread on its waker's core while other cores idle. Once moved, it stays there.
     """
+    if core is None or _core() != core:
+        return
     with contextlib.suppress(OSError):
         if others := (allowed := os.sched_getaffinity(0)) - {core}:
             os.sched_setaffinity(0, others)
@@ -91,18 +102,36 @@ def for_each(task: Callable[[int], object], count: int, threads: int) -> None:
                 task(number)
 
     def assist(caller_core: int | None) -> None:
-        if core and core() == caller_core:
-            _leave(caller_core)
+        _leave_if_on(caller_core)
         work()
 
-    core = _core_finder()
-    workers = [_executor(os.getpid()).submit(assist, core and core()) for _ in range(min(threads, count) - 1)]
+    workers = [_executor(os.getpid()).submit(assist, _core()) for _ in range(min(threads, count) - 1)]
     try:
         work()
     finally:
         stopped = True
         for worker in workers:
             worker.result()
+
+
+def ahead(task: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
+    """`map`, with up to `threads` other threads working on the next items while the caller uses a result."""
+
+    def work(item: T, caller_core: int | None) -> R:
+        _leave_if_on(caller_core)
+        with default_float_mode():
+            return task(item)
+
+    pending: collections.deque[concurrent.futures.Future[R]] = collections.deque()
+    try:
+        for item in items:
+            pending.append(_executor(os.getpid()).submit(work, item, _core()))
+            if len(pending) > threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        concurrent.futures.wait(pending)
 
 
 @routine

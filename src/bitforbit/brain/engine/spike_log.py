@@ -5,10 +5,11 @@ import mmap
 import os
 import tempfile
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -18,7 +19,8 @@ from bitforbit.core.errors import Error
 CELL_BITS = 27  # A record is `step within its window << CELL_BITS | cell`.
 CELL_MASK = (1 << CELL_BITS) - 1
 MAX_WINDOW = 1 << (32 - CELL_BITS)
-DECODE_BLOCK = 1 << 19  # spikes decoded at a time
+DECODE_BLOCK = 1 << 17  # spikes decoded at a time
+_BUSY_WINDOW = 256  # spikes that repay a sort of their own, in half the bits
 
 
 @dataclass(frozen=True)
@@ -65,47 +67,71 @@ class Chunk:
         `efficacy` adds the upper half of wide records as a fourth.
         """
         span, starts = self.span, self.starts[first : last + 1]
-        sizes = np.diff(starts)
-        keys = np.repeat(np.arange(sizes.size) << 32, sizes)
-        keys |= self.records[starts[0] : starts[-1]].astype(np.uint32, copy=False)
-        columns = np.empty((3 + efficacy, keys.size), np.int64)
-        if efficacy:
-            columns[3] = self.records[starts[0] : starts[-1]][keys.argsort()] >> 32
-        keys.sort()
+        sizes, records = np.diff(starts), self.records[starts[0] : starts[-1]]
+        columns, keys = np.empty((3 + efficacy, records.size), np.int64), records.astype(np.uint32)
+        if records.size >= _BUSY_WINDOW * sizes.size and not efficacy:
+            for begin, end in itertools.pairwise((starts - starts[0]).tolist()):
+                keys[begin:end].sort()
+        else:
+            wide = np.repeat(np.arange(sizes.size) << 32, sizes) | keys
+            if efficacy:
+                columns[3] = records[wide.argsort()] >> 32
+            wide.sort()
+            keys = wide.astype(np.uint32)
         trial, window = np.divmod(np.arange(first, last), span.windows)
-        columns[0] = np.repeat(span.trials.start + trial, sizes)
-        columns[1] = np.repeat(span.start + window * span.window, sizes)
-        columns[1] += keys >> CELL_BITS & MAX_WINDOW - 1
+        columns[0] = span.trials.start + (np.repeat(trial, sizes) if trial[0] < trial[-1] else trial[0])
+        first_steps = (span.start + window * span.window).astype(np.uint32)
+        np.add(np.repeat(first_steps, sizes), keys >> CELL_BITS, out=columns[1])
         np.bitwise_and(keys, CELL_MASK, out=columns[2])
         return columns
 
-    def blocks(self, trial: int, efficacy: bool = False) -> Iterator[np.ndarray]:
-        """Decode the span's nth trial, some windows at a time."""
+    def blocks(self, trial: int, efficacy: bool = False) -> Iterator["Block"]:
+        """The span's nth trial, some windows at a time."""
         first, windows = trial * self.span.windows, self.span.windows
         starts = self.starts[first : first + windows + 1]
         bounds = [0, *np.flatnonzero(np.diff((starts[:-1] - starts[0]) // DECODE_BLOCK)) + 1, windows]
-        return (
-            self.decode(first + begin, first + end, efficacy) for begin, end in itertools.pairwise(bounds)
-        )
+        for begin, end in itertools.pairwise(bounds):
+            yield Block(int(starts[end] - starts[begin]), partial(self.decode, first + begin, first + end, efficacy))
+
+    def spikes_in(self, trials: range) -> int:
+        """The number of spikes in some of the span's trials, counted from its first."""
+        first, last = trials.start * self.span.windows, trials.stop * self.span.windows
+        return int(self.starts[last : last + 1][0] - self.starts[first : first + 1][0])
 
 
-def in_order(chunks: Sequence[Chunk], efficacy: bool = False) -> Iterator[np.ndarray]:
-    """Decode one batch of trials in blocks, by trial, then step, then cell."""
+class Block(NamedTuple):
+    """Some spikes, which any thread can decode."""
+
+    size: int
+    decode: Callable[[], np.ndarray]  # as `Chunk.decode`
+
+
+def _decode_trials(chunks: Sequence[Chunk], trials: range, efficacy: bool) -> np.ndarray:
+    parts = [
+        chunk.decode(trials.start * chunk.span.windows, trials.stop * chunk.span.windows, efficacy) for chunk in chunks
+    ]
+    columns = np.concatenate(parts, axis=1)
+    return columns[:, np.argsort(columns[0], kind="stable")]
+
+
+def blocks_of(chunks: Sequence[Chunk], efficacy: bool = False) -> Iterator[Block]:
+    """One batch of trials in blocks, by trial, then step, then cell."""
     if not chunks:
         return
     trials = len(chunks[0].span.trials)
     together = max(1, DECODE_BLOCK * trials // max(1, sum(chunk.records.size for chunk in chunks)))
     for first in range(0, trials, together):
-        if (last := min(first + together, trials)) == first + 1:
+        if len(some := range(first, min(first + together, trials))) == 1:
             for chunk in chunks:
                 yield from chunk.blocks(first, efficacy)
         else:
-            parts = [
-                chunk.decode(first * chunk.span.windows, last * chunk.span.windows, efficacy)
-                for chunk in chunks
-            ]
-            columns = np.concatenate(parts, axis=1)
-            yield columns[:, np.argsort(columns[0], kind="stable")]
+            size = sum(chunk.spikes_in(some) for chunk in chunks)
+            yield Block(size, partial(_decode_trials, chunks, some, efficacy))
+
+
+def in_order(chunks: Sequence[Chunk], efficacy: bool = False) -> Iterator[np.ndarray]:
+    """Decode one batch of trials, a block at a time."""
+    return (block.decode() for block in blocks_of(chunks, efficacy))
 
 
 class _SpillFile:

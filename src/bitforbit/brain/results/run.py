@@ -16,7 +16,7 @@ from bitforbit.brain.connectome.connectome import Connectome
 from bitforbit.brain.engine.batch import Batch
 from bitforbit.brain.engine.dispatch import execute
 from bitforbit.brain.engine.plan import plan_of
-from bitforbit.brain.engine.spike_log import Store, in_order
+from bitforbit.brain.engine.spike_log import Block, Store, blocks_of
 from bitforbit.brain.request import Request
 from bitforbit.brain.results.analyses import Analyses
 from bitforbit.brain.stimuli import driven_ids
@@ -24,7 +24,7 @@ from bitforbit.core import devices, pool
 from bitforbit.core.errors import Error
 from bitforbit.core.progress import Progress, quiet
 
-_HASHED_ROWS = 1 << 15  # The rows are laid out in cache, and hashed from there.
+_DECODERS = 4  # threads that keep up with the one that hashes
 
 
 def _digest_of_floats(arrays: Iterator[np.ndarray]) -> str:
@@ -67,14 +67,23 @@ class Run(Analyses):
     _tested: bool = False  # for ignition, on the way
     _after_ms: float | None = None
 
-    def _columns(self) -> Iterator[np.ndarray]:
-        """Blocks of trial, step and id, in digest order."""
+    def _blocks(self) -> Iterator[Block]:
+        """The spikes, in digest order."""
         if self._counts_only:
             raise Error("This run recorded counts only. Use run.counts, or simulate with record='spikes'.")
-        for batch in self._batches:
-            for columns in in_order(batch.chunks):
-                columns[2] = self.connectome.ids[columns[2]]
-                yield columns
+        return (block for batch in self._batches for block in blocks_of(batch.chunks))
+
+    def _decoded(self, block: Block) -> tuple[np.ndarray, ...]:
+        """Trial, step and id."""
+        trial, step, cell = block.decode()
+        return trial, step, self.connectome.ids.take(cell)
+
+    def _columns(self) -> Iterator[tuple[np.ndarray, ...]]:
+        return (self._decoded(block) for block in self._blocks() if block.size)
+
+    @property
+    def _host_threads(self) -> int:
+        return min(pool.thread_count(), self.threads if self.device == "cpu" else pool.MAX_THREADS)
 
     @property
     def _counts_only(self) -> bool:
@@ -89,12 +98,19 @@ class Run(Analyses):
     @cached_property
     def spikes(self) -> pd.DataFrame:
         """The recorded spikes in digest order: trial, step, id, time_ms. It takes 32 bytes a spike."""
-        total = sum(chunk.records.size for batch in self._batches for chunk in batch.chunks)
-        columns, filled = np.empty((3, total), np.int64), 0
-        for block in self._columns():
-            columns[:, filled : filled + block.shape[1]] = block
-            filled += block.shape[1]
-        return self._timed(*columns)
+        blocks = list(self._blocks())
+        starts = np.cumsum([0, *(block.size for block in blocks)])
+        columns = {name: np.empty(starts[-1], np.int64) for name in ("trial", "step", "id")}
+        columns["time_ms"] = np.empty(starts[-1])
+
+        def fill(index: int) -> None:
+            trial, step, ids = self._decoded(blocks[index])
+            values = trial, step, ids, self.request.parameters.time_ms(step)
+            for column, part in zip(columns.values(), values, strict=True):
+                column[starts[index] : starts[index + 1]] = part
+
+        pool.for_each(fill, len(blocks), self._host_threads)
+        return pd.DataFrame(columns, copy=False)
 
     def iter_spikes(self) -> Iterator[pd.DataFrame]:
         """Read the spikes a block at a time, for runs whose `spikes` would not fit in memory.
@@ -105,16 +121,18 @@ class Run(Analyses):
         Raises:
             Error: The run recorded counts only.
         """
-        return (self._timed(*columns) for columns in self._columns() if columns.size)
+        return (self._timed(*columns) for columns in self._columns())
 
     @cached_property
     def digest(self) -> str:
         """The SHA-256 of the recorded spikes, as sorted little-endian int64 rows of trial, step and id."""
+
+        def rows_of(block: Block) -> np.ndarray:
+            return np.stack(self._decoded(block), axis=1, dtype="<i8")
+
         digest = hashlib.sha256()
-        for columns in self._columns():
-            for first in range(0, columns.shape[1], _HASHED_ROWS):
-                rows = np.stack(list(columns[:, first : first + _HASHED_ROWS]), axis=1)
-                digest.update(rows.astype("<i8", copy=False).data)
+        for rows in pool.ahead(rows_of, self._blocks(), min(self._host_threads - 1, _DECODERS)):
+            digest.update(rows.data)
         return digest.hexdigest()
 
     @cached_property
