@@ -292,3 +292,12 @@ def test_a_history_that_grows_too_large_gives_way_to_all_cells(fast, spreading, 
     run = brain.simulate(cns, **arguments, record="counts", device=fast)
     assert run.kept_cells == cns.n_neurons
     assert run.digests == {name: expected.digests[name] for name in ("counts", "state")}
+
+
+@pytest.mark.parametrize("threads", [5, 16])
+def test_many_parts_add_short_pieces_and_sum_their_bounds_apart(threads):
+    cns = random_circuit(11, 30_000, degree=30, heaviest=12)
+    stimuli = [brain.Poisson(cns.ids[:7000], 300), brain.Silence(cns.ids[:500], 2, 5)]
+    run = brain.simulate(cns, stimuli, 8, device="cpu", threads=threads, final_state=True)
+    assert_same(run, brain.simulate(cns, stimuli, 8, device="reference", final_state=True))
+    assert 7000 < run.kept_cells < cns.n_neurons

@@ -246,7 +246,7 @@ class CpuStepper:
         if workers < 2:
             self._run_alone(loop, self._monitor, block, min(stop, now + self._max_steps), controls.silenced)
         elif steps := _begin(loop, self._monitor, block, stop):
-            parts = len(block.fanout.cuts) - 1
+            parts = len(block.fanout.pieces)
             try:
                 pool.for_each(
                     lambda job: self._share_block(block, now, steps, job * parts // workers), workers, workers

@@ -91,7 +91,9 @@ class Chunk:
         starts = self.starts[first : first + windows + 1]
         bounds = [0, *np.flatnonzero(np.diff((starts[:-1] - starts[0]) // DECODE_BLOCK)) + 1, windows]
         for begin, end in itertools.pairwise(bounds):
-            yield Block(int(starts[end] - starts[begin]), partial(self.decode, first + begin, first + end, efficacy))
+            yield Block(
+                int(starts[end] - starts[begin]), partial(self.decode, first + begin, first + end, efficacy)
+            )
 
     def spikes_in(self, trials: range) -> int:
         """The number of spikes in some of the span's trials, counted from its first."""
@@ -108,7 +110,8 @@ class Block(NamedTuple):
 
 def _decode_trials(chunks: Sequence[Chunk], trials: range, efficacy: bool) -> np.ndarray:
     parts = [
-        chunk.decode(trials.start * chunk.span.windows, trials.stop * chunk.span.windows, efficacy) for chunk in chunks
+        chunk.decode(trials.start * chunk.span.windows, trials.stop * chunk.span.windows, efficacy)
+        for chunk in chunks
     ]
     columns = np.concatenate(parts, axis=1)
     return columns[:, np.argsort(columns[0], kind="stable")]

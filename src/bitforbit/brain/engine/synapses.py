@@ -9,6 +9,7 @@ import numpy as np
 from bitforbit.brain.connectome.connectome import Connectome
 from bitforbit.core.errors import Error
 from bitforbit.core.jit import kernel
+from bitforbit.core.lanes.vectors import WIDTH
 
 MAX_EDGES = 2**31 - 2**16  # Kernels count edges in 32 bits, and read a little past a row's end.
 ROW_ALIGNMENT = 4  # A GPU loads 16 bytes at a time.
@@ -51,7 +52,7 @@ def _packed(cns: Connectome) -> Graph:
     shift = max(cns.n_neurons - 1, 1).bit_length()
     max_weight = (1 << 31 - shift) - 1
     size, split_size, max_input = _measure(*arrays, max_weight)
-    spare = (ROW_ALIGNMENT - 1) * cns.n_neurons
+    spare = (ROW_ALIGNMENT - 1) * cns.n_neurons + WIDTH
     if size > (limit := MAX_EDGES - spare):
         raise Error(f"{size:,} edges are too many. Drop weak ones, to leave at most {limit:,}.")
     if split_size <= min(_SPLIT_GROWTH * size, limit) and max_input < 1 << 30:

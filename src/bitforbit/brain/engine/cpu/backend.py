@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bitforbit.brain.engine.cpu import subgraph
-from bitforbit.brain.engine.cpu.delivery import Fanout
+from bitforbit.brain.engine.cpu.delivery import FEW_PARTS, Fanout
 from bitforbit.brain.engine.cpu.input_events import stimulate
 from bitforbit.brain.engine.cpu.integration import Inputs
 from bitforbit.brain.engine.cpu.update import CLAIMED, LINE, Clock, Driven, Log, kernel_for
@@ -21,12 +21,15 @@ from bitforbit.core.lanes.vectors import WIDTH
 from bitforbit.core.sizes import ceil_div
 
 # These decide speed alone.
-LARGEST_PART = 16_384  # cells; smaller parts fit the caches better, but cut rows into more pieces
+LARGEST_PART = 6144  # cells, whose sums of one step fit the first cache
 SMALLEST_PART = 384  # cells that repay a thread's wait at the end of each window
-MAX_PARTS = 4  # unless there are more threads: each part reads every spike
+MAX_PARTS = 10  # unless there are more threads: each part reads every spike
 LOG_RECORDS = 1 << 25  # capacity for the worst case; pages that no spike reaches cost nothing
 BORDERLINE_LEVEL = THRESHOLD_LEVEL * 3 // 4  # from which a skipped cell's bound is summed trial by trial
 MAX_BORDERLINE = 1 << 22  # such cells times trials
+MAX_BOUND_THREADS = 8  # Each has sums of its own for all cells.
+_SOURCES_FOR_A_THREAD = 1 << 10
+_UNCOPIED_RECORDS = 1 << 18
 _EDGES_FOR_A_THREAD = 1 << 16
 _EVENTS_FOR_A_THREAD = _ROWS_FOR_A_THREAD = 1 << 13
 
@@ -49,7 +52,7 @@ class Projection:
 
     @property
     def parts(self) -> int:
-        return len(self.fanout.cuts) - 1
+        return len(self.fanout.pieces)
 
 
 def _log_of(chunk: Chunk | None, trial: int, dtype: np.dtype) -> Log:
@@ -67,7 +70,7 @@ class Cpu:
     def __init__(self, graph: Graph, plan: Plan, threads: int) -> None:
         self._graph, self._plan, self._threads = graph, plan, threads
         self.look_ahead = plan.tuning.cpu_look_ahead
-        self._sums = np.zeros(plan.cells, np.uint32)
+        self._sums = np.zeros((min(threads, MAX_BOUND_THREADS), plan.cells), np.uint32)
         self._shared_events: np.ndarray | None = None
         self._kernel = kernel_for(plan.model)
         self._constants = tuple(plan.constants[:-4]), tuple(plan.constants[-4:])
@@ -96,26 +99,46 @@ class Cpu:
         else:
             rows, edges = self._induced(sources, targets)
 
-        parts = min(ceil_div(targets.padded, LARGEST_PART), MAX_PARTS)
+        is_copy = sources is targets and edges is not graph.edges  # which may be rearranged
+        parts = min(ceil_div(targets.padded, LARGEST_PART), MAX_PARTS if is_copy else FEW_PARTS)
         parts = max(1, min(ceil_div(parts, threads) * threads, targets.padded // SMALLEST_PART))
         part = ceil_div(targets.padded, parts * WIDTH) * WIDTH
-        cuts = np.empty((ceil_div(targets.padded, part) + 1, len(rows)), np.int32)
+        pieces = np.empty((ceil_div(targets.padded, part), len(rows)), np.int64)
         tasks = min(threads, 1 + len(rows) // _ROWS_FOR_A_THREAD)
 
         def cut(task: int) -> None:
             first, last = (index * len(rows) // tasks for index in (task, task + 1))
-            subgraph.cut(rows, edges, graph.shift, part, cuts, first, last)
+            subgraph.cut(rows, edges, graph.shift, part, pieces, first, last)
 
         pool.for_each(cut, tasks, threads)
-        return Projection(targets, Fanout(sources.local, cuts, edges, graph.shift, part, self._plan.silences))
+        if len(pieces) > FEW_PARTS and is_copy:
+            edges = self._by_part(pieces, edges)
+        return Projection(
+            targets, Fanout(sources.local, pieces, edges, graph.shift, part, self._plan.silences)
+        )
+
+    def _by_part(self, pieces: np.ndarray, edges: np.ndarray) -> np.ndarray:
+        """Short pieces fill few of the cache lines that they touch. Joined, a part's fit a core's cache."""
+        totals = pieces.view(np.int32).reshape(len(pieces), -1)
+        begins = np.cumsum([0, *(totals[:, 1::2] - totals[:, ::2]).sum(axis=1)])
+        gathered = np.empty(begins[-1] + WIDTH, edges.dtype)
+        pool.for_each(
+            lambda part: subgraph.gather(pieces[part], edges, begins[part], gathered),
+            len(pieces),
+            self._threads,
+        )
+        return gathered
 
     def _induced(self, sources: Group, targets: Group) -> tuple[np.ndarray, np.ndarray]:
         """Each thread writes where its rows would begin if no edge were dropped."""
         graph = self._graph
         begins = np.concatenate([[0], np.cumsum(graph.lengths[sources.cells])])
-        rows, edges = np.empty((sources.cells.size, 2), np.int32), np.empty(begins[-1], graph.edges.dtype)
+        rows, edges = (
+            np.empty((sources.cells.size, 2), np.int32),
+            np.empty(begins[-1] + WIDTH, graph.edges.dtype),
+        )
         tasks = int(min(self._threads, 1 + edges.size // _EDGES_FOR_A_THREAD))
-        bounds = [*np.searchsorted(begins, np.arange(tasks) * edges.size // tasks), len(rows)]
+        bounds = [*np.searchsorted(begins, np.arange(tasks) * begins[-1] // tasks), len(rows)]
 
         members = np.packbits(targets.local >= 0, bitorder="little")
 
@@ -175,10 +198,7 @@ class Cpu:
         worst = self._plan.max_spikes(projection.targets.padded)
         span = span.cut(max(LOG_RECORDS // (trials * worst), self._plan.windows_in_delay))
         capacity = span.windows * worst
-        starts, records = (
-            np.zeros((trials, span.windows + 1), np.int64),
-            np.empty((trials, capacity), record),
-        )
+        starts, records = np.zeros((trials, span.windows + 1), np.int64), np.empty((trials, capacity), record)
         counters = np.zeros((trials, CLAIMED + LINE * projection.parts), np.int64)
         workers, events = (
             max(1, min(self._threads // trials, projection.parts)),
@@ -196,7 +216,10 @@ class Cpu:
         pool.for_each(work, trials * workers, self._threads)
         sizes = starts[:, -1]
         offsets = np.cumsum(sizes) - sizes
-        packed = np.concatenate([row[:size] for row, size in zip(records, sizes, strict=True)])
+        if trials == 1 and sizes[0] >= _UNCOPIED_RECORDS:  # Copying would keep all other threads waiting.
+            (packed := records).resize(sizes[0], refcheck=False)
+        else:
+            packed = np.concatenate([row[:size] for row, size in zip(records, sizes, strict=True)])
         return state, Chunk(span, np.append(starts[:, :-1] + offsets[:, None], packed.size), packed)
 
     def replay(
@@ -287,12 +310,20 @@ class Cpu:
             else state[:, PEAK, : cells.size]
         )
         peaks = np.multiply(peaks.T, bound.scale, dtype=np.float64, order="C")  # [cell, trial]
-        full = graph.rows, graph.edges, graph.shift, cells
-        levels = subgraph.levels(*full, peaks.max(axis=1), self._sums)
+        full, highest = (graph.rows, graph.edges, graph.shift), peaks.max(axis=1)
+        fired, levels = np.flatnonzero(highest), np.empty(self._plan.cells, np.uint8)
+        sums = self._sums[: 1 + fired.size // _SOURCES_FOR_A_THREAD]
+
+        def add(task: int) -> None:
+            some = fired[task :: len(sums)]
+            subgraph.add_bounds(*full, cells[some], highest[some], sums[task])
+
+        pool.for_each(add, len(sums), self._threads)
+        subgraph.move_levels(sums, levels)
         if peaks.shape[1] > 1:
             borderline = np.flatnonzero((levels >= BORDERLINE_LEVEL) & (group.local < 0))
             if borderline.size * peaks.shape[1] <= MAX_BORDERLINE:
-                subgraph.tighten_levels(*full, peaks, borderline, self._sums, levels)
+                subgraph.tighten_levels(*full, cells, peaks, borderline, sums[0], levels)
         return levels
 
     def excited(self, group: Group, state: np.ndarray, row: int, level: float) -> np.ndarray:

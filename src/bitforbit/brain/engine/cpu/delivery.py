@@ -8,11 +8,15 @@ import numpy as np
 from bitforbit.brain.engine.cpu.input_events import rank
 from bitforbit.brain.engine.spike_log import CELL_BITS, CELL_MASK, MAX_WINDOW
 from bitforbit.core.jit import inlined, routine
+from bitforbit.core.lanes.vectors import WIDTH, load, splat, store
 from bitforbit.core.machine import prefetch
 
 _LINES = 8  # A piece is a row's edges into one part. The hardware prefetches beyond so many cache lines.
-AHEAD = 5  # pieces between a prefetch and its use: about the latency of the last-level cache
+AHEAD = 6  # pieces between a prefetch and its use: about the latency of the last-level cache
 _FEW, QUEUE = 64, 1 << 16  # the fewest spikes that are sorted, and the most at a time
+FEW_PARTS = 4  # Beyond so many, most pieces are short.
+_RUN = 256  # edges that are added in one loop
+RUN_ROOM = _RUN + 2 * WIDTH
 _LOW = 0xFFFFFFFF
 _u64 = np.uint64  # An unsigned index spares the test for a negative one.
 
@@ -21,20 +25,19 @@ class Fanout(NamedTuple):
     """The edges that a spike of each source sends into each part of the targets."""
 
     local: np.ndarray  # [cell] int32: its index among the sources
-    cuts: np.ndarray  # [parts + 1, source] int32: where its edges into each part begin
-    edges: np.ndarray
+    pieces: np.ndarray  # [part, source] int64: its edges into the part, as `end << 32 | begin`
+    edges: np.ndarray  # A vector can be loaded at the end of any piece.
     shift: int
     part: int  # cells, a multiple of WIDTH
     silences: np.ndarray
 
 
-@routine
+@inlined
 def _piece(fanout: Fanout, part: int, cell: int, step: int) -> int:
-    """The edges that a spike sends into a part, as `end << 32 | begin`."""
+    """The edges that a spike sends into a part."""
     if fanout.silences.size and rank(fanout.silences, (cell << 32 | step) + 1) & 1:
         return 0
-    source = _u64(fanout.local[_u64(cell)])
-    return np.int64(fanout.cuts[_u64(part + 1), source]) << 32 | fanout.cuts[_u64(part), source]
+    return fanout.pieces[_u64(part), _u64(fanout.local[_u64(cell)])]
 
 
 @inlined
@@ -47,13 +50,45 @@ def _add(fanout: Fanout, piece: int, efficacy: int, row: int, sums: np.ndarray) 
 
 @functools.cache
 def delivery(has_efficacy: bool) -> Any:
+    @inlined
+    def add_short(
+        fanout: Fanout, part: int, pieces: Any, size: int, efficacies: int, row: int, run: Any, sums: Any
+    ) -> None:
+        """A loop over a short piece would mispredict its end, which costs more than the adding.
+
+        So whole vectors are copied into one run of edges, each over the surplus of the last.
+        """
+        edges, shift, filled = fanout.edges, fanout.shift, 0
+        for at in range(size):
+            upcoming = pieces[at + _u64(AHEAD)]
+            prefetch(edges, upcoming & _LOW)
+            prefetch(edges, upcoming >> 32)
+            begin, end = pieces[at] & _LOW, pieces[at] >> 32
+            while True:
+                store(run, filled, load(edges, begin))
+                if has_efficacy:
+                    store(run, RUN_ROOM + filled, splat(run.dtype.type(pieces[efficacies + at])))
+                filled, begin = filled + min(end - begin, WIDTH), begin + WIDTH
+                if filled >= _RUN or at + _u64(1) == size:
+                    store(run, filled, splat(run.dtype.type(part * fanout.part)))  # edges without weight
+                    for eight in range(0, filled, 8):  # Loaded first, they need not wait for the stores.
+                        e = run[_u64(eight) :]
+                        for i, edge in enumerate((e[0], e[1], e[2], e[3], e[4], e[5], e[6], e[7])):
+                            efficacy = e[RUN_ROOM + i] if has_efficacy else 1
+                            sums[_u64(row + (edge & (1 << shift) - 1))] += (edge >> shift) * efficacy
+                    filled = 0
+                if begin >= end:
+                    break
+
     @routine
     def deliver(
-        fanout: Fanout, part: int, records: np.ndarray, step: int, lag: int, steps: int, queue: Any, sums: Any
-    ) -> None:
+        fanout: Fanout, part: int, records: np.ndarray, step: int, lag: int, steps: int,
+        queue: Any, run: Any, sums: Any,
+    ) -> None:  # fmt: skip
         """Add to sums[slot, cell] the spikes of the window that began on `step`. They arrive `lag` slots on.
 
-        `queue` has room for a count of each slot, and then for each record's piece and its efficacy.
+        `queue` has room for a count of each slot, and then for each record's piece and its efficacy. `run`
+        has room for `RUN_ROOM` edges, and as many efficacies.
         """
         if records.size < _FEW:
             for record in records:
@@ -66,7 +101,8 @@ def delivery(has_efficacy: bool) -> Any:
 
         # Sorted by slot, the spikes add to one row of the sums at a time, which stays in cache.
         fill, pieces, count = queue[:MAX_WINDOW], queue[MAX_WINDOW:], _u64(records.size + AHEAD)
-        fill[:] = 0
+        for i in range(MAX_WINDOW):
+            fill[i] = 0
         for record in records:
             fill[_u64(np.int64(record >> CELL_BITS) & MAX_WINDOW - 1)] += 1
         size = 0
@@ -75,18 +111,21 @@ def delivery(has_efficacy: bool) -> Any:
             size += spikes
         for record in records:
             slot = np.int64(record >> CELL_BITS) & MAX_WINDOW - 1
-            place = _u64(fill[_u64(slot)])
-            pieces[place] = _piece(fanout, part, np.int64(record & CELL_MASK), step + slot)
+            at = _u64(fill[_u64(slot)])
+            pieces[at] = _piece(fanout, part, np.int64(record & CELL_MASK), step + slot)
             if has_efficacy:
-                pieces[count + place] = np.int64(record) >> 32
+                pieces[count + at] = np.int64(record) >> 32
             fill[_u64(slot)] += 1
 
         for i in range(max(0, -lag), min(MAX_WINDOW, steps - lag)):
-            for at in range(_u64(fill[i - 1] if i else 0), _u64(fill[i])):
+            row, first, last = (i + lag - part) * fanout.part, _u64(fill[i - 1] if i else 0), _u64(fill[i])
+            if len(fanout.pieces) > FEW_PARTS:
+                add_short(fanout, part, pieces[first:], last - first, count, row, run, sums)
+                continue
+            for at in range(first, last):
                 upcoming = pieces[at + _u64(AHEAD)]
                 for line in range(_LINES):
                     prefetch(fanout.edges, min((upcoming & _LOW) + 16 * line, upcoming >> 32))
-                efficacy = pieces[count + at] if has_efficacy else np.int64(1)
-                _add(fanout, pieces[at], efficacy, (i + lag - part) * fanout.part, sums)
+                _add(fanout, pieces[at], pieces[count + at] if has_efficacy else np.int64(1), row, sums)
 
     return deliver

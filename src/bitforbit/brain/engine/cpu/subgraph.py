@@ -43,41 +43,58 @@ def induce(
 
 @kernel
 def cut(
-    rows: np.ndarray, edges: np.ndarray, shift: int, part: int, cuts: np.ndarray, first: int, last: int
+    rows: np.ndarray, edges: np.ndarray, shift: int, part: int, pieces: np.ndarray, first: int, last: int
 ) -> None:
-    """Fill [boundary, source] with where each row passes from one part of the targets to the next."""
-    mask, parts = (1 << shift) - 1, len(cuts) - 1
+    """Fill in `Fanout.pieces` for some sources."""
+    mask, parts = (1 << shift) - 1, len(pieces)
     for source in range(first, last):
         at, end = np.int64(rows[source, 0]), np.int64(rows[source, 1])
         for boundary in range(parts):
-            cuts[boundary, source] = at
-            left = end - at if boundary + 1 < parts else 0
+            begin = at
+            at, left = (at, end - at) if boundary + 1 < parts else (end, 0)
             while left > 0:
                 half = left >> 1
                 below = edges[at + half] & mask < (boundary + 1) * part
                 at, left = (at + half + 1, left - half - 1) if below else (at, half)
-        cuts[parts, source] = end
+            pieces[boundary, source] = at << 32 | begin
 
 
 @kernel
-def levels(
+def gather(pieces: np.ndarray, edges: np.ndarray, size: int, gathered: np.ndarray) -> None:
+    """Copy one part's pieces so that they follow each other, from index `size` on."""
+    for source in range(pieces.size):
+        begin = size
+        for at in range(np.uint64(pieces[source] & 0xFFFFFFFF), np.uint64(pieces[source] >> 32)):
+            gathered[np.uint64(size)] = edges[at]
+            size += 1
+        pieces[source] = size << 32 | begin
+
+
+@kernel
+def add_bounds(
     rows: np.ndarray, edges: np.ndarray, shift: int, cells: np.ndarray, peaks: np.ndarray, sums: np.ndarray
-) -> np.ndarray:
-    """Each cell's bound as a byte, from the peaks of `cells` in the bound's unit. `sums` is left all zero."""
+) -> None:
+    """Raise every cell's bound by what these cells cause. Their peaks are in the bound's unit."""
     mask, unit = (1 << shift) - 1, 1 << UNIT_BITS
-    fired = np.flatnonzero(peaks)
-    for i in range(fired.size):
-        _prefetch_row(rows, edges, cells[fired[min(i + 1, fired.size - 1)]])
-        begin, end = rows[cells[fired[i]], 0], rows[cells[fired[i]], 1]
+    for i in range(cells.size):
+        _prefetch_row(rows, edges, cells[min(i + 1, cells.size - 1)])
+        begin, end = rows[cells[i], 0], rows[cells[i], 1]
         if begin < end and edges[begin] > 0:  # A cell's edges all have its sign.
-            peak = np.int64(min(peaks[fired[i]], unit)) + 1
+            peak = np.int64(min(peaks[i], unit)) + 1
             for at in range(np.uint64(begin), np.uint64(end)):
                 target = np.uint64(edges[at] & mask)
                 sums[target] = min(sums[target] + peak * (edges[at] >> shift), 2 * unit - 1)
-    result = np.empty(sums.size, np.uint8)
-    for cell in range(sums.size):
-        result[cell], sums[cell] = sums[cell] >> UNIT_BITS - LEVEL_BITS, 0
-    return result
+
+
+@kernel
+def move_levels(sums: np.ndarray, result: np.ndarray) -> None:
+    """Turn the bounds that some threads have summed into bytes, and clear them."""
+    total = sums[0]
+    for task in range(1, len(sums)):
+        for cell in range(result.size):
+            total[cell], sums[task, cell] = min(total[cell] + sums[task, cell], (2 << UNIT_BITS) - 1), 0
+    for cell in range(result.size):
+        result[cell], total[cell] = total[cell] >> UNIT_BITS - LEVEL_BITS, 0
 
 
 @kernel

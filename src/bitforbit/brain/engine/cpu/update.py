@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bitforbit.brain.engine.cpu.delivery import AHEAD, QUEUE, Fanout, delivery
+from bitforbit.brain.engine.cpu.delivery import AHEAD, QUEUE, RUN_ROOM, Fanout, delivery
 from bitforbit.brain.engine.cpu.input_events import rank
 from bitforbit.brain.engine.cpu.integration import SCRATCH, Inputs, integration
 from bitforbit.brain.engine.spike_log import MAX_WINDOW
@@ -77,10 +77,11 @@ def kernel_for(model: Model) -> Any:
         A thread leaves a window only when all its parts are claimed, so whoever is waited for is already at
         work. It tries `home_part` first, which keeps that part's state in its own cache.
         """
-        window, size, parts = clock.window, fanout.part, len(fanout.cuts) - 1
+        window, size, parts = clock.window, fanout.part, len(fanout.pieces)
         windows = log.starts.size - 1
         max_spikes = window if fire_freely else -(-window // (clock.refractory + 1))  # of one cell
-        queue = np.zeros(MAX_WINDOW + 2 * min(QUEUE, fanout.cuts.shape[1] * max_spikes) + AHEAD, np.int64)
+        queue = np.zeros(MAX_WINDOW + 2 * min(QUEUE, fanout.pieces.shape[1] * max_spikes) + AHEAD, np.int64)
+        run = np.empty(2 * RUN_ROOM, fanout.edges.dtype)
         sums = np.zeros(window * size + MAX_WINDOW * WIDTH + 16, np.int32)
         sums = sums[-np.int64(sums.ctypes.data) % 64 // 4 :]  # A vector then takes whole cache lines.
         events = np.zeros(size + WIDTH, np.uint32)
@@ -116,7 +117,9 @@ def kernel_for(model: Model) -> Any:
                 began = clock.start + source * window
                 for at in range(starts[log_window], starts[log_window + 1], QUEUE):
                     spikes_here = records[at : min(at + QUEUE, starts[log_window + 1])]
-                    deliver(fanout, part, spikes_here, began, began + clock.delay - now, steps, queue, sums)
+                    deliver(
+                        fanout, part, spikes_here, began, began + clock.delay - now, steps, queue, run, sums
+                    )
             for i in range(
                 _u64(rank(driven.local_indices, first)), _u64(rank(driven.local_indices, first + size))
             ):
