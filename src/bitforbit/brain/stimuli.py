@@ -1,5 +1,7 @@
 """What an experimenter does to cells: make them fire, inject current, or silence them."""
 
+from __future__ import annotations
+
 import copy
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -45,6 +47,19 @@ def distinct(values: np.ndarray) -> np.ndarray:
     return values[np.append(True, values[1:] != values[:-1])]
 
 
+def in_order_of(ids: np.ndarray, given: Any) -> Any:
+    """A Series indexed by these ids, or a frame with them as columns, goes by those labels."""
+    if not hasattr(given, "iloc"):
+        return given
+    labels = given.axes[-1]
+    # A default index says nothing, although it may hold the ids of a connectome that counts from 0.
+    if labels.dtype.kind not in "iu" or np.array_equal(labels, range(len(labels))):
+        return given
+    if not np.array_equal(np.sort(ids), labels.sort_values()):
+        return given
+    return given.reindex(ids, axis=given.ndim - 1) if labels.is_unique else given
+
+
 def _span(start_ms: float, stop_ms: float | None) -> str:
     return "" if (start_ms, stop_ms) == (0, None) else f", start_ms={start_ms}, stop_ms={stop_ms}"
 
@@ -60,12 +75,15 @@ class _Course:
     pulse_ms: float | None
     period_ms: float | None
 
-    def _set(
-        self, ids: ArrayLike, unit: str, noun: str, given: ArrayLike, **times: float | None
-    ) -> np.ndarray:
+    def _set(self, ids: Any, unit: str, noun: str, given: Any, **times: float | None) -> np.ndarray:
         """Check and keep the arguments. Returns the amounts."""
         kind = type(self).__name__
-        ids, amounts = whole_numbers(ids, f"{kind}'s ids"), _frozen(given, f"{kind}'s {unit}")
+        # Columns of one frame are parallel, whatever their index; a Series of bins is indexed by time.
+        are_parallel = hasattr(ids, "iloc") and hasattr(given, "iloc") and given.index.equals(ids.index)
+        ids = whole_numbers(ids, f"{kind}'s ids")
+        if not are_parallel and (times["bin_ms"] is None or hasattr(given, "columns")):
+            given = in_order_of(ids, given)
+        amounts = _frozen(given, f"{kind}'s {unit}")
         if amounts.dtype.kind not in "iuf":
             raise Error(f"{kind}'s {unit} holds {amounts.dtype} values. Give numbers.")
         if times["bin_ms"] is None and amounts.shape not in ((), ids.shape):

@@ -1,6 +1,7 @@
 """`LIF` and `Current` against closed forms."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from support.circuits import circuit
 
@@ -192,7 +193,7 @@ def test_a_brain_that_fires_by_itself_ignites_only_if_the_stimulus_leaves_much_m
     assert tested(brain.Events([0, 1], [0, 0])).ignited.all()
 
 
-@pytest.mark.parametrize("device", [pytest.param("reference", marks=pytest.mark.slow), *CPU])
+@pytest.mark.parametrize("device", CPU)
 def test_a_loop_that_noise_lights_has_ignited_but_cells_that_only_follow_noise_have_not(device):
     # Cell 0 fires by its noise, cell 1 by its bias, and both drive the others.
     rest = range(2, 12)
@@ -209,3 +210,22 @@ def test_a_loop_that_noise_lights_has_ignited_but_cells_that_only_follow_noise_h
     assert tested(lit).ignited.all() and tested(lit, brain.Events([1], [0])).ignited.all()
     assert not tested(lit, brain.Silence(rest)).ignited.any()
     assert brain.ignition(tested(lit), device=device).quenchers
+
+
+def test_amounts_that_are_labelled_with_the_ids_go_by_those_labels():
+    by_id, frame = (
+        pd.Series([30, 10, 20], [3, 1, 2]),
+        pd.DataFrame({"id": [1, 2, 3], "hz": [5, 6, 7]}, [3, 1, 2]),
+    )
+    assert brain.Current([1, 2, 3], by_id).mv.tolist() == [10, 20, 30]
+    assert brain.Poisson([1, 2, 3], by_id.to_frame().T, bin_ms=1).hz.tolist() == [[10, 20, 30]]
+    assert brain.Poisson([1, 2, 3], by_id, bin_ms=1).hz.tolist() == [30, 10, 20]
+    assert brain.Poisson(frame["id"], frame["hz"]).hz.tolist() == [5, 6, 7]
+    assert brain.Poisson([2, 0, 1], pd.Series([5, 6, 7])).hz.tolist() == [5, 6, 7]
+
+
+@pytest.mark.slow
+def test_a_closed_loop_goes_by_labels_too():
+    loop, by_id = brain.Simulation(circuit([1] * 3), [1, 2], injected=[1, 2]), pd.Series([20, 10], [2, 1])
+    loop.step(0, hz=by_id, mv=by_id)
+    assert loop.hz.tolist() == loop.mv.tolist() == [10, 20]

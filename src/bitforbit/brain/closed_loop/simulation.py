@@ -1,5 +1,7 @@
 """A simulation that is stepped from Python, with new input between the calls."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Mapping
 from dataclasses import replace
@@ -26,7 +28,7 @@ from bitforbit.brain.models.definition import Definition
 from bitforbit.brain.models.parameters import MAX_STEPS, Parameters
 from bitforbit.brain.models.stepping import SPIKES
 from bitforbit.brain.request import TRIAL_NUMBERS, Request
-from bitforbit.brain.stimuli import MAX_MV, Current, Poisson, distinct, whole_numbers
+from bitforbit.brain.stimuli import MAX_MV, Current, Poisson, distinct, in_order_of, whole_numbers
 from bitforbit.core import devices, pool
 from bitforbit.core.errors import Error, whole_number
 from bitforbit.core.jit import kernel
@@ -50,16 +52,16 @@ def _order(ids: np.ndarray, name: str) -> np.ndarray:
     return order
 
 
-def _one_for_each(given: ArrayLike, name: str, size: int) -> np.ndarray:
-    """One float64, or so many, as a read-only view where that is possible."""
+def _one_for_each(given: ArrayLike, name: str, ids: np.ndarray) -> np.ndarray:
+    """One float64, or one for each id, as a read-only view where that is possible."""
     try:
-        if (array := np.asarray(given)).ndim and array.shape != (size,):
+        if (array := np.asarray(in_order_of(ids, given))).ndim and array.shape != ids.shape:
             raise ValueError(f"it has shape {array.shape}")
         values = array.astype(np.float64, "C", "same_kind", copy=not array.flags.aligned).reshape(-1)
     except (TypeError, ValueError) as error:
-        raise Error(f"{name} cannot be used ({error}). Give one number, or {size:,}.") from None
+        raise Error(f"{name} cannot be used ({error}). Give one number, or {ids.size:,}.") from None
     values.flags.writeable = False  # One type for the compiler, whatever the source.
-    return values[:size]
+    return values[: ids.size]
 
 
 def _loop_plan(connectome: Connectome, request: Request, start: Snapshot | None) -> Plan:
@@ -213,7 +215,7 @@ class Simulation:
 
     def _rates(self, hz: ArrayLike) -> np.ndarray:
         """A checked copy, in the spare buffer."""
-        given, dt_ms = _one_for_each(hz, "hz", self.inputs.size), self.parameters.dt_ms
+        given, dt_ms = _one_for_each(hz, "hz", self.inputs), self.parameters.dt_ms
         rates = self._stepper.rate_buffers[self._spare, : given.size]
         if (position := _copy_rates(given, dt_ms / 1000, rates)) < rates.size:
             cell, rate = self.inputs[position], rates[position]
@@ -221,7 +223,7 @@ class Simulation:
         return rates
 
     def _currents(self, mv: ArrayLike) -> np.ndarray:
-        currents = np.full(self.injected.size, _one_for_each(mv, "mv", self.injected.size))
+        currents = np.full(self.injected.size, _one_for_each(mv, "mv", self.injected))
         if not currents.size and np.any(mv):
             raise Error("mv is given, but no cell can take a current. Name some as injected, at the start.")
         if not (possible := abs(currents) <= MAX_MV).all():
@@ -306,7 +308,7 @@ class Simulation:
         threads: int | None = None,
         all_cells: bool = False,
         spill_dir: str | Path | None = None,
-    ) -> "Simulation":
+    ) -> Simulation:
         """Continue from a checkpoint, on any device.
 
         Args:

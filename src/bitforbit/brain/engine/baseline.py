@@ -4,14 +4,18 @@ A trial is compared with the same trial untouched. But noise alone can light a l
 ignited too. So it is also run with its noise switched off part way, which shows what sustains itself.
 """
 
-from collections.abc import Callable
+import hashlib
+import weakref
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 
 import numpy as np
 
+from bitforbit.brain.connectome.connectome import Connectome
 from bitforbit.brain.engine.plan import Plan
 from bitforbit.brain.models.definition import Definition
 from bitforbit.brain.models.symbols import program
+from bitforbit.brain.models.values import numbers_of
 from bitforbit.brain.request import _LATE_SHARE, Request
 from bitforbit.brain.stimuli import Current
 
@@ -22,9 +26,30 @@ DEVIATIONS = 5  # and more by so many standard deviations of a Poisson count.
 # Simulates a request, and gives each trial's spikes on these steps.
 CountLate = Callable[[Request, range], np.ndarray]
 
+# The conditions of a screen, and the runs that look for an ignition's cause, differ only in their stimuli.
+_known: "weakref.WeakKeyDictionary[Connectome, dict[Hashable, np.ndarray]]" = weakref.WeakKeyDictionary()
 
-def allowed(plan: Plan, count: CountLate, untouched_late: np.ndarray | None) -> np.ndarray:
-    """For each of the request's trials. `untouched_late` spares a run, if the plan's own trials are that."""
+
+def allowed(cns: Connectome, plan: Plan, device: str, late: np.ndarray, count: CountLate) -> np.ndarray:
+    """For each of a plan's trials, which had so many `late` spikes."""
+    request, neuron, values = plan.request, plan.request.neuron, hashlib.sha256()
+    for value in neuron.numbers.values():
+        values.update(numbers_of(value).tobytes())
+    key = (
+        neuron.digest,
+        neuron.gain,
+        values.digest(),
+        request.seed,
+        request.trials,
+        plan.ignition_window,
+        device,
+    )
+    if key not in (known := _known.setdefault(cns, {})):
+        known[key] = _measured(plan, count, None if request.stimuli or plan.variants else late)
+    return known[key][plan.trial_numbers(range(plan.trials))]
+
+
+def _measured(plan: Plan, count: CountLate, untouched_late: np.ndarray | None) -> np.ndarray:
     window, has_noise = plan.ignition_window, plan.model.has_noise
     untouched = replace(plan.request, stimuli=(), record="counts", traces=None, final_state=False)
     if (late := untouched_late) is None:
@@ -50,11 +75,12 @@ def _sustained(plan: Plan, untouched: Request, count: CountLate) -> np.ndarray:
     start, length = plan.ignition_window.start, len(plan.ignition_window)
     window = range(start + (_LATE_SHARE - 1) * length, start + _LATE_SHARE * length)
     duration_ms, definition = untouched.parameters.time_ms(start), _with_gated_noise(untouched.neuron)
-    noiseless = replace(untouched, duration_ms=duration_ms, definition=definition)
-    late = count(replace(noiseless, stimuli=(Current(plan.ids, 1),)), window)
+    gated = replace(untouched, duration_ms=duration_ms, definition=definition)
+    late = count(replace(gated, stimuli=(Current(plan.ids, 1),)), window)
     if not late.any():
         return late
-    return np.maximum(late - _well_beyond(count(replace(noiseless, trials=1), window)), 0)
+    noiseless = replace(gated, stimuli=(Current(plan.ids[:1], 0),), trials=1)  # It has the same kernels.
+    return np.maximum(late - _well_beyond(count(noiseless, window)), 0)
 
 
 def _with_gated_noise(model: Definition) -> Definition:

@@ -38,10 +38,7 @@ def execute(
         found, _ = _simulate(cns, other, device, threads, Store(None), quiet, lambda *_: np.zeros(0), None)
         return np.concatenate([batch.late_spikes for batch in found])
 
-    if not plan.baseline:
-        is_untouched = not (plan.request.stimuli or plan.variants)
-        plan.baseline.append(baseline.allowed(plan, count_late, late if is_untouched else None))
-    expected = plan.baseline[0][plan.trial_numbers(range(plan.trials))]
+    expected = baseline.allowed(cns, plan, device.name, late, count_late)
     excess = np.split(
         np.maximum(late - expected, 0), np.cumsum([batch.late_spikes.size for batch in batches])
     )
