@@ -40,6 +40,13 @@ def test_a_raster_is_in_order_of_id_and_not_of_first_spike(simulate, cns, ax):
     assert ticks(ax) == [(0, 3), (1, 1), (2, 4), (3, 2), (4, 1)]
 
 
+def test_a_raster_of_many_types_names_the_few_that_fired(simulate, cns, ax, monkeypatch):
+    monkeypatch.setattr(raster, "_MAX_GROUPS", 4)
+    run = simulate(stimuli=brain.Events(cns.ids[[10, 1]], [10, 20]), duration_ms=5, silence=cns.ids)
+    run.plot.raster(cns.ids, ax=ax)
+    assert names(ax) == ["T1 (5)", "silent (35)"] and ticks(ax) == [(0, 2), (1, 1)]
+
+
 def test_a_large_raster_is_a_sample_of_every_group_and_says_so(simulate, ax, monkeypatch):
     monkeypatch.setattr(raster, "MAX_ROWS", 10)
     monkeypatch.setattr(raster, "MAX_TICKS", 3)

@@ -1,5 +1,6 @@
 """Spikes as ticks, a row for each cell and trial."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,8 @@ def draw(
     groups = grouped(
         recording, ids, by, usual, _MAX_USUAL_GROUPS if usual.size > 60 and by is None else _MAX_GROUPS
     )
+    if ids is not None and by is None and not isinstance(ids, Mapping):
+        groups = _by_kinds_that_fired(recording, groups)
     shown = _sampled(groups) if ids is None else groups
     sizes = np.array([group.cells.size for group in shown])
     members = recording.marked(np.concatenate([group.cells for group in shown]))
@@ -80,6 +83,19 @@ def draw(
         ax, which + f"; a sample of {sizes.sum():,} of {cells:,} active cells" * int(sizes.sum() < cells)
     )
     return ax
+
+
+def _by_kinds_that_fired(recording: Recording, groups: list[Group]) -> list[Group]:
+    """Too many types get a coarser name. But if few of them fired, a reader wants to know which."""
+    cells = np.sort(np.concatenate([group.cells for group in groups]))
+    kinds = np.array(labels.kinds(recording.neurons.iloc[cells]), object)
+    fired = np.unique(kinds[recording.fired[cells]])
+    if len(set(kinds)) <= _MAX_GROUPS or cells.size > MAX_ROWS or not 0 < fired.size < _MAX_GROUPS:
+        return groups
+    return [
+        *(Group(kind, cells[kinds == kind]) for kind in fired),
+        Group("silent", cells[~np.isin(kinds, fired)]),
+    ]
 
 
 def _colours(count: int) -> np.ndarray:
