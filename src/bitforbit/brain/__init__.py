@@ -9,6 +9,10 @@ from bitforbit.brain.connectome.load import load
 from bitforbit.brain.connectome.synthetic import synthetic
 from bitforbit.brain.experiments.experiment import Experiment
 from bitforbit.brain.experiments.ignition.analysis import Ignition, ignition
+from bitforbit.brain.graded.cells import Graded
+from bitforbit.brain.graded.eyes import Eyes
+from bitforbit.brain.graded.flyvis import Flyvis
+from bitforbit.brain.graded.light import Light
 from bitforbit.brain.models.lif import LIF
 from bitforbit.brain.models.neuron_model import NeuronModel
 from bitforbit.brain.models.parameters import Parameters
@@ -31,8 +35,12 @@ __all__ = [
     "Current",
     "Events",
     "Experiment",
+    "Eyes",
     "Fetched",
+    "Flyvis",
+    "Graded",
     "Ignition",
+    "Light",
     "NeuronModel",
     "Parameters",
     "Poisson",

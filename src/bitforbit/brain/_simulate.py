@@ -13,6 +13,8 @@ from bitforbit.brain.engine.dispatch import execute
 from bitforbit.brain.engine.plan import MAX_VALUES, plan_of
 from bitforbit.brain.engine.spike_log import Store
 from bitforbit.brain.engine.synapses import graph_of
+from bitforbit.brain.graded.cells import Graded
+from bitforbit.brain.graded.light import Light
 from bitforbit.brain.models.choice import Chosen
 from bitforbit.brain.models.parameters import Parameters
 from bitforbit.brain.request import Request
@@ -25,11 +27,12 @@ from bitforbit.core.progress import Progress, quiet
 
 def simulate(
     connectome: Connectome,
-    stimuli: Stimulus | Iterable[Stimulus] | None = (),
+    stimuli: Stimulus | Light | Iterable[Stimulus | Light] | None = (),
     duration_ms: float = 1000,
     *,
     model: Chosen | None = None,
     parameters: Parameters | Mapping[str, Any] | None = None,
+    graded: Graded | None = None,
     trials: int = 1,
     seed: int = 0,
     device: str = "auto",
@@ -48,18 +51,19 @@ def simulate(
 
     Args:
         connectome: The wiring, from `load` or `synthetic`.
-        stimuli: One `Poisson`, `Current`, `Events` or `Silence`, or a list of them.
+        stimuli: One `Poisson`, `Current`, `Events`, `Silence` or `Light`, or a list of them.
         duration_ms: The length of a trial in ms, which must be a whole number of steps.
         model: "malecns", "shiu", a `LIF`, or a `NeuronModel` of your own. "lif" is `LIF()`. None means the
             one published for this connectome, `connectome.model`.
         parameters: A dict of the model's parameters to change. "malecns" and "shiu" also take a `Parameters`.
+        graded: The cells that signal by graded voltage, and so do not follow `model`.
         trials: The number of repetitions, up to a million. They differ only in their random input and noise.
         seed: The seed of the random input, from 0 to 2**64 - 1.
         device: "auto", "cpu", "cuda", "cuda:N", or "reference" for the slow NumPy implementation.
         threads: The number of CPU threads. None uses every core.
         silence: Ids whose spikes reach nobody for the whole run.
         record: "spikes", "counts", or the ids whose spikes to record. Counts are always kept.
-        traces: Ids whose voltage to record after every step.
+        traces: Ids whose voltage to record after every step; if all are graded, after every graded step.
         trace_variables: The state variables to record for those cells instead, such as ["v", "g"].
         final_state: Whether to record every cell's last value of each state variable.
         all_cells: Whether to simulate every cell, and not skip those that are proved silent.
@@ -74,7 +78,8 @@ def simulate(
     Raises:
         Error: An argument is invalid, an id is unknown, no cell has a sign, a stimulus starts after the
             trial, the time constants are unstable, or the device is missing. Nothing has been simulated
-            then. Or a cell's state becomes infinite or NaN, under a model of your own.
+            then. Or a cell's state becomes infinite or NaN, under a model of your own, or graded cells
+            diverge.
 
     Examples:
         >>> from bitforbit import brain
@@ -89,7 +94,7 @@ def simulate(
     with pool.default_float_mode():
         request = Request.checked(
             stimuli, duration_ms, connectome.model if model is None else model, parameters, trials, seed,
-            silence, record, traces, final_state, all_cells, trace_variables,
+            silence, record, traces, final_state, all_cells, trace_variables, graded=graded,
         )  # fmt: skip
     if trials > 1 and (rows := request.trials * np.size(driven_ids(request.stimuli))) > MAX_VALUES:
         raise Error(

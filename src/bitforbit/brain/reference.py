@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from bitforbit.brain.connectome.connectome import Connectome
+from bitforbit.brain.graded.reference import GradedCells
 from bitforbit.brain.models.definition import Definition
 from bitforbit.brain.models.parameters import Parameters
 from bitforbit.brain.request import Request
@@ -128,6 +129,13 @@ def steps(
         cells = Traced(request.on(cns).neuron, cns.ids, trial, request.seed)
     else:
         cells = CELLS[request.model](request.parameters, stimulated)
+    graded = None
+    if request.graded:
+        full_efficacy = _FULL_EFFICACY if request.neuron.equations.efficacy else 1
+        request = request.on(cns)
+        graded = GradedCells(
+            cns, request._network, request.lights, request.parameters, request.steps, full_efficacy
+        )
     in_flight = deque([np.zeros((0, 2), np.int64)] * request.parameters.delay_steps)
 
     for step, (event, current, silenced) in enumerate(_stimulation(cns, request, trial)):
@@ -136,11 +144,22 @@ def steps(
             row = slice(cns.row_starts[source], cns.row_starts[source + 1])
             arriving[cns.targets[row]] += cns.signs[source] * cns.counts[row] * efficacy
         with np.errstate(all="ignore"):
-            fired, efficacies = cells.step(arriving, event, current)
-        if isinstance(cells, Traced) and not (finite := np.isfinite([*cells.state, cells.strength])).all():
+            sustained = graded.synapses(step, silenced) if graded else 0
+            fired, efficacies = cells.step(arriving + sustained, event, current)
+        # The spiking model also steps the graded cells, and what it makes of them is dropped.
+        is_graded, state = graded.is_graded if graded else np.zeros(cns.n_neurons, bool), cells.state
+        fired, efficacies = fired[~is_graded[fired]], efficacies[~is_graded[fired]]
+        if (
+            isinstance(cells, Traced)
+            and not (finite := np.isfinite([*state, cells.strength]) | is_graded).all()
+        ):
             raise request.diverged(cns.ids[finite.all(axis=0).argmin()], trial, step)
+        if graded:
+            graded.step(trial, step, arriving, current)
+            state = [np.where(is_graded, 0, variable) for variable in state]
+            state[request.voltage_variable][is_graded] = graded.v
         in_flight.append(np.stack([fired, efficacies], axis=1)[~silenced[fired]])
-        yield fired, efficacies, cells.state
+        yield fired, efficacies, state
 
 
 def _stimulation(cns: Connectome, request: Request, trial: int) -> Iterator[tuple[np.ndarray, ...]]:

@@ -11,6 +11,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bitforbit.brain.connectome.connectome import Connectome
+from bitforbit.brain.graded import trials as graded_trials
+from bitforbit.brain.graded.cells import Graded
+from bitforbit.brain.graded.light import Light, showing_of
+from bitforbit.brain.graded.network import Network
 from bitforbit.brain.models.choice import PUBLISHED, Chosen, definition_of, published
 from bitforbit.brain.models.definition import Definition
 from bitforbit.brain.models.parameters import LARGEST, Parameters
@@ -36,12 +40,13 @@ _resolved: "weakref.WeakKeyDictionary[Connectome, weakref.WeakKeyDictionary[Defi
 _resolved = weakref.WeakKeyDictionary()
 
 
-def _stimuli(given: Stimulus | Iterable[Stimulus] | None) -> tuple[Stimulus, ...]:
+def _stimuli(given: Stimulus | Light | Iterable[Stimulus | Light] | None) -> tuple[Stimulus | Light, ...]:
     stimuli = () if given is None else tuple(given) if isinstance(given, Iterable) else (given,)
     for stimulus in stimuli:
-        if not isinstance(stimulus, Stimulus):
+        if not isinstance(stimulus, Stimulus | Light):
             raise Error(
-                f"stimuli holds {stimulus!r}. Give a list of brain.Poisson, Current, Events or Silence."
+                f"stimuli holds {stimulus!r}. Give a list of brain.Poisson, Current, Events, Silence "
+                "or Light."
             )
     return stimuli
 
@@ -72,6 +77,8 @@ class Request:
         final_state: Whether every cell's last state is recorded.
         all_cells: Whether cells that are proved silent are simulated anyway.
         trace_variables: The state variables that are traced, or None for v.
+        graded: The graded cells, or None.
+        lights: The `Light`s that were among the stimuli.
     """
 
     stimuli: tuple[Stimulus, ...]
@@ -86,11 +93,13 @@ class Request:
     all_cells: bool
     trace_variables: tuple[str, ...] | None = None
     definition: Definition | None = None  # of any model but the published ones
+    graded: Graded | Network | None = None
+    lights: tuple[Light, ...] = ()
 
     @classmethod
     def checked(
         cls,
-        stimuli: Stimulus | Iterable[Stimulus] | None,
+        stimuli: Stimulus | Light | Iterable[Stimulus | Light] | None,
         duration_ms: float,
         model: Chosen | Definition,
         parameters: Parameters | Mapping[str, Any] | None = None,
@@ -103,12 +112,13 @@ class Request:
         all_cells: bool = False,
         trace_variables: str | Iterable[str] | None = None,
         *,
+        graded: Graded | Network | None = None,
         stored: bool = False,
     ) -> "Request":
         """Validate the arguments of `simulate`, and make a request of them.
 
         Args:
-            stimuli: `Poisson`, `Current`, `Events` and `Silence` objects.
+            stimuli: `Poisson`, `Current`, `Events`, `Silence` and `Light` objects.
             duration_ms: The length of a trial, in ms.
             model: A built-in model's name, a `NeuronModel` or its class, or a request's `definition`.
             parameters: A `Parameters`, or a dict of those that differ from the defaults.
@@ -120,6 +130,7 @@ class Request:
             final_state: Whether to record every cell's last state.
             all_cells: Whether to simulate every cell.
             trace_variables: The state variables to trace.
+            graded: The graded cells.
             stored: Leave out `check`, so that whatever was once run and saved can be repeated.
 
         Returns:
@@ -142,8 +153,9 @@ class Request:
             recorded = "spikes" if record == "spikes" else "counts"
         else:
             raise Error(f"record is {record!r}. Give 'spikes', 'counts' or the ids of the cells to record.")
+        given = _stimuli(stimuli) + (() if silence is None else (Silence(silence),))
         request = cls(
-            stimuli=_stimuli(stimuli) + (() if silence is None else (Silence(silence),)),
+            stimuli=tuple(each for each in given if not isinstance(each, Light)),
             duration_ms=float(duration_ms),
             model=name,
             parameters=parameters,
@@ -155,7 +167,10 @@ class Request:
             all_cells=bool(all_cells),
             trace_variables=_names(trace_variables),
             definition=definition,
+            graded=graded,
+            lights=tuple(each for each in given if isinstance(each, Light)),
         )
+        graded_trials.check(graded, request.lights, parameters, request.steps, stored)
         for stimulus in request.stimuli:
             if not isinstance(stimulus, Events):
                 request.span(stimulus)
@@ -174,10 +189,8 @@ class Request:
         dt_ms, steps = self.parameters.dt_ms, self.steps
         if self.trace_variables and self.traced_variables and self.traces is None:
             raise Error("trace_variables is given, but no cell is traced. Give their ids as traces.")
-        if any(isinstance(s, Current) for s in self.stimuli) and not self.neuron.equations.reads("current"):
-            raise Error(
-                f"{self.model}.update ignores inputs.current, so a Current would do nothing. Use it there."
-            )
+        if any(isinstance(s, Current) for s in self.stimuli) and not self.graded:
+            self._check_current()
         for name in _TIME_CONSTANTS if self.model == "malecns" else ():  # Forward Euler would overshoot.
             if (tau_ms := getattr(self.parameters, name)) < dt_ms:
                 raise Error(
@@ -197,6 +210,12 @@ class Request:
                 f"trials and {MAX_TOTAL_STEPS:,} steps in all."
             )
 
+    def _check_current(self) -> None:
+        if not self.neuron.equations.reads("current"):
+            raise Error(
+                f"{self.model}.update ignores inputs.current, so a Current would do nothing. Use it there."
+            )
+
     @cached_property
     def neuron(self) -> Definition:
         """The model's equations and parameters, whichever kind it is."""
@@ -208,6 +227,7 @@ class Request:
         given = {
             field.name: getattr(self, field.name) for field in fields(self) if field.name != "definition"
         }
+        given["stimuli"] += given.pop("lights")
         return given | ({"model": self.definition, "parameters": None} if self.definition else {})
 
     def on(self, connectome: Connectome) -> "Request":
@@ -222,16 +242,40 @@ class Request:
         Raises:
             Error: A selection matches no cell, or an array has the wrong length.
         """
+        request = self._with_graded_on(connectome, self.graded) if self.graded else self
         if not (given := self.definition):
-            return self
+            return request
         known = _resolved.setdefault(connectome, weakref.WeakKeyDictionary())
         found = known.get(given) or given.resolved(
             connectome.ids, lambda text: connectome.indices(connectome.select(text))
         )
         if found is given:
-            return self
+            return request
         known[given] = found
-        return replace(self, definition=found)
+        return replace(request, definition=found)
+
+    def _with_graded_on(self, connectome: Connectome, graded: Graded | Network) -> "Request":
+        network, lights = graded_trials.resolved(
+            connectome, graded, self.lights, self.stimuli, self.parameters, self.steps
+        )
+        if any(isinstance(s, Current) and not np.isin(s.ids, network.ids).all() for s in self.stimuli):
+            self._check_current()
+        return replace(self, graded=network, lights=lights)
+
+    @property
+    def _network(self) -> Network:
+        """The graded cells of a request that has been through `on`."""
+        assert isinstance(self.graded, Network)
+        return self.graded
+
+    @property
+    def traced_steps(self) -> range:
+        """The steps after which traces have a row. If only graded cells are traced, those end their steps."""
+        network, ids = self.graded, self.traces
+        if not isinstance(network, Network) or ids is None or not np.isin(ids, network.ids).all():
+            return range(self.steps)
+        period = network.period(self.parameters.dt_ms)
+        return range(period - 1, self.steps, period)
 
     def with_equations(self, model: Chosen | Definition | None) -> "Request":
         """Make a request that was read from a folder ready to run.
@@ -309,6 +353,11 @@ class Request:
         return list(dict.fromkeys(indices.get(name, 0) for name in self.trace_variables or ["v"]))
 
     @property
+    def voltage_variable(self) -> int:
+        """The index of v among the state variables, or else 0. It holds the v of graded cells too."""
+        return replace(self, trace_variables=None).traced_variables[0]
+
+    @property
     def trace_columns(self) -> tuple[str, ...]:
         """What tables call the traced variables."""
         return tuple(self.state_columns[index] for index in self.traced_variables)
@@ -327,12 +376,13 @@ class Request:
     def _stimulus_start(self) -> int:
         """The first step on which any cell is driven, or 0 if none is."""
         starts = (self._start(stimulus) for stimulus in self.stimuli if not isinstance(stimulus, Silence))
-        return min((start for start in starts if start is not None), default=0)
+        lit = (showing_of(light, self.parameters, self.steps).start for light in self.lights)
+        return min((start for start in (*starts, *lit) if start is not None), default=0)
 
     @property
     def stimulus_stop(self) -> int:
         """The step after the last one on which any cell is driven, or 0 if none is."""
-        stops = [0]
+        stops = [0, *(showing_of(light, self.parameters, self.steps).stop for light in self.lights)]
         for stimulus in self.stimuli:
             if isinstance(stimulus, Events):
                 stops.append(int(stimulus.steps[stimulus.steps < self.steps].max(initial=-1)) + 1)
@@ -350,7 +400,7 @@ class Request:
         Args:
             after_ms: The time without stimuli, in ms. None means ten times the longest of the two time
                 constants and the delay plus the refractory period, up to 10 s. For a user's model, the
-                time constants count as 20 ms.
+                time constants count as 20 ms. Those of graded cells count too.
 
         Returns:
             The steps, counted from the trial's start.
@@ -363,6 +413,8 @@ class Request:
             longest = {name: float(numbers_of(x).max()) for name, x in self.neuron.numbers.items()}
             taus = longest if self.model in (*PUBLISHED, "lif") else asdict(p)
             slowest_ms = max(*(taus[name] for name in _TIME_CONSTANTS), p.delay_ms + longest["refractory_ms"])
+            if self.graded:
+                slowest_ms = max(slowest_ms, graded_trials.slowest_ms(self.graded))
             default_ms = min(_IGNITION_TIME_CONSTANTS * slowest_ms, _MAX_DEFAULT_AFTER_MS)
             after = min(max(math.ceil(default_ms / p.dt_ms - 1e-6), _LATE_SHARE), _MAX_AFTER_STEPS)
         elif not _LATE_SHARE <= (after := p.steps(after_ms, "after_ms")) <= _MAX_AFTER_STEPS:
@@ -390,7 +442,7 @@ class Request:
             "grows with np.minimum. To see it grow, trace that cell in a run that ends before then."
         )
 
-    def with_stimulus(self, stimulus: Stimulus) -> "Request":
+    def with_stimulus(self, stimulus: Stimulus | Light) -> "Request":
         """Add a stimulus.
 
         Args:
@@ -399,6 +451,8 @@ class Request:
         Returns:
             A new request, which has not been through `check`.
         """
+        if isinstance(stimulus, Light):
+            return replace(self, lights=(*self.lights, stimulus))
         return replace(self, stimuli=(*self.stimuli, stimulus))
 
     def span(self, stimulus: Poisson | Current | Silence) -> range:

@@ -6,20 +6,6 @@
 //
 // The log is a ring of `log_mask + 1` spikes. Where the host needs all of it, the launch ends once it is `full`.
 
-// `arrivals` only ever counts up. Words that other blocks wrote before it are read with `load_relaxed`.
-__device__ __forceinline__ void grid_barrier(Int* arrivals) {
-    __syncthreads();
-    if (gridDim.x == 1) return;
-    if (threadIdx.x == 0) {
-        __threadfence();
-        const Int everyone = (atomicAdd((Bits*)arrivals, 1) / gridDim.x + 1) * gridDim.x;
-        for (int polls = 0; load_relaxed(arrivals) < everyone; ++polls)
-            if (polls == MAX_POLLS) __trap();
-        __threadfence();
-    }
-    __syncthreads();
-}
-
 extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1)
     loop(Real* states, Int padded, Int count, const int* __restrict__ drive_indices, const int* __restrict__ cells,
          const int* __restrict__ local, const int2* __restrict__ rows, const Edge* __restrict__ edges, Int shift,

@@ -76,5 +76,6 @@ def by_reference(
             progress("Simulating", trial * plan.steps + step + 1, plan.request.trials * plan.steps)
         if plan.request.final_state and step + 1 == plan.steps:
             final_state = np.array([state])
-    cells = np.arange(plan.cells, dtype=np.int32)
+    cells, rows = np.arange(plan.cells, dtype=np.int32), plan.request.traced_steps
+    traces = traces[:, :, rows.start :: rows.step]
     return Batch(chunks, counting(trials, cells, spikes), traces, final_state, cells, late_spikes)

@@ -9,6 +9,7 @@ from bitforbit.brain.engine import baseline, scheduler
 from bitforbit.brain.engine.backend import Engine
 from bitforbit.brain.engine.batch import Batch, Counting, by_reference, counts_of
 from bitforbit.brain.engine.cpu.backend import Cpu
+from bitforbit.brain.engine.graded import runs as graded_runs
 from bitforbit.brain.engine.plan import Plan, plan_of
 from bitforbit.brain.engine.spike_log import Store
 from bitforbit.brain.engine.synapses import graph_of
@@ -59,6 +60,8 @@ def _simulate(
 ) -> tuple[list[Batch], int]:
     if device.kind == "reference":
         return [by_reference(cns, plan, store, trial, progress, counting) for trial in range(plan.trials)], 0
+    if plan.request.graded:
+        return graded_runs.batches(cns, plan, device, threads, store, progress, counting)
     engine: Engine
     if device.kind == "cpu":
         engine = Cpu(graph_of(cns), plan, threads)

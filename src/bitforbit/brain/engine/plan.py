@@ -147,7 +147,9 @@ def plan_of(
         raise Error(f"{cns.n_neurons:,} cells are too many. Simulate at most {1 << CELL_BITS:,}.")
     request = request.on(cns)
     traced = np.zeros(0, np.int32) if request.traces is None else cns.indices(request.traces).astype(np.int32)
-    if (values := request.trials * request.steps * traced.size * len(request.traced_variables)) > MAX_VALUES:
+    if (
+        values := request.trials * len(request.traced_steps) * traced.size * len(request.traced_variables)
+    ) > MAX_VALUES:
         raise Error(
             f"The traces would hold {values:,} values, and the limit is {MAX_VALUES:,}. "
             "Trace fewer cells, trials or steps."
@@ -171,7 +173,11 @@ def plan_of(
             f"{MAX_INPUT_WITH_EFFICACY:,}. Divide the counts, and raise synapse_mv to match."
         )
     window = ceil_div(delay, ceil_div(delay, MAX_WINDOW - 1))  # A mask of spikes keeps one bit for a tag.
-    bound = None if request.all_cells or not neuron.linear else bound_of(neuron.linear, model.dtype, window)
+    bound = (
+        None
+        if request.all_cells or request.graded or not neuron.linear
+        else bound_of(neuron.linear, model.dtype, window)
+    )
     shared = [neuron.synapse_scale, *(value for value in neuron.constants if not value.ndim)]
     tracking = np.array(bound.constants if bound else (0, 0, 0, 0), model.dtype)
     return Plan(

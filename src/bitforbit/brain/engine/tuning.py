@@ -61,6 +61,14 @@ class Tuning:
     cohort_launch_words: int = 1 << 23  # of a round's networks, peaks and counts
     cohort_launch_cycles: int = 1 << 25  # of a GPU's clock, after which a launch begins no further trial
 
+    # Runs with graded cells.
+    graded_steps_in_call: int = 64
+    graded_log_room: int = 1 << 20  # spikes of one call
+    graded_work_for_a_thread: int = 1 << 17  # edges and cell steps in a graded step
+    graded_work_for_a_block: int = 1 << 13  # edges
+    graded_block_threads: int = 1024
+    graded_tile: int = 1 << 15  # sources that a thread block holds in shared memory, if they fit
+
     # Closed loops.
     loop_max_simulated_share: float = (
         0.125  # More cells fire so much that the log grows by megabytes a second.

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from bitforbit.brain.connectome.provenance import Source
+from bitforbit.brain.graded import stored as stored_graded
 from bitforbit.brain.models import stored
 from bitforbit.brain.models.choice import PUBLISHED
 from bitforbit.brain.request import Request
@@ -142,6 +143,7 @@ def encoded(request: Request, arrays: dict[str, Any]) -> dict[str, Any]:
             else {"parameters": asdict(request.parameters)}
         ),
         "stimuli": [described(stimulus, number) for number, stimulus in enumerate(request.stimuli)],
+        **(stored_graded.encoded(request._network, request.lights, arrays) if request.graded else {}),
     }
 
 
@@ -154,7 +156,7 @@ def decoded(request: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Req
             name: arrays[value["array"]] for name, value in given.items() if isinstance(value, dict)
         }
 
-    stimuli = []
+    stimuli: list[Any] = []
     for stimulus in request["stimuli"]:
         build, names = _STIMULI[stimulus["kind"]]
         stimuli.append(build(**values(stimulus, (*names, *(name for name in _PULSES if name in stimulus)))))
@@ -165,4 +167,7 @@ def decoded(request: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Req
         settings["model"] = stored.decoded(request["model"], request["definition"], arrays)
     else:
         settings["parameters"] = request["parameters"]
+    if "graded" in request:
+        settings["graded"], lights = stored_graded.decoded(request, arrays)
+        stimuli += lights
     return Request.checked(stimuli, stored=True, **settings)

@@ -175,7 +175,7 @@ class Run(Analyses):
         traces = np.concatenate([batch.traces for batch in self._batches]).swapaxes(0, 1)
         trial, step, column = np.indices(traces[0].shape, np.int64).reshape(3, traces[0].size)
         values = {name: x.ravel() for name, x in zip(self.request.trace_columns, traces, strict=True)}
-        return self._timed(trial, step, ids[column], **values)
+        return self._timed(trial, np.array(self.request.traced_steps)[step], ids[column], **values)
 
     def _final_states(self) -> Iterator[np.ndarray]:
         for batch in self._batches:

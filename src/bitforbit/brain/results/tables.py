@@ -75,7 +75,12 @@ def tables_of(run: Run) -> dict[str, Table]:
     if request.traces is not None:
         ids, schema = request.traces, pa.schema([*timed, *((name, real) for name in request.trace_columns)])
         tables.append(
-            Table("traces", schema, request.trials * request.steps * ids.size, lambda: _traces(run, ids))
+            Table(
+                "traces",
+                schema,
+                request.trials * len(request.traced_steps) * ids.size,
+                lambda: _traces(run, ids),
+            )
         )
     if request.final_state:
         schema = pa.schema([trial, cell, *((name, real) for name in request.state_columns)])
@@ -97,11 +102,12 @@ def voltages(run: Run) -> Iterator[np.ndarray]:
 
 
 def _traces(run: Run, ids: np.ndarray) -> Iterator[Columns]:
+    steps = np.array(run.request.traced_steps)
     for trial, traces in enumerate(trial for batch in run._batches for trial in batch.traces):
         for first in range(0, traces[0].size, BLOCK_ROWS):
             step, position = np.divmod(np.arange(first, min(first + BLOCK_ROWS, traces[0].size)), ids.size)
             values = dict(zip(run.request.trace_columns, traces[:, step, position], strict=True))
-            yield run._timed(np.full(step.size, trial), step, ids[position], **values)
+            yield run._timed(np.full(step.size, trial), steps[step], ids[position], **values)
 
 
 def _states(run: Run) -> Iterator[Columns]:

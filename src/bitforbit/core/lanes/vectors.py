@@ -63,6 +63,26 @@ def store(typing: Any, array: Any, index: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def gather(typing: Any, array: Any, base: Any, offsets: Any) -> Any:
+    """Load the elements at a flat index plus each lane's offset. Offsets are unsigned, and below 2^31."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        lane, word, start = (
+            as_dtype(array.dtype),
+            ir.IntType(32),
+            address(context, builder, signature, values),
+        )
+        indices = builder.zext(values[2], ir.VectorType(word, WIDTH))
+        pointers = builder.gep(start, [word(0)])  # llvmlite knows no vectors of addresses.
+        pointers.indices, pointers.type = [indices], ir.VectorType(start.type, WIDTH)
+        kind, every = llvm.vector_type(lane, WIDTH), ir.VectorType(ir.IntType(1), WIDTH)([1] * WIDTH)
+        name = f"llvm.masked.gather.v{WIDTH}{lane.kind.replace('u', 'i')}{8 * lane.itemsize}.v{WIDTH}p0"
+        return llvm.call(builder, name, kind, pointers, word(lane.itemsize), every, kind(ir.Undefined))
+
+    return (_Vector(as_dtype(array.dtype))(array, base, offsets), emit) if array.layout == "C" else None
+
+
+@intrinsic
 def splat(typing: Any, scalar: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return llvm.broadcast(builder, values[0], WIDTH)

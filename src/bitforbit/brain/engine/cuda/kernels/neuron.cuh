@@ -25,6 +25,20 @@ __device__ __forceinline__ void add(int* sum, int value) { atomicAdd(sum, value)
 
 __device__ __forceinline__ void add(long long* sum, long long value) { atomicAdd((Bits*)sum, (Bits)value); }
 
+// `arrivals` only ever counts up. Words that other blocks wrote before it are read with `load_relaxed`.
+__device__ __forceinline__ void grid_barrier(Int* arrivals) {
+    __syncthreads();
+    if (gridDim.x == 1) return;
+    if (threadIdx.x == 0) {
+        __threadfence();
+        const Int everyone = (atomicAdd((Bits*)arrivals, 1) / gridDim.x + 1) * gridDim.x;
+        for (int polls = 0; load_relaxed(arrivals) < everyone; ++polls)
+            if (polls == MAX_POLLS) __trap();
+        __threadfence();
+    }
+    __syncthreads();
+}
+
 // How many of the ascending keys are below this one.
 template <class Key>
 __device__ __forceinline__ int rank(const Key* __restrict__ keys, int count, Key key) {
