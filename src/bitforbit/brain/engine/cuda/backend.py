@@ -9,6 +9,7 @@ from bitforbit.brain.engine.cuda.quiet_trial import quiet_layout
 from bitforbit.brain.engine.cuda.resident_edges import EdgeLists, ResidentEdges
 from bitforbit.brain.engine.cuda.source import ALARM, QUIET_THREADS, TILE_THREADS
 from bitforbit.brain.engine.cuda.subgraph import BLOCK, PAD, Draws, Group, Projection, Subgraphs
+from bitforbit.brain.engine.cuda.teams import team_layout
 from bitforbit.brain.engine.plan import Plan
 from bitforbit.brain.engine.spike_log import Chunk, Span
 from bitforbit.brain.engine.synapses import Graph
@@ -25,12 +26,13 @@ EVENTS_IN_LAUNCH = 1 << 26  # for a multiprocessor, at worst: well under 100 ms
 
 
 class _Layout(NamedTuple):
-    """How `step_sparse` or `step_dense` divides the cells."""
+    """How `step_sparse`, `step_dense` or `step_teams` divides the cells."""
 
     is_dense: bool
     part_size: int
     parts: int
     shared_bytes: int
+    teams: int = 0  # trials in a launch of `step_teams`
 
 
 class _Events(NamedTuple):
@@ -78,6 +80,10 @@ class Cuda(Subgraphs):
                 size = ceil_div(padded, 32 * max(min_parts, min(max_parts, multiprocessors // trials))) * 32
                 return _Layout(False, size, ceil_div(padded, size), queue_bytes + size * cell_bytes)
 
+        room = self._kernels.step_teams.most_shared_bytes if trials >= self._tuning.min_team_trials else 0
+        if teams := team_layout(plan, padded, trials, multiprocessors, room):
+            return _Layout(True, *teams)
+
         # The tiles fill whole rounds of the multiprocessors.
         edge_bytes = self._graph.edges.itemsize
         min_parts = ceil_div(padded, self._kernels.step_dense.most_shared_bytes // edge_bytes // 32 * 32 - 32)
@@ -91,7 +97,7 @@ class Cuda(Subgraphs):
         padded, worst = projection.targets.padded, plan.max_spikes(projection.targets.padded)
         work = (self._edge_count(projection) + plan.window * padded) * worst // padded
         if layout.is_dense:
-            work //= multiprocessors
+            work //= layout.parts if layout.teams else multiprocessors
         else:
             work = work * ceil_div(trials, multiprocessors) if layout.parts == 1 else work // layout.parts
         return min(
@@ -176,8 +182,9 @@ class Cuda(Subgraphs):
         interval = max(self._tuning.check_windows, plan.windows_in_delay) if checks_bounds else 0
         windows = self._max_windows(projection, layout, span, recent_spikes)
         worst, were_new = plan.max_spikes(projection.targets.padded), not projection.resident_edges
-        lists = self._resident_edges.lists(projection, state, span.windows) if layout.is_dense else None
-        if 0 < projection.dense_windows < windows:
+        is_alone = layout.is_dense and not layout.teams
+        lists = self._resident_edges.lists(projection, state, span.windows) if is_alone else None
+        if not layout.teams and 0 < projection.dense_windows < windows:
             windows = max(int(projection.dense_windows), self._tuning.min_resident_windows)
         while True:
             span = span.cut(max(windows, plan.windows_in_delay))
@@ -243,7 +250,8 @@ class Cuda(Subgraphs):
         trials, padded, multiprocessors = len(span.trials), group.padded, self._gpu.multiprocessors
         events = self._events(span)
         cuts = projection.rows if isinstance(layout, EdgeLists) else self._cuts(projection, layout.part_size)
-        alone = isinstance(layout, EdgeLists) or layout.is_dense  # Each trial has a launch of its own.
+        # Whether each trial has a launch of its own.
+        alone = isinstance(layout, EdgeLists) or (layout.is_dense and not layout.teams)
         ring = memory.empty((trials, plan.windows_in_delay, plan.window * padded), projection.edges.dtype)
         kernels.clear_ring(
             ceil_div(ring.size, BLOCK), BLOCK, ring, ring.size, padded, plan.windows_in_delay, plan.delay
@@ -265,7 +273,17 @@ class Cuda(Subgraphs):
             return self._resident_edges.launch(
                 layout, group.cells.size, [arguments(trial) for trial in range(trials)]
             )
-        if layout.is_dense:
+        if layout.teams:
+            headers = memory.zeros((trials, 2, layout.parts), np.int64)
+            room = min(plan.max_spikes(layout.part_size), plan.window * layout.part_size)
+            mailboxes = memory.empty((layout.teams, 2, layout.parts, room), records.dtype)
+            for first in range(0, trials, layout.teams):
+                kernels.step_teams(
+                    min(layout.teams, trials - first) * layout.parts, TILE_THREADS,
+                    *arguments(0), first, headers, mailboxes, room,
+                    shared_bytes=layout.shared_bytes, cooperative=True,
+                )  # fmt: skip
+        elif layout.is_dense:
             blocks = min(plan.window * layout.parts, multiprocessors, padded // 32)
             masks, logged = memory.zeros((2, plan.window, padded // 32), "u8"), memory.zeros(trials, "u4")
             for trial in range(trials):

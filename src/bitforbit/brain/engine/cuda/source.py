@@ -15,12 +15,13 @@ SOURCE_BITS, TARGET_BITS = 15, 10  # of an entry in the lists of `step_resident`
 WARP_ENTRIES = 128  # entries that a warp loads at once
 SOURCES_PER_BLOCK = 16  # of `partition_edges`
 USUAL_OVERFLOWS = 4  # in a window
+MAX_TEAM = 128  # blocks that share a trial in `step_teams`
 ALARM = 1 << 15  # more than a GPU has multiprocessors
 
 KERNELS = Path(__file__).with_name("kernels")
 _FILES = (
     "hardware.cuh", "neuron.cuh", "cell.cuh", "subgraph.cu", "bounds.cu", "replay.cu", "step_sparse.cu",
-    "step_dense.cu", "resident_edges.cu", "step_resident.cu", "step_quiet.cu",
+    "step_dense.cu", "resident_edges.cu", "step_resident.cu", "step_quiet.cu", "step_teams.cu",
 )  # fmt: skip
 
 
@@ -68,6 +69,7 @@ def generated(
         "WARP_ENTRIES": WARP_ENTRIES,
         "USUAL_OVERFLOWS": USUAL_OVERFLOWS,
         "ALARM": ALARM,
+        "MAX_TEAM": MAX_TEAM,
         "ROW_ALIGNMENT": synapses.ROW_ALIGNMENT,
     }
     lines = [f"constexpr int {name} = {value};" for name, value in constants.items()]
