@@ -43,7 +43,7 @@ class Tally:
         return None if self.late_spikes is None else self.late_spikes > 0
 
 
-class _Rows(NamedTuple):
+class Rows(NamedTuple):
     """The arrays of a `Tally`, for the trials of one plan or with a leading axis of silencings."""
 
     counts: np.ndarray
@@ -53,7 +53,7 @@ class _Rows(NamedTuple):
     late_spikes: np.ndarray
 
 
-def _indices(cns: Connectome, groups: Sequence[ArrayLike], name: str) -> list[np.ndarray]:
+def indices_of(cns: Connectome, groups: Sequence[ArrayLike], name: str) -> list[np.ndarray]:
     """Each group's distinct cells. An atlas has hundreds of groups, so they are looked up in one call."""
     ids = [
         group
@@ -70,7 +70,7 @@ def _indices(cns: Connectome, groups: Sequence[ArrayLike], name: str) -> list[np
     return [cells[start:stop] for start, stop in itertools.pairwise(starts)]
 
 
-def _membership(cells: int, groups: Sequence[np.ndarray]) -> Any:
+def membership_of(cells: int, groups: Sequence[np.ndarray]) -> Any:
     """A sparse matrix [cell, group] of ones."""
     from scipy import sparse  # It would add a tenth of a second to importing `brain`.
 
@@ -131,8 +131,8 @@ def _simulated(
     groups: Sequence[np.ndarray],
     windows: np.ndarray | None,
     control: Batch | None = None,
-) -> tuple[_Rows, list[Batch]]:
-    membership, parts, done = _membership(plan.cells, groups), [], 0
+) -> tuple[Rows, list[Batch]]:
+    membership, parts, done = membership_of(plan.cells, groups), [], 0
     batches, _ = run(
         plan, store=Store(None), counting=functools.partial(_totals, membership), control=control
     )
@@ -144,7 +144,7 @@ def _simulated(
             counts, first_steps = _in_windows(batch, done, membership[:, : len(windows)], windows)
         parts.append((counts, first_steps, totals[:, -2], totals[:, -1], batch.late_spikes))
         done += len(totals)
-    return _Rows(*map(np.concatenate, zip(*parts, strict=True))), batches
+    return Rows(*map(np.concatenate, zip(*parts, strict=True))), batches
 
 
 def _together(
@@ -153,12 +153,12 @@ def _together(
     silenced: list[np.ndarray],
     readouts: list[np.ndarray],
     windows: np.ndarray | None,
-) -> _Rows:
+) -> Rows:
     """Silencing cells that never fire changes nothing, so such a trial is a copy of the control's."""
     width = len(readouts)
     control, batches = _simulated(run, replace(plan, recount=True), readouts + silenced, windows)
     control = control._replace(counts=control.counts[:, :width], first_steps=control.first_steps[:, :width])
-    rows = _Rows(*(np.repeat(array[None], len(silenced), 0) for array in control))
+    rows = Rows(*(np.repeat(array[None], len(silenced), 0) for array in control))
     # A cell may fire for the first time during the test for ignition.
     totals = np.concatenate([batch.counts if batch.recounts is None else batch.recounts for batch in batches])
     silencing, trial = np.nonzero(totals[:, width:-2].T)
@@ -191,7 +191,7 @@ def tally_of(
 
     `windows` has a row for each read-out: the first step that counts, and the one after the last.
     """
-    silenced, groups = _indices(cns, silencings, "A silencing"), _indices(cns, readouts, "A read-out")
+    silenced, groups = indices_of(cns, silencings, "A silencing"), indices_of(cns, readouts, "A read-out")
     if not 0 < len(silenced) * request.trials * (len(groups) + 1) <= MAX_COUNTS:
         raise Error(
             f"There are {len(silenced):,} silencings, {request.trials:,} trials and {len(groups):,} "
@@ -212,7 +212,7 @@ def tally_of(
                 _simulated(run, plan_of(cns, one, test_ignition, after_ms), groups, windows)[0]
                 for one in requests
             ]
-            rows = _Rows(*map(np.stack, zip(*parts, strict=True)))
+            rows = Rows(*map(np.stack, zip(*parts, strict=True)))
     first_steps, late_spikes = (
         rows.first_steps if latencies else None,
         rows.late_spikes if test_ignition else None,

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from bitforbit.brain.connectome.connectome import Connectome
+from bitforbit.brain.experiments.batched_series import Series
 from bitforbit.brain.experiments.readouts import Readouts
 from bitforbit.brain.request import Request
 from bitforbit.brain.stimuli import Current, Events, Poisson
@@ -71,17 +72,18 @@ class Work(NamedTuple):
     """Some consecutive conditions on one wiring."""
 
     rewiring: Rewiring | None
-    calls: tuple[tuple[Request, tuple[np.ndarray, ...]], ...]  # each with its silencings, a condition each
+    series: tuple[Series, ...]
 
     @property
     def size(self) -> int:
-        return sum(len(silencings) for _, silencings in self.calls)
+        return sum(len(each.ids) for each in self.series)
 
 
 class Workload(NamedTuple):
     kind: str  # screen or sweep
     take: Callable[[int, int], Work]  # from the first of a range of conditions, as many as can go together
-    batched_s: float | None = None  # the simulated seconds of a condition, if many share a call
+    simulated_s: float  # of a condition
+    shares_control: bool = False  # whether each job runs its control again, to copy trials from it
 
     @property
     def activity(self) -> str:

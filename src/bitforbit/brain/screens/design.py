@@ -4,9 +4,10 @@ Conditions are counted and never listed. A block is one wiring at one level of t
 candidate, and then, on the real wiring, each candidate's first matched draw, each one's second, and so on.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import NamedTuple
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from bitforbit.brain.experiments.groups import NO_CELLS, Groups
 from bitforbit.brain.experiments.readouts import Readouts
 from bitforbit.brain.request import Request
 from bitforbit.brain.screens.conditions import Recording, has_fixed_input
-from bitforbit.brain.stimuli import Current, Poisson, Silence
+from bitforbit.brain.stimuli import Current, Poisson, Silence, Stimulus
 from bitforbit.core.errors import Error
 
 # A stored screen is resumed and rerun by the rules that it began with. Version 1 let mute cells be drawn as
@@ -115,11 +116,6 @@ class Design:
         draw, candidate = divmod(offset - 1, len(self.candidates)) if offset else (0, None)
         return Condition(number, block // self.n_levels, block % self.n_levels, candidate, draw)
 
-    @property
-    def batched(self) -> bool:
-        """Whether the conditions of a block differ only in which cells are silenced throughout."""
-        return self.action == "silence" and not self.start_ms and self.stop_ms is None
-
     def request_at(self, level: int, cells: np.ndarray = NO_CELLS, gain: float | None = None) -> Request:
         """The request of a level's control, or of the condition that acts on `cells`.
 
@@ -131,13 +127,17 @@ class Design:
             if isinstance(old := stimuli[index], Poisson) and rate_hz is not None:
                 stimuli[index] = replace(old, hz=np.array(rate_hz))
         request = replace(self.request, stimuli=tuple(stimuli)).with_gain(gain)
-        if not cells.size:
-            return request
+        return request.with_stimulus(self.action_at(level)(cells)) if cells.size else request
+
+    def action_at(self, level: int) -> Callable[[np.ndarray], Stimulus]:
+        """What a level's conditions do to some ids."""
+        times: dict[str, Any] = {"start_ms": self.start_ms, "stop_ms": self.stop_ms}
         if self.action == "silence":
-            return request.with_stimulus(Silence(cells, self.start_ms, self.stop_ms))
-        kind, amount = (Poisson, rate_hz or 0) if self.mv is None else (Current, self.mv)
-        pulses = {"pulse_ms": self.pulse_ms, "period_ms": self.period_ms}
-        return request.with_stimulus(kind(cells, amount, self.start_ms, self.stop_ms, **pulses))
+            return partial(Silence, **times)
+        times |= {"pulse_ms": self.pulse_ms, "period_ms": self.period_ms}
+        if self.mv is None:
+            return partial(Poisson, hz=self.levels[level].rate_hz or 0, **times)
+        return partial(Current, mv=self.mv, **times)
 
     def has_fixed_input(self, level: int) -> bool:
         return has_fixed_input(self.request_at(level, self.candidates[0]))

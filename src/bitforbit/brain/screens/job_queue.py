@@ -15,6 +15,7 @@ _MAX_AUTOMATIC_BATCH = 512
 _MAX_BYTES = 1 << 26  # of a job's records
 # Simulated seconds in a first job. If the network ignites, either takes a few minutes at worst.
 _FIRST_GPU_S, _FIRST_CPU_S = 8192, 128
+_SHORTER = 10  # A job that has no control to repeat gains little from its length.
 
 
 class JobQueue:
@@ -36,8 +37,10 @@ class JobQueue:
     def jobs(self, device: str, threads: int | None, on_gpu: bool, workers: int = 1) -> Iterator[Job]:
         share = ceil_div(self.to_run, workers)
         fitting = max(_MAX_BYTES // self._records.dtype.itemsize, 1)
-        if seconds := self._workload.batched_s:
-            self._size = max(int((_FIRST_GPU_S if on_gpu else _FIRST_CPU_S) / seconds), 1)
+        first_s = (_FIRST_GPU_S if on_gpu else _FIRST_CPU_S) / (
+            1 if self._workload.shares_control else _SHORTER
+        )
+        self._size = max(int(first_s / self._workload.simulated_s), 1)
         self.report_progress()
         for gap in self._records.missing():
             first = gap.start
@@ -51,8 +54,7 @@ class JobQueue:
         self._records.put(result.first, result.records)
         self.stored += len(result.records)
         self.devices.add(result.device)
-        # Where each condition is a call of its own, a long job saves only messages.
-        target_s = _JOB_S if self._workload.batched_s else _JOB_S / 10
+        target_s = _JOB_S / (1 if self._workload.shares_control else _SHORTER)
         size = int(len(result.records) * target_s / max(result.seconds, 1e-6))
         self._size = max(min(size, _GROWTH * self._size, _MAX_AUTOMATIC_BATCH), 1)
 

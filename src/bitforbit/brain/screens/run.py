@@ -6,8 +6,8 @@ from concurrent.futures import Executor
 from functools import partial
 
 from bitforbit.brain.connectome.connectome import Connectome
+from bitforbit.brain.experiments.batched_series import Series
 from bitforbit.brain.experiments.experiment import Experiment, as_experiment
-from bitforbit.brain.experiments.groups import NO_CELLS
 from bitforbit.brain.experiments.requests import Simulator
 from bitforbit.brain.screens import plan, storage
 from bitforbit.brain.screens.conditions import Rewiring, Work, Workload
@@ -112,8 +112,6 @@ def _workload(cns: Connectome, design: Design) -> Workload:
         rewiring = (
             Rewiring(shuffle, partial(shuffled, seed=request.seed, number=shuffle)) if shuffle else None
         )
-        if design.batched:
-            return Work(rewiring, ((design.request_at(level), cells),))
-        return Work(rewiring, tuple((design.request_at(level, ids), (NO_CELLS,)) for ids in cells))
+        return Work(rewiring, (Series(design.request_at(level), design.action_at(level), cells),))
 
-    return Workload("screen", take, request.trials * request.duration_ms / 1000 if design.batched else None)
+    return Workload("screen", take, request.trials * request.duration_ms / 1000, design.action == "silence")

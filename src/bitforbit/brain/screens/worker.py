@@ -14,8 +14,8 @@ import numpy as np
 from bitforbit import __version__
 from bitforbit.brain.connectome.connectome import Connectome
 from bitforbit.brain.connectome.load import load
+from bitforbit.brain.experiments.batched_series import tally_series
 from bitforbit.brain.experiments.requests import Simulator
-from bitforbit.brain.request import Request
 from bitforbit.brain.screens.conditions import Recording, Rewiring, Work
 from bitforbit.brain.screens.design import BUSY_SHARE
 from bitforbit.brain.screens.records import NOT_COUNTED
@@ -79,17 +79,17 @@ class JobRunner:
         began = time.perf_counter()
         with _least_busy(job.device) as device:
             simulator = Simulator(cns, device, job.threads, self._check_cancelled)
-            records = np.concatenate([_simulate(simulator, job.recording, *call) for call in job.work.calls])
+            records = _simulate(simulator, job.recording, job.work)
         return JobResult(job.first, records, device, time.perf_counter() - began)
 
 
-def _simulate(
-    simulator: Simulator, recording: Recording, request: Request, silencings: tuple[np.ndarray, ...]
-) -> np.ndarray:
-    tested, readouts = recording.ignition != "none", recording.readouts
-    options = {"latencies": recording.latencies, "test_ignition": tested, "after_ms": recording.after_ms}
-    tally = simulator.tally(request, silencings, list(readouts), windows=readouts.steps(request), **options)
-    records = np.zeros(len(silencings), recording.dtype)
+def _simulate(simulator: Simulator, recording: Recording, work: Work) -> np.ndarray:
+    tested = recording.ignition != "none"
+    tally = tally_series(
+        simulator, work.series, recording.readouts,
+        latencies=recording.latencies, test_ignition=tested, after_ms=recording.after_ms,
+    )  # fmt: skip
+    records = np.zeros(work.size, recording.dtype)
     records["counts"], records["spikes"], records["active"] = tally.counts, tally.spikes, tally.active
     if recording.latencies:
         records["first_steps"] = tally.first_steps

@@ -10,8 +10,8 @@ from typing import Any
 
 from bitforbit.brain.connectome.connectome import Connectome
 from bitforbit.brain.experiments import edits
+from bitforbit.brain.experiments.batched_series import Series
 from bitforbit.brain.experiments.experiment import Experiment, as_experiment
-from bitforbit.brain.experiments.groups import NO_CELLS
 from bitforbit.brain.screens.conditions import Rewiring, Work, Workload
 from bitforbit.brain.screens.execution import Execution
 from bitforbit.brain.screens.statistics import checked_alpha
@@ -112,9 +112,9 @@ def _workload(design: Design) -> Workload:
         rewiring = (
             Rewiring(wiring, partial(_edited, design.edits(wiring))) if design.wirings[wiring] else None
         )
-        return Work(rewiring, tuple((design.request_at(point), (NO_CELLS,)) for point in points))
+        return Work(rewiring, tuple(Series(design.request_at(point)) for point in points))
 
-    return Workload("sweep", take)
+    return Workload("sweep", take, design.trials * design.duration_ms / 1000)
 
 
 def _edited(declared: Sequence[edits.Edit], cns: Connectome) -> Connectome:

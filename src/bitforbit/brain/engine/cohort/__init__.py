@@ -1,0 +1,1 @@
+"""Many small conditions at once, each on its own set of cells. rounds.py has the design."""
