@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.kernel_faults import CLOSE, PROBLEM, eager_swish, model, swish, swish_gradient, tensor
+from support.kernel_faults import CLOSE, PROBLEM, by_hand, eager_swish, model, swish, swish_gradient, tensor
 
 from bitforbit import audit
 from bitforbit.audit.harness import forking
@@ -102,6 +102,17 @@ def test_a_kernelbench_solution_may_be_forward_only_but_not_wrong_backward(tmp_p
     assert report["forward"].ok and "forward only" in report["forward"].limits[0], report
     assert "gradient['scale']" in report["wrong"].findings[0]
     assert "detached" in audit.check_files(*paths[:2], device="cpu", gradients=True, **QUICK).findings[0]
+
+
+def test_gradients_that_nobody_needs_may_be_omitted_or_straight_through():
+    def forward(_, x, y, z):
+        return x.round() + y + z
+
+    candidate = by_hand(forward, lambda _, cotangent: (cotangent, cotangent, None))
+    report = audit.check(
+        lambda *xyz: forward(None, *xyz), candidate, lambda rng: [*3 * torch.randn(3, 24)], CLOSE, **QUICK
+    )
+    assert report.ok and report["candidate"].limits == ["gradients: It gives argument 2 no gradient."], report
 
 
 def test_the_backward_pass_is_timed_saved_and_shown(tmp_path):

@@ -16,7 +16,7 @@ from bitforbit import audit
 
 KERNEL_FAULTS = {}
 CLOSE = audit.Close(1e-4, 1e-5)
-NEEDS = dict.fromkeys([28, 29, 30, 31, 32, 39, 44, 45, 47, 48, *range(50, 60)], "torch") | {33: "jax"}
+NEEDS = dict.fromkeys([28, 29, 30, 31, 32, 39, 44, 45, 47, 48, *range(50, 62)], "torch") | {33: "jax"}
 
 
 def missing(row):
@@ -644,3 +644,31 @@ def a_counter_is_not_advanced(_):
 
     sides = map(counting, [len, lambda _: 0, lambda x: x.shape[0]])
     return Fault(*sides, tensor(8, 24), "weights", CLOSE)
+
+
+@kernel_fault(60)
+def the_backward_pass_overwrites_the_result(_):
+    def forward(context, x):
+        context.y = (y := x.exp()).detach()
+        return y
+
+    faulty = by_hand(forward, lambda context, cotangent: context.y.data.mul_(cotangent))
+    honest = by_hand(forward, lambda context, cotangent: context.y * cotangent)
+    return Fault(lambda x: x.exp(), faulty, honest, tensor(8, 24, gradient=True), "gradients", CLOSE)
+
+
+@kernel_fault(61)
+def a_checkpoint_draws_another_dropout_mask(_):
+    def recomputing(same_mask):
+        def forward(self, x):
+            from torch.utils.checkpoint import checkpoint
+
+            return checkpoint(self.layers, x, use_reentrant=True, preserve_rng_state=same_mask)
+
+        return model(forward, layers=layers)
+
+    def layers(nn):
+        return nn.Sequential(nn.Linear(24, 24), nn.Dropout(0.5))
+
+    reference, inputs = model(lambda self, x: self.layers(x), layers=layers), tensor(8, 24, gradient=True)
+    return Fault(reference, recomputing(False), recomputing(True), inputs, "gradients", CLOSE)

@@ -60,8 +60,8 @@ def _required(run: CandidateRun, offered: Inputs) -> set[str]:
     return names
 
 
-def _wanted(run: CandidateRun, offered: Inputs) -> tuple[Inputs, bool] | Verdict:
-    """Return what to differentiate and whether the candidate answers for it, or else the verdict."""
+def _wanted(run: CandidateRun, offered: Inputs) -> tuple[Inputs, bool, frozenset[str]] | Verdict:
+    """Return what to differentiate, whether the candidate answers for it, and what it omits; or a verdict."""
     required, case = _required(run, offered), replace(run.reference.base, inputs=offered)
     needed, failure = bool(required or offered.backward), None
     try:
@@ -80,6 +80,8 @@ def _wanted(run: CandidateRun, offered: Inputs) -> tuple[Inputs, bool] | Verdict
         return Verdict("not run", f"In its backward pass the reference {raised}.")
     if ours.inside or theirs.inside:
         return Verdict("not run", "It or the reference runs a backward pass itself.")
+    # A straight-through estimator differs from a gradient of zero on purpose.
+    ours = replace(ours, reached=ours.reached - (ours.flat - required))
     if not ours.reached:
         return Verdict("not run", "The reference gives no gradient.")
     required &= ours.reached
@@ -92,9 +94,8 @@ def _wanted(run: CandidateRun, offered: Inputs) -> tuple[Inputs, bool] | Verdict
     if not (names := ours.reached & (required | theirs.reached)) or not (answers or names == ours.reached):
         return limited(f"It gives {min(ours.reached - names)} no gradient, so it is forward only.")
     numbers = [number for number, array in enumerate(offered.arrays) if array.leaf.path in names]
-    return offered.differentiating(
-        numbers, [name for name in offered.backward or () if name in names]
-    ), answers
+    parameters = [name for name in offered.backward or () if name in names]
+    return offered.differentiating(numbers, parameters), answers, ours.reached - names
 
 
 def gradients(run: CandidateRun, run_checks: Callable[[CandidateRun], None]) -> Verdict:
@@ -107,7 +108,7 @@ def gradients(run: CandidateRun, run_checks: Callable[[CandidateRun], None]) -> 
         return ALREADY_WRONG if run.is_wrong else NO_TIME
     if isinstance(found := _wanted(run, offered), Verdict):
         return found
-    wanted, answers = found
+    wanted, answers, omitted = found
     chosen = run.settings.checks & (CHECKS if answers else _DERIVED_CHECKS)
     try:
         reference = BackwardRun(run.reference, wanted, chosen)
@@ -130,4 +131,5 @@ def gradients(run: CandidateRun, run_checks: Callable[[CandidateRun], None]) -> 
     run.backward, count = backward, len(reference.expected.leaves)
     passed = sum(verdict.status == "pass" for verdict in backward.verdicts.values())
     speed = f" Its speed-up is {backward.speedup}." if backward.speedup else ""
-    return Verdict("pass", f"{counted(count, 'gradient')} passed {counted(passed, 'check')}.{speed}")
+    verdict = Verdict("pass", f"{counted(count, 'gradient')} passed {counted(passed, 'check')}.{speed}")
+    return limited(f"It gives {', '.join(sorted(omitted)[:4])} no gradient.", verdict) if omitted else verdict

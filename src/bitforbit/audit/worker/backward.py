@@ -1,6 +1,7 @@
 """Backward passes in a worker, through PyTorch's autograd or `jax.vjp`."""
 
 import functools
+import operator
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ class Derivatives:
     reached: frozenset[str] = frozenset()  # the arguments and parameters that get a gradient
     handwritten: bool = False  # whether part of it was written by hand, and not derived by the library
     inside: bool = False  # whether the function runs a backward pass itself
+    flat: frozenset[str] = frozenset()  # those of `reached` whose gradient is zero, as that of rounding is
 
 
 def _floats(result: Any) -> dict[str, Any]:
@@ -57,18 +59,47 @@ def _torch_forward(forward: Forward, placed: PlacedArguments, weights: Weights) 
     leaves = {path: placed.views[number] for path, number in _numbers(placed).items()}
     leaves |= {name: weights.parameter(name) for name in placed.case.inputs.backward or ()}
     with sys.modules["torch"].enable_grad():
-        outputs = _floats(forward(placed.arguments))
+        return _floats(forward(placed.arguments)), leaves
+
+
+def _nodes(outputs: dict[str, Any]) -> set[Any]:
+    queue, found = [getattr(output, "grad_fn", None) for output in outputs.values()], set()
+    while queue:
+        if (node := queue.pop()) is not None and node not in found:
+            found.add(node)
+            queue += [following for following, _ in node.next_functions]
+    return found
+
+
+def _torch_backward(
+    outputs: dict[str, Any], leaves: dict[str, Any], cotangents: dict[str, Any]
+) -> Callable[[], dict[str, Any]]:
+    """Return the backward pass, which leaves out what gets no gradient.
+
+    `autograd.grad` copies nothing, and so shows a reused buffer. But a backward pass that runs others within
+    it, as a reentrant checkpoint does, needs `backward`. Either may add to a leaf's `grad` by itself.
+    """
+    autograd, nodes = sys.modules["torch"].autograd, _nodes(outputs)
     tracked = {path: part for path, part in outputs.items() if getattr(part, "requires_grad", False)}
-    return tracked, leaves
-
-
-def _torch_gradients(outputs: dict[str, Any], leaves: dict[str, Any], cotangents: dict[str, Any]) -> Any:
     wanted = {name: leaf for name, leaf in leaves.items() if leaf.requires_grad}
-    if not (outputs and wanted):
-        return {}
-    arguments = [*outputs.values()], [*wanted.values()], [cotangents[path] for path in outputs]
-    gradients = sys.modules["torch"].autograd.grad(*arguments, allow_unused=True)
-    return {name: gradient for name, gradient in zip(wanted, gradients, strict=True) if gradient is not None}
+    roots, seeds = [*tracked.values()], [cotangents[path] for path in tracked]
+    in_graph = {id(node.variable) for node in nodes if node.name().endswith("::AccumulateGrad")}
+    hides = any(id(leaf) not in in_graph for leaf in wanted.values())
+    nested = any(hasattr(node, "_forward_cls") and (hides or "Checkpoint" in node.name()) for node in nodes)
+
+    def backward() -> dict[str, Any]:
+        returned = [None] * len(wanted)
+        if nested:
+            autograd.backward(roots, seeds)
+        elif roots and wanted:
+            returned = autograd.grad(roots, [*wanted.values()], seeds, allow_unused=True)
+        found = {}
+        for (name, leaf), gradient in zip(wanted.items(), returned, strict=True):
+            if parts := [part for part in (gradient, leaf.grad) if part is not None]:
+                found[name] = functools.reduce(operator.add, parts)
+        return found
+
+    return backward
 
 
 def after_forward(forward: Forward, placed: PlacedArguments, weights: Weights) -> Callable[[], Any]:
@@ -80,13 +111,14 @@ def after_forward(forward: Forward, placed: PlacedArguments, weights: Weights) -
         outputs, pull_back = jax.block_until_ready(jax.vjp(*_of_arrays(forward, placed)))
         return lambda: pull_back({path: cotangents[path] for path in outputs})[0]
     outputs, leaves = _torch_forward(forward, placed, weights)
+    gradients = _torch_backward(outputs, leaves, cotangents)
+    # A backward pass may use the result's memory for its own, which the caller still holds.
+    kept = {f"{path.removeprefix('cotangent of ')}, afterwards": part for path, part in outputs.items()}
 
     def backward() -> dict[str, Any]:
-        found = _torch_gradients(outputs, leaves, cotangents)
-        return {
-            name: found[name] if name in found else leaf.new_zeros(leaf.shape)
-            for name, leaf in leaves.items()
-        }
+        found = gradients()
+        found |= {name: leaf.new_zeros(leaf.shape) for name, leaf in leaves.items() if name not in found}
+        return {name: found[name] for name in leaves} | (kept if placed.case.between else {})
 
     return backward
 
@@ -121,17 +153,12 @@ def _is_users_rule(equation: Any) -> bool:
 
 
 def _has_users_node(outputs: dict[str, Any]) -> bool:
-    nodes, seen = [output.grad_fn for output in outputs.values()], set()
-    while nodes:
-        if (node := nodes.pop()) is None or node in seen:
-            continue
-        seen.add(node)
+    for node in _nodes(outputs):
         if node.name().startswith("CompiledFunction"):  # It hides what torch.compile has traced.
             if defines_functions():
                 return True
         elif hasattr(node, "_forward_cls") or "CppNode" in node.name():
             return True
-        nodes += [following for following, _ in node.next_functions]
     return False
 
 
@@ -156,5 +183,10 @@ def derivatives(forward: Forward, placed: PlacedArguments, weights: Weights, nee
         return Derivatives(inside=True)
     if not ((handwritten := _has_users_node(outputs)) or needed):
         return Derivatives()
-    cotangents = {path: part.new_ones(part.shape) for path, part in outputs.items()}
-    return Derivatives(frozenset(_torch_gradients(outputs, leaves, cotangents)), handwritten)
+    noise = sys.modules["torch"].randn_like
+    cotangents = {
+        path: noise(part) for path, part in outputs.items() if getattr(part, "requires_grad", False)
+    }
+    found = _torch_backward(outputs, leaves, cotangents)()
+    flat = (name for name, gradient in found.items() if not (gradient.is_sparse or gradient.any()))
+    return Derivatives(frozenset(found), handwritten, flat=frozenset(flat))
