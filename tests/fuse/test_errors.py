@@ -10,11 +10,11 @@ import scipy.linalg
 from bitforbit import Error, fuse
 
 REFUSED = {
-    "np.fft.fft(x)": "np.fft cannot be fused",
-    "np.linalg.eigvals(x.reshape(2, 3)[:, :2])": "np.eigvals cannot be fused",
+    "np.fft.fft(x)": "np.fft.fft cannot be fused",
+    "np.linalg.eigvals(x.reshape(2, 3)[:, :2])": "np.linalg.eigvals cannot be fused",
     "scipy.linalg.norm(x)": "scipy.linalg.norm cannot be fused.*fuse.outside",
-    "np.vectorize(abs)(x)": "cannot be fused.*fuse.outside",
-    "np.apply_along_axis(lambda row: row, 0, x)": "apply_along_axis cannot be fused",
+    "np.polyfit(x, x, 1)": "np.polyfit cannot be fused.*fuse.outside",
+    "np.partition(x, 2)": "np.partition cannot be fused",
     "np.sqrt(x, where=x > 0)": "Give it `out`",
     "np.errstate(divide='raise')": "neither raise nor report",
     "np.broadcast_to(x, (2, 6)).fill(0)": "read-only",

@@ -1,7 +1,10 @@
 """Whatever Python does with a lazy array, it gets what it would from a real one."""
 
 import dataclasses
+import functools
 import importlib
+import sys
+import types
 import weakref
 
 import numpy as np
@@ -77,6 +80,14 @@ BODIES = [
     "a = b = np.zeros(3)\na += x\nreturn (a is b, b)",
     "return (np.float32(x[0]) * 2, np.float64(3) * x, np.int64(x.sum()), np.bool_(x[0]), float(np.exp(0.0)))",
     "del x\nreturn 1",
+    "return (np.atleast_1d(x) is x, np.squeeze(x) is x, np.squeeze(x[0]), np.broadcast_arrays(x[0], 2))",
+    "r = np.zeros(3, [('a', float), ('b', int)])\nr['a'] += x\nreturn r['a'] * 2",
+    "y = x * 2\nw = np.lib.stride_tricks.sliding_window_view(y, 2)\ny += 1\nreturn w.sum(1)",
+    "return (np.vectorize(lambda v: v if v > 1 else 0.0)(x * 1), np.poly1d([1, 2])(x))",
+    (
+        "log = []\nclass A:\n    def __del__(s):\n        log.append(1)\na = A()\na.u = x * 2\ndel a\n"
+        "return x * len(log)"
+    ),
     "t = (x + 1,)\nt[0][0] = 4\nreturn (t + t, [t] == [t])",
     "x.sort()\nx[::-1].sort()\nreturn x + 0",
     "y = np.linspace(0, 1, 3)\nnp.put(y, [0], 5)\ny.resize(3)\nreturn y * x",
@@ -156,3 +167,63 @@ def test_endless_recursion_is_an_error():
 
     with pytest.raises(Error, match="nest too deeply"):
         fuse.jit(endless)(np.ones(1))
+
+
+@pytest.mark.parametrize("how", ["cached property", "__getattr__"])
+def test_a_guard_does_not_make_a_deleted_attribute_again(how):
+    class Cached:
+        twice = functools.cached_property(lambda self: self.u * 2)
+
+    class Fallback:
+        def __getattr__(self, name):
+            return self.u * 2
+
+    def function(state):
+        state.u += 1
+        return state.twice + 0
+
+    fast, state = fuse.jit(function), Cached() if how == "cached property" else Fallback()
+    state.u, state.twice = np.ones(1), np.zeros(1)
+    assert fast(state) == 0
+    del state.twice
+    assert fast(state) == 6
+
+
+def test_an_import_finds_the_module_that_is_there_now(monkeypatch):
+    def function(x):
+        from settings_of_a_test import gain
+
+        return x * gain
+
+    fast = fuse.jit(function)
+    for gain in (2.0, 3.0):
+        monkeypatch.setitem(
+            sys.modules, "settings_of_a_test", module := types.ModuleType("settings_of_a_test")
+        )
+        module.gain = gain
+        assert fast(np.ones(1)) == gain
+
+
+def catches(x):
+    try:
+        return 1 / x
+    except (KeyError, FloatingPointError):
+        return x
+
+
+@pytest.mark.parametrize("function", [catches, lambda x: np.seterr(divide="raise")])
+def test_counting_on_a_floating_point_error_is_refused(function):
+    with np.errstate(all="raise"), pytest.raises(Error, match="neither raise nor report"):
+        fuse.jit(function)(np.zeros(1))
+
+
+def test_a_constant_that_data_was_written_to_is_data():
+    def function(x):
+        table = np.eye(2)
+        table.tolist()
+        table += x
+        table.tolist()
+        return np.linalg.eigvalsh(table)
+
+    with pytest.raises(Error, match=r"np\.linalg\.eigvalsh cannot be fused"):
+        fuse.jit(function)(np.ones(2))

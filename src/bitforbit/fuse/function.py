@@ -11,7 +11,7 @@ from bitforbit.core import pool
 from bitforbit.core.arrays import Layout
 from bitforbit.core.errors import Error
 from bitforbit.fuse.explain import Explanation, explain, explain_run
-from bitforbit.fuse.lazy import rehearsal
+from bitforbit.fuse.lazy import exact, rehearsal
 from bitforbit.fuse.lazy.compiler import Compiler
 from bitforbit.fuse.lazy.moving import Indices
 from bitforbit.fuse.lazy.probe import Probe
@@ -64,7 +64,7 @@ class Fused:
         self._name: str = name or getattr(function, "__name__", type(function).__name__)
         self._traces: list[tuple[Callable[..., Any], executor.Runner]] = []  # The last one used comes first.
         self._compiler, self._credit = Compiler(self._name, threads), _FIRST_CREDIT
-        self._indices = Indices()
+        self._indices, self._takes_single_elements = Indices(), False
         self._labels: dict[int, list[str]] = {}  # The parameters' names, by the number of arguments.
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -87,13 +87,17 @@ class Fused:
                     self._traces = [entry, *(trace for trace in traces if trace is not entry)]
                 self._credit += _REPLAY_EARNS
                 return result
+        if self._takes_single_elements and exact.is_exact((self._function, args, *kwargs.values()), set()):
+            return self._function(*args, **kwargs)
         self._compiler.begin_call()
         if (self._credit > 0 or not self._guard_all) and (new := self._rehearsed(args, kwargs)):
             self._traces = [new, *self._traces[: MAX_TRACES - 1]]
             if (result := new[0](args, kwargs, new[1])) is not MISS:
                 return result
         self._credit += _RUN_EARNS
-        return self._run(RealRun(self._compiler), args, kwargs)
+        result = self._run(run := RealRun(self._compiler), args, kwargs)
+        self._takes_single_elements = run.tape.took_single_elements()
+        return result
 
     def _rehearsed(self, args: tuple, kwargs: dict) -> tuple[Callable[..., Any], executor.Runner] | None:
         # A long loop's graph is millions of objects, and the collector would go through them again and again.
@@ -105,9 +109,7 @@ class Fused:
                 return None
             is_long = proof.outline is not None and proof.outline.lines.total() > _LONG
             self._credit -= _LONG_PROOF_COSTS if is_long else _PROOF_COSTS
-            return proof.trace.call, _checked(
-                proof, lambda trace: self._compiler.runner(trace, proof.outline)
-            )
+            return proof.trace.call, proof.runner(lambda trace: self._compiler.runner(trace, proof.outline))
         finally:
             if was_collecting:
                 gc.enable()
@@ -146,7 +148,7 @@ class Fused:
             Error: The function cannot be fused, or an array is on a GPU.
         """
         if not isinstance(proof := self._proof(args, kwargs), str):
-            runner = _checked(proof, lambda trace: functools.partial(executor.interpret, trace))
+            runner = proof.runner(lambda trace: functools.partial(executor.interpret, trace))
             if (result := proof.trace.call(args, kwargs, runner)) is not MISS:
                 return result
         return self._run(RealRun(None), args, kwargs)
@@ -199,21 +201,6 @@ class Fused:
 
     def __repr__(self) -> str:
         return f"<fused {self._name}>"
-
-
-def _checked(proof: Proof, make: Callable[[tracing.Trace], executor.Runner]) -> executor.Runner:
-    """Make a proof's runner. An index out of bounds is a miss, so that a real run raises the error."""
-    run = make(proof.trace)
-    if proof.check is None:
-        return run
-    check = run if proof.check is proof.trace else make(proof.check)
-
-    def checked(arrays: tuple, scalars: tuple) -> Any:
-        if (results := check(arrays, scalars)) is MISS or not results[0][-1]:
-            return MISS
-        return results if check is run else run(arrays, scalars)
-
-    return checked
 
 
 def jit(function: Callable[..., Any] | None = None, /, *, threads: int | None = None) -> Any:

@@ -85,6 +85,12 @@ EXACT = _lines("""
     np.bincount(u), np.bincount(abs(i), x[:6], 9), np.array_split(A, 5, 1), np.allclose(x, x), np.zeros(m.sum())
     np.convolve(n[0], n[1, :4], "same"), np.convolve(i[:2], n[0], "valid"), np.convolve(s, [2.0]), np.tan(np.array([1j, 2]))
     np.array([0x9E3779B97F4A7C15, 1], np.uint64) + u[0], np.array([[u[0], 2**63 + 1]], np.uint64), np.array([x[0], 0.1], "f4")
+    np.rot90(A), np.rollaxis(T, 2), np.atleast_3d(x), np.resize(x, (5, 4)), np.diagflat(V), np.block([[A], [A]])
+    np.isreal(z), np.unwrap(x * 3), np.union1d(f, 1), np.setdiff1d(i, u), np.fft.fftshift(A), np.ediff1d(x, 1)
+    A.T.ravel("K"), A.flatten("F"), np.ravel(A.T, "A"), np.asfortranarray(T), np.array(x, ndmin=3), np.arange(1, 7, 2, "f4")
+    np.put(x, i, y[:2]); np.putmask(A, M, y[:7]); n.put(i * 99, 3, mode="wrap")
+    np.choose(u, [x[:3], 2, y[:3]]), np.correlate(n[0], n[1, :4], "same"), np.correlate(n[0, :4], n[1], "same")
+    np.apply_along_axis(np.max, 0, A), np.piecewise(x, [m], [lambda v: -v, 2]), np.polynomial.polynomial.polyval(x, y)
     np.concat([x, y]), np.permute_dims(T, (1, 0, 2)), np.zeros_like(x, device="cpu"), np.reshape(A, -1, copy=True)
 """)
 

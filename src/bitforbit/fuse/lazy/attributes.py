@@ -116,8 +116,11 @@ class Attributes(Items):
     def import_module(self, name: str, level: int, names: tuple[str, ...] | None) -> Any:
         module = None if level else sys.modules.get(name)
         if type(module) is types.ModuleType and all(each in vars(module) for each in names or ()):
-            return self.adopted(__import__(name, fromlist=names or ()))  # Nothing is left to run.
+            return self.imported(__import__(name, fromlist=names or ()))  # Nothing is left to run.
         return self.foreign(__import__, (name, callers_frame().f_globals, None, names, level), {})
+
+    def imported(self, module: types.ModuleType) -> types.ModuleType:
+        return module
 
     def import_from(self, name: str, module: Any) -> Any:
         """A name that is absent is left to the instruction, which raises the ImportError."""

@@ -59,7 +59,14 @@ def of_atoms(run: Any, function: Any, args: tuple, kwargs: dict) -> Any:
 def _errstate(run: Any, function: Any, args: tuple, kwargs: dict) -> Any:
     if is_atom(tuple(kwargs.values())) and "raise" not in kwargs.values():
         return function(*args, **kwargs)
-    run.refuse("Kernels neither raise nor report floating-point errors. Test the results with np.isfinite.")
+    run.unreported(None)
+
+
+@_answers(np.seterr)
+def _seterr(run: Any, function: Any, args: tuple, kwargs: dict) -> Any:
+    return (
+        run.unreported(None) if "raise" in (*args, *kwargs.values()) else run.foreign(function, args, kwargs)
+    )
 
 
 @_answers(np.ndarray)
@@ -87,6 +94,7 @@ _answers(operator.getitem, count=2)(lambda run, _, args, __: run.get_item(None, 
 _answers(operator.setitem, count=3)(lambda run, _, args, __: run.set_item(None, args[2], *args[:2]))
 _MANAGING = [getattr(kind, name) for kind in (Managed, np.errstate) for name in ("__enter__", "__exit__")]
 _answers(slice, functools.partial, *_MANAGING)(lambda _, function, args, kwargs: function(*args, **kwargs))
+_answers(operator.call)(lambda run, _, args, kwargs: run.invoke(args[0], args[1:], kwargs))
 _answers(object.__init__, count=1)(lambda *_: None)
 
 

@@ -2,14 +2,17 @@
 
 import collections
 import functools
+import inspect
 import operator
 import re
 import types
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from bitforbit.core.arrays import TORCH
+from bitforbit.core.errors import Error
 from bitforbit.fuse.lazy import builtin_calls, tensor_methods, values
 from bitforbit.fuse.lazy.array import Method, method_named
 from bitforbit.fuse.lazy.attributes import Attributes
@@ -21,10 +24,10 @@ from bitforbit.fuse.tracer.numpy_api import creation
 from bitforbit.fuse.tracer.scalar import HANDLERS, host
 
 _NUMPY = ("numpy", "numpy.linalg", "numpy.fft", "numpy.lib.stride_tricks")
-# NumPy's functions that use files, settings or addresses, and compute nothing.
+# NumPy's functions that use files, settings, addresses or raw bits, and compute nothing.
 _NOT_ARITHMETIC = re.compile(
     "load|save|genfrom|from(file|regex|buffer|_dlpack|iter|pyfunc)|set(err|buf|_)|get|show_|info|test|printoptions|"
-    "shares_memory|may_share_memory|as_strided|array2string|array_repr|array_str|iterable|nested_iters"
+    "packbits|unpackbits|shares_memory|may_share_memory|as_strided|array2string|array_repr|array_str|iterable|nested_iters"
 )
 # Their integers are values, which may change without another template. Elsewhere integers are axes or sizes.
 _OF_VALUES = {np.where, np.clip, np.copyto, np.array, np.asarray, np.full, np.full_like, "clip", "fill"}
@@ -62,6 +65,7 @@ _CONTAINER_METHODS: dict[Any, dict[str, bool]] = {
     collections.deque: {"append": True, "appendleft": True, "pop": True, "popleft": True},
     dict: {"get": False, "items": False, "keys": False, "values": False, "copy": False},
 }  # Each with whether it changes its container.
+_RAW_CONCATENATE = inspect.unwrap(np.concatenate)  # As np.block calls it.
 _ARRAY_METHODS = (types.BuiltinMethodType, types.MethodType)
 
 
@@ -141,6 +145,8 @@ class Calling(Attributes):
             return self._array_method(owner, name, args, kwargs)
         if name in _CONTAINER_METHODS.get(type(owner), ()) and (type(owner) is not dict or is_atom(args[:1])):
             return self._container_method(owner, name, args, kwargs)
+        if function is _RAW_CONCATENATE:
+            return self._numpy(np.concatenate, args, kwargs)
         if (
             module in _NUMPY
             and type(function) in _FUNCTIONS
@@ -153,12 +159,32 @@ class Calling(Attributes):
         is_pure = of_atom or module in ("math", "cmath")
         if is_pure and (result := builtin_calls.of_atoms(self, function, args, kwargs)) is not NotImplemented:
             return result
-        if _NUMERICAL.match(module) and not isinstance(function, type) and self._holds_data((args, kwargs)):
-            self.refuse(
+        is_numerical = _NUMERICAL.match(module) and not isinstance(function, type | np.vectorize)
+        is_numerical = (
+            is_numerical and type(owner).__name__ != "_array_converter"
+        )  # NumPy's, which only wraps.
+        if is_numerical and self._holds_data((args, kwargs)):
+            problem = (
                 f"{module.partition('._')[0]}.{name} cannot be fused, and has bits of its own. "
                 "Call it through fuse.outside, or use NumPy's functions."
             )
+            return self._or_numpys_python(lambda: self.refuse(problem), function, args, kwargs)
         return self.foreign(function, args, kwargs)
+
+    def _or_numpys_python(self, attempt: Callable[[], Any], function: Any, args: tuple, kwargs: dict) -> Any:
+        """Where we refuse a function that NumPy has written in Python, run that with hooks."""
+        earlier = self.error
+        try:
+            return attempt()
+        except Error as refusal:
+            if earlier or (found := _numpys_python(function)) is None:
+                raise
+            self.error = None
+            try:
+                return self.entered(found[0])(*found[1:], *args, **kwargs)
+            except Error:
+                self.error = refusal  # It names what the user wrote.
+                raise refusal from None
 
     def _holds_data(self, value: Any, or_constants: bool = False) -> bool:
         """Whether it holds an array from data. A scalar is a number, which Python may do anything with."""
@@ -176,9 +202,14 @@ class Calling(Attributes):
         if function not in (np.asarray, np.array):
             for arg in args:
                 self.check_arithmetic(arg)
-        return self.operation(numpy_function(function), args, kwargs, function in _OF_VALUES, function)
+        traced, varies = numpy_function(function), function in _OF_VALUES
+        return self._or_numpys_python(
+            lambda: self.operation(traced, args, kwargs, varies, function), function, args, kwargs
+        )
 
     def _ufunc(self, ufunc: np.ufunc, method: str, args: tuple, kwargs: dict) -> Any:
+        if ufunc.ntypes == 1 and ufunc.types[0][0] == "O":  # From np.frompyfunc.
+            return self.foreign(getattr(ufunc, method), args, kwargs)
         if method == "__call__":
             if all(type(arg) in NUMBERS for arg in args) and all(map(is_atom, kwargs.values())):
                 return host(ufunc, *args, **kwargs)
@@ -256,6 +287,18 @@ class Calling(Attributes):
 
 
 _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, type(np.sum))
+
+
+def _numpys_python(function: Any) -> tuple | None:
+    """NumPy's Python function behind a callable, and then the object that it is a method of, if any."""
+    if type(function) is types.MethodType:
+        found = function.__func__, function.__self__
+    elif type(function) in _FUNCTIONS:
+        found = (getattr(function, "_implementation", function),)  # type: ignore[assignment]
+    else:
+        found = lookup(type(function), "__call__"), function
+    module = found[0].__globals__.get("__name__", "") if type(found[0]) is types.FunctionType else ""
+    return found if module.startswith("numpy.") and module != "numpy.fft._pocketfft" else None
 
 
 @functools.lru_cache(1024)

@@ -52,6 +52,7 @@ class Compiler:
         self._previous = Outline()
         self._compiling_calls, self._seconds = 0, 0.0
         self.segments: dict[tuple, list[tuple[Trace, executor.Runner]]] = {}
+        self.blocks: dict[Any, Any] = {}  # What `replays` knows of each.
 
     def begin_call(self) -> None:
         self._seconds = 0.0

@@ -138,6 +138,16 @@ class Operators(Run):
     def unguarded(self, _: Any) -> None:
         """The function does something that is safe beside lazy arrays, but has no guard."""
 
+    def block(self, block: Any, *operands: Any) -> tuple | None:
+        """The outputs of the statements that follow, if they need not run."""
+        return None
+
+    def unreported(self, _: Any) -> None:
+        """The function counts on NumPy's raising an error where a kernel would go on."""
+        self.refuse(
+            "Kernels neither raise nor report floating-point errors. Test the results with np.isfinite."
+        )
+
     def manager(self, _: Any, value: Any) -> Any:
         if type(value) is np.errstate or lookup(type(value), "__exit__") is ABSENT:
             return self.exposed(None, value) if type(value) is not np.errstate else value

@@ -18,6 +18,7 @@ class Probe(RealRun):
 
     def __init__(self, compiler: Compiler) -> None:
         super().__init__(compiler)
+        self._compiler = None  # A block's replay could not be taken back.
         self.segments: list[tuple[Trace, str, str]] = []  # Each with the line at which it ended, and why.
         self._undo: dict[Any, Callable[[], Any]] = {}
         self.tape.on_lift = self._save

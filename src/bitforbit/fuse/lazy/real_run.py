@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from bitforbit.fuse.lazy import rewriting, values
+from bitforbit.fuse.lazy import replays, rewriting, values
 from bitforbit.fuse.lazy.array import Lazy
 from bitforbit.fuse.lazy.calls import Calling
 from bitforbit.fuse.lazy.compiler import Compiler
@@ -38,6 +38,7 @@ class RealRun(Calling):
     def __init__(self, compiler: Compiler | None) -> None:
         super().__init__()
         self.tape, self._escapes = Segments(compiler), Escapes()
+        self._compiler = compiler
         self.tape.before_cut = self._escapes.drop_unused
         self._changing_cells: dict[int, types.CellType] = {}
 
@@ -126,6 +127,11 @@ class RealRun(Calling):
         copy.__kwdefaults__, copy.__qualname__ = function.__kwdefaults__, function.__qualname__
         return copy
 
+    def block(self, block: Any, *operands: Any) -> tuple | None:
+        if self._compiler is None or self.error:
+            return None
+        return replays.replayed(block, operands, self.tape, self._compiler)
+
     def set_global(self, name: str, value: Any) -> None:
         self.stored(scope := callers_frame().f_globals, name, value)
         scope[name] = value
@@ -135,7 +141,11 @@ class RealRun(Calling):
             self._escapes.item(holder, key)
 
     def write(self, owner: Any, name: str, value: Any) -> None:
-        (type.__setattr__ if isinstance(owner, type) else object.__setattr__)(owner, name, value)
+        setter = type.__setattr__ if isinstance(owner, type) else object.__setattr__
+        if hasattr(type(owner), "__del__"):  # A note of it would put off its end.
+            self.foreign(setter, (owner, name, value), {})
+            return
+        setter(owner, name, value)
         if type(value) not in NUMBERS:
             self._escapes.attribute(owner, name)
 

@@ -10,7 +10,10 @@ import enum
 import functools
 import inspect
 import keyword
+import operator
+import sys
 import types
+from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -27,8 +30,10 @@ from bitforbit.fuse.lazy.reached import HEAP_TYPE, Guards, NotPlain, Unseen, is_
 from bitforbit.fuse.lazy.rewriting import running
 from bitforbit.fuse.lazy.run import callers_frame
 from bitforbit.fuse.lazy.values import ABSENT, NUMBERS, is_atom, is_users, lookup
+from bitforbit.fuse.runtime.executor import Runner
 from bitforbit.fuse.tracer import context, trace
 from bitforbit.fuse.tracer.context import TraceState
+from bitforbit.fuse.tracer.guard_code import MISS
 from bitforbit.fuse.tracer.scalar import Scalar
 from bitforbit.fuse.tracer.trace import Trace
 
@@ -39,18 +44,36 @@ _UNCHANGING = (np.ufunc, np.finfo, np.iinfo, np.errstate, slice, list, tuple, di
 class Proof:
     trace: Trace
     outline: Outline | None
-    check: (
-        Trace | None
-    )  # Gives one bool, and writes nothing. Unless it is true, the function must run for real.
+    # Gives one bool, and writes nothing. Unless it is true, the function must run for real.
+    check: Trace | None
+
+    def runner(self, make: Callable[[Trace], Runner]) -> Runner:
+        """An index out of bounds is a miss, so that a real run raises the error."""
+        run = make(self.trace)
+        if self.check is None:
+            return run
+        check = run if self.check is self.trace else make(self.check)
+
+        def checked(arrays: tuple, scalars: tuple) -> Any:
+            if (results := check(arrays, scalars)) is MISS or not results[0][-1]:
+                return MISS
+            return results if check is run else run(arrays, scalars)
+
+        return checked
 
 
 def rehearse(
-    function: Any, args: tuple, kwargs: dict, indices: Indices | None = None, layouts: bool = False
+    function: Any,
+    args: tuple,
+    kwargs: dict,
+    indices: Indices | None = None,
+    layouts: bool = False,
+    kind: "type[Rehearsal] | None" = None,
 ) -> Proof | str:
     """Return a proof, or else where and why there is none. With `layouts`, a `Layout` stands for an array."""
     logs: set[int] = set()
     while True:
-        known, rehearsal = len(logs), Rehearsal(indices or Indices(), logs, layouts)
+        known, rehearsal = len(logs), (kind or Rehearsal)(indices or Indices(), logs, layouts)
         # In a context of its own, so that giving up within `with np.errstate` leaves nothing behind.
         proof = contextvars.copy_context().run(rehearsal.run, function, args, kwargs)
         vars(rehearsal).clear()  # It is in cycles, which would keep the user's arrays alive.
@@ -66,16 +89,20 @@ class Appender(NamedTuple):
 
 class Rehearsal(Calling):
     tape: Graphing
+    GUARDS: type[Guards] = Guards
+    RESULTS: type[Results] = Results
+    # What a replay stores with.
+    SET_ATTRIBUTE: Any = staticmethod(object.__setattr__)
+    SET_ITEM: Any = staticmethod(operator.setitem)
+    APPEND: Any = staticmethod(list.append)
 
     def __init__(self, indices: Indices, logs: set[int], layouts: bool) -> None:
         super().__init__()
         self.state = TraceState()
         self.tape = Graphing(self.state, self.give_up)
-        self.guards, self._guard = Guards(self.state, layouts, self.tape, logs), self.state.guard
+        self.guards, self._guard = self.GUARDS(self.state, layouts, self.tape, logs), self.state.guard
         self._indexing = Indexing(self.guards, self.tape, indices)
-        self._cells: dict[
-            int, tuple[types.CellType, Any, str]
-        ] = {}  # Ours, its first contents, its variable.
+        self._cells: dict[int, tuple[types.CellType, Any, str]] = {}  # Ours, what it held, its variable.
         self.own: dict[int, Any] = {}  # The instances that the function has made.
         self._seen: dict[tuple, Any] = {}  # Attributes and globals, as the function has read or left them.
         self._stores: dict[tuple, tuple[str, Any]] = {}
@@ -101,7 +128,7 @@ class Rehearsal(Calling):
             raise NotPlain("it catches an error")
         for cell, first, name in self._cells.values():
             if cell.cell_contents is not first:
-                self._stores[name,] = f"{name}.cell_contents = {{}}", cell.cell_contents
+                self._store((name,), self.SET_ATTRIBUTE, name, "cell_contents", cell.cell_contents)
         if self._stores:
             if self.guards.shares_holders:
                 self.give_up("two of its objects share their attributes")
@@ -109,7 +136,7 @@ class Rehearsal(Calling):
             guard.require(f"len({{{', '.join(f'id({holder})' for holder in holders)}}}) == {len(holders)}")
         made = trace.finished(
             self.guards,
-            Results(self.guards, self.tape, self.own),
+            self.RESULTS(self.guards, self.tape, self.own),
             returned,
             list(self._stores.values()),
             self._indexing.bases,
@@ -157,7 +184,13 @@ class Rehearsal(Calling):
         bind = self._guard.bind
         self.guards.hold(scope, bind(scope))
         self._seen[id(scope), name] = value
-        self._stores[id(scope), name] = f"{bind(scope)}[{bind(name)}] = {{}}", value
+        self._store((id(scope), name), self.SET_ITEM, bind(scope), name, value)
+
+    def _store(self, place: tuple, function: Any, variable: str, key: str, value: Any) -> None:
+        self._stores[place] = (
+            f"{self._guard.bind(function)}({variable}, {self._guard.bind(key)}, {{}})",
+            value,
+        )
 
     def type_of(self, value: Any) -> type:
         return value.kind if type(value) is Unseen else type(value)
@@ -227,10 +260,13 @@ class Rehearsal(Calling):
                 vars(owner), guard.bind(vars(owner)) if kind is types.ModuleType else f"{variable}.__dict__"
             )
         self._require_no_code(owner if isinstance(owner, type) else kind, name)
+        self._require_present(owner, variable, name)
         try:
             value = super().read(owner, name)
         except AttributeError:
-            if self.member(kind, "__getattr__") is not ABSENT:
+            if self.member(kind, "__getattr__") is not ABSENT or "__getattr__" in getattr(
+                owner, "__dict__", ()
+            ):
                 self.give_up(f"{label} has a __getattr__")
             guard.require(f"not hasattr({variable}, {guard.bind(name)})")
             raise
@@ -248,6 +284,20 @@ class Rehearsal(Calling):
             self.member(kind, name)
         else:
             self._guard.require(f"type({bind(lookup)}({bind(kind)}, {bind(name)})) is {bind(type(found))}")
+
+    def _require_present(self, owner: Any, variable: str, name: str) -> None:
+        """Once it is deleted, the guard's own read must not run a cached property or `__getattr__`."""
+        kind, entries = type(owner), getattr(owner, "__dict__", ())
+        has_fallback = self.member(kind, "__getattr__") is not ABSENT or "__getattr__" in entries
+        if name in entries and (has_fallback or hasattr(type(lookup(kind, name)), "__get__")):
+            self._guard.require(f"{self._guard.bind(name)} in {variable}.__dict__")
+        elif has_fallback and type(lookup(kind, name)) is types.MemberDescriptorType:
+            self.give_up(f"a {kind.__name__} has slots and a __getattr__")
+
+    def imported(self, module: types.ModuleType) -> types.ModuleType:
+        bind = self._guard.bind
+        self._guard.require(f"{bind(sys.modules)}[{bind(module.__name__)}] is {bind(module)}")
+        return self.adopted(module)
 
     def _read_own(self, owner: Any, name: str) -> Any:
         """An attribute of a named tuple, or of an instance that the function has made."""
@@ -280,26 +330,17 @@ class Rehearsal(Calling):
         if not is_slot and not hasattr(owner, "__dict__"):
             raise AttributeError(name)
         self._seen[key] = value
-        bind = self._guard.bind
-        self._stores[key] = (
-            f"{bind(object.__setattr__)}({self.guards.names[id(owner)]}, {bind(name)}, {{}})",
-            value,
-        )
+        self._store(key, self.SET_ATTRIBUTE, self.guards.names[id(owner)], name, value)
 
     def stored(self, holder: Any, key: Any, value: Any) -> None:
         if id(holder) in self.guards.names:
             if type(holder) is not dict or type(key) is not str:
                 self.give_up("it changes a list or a dict from outside")
-            self._stores[id(holder), key] = (
-                f"{self.guards.names[id(holder)]}[{self._guard.bind(key)}] = {{}}",
-                value,
-            )
+            self._store((id(holder), key), self.SET_ITEM, self.guards.names[id(holder)], key, value)
 
     def method(self, name: str, owner: Any) -> Any:
         if name == "append" and id(owner) in self.guards.names and self.type_of(owner) is list:
-            if (
-                type(owner) is list
-            ):  # Its length changes with each call, so start again without looking at it.
+            if type(owner) is list:  # Its length changes with each call, so start again without looking.
                 self.guards.logs.add(self.guards.originals[id(owner)])
                 self.give_up("it appends to a list")
             return Appender(self.guards.names[id(owner)])
@@ -310,7 +351,8 @@ class Rehearsal(Calling):
             return super().invoke(function, args, kwargs)
         if kwargs or len(args) != 1:
             raise TypeError
-        self._stores["append", len(self._stores)] = f"{function.variable}.append({{}})", args[0]
+        line = f"{self._guard.bind(self.APPEND)}({function.variable}, {{}})"
+        self._stores["append", len(self._stores)] = line, args[0]
         return None
 
     def view(self, lazy: Lazy, key: Any, force: bool) -> Lazy | None:

@@ -6,7 +6,9 @@ version of Python. For the same reason `NO_SELF` stands wherever the interpreter
 
 import contextvars
 import functools
+import itertools
 import operator
+import os
 import sys
 import weakref
 from collections.abc import Iterator
@@ -14,7 +16,10 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
-from bytecode import BinaryOp, Bytecode, Instr
+import numpy as np
+from bytecode import BinaryOp, Bytecode, Instr, Label, TryBegin
+
+from bitforbit.fuse.lazy import blocks
 
 running: contextvars.ContextVar[Any] = contextvars.ContextVar("run")
 NO_SELF = object()
@@ -61,20 +66,23 @@ _HARMLESS = (
     "CALL_INTRINSIC",
 )  # fmt: skip
 _EXTRA_STACK = 4
+_FLOATING_POINT_ERRORS = [(False, "FloatingPointError"), (False, "RuntimeWarning")]  # As they are loaded.
+_NUMPY = f"{Path(np.__file__).parent}{os.sep}"
 
 
 class Site:
     """One hook in the code."""
 
-    __slots__ = ("argument", "file", "hook", "line", "number")
+    __slots__ = ("argument", "file", "hook", "is_users", "line", "number")
 
     def __init__(self, hook: str, argument: Any, file: str, number: int) -> None:
         self.hook, self.argument, self.file, self.number = hook, argument, file, number
-        self.line = f"{Path(file).name}:{number}"
+        self.line, self.is_users = f"{Path(file).name}:{number}", not file.startswith(_NUMPY)
 
     def __lshift__(self, operands: tuple) -> Any:
         run = running.get(OUTSIDE[0])
-        run.site = self
+        if self.is_users:
+            run.site = self
         return getattr(run, self.hook)(self.argument, *operands)
 
 
@@ -94,12 +102,31 @@ def rewritten(code: CodeType, watch_globals: bool) -> CodeType:
 def _rewritten(code: CodeType, file: str, watch_globals: bool) -> CodeType:
     program = Bytecode.from_code(code, conserve_exception_block_stackdepth=True)
     rewriter, items = _Rewriter(code, watch_globals), list[Any]()
-    for item in program:
-        items += rewriter.expand(item) if isinstance(item, Instr) else [item]
+    handlers = list(_floating_point_handlers(program))
+    for item in program if watch_globals or file.startswith(_NUMPY) else blocks.grouped(program, code):
+        if isinstance(item, TryBegin) and item.target in handlers:
+            items += rewriter.unreported()
+        items += rewriter.expand(item)
     program[:] = items
-    made = program.to_code(stacksize=code.co_stacksize + _EXTRA_STACK, compute_exception_stack_depths=False)
+    variables = (
+        code.co_nlocals + len(code.co_cellvars) + len(code.co_freevars)
+    )  # A block's hook may take all.
+    made = program.to_code(
+        stacksize=code.co_stacksize + _EXTRA_STACK + variables, compute_exception_stack_depths=False
+    )
     _REWRITTEN[id(made)] = made
     return made
+
+
+def _floating_point_handlers(program: Bytecode) -> Iterator[Any]:
+    """Yield the labels of the handlers that name an error which only NumPy's own arithmetic raises."""
+    label, is_named = None, False
+    for before, item in itertools.pairwise(each for each in program if isinstance(each, Instr | Label)):
+        name, argument = (item.name, item.arg) if isinstance(item, Instr) else ("", None)
+        label = before if name == "PUSH_EXC_INFO" else label
+        if name == "CHECK_EXC_MATCH" and is_named:
+            yield label
+        is_named = name in ("LOAD_GLOBAL", "BUILD_TUPLE") and (is_named or argument in _FLOATING_POINT_ERRORS)
 
 
 class _Rewriter:
@@ -107,9 +134,31 @@ class _Rewriter:
         self._code, self._watch_globals = code, watch_globals
         self._keywords: tuple[str, ...] = ()
 
-    def expand(self, instruction: Instr) -> list[Any]:
-        self._location = instruction.location
-        return list(self._calls(instruction)) or list(self._operations(instruction))
+    def expand(self, item: Any) -> list[Any]:
+        if isinstance(item, blocks.Block):
+            return list(self._block(item))
+        if not isinstance(item, Instr):
+            return [item]
+        self._location = item.location
+        return list(self._calls(item)) or list(self._operations(item))
+
+    def _block(self, block: blocks.Block) -> Iterator[Any]:
+        """A hook gives the block's outputs, or else None, and then its statements run."""
+        self._location, statements, end = block.instructions[0].location, Label(), Label()
+        if block.is_heavy:
+            yield from itertools.starmap(self._make, block.operands())
+            yield from self._hook("block", len(block.inputs) + len(block.cells), block)
+            jump = "POP_JUMP_FORWARD_IF_NONE" if sys.version_info < (3, 12) else "POP_JUMP_IF_NONE"
+            yield from (self._make("COPY", 1), self._make(jump, statements))
+            yield self._make("UNPACK_SEQUENCE", len(block.outputs))
+            yield from (self._make("STORE_FAST", name) for name in block.outputs)
+            yield from (self._make("JUMP_FORWARD", end), statements, self._make("POP_TOP"))
+        for part in block.halves or block.instructions:
+            yield from self.expand(part)
+        yield from [end] * block.is_heavy
+
+    def unreported(self) -> Iterator[Instr]:
+        return self._hook("unreported", 0, results=0)
 
     def _make(self, name: str, *argument: Any) -> Instr:
         return Instr(name, *argument, location=self._location)

@@ -26,6 +26,8 @@ from bitforbit.fuse.tracer.trace import Trace
 
 MAX_ENTRIES = 20_000
 _MAX_SINGLES = 100
+_SINGLE_WORK = 1000  # Elements that NumPy computes in the time of one hook.
+_MANY_NODES = 1_000  # Of one operation, such as a factorisation.
 _MAX_ARRAYS = 200
 _MAX_NUMBERS = 1_000
 
@@ -43,6 +45,7 @@ class Segments(Tape):
         self.on_segment: Callable[[Trace, str], None] | None = None
         self._entries: list[Entry] = []
         self._singles = 0  # The latest entries that each give one element.
+        self._known = self._work = 0  # Scalars that needed no kernel, and elements that did.
         self._lifted: dict[int, Lazy] = {}
         self._written: dict[Memory, None] = {}
         self._inputs: dict[Memory, None] = {}
@@ -89,6 +92,8 @@ class Segments(Tape):
         return Place(memory, memory.layout)
 
     def append(self, entry: Entry) -> None:
+        if len(entry.form.nodes) > _MANY_NODES:
+            self.flush("a long routine is compiled once, by itself")
         written = [entry.operands[number].memory for number, _ in entry.form.writes]
         for place in entry.operands:
             if (memory := place.memory).array is not None:
@@ -99,9 +104,12 @@ class Segments(Tape):
         for memory in written:
             if memory.array is not None:
                 self._written[memory] = None
+                if not memory.constant:
+                    self.constants.pop(id(memory.array), None)
         for number in entry.scalars:
             self._numbers[id(number)] = number
         self._entries.append(entry)
+        self._work += entry.form.work
         self._singles = self._singles + 1 if entry.form.work == 1 else 0
 
     def record(self, function: Any, args: tuple, kwargs: dict, vary_integers: bool) -> Any:
@@ -115,6 +123,14 @@ class Segments(Tape):
         elif self._singles > _MAX_SINGLES and self._leader is None:
             self.flush("Python is quicker with single elements")
         return result
+
+    def known(self, number: Any) -> Lazy:
+        self._known += 1
+        return super().known(number)
+
+    def took_single_elements(self) -> bool:
+        """Whether hooks on single elements have cost more than kernels can have saved."""
+        return self._known > _MAX_SINGLES and self._work < _SINGLE_WORK * self._known
 
     def check(self, entry: Entry, errors: list[Exception]) -> None:
         flags = [Lazy.whole(self, memory) for memory in entry.made[-len(errors) :]]
@@ -140,6 +156,10 @@ class Segments(Tape):
     def is_numpys(self) -> bool:
         """Whether it has met only NumPy's arrays."""
         return self._leader is None
+
+    def place(self) -> tuple[Library, str]:
+        """Where new arrays are made."""
+        return self._leader.library if self._leader else NUMPY, self._device
 
     def real(self, lazy: Lazy) -> Any:
         """The real array or scalar, with its values."""

@@ -102,6 +102,10 @@ class _Scratch(TraceState):
             storage = Storage(self, graph.load(buffer, layout), layout.strides, buffer)
             self.arrays.append(Traced(storage, layout, writable=lazy.writable, is_scalar=lazy.is_scalar))
 
+    def forget_operands(self) -> None:
+        """It is in cycles, which would keep the user's arrays alive."""
+        del self._operands, self._values_of
+
     def is_constant(self, buffer: int) -> bool:
         return buffer >= len(self._operands) or self._operands[buffer].place.memory.constant
 
@@ -132,6 +136,7 @@ def trace(
         raise
     finally:
         context.active.reset(token)
+        state.forget_operands()
 
 
 class _Tracing:
@@ -238,7 +243,7 @@ def _form(function: Any, made: list[Node], writes: dict[int, Node], scalars: tup
     )
     outputs = tuple(map(position.__getitem__, made)), tuple((k, position[node]) for k, node in writes.items())
     constants = tuple(node.value.tobytes() for node in order if node.kind == "constant")  # -0.0 equals 0.0.
-    if (form := _forms.get(key := (nodes, outputs, scalars, constants))) is None:
+    if (form := _forms.get(key := (function, nodes, outputs, scalars, constants))) is None:
         family = hash((function, *((node.dtype, len(node.shape)) for node in roots)))
         form = _forms[key] = Form(nodes, *outputs, scalars, family, sum(node.size for node in roots))
     return form

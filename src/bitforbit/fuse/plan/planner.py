@@ -21,6 +21,7 @@ from bitforbit.fuse.plan.values import Value
 _ALIGNMENT = 256  # bytes
 _FEW_NODES = 300  # These compile quickly, whatever they are.
 _MANY_NODES = 3000  # These take seconds to fuse, even if few kernels come of them.
+_MANY_STEPS = 200  # As many kernels would take seconds to compile.
 # How often the average routine must run for a graph to count as a loop. Fusion pays more on large arrays.
 _TURNS, _TURNS_IF_LARGE, _LARGE = 16, 48, 1 << 17
 
@@ -69,7 +70,8 @@ def _is_loop(steps: list[Statement | Product], nodes: int) -> bool:
         and len({(step.routine, *step.numbers) for step in own}) * _TURNS <= len(own)
     ):
         return False  # Its turns repeat exactly, so their fused kernels do too.
-    return len(steps) >= (_TURNS_IF_LARGE if large else _TURNS) * max(1, len({step.routine for step in own}))
+    turns = _TURNS_IF_LARGE if large else _TURNS // 2 if len(steps) > _MANY_STEPS else _TURNS
+    return len(steps) >= turns * max(1, len({step.routine for step in own}))
 
 
 def _fused(graph: Graph) -> Plan:

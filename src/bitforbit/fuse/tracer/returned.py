@@ -73,6 +73,9 @@ class Returned:
         self.results[self._state.add(name, "result", Layout(node.dtype, node.shape, strides))] = node
         return f"made[{len(self.results) - 1}]"
 
+    def _scalar(self, array: str) -> str:
+        return f"library.scalar({array})"
+
     def _array(self, array: Traced, views: int, bases: dict[Storage, str]) -> str:
         storage, view = array.storage, f"{self._bind(array.layout)}, {array.offset}, {array.writable}"
         if storage.buffer is not None:
@@ -82,11 +85,11 @@ class Returned:
             made = self._result(
                 array.node, Layout.dense(array.dtype, array.shape, array.layout.order).strides
             )
-            return f"library.scalar({made})" if array.is_scalar else made
+            return self._scalar(made) if array.is_scalar else made
         if storage not in bases:
             bases[storage] = self._result(storage.value, storage.strides)
         if array.is_scalar:
-            return f"library.scalar({bases[storage]})"
+            return self._scalar(bases[storage])
         return f"{self._bind(view_of)}(library, {bases[storage]}, {view})" if array.steps else bases[storage]
 
 

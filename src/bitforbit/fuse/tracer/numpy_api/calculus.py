@@ -10,6 +10,7 @@ from bitforbit.fuse.tracer.array import Traced
 from bitforbit.fuse.tracer.numpy_api.dispatch import implements
 from bitforbit.fuse.tracer.numpy_api.index_arrays import positions
 from bitforbit.fuse.tracer.numpy_api.operands import as_array, new
+from bitforbit.fuse.tracer.numpy_api.products import conjugated
 from bitforbit.fuse.tracer.numpy_api.shape import along, axes_of, axis_of, broadcast_to
 
 
@@ -104,3 +105,9 @@ def _convolve(a: Any, v: Any, mode: str = "full") -> Traced:
     place: Any = new(positions(shape, 0)) - new(positions(shape, 1)) + first  # type: ignore[operator]
     terms = new(graph.gather(a.node, [place.node])) * v
     return terms.sum(1, terms.dtype, where=(place >= 0) & (place < len(a)))
+
+
+@implements(np.correlate)
+def _correlate(a: Any, v: Any, mode: str = "valid") -> Traced:
+    a, v = as_array(a), conjugated(as_array(v))
+    return _convolve(a, v[::-1], mode) if len(a) >= len(v) else _convolve(v, a[::-1], mode)[::-1].copy()

@@ -22,19 +22,25 @@ from bitforbit.fuse.tracer.numpy_api.operands import (
     typed,
 )
 from bitforbit.fuse.tracer.numpy_api.shape import at_least, axis_of, broadcast_to, expand_dims
+from bitforbit.fuse.tracer.scalar import is_number
 
 
 @implements(np.concatenate)
-def _concatenate(arrays: Any, /, axis: Any = 0, out: Any = None, *, dtype: Any = None) -> Traced:
+def _concatenate(
+    arrays: Any, /, axis: Any = 0, out: Any = None, *, dtype: Any = None, casting: Any = "same_kind"
+) -> Traced:
     parts = [as_array(array) if axis is not None else as_array(array).ravel() for array in arrays]
     if not parts or not parts[0].ndim:
         raise ValueError("need at least one array, of at least one dimension, to concatenate")
     axis = axis_of(0 if axis is None else axis, parts[0].ndim)
     if len({(part.ndim, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}) > 1:
         raise ValueError(f"shapes {[part.shape for part in parts]} must match except along axis {axis}")
-    kind = np.result_type(*(part.dtype for part in parts)) if dtype is None else np.dtype(dtype)
+    given = [each if is_number(each) else part for each, part in zip(arrays, parts, strict=True)]
+    kind = common_type(*given) if dtype is None else np.dtype(dtype)
+    if not all(np.can_cast(part.dtype, kind, casting) or dtype is None for part in parts):
+        raise TypeError(f"Cannot cast array data to {kind} according to the rule {casting!r}")
     node = graph.concatenate([typed(part, kind) for part in parts], axis)
-    return to_out(Traced.of(node, Layout.dense(kind, node.shape, _shared_order(parts)).strides), out)
+    return to_out(Traced.of(node, Layout.dense(kind, node.shape, _shared_order(parts)).strides), out, casting)
 
 
 def _shared_order(parts: list[Traced]) -> list[int]:
@@ -99,7 +105,7 @@ def _join_items(joiner: Any, key: Any) -> Traced:
 
 @implements(np.append)
 def _append(arr: Any, values: Any, axis: Any = None) -> Traced:
-    return _concatenate([arr, values], axis)
+    return _concatenate([as_array(arr), as_array(values)], axis)
 
 
 @implements(np.roll)

@@ -1,5 +1,6 @@
 """New arrays, copies and conversions."""
 
+import operator
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from bitforbit.fuse.tracer.array import Traced
 from bitforbit.fuse.tracer.numpy_api import operands
 from bitforbit.fuse.tracer.numpy_api.dispatch import implements, on_constants, on_values
 from bitforbit.fuse.tracer.numpy_api.operands import as_array, as_operand, copied, new, shape_of, typed
+from bitforbit.fuse.tracer.numpy_api.shape import at_least
 from bitforbit.fuse.tracer.scalar import Scalar, plain
 
 
@@ -55,6 +57,7 @@ def _ones_like(a: Any, dtype: Any = None, order: str = "K", *, shape: Any = None
 
 @implements(np.arange)
 def _arange(*bounds: Any, dtype: Any = None) -> Traced:
+    bounds, dtype = (bounds[:3], bounds[3]) if len(bounds) == 4 else (bounds, dtype)
     if not 1 <= len(bounds) <= 3 or not all(type(plain(bound)) is int for bound in bounds):
         return on_values(np.arange, *bounds, dtype=dtype)
     values, kind = range(*bounds), np.dtype(np.int64)
@@ -79,7 +82,11 @@ def _astype(a: Any, dtype: Any, order: str = "K", casting: Any = "unsafe", *, co
 
 
 @implements(np.array)
-def _array(object: Any, dtype: Any = None, *, copy: Any = True, order: Any = "K") -> Traced:
+def _array(
+    object: Any, dtype: Any = None, *, copy: Any = True, order: Any = "K", subok: Any = False, ndmin: Any = 0
+) -> Traced:
+    if ndmin:
+        return at_least(_array(object, dtype, copy=copy, order=order), operator.index(ndmin))
     if type(object) is Scalar and dtype is not None:
         return new(typed(object, np.dtype(dtype)))
     if not operands.holds(object, (Traced, Scalar)):
@@ -102,8 +109,11 @@ def _ascontiguousarray(a: Any, dtype: Any = None) -> Traced:
     return array if array.ndim else array[None]
 
 
+implements(np.asfortranarray)(lambda a, dtype=None: at_least(_asarray(a, dtype, "F"), 1))
+
+
 @implements(np.copy)
-def _copy(a: Any, order: str = "K") -> Traced:
+def _copy(a: Any, order: str = "K", subok: Any = False) -> Traced:
     return _array(a, order=order)
 
 

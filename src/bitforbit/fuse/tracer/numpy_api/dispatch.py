@@ -35,7 +35,9 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if type(arg) is not Traced and hasattr(type(arg), "reduced"):  # A selection under a mask.
             return arg.reduced(function, *args[1:], **kwargs)
     is_method = getattr(function, "__objclass__", None) is np.ndarray
-    package = "np.linalg" if getattr(function, "__module__", "") == "numpy.linalg" else "np"
+    package = {"numpy.linalg": "np.linalg", "numpy.fft": "np.fft"}.get(
+        getattr(function, "__module__", ""), "np"
+    )
     name = f".{function.__name__}()" if is_method else f"{package}.{function.__name__}"
     if function in _REGISTRY:
         kwargs.pop("device", None)  # The array API's. All arrays are made where the arguments are.

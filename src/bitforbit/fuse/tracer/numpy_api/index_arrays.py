@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bitforbit.core.arrays import Layout
+from bitforbit.core.sizes import ceil_div
 from bitforbit.fuse.ir import graph
 from bitforbit.fuse.ir.graph import Node
 from bitforbit.fuse.ir.ops import INDEX
@@ -13,7 +14,16 @@ from bitforbit.fuse.ir.views import Axis, Shape, View
 from bitforbit.fuse.tracer.array import Traced
 from bitforbit.fuse.tracer.context import fail
 from bitforbit.fuse.tracer.numpy_api.dispatch import implements
-from bitforbit.fuse.tracer.numpy_api.operands import as_array, as_operand, fit_to, insist, new, to_out, typed
+from bitforbit.fuse.tracer.numpy_api.operands import (
+    as_array,
+    as_operand,
+    common_type,
+    fit_to,
+    insist,
+    new,
+    to_out,
+    typed,
+)
 from bitforbit.fuse.tracer.numpy_api.shape import axis_of
 
 
@@ -173,6 +183,44 @@ def _take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Traced:
 @implements(np.put_along_axis)
 def _put_along_axis(arr: Traced, indices: Any, values: Any, axis: Any) -> None:
     _picked_along(arr, indices, operator.index(axis)).write(typed(as_operand(values), arr.dtype))
+
+
+@implements(np.choose, np.ndarray.choose)
+def _choose(a: Any, choices: Any, out: Any = None, mode: str = "raise") -> Traced:
+    given = [as_operand(choice) for choice in choices]
+    kind, index = common_type(*given), _wrapped(_integers(as_array(a)), len(given), mode)
+    insist((index >= 0) & (index < len(given)), ValueError("invalid entry in choice array"))
+    node = typed(given[0], kind)
+    for number, choice in enumerate(given):
+        node = graph.apply("where", (index == number).node, typed(choice, kind), node)  # type: ignore[attr-defined]
+    return to_out(new(node, is_scalar=True), out)
+
+
+@implements(np.put, np.ndarray.put)
+def _put(a: Traced, ind: Any, v: Any, mode: str = "raise") -> None:
+    indices, values = _integers(ind).ravel(), new(typed(as_operand(v), a.dtype)).ravel()
+    if values.size:
+        flat = a.flatten()
+        flat[_wrapped(indices, a.size, mode)] = _cycled(values, indices.size)
+        a[...] = flat.reshape(a.shape)
+
+
+@implements(np.putmask)
+def _putmask(a: Traced, /, mask: Any, values: Any) -> None:
+    if type(values) is Traced and not np.can_cast(values.dtype, a.dtype):
+        raise TypeError(
+            f"Cannot cast array data from {values.dtype} to {a.dtype} according to the rule 'safe'"
+        )
+    chosen, flat = (
+        as_array(mask).astype(bool).reshape(a.shape),
+        new(typed(as_operand(values), a.dtype)).ravel(),
+    )
+    if flat.size:
+        a[...] = np.where(chosen, _cycled(flat, a.size).reshape(a.shape), a)
+
+
+def _cycled(values: Any, count: int) -> Any:
+    return np.tile(values, ceil_div(count, values.size))[:count]
 
 
 @implements(np.bincount)

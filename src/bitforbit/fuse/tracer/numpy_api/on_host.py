@@ -14,7 +14,7 @@ from bitforbit.fuse.tracer.numpy_api.dispatch import implements, on_values
 for _function in (
     np.nonzero, np.ndarray.nonzero, np.flatnonzero, np.argwhere, np.compress, np.extract, np.delete,
     np.isin, np.lexsort, np.unravel_index, np.ravel_multi_index, np.linspace, np.array_equal, np.allclose,
-    np.insert, np.median, np.nanmedian, np.percentile, np.quantile,
+    np.insert, np.median, np.nanmedian, np.percentile, np.quantile, np.nanpercentile, np.nanquantile,
 ):  # fmt: skip
     implements(_function)(functools.partial(on_values, _function))
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from bitforbit.core.arrays import Layout
-from bitforbit.fuse.ir import graph
+from bitforbit.fuse.ir import graph, ops
 from bitforbit.fuse.ir.graph import Node
 from bitforbit.fuse.ir.views import Shape
 from bitforbit.fuse.tracer.array import Traced
@@ -81,6 +81,8 @@ def common_type(*operands: Any) -> np.dtype:
 
 
 def typed(operand: Any, dtype: np.dtype) -> Node:
+    if dtype.kind not in "biufc" and dtype not in ops.DTYPES:  # Records, text and dates are left to NumPy.
+        raise UnfusedError(f"with the type {dtype}")
     check_type(dtype, "The result")
     return graph.cast(operand.node, dtype) if type(operand) is Traced else node_of(operand, dtype)
 

@@ -12,7 +12,7 @@ from bitforbit.fuse.ir import graph
 from bitforbit.fuse.ir.views import View
 from bitforbit.fuse.tracer.array import Traced
 from bitforbit.fuse.tracer.numpy_api.dispatch import implements
-from bitforbit.fuse.tracer.numpy_api.operands import as_array, fit_to, new, shape_of
+from bitforbit.fuse.tracer.numpy_api.operands import UnfusedError, as_array, fit_to, new, shape_of
 
 
 def axes_of(axis: Any, rank: int) -> tuple[int, ...]:
@@ -76,19 +76,28 @@ def _reshape(a: Any, /, shape: Any, order: str = "C", *, copy: Any = None) -> Tr
 
 
 @implements(np.ndarray.reshape)
-def _reshape_method(a: Traced, *shape: Any, order: str = "C") -> Traced:
-    return _reshape(a, shape[0] if len(shape) == 1 else shape, order)
+def _reshape_method(a: Traced, *shape: Any, order: str = "C", copy: Any = None) -> Traced:
+    return _reshape(a, shape[0] if len(shape) == 1 else shape, order, copy=copy)
 
 
 @implements(np.ravel, np.ndarray.ravel)
-def _ravel(a: Any) -> Traced:
-    a = as_array(a)
+def _ravel(a: Any, order: str = "C") -> Traced:
+    a = _in_order(as_array(a), order)
     return _reshape(a if a.layout.ghost().flags.c_contiguous else a.copy(), -1)
 
 
 @implements(np.ndarray.flatten)
-def _flatten(a: Traced) -> Traced:
-    return _reshape(a.copy(), -1)
+def _flatten(a: Traced, order: str = "C") -> Traced:
+    return _reshape(_in_order(a, order).copy(), -1)
+
+
+def _in_order(a: Traced, order: str) -> Traced:
+    """Transpose so that C order reads the elements in this one."""
+    if order not in ("C", "F", "A", "K") or (order == "K" and 0 in a.strides):
+        raise UnfusedError(f"in the order {order!r}")
+    if order == "K":
+        return _transpose(a, a.layout.order)
+    return a.T if order == "F" or (order == "A" and a.layout.ghost().flags.fnc) else a
 
 
 @implements(np.squeeze, np.ndarray.squeeze)
@@ -97,7 +106,7 @@ def _squeeze(a: Any, axis: Any = None) -> Traced:
     dropped = [i for i in axes_of(axis, a.ndim) if axis is not None or a.shape[i] == 1]
     if any(a.shape[i] != 1 for i in dropped):
         raise ValueError("cannot select an axis to squeeze out which has size not equal to one")
-    return a[(*(0 if i in dropped else slice(None) for i in range(a.ndim)), ...)]
+    return a if not dropped else a[(*(0 if i in dropped else slice(None) for i in range(a.ndim)), ...)]
 
 
 @implements(np.expand_dims)
@@ -107,11 +116,12 @@ def expand_dims(a: Any, axis: Any) -> Traced:
 
 
 def at_least(a: Any, rank: int) -> Traced:
-    return expand_dims(a, tuple(range(rank - np.ndim(a))))
+    array = as_array(a)
+    return array if array.ndim >= max(rank, 1) else expand_dims(array, tuple(range(rank - array.ndim)))
 
 
-implements(np.atleast_1d)(lambda a: at_least(a, 1))
-implements(np.atleast_2d)(lambda a: at_least(a, 2))
+implements(np.atleast_1d)(lambda a, /: at_least(a, 1))
+implements(np.atleast_2d)(lambda a, /: at_least(a, 2))
 implements(np.matrix_transpose, np.linalg.matrix_transpose)(lambda x, /: _swapaxes(x, -1, -2))
 implements(np.unstack)(lambda x, /, *, axis=0: tuple(moveaxis(x, axis, 0)))
 
@@ -155,7 +165,10 @@ def broadcast_to(array: Any, shape: Any) -> Traced:
 @implements(np.broadcast_arrays)
 def _broadcast_arrays(*args: Any) -> tuple[Traced, ...]:
     shape = np.broadcast_shapes(*map(np.shape, args))
-    return tuple(as_array(arg) if np.shape(arg) == shape else broadcast_to(arg, shape) for arg in args)
+    return tuple(
+        (new(a.node) if a.is_scalar else a) if a.shape == shape else broadcast_to(a, shape)
+        for a in map(as_array, args)
+    )
 
 
 @implements(np.meshgrid)
