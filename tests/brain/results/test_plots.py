@@ -44,7 +44,8 @@ def test_a_raster_of_many_types_names_the_few_that_fired(simulate, cns, ax, monk
     monkeypatch.setattr(raster, "_MAX_GROUPS", 4)
     run = simulate(stimuli=brain.Events(cns.ids[[10, 1]], [10, 20]), duration_ms=5, silence=cns.ids)
     run.plot.raster(cns.ids, ax=ax)
-    assert names(ax) == ["T1 (5)", "silent (35)"] and ticks(ax) == [(0, 2), (1, 1)]
+    assert names(ax) == ["T1 (5)"] and ticks(ax) == [(0, 2), (1, 1)]
+    assert "without 35 cells of silent types" in ax.get_title("right")
 
 
 def test_a_large_raster_is_a_sample_of_every_group_and_says_so(simulate, ax, monkeypatch):

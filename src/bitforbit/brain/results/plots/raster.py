@@ -29,6 +29,7 @@ def draw(
     groups = grouped(
         recording, ids, by, usual, _MAX_USUAL_GROUPS if usual.size > 60 and by is None else _MAX_GROUPS
     )
+    asked = sum(group.cells.size for group in groups)
     if ids is not None and by is None and not isinstance(ids, Mapping):
         groups = _by_kinds_that_fired(recording, groups)
     shown = _sampled(groups) if ids is None else groups
@@ -79,6 +80,7 @@ def draw(
     time_axis.finish(ax, recording, window)
     cells = sum(group.cells.size for group in groups)
     which = f"trial {trial}" if trial is not None else f"{counted(repeats, 'trial')} for each cell"
+    which += f"; without {counted(asked - cells, 'cell')} of silent types" * (cells < asked)
     charts.note(
         ax, which + f"; a sample of {sizes.sum():,} of {cells:,} active cells" * int(sizes.sum() < cells)
     )
@@ -86,16 +88,13 @@ def draw(
 
 
 def _by_kinds_that_fired(recording: Recording, groups: list[Group]) -> list[Group]:
-    """Too many types get a coarser name. But if few of them fired, a reader wants to know which."""
+    """Too many types get a coarser name. But if few of them fired, those alone are shown, by their own."""
     cells = np.sort(np.concatenate([group.cells for group in groups]))
     kinds = np.array(labels.kinds(recording.neurons.iloc[cells]), object)
     fired = np.unique(kinds[recording.fired[cells]])
     if len(set(kinds)) <= _MAX_GROUPS or cells.size > MAX_ROWS or not 0 < fired.size < _MAX_GROUPS:
         return groups
-    return [
-        *(Group(kind, cells[kinds == kind]) for kind in fired),
-        Group("silent", cells[~np.isin(kinds, fired)]),
-    ]
+    return [Group(kind, cells[kinds == kind]) for kind in fired]
 
 
 def _colours(count: int) -> np.ndarray:
