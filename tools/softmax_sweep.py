@@ -20,7 +20,7 @@ from bitforbit.core import nvrtc, pool
 from bitforbit.core.arrays import Layout
 from bitforbit.core.sizes import ceil_div
 from bitforbit.softmax import cuda_source, geometry, launch_config
-from bitforbit.softmax.arithmetic import OPERATIONS
+from bitforbit.softmax.arithmetic import NONE_IGNORED, OPERATIONS
 from bitforbit.softmax.launch_config import LaunchConfig
 
 WIDTHS = (1024, 2048, 4096, 8192, 16_384, 32_768, 50_257, 65_536, 131_072, 262_144)
@@ -56,7 +56,7 @@ class Workload:
     def __init__(self, limits, name, dtype, count, width):
         self.operation, layout = OPERATIONS[name], Layout.dense(dtype, (count, width))
         self.rows, self.limits = geometry.describe(layout, layout, layout, 1), limits
-        self.chunk = launch_config.chunk_size(self.rows, False, 0)
+        self.chunk = launch_config.chunk_size(self.rows, False, (0, 0, 0))
         self.chosen = chosen = next(launch_config.candidates(self.operation, self.rows, self.chunk, limits))
         self.simpler = [chosen._replace(overlap=min(level, chosen.overlap)) for level in (1, 0)]
         self.simpler.append(chosen._replace(mbarrier=chosen.cluster == 1))
@@ -120,11 +120,13 @@ def measure(gpu, workload, calls):
 
     rows, memory, stream = workload.rows, Memory(gpu), int(gpu.stream.handle)
     sample = (
-        np.random.default_rng(0).normal(0, 3, (min(rows.rows, DISTINCT_ROWS), rows.width)).astype(rows.dtype)
+        np.random.default_rng(0)
+        .normal(0, 3, (min(rows.rows, DISTINCT_ROWS), rows.width))
+        .astype(rows.dtypes[0])
     )
     wanted = getattr(family, workload.operation.name)(sample).tobytes()
-    x, out = (memory.empty((rows.rows, rows.width), rows.dtype) for _ in range(2))
-    readback, filled = memory.empty(sample.shape, rows.dtype), sample.nbytes
+    x, out = (memory.empty((rows.rows, rows.width), rows.dtypes[0]) for _ in range(2))
+    readback, filled = memory.empty(sample.shape, rows.dtypes[0]), sample.nbytes
     gpu.copy(x.pointer, sample.ctypes.data, filled)
     while filled < x.nbytes:
         gpu.copy(x.pointer + filled, x.pointer, min(filled, x.nbytes - filled))
@@ -143,8 +145,10 @@ def measure(gpu, workload, calls):
             0,
             0,
             0,
+            0,
             workspace.pointer,
             1.0,
+            NONE_IGNORED,
             *launches.integer_arguments,
         )
 
@@ -185,7 +189,7 @@ def lines(workloads, calls=32, seconds=SECONDS):
         ]
         best = sorted({workload.chosen, *workload.others} & times.keys(), key=times.get)[:2]
         yield (
-            f"{workload.operation.name[:3]} {rows.dtype.name[:3]} {rows.rows}x{rows.width} "
+            f"{workload.operation.name[:3]} {rows.dtypes[0].name[:3]} {rows.rows}x{rows.width} "
             f"{label(workload.chosen)} {chosen_us[0]} ({' '.join(chosen_us[1:])}) best "
             + ", ".join(f"{label(config)} {times[config]:.1f}" for config in best)
             + "".join(f"\nWRONG BITS: {config}" for config in dict.fromkeys(wrong))

@@ -8,13 +8,13 @@ import pytest
 import scipy.special
 
 from bitforbit import softmax as family
-from bitforbit.core.arrays import TORCH
+from bitforbit.core.arrays import TORCH, library_of
 from bitforbit.softmax import dispatch, reference
-from bitforbit.softmax.arithmetic import COMPUTED_IN, OPERATIONS
+from bitforbit.softmax.arithmetic import COMPUTED_IN, NONE_IGNORED, OPERATIONS
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 TYPES = [np.dtype(np.float32), BFLOAT16, np.dtype(np.float16), np.dtype(np.float64)]
-PUBLIC = ["softmax", "log_softmax", "rms_softmax", "logsumexp", "token_logprobs"]
+PUBLIC = ["softmax", "log_softmax", "rms_softmax", "logsumexp", "entropy", "token_logprobs"]
 DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
 
 
@@ -27,8 +27,9 @@ def logits(shape, dtype=np.float32, seed=0, scale=4):
 def bits(array):
     """Equal for equal results: a NaN's sign and payload are not promised."""
     array = np.array(array)
-    with np.errstate(invalid="ignore"):
-        array[array != array] = np.nan
+    if array.dtype.kind != "i":
+        with np.errstate(invalid="ignore"):
+            array[array != array] = np.nan
     return array.dtype.name, array.shape, hashlib.sha256(array.tobytes()).hexdigest()[:16]
 
 
@@ -41,7 +42,7 @@ def to_device(array, device):
 
 
 def to_host(array):
-    return array if isinstance(array, np.ndarray) else TORCH.download(array)
+    return library_of(array).download(array)
 
 
 def public(name, x, device="cpu", tokens=0, **options):
@@ -55,6 +56,8 @@ def exact(name, x, temperature=1.0):
     x = x.astype(np.float64)
     if name == "rms_softmax":
         x = x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + 1e-5)
+    if name == "entropy":
+        return scipy.special.entr(scipy.special.softmax(x / temperature, axis=-1)).sum(axis=-1)
     return getattr(scipy.special, name.removeprefix("rms_"))(x / temperature, axis=-1)
 
 
@@ -71,17 +74,37 @@ class Problem:
             self.x[-1, 1::3] -= 85  # Their probabilities are subnormal in float32.
         self.temperature = (0.5 + np.arange(rows) % 7 / 5).astype(real)
         self.tokens = (np.arange(rows) * 7919 + width - 1) % width
-        self.upstream = logits((rows,), real, 2)
+        self.upstream, self.entropy_upstream = logits((rows,), real, 2), logits((rows,), real, 3)
+        self.ignore_index = None
+
+    def ignoring(self):
+        """With every third row ignored, and NaN in it."""
+        self.ignore_index, self.tokens[1::3], self.x[1::3, -1] = -100, -100, np.nan
+        return self
 
     def expected(self):
         inputs = {"tokens": self.tokens, "g": self.g, "upstream": self.upstream}
+        inputs |= {
+            "entropy_upstream": self.entropy_upstream,
+            "ignore_index": self.ignore_index or NONE_IGNORED,
+        }
         return reference.evaluate(self.name, self.x, self.temperature, **inputs)
 
-    def solve(self, matrix=np.asarray, per_row=np.asarray, threads=None):
-        """`matrix` and `per_row` give an array its device and layout."""
+    def solve(self, matrix=np.asarray, per_row=np.asarray, threads=None, out=None, dtype=None):
+        """`matrix` and `per_row` give an array its device and layout. The result is on the host."""
         g = matrix(self.g) if self.operation.arrays == 2 else None
         temperature, tokens, upstream = map(per_row, (self.temperature, self.tokens, self.upstream))
-        return dispatch.run(self.name, matrix(self.x), -1, temperature, None, threads, tokens, g, upstream)
+        given = matrix(self.x), -1, temperature, out, threads, tokens, g, upstream
+        more = {
+            "dtype": dtype,
+            "ignore_index": self.ignore_index,
+            "entropy_upstream": per_row(self.entropy_upstream),
+        }
+        results = dispatch.run(self.name, *given, **more)
+        assert all(
+            type(each) is type(given[0]) for each in (results if type(results) is tuple else [results])
+        )
+        return np.stack(list(map(to_host, results))) if type(results) is tuple else to_host(results)
 
 
 def layouts(upload=np.array):

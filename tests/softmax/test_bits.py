@@ -47,6 +47,12 @@ GOLDEN = {
     ("log_softmax", "bfloat16"): "3fbad5641f64d730",
     ("log_softmax", "float16"): "67df0eccb8e0ebe2",
     ("log_softmax", "float64"): "b56aa10c5ea93c65",
+    ("entropy", "float32"): "1d7a381938ad55e8",
+    ("token_logprobs_entropy", "float32"): "c8b2ec1ebcd6c09b",
+    ("token_logprobs_entropy", "bfloat16"): "1bfc9589871b0e22",
+    ("token_logprobs_entropy", "float64"): "0e6afae33a9a511b",
+    ("entropy_backward", "float32"): "f5f870c61decf57c",
+    ("token_logprobs_entropy_backward", "float32"): "068e5860955a84b5",
 }
 
 
@@ -149,6 +155,7 @@ def test_a_temperature_for_each_row_gives_the_bits_of_that_number(device):
         ("rms_softmax", 1, 70_000, "dense"),
         ("token_logprobs", 4, 40_000, "dense"),
         ("softmax", 19, 9000, "transposed"),
+        ("token_logprobs_entropy", 2, 40_000, "dense"),
     ],
 )
 @pytest.mark.usefixtures("fresh_plans")

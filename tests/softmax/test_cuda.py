@@ -43,6 +43,10 @@ CASES = [
     ("rms_backward", np.float32, 1, 600_000, "dense", ("write_results", 1)),
     ("temperature_backward", np.float32, 5, 2, "dense", ("resident", 1)),
     ("rms_temperature_backward", np.float32, 5, 1100, "transposed", ("write_results", 1)),
+    ("entropy", np.float64, 37, 100, "stepped", ("resident", 1)),
+    ("token_logprobs_entropy", BFLOAT16, 2, 40_000, "dense", ("resident", 16)),
+    ("entropy_backward", np.float32, 9, 2100, "transposed", ("write_results", 1)),
+    ("token_logprobs_entropy_backward", np.float16, 3, 9000, "dense", ("resident", 8)),
 ]
 
 
@@ -67,9 +71,8 @@ def variant(name, dtype, rows, width, layout="dense", card=H100):
     operation = OPERATIONS[name]
     x = Layout.dense(dtype, (rows, width), (1, 0) if layout == "transposed" else None)
     described = geometry.describe(x, x, Layout.dense(dtype, (rows,)) if operation.per_row else x, 1)
-    chunk = launch_config.chunk_size(
-        described, operation.per_row, x.dtype.itemsize * (layout == "misaligned")
-    )
+    addresses = [x.dtype.itemsize * (layout == "misaligned")] * 3
+    chunk = launch_config.chunk_size(described, operation.per_row, addresses)
     config = next(launch_config.candidates(operation, described, chunk, card))
     return cuda_source.Variant.of(operation, described, chunk, config)
 
@@ -86,7 +89,7 @@ def test_the_kernels_give_the_references_bits(case):
     problem = Problem(*given)
     with emulated() as (card, cupy):
         actual = problem.solve(layouts(cupy.asarray)[layout], cupy.asarray)
-        assert type(actual) is cupy.ndarray and bits(actual.get()) == bits(problem.expected())
+        assert bits(actual) == bits(problem.expected())
         assert (card.launches[-1].name, card.launches[-1].cluster[0], card.synchronisations) == (*launch, 0)
 
 
@@ -101,7 +104,7 @@ def test_the_kernels_give_the_references_bits(case):
 def test_a_gpu_without_large_clusters_gives_the_same_bits(options, launches):
     problem = Problem("rms_softmax", BFLOAT16, 2, 50_257)
     with emulated(**options) as (card, cupy):
-        assert bits(problem.solve(cupy.asarray, cupy.asarray).get()) == bits(problem.expected())
+        assert bits(problem.solve(cupy.asarray, cupy.asarray)) == bits(problem.expected())
         assert [(launch.name, launch.cluster[0]) for launch in card.launches] == launches
 
 
@@ -125,6 +128,37 @@ def test_forced_configs_handle_masks_and_rows_with_no_answer(monkeypatch, config
             pytest.skip("this GPU has no clusters")
         given = cupy.asarray(x)
         assert bits(softmax(given, out=given).get()) == bits(softmax(x))
+
+
+@pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("name", "given", "dtype", "result", "config"),
+    [
+        ("token_logprobs_entropy", BFLOAT16, np.float32, None, FORCED_CONFIGS[1]),
+        ("token_logprobs_entropy_backward", BFLOAT16, np.float32, BFLOAT16, FORCED_CONFIGS[0]),
+        ("token_logprobs_backward", np.float32, np.float64, np.float32, None),
+        ("softmax_backward", np.float32, np.float32, np.float16, None),
+        ("log_softmax", np.float16, np.float64, None, None),
+    ],
+)
+@pytest.mark.slow
+def test_ignored_rows_and_mixed_types_give_the_cpus_bits(
+    monkeypatch, real, name, given, dtype, result, config
+):
+    problem = Problem(name, given, 4, 36_000).ignoring()
+    rows = problem.temperature, problem.upstream, problem.entropy_upstream
+    problem.temperature, problem.upstream, problem.entropy_upstream = (array.astype(dtype) for array in rows)
+    out = None if result is None else np.empty(problem.x.shape, result)
+    expected = bits(problem.solve(out=out, dtype=dtype))
+    if config:
+        monkeypatch.setattr(launch_config, "candidates", lambda *_: [config._replace(registers=168)])
+    with contextlib.nullcontext((None, __import__("cupy"))) if real else emulated() as (_, cupy):
+        from bitforbit.core import cuda
+
+        if config and config.cluster > 1 and cuda.gpu(0).capability < 90:
+            pytest.skip("this GPU has no clusters")
+        out = None if result is None else cupy.asarray(np.zeros_like(out))
+        assert bits(problem.solve(cupy.asarray, cupy.asarray, out=out, dtype=dtype)) == expected
 
 
 def test_bad_tokens_and_temperatures_give_nan_and_bad_arrays_are_errors():
@@ -170,7 +204,7 @@ def test_cupy_arrays_on_a_real_gpu(case):
     actual = problem.solve(
         layouts(cupy.asarray)[case[4]], lambda array: cupy.asarray(np.repeat(array, 2))[::2]
     )
-    assert type(actual) is cupy.ndarray and bits(actual.get()) == bits(problem.expected())
+    assert bits(actual) == bits(problem.expected())
 
 
 def test_the_main_kernel_compiles():

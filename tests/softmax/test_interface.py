@@ -23,7 +23,7 @@ def test_any_axis_of_any_view_gives_the_bits_of_plain_rows(device, axis):
     x, given = (array[1:, :, ::2, 2:9].swapaxes(0, 2) for array in (base, to_device(base, device)))
     rows = np.ascontiguousarray(np.moveaxis(x, axis, -1))
     tokens = np.arange(rows[..., 0].size).reshape(rows.shape[:-1]) % rows.shape[-1]
-    temperature = np.linspace(0.5, 2, rows.shape[-2])
+    temperature = np.linspace(0.5, 2, rows.shape[-2])[None, None]
     expected, temperatures = log_softmax(rows, temperature=temperature), to_device(temperature, device)
     assert bits(to_host(log_softmax(given, axis, temperatures))) == bits(np.moveaxis(expected, -1, axis))
     picked = np.take_along_axis(expected, tokens[..., None], -1)[..., 0]
@@ -40,7 +40,7 @@ def test_broadcast_and_unaligned_arrays():
 @on_each_device
 @pytest.mark.parametrize("name", PUBLIC)
 def test_an_empty_batch_gives_an_empty_result(device, name):
-    shape = (2, 0) if name in ("logsumexp", "token_logprobs") else (2, 0, 6)
+    shape = (2, 0) if name in ("logsumexp", "entropy", "token_logprobs") else (2, 0, 6)
     assert bits(public(name, np.empty((2, 0, 6), np.float16), device)) == bits(np.empty(shape, np.float16))
 
 

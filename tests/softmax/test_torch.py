@@ -30,6 +30,8 @@ def in_pytorch(name, x, temperature):
     scaled = x / temperature[:, None]
     if name == "token_logprobs":
         return scaled.log_softmax(-1)[:, 2]
+    if name == "entropy":
+        return torch.distributions.Categorical(logits=scaled).entropy()
     return getattr(torch, name.removeprefix("rms_"))(scaled, -1)
 
 
@@ -77,7 +79,7 @@ def test_a_rows_gradient_depends_on_that_row_alone(device, name):
         assert [bits(to_host(value[3:4])) for value in together] == [bits(to_host(value)) for value in alone]
 
 
-@pytest.mark.parametrize("name", ["softmax", "logsumexp", "token_logprobs"])
+@pytest.mark.parametrize("name", ["softmax", "logsumexp", "entropy", "token_logprobs"])
 def test_masked_logits_get_no_gradient_and_spoil_none(name):
     x = tensor((2, 781))
     x[:, 600:] = -torch.inf

@@ -15,7 +15,16 @@ from bitforbit.core import manifest
 from bitforbit.studies.harness.isolation import Process
 from bitforbit.studies.harness.report import Report
 from bitforbit.studies.harness.study import OURS, Options
-from bitforbit.studies.softmax import implementations, ratios, report, samplers, speed, storage, workloads
+from bitforbit.studies.softmax import (
+    implementations,
+    language,
+    ratios,
+    report,
+    samplers,
+    speed,
+    storage,
+    workloads,
+)
 from bitforbit.studies.softmax import run as study
 from bitforbit.studies.softmax.baselines.variants import VARIANTS
 from bitforbit.studies.softmax.checks import audited, memory, outputs, required, sanitizers
@@ -80,7 +89,7 @@ def complete(name, **changes):
         Output("a case", subject, 0, "in", "out", Errors(0, 0, 0)) for subject in (OURS_ON_CPU, OURS_ON_GPU)
     ]
     run.benchmarks = rounds([8] * 4)
-    for part in "speed", "cpu", "sweep":
+    for part in "speed", "cpu", "sweep", "tokens":
         for work in speed.workloads_of(part, Setting("cuda:0", FULL, 0)):
             run.benchmarks.append(benchmark(part, work, {OURS: 10, PYTORCH: 20, INDUCTOR: 18, COPY: 8}))
     run.peaks = [Peak(call, place, 1000, 10) for call in memory.CALLS for place in ("CPU", "GPU")]
@@ -121,6 +130,23 @@ def test_on_a_cpu_it_checks_times_audits_and_saves_after_each_part(monkeypatch, 
     ] * 4
     assert audit.verify(tmp_path / "study").ok
     assert list(storage.load(tmp_path / "study").audits) == [found["runs"][0]["id"]]
+
+
+@pytest.mark.slow
+def test_the_tokens_part_times_both_workloads_and_finds_wrong_results(monkeypatch):
+    pytest.importorskip("torch")
+    monkeypatch.setattr(Process, "evaluate", lambda _, job: job())
+    monkeypatch.setattr(samplers, "_SETTLE_S", 0)
+    sizes = dataclasses.replace(TINY, vocabulary=1031)
+    (run,) = study.run(sizes, Options("cpu", ["tokens"])).runs
+    assert [[(t.implementation, t.correct) for t in b.timings] for b in run.benchmarks] == [
+        [(OURS, True), (PYTORCH, True)]
+    ] * 2
+    x, numbers = Case("normal", 16, 1031).drawn(0), np.arange(16)
+    picked, entropies = language.OURS[language.LOGPROBS](x, numbers)
+    assert not language.is_right(language.LOGPROBS, x, [picked, entropies * 1.001])
+    for tokens in x.argmax(1), x.argmin(1), numbers - 1:
+        assert not language.is_right(language.TOP_P, x, [tokens])
 
 
 @pytest.mark.slow

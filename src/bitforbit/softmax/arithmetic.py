@@ -4,7 +4,8 @@ A row is cut into tiles. An operation takes up to three phases over them:
 
 1. Sums of its `terms`.
 2. Weights, which are exp(x - maximum). A tile subtracts its own maximum, so it waits for no other tile. Each
-   tile's sum is then rescaled to the row's maximum, as in online softmax.
+   tile's sum is then rescaled to the row's maximum, as in online softmax. For the entropy, so is its moment:
+   the sum of each weight times x - maximum.
 3. Results, from a few `constants` of the row.
 """
 
@@ -29,6 +30,9 @@ ACCUMULATORS = 32
 
 MIN_TEMPERATURE, MAX_TEMPERATURE = 2.0**-100, 2.0**100  # Between these, none of `scales` overflows.
 EPSILON = 1e-5
+NONE_IGNORED = 1 - 2**63  # Stands for no `ignore_index`. The lowest integer would not do: NaN converts to it.
+CONSTANTS = 6  # The most that an operation has.
+_FAR_BELOW = -2048  # e to this power is 0 in every type.
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 COMPUTED_IN: dict[np.dtype, np.dtype] = {FLOAT64: FLOAT64, **dict.fromkeys([FLOAT32, *halves.TYPES], FLOAT32)}
@@ -51,7 +55,9 @@ class Row(NamedTuple):
     sums: tuple[Expr, ...]
     maximum: Expr
     total: Expr  # of the weights
+    moment: Expr
     upstream: Expr  # The gradient of the row's one result.
+    entropy_upstream: Expr  # That of the entropy beside it.
 
 
 class Element(NamedTuple):
@@ -70,7 +76,7 @@ class Operation:
 
     name: str
     constants: Callable[[Row], tuple[Expr, ...]]
-    result: Callable[..., Expr]  # of an Element and the constants
+    result: Callable[..., Expr | tuple[Expr, Expr]]  # of an Element and the constants
     terms: Callable[[Expr, Expr], tuple[Expr, ...]] | None = None  # They are 0 where x and g are.
     exponential: bool = True
     per_row: bool = False  # One result a row: that of the element at its token, if it has one.
@@ -79,6 +85,12 @@ class Operation:
     upstream: bool = False  # It reads a gradient for each row.
     rms: bool = False  # The first sum is of squares, and their root mean multiplies the temperature.
     allows_infinity: bool = False  # +inf is a value like any other, and does not turn the row to NaN.
+    moment: bool = False
+    entropies: bool = False  # It writes each row's entropy as a second result, or reads the gradient of that.
+
+    @property
+    def backward(self) -> bool:
+        return self.upstream or self.arrays == 2
 
     @property
     def phases(self) -> int:
@@ -132,6 +144,15 @@ def _row_constant(element: Element, constant: Expr) -> Expr:
     return constant
 
 
+def _mean_exponent(row: Row) -> Expr:
+    """The mean of (x - maximum) / temperature under the row's probabilities. No term of it is positive."""
+    return row.moment / row.total * row.inverse
+
+
+def _entropy(row: Row) -> Expr:
+    return functions.log(row.total) - _mean_exponent(row)
+
+
 SOFTMAX = Operation("softmax", _reciprocal, _probability)
 RMS_SOFTMAX = Operation("rms_softmax", _reciprocal, _probability, lambda x, g: (x * x,), rms=True)
 LOG_SOFTMAX = Operation("log_softmax", _logarithm, _log_probability)
@@ -142,6 +163,15 @@ LOGSUMEXP = Operation(
     _row_constant,
     per_row=True,
     allows_infinity=True,
+)
+ENTROPY = Operation("entropy", lambda row: (_entropy(row),), _row_constant, per_row=True, moment=True)
+TOKEN_LOGPROBS_ENTROPY = replace(
+    TOKEN_LOGPROBS,
+    name="token_logprobs_entropy",
+    constants=lambda row: (_entropy(row), *_logarithm(row)),
+    result=lambda element, entropy, *constants: (_log_probability(element, *constants), entropy),
+    moment=True,
+    entropies=True,
 )
 
 
@@ -157,6 +187,28 @@ def _sum_and_inverse(row: Row) -> tuple[Expr, ...]:
 
 def _reciprocal_and_factor(row: Row) -> tuple[Expr, ...]:
     return 1 / row.total, row.upstream * row.inverse
+
+
+def _token_gradient(element: Element, reciprocal: Expr, factor: Expr) -> Expr:
+    return (where(element.chosen, factor.alike(1), 0) - _probability(element, reciprocal)) * factor
+
+
+def _exponent_constants(row: Row) -> tuple[Expr, ...]:
+    return row.maximum, row.inverse, _mean_exponent(row)
+
+
+def _entropy_gradient(
+    element: Element, reciprocal: Expr, factor: Expr, maximum: Expr, inverse: Expr, mean: Expr
+) -> Expr:
+    """-p (log p + entropy). The clamp keeps a masked logit from counting as 0 times infinity."""
+    exponent = at_least((element.x - maximum) * inverse, _FAR_BELOW)
+    return _probability(element, reciprocal) * (mean - exponent) * factor
+
+
+def _both_gradients(element: Element, reciprocal: Expr, factor: Expr, second: Expr, *constants: Expr) -> Expr:
+    """An entropy that is only logged changes no bit of the gradient, not even the sign of a zero."""
+    first = _token_gradient(element, reciprocal, factor)
+    return where(second.equals(0), first, first + _entropy_gradient(element, reciprocal, second, *constants))
 
 
 def _squares_and_products(x: Expr, g: Expr) -> tuple[Expr, ...]:
@@ -193,13 +245,23 @@ LOGSUMEXP_BACKWARD = Operation(
     upstream=True,
 )
 TOKEN_LOGPROBS_BACKWARD = Operation(
-    "token_logprobs_backward",
-    _reciprocal_and_factor,
-    lambda element, reciprocal, factor: (
-        (where(element.chosen, factor.alike(1), 0) - _probability(element, reciprocal)) * factor
-    ),
+    "token_logprobs_backward", _reciprocal_and_factor, _token_gradient, tokens=True, upstream=True
+)
+ENTROPY_BACKWARD = Operation(
+    "entropy_backward",
+    lambda row: (*_reciprocal_and_factor(row), *_exponent_constants(row)),
+    _entropy_gradient,
+    upstream=True,
+    moment=True,
+)
+TOKEN_LOGPROBS_ENTROPY_BACKWARD = Operation(
+    "token_logprobs_entropy_backward",
+    lambda row: (*_reciprocal_and_factor(row), row.entropy_upstream * row.inverse, *_exponent_constants(row)),
+    _both_gradients,
     tokens=True,
     upstream=True,
+    moment=True,
+    entropies=True,
 )
 # In these three, g is the gradient of what the temperature divides: x, or x over its root mean square.
 RMS_BACKWARD = _backward(
@@ -224,7 +286,7 @@ class Programs(NamedTuple):
     shift: Program  # x - maximum. The caller clamps it at the cutoff, for which GPUs have one instruction.
     exponentiate: Program
     constants: Program
-    result: Program
+    result: Program  # And the entropy beside it.
     sums: int  # How many of the two terms count.
     weighted: bool  # Whether the result needs the element's weight.
 
@@ -261,28 +323,29 @@ def programs(operation: Operation, real: np.dtype) -> Programs:
     def exponentiate(clamped: Expr, log2_scale: Expr) -> Expr:
         return _exponential(clamped, log2_scale)
 
-    def row_constants(inverse: Expr, width: Expr, sum0: Expr, sum1: Expr, *rest: Expr) -> tuple[Expr, ...]:
+    def constants(first: Expr, second: Expr, moment: Expr, **row: Expr) -> tuple[Expr, ...]:
         # Adding 0 turns a sum of -0 into +0, as padding does, which only some launches have.
-        return operation.constants(Row(inverse, width, (sum0 + 0, sum1 + 0), *rest))
-
-    def constants(**row: Expr) -> tuple[Expr, ...]:
-        return padded(row_constants(*row.values()), 3)
-
-    def result(a: Expr, b: Expr, c: Expr, **element: Expr) -> Expr:
-        return operation.result(Element(**element), *(a, b, c)[: len(row_constants(*[zero] * 7))])
-
-    def traced(function: Callable, names: str) -> Program:
-        return lanes.trace(
-            function, **{name: np.bool_ if name == "chosen" else real for name in names.split()}
+        return padded(
+            operation.constants(Row(sums=(first + 0, second + 0), moment=moment + 0, **row)), CONSTANTS
         )
 
-    result_program = traced(result, "x g weight tile_scale chosen a b c")
+    def result(k: tuple[Expr, ...], ignored: Expr, **element: Expr) -> tuple[Expr, ...]:
+        used = len(operation.constants(Row(zero, zero, (zero, zero), zero, zero, zero, zero, zero)))
+        found = operation.result(Element(**element), *k[:used])
+        results = found if isinstance(found, tuple) else (found,)
+        return padded(tuple(where(ignored, 0, value) if operation.tokens else value for value in results), 2)
+
+    def traced(function: Callable, names: str) -> Program:
+        others = {"chosen": np.bool_, "ignored": np.bool_, "k": (real, CONSTANTS)}
+        return lanes.trace(function, **{name: others.get(name, real) for name in names.split()})
+
+    result_program = traced(result, "x g weight tile_scale chosen ignored k")
     return Programs(
         traced(terms, "x g"),
         traced(scales, "temperature width squares"),
         traced(shift, "x maximum"),
         traced(exponentiate, "clamped log2_scale"),
-        traced(constants, "inverse width first second maximum total upstream"),
+        traced(constants, "inverse width first second maximum total moment upstream entropy_upstream"),
         result_program,
         len(operation.terms(zero, zero)) if operation.terms else 0,
         result_program.parameters["weight"] in lanes.steps_of(result_program.results),

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import mmap
+import operator
 import sys
 from typing import Any
 
@@ -17,6 +18,7 @@ from bitforbit.softmax.arithmetic import Operation
 from bitforbit.softmax.cpu_source import (
     EVERY_PHASE,
     FIRST_TILE,
+    IGNORED,
     LAST_TILE,
     OUT,
     PARTIALS,
@@ -38,7 +40,7 @@ _NARROW = 4  # Rows so short would leave most lanes idle, so each lane takes a r
 _HUGE_PAGE = 2 << 20
 _CACHE_LINE = 64
 
-# A plan is an int64 array: the LLVM function's argument words, then these, then a size and six strides for
+# A plan is an int64 array: the LLVM function's argument words, then these, then a size and seven strides for
 # each outer axis of rows. A unit is what the function takes at once: a row, or a vector of rows.
 _ADDRESS, _IS_FLOAT32, _SCRATCH_BYTES, _THREAD_BYTES = range(WORDS, WORDS + 4)
 _INNER, _UNIT_ROWS, _UNITS, _TASK_UNITS, _PARTS, _PHASES = range(WORDS + 4, WORDS + 10)
@@ -76,7 +78,9 @@ def _run(
     temperatures: int,
     tokens: int,
     upstream: int,
+    entropies: int,
     temperature: float,
+    ignored: int,
 ) -> None:
     """One thread's share of a call, which is all of it if `shared` is empty."""
     words = np.empty(WORDS + STRIDES + 1 + (plan[_THREAD_BYTES] + _CACHE_LINE) // 8 + 1, np.int64)
@@ -84,12 +88,12 @@ def _run(
     for word in range(WORDS):
         words[word] = plan[word]
     base, scalar = int(np.int64(words.ctypes.data)), WORDS + STRIDES
-    words[scalar] = 0
+    words[scalar], words[IGNORED] = 0, ignored
     if temperatures == 0:  # Every row reads this word. No temperature has the bits of 0.
         single = np.int64(np.float32(temperature).view(np.int32))
         words[scalar] = single if plan[_IS_FLOAT32] else np.float64(temperature).view(np.int64)
         temperatures, words[STRIDES + TEMPERATURES] = base + 8 * scalar, 0
-    for array, address in enumerate((x, g, out, temperatures, tokens, upstream)):
+    for array, address in enumerate((x, g, out, temperatures, tokens, upstream, entropies)):
         words[WORDS + array] = address
     words[SCRATCH] = (base + 8 * (scalar + 1) + _CACHE_LINE - 1) & -_CACHE_LINE
     words[PARTIALS] = words[SCRATCH] + plan[_SCRATCH_BYTES]
@@ -123,16 +127,16 @@ def _compiled(variant: Variant) -> llvm.Function:
 
 
 def _variant(operation: Operation, rows: Geometry, threads: int) -> Variant:
-    real, size = arithmetic.COMPUTED_IN[rows.dtype], rows.dtype.itemsize
+    real, sizes = rows.real, rows.itemsizes
     lanes = llvm.vector_bytes() // real.itemsize
     across = rows.interleaved or (rows.width <= _NARROW and rows.sizes[-1] >= lanes)
-    dense = tuple(step == size for step in (rows.strides[-1] if across else rows.steps)[:3])
+    dense = tuple(map(operator.eq, rows.strides[-1] if across else rows.steps, sizes))
     weights_in = ""
     if rows.tiles > 1 and not across and arithmetic.programs(operation, real).weighted:
-        small = 4 * threads * real.itemsize <= rows.rows * size  # Scratch is at most 1/4 of the input.
-        weights_in = "out" if dense[2] and rows.dtype == real else "scratch" if small else ""
+        small = 4 * threads * real.itemsize <= rows.rows * sizes[0]  # Scratch is at most 1/4 of the input.
+        weights_in = "out" if dense[2] and rows.dtypes[OUT] == real else "scratch" if small else ""
     span = rows.span if across else max(rows.span, lanes)
-    return Variant(operation, rows.dtype, lanes, across, span, rows.tiles > 1, dense, weights_in)
+    return Variant(operation, rows.dtypes, real, lanes, across, span, rows.tiles > 1, dense, weights_in)
 
 
 class Kernels:
@@ -145,7 +149,7 @@ class Kernels:
         self._threads = threads = max(1, min(pool.thread_count(threads), work // _THREAD_WORK))
         variant = _variant(operation, rows, threads)
         self._function = _compiled(variant)  # This keeps the code loaded; the plan holds only its address.
-        real = arithmetic.COMPUTED_IN[rows.dtype].itemsize
+        real, result = rows.real.itemsize, rows.itemsizes[OUT]
         unit_rows = variant.lanes if variant.across else 1
         *outer, inner = rows.sizes
         units = rows.rows // inner * ceil_div(inner, unit_rows)
@@ -157,9 +161,15 @@ class Kernels:
 
         partials = cpu_source.PARTIALS_PER_TILE * rows.tiles * variant.slot_bytes
         scratch = 3 * variant.buffer_bytes + (rows.width * real if variant.weights_in == "scratch" else 0)
-        strides = [(x, g, out, index * real, index * 8, index * real) for x, g, out, index in rows.strides]
+        per_row = (
+            real,
+            8,
+            real,
+            result if operation.per_row else real,
+        )  # Item sizes, from the temperatures on.
+        strides = [(*axis[:3], *(axis.per_row * size for size in per_row)) for axis in rows.strides]
         words = [*[0] * STRIDES, *strides[-1], *rows.steps[:3], rows.width, rows.tiles, 0, 0]
-        words += [EVERY_PHASE, 0, rows.tiles]
+        words += [EVERY_PHASE, 0, rows.tiles, 0]
         words += [self._function.address, real == 4, scratch, scratch + (partials if parts == 1 else 0)]
         task_units = max(1, units * _TASK_WORK // max(work, 1))
         words += [inner, unit_rows, units, task_units, parts, operation.phases]
@@ -167,17 +177,17 @@ class Kernels:
             words += [size, *axis_strides]
         self._plan, self._nothing_shared = np.array(words, np.int64), np.empty(0, np.int64)
         self._shared_words = _SHARED_PARTIALS + (partials // 8 if parts > 1 else 0)
-        written = 0 if operation.per_row else rows.rows * rows.width * rows.dtype.itemsize
+        written = 0 if operation.per_row else rows.rows * rows.width * result
         self._huge_bytes = written if library is TORCH and written >= 2 * _HUGE_PAGE else 0
 
-    def __call__(self, addresses: tuple[int, ...], temperature: float, fresh: bool) -> None:
-        """`addresses` are those of x, g, out, temperatures, tokens and upstream; 0 for any that is unused."""
+    def __call__(self, addresses: tuple[int, ...], temperature: float, ignored: int, fresh: bool) -> None:
+        """`addresses` are those of x, g, out, temperatures, tokens, upstream and entropies; 0 if unused."""
         if fresh and self._huge_bytes:
             _ask_for_huge_pages(addresses[OUT], self._huge_bytes)
         if self._threads == 1:
-            _run(self._plan, self._nothing_shared, *addresses, temperature)
+            _run(self._plan, self._nothing_shared, *addresses, temperature, ignored)
             return
-        arguments = (self._plan, np.zeros(self._shared_words, np.int64), *addresses, temperature)
+        arguments = (self._plan, np.zeros(self._shared_words, np.int64), *addresses, temperature, ignored)
         pool.for_each(lambda _: _run(*arguments), self._threads, self._threads)
 
 

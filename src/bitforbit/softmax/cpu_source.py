@@ -12,17 +12,17 @@ from bitforbit.softmax.cpu_vectors import I8, I64, INT64, AcrossRows, AlongRow, 
 
 NAME = "kernel"
 
-# Indices of the int64 argument words: six addresses, then from STRIDES each array's bytes from row to row,
+# Indices of the int64 argument words: seven addresses, then from STRIDES each array's bytes from row to row,
 # then from STEPS the bytes from element to element of x, g and out.
-X, G, OUT, TEMPERATURES, TOKENS, UPSTREAM = range(6)
-STRIDES, STEPS = 6, 12
-WIDTH, TILES, SCRATCH, PARTIALS = range(15, 19)
+X, G, OUT, TEMPERATURES, TOKENS, UPSTREAM, ENTROPIES = range(7)
+STRIDES, STEPS = 7, 14
+WIDTH, TILES, SCRATCH, PARTIALS = range(17, 21)
 # Threads that share a row each take some tiles of one phase. EVERY_PHASE is for a thread that does it all.
-PHASE, FIRST_TILE, LAST_TILE = range(19, 22)
-WORDS, EVERY_PHASE = 22, -1
+PHASE, FIRST_TILE, LAST_TILE = range(21, 24)
+IGNORED, WORDS, EVERY_PHASE = 24, 25, -1
 
-PARTIALS_PER_TILE = 4  # Two sums, the maximum, and the sum of the weights.
-_MAXIMUM, _WEIGHTS = 2, 3
+PARTIALS_PER_TILE = 5  # Two sums, the maximum, the sum of the weights, and their moment.
+_MAXIMUM, _WEIGHTS, _MOMENT = 2, 3, 4
 _PREFETCH_DISTANCE = 24  # elements
 
 
@@ -30,7 +30,8 @@ class Variant(NamedTuple):
     """The parameters that select one generated function."""
 
     operation: Operation
-    dtype: np.dtype
+    dtypes: tuple[np.dtype, ...]  # Of x, g and out.
+    real: np.dtype
     lanes: int
     across: bool  # Whether each lane holds another row.
     span: int
@@ -40,7 +41,7 @@ class Variant(NamedTuple):
 
     @property
     def slot_bytes(self) -> int:
-        return arithmetic.COMPUTED_IN[self.dtype].itemsize * (self.lanes if self.across else 1)
+        return self.real.itemsize * (self.lanes if self.across else 1)
 
     @property
     def buffer_bytes(self) -> int:
@@ -57,7 +58,7 @@ class _Function:
 
     def __init__(self, variant: Variant) -> None:
         self.variant, self.operation, self.module = variant, variant.operation, ir.Module()
-        self.real = real = arithmetic.COMPUTED_IN[variant.dtype]
+        self.real = real = variant.real
         self.programs = arithmetic.programs(variant.operation, real)
         kind = ir.FunctionType(ir.VoidType(), [I64.as_pointer(), I64, I64])
         function = ir.Function(self.module, kind, NAME)
@@ -85,15 +86,22 @@ class _Function:
         temperature = self._row_argument(TEMPERATURES, self.real)
         inverse, self.log2_scale, self.cutoff = b.run(programs.scales, temperature, self.width, sums[0])
 
-        self.row_max = total = self.zero
+        weights = [self.zero] * 3  # Their maximum, total and moment.
         if operation.exponential:
-            self.row_max, total = self._exponentials()
+            weights[: 2 + operation.moment] = self._exponentials()
             self.phase += 1
+        self.row_max = weights[0]
 
         self.tokens = self._row_argument(TOKENS, INT64) if operation.tokens else None
-        upstream = self._row_argument(UPSTREAM, self.real) if operation.upstream else self.zero
-        self.constants = b.run(programs.constants, inverse, self.width, *sums, self.row_max, total, upstream)
-        self.none_chosen = llvm.constant(False, np.dtype(np.bool_), b.lanes)
+        self.none_chosen = self.ignored = llvm.constant(False, np.dtype(np.bool_), b.lanes)
+        if self.tokens is not None:
+            self.ignored = b.icmp_signed("==", self.tokens, b.broadcast(self.words[IGNORED]))
+        upstreams = [self.zero, self.zero]
+        for which, array in enumerate(
+            [UPSTREAM, ENTROPIES][: operation.upstream * (1 + operation.entropies)]
+        ):
+            upstreams[which] = self._row_argument(array, self.real)
+        self.constants = b.run(programs.constants, inverse, self.width, *sums, *weights, *upstreams)
         if operation.per_row:
             self._write_row_result()
         elif self.variant.tiled:
@@ -135,11 +143,16 @@ class _Function:
         def weighted(tile: Any) -> Any:
             return b.fmul(self._partial(tile, _WEIGHTS), self._weight(self._partial(tile, _MAXIMUM), row_max))
 
-        return [row_max, self._row_sum(weighted)]
+        def moment(tile: Any) -> Any:
+            shift = self._shift(self._partial(tile, _MAXIMUM), row_max)
+            moved = b.fadd(b.fmul(self._partial(tile, _WEIGHTS), shift), self._partial(tile, _MOMENT))
+            return b.fmul(moved, self._exponential(shift))
+
+        return [row_max, *map(self._row_sum, [weighted, moment][: 1 + self.operation.moment])]
 
     def _exponentiate_tile(self, tile: Any) -> list[Any]:
         b, variant, (start, count) = self.b, self.variant, self._extent(tile)
-        direct = variant.dense[X] and variant.dtype == self.real and not variant.across
+        direct = variant.dense[X] and variant.dtypes[X] == self.real and not variant.across
 
         def running_max(at: Any, mask: Any, chain: Any, other: Any) -> list[Any]:
             x = self._read(X, b.add(start, at), mask)
@@ -155,9 +168,12 @@ class _Function:
         def exponentiate(at: Any, mask: Any) -> None:
             position = b.add(start, at)
             x = self._read(X, position, mask) if direct else self._buffered(0, at)
-            weight = self._weight(x, tile_max)
-            padded = weight if mask is None else b.select(mask, weight, self.zero)
-            b.write(padded, self._slot(0, at), self.real)
+            shift = self._shift(x, tile_max)
+            weight = self._exponential(shift)
+            for k, term in enumerate([weight, b.fmul(weight, shift)] if self.operation.moment else [weight]):
+                b.write(
+                    term if mask is None else b.select(mask, term, self.zero), self._slot(k, at), self.real
+                )
             if variant.weights_in:
                 b.write(weight, self._saved_weight(position), self.real, mask)
             if variant.dense[X] and not variant.across:  # Load the next tile during this one's arithmetic.
@@ -166,7 +182,7 @@ class _Function:
                     b.prefetch(self._element(OUT, b.add(position, I64(TILE // 2))))
 
         self.vectors.for_each(count, exponentiate)
-        return [tile_max, self._tile_sum(0, count)]
+        return [tile_max, *(self._tile_sum(k, count) for k in range(1 + self.operation.moment))]
 
     def _write_tile(self, tile: Any) -> None:
         b, variant, (start, count) = self.b, self.variant, self._extent(tile)
@@ -187,28 +203,37 @@ class _Function:
             chosen = self.none_chosen
             if self.tokens is not None:
                 chosen = b.icmp_signed("==", self.vectors.positions(position), self.tokens)
-            (result,) = b.run(self.programs.result, x, g, weight, tile_scale, chosen, *self.constants)
-            b.write(result, self._element(OUT, position), variant.dtype, mask, self._lane_stride(OUT))
+            result, _ = b.run(
+                self.programs.result, x, g, weight, tile_scale, chosen, self.ignored, *self.constants
+            )
+            b.write(result, self._element(OUT, position), variant.dtypes[OUT], mask, self._lane_stride(OUT))
 
         self.vectors.for_each(count, write)
 
     def _write_row_result(self) -> None:
-        b, dtype, words, x = self.b, self.variant.dtype, self.words, self.zero
+        b, dtypes, words, x = self.b, self.variant.dtypes, self.words, self.zero
         first, last = self._tile_range()
         with b.if_then(b.and_(b.icmp_signed("==", first, I64(0)), b.icmp_signed("<", first, last))):
             if self.tokens is not None:
-                x = self.vectors.get_at(self.starts[X], self.tokens, words[STEPS], dtype, words[STRIDES])
-            (result,) = b.run(self.programs.result, x, x, x, x, self.none_chosen, *self.constants)
-            self.vectors.put(result, self.starts[OUT], dtype, words[STRIDES + OUT])
+                inside = b.select(self.ignored, self.tokens.type(None), self.tokens)
+                x = self.vectors.get_at(self.starts[X], inside, words[STEPS], dtypes[X], words[STRIDES])
+            results = b.run(self.programs.result, x, x, x, x, self.none_chosen, self.ignored, *self.constants)
+            for array, result in zip([OUT, ENTROPIES][: 1 + self.operation.entropies], results, strict=False):
+                self.vectors.put(result, self.starts[array], dtypes[OUT], words[STRIDES + array])
 
     def _prefetch(self, array: int, position: Any) -> None:
         """Hardware prefetchers do not follow strides of a page or more."""
         if self.variant.across and self.variant.dense[array] and self.variant.span > 2 * _PREFETCH_DISTANCE:
             self.b.prefetch(self._element(array, self.b.add(position, I64(_PREFETCH_DISTANCE))))
 
+    def _shift(self, x: Any, maximum: Any) -> Any:
+        return self.b.maximum(self.cutoff, *self.b.run(self.programs.shift, x, maximum))
+
+    def _exponential(self, shift: Any) -> Any:
+        return self.b.run(self.programs.exponentiate, shift, self.log2_scale)[0]
+
     def _weight(self, x: Any, maximum: Any) -> Any:
-        (shift,) = self.b.run(self.programs.shift, x, maximum)
-        return self.b.run(self.programs.exponentiate, self.b.maximum(self.cutoff, shift), self.log2_scale)[0]
+        return self._exponential(self._shift(x, maximum))
 
     def _tile_sum(self, buffer: int, count: Any) -> Any:
         b, step = self.b, self.vectors.step
@@ -255,7 +280,7 @@ class _Function:
 
     def _element(self, array: int, position: Any) -> Any:
         known = self.variant.dense[array] and not self.variant.across
-        step = self.variant.dtype.itemsize if known else self.words[STEPS + array]
+        step = self.variant.dtypes[array].itemsize if known else self.words[STEPS + array]
         return self.b.at(self.starts[array], position, step)
 
     def _lane_stride(self, array: int) -> Any:
@@ -266,7 +291,9 @@ class _Function:
     def _read(self, array: int, position: Any, mask: Any) -> Any:
         if array >= self.operation.arrays:
             return self.zero
-        return self.b.read(self._element(array, position), self.variant.dtype, mask, self._lane_stride(array))
+        return self.b.read(
+            self._element(array, position), self.variant.dtypes[array], mask, self._lane_stride(array)
+        )
 
     def _row_argument(self, array: int, dtype: np.dtype) -> Any:
         return self.vectors.get(self.starts[array], dtype, self.words[STRIDES + array])

@@ -10,6 +10,7 @@ from llvmlite import ir
 from bitforbit.core import llvm as compiler
 from bitforbit.core.lanes import Program, halves, llvm
 from bitforbit.softmax import arithmetic
+from bitforbit.softmax.arithmetic import FLOAT32, FLOAT64
 
 I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 UINT16, UINT32, INT64 = np.dtype(np.uint16), np.dtype(np.uint32), np.dtype(np.int64)
@@ -95,14 +96,18 @@ class Builder(ir.IRBuilder):
             value = llvm.call(self, name, kind, place, I32(1), mask, kind(None))
         if dtype == halves.FLOAT16 and _converts_float16():
             half = self.bitcast(value, ir.VectorType(ir.HalfType(), self.lanes))
-            return self.fpext(half, llvm.vector_type(self.real, self.lanes))
-        if dtype in halves.TYPES:
+            value = self.fpext(half, llvm.vector_type(FLOAT32, self.lanes))
+        elif dtype in halves.TYPES:
             words = self.zext(value, llvm.vector_type(UINT32, self.lanes))
-            return self.run(arithmetic.conversions(dtype)[0], words)[0]
+            (value,) = self.run(arithmetic.conversions(dtype)[0], words)
+        if dtype.itemsize < self.real.itemsize == 8:
+            return self.fpext(value, llvm.vector_type(FLOAT64, self.lanes))
         return value
 
     def write(self, value: Any, pointer: Any, dtype: np.dtype, mask: Any = None, stride: Any = None) -> None:
         short = llvm.vector_type(UINT16, self.lanes)
+        if dtype.itemsize < self.real.itemsize == 8:  # To a half type through float32, as PyTorch does.
+            value = self.fptrunc(value, llvm.vector_type(FLOAT32, self.lanes))
         if dtype == halves.FLOAT16 and _converts_float16():
             value = self.bitcast(self.fptrunc(value, ir.VectorType(ir.HalfType(), self.lanes)), short)
         elif dtype in halves.TYPES:

@@ -8,14 +8,14 @@ import numpy as np
 
 from bitforbit.core import cuda, devices
 from bitforbit.core.arrays import Layout, Library
-from bitforbit.core.errors import Error
 from bitforbit.core.sizes import ceil_div
-from bitforbit.softmax import cuda_source, launch_config
-from bitforbit.softmax.arithmetic import COMPUTED_IN, Operation
+from bitforbit.softmax import cuda_source, launch_config, validation
+from bitforbit.softmax.arithmetic import Operation
 from bitforbit.softmax.geometry import Geometry
 from bitforbit.softmax.launch_config import PORTABLE_CLUSTER, GpuLimits, LaunchConfig
 
 MAX_CLUSTER = 16
+_ACCESS = launch_config.MAX_ACCESS_BYTES
 
 
 @functools.cache
@@ -42,8 +42,8 @@ class Launches:
                 self.fits = cluster <= PORTABLE_CLUSTER or kernel.allow_cluster(cluster, threads)
                 parts = 1 if operation.per_row and name == "write_results" else config.parts or 1
                 self.kernels.append(kernel.on_stream(grid * parts, threads, cluster, config.overlap > 0))
-        pairs = (operation.phases - 1) * rows.rows * rows.tiles if config.parts else 0
-        self.workspace_bytes = 2 * pairs * COMPUTED_IN[rows.dtype].itemsize
+        partials = (operation.phases - 1) * rows.rows * rows.tiles if config.parts else 0
+        self.workspace_bytes = (4 if operation.moment else 2) * partials * rows.real.itemsize
 
 
 class Kernels:
@@ -55,28 +55,26 @@ class Kernels:
         self._operation, self._rows, self._library, self._device = operation, rows, library, device
         self._gpu = cuda.gpu(devices.resolve(device).index)
         self._stream = library.stream_finder(device)
-        self._by_alignment: dict[int, tuple[Launches, Callable[[], Any] | None]] = {}
-        self._out_mask = (rows.dtype.itemsize if operation.per_row else launch_config.MAX_ACCESS_BYTES) - 1
+        self._by_alignment: dict[tuple[int, ...], tuple[Launches, Callable[[], Any] | None]] = {}
 
-    def __call__(self, addresses: tuple[int, ...], temperature: float, fresh: bool) -> None:
-        """`addresses` are those of x, g, out, temperatures, tokens and upstream; 0 for any that is unused."""
+    def __call__(self, addresses: tuple[int, ...], temperature: float, ignored: int, fresh: bool) -> None:
+        """`addresses` are those of x, g, out, temperatures, tokens, upstream and entropies; 0 if unused."""
         if not self._gpu.is_selected():
             with self._gpu.selected():
-                return self(addresses, temperature, fresh)
-        x, g, out = addresses[:3]
-        misalignment = (x | g | out & self._out_mask) % launch_config.MAX_ACCESS_BYTES
+                return self(addresses, temperature, ignored, fresh)
+        misalignment = addresses[0] % _ACCESS, addresses[1] % _ACCESS, addresses[2] % _ACCESS
         launches, allocate = self._by_alignment.get(misalignment) or self._prepare(misalignment)
         # The array library's allocator is ordered with the stream, and safe under graph capture.
         workspace = allocate and allocate()
         partials, stream = self._library.address(workspace) if allocate else 0, self._stream()
         for launch in launches.kernels:
-            launch(stream, *addresses, partials, temperature, *launches.integer_arguments)
+            launch(stream, *addresses, partials, temperature, ignored, *launches.integer_arguments)
 
-    def _prepare(self, misalignment: int) -> tuple[Launches, Callable[[], Any] | None]:
+    def _prepare(self, misalignment: tuple[int, ...]) -> tuple[Launches, Callable[[], Any] | None]:
         operation, rows = self._operation, self._rows
-        steps = (step for axis in (rows.steps, *rows.strides) for step in axis[:3])
-        if any(offset % rows.dtype.itemsize for offset in (misalignment, *steps)):
-            raise Error("x or out is not aligned to its elements, which a GPU needs. Pass a copy.")
+        offsets = misalignment, rows.steps, *rows.strides
+        if any(offset[i] % size for offset in offsets for i, size in enumerate(rows.itemsizes)):
+            raise validation.not_aligned()
         chunk = launch_config.chunk_size(rows, operation.per_row, misalignment)
         configs = launch_config.candidates(operation, rows, chunk, limits_of(self._gpu))
         options = (Launches(self._gpu, operation, rows, chunk, config) for config in configs)

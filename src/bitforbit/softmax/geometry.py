@@ -7,7 +7,7 @@ import numpy as np
 
 from bitforbit.core.arrays import Layout
 from bitforbit.core.sizes import ceil_div
-from bitforbit.softmax.arithmetic import TILE
+from bitforbit.softmax.arithmetic import COMPUTED_IN, TILE
 
 
 class Strides(NamedTuple):
@@ -20,7 +20,8 @@ class Strides(NamedTuple):
 
 
 class Geometry(NamedTuple):
-    dtype: np.dtype
+    dtypes: tuple[np.dtype, ...]  # Of x, g and out. No two half types differ.
+    real: np.dtype  # The type of the arithmetic.
     width: int
     steps: Strides  # From one element of a row to the next.
     sizes: tuple[int, ...]  # Of the batch axes: at least one, and the fastest in memory last.
@@ -29,6 +30,10 @@ class Geometry(NamedTuple):
     @property
     def rows(self) -> int:
         return math.prod(self.sizes)
+
+    @property
+    def itemsizes(self) -> tuple[int, ...]:
+        return tuple(dtype.itemsize for dtype in self.dtypes)
 
     @property
     def tiles(self) -> int:
@@ -42,7 +47,7 @@ class Geometry(NamedTuple):
     @property
     def dense(self) -> bool:
         """Whether a row is contiguous in every array."""
-        return all(step == self.dtype.itemsize for step in self.steps[:3])
+        return self.steps[:3] == self.itemsizes
 
     @property
     def interleaved(self) -> bool:
@@ -54,12 +59,12 @@ def without(values: tuple[int, ...], axis: int) -> tuple[int, ...]:
     return values[:axis] + values[axis + 1 :]
 
 
-def describe(x: Layout, g: Layout, out: Layout, axis: int) -> Geometry:
+def describe(x: Layout, g: Layout, out: Layout, axis: int, real: np.dtype | None = None) -> Geometry:
     """Merge the batch axes where their strides allow. `out` has the shape of x, or lacks `axis`."""
-    size, width, batch = x.dtype.itemsize, x.shape[axis], without(x.shape, axis)
+    width, batch = x.shape[axis], without(x.shape, axis)
     if len(out.shape) < len(x.shape):
-        out = Layout(out.dtype, x.shape, (*out.strides[:axis], size, *out.strides[axis:]))
-    steps = [array.strides[axis] if width > 1 else size for array in (x, g, out)]
+        out = Layout(out.dtype, x.shape, (*out.strides[:axis], out.dtype.itemsize, *out.strides[axis:]))
+    steps = [array.strides[axis] if width > 1 else array.dtype.itemsize for array in (x, g, out)]
     across = [*(without(array.strides, axis) for array in (x, g, out)), Layout.dense(np.uint8, batch).strides]
     axes = [(count, Strides(*strides)) for count, *strides in zip(batch, *across, strict=True) if count != 1]
     merged: list[tuple[int, Strides]] = []
@@ -67,4 +72,5 @@ def describe(x: Layout, g: Layout, out: Layout, axis: int) -> Geometry:
         mergeable = merged and merged[-1][1] == tuple(count * stride for stride in strides)
         merged.append((count * merged.pop()[0] if mergeable else count, strides))
     sizes, all_strides = zip(*merged or [(1, Strides(0, 0, 0, 0))], strict=True)
-    return Geometry(x.dtype, width, Strides(*steps, per_row=0), sizes, all_strides)  # type: ignore[misc]
+    dtypes, real = (x.dtype, g.dtype, out.dtype), COMPUTED_IN[x.dtype] if real is None else real
+    return Geometry(dtypes, real, width, Strides(*steps, per_row=0), sizes, all_strides)  # type: ignore[misc]

@@ -6,17 +6,23 @@ from typing import Any
 import numpy as np
 
 from bitforbit.core import golden
-from bitforbit.softmax import dispatch, reference
+from bitforbit.softmax import dispatch, reference, sample
+from bitforbit.softmax.sampling import reference as sampling
 
 # The operation, its input, and the start of the SHA-256 of the reference's result.
 _CASES: dict[str, tuple[str, Any, tuple[int, int], str]] = {
     "softmax of ragged rows": ("softmax", np.float32, (5, 781), "2b6764442e301809"),
     "softmax of long rows": ("softmax", np.float32, (2, 131_072), "6eb568714d48de7a"),
     "log_softmax in float16": ("log_softmax", np.float16, (3, 50_257), "8a1db63b39c71b11"),
+    "entropy of long rows": ("entropy", np.float32, (3, 50_257), "ab1ea86fc05da177"),
+    "sampled tokens": ("sample", np.float32, (8, 20_011), "67d2aae9710b26f3"),
 }
 
 
 def _results(name: str, by_reference: bool, x: Any) -> list[Any]:
+    if name == "sample":
+        draw = sampling.sample if by_reference else sample
+        return [draw(x, seed=seed, temperature=0.7, top_k=500, top_p=0.9, min_p=0.1) for seed in range(2)]
     return [reference.evaluate(name, x, 0.7) if by_reference else dispatch.run(name, x, -1, 0.7, None, None)]
 
 

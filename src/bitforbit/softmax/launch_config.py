@@ -4,7 +4,7 @@ tools/softmax_sweep.py times the alternatives, and gave the thresholds here.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from bitforbit.core.sizes import ceil_div
@@ -46,12 +46,12 @@ class LaunchConfig(NamedTuple):
         return min(_SCHEDULERS * (_REGISTERS // self.registers) * WARP // self.threads, 16)
 
 
-def chunk_size(rows: Geometry, per_row: bool, addresses: int) -> int:
-    """The elements in one memory access. `addresses` is the bitwise OR of the arrays' addresses."""
-    size, arrays = rows.dtype.itemsize, 2 if per_row else 3
-    count = min(MAX_ACCESS_BYTES // size, rows.span)
-    offsets = [addresses, rows.width * size, *(step for axis in rows.strides for step in axis[:arrays])]
-    return count if rows.dense and not any(offset % (count * size) for offset in offsets) else 1
+def chunk_size(rows: Geometry, per_row: bool, addresses: Sequence[int]) -> int:
+    """The elements in one memory access. `addresses` are those of x, g and out."""
+    sizes = rows.itemsizes[: 2 if per_row else 3]
+    count, offsets = min(MAX_ACCESS_BYTES // max(sizes), rows.span), (addresses, *rows.strides)
+    aligned = not any(offset[i] % (count * size) for offset in offsets for i, size in enumerate(sizes))
+    return count if rows.dense and aligned and rows.width % count == 0 else 1
 
 
 def with_registers(config: LaunchConfig, operation: Operation, rows: Geometry, chunk: int) -> LaunchConfig:
@@ -66,7 +66,9 @@ def with_registers(config: LaunchConfig, operation: Operation, rows: Geometry, c
     else:
         temporaries = 24
     values = tiles * rows.span // config.group_size * operation.arrays + temporaries + 16 * bool(config.parts)
-    words = 2.5 if rows.dtype.itemsize == 8 else 1
+    if operation.moment and not operation.per_row:  # Its results need x as well as the weights.
+        values += tiles * rows.span // config.group_size
+    words = 2.5 if rows.real.itemsize == 8 else 1
     return config._replace(registers=min(255, 8 * math.ceil(words * values / 8)))
 
 
@@ -86,7 +88,7 @@ def _arrangements(operation: Operation, rows: Geometry, chunk: int, gpu: GpuLimi
     load = rows.rows * tiles * span / TILE / gpu.multiprocessors  # in tiles per multiprocessor
     if rows.interleaved:
         group_size = min(WARP, max(1, span // 16))
-        config = LaunchConfig(interleaved=max(_SECTOR // rows.dtype.itemsize, WARP // group_size))
+        config = LaunchConfig(interleaved=max(_SECTOR // rows.itemsizes[0], WARP // group_size))
         if tiles == 1:
             config = config._replace(group_size=group_size)
             yield config._replace(rows_per_block=max(1, 128 // config.threads))
@@ -98,9 +100,14 @@ def _arrangements(operation: Operation, rows: Geometry, chunk: int, gpu: GpuLimi
         threads = 128 if rows.rows * group_size >= 128 * gpu.multiprocessors else WARP
         yield LaunchConfig(group_size, rows_per_block=threads // group_size)
     else:
+        groups = 4 if load <= 16 else 8
+        streamed = LaunchConfig(groups=groups, parts=_parts(rows.rows, ceil_div(tiles, groups), gpu))
+        # With one result a row, streaming reads each element once too, and no warp waits for another.
+        if operation.per_row and operation.phases == 2 and tiles > 16 and load > 128:
+            yield streamed
         # With two tiles a warp and four warps a block, the registers hold 40 tiles and not 32. That pays
         # when the kernel is compute-bound.
-        paired = load > (24 if operation.rms else 128 if rows.dtype.itemsize == 2 else math.inf)
+        paired = load > (24 if operation.rms else 128 if max(rows.itemsizes) == 2 else math.inf)
         # A multiprocessor moves only 64 bytes a cycle, so a small call needs many small blocks. In a large
         # call they fill the gaps that other clusters leave.
         per_block = 2 if load <= 4 and 4 < tiles <= 16 else 8 if paired or tiles <= 16 else 4
@@ -109,8 +116,7 @@ def _arrangements(operation: Operation, rows: Geometry, chunk: int, gpu: GpuLimi
             for depth in (2, 1) if paired and 6 * cluster < tiles <= 8 * cluster else (1, 2):
                 yield LaunchConfig(WARP, ceil_div(tiles, cluster * depth), depth, cluster)
             cluster //= 2
-        groups = 4 if load <= 16 else 8
-        yield LaunchConfig(groups=groups, parts=_parts(rows.rows, ceil_div(tiles, groups), gpu))
+        yield streamed
 
 
 def _parts(row_groups: int, limit: int, gpu: GpuLimits) -> int:

@@ -4,23 +4,23 @@
 constexpr int SLOTS = CLUSTER * GROUPS * TILES_PER_GROUP;  // Those past the row's end hold padding.
 constexpr int EXCHANGES = (SUMS > 0) + EXPONENTIAL;
 
-// Shared memory through which a row's groups exchange a pair for each tile. Every block gets all the pairs.
+// Shared memory through which a row's groups exchange a partial for each tile. Every block gets them all.
 struct Exchange {
-    Pair pairs[SLOTS], reduced;
+    Partial partials[SLOTS], reduced;
 #if CLUSTER > 1
     Mbarrier barrier;
 #endif
 
     template <class Reduce>
-    INLINE Pair exchange(const Pair (&local)[TILES_PER_GROUP], int first_tile, Reduce reduce) {
+    INLINE Partial exchange(const Partial (&local)[TILES_PER_GROUP], int first_tile, Reduce reduce) {
         if constexpr (SLOTS == 1) return local[0];
         const unsigned lane = threadIdx.x % 32;
 #pragma unroll
         for (int h = 0; h < TILES_PER_GROUP; h++) {
-            Pair* slot = &pairs[first_tile + h];
+            Partial* slot = &partials[first_tile + h];
 #if CLUSTER > 1
-            if (lane < CLUSTER && MBARRIER) send_pair(local[h], slot, &barrier, lane);
-            if (lane < CLUSTER && !MBARRIER) *(Pair*)__cluster_map_shared_rank(slot, lane) = local[h];
+            if (lane < CLUSTER && MBARRIER) send(local[h], slot, &barrier, lane);
+            if (lane < CLUSTER && !MBARRIER) *(Partial*)__cluster_map_shared_rank(slot, lane) = local[h];
 #else
             if (lane == 0) *slot = local[h];
 #endif
@@ -34,10 +34,10 @@ struct Exchange {
 #else
         __syncthreads();
 #endif
-        if constexpr (ALL_REDUCE) return reduce(Reducer<SLOTS>{pairs});
+        if constexpr (ALL_REDUCE) return reduce(Reducer<SLOTS>{partials});
         if (reduces) {
-            const Pair pair = reduce(Reducer<SLOTS>{pairs});
-            if (lane == 0) reduced = pair;
+            const Partial partial = reduce(Reducer<SLOTS>{partials});
+            if (lane == 0) reduced = partial;
         }
         __syncthreads();
         return reduced;
@@ -56,7 +56,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) resident(PARAMETER
     __shared__ Exchange shared[EXCHANGES];
 #if CLUSTER > 1
     if (MBARRIER && threadIdx.x == 0)
-        for (int i = 0; i < EXCHANGES; i++) init_mbarrier(&shared[i].barrier, SLOTS * sizeof(Pair));
+        for (int i = 0; i < EXCHANGES; i++) init_mbarrier(&shared[i].barrier, SLOTS * sizeof(Partial));
     __cluster_barrier_arrive_relaxed();
 #endif
     const unsigned group = threadIdx.x / (INTERLEAVED * GROUP_SIZE);
@@ -69,7 +69,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) resident(PARAMETER
     if ((long long)row.x + row.width >= 0) follow_earlier_kernels(args.release_next);
 
     TileState state[TILES_PER_GROUP];
-    Pair local[TILES_PER_GROUP], sums = {}, weights = {};
+    Partial local[TILES_PER_GROUP], sums = {}, weights = {};
 #pragma unroll
     for (int h = 0; h < TILES_PER_GROUP; h++) state[h].load(args, row, extent(h));
 

@@ -11,13 +11,14 @@ from bitforbit.core.errors import Error
 from bitforbit.softmax import validation
 from bitforbit.softmax.geometry import without
 
-_INT64 = np.dtype(np.int64)
+INT64 = np.dtype(np.int64)
 
 
 def scalar_temperature(temperature: Any) -> float | None:
     """The temperature as a number, or None if it is an array that the kernel must read."""
     library = library_of(temperature)
     if library is None:
+        validation.check_local("temperature", temperature)
         return None if isinstance(temperature, list | tuple) else validation.temperature_of(temperature)
     if temperature.ndim == 0 and library.device(temperature) == "cpu":
         library.layout(temperature)  # This raises for a tensor whose gradient would be lost.
@@ -28,7 +29,8 @@ def scalar_temperature(temperature: Any) -> float | None:
 def checked_token(token: int, width: int) -> int:
     if not 0 <= token < width:
         raise Error(
-            f"tokens holds {token}, and rows have {width} elements. Give tokens from 0 to {width - 1}."
+            f"tokens holds {token}, and rows have {width} elements. Give tokens from 0 to {width - 1}, or "
+            "name a label to skip as ignore_index."
         )
     return token
 
@@ -52,35 +54,37 @@ class RowArguments:
         self._ready: set[tuple | None] = set()  # Kinds of array that need no conversion.
 
     def temperatures(self, given: Any) -> Any:
-        dense = self._dense("temperature", given, self._real)
+        dense = self.dense("temperature", given, self._real)
         if self._device == "cpu" and not (valid := validation.is_temperature(dense)).all():
             raise validation.wrong_temperature(dense[~valid][0].item())
         return dense
 
-    def tokens(self, given: Any) -> Any:
+    def tokens(self, given: Any, ignore_index: int) -> Any:
         width = self._shape[self._axis]
         if isinstance(given, int | np.integer) and not isinstance(given, bool):
-            return self._repeated(checked_token(int(given), width))
-        dense = self._dense("tokens", given, _INT64)
+            token = int(given)
+            return self._repeated(token if token == ignore_index and width else checked_token(token, width))
+        dense = self.dense("tokens", given, INT64)
         if self._device == "cpu" and (outside := dense.view(np.uint64) >= width).any():
-            checked_token(dense[outside][0].item(), width)
+            for token in dense[outside & (dense != ignore_index) if width else outside][:1]:
+                checked_token(token.item(), width)
         return dense
 
     def upstream(self, given: Any) -> Any:
-        return self._dense("the gradient", given, self._real)
+        return self.dense("the gradient", given, self._real)
 
     def _repeated(self, token: int) -> Any:
         if self.library is TORCH:
             return sys.modules["torch"].full(self._batch, token, device=self._device)
         if self.library is CUPY:
             with self._cupy_device():
-                return sys.modules["cupy"].full(self._batch, token, _INT64)
-        return np.full(self._batch, token, _INT64)
+                return sys.modules["cupy"].full(self._batch, token, INT64)
+        return np.full(self._batch, token, INT64)
 
     def _cupy_device(self) -> Any:
         return sys.modules["cupy"].cuda.Device(index_of(self._device))
 
-    def _dense(self, name: str, given: Any, dtype: np.dtype) -> Any:
+    def dense(self, name: str, given: Any, dtype: np.dtype) -> Any:
         library = library_of(given)
         if library is None:
             library, given = NUMPY, _from_list(name, given, dtype)
@@ -113,7 +117,7 @@ class RowArguments:
 
 
 def _check_type(name: str, given: np.dtype, wanted: np.dtype) -> None:
-    is_integer = wanted == _INT64
+    is_integer = wanted == INT64
     if given.kind not in "iu" and (is_integer or (given.kind != "f" and given.name != "bfloat16")):
         raise Error(f"{name} holds {given}. Give {'whole' if is_integer else 'real'} numbers.")
 
@@ -123,9 +127,14 @@ def _is_strided(tensor: Any) -> bool:
 
 
 def _from_list(name: str, given: Any, dtype: np.dtype) -> np.ndarray:
+    validation.check_local(name, given)
     try:
         if isinstance(given, list | tuple):
             array = np.array(given)
+            if dtype == INT64 and array.dtype.kind == "f":  # So NumPy reads seeds on both sides of 2**63.
+                exact = np.array(given, object)
+                if all(type(value) is int for value in exact.flat):
+                    return (exact % 2**64).astype(np.uint64)
             return array if array.size else array.astype(dtype)
     except ValueError:
         pass

@@ -1,5 +1,5 @@
-// A launch for each phase, for rows too long to stay on chip. Tiles leave their pairs in global memory, and
-// `parts` blocks share a row, or INTERLEAVED rows. No block waits for another.
+// A launch for each phase, for rows too long to stay on chip. Tiles leave their partials in global memory,
+// and `parts` blocks share a row, or INTERLEAVED rows. No block waits for another.
 
 enum Phase { TILE_SUMS, TILE_WEIGHTS, WRITE_RESULTS };
 
@@ -11,9 +11,9 @@ template <Phase PHASE> INLINE void stream(const Arguments& args) {
     const auto weights_of = [&](long long row) { return sums_of(SUMS ? args.rows + row : row); };
     follow_earlier_kernels(args.release_next);
 
-    Pair sums = {}, weights = {};
+    Partial sums = {}, weights = {};
     if constexpr (PHASE == WRITE_RESULTS || (PHASE == TILE_WEIGHTS && SUMS)) {
-        __shared__ Pair reduced[INTERLEAVED][2];
+        __shared__ Partial reduced[INTERLEAVED][2];
         const unsigned warp = threadIdx.x / 32;
         if (warp < INTERLEAVED) {
             const long long number = min(first_row + warp, args.rows - 1);
@@ -51,8 +51,8 @@ template <Phase PHASE> INLINE void stream(const Arguments& args) {
             }
             state.write(args, row, extent, tile_scale, row_constants);
         } else {
-            const Pair pair = PHASE == TILE_SUMS ? state.sums() : state.exponentials(extent, scale);
-            if (is_leader) (PHASE == TILE_SUMS ? sums_of(number) : weights_of(number))[tile] = pair;
+            const Partial partial = PHASE == TILE_SUMS ? state.sums() : state.exponentials(extent, scale);
+            if (is_leader) (PHASE == TILE_SUMS ? sums_of(number) : weights_of(number))[tile] = partial;
         }
     }
 }

@@ -8,9 +8,13 @@ import numpy as np
 
 from bitforbit.core.arrays import Layout
 from bitforbit.core.errors import Error
-from bitforbit.softmax.arithmetic import MAX_TEMPERATURE, MIN_TEMPERATURE
+from bitforbit.softmax.arithmetic import COMPUTED_IN, MAX_TEMPERATURE, MIN_TEMPERATURE
 
 _OVERLAP_WORK = 100_000  # An exact overlap test can take exponential time.
+# Types by their class in NumPy, and by how NumPy and PyTorch print them.
+_TYPE_NAMES = {
+    key: dtype.name for dtype in COMPUTED_IN for key in (dtype.type, dtype.name, f"torch.{dtype.name}")
+}
 
 
 def axis_of(axis: Any, rank: int) -> int:
@@ -22,14 +26,41 @@ def axis_of(axis: Any, rank: int) -> int:
     return int(axis) % rank
 
 
+def either_axis(axis: Any, dim: Any) -> Any:
+    if dim is not None and axis not in (-1, dim):
+        raise Error(f"axis is {axis!r} and dim is {dim!r}. They are the same argument: give one.")
+    return axis if dim is None else dim
+
+
+def type_name(dtype: Any) -> str:
+    name = _TYPE_NAMES.get(dtype if isinstance(dtype, type) else str(dtype))
+    if name is None:
+        raise Error(f"dtype is {dtype!r:.80}. Give float32, float64, or None for the type of x.")
+    return name
+
+
+def check_widens(given: str, wanted: str) -> None:
+    """Types are given by name."""
+    if wanted not in (given, "float64") and (wanted != "float32" or given == "float64"):
+        raise Error(f"dtype is {wanted}, which cannot hold the {given} of x. Convert x, or the result.")
+
+
 def wrong_type(dtype: Any) -> Error:
     return Error(f"x holds {dtype}. Convert it to float16, bfloat16, float32 or float64.")
+
+
+def no_memory() -> Error:
+    return Error("x has no memory: its storage was freed, or never made. Give a tensor with data.")
+
+
+def not_aligned() -> Error:
+    return Error("x or out is not aligned to its elements, which a GPU needs. Pass a copy.")
 
 
 def wrong_temperature(value: Any) -> Error:
     return Error(
         f"temperature is {value!r:.80}. Give a positive number from 2**-100 to 2**100, or an array with "
-        "one for each row. For a temperature of 0, take the argmax."
+        "one for each row. For a temperature of 0, take the argmax, as `sample` does."
     )
 
 
@@ -46,14 +77,30 @@ def temperature_of(value: Any) -> float:
 
 
 def row_argument_shape(name: str, given: Sequence[int], shape: Sequence[int], axis: int) -> tuple[int, ...]:
-    """The shape of an array with a value for each row, without the row axis if it has that with length 1."""
+    """The shape of an array with a value for each row, with one axis for each of the batch's."""
     batch, kept = (*shape[:axis], *shape[axis + 1 :]), tuple(given)
     if len(kept) == len(shape) and kept[axis] == 1:
         kept = kept[:axis] + kept[axis + 1 :]
-    trailing = zip(kept[::-1], batch[::-1], strict=False)
-    if len(kept) > len(batch) or any(size != 1 and size != needed for size, needed in trailing):
+    missing = len(batch) - len(kept)
+    placed = [(1,) * first + kept + (1,) * (missing - first) for first in range(missing + 1)]
+    fits = [
+        all(size == 1 or size == needed for size, needed in zip(each, batch, strict=True)) for each in placed
+    ]
+    if not fits or not fits[-1]:
         raise Error(f"{name} has shape {tuple(given)}. Give one value for each row: shape {batch}.")
-    return kept
+    if any(fits[:-1]) and any(size > 1 for size in kept):
+        raise Error(
+            f"{name} has shape {tuple(given)}, which is ambiguous for rows of shape {batch}. Say which axis "
+            f"it runs along: give shape {placed[fits.index(True)]} or {placed[-1]}."
+        )
+    return placed[-1]
+
+
+def check_local(name: str, given: Any) -> None:
+    if hasattr(given, "device_mesh"):
+        raise Error(
+            f"{name} is a DTensor. Give its to_local() if each rank holds whole rows, or else full_tensor()."
+        )
 
 
 def check_out(out: Layout, expected: Layout) -> None:

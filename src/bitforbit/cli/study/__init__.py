@@ -27,7 +27,9 @@ _BACKENDS = (
     "eager, hybrid-exact, compile-default, compile-reduce-overhead, custom-cuda, cudagraph-custom-state"
 )
 _FUSE_PARTS = "bits, isoneutral, steps, calls, products, reductions, grids, compile, npbench or groups"
-_PARTS = "outputs, rounds, speed, stress, counts, memory, cpu, audit, sanitizers, sweep, or none to merge"
+_PARTS = (
+    "outputs, rounds, speed, stress, tokens, counts, memory, cpu, audit, sanitizers, sweep, or none to merge"
+)
 
 
 @app.command()

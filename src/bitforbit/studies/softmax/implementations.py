@@ -13,6 +13,7 @@ from bitforbit.core.devices import index_of
 from bitforbit.core.errors import to_install
 from bitforbit.studies.harness.isolation import Unavailable
 from bitforbit.studies.harness.study import OURS
+from bitforbit.studies.softmax import language
 from bitforbit.studies.softmax.baselines import cudnn
 from bitforbit.studies.softmax.baselines.variants import CUDNN, VARIANTS
 from bitforbit.studies.softmax.results import INDUCTOR, NUMPY, PYTORCH
@@ -78,7 +79,7 @@ def poison(array: Any) -> None:
     if FRAMEWORKS["cupy"].owns(array):
         launch.poison(array)  # CuPy would compile a kernel for it.
     else:
-        array[...] = np.nan
+        array[...] = -1 if "int" in str(array.dtype) else np.nan
 
 
 def _torch_softmax(x: Any) -> Any:
@@ -109,11 +110,11 @@ def _compiled(function: Function) -> Function:
 
 def function(name: str, operator: str, device: str) -> Function:
     if name == OURS:
-        return getattr(importlib.import_module("bitforbit.softmax"), operator)
+        return language.OURS.get(operator) or getattr(importlib.import_module("bitforbit.softmax"), operator)
     library(name, device)
     if name in VARIANTS:
         return functools.partial(launch.called, VARIANTS[name], TILES[0])
     if name == NUMPY:
         return functools.partial(_in_numpy, operator)
-    eager = _torch_softmax if operator == PLAIN else _torch_rms_softmax
+    eager = language.IN_PYTORCH.get(operator) or (_torch_softmax if operator == PLAIN else _torch_rms_softmax)
     return _compiled(eager) if name == INDUCTOR else eager

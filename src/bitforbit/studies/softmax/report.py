@@ -11,7 +11,7 @@ from bitforbit.studies.softmax import plots, ratios
 from bitforbit.studies.softmax.checks import required
 from bitforbit.studies.softmax.ratios import fastest, ratio
 from bitforbit.studies.softmax.results import COPY, Benchmark, Check, Entry, Run, Runs
-from bitforbit.studies.softmax.workloads import CPU, ROUNDS, SPEED, SWEEP
+from bitforbit.studies.softmax.workloads import CPU, ROUNDS, SPEED, SWEEP, TOKENS
 
 _CLOCKS = {"GPU": "on the GPU", "CPU": "by the wall clock", "host": "on the host, without waiting"}
 _MAX_NAMED = 3
@@ -59,6 +59,15 @@ def _swept(benchmark: Benchmark) -> dict[str, object]:
     }  # fmt: skip
 
 
+def _tokens(benchmark: Benchmark) -> dict[str, object]:
+    ours = fastest(OURS)
+    return {
+        "Work": str(benchmark.workload), **{t.implementation: t.wall_s * 1e6 for t in benchmark.timings},
+        "Speed-up over the faster (99%)": text(ratio([benchmark], ratios.LIBRARIES, ours)),
+        "Right": (timing := ours(benchmark)) and timing.correct,
+    }  # fmt: skip
+
+
 def _speed(study: Runs) -> Iterator[Block]:
     for part, clock in (ROUNDS, "GPU"), (SPEED, "GPU"), (SPEED, "host"), (CPU, "CPU"):
         for hardware, benchmarks in study.benchmarks(part, clock).items():
@@ -72,6 +81,11 @@ def _speed(study: Runs) -> Iterator[Block]:
     for hardware, benchmarks in study.benchmarks(SWEEP, "GPU").items():
         yield table(f"softmax at other sizes: us a call on the GPU, {hardware}", map(_swept, benchmarks))
         yield from plots.sweep(hardware, benchmarks)
+    for clock in "GPU", "CPU":
+        for hardware, benchmarks in study.benchmarks(TOKENS, clock).items():
+            yield table(
+                f"A language model's logits: us a call {_CLOCKS[clock]}, {hardware}", map(_tokens, benchmarks)
+            )
     yield table("Our peak memory", ({
         "Call": peak.call, "On": run.hardware(peak.place), "Input MB": megabytes(peak.input_bytes),
         "MB beyond the result": megabytes(peak.extra_bytes),

@@ -18,7 +18,17 @@ from bitforbit.studies.softmax.baselines import variants
 from bitforbit.studies.softmax.checks import audited, memory, outputs, required, sanitizers
 from bitforbit.studies.softmax.implementations import launch
 from bitforbit.studies.softmax.results import OURS_ON_CPU, Finding, Run, Runs
-from bitforbit.studies.softmax.workloads import CPU, FULL, ROUNDS, SPEED, SWEEP, TIMEOUT_S, Setting, Sizes
+from bitforbit.studies.softmax.workloads import (
+    CPU,
+    FULL,
+    ROUNDS,
+    SPEED,
+    SWEEP,
+    TIMEOUT_S,
+    TOKENS,
+    Setting,
+    Sizes,
+)
 
 NO_PART = "none"
 _GPU_ONLY = (ROUNDS, SPEED, "stress", "sanitizers", SWEEP)
@@ -139,6 +149,7 @@ def _sanitizers(study: SoftmaxStudy) -> None:
 # The parts that tell most for their time come first, in case the run is cut short.
 PARTS: dict[str, Callable[[SoftmaxStudy], None]] = {
     "outputs": _outputs, ROUNDS: partial(_timed, ROUNDS), SPEED: partial(_timed, SPEED), "stress": _stress,
+    TOKENS: partial(_timed, TOKENS),
     "counts": _counts, "memory": _memory, CPU: partial(_timed, CPU), "audit": _audit,
     "sanitizers": _sanitizers, SWEEP: partial(_timed, SWEEP),
 }  # fmt: skip

@@ -15,7 +15,7 @@ from bitforbit.core.devices import index_of
 from bitforbit.studies.harness.isolation import Unavailable
 from bitforbit.studies.harness.study import OURS
 from bitforbit.studies.harness.timing import looped, rounds, timed
-from bitforbit.studies.softmax import implementations, workloads
+from bitforbit.studies.softmax import implementations, language, workloads
 from bitforbit.studies.softmax.baselines.variants import VARIANTS
 from bitforbit.studies.softmax.implementations import launch
 from bitforbit.studies.softmax.results import COPY, INDUCTOR, NUMPY, Entry, EntryTiming, Workload
@@ -52,7 +52,7 @@ class _Sampler:
         try:
             return implementations.library(INDUCTOR, self._device)
         except Unavailable:
-            if self._workload.dtype != "float32":
+            if self._workload.dtype != "float32" or self._workload.operator in language.OURS:
                 raise
             return implementations.library(NUMPY, self._device)
 
@@ -89,6 +89,9 @@ class _Sampler:
         if name == COPY:
             return functools.partial(module.multiply, x, 2, out=module.empty_like(x))
         function = implementations.function(name, self._workload.operator, self._device)
+        if self._workload.operator in language.OURS:
+            numbers = implementations.upload(np.arange(self._workload.rows), arrays, self._device)
+            return functools.partial(function, x, numbers)
         if arrays == "cupy":
             return functools.partial(function, x, out=self._out)
         return functools.partial(function, x)
@@ -113,6 +116,9 @@ class _Sampler:
 
     def _checked(self, result: Any, arrays: str) -> tuple[bool, str]:
         """Whether the first row and the last few are correct, and the first one's digest."""
+        if isinstance(result, tuple):
+            results = list(map(FRAMEWORKS[arrays].to_host, result))
+            return language.is_right(self._workload.operator, self._host, results), digest(results[0][:1])
         rows, count = self._workload.rows, len(self._host)
         first, last = (FRAMEWORKS[arrays].to_host(part) for part in (result[:1], result[rows - count :]))
         wanted = self._expected[[0, *(row % count for row in range(rows - count, rows))]]
@@ -129,7 +135,8 @@ class _Sampler:
         if workload.clock == "GPU":
             calls = max(1, min(self._sizes.calls, _GRAPH_ELEMENTS // (workload.rows * workload.columns)))
             run, result, kept = self._as_graph(entry, arrays, calls)
-            implementations.poison(result)
+            for array in result if isinstance(result, tuple) else [result]:
+                implementations.poison(array)
             run()
         else:
             call = self._call(name, arrays)

@@ -4,14 +4,15 @@ import contextlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
 
 from bitforbit.core import pool
 from bitforbit.studies.harness.isolation import JobError, Process
 from bitforbit.studies.harness.study import OURS, label
-from bitforbit.studies.softmax import implementations, samplers
+from bitforbit.studies.softmax import implementations, language, samplers
 from bitforbit.studies.softmax.baselines.variants import VARIANTS
 from bitforbit.studies.softmax.results import COPY, Benchmark, Entry, Finding, Run, Workload
-from bitforbit.studies.softmax.workloads import CPU, PLAIN, RMS, ROUNDS, SWEEP, TIMEOUT_S, Setting
+from bitforbit.studies.softmax.workloads import CPU, PLAIN, RMS, ROUNDS, SWEEP, TIMEOUT_S, TOKENS, Setting
 
 SWEPT_TYPES = ("float32", "bfloat16")
 _MAX_FAILURES = 2  # Of one implementation, before it is dropped. Each restarts the worker.
@@ -24,6 +25,19 @@ def workloads_of(part: str, setting: Setting) -> list[Workload]:
     if part == SWEEP:
         shapes = [(rows, columns) for rows in sizes.swept_rows for columns in sizes.swept_columns]
         return [Workload("GPU", PLAIN, *shape, dtype) for shape in shapes for dtype in SWEPT_TYPES]
+    if part == TOKENS:
+        on_cpu = setting.device == "cpu"
+        clock: Literal["CPU", "GPU"] = "CPU" if on_cpu else "GPU"
+        return [
+            Workload(
+                clock,
+                language.LOGPROBS,
+                sizes.sampled if on_cpu else sizes.scored,
+                sizes.vocabulary,
+                "bfloat16",
+            ),
+            Workload(clock, language.TOP_P, sizes.sampled, sizes.vocabulary),
+        ]
     if part == CPU:
         operators = (PLAIN, RMS) if setting.device == "cpu" else (PLAIN,)
         return [Workload("CPU", name, rows, sizes.columns) for name in operators for rows in sizes.rows]
@@ -52,7 +66,7 @@ def compile_ahead(setting: Setting, workloads: Sequence[Workload]) -> None:
 def measure(part: str, setting: Setting, process: Process, run: Run, announce: Callable[[str], None]) -> None:
     """Add a part's benchmarks to the run, with a check of each implementation."""
     workloads = workloads_of(part, setting)
-    names = OURS, *implementations.baselines(part == CPU, setting), COPY
+    names = OURS, *implementations.baselines(part == CPU, setting), *[COPY] * (part != TOKENS)
     variants = [Entry(name, tile) for name in VARIANTS for tile in setting.sizes.tiles if part == ROUNDS]
     entries, problems, failures = [*map(Entry, names), *variants], dict[str, Finding](), Counter[str]()
 

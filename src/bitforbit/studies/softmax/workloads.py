@@ -10,7 +10,7 @@ PLAIN, RMS = "softmax", "rms_softmax"
 TILES, EPSILON = (4096, 8192), 1e-5
 ROWS, COLUMNS = (1, 16, 32, 64), 131_072
 ABSOLUTE, RELATIVE, ROW_BOUND = 1e-7, 2e-5, 2e-5
-ROUNDS, SPEED, SWEEP, CPU = "rounds", "speed", "sweep", "cpu"  # the timed parts
+ROUNDS, SPEED, SWEEP, CPU, TOKENS = "rounds", "speed", "sweep", "cpu", "tokens"  # the timed parts
 TIMEOUT_S = 120  # of one job
 KINDS = ("normal", "large", "tiny", "spiked", "negative")
 
@@ -61,6 +61,9 @@ class Sizes:
     measured: Shape = (256, COLUMNS)  # for memory
     swept_rows: tuple[int, ...] = (1, 32, 512, 8192)
     swept_columns: tuple[int, ...] = (1024, 8192, 50_257, COLUMNS, 262_144)
+    vocabulary: int = 151_936
+    scored: int = 4096  # rows of log-probabilities on a GPU; a CPU takes as many as it samples
+    sampled: int = 64
     inductor: bool = True
 
     @property
@@ -71,7 +74,8 @@ class Sizes:
 FULL = Sizes()
 QUICK = Sizes(
     rows=(1, 16), rounds=8, tiles=TILES[:1], traced=_RAGGED, replays=96, sanitized=FULL.sanitized[:1],
-    audited=(2, 20_011), swept_rows=(512,), swept_columns=(1024, 50_257), inductor=False,
+    audited=(2, 20_011), swept_rows=(512,), swept_columns=(1024, 50_257), scored=512, sampled=16,
+    inductor=False,
 )  # fmt: skip
 
 

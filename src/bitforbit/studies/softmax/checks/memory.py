@@ -10,7 +10,7 @@ from bitforbit.audit.worker import memory
 from bitforbit.core.errors import Error, to_install
 from bitforbit.studies.harness.isolation import Unavailable
 from bitforbit.studies.harness.study import OURS
-from bitforbit.studies.softmax import implementations
+from bitforbit.studies.softmax import implementations, language
 from bitforbit.studies.softmax.baselines import variants
 from bitforbit.studies.softmax.results import Finding, Peak, Traffic
 from bitforbit.studies.softmax.workloads import PLAIN, RMS, Case, Setting
@@ -44,7 +44,7 @@ def traffic(tile: int, capability: int) -> tuple[Finding, list[Traffic]]:
 
 
 _TOKENS, _TRANSPOSED = "token_logprobs", ", transposed"
-CALLS = (PLAIN, "log_softmax", "logsumexp", RMS, _TOKENS, PLAIN + _TRANSPOSED)
+CALLS = (PLAIN, "log_softmax", "logsumexp", RMS, _TOKENS, PLAIN + _TRANSPOSED, *language.OURS)
 _WARM_UP_SHARE = 8
 
 
@@ -60,7 +60,7 @@ def peak(setting: Setting, call: str, device: str) -> Peak:
         host = np.resize(Case("normal", 1, columns).drawn(setting.seed), (rows, columns))
         if call.endswith(_TRANSPOSED):
             return (implementations.upload(host.reshape(columns, rows), arrays, device).T,)
-        given = [host, np.arange(rows) % columns] if call == _TOKENS else [host]
+        given = [host, np.arange(rows) % columns] if call in (_TOKENS, *language.OURS) else [host]
         return tuple(implementations.upload(array, arrays, device) for array in given)
 
     function(*arguments(max(1, rows // _WARM_UP_SHARE)))
@@ -71,4 +71,5 @@ def peak(setting: Setting, call: str, device: str) -> Peak:
         driver.synchronize()
     if (used := peaks.host_bytes if device == "cpu" else peaks.device_bytes) is None:
         raise Unavailable("This system does not tell a process's peak memory.")
-    return Peak(call, "CPU" if device == "cpu" else "GPU", given[0].nbytes, max(0, used - result.nbytes))
+    kept = sum(array.nbytes for array in (result if isinstance(result, tuple) else [result]))
+    return Peak(call, "CPU" if device == "cpu" else "GPU", given[0].nbytes, max(0, used - kept))

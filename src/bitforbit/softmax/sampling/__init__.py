@@ -1,0 +1,1 @@
+"""Draws a token from each row. `arithmetic` defines the draw, and `reference` states it plainly."""
