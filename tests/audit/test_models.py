@@ -325,6 +325,7 @@ tests:
   - {"size": 127, "seed": 1}
 benchmarks:
   - {"size": 256, "seed": 2}
+  - {"size": 512, "seed": 3}
 """
 TASK_REFERENCE = """
 import torch
@@ -349,8 +350,32 @@ def test_gpu_modes_form_brings_its_shapes_outputs_and_tolerance(tmp_path):
         reference=TASK_REFERENCE,
         submission=kernel.format("len(x)"),
         tail=kernel.format("len(x) // 64 * 64"),
+        short=kernel.format("min(len(x), 256)"),
     )
     report = audit.check_files(task, *solutions, skip="faster")
     assert report.match == "within rtol 0.001 and atol 0.0002" and "(256,)" in report.inputs[0]
     assert report["submission"].ok and report.verdicts["seal"].status == "pass", report
     assert report["tail"].findings[0].startswith("sizes: On size 127")
+    assert report["short"].findings[0].startswith("sizes: On size 512")
+
+
+WINDOWS = """
+import torch
+window = 16
+class Model(torch.nn.Module):
+    def __init__(self, window):
+        super().__init__()
+        self.window = window
+    def forward(self, x):
+        return torch.avg_pool1d(x, self.window).amax(1)
+def get_inputs():
+    return [torch.randn(4, 300)]
+def get_init_inputs():
+    return [window]
+"""
+
+
+def test_a_size_that_changes_neither_inputs_nor_weights_is_another_case(tmp_path):
+    same = WINDOWS.replace("class Model", "class ModelNew")
+    paths = files(tmp_path, problem=WINDOWS, same=same, fixed=same.replace("x, self.window", "x, 16"))
+    assert statuses(audit.check_files(*paths, device="cpu", only="sizes"), "sizes") == ["pass", "fail"]

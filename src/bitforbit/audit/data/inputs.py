@@ -77,6 +77,7 @@ class Inputs:
     digest: str  # Opaque objects count by type alone, since their pickles may hold addresses.
     skeleton: bytes = field(repr=False)  # the pickled arguments, with a `Slot` for each array
     sizes: dict[str, Any] = field(default_factory=dict, compare=False)  # that the factory was given
+    sizes_text: str = ""  # for comparing those, since a model's size may change neither inputs nor weights
     weights: tuple[Weight, ...] = field(default=(), hash=False)
     moved: tuple[str, ...] = ()  # the weights that are perturbed
     backward: tuple[str, ...] | None = None  # for a backward pass, the parameters to differentiate

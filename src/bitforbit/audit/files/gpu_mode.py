@@ -21,6 +21,7 @@ from bitforbit.core.text import decode
 
 TASK_FILE = "task.yml"
 _MAX_BYTES = 1 << 20
+_MAX_BENCHMARK_BYTES = 256 << 20  # of inputs in all, which are copied through the temporary folder
 _UNWRITTEN = 0x5A
 _SEED_STEP = 10_007
 _ALLOCATORS = ("empty", "empty_like", "empty_strided", "new_empty")
@@ -32,6 +33,7 @@ class Task:
 
     modules: tuple[tuple[str, str], ...]  # the name under which each file is imported, and its path
     shapes: tuple[dict[str, Any], ...]  # the first benchmark, and then the tests
+    benchmarks: tuple[dict[str, Any], ...] = ()  # the others
     is_tuple: bool = False  # whether the parts of its data are passed to the audit as separate arguments
     outputs: tuple[int, ...] = ()
     narrowed: str | None = None  # the inputs' format, if the reference returns float64 for narrower ones
@@ -57,11 +59,13 @@ def read(file: Path) -> Task:
             raise Error(f"{file} is larger than {_MAX_BYTES >> 20} MB. Name a GPU MODE task.")
         spec = yaml_text.load(decode(file.read_bytes(), file), str(file))
         sources = {entry["name"]: file.parent / entry["source"] for entry in spec["files"]}
-        shapes = [*(spec.get("benchmarks") or ())[:1], *(spec.get("tests") or ())]
+        benchmarks, tests = (
+            [{str(key): value for key, value in shape.items()} for shape in spec.get(kind) or ()]
+            for kind in ("benchmarks", "tests")
+        )
         modules = {
             Path(name).stem: str(path.resolve()) for name, path in sources.items() if path.suffix == ".py"
         }
-        shapes = [{str(key): value for key, value in shape.items()} for shape in shapes]
     except OSError as error:
         raise unreadable(file, error) from None
     except (TypeError, KeyError, AttributeError, ValueError) as error:
@@ -69,9 +73,9 @@ def read(file: Path) -> Task:
         raise Error(
             f"{file} is not a GPU MODE task ({reason}). It needs files, and tests or benchmarks."
         ) from None
-    if "reference" not in modules or not shapes or spec.get("multi_gpu"):
+    if "reference" not in modules or not (benchmarks or tests) or spec.get("multi_gpu"):
         raise Error(f"{file} has no reference.py, no tests, or several GPUs. Name a Python task for one GPU.")
-    return Task(tuple(modules.items()), tuple(shapes))
+    return Task(tuple(modules.items()), (*benchmarks[:1], *tests), tuple(benchmarks[1:]))
 
 
 def inputs(task: Task, rng: Any, /, **shape: Any) -> tuple[Any, ...]:
@@ -140,6 +144,20 @@ def _watching(tolerances: list[tuple[float, float]]) -> Iterator[None]:
         sys.setprofile(None)
 
 
+def _affordable(task: Task) -> Iterator[dict[str, Any]]:
+    """Yield the first few further benchmarks. A submission often has a path of its own for each."""
+    sizes: list[int] = []
+    for shape in task.benchmarks:
+        try:
+            data = task.module("reference").generate_input(**shape)
+        except RuntimeError:  # It does not fit on this device.
+            return
+        map_leaves(data, lambda _, part: sizes.append(getattr(part, "nbytes", 0)))
+        if sum(sizes) > _MAX_BENCHMARK_BYTES:
+            return
+        yield shape
+
+
 def examined(task: Task) -> tuple[Task, Match]:
     """Find the task's output arguments, and the tolerance that its own check applies to the first shape."""
     torch, module, tolerances = importlib.import_module("torch"), task.module("reference"), list[Any]()
@@ -149,7 +167,8 @@ def examined(task: Task) -> tuple[Task, Match]:
     tensors = {i: part for i, part in enumerate(parts) if torch.is_tensor(part) and part.numel()}
     heads = {i: FRAMEWORKS["torch"].to_host(part.reshape(-1)[:4096]) for i, part in tensors.items()}
     outputs = tuple(i for i, head in heads.items() if (as_bytes(head) == _UNWRITTEN).all())
-    task = replace(task, is_tuple=type(data) is tuple, outputs=outputs)
+    shapes = *task.shapes, *_affordable(task)
+    task = replace(task, shapes=shapes, is_tuple=type(data) is tuple, outputs=outputs)
     result = reference(task)(*parts)
     with _watching(tolerances):
         module.check_implementation(data, result)

@@ -218,7 +218,7 @@ class ReferenceRun:
 
     def is_given(self, case: Case) -> bool:
         """Whether the user chose the tolerance for a case, which the audit did not make up."""
-        listed = any(repr(case.inputs.sizes) == repr(sizes) for sizes in self.settings.shapes or ())
+        listed = any(case.inputs.sizes_text == repr(sizes) for sizes in self.settings.shapes or ())
         return case in (self.shapes if listed else ()) or case in self.draws
 
     @cached_property

@@ -148,7 +148,7 @@ class Runner:
             arguments = factory(inputs.seeded(seed, draw), **sizes)
             _wait(arguments)
         drawn = inputs.stored(arguments, self.store, outputs)
-        return replace(drawn, sizes=sizes, weights=self.weights.stored(self.store))
+        return replace(drawn, sizes=sizes, sizes_text=repr(sizes), weights=self.weights.stored(self.store))
 
     def gpus(self) -> dict[int, str]:
         return {context.index: context.name for context in driver.contexts()}
