@@ -49,7 +49,8 @@ def screen(
         executor: Any `concurrent.futures.Executor`. It is left running.
         workers: How many jobs that executor runs at once, if it is not one of the standard library's.
         scheduler: The address of a Dask scheduler.
-        batch: Conditions in a job, up to 4,096. None aims at five seconds' work.
+        batch: Conditions in a job, up to 4,096. None aims at five seconds' work, or half a second's if
+            they activate.
         alpha: The false discovery rate of `significant`. Intervals cover 1 - alpha.
         overwrite: Replace a screen that `out` holds. It stays until the new one is finished, which can be
             interrupted and resumed like any other.

@@ -45,6 +45,9 @@ def command(
     workflows: Annotated[
         bool, option("--workflows", None, "Time a screen, a closed loop and other models instead.")
     ] = False,
+    screens: Annotated[
+        bool, option("--screens", None, "Time large screens, a sweep and many busy trials instead.")
+    ] = False,
     neurons: Annotated[
         int | None, option("--neurons", "N", "The smaller brain of --scaling; full size if left out.")
     ] = None,
@@ -61,11 +64,13 @@ def command(
     from bitforbit.core import files, pool
     from bitforbit.studies.brain.bench import results, run, workloads
     from bitforbit.studies.brain.bench import scaling as growth
+    from bitforbit.studies.brain.bench.screens import SCREENS
 
     if scaling and connectome:
         raise Error("--scaling generates its own synthetic brains. Leave out the connectome.")
-    if scaling and workflows:
-        raise Error("--scaling and --workflows are two benchmarks. Choose one.")
+    flags = {"--scaling": scaling, "--workflows": workflows, "--screens": screens}
+    if len(given := [flag for flag, is_given in flags.items() if is_given]) > 1:
+        raise Error(f"{given[0]} and {given[1]} are two benchmarks. Choose one.")
     if neurons is not None and not scaling:
         raise Error("--neurons sizes the brains of --scaling. Add --scaling, or leave it out.")
     if out and (out.is_dir() or not out.parent.is_dir() or not os.access(out.parent, os.W_OK)):
@@ -80,6 +85,8 @@ def command(
         )  # fmt: skip
         if scaling:
             growth.measure(bench, neurons)
+        elif screens:
+            run.measure(bench, connectome, SCREENS)
         else:
             run.measure(bench, connectome, workloads.WORKFLOWS if workflows else workloads.SIMULATIONS)
     summary = run.summary(bench)

@@ -45,7 +45,7 @@ def command(
     threads: options.Threads = None,
     scheduler: Scheduler = None,
     batch: Annotated[
-        int | None, option("--batch", "N", "Conditions in a job; about five seconds' work if left out.")
+        int | None, option("--batch", "N", "Conditions in a job; up to five seconds' work if left out.")
     ] = None,
     alpha: Alpha = 0.05,
     overwrite: Annotated[
