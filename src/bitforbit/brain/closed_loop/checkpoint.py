@@ -6,7 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
+from bitforbit.brain.closed_loop.graded import GradedSnapshot
 from bitforbit.brain.closed_loop.scheduler import Snapshot
+from bitforbit.brain.graded import stored as stored_graded
 from bitforbit.brain.models import stored
 from bitforbit.brain.models.choice import PUBLISHED
 from bitforbit.brain.models.definition import Definition
@@ -23,6 +25,7 @@ ARRAYS = "arrays.npz"
 _SETTINGS = ("connectome_digest", "model", "seed", "trial")
 _CONTROLS = ("inputs", "outputs", "hz", "silenced")
 _SINCE_VERSION_2 = ("injected", "mv", "probed")
+_GRADED = "state_"  # before the name of each array of a `GradedSnapshot`
 _FLOATS = {"effect_v": PSP_V, "effect_g": PSP_G, "peak": PEAK}
 
 
@@ -59,6 +62,7 @@ class Checkpoint:
     probed: np.ndarray
     _definition: Definition | None
     _snapshot: Snapshot
+    _graded: GradedSnapshot | None = None
 
     @property
     def now(self) -> int:
@@ -90,6 +94,9 @@ class Checkpoint:
             )
         else:
             (arrays["v"], arrays["g"]), model = rows[VARIABLES:], {"parameters": asdict(self.parameters)}
+        if self._graded:
+            arrays |= {_GRADED + name: array for name, array in self._graded.arrays.items()}
+            model["graded"] = stored_graded.encoded(self._graded.network, (), arrays)["graded"]
         with FORMAT.writing(path, overwrite) as draft:
             np.savez_compressed(draft.folder / ARRAYS, **arrays)
             draft.body.update({name: getattr(self, name) for name in _SETTINGS})
@@ -132,10 +139,18 @@ class Checkpoint:
                 given = {name: body[name] for name in _SETTINGS} | {name: arrays[name] for name in _CONTROLS}
                 for name in _SINCE_VERSION_2:
                     given[name] = arrays[name] if contents.format_version > 1 else np.zeros(0, np.int64)
+                graded = None
+                if "graded" in body:
+                    state = {
+                        key.removeprefix(_GRADED): arrays[key] for key in arrays if key.startswith(_GRADED)
+                    }
+                    graded = GradedSnapshot(stored_graded.decoded({**body, "lights": []}, arrays)[0], state)
             if cause := _inconsistency(snapshot):
                 raise ValueError(cause)
             parameters = definition.clock if definition else Parameters.of(body["parameters"])
-            return cls(**given, parameters=parameters, _definition=definition, _snapshot=snapshot)
+            return cls(
+                **given, parameters=parameters, _definition=definition, _snapshot=snapshot, _graded=graded
+            )
         except (*manifest.MALFORMED, Error) as error:
             raise manifest.damaged(folder, f"it is incomplete or malformed ({error!r})") from error
 

@@ -16,12 +16,15 @@ from bitforbit.brain._simulate import check_connectome, check_signs
 from bitforbit.brain.closed_loop.backend import KEY_CELL_BITS, Controls, Ports, Stepper
 from bitforbit.brain.closed_loop.checkpoint import Checkpoint
 from bitforbit.brain.closed_loop.cpu import CpuStepper
+from bitforbit.brain.closed_loop.graded import GradedLoop, GradedSnapshot
 from bitforbit.brain.closed_loop.scheduler import Scheduler, Snapshot
 from bitforbit.brain.connectome.connectome import Connectome
 from bitforbit.brain.engine.input_events import Currents
 from bitforbit.brain.engine.plan import Plan, plan_of
 from bitforbit.brain.engine.spike_log import Store
-from bitforbit.brain.engine.synapses import graph_of
+from bitforbit.brain.engine.synapses import Graph, graph_of
+from bitforbit.brain.graded.cells import Graded
+from bitforbit.brain.graded.network import MAX_INPUT
 from bitforbit.brain.models import stored
 from bitforbit.brain.models.choice import PUBLISHED, Chosen, definition_of
 from bitforbit.brain.models.definition import Definition
@@ -30,6 +33,7 @@ from bitforbit.brain.models.stepping import SPIKES
 from bitforbit.brain.request import TRIAL_NUMBERS, Request
 from bitforbit.brain.stimuli import MAX_MV, Current, Poisson, distinct, in_order_of, whole_numbers
 from bitforbit.core import devices, pool
+from bitforbit.core.devices import Device
 from bitforbit.core.errors import Error, whole_number
 from bitforbit.core.jit import kernel
 
@@ -74,12 +78,20 @@ def _loop_plan(connectome: Connectome, request: Request, start: Snapshot | None)
         )
     if start and (
         (start.cells[-1:] >= plan.cells).any()
-        or not np.isin(np.append(plan.drive.cells, cells), start.cells).all()
+        or not np.isin(np.append(plan.drive.cells, cells[:0] if request.graded else cells), start.cells).all()
         or (len(start.rows), start.efficacies is not None) != (model.variables.stop, model.has_efficacy)
     ):
         raise Error("The checkpoint's cells do not fit its inputs or its model. Restore it from a copy.")
     columns, table = 1 + np.arange(cells.size, dtype=np.int32), np.zeros((1, 1 + cells.size), model.dtype)
     return replace(plan, currents=Currents(cells, columns, plan.currents.stops[-1:], table))
+
+
+def _stepper_on(device: Device, graph: Graph, plan: Plan, threads: int, trial: int, ports: Ports) -> Stepper:
+    if device.kind == "cpu":
+        return CpuStepper(graph, plan, threads, trial, ports)
+    from bitforbit.brain.closed_loop.cuda import CudaStepper
+
+    return CudaStepper(graph, plan, device.index, trial, ports)
 
 
 class Simulation:
@@ -95,6 +107,7 @@ class Simulation:
         probed: The ids whose v is at hand after each call, in the order of `voltages`.
         model: "malecns", "shiu", a `LIF`, or a `NeuronModel` of your own. None means `connectome.model`.
         parameters: A dict of the model's parameters to change. "malecns" and "shiu" also take a `Parameters`.
+        graded: The cells that signal by graded voltage. If it has `eyes`, `step` takes their light.
         seed: The seed of the random input.
         trial: The number of the trial whose random input to use, counted from 0.
         device: "auto", "cpu", "cuda" or "cuda:N".
@@ -125,6 +138,7 @@ class Simulation:
         probed: ArrayLike = (),
         model: Chosen | Definition | None = None,
         parameters: Parameters | Mapping[str, Any] | None = None,
+        graded: Graded | None = None,
         seed: int = 0,
         trial: int = 0,
         device: str = "auto",
@@ -132,6 +146,7 @@ class Simulation:
         all_cells: bool = False,
         spill_dir: str | Path | None = None,
         _start: Snapshot | None = None,
+        _graded_start: GradedSnapshot | None = None,
     ) -> None:
         if _start is None:  # A checkpoint resumes whatever was accepted when it was made.
             check_signs(connectome)
@@ -154,20 +169,24 @@ class Simulation:
             request = Request.checked(
                 stimuli, self.parameters.dt_ms, model, parameters, 1, seed,
                 None, "counts", self.probed, False, all_cells, stored=_start is not None,
+                graded=_graded_start.network if _graded_start else graded,
             )  # fmt: skip
-            plan, graph = _loop_plan(connectome, request, _start), graph_of(connectome)
+            self._plan = plan = _loop_plan(connectome, request, _start)
             store, threads = Store(spill_dir), pool.thread_count(threads)
             watched = [connectome.indices(ids).astype(np.int32) for ids in (self.outputs, self.probed)]
             ports = Ports(np.argsort(order).astype(np.int32), *watched)
-            stepper: Stepper
-            if chosen.kind == "cpu":
-                stepper = CpuStepper(graph, plan, threads, self.trial, ports)
+            self._stepper: Stepper | GradedLoop
+            self._scheduler: Scheduler | GradedLoop
+            self._graded = None
+            if request.graded:
+                start = (_start, _graded_start) if _start and _graded_start else None
+                self._graded = GradedLoop(connectome, plan, chosen, threads, self.trial, ports, start)
+                self._stepper = self._scheduler = self._graded
             else:
-                from bitforbit.brain.closed_loop.cuda import CudaStepper
-
-                stepper = CudaStepper(graph, plan, chosen.index, self.trial, ports)
-            self._plan, self._stepper = plan, stepper
-            self._scheduler = Scheduler(stepper, plan, store, self.trial, _start)
+                self._stepper = stepper = _stepper_on(
+                    chosen, graph_of(connectome), plan, threads, self.trial, ports
+                )
+                self._scheduler = Scheduler(stepper, plan, store, self.trial, _start)
             self._spare, self._mv = 0, np.zeros(self.injected.size)  # the rate buffer that does not hold
             self._controls, self._spare = Controls(self._rates(0), np.zeros(0, np.int32), self._mv), 1
             self._totals = self._scheduler.advance(self.now, self._controls).copy()  # This loads the kernels.
@@ -179,6 +198,7 @@ class Simulation:
         hz: ArrayLike | None = None,
         silence: ArrayLike | None = None,
         mv: ArrayLike | None = None,
+        light: Any = None,
     ) -> np.ndarray:
         """Advance the simulation, and count the outputs' spikes.
 
@@ -187,6 +207,8 @@ class Simulation:
             hz: One Poisson rate in Hz, or one for each input. It holds until it is given again.
             silence: The ids whose spikes reach nobody. They stay silenced until this is given again.
             mv: One current in mV, or one for each injected cell. It holds until it is given again.
+            light: What the eyes see until it is given again: an image as `Light` takes it, a still `Light`,
+                a value for each column, or one for all. They start with grey.
 
         Returns:
             The number of spikes of each output during these steps.
@@ -206,6 +228,12 @@ class Simulation:
             if mv is not None:
                 given_mv = self._currents(mv)
                 currents = given_mv.take(self._injected_order)
+            if light is not None:
+                if not self._graded:
+                    raise Error(
+                        "light is given, but no cell is graded. Give graded= with eyes, at the start."
+                    )
+                self._graded.frame = self._graded.seen(light)
             self._spare, self._mv, self._controls = spare, given_mv, Controls(rates, silenced, currents)
             if not steps:
                 return np.zeros_like(self._totals)
@@ -226,9 +254,9 @@ class Simulation:
         currents = np.full(self.injected.size, _one_for_each(mv, "mv", self.injected))
         if not currents.size and np.any(mv):
             raise Error("mv is given, but no cell can take a current. Name some as injected, at the start.")
-        if not (possible := abs(currents) <= MAX_MV).all():
+        if not (possible := abs(currents) <= (most := MAX_INPUT if self._graded else MAX_MV)).all():
             cell, current = self.injected[possible.argmin()], currents[possible.argmin()]
-            raise Error(f"Cell {cell} is given {current} mV. Give a current within ±{MAX_MV:g}.")
+            raise Error(f"Cell {cell} is given {current} mV. Give a current within ±{most:g}.")
         return currents
 
     @property
@@ -254,7 +282,8 @@ class Simulation:
     @property
     def voltages(self) -> np.ndarray:
         """Each probed cell's v after the last step, in mV. For a model without v, its first variable."""
-        return self._plan.reported(self._stepper.voltages(), 0)
+        voltages = self._stepper.voltages()
+        return voltages if self._graded else self._plan.reported(voltages, 0)
 
     @property
     def silenced(self) -> np.ndarray:
@@ -273,8 +302,11 @@ class Simulation:
             A frame of `id`, and a column for each state variable, such as `v_mv` and `g_mv`.
         """
         with pool.default_float_mode():
-            rows = self._scheduler.full_state()
-            rows[0] = self._plan.reported(rows[0], 0)
+            if isinstance(self._scheduler, GradedLoop):
+                rows = self._scheduler.variables()
+            else:
+                rows = self._scheduler.full_state()
+                rows[0] = self._plan.reported(rows[0], 0)
         return pd.DataFrame(
             {"id": self.connectome.ids} | dict(zip(self._plan.request.state_columns, rows, strict=True))
         )
@@ -290,7 +322,7 @@ class Simulation:
         return Checkpoint(
             self.connectome.digest, self.model, self.parameters, self.seed, self.trial,
             self.inputs, self.outputs, self.hz, self.silenced, self.injected, self.mv, self.probed,
-            self._plan.request.definition, snapshot,
+            self._plan.request.definition, snapshot, self._graded and self._graded.graded_snapshot(),
         )  # fmt: skip
 
     @classmethod
@@ -347,6 +379,7 @@ class Simulation:
             model=definition or saved.model, parameters=None if definition else saved.parameters,
             seed=saved.seed if seed is None else seed, trial=saved.trial if trial is None else trial,
             device=device, threads=threads, all_cells=all_cells, spill_dir=spill_dir, _start=saved._snapshot,
+            _graded_start=saved._graded,
         )  # fmt: skip
         resumed.step(0, saved.hz, saved.silenced, saved.mv)
         return resumed

@@ -43,15 +43,18 @@ def allowed(cns: Connectome, plan: Plan, device: str, late: np.ndarray, count: C
         request.trials,
         plan.ignition_window,
         device,
+        request.graded and request._network.digest,
     )
     if key not in (known := _known.setdefault(cns, {})):
-        known[key] = _measured(plan, count, None if request.stimuli or plan.variants else late)
+        known[key] = _measured(
+            plan, count, None if request.stimuli or request.lights or plan.variants else late
+        )
     return known[key][plan.trial_numbers(range(plan.trials))]
 
 
 def _measured(plan: Plan, count: CountLate, untouched_late: np.ndarray | None) -> np.ndarray:
     window, has_noise = plan.ignition_window, plan.model.has_noise
-    untouched = replace(plan.request, stimuli=(), record="counts", traces=None, final_state=False)
+    untouched = replace(plan.request, stimuli=(), lights=(), record="counts", traces=None, final_state=False)
     if (late := untouched_late) is None:
         late = count(untouched if has_noise else replace(untouched, trials=1), window)
     most = _well_beyond(late)
@@ -76,7 +79,8 @@ def _sustained(plan: Plan, untouched: Request, count: CountLate) -> np.ndarray:
     window = range(start + (_LATE_SHARE - 1) * length, start + _LATE_SHARE * length)
     duration_ms, definition = untouched.parameters.time_ms(start), _with_gated_noise(untouched.neuron)
     gated = replace(untouched, duration_ms=duration_ms, definition=definition)
-    late = count(replace(gated, stimuli=(Current(plan.ids, 1),)), window)
+    spiking = np.setdiff1d(plan.ids, untouched._network.ids) if untouched.graded else plan.ids
+    late = count(replace(gated, stimuli=(Current(spiking, 1),)), window)
     if not late.any():
         return late
     noiseless = replace(gated, stimuli=(Current(plan.ids[:1], 0),), trials=1)  # It has the same kernels.

@@ -204,7 +204,7 @@ def tally_of(
     with pool.default_float_mode():
         chosen, threads = devices.resolve(device), pool.thread_count(threads)
         run = functools.partial(execute, cns, device=chosen, threads=threads, progress=progress or quiet)
-        if len(silenced) > 1 and chosen.kind != "reference":
+        if len(silenced) > 1 and chosen.kind != "reference" and not request.graded:
             rows = _together(run, plan_of(cns, request, test_ignition, after_ms), silenced, groups, windows)
         else:
             requests = (request.with_stimulus(Silence(cns.ids[cells])) for cells in silenced)

@@ -15,6 +15,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, Typ
 
 from bitforbit.brain.connectome.annotations import SIGNS, TRANSMITTERS
 from bitforbit.brain.connectome.connectome import Connectome
+from bitforbit.brain.experiments.cell_keys import Cells, is_mixed_list
+from bitforbit.brain.experiments.graded_keys import GradedTable, LightTable
 from bitforbit.brain.experiments.toml_file import MAX_KEY_PARTS
 from bitforbit.brain.experiments.validation import (
     BUILTIN,
@@ -30,37 +32,17 @@ from bitforbit.brain.experiments.validation import (
     list_of_at_most,
     reject_top_level,
 )
+from bitforbit.brain.graded.cells import Graded
+from bitforbit.brain.graded.light import Light
 from bitforbit.brain.models import choice
 from bitforbit.brain.request import Request
-from bitforbit.brain.stimuli import Silence, Stimulus, whole_numbers
-from bitforbit.core.errors import Error, nearest
+from bitforbit.brain.stimuli import Silence, Stimulus
+from bitforbit.core.errors import nearest
 
 MAX_NULLS = 10_000
 MAX_EDITS = 1000  # of each kind, since each may pass over all edges
 MAX_CANDIDATE_ENTRIES = 1 << 20
 MAX_BINS = 1 << 24
-
-
-def _is_mixed_list(value: Any) -> bool:
-    return isinstance(value, list | tuple) and not all(type(item) is int for item in value)
-
-
-def _cells(value: Any) -> list[str | np.ndarray]:
-    """Group names, selections, files and ids, which stand for all their cells together."""
-    if isinstance(value, str | os.PathLike) and os.fsdecode(value).strip():
-        return [os.fsdecode(value)]
-    if isinstance(value, Mapping | bool | str) or (is_list(value) and not len(value)):
-        raise ValueError(
-            f'is {value!r:.80}. Give a group\'s name, a selection such as "type=DNa02", ids or a file of ids.'
-        )
-    if _is_mixed_list(value):
-        if any(isinstance(item, list | tuple) and any(map(is_list, item)) for item in value):
-            raise ValueError("has lists within lists. Give a list that is less deeply nested.")
-        return [part for item in value for part in _cells(item)]
-    try:
-        return [whole_numbers(value, "")]
-    except Error as error:
-        raise ValueError(str(error).lstrip()) from None
 
 
 def _distinct(values: list[float]) -> list[float]:
@@ -69,7 +51,6 @@ def _distinct(values: list[float]) -> list[float]:
     return values
 
 
-Cells = Annotated[list[str | np.ndarray], PlainValidator(_cells)]
 Gain = Annotated[Real, Field(le=1000), BUILTIN, UNSIGNED_ZERO]
 Gains = Annotated[Many[Gain], AfterValidator(_distinct)]
 Time = Annotated[Real, Field(le=1e12), BUILTIN, UNSIGNED_ZERO]
@@ -235,7 +216,7 @@ class ScreenTable(Pulses):
         list[Cells] | None,
         Field(fail_fast=True),
         list_of_at_most(MAX_CANDIDATE_ENTRIES),
-        BeforeValidator(lambda value: value if _is_mixed_list(value) else [value]),
+        BeforeValidator(lambda value: value if is_mixed_list(value) else [value]),
     ] = None
     by: Many[Text] = ["id"]
     exclude: Cells = []
@@ -282,7 +263,15 @@ def _as_table(value: Any) -> Any:
 
 
 def _stimulus(value: Any) -> Any:
-    return value if isinstance(value, Stimulus) else StimulusTable.model_validate(value)
+    return value if isinstance(value, Stimulus | Light) else StimulusTable.model_validate(value)
+
+
+def _graded(value: Any) -> Any:
+    return value if isinstance(value, Graded) else GradedTable.model_validate(value)
+
+
+def _light(value: Any) -> Any:
+    return value if isinstance(value, Light) else LightTable.model_validate(value)
 
 
 def _silence(value: Any) -> Any:
@@ -333,6 +322,8 @@ class Config(Table):
     silence: Annotated[
         Many[Annotated[Any, PlainValidator(_silence)]], BeforeValidator(_ids_as_one_entry)
     ] = []
+    graded: Annotated[Any, PlainValidator(_graded)] = None
+    light: Many[Annotated[Any, PlainValidator(_light)]] = []
     readouts: Many[Annotated[ReadoutTable, BeforeValidator(_as_table)]] = []
     edits: EditsTable = EditsTable()
     ignition: IgnitionTable = IgnitionTable()

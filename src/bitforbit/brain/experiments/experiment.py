@@ -31,15 +31,15 @@ class Experiment:
     """Stimuli, read-outs and edits on a connectome, and perhaps a screen of candidate cells or a sweep.
 
     The keywords are the keys of an experiment's TOML file, with dicts for its tables. Python may also give
-    arrays of ids, `Poisson`, `Current`, `Events` and `Silence` objects, and a `LIF` or another `NeuronModel`.
-    The connectome is loaded and edited once, when it is first needed.
+    arrays of ids, `Poisson`, `Current`, `Events`, `Silence`, `Light` and `Graded` objects, and a `LIF` or
+    another `NeuronModel`. The connectome is loaded and edited once, when it is first needed.
 
     Args:
         connectome: A `Connectome`, a path, the name of a fetched one, `{"neurons": FILE, "edges": FILE}` or
             `{"synthetic": {"neurons": 20000}}`.
         **keys: `transmitters`, `model`, `duration_ms`, `trials`, `seed`, `parameters`, `groups`, `stimuli`,
-            `silence`, `readouts`, `edits`, `screen`, `sweep` and `ignition`, as the reference on experiment
-            files describes them. `model` left out is the connectome's own.
+            `silence`, `graded`, `light`, `readouts`, `edits`, `screen`, `sweep` and `ignition`, as the
+            reference on experiment files describes them. `model` left out is the connectome's own.
 
     Attributes:
         config: Its keys, validated.

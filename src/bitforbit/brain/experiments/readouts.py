@@ -64,6 +64,8 @@ def declared(tables: Sequence["ReadoutTable"], resolver: CellResolver, request: 
             ids, window = resolver.ids(table.cells, where := f"readouts #{number}"), table.window
             with errors_about(where):
                 _steps(window, request)
+                if request.graded and not (ids := np.setdiff1d(ids, request._network.ids)).size:
+                    raise Error("Its cells are all graded, so they have no rate. Name cells that spike.")
             stop_ms = request.duration_ms if table.stop_ms is None else table.stop_ms
             when = "" if window == WHOLE_TRIAL else f", {table.start_ms:.10g}-{stop_ms:.10g} ms"
             parts = (

@@ -1,5 +1,6 @@
 """Resolves an experiment's keys against its connectome: cells become ids, and the edits are applied."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,8 @@ from bitforbit.brain.experiments.edits import Change, Edit
 from bitforbit.brain.experiments.groups import CellResolver, errors_about, exists, name_of
 from bitforbit.brain.experiments.readouts import Readouts
 from bitforbit.brain.experiments.stimulus_files import Reader
+from bitforbit.brain.graded.cells import Graded
+from bitforbit.brain.graded.light import Light
 from bitforbit.brain.request import Request
 from bitforbit.brain.stimuli import Current, Poisson, Silence, Stimulus
 from bitforbit.core.errors import Error
@@ -44,6 +47,7 @@ class Setup:
     def notes(self) -> list[str]:
         """Remarks for the user on the connectome, the files that were read, and edits that did nothing."""
         idle = [f"Edit: {change}." for change in self.changes if not (change.cells or change.edges)]
+        idle += self.request._network.notes if self.request.graded else ()
         return list(dict.fromkeys([*self.original.source.notes, *self.resolver.reader.notes, *idle]))
 
 
@@ -77,22 +81,30 @@ def resolve(config: "Config", original: Connectome, folder: Path) -> Setup:
     declared = tuple(edits.declared(config.edits, resolver))
     edited, changes = edits.applied(original, declared)
     check_signs(edited)
+    if request.graded:
+        request._network.check_wiring(edited)
     gain = config.edits.gain
     return Setup(original, edited, declared, changes, model, request, gain, names, counted, resolver)
 
 
 def stimulated(request: Request, config: "Config", resolver: CellResolver) -> tuple[Request, tuple[str, ...]]:
     """The request with the experiment's stimuli and silencings, and a name for each."""
-    names, stimuli = list[str](), list[Stimulus]()
-    for key, entries in ("stimuli", config.stimuli), ("silence", config.silence):
+    names, stimuli, lights = list[str](), list[Stimulus](), list[Light]()
+    if config.graded is not None:
+        given = config.graded
+        request = replace(request, graded=given if isinstance(given, Graded) else given.graded(resolver))
+    for key, entries in ("stimuli", config.stimuli), ("light", config.light), ("silence", config.silence):
         for number, entry in enumerate(entries, 1):
             with errors_about(f"{key} #{number}"):
                 name, parts = _stimuli(entry, key, resolver)
                 arguments: dict[str, Any] = request.arguments | {"stimuli": parts}
-                _check(Request.checked(**arguments), resolver.connectome)
-            names += [name or f"#{number}"] * len(parts)
-            stimuli += parts
-    return replace(request, stimuli=tuple(stimuli)), tuple(names)
+                _check(checked := Request.checked(**arguments), resolver.connectome)
+            names += [name or f"#{number}"] * len(checked.stimuli)
+            stimuli += checked.stimuli
+            lights += checked.lights
+    return replace(request, stimuli=tuple(stimuli), lights=tuple(lights)).on(resolver.connectome), tuple(
+        names
+    )
 
 
 def _check(request: Request, cns: Connectome) -> None:
@@ -104,10 +116,12 @@ def _check(request: Request, cns: Connectome) -> None:
                 raise Error(f"{stimulus} gives no input within the trial. Correct its times, or duration_ms.")
 
 
-def _stimuli(entry: Any, key: str, resolver: CellResolver) -> tuple[str, list[Stimulus]]:
-    """The name of an entry of `stimuli` or `silence`, if it has one, and the stimuli that it stands for."""
-    if isinstance(entry, Stimulus):
+def _stimuli(entry: Any, key: str, resolver: CellResolver) -> tuple[str, Sequence[Stimulus | Light]]:
+    """The name of an entry of `stimuli`, `light` or `silence`, if it has one, and what it stands for."""
+    if isinstance(entry, Stimulus | Light):
         return "", [entry]
+    if key == "light":
+        return "", [entry.light(resolver)]
     if key == "silence":
         return name_of(entry.cells), [Silence(resolver.ids(entry.cells, ""), entry.start_ms, entry.stop_ms)]
     return entry.name or entry.rates or entry.events or name_of(entry.cells), _inputs(entry, resolver)

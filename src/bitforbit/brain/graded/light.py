@@ -2,7 +2,9 @@
 
 import copy
 import math
+import os
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, Self
 
 import numpy as np
@@ -297,7 +299,7 @@ def sampled(light: Light, network: Network, clock: Parameters, steps: int) -> Li
     if not isinstance(source, Samples):
         light = copy.copy(light)
         if isinstance(source, Pattern):
-            vars(light)["fps"] = None if source.kind == "flash" else 1000 / network.step_ms
+            vars(light)["fps"] = None if source.is_still else 1000 / network.step_ms
         count = showing_of(light, clock, steps).frames
         if source.frames is not None:
             _check_length(light, source.frames, count, clock)
@@ -307,6 +309,25 @@ def sampled(light: Light, network: Network, clock: Parameters, steps: int) -> Li
         raise Error(f"{light} was seen by other eyes, of {source.columns:,} columns. Make the Light again.")
     _check_length(light, source.frames, showing_of(light, clock, steps).frames, clock)
     return light
+
+
+def frame_of(given: Any, network: Network) -> np.ndarray:
+    """What each column sees of a closed loop's frame: an image, a still `Light`, or values by column."""
+    if (retina := network.retina) is None:
+        raise Error("light is given, but the graded cells have no eyes. Give Graded some as eyes=.")
+    if isinstance(given, Real):
+        given = Light.flash(float(given))
+    elif not isinstance(given, Light):
+        is_by_column = not isinstance(given, str | os.PathLike) and numbers_in(given, "light").ndim == 1
+        if isinstance(given, np.ndarray) and given.ndim > 2 and given.shape[2:] not in ((3,), (4,)):
+            raise Error(
+                f"light has shape {given.shape}. Give one frame, as (height, width) or with 3 colours."
+            )
+        given = Light.by_column(given) if is_by_column else Light(given)
+    source = given._source
+    if isinstance(source, Samples) or not source.is_still or given.start_ms or given.stop_ms is not None:
+        raise Error(f"{given} changes with time. A closed loop takes one frame in each call.")
+    return Samples(source.seen(retina, network.grey, 1, 1), len(retina.directions), "light").rows(0, 1)[0]
 
 
 def _check_length(light: Light, frames: int, needed: int, clock: Parameters) -> None:

@@ -1,6 +1,8 @@
 """Graded cells as plain data, once their description has met a connectome."""
 
+import hashlib
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,14 +73,43 @@ class Network:
         members[cns.indices(self.ids)] = True
         return members
 
+    @cached_property
+    def digest(self) -> str:
+        """Of all that decides what the cells do without stimuli."""
+        weights = self.weights if isinstance(self.weights, Pairs) else (self.weights,)
+        digest = hashlib.sha256(repr((self.wiring, self.step_ms, self.settle_ms, self.grey)).encode())
+        by_cell = self.ids, self.types, self.bias, self.tau_ms, self.hz_per_unit, self.unit_per_hz
+        for value in (*by_cell, *weights, *(self.retina or ())):
+            digest.update(repr(np.shape(value)).encode())
+            digest.update(np.ascontiguousarray(value).view(np.uint8).data)
+        return digest.hexdigest()
+
+    @property
+    def described(self) -> dict[str, str]:
+        """The cells and their parameters, as text."""
+        values = {
+            name: getattr(self, name) for name in ("bias", "tau_ms", "hz_per_unit", "unit_per_hz", "step_ms")
+        }
+        ranges = {
+            name: " to ".join(f"{x:.4g}" for x in sorted({np.min(each), np.max(each)}))
+            for name, each in values.items()
+        }
+        return {
+            "graded cells": f"{self.ids.size:,}, of {counted(len(self.type_names), 'type')}",
+            "their parameters": ", ".join(f"{name} {text}" for name, text in ranges.items()),
+        }
+
+    def check_wiring(self, cns: Connectome) -> None:
+        if self.wiring is not None and cns.digest != self.wiring:
+            raise Error(
+                f"The graded cells' weights go by edge, and {cns.name} has other edges or signs than those "
+                "that they were given for. Give them by pair of types, which fits any wiring."
+            )
+
     def edge_weights(self, cns: Connectome) -> np.ndarray:
         """The float32 weight of each edge among the graded cells, in the connectome's order."""
         if isinstance(self.weights, np.ndarray):
-            if cns.digest != self.wiring:
-                raise Error(
-                    f"The graded cells' weights go by edge, and {cns.name} has other edges or signs than "
-                    "those that they were given for. Give them by pair of types, which fits any wiring."
-                )
+            self.check_wiring(cns)
             return self.weights
         among = cns._wiring.among(self.members(cns))
         sizes = np.diff(among.row_starts)

@@ -88,7 +88,10 @@ class Pattern:
     settings: dict[str, Any]
 
     frames = fps = None
-    is_still = False
+
+    @property
+    def is_still(self) -> bool:
+        return self.kind == "flash"
 
     def __str__(self) -> str:
         given = {"intensity": self.intensity} | {

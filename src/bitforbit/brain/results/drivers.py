@@ -46,6 +46,13 @@ def drivers(recording: Recording, ids: Any, by: labels.By | None, window: range)
     cns = recording.connectome
     columns = None if by is None else labels.filled_columns_of(recording.neurons, by)
     synapses = cns._wiring.synapses_with(cns._members(ids), "in")
+    if recording.request.graded and (
+        graded := np.count_nonzero(synapses[recording.request._network.members(cns)])
+    ):
+        raise Error(
+            f"These cells get input from {counted(int(graded), 'graded cell')}, and drivers count only "
+            "spikes. Trace those cells, or silence their types in a screen."
+        )
     spikes, efficacies = arrivals(recording, (synapses > 0) & (cns.signs != 0), window)
     found = np.flatnonzero(efficacies)
     neurons, seconds = recording.neurons.iloc[found], recording.total_seconds(window)

@@ -77,6 +77,7 @@ def caveats(run: Run) -> Iterator[str]:
 
 
 def _mute(run: Run) -> Iterator[str]:
+    yield from run.request._network.notes if run.request.graded else ()
     if mute := run.n_mute_driven:
         yield (
             f"Mute among the {driven_ids(run.request.stimuli).size:,} stimulated cells: {mute:,}. They have "
@@ -98,7 +99,7 @@ def _activity(run: Run, progress: Progress) -> Iterator[Block]:
         yield Text("This run recorded counts only, so it has no raster.")
     else:
         yield Text("None of the recorded cells fired.")
-    if (ids := run.request.traces) is not None and ids.size:
+    if (ids := run.request.traces) is not None and ids.size and run.request.traced_steps:
         yield picture(plot.traces, "The traced cells. Ticks are spikes.", 1.7 + 0.6 * min(ids.size, 6))
     if run.n_spikes and has_positions(run.connectome):
         yield picture(plot.brain, "Each active cell's mean rate, at its position.", 5)
@@ -139,8 +140,13 @@ def _request(run: Run, cells: pd.DataFrame) -> Iterator[Block]:
             "" if len(rows) == len(request.stimuli) else f"The first {len(rows)} of {len(request.stimuli):,}."
         )
         yield Table(["stimulus", "cells", "all of which have", "when"], rows, caption)
-    else:
+    elif not request.lights:
         yield Text("No stimulus.")
+    if request.graded:
+        lights = {
+            f"light {number}": repr(light) for number, light in enumerate(request.lights[:_MAX_ROWS], 1)
+        }
+        yield Facts(request._network.described | lights)
     record = request.record if isinstance(request.record, str) else f"spikes of {request.record.size:,} cells"
     yield Facts({"recorded": record} | request.described_parameters)
 

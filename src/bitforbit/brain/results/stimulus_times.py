@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bitforbit.brain.connectome import labels
+from bitforbit.brain.graded.light import samples_of, showing_of
 from bitforbit.brain.results.recording import Recording
 from bitforbit.brain.stimuli import Events, Poisson, Silence, Stimulus
 from bitforbit.core.text import counted
@@ -26,6 +27,10 @@ def periods(recording: Recording) -> list[Period]:
             found.append(
                 Period(name, isinstance(stimulus, Silence), recording.request.parameters.time_ms(steps))
             )
+    for light in recording.request.lights:
+        if (on := showing_of(light, recording.request.parameters, recording.request.steps)).frames:
+            times_ms = recording.request.parameters.time_ms(np.array([[on.start, on.stop]]))
+            found.append(Period(f"light, {samples_of(light).name.partition('(')[0]}", False, times_ms))
     return found
 
 

@@ -77,6 +77,9 @@ class CellSampler:
         rate, output = _log2_bins(spikes), _log2_bins(synapses)
         traits = [spikes > 0, cns.signs, driven, rate // 2, output // 2, rate, output]
 
+        if design.request.graded:
+            traits.insert(0, design.request._network.members(cns))
+
         order = np.lexsort(traits[::-1])
         pools = np.tile([cns.n_neurons, 0], (cns.n_neurons, 1))
         starts = np.arange(cns.n_neurons) == 0

@@ -44,6 +44,14 @@ def design_of(experiment: Experiment, simulator: Simulator) -> Design:
         varied, candidates = _varied(setup, table), _candidates(setup, table)
         _check_size(table, request.trials, len(setup.readouts), 1 if table.most_active else len(candidates))
         spikes = np.zeros(cns.n_neurons, np.int64)
+        is_graded = request._network.members(cns) if request.graded else np.zeros(cns.n_neurons, bool)
+        if (table.most_active or (table.action == "activate" and table.mv is None)) and is_graded[
+            cns.indices(candidates.ids)
+        ].any():
+            raise Error(
+                "Some candidates are graded, so they have no spikes to rank by or to add. Exclude them; or "
+                "remove most_active, and activate with mv."
+            )
         if table.most_active or table.matched:
             spikes = simulator.spikes_by_cell(request.with_gain(setup.gain))
         if table.most_active:
@@ -56,7 +64,7 @@ def design_of(experiment: Experiment, simulator: Simulator) -> Design:
         candidates=candidates,
         labels=_labels(cns, candidates),
         sides=candidates.shared(cns, "side"),
-        mute_cells=candidates.sums(cns, cns.signs == 0),
+        mute_cells=candidates.sums(cns, (cns.signs == 0) & ~is_graded),
         action=table.action,
         start_ms=float(table.start_ms),
         stop_ms=table.stop_ms,
@@ -90,7 +98,7 @@ def _check_action(setup: Setup, table: "ScreenTable") -> None:
         with errors_about("screen"):
             Request.checked(**arguments)
         return
-    if request.definition or request.parameters.rest_mv > request.parameters.threshold_mv:
+    if request.definition or request.graded or request.parameters.rest_mv > request.parameters.threshold_mv:
         return  # Cells may then fire without the experiment's stimuli.
     # Cells at 0 Hz count too, since `rates_hz` may replace that rate.
     inputs = [stimulus.ids for stimulus in request.stimuli if not isinstance(stimulus, Silence)]

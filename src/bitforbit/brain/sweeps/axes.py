@@ -14,6 +14,8 @@ from bitforbit import report
 from bitforbit.brain.experiments.config import Config
 from bitforbit.brain.experiments.groups import name_of
 from bitforbit.brain.experiments.validation import Table, is_list, validated
+from bitforbit.brain.graded.cells import Graded
+from bitforbit.brain.graded.light import Light
 from bitforbit.brain.models.parameters import Parameters
 from bitforbit.brain.models.values import EVERY_CELL, ByCell
 from bitforbit.brain.request import Request
@@ -23,10 +25,10 @@ from bitforbit.core.errors import Error, nearest
 
 Place = tuple[str | int, ...]  # the keys and list indices that lead to a value
 
-VARIABLE = ("stimuli", "silence", "model", "parameters", "edits")
+VARIABLE = ("stimuli", "silence", "model", "parameters", "edits", "graded", "light")
 _FIXED = ("connectome", "duration_ms", "trials", "seed")
 _MAX_DEPTH = 4  # of the lists and tables that a label spells out
-_LISTS = {("stimuli",), ("silence",), ("edits", "cells"), ("edits", "edges")}
+_LISTS = {("stimuli",), ("silence",), ("light",), ("edits", "cells"), ("edits", "edges")}
 _CELLS = ("silence", "cells", "pre", "post", "ids")  # keys whose values are cells
 
 
@@ -87,14 +89,14 @@ class Grid:
             guess = "".join(f"Did you mean {name}? " for name in nearest(section[:80], VARIABLE, 1))
             raise Error(f"A sweep cannot vary {key!r:.80}. {guess}Its keys begin with {', '.join(VARIABLE)}.")
         place: Place = (section,)
-        if section in ("edits", "parameters") and rest:
+        if section in ("edits", "parameters", "graded") and rest:
             name, _, rest = rest.partition(".")
             place = (section, name)
         if not rest:
             return [place]
         if place not in _LISTS:
-            if section == "edits" and place[1] != "signs":
-                raise Error(f"A sweep cannot vary {key!r:.80}: edits.{place[1]} has no keys of its own.")
+            if section != "parameters" and place[1] != "signs":
+                raise Error(f"A sweep cannot vary {key!r:.80}: {section}.{place[1]} has no keys of its own.")
             return [(*place, rest)]
         entries = self._keys[section] if len(place) == 1 else self._keys[section].get(place[1], [])
         name, _, field = rest.rpartition(".")
@@ -118,7 +120,7 @@ class Grid:
 def _entries(entries: list[Any], name: str, key: str, where: str) -> list[int]:
     """The entries with this name, or else the one with these cells or this number."""
     tables = [entry if isinstance(entry, dict) else {} for entry in entries]
-    names = [table.get("name") or name_of(table.get("cells", [])) for table in tables]
+    names = [table.get("name") or table.get("pattern") or name_of(table.get("cells", [])) for table in tables]
     if found := [index for index, table in enumerate(tables) if table.get("name") == name]:
         return found
     if len(found := [index for index, known in enumerate(names) if name and known == name]) > 1:
@@ -145,7 +147,11 @@ def _with_value(node: Any, place: Place, value: Any) -> Any:
     if not place:
         return value
     step, rest = place[0], place[1:]
-    if isinstance(node, Stimulus):
+    if isinstance(node, Light) or node is None:
+        raise Error(
+            f"There is no table in which to sweep {step!r:.80}. Give the graded cells or the light as one."
+        )
+    if isinstance(node, Stimulus | Graded):
         if step not in (fields := [field.name for field in dataclasses.fields(node)]):
             raise Error(f"{node} has no {step!r:.80} to sweep. Choose from {', '.join(fields)}.")
         return dataclasses.replace(node, **{str(step): value})

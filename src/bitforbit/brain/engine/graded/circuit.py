@@ -65,25 +65,30 @@ class Circuit:
         return np.append(values, np.zeros(self.graded_rows - values.size)).astype(dtype)
 
 
-_circuits: "weakref.WeakKeyDictionary[Connectome, weakref.WeakKeyDictionary[Network, dict[float, Circuit]]]"
-_circuits = weakref.WeakKeyDictionary()
+# Each connectome keeps its last circuit, which holds most of a run's memory and takes a second to make.
+_last: "weakref.WeakKeyDictionary[Connectome, tuple[tuple[str, float], Circuit]]" = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def circuit_of(cns: Connectome, network: Network, dt_ms: float) -> Circuit:
-    known = _circuits.setdefault(cns, weakref.WeakKeyDictionary()).setdefault(network, {})
-    if dt_ms not in known:
-        is_graded = network.members(cns)
-        spiking, graded = (np.flatnonzero(kind).astype(np.int32) for kind in (~is_graded, is_graded))
-        if spiking.size > 1 << KEY_CELL_BITS:
-            raise Error(f"A run with graded cells takes at most {1 << KEY_CELL_BITS:,} spiking ones.")
-        spiking_rows, graded_rows = (ceil_div(cells.size, PAD) * PAD for cells in (spiking, graded))
-        rows = np.empty(cns.n_neurons, np.int32)
-        rows[spiking], rows[graded] = np.arange(spiking.size), spiking_rows + np.arange(graded.size)
-        starts = np.append(0, np.cumsum((np.diff(cns.row_starts) * (cns.signs != 0))[spiking]))
-        fanout = Fanout(starts, np.empty((starts[-1], 2), np.int32))
-        _fill_fanout(spiking, cns.signs, cns.row_starts, cns.targets, cns.counts, rows, spiking_rows, *fanout)
-        known[dt_ms] = Circuit(spiking, graded, rows, spiking_rows, graded_rows, fanout)
-    return known[dt_ms]
+    key, found = (network.digest, dt_ms), _last.get(cns)
+    if found is None or found[0] != key:
+        found = _last[cns] = key, _divided(cns, network.members(cns))
+    return found[1]
+
+
+def _divided(cns: Connectome, is_graded: np.ndarray) -> Circuit:
+    spiking, graded = (np.flatnonzero(kind).astype(np.int32) for kind in (~is_graded, is_graded))
+    if spiking.size > 1 << KEY_CELL_BITS:
+        raise Error(f"A run with graded cells takes at most {1 << KEY_CELL_BITS:,} spiking ones.")
+    spiking_rows, graded_rows = (ceil_div(cells.size, PAD) * PAD for cells in (spiking, graded))
+    rows = np.empty(cns.n_neurons, np.int32)
+    rows[spiking], rows[graded] = np.arange(spiking.size), spiking_rows + np.arange(graded.size)
+    starts = np.append(0, np.cumsum((np.diff(cns.row_starts) * (cns.signs != 0))[spiking]))
+    fanout = Fanout(starts, np.empty((starts[-1], 2), np.int32))
+    _fill_fanout(spiking, cns.signs, cns.row_starts, cns.targets, cns.counts, rows, spiking_rows, *fanout)
+    return Circuit(spiking, graded, rows, spiking_rows, graded_rows, fanout)
 
 
 @kernel

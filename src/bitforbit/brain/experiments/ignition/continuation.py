@@ -23,7 +23,14 @@ class Continuation:
     def of(cls, request: Request, after_ms: float | None) -> "Continuation":
         stimuli = tuple(part for stimulus in request.stimuli for part in _within_trial(request, stimulus))
         duration_ms = request.parameters.time_ms(request.ignition_window(after_ms).stop)
-        return cls(replace(request, stimuli=stimuli, duration_ms=duration_ms), after_ms)
+        ends = (
+            min(request.duration_ms, math.inf if each.stop_ms is None else each.stop_ms)
+            for each in request.lights
+        )
+        lights = tuple(
+            light.between(light.start_ms, end) for light, end in zip(request.lights, ends, strict=True)
+        )
+        return cls(replace(request, stimuli=stimuli, lights=lights, duration_ms=duration_ms), after_ms)
 
     @property
     def stop_ms(self) -> float:

@@ -38,7 +38,7 @@ def late_counts(simulator: Simulator, continuation: Continuation) -> tuple[pd.Da
         totals = late.groupby("trial").sum().reindex(range(request.trials), fill_value=0).to_numpy(np.int64)
     else:
         totals = continuation.late_and_active(simulator)[0]
-        untouched = replace(continuation, request=replace(request, stimuli=()))
+        untouched = replace(continuation, request=replace(request, stimuli=(), lights=()))
         is_calm = untouched.late_and_active(simulator)[0][late.index.get_level_values("trial")] == 0
         late -= FACTOR * is_calm * within_window(untouched.request).reindex(late.index, fill_value=0)
     rows = late[late > 0].reset_index()

@@ -1,5 +1,6 @@
 """Traced variables over time, one cell above another."""
 
+import bisect
 import itertools
 from typing import Any
 
@@ -26,27 +27,35 @@ def draw(
     traced = recording.connectome.indices(request.traces)
     trial = None if trial is None else whole_number(trial, "trial", 0, request.trials - 1)
     places = np.arange(traced.size) if ids is None else _places(recording, traced, ids)
-    values, error = _values(recording, variable, trial, window, places)
+    every = request.traced_steps
+    rows = range(bisect.bisect_left(every, window.start), bisect.bisect_left(every, window.stop))
+    if not rows:
+        raise Error(f"No graded step ends within {recording.in_words(window)}. Choose a longer window.")
+    values, error = _values(recording, variable, trial, rows, places)
     lows, highs = (
         np.nan_to_num(f.reduce(values + sign * error)) for f, sign in ((np.fmin, -1), (np.fmax, 1))
     )
     shown = np.arange(places.size)
     if ids is None:
         shown = np.sort(np.argsort(lows - highs, kind="stable")[:_MAX_USUAL_CELLS])
-    threshold = request.threshold_mv if column == "v_mv" else None
+    # A graded cell has no threshold, and its v has no unit.
+    has_graded = (
+        bool(request.graded) and request._network.members(recording.connectome)[traced[places[shown]]].any()
+    )
+    threshold = request.threshold_mv if column == "v_mv" and not has_graded else None
     if threshold is not None:
         lows, highs = np.minimum(lows, threshold), np.maximum(highs, threshold)
     cells, gap = traced[places[shown]], 0.25 * float(np.mean((highs - lows)[shown])) or 1.0
 
     ax, time_ms = charts.axes_for(ax, 7, min(1.7 + 0.6 * cells.size, 10)), request.parameters.time_ms
-    firsts = np.arange(0, len(window), ceil_div(len(window), _MAX_POINTS))
-    times, shift, heights = time_ms(window.start + firsts), 0.0, []
+    firsts = np.arange(0, len(rows), ceil_div(len(rows), _MAX_POINTS))
+    times, shift, heights = time_ms(every[rows.start] + every.step * firsts), 0.0, []
     for index, cell in zip(shown, cells, strict=True):
         # Each line keeps its true values, and is only drawn lower.
         shift -= highs[index] + gap if cells.size > 1 else 0
         on_row = {"transform": Affine2D().translate(0, shift) + ax.transData}
         y, margin = values[:, index], error[:, index]
-        if firsts.size == len(window):
+        if firsts.size == len(rows):
             ax.plot(times, y, color=charts.COLOURS[0], linewidth=0.8, gid="trace", **on_row)
         else:  # Picking steps would miss peaks.
             extremes = np.stack([np.fmax.reduceat(y, firsts), np.fmin.reduceat(y, firsts)], axis=1).ravel()
@@ -66,7 +75,7 @@ def draw(
         shift += lows[index]
 
     ax.set_ylim(heights[-1][0] - 0.3 * gap, heights[0][1] + 0.8 * gap)
-    name, unit = column.removesuffix("_mv"), " mV" * column.endswith("_mv")
+    name, unit = column.removesuffix("_mv"), " mV" * (column.endswith("_mv") and not has_graded)
     names, quantity = labels.cells(recording.neurons.iloc[cells]), f"{name} (mV)" if unit else name
     ax.set_ylabel(charts.text(quantity if cells.size == 1 else name))
     if cells.size > 1:

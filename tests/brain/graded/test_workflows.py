@@ -1,0 +1,131 @@
+"""Graded cells in experiment files, screens, sweeps and saved runs."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from support.lobes import every_stimulus, graded_in, movie, seeing_circuit
+
+from bitforbit import Error, brain
+
+pytestmark = pytest.mark.slow
+
+FILE = """
+connectome = "cns"
+duration_ms = 40
+readouts = ["type=DN"]
+
+[graded]
+cells = "type!=DN"
+bias = { "type=Mi1" = 0.1 }
+tau_ms = 8
+weights = "pairs.csv"
+hz_per_unit = 3000
+settle_ms = 20
+
+[[light]]
+movie = "movie.npy"
+fps = 400
+stop_ms = 30
+
+[[light]]
+pattern = "edge"
+direction_deg = 90
+speed_deg_s = 900
+
+[screen]
+action = "silence"
+candidates = "type!=DN"
+by = "type"
+matched = 1
+shuffles = 1
+"""
+PAIRS = {("R1-6", "L1"): -0.01, ("L1", "Mi1"): -0.01, ("Mi1", "T4a"): 0.01}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    seeing_circuit(0).save(tmp_path / "cns")
+    np.save(tmp_path / "movie.npy", movie())
+    rows = "".join(f"{a},{b},{weight}\n" for (a, b), weight in PAIRS.items())
+    (tmp_path / "pairs.csv").write_text(f"source,target,weight\n{rows}")
+    (tmp_path / "eye.toml").write_text(FILE)
+    return tmp_path
+
+
+def by_hand(silence=None, direction_deg=90, bias=0.1):
+    cns = seeing_circuit(0)
+    graded = brain.Graded("type!=DN", {"type=Mi1": bias}, 8, PAIRS, hz_per_unit=3000, settle_ms=20)
+    lights = [brain.Light(movie(), 400, stop_ms=30), brain.Light.edge(direction_deg, 900)]
+    return brain.simulate(
+        cns, lights, 40, graded=graded, silence=silence and cns.select(silence), device="cpu"
+    )
+
+
+def test_a_file_gives_the_run_that_python_does(folder):
+    experiment = brain.Experiment.load(folder / "eye.toml")
+    assert experiment.run(device="cpu").digest == by_hand().digest
+    assert any("The weights lack 13 pairs" in note for note in experiment.setup().notes)
+
+
+def test_a_screen_silences_graded_types_though_they_never_fire(folder):
+    screen = brain.screen(folder / "eye.toml", device="cpu", out=folder / "out")
+    (folder / "movie.npy").unlink()
+    screen, control = brain.Screen.load(folder / "out"), by_hand().n_spikes
+    for number, kind in enumerate(["L1", "Mi1", "R1-6", "T4a"], 1):
+        expected = by_hand(f"type={kind}")
+        assert screen.run(number, device="cpu").digest == expected.digest
+        assert screen.conditions["spikes"][number] == expected.n_spikes != control
+
+
+def test_a_sweep_varies_the_light_and_the_graded_cells(folder):
+    axes = {"light.edge.direction_deg": [90, 200], "graded.bias": [{"type=Mi1": 0.1}, {"type=Mi1": 0.9}]}
+    sweep = brain.sweep(brain.Experiment.load(folder / "eye.toml"), axes, device="cpu")
+    spikes = [by_hand(None, direction, bias).n_spikes for direction in (90, 200) for bias in (0.1, 0.9)]
+    cells = seeing_circuit(0).select("type=DN").size
+    assert np.allclose(sweep.table["rate_hz"], np.array(spikes) / cells / 0.04)
+    assert len(set(spikes)) == 4
+
+
+@pytest.mark.parametrize("by_edge", [False, True])
+def test_a_saved_run_replays_without_its_movie(tmp_path, by_edge):
+    cns = seeing_circuit(0)
+    weights = np.random.default_rng(0).normal(0, 0.02, cns.n_edges) if by_edge else PAIRS
+    run = brain.simulate(
+        cns, every_stimulus(cns), 40, graded=graded_in(cns, weights=weights), traces=cns.select("type=T4a"),
+        final_state=True, device="cpu",
+    )  # fmt: skip
+    saved = run.save(tmp_path / "run")
+    assert brain.replay(saved, device="reference").identical
+    pd.testing.assert_frame_equal(pd.read_parquet(saved / "traces.parquet"), run.traces)
+    assert run.traces["time_ms"].unique().tolist() == pytest.approx(np.arange(4.9, 40, 5))
+    assert "looming" in (saved / "report.html").read_text()
+
+
+def test_a_run_keeps_what_its_eyes_saw(tmp_path):
+    cns, frames = seeing_circuit(0), movie()
+    run = brain.simulate(
+        cns, brain.Light(frames, 300), 40, graded=graded_in(cns), final_state=True, device="cpu"
+    )
+    frames[:] = 0
+    assert brain.replay(run.save(tmp_path / "run"), device="cpu").identical
+
+
+def test_the_analysis_of_ignition_ends_the_light_with_the_trial(folder):
+    assert brain.ignition(by_hand(), device="cpu").stop_ms == 40
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('readouts = ["type=DN"]', 'readouts = ["type=L1"]', "all graded"),
+        ("direction_deg = 90", "period_deg = 90", "light #2 has period_deg, which means nothing"),
+        ("stop_ms = 30", "", "light.*12 frames, which last 30 ms.*stop_ms=30"),
+        ("tau_ms = 8", "tau = 8", "graded has no key 'tau'. Did you mean tau_ms"),
+        ("tau_ms = 8", "tau_ms = -8", "graded: tau_ms is -8"),
+        ("matched = 1", "most_active = 2", "candidates are graded"),
+    ],
+)
+def test_mistakes_in_a_file_are_named(folder, old, new, message):
+    (folder / "eye.toml").write_text(FILE.replace(old, new))
+    with pytest.raises(Error, match=f"(?i){message}"):
+        brain.screen(folder / "eye.toml", device="cpu")
