@@ -21,7 +21,7 @@ from bitforbit.softmax.sampling.settings import SETTINGS
 _THREAD_WORK = 100_000
 _ROW_WORK = 200  # What a row costs beyond its elements.
 _DIGIT_BITS = 11
-_BLOCK = 256  # The search for the token skips this many masses at a time.
+_BLOCK = 256  # Searches skip this many elements at a time.
 
 
 @routine
@@ -54,6 +54,33 @@ def _threshold(
             kept += np.uint64(np.uint64(ranks[at]) >> by & mask == np.uint64(digit))
         count, is_first = int(np.int64(kept)), False
     return ranks[left[0]]
+
+
+@routine
+def _least(ranks: np.ndarray) -> Any:
+    least = ranks[0]
+    for i in range(len(ranks)):
+        least = min(least, ranks[i])
+    return least
+
+
+@routine
+def _shortlist(ranks: np.ndarray, k: int, places: np.ndarray) -> int:
+    """Move a few ranks that include the k best to the front, in order, and note their places. Counts them.
+
+    Each of k parts of the row has a rank as good as the worst of their bests. About k ln k ranks are.
+    """
+    bound, size, count = ranks[0], len(ranks) // k, 0
+    for part in range(k):
+        least = _least(ranks[part * size : (part + 1) * size])
+        bound = max(bound, least) if part else least
+    for start in range(0, len(ranks), _BLOCK):
+        if _least(ranks[start : start + _BLOCK]) <= bound:
+            for i in range(start, min(start + _BLOCK, len(ranks))):
+                if ranks[i] <= bound:
+                    ranks[count], places[count] = ranks[i], i
+                    count += 1
+    return count
 
 
 @routine
@@ -106,7 +133,7 @@ def _compiled(dtype: np.dtype) -> Any:
         origin, width, step, per_task = plan[0]
         padded = (width + WIDTH - 1) // WIDTH * WIDTH
         all_ranks, all_masses = np.empty(padded, unsigned), np.empty(padded, np.int64)
-        ranks, masses, left = all_ranks[:width], all_masses[:width], np.empty(width, np.uint32)
+        left, places = np.empty(width, np.uint32), np.empty(width, np.uint32)
         bins, lane = np.empty(1 << _DIGIT_BITS, np.int64), np.empty(WIDTH, np.int64)
         callers_mode = machine.exchange_float_mode(machine.DEFAULT_FLOAT_MODE)
         first = machine.fetch_add(taken, 0, per_task)
@@ -116,32 +143,33 @@ def _compiled(dtype: np.dtype) -> Any:
                 for axis in range(1, len(plan)):
                     index, rest = rest % plan[axis, 0], rest // plan[axis, 0]
                     start, row = start + index * plan[axis, 1], row + index * plan[axis, 2]
+                ranks, masses = all_ranks[:width], all_masses[:width]
                 _read(x, start, step, ranks)
                 for i in range(0, width, WIDTH):
                     store(all_ranks, i, rank_of_stored(load(all_ranks, i))[0])
-                best, limit = masked, masked
-                for i in range(width):
-                    best = min(best, ranks[i])
+                best, limit, is_short = _least(ranks), masked, 0 < top_k[row] < width
                 if not infinite < best < masked:
                     out[row] = NO_TOKEN
                     continue
                 if temperature[row] == 0:
-                    out[row] = 0
-                    while ranks[out[row]] != best:
-                        out[row] += 1
+                    _shortlist(ranks, 1, places)
+                    out[row] = places[0]
                     continue
-                if 0 < top_k[row] < width:
+                if is_short:
+                    count = _shortlist(ranks, top_k[row], places)
+                    ranks, masses = all_ranks[:count], all_masses[:count]
                     masses[:] = 1
                     limit = _threshold(ranks, masses, top_k[row] - 1, left, bins, bits)
                 log2_scale, cutoff, least = row_constants(temperature[row], min_p[row])
-                for i in range(0, width, WIDTH):
+                for i in range(0, len(ranks), WIDTH):
                     store(all_masses, i, mass(load(all_ranks, i), best, log2_scale, cutoff)[0])
                 if top_p[row] < 1:
                     store(lane, 0, nucleus(_kept_total(ranks, masses, limit, 0), top_p[row])[0])
                     limit = _threshold(ranks, masses, lane[0], left, bins, bits)
                 store(lane, 0, least)
                 store(lane, 0, draw(_kept_total(ranks, masses, limit, lane[0]), seed[row], position[row])[0])
-                out[row] = _first_beyond(masses, lane[0])
+                drawn = _first_beyond(masses, lane[0])
+                out[row] = places[drawn] if is_short else drawn
             first = machine.fetch_add(taken, 0, per_task)
         machine.exchange_float_mode(callers_mode)
 
