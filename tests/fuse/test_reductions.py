@@ -105,3 +105,14 @@ def test_a_reduction_feeds_what_follows(everywhere):
         x /= abs(x).max() + x[:, :3].sum(1)[:, None]
 
     everywhere(normalise, np.random.default_rng(4).standard_normal((50, 70)))
+
+
+@pytest.mark.parametrize("shape", [(33, 5), (50, 7), (257, 40), (1030, 300), (3, 2049), (1100,)])
+@pytest.mark.slow
+def test_a_last_run_stops_where_the_array_does(shape):
+    def function(x):
+        padded = np.pad(x[1:] * 2, 1, constant_values=0.5)
+        return [(x.sum(axis), (x > 0).all(axis), x[:-1].max(axis), padded.sum(axis)) for axis in (0, -1)]
+
+    fast = fuse.jit(function)
+    comparing.check("cpu", fast, np.random.default_rng(0).standard_normal(shape, "f4"), oracle=fast.reference)

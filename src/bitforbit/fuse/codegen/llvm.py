@@ -21,7 +21,7 @@ from bitforbit.fuse.codegen.llvm_memory import I1, I64, MAX_STRIDE, Memory
 from bitforbit.fuse.codegen.schedule import interleaved
 from bitforbit.fuse.ir.ops import BOOL
 from bitforbit.fuse.plan import indices, loop_order
-from bitforbit.fuse.plan.indices import Guard
+from bitforbit.fuse.plan.indices import Guard, Index
 from bitforbit.fuse.plan.terms import Kernel
 
 _NARROW = 4  # A loop this short would leave most lanes idle.
@@ -48,6 +48,8 @@ def source(kernel: Kernel, vector_bytes: int) -> Source:
     if kernel.folds and len(steps) <= _LIGHT_FOLD:
         # A trip waits for the one before and jumps in memory, so it should take several cache lines.
         width = max(width, min(_FOLD_VECTORS * width, 1 << len(kernel.loops[-1]).bit_length() - 1))
+    if kernel.folds and len(kernel.loops[-1]) == width // 2:
+        width //= 2  # A short row's lanes then need no mask.
     function = _Function(kernel, body, width)
     return Source(str(function.module), function.units, kernel.buffers, list(kernel.scalars))
 
@@ -118,6 +120,8 @@ class _Function:
         regions = [
             region for region in loop_order.interior_regions(kernel) if len(region.loops[-1]) >= 2 * width
         ]
+        if (found := loop_order.before_end(kernel)) and not any(found[1].guards()):
+            regions = []  # Its trips stop by themselves.
         if tail and not regions and length >= 4 * width and kernel.cost <= _MAX_DUPLICATED // 4:
             regions = [kernel]
         at, until, joined = open_loop(builder, start), stop, builder.append_basic_block()
@@ -145,10 +149,7 @@ class _Function:
         reached.append((self._loop(builder, kernel, body, tail, at, until), builder.block))
         builder.branch(joined)
         builder.position_at_end(joined)
-        following = builder.phi(I64)
-        for value, block in reached:
-            following.add_incoming(value, block)
-        close_loop(builder, at, following, stop)
+        close_loop(builder, at, _phi(builder, *reached), stop)
 
     def _loop(
         self, outer: Any, kernel: Kernel, body: Body, tail: tuple[Guard, ...], start: Any, stop: Any
@@ -165,8 +166,9 @@ class _Function:
         steps = _Steps(memory, self.scalars, tail)
         if self.trips:
             starts = [steps.start(output, self.trips[0]) for output in body.outputs]
-            variables.append(open_loop(inner, self.trips[0]))
-            steps.fold(body, starts, variables[-1], self.trips[1], _jumping(kernel))
+            totals = self._totals(memory, variables, kernel, tail, starts)
+            steps.values |= zip((output.following for output in body.outputs), totals, strict=True)
+            steps.varying |= steps.values.keys()
         runs = _runs(body.outputs, memory)
         ends = {Expr("store", BOOL, tuple(body.before(run))): run for run in runs}
         for step in interleaved(lanes.steps_of(ends, steps.values)):
@@ -180,13 +182,79 @@ class _Function:
         outer.position_at_end(inner.block)
         return following
 
+    def _totals(
+        self, memory: Memory, variables: list[Any], kernel: Kernel, tail: tuple[Guard, ...], totals: list[Any]
+    ) -> list[Any]:
+        """Write a fold's trips. In its last run, only those that pass the end in some lanes are masked.
+
+        Masks are slow, and far slower on pages that are not mapped.
+        """
+        assert self.trips
+        inner, (first, stop) = memory.inner, self.trips
+        parts = [(kernel, stop)]
+        if found := loop_order.before_end(kernel):
+            (position, _, high), unguarded = found
+            trip = len(kernel.loops)
+            step, across = position.slope(trip) or 1, (position.slope(trip - 1) or 0) * (self.width - 1)
+            base = memory.scalar(Index(0, tuple(term for term in position.terms if term[0] != trip)))
+
+            def trips_within(reach: int) -> Any:
+                room = inner.sub(I64((high or 0) - reach + step), base)
+                return smaller(inner, inner.sdiv(room, I64(step)), stop)
+
+            parts = [(unguarded, trips_within(across)), *[(kernel, trips_within(0))] * (across > 0)]
+        for part, end in parts:
+            totals = self._fold(memory, variables, part, tail, totals, (first, end))
+            first = inner.select(inner.icmp_signed("<", first, end), end, first)
+        return totals
+
+    def _fold(
+        self, outside: Memory, variables: list[Any], kernel: Kernel, tail: tuple[Guard, ...],
+        starts: list[Any], trips: tuple[Any, Any],
+    ) -> list[Any]:  # fmt: skip
+        """Write a loop over a range of trips, which may be empty, and return the totals after it."""
+        inner, body, skipping = outside.inner, Body(kernel), outside.inner.block
+        with inner.if_then(inner.icmp_signed("<", *trips)):
+            before, trip = inner.block, open_loop(inner, trips[0])
+            memory = Memory(
+                outside.outer,
+                inner,
+                [*variables, trip],
+                len(self.variables),
+                kernel.box,
+                self.width,
+                self.bases,
+            )
+            steps, totals = (
+                _Steps(memory, self.scalars, tail),
+                [_phi(inner, (start, before)) for start in starts],
+            )
+            steps.values |= zip((output.total for output in body.outputs), totals, strict=True)
+            steps.varying |= steps.values.keys()
+            for ref in _jumping(kernel):
+                memory.prefetch(ref, _AHEAD)
+            steps.write(following := [output.following for output in body.outputs])
+            for total, step in zip(totals, following, strict=True):
+                total.add_incoming(steps.values[step], inner.block)
+            close_loop(inner, trip, 1, trips[1])
+            last = inner.block
+        ends = zip(starts, following, strict=True)
+        return [_phi(inner, (start, skipping), (steps.values[step], last)) for start, step in ends]
+
+
+def _phi(builder: Any, *incoming: tuple[Any, Any]) -> Any:
+    made = builder.phi(incoming[0][0].type)
+    for value, block in incoming:
+        made.add_incoming(value, block)
+    return made
+
 
 class _Steps:
     """Writes steps, hoisting those that do not vary out of the loop."""
 
     def __init__(self, memory: Memory, scalars: dict[int, Any], tail: tuple[Guard, ...]) -> None:
         self.memory, self.scalars, self.tail = memory, scalars, tail
-        self.values: dict[Expr, Any] = {}
+        self.values: dict[Any, Any] = {}
         self.varying: set[Expr] = set()
 
     def write(self, results: Any) -> None:
@@ -228,21 +296,6 @@ class _Steps:
             return identity
         stored = self.memory.load(output.ref, self.tail)
         return inner.select(inner.icmp_signed("==", trip, I64(0)), identity, stored)
-
-    def fold(self, body: Body, starts: list[Any], trip: Any, stop: Any, jumping: list[MemRef]) -> None:
-        """Write a reduction. The builder must be at the head of the loop over its trips."""
-        inner, (_, before) = self.memory.inner, trip.incomings[0]
-        for output, start in zip(body.outputs, starts, strict=True):
-            assert output.total is not None
-            self.values[output.total] = inner.phi(start.type)
-            self.values[output.total].add_incoming(start, before)
-            self.varying.add(output.total)
-        for ref in jumping:
-            self.memory.prefetch(ref, _AHEAD)
-        self.write(output.following for output in body.outputs)
-        for output in body.outputs:
-            self.values[output.total].add_incoming(self.values[output.following], inner.block)  # type: ignore[index]
-        close_loop(inner, trip, 1, stop)
 
     def stored(self, output: Output) -> tuple:
         value, when = self.values[output.value], output.when

@@ -3,9 +3,10 @@
 import itertools
 from collections.abc import Sequence
 
+from bitforbit.fuse.ir import reductions
 from bitforbit.fuse.plan import indices
-from bitforbit.fuse.plan.indices import Box, Index
-from bitforbit.fuse.plan.terms import Kernel, Store, Terms
+from bitforbit.fuse.plan.indices import Box, Guard, Index
+from bitforbit.fuse.plan.terms import Kernel, Store, Term, Terms
 
 _MAX_REGIONS = 4
 _SHORT = 512  # points
@@ -78,6 +79,38 @@ def without_last_run(kernel: Kernel) -> list[Kernel]:
     if len(main.loops[-1]) <= len(kernel.loops[-1]):
         return [kernel]
     return [main, reordered(kernel.over((runs[-1:], *inner)))]
+
+
+def before_end(kernel: Kernel) -> tuple[Guard, Kernel] | None:
+    """Find the guard past which a fold's trips change nothing, and the kernel where that guard holds."""
+    values = [store.value for store in kernel.stores]
+    if not kernel.folds or not all(value.kind == "apply" and value.value == "where" for value in values):
+        return None
+    condition, *others = {value.operands[0] for value in values}
+    if others or condition.kind != "guard" or len(condition.value) > 1:
+        return None
+    position, low, high = end = condition.value[0]
+    along, trip = (position.slope(len(kernel.box) - back) for back in (2, 1))
+    if low is not None or along is None or along < 0 or not trip or trip < 0:
+        return None
+    for store in kernel.stores:
+        otherwise = store.value.operands[2]
+        if otherwise.kind != "constant" or otherwise.value != reductions.identity(
+            store.combine or "", otherwise.dtype
+        ):
+            return None
+    terms = Terms()
+
+    def left(guards: tuple[Guard, ...]) -> tuple[Guard, ...]:
+        return tuple(g for g in guards if g[:2] != (position, None) or g.high < high)
+
+    def leaf(term: Term, *operands: Term) -> Term:
+        if term.kind == "guard":
+            return terms.guard(left(term.value))
+        value = term.value._replace(guards=left(term.value.guards)) if term.kind == "load" else term.value
+        return terms.make(term.kind, term.dtype, value, *operands)
+
+    return end, Kernel(kernel.box, kernel.with_leaves(leaf, terms))
 
 
 def interior_regions(kernel: Kernel) -> list[Kernel]:
