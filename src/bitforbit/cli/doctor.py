@@ -1,6 +1,11 @@
 """`bitforbit doctor`"""
 
+import contextlib
 import importlib
+import itertools
+import subprocess
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 import typer
@@ -8,6 +13,12 @@ import typer
 from bitforbit.cli import console
 
 ENGINES = ("brain", "fuse", "softmax", "rig")
+_COMPILE = """
+import gc, importlib, sys
+gc.disable()
+for engine in sys.argv[1:]:
+    importlib.import_module(f"bitforbit.{engine}.golden").check("cpu")
+"""
 
 
 def command(as_json: console.Json = False) -> None:
@@ -18,12 +29,14 @@ def command(as_json: console.Json = False) -> None:
     """
     from bitforbit.core import cache, devices, versions
 
-    all_devices = [devices.resolve("reference"), *devices.available()]
-    with console.progress_bar() as progress:
-        results: list[dict[str, Any]] = []
-        for device in all_devices:
-            progress(f"Checking {device.name}", len(results), len(all_devices))
-            results.append({"name": device.name, "description": device.description, **_check(device.name)})
+    results: list[dict[str, Any]] = [
+        {"name": device.name, "description": device.description, "passed": True, "checks": {}, "error": None}
+        for device in (devices.resolve("reference"), *devices.available())
+    ]
+    with _compiling_ahead(), console.progress_bar() as progress:
+        for done, (engine, result) in enumerate(itertools.product(ENGINES, results)):
+            progress(f"Checking {engine} on {result['name']}", done, len(ENGINES) * len(results))
+            _check(engine, result)
     passed = all(result["passed"] for result in results)
     installed, problem = versions.installed(), devices.cuda_problem()
 
@@ -44,14 +57,29 @@ def command(as_json: console.Json = False) -> None:
         raise typer.Exit(1)
 
 
-def _check(device: str) -> dict[str, Any]:
-    checks: dict[str, bool] = {}
+@contextlib.contextmanager
+def _compiling_ahead() -> Iterator[None]:
+    """Have other cores fill the cache with the later engines' kernels. Only this process judges results."""
+    from bitforbit.core import cache, pool
+
+    later = ENGINES[:0:-1]
+    count = 0 if cache.problem() else min(pool.thread_count() - 1, len(later))
+    with contextlib.ExitStack() as stack:
+        for share in range(count):
+            command = [sys.executable, "-P", "-c", _COMPILE, *later[share::count]]
+            helper = stack.enter_context(subprocess.Popen(command, stderr=subprocess.DEVNULL))
+            stack.callback(helper.kill)
+        yield
+
+
+def _check(engine: str, result: dict[str, Any]) -> None:
+    """Add an engine's checks to a device's result, unless an earlier one could not finish there."""
     try:
-        for engine in ENGINES:
-            checks |= importlib.import_module(f"bitforbit.{engine}.golden").check(device)
+        if not result["error"]:
+            result["checks"] |= importlib.import_module(f"bitforbit.{engine}.golden").check(result["name"])
     except Exception as error:  # A broken driver or compiler is what the doctor is there to find.
-        return {"passed": False, "checks": checks, "error": f"{type(error).__name__}: {error}"}
-    return {"passed": bool(checks) and all(checks.values()), "checks": checks, "error": None}
+        result["error"] = f"{type(error).__name__}: {error}"
+    result["passed"] = not result["error"] and bool(result["checks"]) and all(result["checks"].values())
 
 
 def _summary(result: dict[str, Any]) -> str:

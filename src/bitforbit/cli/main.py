@@ -1,5 +1,7 @@
 """The `bitforbit` program: its commands, and the exit status for each way that one can end."""
 
+import atexit
+import gc
 import os
 import sys
 import traceback
@@ -16,6 +18,8 @@ BAD_INPUT = 2
 BUG = 70  # Python would exit with 1, which scripts read as a failed check.
 INTERRUPTED = 130
 PIPE_CLOSED = 141
+
+_YOUNG_OBJECTS = 200_000  # Imports and compiling make many that last. Python would walk them again and again.
 
 
 def _print_version(wanted: bool) -> None:
@@ -56,6 +60,9 @@ app.add_typer(study.app, name="study")
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_YOUNG_OBJECTS)
+    atexit.register(gc.freeze)  # The collections at exit would take a tenth of a short command's time.
     try:
         return _run(arguments)
     except BrokenPipeError:
@@ -65,6 +72,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             os.dup2(nowhere, sys.stdout.fileno())
             os.dup2(nowhere, sys.stderr.fileno())
         return PIPE_CLOSED
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def _run(arguments: list[str]) -> int:

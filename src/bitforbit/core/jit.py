@@ -12,6 +12,7 @@ import llvmlite
 import numba
 import numpy as np
 from numba.core import caching, compiler, serialize
+from numba.core.runtime import rtsys
 
 from bitforbit.core import cache
 
@@ -46,7 +47,7 @@ class _Cache(caching.NullCache):
         )
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        context.refresh()
+        rtsys.initialize(context)  # `context.refresh()` would also import all that only compiling needs.
         data = cache.load(self._key(signature, context.codegen()))
         return data and compiler.CompileResult._rebuild(context, *pickle.loads(data))
 

@@ -1,4 +1,4 @@
-"""Numba intrinsics for processor instructions that it lacks. Only kernels can call them."""
+"""Numba intrinsics for instructions that it lacks, and for scratch arrays. Only kernels can call them."""
 
 import sys
 from typing import Any
@@ -29,6 +29,26 @@ def prefetch(typing: Any, array: Any, index: Any) -> Any:
         call(builder, "llvm.prefetch.p0", _VOID, pointer, _I32(0), _I32(3), _I32(1))
 
     return types.void(array, index), emit
+
+
+@intrinsic
+def zeros(typing: Any, count: Any, dtype: Any) -> Any:
+    """`np.zeros` of a flat array that starts on a cache line. Numba's takes 0.2 s a type to compile."""
+    kind = types.Array(dtype.dtype, 1, "C")
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        array, size = (
+            context.make_array(kind)(context, builder),
+            context.cast(builder, values[0], count, types.intp),
+        )
+        itemsize = size.type(kind.dtype.bitwidth // 8)
+        memory = context.nrt.meminfo_alloc_aligned(builder, nbytes := builder.mul(size, itemsize), 64)
+        cgutils.memset(builder, data := context.nrt.meminfo_data(builder, memory), nbytes, 0)
+        layout = {"shape": [size], "strides": [itemsize], "itemsize": itemsize}
+        context.populate_array(array, data=builder.bitcast(data, array.data.type), meminfo=memory, **layout)
+        return array._getvalue()
+
+    return kind(count, dtype), emit
 
 
 def _atomic(operation: str) -> Any:

@@ -20,7 +20,7 @@ from bitforbit.brain.closed_loop.backend import (
     scale_of,
 )
 from bitforbit.brain.engine.cpu.backend import Cpu
-from bitforbit.brain.engine.cpu.delivery import Fanout
+from bitforbit.brain.engine.cpu.delivery import FEW_PARTS, Fanout
 from bitforbit.brain.engine.cpu.input_events import rank, stimulate
 from bitforbit.brain.engine.cpu.integration import Inputs
 from bitforbit.brain.engine.cpu.update import CLAIMED, LINE, PUBLISHED, Clock, Driven, Log, kernel_for
@@ -158,8 +158,8 @@ def _end(loop: _Loop, block: _Block, steps: int, stop: int, silenced: np.ndarray
 
 
 @functools.cache
-def _kernels_for(model: Model) -> tuple[Any, Any]:
-    work = kernel_for(model)
+def _kernels_for(model: Model, many_parts: bool) -> tuple[Any, Any]:
+    work, variant = kernel_for(model, many_parts), f"{model.name}{many_parts:d}"
 
     def share_block(block: _Block, now: int, steps: int, home_part: int) -> None:
         psp = block.psp_constants[steps]
@@ -170,7 +170,7 @@ def _kernels_for(model: Model) -> tuple[Any, Any]:
             block.before, block.fired, block.counters, home_part, block.no_traces, np.int64(0),
         )  # fmt: skip
 
-    share = kernel(share_block, model.name)
+    share = kernel(share_block, variant)
 
     def run_alone(loop: _Loop, monitor: _Monitor, block: _Block, stop: int, silenced: np.ndarray) -> None:
         while True:
@@ -180,7 +180,7 @@ def _kernels_for(model: Model) -> tuple[Any, Any]:
             share(block, loop.report[NOW], steps, np.int64(0))
             _end(loop, block, steps, stop, silenced)
 
-    return share, kernel(run_alone, model.name)
+    return share, kernel(run_alone, variant)
 
 
 class CpuStepper:
@@ -188,7 +188,7 @@ class CpuStepper:
         self._ports, self._voltage_row = ports, VARIABLES + plan.request.traced_variables[0]
         self.rate_buffers, self._rates = np.empty((2, ports.input_places.size)), np.zeros(1)
         self.engine, self._plan, self._threads = Cpu(graph, plan, threads), plan, threads
-        self._share_block, self._run_alone = _kernels_for(plan.model)
+        self._share_block, self._run_alone = _kernels_for(plan.model, threads > FEW_PARTS)
         self._psp_constants = psp_constants(plan)
         self._monitor = _Monitor(
             graph.rows, graph.edges, np.zeros(plan.cells), np.zeros(plan.cells, np.int64), 0.0

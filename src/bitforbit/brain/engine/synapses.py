@@ -10,6 +10,7 @@ from bitforbit.brain.connectome.connectome import Connectome
 from bitforbit.core.errors import Error
 from bitforbit.core.jit import kernel
 from bitforbit.core.lanes.vectors import WIDTH
+from bitforbit.core.machine import zeros
 
 MAX_EDGES = 2**31 - 2**16  # Kernels count edges in 32 bits, and read a little past a row's end.
 ROW_ALIGNMENT = 4  # A GPU loads 16 bytes at a time.
@@ -72,7 +73,7 @@ def _measure(
 ) -> tuple[int, int, int]:
     """The edges that act, their number once heavy ones are split, and the largest absolute input."""
     size = extra = limit = 0
-    inputs = np.zeros(signs.size, np.int64)
+    inputs = zeros(signs.size, np.int64)
     for source in range(signs.size):
         if signs[source]:
             size += row_starts[source + 1] - row_starts[source]
@@ -81,7 +82,7 @@ def _measure(
                 if counts[i] > max_weight:
                     extra += (counts[i] - 1) // max_weight
     for total in inputs:
-        limit = max(limit, int(total))
+        limit = max(limit, total)
     return size, size + extra, limit
 
 

@@ -21,9 +21,8 @@ from bitforbit.core.lanes.vectors import WIDTH
 from bitforbit.core.sizes import ceil_div
 
 # These decide speed alone.
-LARGEST_PART = 6144  # cells, whose sums of one step fit the first cache
+LARGEST_PART = 16_384  # cells; smaller parts fit the caches better, but cut rows into more pieces
 SMALLEST_PART = 384  # cells that repay a thread's wait at the end of each window
-MAX_PARTS = 10  # unless there are more threads: each part reads every spike
 LOG_RECORDS = 1 << 25  # capacity for the worst case; pages that no spike reaches cost nothing
 BORDERLINE_LEVEL = THRESHOLD_LEVEL * 3 // 4  # from which a skipped cell's bound is summed trial by trial
 MAX_BORDERLINE = 1 << 22  # such cells times trials
@@ -72,7 +71,7 @@ class Cpu:
         self.look_ahead = plan.tuning.cpu_look_ahead
         self._sums = np.zeros((min(threads, MAX_BOUND_THREADS), plan.cells), np.uint32)
         self._shared_events: np.ndarray | None = None
-        self._kernel = kernel_for(plan.model)
+        self._kernel = kernel_for(plan.model, threads > FEW_PARTS)
         self._constants = tuple(plan.constants[:-4]), tuple(plan.constants[-4:])
         self.inputs = Inputs(plan.currents.stops, plan.currents.table, *plan.key)
 
@@ -99,8 +98,7 @@ class Cpu:
         else:
             rows, edges = self._induced(sources, targets)
 
-        is_copy = sources is targets and edges is not graph.edges  # which may be rearranged
-        parts = min(ceil_div(targets.padded, LARGEST_PART), MAX_PARTS if is_copy else FEW_PARTS)
+        parts = min(ceil_div(targets.padded, LARGEST_PART), FEW_PARTS)  # Each part reads every spike.
         parts = max(1, min(ceil_div(parts, threads) * threads, targets.padded // SMALLEST_PART))
         part = ceil_div(targets.padded, parts * WIDTH) * WIDTH
         pieces = np.empty((ceil_div(targets.padded, part), len(rows)), np.int64)
@@ -111,7 +109,7 @@ class Cpu:
             subgraph.cut(rows, edges, graph.shift, part, pieces, first, last)
 
         pool.for_each(cut, tasks, threads)
-        if len(pieces) > FEW_PARTS and is_copy:
+        if len(pieces) > FEW_PARTS and sources is targets and edges is not graph.edges:
             edges = self._by_part(pieces, edges)
         return Projection(
             targets, Fanout(sources.local, pieces, edges, graph.shift, part, self._plan.silences)

@@ -49,7 +49,7 @@ def _add(fanout: Fanout, piece: int, efficacy: int, row: int, sums: np.ndarray) 
 
 
 @functools.cache
-def delivery(has_efficacy: bool) -> Any:
+def delivery(has_efficacy: bool, many_parts: bool) -> Any:
     @inlined
     def add_short(
         fanout: Fanout, part: int, pieces: Any, size: int, efficacies: int, row: int, run: Any, sums: Any
@@ -119,7 +119,7 @@ def delivery(has_efficacy: bool) -> Any:
 
         for i in range(max(0, -lag), min(MAX_WINDOW, steps - lag)):
             row, first, last = (i + lag - part) * fanout.part, _u64(fill[i - 1] if i else 0), _u64(fill[i])
-            if len(fanout.pieces) > FEW_PARTS:
+            if many_parts and len(fanout.pieces) > FEW_PARTS:
                 add_short(fanout, part, pieces[first:], last - first, count, row, run, sums)
                 continue
             for at in range(first, last):

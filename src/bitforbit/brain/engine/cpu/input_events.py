@@ -6,6 +6,7 @@ from bitforbit.brain.engine.input_events import DRAW, Drive
 from bitforbit.core import rng
 from bitforbit.core.jit import kernel, routine
 from bitforbit.core.lanes.vectors import WIDTH, load, store, to_numba
+from bitforbit.core.machine import zeros
 
 _philox, _draw = to_numba(rng.PHILOX), to_numba(DRAW)
 
@@ -26,7 +27,7 @@ def stimulate(
 ) -> None:
     """Set a bit in events[window, driven] for each step that has one. Its rows hold whole vectors."""
     driven, row = drive.cells.size, events.shape[1]
-    ids, limits = np.zeros(2 * WIDTH, np.uint32), np.zeros(WIDTH, np.int64)
+    ids, limits = zeros(2 * WIDTH, np.uint32), zeros(WIDTH, np.int64)
     for block in range(0, driven, WIDTH):
         lanes = min(WIDTH, driven - block)
         for lane in range(lanes):

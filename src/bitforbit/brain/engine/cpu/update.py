@@ -15,7 +15,7 @@ from bitforbit.brain.engine.spike_log import MAX_WINDOW
 from bitforbit.brain.models.stepping import Model
 from bitforbit.core.jit import kernel
 from bitforbit.core.lanes.vectors import WIDTH
-from bitforbit.core.machine import acquire, fetch_add, fetch_max
+from bitforbit.core.machine import acquire, fetch_add, fetch_max, zeros
 from bitforbit.core.pool import wait_for
 
 # A trial's counters. Those that threads use at different times lie a cache line apart, as do parts' CLAIMED.
@@ -48,12 +48,10 @@ class Log(NamedTuple):
 
 
 @functools.cache
-def kernel_for(model: Model) -> Any:
-    integrate, deliver, fire_freely = (
-        integration(model),
-        delivery(model.has_efficacy),
-        model.driven_fire_freely,
-    )
+def kernel_for(model: Model, many_parts: bool) -> Any:
+    """`many_parts` adds the code for more than `FEW_PARTS`, which takes a tenth longer to compile."""
+    integrate, deliver = integration(model), delivery(model.has_efficacy, many_parts)
+    fire_freely = model.driven_fire_freely
 
     def work(
         state: np.ndarray,
@@ -80,13 +78,12 @@ def kernel_for(model: Model) -> Any:
         window, size, parts = clock.window, fanout.part, len(fanout.pieces)
         windows = log.starts.size - 1
         max_spikes = window if fire_freely else -(-window // (clock.refractory + 1))  # of one cell
-        queue = np.zeros(MAX_WINDOW + 2 * min(QUEUE, fanout.pieces.shape[1] * max_spikes) + AHEAD, np.int64)
-        run = np.empty(2 * RUN_ROOM, fanout.edges.dtype)
-        sums = np.zeros(window * size + MAX_WINDOW * WIDTH + 16, np.int32)
-        sums = sums[-np.int64(sums.ctypes.data) % 64 // 4 :]  # A vector then takes whole cache lines.
-        events = np.zeros(size + WIDTH, np.uint32)
-        spikes, scratch = np.empty(size * max_spikes, log.records.dtype), np.zeros(SCRATCH, state.dtype)
-        traced = np.empty(window * size if traces.size else 0, state.dtype)
+        queue = zeros(MAX_WINDOW + 2 * min(QUEUE, fanout.pieces.shape[1] * max_spikes) + AHEAD, np.int64)
+        run = zeros(2 * RUN_ROOM, fanout.edges.dtype)
+        sums = zeros(window * size + MAX_WINDOW * WIDTH, np.int32)
+        events = zeros(size + WIDTH, np.uint32)
+        spikes, scratch = zeros(size * max_spikes, log.records.dtype), zeros(SCRATCH, state.dtype)
+        traced = zeros(window * size if traces.size else 0, state.dtype)
 
         back, ahead = divmod(clock.delay, window)  # Dividing in the loop would cost a quiet window much.
         windows_before, writes, index, part, parts_left = (
@@ -144,4 +141,4 @@ def kernel_for(model: Model) -> Any:
                     fetch_add(counters, PUBLISHED, 1)
                     parts_left = 0
 
-    return kernel(work, model.name)
+    return kernel(work, f"{model.name}{many_parts:d}")

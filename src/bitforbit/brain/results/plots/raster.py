@@ -118,13 +118,21 @@ def _ticks(ax: Any, row: np.ndarray, step: np.ndarray, colours: np.ndarray, time
         ax.plot(x, y, color=colour, linewidth=width, gid="spikes", snap=False, **style)
 
 
+def _rising(values: np.ndarray) -> np.ndarray:
+    """The nearest values that never fall. SciPy's isotonic regression takes a third of a second to import."""
+    pools: list[list[float]] = []
+    for value in values.tolist():
+        pools.append([value])
+        while len(pools) > 1 and np.mean(pools[-2]) > np.mean(pools[-1]):
+            pools[-2:] = [pools[-2] + pools[-1]]
+    return np.array([np.mean(pool) for pool in pools for _ in pool])
+
+
 def _name_groups(ax: Any, names: list[str], firsts: np.ndarray) -> None:
     """Beside their rows, in their colours. Where groups are too thin for that, the names move apart."""
-    from scipy.optimize import isotonic_regression
-
     line = min(_NAME_POINTS / (ax.bbox.height * 72 / ax.figure.dpi), 1 / len(names)) * firsts[-1]  # in rows
     apart = line * np.arange(len(names))
-    middles = isotonic_regression((firsts[:-1] + firsts[1:]) / 2 - apart).x
+    middles = _rising((firsts[:-1] + firsts[1:]) / 2 - apart)
     ax.set_yticks(
         np.clip(middles, 0, firsts[-1] - apart[-1]) + apart,
         [charts.text(name) for name in names],

@@ -73,11 +73,19 @@ def psth(
     return ax
 
 
+def _kin(recording: Recording, by: labels.By | None) -> np.ndarray:
+    """The cells that may share a group with one that fired. Naming all cells would take most of the time."""
+    kin = recording.fired | recording.stimulated | (by is not None)
+    for column in (recording.neurons[name] for name in ("type", "name") if name in recording.neurons):
+        kin |= column.isin(column[recording.fired].dropna()).to_numpy()
+    return np.flatnonzero(kin)
+
+
 def bars(recording: Recording, ids: Any, by: labels.By | None, top: int, window: range, ax: Any) -> Any:
     from scipy import sparse
 
     top, trials = whole_number(top, "top", 1, 500), recording.request.trials
-    groups = grouped(recording, ids, by, np.arange(recording.connectome.n_neurons), None)
+    groups = grouped(recording, ids, by, _kin(recording, by), None)
     cells, sizes = np.concatenate([group.cells for group in groups]), np.array([g.cells.size for g in groups])
     membership = sparse.csr_array(
         (np.ones(cells.size, np.int64), (cells, np.repeat(np.arange(len(groups)), sizes))),
