@@ -32,7 +32,7 @@ _MAX_DEFAULT_AFTER_MS = 10_000
 _MAX_AFTER_STEPS = 10**8  # A step plus a refractory period must still fit in 32 bits.
 _TIME_CONSTANTS = "tau_membrane_ms", "tau_synapse_ms"
 _MAX_PULSES = 1 << 24
-_LATE_SHARE = 4  # Spikes count as ignition in the last quarter of the time after the stimuli.
+LATE_SHARE = 4  # Spikes count as ignition in the last quarter of the time after the stimuli.
 
 
 # For each connectome, the definitions that have been resolved against it.
@@ -416,14 +416,14 @@ class Request:
             if self.graded:
                 slowest_ms = max(slowest_ms, graded_trials.slowest_ms(self.graded))
             default_ms = min(_IGNITION_TIME_CONSTANTS * slowest_ms, _MAX_DEFAULT_AFTER_MS)
-            after = min(max(math.ceil(default_ms / p.dt_ms - 1e-6), _LATE_SHARE), _MAX_AFTER_STEPS)
-        elif not _LATE_SHARE <= (after := p.steps(after_ms, "after_ms")) <= _MAX_AFTER_STEPS:
+            after = min(max(math.ceil(default_ms / p.dt_ms - 1e-6), LATE_SHARE), _MAX_AFTER_STEPS)
+        elif not LATE_SHARE <= (after := p.steps(after_ms, "after_ms")) <= _MAX_AFTER_STEPS:
             raise Error(
-                f"after_ms is too {'short to show anything' if after < _LATE_SHARE else 'long'}. "
+                f"after_ms is too {'short to show anything' if after < LATE_SHARE else 'long'}. "
                 f"Give at least four steps, and at most {_MAX_AFTER_STEPS:,}."
             )
         stop = max(self.steps, self.stimulus_stop + after)
-        return range(stop - after // _LATE_SHARE, stop)
+        return range(stop - after // LATE_SHARE, stop)
 
     def diverged(self, cell: int, trial: int, step: int) -> Error:
         """Word the error for a state that is no longer finite.

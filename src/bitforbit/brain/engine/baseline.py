@@ -16,7 +16,7 @@ from bitforbit.brain.engine.plan import Plan
 from bitforbit.brain.models.definition import Definition
 from bitforbit.brain.models.symbols import program
 from bitforbit.brain.models.values import numbers_of
-from bitforbit.brain.request import _LATE_SHARE, Request
+from bitforbit.brain.request import LATE_SHARE, Request
 from bitforbit.brain.stimuli import Current
 
 # A trial has ignited if it fires this many times as much as it would untouched,
@@ -76,7 +76,7 @@ def _well_beyond(spikes: np.ndarray) -> np.ndarray:
 def _sustained(plan: Plan, untouched: Request, count: CountLate) -> np.ndarray:
     """Each trial's late spikes after its noise has ended, beyond those of a brain that never had any."""
     start, length = plan.ignition_window.start, len(plan.ignition_window)
-    window = range(start + (_LATE_SHARE - 1) * length, start + _LATE_SHARE * length)
+    window = range(start + (LATE_SHARE - 1) * length, start + LATE_SHARE * length)
     duration_ms, definition = untouched.parameters.time_ms(start), _with_gated_noise(untouched.neuron)
     gated = replace(untouched, duration_ms=duration_ms, definition=definition)
     spiking = np.setdiff1d(plan.ids, untouched._network.ids) if untouched.graded else plan.ids

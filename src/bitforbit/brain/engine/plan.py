@@ -1,6 +1,6 @@
 """A request, resolved against a connectome. No input is rejected after this."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -56,7 +56,6 @@ class Plan:
     ignition_window: range  # empty if trials are not tested for ignition
     variants: Variants | None = None
     recount: bool = False  # whether spikes are counted again once that test is over
-    baseline: list[np.ndarray] = field(default_factory=list)  # see dispatch.py; copies of the plan share it
 
     @cached_property
     def required(self) -> np.ndarray:
