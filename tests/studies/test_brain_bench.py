@@ -3,6 +3,7 @@ import json
 import os
 import shutil
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from bitforbit.brain.connectome.synthetic import synthetic
 from bitforbit.brain.engine import tuning
 from bitforbit.cli.main import main
 from bitforbit.studies.brain.baselines import brian2_standalone
-from bitforbit.studies.brain.bench import workloads
+from bitforbit.studies.brain.bench import start_up, workloads
 from bitforbit.studies.brain.bench.results import ALL_CELLS, BRIAN2, CUDA_GRAPH, Bench, Row
 from bitforbit.studies.brain.workloads import Spikes, load_on
 from bitforbit.studies.harness.study import OURS
@@ -260,7 +261,9 @@ def test_the_workflows_do_the_work_that_they_name(bench, cns, stored, tmp_path, 
     line = f"--workflows --device cpu --device {device} --load sparse --duration-ms 30 --duration-ms 60"
     status, out, _ = bench(f"{line} --repeats 1 --no-rivals --out a.json", stored)
     found = json.loads((tmp_path / "a.json").read_text())
-    screen, loop, models, own, first = {row["workload"]: row for row in found["timings"]}.values()
+    screen, every, loop, models, own, first = {row["workload"]: row for row in found["timings"]}.values()
+    assert every["digest"] == brain.simulate(cns, brain.Poisson(cns.ids, 1), 60, model="malecns").digest
+    assert (loop["load"], loop["kept_cells"]) == ("every cell", cns.n_neurons)
     malecns = [row for row in found["timings"] if row["workload"] == models["workload"]][-2]
     assert own["digest"] == reference(cns, "sparse", 30).digest and own["time_over_built_in"] > 0
     assert first["simulator"] == own["simulator"] and first["spikes"] > 0
@@ -272,6 +275,37 @@ def test_the_workflows_do_the_work_that_they_name(bench, cns, stored, tmp_path, 
         reference(cns, "sparse", 60).n_spikes,
     )
     assert screen["digest"][:16] in out
+
+
+def test_all_threads_are_compared_with_one(cns):
+    results = Bench(["cpu"], ["ignited"], [30], repeats=1, threads=3)
+    one, three = workloads.threads(results, cns, results.devices[0])
+    assert one.digest == three.digest == reference(cns, "ignited", 30).digest
+    assert three.details == {"threads": 3, "speed_over_one": one.wall_s / three.wall_s}
+
+
+@pytest.mark.slow
+def test_whole_processes_are_timed_with_an_empty_cache_and_a_full_one(bench, stored, monkeypatch):
+    started = []
+
+    def seconds(arguments, cache):
+        """Runs the command here, and charges more for a cache that it has not seen."""
+        if "run" in arguments:
+            assert main(arguments[2:]) == 0
+        started.append((arguments[2:3], cache))
+        return 1.0 if arguments[0] == "-c" else 9.0 if started.count(started[-1]) == 1 else 2.5
+
+    monkeypatch.setattr(start_up, "_seconds", seconds)
+    line = "--start-up --device cpu --duration-ms 30 --repeats 1 --no-rivals --out a.json"
+    assert bench(line, stored)[0] == 0
+    rows = json.loads(Path("a.json").read_text())["timings"]
+    assert [(row["simulator"], row["wall_s"], row.get("over_imports")) for row in rows] == [
+        ("brain run, empty cache", 9, None),
+        ("imports alone", 1, 1),
+        ("brain run", 2.5, 2.5),
+        ("doctor, empty cache", 9, None),
+    ]
+    assert len({cache for _, cache in started}) == 2
 
 
 def test_a_screen_is_compared_with_a_brian2_trial_on_each_core():

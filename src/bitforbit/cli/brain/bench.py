@@ -43,10 +43,13 @@ def command(
     ] = None,
     scaling: Annotated[bool, option("--scaling", None, _SCALING)] = False,
     workflows: Annotated[
-        bool, option("--workflows", None, "Time a screen, a closed loop and other models instead.")
+        bool, option("--workflows", None, "Time closed loops, threads, other models and more instead.")
     ] = False,
     screens: Annotated[
         bool, option("--screens", None, "Time large screens, a sweep and many busy trials instead.")
+    ] = False,
+    start_up: Annotated[
+        bool, option("--start-up", None, "Time whole processes of brain run and doctor instead.")
     ] = False,
     neurons: Annotated[
         int | None, option("--neurons", "N", "The smaller brain of --scaling; full size if left out.")
@@ -65,10 +68,11 @@ def command(
     from bitforbit.studies.brain.bench import results, run, workloads
     from bitforbit.studies.brain.bench import scaling as growth
     from bitforbit.studies.brain.bench.screens import SCREENS
+    from bitforbit.studies.brain.bench.start_up import processes
 
     if scaling and connectome:
         raise Error("--scaling generates its own synthetic brains. Leave out the connectome.")
-    flags = {"--scaling": scaling, "--workflows": workflows, "--screens": screens}
+    flags = {"--scaling": scaling, "--workflows": workflows, "--screens": screens, "--start-up": start_up}
     if len(given := [flag for flag, is_given in flags.items() if is_given]) > 1:
         raise Error(f"{given[0]} and {given[1]} are two benchmarks. Choose one.")
     if neurons is not None and not scaling:
@@ -87,6 +91,8 @@ def command(
             growth.measure(bench, neurons)
         elif screens:
             run.measure(bench, connectome, SCREENS)
+        elif start_up:
+            run.measure(bench, connectome, [processes])
         else:
             run.measure(bench, connectome, workloads.WORKFLOWS if workflows else workloads.SIMULATIONS)
     summary = run.summary(bench)

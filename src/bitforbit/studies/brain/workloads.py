@@ -21,7 +21,8 @@ LOADS: dict[str, tuple[str, int | None, float]] = {
     "ignited": ("subclass=auditory", None, 10),
     "sparse": ("class=gustatory", 100, 100),
 }
-LIVING = "living"
+LIVING, EVERY_CELL = "living", "every cell"
+EVERY_CELL_HZ = 1
 LIVING_PARAMETERS = {"noise_mv": 1.5, "bias_mv": 4.5, "adaptation_mv": 1.5}
 THRESHOLD_SPREAD_MV = 1  # Each type's threshold is up to this far from the default.
 
@@ -89,6 +90,8 @@ def load_on(cns: Connectome, name: str, seed: int) -> Load:
         return Load(
             name, cns.ids[:0], 0, seed, brain.LIF(**LIVING_PARAMETERS, threshold_mv=thresholds_by_type(cns))
         )
+    if name == EVERY_CELL:
+        return Load(name, cns.ids, EVERY_CELL_HZ, seed)
     condition, count, hz = LOADS[name]
     try:
         return Load(name, cns.select(condition)[:count], hz, seed)

@@ -24,14 +24,15 @@ from bitforbit.core.sizes import ceil_div
 from bitforbit.studies.brain.baselines.brian2_standalone import Standalone
 from bitforbit.studies.brain.bench.own_model import OWN_MODEL, OwnMalecns, first_result
 from bitforbit.studies.brain.bench.results import ALL_CELLS, BRIAN2, CUDA_GRAPH, Bench, Row
-from bitforbit.studies.brain.workloads import LOADS, MODEL, Load, load_on, steps_of
+from bitforbit.studies.brain.workloads import EVERY_CELL, LOADS, MODEL, Load, load_on, steps_of
 from bitforbit.studies.harness.study import OURS
 from bitforbit.studies.harness.timing import repeated, timed
 
 TUNING_MS = 300  # The ignited load is in full swing for most of it.
 MAX_BRIAN2_REPEATS = 3  # One takes a minute.
 SILENCED_CELLS, TRIALS = 128, 32
-CALL_STEPS = 20
+CALL_STEPS, WARM_UP_CALLS = 20, 100
+_MAX_RATES = 1 << 19  # that a closed loop is given, before they repeat
 _SIMULATE = "One call of simulate"
 
 
@@ -143,24 +144,49 @@ def screen(bench: Bench, cns: brain.Connectome, device: Device) -> Iterator[Row]
         yield row(BRIAN2, min(tried, key=statistics.median), trials=bench.threads)
 
 
+def every_cell(bench: Bench, cns: brain.Connectome, device: Device) -> Iterator[Row]:
+    """Background input to the whole brain, so that no cell can be skipped."""
+    load = load_on(cns, EVERY_CELL, bench.seed)
+    for ms in bench.durations_ms:
+        row = _row(bench, f"Every cell driven at {load.hz} Hz", load, ms, device)
+        run, samples_s = _timed_run(bench, cns, load, ms, device)
+        yield row(OURS, samples_s, spikes=run.n_spikes, digest=run.digest)
+
+
+def threads(bench: Bench, cns: brain.Connectome, device: Device) -> Iterator[Row]:
+    """The ignited load on one thread of the CPU, and on all."""
+    if device.kind != "cpu" or "ignited" not in bench.loads:
+        return
+    load, medians_s = load_on(cns, "ignited", bench.seed), {}
+    for ms, count in itertools.product(bench.durations_ms, sorted({1, bench.threads})):
+        row = _row(bench, "One thread, and all", load, ms, device)
+        run, samples_s = repeated(partial(load.simulate, cns, ms, device="cpu", threads=count), bench.repeats)
+        medians_s[count] = statistics.median(samples_s)
+        details = {"threads": count, "speed_over_one": medians_s[1] / medians_s[count]}
+        yield row(OURS, samples_s, spikes=run.n_spikes, digest=run.digest, details=details)
+
+
 def closed_loop(bench: Bench, cns: brain.Connectome, device: Device) -> Iterator[Row]:
     """Each call gives every driven cell a new rate, within half of the load's."""
-    load, ms = load_on(cns, "sparse", bench.seed), max(bench.durations_ms)
-    row = _row(bench, "A closed loop in calls of 2 ms", load, ms, device)
-    calls = np.arange(ceil_div(steps_of(ms), CALL_STEPS))[:, None]
-    words = rng.philox((calls, np.arange(load.ids.size), 0, 0), rng.halves(load.seed))[0]
-    for _ in range(2):  # The first warms up.
-        where: dict[str, Any] = {"device": device.name, "threads": bench.threads}
-        simulation = brain.Simulation(cns, load.ids, _readouts(cns), model=MODEL, seed=load.seed, **where)
-        digest, calls_us = hashlib.sha256(), []
-        for rates_hz in load.hz * (0.5 + words / 2**32):
-            counts, seconds = timed(simulation.step, CALL_STEPS, rates_hz)
-            digest.update(counts.astype("<i8", copy=False).data)
-            calls_us.append(1e6 * seconds)
-    median, p99, slowest = np.percentile(calls_us, [50, 99, 100]).tolist()
-    details = {"median_call_us": median, "mean_us": statistics.fmean(calls_us), "p99_us": p99}
-    details |= {"max_us": slowest, "kept_cells": simulation.kept_cells}
-    yield row(OURS, (sum(calls_us) / 1e6,), digest=digest.hexdigest(), details=details)
+    for name in *_stimulated_loads(bench), EVERY_CELL:
+        load, ms = load_on(cns, name, bench.seed), max(bench.durations_ms)
+        row = _row(bench, "A closed loop in calls of 2 ms", load, ms, device)
+        calls = ceil_div(steps_of(ms), CALL_STEPS)
+        turns = np.arange(min(calls, ceil_div(_MAX_RATES, load.ids.size)))[:, None]
+        words = rng.philox((turns, np.arange(load.ids.size), 0, 0), rng.halves(load.seed))[0]
+        rates = list(load.hz * (0.5 + words / 2**32))
+        for count in min(calls, WARM_UP_CALLS), calls:
+            where: dict[str, Any] = {"device": device.name, "threads": bench.threads}
+            simulation = brain.Simulation(cns, load.ids, _readouts(cns), model=MODEL, seed=load.seed, **where)
+            digest, calls_us = hashlib.sha256(), []
+            for rates_hz in itertools.islice(itertools.cycle(rates), count):
+                counts, seconds = timed(simulation.step, CALL_STEPS, rates_hz)
+                digest.update(counts.astype("<i8", copy=False).data)
+                calls_us.append(1e6 * seconds)
+        median, p99, slowest = np.percentile(calls_us, [50, 99, 100]).tolist()
+        details = {"median_call_us": median, "mean_us": statistics.fmean(calls_us), "p99_us": p99}
+        details |= {"max_us": slowest, "kept_cells": simulation.kept_cells}
+        yield row(OURS, (sum(calls_us) / 1e6,), digest=digest.hexdigest(), details=details)
 
 
 def models(bench: Bench, cns: brain.Connectome, device: Device) -> Iterator[Row]:
@@ -188,4 +214,4 @@ def own_model(bench: Bench, cns: brain.Connectome, device: Device) -> Iterator[R
 
 
 SIMULATIONS = simulate, cuda_graph, brian2
-WORKFLOWS = screen, closed_loop, models, own_model, first_result
+WORKFLOWS = screen, every_cell, threads, closed_loop, models, own_model, first_result
