@@ -37,6 +37,7 @@ nav:
       - guides/census.md
       - guides/fuse.md
       - guides/softmax.md
+      - guides/language-models.md
       - guides/rig.md
       - guides/studies.md
   - performance.md
@@ -68,4 +69,5 @@ nav:
       - internals/fuser.md
       - internals/matmul.md
       - internals/softmax.md
+      - internals/backend.md
       - internals/rig.md

@@ -9,6 +9,7 @@ from support import emulation
 
 from bitforbit.core import llvm
 from bitforbit.core.arrays import NUMPY
+from bitforbit.core.lanes import halves
 from bitforbit.core.matmul import cpu, cpu_kernels, golden, reference
 from bitforbit.core.matmul.arrays import matmul
 
@@ -179,6 +180,17 @@ def test_a_new_shape_compiles_nothing(monkeypatch):
     monkeypatch.delattr(cpu_kernels, "source")
     a, b = values((2, 41, 217), np.float32), values((2, 217, 33), np.float32)
     assert same(matmul(a, b), reference.matmul(a, b))
+
+
+@slow
+@pytest.mark.parametrize("half", halves.TYPES, ids=str)
+def test_a_half_type_is_widened_as_it_is_read(half, put):
+    for m, k, n in (3, 3, 3), (1, 301, 70), (150, 259, 1), (9, 140, 135), (200, 37, 5), (1, 16_390, 35):
+        a, b = values((m, k), np.float32), values((k, n), np.float32, 1)
+        b[::7] *= 2.0**-12  # float16's subnormals
+        want = reference.matmul(a, b.astype(half).astype(np.float32))
+        for view in VIEWS:
+            assert same(matmul(put(a), view(b.astype(half), put)), want), (m, k, n)
 
 
 @pytest.mark.parametrize("device", ["reference", "cpu", pytest.param("cuda", marks=gpu)])

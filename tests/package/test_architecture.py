@@ -17,8 +17,9 @@ LEVELS = {
     "core": 0,
     "report": 1,
     **dict.fromkeys(["brain", "fuse", "softmax", "rig", "audit"], 2),
-    "studies": 3,
-    "cli": 4,
+    "backend": 3,
+    "studies": 4,
+    "cli": 5,
 }
 # Within a package, a folder or module may import those of an earlier layer. `|` parts those of one layer.
 LAYERS = {
@@ -26,6 +27,8 @@ LAYERS = {
     "< _replay | closed_loop | shiu | vision | experiments | golden < screens < sweeps",
     "audit": "data | gpu < candidate | tracing | machine_code < settings | results | profiler < worker "
     "< harness < checks < session < api < files",
+    "backend": "exact | masks | operations | tokens < lowering < segments < attention < one_by_one "
+    "< partition | generation < entry",
     "rig": "geometry < io | backends | results < solver < _calibrate | _diagnose | _linearize < golden",
     "fuse": "ir < plan | reference < codegen | tracer < runtime < lazy < explain | _outside < function "
     "< torchscript < golden",

@@ -28,7 +28,8 @@ _BACKENDS = (
 )
 _FUSE_PARTS = "bits, isoneutral, steps, calls, products, reductions, grids, compile, npbench or groups"
 _PARTS = (
-    "outputs, rounds, speed, stress, tokens, counts, memory, cpu, audit, sanitizers, sweep, or none to merge"
+    "outputs, rounds, speed, stress, tokens, counts, memory, cpu, audit, sanitizers, sweep, models, "
+    "or none to merge"
 )
 
 

@@ -57,7 +57,8 @@ class Product:
             constants = kernels.constants(
                 step, NUMPY.address(_one(dtype)), tile, tiles, units, (shared, scratch)
             )
-            self.stages.append(Stage(_function(kernel, dtype, vector_bytes).address, units, work, constants))
+            function = _function(kernel, dtype, vector_bytes, step.half)
+            self.stages.append(Stage(function.address, units, work, constants))
             self.workspace_bytes = max(self.workspace_bytes, shared + units * scratch)
 
     def __call__(self, out: int, a: int, b: int, workspace: int) -> None:
@@ -69,8 +70,8 @@ class Product:
 
 
 @functools.cache
-def _function(kernel: kernels.Kernel, dtype: np.dtype, vector_bytes: int) -> llvm.Function:
-    return llvm.Function(kernels.source(kernel, dtype, vector_bytes), kernels.NAME)
+def _function(kernel: kernels.Kernel, dtype: np.dtype, vector_bytes: int, half: steps.Half) -> llvm.Function:
+    return llvm.Function(kernels.source(kernel, dtype, vector_bytes, half), kernels.NAME)
 
 
 @functools.cache
@@ -84,14 +85,17 @@ def _choose(step: Step, dtype: np.dtype, vector_bytes: int) -> tuple[kernels.Ker
     rows, inner, columns = step.rows.size, step.inner.size, step.columns.size
     if dtype.kind != "f" or rows * inner * columns <= _TINY:
         return kernels.plain, step
-    if step.inner.a == step.inner.b == size and rows * columns <= min(lanes // 2, inner // (2 * CHAIN)):
+    half_a, half_b = (half is not None for half in step.half)
+    few = rows * columns <= min(lanes // 2, inner // (2 * CHAIN))
+    if step.inner.a == step.inner.b == size and few and not (half_a or half_b):
         return kernels.dots, step
     if rows == 1:
-        if columns > 1 and step.columns.b == size:
+        size_b = size // 2 if half_b else size
+        if columns > 1 and step.columns.b == size_b and not half_a:
             return kernels.across, step
-        if columns > 1 and step.inner.b == size:
+        if columns > 1 and step.inner.b == size_b and not half_a:
             crowded = lanes > _WAYS and step.columns.b % _WAY_BYTES == 0 and inner >= _WAYS * CHAIN
-            return kernels.staggered if crowded else kernels.along, step
+            return kernels.staggered if crowded and not half_b else kernels.along, step
         return kernels.plain, step
 
     def cost(step: Step) -> float:
@@ -122,7 +126,7 @@ def _tile(
     if kernel is kernels.blocks:
         least = kernels.panel_rows(vector_bytes), kernels.PANEL_VECTORS * lanes
         # With few rows, reading b is the cost, and a narrow tile reads its columns from end to end.
-        streams = rows <= _FEW_ROWS and step.inner.b == itemsize
+        streams = rows <= _FEW_ROWS and 0 < step.inner.b <= itemsize
         most = kernels.BLOCK_ROWS, least[1] * (1 if streams else kernels.BLOCK_PANELS)
     elif kernel is kernels.across:
         least, most = (1, 16 * lanes), (1, kernels.STRIP_BYTES // itemsize)

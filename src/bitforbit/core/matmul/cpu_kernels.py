@@ -12,7 +12,7 @@ from llvmlite import ir
 
 from bitforbit.core.matmul.emitter import ADDRESS, INTEGER, PIECE_BYTES, Emitter, Word, raw
 from bitforbit.core.matmul.reference import CHAIN
-from bitforbit.core.matmul.steps import LINE, ONE, WORKSPACE, Step
+from bitforbit.core.matmul.steps import LINE, ONE, WORKSPACE, Half, Step
 
 NAME = "product"
 PANEL_VECTORS = 3
@@ -23,11 +23,12 @@ _AHEAD_BYTES, _AHEAD_ROWS = 256, 4  # of prefetching, where the processor cannot
 
 
 class Matrix(NamedTuple):
-    """An address and two strides, in bytes."""
+    """An address and two strides, in bytes, and the type of an element if that is a half type."""
 
     start: Word
     row: Word | int
     column: Word | int
+    half: np.dtype | None = None
 
     def at(self, row: Word | int, column: Word | int) -> Word:
         return self.start + _times(row, self.row) + _times(column, self.column)
@@ -85,7 +86,8 @@ def _scalar_chains(code: Emitter, a: Matrix, b: Matrix, first: Word | int, last:
     with code.loop(first, last, CHAIN, totals) as start:
         chain = [code.zeros(1)]
         with code.loop(start, (start + CHAIN).at_most(last), 1, chain) as k:
-            chain[0] = code.multiply_add(code.load(a.at(0, k)), code.load(b.at(k, 0)), chain[0])
+            x, y = code.load(a.at(0, k), 1, a.half), code.load(b.at(k, 0), 1, b.half)
+            chain[0] = code.multiply_add(x, y, chain[0])
         totals[0] = code.add(totals[0], chain[0])
     return totals[0]
 
@@ -112,6 +114,8 @@ def dots(code: Emitter, tile: Tile) -> None:
 
 def along(code: Emitter, tile: Tile, stagger: bool = False) -> None:
     """A vector times a matrix whose columns are consecutive in memory. They are transposed in registers."""
+    half = tile.b.half
+    size = code.size_of(half)
     with code.loop(0, tile.columns, code.lanes) as first:
         starts = [tile.b.at(0, (first + lane).at_most(tile.columns - 1)) for lane in range(code.lanes)]
         done = tile.inner.rounded_down(CHAIN) if stagger else 0
@@ -122,10 +126,10 @@ def along(code: Emitter, tile: Tile, stagger: bool = False) -> None:
         ]
         with code.loop(done, tile.inner, CHAIN, total) as start:
             stop = (start + CHAIN).at_most(tile.inner)
-            lines = stop.rounded_down(LINE // code.size)
-            chain = [_column_chain(code, tile.a, starts, start, lines)]
+            lines = stop.rounded_down(LINE // size)
+            chain = [_column_chain(code, tile.a, starts, start, lines, half=half)]
             with code.loop(lines, stop, 1, chain) as k:
-                terms = code.gather([at + k * code.size for at in starts])
+                terms = code.gather([at + k * size for at in starts], half)
                 chain[0] = code.multiply_add(code.splat(tile.a.at(0, k)), terms, chain[0])
             total[0] = code.add(total[0], chain[0])
         with code.loop(0, (tile.columns - first).at_most(code.lanes)) as lane:
@@ -153,16 +157,22 @@ def _staggered_chains(code: Emitter, a: Matrix, starts: list[Word], terms: Word)
 
 
 def _column_chain(
-    code: Emitter, a: Matrix, starts: list[Word], first: Word, last: Word, upper_offset: Word | None = None
+    code: Emitter,
+    a: Matrix,
+    starts: list[Word],
+    first: Word,
+    last: Word,
+    upper_offset: Word | None = None,
+    half: np.dtype | None = None,
 ) -> Any:
     """A chain of each column, a cache line at a time. The upper lanes may take their factors elsewhere."""
-    chain = [code.zeros(code.lanes)]
-    with code.loop(first, last, LINE // code.size, chain) as k:
-        factor, here = a.at(0, k), [at + k * code.size for at in starts]
+    chain, size = [code.zeros(code.lanes)], code.size_of(half)
+    with code.loop(first, last, LINE // size, chain) as k:
+        factor, here = a.at(0, k), [at + k * size for at in starts]
         for at in here:
             code.prefetch(at + _AHEAD_BYTES)
         for offset in range(0, LINE, PIECE_BYTES):
-            for terms in code.transposed([at + offset for at in here]):
+            for terms in code.transposed([at + offset for at in here], half):
                 factors = code.splat(factor)
                 if upper_offset:
                     factors = code.halves(factors, code.splat(factor + upper_offset))
@@ -173,15 +183,15 @@ def _column_chain(
 def across(code: Emitter, tile: Tile) -> None:
     """A vector times a matrix whose rows are consecutive in memory. A few rows at a time are read through."""
     totals, chains = (Matrix(tile.scratch + offset, 0, code.size) for offset in (0, STRIP_BYTES))
-    whole, b = tile.columns.rounded_down(code.lanes), tile.b._replace(column=code.size)
+    whole, b = tile.columns.rounded_down(code.lanes), tile.b._replace(column=code.size_of(tile.b.half))
     mask = code.first_lanes(tile.columns - whole)
 
     def add_rows(first: Word, count: int) -> None:
         factors = [code.splat(tile.a.at(0, first + row)) for row in range(count)]
         rows = [b.after(first + row, 0) for row in range(count)]
         for start, stop, load in (
-            (0, whole, lambda at: code.load(at, code.lanes)),
-            (whole, tile.columns, lambda at: code.masked_load(at, mask)),
+            (0, whole, lambda at: code.load(at, code.lanes, b.half)),
+            (whole, tile.columns, lambda at: code.masked_load(at, mask, b.half)),
         ):
             with code.loop(start, stop, code.lanes) as column:
                 chain = code.load(chains.at(0, column), code.lanes)
@@ -208,7 +218,10 @@ def blocks(code: Emitter, tile: Tile) -> None:
     (narrow, wide), height = _pitches(code.size, code.vector_bytes), panel_rows(code.vector_bytes)
     a = Matrix(tile.scratch, narrow, code.size)
     b = Matrix(a.at(BLOCK_ROWS, 0), wide, code.size)
-    totals, copy = b.after(CHAIN, 0), _copier(code)
+    totals, copiers = (
+        b.after(CHAIN, 0),
+        {half: _copier(code, half) for half in dict.fromkeys([None, tile.a.half, tile.b.half])},
+    )
     # Panels overhang a tile's edges. What lay there could be subnormal, which slows some processors.
     rows, longest = (tile.rows + (height - 1)).rounded_down(height), tile.inner.at_most(CHAIN)
     whole = tile.columns.rounded_down(code.lanes)
@@ -217,8 +230,8 @@ def blocks(code: Emitter, tile: Tile) -> None:
     _clear(code, totals, rows, tile.columns)
     with code.loop(0, tile.inner, CHAIN) as start:
         count = (tile.inner - start).at_most(CHAIN)
-        copy(a, tile.a.after(0, start), tile.rows, count)
-        copy(b, tile.b.after(start, 0), count, tile.columns)
+        copiers[tile.a.half](a, tile.a.after(0, start), tile.rows, count)
+        copiers[tile.b.half](b, tile.b.after(start, 0), count, tile.columns)
         with code.loop(0, tile.columns, PANEL_VECTORS * code.lanes) as column:
             left = ((tile.columns - column + (code.lanes - 1)) // code.lanes).at_most(PANEL_VECTORS)
             for vectors in range(1, PANEL_VECTORS + 1):
@@ -226,7 +239,7 @@ def blocks(code: Emitter, tile: Tile) -> None:
                     _panel(
                         code, totals.after(row, column), a.after(row, 0), b.after(0, column), count, vectors
                     )
-    copy(tile.out, totals, tile.rows, tile.columns)
+    copiers[None](tile.out, totals, tile.rows, tile.columns)
 
 
 def _panel(code: Emitter, totals: Matrix, a: Matrix, b: Matrix, count: Word, vectors: int) -> None:
@@ -254,49 +267,57 @@ def _clear(code: Emitter, matrix: Matrix, rows: Word | int, columns: Word) -> No
         code.store(matrix.at(row, column), code.zeros(code.lanes))
 
 
-def _copier(caller: Emitter) -> Callable[[Matrix, Matrix, Word, Word], Any]:
+def _copier(caller: Emitter, half: np.dtype | None) -> Callable[[Matrix, Matrix, Word, Word], Any]:
     """A function that copies a matrix, in vectors where each side has one axis without gaps."""
     parameters = [ADDRESS, INTEGER, INTEGER] * 2 + [INTEGER] * 2
-    code = Emitter(caller.function.module, "copy", parameters, caller.dtype, caller.vector_bytes)
+    code = Emitter(caller.function.module, f"copy_{half}", parameters, caller.dtype, caller.vector_bytes)
     code.function.linkage, words, size = "internal", code.parameters, code.size
+    source_size = code.size_of(half)
     turn = words[2].test("!=", size)  # The target's axis without gaps becomes the columns.
     for i in 1, 4, 6:
         words[i : i + 2] = (
             code.choose(turn, words[i + 1], words[i]),
             code.choose(turn, words[i], words[i + 1]),
         )
-    to, source, (rows, columns) = Matrix(*words[:3]), Matrix(*words[3:6]), words[6:]
+    to, source = (Matrix(words[i], words[i + 1], words[i + 2]) for i in (0, 3))
+    rows, columns = words[6:]
     dense, whole = to._replace(column=size), columns.rounded_down(code.lanes)
 
     def one_by_one(first_row: Word | int, first_column: Word | int, last_column: Word) -> None:
         with code.loop(first_row, rows) as row, code.loop(first_column, last_column) as column:
-            code.store(to.at(row, column), code.load(source.at(row, column)))
+            code.store(to.at(row, column), code.load(source.at(row, column), 1, half))
 
-    to_columns, from_rows, from_columns = (words[i].test("==", size) for i in (2, 4, 5))  # Which lack gaps.
-    with code.builder.if_then(to_columns):
+    from_rows, from_columns = (words[i].test("==", source_size) for i in (4, 5))  # Which lack gaps.
+    with code.builder.if_then(words[2].test("==", size)):
         with code.builder.if_then(from_columns):
             mask = code.first_lanes(columns - whole)
             with code.loop(0, rows) as row:
-                here, there = source.after(row, 0)._replace(column=size), dense.after(row, 0)
+                here, there = source.after(row, 0)._replace(column=source_size), dense.after(row, 0)
                 with code.loop(0, whole, code.lanes) as column:
                     code.prefetch(here.at(_AHEAD_ROWS, column))
-                    code.store(there.at(0, column), code.load(here.at(0, column), code.lanes))
+                    code.store(there.at(0, column), code.load(here.at(0, column), code.lanes, half))
                 with code.builder.if_then(whole.test("<", columns)):
-                    code.masked_store(there.at(0, whole), code.masked_load(here.at(0, whole), mask), mask)
+                    code.masked_store(
+                        there.at(0, whole), code.masked_load(here.at(0, whole), mask, half), mask
+                    )
             code.builder.ret_void()
         with code.builder.if_then(from_rows):
-            piece = PIECE_BYTES // size
+            piece = PIECE_BYTES // source_size
             with code.loop(0, whole, code.lanes) as column:
                 starts = [source.at(0, column + lane) for lane in range(code.lanes)]
                 with code.loop(0, rows.rounded_down(piece), piece) as row:
-                    for step, vector in enumerate(code.transposed([at + row * size for at in starts])):
+                    for step, vector in enumerate(
+                        code.transposed([at + row * source_size for at in starts], half)
+                    ):
                         code.store(dense.at(row + step, column), vector)
             one_by_one(rows.rounded_down(piece), 0, whole)
             one_by_one(0, whole, columns)
             code.builder.ret_void()
     one_by_one(0, 0, columns)
     code.builder.ret_void()
-    return lambda to, source, *sizes: caller.builder.call(code.function, [*map(raw, (*to, *source, *sizes))])
+    return lambda to, source, *sizes: caller.builder.call(
+        code.function, [*map(raw, (*to[:3], *source[:3], *sizes))]
+    )
 
 
 Kernel = Callable[[Emitter, Tile], None]
@@ -318,7 +339,7 @@ def constants(
     )
 
 
-def source(kernel: Kernel, dtype: np.dtype, vector_bytes: int) -> str:
+def source(kernel: Kernel, dtype: np.dtype, vector_bytes: int, half: Half = (None, None)) -> str:
     """The text of `void product(int64_t *words, int64_t first, int64_t last)`, which runs some units."""
     code = Emitter(ir.Module(), NAME, [ADDRESS, INTEGER, INTEGER], dtype, vector_bytes)
     words, first, last = code.parameters
@@ -352,8 +373,8 @@ def source(kernel: Kernel, dtype: np.dtype, vector_bytes: int) -> str:
         out, a, b = state[1:]
         matrices = (
             Matrix(out, rows[1], columns[1]),
-            Matrix(a, rows[2], inner[2]),
-            Matrix(b, inner[3], columns[3]),
+            Matrix(a, rows[2], inner[2], half[0]),
+            Matrix(b, inner[3], columns[3], half[1]),
         )
         sizes = (
             (rows[0] - row).at_most(height),

@@ -27,9 +27,8 @@ class Product:
             kernel, tiles = gpu.module(kernels.source(tile, step, dtype)).product, tile.count(step)
             axes = step.rows, step.inner, step.columns, step.parts, *step.batch
             axes += (steps.Axis(1, 0, 0, 0),) * (steps.BATCH_AXES - len(step.batch))
-            sizes = [
-                word for size, *strides in axes for word in (size, *(s // dtype.itemsize for s in strides))
-            ]
+            units = 1, dtype.itemsize, *((dtype if half is None else half).itemsize for half in step.half)
+            sizes = [word // unit for axis in axes for word, unit in zip(axis, units, strict=True)]
             per_block = tile.threads if tile is kernels.ELEMENT else 1
             work = per_block * tile.rows * tile.columns * (min(step.inner.size, step.span) + tile.depth)
             allowed = _TILED_WORK[dtype.itemsize] if tile.rows > 1 else _STREAMED_WORK

@@ -6,12 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bitforbit.core import nvrtc
+from bitforbit.core import lanes, nvrtc
 from bitforbit.core.matmul.reference import CHAIN
-from bitforbit.core.matmul.steps import GROUP, ONE, Step
+from bitforbit.core.matmul.steps import GROUP, ONE, Half, Step, widening
 from bitforbit.core.sizes import ceil_div
 
 _THREADS_EACH = 1024  # What a multiprocessor needs in order to keep its memory busy.
+_REGISTERS = 1 << 16  # of a multiprocessor
+_HALF = """struct %s {
+    unsigned short bits;
+    __device__ operator T() const { T value; return widen(bits, value), value; }
+};"""
 
 
 class Tile(NamedTuple):
@@ -69,17 +74,22 @@ def by_chains(step: Step, dtype: np.dtype, multiprocessors: int) -> bool:
 
 def source(tile: Tile, step: Step, dtype: np.dtype) -> str:
     if tile is ELEMENT:
-        return _source(tile, dtype, ONES=step.a.buffer == ONE)
+        return _source(tile, dtype, step.half, ONES=step.a.buffer == ONE)
     a_along = tile.rows == 1 or abs(step.inner.a) < abs(step.rows.a)
-    return _source(tile, dtype, A_ALONG=a_along, B_ALONG=abs(step.inner.b) < abs(step.columns.b))
+    return _source(tile, dtype, step.half, A_ALONG=a_along, B_ALONG=abs(step.inner.b) < abs(step.columns.b))
 
 
 @functools.cache
-def _source(tile: Tile, dtype: np.dtype, **flags: bool) -> str:
+def _source(tile: Tile, dtype: np.dtype, half: Half, **flags: bool) -> str:
     # Integers wrap, which C++ promises only for unsigned ones.
     integer = "unsigned " + {1: "char", 2: "short", 4: "int", 8: "long long"}[dtype.itemsize]
     element = {"float32": "float", "float64": "double", "bool": "bool"}.get(dtype.name, integer)
     sizes = tile._asdict() | flags | {"threads": tile.threads, "chain": CHAIN}
     lines = [f"typedef {element} T;", f"#define TILED {int(tile is not ELEMENT)}"]
+    for name, kind in zip("AB", half, strict=True):
+        lines += [f"typedef T {name};"] if kind is None else [lanes.to_cuda(widening(kind)), _HALF % name]
+    sums = tile.each_rows * tile.each_columns * dtype.itemsize // 4
+    crowded = 2 * sums + 32 > min(255, _REGISTERS // (tile.threads * tile.resident))
+    lines.append(f"typedef {'volatile ' * crowded}T TOTAL;")
     lines += [f"constexpr int {name.upper()} = {int(value)};" for name, value in sizes.items()]
     return nvrtc.joined("\n".join(lines), [Path(__file__).with_name("product.cu")])

@@ -8,8 +8,9 @@ import numpy as np
 from llvmlite import ir
 
 from bitforbit.core.lanes import llvm
+from bitforbit.core.matmul.steps import widening
 
-_I1, _I8, _I32, _I64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
+_I8, _I16, _I32, _I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 ADDRESS, INTEGER = _I8.as_pointer(), _I64
 PIECE_BYTES = 32
 
@@ -112,8 +113,20 @@ class Emitter:
     def zeros(self, lanes: int) -> Any:
         return self._kind(lanes)(None)
 
-    def load(self, address: Word, lanes: int = 1) -> Any:
-        return self.builder.load(self._pointer(address, self._kind(lanes)), align=1)
+    def size_of(self, half: np.dtype | None) -> int:
+        """The bytes of an element in memory. Here and below, `half` is its type if that is narrower."""
+        return self.size if half is None else half.itemsize
+
+    def load(self, address: Word, lanes: int = 1, half: np.dtype | None = None) -> Any:
+        if half is None:
+            return self.builder.load(self._pointer(address, self._kind(lanes)), align=1)
+        bits = self.builder.load(self._pointer(address, ir.VectorType(_I16, lanes)), align=1)
+        vector = self._widened(bits, half)
+        return vector if lanes > 1 else self.builder.extract_element(vector, _I32(0))
+
+    def _widened(self, bits: Any, half: np.dtype) -> Any:
+        words = self.builder.zext(bits, ir.VectorType(_I32, bits.type.count))
+        return llvm.emit(self.builder, widening(half), [words], bits.type.count)[0]
 
     def store(self, address: Word, value: Any) -> None:
         self.builder.store(value, self._pointer(address, value.type), align=1)
@@ -121,10 +134,10 @@ class Emitter:
     def splat(self, address: Word) -> Any:
         return llvm.broadcast(self.builder, self.load(address), self.lanes)
 
-    def gather(self, addresses: Sequence[Word]) -> Any:
+    def gather(self, addresses: Sequence[Word], half: np.dtype | None = None) -> Any:
         vector = self.zeros(len(addresses))
         for lane, address in enumerate(addresses):
-            vector = self.builder.insert_element(vector, self.load(address), _I32(lane))
+            vector = self.builder.insert_element(vector, self.load(address, 1, half), _I32(lane))
         return vector
 
     def lane(self, vector: Any, index: Word) -> Any:
@@ -135,10 +148,13 @@ class Emitter:
         limit = llvm.broadcast(self.builder, self.builder.trunc(count.value, _I32), self.lanes)
         return self.builder.icmp_signed("<", limit.type(list(range(self.lanes))), limit)
 
-    def masked_load(self, address: Word, mask: Any) -> Any:
-        zeros = self.zeros(self.lanes)
-        name, pointer = f"llvm.masked.load.{self._suffix(zeros)}.p0", self._pointer(address, zeros.type)
-        return llvm.call(self.builder, name, zeros.type, pointer, _I32(1), mask, zeros)
+    def masked_load(self, address: Word, mask: Any, half: np.dtype | None = None) -> Any:
+        zeros = self.zeros(self.lanes) if half is None else ir.VectorType(_I16, self.lanes)(None)
+        name = f"llvm.masked.load.{self._suffix(zeros) if half is None else f'v{self.lanes}i16'}.p0"
+        loaded = llvm.call(
+            self.builder, name, zeros.type, self._pointer(address, zeros.type), _I32(1), mask, zeros
+        )
+        return loaded if half is None else self._widened(loaded, half)
 
     def masked_store(self, address: Word, value: Any, mask: Any) -> None:
         name, pointer = f"llvm.masked.store.{self._suffix(value)}.p0", self._pointer(address, value.type)
@@ -167,7 +183,7 @@ class Emitter:
             lower, upper, [i + self.lanes * (2 * i >= self.lanes) for i in range(self.lanes)]
         )
 
-    def transposed(self, addresses: Sequence[Word]) -> list[Any]:
+    def transposed(self, addresses: Sequence[Word], half: np.dtype | None = None) -> list[Any]:
         """Load a piece of consecutive elements at each address. Vector i holds element i of each.
 
         Loads join the pieces at no cost, which leaves only small squares to be shuffled.
@@ -191,4 +207,14 @@ class Emitter:
                 pair = vectors[i], vectors[i + distance]
                 vectors[i], vectors[i + distance] = self._shuffle(*pair, low), self._shuffle(*pair, high)
             distance //= 2
-        return vectors
+        if half is None:
+            return vectors
+        # Halves were shuffled in pairs.
+        words = ir.VectorType(_I32, width)
+        pairs = [self.builder.bitcast(vector, words) for vector in vectors]
+        parts = (
+            part
+            for pair in pairs
+            for part in (self.builder.and_(pair, words(0xFFFF)), self.builder.lshr(pair, words(16)))
+        )
+        return [llvm.emit(self.builder, widening(half), [part], width)[0] for part in parts]

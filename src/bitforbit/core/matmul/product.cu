@@ -1,4 +1,5 @@
-// A step of a product. cuda.py defines the type T, CHAIN, and whether it is TILED, with the tile's sizes.
+// A step of a product. cuda_kernels.py defines the type T, the operands' types A and B, which convert to it,
+// CHAIN, and whether it is TILED, with the tile's sizes.
 typedef long long Size;
 
 // A length, and each operand's stride along it, in elements.
@@ -8,7 +9,8 @@ struct Axis { Size size, out, a, b; };
 
 struct Operands {
     T* out;
-    const T *a, *b;
+    const A* a;
+    const B* b;
 
     __device__ void move(const Axis& axis, Size index) {
         out += index * axis.out, a += index * axis.a, b += index * axis.b;
@@ -33,7 +35,7 @@ template <int COUNT> struct alignas(COUNT * sizeof(T)) Run { T at[COUNT]; };
 
 // LINES rows of a, or columns of b, by DEPTH terms. They pass through registers into shared memory, so that
 // the next are on their way while these are multiplied. ALONG says that a line is consecutive in memory.
-template <int LINES, int EACH, bool ALONG> struct Panel {
+template <class Stored, int LINES, int EACH, bool ALONG> struct Panel {
     static constexpr int RUN = EACH * sizeof(T) < 16 ? EACH : 16 / sizeof(T);
     static constexpr int PITCH = LINES + RUN;  // The padding spreads a line over the banks.
     static constexpr int LOADS = (LINES * DEPTH + THREADS - 1) / THREADS;
@@ -42,18 +44,18 @@ template <int LINES, int EACH, bool ALONG> struct Panel {
 
     const int line = ALONG ? threadIdx.x / DEPTH : threadIdx.x % LINES;
     const int term = ALONG ? threadIdx.x % DEPTH : threadIdx.x / LINES;
-    const T* const first;
+    const Stored* const first;
     const Size term_stride, step;
     const int lines;
-    T held[LOADS];
+    Stored held[LOADS];
 
-    __device__ Panel(const T* start, Size line_stride, Size term_stride, int lines)
+    __device__ Panel(const Stored* start, Size line_stride, Size term_stride, int lines)
         : first(start + line * line_stride + term * term_stride), term_stride(term_stride),
           step(LINE_STEP * line_stride + TERM_STEP * term_stride), lines(lines) {}
 
     // Zeros stand for what lies outside, since they change no sum.
     __device__ __forceinline__ void fetch(int k, int terms) {
-        const T* at = first + k * term_stride;
+        const Stored* at = first + k * term_stride;
         const int left = min(terms - k, DEPTH);
         if (lines == LINES && left == DEPTH && LINES * DEPTH % THREADS == 0) {
 #pragma unroll
@@ -61,7 +63,7 @@ template <int LINES, int EACH, bool ALONG> struct Panel {
         } else {
 #pragma unroll
             for (int i = 0; i < LOADS; i++, at += step)
-                held[i] = line + i * LINE_STEP < lines && term + i * TERM_STEP < left ? *at : T(0);
+                held[i] = line + i * LINE_STEP < lines && term + i * TERM_STEP < left ? *at : Stored{};
         }
     }
 
@@ -91,8 +93,8 @@ template <int LINES, int EACH, bool ALONG> struct Panel {
 // A block computes ROWS x COLUMNS elements, and each of its threads EACH_ROWS x EACH_COLUMNS.
 __device__ __forceinline__ void multiply(
     Operands at, const Axis& rows, const Axis& inner, const Axis& columns, int height, int width, int terms) {
-    typedef Panel<ROWS, EACH_ROWS, A_ALONG> Left;
-    typedef Panel<COLUMNS, EACH_COLUMNS, B_ALONG> Right;
+    typedef Panel<A, ROWS, EACH_ROWS, A_ALONG> Left;
+    typedef Panel<B, COLUMNS, EACH_COLUMNS, B_ALONG> Right;
     __shared__ Left::Shared lefts[2];
     __shared__ Right::Shared rights[2];
     // A warp covers a squarish patch, so that it reads few distinct runs.
@@ -105,7 +107,8 @@ __device__ __forceinline__ void multiply(
     Left left(at.a, rows.a, inner.a, height);
     Right right(at.b, columns.b, inner.b, width);
     left.fetch(0, terms), right.fetch(0, terms);
-    T totals[EACH_ROWS][EACH_COLUMNS] = {};
+    // The totals change once in a chain. Where registers are short, `volatile` keeps them in local memory.
+    TOTAL totals[EACH_ROWS][EACH_COLUMNS] = {};
     for (int k = 0, side = 0; k < terms;) {
         T chains[EACH_ROWS][EACH_COLUMNS] = {};
 #pragma unroll 1
@@ -150,12 +153,12 @@ __device__ __forceinline__ void multiply(Operands at, const Axis&, const Axis& i
         for (; k + DEPTH <= stop; k += DEPTH) {
             T x[DEPTH], y[DEPTH];  // All the loads are in flight together.
 #pragma unroll
-            for (int i = 0; i < DEPTH; i++, at.move(inner, 1)) x[i] = ONES ? T(1) : *at.a, y[i] = *at.b;
+            for (int i = 0; i < DEPTH; i++, at.move(inner, 1)) x[i] = ONES ? T(1) : T(*at.a), y[i] = *at.b;
 #pragma unroll
             for (int i = 0; i < DEPTH; i++) chain = multiply_add(x[i], y[i], chain);
         }
 #pragma unroll 4
-        for (; k < stop; k++, at.move(inner, 1)) chain = multiply_add(ONES ? T(1) : *at.a, *at.b, chain);
+        for (; k < stop; k++, at.move(inner, 1)) chain = multiply_add(ONES ? T(1) : T(*at.a), T(*at.b), chain);
         total += chain;
     }
     *at.out = total;
@@ -164,7 +167,7 @@ __device__ __forceinline__ void multiply(Operands at, const Axis&, const Axis& i
 
 // `first` is the number of this launch's first tile, and `tiles` counts those of all launches.
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) product(
-    T* out, const T* a, const T* b, Size first, Size tiles, Size span, AXIS(rows), AXIS(inner), AXIS(columns),
+    T* out, const A* a, const B* b, Size first, Size tiles, Size span, AXIS(rows), AXIS(inner), AXIS(columns),
     AXIS(parts), AXIS(batch0), AXIS(batch1), AXIS(batch2), AXIS(batch3)) {
     Size number = first + (TILED ? blockIdx.x : Size(blockIdx.x) * THREADS + threadIdx.x);
     if (number >= tiles) return;

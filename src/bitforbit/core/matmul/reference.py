@@ -14,6 +14,7 @@ CHAIN = 128
 
 def matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """`a @ b`, for arrays of one type and of two axes or more."""
+    b = b.astype(a.dtype, copy=False)  # It may be of a half type.
     if a.dtype.kind != "f" or not a.shape[-1]:
         return a @ b  # Integers wrap, so their sum has no order.
     with np.errstate(all="ignore"):

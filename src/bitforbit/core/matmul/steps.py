@@ -1,11 +1,16 @@
 """A product as steps that one kernel each can run, on any device."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import numpy as np
+
+from bitforbit.core import lanes
 from bitforbit.core.arrays import Layout
+from bitforbit.core.lanes import halves
 from bitforbit.core.matmul.reference import CHAIN
 from bitforbit.core.sizes import ceil_div
 
@@ -13,6 +18,18 @@ GROUP = CHAIN * CHAIN  # A kernel adds up to 128 chains. Longer sums take a seco
 BATCH_AXES = 4
 OUT, A, B, WORKSPACE, ONE = range(5)  # What an operand lies in. ONE holds the number 1.
 LINE = 64  # bytes
+
+Half = tuple[np.dtype | None, np.dtype | None]  # The type of a and of b, if it is narrower than the result's.
+
+
+@functools.cache
+def widening(half: np.dtype) -> lanes.Program:
+    """From the bits of a half type to float32."""
+
+    def widen(word: lanes.Expr) -> lanes.Expr:
+        return halves.unpack(word, half)
+
+    return lanes.trace(widen, word=np.uint32)
 
 
 class Axis(NamedTuple):
@@ -47,6 +64,7 @@ class Step(NamedTuple):
     batch: tuple[Axis, ...]
     span: int = GROUP
     parts: Axis = Axis(1, 0, 0, 0)
+    half: Half = (None, None)
 
     @property
     def matrices(self) -> int:
@@ -66,6 +84,7 @@ class Step(NamedTuple):
             columns=self.rows.swapped(),
             batch=tuple(axis.swapped() for axis in self.batch),
             parts=self.parts.swapped(),
+            half=self.half[::-1],
         )
 
 
@@ -77,8 +96,9 @@ def plan(
     `by_chains` says whether a step has so few elements that its chains should run side by side.
     """
     *sizes, m, n = out.shape
-    k = a.shape[-1]
-    if (a.shape, b.shape) != ((*sizes, m, k), (*sizes, k, n)) or not out.dtype == a.dtype == b.dtype:
+    k, half = a.shape[-1], b.dtype if out.dtype == np.float32 and b.dtype in halves.TYPES else None
+    is_typed = out.dtype == a.dtype and (half is not None or a.dtype == b.dtype)
+    if (a.shape, b.shape) != ((*sizes, m, k), (*sizes, k, n)) or not is_typed:
         raise ValueError(f"{out} is not the product of {a} and {b}")
     if 0 in out.shape:
         return [], 0
@@ -88,7 +108,7 @@ def plan(
         [Axis(*each) for each in zip(sizes, out.strides, a.strides, b.strides, strict=False)],
     )
     inner = Axis(k, 0, a.strides[-1], b.strides[-2])
-    step = Step(Place(OUT), Place(A), Place(B), rows, inner, columns, batch)
+    step = Step(Place(OUT), Place(A), Place(B), rows, inner, columns, batch, half=(None, half))
     step = step.transposed() if columns.size == 1 else step  # A vector goes first.
     steps, used = list[Step](), 0
     while step.inner.size > (span := CHAIN if by_chains(step) else GROUP):
@@ -124,7 +144,7 @@ def _split(step: Step, span: int, offset: int, itemsize: int) -> tuple[Step, Ste
     *strides, stride = itertools.accumulate((axis.size for axis in axes), int.__mul__, initial=itemsize)
     columns, rows, *batch = (axis._replace(out=dense) for axis, dense in zip(axes, strides, strict=True))
     parts, sums = Axis(count, stride, span * step.inner.a, span * step.inner.b), Place(WORKSPACE, offset)
-    partial = Step(sums, step.a, step.b, rows, step.inner, columns, tuple(batch), span, parts)
+    partial = Step(sums, step.a, step.b, rows, step.inner, columns, tuple(batch), span, parts, step.half)
     first, *rest = (Axis(axis.size, axis.out, 0, dense) for axis, dense in zip(axes, strides, strict=True))
     rows, columns, others = _merged(Axis(1, 0, 0, 0), first, rest)
     return partial, Step(step.out, Place(ONE), sums, rows, Axis(count, 0, 0, stride), columns, others)

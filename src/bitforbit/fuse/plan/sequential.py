@@ -30,6 +30,7 @@ class Sequence:
         self._idle: list[Block] = []  # Blocks to free after this node, unless it reads them.
         self._values: dict[Node, Value] = {}
         self._uses: Counter[Node] = Counter()
+        self._homes: dict[Node, Value] = {}  # Products that are results, and so need no copy.
         self._blocks = {k: Block(k) for k, buffer in enumerate(whole.buffers) if buffer.role != "temporary"}
         self._shared = {first for first, _ in whole.overlaps}
         stages, last_read = [], dict[int, int]()
@@ -55,6 +56,14 @@ class Sequence:
         self._uses = Counter([*outputs.values(), *(each for node in nodes for each in set(node.operands))])
         for number in [*(node.value for node in nodes if node.kind == "load"), *outputs]:
             self._blocks[number].writable = number in outputs and number not in self._shared
+        for number, node in outputs.items():
+            made, buffer = node.operands[0] if node.kind == "reshape" else node, self._graph.buffers[number]
+            if (
+                made.kind == "product"
+                and buffer.role == "result"
+                and buffer.layout == Layout.dense(node.dtype, node.shape)
+            ):
+                self._homes[made] = values.load(self._blocks[number], Layout.dense(made.dtype, made.shape))
         # Loads are of memory as the stage found it, so they must be known before anything is written.
         for node in sorted(nodes, key=lambda node: node.kind != "load"):
             operands = set(node.operands)
@@ -106,7 +115,7 @@ class Sequence:
                 return values.gather(source, operands[0].shape, [self._values[each] for each in operands[1:]])
             case "scatter":
                 return self._scatter(node)
-        result = self._new(node.dtype, node.shape)
+        result = self._homes.pop(node, None) or self._new(node.dtype, node.shape)
         if node.kind == "product":
             matrices = [result, *map(self._in_memory, operands)]
             self.steps.append(statements.product(matrices, [each.shape for each in (node, *operands)]))

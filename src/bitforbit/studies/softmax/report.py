@@ -7,7 +7,7 @@ from bitforbit.core import versions
 from bitforbit.report import Block, Facts, Section, Table, Text
 from bitforbit.studies.harness.report import Report, megabytes, non_empty, plain, table, text
 from bitforbit.studies.harness.study import OURS
-from bitforbit.studies.softmax import plots, ratios
+from bitforbit.studies.softmax import models, plots, ratios
 from bitforbit.studies.softmax.checks import required
 from bitforbit.studies.softmax.ratios import fastest, ratio
 from bitforbit.studies.softmax.results import COPY, Benchmark, Check, Entry, Run, Runs
@@ -86,6 +86,7 @@ def _speed(study: Runs) -> Iterator[Block]:
             yield table(
                 f"A language model's logits: us a call {_CLOCKS[clock]}, {hardware}", map(_tokens, benchmarks)
             )
+    yield from models.tables(study)
     yield table("Our peak memory", ({
         "Call": peak.call, "On": run.hardware(peak.place), "Input MB": megabytes(peak.input_bytes),
         "MB beyond the result": megabytes(peak.extra_bytes),

@@ -13,7 +13,7 @@ from bitforbit.core import devices, pool, versions
 from bitforbit.core.errors import Error
 from bitforbit.studies.harness.isolation import JobError, Process
 from bitforbit.studies.harness.study import OURS, Options, Study, choose, label, source_files
-from bitforbit.studies.softmax import implementations, speed, storage
+from bitforbit.studies.softmax import implementations, models, speed, storage
 from bitforbit.studies.softmax.baselines import variants
 from bitforbit.studies.softmax.checks import audited, memory, outputs, required, sanitizers
 from bitforbit.studies.softmax.implementations import launch
@@ -152,6 +152,7 @@ PARTS: dict[str, Callable[[SoftmaxStudy], None]] = {
     TOKENS: partial(_timed, TOKENS),
     "counts": _counts, "memory": _memory, CPU: partial(_timed, CPU), "audit": _audit,
     "sanitizers": _sanitizers, SWEEP: partial(_timed, SWEEP),
+    models.PART: lambda study: models.measure(study.setting, study.record, study.announce),
 }  # fmt: skip
 
 

@@ -1,0 +1,253 @@
+"""Cuts Dynamo's graph into fused segments, attention, and exact steps that PyTorch takes.
+
+Segments of the same form share their plans, so a model's layers are planned as one. What grows with a cache
+is kept out of them, so that the next token finds the plans of the last.
+"""
+
+import functools
+import operator
+import re
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import free_symbols
+from torch.utils._pytree import tree_leaves
+
+from bitforbit.backend import exact, lowering, masks
+from bitforbit.backend.attention import attention, known_masks
+from bitforbit.backend.one_by_one import KERNELS, one_by_one
+from bitforbit.backend.segments import Segment
+from bitforbit.core.errors import Error
+
+_PRODUCTS = frozenset(["linear", "addmm", "matmul", "bmm", "baddbmm", "einsum"])
+# Their parts are no work for one fused segment.
+_ONE_BY_ONE = frozenset(
+    [*KERNELS, *lowering.SOFTMAXES, "cross_entropy", "multi_head_attention_forward", "softmin", "pad"]
+)
+_IN_PLACE = frozenset(["setitem", "iand", "ior", "ixor", "iadd", "isub", "imul", "itruediv"])
+
+_segments: weakref.WeakValueDictionary[str, Segment] = weakref.WeakValueDictionary()
+
+
+def _name(node: fx.Node) -> str:
+    name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+    return name.partition(".")[0]
+
+
+def _example(node: fx.Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def _tensors(*nodes: fx.Node) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves([*map(_example, nodes)]) if isinstance(leaf, torch.Tensor)]
+
+
+def _where(node: fx.Node) -> str:
+    lines = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
+    return "{}, line {}".format(*lines[-1]) if lines else "an unknown line"
+
+
+def partitioned(module: fx.GraphModule) -> Callable[..., Any]:
+    """A function that does what the graph does. Call it without gradients, and outside any dispatch mode."""
+    for node in module.graph.nodes:
+        _check(node)
+    for node in list(module.graph.nodes):
+        if _name(node) == "scaled_dot_product_attention":
+            _share_heads(node)
+    return _Builder(module).finished()
+
+
+def _check(node: fx.Node) -> None:
+    if node.op in ("call_function", "call_method") and any(x.requires_grad for x in _tensors(node)):
+        raise Error(
+            f"{_name(node)} at {_where(node)} needs gradients, and the back end bitforbit is for inference. "
+            "Call the model under torch.no_grad() or torch.inference_mode()."
+        )
+    if _name(node) == "_enter_autocast" and (len(node.args) < 3 or node.args[2]):
+        raise Error(f"Autocast at {_where(node)} chooses types by the device. Convert the model instead.")
+
+
+def _share_heads(node: fx.Node) -> None:
+    """Take keys and values from before `x[:, :, None].expand(...).reshape(...)` copies them for each head."""
+    for position, repeated in list(enumerate(node.args))[1:3]:
+        chain = [repeated]
+        for name in "reshape", "expand", "getitem":
+            if _name(chain[-1]) == name and len(chain[-1].users) == 1:
+                chain.append(chain[-1].args[0])
+        if len(chain) == 4:
+            (whole, spread, thin, source) = (list(map(str, _example(each).shape)) for each in chain)
+            if len(source) == 4 and thin == [*source[:2], "1", *source[2:]] and len(spread) == 5:
+                kept = [source[0], *source[2:]]
+                if [whole[0], *whole[2:]] == kept == [spread[0], *spread[3:]] and spread[1] == source[1]:
+                    node.update_arg(position, chain[-1])
+                    for each in chain[:-1]:
+                        node.graph.erase_node(each)
+
+
+def _is_random(name: str) -> bool:
+    packet = getattr(torch.ops.aten, name, None) if name.isidentifier() and name[0] != "_" else None
+    overloads = packet.overloads() if isinstance(packet, torch._ops.OpOverloadPacket) else ()
+    return any(exact.is_random(getattr(packet, overload)) for overload in overloads)
+
+
+def _reaches_product(node: fx.Node) -> bool:
+    """Whether a softmax gives the weights of attention."""
+    passing = exact.MOVES | {"dropout", "type"}
+    return any(
+        _name(user) in _PRODUCTS - {"linear", "addmm"} or (_name(user) in passing and _reaches_product(user))
+        for user in node.users
+    )
+
+
+class _Builder:
+    def __init__(self, module: fx.GraphModule) -> None:
+        self._module, self._graph, self._values = module, fx.Graph(), dict[fx.Node, fx.Node]()
+        self._open: dict[fx.Node, None] = {}  # The segment so far; then its device, and its sizes' symbols.
+        self._device: torch.device | None = None
+        self._symbols: set[Any] = set()
+
+    def finished(self) -> Callable[..., Any]:
+        for node in self._module.graph.nodes:
+            self._add(node)
+        return fx.GraphModule(self._module, self._graph).forward
+
+    def _add(self, node: fx.Node) -> None:
+        name, tensors = _name(node), _tensors(node, *node.all_input_nodes)
+        plain = name.strip("_")
+        if node.op not in ("call_function", "call_method"):
+            return self._leave(node)
+        if name == "getitem" and not isinstance(_example(node.args[0]), torch.Tensor):
+            return self._open.setdefault(node) if node.args[0] in self._open else self._leave(node, False)
+        if name == "scaled_dot_product_attention":
+            return self._call(node, attention)
+        has_floats = exact.has_floats(tensors)
+        is_ours = str(node.target).startswith("bitforbit.")  # one of the softmax's operators
+        if (plain in _ONE_BY_ONE and tensors) or (name in _IN_PLACE and not has_floats):
+            is_attention = plain == "softmax" and _reaches_product(node)
+            return self._call(node, functools.partial(_one_by_one, _target(node), is_attention))
+        if not tensors:  # Arithmetic on sizes, or a change of PyTorch's state.
+            return self._leave(node, any(each in self._open for each in node.all_input_nodes))
+        if is_ours or not (has_floats or _is_random(name)):
+            return self._leave(node)
+        symbols = set(free_symbols(tensors))
+        results = _tensors(node) or tensors
+        device, is_exact = results[0].device, plain in exact.EXACT and plain != "embedding"
+        fits = bool(self._open) and device == self._device and symbols <= self._symbols
+        if is_exact and not (fits and self._can_move(node, tensors)):
+            return self._leave(node)
+        if not fits or (plain in _PRODUCTS and symbols < self._symbols):
+            self._close()
+        self._open[node], self._device = None, device
+        self._symbols |= symbols
+        return None
+
+    def _can_move(self, node: fx.Node, tensors: list[torch.Tensor]) -> bool:
+        name, others = _name(node), node.all_input_nodes[1:]
+        if any(x.device != self._device for x in tensors) or name.strip("_") not in exact.MOVES:
+            return False
+        if name == "getitem":
+            items = node.args[1] if isinstance(node.args[1], tuple) else [node.args[1]]
+            return not _tensors(*others) and not any(isinstance(item, list | tuple | bool) for item in items)
+        if name == "where":
+            return len(node.args) + len(node.kwargs) > 1
+        return name == "masked_fill_" or not name.endswith("_")
+
+    def _leave(self, node: fx.Node, closes: bool = True) -> None:
+        if closes:
+            self._close()
+        self._values[node] = self._graph.node_copy(node, self._values.__getitem__)
+        self._forget_masks_after(node)
+
+    def _call(self, node: fx.Node, function: Callable[..., Any]) -> None:
+        self._close()
+        args, kwargs = fx.map_arg((node.args, node.kwargs), self._values.__getitem__)
+        self._values[node] = self._graph.call_function(_located(function, _where(node)), args, kwargs)
+        self._forget_masks_after(node)
+
+    def _forget_masks_after(self, *nodes: fx.Node) -> None:
+        calls = (node for node in nodes if node.op.startswith("call"))
+        if any(
+            _name(node) in _IN_PLACE or _name(node).endswith("_") or "out" in node.kwargs for node in calls
+        ):
+            self._graph.call_function(_forget_masks)
+
+    def _close(self) -> None:
+        nodes, self._open, self._symbols = self._open, {}, set()
+        if not nodes:
+            return
+        inputs = [
+            *dict.fromkeys(each for node in nodes for each in node.all_input_nodes if each not in nodes)
+        ]
+        outputs = [node for node in nodes if any(user not in nodes for user in node.users)]
+        places = {node: _Place(number) for number, node in enumerate([*inputs, *nodes])}
+        steps = [(_target(node), *fx.map_arg((node.args, node.kwargs), places.__getitem__)) for node in nodes]
+        returned = [places[node] for node in outputs]
+        if (segment := _segments.get(form := repr((steps, returned)))) is None:
+            segment = Segment(functools.partial(_interpret, steps, [*map(_where, nodes)], returned))
+            _segments[form] = segment
+        call = self._graph.call_function(_bound(segment, self._device), tuple(map(self._values.get, inputs)))
+        for number, node in enumerate(outputs):
+            self._values[node] = self._graph.call_function(operator.getitem, (call, number))
+        self._forget_masks_after(*nodes)
+
+
+class _Place(int):
+    """The number of a value in a segment."""
+
+    def __repr__(self) -> str:
+        return f"%{int(self)}"
+
+
+def _target(node: fx.Node) -> Callable[..., Any]:
+    return getattr(torch.Tensor, node.target) if node.op == "call_method" else node.target
+
+
+def _interpret(steps: list[tuple], lines: list[str], returned: list[_Place], *arguments: Any) -> list[Any]:
+    values = list(arguments)
+    for (target, *given), line in zip(steps, lines, strict=True):
+        args, kwargs = fx.node.map_aggregate(given, lambda x: values[x] if type(x) is _Place else x)
+        if isinstance(target, torch._ops.HigherOrderOperator):
+            raise Error(f"{target} is not supported. Write it with plain operations. It is at {line}.")
+        values.append(_located(target, line)(*args, **kwargs))
+    return [values[place] for place in returned]
+
+
+def _located(function: Callable[..., Any], line: str) -> Callable[..., Any]:
+    def located(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except Error as error:
+            raise Error(f"{error} It is at {line}.") from None
+
+    return located
+
+
+def _bound(segment: Segment, device: torch.device | None) -> Callable[..., Any]:
+    def fused(*arguments: Any) -> Any:
+        return segment(device, *arguments)
+
+    return fused
+
+
+def _forget_masks() -> None:
+    known_masks.get().clear()
+
+
+def _one_by_one(target: Callable[..., Any], is_attention: bool, *args: Any, **kwargs: Any) -> Any:
+    with one_by_one(KERNELS | {"softmax": _weights} if is_attention else KERNELS):
+        return target(*args, **kwargs)
+
+
+def _weights(scores: torch.Tensor, dim: int, *options: Any) -> torch.Tensor:
+    """The softmax of attention that is written out. Its product with the values cannot skip a hidden key."""
+    hidden = (scores <= masks.HIDDEN).movedim(dim, -1)
+    if (hidden[..., :-1] & ~hidden[..., 1:]).any():
+        raise Error(
+            "A hidden key comes before one that is seen, as with padding on the left, and would change the "
+            "order of attention's sums. Pad on the right, or use scaled_dot_product_attention, as "
+            'attn_implementation="sdpa" does.'
+        )
+    return KERNELS["softmax"](scores, dim, *options)
