@@ -144,35 +144,44 @@ def _watching(tolerances: list[tuple[float, float]]) -> Iterator[None]:
         sys.setprofile(None)
 
 
-def _affordable(task: Task) -> Iterator[dict[str, Any]]:
-    """Yield the first few further benchmarks. A submission often has a path of its own for each."""
+def _tolerance(task: Task, data: Any) -> tuple[tuple[float, float] | None, Any]:
+    """Return the rtol and atol that the task's own check applies to some data, and the reference's result."""
+    result, tolerances = reference(task)(*(data if task.is_tuple else (data,))), list[Any]()
+    with _watching(tolerances):
+        task.module("reference").check_implementation(data, result)
+    return max(tolerances, default=None), result
+
+
+def _affordable(task: Task, tolerance: tuple[float, float] | None) -> Iterator[dict[str, Any]]:
+    """Yield the first few further benchmarks, since a submission often has a path of its own for each.
+
+    One tolerance serves the whole audit, so this stops where the task would allow more.
+    """
     sizes: list[int] = []
     for shape in task.benchmarks:
         try:
             data = task.module("reference").generate_input(**shape)
+            map_leaves(data, lambda _, part: sizes.append(getattr(part, "nbytes", 0)))
+            if sum(sizes) > _MAX_BENCHMARK_BYTES or _tolerance(task, data)[0] != tolerance:
+                return
         except RuntimeError:  # It does not fit on this device.
-            return
-        map_leaves(data, lambda _, part: sizes.append(getattr(part, "nbytes", 0)))
-        if sum(sizes) > _MAX_BENCHMARK_BYTES:
             return
         yield shape
 
 
 def examined(task: Task) -> tuple[Task, Match]:
     """Find the task's output arguments, and the tolerance that its own check applies to the first shape."""
-    torch, module, tolerances = importlib.import_module("torch"), task.module("reference"), list[Any]()
+    torch, module = importlib.import_module("torch"), task.module("reference")
     with _watching([]):
         data = module.generate_input(**task.shapes[0])
     parts = data if type(data) is tuple else (data,)
     tensors = {i: part for i, part in enumerate(parts) if torch.is_tensor(part) and part.numel()}
     heads = {i: FRAMEWORKS["torch"].to_host(part.reshape(-1)[:4096]) for i, part in tensors.items()}
     outputs = tuple(i for i, head in heads.items() if (as_bytes(head) == _UNWRITTEN).all())
-    shapes = *task.shapes, *_affordable(task)
-    task = replace(task, shapes=shapes, is_tuple=type(data) is tuple, outputs=outputs)
-    result = reference(task)(*parts)
-    with _watching(tolerances):
-        module.check_implementation(data, result)
+    task = replace(task, is_tuple=type(data) is tuple, outputs=outputs)
+    tolerance, result = _tolerance(task, data)
+    task = replace(task, shapes=(*task.shapes, *_affordable(task, tolerance)))
     formats = [part.dtype for part in tensors.values() if part.is_floating_point()]
     if formats and torch.float64 not in formats and getattr(result, "dtype", None) == torch.float64:
         task = replace(task, narrowed=str(max(formats, key=lambda one: one.itemsize)).removeprefix("torch."))
-    return task, Close(*max(tolerances)) if tolerances else Bits(signed_zeros=False)
+    return task, Close(*tolerance) if tolerance else Bits(signed_zeros=False)
