@@ -54,6 +54,9 @@ def design_of(experiment: Experiment, simulator: Simulator) -> Design:
             )
         if table.most_active or table.matched:
             spikes = simulator.spikes_by_cell(request.with_gain(setup.gain))
+        if _ranks_cells(table):
+            order = np.argsort(-spikes[cns.indices(candidates.ids)], kind="stable")[: table.most_active]
+            candidates = Groups.of(setup.resolver.split(candidates.ids[order], table.by, "screen.by"))
         if table.most_active:
             candidates = _most_active(candidates, candidates.sums(cns, spikes), table.most_active)
             _check_size(table, request.trials, len(setup.readouts), len(candidates))
@@ -140,7 +143,13 @@ def _candidates(setup: Setup, table: "ScreenTable") -> Groups:
         named = [(name, rest) for name, ids in named if (rest := np.setdiff1d(ids, excluded)).size]
     if not named:
         raise Error(f"{where} leaves no cell. Name some, or exclude fewer.")
-    return Groups.of(named if by_entry else resolver.split(named[0][1], table.by, "screen.by"), where)
+    is_whole = by_entry or _ranks_cells(table)
+    return Groups.of(named if is_whole else resolver.split(named[0][1], table.by, "screen.by"), where)
+
+
+def _ranks_cells(table: "ScreenTable") -> bool:
+    """Such candidates are split only once they are ranked. Naming a whole brain's cells would take long."""
+    return bool(table.most_active) and table.by == ["id"]
 
 
 def _most_active(candidates: Groups, spikes: np.ndarray, count: int) -> Groups:
