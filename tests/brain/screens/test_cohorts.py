@@ -98,7 +98,7 @@ def test_each_condition_gives_what_it_gives_alone(fast, alone, tune, model, kind
     assert 10 < np.max(expected["active"]) < cns.n_neurons
     tune(pilot_steps=60, cohort_launch_cycles=0)
     assert tally(cns, fast, series, readouts) == expected
-    assert not alone
+    assert len(alone) <= (model == "facilitating")  # Never refractory, its cells may overflow a GPU's queue.
 
 
 @SLOW
@@ -200,7 +200,6 @@ def test_the_kernel_compiles(capability, model):
 
     cns = random_circuit(0, 100)
     neuron = brain.Request.checked((), 1, MODELS[model](cns)).on(cns).neuron
-    code = source(
-        neuron.model(has_current=capability == 75), 18 + capability % 2, np.dtype(f"i{4 << capability % 2}")
-    )
+    is_old = capability == 75
+    code = source(neuron.model(has_current=is_old), 18 + is_old, np.dtype("i8" if is_old else "i4"), is_old)
     assert b".text.trials" in nvrtc.cubin(code, capability)

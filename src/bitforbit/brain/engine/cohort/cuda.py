@@ -1,6 +1,7 @@
 """A cohort on a GPU: tasks of like size share a launch of trials.cu."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -11,20 +12,21 @@ from bitforbit.brain.engine.cohort.tables import PAD, Launch, Of, Readouts, Resu
 from bitforbit.brain.engine.cuda.subgraph import graph_on_device
 from bitforbit.brain.engine.plan import Plan
 from bitforbit.brain.engine.synapses import Graph
+from bitforbit.core.cuda import Kernel
 from bitforbit.core.sizes import ceil_div
 
 # These decide speed alone.
 SPARE_SPIKES = 96  # A window's queue holds one for each cell, and these.
-MAX_BLOCKS = 16  # on a multiprocessor
+DRAWN_WORDS = 1024  # events that are drawn at a time, unless one window has more
 BLOCK_OVERHEAD_BYTES = 1536  # of shared memory: the driver's, and the kernel's own variables
-MIN_WARPS = 2  # One draws events while the other delivers spikes.
+MIN_WARPS = 2  # One counts spikes while the other delivers them.
 
 
 class _Shape(NamedTuple):
     """A launch for the tasks of up to so many cells."""
 
     cells: int
-    driven: int
+    drawn: int  # words of events
     has_state: bool  # whether that fits into shared memory too
     shared_bytes: int
     resident: int  # blocks on a multiprocessor
@@ -47,12 +49,16 @@ class Cuda:
         self._plan, self._tables, self._readouts, self._latencies = plan, tables, readouts, latencies
         self._shift, self._g_row, self._device_graph = graph.shift, g_row, graph_on_device(graph, index)
         self._gpu, self._memory = self._device_graph.gpu, self._device_graph.memory
+        self._source = functools.partial(source, plan.model, plan.window, graph.edges.dtype)
         with self._gpu.current():
-            self._kernel = self._gpu.module(source(plan.model, plan.window, graph.edges.dtype)).trials
-        self._cell_bytes = 4 * (plan.windows_in_delay * ring_stride(plan.window) + 1)
-        fitting = (self._kernel.most_shared_bytes - 4 * SPARE_SPIKES) // (self._cell_bytes + 4)
+            self._room = self._kernel(has_state=True).most_shared_bytes
+        self._cell_bytes = 4 * (plan.windows_in_delay * ring_stride(plan.window) + 2)
+        fitting = (self._room - 4 * (2 + SPARE_SPIKES + DRAWN_WORDS)) // (self._cell_bytes + 4)
         self.max_cells = min(fitting, 1 << POSITION_BITS) // PAD * PAD or -1
         self.slots = self._gpu.multiprocessors
+
+    def _kernel(self, has_state: bool) -> Kernel:
+        return self._gpu.module(self._source(not has_state)).trials
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -66,13 +72,14 @@ class Cuda:
             self._device_graph.trim()
 
     def _shape(self, cells: int, driven: int) -> _Shape:
-        model, cells, driven = self._plan.model, max(1, ceil_div(cells, PAD)) * PAD, ceil_div(driven, 4) * 4
-        shared_bytes = cells * self._cell_bytes + 4 * (SPARE_SPIKES + min(driven, cells))
+        model, cells = self._plan.model, max(1, ceil_div(cells, PAD)) * PAD
+        drawn = max(DRAWN_WORDS, min(ceil_div(driven, 2) * 2, cells))
+        shared_bytes = cells * self._cell_bytes + 4 * (2 + SPARE_SPIKES + drawn)
         with_state = shared_bytes + cells * model.rows * model.dtype.itemsize
-        if has_state := with_state <= self._kernel.most_shared_bytes:
+        if has_state := with_state <= self._room:
             shared_bytes = with_state
         resident = (self._gpu.shared_bytes + BLOCK_OVERHEAD_BYTES) // (shared_bytes + BLOCK_OVERHEAD_BYTES)
-        return _Shape(cells, min(driven, cells), has_state, shared_bytes, min(resident, MAX_BLOCKS))
+        return _Shape(cells, drawn, has_state, shared_bytes, min(resident, THREADS // 32 // MIN_WARPS))
 
     def _classes(self, sizes: np.ndarray, driven: int) -> Iterator[tuple[int, int, _Shape]]:
         """Cuts tasks of descending size wherever enough smaller ones would fit more to a multiprocessor."""
@@ -110,13 +117,13 @@ class Cuda:
                 warps = max(MIN_WARPS, ceil_div(shape.cells // 32, ceil_div(shape.cells // 32, warps)))
                 rows = blocks * plan.model.rows
                 spare = None if shape.has_state else memory.empty((rows, shape.cells), plan.model.dtype)
-                self._kernel(
+                self._kernel(shape.has_state)(
                     blocks, 32 * warps,
                     conditions, integers, reals, table, initial, table.shape[1], edges, self._shift,
                     members, windows, width, plan.delay, plan.steps, self._g_row, *plan.key,
                     on_device, totals, counts, first_steps if first_steps.size else None, peaks,
                     ordered.at(first), last - first, taken.at(index), plan.tuning.cohort_launch_cycles,
-                    shape.cells, shape.cells + SPARE_SPIKES, shape.driven, spare,
+                    shape.cells, shape.cells + SPARE_SPIKES, shape.drawn, spare,
                     shared_bytes=shape.shared_bytes,
                 )  # fmt: skip
             left = np.maximum([last - first for first, last, _ in classes] - gpu.download(taken), 0)

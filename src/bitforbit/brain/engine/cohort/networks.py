@@ -13,7 +13,8 @@ from bitforbit.core import pool
 from bitforbit.core.jit import kernel
 from bitforbit.core.machine import fetch_add
 
-_EDGES_FOR_A_THREAD = 1 << 16
+_EDGES_FOR_A_THREAD = 1 << 18
+_MAX_THREADS = 8  # More take longer to wake than they save.
 _CELL, _FIRST_EDGE, _LAST_EDGE = Row.CELL.value, Row.FIRST_EDGE.value, Row.LAST_EDGE.value
 _u64 = np.uint64  # An unsigned index spares the test for a negative one.
 
@@ -21,13 +22,17 @@ _u64 = np.uint64  # An unsigned index spares the test for a negative one.
 class Host:
     """Threads take one condition after another. Each has a word for every cell, which it leaves at 0."""
 
-    def __init__(self, graph: Graph, ids: np.ndarray, readouts: Readouts, threads: int) -> None:
-        self._graph, self._ids, self._readouts, self._threads = graph, ids, readouts, threads
-        self._words: list[np.ndarray] = []
+    def __init__(
+        self, graph: Graph, ids: np.ndarray, readouts: Readouts, threads: int, max_cells: int, max_trials: int
+    ) -> None:
+        self._graph, self._ids, self._readouts = graph, ids, readouts
+        self._threads, self._limits = min(threads, _MAX_THREADS), (max_cells, max_trials)
+        self._scratches: list[Scratch] = []
 
     def _thread_count(self, items: int, edges: int) -> int:
         count = min(self._threads, items, 1 + edges // _EDGES_FOR_A_THREAD)
-        self._words += [np.zeros(self._ids.size, np.uint32) for _ in range(count - len(self._words))]
+        while len(self._scratches) < count:
+            self._scratches.append(Scratch.of(self._ids.size, *self._limits))
         return count
 
     def networks(
@@ -60,20 +65,20 @@ class Host:
 
         def induce(thread: int) -> None:
             kept = np.empty(outgoing.max() + 1, edges.dtype)
-            _induce(*full, starts, table, self._words[thread], kept, counters, edges, counts)
+            _induce(*full, starts, table, self._scratches[thread].sums, kept, counters, edges, counts)
 
         threads = self._thread_count(len(sets), edges.size)
         pool.for_each(induce, threads, threads)
         return Networks(table, initial, edges[: counters[1]]), starts[:-1], counts
 
     def check(
-        self, launch: Launch, peaks: np.ndarray, scales: np.ndarray, near_levels: np.ndarray, max_cells: int
+        self, launch: Launch, peaks: np.ndarray, scales: np.ndarray, near_levels: np.ndarray
     ) -> tuple[np.ndarray, list[np.ndarray]]:
         """Whether each task is proved, and the cells that each condition should add.
 
         If those would take it past `max_cells`, only enough are given to show that.
         """
-        graph, conditions, tasks = self._graph, launch.conditions, launch.tasks
+        graph, conditions, tasks, max_cells = self._graph, launch.conditions, launch.tasks, self._limits[0]
         starts = np.searchsorted(tasks[:, Task.CONDITION], np.arange(len(conditions) + 1))
         cells, full = launch.networks.cells[Row.CELL], (graph.rows, graph.edges, graph.shift)
         claims = Claims(conditions, cells, starts, tasks, peaks, scales, near_levels)
@@ -81,12 +86,9 @@ class Host:
         verdicts = Verdicts(np.ones(len(tasks), bool), added, spans, np.zeros(2, np.int64))
 
         def check(thread: int) -> None:
-            prove(*full, claims, verdicts, Scratch.of(self._words[thread], max_cells, most_trials))
+            prove(*full, claims, verdicts, self._scratches[thread])
 
-        most_trials, mean_length = (
-            int(np.diff(starts).max()),
-            graph.lengths[cells].sum() // max(1, cells.size),
-        )
+        mean_length = graph.lengths[cells].sum() // max(1, cells.size)
         threads = self._thread_count(
             scales.size, peaks.size // 8 + mean_length * conditions[:, Of.CELL_COUNT].sum()
         )

@@ -47,11 +47,11 @@ class Scratch(NamedTuple):
     by_trial: np.ndarray  # [cell at threshold, trial]: its bound
 
     @classmethod
-    def of(cls, sums: np.ndarray, max_cells: int, max_trials: int) -> "Scratch":
+    def of(cls, cells: int, max_cells: int, max_trials: int) -> "Scratch":
         return cls(
-            sums,
-            np.empty(sums.size + 1, np.int32),
-            np.empty(sums.size, np.uint8),
+            np.zeros(cells, np.uint32),
+            np.empty(cells + 1, np.int32),
+            np.empty(cells, np.uint8),
             np.empty(THRESHOLD_LEVEL + 1, np.int64),
             np.empty(max_cells, np.float32),
             np.empty(max_cells * max_trials),
@@ -124,7 +124,8 @@ def prove(
 
         for level in range(THRESHOLD_LEVEL, 0, -1):
             at_least[level - 1] += at_least[level]
-        room = at_least[lowest] + -(size + at_least[lowest]) % PAD
+        # A set that stays as it is may go on sharing its network.
+        room = at_least[lowest] + -(size + at_least[lowest]) % PAD if at_least[lowest] else 0
         while lowest > _LOWEST_LEVEL and at_least[lowest - 1] <= room:
             lowest -= 1
         wanted = min(at_least[lowest], max_cells + 1)

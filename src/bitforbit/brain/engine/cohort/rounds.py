@@ -117,8 +117,9 @@ class _Cohort:
     ) -> None:
         self._conditions, self._rows, self._runner = conditions, rows, runner
         self._plan = plan = conditions[0].plan
-        self._lengths, self._host = graph_of(cns).lengths, Host(graph_of(cns), cns.ids, readouts, threads)
-        self._max_cells = min(runner.max_cells, plan.tuning.max_cohort_cells)
+        self._max_cells, graph = min(runner.max_cells, plan.tuning.max_cohort_cells), graph_of(cns)
+        limits = max(self._max_cells, 0), min(plan.trials, MAX_TRIALS)
+        self._lengths, self._host = graph.lengths, Host(graph, cns.ids, readouts, threads, *limits)
         shape, width = (len(conditions), plan.trials), len(readouts.windows)
         self.outcome = Outcome(
             np.ones(len(conditions), bool),
@@ -157,9 +158,7 @@ class _Cohort:
         is_whole, counts = stops == self._rows[chosen, Of.LAST_STOP], np.bincount(at)
         is_known = is_whole & (self._is_seeded[chosen] | (counts >= GROWTH))
         near_levels = np.where(is_known, LATER_NEAR_LEVEL, NEAR_LEVEL)
-        proved, added = self._host.check(
-            launch, results.peaks, self._scales[chosen], near_levels, self._max_cells
-        )
+        proved, added = self._host.check(launch, results.peaks, self._scales[chosen], near_levels)
 
         done = np.flatnonzero(proved & is_whole[at])
         place = chosen[at[done]], trials[done]
