@@ -4,9 +4,11 @@ import contextlib
 
 import pytest
 from support import emulation, neuron_models
-from support.circuits import assert_same, random_circuit, skipping_many
+from support.circuits import NO_LOOK_AHEAD, assert_same, circuit, random_circuit, skipping_many
 
 from bitforbit import brain
+from bitforbit.brain.engine import scheduler
+from bitforbit.brain.engine.cpu.backend import Cpu
 from bitforbit.brain.experiments.batched_silencing import tally_of
 
 EMULATED = [("malecns", 90), ("facilitating", 75)]
@@ -29,7 +31,9 @@ def teams_on(capability, monkeypatch):
             return launch(self, layout, *arguments)
 
         monkeypatch.setattr(Cuda, "_launch", noting)
-        with skipping_many(max_sparse_cells=0, min_resident_windows=10**9, log_records=4000):
+        with skipping_many(
+            max_sparse_cells=0, min_resident_windows=10**9, min_team_trials=2, log_records=4000
+        ):
             yield layouts
 
 
@@ -59,3 +63,19 @@ def test_each_team_takes_its_own_silencing(monkeypatch):
         expected.counts.tolist(),
         expected.late_spikes.tolist(),
     )
+
+
+def test_a_batch_that_dropped_its_history_starts_again_to_add_a_cell(fast, monkeypatch):
+    """Cell 0 is driven so weakly that it first fires in a later trial, and then fires the skipped cell 1."""
+    cns = circuit([1] * 300, [(0, 1, 400)])
+    stimuli = [brain.Poisson([0], 8, start_ms=60), brain.Poisson(cns.ids[100:120], 300)]
+    options = {"trials": 12, "record": "counts", "seed": 1}
+    expected = brain.simulate(cns, stimuli, 90, **options, device="reference")
+    assert expected.counts.query("id == 1").trial.min() > 0
+
+    runs, run = [], scheduler._Trials.run
+    monkeypatch.setattr(scheduler._Trials, "run", lambda *given: runs.append(given[0]) or run(*given))
+    monkeypatch.setattr(Cpu, "device_history_bytes", 100)
+    with skipping_many(device_history_bytes=100, cpu_look_ahead=NO_LOOK_AHEAD):
+        assert_same(brain.simulate(cns, stimuli, 90, **options, device=fast), expected)
+    assert [(each.trials.start, each.forgets) for each in runs] == [(0, False), (1, True), (1, False)]

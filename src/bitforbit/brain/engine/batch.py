@@ -11,6 +11,8 @@ from bitforbit.brain.engine.plan import Plan
 from bitforbit.brain.engine.spike_log import CELL_BITS, MAX_WINDOW, Chunk, Span, Store
 from bitforbit.core.progress import Progress
 
+_COUNTED_AT_ONCE = 1 << 15  # Larger temporary arrays would be fresh memory, which costs more than the work.
+
 # Reduces a batch's spike counts. It gets the trials, some cells, and their spikes as [trial, cell].
 Counting = Callable[[range, np.ndarray, np.ndarray], np.ndarray]
 
@@ -29,13 +31,16 @@ class Batch:
 
 def counts_of(trials: range, cells: np.ndarray, spikes: np.ndarray) -> np.ndarray:
     """A run's `Counting`, as [3, rows] int64: trial, cell and spikes, for cells that fired."""
-    fired = np.flatnonzero(spikes != 0)  # NumPy scans flat booleans fastest.
-    counts = np.empty((3, fired.size), np.int64)
-    trial = np.floor_divide(fired, spikes.shape[1], out=counts[0])  # `divmod` would be many times slower.
-    counts[2] = spikes.take(fired)
-    fired -= trial * spikes.shape[1]
-    counts[1] = cells.take(fired)
-    trial += trials.start
+    is_active, width = spikes != 0, max(1, spikes.shape[1])  # NumPy scans flat booleans fastest.
+    counts, done = np.empty((3, np.count_nonzero(is_active)), np.int64), 0
+    for first in range(0, len(spikes), together := max(1, _COUNTED_AT_ONCE // width)):
+        fired = np.flatnonzero(is_active[first : first + together])
+        part, done = counts[:, done : done + fired.size], done + fired.size
+        trial = np.floor_divide(fired, width, out=part[0])  # `divmod` would be many times slower.
+        part[2] = spikes[first : first + together].take(fired)
+        fired -= trial * width
+        part[1] = cells.take(fired)
+        trial += trials.start + first
     return counts
 
 

@@ -39,6 +39,10 @@ class _TooManyTrials(Exception):
     """The batch no longer fits, since far more cells or spikes came than in the trials before it."""
 
 
+class _Forgotten(Exception):
+    """Cells had to be added after the history was dropped, so the batch has to start again."""
+
+
 def _indices(mask: np.ndarray) -> np.ndarray:
     return np.arange(mask.size, dtype=np.int32) if mask.all() else np.flatnonzero(mask).astype(np.int32)
 
@@ -59,7 +63,11 @@ class _Subnetwork:
 class _Trials:
     """One batch of trials, from rest to the end."""
 
-    def __init__(self, engine: Engine, plan: Plan, store: Store, network: _Subnetwork, trials: range) -> None:
+    def __init__(
+        self, engine: Engine, plan: Plan, store: Store, network: _Subnetwork, trials: range, forgets: bool
+    ) -> None:
+        """`forgets`: the history is dropped when it outgrows the device, and not moved to the host."""
+        self.forgets = forgets
         self.engine, self.plan, self.store, self.network, self.trials = engine, plan, store, network, trials
         self.numbers, self.variables = plan.trial_numbers(trials), plan.request.traced_variables
         self.now, self.state = 0, engine.at_rest(network.group, self.numbers)
@@ -238,6 +246,12 @@ class _Trials:
             self._move_to(state)
             return True
 
+        if self._has_forgotten:
+            mask = ~self.network.skipped
+            mask[cells] = True
+            del self.network.projection
+            self.network = _Subnetwork(engine, self.plan, mask)
+            raise _Forgotten
         if warming_up := self._should_warm_up(cells, chunk):
             self.may_warm_up, cells = False, _indices(self.network.skipped)
         added = engine.group(cells)
@@ -272,7 +286,7 @@ class _Trials:
             return None
         group, skipped, tuning = self.network.group, self.network.skipped, self.plan.tuning
         levels = self.engine.levels(group, state)
-        too_long = self.history_bytes > tuning.max_history_bytes and not self.records_all
+        too_long = self.history_bytes > tuning.max_history_bytes and not (self.records_all or self.forgets)
         if not (too_long or ((levels >= THRESHOLD_LEVEL) & skipped).any()):
             return None
         self.expansions += 1
@@ -285,6 +299,10 @@ class _Trials:
         ):
             raise _TooManyTrials
         return cells
+
+    @property
+    def _has_forgotten(self) -> bool:
+        return self.forgets and self.history_bytes > self.engine.device_history_bytes
 
     def _replay_history(self, group: Group, projection: Any) -> Any:
         """The state that some skipped cells have after the accepted chunks."""
@@ -308,7 +326,9 @@ class _Trials:
             return
         self.last_is_saved = True
         self.history_bytes += self.last.nbytes
-        needed, chunk = self.network.needs_history, self.last
+        if self._has_forgotten:
+            self.history.clear()
+        needed, chunk = self.network.needs_history and not self._has_forgotten, self.last
         stays = self.history_bytes <= self.engine.device_history_bytes
         records = self.within_trial and (self.records_all or self.plan.recorded is not None)
         if records or (needed and not stays):
@@ -334,10 +354,11 @@ class _Trials:
         return final
 
 
-def _batch_size(engine: Engine, plan: Plan, last: Batch) -> int:
+def _batch_size(engine: Engine, plan: Plan, last: Batch, forgets: bool = False) -> int:
     cells = plan.cells if plan.request.final_state else last.simulated.size
     by_cells = engine.batch_cells() // ((cells + plan.traced.size + 32) * plan.windows_in_delay)
-    return max(1, min(by_cells, plan.tuning.max_history_bytes // 2 // max(1, last.trial_bytes)))
+    by_history = by_cells if forgets else plan.tuning.max_history_bytes // 2 // max(1, last.trial_bytes)
+    return max(1, min(by_cells, by_history))
 
 
 def batches(
@@ -347,6 +368,9 @@ def batches(
 
     Variants start from the cells of their `control`, and return to those after a silencing that set many
     others firing.
+
+    Moving spikes to the host takes a GPU as long as simulating them. So after a batch that needed no new
+    cell, the next keeps only the history that fits on the device, and starts again if it does need one.
     """
 
     def initial_network() -> _Subnetwork:
@@ -359,6 +383,7 @@ def batches(
 
     network, left, growth = initial_network(), range(plan.trials), GROWTH
     size = _batch_size(engine, plan, control) if control else 1
+    forgets, may_forget = False, engine.device_history_bytes > 0 and not plan.request.final_state
     while left:
         if (
             control
@@ -370,12 +395,17 @@ def batches(
                 size = alike
             else:
                 network, size = initial_network(), min(size, plan.request.trials)
-        trials = _Trials(engine, plan, store, network, left[:size])
+        trials = _Trials(engine, plan, store, network, left[:size], forgets)
         try:
             yield (batch := trials.run(progress, growth, counting))
         except _TooManyTrials:
             size = len(trials.trials) // 2
+        except _Forgotten:
+            size, forgets = _batch_size(engine, plan, batch), False
         else:
             left = left[size:]
-            size = _batch_size(engine, plan, batch) if left else 0
+            forgets = may_forget and not (
+                trials.expansions or trials.records_all or trials.network.warming_up
+            )
+            size = _batch_size(engine, plan, batch, forgets) if left else 0
         network, growth = trials.network, GROWTH if trials.expansions else FAST_GROWTH

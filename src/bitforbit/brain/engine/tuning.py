@@ -47,7 +47,7 @@ class Tuning:
     max_sparse_cells: int = 8192  # for `step_sparse`, in which every block reads every cell's spikes
     max_quiet_spikes: int = 1024  # in a window, for `step_quiet`, in which every block reads every spike
     quiet_blocks_in_part: int = 11  # that read the same edges; fewer need a larger table of cuts
-    min_team_trials: int = 2  # busy ones, from which they run side by side
+    min_team_trials: int = 4  # busy ones, from which they run side by side
     log_records: int = 5 << 20  # spikes of one launch
     input_bytes: int = 48 << 20  # for the input of replayed cells, and for the stimuli's events
     max_launch_windows: int = 2048  # A single sparse trial takes four times as many.

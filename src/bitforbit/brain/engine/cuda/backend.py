@@ -100,13 +100,14 @@ class Cuda(Subgraphs):
             work //= layout.parts if layout.teams else multiprocessors
         else:
             work = work * ceil_div(trials, multiprocessors) if layout.parts == 1 else work // layout.parts
+        quarters = 5 if trials == 1 or layout.teams else 8  # Quiet trials differ more from their mean.
         return min(
             self._tuning.max_launch_windows * (1 if layout.is_dense or trials > 1 else 4),
             EVENTS_IN_LAUNCH // max(1, work),
             self._tuning.input_bytes
             // (4 * self._draws(span.trials).trials.size * max(1, plan.drive.cells.size)),
             2**30 // worst,  # Kernels count spikes in 32 bits.
-            self._tuning.log_records // (trials * (1 + spikes_in_window * (5 if trials == 1 else 8) // 4)),
+            self._tuning.log_records // (trials * (1 + spikes_in_window * quarters // 4)),
         )
 
     def checks_bounds(self, group: Group, trials: int, before: Chunk | None) -> bool:

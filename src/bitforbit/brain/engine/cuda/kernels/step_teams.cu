@@ -138,7 +138,11 @@ extern "C" __global__ void __launch_bounds__(TILE_THREADS, 1)
         __syncthreads();
 
         const int count = begins[team];
-        for (int i = thread; i < begins[part + 1] - begins[part] && logged + begins[part] + i < capacity; i += TILE_THREADS) {
+        if (logged + count > capacity) {  // The host will repeat the windows that fit.
+            for (int i = window + thread; i < windows && part == 0; i += TILE_THREADS) starts[i + 1] = logged + count;
+            return;
+        }
+        for (int i = thread; i < begins[part + 1] - begins[part]; i += TILE_THREADS) {
             const Record spike = __ldcg(own_box + i);
             records[logged + begins[part] + i] = spike - (spike & SOURCE_MASK) + cells[spike & SOURCE_MASK];
         }
