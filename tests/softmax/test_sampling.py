@@ -158,6 +158,13 @@ def test_extreme_logits_and_temperatures(device):
     assert drawn(x[[0, 1, 3]], device, seed=1, temperature=2.0**-100).tolist() == [0, 1, 1]
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 20, 64, 200])
+def test_no_size_of_cluster_changes_a_token(rows):
+    x, settings = problem(np.float32, rows, 151_936)
+    assert (drawn(x, "cuda:0", **settings) == drawn(x, **settings)).all()
+
+
 @on_each_device
 @pytest.mark.parametrize("width", [1, 50, 3000, 50_257])
 def test_neither_batch_nor_position_changes_a_token(device, width):
@@ -266,7 +273,9 @@ def test_the_filters_keep_what_transformers_keeps(width, settings):
 @contextlib.contextmanager
 def _gpu(real, capability=90):
     pytest.importorskip("cuda.core")
-    with contextlib.nullcontext() if real else emulation.gpu(capability=capability, optimise="-O1") as card:
+    with (
+        contextlib.nullcontext() if real else emulation.gpu(capability=capability, multiprocessors=80) as card
+    ):
         yield card, __import__("cupy")
 
 
@@ -275,32 +284,33 @@ on_both_gpus = pytest.mark.parametrize("real", [False, pytest.param(True, marks=
 
 @on_both_gpus
 @pytest.mark.parametrize(
-    ("dtype", "rows", "width", "layout"),
+    ("dtype", "rows", "width", "layout", "capability", "cluster"),
     [
-        (np.float32, 36, 20_001, "misaligned"),
-        (BFLOAT16, 18, 17_000, "dense"),
-        (np.float16, 36, 3000, "transposed"),
-        (np.float64, 70, 300, "reversed"),
-        (np.float32, 70, 3, "stepped"),
+        (np.float32, 5, 70_001, "misaligned", 90, 8),
+        (BFLOAT16, 18, 17_000, "dense", 90, 4),
+        (np.float32, 18, 20_001, "padded", 75, 1),
+        (np.float16, 36, 3000, "transposed", 90, 1),
+        (np.float64, 70, 300, "reversed", 89, 1),
+        (np.float32, 70, 3, "stepped", 90, 1),
     ],
 )
 @pytest.mark.usefixtures("fresh_plans")
-def test_the_kernel_gives_the_references_tokens(real, dtype, rows, width, layout):
+def test_the_kernel_gives_the_references_tokens(real, dtype, rows, width, layout, capability, cluster):
     x, settings = problem(dtype, rows, width)
     settings |= {
         name: settings[name].astype("f8" if dtype == np.float64 else "f4")
         for name in ("temperature", "top_p", "min_p")
     }
-    with _gpu(real) as (card, cupy):
+    with _gpu(real, capability) as (card, cupy):
         actual = sample(layouts(cupy.asarray)[layout](x), **{k: cupy.asarray(v) for k, v in settings.items()})
-        assert real or (len(card.launches), card.synchronisations) == (1, 0)
+        assert real or ([each.cluster[0] for each in card.launches], card.synchronisations) == ([cluster], 0)
         assert bits(actual.get()) == bits(reference.sample(x, **settings))
 
 
 @on_both_gpus
 @pytest.mark.usefixtures("fresh_plans")
 def test_a_gpu_gives_minus_one_for_a_bad_row_or_setting(real):
-    x = logits((7, 50))
+    x = logits((7, 17_000))
     x[0, 3], x[1, 4], x[2] = np.nan, np.inf, -np.inf
     settings = {
         "temperature": np.float32([1, 1, 1, -1, 1, 1, 1]),
@@ -321,6 +331,6 @@ def test_every_kind_of_kernel_compiles(capability):
     from bitforbit.softmax.sampling import cuda_source
 
     for dtype, axes, threads in zip(TYPES, (1, 2, 1, 3), (1024, 1024, 256, 32), strict=True):
-        source = cuda_source.source(dtype, axes, threads)
+        source = cuda_source.source(dtype, axes, threads, 8 if capability == 90 and axes == 2 else 1)
         assert nvrtc.cubin(source, capability)[:4] == b"\x7fELF"
         assert capability < 90 or not assembler.compares_a_clamp(source)

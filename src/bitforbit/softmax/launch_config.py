@@ -59,6 +59,8 @@ def with_registers(config: LaunchConfig, operation: Operation, rows: Geometry, c
     tiles = config.tiles_per_group
     if not rows.dense:
         temporaries = 96
+    elif operation.per_row and config.parts and chunk > 1 and not operation.terms:
+        temporaries = 16
     elif operation.rms and tiles == 1:
         temporaries = 48
     elif chunk == 1 or tiles > 1 or len(rows.sizes) > 1 or operation.terms or operation.upstream:
@@ -100,11 +102,9 @@ def _arrangements(operation: Operation, rows: Geometry, chunk: int, gpu: GpuLimi
         threads = 128 if rows.rows * group_size >= 128 * gpu.multiprocessors else WARP
         yield LaunchConfig(group_size, rows_per_block=threads // group_size)
     else:
-        groups = 4 if load <= 16 else 8
-        streamed = LaunchConfig(groups=groups, parts=_parts(rows.rows, ceil_div(tiles, groups), gpu))
         # With one result a row, streaming reads each element once too, and no warp waits for another.
-        if operation.per_row and operation.phases == 2 and tiles > 16 and load > 128:
-            yield streamed
+        if operation.per_row and operation.phases == 2 and tiles > 16 and load > 64:
+            yield LaunchConfig(groups=4, parts=max(ceil_div(tiles, 40), _parts(rows.rows, tiles // 4, gpu)))
         # With two tiles a warp and four warps a block, the registers hold 40 tiles and not 32. That pays
         # when the kernel is compute-bound.
         paired = load > (24 if operation.rms else 128 if max(rows.itemsizes) == 2 else math.inf)
@@ -116,7 +116,8 @@ def _arrangements(operation: Operation, rows: Geometry, chunk: int, gpu: GpuLimi
             for depth in (2, 1) if paired and 6 * cluster < tiles <= 8 * cluster else (1, 2):
                 yield LaunchConfig(WARP, ceil_div(tiles, cluster * depth), depth, cluster)
             cluster //= 2
-        yield streamed
+        groups = 4 if load <= 16 else 8
+        yield LaunchConfig(groups=groups, parts=_parts(rows.rows, ceil_div(tiles, groups), gpu))
 
 
 def _parts(row_groups: int, limit: int, gpu: GpuLimits) -> int:

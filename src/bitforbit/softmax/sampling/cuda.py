@@ -6,11 +6,21 @@ from typing import Any
 from bitforbit.core import cuda, devices
 from bitforbit.core.arrays import Library
 from bitforbit.softmax import validation
+from bitforbit.softmax.cuda import limits_of
 from bitforbit.softmax.geometry import Geometry
+from bitforbit.softmax.launch_config import PORTABLE_CLUSTER, GpuLimits
 from bitforbit.softmax.sampling import cuda_source
 from bitforbit.softmax.sampling.settings import SETTINGS
 
 _UNUSED = [0 if setting.whole else 0.0 for setting in SETTINGS]
+
+
+def _block_and_cluster(rows: Geometry, gpu: GpuLimits) -> tuple[int, int]:
+    """Long rows are shared among as many blocks as still run at once. No choice changes a token."""
+    if rows.width <= 16_384:
+        return 32 if rows.width <= 1024 else 256, 1
+    most = min(gpu.max_cluster, PORTABLE_CLUSTER, max(1, gpu.multiprocessors // rows.rows))
+    return 1024, 1 << most.bit_length() - 1
 
 
 class Kernel:
@@ -22,10 +32,10 @@ class Kernel:
         fastest_first = zip(rows.sizes[::-1], rows.strides[::-1], strict=True)
         self._integers = [rows.width, rows.steps.x]
         self._integers += [word for size, axis in fastest_first for word in (size, axis.x, axis.per_row)]
-        block = cuda_source.block_size(rows.width)
+        block, cluster = _block_and_cluster(rows, limits_of(self._gpu))
         with self._gpu.current():
-            module = self._gpu.module(cuda_source.source(rows.dtypes[0], len(rows.sizes), block))
-            self._launch = module.sample.on_stream(rows.rows, block)
+            module = self._gpu.module(cuda_source.source(rows.dtypes[0], len(rows.sizes), block, cluster))
+            self._launch = module.sample.on_stream(rows.rows, block, cluster)
 
     def __call__(self, source: int, out: Any, settings: Sequence[Any]) -> None:
         if not self._gpu.is_selected():

@@ -13,16 +13,13 @@ from bitforbit.softmax.sampling import arithmetic
 _HERE = Path(__file__).parent
 
 
-def block_size(width: int) -> int:
-    return 32 if width <= 1024 else 256 if width <= 16_384 else 1024
-
-
 @functools.cache
-def source(dtype: np.dtype, axes: int, threads: int) -> str:
+def source(dtype: np.dtype, axes: int, threads: int, cluster: int) -> str:
     real, (infinite, masked) = COMPUTED_IN[dtype], arithmetic.infinite_ranks(dtype)
     integers = [f"{name}{i}" for i in range(axes) for name in ("size", "stride", "per_row")]
     lines = [
         *type_definitions(real, X=dtype),
+        f"#define CLUSTER {cluster}",
         f"using Rank = {lanes.C_TYPES[masked.dtype]};",
         f"constexpr Rank INFINITE = {infinite:#x}, MASKED = {masked:#x};",
         f"constexpr int THREADS = {threads}, RANK_BITS = {arithmetic.RANK_BITS[dtype]};",

@@ -1,12 +1,32 @@
-// A block draws one row's token. It reads the row once for its best rank, once for each digit of each
-// filter's threshold, and once for the draw. The later reads mostly come from the L2 cache.
+// A block, or on Hopper a cluster of blocks, draws one row's token. It reads the row once for its best rank,
+// once for each digit of each filter's threshold, and once for the draw. Later reads mostly hit the L2 cache.
+// The blocks of a cluster share the reading. Each then reads all their sums, and comes to the same answer.
 
 using Mass = long long;
 
-constexpr int WARPS = THREADS / 32;
+constexpr int WARPS = THREADS / 32, READERS = CLUSTER * THREADS;
 constexpr int DIGIT_BITS = THREADS > 32 ? 11 : 8, BINS = 1 << DIGIT_BITS;
 constexpr int WORD_BITS = 8 * sizeof(Rank);
 constexpr int UNROLL = THREADS > 32 ? 8 : 2;  // Loads in flight for each thread.
+
+INLINE int reader() { return blockIdx.x % CLUSTER * THREADS + threadIdx.x; }
+
+INLINE void sync_readers() {
+#if CLUSTER > 1
+    __cluster_barrier_arrive(), __cluster_barrier_wait();
+#else
+    __syncthreads();
+#endif
+}
+
+// A shared variable as a block of the cluster has it. That block must not have ended.
+template <class T> INLINE const T& in_block(const T& shared, int block) {
+#if CLUSTER > 1
+    return *(const T*)__cluster_map_shared_rank(&shared, block);
+#else
+    return shared;
+#endif
+}
 
 struct Logits {
     const char* first;
@@ -39,15 +59,23 @@ struct Logits {
     }
 };
 
+INLINE Rank warp_min(Rank value) {
+#pragma unroll
+    for (int offset = 16; offset; offset /= 2) value = min(value, __shfl_xor_sync(~0u, value, offset));
+    return value;
+}
+
 INLINE Rank best_rank(const Logits& logits) {
     __shared__ Rank bests[WARPS];
     Rank best = MASKED;
-    logits.for_each<THREADS>(threadIdx.x, logits.width, [&](Rank own) { best = min(best, own); });
-    for (int offset = 16; offset; offset /= 2) best = min(best, __shfl_xor_sync(~0u, best, offset));
+    logits.for_each<READERS>(reader(), logits.width, [&](Rank own) { best = min(best, own); });
+    best = warp_min(best);
     if (threadIdx.x % 32 == 0) bests[threadIdx.x / 32] = best;
-    __syncthreads();
-    for (int warp = 0; warp < WARPS; warp++) best = min(best, bests[warp]);
-    return best;
+    sync_readers();
+    for (int block = 0; block < CLUSTER; block++)
+        best = min(best, in_block(bests[threadIdx.x % WARPS], block));
+    sync_readers();
+    return warp_min(best);
 }
 
 INLINE Mass warp_running_sum(Mass value) {
@@ -92,6 +120,14 @@ struct Bins {
         const unsigned carried = (amount >> 32) + (old + part < part);
         if (carried) atomicAdd(&high[bin], carried);
     }
+
+    INLINE Mass total(int bin) const {
+        Mass sum = 0;
+#pragma unroll
+        for (int block = 0; block < CLUSTER; block++)
+            sum += (Mass)in_block(high[bin], block) << 32 | in_block(low[bin], block);
+        return sum;
+    }
 };
 
 // The first rank at which the running sum of masses, in order of rank, exceeds `target_of(their total)`.
@@ -105,14 +141,15 @@ INLINE Rank threshold(const Logits& logits, Bins& bins, Rank limit, MassOf mass_
         const int shift = max(WORD_BITS - known - DIGIT_BITS, WORD_BITS - RANK_BITS);
         for (int bin = threadIdx.x; bin < BINS; bin += THREADS) bins.low[bin] = bins.high[bin] = 0;
         __syncthreads();
-        logits.for_each<THREADS>(threadIdx.x, logits.width, [&](Rank own) {
+        logits.for_each<READERS>(reader(), logits.width, [&](Rank own) {
             if (own - lowest > span) return;
             if (const Mass amount = mass_of(own)) bins.add((own - lowest) >> shift, amount);
         });
-        __syncthreads();
-        const auto mass_at = [&](int bin) { return (Mass)bins.high[bin] << 32 | bins.low[bin]; };
+        sync_readers();
+        const auto mass_at = [&](int bin) { return bins.total(bin); };
         const auto target = [&](Mass total) { return known ? rest : target_of(total); };
         const Found found = search(BINS, mass_at, target);
+        sync_readers();
         lowest += (Rank)found.index << shift, rest = found.rest;
         span = min((Rank(1) << shift) - 1, limit - lowest);
     }
@@ -126,14 +163,16 @@ INLINE int token_at(const Logits& logits, MassOf mass_of, TargetOf target_of) {
     Mass rest = 0;
     if constexpr (WARPS > 1) {  // Each warp sums a part of the row, and the block then searches one part.
         __shared__ Mass parts[WARPS];
-        const int share = (logits.width + THREADS - 1) / THREADS * 32, start = threadIdx.x / 32 * share;
+        const int share = (logits.width + READERS - 1) / READERS * 32, start = reader() / 32 * share;
         Mass own = 0;
         const int stop = min(logits.width, start + share);
         logits.for_each<32>(start + threadIdx.x % 32, stop, [&](Rank rank) { own += mass_of(rank); });
         own = warp_running_sum(own);
         if (threadIdx.x % 32 == 31) parts[threadIdx.x / 32] = own;
-        __syncthreads();
-        const Found part = search(WARPS, [&](int warp) { return parts[warp]; }, target_of);
+        sync_readers();
+        const auto part_at = [&](int warp) { return in_block(parts[warp % WARPS], warp / WARPS); };
+        const Found part = search(CLUSTER * WARPS, part_at, target_of);
+        sync_readers();
         first = part.index * share, count = min(share, logits.width - first), rest = part.rest;
     }
     const auto mass_at = [&](int i) { return mass_of(Logits::rank_of(logits.stored(first + i))); };
@@ -152,7 +191,7 @@ sample(const char* x, long long* out, const long long* seeds, long long one_seed
        long long width, long long step, AXIS_PARAMETERS) {
     const struct { long long size, stride, per_row; } axes[] = {AXIS_ARGUMENTS};  // The fastest first.
     long long row = 0;
-    unsigned rest = blockIdx.x;
+    unsigned rest = blockIdx.x / CLUSTER;
 #pragma unroll
     for (int i = 0; i < AXES; i++) {
         const unsigned size = axes[i].size, index = i + 1 < AXES ? rest % size : rest;
@@ -168,7 +207,7 @@ sample(const char* x, long long* out, const long long* seeds, long long one_seed
     const bool usable = greedy || (temperature >= MIN_TEMPERATURE && temperature <= MAX_TEMPERATURE);
     const bool filters_usable = top_k >= 0 && top_p >= 0 && top_p <= 1 && min_p >= 0 && min_p <= 1;
     if (!(usable && filters_usable && best > INFINITE && best < MASKED)) {
-        if (threadIdx.x == 0) out[row] = NO_TOKEN;
+        if (reader() == 0) out[row] = NO_TOKEN;
         return;
     }
 
@@ -200,5 +239,5 @@ sample(const char* x, long long* out, const long long* seeds, long long one_seed
         draw(total, setting(seeds, one_seed, row), setting(positions, one_position, row), total);
         return greedy ? 0 : total;
     });
-    if (threadIdx.x == 0) out[row] = token;
+    if (reader() == 0) out[row] = token;
 }

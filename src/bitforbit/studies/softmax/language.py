@@ -22,8 +22,10 @@ def _our_top_p(x: Any, numbers: Any) -> Any:
 
 
 def _torch_logprobs(x: Any, numbers: Any) -> Any:
-    logarithms = x.float().log_softmax(-1)
-    return logarithms.gather(-1, numbers[:, None])[:, 0], -(logarithms.exp() * logarithms).sum(-1)
+    """Inductor makes faster code of this form than of one with `log_softmax`."""
+    x = x.float()
+    total = x.logsumexp(-1)
+    return x.gather(-1, numbers[:, None])[:, 0] - total, total - ((x - total[:, None]).exp() * x).sum(-1)
 
 
 def _torch_top_p(x: Any, numbers: Any) -> Any:

@@ -26,17 +26,11 @@ def workloads_of(part: str, setting: Setting) -> list[Workload]:
         shapes = [(rows, columns) for rows in sizes.swept_rows for columns in sizes.swept_columns]
         return [Workload("GPU", PLAIN, *shape, dtype) for shape in shapes for dtype in SWEPT_TYPES]
     if part == TOKENS:
-        on_cpu = setting.device == "cpu"
-        clock: Literal["CPU", "GPU"] = "CPU" if on_cpu else "GPU"
+        clock: Literal["CPU", "GPU"] = "CPU" if setting.device == "cpu" else "GPU"
+        scored, sampled = sizes.token_rows_on_cpu if clock == "CPU" else sizes.token_rows
         return [
-            Workload(
-                clock,
-                language.LOGPROBS,
-                sizes.sampled if on_cpu else sizes.scored,
-                sizes.vocabulary,
-                "bfloat16",
-            ),
-            Workload(clock, language.TOP_P, sizes.sampled, sizes.vocabulary),
+            Workload(clock, language.LOGPROBS, scored, sizes.vocabulary, "bfloat16"),
+            Workload(clock, language.TOP_P, sampled, sizes.vocabulary),
         ]
     if part == CPU:
         operators = (PLAIN, RMS) if setting.device == "cpu" else (PLAIN,)

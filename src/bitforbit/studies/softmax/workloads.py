@@ -62,8 +62,8 @@ class Sizes:
     swept_rows: tuple[int, ...] = (1, 32, 512, 8192)
     swept_columns: tuple[int, ...] = (1024, 8192, 50_257, COLUMNS, 262_144)
     vocabulary: int = 151_936
-    scored: int = 4096  # rows of log-probabilities on a GPU; a CPU takes as many as it samples
-    sampled: int = 64
+    token_rows: tuple[int, int] = (4096, 64)  # of log-probabilities, and of sampling
+    token_rows_on_cpu: tuple[int, int] = (32, 2)  # PyTorch takes a tenth of a second to sort one.
     inductor: bool = True
 
     @property
@@ -74,7 +74,7 @@ class Sizes:
 FULL = Sizes()
 QUICK = Sizes(
     rows=(1, 16), rounds=8, tiles=TILES[:1], traced=_RAGGED, replays=96, sanitized=FULL.sanitized[:1],
-    audited=(2, 20_011), swept_rows=(512,), swept_columns=(1024, 50_257), scored=512, sampled=16,
+    audited=(2, 20_011), swept_rows=(512,), swept_columns=(1024, 50_257), token_rows=(512, 16),
     inductor=False,
 )  # fmt: skip
 
