@@ -40,7 +40,7 @@ EXACT = _lines("""
     x[[1, 2, 0]], x[i], x[j], x[u], x[none], x[[]], h[i], m[i], z[i]
     A[i], A[:, i], A[j, i], A[u, 1], A[::-1, j], A[None, ..., i], (A * 2)[u][:, i] + 1, e[:, u]
     T[j, :, i], T[:, j, i], T[1, :, i], T[u, ..., u], T[u, None, u], T[..., u, 0], T[(0, 1), (2, 3)]
-    x[np.arange(12) % 3 == 0], A[:, [True, False] * 6], x[x.argmax(keepdims=True)], x[i[u]]
+    np.prod(A[:, ()], axis=1), x[np.arange(12) % 3 == 0], A[:, [True, False] * 6], x[x.argmax(keepdims=True)], x[i[u]]
     Q[0, :, m[:6]] = Q[1][:, m[:6]].T; x[m] = y[m][::-1]; A[M] = np.arange(M.sum())
     x.take(i), A.take(j, 1), np.take(A, i * 99, mode="wrap"), np.take(x, i * 9, mode="clip"), np.take(x, 3)
     np.take_along_axis(A, A.argmax(1, keepdims=True), 1), np.take_along_axis(A[:1], j, 1)

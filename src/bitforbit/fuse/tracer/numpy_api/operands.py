@@ -108,7 +108,7 @@ def _result_strides(dtype: np.dtype, shape: Shape, operands: Sequence[Any], orde
     arrays = [
         Layout(operand.dtype, operand.shape, operand.strides)
         for operand in operands
-        if getattr(operand, "ndim", 0) > 1
+        if getattr(operand, "ndim", 0) > 1 and (operand.size or order != "K")
     ]
     if order == "A":
         order = "F" if arrays and all(array.ghost().flags.fnc for array in arrays) else "C"
