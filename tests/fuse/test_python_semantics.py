@@ -80,6 +80,8 @@ BODIES = [
     "a = b = np.zeros(3)\na += x\nreturn (a is b, b)",
     "return (np.float32(x[0]) * 2, np.float64(3) * x, np.int64(x.sum()), np.bool_(x[0]), float(np.exp(0.0)))",
     "del x\nreturn 1",
+    "return (np.diagflat(x * 2), np.block([[x], [x + 1]]), np.setdiff1d(x, x[:1]), np.ediff1d(x * 2, 1))",
+    "return (np.apply_along_axis(np.max, 0, x * 2), np.piecewise(x, [x > 1], [lambda v: -v, 2]))",
     "return (np.atleast_1d(x) is x, np.squeeze(x) is x, np.squeeze(x[0]), np.broadcast_arrays(x[0], 2))",
     "r = np.zeros(3, [('a', float), ('b', int)])\nr['a'] += x\nreturn r['a'] * 2",
     "y = x * 2\nw = np.lib.stride_tricks.sliding_window_view(y, 2)\ny += 1\nreturn w.sum(1)",

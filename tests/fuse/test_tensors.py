@@ -81,3 +81,12 @@ def test_torch_compile_calls_it_as_it_is():
     compiled = torch.compile(lambda x: fast(x + 1) - 3, backend="eager")
     for scale in (1, 2):
         assert torch.equal(compiled(tensor() * scale), tensor() * scale * 2)
+
+
+def test_numpys_own_python_takes_a_tensor_for_an_array():
+    def function(x, c):
+        return np.rollaxis(c, 1), np.polynomial.polynomial.polyval(x, c)
+
+    x, c = np.arange(2.0), np.arange(4.0).reshape(2, 2)
+    got = fuse.jit(function)(torch.tensor(x), torch.tensor(c))
+    assert [each.tolist() for each in got] == [each.tolist() for each in function(x, c)]

@@ -10,6 +10,7 @@ from bitforbit.core.text import counted
 from bitforbit.fuse.codegen import cuda, cuda_routine
 from bitforbit.fuse.plan import indices, planner
 from bitforbit.fuse.plan.statements import Product, Statement
+from bitforbit.fuse.plan.sweeps import Pass
 from bitforbit.fuse.plan.terms import Access, Kernel
 from bitforbit.fuse.runtime import executor
 from bitforbit.fuse.tracer.trace import Trace
@@ -167,7 +168,8 @@ def explain_run(
 
 
 def explain(name: str, trace: Trace, device: str | None) -> Explanation:
-    device, plan = executor.choose_device(trace)[1] if device is None else device, planner.plan(trace.graph)
+    device = executor.choose_device(trace)[1] if device is None else device
+    plan = planner.plan(trace.graph, False, device != "cpu")
     if device != "cpu" and str(device).partition(":")[0] != "cuda":
         raise Error(f"There is no device {device!r} to explain. Choose cpu or cuda.")
     used = {buffer for step in plan.steps for buffer in step.buffers}
@@ -191,6 +193,8 @@ def explain(name: str, trace: Trace, device: str | None) -> Explanation:
     kernels = (
         _summary(plan, steps[0], source)
         if isinstance(steps[0], Kernel)
+        else _pass_summary(plan, steps[0], source)
+        if isinstance(steps[0], Pass)
         else _shared_summary(plan, steps, source)
         for steps in shared.values()
         for source in [_source(steps[0], device, executor.aligned(trace, plan))]
@@ -201,6 +205,8 @@ def explain(name: str, trace: Trace, device: str | None) -> Explanation:
 def _source(step: planner.Step, device: str, aligned: frozenset[int]) -> str:
     if isinstance(step, Product):
         return "The matrix product, which is built in."
+    if isinstance(step, Pass):
+        return cuda.sweeping(step, aligned).text
     if device != "cpu":
         return (
             cuda.source(step, aligned).text if isinstance(step, Kernel) else cuda_routine.source(step.routine)
@@ -233,6 +239,13 @@ def _shared_summary(plan: planner.Plan, steps: list[Any], source: str) -> Kernel
         for counts in (reads, writes)
     )
     return KernelSummary(loops, count, read, written, reads.total(), writes.total(), source, len(steps))
+
+
+def _pass_summary(plan: planner.Plan, step: Pass, source: str) -> KernelSummary:
+    sides = step.loads.values(), step.stores
+    read, written = (tuple(dict.fromkeys(plan.buffers[k].name for k in side)) for side in sides)
+    bytes_read, bytes_written = (sum(step.layouts[k].nbytes for k in side) for side in sides)
+    return KernelSummary(step.grid, len(step.operands), read, written, bytes_read, bytes_written, source)
 
 
 def _accesses(step: Statement | Product) -> list[tuple[int, int]]:

@@ -9,11 +9,13 @@ from typing import Any
 
 from bitforbit.core.lanes import C_TYPES
 from bitforbit.core.sizes import ceil_div
+from bitforbit.fuse.codegen import cuda_sweeps
 from bitforbit.fuse.codegen.cuda_thread import Writer, braced, divisions
 from bitforbit.fuse.plan import indices, loop_order
 from bitforbit.fuse.plan.planner import Plan
 from bitforbit.fuse.plan.rows import Run
 from bitforbit.fuse.plan.statements import Product, Statement
+from bitforbit.fuse.plan.sweeps import Pass
 from bitforbit.fuse.plan.terms import Kernel
 
 NAME = "kernel"
@@ -24,6 +26,7 @@ _RESIDENT_THREADS = 512  # Without branches, the compiler would take every regis
 _FEW_LOADS = 32  # This many fit in registers at once.
 _IN_FLIGHT = 64  # Bytes that a thread should have asked for at once, to keep memory busy.
 _FOLD_LOADS, _FOLD_LOADS_IF_FEW = 16, 64
+_FOLD_RESIDENT_THREADS = 1024  # Left alone, the compiler saves registers, and waits for each load in turn.
 _ENOUGH_THREADS = 1 << 17
 _FEW_POINTS = 1024  # One block does this many in the time that the host takes for a launch.
 _MAX_CHAIN, _MAX_ARGUMENTS = 32, 500  # A launch takes 4 KB of arguments.
@@ -31,7 +34,7 @@ _ROW_THREADS, _ROW_RESIDENT_THREADS = 256, 768
 _SHARED_BYTES = 16 << 10  # For the temporaries of one row.
 _STACK = 8  # Rows that a thread takes, if they cost at most `_SHARING` of what they would alone.
 _SHARING, _STACKED_COSTS = 0.7, range(60, 1200)
-_STACK_TILE = 4, 32  # The stacks and columns of a block, whose threads then find most loads in its cache.
+_STACK_TILE = 2, 64  # The stacks and columns of a block, whose threads then find most loads in its cache.
 _BOUNDS = ["Unsigned first", "Unsigned end"]
 _MAX_BLOCKS = (1 << 31) - 1
 KERNEL = f'extern "C" __global__ void __launch_bounds__({{}}) {NAME}'
@@ -57,7 +60,8 @@ def source(kernel: Kernel, aligned: frozenset[int], tile: tuple[int, int] | None
     """
     code = _Code(kernel, aligned, tile=tile)
     needs_cap = code.branchless and kernel.cost > _HEAVY
-    bounds = f"{code.threads}, {max(1, _RESIDENT_THREADS // code.threads)}" if needs_cap else code.threads
+    resident = _RESIDENT_THREADS if needs_cap else _FOLD_RESIDENT_THREADS if kernel.folds else 0
+    bounds = f"{code.threads}, {max(1, resident // code.threads)}" if resident else code.threads
     start = [f"const Unsigned first = (Unsigned)blockIdx.x * {code.span} + threadIdx.x;"]
     if tile:
         (height, width), columns = tile, indices.volume(kernel.loops[1:])
@@ -81,7 +85,15 @@ def steps(plan: Plan, aligned: frozenset[int]) -> list[Source | Statement | Prod
     for (fused, run), pairs in itertools.groupby(zip(keys, plan.steps, strict=True), lambda pair: pair[0]):
         alike: list[Any] = [step for _, step in pairs]
         result += launches(alike, aligned, run) if fused else alike
-    return result
+    return [sweeping(step, aligned) if isinstance(step, Pass) else step for step in result]
+
+
+def sweeping(step: Pass, aligned: frozenset[int]) -> Source:
+    parameters, lines, blocks, scalars = cuda_sweeps.code(step, aligned)
+    text = (
+        _headers([]) + cuda_sweeps.PREFETCH + _function(KERNEL.format(cuda_sweeps.THREADS), parameters, lines)
+    )
+    return Source(text, blocks, cuda_sweeps.THREADS, step.buffers, scalars, False)
 
 
 def launches(kernels: Sequence[Kernel], aligned: frozenset[int], run: Run | None = None) -> list[Source]:
@@ -135,7 +147,7 @@ def _chain(kernels: Sequence[Kernel], aligned: frozenset[int], run: Run | None) 
     parameters = [f"char* b{buffer}" for buffer in buffers]
     parameters += [f"{C_TYPES[dtype]} s{position}" for position, dtype in scalars.items()]
     threads = codes[0].threads
-    bounds = f"{threads}, {_ROW_RESIDENT_THREADS // threads}" if rows > 1 else threads
+    bounds = f"{threads}, {_ROW_RESIDENT_THREADS // threads}" if rows > 1 else f"{threads}, 1"
     text += _function(KERNEL.format(bounds), parameters, lines[:-1])
     return Source(text, rows, threads, buffers, list(scalars), True)
 

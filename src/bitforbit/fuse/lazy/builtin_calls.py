@@ -16,9 +16,10 @@ from typing import Any
 
 import numpy as np
 
+from bitforbit.core import arrays
 from bitforbit.fuse.lazy.array import Lazy, Method, method_named
 from bitforbit.fuse.lazy.operators import Managed
-from bitforbit.fuse.lazy.run import callers_frame, current
+from bitforbit.fuse.lazy.run import callers_frame, current, is_in_numpy
 from bitforbit.fuse.lazy.tape import library_of
 from bitforbit.fuse.lazy.values import NUMBERS, Enumerate, Zip, is_atom, iterates_plainly, specialized
 from bitforbit.fuse.tracer.scalar import Scalar, host
@@ -124,11 +125,13 @@ def _getattr(run: Any, function: Any, args: tuple, kwargs: dict) -> Any:
 def _type_of(run: Any, value: Any) -> Any:
     if type(value) is Scalar:
         return type(value.value)
-    if type(value) is not Lazy or (lazy := run.array(value)) is None:
+    is_disguised = type(value) is Lazy or arrays.library_of(value) not in (None, arrays.NUMPY)
+    if not is_disguised or (lazy := run.array(value)) is None:
         return run.type_of(value)
-    if lazy.made is not None:
-        return type(lazy.made)
     library = library_of(lazy).name
+    library = "NumPy" if library != "NumPy" and is_in_numpy() else library
+    if lazy.made is not None and library == library_of(lazy).name:
+        return type(lazy.made)
     if library != "NumPy":
         return sys.modules["torch"].Tensor if library == "PyTorch" else sys.modules["cupy"].ndarray
     return lazy.place.layout.dtype.type if lazy.is_scalar else np.ndarray

@@ -17,7 +17,7 @@ from bitforbit.fuse.lazy import builtin_calls, tensor_methods, values
 from bitforbit.fuse.lazy.array import Method, method_named
 from bitforbit.fuse.lazy.attributes import Attributes
 from bitforbit.fuse.lazy.rewriting import NO_SELF
-from bitforbit.fuse.lazy.run import numpy_function
+from bitforbit.fuse.lazy.run import is_in_numpy, numpy_function
 from bitforbit.fuse.lazy.tape import library_of
 from bitforbit.fuse.lazy.values import ABSENT, NUMBERS, is_atom, is_users, lookup
 from bitforbit.fuse.tracer.numpy_api import creation
@@ -182,7 +182,10 @@ class Calling(Attributes):
             self.error = None
             try:
                 return self.entered(found[0])(*found[1:], *args, **kwargs)
-            except Error:
+            except Exception as error:
+                # Its compiled helpers take only NumPy's arrays.
+                if not isinstance(error, Error) and self.tape.is_numpys():
+                    raise
                 self.error = refusal  # It names what the user wrote.
                 raise refusal from None
 
@@ -238,7 +241,7 @@ class Calling(Attributes):
                 if lazy.is_scalar and not args
                 else self.foreign(method, (array, *args), kwargs)
             )
-        if library_of(lazy) is TORCH:
+        if library_of(lazy) is TORCH and not is_in_numpy():
             return tensor_methods.call(self, array, name, args, kwargs)
         if name in ("__getitem__", "__setitem__") and len(args) == 1 + (name == "__setitem__"):
             return self.invoke(getattr(operator, name), (array, *args), kwargs)

@@ -67,7 +67,7 @@ _HARMLESS = (
 )  # fmt: skip
 _EXTRA_STACK = 4
 _FLOATING_POINT_ERRORS = [(False, "FloatingPointError"), (False, "RuntimeWarning")]  # As they are loaded.
-_NUMPY = f"{Path(np.__file__).parent}{os.sep}"
+NUMPY_FOLDER = f"{Path(np.__file__).parent}{os.sep}"
 
 
 class Site:
@@ -77,7 +77,7 @@ class Site:
 
     def __init__(self, hook: str, argument: Any, file: str, number: int) -> None:
         self.hook, self.argument, self.file, self.number = hook, argument, file, number
-        self.line, self.is_users = f"{Path(file).name}:{number}", not file.startswith(_NUMPY)
+        self.line, self.is_users = f"{Path(file).name}:{number}", not file.startswith(NUMPY_FOLDER)
 
     def __lshift__(self, operands: tuple) -> Any:
         run = running.get(OUTSIDE[0])
@@ -103,7 +103,7 @@ def _rewritten(code: CodeType, file: str, watch_globals: bool) -> CodeType:
     program = Bytecode.from_code(code, conserve_exception_block_stackdepth=True)
     rewriter, items = _Rewriter(code, watch_globals), list[Any]()
     handlers = list(_floating_point_handlers(program))
-    for item in program if watch_globals or file.startswith(_NUMPY) else blocks.grouped(program, code):
+    for item in program if watch_globals or file.startswith(NUMPY_FOLDER) else blocks.grouped(program, code):
         if isinstance(item, TryBegin) and item.target in handlers:
             items += rewriter.unreported()
         items += rewriter.expand(item)

@@ -15,7 +15,7 @@ import numpy as np
 from bitforbit.core.errors import Error
 from bitforbit.fuse.ir import source_lines
 from bitforbit.fuse.lazy.array import Lazy
-from bitforbit.fuse.lazy.rewriting import OUTSIDE, Site, is_rewritten, running
+from bitforbit.fuse.lazy.rewriting import NUMPY_FOLDER, OUTSIDE, Site, is_rewritten, running
 from bitforbit.fuse.lazy.tape import Tape
 from bitforbit.fuse.lazy.templates import ForeignError
 from bitforbit.fuse.lazy.values import is_users, lookup
@@ -32,9 +32,14 @@ FROM_LAYOUT: dict[str, Callable[[Any], Any]] = {
 def callers_frame() -> types.FrameType:
     """The frame of the user's code that is running."""
     frame: Any = sys._getframe()
-    while not is_rewritten(frame.f_code):
+    while not is_rewritten(frame.f_code) and frame.f_back:
         frame = frame.f_back
     return frame
+
+
+def is_in_numpy() -> bool:
+    """Whether the running code is NumPy's own, to which every array must look like one of its own."""
+    return callers_frame().f_code.co_filename.startswith(NUMPY_FOLDER)
 
 
 def current() -> Any:

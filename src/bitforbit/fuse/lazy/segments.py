@@ -154,7 +154,6 @@ class Segments(Tape):
         return not self._entries and not self._expressions
 
     def is_numpys(self) -> bool:
-        """Whether it has met only NumPy's arrays."""
         return self._leader is None
 
     def place(self) -> tuple[Library, str]:

@@ -81,6 +81,10 @@ class Tape:
     def may_alias(self, first: Memory, second: Memory) -> bool:
         raise NotImplementedError
 
+    def is_numpys(self) -> bool:
+        """Whether it has met only NumPy's arrays, as far as it can tell."""
+        return True
+
     def scalars(self, template: Template, numbers: list[Any]) -> Any:
         """The template's scalars for a call's numbers, or MISS."""
         return template.convert(*numbers) if template.convert else numbers

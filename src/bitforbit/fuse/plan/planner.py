@@ -7,7 +7,7 @@ from bitforbit.core.arrays import Layout
 from bitforbit.core.sizes import ceil_div
 from bitforbit.fuse.ir.graph import Buffer, Graph, Node, in_order
 from bitforbit.fuse.ir.ops import INDEX
-from bitforbit.fuse.plan import calls, hazards, indices, loop_order, lowering, rows, statements
+from bitforbit.fuse.plan import calls, hazards, indices, loop_order, lowering, rows, statements, sweeps
 from bitforbit.fuse.plan.dependencies import Position
 from bitforbit.fuse.plan.fusion import Grouping
 from bitforbit.fuse.plan.indices import Box, Index
@@ -25,7 +25,7 @@ _MANY_STEPS = 200  # As many kernels would take seconds to compile.
 # How often the average routine must run for a graph to count as a loop. Fusion pays more on large arrays.
 _TURNS, _TURNS_IF_LARGE, _LARGE = 16, 48, 1 << 17
 
-Step = Kernel | Statement | Product
+Step = Kernel | Statement | Product | sweeps.Pass
 Moved = dict[tuple[Draft, Read], tuple[int, Box]]  # The copy that a read goes to, and the part that it holds.
 
 
@@ -43,9 +43,14 @@ class Plan:
         return [step for step in self.steps if isinstance(step, Kernel)]
 
 
-def plan(graph: Graph, general: bool = False) -> Plan:
+def plan(graph: Graph, general: bool = False, for_gpu: bool = False) -> Plan:
     """Plan a graph. With `general`, or for a long loop, its code depends on no length and no index."""
     graph = as_real(graph)
+    if for_gpu and not general and (passes := sweeps.passes(graph, buffers := list(graph.buffers))):
+        steps: list[Step] = [*passes]
+        offsets, size = _lay_out(steps, buffers, ())
+        reasons = dict.fromkeys(offsets, "the registers hold no more sweeps")
+        return Plan(tuple(buffers), tuple(steps), reasons, offsets, size)
     nodes = [] if general else in_order(node for stage in graph.stages for node in stage.values())
     general = general or _scatters_few(nodes)
     if general or len(nodes) > _FEW_NODES:

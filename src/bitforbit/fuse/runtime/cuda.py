@@ -49,7 +49,7 @@ class Program:
         parameters = ", ".join([*names, "workspace", "scalars", "stream"])
         address = dict(zip(given, names, strict=True))
         address |= {buffer: f"workspace + {offset}" for buffer, offset in plan.offsets.items()}
-        used = sorted({position for kernel in plan.kernels for position in kernel.scalars})
+        used = sorted({position for step in steps if isinstance(step, Source) for position in step.scalars})
         lines = [f"s{i} = {code.bind(graph.scalars[i].type)}(scalars[{i}])" for i in used]
         with gpu.current():
             for fused, run in itertools.groupby(steps, lambda step: isinstance(step, Source)):

@@ -115,7 +115,8 @@ def runner(trace: Trace, threads: int | None, workspaces: list[Workspace], gener
     """
     graph, code = trace.graph, GuardCode()
     bind, (library, device) = code.bind, choose_device(trace)
-    plan, addresses, address = planner.plan(graph, general), _Addresses(trace, device), bind(library.address)
+    plan = planner.plan(graph, general, device != "cpu")
+    addresses, address = _Addresses(trace, device), bind(library.address)
     tables = {k: buffer.table for k, buffer in enumerate(graph.buffers) if buffer.table is not None}
     uploaded = [library.upload(value, device) for value in tables.values()]
     bind(uploaded)  # Keeps them alive: the code has only their addresses.
