@@ -31,6 +31,7 @@ nav:
       - guides/figures.md
       - guides/closed-loops.md
       - guides/shiu.md
+      - guides/seeing.md
       - guides/vision.md
       - guides/audit.md
       - guides/kernels.md

@@ -45,3 +45,26 @@ def every_stimulus(cns):
         brain.Current(cns.ids[::7], [3, -1, 9], bin_ms=8, start_ms=2),
         brain.Silence(cns.ids[::5], start_ms=9.7, stop_ms=26),
     ]
+
+
+# A synthetic motion detector in flyvis's form. T4a is inhibited, slowly, from the column to its upper left.
+TYPES = {"R1": (0.2, 0.01), "L1": (1, 0.01), "Mi1": (1, 0.01), "Mi4": (1, 0.05), "T4a": (0.2, 0.01)}
+OFFSETS = [
+    ("R1", "L1", 0, 0, -1), ("L1", "Mi1", 0, 0, -1), ("L1", "Mi4", 0, 0, -1), ("Mi1", "T4a", 0, 0, 1),
+    ("Mi4", "T4a", 0, 1, -1),
+]  # fmt: skip
+
+
+def write_network(folder):
+    folder.mkdir()
+    tables = {
+        "types": [("type", "bias", "tau_s"), *((name, *values) for name, values in TYPES.items())],
+        "pairs": [
+            ("source", "target", "sign", "strength"),
+            *((a, b, sign, 0.1) for a, b, *_, sign in OFFSETS),
+        ],
+        "offsets": [("source", "target", "du", "dv", "synapses"), *((*row[:4], 10) for row in OFFSETS)],
+    }
+    for name, rows in tables.items():
+        (folder / f"{name}.csv").write_text("".join(",".join(map(str, row)) + "\n" for row in rows))
+    return folder

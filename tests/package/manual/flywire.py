@@ -12,8 +12,8 @@ from bitforbit.brain.connectome import datasets
 ROOT = Path(__file__).parents[3]
 
 
-def _codex_files():
-    """A synthetic brain with the annotations that the examples select by, as FlyWire's four files."""
+def _synthetic():
+    """Cells with the annotations that the examples select by, and each edge's ends and synapses."""
     cns = brain.synthetic(3000, 60_000, seed=3)
     cells = cns.neurons
     ids = 720575940600000000 + cells["id"].to_numpy()
@@ -21,26 +21,31 @@ def _codex_files():
     kinds[:3] = "CB0393", "DNg13", "DNge031"
     superclass = cells["superclass"].astype(object).replace({"cb_motor": "motor", "vnc_motor": "motor"})
     subclass = cells["subclass"].astype(object).mask(cells["class"] == "gustatory", "sugar/water")
+    cells = cells.assign(id=ids, type=kinds, superclass=superclass, subclass=subclass)
+    return cells, np.repeat(ids, np.diff(cns.row_starts)), ids[cns.targets], cns.counts
+
+
+def _codex_files(cells, pre, post, synapses):
+    ids = cells["id"]
     classes = {
-        "super_class": superclass,
+        "super_class": cells["superclass"],
         "class": cells["class"],
-        "sub_class": subclass,
+        "sub_class": cells["subclass"],
         "side": cells["side"],
     }
-    pre = np.repeat(ids, np.diff(cns.row_starts))
     tables = [
         {"root_id": ids, "nt_type": cells["transmitter"]},
         {"root_id": ids, **classes},
-        {"root_id": ids, "primary_type": kinds},
-        {"pre_root_id": pre, "post_root_id": ids[cns.targets], "syn_count": cns.counts},
+        {"root_id": ids, "primary_type": cells["type"]},
+        {"pre_root_id": pre, "post_root_id": post, "syn_count": synapses},
     ]
     names = datasets.DATASETS["flywire-783"].files
     return {name: loopback.saved(each, name) for name, each in zip(names, tables, strict=True)}
 
 
-def publish(patch, server):
+def publish(patch, server, own=None):
     loopback.publish(patch, server, "malecns")
-    files = loopback.publish(patch, server, "flywire-783", _codex_files())
+    files = loopback.publish(patch, server, "flywire-783", _codex_files(*own or _synthetic()))
     Path("downloads/flywire").mkdir(parents=True)
     for name, content in files.items():
         Path("downloads/flywire", name).write_bytes(content)

@@ -77,21 +77,22 @@ def experiment(text):
 
 
 def hooks(page):
-    """From pages/NAME.py: `prepare` writes the files that a guide reads and returns the names that it takes
-    for granted; `after` (each example) and `check` (at the end) assert what its text claims."""
+    """From pages/NAME.py: `connectome` gives a guide its own FlyWire; `prepare` writes the files that it
+    reads and returns the names that it takes for granted; `after` (each example) and `check` (at the end)
+    assert what its text claims."""
     file = Path(__file__).with_name("pages") / f"{PAGES[page].stem}.py"
     found = runpy.run_path(str(file)) if PAGES[page].parent.name == "guides" and file.exists() else {}
-    return (found.get(name, lambda *_: None) for name in ("prepare", "after", "check"))
+    return (found.get(name, lambda *_: None) for name in ("connectome", "prepare", "after", "check"))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", sorted(filter(blocks, PAGES)))
 def test_a_pages_examples_run_in_order(page, monkeypatch, tmp_path, capsys):
     monkeypatch.chdir(tmp_path)
-    prepare, after, check = hooks(page)
+    connectome, prepare, after, check = hooks(page)
     with loopback.serving(monkeypatch, tmp_path / "data") as server:
         if any("flywire" in text for _, text in blocks(page)):
-            flywire.publish(monkeypatch, server)
+            flywire.publish(monkeypatch, server, connectome())
         names = {"__name__": "manual"} | (prepare() or {})
         for language, text in blocks(page):
             if language == "python":

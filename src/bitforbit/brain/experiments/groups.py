@@ -12,6 +12,7 @@ import numpy as np
 
 from bitforbit.brain.connectome.connectome import Connectome
 from bitforbit.brain.experiments.stimulus_files import Reader
+from bitforbit.brain.graded.cells import Graded
 from bitforbit.core.errors import Error, nearest
 from bitforbit.core.files import user_path
 
@@ -95,6 +96,7 @@ class CellResolver:
         self, connectome: Connectome, groups: Mapping[str, Cells], folder: Path, reader: Reader
     ) -> None:
         self.connectome, self.reader, self._folder = connectome, reader, folder
+        self.trained: Graded | None = None  # the graded cells that a trained network gave this connectome
         self._groups: dict[str, np.ndarray] = {}
         self._selected: dict[str, np.ndarray] = {}
         self._named_cells = 0

@@ -73,9 +73,14 @@ def open_connectome(config: "Config", folder: Path, progress: Progress) -> Conne
 
 def resolve(config: "Config", original: Connectome, folder: Path) -> Setup:
     model = config.chosen_model(original.model, folder)
+    trained = None
+    if getattr(config.graded, "flyvis", None):
+        reader = Reader(original, config.request(model).parameters)
+        original, trained = config.graded.trained(CellResolver(original, {}, folder, reader))
     unstimulated = config.request(model).on(original)
     unstimulated.ignition_window(config.ignition.after_ms)
     resolver = CellResolver(original, config.groups, folder, Reader(original, unstimulated.parameters))
+    resolver.trained = trained
     request, names = stimulated(unstimulated, config, resolver)
     counted = readouts.declared(config.readouts, resolver, request)
     declared = tuple(edits.declared(config.edits, resolver))

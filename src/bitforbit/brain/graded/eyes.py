@@ -1,5 +1,6 @@
 """The columns of the compound eyes, and the direction in which each looks."""
 
+import copy
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -113,6 +114,15 @@ class Eyes:
                 elevation[own] -= (elevation[own].min() + elevation[own].max()) / 2
         sides = np.array([None, "R", "L"], object)[side]
         return pd.DataFrame({"side": sides, "azimuth_deg": azimuth, "elevation_deg": elevation})
+
+    def _with_cells(self, cns: Connectome, ids: np.ndarray, columns: np.ndarray, seeing: int) -> "Eyes":
+        """A copy that also has these later cells, of which the first are photoreceptors."""
+        other, types = copy.copy(self), cns._frame["type"].iloc[cns.indices(ids)].array
+        added = pd.DataFrame({"id": ids, "type": types, "column": columns}).join(self.columns, on="column")
+        other.cells = pd.concat([self.cells, added], ignore_index=True)
+        other.photoreceptors = np.append(self.photoreceptors, ids[:seeing])
+        other._columns_seen = np.append(self._columns_seen, columns[:seeing])
+        return other
 
     def _retina(self, graded: np.ndarray) -> Retina:
         """`graded` are ascending ids."""

@@ -8,7 +8,9 @@ import numpy as np
 import pandas as pd
 
 from bitforbit.brain.connectome.connectome import Connectome
+from bitforbit.brain.graded import transfer
 from bitforbit.brain.graded.cells import Graded
+from bitforbit.brain.graded.eyes import Eyes
 from bitforbit.brain.graded.network import listed
 from bitforbit.brain.graded.weights import table_of, texts, weights_of
 from bitforbit.core import numbers
@@ -117,6 +119,38 @@ class Flyvis:
         cns = Connectome.from_frames(neurons, {"pre": pre, "post": post, "weight": counts}, name=self.name)
         by_cell = {name: values.to_numpy()[kind] for name, values in self.types.items()}
         return cns, Graded(cns.ids, **by_cell | {"weights": offsets["weight"].to_numpy()[row]} | options)
+
+    def on(
+        self, connectome: Connectome, eyes: Eyes | None = None, **options: Any
+    ) -> tuple[Connectome, Graded]:
+        """Give the trained parameters to the cells of the same types in a real connectome.
+
+        Columns get stand-ins for the photoreceptors that they lack, and CT1 is split into compartments. A
+        cell without any input from a type gets an edge from the nearest cell of it. Its input from each type
+        is scaled to the total on the lattice, and its bias is set so that it rests where its type does there.
+        Spikes do not act on these cells, since none did in training.
+
+        Args:
+            connectome: The wiring.
+            eyes: Its columns. None means `Eyes(connectome)`.
+            **options: Further arguments of `Graded`, such as `hz_per_unit`.
+
+        Returns:
+            The connectome with the added cells, whose `stand_in` is true, and its graded cells.
+
+        Raises:
+            Error: The connectome has no columns, or none of the types.
+        """
+        eyes = eyes or Eyes(connectome)
+        share = {name: 1 / (u * v) for name, (u, v) in _STRIDES.items()}  # of the offsets, that have a source
+        totals = self.offsets.assign(
+            total=self.offsets["weight"] * self.offsets["source"].map(share).fillna(1)
+        )
+        types, totals = transfer.merged(
+            self.types, totals, Graded([0], grey=options.get("grey", Graded.grey)).grey
+        )
+        connectome, eyes = transfer.completed(connectome, eyes, totals)
+        return connectome, transfer.graded_of(connectome, eyes, types, totals, options)
 
     def __repr__(self) -> str:
         return f"<Flyvis {self.name}: {len(self.types):,} types>"

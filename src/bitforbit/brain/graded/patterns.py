@@ -18,7 +18,7 @@ _FRAMES_AT_ONCE = 256
 
 
 @cache
-def _portable(name: str) -> Callable[[Any], np.ndarray]:
+def portable(name: str) -> Callable[[Any], np.ndarray]:
     """NumPy's own functions differ between machines in the last bit."""
     function = lanes.to_numpy(lanes.trace(lambda x: getattr(functions, name)(x), x=np.float64))
     return lambda x: function(np.asarray(x, np.float64))[0]
@@ -26,7 +26,7 @@ def _portable(name: str) -> Callable[[Any], np.ndarray]:
 
 def _along(retina: Retina, direction_deg: float) -> np.ndarray:
     angle, (azimuth, elevation) = direction_deg * (np.pi / 180), retina.directions.T
-    return azimuth * _portable("cos")(angle) + elevation * _portable("sin")(angle)
+    return azimuth * portable("cos")(angle) + elevation * portable("sin")(angle)
 
 
 def _covered(depth_deg: np.ndarray, retina: Retina) -> np.ndarray:
@@ -58,7 +58,7 @@ def _grating(
     place, time = (
         x * (2 * np.pi / period_deg) for x in (_along(retina, direction_deg), speed_deg_s * ms / 1000)
     )
-    sin, cos = _portable("sin"), _portable("cos")
+    sin, cos = portable("sin"), portable("cos")
     return sin(place) * cos(time) - cos(place) * sin(time)
 
 
@@ -66,8 +66,8 @@ def _looming(
     retina: Retina, ms: np.ndarray, centre_deg: Any, approach_ms: float, from_deg: float, to_deg: float
 ) -> Any:
     """At a steady speed, the cotangent of a disc's half angle is linear in time."""
-    first, last = (1 / _portable("tan")(size * (np.pi / 360)) for size in (from_deg, to_deg))
-    radius = _portable("arctan")(1 / (first + (last - first) * np.minimum(ms / approach_ms, 1))) * (
+    first, last = (1 / portable("tan")(size * (np.pi / 360)) for size in (from_deg, to_deg))
+    radius = portable("arctan")(1 / (first + (last - first) * np.minimum(ms / approach_ms, 1))) * (
         180 / np.pi
     )
     return _covered(radius - _distance(retina, centre_deg), retina)

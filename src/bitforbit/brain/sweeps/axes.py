@@ -92,6 +92,16 @@ class Grid:
         if section in ("edits", "parameters", "graded") and rest:
             name, _, rest = rest.partition(".")
             place = (section, name)
+        if section == "graded" and place[1:] in (
+            (),
+            ("flyvis",),
+            ("columns",),
+            ("photoreceptors",),
+            ("spacing_deg",),
+        ):
+            raise Error(
+                f"A sweep cannot vary {key!r:.80}, since the eyes are set up once. Make a sweep for each."
+            )
         if not rest:
             return [place]
         if place not in _LISTS:

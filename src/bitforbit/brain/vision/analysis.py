@@ -10,10 +10,13 @@ import pandas as pd
 from bitforbit.brain._simulate import check_signs
 from bitforbit.brain.connectome.annotations import ANNOTATIONS
 from bitforbit.brain.connectome.connectome import Connectome
+from bitforbit.brain.graded.cells import Graded
+from bitforbit.brain.graded.flyvis import Flyvis
 from bitforbit.brain.models.choice import Chosen
 from bitforbit.brain.models.parameters import Parameters
 from bitforbit.brain.vision import caveats, connectivity, layers, protocols
 from bitforbit.brain.vision.dynamics import outcomes_of
+from bitforbit.brain.vision.graded import prepared
 from bitforbit.brain.vision.populations import NAMEABLE, Population, populations_of, visual_ids
 from bitforbit.brain.vision.result import VisualAudit
 from bitforbit.core import devices, memory, pool
@@ -32,6 +35,8 @@ def visual_audit(
     hz: float = 50,
     cap: int = 25_000,
     relabel: bool = True,
+    graded: Graded | Flyvis | bool = False,
+    columns: Any = None,
     model: Chosen | None = None,
     parameters: Parameters | Mapping[str, Any] | None = None,
     seed: int = 0,
@@ -56,6 +61,10 @@ def visual_audit(
         hz: The input rate of tests A, C and D, in Hz.
         cap: The most cells of a layer that test D stimulates. The seed chooses them.
         relabel: Whether to repeat the tests with other signs for photoreceptors and for mute cells.
+        graded: The graded cells of test E, which shows them edges and discs. A `Flyvis` gives its parameters
+            to the cells of its types. True makes the photoreceptors and optic interneurons graded, with
+            `Graded`'s defaults, as does giving `columns` alone. False leaves the test out.
+        columns: The table of the eyes' columns, as for `Eyes`, if the connectome does not have them.
         model: A neuron model, as for `simulate`. None means the one published for this connectome.
         parameters: The model's parameters to change, as for `simulate`.
         seed: The seed of the random input.
@@ -84,6 +93,10 @@ def visual_audit(
     neurons = connectome.neurons[["id", *ANNOTATIONS, "sign"]]
     populations = populations_of(connectome, neurons, named)
     with pool.default_float_mode():
+        wants_e = (graded is not False and graded is not None) or columns is not None
+        test_e = (
+            prepared(connectome, settings._request, graded or True, columns, populations) if wants_e else None
+        )
         progress("Finding layers", 0, 0)
         cells = _annotated(connectome, neurons, populations)
         layer_edges = connectivity.edges_between(connectome, cells["layer"].array, progress)
@@ -93,6 +106,7 @@ def visual_audit(
         cells["in_test_d"] = np.isin(connectome.ids, np.concatenate(capped))
         options = {"device": chosen.name, "threads": threads}
         outcomes = tuple(outcomes_of(connectome, cells, stimuli, settings, relabel, progress, **options))
+        graded_test = test_e(progress, **options) if test_e else None
     return VisualAudit(
         connectome=connectome,
         settings=settings,
@@ -110,6 +124,7 @@ def visual_audit(
         threads=threads if chosen.kind == "cpu" else 1,
         wall_s=time.perf_counter() - began,
         peak_host_bytes=memory.peak_host_bytes(),
+        graded=graded_test,
     )
 
 

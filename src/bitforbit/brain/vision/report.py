@@ -5,7 +5,7 @@ from itertools import islice
 
 import pandas as pd
 
-from bitforbit.brain.vision import plots
+from bitforbit.brain.vision import graded_report, plots
 from bitforbit.brain.vision.caveats import format_of
 from bitforbit.brain.vision.labellings import AS_LABELLED
 from bitforbit.brain.vision.layers import LAYERS, PREFIXES, REGIONS, UNREACHABLE
@@ -57,6 +57,11 @@ def page_of(audit: VisualAudit) -> Page:
             Section("Layers", [*_layers(audit)]),
             Section("Regions", [*_regions(audit)]),
             Section("Tests", [*_tests(audit)]),
+            *(
+                [Section("Test E: graded cells", [*graded_report.blocks(audit.graded)])]
+                if audit.graded
+                else []
+            ),
             Section("Other transmitter labels", [*_labellings(audit)]),
             Section("Breakdowns", [*_breakdowns(audit)]),
             Section("Digests", [*_digests(audit)]),
@@ -189,6 +194,7 @@ def _breakdowns(audit: VisualAudit) -> Iterator[Block]:
 def _digests(audit: VisualAudit) -> Iterator[Block]:
     yield Text("SHA-256, the same on every device: of all the findings, and of each run's spikes.")
     runs = {f"{outcome.test}, {outcome.labelling}": outcome.digest for outcome in audit.outcomes}
+    runs |= {"E": audit.graded.digest} if audit.graded else {}
     yield Facts({"this audit": audit.digest} | runs)
 
 

@@ -14,6 +14,7 @@ import pandas as pd
 from bitforbit.brain.connectome.connectome import Connectome
 from bitforbit.brain.stimuli import Poisson
 from bitforbit.brain.vision import connectivity, layers
+from bitforbit.brain.vision.graded import GradedTest
 from bitforbit.brain.vision.labellings import AS_LABELLED, EXCITE, INHIBIT, UNMUTED
 from bitforbit.brain.vision.populations import Population
 from bitforbit.brain.vision.protocols import Settings
@@ -58,6 +59,7 @@ class VisualAudit:
         threads: The number of CPU threads; 1 on other devices.
         wall_s: The time that the audit took, in seconds, with any compiling.
         peak_host_bytes: The process's peak resident memory so far.
+        graded: The findings of test E, with a digest of their own, or None if it was not asked for.
     """
 
     connectome: Connectome
@@ -76,6 +78,7 @@ class VisualAudit:
     threads: int
     wall_s: float
     peak_host_bytes: int
+    graded: GradedTest | None = None
 
     @cached_property
     def layers(self) -> dict[str, int]:
@@ -209,6 +212,7 @@ class VisualAudit:
             },
             "region_prefixes": {name: list(prefixes) for name, prefixes in layers.PREFIXES.items()},
             **self._findings(),
+            **({"graded": _names_only(self.graded._plain())} if self.graded else {}),
         }
 
     def save(

@@ -33,6 +33,7 @@ def _write_tables(audit: VisualAudit, folder: Path) -> None:
     with (folder / "cells.parquet").open("wb") as file:
         pq.write_table(pa.Table.from_pandas(audit.cells, preserve_index=False), file, compression="zstd")
     frames = {"tests": audit._tests, "layer_edges": audit.layer_edges, "region_edges": audit.region_edges}
+    frames |= audit.graded._tables if audit.graded else {}
     for name, frame in frames.items():
         report.write_csv(folder / f"{name}.csv", list(frame.columns), frame.itertuples(index=False))
     rows = (

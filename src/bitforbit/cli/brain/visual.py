@@ -33,6 +33,15 @@ def command(
         bool,
         option("--relabel/--no-relabel", None, "Also try other signs for photoreceptors and mute cells."),
     ] = True,
+    graded: Annotated[
+        bool, option("--graded", None, "Add test E: light on graded optic lobes, untrained unless --flyvis.")
+    ] = False,
+    flyvis: Annotated[
+        Path | None, option("--flyvis", "FOLDER", "Run test E with this trained network's tables.")
+    ] = None,
+    columns: Annotated[
+        Path | None, option("--columns", "FILE", "Run test E with this table of the eyes' columns.")
+    ] = None,
     model: Annotated[
         str | None, option("--model", "NAME", "As for `brain run`; the connectome's own if left out.")
     ] = None,
@@ -53,6 +62,7 @@ def command(
 
     Test A drives the photoreceptors at a constant rate, and B at a flickering one. C drives the first-order
     and then the second-order cells, and D each layer in turn. Each test says whether it ignited.
+    Test E shows moving edges and a looming disc to graded cells.
 
     Rules find the populations of MaleCNS and FlyWire; name them for any other connectome. CELLS is a
     selection such as 'type=R1-6|R7|R8', ids with commas between them, or a file of ids. Options that take
@@ -60,6 +70,7 @@ def command(
     """
     from bitforbit.brain.connectome.load import load
     from bitforbit.brain.experiments import stimulus_files
+    from bitforbit.brain.graded.flyvis import Flyvis
     from bitforbit.brain.models import choice
     from bitforbit.brain.vision import populations, protocols, result, storage, visual_audit
     from bitforbit.cli.brain import syntax
@@ -71,6 +82,7 @@ def command(
     early = protocols.settings_of(chosen or "shiu", parameters, seed, duration_ms, hz, cap)
     devices.resolve(device)
     pool.thread_count(threads)
+    trained = Flyvis(flyvis) if flyvis else None
     folder = result.FORMAT.free(out or options.new_folder("visual"), overwrite)
 
     with console.progress_bar() as progress:
@@ -92,6 +104,8 @@ def command(
             hz=hz,
             cap=cap,
             relabel=relabel,
+            graded=trained or graded,
+            columns=columns,
             model=chosen,
             parameters=parameters,
             seed=seed,
@@ -100,7 +114,7 @@ def command(
             progress=progress,
         )
         folder = saving.save(folder, lambda path: audit.save(path, overwrite=overwrite, progress=progress))
-    notes = [*audit.notes, *reader.notes]
+    notes = [*audit.notes, *reader.notes, *(audit.graded.notes if audit.graded else ())]
     if as_json:
         places = {"path": folder.absolute(), "report": (folder / storage.REPORT).absolute()}
         console.print_json(audit.to_dict() | places | {"notes": notes})
@@ -124,6 +138,13 @@ def _show(audit: "VisualAudit", folder: Path, report: Path, notes: list[str]) ->
     ):
         console.table(header, lines)
         console.say()
+    if audit.graded:
+        from bitforbit.brain.vision.graded_report import most_selective
+
+        discs = audit.graded.looming.groupby("population", sort=False)[["looming", "receding"]].sum()
+        for table in most_selective(audit.graded), discs.reset_index():
+            console.table([column.replace("_", " ") for column in table], table.itertuples(index=False))
+            console.say()
     facts = {"model": audit.settings.model, "transmitters": audit.connectome.transmitters}
     console.facts(
         facts | {"device": audit.device, "digest": audit.digest, "saved in": folder, "report": report}

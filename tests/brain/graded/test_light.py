@@ -1,0 +1,199 @@
+"""Eyes, and what they see of arrays, files and ready-made stimuli."""
+
+import tracemalloc
+
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+from support.lobes import graded_in, movie, seeing_circuit
+
+from bitforbit import Error, brain
+from bitforbit.brain.graded import samples
+from bitforbit.brain.graded.light import samples_of
+
+SLOW = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def eye():
+    """A photoreceptor in each column of a lattice of 21 by 21."""
+    u, v = np.indices((21, 21)).reshape(2, -1) - 10
+    return brain.Connectome.from_frames(
+        {"id": np.arange(u.size), "type": ["R7"] * u.size, "sign": [-1] * u.size, "u": u, "v": v}
+    )
+
+
+def seen(cns, light, duration_ms=10):
+    """[frame, column], and the columns' azimuths and elevations."""
+    request = brain.Request.checked(light, duration_ms, "malecns", graded=brain.Graded(cns.ids)).on(cns)
+    found = samples_of(request.lights[0])
+    return found.rows(0, found.frames), *request._network.retina.directions.T
+
+
+def test_flyvis_columns_lie_where_its_paper_has_them(eye):
+    cells, neurons = brain.Eyes(eye, spacing_deg=2).cells, eye.neurons
+    assert np.allclose(cells["azimuth_deg"], 2 * 0.866 * neurons["v"], atol=1e-3)
+    assert np.allclose(cells["elevation_deg"], -2 * (neurons["u"] + neurons["v"] / 2))
+
+
+@pytest.mark.parametrize("names", [("p", "q"), ("assignedOlHex2", "assignedOlHex1")])
+def test_two_eyes_mirror_each_other_and_a_photoreceptor_follows_its_strongest_target(names):
+    neurons = {
+        "id": range(8), "type": ["L1"] * 6 + ["R1-R6"] * 2, "sign": [-1] * 8, "side": list("RRRLLLRL"),
+        names[0]: [0, 1, 1, 0, 1, 1, None, None], names[1]: [0, 0, 1, 0, 0, 1, None, None],
+    }  # fmt: skip
+    eyes = brain.Eyes(
+        brain.Connectome.from_frames(neurons, {"pre": [6, 6, 6], "post": [0, 1, 7], "weight": [3, 9, 50]})
+    )
+    assert np.allclose(eyes.cells["azimuth_deg"], [-10, -5.67, -10, 10, 5.67, 10, -5.67], atol=0.01)
+    assert eyes.cells["elevation_deg"].tolist() == [-2.5, 0, 2.5, -2.5, 0, 2.5, 0]
+    assert repr(eyes) == "<Eyes: 6 columns, 1 of 2 photoreceptors placed>"
+
+
+@SLOW
+def test_codexs_columns_agree_with_the_anatomy_of_t4(shared, flywire):
+    """Mi9 lies where a T4 cell's preferred motion comes from, and Mi4 where it goes."""
+    eyes = brain.Eyes(flywire, shared / "brain" / "column_assignment.csv.gz")
+    cells = eyes.cells.set_index("id")
+    edges = flywire.edges().join(cells, on="pre").join(cells, on="post", rsuffix="_post")
+    assert eyes.columns["side"].value_counts().to_dict() == {"R": 796, "L": 785}
+    for side, kind, axis, sign in (
+        ("R", "T4a", "azimuth", 1),
+        ("L", "T4a", "azimuth", -1),
+        ("R", "T4c", "elevation", 1),
+    ):
+        onto = edges[(edges["type_post"] == kind) & (edges["side"] == side)]
+        offsets = (onto[f"{axis}_deg"] - onto[f"{axis}_deg_post"]).groupby(onto["type"], observed=True).mean()
+        assert sign * offsets["Mi9"] < -2 and sign * offsets["Mi4"] > 2
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"id": [0], "x": [1], "y": [1]}, "does not say which column.*column_assignment"),
+        ({"id": [9999], "p": [1], "q": [1]}, "to no cell of"),
+        ({"id": [0, 0], "p": [1, 2], "q": [1, 1]}, "came before with another column"),
+        ({"id": [0, 1], "p": [1, None], "q": [1, 1]}, "p is blank"),
+        ({"id": [0], "p": [1.5], "q": [1]}, "p is 1.5"),
+        ({"id": [0], "p": [1], "q": [1], "hemisphere": ["up"]}, "left or right"),
+    ],
+)
+def test_a_wrong_table_of_columns_is_refused(eye, columns, message):
+    with pytest.raises(Error, match=message):
+        brain.Eyes(eye, columns)
+
+
+@SLOW
+def test_a_screen_is_upright_and_each_column_averages_its_pixels(eye):
+    y, x = (np.indices((200, 400)) + 0.5) / 2
+    for ramp, expected in (x, lambda az, el: 100 + az - 10), (y, lambda az, el: 50 - el + 5):
+        (frame,), azimuth, elevation = seen(eye, brain.Light(ramp, width_deg=200, centre_deg=(10, 5)))
+        inside, outside = abs(elevation - 5) < 47, abs(elevation - 5) > 53
+        assert np.allclose(frame[inside], expected(azimuth, elevation)[inside], atol=0.26)
+        assert outside.any() and (frame[outside] == 0.5).all()
+    assert (seen(eye, brain.Light(np.ones((3, 50))))[0] == 1).all()
+    assert np.allclose(seen(eye, brain.Light(np.indices((600, 600)).sum(axis=0) % 2.0))[0], 0.5, atol=0.01)
+
+
+@SLOW
+def test_images_in_every_form_look_alike(eye, tmp_path):
+    image = (255 * movie(1)[0]).astype(np.uint8)
+    turned, upright = Image.fromarray(np.rot90(image)), Image.Exif()
+    upright[0x0112] = 6
+    turned.save(tmp_path / "turned.png", exif=upright)
+    Image.fromarray(image).convert("P").save(tmp_path / "palette.PNG")
+    Image.fromarray(image.astype(np.uint16) * 257).save(tmp_path / "deep.tif")
+    np.save(tmp_path / "array.npy", image)
+    for form in *tmp_path.iterdir(), image / 255, np.dstack([image] * 3), image.astype(np.uint16) * 257:
+        assert np.allclose(seen(eye, brain.Light(form))[0], seen(eye, brain.Light(image))[0], atol=1e-6), form
+    assert (seen(eye, brain.Light(np.zeros((5, 5, 4), np.uint8)))[0] == 0.5).all()
+
+
+@SLOW
+def test_a_video_plays_at_its_own_pace(eye, tmp_path):
+    av = pytest.importorskip("av")
+    frames = (255 * movie(4)).astype(np.uint8)
+    with av.open(tmp_path / "clip.mkv", "w") as container:
+        stream = container.add_stream("ffv1", 50, width=11, height=9, pix_fmt="gray")
+        for time, frame in zip([0, 1, 2, 5], frames, strict=True):  # Two frames were dropped.
+            picture = av.VideoFrame.from_ndarray(frame, "gray")
+            picture.pts = time
+            container.mux(stream.encode(picture))
+        container.mux(stream.encode())
+    expected = seen(eye, brain.Light(frames[[0, 1, 2, 2, 2, 3]], 50), 120)[0]
+    assert np.allclose(seen(eye, brain.Light(tmp_path / "clip.mkv"), 120)[0], expected, atol=1e-6)
+    with pytest.raises(Error, match="6 frames, which last 120 ms"):
+        seen(eye, brain.Light(tmp_path / "clip.mkv"), 121)
+    for name in "cut.mp4", "cut.png":
+        (tmp_path / name).write_bytes(b"no picture")
+        with pytest.raises(Error, match="intact image or video"):
+            brain.Light(tmp_path / name)
+
+
+def test_the_ready_made_stimuli_follow_their_formulas(eye):
+    ms = np.arange(0, 400, 5)[:, None]
+    light, azimuth, elevation = seen(eye, brain.Light.grating(30, 80, 0.9, period_deg=40), 400)
+    along = azimuth * np.cos(np.pi / 6) + elevation / 2
+    assert np.allclose(light, 0.5 + 0.4 * np.sin(2 * np.pi * (along - 0.08 * ms) / 40), atol=1e-6)
+
+    def is_shape(light, depth, intensity):
+        return (
+            (light[depth > 2.5] == intensity).all()
+            and (light[depth < -2.5] == 0.5).all()
+            and light.std() > 0.05
+        )
+
+    assert is_shape(seen(eye, brain.Light.edge(30, 80, from_deg=-20), 400)[0], 0.08 * ms - 20 - along, 1)
+    distance = np.hypot(azimuth - 10, elevation + 5)
+    assert is_shape(
+        seen(eye, brain.Light.flash(0, radius_deg=20, centre_deg=(10, -5)))[0], 20 - distance[None], 0
+    )
+    looming, receding = (
+        seen(eye, brain.Light.looming((10, -5), from_deg=a, to_deg=b, approach_ms=300), 400)[0]
+        for a, b in ((10, 80), (80, 10))
+    )
+    away = np.interp(ms, [0, 300], 1 / np.tan(np.radians([5, 40])))
+    assert is_shape(looming, np.degrees(np.arctan(1 / away)) - distance, 0)
+    assert np.allclose(looming[:61], receding[60::-1], atol=1e-6)
+
+
+@SLOW
+def test_a_long_movie_stays_on_disk(monkeypatch):
+    monkeypatch.setattr(samples, "MEMORY_BYTES", 1000)
+    cns, peaks = seeing_circuit(0, 60), []
+    options = {"graded": graded_in(cns), "device": "cpu", "record": "counts", "final_state": True}
+    for frames in 1000, 1000, 20_000:
+        light = brain.Light(np.broadcast_to(movie(1), (frames, 9, 11)), 2000)
+        tracemalloc.start()
+        run = brain.simulate(cns, light, frames / 2, **options)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[2] < peaks[1] + 300_000  # What the columns saw is 2 MB.
+    still = brain.simulate(cns, brain.Light(movie(1)[0]), 10_000, **options)
+    pd.testing.assert_frame_equal(run.final_state, still.final_state, check_exact=True)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: brain.Light(np.zeros(5)), r"shape \(5,\)"),
+        (lambda: brain.Light(np.zeros((2, 3, 9, 9)), 10), r"shape \(2, 3, 9, 9\)"),
+        (lambda: brain.Light(np.zeros((0, 9, 9)), 10), r"shape \(0, 9, 9\)"),
+        (lambda: brain.Light(np.zeros((30, 40, 3)), 10), "like one colour image"),
+        (lambda: brain.Light(np.zeros((30, 40)), 10), "one image, but fps.*by_column"),
+        (lambda: brain.Light(movie()), "Give fps"),
+        (lambda: brain.Light(movie(), 0), "fps is 0"),
+        (lambda: brain.Light(np.zeros((4, 4), int)), "white is in doubt"),
+        (lambda: brain.Light(movie(), 400), "12 frames, which last 30 ms, and 16 are needed.*stop_ms=30"),
+        (lambda: brain.Light(movie(), 10, 40), "starts after the trial"),
+        (lambda: brain.Light.flash(start_ms=5, stop_ms=1), "stops before it starts"),
+        (lambda: brain.Light.by_column(np.zeros(7)), "7 values a frame.*441 columns"),
+        (lambda: brain.Light.by_column(np.full((9, 441), np.nan), 100), "Frame 0.*nan"),
+        (lambda: brain.Light.looming(60), "an azimuth and an elevation"),
+        (lambda: brain.Light("absent.png"), "absent.png"),
+    ],
+)
+def test_a_wrong_light_is_refused(eye, make, message):
+    with pytest.raises(Error, match=message):
+        seen(eye, make(), 40)
