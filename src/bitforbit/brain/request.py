@@ -362,7 +362,7 @@ class Request:
         """What tables call the traced variables."""
         return tuple(self.state_columns[index] for index in self.traced_variables)
 
-    @property
+    @cached_property
     def steps(self) -> int:
         """The length of a trial, in steps."""
         return self.parameters.steps(self.duration_ms, "duration_ms")

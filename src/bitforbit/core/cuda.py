@@ -3,7 +3,9 @@
 import contextlib
 import ctypes
 import functools
+import itertools
 import math
+import struct
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -24,6 +26,8 @@ HOPPER = 90
 _OVERLAPS_IN_GRAPHS = (13, 0)
 _DEFAULT_SHARED_BYTES = 48 << 10
 _STAGING_BYTES = 16 << 20
+_MAX_UNBOUND = 16  # arguments of a cooperative launch that `Kernel.bound` leaves open
+_JOINED_BYTES = 64 << 10  # Up to here, starting a copy costs more than making it.
 _THREAD_BYTES = 2 << 20  # a huge page
 
 
@@ -51,6 +55,17 @@ class Array:
         """The address of an element, by its flat index."""
         return self.pointer + int(index) * self.dtype.itemsize
 
+    def view(self, offset: int, shape: tuple[int, ...], dtype: Any) -> "Array":
+        """Another array in the same memory, from a byte on."""
+        view = object.__new__(Array)
+        view.shape, view.dtype, view.size = shape, np.dtype(dtype), math.prod(shape)
+        view._memory, view.pointer, view.nbytes = (
+            self._memory,
+            self.pointer + offset,
+            view.size * view.dtype.itemsize,
+        )
+        return view
+
 
 Argument = Array | int | float | np.generic | None
 
@@ -61,7 +76,12 @@ def _values(arguments: tuple[Argument, ...]) -> list[Any]:
 
 def _packed(values: Iterable[Any]) -> bytes:
     """Eight bytes for each scalar, of which the driver reads as many as the kernel's parameter has."""
-    return b"".join(np.asarray(value).tobytes().ljust(8, b"\0") for value in values)
+    return b"".join(
+        [
+            (x % 2**64).to_bytes(8, "little") if type(x) is int else np.asarray(x).tobytes().ljust(8, b"\0")
+            for x in values
+        ]
+    )
 
 
 class Kernel:
@@ -86,7 +106,7 @@ class Kernel:
         if shared_bytes > self._shared_allowed:
             self._allow_shared_memory()
         if cooperative:
-            self._launch_cooperative(grid, block, shared_bytes, _packed(_values(arguments)))
+            self._cooperative(grid, block, shared_bytes, _packed(_values(arguments)))()
         else:
             config = LaunchConfig(grid=grid, block=block, shmem_size=shared_bytes)
             launch(self._gpu.stream, config, self._kernel, *_values(arguments))
@@ -96,23 +116,27 @@ class Kernel:
     ) -> Callable[..., None]:
         """A launch with its first arguments bound. The rest are integers. The caller keeps arrays alive."""
         if cooperative:
-            return functools.partial(self._launch_cooperative, grid, block, 0, _packed(_values(first)))
+            return self._cooperative(grid, block, 0, _packed(_values(first)))
         config = LaunchConfig(grid=grid, block=block)
         return functools.partial(launch, self._gpu.stream, config, self._kernel, *_values(first))
 
-    def _launch_cooperative(
-        self, grid: int | tuple[int, ...], block: int, shared_bytes: int, first: bytes, *rest: int
-    ) -> None:
-        """This calls the driver, which itself rejects too large a grid.
+    def _cooperative(
+        self, grid: int | tuple[int, ...], block: int, shared_bytes: int, first: bytes
+    ) -> Callable[..., None]:
+        """The launch calls the driver, which itself rejects too large a grid.
 
         `cuda.core` would first pass the CUkernel to an occupancy query, which needs driver 555.
         """
-        words = ctypes.create_string_buffer(first + _packed(rest))
-        start = ctypes.addressof(words)
-        pointers = np.arange(start, start + len(first) + 8 * len(rest), 8, dtype=np.int64)
+        words = ctypes.create_string_buffer(first, len(first) + 8 * _MAX_UNBOUND)
+        pointers = np.arange(start := ctypes.addressof(words), start + len(words), 8, dtype=np.int64)
         shape = *(*(grid if isinstance(grid, tuple) else (grid,)), 1, 1)[:3], block, 1, 1, shared_bytes
-        kernel, stream = self._kernel.handle, self._gpu.stream.handle
-        call("cuLaunchCooperativeKernel", kernel, *shape, stream, pointers.ctypes.data)
+        arguments = self._kernel.handle, *shape, self._gpu.stream.handle, pointers.ctypes.data
+
+        def run(*rest: int, _kept: Any = pointers) -> None:
+            struct.pack_into(f"{len(rest)}q", words, len(first), *rest)
+            call("cuLaunchCooperativeKernel", *arguments)
+
+        return run
 
     def on_stream(self, grid: int, block: int, cluster: int = 1, early: bool = False) -> Callable[..., None]:
         """A function that launches on a caller's stream. It takes the stream's handle, then the arguments.
@@ -195,6 +219,7 @@ class Gpu:
         try:
             with self._lock, cupy.cuda.Device(self.index):
                 self._device.set_current()
+                self._thread_state.has_context = True
                 yield
         except Exception as error:
             if isinstance(error, Error) or not _is_out_of_memory(error):
@@ -203,6 +228,10 @@ class Gpu:
                 f"{self.name} has too little free memory ({error}). Close other programs that use it, "
                 "or use device='cpu', which gives the same result."
             ) from None
+
+    def held(self) -> contextlib.AbstractContextManager[object]:
+        """`current` for calls of some microseconds, which is only the lock if the GPU is selected already."""
+        return self._lock if self.is_selected() else self.current()
 
     @contextlib.contextmanager
     def selected(self) -> Iterator[None]:
@@ -325,3 +354,16 @@ class Memory:
         array = self.empty(host.shape, host.dtype)
         self._gpu.copy(array.pointer, host.ctypes.data, array.nbytes)
         return array
+
+    def upload_all(self, *hosts: np.ndarray) -> list[Array]:
+        """Small arrays travel together."""
+        if sum(host.nbytes for host in hosts) > _JOINED_BYTES:
+            return [self.upload(host) for host in hosts]
+        parts = [host.tobytes().ljust(-(-host.nbytes // 16) * 16, b"\0") for host in hosts]
+        whole, offsets = (
+            self.upload(np.frombuffer(b"".join(parts), np.uint8)),
+            itertools.accumulate(map(len, parts), initial=0),
+        )
+        return [
+            whole.view(offset, host.shape, host.dtype) for offset, host in zip(offsets, hosts, strict=False)
+        ]

@@ -8,21 +8,29 @@ from bitforbit.core import lanes
 from bitforbit.core.lanes import Expr
 
 
-def _multiply(word: Expr, factor: int) -> tuple[Expr, Expr]:
-    """The high and the low word of a product. Multiplying twice lets compilers keep both in 32-bit lanes."""
-    return (word.astype(np.uint64) * factor >> 32).astype(np.uint32), word * factor
+def _multiply(word: Expr, factor: int, on_gpu: bool) -> tuple[Expr, Expr]:
+    """The high and the low word of a product. On a CPU, multiplying twice keeps both in 32-bit lanes."""
+    product = word.astype(np.uint64) * factor
+    return (product >> 32).astype(np.uint32), product.astype(np.uint32) if on_gpu else word * factor
 
 
-def _philox(counter: Sequence[Expr], key: Sequence[Expr]) -> tuple[Expr, ...]:
+def philox_rounds(counter: Sequence[Expr], key: Sequence[Expr], on_gpu: bool) -> tuple[Expr, ...]:
     (c0, c1, c2, c3), (k0, k1) = counter, key
     for _ in range(10):
-        (high0, low0), (high1, low1) = _multiply(c0, 0xD2511F53), _multiply(c2, 0xCD9E8D57)
+        (high0, low0), (high1, low1) = _multiply(c0, 0xD2511F53, on_gpu), _multiply(c2, 0xCD9E8D57, on_gpu)
         c0, c1, c2, c3 = high1 ^ c1 ^ k0, low1, high0 ^ c3 ^ k1, low0
         k0, k1 = k0 + 0x9E3779B9, k1 + 0xBB67AE85
     return c0, c1, c2, c3
 
 
-PHILOX = lanes.trace(_philox, counter=(np.uint32, 4), key=(np.uint32, 2))
+def _program(on_gpu: bool) -> lanes.Program:
+    def philox(counter: Sequence[Expr], key: Sequence[Expr]) -> tuple[Expr, ...]:
+        return philox_rounds(counter, key, on_gpu)
+
+    return lanes.trace(philox, counter=(np.uint32, 4), key=(np.uint32, 2))
+
+
+PHILOX, GPU_PHILOX = _program(False), _program(True)
 
 philox = lanes.to_numpy(PHILOX)
 """`philox((c0, c1, c2, c3), (k0, k1))` gives four uint32 arrays."""

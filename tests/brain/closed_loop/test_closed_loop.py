@@ -18,6 +18,12 @@ from bitforbit.brain.closed_loop import Checkpoint, Simulation
 MODELS = ["malecns", pytest.param("shiu", marks=pytest.mark.slow)]
 
 
+@pytest.fixture(autouse=True)
+def skipping(tune):
+    """A GPU would simulate every cell of such small circuits."""
+    tune(loop_cells_per_multiprocessor=0)
+
+
 def random_calls(rng, cns, inputs, count, longest=45):
     """Each is the arguments of `step`."""
     return [
@@ -87,6 +93,18 @@ def test_a_small_loop_with_a_checkpoint(fast, tune, model, unsplit_cells):
     np.testing.assert_array_equal([simulation.step(*call) for call in calls[:4]], counts[:4])
     assert_goes_on(Simulation.resume(cns, simulation.checkpoint(), device=fast), calls[4:], counts[4:], state)
     assert np.count_nonzero(counts.sum(axis=0)) > 6
+
+
+@also_emulated(pytest.mark.slow)
+def test_a_gpu_takes_all_cells_at_once_and_its_log_wraps_around(fast, tune):
+    tune(loop_cells_per_multiprocessor=4096, loop_log_room=0)
+    cns, options = circuit([1] * 60, [(0, 1, 30), (1, 2, 300)]), {"parameters": {"refractory_ms": 0}}
+    inputs, calls = np.array([0, *range(54, 60)]), [(1400, 9000, None), (401, None, None), (50, 0, None)]
+    counts, state = long_run(cns, inputs, cns.ids, calls, **options)
+    simulation = Simulation(cns, inputs, cns.ids, device=fast, **options)
+    assert (simulation.kept_cells == 60) == (fast == "cuda")
+    np.testing.assert_array_equal([simulation.step(*call) for call in calls[:2]], counts[:2])
+    assert_goes_on(Simulation.resume(cns, simulation.checkpoint(), device=fast), calls[2:], counts[2:], state)
 
 
 @pytest.fixture(scope="module", params=MODELS)

@@ -89,3 +89,11 @@ def test_silencings_get_the_events_of_their_own_trials(resident_launches):
     ours, expected = (tally_of(*arguments, device=each) for each in ("cuda", "reference"))
     assert ours.counts.tolist() == expected.counts.tolist()
     assert any(len(done) > 1 for *_, done in resident_launches)
+
+
+@pytest.mark.parametrize("delay_ms", [1.8, 3.6])
+def test_step_dense_goes_on_across_launches_with_new_events(resident_launches, tune, delay_ms):
+    tune(min_resident_windows=10**9, input_bytes=1, first_chunk_steps=400)
+    cns = random_circuit(3, 333, degree=20, heaviest=100)
+    options = {"parameters": {"delay_ms": delay_ms}, "trials": 3}
+    assert equals_reference(cns, brain.Poisson(cns.ids[:30], 300), 25.3, **options).n_active > 40

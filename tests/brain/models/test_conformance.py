@@ -61,7 +61,7 @@ def test_runs_equal_the_reference(name, device):
 
 @pytest.mark.parametrize(("name", "device"), list(cases()))
 def test_closed_loops_and_checkpoints_equal_the_reference(name, device, tune, tmp_path):
-    tune(loop_max_simulated_share=1, loop_log_room=4, loop_unsplit_cells=256)
+    tune(loop_max_simulated_share=1, loop_log_room=4, loop_unsplit_cells=256, loop_cells_per_multiprocessor=0)
     cns, rng = random_circuit(4, 600, degree=6, heaviest=200), np.random.default_rng(0)
     model, inputs, injected, probed = (
         MODELS[name](cns),

@@ -46,6 +46,7 @@ class Subnetwork(NamedTuple):
 
 class Stepper(Protocol):
     report: np.ndarray  # on the host
+    may_skip: bool  # False where all cells cost so little that no call should wait for some to be added
     rate_buffers: np.ndarray  # [2, input] float64, which the device can read
 
     @property

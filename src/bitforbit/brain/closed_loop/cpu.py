@@ -184,6 +184,8 @@ def _kernels_for(model: Model, many_parts: bool) -> tuple[Any, Any]:
 
 
 class CpuStepper:
+    may_skip = True
+
     def __init__(self, graph: Graph, plan: Plan, threads: int, trial: int, ports: Ports) -> None:
         self._ports, self._voltage_row = ports, VARIABLES + plan.request.traced_variables[0]
         self.rate_buffers, self._rates = np.empty((2, ports.input_places.size)), np.zeros(1)

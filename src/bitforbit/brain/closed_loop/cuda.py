@@ -27,6 +27,7 @@ class CudaStepper:
         self.engine, self._graph, self._plan, self._trial = Cuda(graph, plan, index), graph, plan, trial
         self._device_graph = graph_on_device(graph, index)
         self._gpu, memory = self._device_graph.gpu, self._device_graph.memory
+        self.may_skip = plan.cells > plan.tuning.loop_cells_per_multiprocessor * self._gpu.multiprocessors
         with self._gpu.current():
             self._kernel = self._gpu.module(
                 source(plan.model, plan.window, graph.edges.dtype, plan.fires_once)
@@ -95,10 +96,11 @@ class CudaStepper:
         rates = (0, 0) if controls.rates is self._rates else (controls.rates.ctypes.data, controls.rates.size)
         if controls.currents.size:
             self._given_currents[:] = controls.currents
-        with self._gpu.current():
-            if controls.silenced is not self._silenced_on_host:
+        if controls.silenced is not self._silenced_on_host:
+            with self._gpu.current():
                 self._silenced = self._device_graph.memory.upload(controls.silenced)
-                self._silenced_on_host = controls.silenced
+            self._silenced_on_host = controls.silenced
+        with self._gpu.held():
             try:
                 silenced = self._silenced.pointer, self._silenced.size
                 self._launch(now, min(stop, now + self._max_steps), *silenced, *rates)

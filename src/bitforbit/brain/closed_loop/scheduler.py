@@ -75,7 +75,9 @@ class Scheduler:
             self._set_network(Subnetwork(group, engine.connect(group, group), state), now, log)
         self._load_pending()
         required |= (
-            plan.bound is None or self.simulated_cells > plan.tuning.loop_max_simulated_share * plan.cells
+            plan.bound is None
+            or not stepper.may_skip
+            or self.simulated_cells > plan.tuning.loop_max_simulated_share * plan.cells
         )
         if np.count_nonzero(required) > np.count_nonzero(required[group.cells]):
             with engine.running():

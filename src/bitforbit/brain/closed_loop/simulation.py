@@ -113,6 +113,7 @@ class Simulation:
         device: "auto", "cpu", "cuda" or "cuda:N".
         threads: The number of CPU threads. None uses every core.
         all_cells: Whether to simulate every cell. Calls are slower, but none waits for cells to be added.
+            A GPU does so anyway, unless the brain is large for it.
         spill_dir: The folder for past spikes beyond 256 MB. None is the system's temporary folder.
 
     Raises:

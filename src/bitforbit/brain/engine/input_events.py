@@ -1,7 +1,7 @@
 """A request's stimuli as the tables that kernels read."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -12,6 +12,9 @@ from bitforbit.brain.stimuli import Current, Events, Poisson, Silence, distinct
 from bitforbit.core import lanes, rng
 from bitforbit.core.errors import Error
 from bitforbit.core.lanes import Expr, where
+
+S = TypeVar("S", bound=Poisson | Current | Events)
+Courses = Sequence[tuple[Poisson | Current, np.ndarray | None]]  # as `_located` gives them
 
 MAX_RATES = 1 << 27
 _FOREVER = 2**31 - 1  # A trial may go on past its end, in the test for ignition.
@@ -52,26 +55,23 @@ def _concatenated(arrays: list[np.ndarray]) -> np.ndarray:
     return np.concatenate([np.zeros(0, np.int64), *arrays])
 
 
-def _distinct(indices: list[np.ndarray], size: int) -> tuple[np.ndarray, np.ndarray]:
-    """The ascending cells that occur, and a table that gives each of those its place among them."""
-    cells, places = (
-        distinct(indices[0] if len(indices) == 1 else _concatenated(indices)),
-        np.empty(size, np.int64),
-    )
+def _located(cns: Connectome, stimuli: Sequence[S]) -> tuple[np.ndarray, list[tuple[S, np.ndarray | None]]]:
+    """The ascending cells that the stimuli name, and each stimulus with its cells' places among those.
+
+    None stands for all of them in order, which spares many passes over a whole brain's.
+    """
+    indices = [cns.indices(stimulus.ids) for stimulus in stimuli]
+    cells = distinct(indices[0] if len(indices) == 1 else _concatenated(indices))
+    if indices and cells is indices[0]:
+        return cells, [(stimuli[0], None)]
+    places = np.empty(cns.n_neurons, np.int64)
     places[cells] = np.arange(cells.size)
-    return cells, places
+    return cells, [(stimulus, places.take(own)) for stimulus, own in zip(stimuli, indices, strict=True)]
 
 
 def drive_of(cns: Connectome, request: Request) -> Drive:
-    poisson = [
-        (stimulus, cns.indices(stimulus.ids)) for stimulus in request.stimuli if isinstance(stimulus, Poisson)
-    ]
-    timed = [
-        (stimulus, cns.indices(stimulus.ids)) for stimulus in request.stimuli if isinstance(stimulus, Events)
-    ]
-    cells, places = _distinct([indices for _, indices in poisson + timed], cns.n_neurons)
-    poisson = [(stimulus, places.take(indices)) for stimulus, indices in poisson]
-
+    cells, located = _located(cns, [each for each in request.stimuli if isinstance(each, Poisson | Events)])
+    poisson = [(stimulus, places) for stimulus, places in located if isinstance(stimulus, Poisson)]
     columns, stops, hz = _summed(request, poisson, cells.size, "rate")
     probability = hz * (request.parameters.dt_ms / 1000)
     if probability.size and probability.max() > 1 + 1e-12:
@@ -84,24 +84,24 @@ def drive_of(cns: Connectome, request: Request) -> Drive:
     limits = np.floor(np.minimum(probability, 1) * 2**32).astype(np.int64)
 
     events = [
-        (places.take(indices) << 32 | stimulus.steps)[stimulus.steps < request.steps]
-        for stimulus, indices in timed
+        ((np.arange(cells.size) if places is None else places) << 32 | stimulus.steps)[
+            stimulus.steps < request.steps
+        ]
+        for stimulus, places in located
+        if isinstance(stimulus, Events)
     ]
-    low, high = rng.halves(cns.ids.take(cells))
+    low, high = rng.halves(cns.ids if cells.size == cns.n_neurons else cns.ids.take(cells))
     return Drive(cells.astype(np.int32), low, high, columns, stops, limits, np.sort(_concatenated(events)))
 
 
 def currents_of(cns: Connectome, request: Request, dtype: np.dtype) -> Currents:
-    given = [
-        (stimulus, cns.indices(stimulus.ids)) for stimulus in request.stimuli if isinstance(stimulus, Current)
-    ]
+    given = [stimulus for stimulus in request.stimuli if isinstance(stimulus, Current)]
     if not given:
         return Currents(
             np.zeros(0, np.int32), np.zeros(0, np.int32), np.array([_FOREVER]), np.zeros((1, 1), dtype)
         )
-    cells, places = _distinct([indices for _, indices in given], cns.n_neurons)
-    given = [(stimulus, places.take(indices)) for stimulus, indices in given]
-    columns, stops, mv = _summed(request, given, cells.size, "current")
+    cells, located = _located(cns, given)
+    columns, stops, mv = _summed(request, located, cells.size, "current")
     table = np.zeros((len(mv), 1 + mv.shape[1]), dtype)
     table[:, 1:] = mv
     return Currents(cells.astype(np.int32), columns + 1, stops, table)
@@ -114,24 +114,25 @@ def _changes(span: range, pulses: range, length: int) -> np.ndarray:
     return np.concatenate([np.arange(span.start, span.stop, span.step), starts, ends, [span.stop]])
 
 
-def _columns(
-    courses: Sequence[tuple[Poisson | Current, np.ndarray]], driven: int
-) -> tuple[np.ndarray, np.ndarray]:
+def _columns(courses: Courses, driven: int) -> tuple[np.ndarray, np.ndarray]:
     """Each driven cell's column, and a cell of each column. Cells that are treated alike share one."""
-    columns, representatives = np.zeros(driven, np.int64), np.zeros(min(driven, 1), np.int64)
+    columns, representatives = np.zeros(driven, np.int32), np.zeros(min(driven, 1), np.int32)
     for stimulus, driven_indices in courses:
+        if driven_indices is None:
+            own = np.arange(driven, dtype=np.int32) if stimulus.table.shape[1] > 1 else None
+            return (columns, representatives) if own is None else (own, own)
         signature = np.bincount(driven_indices, minlength=driven)
         if stimulus.table.shape[1] > 1:
             signature[driven_indices] = driven_indices + 1
         if driven and signature.min() < signature.max():
-            columns, keys = pd.factorize(columns << 32 | signature)
+            columns, keys = pd.factorize(signature << 32 | columns)
             representatives = np.empty(keys.size, np.int64)
             representatives[columns] = np.arange(driven)
     return columns, representatives
 
 
 def _summed(
-    request: Request, courses: Sequence[tuple[Poisson | Current, np.ndarray]], driven: int, noun: str
+    request: Request, courses: Courses, driven: int, noun: str
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each driven cell's column, the segments' stops, and the summed amounts as [segment, column]."""
     columns, representatives = _columns(courses, driven)
@@ -148,13 +149,16 @@ def _summed(
     sums = np.zeros((bounds.size - 1, representatives.size))
     for (stimulus, driven_indices), (span, pulses, length) in zip(courses, times, strict=True):
         first, last = np.searchsorted(bounds[:-1], [span.start, span.stop])
-        table = np.broadcast_to(stimulus.table, (len(stimulus.table), driven_indices.size))
-        chosen = np.flatnonzero(representatives[columns[driven_indices]] == driven_indices)
+        table = np.broadcast_to(stimulus.table, (len(stimulus.table), stimulus.ids.size))
+        chosen = targets = representatives
+        if driven_indices is not None:
+            chosen = np.flatnonzero(representatives[columns[driven_indices]] == driven_indices)
+            targets = columns[driven_indices[chosen]]
         since = bounds[first:last] - span.start
         amounts = table[np.ix_(since // span.step, chosen)]
         amounts[since % pulses.step >= length] = 0
-        np.add.at(sums[first:last].T, columns[driven_indices[chosen]], amounts.T)
-    return columns.astype(np.int32), bounds[1:].copy(), sums
+        np.add.at(sums[first:last].T, targets, amounts.T)
+    return columns.astype(np.int32, copy=False), bounds[1:].copy(), sums
 
 
 def silences_of(cns: Connectome, request: Request) -> np.ndarray:

@@ -22,11 +22,11 @@ def _digit_sums(word: Expr) -> Expr:
 
 
 def _noise_bytes(
-    id_low: Expr, id_high: Expr, trial: Expr, counter: Expr, key: Sequence[Expr]
+    id_low: Expr, id_high: Expr, trial: Expr, counter: Expr, key: Sequence[Expr], on_gpu: bool = True
 ) -> tuple[Expr, Expr]:
     """Two words, with a byte for each of the counter's steps."""
     low, high, counter, trial = (word.view(np.uint32) for word in (id_low, id_high, counter, trial))
-    a, b, c, d = map(_digit_sums, rng._philox((low, high, counter | _STREAM, trial), key))
+    a, b, c, d = map(_digit_sums, rng.philox_rounds((low, high, counter | _STREAM, trial), key, on_gpu))
     return a | b << 8, c | d << 8
 
 
@@ -36,7 +36,11 @@ def _noise_value(word: Expr) -> Expr:
 
 
 def _noise_values(**given: Expr) -> list[Expr]:
-    return [_noise_value(word >> shift) for word in _noise_bytes(**given) for shift in (0, 8, 16, 24)]  # type: ignore[arg-type]
+    return [
+        _noise_value(word >> shift)
+        for word in _noise_bytes(**given, on_gpu=False)
+        for shift in (0, 8, 16, 24)
+    ]  # type: ignore[arg-type]
 
 
 _COUNTER = {**dict.fromkeys(("id_low", "id_high", "trial", "counter"), np.int32), "key": (np.uint32, 2)}

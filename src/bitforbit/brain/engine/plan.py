@@ -63,7 +63,11 @@ class Plan:
         linear = self.request.neuron.linear if self.bound else None
         unbounded = [] if linear is None else [linear.unbounded]
         others = [cells for cells in (self.currents.cells, *unbounded) if cells is not None and cells.size]
-        return distinct(np.concatenate([self.drive.cells, *others])).astype(np.int32, copy=False)
+        return (
+            distinct(np.concatenate([self.drive.cells, *others])).astype(np.int32)
+            if others
+            else self.drive.cells
+        )
 
     @cached_property
     def initial(self) -> np.ndarray:

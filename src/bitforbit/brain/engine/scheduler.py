@@ -10,6 +10,7 @@ the activity is steady, and then drop those far from threshold. A GPU starts tha
 To test for ignition, the trials go on past their end without stimuli, until no cell can fire any more.
 """
 
+import functools
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -43,8 +44,13 @@ class _Forgotten(Exception):
     """Cells had to be added after the history was dropped, so the batch has to start again."""
 
 
+@functools.lru_cache(1)
+def _all_indices(size: int) -> np.ndarray:
+    return np.arange(size, dtype=np.int32)
+
+
 def _indices(mask: np.ndarray) -> np.ndarray:
-    return np.arange(mask.size, dtype=np.int32) if mask.all() else np.flatnonzero(mask).astype(np.int32)
+    return _all_indices(mask.size) if mask.all() else np.flatnonzero(mask).astype(np.int32)
 
 
 class _Subnetwork:
@@ -133,6 +139,10 @@ class _Trials:
                 self._accept(chunk)
                 self._count_late_spikes(chunk)
                 self.now, windows = chunk.span.stop, chunk.span.windows * growth
+                if sleeps:  # A burst may have ended it, and may soon be over.
+                    windows = ceil_div(plan.tuning.warm_up_chunk_steps, plan.window)
+                elif self.network.is_complete:  # No proof can fail.
+                    windows *= GROWTH
                 if is_warm:
                     self._end_warm_up()
                     windows = plan.steps
@@ -202,10 +212,10 @@ class _Trials:
             return self.plan.trials > 1
         if chunk.span.stop >= self.plan.tuning.max_warm_up_steps:
             return True
-        if slept or not (half := chunk.span.windows // 2):
+        if slept or not (third := chunk.span.windows // 3):
             return False
         spikes = self.engine.spikes_by_window(chunk)[0]
-        return bool(spikes[-half:].sum() <= STEADY * spikes[:half].sum())
+        return bool(spikes[-third:].sum() <= STEADY * spikes[-2 * third : -third].sum())
 
     def _end_warm_up(self) -> None:
         """Drop the cells that never came near threshold. Any that fired is driven, or has a high bound."""
@@ -378,7 +388,8 @@ def batches(
         skips = plan.bound is not None and few_are_required
         warms_up = skips and engine.warms_up and control is None
         mask = np.full(plan.cells, warms_up or not skips)
-        mask[plan.required if control is None else control.simulated] = True
+        if skips and not warms_up:
+            mask[plan.required if control is None else control.simulated] = True
         return _Subnetwork(engine, plan, mask, warms_up)
 
     network, left, growth = initial_network(), range(plan.trials), GROWTH

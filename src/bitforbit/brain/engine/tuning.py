@@ -29,7 +29,7 @@ class Tuning:
     near_level: int = THRESHOLD_LEVEL * 5 // 8  # Bounds creep up in a run, and adding cells replays it.
     max_simulated_share: float = 0.7  # of the cells; beyond it, skipping saves less than it costs
     max_expansions: int = 64  # of the simulated set, before all cells are simulated
-    warm_up_chunk_steps: int = 512
+    warm_up_chunk_steps: int = 1024
     max_warm_up_steps: int = 16_384  # Cells that are added later have to be replayed from the start.
     outgrown: float = 1.5  # times the control's cells, at which the next silencing starts from those again
     max_history_bytes: int = 256 << 20  # of spikes that are held only for replaying
@@ -46,7 +46,7 @@ class Tuning:
     device_history_bytes: int = 64 << 20  # of spikes that stay on the GPU for replaying
     max_sparse_cells: int = 8192  # for `step_sparse`, in which every block reads every cell's spikes
     max_quiet_spikes: int = 1024  # in a window, for `step_quiet`, in which every block reads every spike
-    quiet_blocks_in_part: int = 11  # that read the same edges; fewer need a larger table of cuts
+    quiet_blocks_in_part: int = 8  # that read the same edges; fewer need a larger table of cuts
     min_team_trials: int = 4  # busy ones, from which they run side by side
     log_records: int = 5 << 20  # spikes of one launch
     input_bytes: int = 48 << 20  # for the input of replayed cells, and for the stimuli's events
@@ -74,6 +74,7 @@ class Tuning:
     loop_max_simulated_share: float = (
         0.125  # More cells fire so much that the log grows by megabytes a second.
     )
+    loop_cells_per_multiprocessor: int = 4096  # up to which a GPU skips none, so that no call has to wait
     loop_log_room: int = 1 << 16  # spikes
     loop_cells_per_thread: int = 8192  # Fewer do not repay waking a thread for each block of steps.
     loop_cell_steps: int = 1 << 28  # in one call of compiled code; Ctrl-C is noticed between calls

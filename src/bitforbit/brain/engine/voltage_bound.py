@@ -5,6 +5,7 @@ sources, of the positive weight times the source's peak: the highest PSP that it
 one synapse. Every constant here errs on the high side, by enough to cover the rounding of the peaks.
 """
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -67,6 +68,7 @@ def _compose(first: _Propagator, second: _Propagator) -> _Propagator:
     return first[0] * second[0], second[0] * first[1] + second[1] * first[2], first[2] * second[2]
 
 
+@functools.lru_cache(64)
 def _psp_peak(step: _Propagator) -> float:
     """The most that a unit of g ever adds to u. The response rises and then falls, so bisect."""
     powers = [step]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,7 +16,7 @@ from bitforbit.brain.models.neuron_model import NeuronModel
 from bitforbit.brain.models.parameters import Parameters
 from bitforbit.brain.models.purity import attributes_read
 from bitforbit.brain.models.symbols import quoted
-from bitforbit.brain.models.tracing import Equations, Trace, trace
+from bitforbit.brain.models.tracing import Equations, Trace, gives_again, trace
 from bitforbit.brain.models.values import ByCell, Value, numbers_of, value_of
 from bitforbit.core import lanes
 from bitforbit.core.errors import Error
@@ -130,6 +131,10 @@ class Definition:
         return f"<{self.name} {self.digest[:16]}>"
 
 
+# Checking a user's model and deriving its constants take longer than a short run on a GPU.
+_last_of_class: "weakref.WeakKeyDictionary[type, Definition]" = weakref.WeakKeyDictionary()
+
+
 def define(model: NeuronModel, name: str, is_built_in: bool) -> Definition:
     """Copy a model's parameters, and trace it."""
     defaults = {field.name: field.default for field in fields_of(type(model))}
@@ -141,13 +146,20 @@ def define(model: NeuronModel, name: str, is_built_in: bool) -> Definition:
             parameters[key] = bool(given) if isinstance(given, np.bool_) else given
         else:
             parameters[key] = value_of(given, key, defaults.get(key))
+    is_plain = not is_built_in and not any(isinstance(value, ByCell) for value in parameters.values())
+    last = _last_of_class.get(type(model)) if is_plain else None
+    if last and repr(last.parameters) == repr(parameters) and gives_again(model, last.numbers, last.digest):
+        return last
     if not is_built_in:
         _check_names(type(model), defaults)
     untraced = Definition(name, parameters, "", None)
     for time_ms in np.unique(numbers_of(parameters["refractory_ms"])).tolist():
         untraced.clock.steps(time_ms, "refractory_ms")
     traced = trace(model, untraced.numbers, is_built_in)
-    return Definition(name, parameters, traced.digest, traced)
+    definition = Definition(name, parameters, traced.digest, traced)
+    if is_plain:
+        _last_of_class[type(model)] = definition
+    return definition
 
 
 def _check_names(cls: type, fields: Iterable[str]) -> None:

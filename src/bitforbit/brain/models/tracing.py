@@ -116,6 +116,11 @@ def trace(model: NeuronModel, parameters: Mapping[str, Value], is_built_in: bool
     return result
 
 
+def gives_again(model: NeuronModel, parameters: Mapping[str, Value], digest: str) -> bool:
+    """Whether a user's model, which `trace` has accepted before, still has the same equations."""
+    return _Tracer(model, parameters, is_built_in=False).run().digest == digest
+
+
 class _Namespace(SimpleNamespace):
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"there is no {name!r} among {', '.join(vars(self))}")

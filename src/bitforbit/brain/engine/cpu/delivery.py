@@ -4,6 +4,9 @@ import functools
 from typing import Any, NamedTuple
 
 import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
 
 from bitforbit.brain.engine.cpu.input_events import rank
 from bitforbit.brain.engine.spike_log import CELL_BITS, CELL_MASK, MAX_WINDOW
@@ -40,6 +43,37 @@ def _piece(fanout: Fanout, part: int, cell: int, step: int) -> int:
     return fanout.pieces[_u64(part), _u64(fanout.local[_u64(cell)])]
 
 
+@intrinsic
+def _add_eight(typing: Any, edges: Any, at: Any, shift: Any, row: Any, sums: Any, efficacies: Any) -> Any:
+    """Add eight edges to a row of the sums. `efficacies` is where theirs lie among the edges, or None.
+
+    All are loaded first: virtual machines often let no load pass a store whose address is still unknown.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        word, (_, index, bits, offset, _, factors) = ir.IntType(64), values
+        source, target = (
+            context.make_array(signature.args[i])(context, builder, values[i]).data for i in (0, 4)
+        )
+
+        def eight(first: Any) -> list[Any]:
+            loaded = (builder.load(builder.gep(source, [builder.add(first, word(i))])) for i in range(8))
+            return [builder.sext(value, word) for value in loaded]
+
+        loaded, mask = eight(index), builder.sub(builder.shl(word(1), bits), word(1))
+        weights = [builder.ashr(edge, bits) for edge in loaded]
+        if efficacies != types.none:
+            weights = list(map(builder.mul, weights, eight(factors)))
+        for edge, weight in zip(loaded, weights, strict=True):
+            place = builder.gep(builder.gep(target, [offset]), [builder.and_(edge, mask)])
+            builder.store(builder.add(builder.load(place), builder.trunc(weight, ir.IntType(32))), place)
+
+    index = types.int64
+    return types.void(
+        edges, index, index, index, sums, types.none if efficacies == types.none else index
+    ), emit
+
+
 @inlined
 def _add(fanout: Fanout, piece: int, efficacy: int, row: int, sums: np.ndarray) -> None:
     edges, shift = fanout.edges, fanout.shift
@@ -71,11 +105,11 @@ def delivery(has_efficacy: bool, many_parts: bool) -> Any:
                 filled, begin = filled + min(end - begin, WIDTH), begin + WIDTH
                 if filled >= _RUN or at + _u64(1) == size:
                     store(run, filled, splat(run.dtype.type(part * fanout.part)))  # edges without weight
-                    for eight in range(0, filled, 8):  # Loaded first, they need not wait for the stores.
-                        e = run[_u64(eight) :]
-                        for i, edge in enumerate((e[0], e[1], e[2], e[3], e[4], e[5], e[6], e[7])):
-                            efficacy = e[RUN_ROOM + i] if has_efficacy else 1
-                            sums[_u64(row + (edge & (1 << shift) - 1))] += (edge >> shift) * efficacy
+                    for eight in range(0, filled, 8):
+                        if has_efficacy:
+                            _add_eight(run, eight, shift, row, sums, RUN_ROOM + eight)
+                        else:
+                            _add_eight(run, eight, shift, row, sums, None)
                     filled = 0
                 if begin >= end:
                     break
@@ -126,6 +160,10 @@ def delivery(has_efficacy: bool, many_parts: bool) -> Any:
                 upcoming = pieces[at + _u64(AHEAD)]
                 for line in range(_LINES):
                     prefetch(fanout.edges, min((upcoming & _LOW) + 16 * line, upcoming >> 32))
-                _add(fanout, pieces[at], pieces[count + at] if has_efficacy else np.int64(1), row, sums)
+                piece = pieces[at]
+                while not has_efficacy and (piece & _LOW) + 8 <= piece >> 32:
+                    _add_eight(fanout.edges, piece & _LOW, fanout.shift, row, sums, None)
+                    piece += 8
+                _add(fanout, piece, pieces[count + at] if has_efficacy else np.int64(1), row, sums)
 
     return deliver

@@ -55,9 +55,7 @@ class Cuda(Subgraphs):
         self._resident_edges = ResidentEdges(self._device_graph, self._kernels, plan, graph.shift)
         self._efficacy_words = 2 * (1 if plan.fires_once else plan.window) * plan.model.has_efficacy  # a cell
         self._burst_stop = -1  # the step on which a burst of spikes last ended `step_quiet`
-        with self._gpu.current():
-            shared_bytes = self._kernels.step_quiet.most_shared_bytes
-        self._quiet_layout = quiet_layout(plan, self._gpu.multiprocessors, shared_bytes)
+        self._quiet_layout = quiet_layout(plan, self._gpu.multiprocessors, self._most_quiet_bytes)
 
     def batch_cells(self) -> int:
         plan, tuning = self._plan, self._tuning
@@ -91,8 +89,8 @@ class Cuda(Subgraphs):
         size = ceil_div(padded, 32 * max(min_parts, min(filling, padded // SMALLEST_TILE))) * 32
         return _Layout(True, size, ceil_div(padded, size), (size + 32) * edge_bytes)
 
-    def _max_windows(self, projection: Projection, layout: _Layout, span: Span, spikes_in_window: int) -> int:
-        """How far one launch goes. The log's limit is an estimate; the others assume that all cells fire."""
+    def _launch_windows(self, projection: Projection, layout: _Layout, span: Span) -> int:
+        """How far one launch may go, if all cells fire."""
         plan, multiprocessors, trials = self._plan, self._gpu.multiprocessors, len(span.trials)
         padded, worst = projection.targets.padded, plan.max_spikes(projection.targets.padded)
         work = (self._edge_count(projection) + plan.window * padded) * worst // padded
@@ -100,15 +98,23 @@ class Cuda(Subgraphs):
             work //= layout.parts if layout.teams else multiprocessors
         else:
             work = work * ceil_div(trials, multiprocessors) if layout.parts == 1 else work // layout.parts
+        return min(EVENTS_IN_LAUNCH // max(1, work), self._event_windows(span))
+
+    def _log_windows(
+        self, projection: Projection, layout: _Layout, trials: int, spikes_in_window: int
+    ) -> int:
+        """How far one chunk goes. What its log will hold is an estimate."""
         quarters = 5 if trials == 1 or layout.teams else 8  # Quiet trials differ more from their mean.
         return min(
             self._tuning.max_launch_windows * (1 if layout.is_dense or trials > 1 else 4),
-            EVENTS_IN_LAUNCH // max(1, work),
-            self._tuning.input_bytes
-            // (4 * self._draws(span.trials).trials.size * max(1, plan.drive.cells.size)),
-            2**30 // worst,  # Kernels count spikes in 32 bits.
+            2**30 // self._plan.max_spikes(projection.targets.padded),  # Kernels count spikes in 32 bits.
             self._tuning.log_records // (trials * (1 + spikes_in_window * quarters // 4)),
         )
+
+    def _event_windows(self, span: Span) -> int:
+        """For how many windows the stimuli's events fit in memory."""
+        words = self._draws(span.trials).trials.size * max(1, self._plan.drive.cells.size)
+        return self._tuning.input_bytes // (4 * words)
 
     def checks_bounds(self, group: Group, trials: int, before: Chunk | None) -> bool:
         return self._can_check_bounds(group, trials, self._layout(group, trials, _spikes_in_window(before)))
@@ -140,8 +146,7 @@ class Cuda(Subgraphs):
         plan, tuning, memory, layout = self._plan, self._tuning, self._memory, self._quiet_layout
         assert layout is not None
         group, report = projection.targets, self._device_graph.report
-        fitting = tuning.input_bytes // (4 * max(1, plan.drive.cells.size))
-        span = span.cut(max(1, min(tuning.max_launch_windows, fitting)))
+        span = span.cut(max(1, min(tuning.max_launch_windows, self._event_windows(span))))
         full = min(tuning.log_records, span.windows * tuning.max_quiet_spikes)
         starts = memory.empty((1, span.windows + 1), np.int64)
         records = memory.empty((1, full + plan.max_spikes(group.padded)), plan.model.record_dtype)
@@ -181,10 +186,12 @@ class Cuda(Subgraphs):
         layout = self._layout(projection.targets, trials, recent_spikes)
         checks_bounds = self._can_check_bounds(projection.targets, trials, layout)
         interval = max(self._tuning.check_windows, plan.windows_in_delay) if checks_bounds else 0
-        windows = self._max_windows(projection, layout, span, recent_spikes)
+        windows = self._log_windows(projection, layout, trials, recent_spikes)
         worst, were_new = plan.max_spikes(projection.targets.padded), not projection.resident_edges
         is_alone = layout.is_dense and not layout.teams
         lists = self._resident_edges.lists(projection, state, span.windows) if is_alone else None
+        if lists or not is_alone:  # Only `step_dense` takes several launches for a chunk.
+            windows = min(windows, self._launch_windows(projection, layout, span))
         if not layout.teams and 0 < projection.dense_windows < windows:
             windows = max(int(projection.dense_windows), self._tuning.min_resident_windows)
         while True:
@@ -249,7 +256,6 @@ class Cuda(Subgraphs):
         """`step_resident` may end early, so it returns the windows that each trial has taken."""
         plan, memory, kernels, group = self._plan, self._memory, self._kernels, projection.targets
         trials, padded, multiprocessors = len(span.trials), group.padded, self._gpu.multiprocessors
-        events = self._events(span)
         cuts = projection.rows if isinstance(layout, EdgeLists) else self._cuts(projection, layout.part_size)
         # Whether each trial has a launch of its own.
         alone = isinstance(layout, EdgeLists) or (layout.is_dense and not layout.teams)
@@ -260,13 +266,19 @@ class Cuda(Subgraphs):
         self._scatter(projection, before, ring, span.start, span.start + plan.delay, lanes=32)
         efficacies = memory.zeros((trials, self._efficacy_words * padded), np.int32)
 
+        # After an even number of turns of its ring, `step_dense` can go on in another launch.
+        stage, turns = span, 2 * plan.windows_in_delay
+        if alone and not isinstance(layout, EdgeLists):
+            stage = span.cut(max(1, self._launch_windows(projection, layout, span) // turns) * turns)
+        events, done = self._events(stage), 0
+
         def arguments(trial: int) -> list[Any]:
             return [
-                *self._stepping(group, state, span, events, trial if alone else None),
+                *self._stepping(group, state, stage, events, trial if alone else None),
                 group.on_device, *self._silencing(span.trials[trial], alone), plan.delay,
                 projection.edges, self._graph.shift, cuts, layout.parts, layout.part_size,
-                starts.at(trial * starts.shape[1]), records.at(trial * records.shape[1]), records.shape[1],
-                efficacies.at(trial * efficacies.shape[1]),
+                starts.at(trial * starts.shape[1] + done), records.at(trial * records.shape[1]),
+                records.shape[1], efficacies.at(trial * efficacies.shape[1]),
                 ring.at(trial * ring.size // trials), plan.windows_in_delay,
             ]  # fmt: skip
 
@@ -287,12 +299,20 @@ class Cuda(Subgraphs):
         elif layout.is_dense:
             blocks = min(plan.window * layout.parts, multiprocessors, padded // 32)
             masks, logged = memory.zeros((2, plan.window, padded // 32), "u8"), memory.zeros(trials, "u4")
-            for trial in range(trials):
-                kernels.step_dense(
-                    blocks, TILE_THREADS,
-                    *arguments(trial), masks, 1 + trial * span.windows, logged.at(trial),
-                    shared_bytes=layout.shared_bytes, cooperative=True,
-                )  # fmt: skip
+            while True:
+                for trial in range(trials):
+                    kernels.step_dense(
+                        blocks, TILE_THREADS,
+                        *arguments(trial), masks, 1 + trials * done + trial * stage.windows, logged.at(trial),
+                        shared_bytes=layout.shared_bytes, cooperative=True,
+                    )  # fmt: skip
+                if stage.stop == span.stop:
+                    break
+                done += stage.windows
+                stage = Span(span.trials, stage.stop, span.stop, span.window).cut(stage.windows)
+                del events  # Its memory serves the next.
+                events = self._events(stage)
+                self._gpu.fill(efficacies.pointer, 0, efficacies.nbytes)
         elif layout.parts == 1:
             threads = max(layout.part_size, BLOCK)
             kernels.step_sparse(

@@ -74,9 +74,9 @@ class ResidentEdges:
     def _built(self, projection: Projection, blocks: int, part_size: int) -> EdgeLists | None:
         memory, fired = self._memory, np.zeros(part_size * blocks, bool)
         fired[: projection.fired.size] = projection.fired  # A cell's index is `thread * blocks + block`.
-        fired = np.ascontiguousarray(fired.reshape(part_size, blocks).T)
-        ranks = np.cumsum(fired, axis=1, dtype=np.int32)
-        sections = np.cumsum([blocks, *ceil_div(ranks[:, -1], _VECTOR)], dtype=np.int32)
+        fired = fired.reshape(part_size, blocks)
+        ranks = np.cumsum(fired, axis=0, dtype=np.int32)
+        sections = np.cumsum(np.append(blocks, ceil_div(ranks[-1], _VECTOR)), dtype=np.int32)
         table_bytes = _VECTOR * int(sections[-1])
         fixed_bytes = table_bytes + 4 * (self._plan.window * part_size + 32)
         fitting = (self._kernels.step_resident.most_shared_bytes - fixed_bytes) // _VECTOR
@@ -84,8 +84,8 @@ class ResidentEdges:
             return None
 
         byte_offsets, listed = ranks * fired - 1, np.full(table_bytes, -1, np.int32)
-        block, thread = np.divmod(owners := np.flatnonzero(fired), part_size)
-        listed[_VECTOR * sections[block] + byte_offsets.take(owners)] = thread * blocks + block
+        listed.put((_VECTOR * sections[:-1] + byte_offsets) * fired, np.arange(fired.size, dtype=np.int32))
+        listed[0] = -1  # It is a header's byte, and took the cells that are not listed.
         if not (
             made := self._entries(projection, memory.upload(listed), blocks, fitting * (1 + MAX_STREAMED))
         ):

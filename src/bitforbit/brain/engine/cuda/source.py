@@ -9,7 +9,11 @@ from bitforbit.brain.engine import input_events, noise, spike_log, synapses, vol
 from bitforbit.brain.models import stepping
 from bitforbit.core import lanes, nvrtc, rng
 
-TILE_THREADS = SWEEP_THREADS = QUIET_THREADS = 1024
+TILE_THREADS = SWEEP_THREADS = 1024
+QUIET_THREADS, READERS = (
+    512,
+    4,
+)  # of `step_quiet`, and its lanes for each mailbox, whose first words share a sector
 SWEEPERS = SWEEP_THREADS - 64  # One warp is left to write the log, and one for overflow spikes.
 SOURCE_BITS, TARGET_BITS = 15, 10  # of an entry in the lists of `step_resident`
 WARP_ENTRIES = 128  # entries that a warp loads at once
@@ -62,6 +66,7 @@ def generated(
         "TILE_THREADS": TILE_THREADS,
         "SWEEP_THREADS": SWEEP_THREADS,
         "QUIET_THREADS": QUIET_THREADS,
+        "READERS": READERS,
         "SWEEPERS": SWEEPERS,
         "SOURCE_BITS": SOURCE_BITS,
         "TARGET_BITS": TARGET_BITS,
@@ -86,7 +91,7 @@ def generated(
         model.variable,
         voltage_bound.track(model.dtype),
     )
-    lines += map(lanes.to_cuda, (*steps, rng.PHILOX, input_events.DRAW, noise.BYTES, noise.VALUE))
+    lines += map(lanes.to_cuda, (*steps, rng.GPU_PHILOX, input_events.DRAW, noise.BYTES, noise.VALUE))
     return "\n".join(lines)
 
 

@@ -1,8 +1,10 @@
 """The GPU back end's data: groups of cells, the projections between them, states and voltage bounds."""
 
 import contextlib
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -30,6 +32,7 @@ class DeviceGraph:
             self.rows, self.edges = self.memory.upload(graph.rows), self.memory.upload(graph.edges)
             self.cells = self.memory.upload(np.arange(len(graph.rows), dtype=np.int32))
             self.cuts: dict[int, Array] = {}  # of the whole graph, by the size of a part
+            self.initial: tuple[weakref.ref[Any], Array] | None = None  # a definition, and its `Plan.initial`
             self.report = self.gpu.mapped(3, np.int64)  # of `step_quiet`
             self._workspace_bytes = min(WORKSPACE_BYTES, (4 << 20) + 2048 * len(graph.rows))
             self._max_bytes = 2 * self.memory.held_bytes + WORKSPACE_BYTES
@@ -55,7 +58,13 @@ class Group:
     on_device: Array
     local: Array  # [cell] int32: its index in the group, or -1
     drive_indices: Array  # [padded] int32: its index among the driven cells, or -1
-    outgoing: int  # capacity for all its edges
+    graph: Graph
+
+    @cached_property
+    def outgoing(self) -> int:
+        """The capacity for all its edges."""
+        is_all = self.cells.size == self.graph.lengths.size
+        return self.graph.edges.size if is_all else int(self.graph.lengths.take(self.cells).sum())
 
 
 @dataclass(eq=False)
@@ -104,22 +113,30 @@ class Subgraphs:
             self._kernels = self._gpu.module(
                 source(plan.model, *shape, plan.variants is not None, self._oversubscribed)
             )
-            self._initial, upload = self._memory.upload(plan.initial), self._memory.upload
+            self._most_quiet_bytes: int = self._kernels.step_quiet.most_shared_bytes
+            self._initial, upload = self._uploaded_initial(), self._memory.upload
             stops, self.currents = (
                 upload(table) if plan.model.has_current else None for table in plan.currents[2:]
             )
         # The arguments that `neuron.cuh` calls CONSTANT_PARAMETERS.
         self.constants = [*plan.constants, stops, self.currents, *plan.currents.table.shape, *plan.key]
 
+    def _uploaded_initial(self) -> Array:
+        """Parameters by cell make it megabytes, so the last model's is kept. Only currents change it."""
+        plan, graph = self._plan, self._device_graph
+        if plan.model.has_current:
+            return self._memory.upload(plan.initial)
+        if graph.initial is None or graph.initial[0]() is not plan.request.neuron:
+            graph.initial = weakref.ref(plan.request.neuron), self._memory.upload(plan.initial)
+        return graph.initial[1]
+
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        plan, upload = self._plan, self._memory.upload
+        plan = self._plan
         with self._gpu.current():
-            self._silences = upload(_silence_table(plan))
+            self._silences, *tables = self._memory.upload_all(_silence_table(plan), *plan.drive)
             self._last_draws: Draws | None = None
-            self._drive = SimpleNamespace(
-                **{name: upload(array) for name, array in plan.drive._asdict().items()}
-            )
+            self._drive = SimpleNamespace(**dict(zip(plan.drive._fields, tables, strict=True)))
             try:
                 yield
             finally:
@@ -147,10 +164,11 @@ class Subgraphs:
 
     def group(self, cells: np.ndarray) -> Group:
         memory, padded, driven = self._memory, max(1, ceil_div(cells.size, PAD)) * PAD, self._drive.cells
-        local, drive_indices = memory.empty(self._plan.cells, np.int32), memory.empty(padded, np.int32)
-        is_all = cells.size == self._plan.cells
-        on_device = self._device_graph.cells if is_all else memory.upload(cells)
-        self._gpu.fill(local.pointer, 0xFF, local.nbytes)
+        on_device = local = self._device_graph.cells
+        drive_indices = memory.empty(padded, np.int32)
+        if cells.size < self._plan.cells:
+            on_device, local = memory.upload(cells), memory.empty(self._plan.cells, np.int32)
+            self._gpu.fill(local.pointer, 0xFF, local.nbytes)
         self._kernels.index_cells(
             ceil_div(padded, BLOCK),
             BLOCK,
@@ -159,11 +177,10 @@ class Subgraphs:
             padded,
             driven,
             driven.size,
-            local,
+            None if local is on_device else local,
             drive_indices,
         )
-        outgoing = self._graph.edges.size if is_all else int(self._graph.lengths.take(cells).sum())
-        return Group(cells, padded, on_device, local, drive_indices, outgoing)
+        return Group(cells, padded, on_device, local, drive_indices, self._graph)
 
     def connect(self, sources: Group, targets: Group) -> Projection:
         graph, memory, count = self._device_graph, self._memory, sources.cells.size

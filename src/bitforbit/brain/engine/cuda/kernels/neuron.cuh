@@ -67,6 +67,7 @@ __device__ __forceinline__ void draw_events(unsigned& events, const unsigned* id
         const unsigned counter[4] = {*id_low, *id_high, (unsigned)quad, trial};
         unsigned words[4], bits[4];
         philox(counter, key, words[0], words[1], words[2], words[3]);
+        if (min(min(words[0], words[1]), min(words[2], words[3])) >= limit) continue;  // Events are rare.
         for (int i = 0, t = 4 * quad; i < 4; ++i, ++t) bits[i] = from <= t && t < to ? 1u << t - now : 0;
         draw(events, words, limit, bits, events);
     }

@@ -10,14 +10,13 @@
 // the next one takes its first input from the spike log.
 
 constexpr int ASLEEP = -1, WAKING = -2;
-constexpr int READERS = 4;  // lanes for each mailbox, whose first words share a sector
 constexpr int RECORD_BITS = 32 + EFFICACY_BITS + 1;  // of a word, below its tag
 
 struct Places {
     int *of_cell, *cells, *count;  // The first two count cells from the block's first.
 
     __device__ __forceinline__ int wake(int cell) const {
-        int place = *(volatile int*)&of_cell[cell];
+        int place = ASLEEP;
         while (place < 0)
             if ((place = atomicCAS(&of_cell[cell], ASLEEP, WAKING)) == ASLEEP) {
                 cells[place = atomicAdd(count, 1)] = cell;
@@ -108,10 +107,19 @@ extern "C" __global__ void __launch_bounds__(QUIET_THREADS, 1)
                  e += VECTOR << lane_bits) {
                 if (range.x == range.y) break;
                 const Edges vector = *(const Edges*)(edges + e);
+                unsigned cells[VECTOR];
+                int found[VECTOR];
 #pragma unroll
-                for (const Edge edge : vector.each)
-                    if (const unsigned cell = target_of(edge, shift) - first; edge && cell < owned)
-                        atomicAdd(&sums[slot * size + places.wake(cell)], (int)(edge >> shift) * efficacy);
+                for (int j = 0; j < VECTOR; ++j) {
+                    cells[j] = vector.each[j] ? target_of(vector.each[j], shift) - first : owned;
+                    found[j] = cells[j] < owned ? *(volatile int*)&places.of_cell[cells[j]] : 0;
+                }
+#pragma unroll
+                for (int j = 0; j < VECTOR; ++j) {
+                    if (found[j] < 0) found[j] = places.wake(cells[j]);
+                    if (cells[j] < owned)
+                        atomicAdd(&sums[slot * size + found[j]], (int)(vector.each[j] >> shift) * efficacy);
+                }
             }
         }
         __syncthreads();
@@ -146,16 +154,15 @@ extern "C" __global__ void __launch_bounds__(QUIET_THREADS, 1)
         loaded = now_awake;
         __syncthreads();
 
-        if (thread == QUIET_THREADS / 4) store_relaxed(own_box, tag + posted), posted = gathered[~window & 1] = 0;
+        if (thread == 0) store_relaxed(own_box, tag + posted), posted = gathered[~window & 1] = 0;
         for (int place = thread; driven && place < first_awake && window + 1 < windows; place += QUIET_THREADS)
             if (drive[place] >= 0) stimuli[place] = events[(window + 1) * (int)driven + drive[place]];
 
-        // The last warps read the mailboxes. A lane's first load fetches its spike along with their number.
-#pragma unroll 1
-        for (int reader = thread ^ QUIET_THREADS - 32; (reader & ~31) < READERS * gridDim.x; reader += QUIET_THREADS) {
-            const int lane = reader % READERS, leader = thread % 32 - lane;
-            const bool reads = reader / READERS < gridDim.x;
-            const Int* const box = boxes + reader / READERS * mailbox_words;
+        // A lane's first load fetches its spike along with their number.
+        if ((thread & ~31) < READERS * gridDim.x) {
+            const int lane = thread % READERS, leader = thread % 32 - lane;
+            const bool reads = thread / READERS < gridDim.x;
+            const Int* const box = boxes + thread / READERS * mailbox_words;
             Bits word = reads ? ~0ull : 0;
             int in_box;
 #pragma unroll 1

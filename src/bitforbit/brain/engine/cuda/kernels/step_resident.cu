@@ -97,7 +97,7 @@ __device__ __forceinline__ int deliver_overflows(const unsigned* headers, const 
     return total;
 }
 
-// `cuts` are the projection's rows, and `part_size` the capacity for a block's cells. byte_offsets[block, thread] is a
+// `cuts` are the projection's rows, and `part_size` the capacity for a block's cells. byte_offsets[cell] is a
 // cell's byte in the block's section of the table, or -1, and `sections` are the vectors at which those begin. A
 // list's first `on_chip_vectors` stay in shared memory, and the others stream from the cache.
 extern "C" __global__ void __launch_bounds__(SWEEP_THREADS, 1)
@@ -134,7 +134,7 @@ extern "C" __global__ void __launch_bounds__(SWEEP_THREADS, 1)
     if (thread == 0) fired_count = 0, spare = overflow_budget;
 
     const int drive_index = owns ? drive_indices[at] : -1,
-              byte_offset = owns ? byte_offsets[blockIdx.x * size + thread] : -1;
+              byte_offset = owns ? byte_offsets[at] : -1;
     const int source = owns ? cells[at] : 0;
     states += owns ? at : 0;
     Cell cell(states, row);

@@ -8,7 +8,7 @@ extern "C" __global__ void index_cells(const int* __restrict__ cells, Int count,
     if (at >= padded) return;
     drive_indices[at] = -1;
     if (at >= count) return;
-    local[cells[at]] = at;
+    if (local) local[cells[at]] = at;
     const int drive_index = rank(driven_cells, driven, cells[at]);
     if (drive_index < driven && driven_cells[drive_index] == cells[at]) drive_indices[at] = drive_index;
 }
