@@ -36,11 +36,12 @@ def counts_of(trials: range, cells: np.ndarray, spikes: np.ndarray) -> np.ndarra
     for first in range(0, len(spikes), together := max(1, _COUNTED_AT_ONCE // width)):
         fired = np.flatnonzero(is_active[first : first + together])
         part, done = counts[:, done : done + fired.size], done + fired.size
-        trial = np.floor_divide(fired, width, out=part[0])  # `divmod` would be many times slower.
-        part[2] = spikes[first : first + together].take(fired)
-        fired -= trial * width
+        part[2], part[0] = spikes[first : first + together].take(fired), trials.start + first
+        if min(together, len(spikes)) > 1:
+            trial = fired // width  # `divmod` would be many times slower.
+            part[0] += trial
+            fired -= trial * width
         part[1] = cells.take(fired)
-        trial += trials.start + first
     return counts
 
 

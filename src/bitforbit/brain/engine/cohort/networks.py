@@ -72,7 +72,7 @@ class Host:
         return Networks(table, initial, edges[: counters[1]]), starts[:-1], counts
 
     def check(
-        self, launch: Launch, peaks: np.ndarray, scales: np.ndarray, near_levels: np.ndarray
+        self, launch: Launch, peaks: np.ndarray, scales: np.ndarray
     ) -> tuple[np.ndarray, list[np.ndarray]]:
         """Whether each task is proved, and the cells that each condition should add.
 
@@ -81,7 +81,7 @@ class Host:
         graph, conditions, tasks, max_cells = self._graph, launch.conditions, launch.tasks, self._limits[0]
         starts = np.searchsorted(tasks[:, Task.CONDITION], np.arange(len(conditions) + 1))
         cells, full = launch.networks.cells[Row.CELL], (graph.rows, graph.edges, graph.shift)
-        claims = Claims(conditions, cells, starts, tasks, peaks, scales, near_levels)
+        claims = Claims(conditions, cells, starts, tasks, peaks, scales)
         added, spans = np.empty(scales.size * (max_cells + 1), np.int32), np.empty((scales.size, 2), np.int64)
         verdicts = Verdicts(np.ones(len(tasks), bool), added, spans, np.zeros(2, np.int64))
 

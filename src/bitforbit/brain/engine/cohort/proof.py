@@ -13,6 +13,7 @@ from bitforbit.core.jit import kernel
 from bitforbit.core.machine import fetch_add
 
 _UNIT = 1 << UNIT_BITS
+_NEAR_LEVEL = THRESHOLD_LEVEL * 7 // 8  # of the cells that are added. Lower ones saved no second tries.
 _LOWEST_LEVEL = THRESHOLD_LEVEL // 8  # of the cells that only fill up a vector
 _u64 = np.uint64  # An unsigned index spares the test for a negative one.
 
@@ -26,7 +27,6 @@ class Claims(NamedTuple):
     tasks: np.ndarray
     peaks: np.ndarray
     scales: np.ndarray  # [condition]: `Bound.scale`
-    near_levels: np.ndarray  # [condition]: from which a cell is added
 
 
 class Verdicts(NamedTuple):
@@ -63,7 +63,7 @@ def prove(
     rows: np.ndarray, edges: np.ndarray, shift: int, claims: Claims, verdicts: Verdicts, scratch: Scratch
 ) -> None:
     """No more cells are added than it takes to show that a set has outgrown the scratch."""
-    conditions, cells, starts, tasks, peaks, scales, near_levels = claims
+    conditions, cells, starts, tasks, peaks, scales = claims
     (proved, added, spans, counters), (sums, reached, levels, at_least, highest, by_trial) = verdicts, scratch
     mask, max_cells = (1 << shift) - 1, highest.size
     while True:
@@ -72,7 +72,7 @@ def prove(
             return
         first, size = conditions[condition, Of.CELLS.value], conditions[condition, Of.CELL_COUNT.value]
         first_task, trials = starts[condition], starts[condition + 1] - starts[condition]
-        own, scale, lowest = tasks[first_task, Task.PEAKS.value], scales[condition], near_levels[condition]
+        own, scale, lowest = tasks[first_task, Task.PEAKS.value], scales[condition], _NEAR_LEVEL
         for trial in range(trials):
             for at in range(_u64(size)):
                 peak = peaks[_u64(own + trial * size) + at]

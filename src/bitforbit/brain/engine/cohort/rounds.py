@@ -30,7 +30,6 @@ from bitforbit.brain.engine.cohort.tables import (
     tables_of,
 )
 from bitforbit.brain.engine.synapses import graph_of
-from bitforbit.brain.engine.voltage_bound import THRESHOLD_LEVEL
 from bitforbit.brain.request import Request
 from bitforbit.core.devices import Device
 from bitforbit.core.progress import Progress
@@ -40,8 +39,6 @@ GROWTH = 8  # of a pilot's length, and then of the trials in a round, after one 
 MAX_TRIALS = 256  # of one condition in a round
 MAX_FAILURES = 48  # rounds in a row, as along a chain of cells
 WINDOW_COST = 4096  # A window of few cells takes as long as so many steps of cells.
-NEAR_LEVEL = THRESHOLD_LEVEL * 5 // 8
-LATER_NEAR_LEVEL = THRESHOLD_LEVEL * 7 // 8  # once several trials have shown how far the bounds go
 _ROUNDING = 1 + 2**-22  # Peaks come back as float32.
 
 
@@ -140,8 +137,7 @@ class _Cohort:
         pilots = {each: each.request._stimulus_start + plan.tuning.pilot_steps for each in plans}
         self._scales = np.array([scales[condition.plan] for condition in conditions])
         self._stops = np.array([pilots[condition.plan] for condition in conditions])
-        self._is_seeded = np.array([condition.is_seeded for condition in conditions])
-        self._stops[self._is_seeded] = plan.steps
+        self._stops[[condition.is_seeded for condition in conditions]] = plan.steps
         self._widths, self._failures = np.ones(len(conditions), int), np.zeros(len(conditions), int)
 
     def _abandon(self, conditions: np.ndarray) -> None:
@@ -156,9 +152,7 @@ class _Cohort:
         results = self._runner.run(launch)
         at, trials = launch.tasks[:, Task.CONDITION], launch.tasks[:, Task.TRIAL]
         is_whole, counts = stops == self._rows[chosen, Of.LAST_STOP], np.bincount(at)
-        is_known = is_whole & (self._is_seeded[chosen] | (counts >= GROWTH))
-        near_levels = np.where(is_known, LATER_NEAR_LEVEL, NEAR_LEVEL)
-        proved, added = self._host.check(launch, results.peaks, self._scales[chosen], near_levels)
+        proved, added = self._host.check(launch, results.peaks, self._scales[chosen])
 
         done = np.flatnonzero(proved & is_whole[at])
         place = chosen[at[done]], trials[done]
