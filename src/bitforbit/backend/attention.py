@@ -5,7 +5,7 @@ import functools
 import importlib
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,25 +18,16 @@ from bitforbit.core.errors import Error
 from bitforbit.core.matmul import cpu
 from bitforbit.core.sizes import ceil_div
 from bitforbit.fuse.torchscript.promotion import opmath
-from bitforbit.softmax import softmax
+from bitforbit.softmax import dispatch
 
 _WIDTH_STEP = 128  # Rows of scores are padded to a multiple, so that a new length seldom needs a new plan.
 _BLOCK_QUERIES = {"cpu": 64, "cuda": 128}  # A block leaves out the keys that none of its queries sees.
 _BLOCK_SCORES = 1 << 27
 
-# What a graph's layers have learnt from the masks that they share. Each entry keeps its mask alive.
-known_masks: contextvars.ContextVar[dict] = contextvars.ContextVar("known_masks")
+# The blocks that a graph's layers share within one call, by their mask and layouts.
+known_blocks: contextvars.ContextVar[dict] = contextvars.ContextVar("known_blocks")
 
-
-class _Block(NamedTuple):
-    """Queries whose scores are in memory together."""
-
-    queries: slice
-    keys: slice | torch.Tensor
-    least: int  # Every query sees this many keys, and none more than `most`.
-    most: int
-    counts: torch.Tensor  # (batch, heads, queries, 1)
-    blind: torch.Tensor | None  # Queries that see nothing, such as padding on the left. They give zeros.
+Product = Callable[[int, int, int], None]  # Of the addresses of out, a and b.
 
 
 def attention(
@@ -52,32 +43,47 @@ def attention(
     """PyTorch's `scaled_dot_product_attention`."""
     if dropout_p:
         raise Error("Attention has dropout, which no two devices draw alike. Put the model in eval().")
-    if (scale is not None and scale <= 0) or (is_causal and attn_mask is not None) or query.ndim > 4:
-        raise Error("Attention needs a scale above 0, at most four axes, and a mask or is_causal, not both.")
-    if not query.dtype == key.dtype == value.dtype or not query.device == key.device == value.device:
-        raise Error("Attention's queries, keys and values differ in type or device. Convert them.")
-    rank = max(query.ndim, key.ndim, value.ndim)
     q, k, v, mask = map(_with_four_axes, (query, key, value, attn_mask))
-    if k.shape[:2] != v.shape[:2] or q.shape[0] != k.shape[0] or q.shape[1] % k.shape[1]:
+    (batch, heads, queries, depth), sizes, other = q.shape, k.shape, v.shape
+    if (sizes[0], other[0], other[1], heads % sizes[1]) != (batch, batch, sizes[1], 0):
         q, k, v = _broadcast(q, k, v)
-    real = torch.float64 if q.dtype == torch.float64 else torch.float32
-    (batch, heads, queries, depth), keys, width = q.shape, k.shape[2], v.shape[3]
+        batch, heads = q.shape[:2]
+    q, width = cast(q, torch.float32) if q.element_size() == 2 else q, other[3]
     # It lies as the next layer reads it, with a token's heads side by side.
-    out = q.new_empty_strided(
-        (batch, heads, queries, width), (queries * heads * width, width, heads * width, 1), dtype=real
-    )
-    if out.numel():
+    strides = queries * heads * width, width, heads * width, 1
+    out = q.new_empty_strided((batch, heads, queries, width), strides)
+
+    known = known_blocks.get({})
+    facts = q.shape, q.stride(), sizes, k.stride(), other, v.stride(), key.dtype, key.device, is_causal, scale
+    found = facts, mask is None or (mask.data_ptr(), mask.shape, mask.stride(), mask.dtype)
+    if found not in known:
+        _check(query, key, value, mask, is_causal, scale)
         temperature = math.sqrt(depth) if scale is None else 1 / scale
-        bias = None if mask is None or mask.dtype == torch.bool else mask.expand(-1, -1, queries, keys)
-        q = cast(q, real)
-        for block in _known_blocks(mask, is_causal, batch * heads, queries, keys, q.device):
-            _attend(out, q, k, v, bias, temperature, block)
+        # The mask is kept, so that no other takes its address.
+        known[found] = mask, list(_blocks(q, sizes[2], mask, is_causal, temperature)) if out.numel() else []
+    for block in known[found][1]:
+        block(out, q, k, v)
     out = cast(out, query.dtype)
-    return out if rank == 4 else out[(0,) * (4 - rank)]
+    return out if query.ndim == 4 else out[(0,) * (4 - max(query.ndim, key.ndim, value.ndim))]
+
+
+def _check(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: Any, is_causal: bool, scale: Any) -> None:
+    if (scale is not None and scale <= 0) or (is_causal and mask is not None):
+        raise Error("Attention needs a scale above 0, and a mask or is_causal, not both.")
+    if not (q.dtype == k.dtype == v.dtype and q.device == k.device == v.device and q.is_floating_point()):
+        raise Error("Attention needs floats of one type on one device. Convert its queries, keys and values.")
+    if q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
+        raise Error(f"Attention got the shapes {q.shape}, {k.shape} and {v.shape}. Make them agree.")
+    for x in q, k, v:
+        TORCH.device(x)
 
 
 def _with_four_axes(x: Any) -> Any:
-    return x if x is None or x.ndim == 4 else x[(None,) * (4 - x.ndim)]
+    if x is None or x.ndim == 4:
+        return x
+    if x.ndim > 4:
+        raise Error(f"Attention got a tensor of {x.ndim} axes. Flatten its batch, to leave four.")
+    return x[(None,) * (4 - x.ndim)]
 
 
 def _broadcast(*tensors: torch.Tensor) -> Iterator[torch.Tensor]:
@@ -87,70 +93,91 @@ def _broadcast(*tensors: torch.Tensor) -> Iterator[torch.Tensor]:
         yield each.expand(batch, heads, -1, -1)
 
 
-def _known_blocks(mask: torch.Tensor | None, *facts: Any) -> list[_Block]:
-    known = known_masks.get({})
-    key = *facts, mask is None or (mask.data_ptr(), mask.shape, mask.stride(), mask.dtype)
-    if key not in known:
-        known[key] = mask, list(_blocks(mask, *facts))
-    return known[key][1]
-
-
 def _blocks(
-    mask: torch.Tensor | None, is_causal: bool, matrices: int, queries: int, keys: int, device: torch.device
-) -> Iterator[_Block]:
+    q: torch.Tensor, keys: int, mask: torch.Tensor | None, is_causal: bool, temperature: float
+) -> Iterator["_Block"]:
+    batch, heads, queries, _ = q.shape
     if mask is None or not keys:
         counts = np.minimum(np.arange(1, queries + 1), keys) if is_causal else np.full(queries, keys)
-        runs = [masks.Run(0, queries, slice(0, None), counts.astype(np.int32)[None, None])]
+        runs = [masks.Run(0, 0, counts.astype(np.int32)[None, None])]
     else:
-        runs = masks.runs_of(mask, queries, keys)
-    height = max(1, min(_BLOCK_QUERIES[device.type], _BLOCK_SCORES // (matrices * max(keys, 1))))
-    for start, stop, chosen, counts in runs:
-        there = torch.from_numpy(counts[..., None]).to(device)
-        for first in range(0, stop - start, height):
-            rows = slice(first, min(first + height, stop - start))
-            least, most = int(counts[:, :, rows].min()), int(counts[:, :, rows].max())
-            seen = (
-                slice(chosen.start, chosen.start + most) if isinstance(chosen, slice) else chosen[..., :most]
-            )
-            blind = None if least else there[:, :, rows] == 0
-            yield _Block(slice(start + first, start + rows.stop), seen, least, most, there[:, :, rows], blind)
+        runs = masks.runs_of(mask.expand(batch, heads, queries, keys))
+    bias = None if mask is None or mask.dtype == torch.bool else mask.expand(-1, -1, queries, keys)
+    height = max(1, min(_BLOCK_QUERIES[q.device.type], _BLOCK_SCORES // (batch * heads * max(keys, 1))))
+    for run in runs:
+        for first in range(0, run.counts.shape[2], height):
+            part = masks.Run(run.start + first, run.keys, run.counts[:, :, first : first + height])
+            yield _Block(part, q, bias, temperature)
 
 
-def _attend(
-    out: torch.Tensor,
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    bias: torch.Tensor | None,
-    temperature: float,
-    block: _Block,
-) -> None:
-    rows, keys, least, most, counts, blind = block
-    if rows.stop - rows.start < q.shape[2]:
-        out, q, bias = out[:, :, rows], q[:, :, rows], None if bias is None else bias[:, :, rows]
-    if most:
-        if not isinstance(keys, slice):
-            k, v = _gathered(k, keys), _gathered(v, keys)
-            bias = None if bias is None else bias.take_along_dim(keys[:, :, None], 3)
-        elif most < k.shape[2]:
-            k, v, bias = k[:, :, keys], v[:, :, keys], None if bias is None else bias[..., keys]
-        scores = q.new_empty((*q.shape[:3], ceil_div(most, _WIDTH_STEP) * _WIDTH_STEP))
-        _multiply(scores, q, k, transposed=True)
-        if bias is not None:
-            _add_bias(q.device, scores[..., :most], bias, temperature)
-        if least < scores.shape[3]:
-            _hide(q.device, scores, counts, least - least % _WIDTH_STEP)
-        softmax(scores, temperature=temperature, out=scores, threads=torch.get_num_threads())
-        _multiply(out, scores, v, transposed=False)
-    if blind is not None:
-        out.masked_fill_(blind, 0)
+class _Block:
+    """Queries whose scores are in memory together. Every call must have the layouts of the first."""
 
+    def __init__(self, run: masks.Run, q: torch.Tensor, bias: torch.Tensor | None, temperature: float) -> None:
+        start, keys, counts = run
+        self._rows, self._temperature = slice(start, start + counts.shape[2]), temperature
+        least, self._most = int(counts.min()), int(counts.max())
+        self._shape = (*q.shape[:2], counts.shape[2], ceil_div(self._most, _WIDTH_STEP) * _WIDTH_STEP)
+        self._first_key, self._order = 0, None
+        if isinstance(keys, int):
+            self._first_key = keys
+        else:
+            self._order = keys[..., : self._most]
+        self._bias, self._first_hidden = None, least - least % _WIDTH_STEP
+        if bias is not None and self._order is None:
+            self._bias = bias[:, :, self._rows, self._first_key : self._first_key + self._most]
+        elif bias is not None:
+            index = torch.from_numpy(self._order).to(q.device)
+            self._bias = bias[:, :, self._rows].take_along_dim(index[:, :, None], 3)
+        # Where a token is decoded, only the padding is hidden, and that stays so from layer to layer.
+        is_plain = least == self._most and q.shape[2] == 1
+        self._scores = q.new_full(self._shape, -math.inf) if is_plain else None
+        self._counts = None if is_plain else torch.from_numpy(counts[..., None].copy()).to(q.device)
+        # A query that sees nothing, such as padding on the left, gives zeros.
+        self._blind = None if least else torch.from_numpy(counts[..., None] == 0).to(q.device)
+        self._products: list[Product] = []
+        self._offsets: list[int] = []
+        self._index: torch.Tensor | None = None
 
-def _gathered(x: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
-    """Rows of keys or values. Heads that share them get copies of their own if their masks differ."""
-    if keys.shape[1] > x.shape[1]:
-        x = x.repeat_interleave(keys.shape[1] // x.shape[1], 1)
-    return x.gather(2, keys[..., None].expand(*x.shape[:2], -1, x.shape[3]))
+    def __call__(self, out: torch.Tensor, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
+        if self._most:
+            if self._order is not None:
+                k, v = self._gathered(k, self._order), self._gathered(v, self._order)
+            scores = q.new_empty(self._shape) if self._scores is None else self._scores
+            weights = scores if self._scores is None else q.new_empty(self._shape)
+            if not self._products:
+                self._prepare(out, q, k, v, scores)
+            (score, weigh), (at_out, at_q, at_k, at_v) = self._products, self._offsets
+            score(scores.data_ptr(), q.data_ptr() + at_q, k.data_ptr() + at_k)
+            if self._bias is not None:
+                _add_bias(q.device, scores[..., : self._most], self._bias, self._temperature)
+            if self._counts is not None and self._first_hidden < self._shape[3]:
+                _hide(q.device, scores, self._counts, self._first_hidden)
+            dispatch.run("softmax", scores, -1, self._temperature, weights, torch.get_num_threads())
+            weigh(out.data_ptr() + at_out, weights.data_ptr(), v.data_ptr() + at_v)
+        if self._blind is not None:
+            out[:, :, self._rows].masked_fill_(self._blind, 0)
+
+    def _prepare(self, *tensors: torch.Tensor) -> None:
+        out, q, k, v, scores = tensors
+        starts = self._rows.start, self._rows.start, self._first_key, self._first_key
+        self._offsets = [at * x.stride(2) * x.element_size() for x, at in zip(tensors, starts, strict=False)]
+        batch, heads, rows, _ = self._shape
+        common = k.dtype, q.device, torch.get_num_threads(), (batch, k.shape[1], heads // k.shape[1])
+        columns = *k.stride()[:2], k.stride(3), k.stride(2)
+        self._products = [
+            _product(*common, (rows, q.shape[3], self._most), scores.stride(), q.stride(), columns),
+            _product(*common, (rows, self._most, v.shape[3]), out.stride(), scores.stride(), v.stride()),
+        ]
+
+    def _gathered(self, x: torch.Tensor, order: np.ndarray) -> torch.Tensor:
+        """Rows of keys or values. Heads that share them get copies of their own if their masks differ."""
+        batch, heads, keys, width = x.shape
+        wanted = max(heads, order.shape[1])
+        if self._index is None:
+            starts = np.arange(batch * wanted).reshape(batch, wanted, 1) // (wanted // heads) * keys
+            self._index = torch.from_numpy((starts + order).ravel()).to(x.device)
+        return x.reshape(-1, width).index_select(0, self._index).view(batch, wanted, -1, width)
 
 
 @Segment
@@ -167,40 +194,31 @@ def _hide(scores: torch.Tensor, counts: torch.Tensor, first: int) -> tuple:
     return ()
 
 
-def _multiply(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, transposed: bool) -> None:
-    """out = a @ b for each head, of which b may have fewer. Rows of scores may be longer than b is."""
-    strides, threads = (out.stride(), a.stride(), b.stride()), torch.get_num_threads()
-    product = _product(b.dtype, a.device, threads, a.shape[1:3], b.shape, strides, transposed)
-    product(out.data_ptr(), a.data_ptr(), b.data_ptr())
-
-
 @functools.lru_cache(4096)
 def _product(
     dtype: torch.dtype,
     device: torch.device,
     threads: int,
-    heads_and_rows: tuple[int, ...],
-    sizes: tuple[int, ...],
-    strides: tuple[tuple[int, ...], ...],
-    transposed: bool,
-) -> Callable[[int, int, int], None]:
-    (heads, rows), (batch, shared, *matrix) = heads_and_rows, sizes
-    stored = np.dtype(str(dtype).removeprefix("torch."))
-    inner, columns = matrix[::-1] if transposed else matrix
+    batch: tuple[int, int, int],
+    sizes: tuple[int, int, int],
+    *strides: tuple[int, ...],
+) -> Product:
+    """out = a @ b for each head. The batch is of texts, of b's heads, and of the heads that share one."""
+    (rows, inner, columns), stored = sizes, np.dtype(str(dtype).removeprefix("torch."))
 
     def layout(kind: np.dtype, shape: tuple[int, int], *steps: int) -> Layout:
-        return Layout(kind, (batch, shared, heads // shared, *shape), tuple(s * kind.itemsize for s in steps))
+        return Layout(kind, (*batch, *shape), tuple(step * kind.itemsize for step in steps))
 
     out, a = (
-        layout(opmath(stored), (rows, size), steps[0], steps[1] * (heads // shared), *steps[1:])
+        layout(opmath(stored), (rows, size), steps[0], steps[1] * batch[2], *steps[1:])
         for size, steps in zip((columns, inner), strides, strict=False)
     )
-    b = layout(stored, (inner, columns), *strides[2][:2], 0, *strides[2][2:][:: -1 if transposed else 1])
+    b = layout(stored, (inner, columns), *strides[2][:2], 0, *strides[2][2:])
     product: Any
-    if device.type == "cpu":
+    if on_cpu := device.type == "cpu":
         product = cpu.Product(out, a, b, threads)
     else:
-        gpu = importlib.import_module("bitforbit.core.cuda").gpu(devices.resolve(str(device)).index)
+        gpu = _gpu(str(device))
         with gpu.current():
             product = importlib.import_module("bitforbit.core.matmul.cuda").Product(out, a, b, gpu)
     allocate = TORCH.maker(Layout.dense(np.uint8, [product.workspace_bytes]), str(device))
@@ -209,7 +227,7 @@ def _product(
     def run(*addresses: int) -> None:
         workspace = allocate() if product.workspace_bytes else None
         start = 0 if workspace is None else workspace.data_ptr()
-        if device.type == "cpu":
+        if on_cpu:
             product(*addresses, start)
         elif gpu.is_selected():
             product(stream(), *addresses, start)
@@ -218,3 +236,9 @@ def _product(
                 product(stream(), *addresses, start)
 
     return run
+
+
+@functools.cache
+def _gpu(device: str) -> Any:
+    index = devices.resolve(device).index  # It says what to install, where importing would only fail.
+    return importlib.import_module("bitforbit.core.cuda").gpu(index)

@@ -15,7 +15,7 @@ from torch.fx.experimental import _config as shape_config
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 
 from bitforbit.backend import exact, tokens
-from bitforbit.backend.attention import known_masks
+from bitforbit.backend.attention import known_blocks
 from bitforbit.backend.generation import generate_with
 from bitforbit.backend.partition import partitioned
 from bitforbit.core.errors import Error
@@ -49,12 +49,12 @@ def backend(module: torch.fx.GraphModule, example_inputs: Any, **options: Any) -
     def run(*arguments: Any) -> Any:
         if options or not any(type(mode) is exact.Watch for mode in _get_current_dispatch_mode_stack()):
             raise Error('Use this back end as torch.compile(model, backend="bitforbit"), without options.')
-        token = known_masks.set({})
+        token = known_blocks.set({})
         try:
             with _disable_current_modes(), torch.no_grad():
                 return steps()(*arguments)
         finally:
-            known_masks.reset(token)
+            known_blocks.reset(token)
 
     return run
 

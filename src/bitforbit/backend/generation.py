@@ -6,13 +6,12 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 
 from bitforbit import softmax
 from bitforbit.backend.one_by_one import KERNELS, one_by_one
 from bitforbit.backend.segments import Segment
-from bitforbit.core.errors import Error
+from bitforbit.core.errors import Error, whole_number
 
 _log = Segment(lambda x: (x.log(),))
 
@@ -42,7 +41,7 @@ def generate_with(model: torch.nn.Module, forward: Callable[..., Any]) -> Callab
 
 
 class _Draws:
-    """Stands in for `multinomial`. Without seeds, PyTorch's generator on the CPU gives one for each row."""
+    """Stands in for `multinomial`."""
 
     def __init__(self, seed: Any) -> None:
         self._seed, self._positions = seed, itertools.count()
@@ -50,8 +49,19 @@ class _Draws:
     def __call__(self, weights: torch.Tensor, count: int, *options: Any, generator: Any = None) -> Any:
         if count != 1:
             raise Error("Beams cannot be sampled with equal bits. Set num_beams=1, or do_sample=False.")
-        if self._seed is None:
-            self._seed = torch.randint(2**62, weights.shape[:-1], generator=generator, device="cpu").numpy()
+        if not (position := next(self._positions)):
+            self._seed = _seeds(self._seed, weights.shape[0]).to(weights.device)
         (logits,) = _log(weights.device, weights)
-        seed = np.asarray(self._seed) if isinstance(self._seed, list | tuple) else self._seed
-        return softmax.sample(logits, seed=seed, position=next(self._positions))[..., None]
+        return softmax.sample(logits, seed=self._seed, position=position)[..., None]
+
+
+def _seeds(given: Any, rows: int) -> torch.Tensor:
+    """One for each row. PyTorch's generator on the CPU gives them if the caller has not."""
+    if given is None:
+        return torch.randint(2**62, [rows], device="cpu")
+    given = given.tolist() if hasattr(given, "tolist") else given
+    if not isinstance(given, list | tuple | range):
+        given = [whole_number(given, "seed", 0, 2**63 - rows) + row for row in range(rows)]
+    if len(given) != rows:
+        raise Error(f"seed has {len(given)} numbers, and {rows} texts are drawn. Give one for each.")
+    return torch.tensor([whole_number(each, "seed", 0) for each in given], device="cpu")

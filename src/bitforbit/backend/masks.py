@@ -19,34 +19,34 @@ class Run(NamedTuple):
     """Consecutive queries. The arrays' first two axes are the batch and the heads, or have length 1."""
 
     start: int
-    stop: int
-    keys: slice | torch.Tensor  # Which keys, in order: a range, or an index of (batch, heads, keys).
+    keys: int | np.ndarray  # Which keys, in order: all from this one on, or an index of (batch, heads, keys).
     counts: np.ndarray  # (batch, heads, queries): how many of those keys a query sees.
 
 
-def runs_of(mask: torch.Tensor, queries: int, keys: int) -> list[Run]:
-    """`mask` has four axes, and broadcasts to (batch, heads, queries, keys)."""
+def runs_of(mask: torch.Tensor) -> list[Run]:
+    """`mask` has the shape (batch, heads, queries, keys), and may be a broadcast view."""
     distinct = mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride())]
     seen = TORCH.download(distinct if mask.dtype == torch.bool else ~(distinct <= HIDDEN))
     if seen.shape[1] > 1 and (seen == seen[:, :1]).all():
         seen = seen[:, :1]
-    return list(_runs(np.broadcast_to(seen, (*seen.shape[:2], queries, keys)), 0, mask.device))
+    return list(_runs(np.broadcast_to(seen, (*seen.shape[:2], *mask.shape[2:])), 0))
 
 
 def _is_leading(seen: np.ndarray) -> bool:
     return not (seen[..., 1:] > seen[..., :-1]).any()
 
 
-def _runs(seen: np.ndarray, start: int, device: torch.device) -> Iterator[Run]:
+def _runs(seen: np.ndarray, start: int) -> Iterator[Run]:
     queries, used = seen.shape[2], np.asarray(seen.any(axis=2))
     first = int(used.any(axis=(0, 1)).argmax())
     counts = seen.view(np.uint8).sum(axis=3, dtype=np.int32)
     if _is_leading(seen[..., first:]):
-        yield Run(start, start + queries, slice(first, None), counts)
+        yield Run(start, first, counts)
         return
     order = np.argsort(~used, axis=2, kind="stable")[..., : used.sum(axis=2).max()]
-    if all(_is_leading(seen[row].take(order[row], axis=1)) for row in np.ndindex(*order.shape[:2])):
-        yield Run(start, start + queries, torch.from_numpy(order).to(device), counts)
-    else:  # A sliding window, or texts packed in one row. A single query always fits.
-        yield from _runs(seen[:, :, : queries // 2], start, device)
-        yield from _runs(seen[:, :, queries // 2 :], start + queries // 2, device)
+    rows = np.ndindex(*order.shape[:2])
+    if queries == 1 or all(_is_leading(seen[row].take(order[row], axis=1)) for row in rows):
+        yield Run(start, order, counts)
+    else:  # A sliding window, or texts packed in one row.
+        yield from _runs(seen[:, :, : queries // 2], start)
+        yield from _runs(seen[:, :, queries // 2 :], start + queries // 2)

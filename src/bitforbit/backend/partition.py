@@ -17,7 +17,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._pytree import tree_leaves
 
 from bitforbit.backend import exact, lowering, masks
-from bitforbit.backend.attention import attention, known_masks
+from bitforbit.backend.attention import attention, known_blocks
 from bitforbit.backend.one_by_one import KERNELS, one_by_one
 from bitforbit.backend.segments import Segment
 from bitforbit.core.errors import Error
@@ -188,7 +188,8 @@ class _Builder:
         if (segment := _segments.get(form := repr((steps, returned)))) is None:
             segment = Segment(functools.partial(_interpret, steps, [*map(_where, nodes)], returned))
             _segments[form] = segment
-        call = self._graph.call_function(_bound(segment, self._device), tuple(map(self._values.get, inputs)))
+        fused = segment.at(self._device, [*map(_is_fixed, inputs)])
+        call = self._graph.call_function(fused, tuple(map(self._values.get, inputs)))
         for number, node in enumerate(outputs):
             self._values[node] = self._graph.call_function(operator.getitem, (call, number))
         self._forget_masks_after(*nodes)
@@ -225,15 +226,14 @@ def _located(function: Callable[..., Any], line: str) -> Callable[..., Any]:
     return located
 
 
-def _bound(segment: Segment, device: torch.device | None) -> Callable[..., Any]:
-    def fused(*arguments: Any) -> Any:
-        return segment(device, *arguments)
-
-    return fused
+def _is_fixed(node: fx.Node) -> bool:
+    """Whether it is a tensor whose whole layout Dynamo guards, as a weight is."""
+    example = _example(node)
+    return node.op == "placeholder" and isinstance(example, torch.Tensor) and not free_symbols(example)
 
 
 def _forget_masks() -> None:
-    known_masks.get().clear()
+    known_blocks.get().clear()
 
 
 def _one_by_one(target: Callable[..., Any], is_attention: bool, *args: Any, **kwargs: Any) -> Any:

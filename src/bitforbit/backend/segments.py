@@ -35,6 +35,10 @@ class Segment:
         self._function, self._plans = function, dict[tuple, _Plan]()
 
     def __call__(self, device: torch.device, *arguments: Any) -> Any:
+        return self._plan(device, arguments)[1]
+
+    def _plan(self, device: torch.device, arguments: Sequence[Any]) -> tuple["_Plan", Any]:
+        """The plan for some arguments, and its results."""
         key, tensors = [device, torch.get_num_threads()], []
         for each in arguments:
             if isinstance(each, torch.Tensor):
@@ -48,7 +52,26 @@ class Segment:
                 self._plans.clear()
             plan = self._plans[found] = _Plan(self._function, device, arguments)
             results = plan(tensors)
-        return results
+        return plan, results
+
+    def at(self, device: torch.device, fixed: Sequence[bool]) -> Callable[..., Any]:
+        """The segment at one place in a graph, where no type changes, nor the layout of a `fixed` tensor."""
+        changing = [number for number, is_fixed in enumerate(fixed) if not is_fixed]
+        last: Any = None, None, None  # What the last call's layouts were, its plan, and where its tensors are.
+
+        def fused(*arguments: Any) -> Any:
+            nonlocal last
+            key = [torch.get_num_threads()]
+            for number in changing:
+                each = arguments[number]
+                key.append((each.shape, each.stride()) if isinstance(each, torch.Tensor) else repr(each))
+            known, plan, places = last
+            if key != known or (results := plan([arguments[number] for number in places])) is MISS:
+                plan, results = self._plan(device, arguments)
+                last = key, plan, [i for i, each in enumerate(arguments) if isinstance(each, torch.Tensor)]
+            return results
+
+        return fused
 
 
 @functools.cache

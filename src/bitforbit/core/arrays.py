@@ -266,9 +266,8 @@ class _Torch(Library):
         """Tensors have no negative strides, so a reversed view is a copy."""
         if array.is_complex() and layout.dtype.kind != "c":
             array = sys.modules["torch"].view_as_real(array)
-        size, backward = layout.dtype.itemsize, [i for i, step in enumerate(layout.strides) if step < 0]
-        start = array.storage_offset() + (offset + layout.span[0]) // size
-        view = array.as_strided(layout.shape, [abs(step) // size for step in layout.strides], start)
+        strides, start, backward = _forwards(layout, offset)
+        view = array.as_strided(layout.shape, strides, array.storage_offset() + start)
         return view.flip(backward) if backward else view
 
     def upload(self, host: np.ndarray, device: str) -> Any:
@@ -293,6 +292,13 @@ class _Torch(Library):
         if raw is None or device == "cpu":
             return super().stream_finder(device)
         return functools.partial(raw, index_of(device))
+
+
+@functools.lru_cache(1024)
+def _forwards(layout: Layout, offset: int) -> tuple[list[int], int, list[int]]:
+    """A view's strides and start in elements, with the axes turned that run backwards; and those axes."""
+    size, backward = layout.dtype.itemsize, [i for i, step in enumerate(layout.strides) if step < 0]
+    return [abs(step) // size for step in layout.strides], (offset + layout.span[0]) // size, backward
 
 
 NUMPY, CUPY, TORCH = Library(), _Cupy(), _Torch()

@@ -12,7 +12,6 @@ from bitforbit.core.matmul.steps import GROUP, ONE, Half, Step, widening
 from bitforbit.core.sizes import ceil_div
 
 _THREADS_EACH = 1024  # What a multiprocessor needs in order to keep its memory busy.
-_REGISTERS = 1 << 16  # of a multiprocessor
 _HALF = """struct %s {
     unsigned short bits;
     __device__ operator T() const { T value; return widen(bits, value), value; }
@@ -52,8 +51,13 @@ def choose(step: Step, dtype: np.dtype, multiprocessors: int) -> tuple[Tile, Ste
         return ELEMENT, step
     if short > FLAT[size].rows:
         step = step.transposed() if abs(step.rows.out) < abs(step.columns.out) else step
+        # Large tiles are a tenth faster, unless their last wave leaves many multiprocessors idle.
+        large, small = (
+            ceil_div(tile.count(step), multiprocessors) * tile.rows * tile.columns
+            for tile in (LARGE[size], SMALL[size])
+        )
         fills = short > SMALL[size].rows and 4 * LARGE[size].count(step) >= 3 * multiprocessors
-        return (LARGE if fills else SMALL)[size], step
+        return (LARGE if fills and 0.9 * large <= small else SMALL)[size], step
     if long < 32 or step.inner.size < 8:
         return ELEMENT, step
     step = step.transposed() if step.rows.size > short else step
@@ -88,8 +92,5 @@ def _source(tile: Tile, dtype: np.dtype, half: Half, **flags: bool) -> str:
     lines = [f"typedef {element} T;", f"#define TILED {int(tile is not ELEMENT)}"]
     for name, kind in zip("AB", half, strict=True):
         lines += [f"typedef T {name};"] if kind is None else [lanes.to_cuda(widening(kind)), _HALF % name]
-    sums = tile.each_rows * tile.each_columns * dtype.itemsize // 4
-    crowded = 2 * sums + 32 > min(255, _REGISTERS // (tile.threads * tile.resident))
-    lines.append(f"typedef {'volatile ' * crowded}T TOTAL;")
     lines += [f"constexpr int {name.upper()} = {int(value)};" for name, value in sizes.items()]
     return nvrtc.joined("\n".join(lines), [Path(__file__).with_name("product.cu")])

@@ -107,8 +107,7 @@ __device__ __forceinline__ void multiply(
     Left left(at.a, rows.a, inner.a, height);
     Right right(at.b, columns.b, inner.b, width);
     left.fetch(0, terms), right.fetch(0, terms);
-    // The totals change once in a chain. Where registers are short, `volatile` keeps them in local memory.
-    TOTAL totals[EACH_ROWS][EACH_COLUMNS] = {};
+    T totals[EACH_ROWS][EACH_COLUMNS] = {};
     for (int k = 0, side = 0; k < terms;) {
         T chains[EACH_ROWS][EACH_COLUMNS] = {};
 #pragma unroll 1
