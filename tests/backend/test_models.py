@@ -39,7 +39,7 @@ def test_a_text_has_one_digest_in_every_way_and_is_as_accurate_as_pytorch(torch,
     for weight in model.parameters():
         weight.data = weight.data.to(getattr(torch, dtype))
     ids = models.tokens(model, 3, 131)  # The decoded tokens cross the end of a chain of sums.
-    found = models.ways(torch.compile(model, backend="bitforbit"), ids, decoded=5)
+    found = models.ways(torch.compile(model, backend="bitforbit"), ids, decoded=9)
     assert {way: digest(logits) for way, logits in found.items()} == dict.fromkeys(
         found, DIGESTS[kind, dtype]
     )

@@ -126,3 +126,18 @@ def test_the_softmax_functions_run_inside_a_graph(torch):
     assert torch.equal(
         compiled(torch, lambda x: token_logprobs(x * 2, tokens))(x), token_logprobs(x * 2, tokens)
     )
+
+
+def test_repeated_calls_follow_their_arguments_and_weights_and_keep_earlier_results(torch, device):
+    """On a GPU they become replays of a CUDA graph."""
+    layers = torch.nn.Sequential(torch.nn.LayerNorm(200), torch.nn.Linear(200, 30)).to(device)
+    fast, found, wanted = torch.compile(layers, backend="bitforbit"), [], []
+    for step, x in enumerate(normal(torch, 24, 3, 200, device=device)):
+        if step == 9:
+            layers[1].weight.data *= 2
+        if step == 12:
+            layers[1].weight.data = layers[1].weight.data + 1
+        with torch.inference_mode() if step < 20 else torch.no_grad():
+            found.append(fast(x.clone()))
+            wanted.append(layers(x))
+    torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-5)

@@ -27,7 +27,7 @@ LAYERS = {
     "< _replay | closed_loop | shiu | vision | experiments | golden < screens < sweeps",
     "audit": "data | gpu < candidate | tracing | machine_code < settings | results | profiler < worker "
     "< harness < checks < session < api < files",
-    "backend": "exact | masks | operations | tokens < lowering < segments < attention < one_by_one "
+    "backend": "exact | masks | operations | replays | tokens < lowering < segments < attention < one_by_one "
     "< partition | generation < entry",
     "rig": "geometry < io | backends | results < solver < _calibrate | _diagnose | _linearize < golden",
     "fuse": "ir < plan | reference < codegen | tracer < runtime < lazy < explain | _outside < function "

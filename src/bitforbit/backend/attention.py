@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from bitforbit.backend import masks
-from bitforbit.backend.segments import Segment, cast
+from bitforbit.backend.segments import Segment, cast, check_plain
 from bitforbit.core import devices
 from bitforbit.core.arrays import TORCH, Layout
 from bitforbit.core.errors import Error
@@ -75,7 +75,7 @@ def _check(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: Any, is_caus
     if q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
         raise Error(f"Attention got the shapes {q.shape}, {k.shape} and {v.shape}. Make them agree.")
     for x in q, k, v:
-        TORCH.device(x)
+        check_plain(x)
 
 
 def _with_four_axes(x: Any) -> Any:
@@ -113,7 +113,9 @@ def _blocks(
 class _Block:
     """Queries whose scores are in memory together. Every call must have the layouts of the first."""
 
-    def __init__(self, run: masks.Run, q: torch.Tensor, bias: torch.Tensor | None, temperature: float) -> None:
+    def __init__(
+        self, run: masks.Run, q: torch.Tensor, bias: torch.Tensor | None, temperature: float
+    ) -> None:
         start, keys, counts = run
         self._rows, self._temperature = slice(start, start + counts.shape[2]), temperature
         least, self._most = int(counts.min()), int(counts.max())

@@ -60,9 +60,10 @@ def backend(module: torch.fx.GraphModule, example_inputs: Any, **options: Any) -
 
 
 class _Model(eval_frame.OptimizedModule):
-    @property
-    def generate(self) -> Callable[..., Any]:
-        return generate_with(self._orig_mod, self.forward)
+    def __getattr__(self, name: str) -> Any:
+        return (
+            generate_with(self._orig_mod, self.forward) if name == "generate" else super().__getattr__(name)
+        )
 
 
 class _Context(eval_frame.OptimizeContext):

@@ -27,6 +27,8 @@ def runs_of(mask: torch.Tensor) -> list[Run]:
     """`mask` has the shape (batch, heads, queries, keys), and may be a broadcast view."""
     distinct = mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride())]
     seen = TORCH.download(distinct if mask.dtype == torch.bool else ~(distinct <= HIDDEN))
+    if seen.all():
+        return [Run(0, 0, np.full((1, 1, mask.shape[2]), mask.shape[3], np.int32))]
     if seen.shape[1] > 1 and (seen == seen[:, :1]).all():
         seen = seen[:, :1]
     return list(_runs(np.broadcast_to(seen, (*seen.shape[:2], *mask.shape[2:])), 0))

@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 from bitforbit.backend import exact, lowering, masks
 from bitforbit.backend.attention import attention, known_blocks
 from bitforbit.backend.one_by_one import KERNELS, one_by_one
-from bitforbit.backend.segments import Segment
+from bitforbit.backend.segments import Segment, Site
 from bitforbit.core.errors import Error
 
 _PRODUCTS = frozenset(["linear", "addmm", "matmul", "bmm", "baddbmm", "einsum"])
@@ -125,7 +125,7 @@ class _Builder:
             return self._call(node, attention)
         has_floats = exact.has_floats(tensors)
         is_ours = str(node.target).startswith("bitforbit.")  # one of the softmax's operators
-        if (plain in _ONE_BY_ONE and tensors) or (name in _IN_PLACE and not has_floats):
+        if plain in _ONE_BY_ONE and tensors:
             is_attention = plain == "softmax" and _reaches_product(node)
             return self._call(node, functools.partial(_one_by_one, _target(node), is_attention))
         if not tensors:  # Arithmetic on sizes, or a change of PyTorch's state.
@@ -188,8 +188,8 @@ class _Builder:
         if (segment := _segments.get(form := repr((steps, returned)))) is None:
             segment = Segment(functools.partial(_interpret, steps, [*map(_where, nodes)], returned))
             _segments[form] = segment
-        fused = segment.at(self._device, [*map(_is_fixed, inputs)])
-        call = self._graph.call_function(fused, tuple(map(self._values.get, inputs)))
+        site = Site(segment, self._device, [*map(_is_fixed, inputs)])
+        call = self._graph.call_function(_named(site), tuple(map(self._values.get, inputs)))
         for number, node in enumerate(outputs):
             self._values[node] = self._graph.call_function(operator.getitem, (call, number))
         self._forget_masks_after(*nodes)
@@ -230,6 +230,15 @@ def _is_fixed(node: fx.Node) -> bool:
     """Whether it is a tensor whose whole layout Dynamo guards, as a weight is."""
     example = _example(node)
     return node.op == "placeholder" and isinstance(example, torch.Tensor) and not free_symbols(example)
+
+
+def _named(site: Site) -> Callable[..., Any]:
+    """A graph calls only functions."""
+
+    def fused(*arguments: Any) -> Any:
+        return site(*arguments)
+
+    return fused
 
 
 def _forget_masks() -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from bitforbit.backend import replays
 from bitforbit.backend.lowering import Lowering, Symbolic
 from bitforbit.core.arrays import TORCH, library_of
 from bitforbit.core.errors import Error
@@ -21,6 +22,7 @@ from bitforbit.fuse.tracer.trace import Trace
 _MAX_PLANS = 2048
 # A plan starts with kernels that take any sizes. After this many calls it gets its own, which are fewer.
 HOT_CALLS = 1024
+REPLAYED_CALLS = 6  # Capturing a CUDA graph costs what about this many replays save.
 
 _workspaces: list[executor.Workspace] = []
 
@@ -35,9 +37,9 @@ class Segment:
         self._function, self._plans = function, dict[tuple, _Plan]()
 
     def __call__(self, device: torch.device, *arguments: Any) -> Any:
-        return self._plan(device, arguments)[1]
+        return self.planned(device, arguments)[1]
 
-    def _plan(self, device: torch.device, arguments: Sequence[Any]) -> tuple["_Plan", Any]:
+    def planned(self, device: torch.device, arguments: Sequence[Any]) -> tuple["_Plan", Any]:
         """The plan for some arguments, and its results."""
         key, tensors = [device, torch.get_num_threads()], []
         for each in arguments:
@@ -54,24 +56,44 @@ class Segment:
             results = plan(tensors)
         return plan, results
 
-    def at(self, device: torch.device, fixed: Sequence[bool]) -> Callable[..., Any]:
-        """The segment at one place in a graph, where no type changes, nor the layout of a `fixed` tensor."""
-        changing = [number for number, is_fixed in enumerate(fixed) if not is_fixed]
-        last: Any = None, None, None  # What the last call's layouts were, its plan, and where its tensors are.
 
-        def fused(*arguments: Any) -> Any:
-            nonlocal last
-            key = [torch.get_num_threads()]
-            for number in changing:
-                each = arguments[number]
-                key.append((each.shape, each.stride()) if isinstance(each, torch.Tensor) else repr(each))
-            known, plan, places = last
-            if key != known or (results := plan([arguments[number] for number in places])) is MISS:
-                plan, results = self._plan(device, arguments)
-                last = key, plan, [i for i, each in enumerate(arguments) if isinstance(each, torch.Tensor)]
-            return results
+class Site:
+    """A segment at one place in a graph, where no type changes, nor the layout of a `fixed` tensor."""
 
-        return fused
+    def __init__(self, segment: Segment, device: torch.device, fixed: Sequence[bool]) -> None:
+        self._segment, self._device, self._fixed = segment, device, fixed
+        self._changing = [number for number, is_fixed in enumerate(fixed) if not is_fixed]
+        self._streak: _Streak | None = None
+
+    def __call__(self, *arguments: Any) -> Any:
+        key, streak = [torch.get_num_threads()], self._streak
+        for number in self._changing:
+            each = arguments[number]
+            key.append((each.shape, each.stride()) if isinstance(each, torch.Tensor) else repr(each))
+        if streak is None or key != streak.key or (results := streak(arguments)) is MISS:
+            plan, results = self._segment.planned(self._device, arguments)
+            places = [number for number, each in enumerate(arguments) if isinstance(each, torch.Tensor)]
+            self._streak = _Streak(key, plan, places, [self._fixed[number] for number in places])
+        return results
+
+
+class _Streak:
+    """Calls in a row that have the same layouts, as the tokens of one generation have."""
+
+    def __init__(self, key: list, plan: "_Plan", places: list[int], fixed: list[bool]) -> None:
+        self.key, self._plan, self._places, self._calls = key, plan, places, 1
+        self._changing = [number for number, is_fixed in enumerate(fixed) if not is_fixed]
+        self._replay: replays.Replay | None = None
+
+    def __call__(self, arguments: Sequence[Any]) -> Any:
+        tensors, plan = [arguments[number] for number in self._places], self._plan
+        if self._replay:
+            return plan(tensors, self._replay) if self._replay.fits(tensors) else MISS
+        self._calls += 1
+        is_due = (results := plan(tensors)) is not MISS and self._calls == REPLAYED_CALLS
+        if is_due and tensors and not plan.more and replays.suits(plan.trace, tensors, self._changing):
+            self._replay = replays.Replay(plan.run, tensors, self._changing)
+        return results
 
 
 @functools.cache
@@ -84,27 +106,27 @@ class _Plan:
     def __init__(self, function: Callable[..., Any], device: torch.device, arguments: Sequence[Any]) -> None:
         state = context.TraceState()
         is_there = any(isinstance(each, torch.Tensor) and each.device == device for each in arguments)
-        self._more = [] if is_there else [_anchor(device)]
+        self.more = [] if is_there else [_anchor(device)]
         token = context.active.set(state)
         try:
             with torch.inference_mode():
-                given = [_argument(state, each) for each in (*arguments, *self._more)]
+                given = [_argument(state, each) for each in (*arguments, *self.more)]
                 with Lowering(device):
                     results = function(*given[: len(arguments)])
             self._errors = [str(error) for _, error in state.checks]
-            self._trace = _finished(state, [*results, *(Traced.of(ok) for ok, _ in state.checks)])
+            self.trace = _finished(state, [*results, *(Traced.of(ok) for ok, _ in state.checks)])
         finally:
             context.active.reset(token)
-        self._calls, self._run = 0, self._runner(general=True)
+        self._calls, self.run = 0, self._runner(general=True)
 
     def _runner(self, general: bool) -> executor.Runner:
-        return executor.runner(self._trace, torch.get_num_threads(), _workspaces, general)
+        return executor.runner(self.trace, torch.get_num_threads(), _workspaces, general)
 
-    def __call__(self, tensors: list[torch.Tensor]) -> Any:
-        self._calls += 1
-        if self._calls == HOT_CALLS:
-            self._run = self._runner(general=False)
-        results = self._trace.call(tensors + self._more, self._run)
+    def __call__(self, tensors: list[torch.Tensor], replay: executor.Runner | None = None) -> Any:
+        self._calls += replay is None
+        if self._calls == HOT_CALLS and replay is None:
+            self.run = self._runner(general=False)
+        results = self.trace.call(tensors + self.more, replay or self.run)
         if results is not MISS:
             for message in reversed(self._errors):
                 if not results.pop():
@@ -112,11 +134,16 @@ class _Plan:
         return results
 
 
+def check_plain(tensor: torch.Tensor) -> None:
+    if library_of(tensor) is not TORCH:
+        raise Error(f"A tensor is a {type(tensor).__name__}. Give plain tensors, on one device.")
+    TORCH.device(tensor)
+
+
 def _argument(state: context.TraceState, value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
         return value
-    if library_of(value) is not TORCH:
-        raise Error(f"A tensor is a {type(value).__name__}. Give plain tensors, on one device.")
+    check_plain(value)
     layout = TORCH.layout(value)
     storage = state.argument(
         f"a{len(state.inputs)}", f"A tensor of shape {layout.shape}", value, TORCH, False

@@ -1,6 +1,5 @@
 """Language models with synthetic weights, and the ways in which a text can go through one."""
 
-import copy
 import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -60,7 +59,7 @@ def ways(model: Any, ids: torch.Tensor, decoded: int = 4) -> dict[str, torch.Ten
                 more |= {"attention_mask": mask[:, :stop], "position_ids": positions[:, start:stop]}
             result = model(ids[:, start:stop], **more)
             found.append(result.logits[0])
-            more["past_key_values"] = result.past_key_values
+            more |= _cache(result)
         return torch.cat(found)
 
     def padded(before: int, after: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -79,7 +78,14 @@ def ways(model: Any, ids: torch.Tensor, decoded: int = 4) -> dict[str, torch.Ten
     }
 
 
-def decoder(model: Any, cache: Any, ids: torch.Tensor) -> Callable[[], torch.Tensor]:
-    """A function that decodes the next column of `ids`, so the cache has a new length at each call."""
-    cache, columns = copy.deepcopy(cache), iter(ids.split(1, 1))
-    return lambda: model(next(columns), past_key_values=cache).logits
+def decoder(model: Any, text: torch.Tensor, ids: torch.Tensor) -> Callable[[], torch.Tensor]:
+    """A function that decodes the next column of `ids`, after as many rows of `text` as that has."""
+    cache, columns = _cache(model(text)), iter(ids.split(1, 1))
+    for each in cache.values():
+        each.batch_select_indices(torch.arange(len(ids), device=ids.device))
+    return lambda: model(next(columns), **cache).logits
+
+
+def _cache(result: Any) -> dict[str, Any]:
+    """The argument that continues from a result. Releases of transformers name it differently."""
+    return {name: value for name, value in result.items() if isinstance(value, transformers.Cache)}

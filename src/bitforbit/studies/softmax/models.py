@@ -51,12 +51,11 @@ def prepared(setting: Setting, workload: Workload) -> Callable[[], Benchmark]:
     built, models = _models(name, setting)
     steps = _STEPS if work == DECODING else 1
     more = _WARM_UP + steps * setting.sizes.rounds if work == DECODING else 0
-    ids = built.tokens(models[PYTORCH], workload.rows, workload.columns + more, setting.seed)
-    text, rest = ids[:, : workload.columns], ids[:, workload.columns :]
+    # A cache for one text is cut from that of two, which spares Dynamo another kind of call.
+    ids = built.tokens(models[PYTORCH], max(workload.rows, 2), workload.columns + more, setting.seed)
+    text, rest = ids[:, : workload.columns], ids[: workload.rows, workload.columns :]
     if work == DECODING:
-        calls = {
-            who: built.decoder(model, model(text).past_key_values, rest) for who, model in models.items()
-        }
+        calls = {who: built.decoder(model, text, rest) for who, model in models.items()}
     else:
         calls = {who: lambda model=model: model(text).logits for who, model in models.items()}
     rows = {who: timing.looped(call, _WARM_UP)()[0, -1].cpu().numpy() for who, call in calls.items()}
