@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from types import CodeType
 from typing import Any
 
-from bytecode import Bytecode, CellVar, CompilerFlags, FreeVar, Instr, TryBegin, TryEnd
+from bytecode import Bytecode, CompilerFlags, Instr
+from bytecode.instr import CellVar, FreeVar, TryBegin, TryEnd
 
 _MIN_WEIGHT = 8
 _WEIGHTS = {"BINARY": 1, "COMPARE": 1, "UNARY": 1, "CALL": 3}  # About the operations on arrays in each.

@@ -17,7 +17,8 @@ from types import CodeType
 from typing import Any
 
 import numpy as np
-from bytecode import BinaryOp, Bytecode, Instr, Label, TryBegin
+from bytecode import BinaryOp, Bytecode, Instr, Label
+from bytecode.instr import TryBegin
 
 from bitforbit.fuse.lazy import blocks
 

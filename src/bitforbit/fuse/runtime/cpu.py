@@ -77,6 +77,7 @@ class Program:
             elif isinstance(step, Product):
                 self._add_product(step, ceil_div(plan.workspace_bytes, _LINE) * _LINE)
             else:
+                assert isinstance(step, Kernel)
                 for part in loop_order.without_last_run(step):
                     self._add_kernel(part)
         self._threads = max(1, min(self._threads, self._shared_work // _THREAD_WORK))

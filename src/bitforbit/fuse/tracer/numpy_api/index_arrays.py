@@ -188,11 +188,12 @@ def _put_along_axis(arr: Traced, indices: Any, values: Any, axis: Any) -> None:
 @implements(np.choose, np.ndarray.choose)
 def _choose(a: Any, choices: Any, out: Any = None, mode: str = "raise") -> Traced:
     given = [as_operand(choice) for choice in choices]
-    kind, index = common_type(*given), _wrapped(_integers(as_array(a)), len(given), mode)
+    kind = common_type(*given)
+    index: Any = _wrapped(_integers(as_array(a)), len(given), mode)
     insist((index >= 0) & (index < len(given)), ValueError("invalid entry in choice array"))
     node = typed(given[0], kind)
     for number, choice in enumerate(given):
-        node = graph.apply("where", (index == number).node, typed(choice, kind), node)  # type: ignore[attr-defined]
+        node = graph.apply("where", (index == number).node, typed(choice, kind), node)
     return to_out(new(node, is_scalar=True), out)
 
 
