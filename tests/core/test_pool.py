@@ -140,3 +140,14 @@ def test_the_default_is_the_cores_that_may_be_used(monkeypatch):
 def test_a_bad_thread_count_is_an_error(threads):
     with pytest.raises(Error, match=r"threads is .*Give"):
         pool.thread_count(threads)
+
+
+@pytest.mark.parametrize("threads", [0, 3])
+def test_work_ahead_comes_in_order_and_stays_within_its_lead(threads):
+    started = []
+    for used, result in enumerate(pool.ahead(lambda n: started.append(n) or n * n, range(20), threads)):
+        assert result == used * used
+        assert len(started) <= used + 1 + threads
+    assert sorted(started) == list(range(20))
+    with pytest.raises(ZeroDivisionError):
+        list(pool.ahead(lambda n: 1 / n, [2, 1, 0, 4], threads))

@@ -31,24 +31,34 @@ def prefetch(typing: Any, array: Any, index: Any) -> Any:
     return types.void(array, index), emit
 
 
-@intrinsic
-def zeros(typing: Any, count: Any, dtype: Any) -> Any:
-    """`np.zeros` of a flat array that starts on a cache line. Numba's takes 0.2 s a type to compile."""
-    kind = types.Array(dtype.dtype, 1, "C")
+def _allocation(clears: bool) -> Any:
+    """An intrinsic for a flat array that starts on a cache line. Numba's own take 0.2 s a type to compile."""
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        array, size = (
-            context.make_array(kind)(context, builder),
-            context.cast(builder, values[0], count, types.intp),
-        )
-        itemsize = size.type(kind.dtype.bitwidth // 8)
-        memory = context.nrt.meminfo_alloc_aligned(builder, nbytes := builder.mul(size, itemsize), 64)
-        cgutils.memset(builder, data := context.nrt.meminfo_data(builder, memory), nbytes, 0)
-        layout = {"shape": [size], "strides": [itemsize], "itemsize": itemsize}
-        context.populate_array(array, data=builder.bitcast(data, array.data.type), meminfo=memory, **layout)
-        return array._getvalue()
+    def allocate(typing: Any, count: Any, dtype: Any) -> Any:
+        kind = types.Array(dtype.dtype, 1, "C")
 
-    return kind(count, dtype), emit
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            size, itemsize = (
+                context.cast(builder, values[0], count, types.int64),
+                _I64(kind.dtype.bitwidth // 8),
+            )
+            memory = context.nrt.meminfo_alloc_aligned(builder, nbytes := builder.mul(size, itemsize), 64)
+            array, data = (
+                context.make_array(kind)(context, builder),
+                context.nrt.meminfo_data(builder, memory),
+            )
+            if clears:
+                cgutils.memset(builder, data, nbytes, 0)
+            layout = {"shape": [size], "strides": [itemsize], "itemsize": itemsize, "meminfo": memory}
+            context.populate_array(array, data=builder.bitcast(data, array.data.type), **layout)
+            return array._getvalue()
+
+        return kind(count, dtype), emit
+
+    return intrinsic(allocate)
+
+
+empty, zeros = _allocation(False), _allocation(True)
 
 
 def _atomic(operation: str) -> Any:

@@ -294,6 +294,7 @@ def test_a_history_that_grows_too_large_gives_way_to_all_cells(fast, spreading, 
     assert run.digests == {name: expected.digests[name] for name in ("counts", "state")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("threads", [5, 16])
 def test_many_parts_add_short_pieces_and_sum_their_bounds_apart(threads):
     cns = random_circuit(11, 30_000, degree=30, heaviest=12)

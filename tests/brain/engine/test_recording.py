@@ -1,5 +1,6 @@
 """What a run keeps, and what it says about it."""
 
+import hashlib
 import multiprocessing
 import pickle
 from concurrent.futures import ThreadPoolExecutor
@@ -131,3 +132,17 @@ def test_progress_reaches_the_end(cns, device):
     calls = []
     simulate(cns, device, progress=lambda label, done, total: calls.append((done, total)))
     assert calls[-1] == (2400, 2400)
+
+
+@pytest.mark.parametrize("trials", [1, 3])
+def test_busy_windows_decode_in_order_on_several_threads(monkeypatch, trials):
+    monkeypatch.setattr(spike_log, "DECODE_BLOCK", 3000)
+    ids, steps = np.arange(1400)[::-1], np.arange(1400) % 17
+    events = brain.Events(np.tile(ids, 9), np.concatenate([steps + 40 * burst for burst in range(9)]))
+    run = brain.simulate(circuit([1] * 1400), events, 36, trials=trials, device="cpu", threads=4)
+    rows = np.array(
+        sorted((t, *spike) for t in range(trials) for spike in zip(events.steps, events.ids, strict=True))
+    )
+    assert np.array_equal(run.spikes[["trial", "step", "id"]], rows)
+    assert np.array_equal(run.spikes["time_ms"], rows[:, 1] / 10)
+    assert run.digest == hashlib.sha256(rows.astype("<i8").tobytes()).hexdigest()

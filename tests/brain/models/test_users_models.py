@@ -218,3 +218,22 @@ def test_a_request_travels_without_the_users_class():
     request = run(changed()(k=7)).request
     arguments = pickle.loads(pickle.dumps(request)).arguments | {"final_state": True}
     assert brain.simulate(circuit([1]), **arguments, device="reference").final_state["v_mv"][0] == 7
+
+
+def test_a_class_that_changes_between_runs_is_traced_anew():
+    @dataclass(frozen=True)
+    class Drifting(Plain):
+        drift = 1.0
+
+        def update(self, s, inputs, dt):
+            return {"v": s.v + self.drift, "u": s.u}
+
+    def last_v(**fields):
+        run = brain.simulate(
+            circuit([1]), [], 1, model=Drifting(**fields), device="reference", final_state=True
+        )
+        return run.final_state["v_mv"].item()
+
+    assert [last_v(), last_v(), last_v(k=1.5)] == [10.5, 10.5, 11.5]
+    Drifting.drift = 2.0
+    assert last_v(k=1.5) == 21.5

@@ -4,6 +4,7 @@ It is the sum of four random digits of base 16, centred and scaled. One call of 
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -35,12 +36,9 @@ def _noise_value(word: Expr) -> Expr:
     return ((word & 0xFF | 0x4B000000).view(np.float32) - (2**23 + _MEAN)) * (1 / float(np.sqrt(_VARIANCE)))
 
 
-def _noise_values(**given: Expr) -> list[Expr]:
-    return [
-        _noise_value(word >> shift)
-        for word in _noise_bytes(**given, on_gpu=False)
-        for shift in (0, 8, 16, 24)
-    ]  # type: ignore[arg-type]
+def _noise_values(**given: Any) -> list[Expr]:
+    words = _noise_bytes(**given, on_gpu=False)
+    return [_noise_value(word >> shift) for word in words for shift in (0, 8, 16, 24)]
 
 
 _COUNTER = {**dict.fromkeys(("id_low", "id_high", "trial", "counter"), np.int32), "key": (np.uint32, 2)}

@@ -156,14 +156,14 @@ def delivery(has_efficacy: bool, many_parts: bool) -> Any:
             if many_parts and len(fanout.pieces) > FEW_PARTS:
                 add_short(fanout, part, pieces[first:], last - first, count, row, run, sums)
                 continue
-            for at in range(first, last):
-                upcoming = pieces[at + _u64(AHEAD)]
+            for spike in range(first, last):
+                upcoming = pieces[spike + _u64(AHEAD)]
                 for line in range(_LINES):
                     prefetch(fanout.edges, min((upcoming & _LOW) + 16 * line, upcoming >> 32))
-                piece = pieces[at]
+                piece = pieces[spike]
                 while not has_efficacy and (piece & _LOW) + 8 <= piece >> 32:
                     _add_eight(fanout.edges, piece & _LOW, fanout.shift, row, sums, None)
                     piece += 8
-                _add(fanout, piece, pieces[count + at] if has_efficacy else np.int64(1), row, sums)
+                _add(fanout, piece, pieces[count + spike] if has_efficacy else np.int64(1), row, sums)
 
     return deliver

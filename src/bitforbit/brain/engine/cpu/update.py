@@ -15,7 +15,7 @@ from bitforbit.brain.engine.spike_log import MAX_WINDOW
 from bitforbit.brain.models.stepping import Model
 from bitforbit.core.jit import kernel
 from bitforbit.core.lanes.vectors import WIDTH
-from bitforbit.core.machine import acquire, fetch_add, fetch_max, zeros
+from bitforbit.core.machine import acquire, empty, fetch_add, fetch_max, zeros
 from bitforbit.core.pool import wait_for
 
 # A trial's counters. Those that threads use at different times lie a cache line apart, as do parts' CLAIMED.
@@ -79,11 +79,11 @@ def kernel_for(model: Model, many_parts: bool) -> Any:
         windows = log.starts.size - 1
         max_spikes = window if fire_freely else -(-window // (clock.refractory + 1))  # of one cell
         queue = zeros(MAX_WINDOW + 2 * min(QUEUE, fanout.pieces.shape[1] * max_spikes) + AHEAD, np.int64)
-        run = zeros(2 * RUN_ROOM, fanout.edges.dtype)
+        run = empty(2 * RUN_ROOM, fanout.edges.dtype)
         sums = zeros(window * size + MAX_WINDOW * WIDTH, np.int32)
         events = zeros(size + WIDTH, np.uint32)
-        spikes, scratch = zeros(size * max_spikes, log.records.dtype), zeros(SCRATCH, state.dtype)
-        traced = zeros(window * size if traces.size else 0, state.dtype)
+        spikes, scratch = empty(size * max_spikes, log.records.dtype), zeros(SCRATCH, state.dtype)
+        traced = empty(window * size if traces.size else 0, state.dtype)
 
         back, ahead = divmod(clock.delay, window)  # Dividing in the loop would cost a quiet window much.
         windows_before, writes, index, part, parts_left = (

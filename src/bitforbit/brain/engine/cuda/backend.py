@@ -158,7 +158,7 @@ class Cuda(Subgraphs):
             *self._stepping(group, after, span, events, 0), plan.cells, layout.block_cells,
             *self._silencing(span.trials.start, alone=True),
             projection.edges, self._graph.shift, cuts, tuning.quiet_blocks_in_part,
-            before and before.starts.at(before.span.windows - 1), before and before.records,
+            *((before.starts.at(before.span.windows - 1), before.records) if before else (None, None)),
             mailboxes, layout.mailbox_words, tuning.max_quiet_spikes, starts, records, full,
             report.ctypes.data, shared_bytes=layout.shared_bytes, cooperative=True,
         )  # fmt: skip

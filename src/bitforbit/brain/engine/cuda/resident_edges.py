@@ -72,9 +72,8 @@ class ResidentEdges:
         projection.dense_windows = 2 * enough if were_new and windows < enough else 0
 
     def _built(self, projection: Projection, blocks: int, part_size: int) -> EdgeLists | None:
-        memory, fired = self._memory, np.zeros(part_size * blocks, bool)
-        fired[: projection.fired.size] = projection.fired  # A cell's index is `thread * blocks + block`.
-        fired = fired.reshape(part_size, blocks)
+        memory, fired = self._memory, np.zeros((part_size, blocks), bool)
+        fired.ravel()[: projection.fired.size] = projection.fired  # An index is `thread * blocks + block`.
         ranks = np.cumsum(fired, axis=0, dtype=np.int32)
         sections = np.cumsum(np.append(blocks, ceil_div(ranks[-1], _VECTOR)), dtype=np.int32)
         table_bytes = _VECTOR * int(sections[-1])
