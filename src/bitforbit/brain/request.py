@@ -258,7 +258,7 @@ class Request:
         network, lights = graded_trials.resolved(
             connectome, graded, self.lights, self.stimuli, self.parameters, self.steps
         )
-        if any(isinstance(s, Current) and not np.isin(s.ids, network.ids).all() for s in self.stimuli):
+        if any(isinstance(s, Current) and not network.has(s.ids).all() for s in self.stimuli):
             self._check_current()
         return replace(self, graded=network, lights=lights)
 
@@ -268,11 +268,11 @@ class Request:
         assert isinstance(self.graded, Network)
         return self.graded
 
-    @property
+    @cached_property
     def traced_steps(self) -> range:
         """The steps after which traces have a row. If only graded cells are traced, those end their steps."""
         network, ids = self.graded, self.traces
-        if not isinstance(network, Network) or ids is None or not np.isin(ids, network.ids).all():
+        if not isinstance(network, Network) or ids is None or not network.has(ids).all():
             return range(self.steps)
         period = network.period(self.parameters.dt_ms)
         return range(period - 1, self.steps, period)

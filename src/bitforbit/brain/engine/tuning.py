@@ -68,7 +68,7 @@ class Tuning:
     graded_work_for_a_thread: int = 1 << 17  # edges and cell steps in a graded step
     graded_work_for_a_block: int = 1 << 13  # edges
     graded_block_threads: int = 1024
-    graded_tile: int = 1 << 15  # sources that a thread block holds in shared memory, if they fit
+    graded_tile: int = 52 << 10  # sources that a thread block holds in shared memory, if they fit
 
     # Closed loops.
     loop_max_simulated_share: float = (

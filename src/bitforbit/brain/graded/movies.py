@@ -44,21 +44,25 @@ def _average(
 ) -> None:
     """Average each box of pixels, always in one order. Beyond a frame, and behind it, is grey."""
     count, height, width, channels = frames.shape
+    flat, stride, totals = frames.reshape(-1), np.uint64(height * width * channels), np.empty(count)
     colours = channels - 1 + channels % 2
-    for frame in range(count):
-        for column in range(len(boxes)):
-            top, bottom, left, right = boxes[column, 0], boxes[column, 1], boxes[column, 2], boxes[column, 3]
-            total, inside = 0.0, 0
-            for y in range(max(top, 0), min(bottom, height)):
-                for x in range(max(left, 0), min(right, width)):
-                    value = 0.0
-                    for channel in range(colours):
-                        value += frames[frame, y, x, channel] * shares[channel]
+    for column in range(len(boxes)):  # A box is a few pixels, so the frames make the longer inner loop.
+        top, bottom, left, right = boxes[column, 0], boxes[column, 1], boxes[column, 2], boxes[column, 3]
+        totals[:], inside = 0, 0
+        for y in range(max(top, 0), min(bottom, height)):
+            for x in range(max(left, 0), min(right, width)):
+                at, inside = np.uint64((y * width + x) * channels), inside + 1
+                for frame in range(count):
+                    value = flat[at] * shares[0]
+                    if colours > 1:
+                        value += flat[at + np.uint64(1)] * shares[1] + flat[at + np.uint64(2)] * shares[2]
                     if colours < channels:
-                        value = grey + (value - grey) * (frames[frame, y, x, colours] * shares[colours])
-                    total, inside = total + value, inside + 1
-            area = (bottom - top) * (right - left)
-            seen[frame, column] = (total + grey * (area - inside)) / area
+                        value = grey + (value - grey) * (flat[at + np.uint64(colours)] * shares[colours])
+                    totals[frame] += value
+                    at += stride
+        area = (bottom - top) * (right - left)
+        for frame in range(count):
+            seen[frame, column] = (totals[frame] + grey * (area - inside)) / area
 
 
 @dataclass(frozen=True, eq=False)

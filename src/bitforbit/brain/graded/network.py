@@ -67,6 +67,10 @@ class Network:
     retina: Retina | None
     notes: tuple[str, ...]  # what the parameters or the columns left out
 
+    def has(self, ids: np.ndarray) -> np.ndarray:
+        """Whether each of these cells is graded."""
+        return self.ids.take(np.searchsorted(self.ids, ids), mode="clip") == ids
+
     def members(self, cns: Connectome) -> np.ndarray:
         """A bool for each of the connectome's cells."""
         members = np.zeros(cns.n_neurons, bool)

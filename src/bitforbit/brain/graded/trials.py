@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from bitforbit.brain.connectome.connectome import Connectome
 from bitforbit.brain.graded.cells import Graded, network_of
 from bitforbit.brain.graded.light import Light, sampled, showing_of
@@ -42,7 +40,7 @@ def resolved(
 ) -> tuple[Network, tuple[Light, ...]]:  # fmt: skip
     network = network_of(graded, cns, bool(lights)) if isinstance(graded, Graded) else graded
     for stimulus in stimuli:
-        if isinstance(stimulus, Silence) or not (own := np.isin(stimulus.ids, network.ids)).any():
+        if isinstance(stimulus, Silence) or not (own := network.has(stimulus.ids)).any():
             continue
         if isinstance(stimulus, Poisson | Events):
             raise Error(

@@ -51,6 +51,12 @@ def command(
     start_up: Annotated[
         bool, option("--start-up", None, "Time whole processes of brain run and doctor instead.")
     ] = False,
+    vision: Annotated[
+        bool, option("--vision", None, "Time a movie on the synthetic brain's graded optic lobes instead.")
+    ] = False,
+    flyvis: Annotated[
+        Path | None, option("--flyvis", "FOLDER", "Time this trained network instead, beside flyvis itself.")
+    ] = None,
     neurons: Annotated[
         int | None, option("--neurons", "N", "The smaller brain of --scaling; full size if left out.")
     ] = None,
@@ -69,10 +75,14 @@ def command(
     from bitforbit.studies.brain.bench import scaling as growth
     from bitforbit.studies.brain.bench.screens import SCREENS
     from bitforbit.studies.brain.bench.start_up import processes
+    from bitforbit.studies.brain.bench.vision import beside_flyvis, whole_brain
 
     if scaling and connectome:
         raise Error("--scaling generates its own synthetic brains. Leave out the connectome.")
     flags = {"--scaling": scaling, "--workflows": workflows, "--screens": screens, "--start-up": start_up}
+    flags |= {"--vision": vision, "--flyvis": flyvis is not None}
+    if flyvis and connectome:
+        raise Error("--flyvis builds its own lattice. Leave out the connectome.")
     if len(given := [flag for flag, is_given in flags.items() if is_given]) > 1:
         raise Error(f"{given[0]} and {given[1]} are two benchmarks. Choose one.")
     if neurons is not None and not scaling:
@@ -89,6 +99,10 @@ def command(
         )  # fmt: skip
         if scaling:
             growth.measure(bench, neurons)
+        elif vision:
+            run.measure(bench, connectome, [whole_brain])
+        elif flyvis:
+            beside_flyvis(bench, flyvis)
         elif screens:
             run.measure(bench, connectome, SCREENS)
         elif start_up:

@@ -57,7 +57,7 @@ class Circuit:
     spiking_rows: int  # with the padding; the first graded cell's row
     graded_rows: int
     fanout: Fanout
-    on_devices: dict[Any, Any] = field(default_factory=dict)  # what each back end keeps between runs
+    kept: dict[Any, Any] = field(default_factory=dict)  # what runs share, such as each device's edges
     settled: np.ndarray | None = None  # [graded row] float32: v without stimuli
 
     def padded(self, values: np.ndarray, dtype: Any = np.float32) -> np.ndarray:

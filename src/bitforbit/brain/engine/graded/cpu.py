@@ -342,7 +342,7 @@ def _own(plan: Plan, part: int) -> _Own:
 
 
 def _layout_of(cns: Connectome, network: Network, circuit: Circuit, dt_ms: float, threads: int) -> _Layout:
-    kept = circuit.on_devices
+    kept = circuit.kept
     if "cpu" not in kept:
         kept["cpu"] = sliced(cns, network, circuit, dt_ms, TILE, WIDTH, 1)
     if ("cpu", threads) not in kept:

@@ -27,6 +27,7 @@ class _DeviceCircuit:
         costs = slices.starts + _SLICE_COST * np.arange(slices.starts.size)
         shares = np.searchsorted(costs, np.arange(self.blocks + 1) * costs[-1] // self.blocks)
         tile_ends = np.cumsum(np.bincount(slices.tiles))
+        self.uploaded: dict[str, tuple[np.ndarray, cuda.Array]] = {}  # see `Cuda._on_device`
         upload = self.memory.upload
         self.arguments = [
             *map(upload, (slices.starts, slices.tiles, slices.rows, slices.sources, slices.weights)),
@@ -56,19 +57,19 @@ class Cuda:
             self._kernels = self._gpu.module(source(plan.model, *shape))
             fitting = self._kernels.step_graded.most_shared_bytes // 4 // 32 * 32
             self._tile = min(plan.tuning.graded_tile, fitting, 2 * circuit.graded_rows)
-            if (key := (index, self._tile)) not in circuit.on_devices:
-                circuit.on_devices[key] = _DeviceCircuit(cns, plan, circuit, self._gpu, self._tile)
-            self._circuit = circuit.on_devices[key]
+            if (key := (index, self._tile)) not in circuit.kept:
+                circuit.kept[key] = _DeviceCircuit(cns, plan, circuit, self._gpu, self._tile)
+            self._circuit = circuit.kept[key]
             self._memory = memory = self._circuit.memory
+            self._uploaded = self._circuit.uploaded
             self._arguments = [
-                *map(memory.upload, cells), memory.upload(drive_indices),
+                *map(self._on_device, cells._fields, cells), memory.upload(drive_indices),
                 memory.upload(trace_indices), *(kind.size for kind in self._traced),
                 memory.upload(variables), variables.size, period, plan.delay,
                 plan.refractory, memory.zeros(2 * circuit.graded_rows, np.int32),
                 memory.zeros(plan.window * rows, np.int32), memory.zeros(1, np.int64),
             ]  # fmt: skip
             self._current_stops = memory.upload(plan.currents.stops)
-        self._uploaded: dict[str, tuple[np.ndarray, cuda.Array]] = {}
 
     def running(self) -> contextlib.AbstractContextManager[object]:
         return self._gpu.current()
@@ -77,7 +78,13 @@ class Cuda:
         return self._memory.held_bytes
 
     def load(self, state: State) -> None:
-        self._state = {name: self._memory.upload(array) for name, array in state._asdict().items()}
+        memory = self._memory  # Looking at an array takes less time than sending it.
+        self._state = {
+            name: memory.zeros(array.shape, array.dtype)
+            if array.dtype.kind == "i" and not array.any()
+            else memory.upload(array)
+            for name, array in state._asdict().items()
+        }
 
     def read(self, name: str, row: int | None = None) -> np.ndarray:
         array = self._state[name]
@@ -91,7 +98,7 @@ class Cuda:
         return self._gpu.download(part)
 
     def _on_device(self, name: str, array: np.ndarray) -> cuda.Array:
-        """An array of a call, which is never changed in place and is mostly that of the last call."""
+        """An array that is never changed in place, and is mostly the one that last had this name."""
         if name not in self._uploaded or self._uploaded[name][0] is not array:
             self._uploaded[name] = array, self._memory.upload(array)
         return self._uploaded[name][1]

@@ -12,6 +12,7 @@ from bitforbit.core import lanes, nvrtc
 
 DEPTH = 4  # edges that a lane loads at once: 16 bytes of weights
 LOADS = 4  # such loads in flight for each lane
+FANOUT_LOADS = 8  # the same for a spike's edges, whose longest row sets the time of its phase
 
 
 @functools.cache
@@ -19,6 +20,7 @@ def source(model: Model, window: int, fires_once: bool, traces: bool, threads: i
     """`traces`: whether a spiking cell is traced. `threads`: those of a block."""
     constants = {name: getattr(backend, name) for name in ("NOW", "LOGGED", "DIVERGED")} | {
         "KEY_CELL_BITS": circuit.KEY_CELL_BITS, "TRACES": int(traces), "THREADS": threads, "LOADS": LOADS,
+        "FANOUT_LOADS": FANOUT_LOADS,
     }  # fmt: skip
     programs = arithmetic.RELAX, arithmetic.RELEASE, arithmetic.FLUX, arithmetic.ACTIVATE
     generated = [

@@ -110,11 +110,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) step_graded(
                 continue;
             const int efficacy = (unsigned)key >> KEY_CELL_BITS;
             const Int end = fanout_starts[source + 1];
-#pragma unroll 2
-            for (Int e = fanout_starts[source] + thread % lanes; e < end; e += lanes) {
-                const int2 edge = __ldg(fanout + e);
-                if (edge.x < row) add(inputs + input_at(0, slot, edge.x, row), edge.y * efficacy);
-                else add(arrived + (edge.x - row), (Int)edge.y * efficacy);
+#pragma unroll 1
+            for (Int e = fanout_starts[source] + thread % lanes; e < end; e += lanes * FANOUT_LOADS) {
+                int2 edges[FANOUT_LOADS];
+#pragma unroll
+                for (int i = 0; i < FANOUT_LOADS; ++i)
+                    edges[i] = e + i * lanes < end ? __ldg(fanout + e + i * lanes) : make_int2(0, 0);
+#pragma unroll
+                for (const auto [target, weight] : edges) {
+                    if (!weight) continue;
+                    if (target < row) add(inputs + input_at(0, slot, target, row), weight * efficacy);
+                    else add(arrived + (target - row), (Int)weight * efficacy);
+                }
             }
         }
         if (!into)

@@ -7,10 +7,10 @@ import numpy as np
 
 from bitforbit.brain.connectome.connectome import Connectome
 from bitforbit.brain.engine.graded.backend import Backend, Call, Cells, Outcome, State
-from bitforbit.brain.engine.graded.circuit import KEY_CELL_MASK, circuit_of
+from bitforbit.brain.engine.graded.circuit import KEY_CELL_MASK, Circuit, circuit_of
 from bitforbit.brain.engine.graded.cpu import Cpu
 from bitforbit.brain.engine.plan import Plan
-from bitforbit.brain.graded.network import BLIND, FLUX_BITS, RELEASE_BITS, fixed
+from bitforbit.brain.graded.network import BLIND, FLUX_BITS, RELEASE_BITS, Network, fixed
 from bitforbit.brain.models.stepping import FULL_EFFICACY, NEVER, REFRACTORY_END, VARIABLES
 from bitforbit.core.devices import Device
 from bitforbit.core.jit import kernel
@@ -71,6 +71,20 @@ class _Input:
         return means, totals[-1]
 
 
+def _cells_of(network: Network, circuit: Circuit, full_efficacy: int) -> Cells:
+    """Without any current."""
+    if (key := ("cells", full_efficacy)) not in circuit.kept:
+        seen, retina = np.zeros(0), network.retina
+        if retina:
+            seen = np.where(retina.columns == BLIND, 0, retina.columns % (len(retina.directions) + 1) + 1)
+        circuit.kept[key] = Cells(
+            circuit.padded(network.rate), circuit.padded(network.bias),
+            circuit.padded(network.unit_per_hz * (1000 / network.step_ms / full_efficacy)),
+            circuit.padded(seen, np.int32), np.zeros(circuit.graded_rows, np.int32),
+        )  # fmt: skip
+    return circuit.kept[key]
+
+
 class Trial:
     """The graded cells' columns are those of `Retina`, and one more that always sees grey."""
 
@@ -83,23 +97,12 @@ class Trial:
         self.circuit = circuit = circuit_of(cns, network, request.parameters.dt_ms)
         retina, rows = network.retina, circuit.rows[plan.currents.cells] - circuit.spiking_rows
         self._light = _Input(len(retina.directions) + 1 if retina else 0, int(fixed(network.grey)), period)
-        seen = (
-            np.where(retina.columns == BLIND, 0, retina.columns % self._light.carried.size + 1)
-            if retina
-            else []
-        )
         self._injected_columns, own = np.unique(plan.currents.columns[rows >= 0], return_inverse=True)
-        self._injected, columns = (
-            _Input(self._injected_columns.size, 0, period),
-            np.zeros(circuit.graded.size),
-        )
-        columns[rows[rows >= 0]] = own + 1
-        full_efficacy = FULL_EFFICACY if plan.model.has_efficacy else 1
-        cells = Cells(
-            circuit.padded(network.rate), circuit.padded(network.bias),
-            circuit.padded(network.unit_per_hz * (1000 / network.step_ms / full_efficacy)),
-            circuit.padded(np.asarray(seen), np.int32), circuit.padded(columns, np.int32),
-        )  # fmt: skip
+        self._injected = _Input(self._injected_columns.size, 0, period)
+        cells = _cells_of(network, circuit, FULL_EFFICACY if plan.model.has_efficacy else 1)
+        if own.size:
+            cells = cells._replace(current_columns=np.zeros_like(cells.current_columns))
+            cells.current_columns[rows[rows >= 0]] = own + 1
 
         self.backend: Backend
         if device.kind == "cpu":
@@ -124,9 +127,10 @@ class Trial:
         plan, circuit, model = self.plan, self.circuit, self.plan.model
         rows, count, initial = circuit.spiking_rows, circuit.spiking.size, plan.initial
         spiking = np.zeros((model.rows, rows), model.dtype)
-        spiking[VARIABLES:] = initial[:, circuit.spiking[:1] % initial.shape[1]]
-        if initial.shape[1] > 1:
-            spiking[VARIABLES:, :count] = initial.take(circuit.spiking, axis=1)
+        for row, values in zip(spiking[VARIABLES:], initial, strict=True):
+            if values.size > 1:
+                values.take(circuit.spiking, out=row[:count], mode="clip")  # Any other mode copies twice.
+            row[count if values.size > 1 else 0 :] = values[circuit.spiking[:1] % values.size]
         spiking.view(model.int_dtype)[REFRACTORY_END, count:] = NEVER
         if model.has_noise:
             spiking.view(model.int_dtype)[model.row["TRIAL"]] = number

@@ -12,11 +12,14 @@ from bitforbit.studies.harness.study import choose
 from bitforbit.studies.harness.timing import Timing
 
 ALL_CELLS, BRIAN2, CUDA_GRAPH = "bitforbit, all cells", "Brian2", "CUDA graph"
-BASELINES = BRIAN2, CUDA_GRAPH
+FLYVIS = "flyvis"
+BASELINES = BRIAN2, CUDA_GRAPH, FLYVIS
 
 # Brian2's default flags allow any rounding, its noise is its own, and an ignited brain is chaotic, so only
 # its total is checked.
 _BRIAN2_TOLERANCE = 0.1
+# flyvis sums floats in an order of its own, so its rows give their distance from our voltages.
+LARGEST_DIFFERENCE, _FLYVIS_TOLERANCE = "largest_difference", 1e-3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,7 +98,10 @@ class Bench:
         for row in self.rows:
             first = firsts.setdefault(row.case, row)
             pair = f"{row.case}: " + " and ".join(f"{r.implementation} on {r.device}" for r in (first, row))
-            if row.implementation != BRIAN2:
+            if row.implementation == FLYVIS:
+                if not (apart := row.details[LARGEST_DIFFERENCE]) <= _FLYVIS_TOLERANCE:
+                    yield f"{pair} gave voltages up to {apart:.3g} apart."
+            elif row.implementation != BRIAN2:
                 if row.digest != first.digest:
                     yield f"{pair} gave the digests {first.digest} and {row.digest}."
             elif abs((row.spikes or 0) - (first.spikes or 0)) > _BRIAN2_TOLERANCE * (first.spikes or 0):
