@@ -147,6 +147,16 @@ def test_a_condition_that_sets_the_brain_firing_does_not_widen_the_others(fast, 
     assert (sizes[0], sizes[2], len(alone)) == (2, 1, 1)
 
 
+def test_many_trials_of_one_condition_keep_their_order(fast, alone, tune):
+    tune(cohort_launch_words=4000)
+    cns = circuit([1] * 40, [(0, 1, 90), (1, 2, 200)])
+    found = tally(cns, fast, activating(cns, [0], 12, trials=700), readouts_of([[0]]))
+    run = brain.simulate(cns, brain.Poisson([0], 500), 12, trials=700, device="cpu", all_cells=True)
+    assert found["spikes"] == [np.bincount(run.spikes.trial, minlength=700).tolist()]
+    assert len(set(found["active"][0])) > 1
+    assert not alone
+
+
 def test_a_long_chain_is_left_to_the_scheduler(fast, alone):
     cns = circuit([1] * 90, [(cell, cell + 1, 2000) for cell in range(89)])
     found = tally(cns, fast, activating(cns, [0, 80], 300), readouts_of([[89]]), test_ignition=False)

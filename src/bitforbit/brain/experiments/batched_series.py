@@ -136,10 +136,8 @@ class _Job:
         windows[: len(self._groups)] = (0, plan.steps) if steps is None else steps
         windows[len(self._groups) :] = 0, plan.last_stop
         membership = membership_of(plan.cells, [*self._groups, *watched])
-        readouts = tables.Readouts(
-            *(array.astype(np.int32, copy=False) for array in (membership.indptr, membership.indices)),
-            windows,
-        )
+        starts, members = membership.indptr.astype(np.int32), membership.indices.astype(np.int32)
+        readouts = tables.Readouts(starts, members, windows)
         progress = self._simulator.progress or quiet
         return rounds.simulate(
             self._cns, conditions, readouts, self._latencies, self.device, self._threads, progress
@@ -205,7 +203,7 @@ class _Job:
         if series.silences_throughout:
             calls = [(left, series.request, [series.ids[index] for index in left])]
         else:
-            calls = [(index[None], series.request_of(series.ids[index]), [NO_CELLS]) for index in left]
+            calls = [(one, series.request_of(series.ids[one[0]]), [NO_CELLS]) for one in left[:, None]]
         for indices, request, silencings in calls:
             tally = self._simulator.tally(
                 request, silencings, list(self._readouts), windows=self._readouts.steps(request),

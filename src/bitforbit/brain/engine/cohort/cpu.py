@@ -10,13 +10,13 @@ from bitforbit.brain.engine.plan import Plan
 from bitforbit.brain.engine.synapses import Graph
 from bitforbit.core import pool
 
-# These decide speed alone.
+# These decide speed and memory alone.
+RING_BYTES = 4 << 20  # of a thread's input that is on its way, which only a long delay reaches
 PIECE_COST = 1 << 26  # of the tasks in one call of compiled code; Ctrl-C is noticed between calls
 PIECES_FOR_A_THREAD = 8
 
 
 class Cpu:
-    max_cells = 1 << 30
     max_cost = 1 << 30
 
     def __init__(
@@ -32,6 +32,7 @@ class Cpu:
         self._tables, self._readouts, self._latencies = tables, readouts, latencies
         self._plan, self._shift, self._g_row = plan, graph.shift, g_row
         self._kernel, self.slots, self.max_launch_cost = kernel_for(plan.model), threads, threads << 32
+        self.max_cells = RING_BYTES // (4 * plan.windows_in_delay * plan.window)
 
     def running(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()

@@ -23,16 +23,16 @@ class Host:
     """Threads take one condition after another. Each has a word for every cell, which it leaves at 0."""
 
     def __init__(
-        self, graph: Graph, ids: np.ndarray, readouts: Readouts, threads: int, max_cells: int, max_trials: int
+        self, graph: Graph, ids: np.ndarray, readouts: Readouts, threads: int, max_cells: int
     ) -> None:
         self._graph, self._ids, self._readouts = graph, ids, readouts
-        self._threads, self._limits = min(threads, _MAX_THREADS), (max_cells, max_trials)
+        self._threads, self._max_cells = min(threads, _MAX_THREADS), max_cells
         self._scratches: list[Scratch] = []
 
     def _thread_count(self, items: int, edges: int) -> int:
         count = min(self._threads, items, 1 + edges // _EDGES_FOR_A_THREAD)
         while len(self._scratches) < count:
-            self._scratches.append(Scratch.of(self._ids.size, *self._limits))
+            self._scratches.append(Scratch.of(self._ids.size, self._max_cells))
         return count
 
     def networks(
@@ -78,7 +78,7 @@ class Host:
 
         If those would take it past `max_cells`, only enough are given to show that.
         """
-        graph, conditions, tasks, max_cells = self._graph, launch.conditions, launch.tasks, self._limits[0]
+        graph, conditions, tasks, max_cells = self._graph, launch.conditions, launch.tasks, self._max_cells
         starts = np.searchsorted(tasks[:, Task.CONDITION], np.arange(len(conditions) + 1))
         cells, full = launch.networks.cells[Row.CELL], (graph.rows, graph.edges, graph.shift)
         claims = Claims(conditions, cells, starts, tasks, peaks, scales)

@@ -15,6 +15,7 @@ from bitforbit.core.machine import fetch_add
 _UNIT = 1 << UNIT_BITS
 _NEAR_LEVEL = THRESHOLD_LEVEL * 7 // 8  # of the cells that are added. Lower ones saved no second tries.
 _LOWEST_LEVEL = THRESHOLD_LEVEL // 8  # of the cells that only fill up a vector
+_MAX_BY_TRIAL = 1 << 18  # bounds. If there are more, all the trials count as failed.
 _u64 = np.uint64  # An unsigned index spares the test for a negative one.
 
 
@@ -47,14 +48,14 @@ class Scratch(NamedTuple):
     by_trial: np.ndarray  # [cell at threshold, trial]: its bound
 
     @classmethod
-    def of(cls, cells: int, max_cells: int, max_trials: int) -> "Scratch":
+    def of(cls, cells: int, max_cells: int) -> "Scratch":
         return cls(
             np.zeros(cells, np.uint32),
             np.empty(cells + 1, np.int32),
             np.empty(cells, np.uint8),
             np.empty(THRESHOLD_LEVEL + 1, np.int64),
             np.empty(max_cells, np.float32),
-            np.empty(max_cells * max_trials),
+            np.empty(_MAX_BY_TRIAL),
         )
 
 
@@ -97,14 +98,14 @@ def prove(
             at_least[level] = 0
         for i in range(count):
             cell = reached[i]
-            level = np.int64(sums[cell]) >> UNIT_BITS - LEVEL_BITS
+            level = sums[cell] >> UNIT_BITS - LEVEL_BITS
             reached[listed], levels[listed] = cell, level
             at_least[level] += 1
             listed += level >= _LOWEST_LEVEL
             over += level == THRESHOLD_LEVEL
             sums[cell] = over if level == THRESHOLD_LEVEL else 0  # Its row of `by_trial`, from 1.
 
-        all_fail = over > 0 and (trials == 1 or over > max_cells)
+        all_fail = over > 0 and (trials == 1 or over * trials > by_trial.size)
         if over and not all_fail:
             for i in range(over * trials):
                 by_trial[i] = 0

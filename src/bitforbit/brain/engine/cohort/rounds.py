@@ -9,6 +9,7 @@ A round takes activity one synapse further. Those first rounds are cheap *pilots
 A condition that outgrows a small set, or whose trials are too long for a launch, is left to scheduler.py.
 """
 
+import itertools
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
@@ -36,9 +37,12 @@ from bitforbit.core.progress import Progress
 
 # These decide speed and memory alone, as those of tuning.py do.
 GROWTH = 8  # of a pilot's length, and then of the trials in a round, after one that was mostly proved
-MAX_TRIALS = 256  # of one condition in a round
 MAX_FAILURES = 48  # rounds in a row, as along a chain of cells
 WINDOW_COST = 4096  # A window of few cells takes as long as so many steps of cells.
+NETWORK_WORDS = 16  # for each of its cells
+EDGE_SHARE = (
+    4  # times a launch's words, in room for edges. Most lead to skipped cells, and leave it untouched.
+)
 _ROUNDING = 1 + 2**-22  # Peaks come back as float32.
 
 
@@ -115,8 +119,10 @@ class _Cohort:
         self._conditions, self._rows, self._runner = conditions, rows, runner
         self._plan = plan = conditions[0].plan
         self._max_cells, graph = min(runner.max_cells, plan.tuning.max_cohort_cells), graph_of(cns)
-        limits = max(self._max_cells, 0), min(plan.trials, MAX_TRIALS)
-        self._lengths, self._host = graph.lengths, Host(graph, cns.ids, readouts, threads, *limits)
+        self._lengths, self._host = (
+            graph.lengths,
+            Host(graph, cns.ids, readouts, threads, max(self._max_cells, 0)),
+        )
         shape, width = (len(conditions), plan.trials), len(readouts.windows)
         self.outcome = Outcome(
             np.ones(len(conditions), bool),
@@ -175,26 +181,29 @@ class _Cohort:
 
     def _choose(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Some conditions, a mask of the trials to run of each, and the step at which those stop."""
-        plan, room = self._plan, self._plan.tuning.cohort_launch_words
+        plan, runner, room = self._plan, self._runner, self._plan.tuning.cohort_launch_words
         left = self.pending.sum(axis=1)
         chosen = np.flatnonzero(left)
-        stops = self._stops[chosen]
+        stops, sizes = self._stops[chosen], self._sizes[chosen] + PAD
         stops = np.where(2 * stops < plan.steps, stops, self._rows[chosen, Of.LAST_STOP])
-        widths = np.maximum(self._widths[chosen], self._runner.slots // chosen.size)
-        widths, sizes = np.minimum(np.minimum(widths, left[chosen]), MAX_TRIALS), self._sizes[chosen] + PAD
+        task_words, task_costs = sizes + 2 * self.outcome.counts.shape[2], sizes * stops
+        fitting = np.maximum(1, np.minimum(room // task_words, runner.max_launch_cost // task_costs))
+        widths = np.maximum(self._widths[chosen], runner.slots // chosen.size)
+        widths = np.minimum(widths, np.minimum(left[chosen], fitting))
 
-        words = widths * (sizes + 2 * self.outcome.counts.shape[2]) + 16 * sizes + self._max_cells // 8
-        fits = (np.cumsum(words) <= room) & (
-            np.cumsum(widths * sizes * stops) <= self._runner.max_launch_cost
-        )
+        words = np.cumsum(widths * task_words + NETWORK_WORDS * sizes)
+        fits = (words <= room) & (np.cumsum(widths * task_costs) <= runner.max_launch_cost)
         chosen = chosen[: max(1, np.count_nonzero(fits))]
-        sets = [self.outcome.sets[index] for index in chosen.tolist()]
-        is_new = [not index or cells is not sets[index - 1] for index, cells in enumerate(sets)]
-        new = np.concatenate([cells for cells, counts in zip(sets, is_new, strict=True) if counts])
-        outgoing = np.append(0, np.cumsum(self._lengths[new]))[np.cumsum(self._sizes[chosen] * is_new)]
-        count = max(1, np.count_nonzero(outgoing <= 4 * room))
+        count = max(1, np.count_nonzero(self._outgoing(chosen) <= EDGE_SHARE * room))
         pending = self.pending[chosen[:count]]
         return chosen[:count], pending & (pending.cumsum(axis=1) <= widths[:count, None]), stops[:count]
+
+    def _outgoing(self, chosen: np.ndarray) -> np.ndarray:
+        """The edges that have to be sifted for each of these conditions and all before it."""
+        sets = [self.outcome.sets[index] for index in chosen.tolist()]
+        is_new = [not index or cells is not sets[index - 1] for index, cells in enumerate(sets)]
+        lengths = self._lengths[np.concatenate(list(itertools.compress(sets, is_new)))]
+        return np.append(0, np.cumsum(lengths))[np.cumsum(self._sizes[chosen] * is_new)]
 
     def _launch(self, chosen: np.ndarray, wanted: np.ndarray, stops: np.ndarray) -> tuple[Launch, np.ndarray]:
         """Also returns what a whole trial of each condition costs. Equal neighbours share a network."""
