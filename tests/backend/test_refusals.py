@@ -39,6 +39,17 @@ def test_a_call_that_needs_gradients_is_refused_even_where_dynamo_suppresses_err
         assert torch.equal(layer(x), without)
 
 
+def test_weights_may_be_viewed_and_used_where_gradients_are_off(torch):
+    weight = torch.nn.Parameter(torch.ones(2, 3))
+
+    def scaled(x):
+        with torch.no_grad():
+            x = x @ weight.float().T
+        return x * weight.detach()[0, 0]
+
+    assert compiled(torch, scaled)(torch.ones(3)).tolist() == [3, 3] and torch.is_grad_enabled()
+
+
 def test_a_graph_break_is_refused_only_if_it_leaves_arithmetic(torch):
     def broken(outside):
         outside = torch.compiler.disable(outside)

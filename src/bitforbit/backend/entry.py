@@ -44,17 +44,21 @@ _SETTINGS = (
 
 def backend(module: torch.fx.GraphModule, example_inputs: Any, **options: Any) -> Callable[..., Any]:
     """The work waits for the first call, since Dynamo would wrap or suppress an error that is raised here."""
-    steps = functools.cache(lambda: partitioned(module))
+    prepared = functools.cache(functools.partial(partitioned, module))
 
     def run(*arguments: Any) -> Any:
         if options or not any(type(mode) is exact.Watch for mode in _get_current_dispatch_mode_stack()):
             raise Error('Use this back end as torch.compile(model, backend="bitforbit"), without options.')
-        token = known_blocks.set({})
-        try:
-            with _disable_current_modes(), torch.no_grad():
-                return steps()(*arguments)
-        finally:
-            known_blocks.reset(token)
+        with _disable_current_modes():
+            steps, gradients = prepared(torch.is_grad_enabled())  # Dynamo has a graph for each setting.
+            token = known_blocks.set({})
+            try:
+                with torch.no_grad():
+                    results = steps(*arguments)
+            finally:
+                known_blocks.reset(token)
+        torch._C._set_grad_enabled(gradients)
+        return results
 
     return run
 

@@ -9,7 +9,7 @@ from bitforbit.fuse.ir import graph
 from bitforbit.fuse.ir.graph import Node
 from bitforbit.fuse.ir.reductions import reduce
 from bitforbit.fuse.torchscript import promotion
-from bitforbit.fuse.torchscript.ops import creation, shape
+from bitforbit.fuse.torchscript.ops import creation, shape, unary
 from bitforbit.fuse.torchscript.ops.reductions import Axes, average
 from bitforbit.fuse.torchscript.overloads import Table
 from bitforbit.fuse.torchscript.promotion import LONG, do, is_float, node_as, numbered, opmath
@@ -105,6 +105,11 @@ def total(x: Tensor, axes: Axes, keepdim: bool, dtype_id: int | None) -> Tensor 
 @MODEL("sum")
 def total_of_all(x: Tensor, dtype_id: int | None) -> Tensor | None:
     return total(x, None, False, dtype_id)
+
+
+@MODEL("nansum")
+def nansum(x: Tensor, axes: Axes, keepdim: bool, dtype_id: int | None) -> Tensor | None:
+    return total(unary.nan_to_num(x, 0, math.inf, -math.inf), axes, keepdim, dtype_id)
 
 
 @MODEL("cumsum")

@@ -50,18 +50,26 @@ def _where(node: fx.Node) -> str:
     return "{}, line {}".format(*lines[-1]) if lines else "an unknown line"
 
 
-def partitioned(module: fx.GraphModule) -> Callable[..., Any]:
-    """A function that does what the graph does. Call it without gradients, and outside any dispatch mode."""
+def partitioned(module: fx.GraphModule, gradients: bool) -> tuple[Callable[..., Any], bool]:
+    """A function that does what the graph does, and whether the graph leaves `gradients` turned on.
+
+    Call the function without gradients, and outside any dispatch mode.
+    """
     for node in module.graph.nodes:
-        _check(node)
+        if _name(node) == "_set_grad_enabled":
+            gradients = node.args[0]
+        elif node.op.startswith("call"):
+            _check(node, gradients)
     for node in list(module.graph.nodes):
-        if _name(node) == "scaled_dot_product_attention":
+        if _name(node) == "_set_grad_enabled":
+            module.graph.erase_node(node)
+        elif _name(node) == "scaled_dot_product_attention":
             _share_heads(node)
-    return _Builder(module).finished()
+    return _Builder(module).finished(), gradients
 
 
-def _check(node: fx.Node) -> None:
-    if node.op in ("call_function", "call_method") and any(x.requires_grad for x in _tensors(node)):
+def _check(node: fx.Node, gradients: bool) -> None:
+    if gradients and any(x.grad_fn is not None for x in _tensors(node)):
         raise Error(
             f"{_name(node)} at {_where(node)} needs gradients, and the back end bitforbit is for inference. "
             "Call the model under torch.no_grad() or torch.inference_mode()."
