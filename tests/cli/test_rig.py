@@ -193,7 +193,7 @@ def van(bitforbit):
 def test_a_urdf_gives_the_guess_and_is_patched(bitforbit, van):
     line = "rig calibrate yard/top.npy yard/left-2022-02-15-17-36-04.npy --tree robot.urdf --out out"
     assert "Give --source-frame and --target-frame" in bitforbit(line).err
-    done = bitforbit(f"{line} --source-frame top --target-frame left --relative-to base_link")
+    done = bitforbit(f"{line} --target-frame left --relative-to base_link")  # top.npy names its frame.
     assert done.status == 0 and "in base_link" in done.out, done.err
     patched = rig.load_tree("out/robot.urdf")
     np.testing.assert_allclose(patched.between("top", "left"), van["left"], atol=0.003)

@@ -220,6 +220,13 @@ def test_a_wrong_pcd_header_is_rejected(tmp_path, old, new, message):
             load_cloud(saved(tmp_path / "a.pcd", by_hand(encoding).replace(old, new)))
 
 
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_a_pcd_without_a_shape_is_read_by_its_count(tmp_path, encoding):
+    content = by_hand(encoding).replace(b"WIDTH 12\nHEIGHT 4", b"WIDTH 0\nHEIGHT 0")
+    expected = load_cloud(saved(tmp_path / "a.pcd", by_hand(encoding))).points
+    assert np.array_equal(load_cloud(saved(tmp_path / "b.pcd", content)).points, expected)
+
+
 def samples():
     npy, npz = io.BytesIO(), io.BytesIO()
     np.save(npy, table(t=TIMES))

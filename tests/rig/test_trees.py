@@ -93,6 +93,73 @@ def test_the_patched_urdf_has_the_mount_and_changes_one_joint(robot, tmp_path, s
     assert "<!-- the roof -->" in (folder / "robot.urdf").read_text()
 
 
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-16", "\r\n"), ("iso-8859-1", "\n")])
+def test_the_patched_urdf_keeps_every_other_byte(robot, tmp_path, encoding, newline):
+    """As CAD exports them, with a tag over several lines; and with markup that only looks like a joint."""
+    old = "<origin\n      xyz='0 0.6 0.1'\n      rpy='0 0.7 1.5' />"
+    decoys = '<!-- <joint name="é"> --><gazebo a="1 > 0"><![CDATA[<origin/>]]><joint name="port"/></gazebo>'
+    content = ROBOT.replace('<origin xyz="0 0.6 0.1" rpy="0 0.7 1.5"/>', old)
+    content = f"<?xml version='1.0' encoding='{encoding}'?>\n" + content.replace("<!-- the roof -->", decoys)
+    before, after = (part.replace("\n", newline) for part in content.split(old))
+    robot.write_bytes(content.replace("\n", newline).encode(encoding))
+    for name in ("first", "again"):
+        tree = rig.load_tree(robot)
+        robot = calibration().save(tmp_path / name, source_frame="top", target_frame="left", tree=tree)
+        text = (robot := robot / "robot.urdf").read_bytes().decode(encoding)
+        assert text.startswith(before) and text.endswith(after) and text.count("Made by bitforbit") == 1
+        assert text.count("\n") == text.count(newline)
+        poses = joints(robot)
+        assert np.allclose(np.linalg.inv(poses["top"]) @ poses["left"], calibration().transform)
+
+
+def test_an_origin_may_be_a_quaternion(robot):
+    robot.write_text(ROBOT.replace('rpy="0 0.7 1.5"', 'quat_xyzw="0 0 1 0"'))
+    assert np.allclose(rig.load_transform(robot, entry="kit:left"), transform((0, 0, 180), (0, 0.6, 0.1)))
+
+
+XML_LAUNCH = """<launch>
+  <arg name="base" default="top"/> <let name="y" value="0.6"/>
+  <node pkg="tf" type="static_transform_publisher"
+        args="0 $(var y) -0.4 1.5708 0.7854 0 $(arg base) left 10"/>
+</launch>"""
+PYTHON_LAUNCH = """
+PARENT = 'top'
+def generate_launch_description():
+    return LaunchDescription([
+        Node(executable='static_transform_publisher', arguments=['--z', '9', '--frame-id', 'top',
+             '--child-frame-id', 'gps']),
+        Node(arguments=['--y', '0.6', '--z', '-0.4', '--yaw', '1.5708', '--pitch', '0.7854',
+             '--frame-id', PARENT, '--child-frame-id', 'left'], executable='static_transform_publisher'),
+        Node(executable='static_transform_publisher', arguments=['1', '0', '0', '0', '0', '0', 'top', 'imu']),
+        Node(executable='rviz2', arguments=['-d', 'package://van/van.rviz']),
+    ])
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "frames", "computed"),
+    [
+        ("a.launch", XML_LAUNCH, ("left", "top"), (' default="top"', "")),
+        ("a.launch.py", PYTHON_LAUNCH, ("gps", "imu", "left", "top"), ("'top'\n", "name()\n")),
+    ],
+    ids=["XML", "Python"],
+)
+def test_launch_files_as_people_write_them(tmp_path, name, content, frames, computed):
+    (path := tmp_path / name).write_text(content)
+    tree = rig.load_tree(path)
+    assert tree.frames == frames
+    np.testing.assert_allclose(tree.between("top", "left"), LEFT, atol=1e-4)
+    path.write_text(content.replace(*computed))
+    with pytest.raises(Error, match="Write their values out"):
+        rig.load_tree(path)
+
+
+def test_joints_in_macros_need_xacro(robot):
+    robot.write_text('<robot xmlns:xacro="http://ros.org/wiki/xacro"><xacro:VLP-16 name="top"/></robot>')
+    with pytest.raises(Error, match="Run `xacro`"):
+        rig.load_tree(robot)
+
+
 def test_the_result_is_written_relative_to_any_frame(robot, tmp_path):
     result, names = (
         calibration(),
@@ -104,6 +171,8 @@ def test_the_result_is_written_relative_to_any_frame(robot, tmp_path):
     assert (rotation * Rotation.from_matrix(expected[:3, :3]).inv()).magnitude() < 1e-12
     with pytest.raises(Error, match="moves with the target"):
         result.save(tmp_path / "other", relative_to="left", **names)
+    with pytest.raises(Error, match="the source hangs from the target"):
+        result.save(tmp_path / "other", relative_to="base_link", **names | {"target_frame": "kit"})
 
 
 @pytest.mark.parametrize("storage", ["ros1", "mcap"])

@@ -6,6 +6,7 @@ import math
 import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
+from support.rig_files import ROBOT
 
 from bitforbit import Error, rig
 from bitforbit.rig import golden as room
@@ -112,6 +113,25 @@ def test_a_steady_drive_has_no_nan_and_names_all_that_it_leaves_free(tmp_path, s
     assert np.isfinite(result.covariance).all() and result.undetermined == ("x", "offset")
     assert rig.load(folder := result.save(tmp_path / "out")).digest == result.digest
     assert "UNOBSERVABLE: x, offset" in (folder / "mount.urdf").read_text()
+
+
+@pytest.mark.slow
+def test_a_mount_that_rests_on_the_clocks_needs_a_guess_and_patches_no_urdf(tmp_path):
+    scene = scenes.planted(10_000, 5, trajectory=straight(5))
+    (tmp_path / "robot.urdf").write_text(ROBOT)
+    names = {"source_frame": "top", "target_frame": "left", "tree": rig.load_tree(tmp_path / "robot.urdf")}
+    result = rig.calibrate(scene.source, scene.target, scene.trajectory, scene.guess())
+    folder = result.save(tmp_path / "out", **names)
+    assert result.converged and not (folder / "robot.urdf").exists()
+    assert "only if the clock offset is 0 s, so the URDF is not" in (folder / "calibration.json").read_text()
+    result = rig.calibrate(scene.source, scene.target, scene.trajectory)
+    assert not result.converged and "too steady or too brief to tell x from the clock offset" in result.doubt
+
+
+def test_a_parked_cars_mount_does_not_rest_on_the_clocks():
+    scene = scenes.planted(10_000, trajectory=scenes.sampled(scenes.parked))
+    result = rig.calibrate(scene.source, scene.target, scene.trajectory, scene.guess())
+    assert result.unobservable == ("offset",) and not summary.rests_on_clocks(result)
 
 
 def test_sweeps_taken_one_after_the_other_are_not_assumed_to_be_at_rest():

@@ -105,6 +105,8 @@ def calibrate(
             doubt, notes = (note, []) if decisive else (None, [note] * verdict.matters(shift, found))
         uncertainty = verdict.widened(found)
         if reason := verdict.doubt(found, uncertainty):
+            if notes:  # Wrong poses smear the map, which then looks like a weak scene.
+                reason = f"{notes.pop()} {reason}"
             remedy = _clock_remedy(problem, initial_offset_s)
             doubt = f"{reason} {remedy}" if remedy else doubt or reason
         else:

@@ -86,6 +86,8 @@ def read(parameters: Mapping[str, Any], progress: Progress) -> Inputs:
             read_cloud = clouds.read_cloud if moving else clouds.read_at_rest
             inputs.clouds[role], inputs.found[role] = read_cloud(parameters[role], settings[role], progress)
         inputs.names[role] = inputs.names[role] or inputs.found[role].frame
+        if inputs.tree and not inputs.names[role] and parameters[role].stem in inputs.tree.frames:
+            inputs.names[role] = parameters[role].stem
         if path is not None:
             _check_overlap(role, inputs.found, parameters["initial_offset_s"])
     if inputs.tree and not all(inputs.names.values()):

@@ -181,6 +181,8 @@ def _read_file(path: Path, conventions: Conventions) -> tuple[str, list[Entry]]:
         return "URDF" if "<robot" in content else "launch file", [
             *ros_transforms.from_xml(path.read_bytes(), where)
         ]
+    if suffix == ".py":
+        return "launch file", [*ros_transforms.from_python(content, where)]
     if suffix == ".json" or content.lstrip().startswith("{"):
         return "JSON", documents.parse_json(content, where, conventions)
     if suffix in (".yaml", ".yml"):

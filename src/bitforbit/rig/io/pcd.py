@@ -65,6 +65,8 @@ def _layout(header: dict[str, list[str]], path: Path) -> tuple[list[str], list[n
         return scan.parse_count(" ".join(header.get(key, [])), path, key)
 
     points = count("WIDTH") * count("HEIGHT") if "WIDTH" in header else count("POINTS")
+    if not points and "POINTS" in header:  # PCL writes no shape for a cloud that was filled point by point.
+        points = count("POINTS")
     if "POINTS" in header and count("POINTS") != points:
         raise Error(f"{path} has POINTS {count('POINTS'):,}, but WIDTH x HEIGHT is {points:,}. {AGAIN}")
     return names, types, counts, points

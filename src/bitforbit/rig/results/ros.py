@@ -107,7 +107,7 @@ def mount_urdf(result: Calibration, frames: Frames) -> str:
     return urdf.of_mounts(frames.parent, {frames.target: frames.mount(result)}, _notes(result, frames))
 
 
-def robot_urdf(result: Calibration, frames: Frames) -> str:
+def robot_urdf(result: Calibration, frames: Frames) -> bytes:
     assert frames.tree is not None
-    notes = _notes(result, replace(frames, relative_to=None))
+    notes = list(filter(None, _notes(result, replace(frames, relative_to=None))))
     return urdf.patched(frames.tree, frames.source, {frames.target: result.transform}, notes)

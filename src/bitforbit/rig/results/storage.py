@@ -15,7 +15,7 @@ from bitforbit.rig.geometry.trajectory import Trajectory
 from bitforbit.rig.io.frame_tree import FrameTree
 from bitforbit.rig.results import format, report, ros
 from bitforbit.rig.results.calibration import Calibration, Diagnosis
-from bitforbit.rig.results.summary import Frames
+from bitforbit.rig.results.summary import Frames, rests_on_clocks
 
 JSON = "calibration.json"
 REPORT = "report.html"
@@ -44,8 +44,9 @@ def save(
         diagnosis: What `diagnose` returned. Without it the report has no plots.
         source_frame: The source's name in the outputs, where it is the parent frame.
         target_frame: The target's name, the child frame.
-        tree: The robot's frames, from `load_tree`, among them those two. If they came from a URDF and the
-            calibration converged, a patched copy is written as `robot.urdf`.
+        tree: The robot's frames, from `load_tree`, among them those two. If they came from a URDF, a patched
+            copy is written as `robot.urdf`, unless the calibration did not converge or cannot tell the mount
+            from the clock offset.
         relative_to: A frame of that tree, to be the target's parent in the files for ROS.
         trajectory: Poses to keep as `trajectory.txt`, in full precision, such as those of `odometry`.
         inputs: Labelled lines for the report, such as the input files. Paths are cut to names.
@@ -83,13 +84,13 @@ def save(
         "ros2.launch.py": ros.ros2_launch(result, frames),
         "mount.urdf": ros.mount_urdf(result, frames),
     }
-    if tree and tree.urdf and result.converged:
-        texts["robot.urdf"] = ros.robot_urdf(result, frames)
     if trajectory is not None:
         texts["trajectory.txt"] = _as_text(trajectory)
     with format.FORMAT.writing(path, overwrite) as draft:
         for name, text in texts.items():
             (draft.folder / name).write_bytes(text.encode(errors="backslashreplace"))
+        if tree and tree.urdf and result.converged and not rests_on_clocks(result):
+            (draft.folder / "robot.urdf").write_bytes(ros.robot_urdf(result, frames))
         (draft.folder / REPORT).write_bytes(report.page(result, frames, diagnosis, notes).html())
         draft.body.update(
             created=versions.now(), inputs=notes, versions=versions.installed(), digest=result.digest

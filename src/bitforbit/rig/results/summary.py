@@ -14,6 +14,7 @@ from bitforbit.rig.results.calibration import Calibration
 
 # roslaunch and xacro expand the first two and have no common escape; ROS nodes take the others as options.
 _INSTRUCTION = re.compile(r"\$\(|\$\{|:=|^-")
+_MOVING = np.repeat([0.05, 0.002], 3)  # m/s and rad/s. A parked rig's poses drift more slowly.
 
 
 def check_frame_name(role: str, name: object) -> None:
@@ -45,8 +46,14 @@ class Frames:
         self.tree.between(self.source, self.target)
         self.tree.between(self.parent, self.source)
         (moved,) = urdf.moved_joints(self.tree, self.source, {self.target: np.eye(4)}) or [self.target]
-        if (moved in self.tree.ancestors(self.parent)) != (moved in self.tree.ancestors(self.source)):
+        of_parent, of_source = (moved in self.tree.ancestors(each) for each in (self.parent, self.source))
+        if of_parent and not of_source:
             raise Error(f"The frame {self.parent:.80} moves with the target. Choose another parent.")
+        if of_source and not of_parent:
+            raise Error(
+                f"In the tree the source hangs from the target, so it is {self.source:.80} that gets a new "
+                f"pose in {self.parent:.80}. Swap source and target, or choose no other parent."
+            )
 
     @property
     def parent(self) -> str:
@@ -76,6 +83,14 @@ def clock(result: Calibration, frames: Frames) -> str:
     return f"Add {result.offset_s:.6f} s to the times of {frames.target} to put them on the source's clock."
 
 
+def rests_on_clocks(result: Calibration) -> bool:
+    """Whether the motion trades the mount for the offset, so that the mount holds the clocks' error."""
+    if "offset" not in result.unobservable:
+        return False
+    rates = result.free_directions[result.unobservable.index("offset"), :6]
+    return bool((np.isinf(result.deviations[:6]) & (abs(rates) > _MOVING)).any())
+
+
 def warnings(result: Calibration, frames: Frames) -> list[str]:
     sentences = []
     if not result.converged:
@@ -86,6 +101,12 @@ def warnings(result: Calibration, frames: Frames) -> list[str]:
             f"UNOBSERVABLE: {', '.join(affected)}. The data leaves "
             f"{counted(len(result.unobservable), 'direction')} free. The result repeats the guess there, and "
             "these parameters share its error."
+        )
+    if result.converged and rests_on_clocks(result):
+        patch = ", so the URDF is not patched" if frames.tree and frames.tree.urdf else ""
+        sentences.append(
+            f"The mount is right only if the clock offset is {result.offset_s:g} s{patch}. Brake, speed up "
+            "and turn while you record, or record at rest."
         )
     sentences += result.notes
     if frames.source == frames.target:

@@ -1,5 +1,6 @@
 """Writes calibrated mounts as a URDF of their own, or into a copy of the user's."""
 
+import json
 import math
 import re
 import textwrap
@@ -13,15 +14,18 @@ from bitforbit.rig.geometry import linalg, se3
 from bitforbit.rig.io import ros_transforms
 from bitforbit.rig.io.frame_tree import FrameTree
 
-
-def origin(transform: np.ndarray) -> dict[str, str]:
-    """Return the attributes of a joint's <origin>."""
-    angles = (math.radians(angle) for angle in se3.roll_pitch_yaw_deg(transform[:3, :3]))
-    return {"xyz": " ".join(map(repr, transform[:3, 3].tolist())), "rpy": " ".join(map(repr, angles))}
+# An opening tag, or something in which a < opens none.
+_MARKUP = re.compile(
+    r"""<!--.*?-->|<!\[CDATA\[.*?\]\]>|<\?.*?\?>|(?P<tag><[^/!?](?:[^>'"]|'[^']*'|"[^"]*")*+>)""", re.DOTALL
+)
+_OUR_COMMENT = re.compile(r"<!--\s+Made by bitforbit(?:[^-]|-(?!-))*+-->\s*\Z")
+_NEWLINE = re.compile(r"\r?\n")
 
 
 def origin_element(transform: np.ndarray) -> str:
-    return '<origin xyz="{xyz}" rpy="{rpy}"/>'.format(**origin(transform))
+    angles = (math.radians(angle) for angle in se3.roll_pitch_yaw_deg(transform[:3, :3]))
+    xyz, rpy = (" ".join(map(repr, values)) for values in (transform[:3, 3].tolist(), angles))
+    return f'<origin xyz="{xyz}" rpy="{rpy}"/>'
 
 
 def joint_name(parent: str, child: str) -> str:
@@ -29,10 +33,14 @@ def joint_name(parent: str, child: str) -> str:
     return "mount_" + re.sub("[^A-Za-z0-9]+", "_", f"{parent[:80]}_to_{child[:80]}")
 
 
-def xml_head(notes: Sequence[str]) -> str:
+def _comment(notes: Sequence[str]) -> str:
     text = textwrap.indent("\n".join(notes), "  ")
     spaced = re.sub("-(?=-)", "- ", text)  # An XML comment cannot hold two dashes in a row.
-    return f'<?xml version="1.0" encoding="utf-8"?>\n<!--\n{spaced}\n-->'
+    return f"<!--\n{spaced}\n-->"
+
+
+def xml_head(notes: Sequence[str]) -> str:
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{_comment(notes)}'
 
 
 def of_mounts(parent: str, mounts: Mapping[str, np.ndarray], notes: Sequence[str]) -> str:
@@ -70,16 +78,29 @@ def moved_joints(tree: FrameTree, reference: str, mounts: Mapping[str, np.ndarra
     return joints
 
 
-def patched(tree: FrameTree, reference: str, mounts: Mapping[str, np.ndarray], notes: Sequence[str]) -> str:
-    """Return the tree's URDF with the origins of those joints replaced, and the notes in a comment."""
+def patched(tree: FrameTree, reference: str, mounts: Mapping[str, np.ndarray], notes: Sequence[str]) -> bytes:
+    """Return the tree's URDF with the origins of those joints replaced, each below the notes in a comment.
+
+    The text is edited, not written anew, so that every other byte stays and a diff shows only the joints.
+    """
     assert tree.urdf is not None
     robot, joints = ros_transforms.parse_xml(tree.urdf, "The URDF"), moved_joints(tree, reference, mounts)
-    document = robot.ownerDocument
-    for joint in ros_transforms.children(robot, "joint"):
+    encoding = json.detect_encoding(tree.urdf)  # XML tells UTF-8 from UTF-16 in the same way.
+    text = tree.urdf.decode(encoding, "surrogateescape")
+    found = (match for match in _MARKUP.finditer(text) if match["tag"])
+    tags = dict(zip(robot.ownerDocument.getElementsByTagName("*"), found, strict=True))
+    comment, newline = _comment(notes).encode("ascii", "backslashreplace").decode(), _NEWLINE.search(text)
+    for joint in reversed(ros_transforms.children(robot, "joint")):
         if (child := ros_transforms.attribute_of_child(joint, "child", "link").lstrip("/")) in joints:
-            origins = ros_transforms.children(joint, "origin")
-            element = origins[0] if origins else joint.appendChild(document.createElement("origin"))
-            for name, value in origin(joints[child]).items():
-                element.setAttribute(name, value)
-    lines = [*notes, f"Only the joints above these links differ from the original: {', '.join(joints)}."]
-    return "\n".join([xml_head(lines), *(node.toxml() for node in document.childNodes), ""])
+            element = origin_element(joints[child])
+            if origins := ros_transforms.children(joint, "origin"):
+                start, end = (old := tags[origins[0]]).span()
+                element = element if old[0].endswith("/>") else element.replace("/>", ">")
+                if stale := _OUR_COMMENT.search(text, tags[joint].end(), start):
+                    start = stale.start()
+            else:
+                start = end = tags[joint].end()
+            line = text[text.rfind("\n", 0, start) + 1 : start]
+            margin = (newline[0] if newline else "\n") + line[: len(line) - len(line.lstrip())]
+            text = text[:start] + f"{comment}\n{element}".replace("\n", margin) + text[end:]
+    return text.encode(encoding, "surrogateescape")

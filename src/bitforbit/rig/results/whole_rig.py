@@ -123,11 +123,12 @@ class RigCalibration:
             "rig.json": format.as_json(to_document(self)) + "\n",
             "rig.urdf": urdf.of_mounts(self.reference, self.mounts, notes),
         }
-        if tree and tree.urdf and self.converged:
-            texts["robot.urdf"] = urdf.patched(tree, self.reference, self.mounts, notes)
         with FORMAT.writing(path, overwrite) as draft:
             for name, text in texts.items():
                 (draft.folder / name).write_bytes(text.encode(errors="backslashreplace"))
+            if tree and tree.urdf and self.converged:
+                patched = urdf.patched(tree, self.reference, self.mounts, notes)
+                (draft.folder / "robot.urdf").write_bytes(patched)
             for at, scene in enumerate([scenes] if isinstance(scenes, Mapping) else scenes):
                 (draft.folder / f"merged-{at}.ply").write_bytes(_merged(self, scene))
             draft.body.update(created=versions.now(), versions=versions.installed(), digest=self.digest)

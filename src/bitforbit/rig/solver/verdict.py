@@ -29,6 +29,9 @@ _MAX_CONTRADICTED = 0.05
 _MIN_LEAD, _RIVAL_AGREEMENT = 0.15, 0.7  # A rival with less of the answer's agreement is no candidate.
 _MAX_LEAD_OVER_HELD = 0.25  # Along a free direction, coinciding rings alone have given a lead of 0.18.
 _MORE = "Record a place with more walls, poles and corners that both sensors see"
+_GUESS = "Give a guess within 45 degrees and a metre, or record a less regular place."
+_FAR_GUESS = "Nothing near the guess fits as well: check it, and that both sensors see the same surfaces."
+_VARY = "Brake, speed up and turn while you record"
 
 
 def _added(shift: Shift, kept: np.ndarray) -> np.ndarray:
@@ -83,16 +86,17 @@ def _mismatches(found: Registration) -> Iterator[str]:
 def _ambiguities(found: Registration) -> Iterator[str]:
     best, uncertainty = found.finding.best, found.uncertainty
     guided = found.guess is not None and best.estimate.within(found.guess, *PLAUSIBLE)
-    remedy = (
-        f"{_MORE}."
-        if guided
-        else "Give a guess within 45 degrees and a metre, or record a less regular place."
-    )
+    remedy = f"{_MORE}." if guided else _GUESS if found.guess is None else _FAR_GUESS
     free = ", ".join(
         name for name, unknown in zip(PARAMETERS[:6], uncertainty.unknown, strict=False) if unknown
     )
     if uncertainty.free_count and not guided:
         yield f"The scene is ambiguous: it leaves {free} free, with no guess near to hold on to. {remedy}"
+    elif free and not guided:  # Any mount along the motion fits, each with its own offset.
+        yield (
+            f"The motion is ambiguous: it is too steady or too brief to tell {free} from the clock offset, "
+            f"and no guess near the answer shows that the clocks agree. {_VARY}, or give a guess of both."
+        )
     elif uncertainty.free_count and (
         best.agreement < _MIN_FREE_AGREEMENT or found.lead_over_held > _MAX_LEAD_OVER_HELD
     ):
@@ -108,6 +112,11 @@ def _ambiguities(found: Registration) -> Iterator[str]:
             )
 
 
+def _too_weak(variances: np.ndarray, cause: str) -> str:
+    names = _names(variances)
+    return f"The data is too weak to fix {names}{cause}. {_VARY if 'offset' in names else _MORE}."
+
+
 def _weaknesses(found: Registration, uncertainty: Uncertainty) -> Iterator[str]:
     variances, modes = np.where(uncertainty.unknown, 0, uncertainty.covariance.diagonal()), found.modes
     if not _size(variances) <= 1:
@@ -116,10 +125,10 @@ def _weaknesses(found: Registration, uncertainty: Uncertainty) -> Iterator[str]:
         ]
         size, way, step = max(added, key=lambda each: each[0], default=(0.0, "", variances))
         cause = f": the answer moves by {distance(step)} {way}" if size > 0.5 * _size(variances) else ""
-        yield f"The data is too weak to fix {_names(variances)}{cause}. {_MORE}."
+        yield _too_weak(variances, cause)
     if not uncertainty.free_count and modes.eigenvalues[0] * found.finding.best.agreement < _MIN_FIRMNESS:
         moves = modes.rows[0] * found.solution.equations.levers * _LIMITS
-        yield f"The data is too weak to fix {_names(moves * moves)}: the answer can slide there. {_MORE}."
+        yield _too_weak(moves * moves, ": the answer can slide there")
     if not found.solution.converged:
         yield f"The estimate was still moving after its last step. {_MORE}."
 
