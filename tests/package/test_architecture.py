@@ -27,8 +27,8 @@ LAYERS = {
     "< _replay | closed_loop | shiu | vision | experiments | golden < screens < sweeps",
     "audit": "data | gpu < candidate | tracing | machine_code < settings | results | profiler < worker "
     "< harness < checks < session < api < files",
-    "backend": "exact | masks | operations | replays | tokens < lowering < segments < attention < one_by_one "
-    "< partition | generation < entry",
+    "backend": "copies | exact | masks | operations | replays | tokens < lowering < segments "
+    "< attention < one_by_one < partition | generation < entry",
     "rig": "geometry < io | backends | results < solver < _calibrate | _diagnose | _linearize < golden",
     "fuse": "ir < plan | reference < codegen | tracer < runtime < lazy < explain | _outside < function "
     "< torchscript < golden",

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from bitforbit.backend import masks
+from bitforbit.backend import copies, masks
 from bitforbit.backend.segments import Segment, cast, check_plain
 from bitforbit.core import devices
 from bitforbit.core.arrays import TORCH, Layout
@@ -179,7 +179,7 @@ class _Block:
         if self._index is None:
             starts = np.arange(batch * wanted).reshape(batch, wanted, 1) // (wanted // heads) * keys
             self._index = torch.from_numpy((starts + order).ravel()).to(x.device)
-        return x.reshape(-1, width).index_select(0, self._index).view(batch, wanted, -1, width)
+        return copies.rows_of(x.reshape(-1, width), self._index).view(batch, wanted, -1, width)
 
 
 @Segment

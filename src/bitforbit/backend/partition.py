@@ -16,7 +16,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._pytree import tree_leaves
 
-from bitforbit.backend import exact, lowering, masks
+from bitforbit.backend import copies, exact, lowering, masks
 from bitforbit.backend.attention import attention, known_blocks
 from bitforbit.backend.one_by_one import KERNELS, one_by_one
 from bitforbit.backend.segments import Segment, Site
@@ -110,6 +110,19 @@ def _reaches_product(node: fx.Node) -> bool:
     )
 
 
+def _extends_cache(node: fx.Node, tensors: list[torch.Tensor]) -> bool:
+    """Whether it joins keys or values on a CPU, which are (batch, heads, tokens, width)."""
+    axis = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim")
+    alike = all(x.is_cpu and x.dtype == tensors[0].dtype and x.element_size() in (2, 4, 8) for x in tensors)
+    return (
+        node.target is torch.cat
+        and "out" not in node.kwargs
+        and tensors[0].ndim == 4
+        and axis in (2, -2)
+        and alike
+    )
+
+
 class _Builder:
     def __init__(self, module: fx.GraphModule) -> None:
         self._module, self._graph, self._values = module, fx.Graph(), dict[fx.Node, fx.Node]()
@@ -145,7 +158,7 @@ class _Builder:
         device, is_exact = results[0].device, plain in exact.EXACT and plain != "embedding"
         fits = bool(self._open) and device == self._device and symbols <= self._symbols
         if is_exact and not (fits and self._can_move(node, tensors)):
-            return self._leave(node)
+            return self._call(node, copies.cat) if _extends_cache(node, tensors) else self._leave(node)
         if not fits or (plain in _PRODUCTS and symbols < self._symbols):
             self._close()
         self._open[node], self._device = None, device
