@@ -65,7 +65,7 @@ def test_each_team_takes_its_own_silencing(monkeypatch):
     )
 
 
-def test_a_batch_that_dropped_its_history_starts_again_to_add_a_cell(fast, monkeypatch):
+def test_a_batch_without_history_starts_again_to_add_a_cell(fast, monkeypatch):
     """Cell 0 is driven so weakly that it first fires in a later trial, and then fires the skipped cell 1."""
     cns = circuit([1] * 300, [(0, 1, 400)])
     stimuli = [brain.Poisson([0], 8, start_ms=60), brain.Poisson(cns.ids[100:120], 300)]

@@ -41,7 +41,7 @@ class _TooManyTrials(Exception):
 
 
 class _Forgotten(Exception):
-    """Cells had to be added after the history was dropped, so the batch has to start again."""
+    """Cells had to be added to a batch that keeps no history, so it has to start again."""
 
 
 @functools.lru_cache(1)
@@ -72,7 +72,7 @@ class _Trials:
     def __init__(
         self, engine: Engine, plan: Plan, store: Store, network: _Subnetwork, trials: range, forgets: bool
     ) -> None:
-        """`forgets`: the history is dropped when it outgrows the device, and not moved to the host."""
+        """`forgets`: no history is kept, so no cell can be added."""
         self.forgets = forgets
         self.engine, self.plan, self.store, self.network, self.trials = engine, plan, store, network, trials
         self.numbers, self.variables = plan.trial_numbers(trials), plan.request.traced_variables
@@ -256,7 +256,7 @@ class _Trials:
             self._move_to(state)
             return True
 
-        if self._has_forgotten:
+        if self.forgets:
             mask = ~self.network.skipped
             mask[cells] = True
             del self.network.projection
@@ -310,10 +310,6 @@ class _Trials:
             raise _TooManyTrials
         return cells
 
-    @property
-    def _has_forgotten(self) -> bool:
-        return self.forgets and self.history_bytes > self.engine.device_history_bytes
-
     def _replay_history(self, group: Group, projection: Any) -> Any:
         """The state that some skipped cells have after the accepted chunks."""
         state, before = self.engine.at_rest(group, self.numbers), None
@@ -336,9 +332,7 @@ class _Trials:
             return
         self.last_is_saved = True
         self.history_bytes += self.last.nbytes
-        if self._has_forgotten:
-            self.history.clear()
-        needed, chunk = self.network.needs_history and not self._has_forgotten, self.last
+        needed, chunk = self.network.needs_history and not self.forgets, self.last
         stays = self.history_bytes <= self.engine.device_history_bytes
         records = self.within_trial and (self.records_all or self.plan.recorded is not None)
         if records or (needed and not stays):
@@ -380,7 +374,7 @@ def batches(
     others firing.
 
     Moving spikes to the host takes a GPU as long as simulating them. So after a batch that needed no new
-    cell, the next keeps only the history that fits on the device, and starts again if it does need one.
+    cell, the next keeps no history unless it fits on the device, and starts again if it does need one.
     """
 
     def initial_network() -> _Subnetwork:
@@ -394,7 +388,8 @@ def batches(
 
     network, left, growth = initial_network(), range(plan.trials), GROWTH
     size = _batch_size(engine, plan, control) if control else 1
-    forgets, may_forget = False, engine.device_history_bytes > 0 and not plan.request.final_state
+    needs_spikes = plan.request.final_state or (plan.recorded is None and plan.request.record == "spikes")
+    forgets, may_forget = False, engine.device_history_bytes > 0 and not needs_spikes
     while left:
         if (
             control
@@ -415,8 +410,8 @@ def batches(
             size, forgets = _batch_size(engine, plan, batch), False
         else:
             left = left[size:]
-            forgets = may_forget and not (
-                trials.expansions or trials.records_all or trials.network.warming_up
-            )
+            is_settled = not (trials.expansions or trials.network.warming_up)
+            history_bytes = batch.trial_bytes * min(len(left), _batch_size(engine, plan, batch, True))
+            forgets = may_forget and is_settled and history_bytes > engine.device_history_bytes
             size = _batch_size(engine, plan, batch, forgets) if left else 0
         network, growth = trials.network, GROWTH if trials.expansions else FAST_GROWTH
