@@ -287,7 +287,7 @@ on_both_gpus = pytest.mark.parametrize("real", [False, pytest.param(True, marks=
     ("dtype", "rows", "width", "layout", "capability", "cluster"),
     [
         (np.float32, 5, 70_001, "misaligned", 90, 8),
-        (BFLOAT16, 18, 17_000, "dense", 90, 4),
+        (BFLOAT16, 16, 17_000, "dense", 90, 4),
         (np.float32, 18, 20_001, "padded", 75, 1),
         (np.float16, 36, 3000, "transposed", 90, 1),
         (np.float64, 70, 300, "reversed", 89, 1),

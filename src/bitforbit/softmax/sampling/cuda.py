@@ -19,7 +19,9 @@ def _block_and_cluster(rows: Geometry, gpu: GpuLimits) -> tuple[int, int]:
     """Long rows are shared among as many blocks as still run at once. No choice changes a token."""
     if rows.width <= 16_384:
         return 32 if rows.width <= 1024 else 256, 1
-    most = min(gpu.max_cluster, PORTABLE_CLUSTER, max(1, gpu.multiprocessors // rows.rows))
+    # A cluster stays within one group of multiprocessors, so those of over two blocks leave some unused.
+    room = max(1, min(2, gpu.multiprocessors // rows.rows), gpu.multiprocessors * 4 // 5 // rows.rows)
+    most = min(gpu.max_cluster, PORTABLE_CLUSTER, room)
     return 1024, 1 << most.bit_length() - 1
 
 
