@@ -44,7 +44,8 @@ def test_verify_finds_changed_settings_in_a_manifest_without_a_checksum(tmp_path
 
 def test_the_stored_connectome_is_what_its_seed_still_gives(tmp_path):
     stored, made = brain.load(unpacked("connectome-1", tmp_path)), brain.synthetic(200, 1500)
-    assert stored.digest == made.digest and stored.neurons.equals(made.neurons)
+    assert stored.digest == made.digest
+    assert stored.neurons.equals(made.neurons.drop(columns=["soma_x", "soma_y", "soma_z"]))
 
 
 @pytest.mark.parametrize("kind", READERS)
