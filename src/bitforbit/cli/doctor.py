@@ -11,6 +11,7 @@ from typing import Any
 import typer
 
 from bitforbit.cli import console
+from bitforbit.core.memory import collector_paused
 
 ENGINES = ("brain", "fuse", "softmax", "rig")
 _COMPILE = """
@@ -33,7 +34,7 @@ def command(as_json: console.Json = False) -> None:
         {"name": device.name, "description": device.description, "passed": True, "checks": {}, "error": None}
         for device in (devices.resolve("reference"), *devices.available())
     ]
-    with _compiling_ahead(), console.progress_bar() as progress:
+    with _compiling_ahead(), collector_paused(), console.progress_bar() as progress:
         for done, (engine, result) in enumerate(itertools.product(ENGINES, results)):
             progress(f"Checking {engine} on {result['name']}", done, len(ENGINES) * len(results))
             _check(engine, result)

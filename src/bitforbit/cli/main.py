@@ -19,8 +19,6 @@ BUG = 70  # Python would exit with 1, which scripts read as a failed check.
 INTERRUPTED = 130
 PIPE_CLOSED = 141
 
-_YOUNG_OBJECTS = 200_000  # Imports and compiling make many that last. Python would walk them again and again.
-
 
 def _print_version(wanted: bool) -> None:
     if wanted:
@@ -60,8 +58,6 @@ app.add_typer(study.app, name="study")
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
-    thresholds = gc.get_threshold()
-    gc.set_threshold(_YOUNG_OBJECTS)
     atexit.register(gc.freeze)  # The collections at exit would take a tenth of a short command's time.
     try:
         return _run(arguments)
@@ -72,8 +68,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
             os.dup2(nowhere, sys.stdout.fileno())
             os.dup2(nowhere, sys.stderr.fileno())
         return PIPE_CLOSED
-    finally:
-        gc.set_threshold(*thresholds)
 
 
 def _run(arguments: list[str]) -> int:

@@ -15,6 +15,7 @@ from numba.core import caching, compiler, serialize
 from numba.core.runtime import rtsys
 
 from bitforbit.core import cache
+from bitforbit.core.memory import collector_paused
 
 _OPTIONS = {"nogil": True, "fastmath": False, "error_model": "numpy"}
 
@@ -62,6 +63,7 @@ def kernel(function: Callable[..., Any], variant: str = "") -> Any:
         raise TypeError(f"{function.__qualname__} is a closure, so the cache needs its variant")
     function.__qualname__ += variant
     dispatcher = numba.njit(**_OPTIONS, no_cfunc_wrapper=True)(function)
+    dispatcher.compile = collector_paused()(dispatcher.compile)
     if function.__module__.startswith("bitforbit."):  # The key covers no other source.
         dispatcher._cache = _Cache(function)
     return dispatcher

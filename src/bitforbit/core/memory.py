@@ -1,8 +1,22 @@
-"""The peak memory use of this process."""
+"""The memory of this process: its peak, and its garbage collector."""
 
 import contextlib
+import gc
 import sys
+from collections.abc import Iterator
 from pathlib import Path
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """For imports and compiling. They make many lasting objects, which Python would walk again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def peak_host_bytes() -> int:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from bitforbit.core.memory import collector_paused
 from bitforbit.report.page import Picture
 from bitforbit.report.paths import names_only
 
@@ -41,8 +42,9 @@ _style_lock = threading.RLock()
 @contextmanager
 def figure(width_in: float = 9.0, height_in: float = 3.0) -> Iterator[Figure]:
     """Yield an empty figure. Draw it and call `png` inside the block, where the style holds."""
-    from matplotlib import rcsetup, style
-    from matplotlib.figure import Figure
+    with collector_paused():
+        from matplotlib import rcsetup, style
+        from matplotlib.figure import Figure
 
     with _style_lock, style.context(["default", _STYLE, {"axes.prop_cycle": rcsetup.cycler(color=COLOURS)}]):
         yield Figure(figsize=(width_in, height_in))
@@ -61,12 +63,14 @@ def _label_log_axes(plot: Figure) -> None:
 
 def png(plot: Figure) -> bytes:
     """Render a figure as a PNG file's bytes."""
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+
     _label_log_axes(plot)
     file = io.BytesIO()
     with warnings.catch_warnings():
         # A name in a script that the font lacks is drawn as boxes; the page's tables still show it.
         warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
-        plot.savefig(file, format="png", metadata={"Software": None})
+        FigureCanvasAgg(plot).print_png(file, metadata={"Software": None})  # `savefig` would draw twice.
     return file.getvalue()
 
 

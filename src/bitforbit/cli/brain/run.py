@@ -10,6 +10,7 @@ from bitforbit.cli import console, options, saving
 from bitforbit.cli.brain import info
 from bitforbit.cli.brain.options import Transmitters
 from bitforbit.core.errors import Error, nearest
+from bitforbit.core.memory import collector_paused
 from bitforbit.core.text import counted
 
 if TYPE_CHECKING:
@@ -138,14 +139,15 @@ def command(
     them, or a file of ids. Quote * and | in a shell, and write ./123 for a file whose name would read as an
     id. Options that take CELLS, FILE, COLUMN or a parameter can be repeated.
     """
-    from bitforbit.brain import _simulate
-    from bitforbit.brain.connectome import load
-    from bitforbit.brain.experiments import stimulus_files
-    from bitforbit.brain.models import choice
-    from bitforbit.brain.request import Request
-    from bitforbit.brain.results import format, storage
-    from bitforbit.cli.brain import syntax
-    from bitforbit.core import devices, pool
+    with collector_paused():
+        from bitforbit.brain import _simulate
+        from bitforbit.brain.connectome import load
+        from bitforbit.brain.experiments import stimulus_files
+        from bitforbit.brain.models import choice
+        from bitforbit.brain.request import Request
+        from bitforbit.brain.results import format, storage
+        from bitforbit.cli.brain import syntax
+        from bitforbit.core import devices, pool
 
     parameters, record = syntax.changes(settings or []), record or ["spikes"]
     if len(record) > 1 and {"spikes", "counts"} & set(record):
