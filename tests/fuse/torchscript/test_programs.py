@@ -305,6 +305,9 @@ def test_torchbenchs_graphs_agree_with_pytorch(number):
     text = re.findall(r'"""(graph.*?)"""', Path(path).read_text(), re.DOTALL)[number]
     (graph,) = load_ir(text)
     ours = [torch.from_numpy(arg) if isinstance(arg, np.ndarray) else arg for arg in graph.example(4)]
+    for arg in ours:  # As in the models. `n - (n - sigmoid(x))` would magnify the last bit by a larger n.
+        if isinstance(arg, torch.Tensor) and arg.dtype == torch.int64 and not arg.ndim:
+            arg.fill_(1)
     theirs = copies(ours)
     got, expected = leaves(graph(*ours)), list(in_torchscript(text, theirs))
     for one, other in zip([*got, *ours], [*expected, *theirs], strict=True):
