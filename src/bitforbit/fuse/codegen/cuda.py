@@ -26,11 +26,11 @@ _RESIDENT_THREADS = 512  # Without branches, the compiler would take every regis
 _FEW_LOADS = 32  # This many fit in registers at once.
 _IN_FLIGHT = 64  # Bytes that a thread should have asked for at once, to keep memory busy.
 _FOLD_LOADS, _FOLD_LOADS_IF_FEW = 16, 64
-_FOLD_RESIDENT_THREADS = 1024  # Left alone, the compiler saves registers, and waits for each load in turn.
 _ENOUGH_THREADS = 1 << 17
 _FEW_POINTS = 1024  # One block does this many in the time that the host takes for a launch.
 _MAX_CHAIN, _MAX_ARGUMENTS = 32, 500  # A launch takes 4 KB of arguments.
 _ROW_THREADS, _ROW_RESIDENT_THREADS = 256, 768
+_ROWS_AHEAD, _LINE = 128, 128  # A block fetches a later row into the cache, since it will soon stop loading.
 _SHARED_BYTES = 16 << 10  # For the temporaries of one row.
 _STACK = 8  # Rows that a thread takes, if they cost at most `_SHARING` of what they would alone.
 _SHARING, _STACKED_COSTS = 0.7, range(60, 1200)
@@ -60,8 +60,7 @@ def source(kernel: Kernel, aligned: frozenset[int], tile: tuple[int, int] | None
     """
     code = _Code(kernel, aligned, tile=tile)
     needs_cap = code.branchless and kernel.cost > _HEAVY
-    resident = _RESIDENT_THREADS if needs_cap else _FOLD_RESIDENT_THREADS if kernel.folds else 0
-    bounds = f"{code.threads}, {max(1, resident // code.threads)}" if resident else code.threads
+    bounds = f"{code.threads}, {max(1, _RESIDENT_THREADS // code.threads)}" if needs_cap else code.threads
     start = [f"const Unsigned first = (Unsigned)blockIdx.x * {code.span} + threadIdx.x;"]
     if tile:
         (height, width), columns = tile, indices.volume(kernel.loops[1:])
@@ -134,7 +133,11 @@ def _chain(kernels: Sequence[Kernel], aligned: frozenset[int], run: Run | None) 
     for buffer, (stride, low, high) in on_chip.items():
         lines.append(f"__shared__ long long m{buffer}[{ceil_div(high - low, 8)}];")
         lines.append(f"char* b{buffer} = (char*)m{buffer} - ({stride}ll * blockIdx.x + {low});")
-    text = _headers(codes)
+    text = _headers(codes) + cuda_sweeps.PREFETCH * bool(run)
+    for buffer, (stride, low, high) in run.inputs.items() if run and _ROWS_AHEAD else ():
+        loop = f"for (int at = threadIdx.x * {_LINE}; at < {high - low}; at += {codes[0].threads * _LINE})"
+        fetch = f"{loop} prefetch(b{buffer} + {stride}ll * (blockIdx.x + {_ROWS_AHEAD}) + {low} + at);"
+        lines.append(f"if (blockIdx.x + {_ROWS_AHEAD} < {rows}) {fetch}")
     for number, (kernel, code) in enumerate(zip(kernels, codes, strict=True)):
         body = code.text("__device__ __forceinline__ void work", [*code.parameters, *_BOUNDS], [])
         text += f"namespace k{number} {{\n{body}}}\n\n"
@@ -147,6 +150,7 @@ def _chain(kernels: Sequence[Kernel], aligned: frozenset[int], run: Run | None) 
     parameters = [f"char* b{buffer}" for buffer in buffers]
     parameters += [f"{C_TYPES[dtype]} s{position}" for position, dtype in scalars.items()]
     threads = codes[0].threads
+    # Without a bound on blocks, the compiler saves registers, and waits for each load in turn.
     bounds = f"{threads}, {_ROW_RESIDENT_THREADS // threads}" if rows > 1 else f"{threads}, 1"
     text += _function(KERNEL.format(bounds), parameters, lines[:-1])
     return Source(text, rows, threads, buffers, list(scalars), True)

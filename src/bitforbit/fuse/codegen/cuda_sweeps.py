@@ -22,7 +22,6 @@ _COLUMNS = 4  # Of a thread.
 _STRIPS = 2048  # About as many warps as a large GPU holds at once. Each also computes its overlap.
 _MIN_ROWS = 48
 _AHEAD = 4  # Rows that are fetched into the cache.
-_UNROLLED = 3  # A row, and the two that are kept of it, then stay in their registers.
 
 PREFETCH = """__device__ __forceinline__ void prefetch(const char* address) {
 #ifdef __CUDACC_RTC__
@@ -91,7 +90,7 @@ class _Writer:
             f"const int first = strip / {across} * {height} + {top}, end = first + {height};",
             f"const bool is_inner = lane >= {halo // _COLUMNS} && lane < {_WARP - halo // _COLUMNS};",
             *(f"{_type(node)} {self._name(node, age, k)} = 1;" for node, age, k in kept),
-            f"#pragma unroll {_UNROLLED}",
+            "#pragma unroll 1",  # Unrolled, it takes so many registers that fewer warps fit.
             *braced(f"for (int row = first - {depth}; row < end + {lag}; ++row)", turn),
         ]
         parameters = [
@@ -178,7 +177,7 @@ class _Writer:
                 value = self._written(ops.from_memory(stored, node.dtype), lines)
                 lines.append(f"const {_type(node)} {self._name(node, 0, column)} = {value};")
         _, address, inside = next(self._groups(buffer, -_AHEAD))
-        return [*lines, *[f"if ({inside}) prefetch({address});"] * bool(_AHEAD)]
+        return [*lines, f"if ({inside}) prefetch({address});"]
 
     def _store(self, buffer: int, node: Node) -> list[str]:
         lines, kind, lag = list[str](), element(node.dtype), self._window.lags.get(node, 0)
