@@ -95,6 +95,10 @@ class Attributes(Items):
         return self.foreign(lambda: getattr(factory(after, owner), name), (), {})
 
     def set_attribute(self, name: str, value: Any, owner: Any) -> None:
+        lazy = self.array(owner) if name in ("real", "imag") else None
+        if lazy is not None and not lazy.is_scalar and self.measure("dtype", lazy).kind == "c":
+            self.set_item(None, value, self.attribute(name, owner), ...)
+            return
         setter = ABSENT if type(owner) is Lazy else self.member(type(owner), "__setattr__")
         if setter in _PLAIN_SETTERS:
             self.set_plainly(owner, name, value)
