@@ -52,8 +52,11 @@ def discs(cns: brain.Connectome, lobes: brain.Graded) -> pd.DataFrame:
 
 def main(connectome: str, columns: str, network: str) -> None:
     real, trained = brain.load(connectome), brain.Flyvis(network)
-    for wiring in real, shuffled(real):
-        cns, lobes = trained.on(wiring, brain.Eyes(wiring, columns))
+    for wiring, settle_ms in (
+        (real, None),
+        (shuffled(real), 2000),
+    ):  # The shuffle oscillates, and never settles.
+        cns, lobes = trained.on(wiring, brain.Eyes(wiring, columns), settle_ms=settle_ms)
         audit = brain.visual_audit(cns, graded=lobes, model=brain.LIF(), duration_ms=1, cap=1, relabel=False)
         assert audit.graded
         detectors = (

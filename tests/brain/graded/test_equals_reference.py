@@ -7,9 +7,9 @@ from support.circuits import also_emulated, assert_same
 from support.lobes import every_stimulus, graded_in, seeing_circuit
 
 from bitforbit import Error, brain
+from bitforbit.core import rng
 
-SLOW = pytest.mark.slow
-pytestmark = SLOW  # Each compiles a kernel.
+pytestmark = pytest.mark.slow  # Each compiles a kernel.
 
 
 @pytest.fixture(autouse=True)
@@ -82,3 +82,21 @@ def test_a_long_delay_in_a_model_without_v(fast):
         fast, cns, every_stimulus(cns), 40, model=neuron_models.Facilitating(), graded=graded_in(cns)
     )
     assert run.n_spikes > 100
+
+
+def test_the_digests_are_those_of_the_first_release(fast):
+    ids = 2**59 + (2**31 + 12_345) * np.arange(600)
+    pre, post, weight, sign = rng.philox((np.arange(9000, dtype=np.uint32), 0, 0, 0), (1, 2))
+    neurons = {"id": ids, "sign": np.where(sign[:600] % 3, 1, -1), "type": np.resize(["R7", "L1", "DN"], 600)}
+    neurons |= {"u": sign[:600] % 5, "v": weight[:600] % 7}
+    cns = brain.Connectome.from_frames(
+        neurons, {"pre": ids[pre % 600], "post": ids[post % 600], "weight": 1 + weight % 40}
+    )
+    lights = [
+        brain.Light(weight[:6000].reshape(10, 10, 20, 3).astype(np.uint8), 240), brain.Light.grating(33),
+        brain.Light.edge(200, 800), brain.Light.looming((9, -9), approach_ms=30),
+    ]  # fmt: skip
+    graded = brain.Graded("type!=DN", tau_ms=12, hz_per_unit=700)
+    for device in "reference", fast:
+        digests = brain.simulate(cns, lights, 40, graded=graded, final_state=True, device=device).digests
+        assert digests["spikes"][:16] + digests["state"][:16] == "318fe4cab417b40ddc4c26176c672ce6"

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 from support.lobes import write_network
 
@@ -70,6 +71,15 @@ def test_the_audit_finds_the_direction_that_the_wiring_prefers(network, tmp_path
     folder = audit.save(tmp_path / "audit")
     assert json.loads((folder / "visual.json").read_text())["graded"]["digest"] == audit.graded.digest
     assert (folder / "report.html").read_text().count("type&#39;s v on the eye") >= 1
+
+
+def test_the_audit_says_so_if_the_cells_never_settle(network):
+    cns, _ = network.lattice(1)
+    edges = pd.concat([cns.edges(), pd.DataFrame({"pre": [14], "post": [14], "synapses": [1]})])
+    cns = brain.Connectome.from_frames(cns.neurons, edges)
+    restless = brain.Graded(cns.ids, tau_ms=1, weights={("Mi1", "Mi1"): -1}, step_ms=20)
+    audit = brain.visual_audit(cns, photoreceptors="type=R1", graded=restless, duration_ms=1, device="cpu")
+    assert "ms: Mi1 (1 cell)" in audit.graded.notes[0]
 
 
 @pytest.mark.parametrize(

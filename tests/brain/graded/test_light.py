@@ -54,9 +54,12 @@ def test_two_eyes_mirror_each_other_and_a_photoreceptor_follows_its_strongest_ta
 @SLOW
 def test_codexs_columns_agree_with_the_anatomy_of_t4(shared, flywire):
     """Mi9 lies where a T4 cell's preferred motion comes from, and Mi4 where it goes."""
-    eyes = brain.Eyes(flywire, shared / "brain" / "column_assignment.csv.gz")
+    eyes = brain.Eyes(flywire, path := shared / "brain" / "column_assignment.csv.gz")
+    table = pd.read_csv(path)
+    for names in {"p": "hex1", "q": "hex2"}, {"q": "hex1", "p": "hex2"}:  # The wiring tells these apart.
+        pd.testing.assert_frame_equal(brain.Eyes(flywire, table.rename(columns=names)).cells, eyes.cells)
     cells = eyes.cells.set_index("id")
-    edges = flywire.edges().join(cells, on="pre").join(cells, on="post", rsuffix="_post")
+    edges = flywire.edges().join(cells, on="pre").join(cells.add_suffix("_post"), on="post")
     assert eyes.columns["side"].value_counts().to_dict() == {"R": 796, "L": 785}
     for side, kind, axis, sign in (
         ("R", "T4a", "azimuth", 1),

@@ -122,8 +122,15 @@ def test_light_needs_graded_cells(typed):
         brain.simulate(typed, brain.Light.flash(), 5)
 
 
-def test_cells_that_never_settle_are_named():
+@pytest.mark.parametrize("step_ms", [50, 125])  # A swing of two steps is in time with a look every 250 ms.
+def test_cells_that_never_settle_are_named(step_ms):
     neurons = {"id": [0, 1], "type": ["Restless", "Calm"], "sign": [-1, 1]}
     cns = brain.Connectome.from_frames(neurons, {"pre": [0], "post": [0], "weight": [1]})
     with pytest.raises(Error, match=r"not settled after 20,000 ms: Restless \(1 cell\) still"):
-        simulate(cns, (), 5, brain.Graded([0, 1], tau_ms=1, weights=1, step_ms=50))
+        simulate(
+            cns,
+            (),
+            5,
+            brain.Graded([0, 1], tau_ms=1, weights=1, step_ms=step_ms),
+            parameters={"dt_ms": 1, "delay_ms": 2, "refractory_ms": 2},
+        )

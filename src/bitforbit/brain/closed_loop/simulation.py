@@ -323,7 +323,7 @@ class Simulation:
         return Checkpoint(
             self.connectome.digest, self.model, self.parameters, self.seed, self.trial,
             self.inputs, self.outputs, self.hz, self.silenced, self.injected, self.mv, self.probed,
-            self._plan.request.definition, snapshot, self._graded and self._graded.graded_snapshot(),
+            self._plan.request.definition, snapshot, self._graded.graded_snapshot() if self._graded else None,
         )  # fmt: skip
 
     @classmethod

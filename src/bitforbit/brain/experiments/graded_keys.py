@@ -64,9 +64,8 @@ class GradedTable(Table):
         with errors_about("graded"):
             if resolver.trained and not self.cells:
                 return replace(resolver.trained, **given)
-            return Graded(
-                **given | {"cells": resolver.ids(self.cells or [], "cells")}, eyes=self._eyes(resolver)
-            )
+            given["cells"] = resolver.ids(self.cells or [], "cells")
+            return Graded(**given, eyes=self._eyes(resolver))
 
 
 class LightTable(Table):

@@ -146,7 +146,7 @@ def _resolved(graded: Graded, cns: Connectome, eyes: Eyes | None) -> Network:
         weights = _pairs(weights, names.tolist())
     elif isinstance(weights, np.ndarray):
         weights, wiring = _among(weights, cns, members), cns.digest
-    retina = eyes and eyes._retina(cns.ids[members])
+    retina = eyes._retina(cns.ids[members]) if eyes else None
     network = Network(
         cns.ids[members], types.astype(np.int32), tuple(names.tolist()), **values, weights=weights,
         wiring=wiring, step_ms=graded.step_ms, settle_ms=graded.settle_ms, grey=graded.grey, retina=retina,

@@ -28,13 +28,14 @@ class _Axes(NamedTuple):
     names: tuple[str, str]
     back: tuple[int, int]
     up: tuple[int, int]
+    is_checked: bool = False  # Where the publisher does not say which way is back, the wiring decides.
 
 
 # The first optic chiasm mirrors the medulla, so what lies at its back looks forward.
 _AXES = (
     _Axes(("p", "q"), back=(1, -1), up=(1, 1)),  # Codex
-    _Axes(("assignedOlHex1", "assignedOlHex2"), back=(-1, 1), up=(1, 1)),  # MaleCNS
-    _Axes(("hex1", "hex2"), back=(-1, 1), up=(1, 1)),
+    _Axes(("assignedOlHex1", "assignedOlHex2"), back=(-1, 1), up=(1, 1), is_checked=True),  # MaleCNS
+    _Axes(("hex1", "hex2"), back=(-1, 1), up=(1, 1), is_checked=True),
     _Axes(("u", "v"), back=(0, 1), up=(-2, -1)),  # flyvis
 )
 
@@ -93,7 +94,8 @@ class Eyes:
         column[cells] = indices.ravel()
 
         sees = _photoreceptors(connectome, photoreceptors)
-        _follow_targets(connectome, np.flatnonzero(sees & (column < 0)), column)
+        unplaced, columns = _strongest(connectome, sees & (column < 0), column, either_way=False)
+        column[unplaced] = columns
         if not (column[sees] >= 0).any():
             raise Error(
                 f"None of the {counted(int(sees.sum()), 'photoreceptor')} of {connectome.name} has a column "
@@ -115,14 +117,22 @@ class Eyes:
         sides = np.array([None, "R", "L"], object)[side]
         return pd.DataFrame({"side": sides, "azimuth_deg": azimuth, "elevation_deg": elevation})
 
-    def _with_cells(self, cns: Connectome, ids: np.ndarray, columns: np.ndarray, seeing: int) -> "Eyes":
-        """A copy that also has these later cells, of which the first are photoreceptors."""
+    def _with_cells(self, cns: Connectome, ids: np.ndarray, columns: np.ndarray, seeing: int = 0) -> "Eyes":
+        """A copy in which these cells have a column too. The first are new photoreceptors, of higher ids."""
         other, types = copy.copy(self), cns._frame["type"].iloc[cns.indices(ids)].array
         added = pd.DataFrame({"id": ids, "type": types, "column": columns}).join(self.columns, on="column")
-        other.cells = pd.concat([self.cells, added], ignore_index=True)
+        other.cells = pd.concat([self.cells, added]).sort_values("id", ignore_index=True)
         other.photoreceptors = np.append(self.photoreceptors, ids[:seeing])
         other._columns_seen = np.append(self._columns_seen, columns[:seeing])
         return other
+
+    def _with_partners(self, cns: Connectome, wanted: np.ndarray) -> "Eyes":
+        """A copy in which those of these cells that lack a column take their strongest partner's."""
+        column, known = np.full(cns.n_neurons, UNPLACED), self.cells[self.cells["id"].isin(cns.ids)]
+        column[cns.indices(known["id"])] = known["column"]
+        wanted = wanted & (column < 0) & ~np.isin(cns.ids, self.photoreceptors)
+        cells, columns = _strongest(cns, wanted, column, either_way=True)
+        return self._with_cells(cns, cns.ids[cells], columns)
 
     def _retina(self, graded: np.ndarray) -> Retina:
         """`graded` are ascending ids."""
@@ -191,7 +201,10 @@ def _places(table: Table, cns: Connectome) -> tuple[np.ndarray, np.ndarray]:
         raise named.error(
             int(twice.idxmax()), ", which came before with another column. Keep one row a cell."
         )
-    return cells[known], places[known]
+    cells, places = cells[known], places[known]
+    if axes.is_checked and _is_mirrored(cns, cells, places[:, 1]):
+        places[:, 1] *= -1
+    return cells, places
 
 
 def _photoreceptors(cns: Connectome, given: Any) -> np.ndarray:
@@ -203,9 +216,36 @@ def _photoreceptors(cns: Connectome, given: Any) -> np.ndarray:
     return found
 
 
-def _follow_targets(cns: Connectome, cells: np.ndarray, column: np.ndarray) -> None:
-    given = column.copy()
-    for cell in cells.tolist():
-        edges = slice(*cns.row_starts[cell : cell + 2])
-        if (synapses := cns.counts[edges] * (given[cns.targets[edges]] >= 0)).any():
-            column[cell] = given[cns.targets[edges][synapses.argmax()]]
+def _strongest(
+    cns: Connectome, wanted: np.ndarray, column: np.ndarray, either_way: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """The wanted cells that have a target (or a source) with a column, and the column of the strongest."""
+    found = [np.zeros((3, 0), np.int64)]
+    for pre, post, counts in cns._wiring.pieces():
+        for own, other in [(pre, post), (post, pre)][: 1 + either_way]:
+            edges = np.flatnonzero(wanted[own] & (column >= 0)[other])
+            found.append(np.stack([own[edges], other[edges], counts[edges]]))
+    own, other, counts = np.concatenate(found, axis=1)
+    order = np.lexsort([other, -counts])
+    cells, firsts = np.unique(own[order], return_index=True)
+    return cells, column[other[order[firsts]]]
+
+
+def _is_mirrored(cns: Connectome, cells: np.ndarray, back: np.ndarray) -> bool:
+    """T4a prefers motion from front to back, and so hears Mi9 from further forward than Mi4."""
+    places, types = np.full(cns.n_neurons, np.nan), cns._frame["type"].astype("string")
+    places[cells], is_t4a = back, types.isin(["T4a"]).to_numpy()
+    edges = pd.concat(
+        [
+            pd.DataFrame({"pre": pre[is_t4a[post]], "post": post[is_t4a[post]]})
+            for pre, post, _ in cns._wiring.pieces()
+        ]
+        or [pd.DataFrame({"pre": cells[:0], "post": cells[:0]})]
+    )
+    means = (
+        pd.Series(places[edges["pre"]])
+        .groupby([edges["post"].to_numpy(), types.to_numpy(object, na_value="")[edges["pre"]]])
+        .mean()
+    )
+    means = means.unstack().reindex(columns=["Mi9", "Mi4"])
+    return bool((means["Mi9"] - means["Mi4"]).mean() > 0)

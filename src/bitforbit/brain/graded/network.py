@@ -28,6 +28,12 @@ MAX_SETTLING_MS = 20_000  # and they never will if that takes longer than this, 
 NO_TYPE = "(no type)"
 
 
+class Unsettled(Error):
+    """The graded cells keep moving without any stimulus. `cause` says which, without the remedy."""
+
+    cause = ""
+
+
 class Pairs(NamedTuple):
     """A weight for each pair of types, for each synapse or in all."""
 
@@ -154,18 +160,26 @@ class Network:
         longest = max(MAX_SETTLING_MS, 20 * min(self.tau_ms.max(), MAX_SETTLING_MS))
         return max(1, round(SETTLING_MS / self.step_ms)), max(1, round(longest / self.step_ms))
 
-    def has_settled(self, before: np.ndarray, v: np.ndarray, steps: int) -> bool:
-        """Raises if they have not, and the time is up."""
-        moved = abs(v - before)[: self.ids.size]
+    def has_settled(self, before: np.ndarray, last: np.ndarray, v: np.ndarray, steps: int) -> bool:
+        """Compare v with the last look's, and with the last step's, since it may swing in time with looks.
+
+        Raises if the cells have not settled, and the time is up.
+        """
+        moved = np.maximum(abs(v - before), abs(v - last))[: self.ids.size]
         if self.settle_ms is not None or (moved < STEADY).all():
             return True
         if steps < self.settling[1]:
             return False
-        raise Error(
+        cause = (
             f"Without any stimulus, the graded cells have not settled after {steps * self.step_ms:,.10g} ms: "
-            f"{self._types_by(moved, STEADY)} still move by up to {moved.max():.2g}. Weaken the loops among "
-            "them or shorten step_ms; or give settle_ms, to take the state after so long as their rest."
+            f"{self._types_by(moved, STEADY)} still move by up to {moved.max():.2g}."
         )
+        error = Unsettled(
+            f"{cause} Weaken the loops among them or shorten step_ms; or give settle_ms, to take the state "
+            "after so long as their rest."
+        )
+        error.cause = cause
+        raise error
 
     def diverged(self, v: np.ndarray, when: str) -> Error:
         """Word the error for a v that has left its range."""

@@ -69,9 +69,9 @@ class GradedCells:
         while most:
             before, steps = self.v, steps + together
             for _ in range(together):
-                self.sums, self.light = self.weights @ self.release, self.grey * self.period
+                last, self.sums, self.light = self.v, self.weights @ self.release, self.grey * self.period
                 self._relax("while settling, without any stimulus")
-            if self.network.has_settled(before, self.v, steps):
+            if self.network.has_settled(before, last, self.v, steps):
                 return
 
     def _relax(self, when: str) -> None:

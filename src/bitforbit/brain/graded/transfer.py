@@ -35,6 +35,12 @@ def name_of(kind: str) -> str:
     return next((name for pattern, name in _SPELLINGS.items() if re.fullmatch(pattern, kind)), kind)
 
 
+def _kinds(cns: Connectome) -> pd.Series:
+    """Each cell's type, as the network spells it."""
+    given = cns._frame["type"].astype("string").fillna(NO_TYPE)
+    return given.map({kind: name_of(kind) for kind in given.unique()})
+
+
 def merged(types: pd.DataFrame, totals: pd.DataFrame, grey: float) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The types with their `rest`, and each pair's `total`, with R1 to R6 as one type."""
     source, target = (types.index.get_indexer(totals[end]) for end in ("source", "target"))
@@ -66,8 +72,7 @@ class _Cells:
 
     def __init__(self, cns: Connectome, eyes: Eyes) -> None:
         self.cns, self.eyes, self.templates = cns, eyes, np.arange(cns.n_neurons)
-        given = cns._frame["type"].astype("string").fillna(NO_TYPE)
-        self.kinds = given.map({kind: name_of(kind) for kind in given.unique()}).to_numpy(object)
+        self.kinds = _kinds(cns).to_numpy(object)
         self.columns = np.full(cns.n_neurons, -1)
         self.columns[cns.indices(eyes.cells["id"])] = eyes.cells["column"]
         self.pre = np.repeat(self.templates, np.diff(cns.row_starts))
@@ -87,15 +92,6 @@ class _Cells:
     def of(self, kind: str) -> np.ndarray:
         """The cells of a type that have a column."""
         return np.flatnonzero((self.kinds == kind) & (self.columns >= 0))
-
-    def place(self, kinds: pd.Index) -> None:
-        """Cells of these types that have no column take that of their strongest partner with one."""
-        own, other = np.append(self.pre, self.post), np.append(self.post, self.pre)
-        wanted = pd.Index(self.kinds).isin(kinds.difference(_PHOTORECEPTORS)) & (self.columns < 0)
-        edges = np.flatnonzero(wanted[own] & (self.columns >= 0)[other])
-        edges = edges[np.argsort(-np.tile(self.counts, 2)[edges], kind="stable")]
-        cells, strongest = np.unique(own[edges], return_index=True)
-        self.columns[cells] = self.columns[other[edges[strongest]]]
 
     def add_photoreceptors(self, kind: str) -> int:
         """A stand-in for each column that has none of this kind."""
@@ -180,8 +176,8 @@ def completed(cns: Connectome, eyes: Eyes, totals: pd.DataFrame) -> tuple[Connec
     """Steps 1 to 3."""
     if "stand_in" in cns._annotations.column_names:
         raise Error(f"{cns.name} has stand-ins already. Give the connectome as it was loaded.")
+    eyes = eyes._with_partners(cns, _kinds(cns).isin([*totals["source"], *totals["target"]]).to_numpy())
     cells = _Cells(cns, eyes)
-    cells.place(pd.Index([*totals["source"], *totals["target"]]))
     added = sum(map(cells.add_photoreceptors, _PHOTORECEPTORS))
     split, edges = cells.split_ct1(totals), cells.add_inputs(totals)
     whole = cells.connectome(

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,7 +14,7 @@ from bitforbit.brain.graded.cells import Graded
 from bitforbit.brain.graded.eyes import Eyes
 from bitforbit.brain.graded.flyvis import Flyvis
 from bitforbit.brain.graded.light import Light, samples_of, showing_of
-from bitforbit.brain.graded.network import NO_TYPE
+from bitforbit.brain.graded.network import NO_TYPE, Unsettled
 from bitforbit.brain.graded.patterns import portable
 from bitforbit.brain.request import Request
 from bitforbit.brain.results.run import Run
@@ -31,6 +31,7 @@ EDGE_MS = 1400
 DISC_DEG = 5, 90
 HOLD_MS, MOTION_MS, AFTER_MS = 1000, 500, 100  # The disc's coming on is a flash, which has to fade first.
 SNAPSHOTS = 5
+_UNSETTLED_MS = 2000
 _LEAST_RISE = 1e-3  # of a cell whose own index counts
 
 
@@ -138,7 +139,11 @@ class _Bench:
         return self.request.parameters.time_ms(steps)
 
     def show(
-        self, lights: list[Light], duration_ms: float, traced: pd.DataFrame, record: str
+        self,
+        lights: list[Light],
+        duration_ms: float,
+        traced: pd.DataFrame,
+        record: Literal["spikes", "counts"],
     ) -> tuple[Run, np.ndarray]:
         """The run, and its traces as [graded step, cell]."""
         self.progress("Test E", self.done, len(EDGES) * len(DIRECTIONS_DEG) + 2)
@@ -148,15 +153,15 @@ class _Bench:
             duration_ms=duration_ms,
             traces=traced["id"].to_numpy(),
             record=record,
-        )  # type: ignore[arg-type]
+        )
         run, self.done = run_request(self.cns, request, **self.where), self.done + 1
         self.digest.update("".join(run.digests.values()).encode())
         return run, run._batches[0].traces[0, 0]
 
     def snapshots(self, name: str, run: Run, v: np.ndarray, start_ms: float, stop_ms: float) -> Snapshots:
         request = run.request
-        rows = np.linspace(start_ms, stop_ms, SNAPSHOTS) // self.network.step_ms
-        rows = np.clip(rows - 1, 0, len(v) - 1).astype(int)
+        ends = np.linspace(start_ms, stop_ms, SNAPSHOTS) // self.network.step_ms
+        rows = np.clip(ends - 1, 0, len(v) - 1).astype(int)
         steps, light = (
             np.array(request.traced_steps)[rows],
             np.full((SNAPSHOTS, self.columns.size), self.network.grey),
@@ -193,7 +198,7 @@ def _selectivity(rises: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _edges(bench: _Bench) -> tuple[pd.DataFrame, pd.DataFrame, Snapshots]:
-    probed, start_ms, shown = bench.cells[bench.is_probed], bench.whole_steps(1), []
+    probed, start_ms, shown = bench.cells[bench.is_probed], bench.whole_steps(1), list[Snapshots]()
     tuning, selectivity, duration_ms = [], [], bench.whole_steps(EDGE_MS)
     for edge, intensity in EDGES.items():
         rises = []
@@ -232,7 +237,7 @@ def _edges(bench: _Bench) -> tuple[pd.DataFrame, pd.DataFrame, Snapshots]:
 
 def _discs(bench: _Bench, populations: Mapping[str, Population]) -> tuple[pd.DataFrame, Snapshots]:
     cns, centre, hold_ms = bench.cns, tuple(bench.centre), bench.whole_steps(HOLD_MS)
-    duration_ms, spikes, shown = bench.whole_steps(hold_ms + MOTION_MS + AFTER_MS), {}, []
+    duration_ms, spikes, shown = bench.whole_steps(hold_ms + MOTION_MS + AFTER_MS), {}, list[Snapshots]()
     for name, (first, last) in ("looming", DISC_DEG), ("receding", DISC_DEG[::-1]):
         lights = [
             Light.flash(
@@ -268,7 +273,9 @@ def prepared(
     """Check all that the test needs now. The result runs it, given `progress`, `device` and `threads`."""
     known = set(cns.source.notes)
     cns, graded, eyes = subject_of(cns, graded, columns, populations)
-    request = Request.checked(**request.arguments | {"graded": graded}).on(cns)
+    arguments: dict[str, Any] = request.arguments | {"graded": graded}
+    request = Request.checked(**arguments).on(cns)
+    eyes = eyes._with_partners(cns, request._network.members(cns))
     added = [note for note in cns.source.notes[-1:] if note not in known]
 
     def test(progress: Progress, **where: Any) -> GradedTest:
@@ -277,7 +284,13 @@ def prepared(
             raise Error(
                 "No graded cell has a column near the eye's centre, so test E has nothing to measure."
             )
-        tuning, selectivity, edge = _edges(bench)
+        try:
+            tuning, selectivity, edge = _edges(bench)
+        except Unsettled as error:  # That is a finding too, and tests A to D are not to be lost for it.
+            note = f"{error.cause} So test E starts after {_UNSETTLED_MS:,} ms, amid that motion."
+            network = replace(bench.network, settle_ms=_UNSETTLED_MS, notes=(note, *bench.network.notes))
+            bench = _Bench(cns, replace(request, graded=network), eyes, progress, **where)
+            tuning, selectivity, edge = _edges(bench)
         looming, disc = _discs(bench, populations)
         return GradedTest(
             tuning, selectivity, looming, (float(bench.centre[0]), float(bench.centre[1])),

@@ -25,8 +25,8 @@ def _by_window(
     """Sort keys into a chunk's windows. Narrow records drop the efficacy."""
     for key in keys:
         starts[np.uint64((key >> 32) - start) // MAX_WINDOW + np.uint64(1)] += 1
-    for window in range(1, starts.size):
-        starts[window] += starts[window - 1]
+    for i in range(1, starts.size):
+        starts[i] += starts[i - 1]
     filled = starts.copy()
     for key in keys:
         since = np.uint64((key >> 32) - start)
@@ -64,7 +64,7 @@ class _Run:
 
     def advance_to(self, stop: int) -> None:
         """While a GPU takes one call, the host records the last and lays out the next."""
-        trial, plan, done, ahead = self.trial, self.plan, [], []
+        trial, plan, done, ahead = self.trial, self.plan, list[tuple[int, Outcome]](), []
 
         def call_from(start: int) -> None:
             end = min(stop, start // trial.period * trial.period + trial.longest_call)

@@ -156,17 +156,22 @@ class Trial:
             v, (together, most), steps = circuit.padded(network.bias), network.settling, 0
             self.load(self.state_at_rest(v, 0), 0)
             while most:
-                for done in range(0, together * self.period, self.longest_call):
-                    progress("Settling", steps + done // self.period, most)
-                    stop = min(together * self.period - done, self.longest_call)
-                    call = self.call(0, stop, (), None)[0]._replace(silences=self.under_way, spikes=False)
-                    if self.backend.run(call, lambda: None).diverged:
-                        raise network.diverged(self.backend.read("v"), "while settling, without any stimulus")
-                before, v, steps = v, self.backend.read("v"), steps + together
-                if network.has_settled(before, v, steps):
+                progress("Settling", steps, most)
+                before, last, v, steps = v, self._settle(together - 1), self._settle(1), steps + together
+                if network.has_settled(before, last, v, steps):
                     break
             circuit.settled = v
         return circuit.settled
+
+    def _settle(self, graded_steps: int) -> np.ndarray:
+        """Step the graded cells alone, without any stimulus, and return their v."""
+        for left in range(graded_steps * self.period, 0, -self.longest_call):
+            call = self.call(0, min(left, self.longest_call), (), None)[0]
+            if self.backend.run(
+                call._replace(silences=np.zeros(0, np.int64), spikes=False), lambda: None
+            ).diverged:
+                raise self.network.diverged(self.backend.read("v"), "while settling, without any stimulus")
+        return self.backend.read("v")
 
     def call(
         self, start: int, stop: int, lights: Iterable[Course], currents: np.ndarray | None
@@ -194,7 +199,7 @@ class Trial:
         self, call: Call, carried: tuple[np.ndarray, np.ndarray], meanwhile: Callable[[], None]
     ) -> list[tuple[int, Outcome]]:
         """Go to the call's stop. Returns each launch's first step and outcome: a full log needs another."""
-        outcomes, first = [], call.start // self.period
+        outcomes, first = list[tuple[int, Outcome]](), call.start // self.period
         while self.now < call.stop:
             skipped = self.now // self.period - first
             rest = call._replace(

@@ -41,7 +41,9 @@ class Network:
         import torch
 
         with torch.device(self.device):
-            return self.network.steady_state(settle_ms / 1000, self._dt, batch)
+            state = self.network.steady_state(settle_ms / 1000, self._dt, 1)
+        state["nodes"]["activity"] = state["nodes"]["activity"].repeat(batch, 1)
+        return self.network._state_api(state)
 
     def simulate(self, light: np.ndarray, state: Any) -> np.ndarray:
         """From light as [stimulus, step, column], every cell's v as [stimulus, step, cell]."""
