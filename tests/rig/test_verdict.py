@@ -11,6 +11,7 @@ from support.rig_files import ROBOT
 from bitforbit import Error, rig
 from bitforbit.rig import golden as room
 from bitforbit.rig.results import summary
+from bitforbit.rig.solver import cross_checks
 from bitforbit.rig.solver.visibility import View
 from bitforbit.studies.rig import scenes, workloads
 
@@ -96,6 +97,32 @@ def test_poses_that_are_a_sweep_late_are_named():
     poses = rig.Trajectory(scene.trajectory.times + 0.1, scene.trajectory.poses)
     result = rig.calibrate(scene.source, scene.target, poses, scene.guess())
     assert not result.converged and "100 ms earlier" in result.doubt
+
+
+def sector(cloud, mount, middle_deg, width_deg):
+    """The points within an angle of some heading in the source's frame."""
+    x, y, _ = (cloud.points @ mount[:3, :3].T).T
+    inside = abs(np.angle((x + 1j * y) / np.exp(1j * np.radians(middle_deg)), deg=True)) < width_deg / 2
+    return rig.Cloud(cloud.points[inside], cloud.times[inside])
+
+
+@pytest.mark.slow
+def test_a_rear_sensor_is_not_turned_to_the_front_where_more_ground_overlaps():
+    def creeping(t):
+        return Rotation.from_euler("z", 0.2 * np.sin(t[:, None])), np.outer(t + 0.8 * np.sin(t), [1, 0, 0])
+
+    scene = scenes.planted(90_000, trajectory=scenes.sampled(creeping), outliers=0.1, noise_m=0.03)
+    front, rear = sector(scene.source, np.eye(4), 0, 120), sector(scene.target, scene.transform, 180, 120)
+    result = rig.calibrate(front, rear, scene.trajectory, scene.guess(12))
+    degrees, metres = scenes.errors(result.transform, scene.transform)
+    assert degrees < 13 and (metres < 0.15 or not result.converged)
+
+
+def test_half_a_drive_counts_by_what_it_knows():
+    """The half has half of the information on x, and a hundred and first of that on the offset."""
+    half, other = np.eye(7), np.diag([1.0] * 6 + [100.0])
+    sized = cross_checks.as_error_of_whole(np.array([2.0, 0, 0, 0, 0, 0, 5]), half, half + other, slice(0, 7))
+    assert np.allclose(sized, [2, 0, 0, 0, 0, 0, 0.5])
 
 
 def test_a_brief_recording_cannot_fix_the_offset():

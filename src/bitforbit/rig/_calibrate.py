@@ -96,7 +96,8 @@ def calibrate(
         except NoFit as error:
             raise NoFit(f"{error} {doubt or _clock_remedy(problem, initial_offset_s)}".strip()) from None
         progress("Calibrating", 1, 2)
-        if trajectory is not None and (correction := trajectory_check.correction(problem)):
+        plain = found.finding.support is None
+        if trajectory is not None and (correction := trajectory_check.correction(problem, plain)):
             shift = _shift_by_poses(opened, problem, trajectory, correction, found)
             found, (note, decisive) = (
                 replace(found, shifts=[*found.shifts, shift]),

@@ -20,6 +20,7 @@ _STEPS = 8
 # Between two equally good answers, each is off by half their distance. Other planes are the worse side.
 _EQUAL, _OTHER_PLANES = 0.25, 0.1
 _HALF, _HALVED_POINTS = 0.5, 30_000  # The two halves' squares are averaged.
+_MAX_SHARE = 0.8  # With more, a half's shift is too small to be scaled up reliably.
 _REVERSE_MAP, _REVERSE_TRIED, _REVERSE_POINTS = 100_000, 30_000, 4096
 
 
@@ -30,6 +31,7 @@ class Shift(NamedTuple):
     step: np.ndarray  # (7,)
     chi_square: float  # of the step, against that way's own noise
     weight: float  # the share of its square that is the answer's own error
+    sized: np.ndarray | None = None  # what counts in the step's place, if that way had less to go on
 
 
 def _shift(way: str, other: Solution, answer: Estimate, weight: float) -> Shift:
@@ -57,11 +59,29 @@ def on_halves(solver: GaussNewton, problem: Problem, solution: Solution, active:
     )
     assert times is not None
     early = times[indices] < median(times[indices])
-    for name, half in (("first", indices[early]), ("second", indices[~early])):
-        if len(half):
-            solver.begin(finest_stage(solver.cell_m), half)
-            other = _again(solver, solution.estimate, solution.scale_m, active)
-            yield _shift(f"on the {name} half of the recording", other, solution.estimate, _HALF)
+    if not early.any():
+        return
+    halves = []
+    for half in (indices[early], indices[~early]):
+        solver.begin(finest_stage(solver.cell_m), half)
+        halves.append(_again(solver, solution.estimate, solution.scale_m, active))
+    hessians = [half.equations.hessian + half.equations.noise_hessian for half in halves]
+    for name, half, hessian in zip(("first", "second"), halves, hessians, strict=True):
+        shift = _shift(f"on the {name} half of the recording", half, solution.estimate, _HALF)
+        yield shift._replace(sized=as_error_of_whole(shift.step, hessian, hessians[0] + hessians[1], active))
+
+
+def as_error_of_whole(step: np.ndarray, part: np.ndarray, whole: np.ndarray, active: slice) -> np.ndarray:
+    """Scale a part's shift to the error that it shows in the whole. The two are their Hessians.
+
+    A part with the share f of the information in some direction scatters by (1 - f) / f times the whole's
+    variance there. So half a drive that is steady may slide far along the offset, and show little.
+    """
+    shares, rows = linalg.modes(part[active, active], whole[active, active])
+    shares, sized = np.clip(shares, 0, _MAX_SHARE), np.zeros(7)
+    along = linalg.product(rows, whole[active, active], step[active, None])
+    sized[active] = linalg.product(rows.T * np.sqrt(shares / (1 - shares)), along).ravel()
+    return sized
 
 
 def at_another_voxel(searched: Solution, answer: Estimate) -> Shift:

@@ -110,12 +110,25 @@ class MultiStart:
 
     def _best(self, guess: Estimate | None) -> tuple[Hypothesis, Support]:
         """The minimum with the most votes. A less likely place must lead a likelier one clearly."""
-        best = max(self._found, key=lambda found: found[1].score)
+        candidates = self._candidates()
+        best = max(candidates, key=lambda found: found[1].score)
         for centre, limits in [(guess or IDENTITY, ON_ONE_RIG), *([(guess, PLAUSIBLE)] if guess else [])]:
-            inside = [found for found in self._found if found[0].estimate.within(centre, *limits)]
+            inside = [found for found in candidates if found[0].estimate.within(centre, *limits)]
             likelier = max(inside, key=lambda found: found[1].score, default=best)
             best = best if best[1].lead_over(likelier[1]) > _OVERRULING_LEAD else likelier
         return best
+
+    def _candidates(self) -> list[tuple[Hypothesis, Support]]:
+        """On a drive, leave out the minima whose planes agree far less than those of a serious rival.
+
+        No point votes against a minimum there, so the one that overlaps the most ground would win, even if
+        it turns a rear sensor to the front.
+        """
+        if self._samples.stationary:
+            return self._found
+        most = max(support.score for _, support in self._found)
+        agreement = max(each.agreement for each, support in self._found if 2 * support.score >= most)
+        return [found for found in self._found if 2 * found[0].agreement >= agreement]
 
     def _is_trusted(self, guess: Estimate | None, distance: tuple[float, float]) -> bool:
         """Whether the best so far is so good, and so near the guess, that a wider search can be spared."""

@@ -39,6 +39,7 @@ class Registration:
     held_out: Residuals
     gate_m: float
     source_points: int
+    stationary: bool
 
 
 def register(opened: Opener, problem: Problem, start: Estimate, guessed: bool) -> Registration:
@@ -104,7 +105,7 @@ def _refine(
     gate_m = solver.gate_m(solution.equations.scale_m)
     return Registration(
         solution, solution.equations.modes(active), uncertainty, finding, shifts, guess, 0.0, fitted,
-        held_out, gate_m, solver.source_points,
+        held_out, gate_m, solver.source_points, samples.stationary,
     )  # fmt: skip
 
 

@@ -59,14 +59,18 @@ def _step(problem: Problem, indices: np.ndarray, estimate: Estimate) -> tuple[li
     return step.ravel().tolist(), linalg.product(gradient.T, scatter, gradient).item()
 
 
-def correction(problem: Problem) -> Estimate | None:
-    """Return the change of mount and of time that the source's scans ask of its poses, if any."""
+def correction(problem: Problem, plain: bool) -> Estimate | None:
+    """Return the change of mount and of time that the source's scans ask of its poses, if any.
+
+    If the answer is `plain`, nearly all planes fit the target, and a small sample is enough to clear them.
+    """
     path_m = float(np.ptp(problem.motion.segments[:, 6:9], axis=0).max())
     count = min(_MAX_POINTS, int(_POINTS * max(1.0, path_m / _METRES_A_SAMPLE)))
-    indices = sampling.sample_returns(problem.source, count, problem.motion.span)[0]
+    many = min(_MAX_POINTS, 4 * count)
+    indices = sampling.sample_returns(problem.source, count if plain else many, problem.motion.span)[0]
     if not len(indices) or _step(problem, indices, IDENTITY)[1] < _SIGNIFICANT:
         return None
-    indices = sampling.sample_returns(problem.source, min(_MAX_POINTS, 4 * count), problem.motion.span)[0]
+    indices = sampling.sample_returns(problem.source, many, problem.motion.span)[0]
     estimate = IDENTITY
     for _ in range(_STEPS):
         step, chi_square = _step(problem, indices, estimate)

@@ -24,6 +24,7 @@ _CHANCE = 25.0  # Noise alone gives a shift this chi-square once in 1,000 times.
 _BIASED_PLANES = 1.5  # Where planes disagree, real errors have had this many times the variance.
 
 _MIN_AGREEMENT, _MIN_FREE_AGREEMENT = 0.16, 0.3
+_MIN_MOVING_AGREEMENT = 0.25  # A drive shows no empty space, and its false minima have reached 0.2.
 _MIN_FIRMNESS = 11.0  # The weakest eigenvalue, counting only the planes that agree.
 _MAX_CONTRADICTED = 0.05
 _MIN_LEAD, _RIVAL_AGREEMENT = 0.15, 0.7  # A rival with less of the answer's agreement is no candidate.
@@ -36,7 +37,7 @@ _VARY = "Brake, speed up and turn while you record"
 
 def _added(shift: Shift, kept: np.ndarray) -> np.ndarray:
     """The covariance that a shift adds: its square, less what noise explains."""
-    step = linalg.product(kept, shift.step[:, None])
+    step = linalg.product(kept, (shift.step if shift.sized is None else shift.sized)[:, None])
     return shift.weight * max(0.0, 1 - _CHANCE / (shift.chi_square + 1e-9)) * step * step.T
 
 
@@ -76,7 +77,7 @@ def _mismatches(found: Registration) -> Iterator[str]:
             f"The clouds contradict each other: at the best fit, {support.contradicted:.0%} of their shared "
             "points lie in space that the other sensor saw through. Check that they show one scene."
         )
-    if best.agreement < _MIN_AGREEMENT:
+    if best.agreement < (_MIN_AGREEMENT if found.stationary else _MIN_MOVING_AGREEMENT):
         yield (
             "The clouds agree in some directions and contradict each other in others, in every orientation. "
             "Check that they overlap and show the same scene. If the sensors are metres apart, give a guess."
@@ -162,6 +163,7 @@ def of_trajectory(correction: Estimate, shift: np.ndarray) -> tuple[str, bool]:
     sentence = (
         f"The source's own scans disagree with its trajectory. They fit best if "
         f"{' and '.join(changes) or mount}, which moves the answer by {distance(shift)}, in "
-        f"{_names(shift * shift)}. Check the mount, and which end of a sweep the poses are stamped at."
+        f"{_names(shift * shift)}. Check the mount, which end of a sweep the poses are stamped at, "
+        "and whether they drift."
     )
     return sentence, _size(shift * shift) > 0.5
