@@ -32,11 +32,15 @@ def whole_numbers(given: ArrayLike, name: str) -> np.ndarray:
     array = np.atleast_1d(_frozen(given, name))
     if array.dtype == object and all(type(item) is int and abs(item) < 2**63 for item in array.flat):
         array = array.astype(np.int64)
-    if array.size and (array.dtype.kind not in "iu" or array.max() >= 2**63):
+    if array.size and array.dtype.kind != "i" and (array.dtype.kind != "u" or array.max() >= 2**63):
         raise Error(f"{name} holds {array.dtype} values such as {array.flat[0]}. Give 64-bit integers.")
     if array.ndim != 1:
         raise Error(f"{name} has shape {array.shape}. Give a flat list.")
-    return _frozen(array.astype(np.int64), name)
+    return (
+        array
+        if array.dtype == np.int64 and not array.flags.writeable
+        else _frozen(array.astype(np.int64), name)
+    )
 
 
 def distinct(values: np.ndarray) -> np.ndarray:

@@ -45,5 +45,6 @@ def split_mix(key: int, start: int, stop: int) -> np.ndarray:
 
 def halves(values: np.ndarray | int) -> tuple[np.ndarray, np.ndarray]:
     """The low and the high word of 64-bit integers."""
-    bits = np.asarray(values).astype(np.uint64)
-    return bits.astype(np.uint32), (bits >> np.uint64(32)).astype(np.uint32)
+    bits = np.asarray(values)
+    pairs = (bits if bits.dtype == "<i8" else bits.astype("<u8"))[..., None].view("<u4")
+    return pairs[..., 0].astype(np.uint32), pairs[..., 1].astype(np.uint32)

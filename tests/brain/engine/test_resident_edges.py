@@ -27,7 +27,13 @@ def resident_launches(request, monkeypatch, tune):
             return done
 
         monkeypatch.setattr(cuda.Cuda, "_launch", noted)
-        tune(max_sparse_cells=0, max_quiet_spikes=0, min_resident_windows=1, first_chunk_steps=54)
+        tune(
+            max_sparse_cells=0,
+            max_quiet_spikes=0,
+            min_team_trials=10**9,
+            min_resident_windows=1,
+            first_chunk_steps=54,
+        )
         yield launches
 
 
@@ -93,7 +99,11 @@ def test_silencings_get_the_events_of_their_own_trials(resident_launches):
 
 @pytest.mark.parametrize("delay_ms", [1.8, 3.6])
 def test_step_dense_goes_on_across_launches_with_new_events(resident_launches, tune, delay_ms):
-    tune(min_resident_windows=10**9, input_bytes=1, first_chunk_steps=400)
+    tune(min_resident_windows=10**9, input_bytes=1, event_threads=30, first_chunk_steps=400)
     cns = random_circuit(3, 333, degree=20, heaviest=100)
     options = {"parameters": {"delay_ms": delay_ms}, "trials": 3}
-    assert equals_reference(cns, brain.Poisson(cns.ids[:30], 300), 25.3, **options).n_active > 40
+    stimuli = [
+        brain.Poisson(cns.ids[:30], 900, pulse_ms=2.1, period_ms=3.3),
+        brain.Events(cns.ids[[5, 90]], [55, 252]),
+    ]
+    assert equals_reference(cns, stimuli, 25.3, **options).n_active > 40

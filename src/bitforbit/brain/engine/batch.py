@@ -41,7 +41,7 @@ def counts_of(trials: range, cells: np.ndarray, spikes: np.ndarray) -> np.ndarra
             trial = fired // width  # `divmod` would be many times slower.
             part[0] += trial
             fired -= trial * width
-        part[1] = cells.take(fired)
+        part[1] = fired if cells.size and cells[-1] == cells.size - 1 else cells.take(fired)  # They ascend.
     return counts
 
 

@@ -95,6 +95,10 @@ class Plan:
         return (VARIABLES + linear.g, linear.safe_g) if linear and linear.safe_g > -np.inf else None
 
     @property
+    def records_all(self) -> bool:
+        return self.recorded is None and self.request.record == "spikes"
+
+    @property
     def last_stop(self) -> int:
         """The step at which simulating ends, the test for ignition included."""
         return max(self.steps, self.ignition_window.stop)

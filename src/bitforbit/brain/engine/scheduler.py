@@ -88,7 +88,6 @@ class _Trials:
         self.history: list[tuple[Chunk, bool]] = []  # and whether it is still on the device
         self.history_bytes = self.expansions = 0
         self.may_warm_up = trials == range(1)
-        self.records_all = plan.recorded is None and plan.request.record == "spikes"
 
     def run(self, progress: Progress, growth: int, counting: Counting) -> Batch:
         plan = self.plan
@@ -296,7 +295,9 @@ class _Trials:
             return None
         group, skipped, tuning = self.network.group, self.network.skipped, self.plan.tuning
         levels = self.engine.levels(group, state)
-        too_long = self.history_bytes > tuning.max_history_bytes and not (self.records_all or self.forgets)
+        too_long = self.history_bytes > tuning.max_history_bytes and not (
+            self.plan.records_all or self.forgets
+        )
         if not (too_long or ((levels >= THRESHOLD_LEVEL) & skipped).any()):
             return None
         self.expansions += 1
@@ -334,13 +335,13 @@ class _Trials:
         self.history_bytes += self.last.nbytes
         needed, chunk = self.network.needs_history and not self.forgets, self.last
         stays = self.history_bytes <= self.engine.device_history_bytes
-        records = self.within_trial and (self.records_all or self.plan.recorded is not None)
+        records = self.within_trial and (self.plan.records_all or self.plan.recorded is not None)
         if records or (needed and not stays):
             chunk = self.engine.to_host(chunk)
         if records:
             self.recorded += recording(self.plan, self.store, chunk)
         if needed:
-            on_host = self.recorded[-1] if records and self.records_all else chunk
+            on_host = self.recorded[-1] if records and self.plan.records_all else chunk
             self.history.append((self.last if stays else on_host, stays))
 
     def _integers(self, group: Group, state: Any, row: int) -> np.ndarray:

@@ -48,8 +48,9 @@ class Tuning:
     max_quiet_spikes: int = 1024  # in a window, for `step_quiet`, in which every block reads every spike
     quiet_blocks_in_part: int = 8  # that read the same edges; fewer need a larger table of cuts
     min_team_trials: int = 4  # busy ones, from which they run side by side
-    log_records: int = 5 << 20  # spikes of one launch
+    log_records: int = 6 << 20  # spikes of one launch
     input_bytes: int = 48 << 20  # for the input of replayed cells, and for the stimuli's events
+    event_threads: int = 1 << 20  # that fill a GPU; beyond them, each draws the events of several windows
     max_launch_windows: int = 2048  # A single sparse trial takes four times as many.
     check_windows: int = 256  # between two checks of the voltage bounds within a launch
     min_resident_windows: int = 128  # that repay building the lists of `step_resident`

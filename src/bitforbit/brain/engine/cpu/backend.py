@@ -165,7 +165,12 @@ class Cpu:
         for other, other_state in others:
             local_indices = group.local[other.cells]
             shared = np.flatnonzero(local_indices >= 0)
-            state[:, :, local_indices[shared]] = other_state[:, :, shared]
+            places = local_indices.take(shared).astype(np.intp)
+            if len(state) == 1:  # NumPy indexes flat arrays several times faster.
+                for row, other_row in zip(state[0], other_state[0], strict=True):
+                    row[places] = other_row.take(shared)
+            else:
+                state[:, :, places] = other_state[:, :, shared]
         return state
 
     def read(self, group: Group, state: np.ndarray, rows: slice) -> np.ndarray:

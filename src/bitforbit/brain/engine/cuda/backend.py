@@ -22,6 +22,8 @@ UNSPLIT_CELLS = 256  # One block steps them faster than several can exchange the
 SMALLEST_PART = 128  # a warp for each of a multiprocessor's schedulers
 SMALLEST_TILE = 256
 STATES = 4  # copies of a batch's state that exist at once while cells are added
+MAX_EVENT_RUN = 16  # windows whose events one thread draws
+EXPOSED_SPIKES = 2 << 20  # of a trial's last chunk, whose download no kernel hides; more are split
 EVENTS_IN_LAUNCH = 1 << 26  # for a multiprocessor, at worst: well under 100 ms
 
 
@@ -45,7 +47,7 @@ def _spikes_in_window(chunk: Chunk | None) -> int:
 
 
 class Cuda(Subgraphs):
-    speculative_steps = 16_384
+    speculative_steps = 20_000
 
     def __init__(self, graph: Graph, plan: Plan, index: int) -> None:
         super().__init__(graph, plan, index)
@@ -194,6 +196,9 @@ class Cuda(Subgraphs):
             windows = min(windows, self._launch_windows(projection, layout, span))
         if not layout.teams and 0 < projection.dense_windows < windows:
             windows = max(int(projection.dense_windows), self._tuning.min_resident_windows)
+        left = ceil_div(plan.last_stop - span.start, plan.window)
+        if is_alone and trials == 1 and plan.records_all and left * recent_spikes > EXPOSED_SPIKES:
+            windows = min(windows, 2 * left // 3)
         while True:
             span = span.cut(max(windows, plan.windows_in_delay))
             capacity = min(
@@ -207,6 +212,8 @@ class Cuda(Subgraphs):
             windows_done = self._launch(
                 lists or layout, projection, after, before, span, starts, records, monitoring
             )
+            if is_alone and trials == 1 and projection.targets.cells.size < plan.cells:
+                self._queue_levels(projection.targets, after)  # The scheduler will ask for them next.
             meanwhile()
             if windows_done and (windows := int(self._gpu.download(windows_done).min())) < span.windows:
                 self._resident_edges.discard(projection, windows, were_new)
@@ -350,9 +357,11 @@ class Cuda(Subgraphs):
         memory, drive, driven = self._memory, self._drive, self._plan.drive.cells.size
         draws = self._draws(span.trials)
         words = memory.empty((draws.trials.size, span.windows, driven), np.uint32)
+        run = min(1 + words.size // self._tuning.event_threads, MAX_EVENT_RUN)
+        threads = draws.trials.size * ceil_div(span.windows, run) * driven
         self._kernels.stimulate(
-            ceil_div(words.size, BLOCK), BLOCK,
-            words, words.size, draws.trials, span.windows, driven, span.start, span.stop,
+            ceil_div(threads, BLOCK), BLOCK,
+            words, threads, draws.trials, span.windows, run, driven, span.start, span.stop,
             drive.id_low, drive.id_high, drive.columns, drive.stops, drive.stops.size,
             drive.limits, drive.limits.shape[1], drive.events, drive.events.size, *self._plan.key,
         )  # fmt: skip

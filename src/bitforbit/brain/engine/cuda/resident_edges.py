@@ -83,7 +83,8 @@ class ResidentEdges:
             return None
 
         byte_offsets, listed = ranks * fired - 1, np.full(table_bytes, -1, np.int32)
-        listed.put((_VECTOR * sections[:-1] + byte_offsets) * fired, np.arange(fired.size, dtype=np.int32))
+        places = np.multiply(_VECTOR * sections[:-1] + byte_offsets, fired, dtype=np.intp)
+        listed[places.ravel()] = np.arange(fired.size, dtype=np.int32)
         listed[0] = -1  # It is a header's byte, and took the cells that are not listed.
         if not (
             made := self._entries(projection, memory.upload(listed), blocks, fitting * (1 + MAX_STREAMED))

@@ -105,6 +105,7 @@ class Subgraphs:
     def __init__(self, graph: Graph, plan: Plan, index: int) -> None:
         self._graph, self._plan, self._device_graph = graph, plan, graph_on_device(graph, index)
         self._gpu, self._memory = self._device_graph.gpu, self._device_graph.memory
+        self._queued_levels: tuple[Array | None, Array | None] = None, None  # a state, and its levels
         # A single trial's blocks are small, and gain from twice the registers.
         self._block_threads = 512 if plan.trials == 1 else 1024
         self._oversubscribed = plan.trials > self._gpu.multiprocessors
@@ -261,9 +262,17 @@ class Subgraphs:
         )  # fmt: skip
         return sums
 
-    def levels(self, group: Group, state: Array | None) -> np.ndarray:
+    def _queue_levels(self, group: Group, state: Array | None) -> Array:
         sums, levels = self._bounds(group, state), self._memory.empty(self._plan.cells, np.uint8)
         self._kernels.levels(ceil_div(sums.size, BLOCK), BLOCK, sums, sums.size, levels)
+        self._queued_levels = state, levels
+        return levels
+
+    def levels(self, group: Group, state: Array | None) -> np.ndarray:
+        queued_state, levels = self._queued_levels
+        if state is None or state is not queued_state or levels is None:
+            levels = self._queue_levels(group, state)
+        self._queued_levels = None, None
         return self._gpu.download(levels)
 
     def excited(self, group: Group, state: Array, row: int, level: float) -> np.ndarray:

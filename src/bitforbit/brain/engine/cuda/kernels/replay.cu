@@ -1,20 +1,43 @@
 // Input that is known beforehand: the stimuli's events, and spikes that have been logged.
 
-// events[one of `trials`, window, driven cell] gets a bit for each step that has one.
-extern "C" __global__ void stimulate(unsigned* __restrict__ events, Int count, const Int* __restrict__ trials,
-                                     Int windows, Int driven, Int start, Int stop, const unsigned* __restrict__ id_low,
-                                     const unsigned* __restrict__ id_high, const int* __restrict__ columns,
-                                     const Int* __restrict__ stops, Int segments, const Int* __restrict__ limits,
-                                     Int column_count, const Int* __restrict__ timed, Int timed_count, Int key_low,
-                                     Int key_high) {
-    if (thread_index() >= count) return;
-    const unsigned index = thread_index(), row = index / (unsigned)driven;  // 64-bit division would double the time.
-    const int drive_index = index - row * (unsigned)driven, now = start + row % (unsigned)windows * WINDOW;
-    const int end = min(now + WINDOW, (int)stop);
-    const unsigned trial = trials[row / (unsigned)windows];
+// events[one of `trials`, window, driven cell] gets a bit for each step that has one. A thread takes a `run` of
+// windows, which spreads the cost of finding its cell and its rate.
+extern "C" __global__ void stimulate(unsigned* __restrict__ events, Int threads, const Int* __restrict__ trials,
+                                     Int windows, Int run, Int driven, Int start, Int stop,
+                                     const unsigned* __restrict__ id_low, const unsigned* __restrict__ id_high,
+                                     const int* __restrict__ columns, const Int* __restrict__ stops, Int segments,
+                                     const Int* __restrict__ limits, Int column_count, const Int* __restrict__ timed,
+                                     Int timed_count, Int key_low, Int key_high) {
+    if (thread_index() >= threads) return;
+    const unsigned index = thread_index(), row = index / (unsigned)driven;  // 64-bit division is many times slower.
+    const unsigned runs = (unsigned)(windows + run - 1) / (unsigned)run, draw_index = row / runs;
+    const int drive_index = index - row * (unsigned)driven, first_window = (row - draw_index * runs) * (int)run;
+    const int begin = start + first_window * WINDOW, end = min(begin + run * WINDOW, stop);
+    const unsigned trial = trials[draw_index], low = id_low[drive_index], high = id_high[drive_index];
     const unsigned key[2] = {(unsigned)key_low, (unsigned)key_high};
-    events[index] = events_of(drive_index, id_low + drive_index, id_high + drive_index, trial, key, now, end, stops,
-                              segments, limits + columns[drive_index], column_count, timed, timed_count);
+    events += (draw_index * windows + first_window) * driven + drive_index;
+    limits += columns[drive_index];
+
+    for (int now = begin; now < end; now += WINDOW) events[(now - begin) / WINDOW * driven] = STIMULATED;
+    auto add_event = [&](int step) { events[(step - begin) / WINDOW * driven] |= 1u << (step - begin) % WINDOW; };
+#pragma unroll 1
+    for (int segment = rank(stops, segments, (Int)begin + 1), from = begin; from < end; ++segment) {
+        const int to = min((Int)end, stops[segment]);
+        const Int limit = limits[segment * column_count];
+#pragma unroll 1
+        for (int quad = from / 4; limit && 4 * quad < to; ++quad) {
+            const unsigned counter[4] = {low, high, (unsigned)quad, trial}, bits[4] = {1, 2, 4, 8};
+            unsigned words[4], found;
+            philox(counter, key, words[0], words[1], words[2], words[3]);
+            if (min(min(words[0], words[1]), min(words[2], words[3])) >= limit) continue;  // Events are rare.
+            for (draw(0, words, limit, bits, found); found; found &= found - 1)
+                if (const int step = 4 * quad + __ffs(found) - 1; from <= step && step < to) add_event(step);
+        }
+        from = to;
+    }
+    const Int first = (Int)drive_index << 32 | begin;
+    for (int at = rank(timed, timed_count, first); at < timed_count && timed[at] < first + end - begin; ++at)
+        add_event((int)timed[at]);
 }
 
 // Clear a ring of input. Its steps beyond one delay have yet to arrive, so they get the other phase bit.
