@@ -111,6 +111,15 @@ def test_a_mask_that_changes_within_a_graph_is_read_again(torch):
     torch.testing.assert_close(found, wanted)
 
 
+def test_a_result_can_be_viewed_as_pytorchs_can(torch):
+    def flat(x):
+        x = x.transpose(1, 2)
+        return torch.nn.functional.scaled_dot_product_attention(x, x, x[..., :3]).view(-1)
+
+    x = normal(torch, 2, 5, 3, 4)
+    torch.testing.assert_close(compiled(torch, flat)(x), flat(x))
+
+
 def test_pytorchs_own_transformer_layer_runs(torch):
     torch.manual_seed(0)
     layer, x = torch.nn.TransformerEncoderLayer(16, 2, 24, batch_first=True).eval(), normal(torch, 3, 7, 16)

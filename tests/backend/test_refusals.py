@@ -95,12 +95,19 @@ def test_settings_that_would_change_the_bits_are_refused(torch, monkeypatch):
         compiled(torch, inside)(x)
     with pytest.raises(Error, match="without options"):
         compiled(torch, lambda x: x @ x, mode="max-autotune")(x)
+    torch.set_default_dtype(torch.float64)
+    try:
+        with pytest.raises(Error, match="default type"):
+            compiled(torch, lambda x: x.long() / 3)(x)
+    finally:
+        torch.set_default_dtype(torch.float32)
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
     with pytest.raises(Error, match="TORCHDYNAMO_DISABLE"):
         compiled(torch, inside)
 
 
 def test_a_model_stays_compiled_however_it_is_held_and_other_back_ends_are_left_alone(torch):
+    torch.compiler.reset()  # The other back end counts our earlier graphs against its limit.
     torch.manual_seed(0)
     eager, x = torch.nn.Sequential(torch.nn.Linear(700, 50), torch.nn.Tanh()), torch.randn(9, 700)
     model, in_place = compiled(torch, eager), copy.deepcopy(eager)
@@ -114,3 +121,16 @@ def test_a_model_stays_compiled_however_it_is_held_and_other_back_ends_are_left_
         for each in copy.deepcopy(model), in_place, nested, whole, compiled(torch, eager.forward):
             assert torch.equal(each(x), want)
     assert not hasattr(model, "generate")
+
+
+def test_a_frame_that_another_back_end_has_exhausted_is_refused(torch):
+    def double(x):
+        return x * 2
+
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for size in 2, 3:
+            torch.compile(double, backend="eager", dynamic=False)(torch.ones(size))
+    with pytest.raises(Error, match=r"aten\.mul.*torch\.compiler\.reset"):
+        compiled(torch, double)(torch.ones(4))
+    torch.compiler.reset()
+    assert compiled(torch, double)(torch.ones(4)).sum() == 8

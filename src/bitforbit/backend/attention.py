@@ -49,9 +49,9 @@ def attention(
         q, k, v = _broadcast(q, k, v)
         batch, heads = q.shape[:2]
     q, width = cast(q, torch.float32) if q.element_size() == 2 else q, other[3]
-    # It lies as the next layer reads it, with a token's heads side by side.
-    strides = queries * heads * width, width, heads * width, 1
-    out = q.new_empty_strided((batch, heads, queries, width), strides)
+    # It lies as the queries do. Where a token's heads are side by side, the next layer needs no copy.
+    steps = (width, heads * width) if q.stride(1) < q.stride(2) else (queries * width, width)
+    out = q.new_empty_strided((batch, heads, queries, width), (heads * queries * width, *steps, 1))
 
     known = known_blocks.get({})
     facts = q.shape, q.stride(), sizes, k.stride(), other, v.stride(), key.dtype, key.device, is_causal, scale

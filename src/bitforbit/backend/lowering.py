@@ -87,6 +87,10 @@ class Lowering(TorchDispatchMode):
         super().__init__()
         self._device = device
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # Otherwise Dynamo would skip the frames of other threads meanwhile.
+
     def __torch_dispatch__(self, operator: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         kwargs, schema = kwargs or {}, operator._schema
         if exact.name_of(operator) in SOFTMAXES or any(argument.is_out for argument in schema.arguments):

@@ -179,7 +179,12 @@ class _Builder:
     def _leave(self, node: fx.Node, closes: bool = True) -> None:
         if closes:
             self._close()
-        self._values[node] = self._graph.node_copy(node, self._values.__getitem__)
+        self._values[node] = copy = self._graph.node_copy(node, self._values.__getitem__)
+        # Our results may lie otherwise in memory than PyTorch's, of which the view was possible.
+        if node.target == "view" and not any(
+            isinstance(x, torch.dtype) for x in tree_leaves((node.args, node.kwargs))
+        ):
+            copy.target, copy.args, copy.kwargs = "reshape", (*copy.args, *copy.kwargs.values()), {}
         self._forget_masks_after(node)
 
     def _call(self, node: fx.Node, function: Callable[..., Any]) -> None:
@@ -204,7 +209,10 @@ class _Builder:
         ]
         outputs = [node for node in nodes if any(user not in nodes for user in node.users)]
         places = {node: _Place(number) for number, node in enumerate([*inputs, *nodes])}
-        steps = [(_target(node), *fx.map_arg((node.args, node.kwargs), places.__getitem__)) for node in nodes]
+        steps = [
+            (_target(node), _type(_example(node)), *fx.map_arg((node.args, node.kwargs), places.__getitem__))
+            for node in nodes
+        ]
         returned = [places[node] for node in outputs]
         if (segment := _segments.get(form := repr((steps, returned)))) is None:
             segment = Segment(functools.partial(_interpret, steps, [*map(_where, nodes)], returned))
@@ -227,13 +235,22 @@ def _target(node: fx.Node) -> Callable[..., Any]:
     return getattr(torch.Tensor, node.target) if node.op == "call_method" else node.target
 
 
+def _type(value: Any) -> torch.dtype | None:
+    return value.dtype if isinstance(value, torch.Tensor) else None
+
+
 def _interpret(steps: list[tuple], lines: list[str], returned: list[_Place], *arguments: Any) -> list[Any]:
     values = list(arguments)
-    for (target, *given), line in zip(steps, lines, strict=True):
+    for (target, dtype, *given), line in zip(steps, lines, strict=True):
         args, kwargs = fx.node.map_aggregate(given, lambda x: values[x] if type(x) is _Place else x)
         if isinstance(target, torch._ops.HigherOrderOperator):
             raise Error(f"{target} is not supported. Write it with plain operations. It is at {line}.")
         values.append(_located(target, line)(*args, **kwargs))
+        if dtype is not None and _type(values[-1]) != dtype:
+            raise Error(
+                f"PyTorch gives {dtype} at {line}, and this back end {_type(values[-1])}. Name the type "
+                "there, or leave PyTorch's default type at float32."
+            )
     return [values[place] for place in returned]
 
 
