@@ -265,7 +265,7 @@ def test_the_workflows_do_the_work_that_they_name(bench, cns, stored, tmp_path, 
     assert every["digest"] == brain.simulate(cns, brain.Poisson(cns.ids, 1), 60, model="malecns").digest
     assert (loop["load"], loop["kept_cells"]) == ("every cell", cns.n_neurons)
     malecns = [row for row in found["timings"] if row["workload"] == models["workload"]][-2]
-    assert own["digest"] == reference(cns, "sparse", 30).digest and own["time_over_built_in"] > 0
+    assert own["digest"] == reference(cns, "sparse", 60).digest and own["time_over_built_in"] > 0
     assert first["simulator"] == own["simulator"] and first["spikes"] > 0
     assert (status, screen["trials"], screen["duration_ms"], loop["duration_ms"]) == (0, 12, 30, 60)
     assert screen["realtime_factor"] == pytest.approx(12 * 0.03 / screen["wall_s"])

@@ -131,7 +131,7 @@ def test_a_burst_that_overflows_the_log_loses_nothing(tune, trials):
 def test_the_warm_up_ends_by_dropping_the_cells_far_from_threshold():
     cns, options = random_circuit(4, 12_000, degree=6, heaviest=90), {"final_state": True}
     cpu, gpu = (
-        brain.simulate(cns, brain.Poisson(cns.ids[:3], 40), 3000, device=d, **options)
+        brain.simulate(cns, brain.Poisson(cns.ids[:3], 40), 4000, device=d, **options)
         for d in ("cpu", "cuda")
     )
     assert_same(gpu, cpu)

@@ -203,8 +203,8 @@ def models(bench: Bench, cns: brain.Connectome, device: Device) -> Iterator[Row]
 
 def own_model(bench: Bench, cns: brain.Connectome, device: Device) -> Iterator[Row]:
     """A user's model with the equations of `malecns` beside the built-in one, both with all cells."""
-    for name in _stimulated_loads(bench):
-        load, ms, medians_s = load_on(cns, name, bench.seed), min(bench.durations_ms), []
+    for name, ms in itertools.product(_stimulated_loads(bench), bench.durations_ms):
+        load, medians_s = load_on(cns, name, bench.seed), []
         row = _row(bench, "A user's model, with all cells", load, ms, device)
         for implementation, model in (ALL_CELLS, MODEL), (OWN_MODEL, OwnMalecns()):
             run, samples_s = _timed_run(bench, cns, load, ms, device, model=model, all_cells=True)
