@@ -3,7 +3,7 @@
 PyTorch and JAX are imported only by the faults that need them, which `NEEDS` lists.
 """
 
-import importlib
+import importlib.util
 import shutil
 import time
 from dataclasses import dataclass, replace
