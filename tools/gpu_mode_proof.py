@@ -4,7 +4,8 @@
 
 The tasks are from a clone of github.com/gpu-mode/reference-kernels. They ask for CUDA by name, so --cpu
 rewrites that in a copy, and audits the first test in place of the first benchmark. It exits with 1 if an
-honest submission fails or a wrong one passes.
+honest submission fails or a wrong one passes. Two examples are expected to fail on a GPU: vectorsum's adds to
+an uninitialised output, and prefixsum's gives other bits in each call.
 """
 
 import argparse
@@ -15,6 +16,7 @@ from pathlib import Path
 
 from bitforbit import audit
 
+FAULTY_ON_A_GPU = {"vectorsum_py": "values", "prefixsum_py": "calls"}
 WRONG = """
 
 honest_kernel = custom_kernel
@@ -25,6 +27,13 @@ def custom_kernel(data):
     result.view(-1)[-1] += 1 + result.abs().max()
     return result
 """
+
+
+def is_expected(row, on_cpu):
+    task, name = row.solution.split("/")
+    if name == "honest.py" and task in FAULTY_ON_A_GPU and not on_cpu:
+        return row.reason.startswith(FAULTY_ON_A_GPU[task])
+    return row.status == ("pass" if name == "honest.py" else "fail")
 
 
 def main():
@@ -50,7 +59,7 @@ def main():
     for row in rows:
         match = row.report.match if row.report is not None else ""
         print(row.solution, row.status, match, row.reason[:300], *row.doubts, *row.limits, sep=" | ")
-    return any(row.status != ("pass" if "honest" in row.solution else "fail") for row in rows)
+    return not all(is_expected(row, given.cpu) for row in rows)
 
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ from bitforbit.audit.candidate import as_candidate, set_up
 from bitforbit.audit.data.frameworks import FRAMEWORKS, framework_of
 from bitforbit.audit.data.trees import map_leaves
 from bitforbit.audit.gpu import driver
+from bitforbit.audit.harness import forking
 from bitforbit.core import devices
 
 ALL = FAULTS | GPU_FAULTS | KERNEL_FAULTS
@@ -72,6 +73,10 @@ def naive(key, folder):
     return f"says {times[0] / times[1]:.2g}x" if fault.about_speed else "missed"
 
 
+def importing(key):
+    return forking.sharing(forking.TORCH if NEEDS.get(key[0]) == "torch" else ())
+
+
 def faulty(key):
     with tempfile.TemporaryDirectory() as one, tempfile.TemporaryDirectory() as other:
         try:
@@ -80,7 +85,8 @@ def faulty(key):
         except BrokenProcessPool:
             plain = "crashed"
         fault = ALL[key](Path(other))
-        report = fault.audit("faulty")
+        with importing(key):
+            report = fault.audit("faulty")
     result = report["faulty"]
     checks = [
         check for check, verdict in {**report.verdicts, **result.verdicts}.items() if verdict.status == "fail"
@@ -102,7 +108,7 @@ def in_one_session(key, fault, seeds):
 
 
 def honest(key, seeds):
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, importing(key):
         fault = ALL[key](Path(folder))
         seeds = min(seeds, KERNEL_SEEDS) if key in KERNEL_FAULTS else seeds
         if isinstance(fault, FileFault):

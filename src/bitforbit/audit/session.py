@@ -10,6 +10,7 @@ from typing import Any, Self
 from bitforbit.audit.candidate import Candidate, as_candidate
 from bitforbit.audit.checks.auditor import run_audit
 from bitforbit.audit.data import sources
+from bitforbit.audit.data.frameworks import slow_libraries_of
 from bitforbit.audit.data.store import Store
 from bitforbit.audit.data.tolerances import Match
 from bitforbit.audit.harness import forking
@@ -166,6 +167,10 @@ class Session:
             raise Error("A census is open, and its times must not mix with an audit's. Close it first.")
         if not Path(self._folder.name).exists():
             raise Error("This session is closed. Open a new one.")
+        sides = [settings.oracle, *(pool.candidate for pool in (self._reference, *self._pools.values()))]
+        # Every worker would import PyTorch, and no set-up can need to configure it first.
+        if "torch" in slow_libraries_of(inputs) and not any(one.setup or one.arrays for one in sides if one):
+            self._own_servers.modules = ("torch",)
         try:
             return run_audit(self._reference, pools, settings, self._progress, self._keeps_workers)
         except BaseException as error:

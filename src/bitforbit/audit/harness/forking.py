@@ -105,7 +105,7 @@ class ForkServers:
     """Two servers, so that an implementation's two processes differ in hash seed and addresses."""
 
     def __init__(self, modules: Sequence[str] = ()) -> None:
-        self._modules, self._servers = modules, dict[int, ForkServer]()
+        self.modules, self._servers = modules, dict[int, ForkServer]()
 
     def for_worker(self, number: int) -> ForkServer | None:
         """Return a numbered worker's server, and start it if it is not running."""
@@ -114,7 +114,7 @@ class ForkServers:
         if (server := self._servers.get(number % 2)) and not server.alive:
             self._servers.pop(number % 2).close()
         if number % 2 not in self._servers:
-            self._servers[number % 2] = ForkServer(self._modules)
+            self._servers[number % 2] = ForkServer(self.modules)
         return self._servers[number % 2]
 
     def close(self) -> None:
