@@ -79,6 +79,8 @@ def test_every_check_has_a_verdict_and_fifty_timed_calls_are_judged():
     assert set(result.verdicts) == set(CHECKS) - {"vacuity"}
     idle = {
         "weights",
+        "eval mode",
+        "indices",
         "gradients",
         "streams",
         "large",
