@@ -63,23 +63,23 @@ def store(typing: Any, array: Any, index: Any, vector: Any) -> Any:
 
 
 @intrinsic
-def gather(typing: Any, array: Any, base: Any, offsets: Any) -> Any:
-    """Load the elements at a flat index plus each lane's offset. Offsets are unsigned, and below 2^31."""
+def gather(typing: Any, array: Any, base: Any, offsets: Any, index: Any) -> Any:
+    """Load the elements at a flat index plus each of WIDTH offsets from `offsets[index]` on, none negative.
+
+    It loads a lane at a time. AVX-512's own gather took 1.6 times as long on an AMD EPYC.
+    """
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        lane, word, start = (
-            as_dtype(array.dtype),
-            ir.IntType(32),
-            address(context, builder, signature, values),
-        )
-        indices = builder.zext(values[2], ir.VectorType(word, WIDTH))
-        pointers = builder.gep(start, [word(0)])  # llvmlite knows no vectors of addresses.
-        pointers.indices, pointers.type = [indices], ir.VectorType(start.type, WIDTH)
-        kind, every = llvm.vector_type(lane, WIDTH), ir.VectorType(ir.IntType(1), WIDTH)([1] * WIDTH)
-        name = f"llvm.masked.gather.v{WIDTH}{lane.kind.replace('u', 'i')}{8 * lane.itemsize}.v{WIDTH}p0"
-        return llvm.call(builder, name, kind, pointers, word(lane.itemsize), every, kind(ir.Undefined))
+        start, word = address(context, builder, signature, values), ir.IntType(32)
+        first = address(context, builder, types.void(offsets, index), values[2:])
+        vector = llvm.vector_type(as_dtype(array.dtype), WIDTH)(ir.Undefined)
+        for lane in map(word, range(WIDTH)):
+            offset = builder.zext(builder.load(builder.gep(first, [lane])), ir.IntType(64))
+            vector = builder.insert_element(vector, builder.load(builder.gep(start, [offset])), lane)
+        return vector
 
-    return (_Vector(as_dtype(array.dtype))(array, base, offsets), emit) if array.layout == "C" else None
+    fits = array.layout == offsets.layout == "C"
+    return (_Vector(as_dtype(array.dtype))(array, base, offsets, index), emit) if fits else None
 
 
 @intrinsic

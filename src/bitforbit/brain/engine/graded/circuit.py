@@ -20,7 +20,15 @@ from bitforbit.core.sizes import ceil_div
 PAD = 32
 KEY_CELL_BITS = 21  # A spike's key is `step << 32 | efficacy << KEY_CELL_BITS | row`.
 KEY_CELL_MASK = (1 << KEY_CELL_BITS) - 1
-LONGEST_PIECE = 64  # edges, so that no lane waits for a cell with thousands of inputs
+
+
+class Shape(NamedTuple):
+    """How a device wants its edges. All but the tile are powers of two."""
+
+    tile: int  # sources
+    lanes: int  # of a vector
+    depth: int  # edges that a lane loads at once: 1, 2 or 4
+    longest: int  # edges of a piece, so that no lane waits for a cell with thousands of inputs
 
 
 class Sliced(NamedTuple):
@@ -105,25 +113,31 @@ def _fill_fanout(
                     at += 1
 
 
-def sliced(
-    cns: Connectome, network: Network, circuit: Circuit, dt_ms: float, tile: int, lanes: int, depth: int
-) -> Sliced:
-    """Lay the edges out for vectors of `lanes` lanes, each of which loads `depth` edges at a time."""
+def sliced(cns: Connectome, network: Network, circuit: Circuit, dt_ms: float, shape: Shape) -> Sliced:
+    tile, lanes, depth, longest = shape
     count, tiles = circuit.spiking_rows + circuit.graded_rows, ceil_div(2 * circuit.graded_rows, tile)
     edges = (
         circuit.graded, cns.signs, cns.row_starts, cns.targets, cns.counts, circuit.rows,
         circuit.spiking_rows, circuit.graded_rows, network.edge_weights(cns), network.hz_per_unit, tile,
     )  # fmt: skip
     sizes, strengths = np.zeros((count, tiles), np.int32), np.zeros(count)
-    unused = np.zeros(0, np.int32), np.zeros(0, np.int64), 0, 0, np.zeros(0, np.uint16), np.zeros(0, np.int32)
+    unused = (
+        np.zeros(0, np.int32),
+        np.zeros(0, np.int64),
+        0,
+        0,
+        0,
+        np.zeros(0, np.uint16),
+        np.zeros(0, np.int32),
+    )
     _visit(*edges, sizes, strengths, *unused)
 
-    pieces = ceil_div(sizes.ravel(), LONGEST_PIECE)
+    pieces = ceil_div(sizes.ravel(), longest)
     firsts = np.append(0, np.cumsum(pieces)).astype(np.int32)
     owners = np.repeat(np.arange(pieces.size), pieces)
-    lengths = sizes.ravel()[owners] - (np.arange(owners.size) - firsts[owners]) * LONGEST_PIECE
-    groups, piece_tiles = ceil_div(np.minimum(lengths, LONGEST_PIECE), depth), owners % tiles
-    order = np.argsort(piece_tiles * (LONGEST_PIECE + 1) - groups, kind="stable")
+    lengths = sizes.ravel()[owners] - (np.arange(owners.size) - firsts[owners]) * longest
+    groups, piece_tiles = ceil_div(np.minimum(lengths, longest), depth), owners % tiles
+    order = np.argsort(piece_tiles * (longest + 1) - groups, kind="stable")
     in_tile = np.bincount(piece_tiles, minlength=tiles)
     slices = ceil_div(in_tile, lanes)
     padding = np.cumsum(slices * lanes - in_tile) - (slices * lanes - in_tile)
@@ -138,7 +152,18 @@ def sliced(
     sources, weights = np.zeros(starts[-1], np.uint16), np.zeros(starts[-1], np.int32)
     begins = starts[places // lanes] + places % lanes * depth
     sizes[:] = 0
-    _visit(*edges, sizes, np.ldexp(1.0, shifts), firsts, begins, lanes, depth, sources, weights)
+    _visit(
+        *edges,
+        sizes,
+        np.ldexp(1.0, shifts),
+        firsts,
+        begins,
+        lanes,
+        depth,
+        longest.bit_length() - 1,
+        sources,
+        weights,
+    )
     scales = np.ldexp(1.0, -shifts - RELEASE_BITS)
     scales[: circuit.spiking_rows] *= dt_ms / 1000 * 2**FLUX_BITS
     slice_tiles = np.repeat(np.arange(tiles, dtype=np.int32), slices)
@@ -150,10 +175,10 @@ def _visit(
     graded: np.ndarray, signs: np.ndarray, row_starts: np.ndarray, targets: np.ndarray, counts: np.ndarray,
     rows: np.ndarray, first_graded: int, graded_rows: int, among: np.ndarray, hz_per_unit: np.ndarray,
     tile: int, sizes: np.ndarray, by_row: np.ndarray, firsts: np.ndarray, begins: np.ndarray, lanes: int,
-    depth: int, sources: np.ndarray, weights: np.ndarray,
+    depth: int, piece_bits: int, sources: np.ndarray, weights: np.ndarray,
 ) -> None:  # fmt: skip
     """Count the edges into `sizes`. Without `lanes`, sum their magnitudes `by_row`; with it, lay them out."""
-    taken, depth_bits = 0, depth >> 1  # A depth is 1, 2 or 4.
+    taken, depth_bits = 0, depth >> 1
     for local, cell in enumerate(graded):
         inner, outer = divmod(local, tile), divmod(graded_rows + local, tile)
         for edge in range(row_starts[cell], row_starts[cell + 1]):
@@ -168,8 +193,10 @@ def _visit(
             position = sizes[row, in_tile]
             sizes[row, in_tile] += 1
             if lanes:
-                at = begins[firsts[row * sizes.shape[1] + in_tile] + position // LONGEST_PIECE]
-                at += (position % LONGEST_PIECE >> depth_bits) * lanes * depth + (position & depth - 1)
+                at = begins[firsts[row * sizes.shape[1] + in_tile] + (position >> piece_bits)]
+                at += ((position & (1 << piece_bits) - 1) >> depth_bits) * lanes * depth + (
+                    position & depth - 1
+                )
                 sources[at], weights[at] = source, np.rint(weight * by_row[row])
             else:
                 by_row[row] += abs(weight)

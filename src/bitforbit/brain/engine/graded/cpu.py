@@ -17,7 +17,7 @@ from bitforbit.brain.engine.cpu.input_events import rank, stimulate
 from bitforbit.brain.engine.cpu.integration import SCRATCH, Inputs, integration
 from bitforbit.brain.engine.graded import arithmetic
 from bitforbit.brain.engine.graded.backend import DIVERGED, LOGGED, NOW, Call, Cells, Outcome, State
-from bitforbit.brain.engine.graded.circuit import KEY_CELL_BITS, KEY_CELL_MASK, Circuit, Sliced, sliced
+from bitforbit.brain.engine.graded.circuit import KEY_CELL_BITS, KEY_CELL_MASK, Circuit, Shape, Sliced, sliced
 from bitforbit.brain.engine.plan import Plan
 from bitforbit.brain.engine.spike_log import CELL_BITS, CELL_MASK, MAX_WINDOW
 from bitforbit.brain.graded.network import Network
@@ -30,9 +30,9 @@ from bitforbit.core.pool import wait_for
 from bitforbit.core.sizes import ceil_div
 
 # These decide speed alone.
-TILE = 1 << 16
+SHAPE = Shape(tile=1 << 16, lanes=WIDTH, depth=1, longest=512)
 LARGEST_PART = 8192  # spiking cells, whose input for a window then stays in a core's own cache
-EDGES_IN_TASK = 1 << 17
+EDGES_IN_TASK = 1 << 16
 _AHEAD = 1024  # edges between a prefetch and its use
 
 # After the report come the keys that reach the current block, and then the threads' counters.
@@ -140,7 +140,7 @@ def _sum_slices(slices: Sliced, first: int, last: int, sources: np.ndarray, part
             prefetch(slices.sources, at + _AHEAD)
             for line in range(0, WIDTH, 16):
                 prefetch(slices.weights, at + _AHEAD + line)
-            released = gather(sources, base, load(slices.sources, at))
+            released = gather(sources, base, slices.sources, at)
             (total,) = _multiply_add(total, load(slices.weights, at), released)
         store(partial, index * WIDTH, total)
 
@@ -192,17 +192,17 @@ def _step_graded(
         v, diverged = _relax(
             load(state.v, at), load(cells.rate, at), load(cells.bias, at), load(state.sums, offset + at),
             load(layout.slices.scales, offset + at), load(state.arrived, at), load(cells.per_spike, at),
-            gather(call.light, index * call.light.shape[1], load(cells.light_columns, at)),
-            gather(call.injected, index * call.injected.shape[1], load(cells.current_columns, at)),
+            gather(call.light, index * call.light.shape[1], cells.light_columns, at),
+            gather(call.injected, index * call.injected.shape[1], cells.current_columns, at),
         )  # fmt: skip
         store(state.v, at, v)
         store(state.sums, offset + at, splat(np.int64(0)))
         store(state.arrived, at, splat(np.int64(0)))
         if nonzero(diverged):
             work.counters[DIVERGED] = 1
-    spiking = rank(work.traced, offset)
-    for i in range(rank(work.traced, first), rank(work.traced, last)):
-        work.graded_traces[index, i - spiking] = state.v[work.traced[i] - offset]
+    traced, values = work.traced[rank(work.traced, offset) :], work.graded_traces[index]
+    for i in range(_u64(rank(traced, first)), _u64(rank(traced, last))):
+        values[i] = state.v[_u64(traced[i] - offset)]
 
 
 @routine
@@ -344,7 +344,7 @@ def _own(plan: Plan, part: int) -> _Own:
 def _layout_of(cns: Connectome, network: Network, circuit: Circuit, dt_ms: float, threads: int) -> _Layout:
     kept = circuit.kept
     if "cpu" not in kept:
-        kept["cpu"] = sliced(cns, network, circuit, dt_ms, TILE, WIDTH, 1)
+        kept["cpu"] = sliced(cns, network, circuit, dt_ms, SHAPE)
     if ("cpu", threads) not in kept:
         slices, spiking, graded = kept["cpu"], circuit.spiking_rows, circuit.graded_rows
         edges = np.arange(0, slices.starts[-1], EDGES_IN_TASK)

@@ -7,12 +7,13 @@ import numpy as np
 
 from bitforbit.brain.connectome.connectome import Connectome
 from bitforbit.brain.engine.graded.backend import DIVERGED, LOGGED, NOW, Call, Cells, Outcome, State
-from bitforbit.brain.engine.graded.circuit import Circuit, sliced
+from bitforbit.brain.engine.graded.circuit import Circuit, Shape, sliced
 from bitforbit.brain.engine.graded.cuda_source import DEPTH, source
 from bitforbit.brain.engine.input_events import Drive
 from bitforbit.brain.engine.plan import Plan
 from bitforbit.core import cuda
 
+_LONGEST_PIECE = 64
 _SLICE_COST = 384  # A slice's loads of its bounds and its atomics take about as long as so many edges.
 
 
@@ -21,7 +22,9 @@ class _DeviceCircuit:
 
     def __init__(self, cns: Connectome, plan: Plan, circuit: Circuit, gpu: cuda.Gpu, tile: int) -> None:
         request, self.memory = plan.request, cuda.Memory(gpu)
-        slices = sliced(cns, request._network, circuit, request.parameters.dt_ms, tile, 32, DEPTH)
+        slices = sliced(
+            cns, request._network, circuit, request.parameters.dt_ms, Shape(tile, 32, DEPTH, _LONGEST_PIECE)
+        )
         work = max(slices.weights.size, DEPTH * circuit.rows.size) // plan.tuning.graded_work_for_a_block
         self.blocks = min(gpu.multiprocessors, 1 + work)
         costs = slices.starts + _SLICE_COST * np.arange(slices.starts.size)
