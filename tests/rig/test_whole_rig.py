@@ -63,7 +63,7 @@ def test_a_sensor_that_moved_between_scenes_is_noticed():
 @pytest.mark.slow
 def test_a_sensor_that_shares_nothing_is_named():
     result = rig.calibrate_all(
-        parked(0) | {"rear": np.random.default_rng(0).uniform(300, 400, (500, 3))}, GUESSES
+        parked(0) | {"rear": np.random.default_rng(0).uniform(100, 200, (500, 3))}, GUESSES
     )
     assert "connects rear to top" in result.doubt and set(result.mounts) == set(MOUNTS)
 

@@ -12,7 +12,7 @@ from bitforbit.core import folders, manifest
 from bitforbit.core.errors import Error
 
 # Every kind of folder has one of these, which tells a lost manifest from a mistyped path.
-_SAVED_FILES = ("report.html", "study.json", "design.npz", "arrays.npz", "ids.int64")
+_SAVED_FILES = ("report.html", "rig.json", "study.json", "design.npz", "arrays.npz", "ids.int64")
 
 
 def command(

@@ -42,7 +42,7 @@ def odometry(
         >>> from bitforbit import rig
         >>> rig.odometry([[1.0, 0.0, 0.0]])
         Traceback (most recent call last):
-        bitforbit.core.errors.Error: The source has no times, so it has no trajectory. Give each point one.
+        bitforbit.Error: The source has no times, so it has no trajectory. Give each point one.
     """
     check_number("sweep_s", sweep_s, 0.01, 2)
     given = io.load_cloud(source, times=True) if isinstance(source, str | os.PathLike) else source

@@ -9,7 +9,7 @@ from bitforbit.rig.solver import cross_checks, sampling
 from bitforbit.rig.solver.covariance import Uncertainty, estimate_uncertainty
 from bitforbit.rig.solver.cross_checks import Shift
 from bitforbit.rig.solver.gauss_newton import MIN_MATCHES, Estimate, GaussNewton, Opener, Solution
-from bitforbit.rig.solver.multistart import PLAIN_AGREEMENT, PLAUSIBLE, Finding, MultiStart, finest_stage
+from bitforbit.rig.solver.multistart import PLAUSIBLE, Finding, MultiStart, finest_stage
 from bitforbit.rig.solver.normal_equations import Modes
 from bitforbit.rig.solver.problem import choose_cell_m
 from bitforbit.rig.solver.sampling import Samples
@@ -17,6 +17,7 @@ from bitforbit.rig.solver.sampling import Samples
 _MAX_STEPS = 50
 _MIN_COVERED = 50
 _MIN_OVERLAP = 0.02
+_MIN_UNTHINNED_AGREEMENT = 0.8  # A sparse real sweep has agreed with itself by only 0.83.
 _FINEST_SEARCH_CELL_M = 0.125  # Finer planes would not reach a far guess.
 
 
@@ -86,7 +87,7 @@ def _refine(
     solver.begin(stage, samples.held_out)
     held_out = solver.evaluate(searched.estimate, min(searched.scale_m, scale_m)).residuals
     # Where planes disagree, their errors outweigh the noise, and more points on one plane only add its bias.
-    even = samples.stationary and finding.best.agreement < PLAIN_AGREEMENT
+    even = samples.stationary and finding.best.agreement < _MIN_UNTHINNED_AGREEMENT
     solver.begin(stage, sampling.even_sample(problem.target, solver.cell_m) if even else None, scored=True)
     solution = solver.run(searched.estimate, scale_m, active, _MAX_STEPS, skip_free=True)
     modes = solution.equations.modes(active)
