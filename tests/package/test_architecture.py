@@ -29,7 +29,7 @@ LAYERS = {
     "< harness < checks < session < api < files",
     "backend": "copies | exact | masks | operations | replays | tokens < lowering < segments "
     "< attention < one_by_one < partition | generation < entry",
-    "rig": "geometry < io | backends | results < solver < _calibrate | _diagnose | _linearize | _odometry "
+    "rig": "geometry < io | backends < results < solver < _calibrate | _diagnose | _linearize | _odometry "
     "< _calibrate_all | golden",
     "fuse": "ir < plan | reference < codegen | tracer < runtime < lazy < explain | _outside < function "
     "< torchscript < golden",
