@@ -65,6 +65,7 @@ def test_each_team_takes_its_own_silencing(monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_a_batch_without_history_starts_again_to_add_a_cell(fast, monkeypatch):
     """Cell 0 is driven so weakly that it first fires in a later trial, and then fires the skipped cell 1."""
     cns = circuit([1] * 300, [(0, 1, 400)])
