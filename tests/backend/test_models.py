@@ -62,6 +62,9 @@ def test_generate_gives_a_seeds_text_in_any_batch_on_any_device(torch, models, d
     texts = generate([0, 1, 2], seed=[5, 6, 7], **options)
     assert torch.equal(generate([1, 1], 4, seed=[6, 8], **options)[0], texts[1])
     assert not torch.equal(generate([0, 1, 2], seed=[8, 9, 10], **options), texts)
+    groups = [generate([0, 0, 0], seed=seed, **options) for seed in (6, 7)]
+    assert len(torch.cat(groups).unique(dim=0)) == 6  # Successive seeds share no row.
+    assert torch.equal(groups[0][0], generate([0, 1], seed=[6, 8], **options)[0])
     assert torch.equal(generate([0, 1, 2]), generate([0, 1, 2], model=eager))
     repeats = [generate([0, 0], **options) for _ in range(2) if torch.manual_seed(1)]
     assert torch.equal(*repeats) and not torch.equal(*repeats[0])

@@ -120,21 +120,44 @@ def test_a_result_can_be_viewed_as_pytorchs_can(torch):
     torch.testing.assert_close(compiled(torch, flat)(x), flat(x))
 
 
+def test_repeated_heads_keep_the_order_that_they_were_given(torch):
+    def attend(q, x):
+        swapped, both = (
+            each.expand(2, 2, 2, 3, 4).reshape(q.shape) for each in (x[:, [1, 0], None], x[:, :, None])
+        )
+        attention = torch.nn.functional.scaled_dot_product_attention
+        return attention(q, swapped, q), attention(q, both, both)
+
+    q, x = normal(torch, 2, 4, 3, 4), normal(torch, 2, 2, 3, 4)
+    torch.testing.assert_close(compiled(torch, attend)(q, x), attend(q, x))
+
+
+def test_the_softmax_functions_and_exact_writes_run_inside_a_graph(torch):
+    from bitforbit import softmax
+
+    def filtered(x, tokens):
+        x = x.scatter(1, tokens[:, None], -torch.inf).index_put((tokens, tokens), x[0, 0])
+        functions = softmax.softmax, softmax.log_softmax, softmax.logsumexp, softmax.entropy
+        return softmax.token_logprobs(x * 2, tokens.roll(1)), *[
+            each(x, temperature=0.5) for each in functions
+        ]
+
+    x, tokens = normal(torch, 3, 5), torch.tensor([2, 0, 1])
+    assert all(map(torch.equal, compiled(torch, filtered)(x, tokens), filtered(x, tokens)))
+
+
+def test_the_mean_of_many_half_losses_does_not_overflow(torch):
+    loss = torch.nn.functional.cross_entropy
+    x, labels = normal(torch, 4099, 8).half() * 30, torch.arange(4099) % 8
+    torch.testing.assert_close(compiled(torch, loss)(x, labels), loss(x.double(), labels).half())
+
+
 def test_pytorchs_own_transformer_layer_runs(torch):
     torch.manual_seed(0)
     layer, x = torch.nn.TransformerEncoderLayer(16, 2, 24, batch_first=True).eval(), normal(torch, 3, 7, 16)
     fast = compiled(torch, layer)
     torch.testing.assert_close(fast(x), layer(x))
     assert torch.equal(fast(x)[:1], fast(x[:1]))
-
-
-def test_the_softmax_functions_run_inside_a_graph(torch):
-    from bitforbit.softmax import token_logprobs
-
-    x, tokens = normal(torch, 3, 50), torch.tensor([1, 2, 49])
-    assert torch.equal(
-        compiled(torch, lambda x: token_logprobs(x * 2, tokens))(x), token_logprobs(x * 2, tokens)
-    )
 
 
 def test_repeated_calls_follow_their_arguments_and_weights_and_keep_earlier_results(torch, device):

@@ -29,6 +29,26 @@ def test_an_operation_that_has_no_kernel_is_named_with_its_line(torch, call, mes
         compiled(torch, lambda x: call(torch, x))(torch.ones(3, 3))
 
 
+@pytest.mark.parametrize("name", ["gather", "topk"])
+def test_another_librarys_operator_is_refused_whatever_its_name(torch, name):
+    schema = "(Tensor x) -> Tensor"
+    operator = torch.library.custom_op(f"foreign::{name}", torch.exp, mutates_args=(), schema=schema)
+    operator.register_fake(torch.empty_like)
+    for call in operator, torch.compiler.disable(lambda x: operator(x)):
+        with pytest.raises(Error, match=rf"foreign\.{name}"):
+            compiled(torch, lambda x, call=call: call(x * 2))(torch.ones(3))
+
+
+def test_code_that_the_graph_does_not_show_is_not_left_to_pytorch(torch):
+    whole = torch.compiler.allow_in_graph(lambda x: torch.cdist(x / 3, x / 3).argmax())
+    with pytest.raises(Error, match="cdist"):
+        compiled(torch, lambda x: whole(x))(torch.eye(3).long())
+    layer = torch.nn.GRU(40, 40)
+    with torch.no_grad(), torch._dynamo.config.patch(allow_rnn=True):
+        fast, x = compiled(torch, lambda x: layer(x)[0]), torch.randn(2, 9, 40)
+        assert torch.equal(fast(x)[:, :1], fast(x[:, :1]))
+
+
 def test_a_call_that_needs_gradients_is_refused_even_where_dynamo_suppresses_errors(torch):
     layer, x = compiled(torch, torch.nn.Linear(3, 2)), torch.ones(4, 3)
     with torch._dynamo.config.patch(suppress_errors=True), pytest.raises(Error, match=r"linear.*gradients"):

@@ -27,7 +27,7 @@ LAYERS = {
     "< _replay | closed_loop | shiu | vision | experiments | golden < screens < sweeps",
     "audit": "data | gpu < candidate | tracing | machine_code < settings | results | profiler < worker "
     "< harness < checks < session < api < files",
-    "backend": "copies | exact | masks | operations | replays | tokens < lowering < segments "
+    "backend": "copies | exact | masks | operations | replays < lowering | tokens < segments "
     "< attention < one_by_one < partition | generation < entry",
     "rig": "geometry < io | backends < results < solver < _calibrate | _diagnose | _linearize | _odometry "
     "< _calibrate_all | golden",

@@ -39,8 +39,9 @@ def attention(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
+    counts_padding: bool = False,
 ) -> torch.Tensor:
-    """PyTorch's `scaled_dot_product_attention`."""
+    """PyTorch's `scaled_dot_product_attention`. The last argument is that of `masks.runs_of`."""
     if dropout_p:
         raise Error("Attention has dropout, which no two devices draw alike. Put the model in eval().")
     q, k, v, mask = map(_with_four_axes, (query, key, value, attn_mask))
@@ -59,8 +60,8 @@ def attention(
     if found not in known:
         _check(query, key, value, mask, is_causal, scale)
         temperature = math.sqrt(depth) if scale is None else 1 / scale
-        # The mask is kept, so that no other takes its address.
-        known[found] = mask, list(_blocks(q, sizes[2], mask, is_causal, temperature)) if out.numel() else []
+        blocks = _blocks(q, sizes[2], mask, is_causal, temperature, counts_padding) if out.numel() else ()
+        known[found] = mask, list(blocks)  # The mask is kept, so that no other takes its address.
     for block in known[found][1]:
         block(out, q, k, v)
     out = cast(out, query.dtype)
@@ -94,14 +95,14 @@ def _broadcast(*tensors: torch.Tensor) -> Iterator[torch.Tensor]:
 
 
 def _blocks(
-    q: torch.Tensor, keys: int, mask: torch.Tensor | None, is_causal: bool, temperature: float
+    q: torch.Tensor, keys: int, mask: Any, is_causal: bool, temperature: float, counts_padding: bool
 ) -> Iterator["_Block"]:
     batch, heads, queries, _ = q.shape
     if mask is None or not keys:
         counts = np.minimum(np.arange(1, queries + 1), keys) if is_causal else np.full(queries, keys)
         runs = [masks.Run(0, 0, counts.astype(np.int32)[None, None])]
     else:
-        runs = masks.runs_of(mask.expand(batch, heads, queries, keys))
+        runs = masks.runs_of(mask.expand(batch, heads, queries, keys), counts_padding)
     bias = None if mask is None or mask.dtype == torch.bool else mask.expand(-1, -1, queries, keys)
     height = max(1, min(_BLOCK_QUERIES[q.device.type], _BLOCK_SCORES // (batch * heads * max(keys, 1))))
     for run in runs:

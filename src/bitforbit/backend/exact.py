@@ -42,7 +42,9 @@ def has_floats(values: Any) -> bool:
 
 
 def name_of(operator: Any) -> str:
-    return operator.overloadpacket.__name__.strip("_")
+    """Another library's operator keeps its namespace, since it may share a name with one of ATen's."""
+    name = operator.overloadpacket.__name__.strip("_")
+    return name if operator.namespace == "aten" else f"{operator.namespace}::{name}"
 
 
 def is_random(operator: Any) -> bool:

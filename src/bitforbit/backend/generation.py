@@ -9,9 +9,12 @@ from typing import Any
 import torch
 
 from bitforbit import softmax
-from bitforbit.backend.one_by_one import KERNELS, one_by_one
+from bitforbit.backend.one_by_one import ATTENDING, one_by_one
 from bitforbit.backend.segments import Segment
 from bitforbit.core.errors import Error, whole_number
+
+# Between the seeds that one seed gives its rows. With 1, successive seeds would share most of their draws.
+_SEED_STEP = 0x4F1BBCDCBFA53E0B  # 2^63 over the golden ratio, and odd
 
 _log = Segment(lambda x: (x.log(),))
 
@@ -34,7 +37,8 @@ def generate_with(model: torch.nn.Module, forward: Callable[..., Any]) -> Callab
         twin = copy.copy(model)  # It shares the weights, and leaves the caller's model as it is.
         twin._compiled_call_impl = step
         twin.get_compiled_call = lambda *options: step  # With a static cache it would choose Inductor.
-        with one_by_one(KERNELS | {"multinomial": _Draws(seed)}):
+        # An encoder, or the model inside a wrapper, runs here too.
+        with one_by_one(ATTENDING | {"multinomial": _Draws(seed)}):
             return twin.generate(*args, **kwargs)
 
     return generate
@@ -61,7 +65,7 @@ def _seeds(given: Any, rows: int) -> torch.Tensor:
         return torch.randint(2**62, [rows], device="cpu")
     given = given.tolist() if hasattr(given, "tolist") else given
     if not isinstance(given, list | tuple | range):
-        given = [whole_number(given, "seed", 0, 2**63 - rows) + row for row in range(rows)]
+        given = [(whole_number(given, "seed", 0) + row * _SEED_STEP) % 2**63 for row in range(rows)]
     if len(given) != rows:
         raise Error(f"seed has {len(given)} numbers, and {rows} texts are drawn. Give one for each.")
     return torch.tensor([whole_number(each, "seed", 0) for each in given], device="cpu")

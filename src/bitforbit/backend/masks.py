@@ -11,8 +11,14 @@ import numpy as np
 import torch
 
 from bitforbit.core.arrays import TORCH
+from bitforbit.core.errors import Error
 
 HIDDEN = -9000.0  # A float mask hides a key at or below this. Models write -10,000 or less.
+MOVED_POSITIONS = (
+    "attention_mask has padding before a token, which would move that token's position. Pass "
+    "position_ids=(attention_mask.cumsum(-1) - 1).clamp(min=0), for the tokens of this call, or pad on the "
+    "right."
+)
 
 
 class Run(NamedTuple):
@@ -23,15 +29,41 @@ class Run(NamedTuple):
     counts: np.ndarray  # (batch, heads, queries): how many of those keys a query sees.
 
 
-def runs_of(mask: torch.Tensor) -> list[Run]:
-    """`mask` has the shape (batch, heads, queries, keys), and may be a broadcast view."""
+def runs_of(mask: torch.Tensor, counts_padding: bool) -> list[Run]:
+    """`mask` has the shape (batch, heads, queries, keys), and may be a broadcast view.
+
+    If the model `counts_padding` among its positions, none may come before a token.
+    """
     distinct = mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride())]
     seen = TORCH.download(distinct if mask.dtype == torch.bool else ~(distinct <= HIDDEN))
     if seen.all():
         return [Run(0, 0, np.full((1, 1, mask.shape[2]), mask.shape[3], np.int32))]
     if seen.shape[1] > 1 and (seen == seen[:, :1]).all():
         seen = seen[:, :1]
-    return list(_runs(np.broadcast_to(seen, (*seen.shape[:2], *mask.shape[2:])), 0))
+    seen = np.broadcast_to(seen, (*seen.shape[:2], *mask.shape[2:]))
+    if counts_padding and _has_padding_in_front(seen):
+        raise Error(MOVED_POSITIONS)
+    return list(_runs(seen, 0))
+
+
+def _has_padding_in_front(seen: np.ndarray) -> bool:
+    """A sliding window also leaves keys of a cache unused, but the same in every row, and none of its own."""
+    used = np.asarray(seen.any(axis=2))
+    if _is_leading(used):
+        return False
+    starts = used[..., 1:] > used[..., :-1]
+    return bool(seen.shape[2] == seen.shape[3] or (starts != starts[:1]).any() or not seen.any(axis=3).all())
+
+
+def check_written_out(scores: torch.Tensor, dim: int = -1) -> None:
+    """Where attention is written out, the product with the values cannot skip a hidden key."""
+    hidden = (scores <= HIDDEN).movedim(dim, -1)
+    if scores.ndim and (hidden[..., :-1] & ~hidden[..., 1:]).any():
+        raise Error(
+            "A hidden key comes before one that is seen, as with padding on the left, and would change the "
+            "order of attention's sums. Pad on the right, or use scaled_dot_product_attention, as "
+            'attn_implementation="sdpa" and need_weights=False do.'
+        )
 
 
 def _is_leading(seen: np.ndarray) -> bool:

@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from bitforbit import softmax
-from bitforbit.backend import exact, lowering
+from bitforbit.backend import exact, lowering, masks
 from bitforbit.backend.attention import attention
 from bitforbit.backend.segments import Segment, cast
 
@@ -106,10 +106,19 @@ def _nll_loss(
 ) -> torch.Tensor:
     with one_by_one():
         counted, axis = target != ignored, min(1, x.ndim - 1)
-        target = target.where(counted, 0)
-        shares = counted.to(x.dtype) if weight is None else weight[target].where(counted, 0)
+        # In a half type, the sum of a few thousand losses overflows, and their count is rounded.
+        target, wide = target.where(counted, 0), torch.float32 if x.element_size() == 2 else x.dtype
+        shares = (counted if weight is None else weight[target].where(counted, 0)).to(wide)
         losses = (-x.gather(axis, target.unsqueeze(axis)).squeeze(axis) * shares).where(counted, 0)
-        return losses if reduction == 0 else losses.sum() / shares.sum() if reduction == 1 else losses.sum()
+        loss = losses if reduction == 0 else losses.sum() / shares.sum() if reduction == 1 else losses.sum()
+        return loss.to(x.dtype)
+
+
+def _weights(scores: torch.Tensor, dim: int, *options: Any) -> torch.Tensor:
+    """A softmax that may be attention's. One of a matrix is of logits, which a filter may hide anywhere."""
+    if scores.ndim > 2:
+        masks.check_written_out(scores, dim)
+    return KERNELS["softmax"](scores, dim, *options)
 
 
 KERNELS |= {
@@ -124,3 +133,4 @@ KERNELS |= {
     "nll_loss": _nll_loss,
     "nll_loss_nd": _nll_loss,
 }
+ATTENDING = KERNELS | {"softmax": _weights}  # For code that has no graph to show where its attention is.

@@ -16,16 +16,19 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._pytree import tree_leaves
 
-from bitforbit.backend import copies, exact, lowering, masks
+from bitforbit.backend import copies, exact, lowering, masks, tokens
 from bitforbit.backend.attention import attention, known_blocks
-from bitforbit.backend.one_by_one import KERNELS, one_by_one
+from bitforbit.backend.one_by_one import ATTENDING, KERNELS, one_by_one
 from bitforbit.backend.segments import Segment, Site
 from bitforbit.core.errors import Error
 
-_PRODUCTS = frozenset(["linear", "addmm", "matmul", "bmm", "baddbmm", "einsum"])
+_LAYERS = frozenset(["linear", "addmm"])
+_PRODUCTS = _LAYERS | {"matmul", "bmm", "baddbmm", "einsum"}
+_OWN_MODULES = frozenset(["torch", "builtins", "operator", "_operator", "math"])
+_MULTI_HEAD = "multi_head_attention_forward"
 # Their parts are no work for one fused segment.
 _ONE_BY_ONE = frozenset(
-    [*KERNELS, *lowering.SOFTMAXES, "cross_entropy", "multi_head_attention_forward", "softmin", "pad"]
+    [*KERNELS, *lowering.SOFTMAXES, _MULTI_HEAD, "cross_entropy", "softmin", "pad", "scatter", "index_put"]
 )
 _IN_PLACE = frozenset(["setitem", "iand", "ior", "ixor", "iadd", "isub", "imul", "itruediv"])
 
@@ -34,7 +37,16 @@ _segments: weakref.WeakValueDictionary[str, Segment] = weakref.WeakValueDictiona
 
 def _name(node: fx.Node) -> str:
     name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
-    return name.partition(".")[0]
+    return ("::" if _is_foreign(node) else "") + name.partition(".")[0]
+
+
+def _is_foreign(node: fx.Node) -> bool:
+    """Whether it calls code that the graph does not show, of which its name tells nothing."""
+    if node.op != "call_function":
+        return node.op == "call_module"
+    if isinstance(node.target, torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
+        return not str(node.target).startswith(("aten.", "profiler."))
+    return (getattr(node.target, "__module__", None) or "torch").partition(".")[0] not in _OWN_MODULES
 
 
 def _example(node: fx.Node) -> Any:
@@ -85,14 +97,20 @@ def _share_heads(node: fx.Node) -> None:
         for name in "reshape", "expand", "getitem":
             if _name(chain[-1]) == name and len(chain[-1].users) == 1:
                 chain.append(chain[-1].args[0])
-        if len(chain) == 4:
+        if len(chain) == 4 and all(item is None or type(item) is slice for item in _items(chain[2])):
             (whole, spread, thin, source) = (list(map(str, _example(each).shape)) for each in chain)
             if len(source) == 4 and thin == [*source[:2], "1", *source[2:]] and len(spread) == 5:
                 kept = [source[0], *source[2:]]
                 if [whole[0], *whole[2:]] == kept == [spread[0], *spread[3:]] and spread[1] == source[1]:
                     node.update_arg(position, chain[-1])
                     for each in chain[:-1]:
-                        node.graph.erase_node(each)
+                        if not each.users:  # The keys may be the values too.
+                            node.graph.erase_node(each)
+
+
+def _items(node: fx.Node) -> tuple:
+    """The subscripts of a `getitem`."""
+    return node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)
 
 
 def _is_random(name: str) -> bool:
@@ -101,13 +119,21 @@ def _is_random(name: str) -> bool:
     return any(exact.is_random(getattr(packet, overload)) for overload in overloads)
 
 
-def _reaches_product(node: fx.Node) -> bool:
-    """Whether a softmax gives the weights of attention."""
-    passing = exact.MOVES | {"dropout", "type"}
-    return any(
-        _name(user) in _PRODUCTS - {"linear", "addmm"} or (_name(user) in passing and _reaches_product(user))
-        for user in node.users
-    )
+def _reaches_product(node: fx.Node, is_broken: bool) -> bool:
+    """Whether it may give attention's weights. Where the graph `is_broken`, the product may come later."""
+    reached, waiting = {node}, [node]
+    while waiting:
+        each = waiting.pop()
+        shapes = [str(x.shape) for x in _tensors(each)]
+        for user in each.users.keys() - reached:
+            name = _name(user)
+            if name in _PRODUCTS - _LAYERS or (user.op == "output" and is_broken and _example(node).ndim > 3):
+                return True
+            is_elementwise = name not in _LAYERS and shapes == [str(x.shape) for x in _tensors(user)]
+            if is_elementwise or (name in exact.MOVES and _tensors(user)):
+                reached.add(user)
+                waiting.append(user)
+    return False
 
 
 def _extends_cache(node: fx.Node, tensors: list[torch.Tensor]) -> bool:
@@ -129,6 +155,7 @@ class _Builder:
         self._open: dict[fx.Node, None] = {}  # The segment so far; then its device, and its sizes' symbols.
         self._device: torch.device | None = None
         self._symbols: set[Any] = set()
+        self._attention = functools.partial(attention, counts_padding=tokens.counts_padding(module.graph))
 
     def finished(self) -> Callable[..., Any]:
         for node in self._module.graph.nodes:
@@ -138,20 +165,23 @@ class _Builder:
     def _add(self, node: fx.Node) -> None:
         name, tensors = _name(node), _tensors(node, *node.all_input_nodes)
         plain = name.strip("_")
+        if node.op == "call_module":
+            return self._singly(node, self._module.get_submodule(node.target))
         if node.op not in ("call_function", "call_method"):
             return self._leave(node)
         if name == "getitem" and not isinstance(_example(node.args[0]), torch.Tensor):
             return self._open.setdefault(node) if node.args[0] in self._open else self._leave(node, False)
         if name == "scaled_dot_product_attention":
-            return self._call(node, attention)
+            return self._call(node, self._attention)
         has_floats = exact.has_floats(tensors)
         is_ours = str(node.target).startswith("bitforbit.")  # one of the softmax's operators
+        if plain.removeprefix("::") in ("softmax", "exp") and has_floats:
+            self._check_weights(node)
         if plain in _ONE_BY_ONE and tensors:
-            is_attention = plain == "softmax" and _reaches_product(node)
-            return self._call(node, functools.partial(_one_by_one, _target(node), is_attention))
+            return self._singly(node, _target(node), ATTENDING if name == _MULTI_HEAD else KERNELS)
         if not tensors:  # Arithmetic on sizes, or a change of PyTorch's state.
             return self._leave(node, any(each in self._open for each in node.all_input_nodes))
-        if is_ours or not (has_floats or _is_random(name)):
+        if is_ours or not (has_floats or _is_random(name) or _is_foreign(node)):
             return self._leave(node)
         symbols = set(free_symbols(tensors))
         results = _tensors(node) or tensors
@@ -165,12 +195,23 @@ class _Builder:
         self._symbols |= symbols
         return None
 
+    def _singly(self, node: fx.Node, target: Callable[..., Any], kernels: dict = KERNELS) -> None:
+        self._call(node, functools.partial(_one_by_one, target, kernels))
+
+    def _check_weights(self, node: fx.Node) -> None:
+        """Before a softmax or an exponential that is part of attention, look at what its scores hide."""
+        if _reaches_product(node, self._module.compile_subgraph_reason.graph_break):
+            self._close()
+            dim = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim", node.kwargs.get("axis"))
+            given = self._values[node.all_input_nodes[0]], dim if isinstance(dim, int) else -1
+            self._graph.call_function(_located(masks.check_written_out, _where(node)), given)
+
     def _can_move(self, node: fx.Node, tensors: list[torch.Tensor]) -> bool:
         name, others = _name(node), node.all_input_nodes[1:]
         if any(x.device != self._device for x in tensors) or name.strip("_") not in exact.MOVES:
             return False
         if name == "getitem":
-            items = node.args[1] if isinstance(node.args[1], tuple) else [node.args[1]]
+            items = _items(node)
             return not _tensors(*others) and not any(isinstance(item, list | tuple | bool) for item in items)
         if name == "where":
             return len(node.args) + len(node.kwargs) > 1
@@ -283,18 +324,6 @@ def _forget_masks() -> None:
     known_blocks.get().clear()
 
 
-def _one_by_one(target: Callable[..., Any], is_attention: bool, *args: Any, **kwargs: Any) -> Any:
-    with one_by_one(KERNELS | {"softmax": _weights} if is_attention else KERNELS):
+def _one_by_one(target: Callable[..., Any], kernels: dict, /, *args: Any, **kwargs: Any) -> Any:
+    with one_by_one(kernels):
         return target(*args, **kwargs)
-
-
-def _weights(scores: torch.Tensor, dim: int, *options: Any) -> torch.Tensor:
-    """The softmax of attention that is written out. Its product with the values cannot skip a hidden key."""
-    hidden = (scores <= masks.HIDDEN).movedim(dim, -1)
-    if (hidden[..., :-1] & ~hidden[..., 1:]).any():
-        raise Error(
-            "A hidden key comes before one that is seen, as with padding on the left, and would change the "
-            "order of attention's sums. Pad on the right, or use scaled_dot_product_attention, as "
-            'attn_implementation="sdpa" does.'
-        )
-    return KERNELS["softmax"](scores, dim, *options)
