@@ -91,9 +91,9 @@ def test_a_wrong_table_of_columns_is_refused(eye, columns, message):
 def test_a_screen_is_upright_and_each_column_averages_its_pixels(eye):
     y, x = (np.indices((200, 400)) + 0.5) / 2
     for ramp, expected in (x, lambda az, el: 100 + az - 10), (y, lambda az, el: 50 - el + 5):
-        (frame,), azimuth, elevation = seen(eye, brain.Light(ramp, width_deg=200, centre_deg=(10, 5)))
+        (frame,), azimuth, elevation = seen(eye, brain.Light(ramp / 200, width_deg=200, centre_deg=(10, 5)))
         inside, outside = abs(elevation - 5) < 47, abs(elevation - 5) > 53
-        assert np.allclose(frame[inside], expected(azimuth, elevation)[inside], atol=0.26)
+        assert np.allclose(200 * frame[inside], expected(azimuth, elevation)[inside], atol=0.26)
         assert outside.any() and (frame[outside] == 0.5).all()
     assert (seen(eye, brain.Light(np.ones((3, 50))))[0] == 1).all()
     assert np.allclose(seen(eye, brain.Light(np.indices((600, 600)).sum(axis=0) % 2.0))[0], 0.5, atol=0.01)
@@ -132,6 +132,57 @@ def test_a_video_plays_at_its_own_pace(eye, tmp_path):
         (tmp_path / name).write_bytes(b"no picture")
         with pytest.raises(Error, match="intact image or video"):
             brain.Light(tmp_path / name)
+
+
+@SLOW
+def test_a_gif_keeps_every_frames_time_unless_fps_replaces_it(eye, tmp_path):
+    pytest.importorskip("av")
+    first, *others = (Image.new("L", (8, 8), value) for value in (0, 51, 102))
+    first.save(path := tmp_path / "clip.gif", save_all=True, append_images=others, duration=[50, 200, 500])
+    light = brain.Light(path)
+    shown = seen(eye, light, 750)[0][:, 0]
+    assert np.allclose(
+        shown, np.repeat([0, 0.2, 0.4], np.rint(np.array([0.05, 0.2, 0.5]) * light.fps).astype(int))
+    )
+    assert np.allclose(seen(eye, brain.Light(path, fps=10), 300)[0][:, 0], [0, 0.2, 0.4])
+
+
+@SLOW
+def test_a_video_keeps_its_transparency_and_its_sixteen_bits(eye, tmp_path):
+    av = pytest.importorskip("av")
+    Image.new("RGBA", (8, 8)).save(tmp_path / "clear.gif", duration=1000)
+    assert (seen(eye, brain.Light(tmp_path / "clear.gif"), 2000)[0] == 0.5).all()
+    frames = np.full((2, 16, 16), [[[1100]], [[1140]]], np.uint16)  # the same in 8 bits
+    with av.open(tmp_path / "deep.mkv", "w") as container:
+        stream = container.add_stream("ffv1", 50, width=16, height=16, pix_fmt="gray16le")
+        for frame in frames:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "gray16le")))
+        container.mux(stream.encode())
+    assert np.allclose(65535 * seen(eye, brain.Light(tmp_path / "deep.mkv"), 40)[0].T, [1100, 1140], atol=8)
+
+
+@SLOW
+def test_an_image_on_another_scale_is_refused(eye, tmp_path):
+    with pytest.raises(Error, match=r"sees 128 .* Divide the movie by its white"):
+        seen(eye, brain.Light(np.full((8, 8, 3), 128, np.uint8).mean(axis=2)))
+    Image.fromarray(np.array([[-5, 70000]], np.int32)).save(tmp_path / "raw.tif")
+    with pytest.raises(Error, match="from -5 to 70,000"):
+        brain.Light(tmp_path / "raw.tif")
+
+
+@SLOW
+def test_an_azimuth_goes_round(eye):
+    for make in brain.Light.looming, lambda centre: brain.Light(movie(1)[0], width_deg=40, centre_deg=centre):
+        left, around = (seen(eye, make((azimuth, 0)))[0] for azimuth in (-30, 330))
+        assert left.std() > 0 and np.allclose(left, around, atol=1e-6)
+
+
+def test_a_part_of_a_connectome_looks_where_it_did_in_the_whole(eye):
+    table = eye.neurons[["id", "u", "v"]].assign(hemisphere="right")
+    part = brain.Connectome.from_frames(eye.neurons.query("u > 3 and v > 5")[["id", "type", "sign"]])
+    directions = ["azimuth_deg", "elevation_deg"]
+    whole, own = (brain.Eyes(cns, table).cells.set_index("id")[directions] for cns in (eye, part))
+    pd.testing.assert_frame_equal(own, whole.loc[own.index])
 
 
 def test_the_ready_made_stimuli_follow_their_formulas(eye):

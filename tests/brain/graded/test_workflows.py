@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from support.lobes import every_stimulus, graded_in, movie, seeing_circuit
+from support.lobes import every_stimulus, graded_in, movie, seeing_circuit, write_network
 
 from bitforbit import Error, brain
 
@@ -84,6 +84,38 @@ def test_a_sweep_varies_the_light_and_the_graded_cells(folder):
     cells = seeing_circuit(0).select("type=DN").size
     assert np.allclose(sweep.table["rate_hz"], np.array(spikes) / cells / 0.04)
     assert len(set(spikes)) == 4
+
+
+def test_an_edit_that_the_weights_would_undo_is_refused(tmp_path):
+    keys = {"graded": {"flyvis": str(write_network(tmp_path / "net"))}, "readouts": ["type=DN"]}
+    plain = brain.Experiment(seeing_circuit(0), duration_ms=10, **keys)
+    for edits, message in (
+        ({"cells": [{"cells": "type=Mi1", "output_gain": 2}]}, "total input"),
+        ({"edges": [{"pre": "type=Mi1", "post": "type=T4a", "synapses": 9}]}, "total input"),
+        ({"cells": [{"cells": "type=Mi1", "sign": -1}]}, "signs of their own"),
+        ({"min_synapses": 2}, "added edges"),
+    ):
+        with pytest.raises(Error, match=message):
+            plain.changed(edits=edits).setup()
+        with pytest.raises(Error, match=message):
+            brain.sweep(plain, {"edits": [{}, edits]}, device="cpu")
+    cuts = [{"pre": "type=Mi1", "post": f"type={kind}", "gain": x} for kind, x in (("T4a", 0), ("DN", 2))]
+    assert all(change.edges for change in plain.changed(edits={"edges": cuts}).setup().changes)
+
+
+def test_a_saved_screen_or_sweep_keeps_the_stand_ins_of_a_trained_network(tmp_path):
+    experiment = brain.Experiment(
+        seeing_circuit(0), duration_ms=30, readouts=["type=DN"], light=[{"pattern": "flash"}],
+        graded={"flyvis": str(write_network(tmp_path / "net")), "hz_per_unit": 3000, "settle_ms": 20},
+        screen={"action": "silence", "candidates": "type=Mi1", "by": "type"},
+        edits={"cells": [{"cells": "type=DN", "output_gain": 2}]},
+    )  # fmt: skip
+    brain.screen(experiment, tmp_path / "screen", device="cpu")
+    sweep = brain.sweep(experiment, {"edits.gain": [1, 2]}, tmp_path / "sweep", device="cpu")
+    expected = experiment.run(device="cpu")
+    assert expected.n_spikes
+    for saved in brain.Screen.load(tmp_path / "screen"), sweep, brain.Sweep.load(tmp_path / "sweep"):
+        assert saved.run(0, device="cpu").digest == expected.digest
 
 
 @pytest.mark.parametrize("by_edge", [False, True])

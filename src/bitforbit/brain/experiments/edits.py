@@ -12,6 +12,7 @@ from bitforbit.brain.connectome.connectome import Connectome
 from bitforbit.brain.connectome.csr import INPUT_LIMIT, Wiring
 from bitforbit.brain.experiments import sign_draws
 from bitforbit.brain.experiments.groups import CellResolver, name_of
+from bitforbit.brain.graded.network import Network, Pairs
 from bitforbit.core.errors import Error
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ class Edit:
     value: float
     pre: np.ndarray | None = None  # ascending ids; None is every cell
     post: np.ndarray | None = None
+    is_rule: bool = False  # a sign that follows from transmitters, and is not given to named cells
 
 
 @dataclass(frozen=True)
@@ -86,11 +88,34 @@ def _sign_rules(table: "EditsTable", cns: Connectome) -> Iterator[Edit]:
         signs = np.array([SIGNS.get(name, 0) for name in transmitters])
         for sign in 1, -1:
             ids = cns.ids[changed & (signs == sign) & (cns.signs != sign)]
-            yield Edit("sign", f"sign {sign} by draw {table.sign_draw} of the transmitters", sign, ids)
+            yield Edit(
+                "sign", f"sign {sign} by draw {table.sign_draw} of the transmitters", sign, ids, is_rule=True
+            )
     for transmitter, sign in table.signs.items():
-        yield Edit(
-            "sign", f"sign {sign} for transmitter {transmitter}", sign, cns.ids[transmitters == transmitter]
+        ids = cns.ids[transmitters == transmitter]
+        yield Edit("sign", f"sign {sign} for transmitter {transmitter}", sign, ids, is_rule=True)
+
+
+def check_graded(cns: Connectome, edits: Sequence[Edit], network: Network) -> None:
+    """Refuse an edit that the weights among graded cells would undo, since it would look like a result."""
+    if not edits or not isinstance(pairs := network.weights, Pairs) or pairs.kind == "strength":
+        return
+    graded = cns.indices(network.ids)
+    for edit in edits:
+        pre, post = (
+            graded if ids is None else cns.indices(ids[network.has(ids)]) for ids in (edit.pre, edit.post)
         )
+        if edit.kind == "sign":
+            pre, is_undone = pre[cns.signs[pre] != edit.value], not edit.is_rule
+            cause = "have signs of their own. Change the sign in their table"
+        elif edit.kind == "min_synapses":
+            is_undone = edit.value > 1 and "stand_in" in cns._annotations.column_names
+            cause = "rely on added edges of one synapse. Remove weak edges from the connectome beforehand"
+        else:
+            is_undone = pairs.kind == "total" and edit.value != 0 and (edit.kind, edit.value) != ("gain", 1)
+            cause = "fix each cell's total input from a type. Scale that in their table"
+        if is_undone and np.isin(cns.targets[edges_of(cns.row_starts, pre)[1]], post).any():
+            raise Error(f"The edit '{edit.text}' cannot work among graded cells: their weights {cause}.")
 
 
 def applied(cns: Connectome, edits: Sequence[Edit]) -> tuple[Connectome, tuple[Change, ...]]:

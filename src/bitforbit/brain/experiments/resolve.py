@@ -88,6 +88,7 @@ def resolve(config: "Config", original: Connectome, folder: Path) -> Setup:
     check_signs(edited)
     if request.graded:
         request._network.check_wiring(edited)
+        edits.check_graded(original, declared, request._network)
     gain = config.edits.gain
     return Setup(original, edited, declared, changes, model, request, gain, names, counted, resolver)
 

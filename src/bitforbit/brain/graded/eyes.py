@@ -88,7 +88,7 @@ class Eyes:
             raise Error(f"spacing_deg is {self.spacing_deg:g}. Give an angle above 0, up to 90.")
         neurons = connectome._frame
         table = _annotations(connectome) if columns is None else table_of(columns, "the columns")
-        cells, places = _places(table, connectome)
+        cells, places, whole = _places(table, connectome)
         places, indices = np.unique(places, axis=0, return_inverse=True)
         column = np.full(connectome.n_neurons, UNPLACED, np.int32)
         column[cells] = indices.ravel()
@@ -101,21 +101,22 @@ class Eyes:
                 f"None of the {counted(int(sees.sum()), 'photoreceptor')} of {connectome.name} has a column "
                 f"in {table.name}, or a target with one. Give the table of this connectome's release."
             )
-        self.photoreceptors, self.columns = connectome.ids[sees], self._laid_out(places)
+        self.photoreceptors, self.columns = connectome.ids[sees], self._laid_out(places, whole)
         placed = neurons.loc[column >= 0, ["id", "type"]].assign(column=column[column >= 0])
         self.cells = placed.join(self.columns, on="column").reset_index(drop=True)
         self._columns_seen = column[sees]
         self._directions = self.columns[["azimuth_deg", "elevation_deg"]].to_numpy(copy=True)
 
-    def _laid_out(self, places: np.ndarray) -> pd.DataFrame:
-        side, back, up = places.T
+    def _laid_out(self, places: np.ndarray, whole: np.ndarray) -> pd.DataFrame:
+        """All of the table's places set each eye's rim, so a part of a connectome looks where it did."""
+        side, back, up = np.concatenate([places, whole]).T
         azimuth, elevation = back * (_ROOT_3_HALVES * self.spacing_deg), up * (self.spacing_deg / 2)
         for sign in -1, 1:
             if (own := side == sign).any():
                 azimuth[own] = sign * (azimuth[own] - azimuth[own].min() - OVERLAP_DEG)
                 elevation[own] -= (elevation[own].min() + elevation[own].max()) / 2
-        sides = np.array([None, "R", "L"], object)[side]
-        return pd.DataFrame({"side": sides, "azimuth_deg": azimuth, "elevation_deg": elevation})
+        columns = {"side": np.array([None, "R", "L"], object)[side], "azimuth_deg": azimuth}
+        return pd.DataFrame(columns | {"elevation_deg": elevation}).iloc[: len(places)].copy()
 
     def _with_cells(self, cns: Connectome, ids: np.ndarray, columns: np.ndarray, seeing: int = 0) -> "Eyes":
         """A copy in which these cells have a column too. The first are new photoreceptors, of higher ids."""
@@ -159,8 +160,11 @@ def _annotations(cns: Connectome) -> Table:
     return FrameTable(cns._frame[kept], cns.name)
 
 
-def _places(table: Table, cns: Connectome) -> tuple[np.ndarray, np.ndarray]:
-    """The cells that have a column, and for each its side (-1, 0 or 1), and how far back and up it looks."""
+def _places(table: Table, cns: Connectome) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The cells that have a column, and for each its side (-1, 0 or 1), and how far back and up it looks.
+
+    Last come the places of all rows whose side is known, whether the connectome has their cells or not.
+    """
     axes = next((axes for axes in _AXES if all(table.find([name]) is not None for name in axes.names)), None)
     if axes is None:
         raise Error(
@@ -201,10 +205,9 @@ def _places(table: Table, cns: Connectome) -> tuple[np.ndarray, np.ndarray]:
         raise named.error(
             int(twice.idxmax()), ", which came before with another column. Keep one row a cell."
         )
-    cells, places = cells[known], places[known]
-    if axes.is_checked and _is_mirrored(cns, cells, places[:, 1]):
+    if axes.is_checked and _is_mirrored(cns, cells[known], places[known, 1]):
         places[:, 1] *= -1
-    return cells, places
+    return cells[known], places[known], places if sides else places[known]
 
 
 def _photoreceptors(cns: Connectome, given: Any) -> np.ndarray:

@@ -49,7 +49,8 @@ class Light:
         movie: An array as (frames, height, width), with a last axis of 3 or 4 for colour, or a still image
             without the first axis. Floats are taken as they are, and uint8 and uint16 run from black to
             white. Or the path of an image, a `.npy` file, or with the extra `video` a video.
-        fps: Frames a second. An array of frames needs it, and a video has its own.
+        fps: Frames a second. An array of frames needs it. A video has its own timing, which this
+            replaces.
         start_ms: When the first frame comes on, in ms.
         stop_ms: When the eyes return to grey, in ms. None means with the trial. The movie must last so long.
         width_deg: The screen's width in degrees. None makes it just cover every column.

@@ -4,6 +4,7 @@ import itertools
 import os
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ from bitforbit.core.jit import kernel
 
 MAX_PIXELS = 1 << 26  # of a frame
 _PIXELS_AT_ONCE = 1 << 22
+_BRIGHTEST = 10  # Floats beyond this were left on a scale of 255, as the mean of an image's colours is.
+_FINEST_FPS = 240  # at which uneven frames are timed
 _WHITE = {np.dtype(np.uint8): 255, np.dtype(np.uint16): 65535}
 _LUMINANCE = np.array([0.299, 0.587, 0.114])
 _STILLS = ".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".pgm", ".ppm", ".webp"
@@ -72,7 +75,7 @@ class Picture:
     source: np.ndarray | Path  # [frame, y, x, channel], or a file
     frames: int | None  # None if that is not known before the file has been read
     is_still: bool
-    fps: float | None  # a file's own
+    fps: float | None  # a file's own, unless the user gave another
     width_deg: float | None
     centre_deg: tuple[float, float] | None
 
@@ -84,10 +87,11 @@ class Picture:
     def _boxes(self, retina: Retina, height: int, width: int) -> np.ndarray:
         """Each column's pixels: those whose centres lie within a square of its spacing, or the nearest."""
         directions, spacing = retina.directions, retina.spacing_deg
-        centre = np.array(self.centre_deg or (directions.min(axis=0) + directions.max(axis=0)) / 2)
-        reach = 2 * abs(directions - centre).max(axis=0) + spacing
+        centre = (directions.min(axis=0) + directions.max(axis=0)) / 2
+        offsets = retina.offsets(self.centre_deg) if self.centre_deg else directions - centre
+        reach = 2 * abs(offsets).max(axis=0) + spacing
         pixel = self.width_deg / width if self.width_deg else max(reach[0] / width, reach[1] / height)
-        x, y = ((directions - centre) / pixel * (1, -1) + (width / 2, height / 2)).T
+        x, y = (offsets / pixel * (1, -1) + (width / 2, height / 2)).T
         half = max(spacing / pixel, 1) / 2
         edges = np.ceil(np.clip(np.stack([y - half, y + half, x - half, x + half], axis=1) - 0.5, -1e9, 1e9))
         edges[:, 1::2] = np.maximum(edges[:, 1::2], edges[:, ::2] + 1)
@@ -95,9 +99,8 @@ class Picture:
 
     def _blocks(self, count: int) -> Iterator[np.ndarray]:
         if isinstance(self.source, Path):
-            yield from (
-                _with_channels(frame[None]) for frame in itertools.islice(_decoded(self.source), count)
-            )
+            frames = itertools.islice(_frames(self.source, self.fps), count)
+            yield from (_with_channels(frame[None]) for frame in frames)
         else:
             together = max(1, min(256, _PIXELS_AT_ONCE // self.source[0].size))
             yield from (
@@ -115,6 +118,11 @@ class Picture:
             frames = np.ascontiguousarray(block, block.dtype if block.dtype in _WHITE else np.float32).view()
             frames.flags.writeable = False  # One type for the compiler.
             _average(frames, boxes, shares, grey, seen := np.empty((len(block), len(boxes)), np.float32))
+            if (brightest := seen.max()) > _BRIGHTEST * max(grey, 1):
+                raise Error(
+                    f"A column sees {brightest:.4g} in {self}, and in floats white is 1. Divide the movie by "
+                    "its white, such as 255. For a light that is really so bright, use Light.by_column."
+                )
             yield seen
 
 
@@ -129,7 +137,9 @@ def picture_of(
         path = user_path(movie, "Name an image or a video.").absolute()
         if path.suffix.casefold() != ".npy":
             is_still, fps = _opened(path)
-            return Picture(path, 1 if is_still else None, is_still, fps, width_deg, centre_deg)
+            return Picture(
+                path, 1 if is_still else None, is_still, None if has_fps else fps, width_deg, centre_deg
+            )
         try:
             movie = np.load(path, mmap_mode="r", allow_pickle=False)
         except (OSError, ValueError, EOFError) as error:
@@ -151,29 +161,33 @@ def picture_of(
 
 def _opened(path: Path) -> tuple[bool, float | None]:
     """Whether a file is a still image, and else its frames a second."""
-    frames = _frames(path)
-    if (first := next(frames, None)) is None:
+    if not (count := len(list(itertools.islice(_frames(path, None), 2)))):
         raise Error(f"{path} has no frames. Save the image or the video again.")
-    is_still = next(frames, None) is None
-    return is_still, None if is_still else first[1]
+    if count == 1 or path.suffix.casefold() in _STILLS:
+        return count == 1, None
+    with _reading(path) as file, _video_in(file, path) as stream:
+        return False, _rate_of(stream)
 
 
-def _decoded(path: Path) -> Iterator[np.ndarray]:
-    return (frame for frame, _ in _frames(path))
-
-
-def _frames(path: Path) -> Iterator[tuple[np.ndarray, float | None]]:
-    """Each frame, upright, with the file's frames a second. A decoder gets an open file, no address."""
+@contextmanager
+def _reading(path: Path) -> Iterator[Any]:
+    """A decoder gets an open file, and no address."""
     try:
         with path.open("rb") as file:
-            yield from _still(file) if path.suffix.casefold() in _STILLS else _video(file, path)
+            yield file
     except Error:
         raise
     except Exception as error:  # Decoders raise many classes.
         raise unreadable(path, error, "Give an intact image or video, or an array.") from None
 
 
-def _still(file: Any) -> Iterator[tuple[np.ndarray, None]]:
+def _frames(path: Path, fps: float | None) -> Iterator[np.ndarray]:
+    """Each frame, upright: once, or as often as it takes to keep the file's timing at `fps`."""
+    with _reading(path) as file:
+        yield from _still(file) if path.suffix.casefold() in _STILLS else _video(file, path, fps)
+
+
+def _still(file: Any) -> Iterator[np.ndarray]:
     from PIL import Image, ImageOps, ImageSequence
 
     with warnings.catch_warnings():
@@ -183,31 +197,67 @@ def _still(file: Any) -> Iterator[tuple[np.ndarray, None]]:
         _check_size(*page.size)
         image = ImageOps.exif_transpose(page)
         if image.mode.startswith("I"):
-            yield np.asarray(image).clip(0, 65535).astype(np.uint16), None
+            if not np.array_equal(values := np.asarray(image), values.astype(np.uint16)):
+                raise Error(
+                    f"{file.name} has values from {values.min():,} to {values.max():,}, so its white is in "
+                    "doubt. Give an array of floats, in which 0 is black and 1 white."
+                )
+            yield values.astype(np.uint16)
         else:
-            yield np.asarray(image if image.mode == "F" else image.convert("RGBA")), None
+            yield np.asarray(image if image.mode == "F" else image.convert("RGBA"))
 
 
-def _video(file: Any, path: Path) -> Iterator[tuple[np.ndarray, float | None]]:
+@contextmanager
+def _video_in(file: Any, path: Path) -> Iterator[Any]:
     av = optional("av", f"Reading {path.name}", "video")
     with av.open(file, options={"protocol_whitelist": "none"}) as container:  # A playlist opens nothing.
         if not container.streams.video:
             raise Error(f"{path} holds no video. Give an image or a video, or an array.")
         stream = container.streams.video[0]
         _check_size(stream.width, stream.height)
-        rate = stream.guessed_rate or stream.average_rate
-        shown, start, last = 0, None, None
-        for frame in container.decode(stream):
-            # Frames may come unevenly, as in a screen recording or a GIF. Each holds until the next is due.
-            start = frame.time if start is None else start
-            due = round((frame.time - start) * rate) if rate and frame.time is not None else shown
-            for _ in range(due - shown if last else 0):
-                shown += 1
-                yield last  # type: ignore[misc]
-            last = np.rot90(frame.to_ndarray(format="rgb24"), frame.rotation // 90), rate and float(rate)
+        yield stream
+
+
+def _rate_of(stream: Any) -> float | None:
+    """One at which no frame is lost. The decoder's guess rests on the first few, which may come slowly."""
+    spans = [
+        (each.pts, each.duration or 0) for each in stream.container.demux(stream) if each.pts is not None
+    ]
+    rate = float(stream.guessed_rate or stream.average_rate or 0)
+    if len(spans) > 1 and (gaps := np.diff(np.unique([*(pts for pts, _ in spans), sum(max(spans))]))).size:
+        exact, fastest = (
+            float(1 / (int(gap) * stream.time_base)) for gap in (np.gcd.reduce(gaps), gaps.min())
+        )
+        if exact <= _FINEST_FPS:
+            return exact
+        if fastest > 1.5 * rate:
+            return max(rate, min(fastest, _FINEST_FPS))
+    return rate or None
+
+
+def _video(file: Any, path: Path, fps: float | None) -> Iterator[np.ndarray]:
+    """Frames may come unevenly, as in a screen recording or a GIF. Each holds until the next is due."""
+    shown, end, start, last = 0, 0, None, np.zeros(0)
+    with _video_in(file, path) as stream:
+        for frame in stream.container.decode(stream):
+            start, due = frame.time if start is None else start, shown
+            if fps and frame.time is not None:
+                due = round((frame.time - start) * fps)
+                end = round((frame.time - start + (frame.duration or 0) * frame.time_base) * fps)
+            yield from itertools.repeat(last, due - shown)
+            last = np.rot90(_pixels(frame), frame.rotation // 90)
             if due >= shown:
-                shown += 1
+                shown = due + 1
                 yield last
+    yield from itertools.repeat(last, end - shown)
+
+
+def _pixels(frame: Any) -> np.ndarray:
+    """A video's frame, with all its bits and any transparency."""
+    parts = frame.format.components
+    has_alpha = frame.format.has_palette or any(part.is_alpha for part in parts)
+    formats = ("rgb48le", "rgba64le") if parts[0].bits > 8 else ("rgb24", "rgba")
+    return frame.to_ndarray(format=formats[has_alpha])
 
 
 def _check_size(width: int, height: int) -> None:

@@ -50,6 +50,12 @@ class Retina(NamedTuple):
     directions: np.ndarray  # [column, 2] float64: azimuth and elevation in degrees
     spacing_deg: float
 
+    def offsets(self, centre_deg: tuple[float, float]) -> np.ndarray:
+        """[column, 2]: each direction from a centre, the shorter way round. An azimuth of 300 is -60."""
+        offsets = self.directions - centre_deg
+        offsets[:, 0] -= 360 * np.rint(offsets[:, 0] / 360)
+        return offsets
+
 
 BLIND, UNPLACED = -2, -1
 

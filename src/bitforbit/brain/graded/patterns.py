@@ -35,7 +35,7 @@ def _covered(depth_deg: np.ndarray, retina: Retina) -> np.ndarray:
 
 
 def _distance(retina: Retina, centre_deg: tuple[float, float] | None) -> np.ndarray:
-    azimuth, elevation = (retina.directions - (centre_deg or (0, 0))).T
+    azimuth, elevation = retina.offsets(centre_deg or (0, 0)).T
     return np.sqrt(azimuth * azimuth + elevation * elevation)
 
 

@@ -1,5 +1,6 @@
 """The wiring that a screen or a sweep ran on: its source, its edits, and how to load it again."""
 
+import io
 import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from bitforbit.brain.connectome import load
 from bitforbit.brain.connectome.connectome import Connectome
@@ -22,6 +24,7 @@ from bitforbit.core.progress import Progress
 
 ConnectomeOrPath = Connectome | str | os.PathLike[str] | None
 _STORED = ("name", "digest", "original_digest", "declared")
+_KEPT = ("kept_neurons", "kept_edges")
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +39,8 @@ class Provenance:
     notes: tuple[str, ...]
     text: str | None  # of the experiment's file
     moved_path: str | None = None  # where the connectome is if it was moved together with the screen
+    # No file holds the wiring to which a trained network has added cells, so the result keeps it, as Parquet.
+    kept: Connectome | Mapping[str, np.ndarray] | None = None
 
     @classmethod
     def of(cls, experiment: Experiment) -> "Provenance":
@@ -49,7 +54,7 @@ class Provenance:
         return cls(
             cns.name, cns.digest, setup.original.digest, setup.original.source,
             declared if isinstance(declared, str) else None, setup.edits, setup.changes, tuple(notes),
-            experiment.text,
+            experiment.text, kept=setup.original if setup.resolver.trained else None,
         )  # fmt: skip
 
     def encoded(self, arrays: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -60,6 +65,11 @@ class Provenance:
             for end, ids in ("pre", edit.pre), ("post", edit.post):
                 if ids is not None:
                     arrays[f"edit_{number}_{end}"] = ids
+        if isinstance(kept := self.kept, Connectome):
+            for name, table in zip(_KEPT, (kept.neurons, kept.edges()), strict=True):
+                arrays[name] = np.frombuffer(table.to_parquet(index=False, compression="zstd"), np.uint8)
+        else:
+            arrays.update(kept or {})
         path = self.source.path
         try:
             relative = path and Path(os.path.relpath(Path(path).resolve(), folder.resolve())).as_posix()
@@ -78,8 +88,8 @@ class Provenance:
     ) -> "Provenance":
         declared, changes = [], []
         for number, entry in enumerate(fields["edits"]):
-            ends = (arrays.get(f"edit_{number}_{end}") for end in ("pre", "post"))
-            declared.append(Edit(entry["kind"], entry["edit"], entry["value"], *ends))
+            pre, post = (arrays.get(f"edit_{number}_{end}") for end in ("pre", "post"))
+            declared.append(Edit(entry["kind"], entry["edit"], entry["value"], pre, post))
             changes.append(Change(entry["edit"], entry["cells"], entry["edges"], entry["synapses"]))
         relative = fields["relative_path"]
         return cls(
@@ -90,6 +100,7 @@ class Provenance:
             notes=tuple(fields["notes"]),
             text=text,
             moved_path=relative and os.path.normpath(folder.resolve() / relative),
+            kept={name: arrays[name] for name in _KEPT if name in arrays},
         )
 
     def reopen(self, given: ConnectomeOrPath, progress: Progress) -> Connectome:
@@ -117,5 +128,10 @@ class Provenance:
 
         if given is not None:
             return [given if isinstance(given, Connectome) else at(given)]
+        if isinstance(self.kept, Connectome):
+            return [self.kept]
+        if self.kept:
+            neurons, edges = (pd.read_parquet(io.BytesIO(self.kept[name].tobytes())) for name in _KEPT)
+            return [Connectome.from_frames(neurons, edges, name=self.name)]
         others = (path for path in (self.moved_path, self.declared) if path and path != self.source.path)
         return [self.source, *map(at, others)]

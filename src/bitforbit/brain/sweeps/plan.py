@@ -81,7 +81,7 @@ def design_of(
     declared = experiment.config.connectome
     provenance = Provenance(
         cns.name, cns.digest, cns.digest, cns.source, declared if isinstance(declared, str) else None, (), (),
-        tuple(notes), experiment.text,
+        tuple(notes), experiment.text, kept=cns if setup.resolver.trained else None,
     )  # fmt: skip
     return design, provenance
 
@@ -96,18 +96,21 @@ class _Planner:
         self.traced: dict[str, Definition] = {}
         self._bytes = 0
         self._wiring: tuple[list[int], np.ndarray] | None = None  # its values of the axes, and its signs
+        self._edits: list[edits.Edit] = []
         self._model: tuple[list[int], Request] | None = None
 
     def point(self, config: "Config", wiring: list[int], model: list[int]) -> Point:
         cns, resolver = self._setup.original, copy.copy(self._setup.resolver)  # Each counts its own cells.
         if self._wiring is None or self._wiring[0] != wiring:
-            declared = list(edits.declared(config.edits, resolver))
+            self._edits = declared = list(edits.declared(config.edits, resolver))
             signs, changes = edits.tried(cns, declared)
             self._wiring = wiring, signs
             self.wirings.append([self._encoded(*pair) for pair in zip(declared, changes, strict=True)])
         if self._model is None or self._model[0] != model:
             self._model = model, self._unstimulated(config)
         request = stimulated(self._model[1], config, resolver)[0].with_gain(config.edits.gain)
+        if request.graded:
+            edits.check_graded(cns, self._edits, request._network)
         with pool.default_float_mode():
             plan_of(cns, request)  # for the checks that it makes
         arrays: dict[str, Any] = {}
