@@ -191,6 +191,7 @@ def _stimulation(cns: Connectome, request: Request, trial: int) -> Iterator[tupl
         probability = hz[driven] * (request.parameters.dt_ms / 1000)
         event[driven] |= next(words) < np.floor(probability * 2**32)
         yield event, mv, silenced
+    silenced = silenced & ~request._are_graded(cns.ids)
     yield from itertools.repeat((np.zeros(cns.n_neurons, bool), np.zeros(cns.n_neurons), silenced))
 
 

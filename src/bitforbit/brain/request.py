@@ -389,13 +389,19 @@ class Request:
             elif isinstance(stimulus, Poisson | Current) and (span := self.span(stimulus)):
                 starts, length = self.pulses(stimulus)
                 stops.append(min(span.stop, starts[-1] + length))
+            elif self._are_graded(stimulus.ids).any() and (span := self.span(stimulus)):
+                stops.append(span.stop)  # Silencing a graded cell moves the others from rest, as input does.
         return max(stops)
+
+    def _are_graded(self, ids: np.ndarray) -> np.ndarray:
+        return self.graded.has(ids) if isinstance(self.graded, Network) else np.zeros(ids.size, bool)
 
     def ignition_window(self, after_ms: float | None = None) -> range:
         """The steps on which any spike means that a trial has ignited.
 
         The test ends `after_ms` after the last stimulus, or with the trial if that is later. The window is
         the last quarter of `after_ms`. No cell is driven after the trial, and silenced cells stay silenced.
+        Silencing a graded cell counts as a stimulus, and so ends with the trial.
 
         Args:
             after_ms: The time without stimuli, in ms. None means ten times the longest of the two time

@@ -58,7 +58,8 @@ def test_without_spiking_cells_and_until_settled(fast):
 @also_emulated()
 def test_the_test_for_ignition(fast):
     cns = seeing_circuit(3, 150)
-    graded, steady = graded_in(cns, hz_per_unit=9000), brain.Silence(cns.select("type=L1|Mi1", "sign=-1"))
+    graded = graded_in(cns, hz_per_unit=9000, settle_ms=0)  # Far from rest, they drive cells for ever.
+    steady = brain.Silence(cns.select("type=L1|Mi1|DN", "sign=-1"))
     run, expected = agrees(fast, cns, [brain.Light.flash(), steady], 7.7, graded=graded, test_ignition=True)
     assert run.late_spikes.tolist() == expected.late_spikes.tolist() != [0]
 

@@ -142,6 +142,18 @@ def test_a_run_keeps_what_its_eyes_saw(tmp_path):
     assert brain.replay(run.save(tmp_path / "run"), device="cpu").identical
 
 
+@pytest.mark.parametrize("device", ["reference", "cpu"])
+@pytest.mark.parametrize("has_loop", [False, True])
+def test_silencing_a_graded_cell_ignites_only_what_sustains_itself(device, has_loop):
+    """Graded cell 1 inhibits graded cell 2, which excites cell 3."""
+    edges = {"pre": [1, 2, 3, 4], "post": [2, 3, 4, 3], "weight": [400, 400, 900, 900 if has_loop else 1]}
+    cns = brain.Connectome.from_frames({"id": [1, 2, 3, 4], "sign": [-1, 1, 1, 1]}, edges)
+    graded = brain.Graded([1, 2], bias=1, tau_ms=5, hz_per_unit=500)
+    run = brain.simulate(cns, (), 50, graded=graded, silence=[1], device=device, test_ignition=True)
+    assert run.n_spikes and run.ignited.tolist() == [has_loop]
+    assert brain.ignition(run, device="cpu").stop_ms == 50
+
+
 def test_the_analysis_of_ignition_ends_the_light_with_the_trial(folder):
     assert brain.ignition(by_hand(), device="cpu").stop_ms == 40
 

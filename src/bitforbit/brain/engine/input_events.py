@@ -172,7 +172,8 @@ def silences_of(cns: Connectome, request: Request) -> np.ndarray:
             cells = cns.indices(stimulus.ids).astype(np.int64)
             if span := request.span(stimulus):
                 starts.append(cells << 32 | span.start)
-                stops.append(cells << 32 | (span.stop if span.stop < request.steps else _FOREVER))
+                ends_in_time = request._are_graded(stimulus.ids) | (span.stop < request.steps)
+                stops.append(cells << 32 | np.where(ends_in_time, span.stop, _FOREVER))
     if not starts:
         return _concatenated([])
     begins, ends = np.sort(_concatenated(starts)), np.sort(_concatenated(stops))

@@ -45,7 +45,8 @@ class Continuation:
 
     def silenced(self, ids: np.ndarray) -> "Continuation":
         """Silencing starts as the stimuli stop, to test what sustains the activity and not what starts it."""
-        return replace(self, request=self.request.with_stimulus(Silence(ids, self.stop_ms)))
+        silence = Silence(ids[~self.request._are_graded(ids)], self.stop_ms)
+        return replace(self, request=self.request.with_stimulus(silence))
 
     def late_and_active(self, simulator: Simulator) -> tuple[np.ndarray, np.ndarray]:
         """Each trial's late spikes, and its number of cells that fired at any time."""
@@ -54,7 +55,7 @@ class Continuation:
 
 
 def _within_trial(request: Request, stimulus: Stimulus) -> Iterator[Stimulus]:
-    """The same input within the trial, and none after it. Cells that are silenced at its end stay so."""
+    """The same input within the trial, and none after it. Spiking cells silenced at its end stay so."""
     if isinstance(stimulus, Events):
         inside = stimulus.steps < request.steps
         yield Events(stimulus.ids[inside], stimulus.steps[inside])
@@ -63,7 +64,11 @@ def _within_trial(request: Request, stimulus: Stimulus) -> Iterator[Stimulus]:
     elif isinstance(stimulus, Silence):
         if span := request.span(stimulus):
             stop_ms = stimulus.stop_ms if span.stop < request.steps else None
-            yield Silence(stimulus.ids, stimulus.start_ms, stop_ms)
+            if (is_graded := request._are_graded(stimulus.ids)).any():
+                yield Silence(
+                    stimulus.ids[is_graded], stimulus.start_ms, request.parameters.time_ms(span.stop)
+                )
+            yield Silence(stimulus.ids[~is_graded], stimulus.start_ms, stop_ms)
     else:
         stop_ms = min(request.duration_ms, math.inf if stimulus.stop_ms is None else stimulus.stop_ms)
         yield stimulus.between(min(stimulus.start_ms, stop_ms), stop_ms)
