@@ -55,7 +55,7 @@ class Proof:
         check = run if self.check is self.trace else make(self.check)
 
         def checked(arrays: tuple, scalars: tuple) -> Any:
-            if (results := check(arrays, scalars)) is MISS or not results[0][-1]:
+            if (results := check(arrays, scalars)) is MISS or not results[1].download(results[0][-1]):
                 return MISS
             return results if check is run else run(arrays, scalars)
 
