@@ -30,7 +30,6 @@ _ENOUGH_THREADS = 1 << 17
 _FEW_POINTS = 1024  # One block does this many in the time that the host takes for a launch.
 _MAX_CHAIN, _MAX_ARGUMENTS = 32, 500  # A launch takes 4 KB of arguments.
 _ROW_THREADS, _ROW_RESIDENT_THREADS = 256, 768
-_ROWS_AHEAD, _LINE = 128, 128  # A block fetches a later row into the cache, since it will soon stop loading.
 _SHARED_BYTES = 16 << 10  # For the temporaries of one row.
 _STACK = 8  # Rows that a thread takes, if they cost at most `_SHARING` of what they would alone.
 _SHARING, _STACKED_COSTS = 0.7, range(60, 1200)
@@ -133,11 +132,7 @@ def _chain(kernels: Sequence[Kernel], aligned: frozenset[int], run: Run | None) 
     for buffer, (stride, low, high) in on_chip.items():
         lines.append(f"__shared__ long long m{buffer}[{ceil_div(high - low, 8)}];")
         lines.append(f"char* b{buffer} = (char*)m{buffer} - ({stride}ll * blockIdx.x + {low});")
-    text = _headers(codes) + cuda_sweeps.PREFETCH * bool(run)
-    for buffer, (stride, low, high) in run.inputs.items() if run and _ROWS_AHEAD else ():
-        loop = f"for (int at = threadIdx.x * {_LINE}; at < {high - low}; at += {codes[0].threads * _LINE})"
-        fetch = f"{loop} prefetch(b{buffer} + {stride}ll * (blockIdx.x + {_ROWS_AHEAD}) + {low} + at);"
-        lines.append(f"if (blockIdx.x + {_ROWS_AHEAD} < {rows}) {fetch}")
+    text = _headers(codes)
     for number, (kernel, code) in enumerate(zip(kernels, codes, strict=True)):
         body = code.text("__device__ __forceinline__ void work", [*code.parameters, *_BOUNDS], [])
         text += f"namespace k{number} {{\n{body}}}\n\n"

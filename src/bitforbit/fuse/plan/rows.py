@@ -29,7 +29,6 @@ class Run(NamedTuple):
     steps: range
     rows: int
     private: dict[int, Span]  # The temporaries that no other step uses.
-    inputs: dict[int, Span]  # What its first kernel reads of rows that lie apart.
 
 
 def runs(steps: Sequence[Any], temporaries: set[int]) -> list[Run]:
@@ -52,7 +51,7 @@ def runs(steps: Sequence[Any], temporaries: set[int]) -> list[Run]:
                 buffer for step in (*steps[:start], *steps[start + length :]) for buffer in step.buffers
             }
             private = {buffer: span for buffer, span in spans.items() if buffer in temporaries - others}
-            found.append(Run(range(start, start + length), rows, private, _inputs(kernels[0], rows)))
+            found.append(Run(range(start, start + length), rows, private))
         start += length
     return found
 
@@ -76,16 +75,6 @@ def _spans(kernels: list[Kernel], rows: int) -> Iterator[dict[int, Span]]:
                 return
             spans[buffer] = Span(strides[0], min(lows), max(highs))
         yield spans
-
-
-def _inputs(whole: Kernel, rows: int) -> dict[int, Span]:
-    kernel, found = _with_row_loop(whole, rows), {}
-    for term in kernel.loads:
-        low, high = _bounds_in_row(term.value, kernel.box)
-        stride, size = term.value.offset.slope(0), term.dtype.itemsize
-        if stride and high - low < min(stride, 2 * size * _ROW_POINTS.stop):
-            found[term.value.buffer] = Span(stride, low, high + size)
-    return found
 
 
 def _with_row_loop(kernel: Kernel, rows: int) -> Kernel:
