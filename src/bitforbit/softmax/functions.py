@@ -1,6 +1,5 @@
 """The public functions, and whether a call goes through PyTorch's dispatcher or straight to a kernel."""
 
-import sys
 from typing import Any
 
 from bitforbit.softmax import dispatch, validation
@@ -332,10 +331,12 @@ def _call(
 
 def _needs_operator(x: Any, temperature: Any) -> bool:
     """Whether PyTorch must see the call as an operator. Its dispatcher costs more than the launch does."""
-    torch = sys.modules.get("torch")
-    if torch is None or not isinstance(x, torch.Tensor):
+    # To trace a look into `sys.modules`, PyTorch 2.11 copies it, and fails if that imports anything.
+    if not hasattr(x, "is_meta"):
         return False
-    return (
+    import torch
+
+    return isinstance(x, torch.Tensor) and (
         torch.compiler.is_compiling()
         or ((x.requires_grad or getattr(temperature, "requires_grad", False)) and torch.is_grad_enabled())
         or type(x) is not torch.Tensor
