@@ -39,6 +39,7 @@ def on_another_grid(scene, guess, seed):
     return scenes.Planted(source, scene.target, None, shift @ scene.transform, 0.0), shift @ guess
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("outliers", [0.0, 0.2])
 def test_a_planted_mount_and_offset(outliers):
     result = solved(planted(outliers=outliers), PLANTED_BOUND)
@@ -48,6 +49,7 @@ def test_a_planted_mount_and_offset(outliers):
     assert result.fitted.points == result.source_points == 200_000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_from_45_degrees_off(seed):
     scene = planted(outliers=0.2)
@@ -66,6 +68,7 @@ def test_semi_synthetic_scans_along_the_real_drive(shared, drive):
     solved(scenes.planted(trajectory=trajectory), PLANTED_BOUND)
 
 
+@pytest.mark.slow
 def test_utm_unix_times_and_a_body_with_a_mount():
     scene, mount = planted(outliers=0.0), scenes.transform((1, 2, 90), (1.2, 0.1, 1.8))
     poses = scenes.transform((0, 0, 70), (6e5, 9e6, 40)) @ scene.trajectory.poses @ np.linalg.inv(mount)
@@ -138,6 +141,7 @@ def test_small_gicp_agrees_on_the_car(car, side):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sensor", ["top", "left", "right"])
 def test_one_real_scan_given_twice(car, sensor):
     scene = twice(car["left"].source if sensor == "top" else car[sensor].target)
