@@ -33,9 +33,12 @@ INTERNAL = {
     "Parameters": "delay_steps exact_step of refractory_steps steps time_ms",
     "Poisson": "between table",
     "Current": "between table",
-    "Request": "arguments check checked definition diverged neuron on pulses span state_columns "
+    "Request": "described_parameters traced_steps voltage_variable "
+    "arguments check checked definition diverged neuron on pulses span state_columns "
     "stimulus_stop threshold_mv trace_columns traced_variables with_equations with_gain with_stimulus",
+    "Light": "between by_column",
     "Screen": "design",
+    "Sweep": "design",
 }
 SPECIAL = ("__call__", "__enter__", "__getitem__", "__iter__", "__len__")
 
