@@ -25,6 +25,7 @@ def statuses(result):
     return {check: verdict.status for check, verdict in result.verdicts.items()}
 
 
+@pytest.mark.slow
 def test_crashes_exits_and_hangs_are_findings_and_the_others_are_still_judged():
     def chatty(x):
         sys.stdout.write("noise" * 100_000)

@@ -55,6 +55,7 @@ def project(tmp_path, monkeypatch):
     del sys.modules[name]
 
 
+@pytest.mark.slow
 def test_a_saved_report_opens_whole(report, saved):
     loaded = audit.load(saved)
     assert loaded == audit.load(saved / "report.json") == audit.load(loaded.save(saved.with_name("again")))

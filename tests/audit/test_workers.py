@@ -51,6 +51,7 @@ def test_finish_returns_the_exit_status(worker):
     assert worker.finish(60) == 7
 
 
+@pytest.mark.slow
 def test_finish_keeps_its_deadline_after_a_late_reply(worker):
     worker.ask_later(*request(lambda: threading.Thread(target=time.sleep, args=(600,)).start()))
     assert worker.finish(2) != 0

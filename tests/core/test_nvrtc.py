@@ -93,6 +93,7 @@ extern "C" __global__ void echo(double* out, int a, float b, double c, const int
 
 
 @pytest.mark.parametrize("emulated", [True, pytest.param(False, marks=pytest.mark.gpu)])
+@pytest.mark.slow
 def test_a_cooperative_launch_passes_every_type_of_argument(emulated):
     with emulation.gpu() if emulated else contextlib.nullcontext():
         gpu = (cuda := importlib.import_module("bitforbit.core.cuda")).gpu(0)

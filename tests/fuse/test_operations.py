@@ -103,6 +103,7 @@ def test_bfloat16_computes_as_ml_dtypes_does(everywhere, request):
 
 
 @pytest.mark.parametrize("first", ["bool", "int8", "uint8", "int32", "uint32", "int64", "uint64", *FLOATS])
+@pytest.mark.slow
 def test_mixed_types_are_promoted_as_numpy_does(check, first):
     others = [awkward(dtype)[None] for dtype in ["bool", *WHOLE, *FLOATS]]
     check(
@@ -263,6 +264,7 @@ def test_transcendentals_are_close_to_a_wider_numpy(dtype, ulps):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.slow
 def test_small_integer_powers_are_within_an_ulp_over_the_whole_range(dtype):
     exponents, limits, rng = [*range(-8, -1), *range(3, 9)], np.finfo(dtype), np.random.default_rng(5)
     for exponent in exponents:

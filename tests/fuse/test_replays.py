@@ -44,6 +44,7 @@ def checksum(data):
     return total
 
 
+@pytest.mark.slow
 def test_exact_code_on_single_elements_runs_as_it_is_until_it_changes(monkeypatch):
     data, fast, runs, run = np.arange(200), fuse.jit(checksum), [], RealRun.run
     monkeypatch.setattr(RealRun, "run", lambda *given: runs.append(1) or run(*given))

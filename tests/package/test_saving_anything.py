@@ -57,6 +57,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_a_full_disk_and_a_kill_leave_the_earlier_result(kind, result, tmp_path):
     place = result.save(tmp_path / "out")
     earlier = contents(tmp_path)

@@ -74,6 +74,7 @@ def test_a_constant_twist_trades_the_offset_for_the_mount():
     assert np.allclose(result.transform[:3, 3] + along[:3], scene.transform[:3, 3], rtol=0, atol=0.002)
 
 
+@pytest.mark.slow
 def test_clouds_that_do_not_meet_are_an_error():
     source, target, _ = room.scanned(5_000, False)
     with pytest.raises(Error, match="do not overlap"):
@@ -83,6 +84,7 @@ def test_clouds_that_do_not_meet_are_an_error():
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 def test_another_scene_on_the_same_ground_is_never_a_confident_answer(seed):
     scene = scenes.planted(20_000, seed, at_rest=True)
     result = rig.calibrate(scene.source, scene.source.points * np.float32([1.3, -0.8, 1]))

@@ -315,6 +315,7 @@ def test_a_missing_package_is_named_with_its_extra(tmp_path, monkeypatch):
         load_cloud(path)
 
 
+@pytest.mark.slow
 def test_importing_loads_no_optional_package():
     code = "import sys, bitforbit.rig.io; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout

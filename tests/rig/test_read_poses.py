@@ -108,6 +108,7 @@ def test_a_last_line_that_may_be_cut_is_noted(tmp_path):
 
 
 @pytest.mark.parametrize("order", ["xyzw", "wxyz"])
+@pytest.mark.slow
 def test_a_quaternion_s_order_is_never_misread(tmp_path, order):
     """Whatever the mount and the axis of the turn, the file is read rightly or refused."""
     turned, rejected = Rotation.create_group("O"), 0

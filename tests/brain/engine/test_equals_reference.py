@@ -69,6 +69,7 @@ def test_random_graphs_stimuli_and_parameters(fast, model, seed):
     [{}, pytest.param({"model": "shiu", "trials": 4}, marks=pytest.mark.slow)],
     ids=["one trial", "more trials than an emulated GPU has multiprocessors"],
 )
+@pytest.mark.slow
 def test_a_small_run_on_every_stepping_kernel(fast, options):
     cns = random_circuit(3, 600, degree=4, heaviest=120)
     stimuli = [brain.Poisson(cns.ids[:4], 400), brain.Silence(cns.ids[2:40], start_ms=5.1, stop_ms=9)]
@@ -108,6 +109,7 @@ def test_huge_weights(fast, cells, weight, edge_type):
 
 @pytest.mark.parametrize("cells", [300, pytest.param(3000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("delay_ms", sorted(set(DELAYS_MS)))
+@pytest.mark.slow
 def test_every_cell_firing_on_every_step_loses_no_spike(fast, cells, delay_ms):
     cns = random_circuit(1, cells, degree=40)
     parameters = {"refractory_ms": 0, "delay_ms": delay_ms}
@@ -212,6 +214,7 @@ def spreading():
 
 @pytest.mark.parametrize("all_cells", [False, True])
 @pytest.mark.parametrize("threads", [1, 2, 3, 7])
+@pytest.mark.slow
 def test_threads_and_skipping_change_nothing(spreading, threads, all_cells):
     cns, arguments, expected = spreading
     run = brain.simulate(cns, **arguments, device="cpu", threads=threads, all_cells=all_cells)

@@ -79,6 +79,7 @@ def late_spikes_of_one_long_run(cns, request, after_ms):
 
 
 @pytest.mark.parametrize("model", ["malecns", pytest.param("shiu", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_random_requests_keep_their_bits_and_count_what_a_long_run_does(device, model):
     outcomes = set()
     for seed in range(30 if device != "reference" else 12):
@@ -141,6 +142,7 @@ def test_sugar_on_flywire(fast, shared, transmitters, model, gain, ignites):
     assert run.ignited.any() == ignites
 
 
+@pytest.mark.slow
 def test_a_silenced_cell_may_first_fire_after_the_trial(device):
     cns = circuit([1] * 9, LOOP)
     request = brain.Request.checked(brain.Events([0], [95]), 10, "malecns", trials=2)

@@ -32,6 +32,7 @@ def test_equal_time_constants_give_the_limit(device):
     np.testing.assert_allclose(run.traces.v_mv, -52 + 20 * 0.275 * since * np.exp(-since), rtol=1e-14)
 
 
+@pytest.mark.slow
 def test_a_stimulated_cell_fires_on_every_second_step(fast):
     cns = random_circuit(1, 3000, degree=40)
     run = agrees(fast, cns, brain.Poisson(cns.ids, 10_000), 12, model="shiu", parameters={"synapse_mv": 0.05})
@@ -77,6 +78,7 @@ def test_a_weak_kick_fires_only_in_company(device):
 
 
 @pytest.mark.parametrize("refractory_ms", [0, 0.1, 1.7, 1.8, 1.9])
+@pytest.mark.slow
 def test_a_refractory_period_of_about_a_window(fast, refractory_ms):
     cns = random_circuit(2, 700, heaviest=3000)
     parameters = {"refractory_ms": refractory_ms, "reset_mv": -40}

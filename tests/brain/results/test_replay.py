@@ -155,6 +155,7 @@ def test_one_bit_of_a_voltage_is_located(folder, name, column):
 
 @pytest.mark.parametrize("name", ["spikes.parquet", "counts.parquet", "group_rates.csv"])
 @pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(path.read_bytes()[:99])])
+@pytest.mark.slow
 def test_a_damaged_table_does_not_pass(folder, name, damage):
     damage(folder / name)
     result = replay(folder)
@@ -175,6 +176,7 @@ def test_a_table_of_other_types_does_not_pass(run, folder):
         lambda fields: fields["body"]["digests"].clear(),
     ],
 )
+@pytest.mark.slow
 def test_an_edited_manifest_is_told_from_a_faulty_device(folder, edit):
     edit_manifest(folder, edit)
     assert [difference.what for difference in replay(folder).differences][:2] == ["manifest.json", "spikes"]

@@ -67,6 +67,7 @@ def test_each_silencing_gives_what_it_gives_alone(device, case):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_how_they_are_batched_changes_nothing(fast, case, tune, setting):
     arguments, options, expected = case
     tune(**setting)

@@ -92,6 +92,7 @@ def test_effects_are_paired_with_the_first_value_of_one_key(relay, on_relay):
         sweep.effects()
 
 
+@pytest.mark.slow
 def test_currents_pulses_objects_and_entries_of_edits(relay, on_relay):
     stimuli = [
         {"cells": SENSE, "mv": 20, "pulse_ms": 20, "period_ms": 50},

@@ -240,6 +240,7 @@ def test_types_of_every_age_are_read(printed, shown):
 
 
 @pytest.mark.filterwarnings("ignore:.*graphs cannot run")
+@pytest.mark.slow
 def test_no_damage_to_a_text_gives_anything_but_an_error():
     rng, outcomes = random.Random(0), {True: 0, False: 0}
     texts = [re.findall(r"\w+|\s+|.", value) for value in FORMS.values()]

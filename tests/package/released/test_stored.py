@@ -32,6 +32,7 @@ def test_a_sample_verifies_and_opens(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", SAMPLES)
+@pytest.mark.slow
 def test_verify_covers_every_file_of_a_sample(name, tmp_path):
     assert_verify_covers_every_file(unpacked(name, tmp_path))
 

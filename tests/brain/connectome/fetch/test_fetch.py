@@ -141,6 +141,7 @@ def test_accepted_files_replace_the_earlier_ones_only_once_they_are_stored(serve
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc/self/maps")
 @pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.slow
 def test_a_refresh_renames_no_folder_whose_arrays_are_mapped(server, publish, monkeypatch, seed):
     publish("flywire-783")
     store, rename, mapped = fetch("flywire-783").path, Path.rename, []
@@ -324,6 +325,7 @@ def saved_run(publish):
     return run.save("run")
 
 
+@pytest.mark.slow
 def test_a_run_replays_after_its_connectome_was_refreshed(server, saved_run):
     server.files = files_of("flywire-783", seed=1)
     fetched = fetch("flywire-783", refresh=True, accept_changed=True)
@@ -331,6 +333,7 @@ def test_a_run_replays_after_its_connectome_was_refreshed(server, saved_run):
     assert brain.replay(saved_run, device="reference")
 
 
+@pytest.mark.slow
 def test_a_run_replays_on_a_machine_with_another_data_folder(saved_run, monkeypatch):
     shutil.rmtree("data")
     monkeypatch.setenv("BITFORBIT_DATA", "elsewhere")
