@@ -43,6 +43,23 @@ class Flyvis:
 
     Raises:
         Error: A table is missing or malformed, or the tables name different types.
+
+    Examples:
+        A synthetic network, in which each photoreceptor inhibits the L1 cell of its column:
+
+        >>> from pathlib import Path
+        >>> from bitforbit import brain
+        >>> tables = {
+        ...     "types": ["type,bias,tau_s", "R1,0.5,0.02", "L1,1.0,0.02"],
+        ...     "pairs": ["source,target,sign,strength", "R1,L1,-1,0.01"],
+        ...     "offsets": ["source,target,du,dv,synapses", "R1,L1,0,0,40"],
+        ... }
+        >>> Path("network").mkdir()
+        >>> for name, rows in tables.items():
+        ...     _ = Path(f"network/{name}.csv").write_text("\\n".join(rows))
+        >>> cns, eye = brain.Flyvis("network").lattice(radius=1)
+        >>> len(cns.ids), len(cns.edges())
+        (14, 7)
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
