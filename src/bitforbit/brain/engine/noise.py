@@ -27,7 +27,15 @@ def _noise_bytes(
 ) -> tuple[Expr, Expr]:
     """Two words, with a byte for each of the counter's steps."""
     low, high, counter, trial = (word.view(np.uint32) for word in (id_low, id_high, counter, trial))
-    a, b, c, d = map(_digit_sums, rng.philox_rounds((low, high, counter | _STREAM, trial), key, on_gpu))
+    words = (low, high, counter | _STREAM, trial)
+    if on_gpu:
+        drawn = rng.philox_rounds(words, key, rng.multiply_once)
+    else:
+        wide = [word.astype(np.uint64) for word in (*words, *key)]
+        drawn = tuple(
+            word.astype(np.uint32) for word in rng.philox_rounds(wide[:4], wide[4:], rng.multiply_wide)
+        )
+    a, b, c, d = map(_digit_sums, drawn)
     return a | b << 8, c | d << 8
 
 
