@@ -13,13 +13,14 @@ from pathlib import Path
 from uv import find_uv_bin
 
 ROOT = Path(__file__).parents[1]
+UV = find_uv_bin()  # Once, since the sysconfig that it reads is not safe to start from threads.
 PYTHONS = ("3.11", "3.12", "3.13", "3.14")
 FOR_USERS = "rig,odometry,cluster,neo,networkx,nwb,rivals,inspect"
 
 
 def resolved(python, *requirements):
     """The version of each package, or None after printing why there is no solution."""
-    command = [find_uv_bin(), "pip", "compile", "-", "--quiet", "--python-version", python]
+    command = [UV, "pip", "compile", "-", "--quiet", "--python-version", python]
     command += ["--python-platform", "x86_64-manylinux_2_34"]
     done = subprocess.run(command, input="\n".join(requirements), cwd=ROOT, capture_output=True, text=True)
     print(f"{'FAILED' if done.returncode else 'ok':6} Python {python}: {' '.join(requirements)}")
