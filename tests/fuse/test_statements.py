@@ -1,12 +1,15 @@
 """Loops and changing indices share their kernels, and working in place never changes a result."""
 
+import gc
 import random
+import weakref
 
 import numpy as np
 import pytest
 from fuse import comparing
 
 from bitforbit import fuse
+from bitforbit.core.matmul import cpu as products
 from bitforbit.fuse.runtime import cpu, executor
 
 SLOW = pytest.mark.slow
@@ -116,3 +119,22 @@ def test_threads_keep_the_order_of_large_and_small_steps(monkeypatch, threads):
 def test_a_long_loop_under_the_emulator(emulated):
     rng = np.random.default_rng(0)
     comparing.check("cupy", substitution, rng.random((40, 40)), rng.random(40))
+
+
+@SLOW
+def test_a_program_owns_the_code_of_its_products(monkeypatch):
+    """Of what two threads compile at once, a cache keeps only one. Here it keeps nothing."""
+    made = []
+
+    def uncached(*key, compile=products._function.__wrapped__):
+        made.append(weakref.ref(function := compile(*key)))
+        return function
+
+    monkeypatch.setattr(products, "_function", uncached)
+    cpu.clear()
+    fast, a = fuse.jit(lambda a: a @ a), np.arange(81.0).reshape(9, 9)
+    first = fast(a)
+    cpu.clear()
+    gc.collect()
+    assert made and all(function() for function in made)
+    assert np.array_equal(first, a @ a) and np.array_equal(fast(a), a @ a)

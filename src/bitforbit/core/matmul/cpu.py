@@ -38,7 +38,8 @@ class Stage(NamedTuple):
 class Product:
     """out = a @ b for three layouts, on up to `threads` threads.
 
-    Call it, or run its `stages` one after the other in the default floating-point mode.
+    Call it, or run its `stages` one after the other in the default floating-point mode. They are valid only
+    while it lives.
     """
 
     def __init__(self, out: Layout, a: Layout, b: Layout, threads: int) -> None:
@@ -46,6 +47,8 @@ class Product:
         self.stages: list[Stage] = []
         self.workspace_bytes, self._threads = shared, threads
         dtype, vector_bytes = out.dtype, llvm.vector_bytes()
+        # Stages hold addresses. A cache is no owner: of what two threads make at once, it keeps only one.
+        self._one, self._functions = np.ones(1, dtype), list[llvm.Function]()
         for step in planned:
             kernel, step = _choose(step, dtype, vector_bytes)
             work = _work(step, dtype.itemsize)
@@ -55,9 +58,9 @@ class Product:
             tiles = _count(step, *tile)
             units, scratch = min(tiles, wanted), kernels.scratch_bytes(kernel, dtype.itemsize, vector_bytes)
             constants = kernels.constants(
-                step, NUMPY.address(_one(dtype)), tile, tiles, units, (shared, scratch)
+                step, NUMPY.address(self._one), tile, tiles, units, (shared, scratch)
             )
-            function = _function(kernel, dtype, vector_bytes, step.half)
+            self._functions.append(function := _function(kernel, dtype, vector_bytes, step.half))
             self.stages.append(Stage(function.address, units, work, constants))
             self.workspace_bytes = max(self.workspace_bytes, shared + units * scratch)
 
@@ -72,11 +75,6 @@ class Product:
 @functools.cache
 def _function(kernel: kernels.Kernel, dtype: np.dtype, vector_bytes: int, half: steps.Half) -> llvm.Function:
     return llvm.Function(kernels.source(kernel, dtype, vector_bytes, half), kernels.NAME)
-
-
-@functools.cache
-def _one(dtype: np.dtype) -> np.ndarray:
-    return np.ones(1, dtype)
 
 
 def _choose(step: Step, dtype: np.dtype, vector_bytes: int) -> tuple[kernels.Kernel, Step]:

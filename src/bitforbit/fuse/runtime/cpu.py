@@ -69,7 +69,7 @@ class Program:
     ) -> None:
         self.workspace_bytes, self._threads = plan.workspace_bytes, pool.thread_count(threads)
         self._slots = words.slots(plan, given, len(graph.scalars))
-        self._functions: set[llvm.Function] = set()
+        self._code: set[llvm.Function | matmul.Product] = set()  # The table has only its addresses.
         self._table, self._steps, self._most_words, self._shared_work = array.array("q"), 0, 0, 0
         for step in plan.steps:
             if isinstance(step, Statement):
@@ -89,18 +89,18 @@ class Program:
 
     def _add_kernel(self, loops: Kernel) -> None:
         source = cpu_source.source(loops, llvm.vector_bytes())
-        self._functions.add(function := _function(source.text))
+        self._code.add(function := _function(source.text))
         origins = [*source.buffers, *(FIRST_SCALAR - position for position in source.scalars)]
         self._add(function.address, source.units, _work(loops), origins, [0] * len(origins))
 
     def _add_statement(self, step: Statement) -> None:
         function, work = _routine(step.routine)
-        self._functions.add(function)
+        self._code.add(function)
         shared = 0 if step.routine.mode == "scatter" else work * statements.points(step)
         self._add(function.address, llvm_routine.units(step), shared, step.sources, step.numbers)
 
     def _add_product(self, step: Product, scratch: int) -> None:
-        product = _product(*step.layouts, self._threads)
+        self._code.add(product := _product(*step.layouts, self._threads))
         if product.workspace_bytes:
             self.workspace_bytes = max(self.workspace_bytes, scratch + product.workspace_bytes)
         for address, units, work, constants in product.stages:
