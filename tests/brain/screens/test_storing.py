@@ -304,14 +304,14 @@ def test_saved_tables_hold_the_results_and_names_stay_text(on_relay, tmp_path):
 def test_memory_does_not_grow_with_the_number_of_conditions(on_relay, tmp_path):
     """The simulator is left out, so that many conditions are quick. Their records take 10 and 80 MB."""
 
-    def nothing(cns, request, silencings, readouts, **_):
-        totals = np.ones((len(silencings), request.trials), np.int64)
-        return SimpleNamespace(counts=totals[..., None], spikes=totals, active=totals)
+    def nothing(simulator, series, readouts, **_):
+        totals = np.ones((sum(len(each.ids) for each in series), series[0].request.trials), np.int64)
+        return SimpleNamespace(counts=totals[..., None], spikes=totals, active=totals, late_spikes=0 * totals)
 
     def peak(levels):
         keys = {"action": "silence", "candidates": "type=*", "gains": np.arange(levels) / 10}
         tracemalloc.start()
-        with mock.patch("bitforbit.brain.experiments.batched_silencing.tally_of", nothing):
+        with mock.patch("bitforbit.brain.screens.worker.tally_series", nothing):
             brain.screen(on_relay(trials=1000, screen=keys), tmp_path / str(levels), device="cpu")
         most = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
