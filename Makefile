@@ -20,12 +20,14 @@ FOR_WORK := $(FOR_USE)-dev
 
 # Without a GPU the tests still compile every CUDA source, for which they need NVRTC alone.
 COMPILER := $(or $(CUDA),nvrtc)
-# PyTorch and the GPU tracer each need the CUDA line that they were built for. The tracer that goes
-# with PyTorch 2.13 has no build for Python 3.14, which therefore gets the newest PyTorch.
+# PyTorch and the GPU tracer each need the CUDA line that they were built for. The tracer that goes with
+# PyTorch 2.13 has no build for Python 3.14, which gets the newest PyTorch, or without a GPU no tracer.
 ifeq ($(CUDA),cuda12)
 WORK_PACKAGES := '.[dev,cuda12]' torch==2.10.0
+else ifeq ($(CUDA),cuda13)
+WORK_PACKAGES := '.[dev,trace,cuda13]' 'torch==2.13.0; python_version < "3.14"'
 else
-WORK_PACKAGES := '.[dev,trace,$(COMPILER)]' 'torch==2.13.0; python_version < "3.14"'
+WORK_PACKAGES := '.[dev,nvrtc]' 'torch==2.13.0; python_version < "3.14"' 'cupti-python>=13.0.1,<14; python_version < "3.14" and sys_platform == "linux"'
 endif
 
 # BITFORBIT_BRIAN2_PYTHON names an interpreter that has Brian2 already; left empty, its tests are skipped.

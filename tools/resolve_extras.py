@@ -34,8 +34,7 @@ def cases(python):
     for compiler in "nvrtc", "cuda12", "cuda13":
         yield [f".[test,{compiler}]"]
     for packages in re.findall(r"^WORK_PACKAGES := (.*)", (ROOT / "Makefile").read_text(), re.MULTILINE):
-        for line in {packages.replace("$(COMPILER)", compiler) for compiler in ("nvrtc", "cuda13")}:
-            yield shlex.split(line)
+        yield shlex.split(packages)
     # Named exactly, since a resolver would otherwise settle for an older PyTorch without a word.
     newest_torch = f"torch=={resolved(python, 'torch')['torch']}"
     yield [f".[{FOR_USERS}]", newest_torch]
