@@ -317,6 +317,7 @@ def test_memory_does_not_grow_with_the_number_of_conditions(on_relay, tmp_path):
         tracemalloc.stop()
         return most
 
+    peak(2)  # The first screen of a process also pays for imports.
     assert peak(256) < 1.2 * peak(32)
     assert (tmp_path / "256" / "conditions.bin").stat().st_size > 80e6
 
