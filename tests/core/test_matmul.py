@@ -205,7 +205,7 @@ def test_long_work_is_cut_into_launches(monkeypatch):
         monkeypatch.setitem(importlib.import_module("bitforbit.core.matmul.cuda")._TILED_WORK, 4, 1)
         put = importlib.import_module("cupy").asarray
         assert same(matmul(put(a), put(b)), matmul(a, b))
-    assert [launch.grid[0] for launch in card.launches] == [2, 2, 2, 2, 1]
+    assert [launch.grid[0] for launch in card.launches] == [2] * 12 + [1]  # 5 x 5 tiles of 64 x 64
 
 
 @gpu
