@@ -62,6 +62,7 @@ def test_a_cell_without_partners_gives_empty_tables():
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.slow
 def test_paths_are_the_strongest_of_those_that_networkx_lists(seed):
     nx = pytest.importorskip("networkx")
     cns, random = random_wiring(seed, most=1 if seed == 5 else 9), np.random.default_rng(seed)
@@ -114,6 +115,7 @@ def test_a_subgraph_is_the_connectome_of_its_rows(tmp_path):
     assert cns.subgraph(cns.ids[-1]).n_edges == 0
 
 
+@pytest.mark.slow
 def test_the_exports_hold_every_edge():
     nx = pytest.importorskip("networkx")
     cns = random_wiring(2)
