@@ -169,6 +169,7 @@ def test_kernelbench_in_several_files(bitforbit):
     ],
     ids=lambda text: text[:20].encode("unicode_escape").decode(),
 )
+@pytest.mark.slow
 def test_bad_files_and_flags_are_rejected(bitforbit, text, flags, words):
     Path("x.py").write_text(text)
     done = bitforbit(f"audit x.py {flags}")

@@ -21,6 +21,7 @@ def small_demo(monkeypatch):
 
 
 @pytest.mark.usefixtures("small_demo")
+@pytest.mark.slow
 def test_the_demo_runs_twice_and_replays(bitforbit):
     data, text = bitforbit("demo --json"), bitforbit("demo")
     assert (data.status, text.status, data.json["passed"]) == (0, 0, True)

@@ -40,6 +40,7 @@ def car(bitforbit, shared):
     return "rig calibrate car/top.pcd car/left.pcd --guess car/initial_extrinsic.txt"
 
 
+@pytest.mark.slow
 def test_a_bag_gives_the_planted_mount_and_offset(bitforbit, recording):
     line = f"rig calibrate {recording} {recording} {TOPICS} --mount 1,0,1.5,0,0,90,deg --guess {GUESS}"
     done = bitforbit(f"{line} --out out --json")

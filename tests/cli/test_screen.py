@@ -33,6 +33,7 @@ def files(bitforbit):
     Path("sound.toml").write_text(FILE.replace("SENSE", "subclass=auditory"))
 
 
+@pytest.mark.slow
 def test_a_screen_is_run_resumed_and_one_condition_saved_as_a_run(bitforbit, files):
     first = bitforbit("brain screen taste.toml --device cpu --json").json
     assert first["digest"] == brain.screen("taste.toml", device="cpu").digest

@@ -267,6 +267,7 @@ def worst_error(name, dtype, arguments):
 
 
 @pytest.mark.parametrize(("name", "dtype"), CASES)
+@pytest.mark.slow
 def test_the_error_is_within_its_bound_over_the_whole_range(name, dtype):
     assert 0.49 < worst_error(name, dtype, samples(name, dtype, 50_000)) < BOUNDS[dtype]
 

@@ -81,6 +81,7 @@ def test_the_reference_rounds_once_for_each_term_in_chains_of_128():
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.slow
 def test_every_size_and_layout_has_the_references_bits(put, dtype):
     for m, k, n in SIZES:
         a, b = values((m, k), dtype), values((k, n), dtype, 1)

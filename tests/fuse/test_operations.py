@@ -280,6 +280,7 @@ def test_small_integer_powers_are_within_an_ulp_over_the_whole_range(dtype):
             assert_same(got[300:], np.array([0.0, -0.0, -np.inf, np.nan], dtype) ** exponent)
 
 
+@pytest.mark.slow
 def test_transcendentals_have_the_same_bits_everywhere(everywhere):
     fast = fuse.jit(_transcendentals)
     for dtype in FLOATS:

@@ -210,6 +210,7 @@ def test_results_alias_as_numpys_do():
 
 @pytest.mark.parametrize("length", [1, 2, 3, 7, 8, 9, 31, 32, 33, 67, 4097])
 @pytest.mark.parametrize("at_end", [False, True])
+@pytest.mark.slow
 def test_no_length_reaches_past_the_ends(check, length, at_end):
     def function(x, small, pairs):
         pairs[1:, 0], pairs[:, 2] = x[:-1], x[::-1] * pairs[:, 1]

@@ -57,6 +57,7 @@ def test_from_45_degrees_off(seed):
 
 
 @pytest.mark.parametrize("offset_s", [-0.2, 0.0, 0.2])
+@pytest.mark.slow
 def test_offsets_of_either_sign(offset_s):
     solved(scenes.planted(30_000, offset_s=offset_s), PLANTED_BOUND)
 

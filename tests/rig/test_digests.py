@@ -119,6 +119,7 @@ def test_callers_on_several_threads_and_after_a_fork(untidy):
 
 @pytest.mark.parametrize("threads", [1, 5])
 @pytest.mark.parametrize("scatter_m", [0.2, 300.0], ids=["crowded", "scattered"])
+@pytest.mark.slow
 def test_every_level_of_the_map_gives_the_references_planes(monkeypatch, scatter_m, threads):
     """Scattered points have a block each, and overflow the first table."""
     source, target, _ = room.scanned(30_000, False)

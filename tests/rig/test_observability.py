@@ -37,6 +37,7 @@ def test_a_floor_fixes_only_height_and_tilt(rings):
 
 
 @pytest.mark.parametrize(("points", "rings"), [(20_000, 0), (20_000, 8), (100_000, 16)])
+@pytest.mark.slow
 def test_a_corridor_leaves_its_length_at_the_guess(points, rings):
     scene = scenes.planted(points, at_rest=True, world="corridor", rings=rings)
     result = solved(scene)

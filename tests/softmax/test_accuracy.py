@@ -56,6 +56,7 @@ def test_float64_against_mpmath():
 
 @on_each_device
 @pytest.mark.parametrize("dtype", [np.float16, BFLOAT16])
+@pytest.mark.slow
 def test_half_types_are_float32_rounded_once(device, dtype):
     x = logits((3, 3000), dtype)
     for name in PUBLIC:

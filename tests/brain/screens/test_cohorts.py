@@ -91,6 +91,7 @@ def mixed(model, kinds):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_each_condition_gives_what_it_gives_alone(fast, alone, tune, model, kinds):
     cns, series, readouts = mixed(model, kinds)
     expected = tally(cns, "reference", series, readouts)

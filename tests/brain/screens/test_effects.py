@@ -86,6 +86,7 @@ def test_equal_differences_are_no_certainty_and_one_trial_is_no_test():
 
 
 @pytest.mark.parametrize("model", ["malecns", "shiu"])
+@pytest.mark.slow
 def test_activation_adds_to_a_control_that_names_no_candidate(relay, on_relay, model):
     keys = {"action": "activate", "candidates": [3, 9], "rates_hz": [0, 300], "start_ms": 50, "stop_ms": 150}
     experiment = on_relay(model=model, screen=keys)

@@ -239,6 +239,7 @@ def test_a_moved_screen_finds_its_connectome_and_edits_it_again(relay, on_relay,
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.slow
 def test_format_1_is_read_resumed_and_reproduced_with_its_nulls(tmp_path, device):
     """The folder was written by the first release with screens. Never write it again."""
     unpacked("screen-1", tmp_path)

@@ -20,6 +20,7 @@ def blank_page(monkeypatch):
     monkeypatch.setattr(report, "page_of", lambda audit: report.Page("blank"))
 
 
+@pytest.mark.slow
 def test_the_folder_holds_the_audit(eye, tmp_path):
     folder = eye.save(tmp_path / "eye")
     contents = manifest.read(folder, "visual audit", 1)
