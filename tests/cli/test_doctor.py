@@ -32,6 +32,15 @@ def test_the_doctor_fails_on_a_faulty_device(bitforbit, monkeypatch, check, show
     assert result.status == 1 and shown in result.out
 
 
+def test_the_doctor_works_where_python_cannot_be_started(bitforbit, monkeypatch, tmp_path):
+    monkeypatch.setattr(doctor, "ENGINES", ["brain", "brain"])
+    monkeypatch.setattr(golden, "check", lambda device: {"flush": True})
+    monkeypatch.setattr("bitforbit.core.pool.thread_count", lambda: 2)
+    monkeypatch.setattr("sys.executable", str(tmp_path / "missing"))
+    result = bitforbit("doctor")
+    assert result.status == 0 and "all 1 right" in result.out
+
+
 @pytest.mark.skipif(os.name != "posix", reason="this needs POSIX permissions")
 def test_the_doctor_says_why_the_cache_is_not_used(bitforbit, monkeypatch, tmp_path):
     monkeypatch.setattr(doctor, "ENGINES", ["brain"])

@@ -68,8 +68,9 @@ def _compiling_ahead() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for share in range(count):
             command = [sys.executable, "-P", "-c", _COMPILE, *later[share::count]]
-            helper = stack.enter_context(subprocess.Popen(command, stderr=subprocess.DEVNULL))
-            stack.callback(helper.kill)
+            with contextlib.suppress(OSError):  # An emulated interpreter cannot start another.
+                helper = stack.enter_context(subprocess.Popen(command, stderr=subprocess.DEVNULL))
+                stack.callback(helper.kill)
         yield
 
 
