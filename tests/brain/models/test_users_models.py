@@ -143,6 +143,37 @@ def test_formulas_mean_what_they_do_in_numpy(formula, of_state):
     np.testing.assert_allclose(state["u"], formula(x), rtol=1e-6 if of_state else 6e-8)
 
 
+@pytest.mark.parametrize(
+    "split",
+    [
+        lambda x, v: np.maximum(x, 0),
+        lambda x, v: np.where(0.5 * x > 0, x, 4 * x),
+        lambda x, v: (x + abs(x)) / 2,
+        lambda x, v: np.clip(-x * (v - 1), 0, None),
+        lambda x, v: x * x,
+    ],
+)
+def test_a_net_input_is_split_by_sign_only_if_the_model_accepts_that_signs_cancel(split):
+    def update(self, s, inputs, dt):
+        return {"v": s.v, "u": s.u + split(inputs.synapses, s.v)}
+
+    with pytest.raises(Error, match="have cancelled"):
+        run(changed(update=update))
+    cns, model = circuit([1, -1, 1], [(0, 2, 5), (1, 2, 3)]), changed(update=update, signs_may_cancel=True)
+    both = brain.simulate(
+        cns, brain.Events([0, 1], [0, 0]), 2, model=model, device="reference", final_state=True
+    )
+    assert both.final_state["u"][2] == split(5 - 3, 0.5)
+
+
+def test_a_model_may_do_anything_with_input_that_it_has_added_up():
+    def update(self, s, inputs, dt):
+        arriving = np.where(s.v < 1, inputs.synapses * (2 - s.v), 0)
+        return {"v": np.tanh(np.maximum(s.v + arriving, -1)), "u": self.k * inputs.synapses}
+
+    assert run(changed(update=update)).n_spikes == 0
+
+
 def test_a_model_may_branch_on_a_parameter_that_all_cells_share():
     model = changed(update=lambda self, s, inputs, dt: {"v": s.v, "u": 1 if self.k > 1 else 2})
     assert [run(model(k), final_state=True).final_state["u"][0] for k in (0, 5)] == [2, 1]

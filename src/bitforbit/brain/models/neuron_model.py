@@ -37,6 +37,8 @@ class NeuronModel:
         delay_ms: The time from a spike to its arrival, in ms: 1 to 4,096 steps.
         refractory_ms: The time after a spike's step in which the cell cannot fire, in ms.
         held: The variables that keep their values from `reset` meanwhile. A refractory period needs it.
+        signs_may_cancel: Allows `update` to split `inputs.synapses` by sign, as two conductances need. That
+            is an approximation: the excitation and inhibition that reach a cell on one step have cancelled.
 
     Examples:
         >>> from dataclasses import dataclass
@@ -65,6 +67,7 @@ class NeuronModel:
     delay_ms: Any = 1.8
     refractory_ms: Any = 0.0
     held: Sequence[str] | None = None
+    signs_may_cancel: bool = False
     _conventions: ClassVar[Conventions] = Conventions()
 
     def initial_state(self) -> Mapping[str, Any]:

@@ -4,7 +4,7 @@ import dis
 import hashlib
 import keyword
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from types import SimpleNamespace
@@ -24,6 +24,11 @@ TINY = 1e-20  # Smaller values become 0, because many processors are slow on sub
 MAX_VARIABLES, MAX_CONSTANTS, MAX_OPERATIONS = 32, 128, 4000
 _METHODS = "initial_state", "update", "threshold", "reset", "efficacy"
 _KEY_COLUMNS = "trial", "step", "id", "time_ms"
+_NETTED = (
+    "It splits inputs.synapses by sign, or is otherwise not linear in it. That is one net sum, in which the "
+    "excitation and inhibition of a step have cancelled, so two conductances would both come out too small. "
+    "Add it to one variable, or set signs_may_cancel = True in the class to accept the approximation."
+)
 
 
 def flushed(x: Any) -> Any:
@@ -121,6 +126,20 @@ def gives_again(model: NeuronModel, parameters: Mapping[str, Value], digest: str
     return _Tracer(model, parameters, is_built_in=False).run().digest == digest
 
 
+def _treats_signs_apart(results: Iterable[Expr], synapses: Expr) -> bool:
+    """Whether a multiple of the input meets anything but arithmetic before it is added to other values."""
+    multiples = {synapses}
+    for step in lanes.steps_of(results):
+        given = [operand in multiples for operand in step.operands]
+        if step.op in ("add", "sub"):
+            multiples |= {step} if all(given) else set()
+        elif any(given):
+            if step.op not in ("neg", "mul", "div", "where") or (step.op == "mul" and all(given)):
+                return True
+            multiples.add(step)
+    return False
+
+
 class _Namespace(SimpleNamespace):
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"there is no {name!r} among {', '.join(vars(self))}")
@@ -150,6 +169,8 @@ class _Tracer:
         updated = self._variables("update", state, self._call("update", s, _Namespace(**inputs), model.dt_ms))
         if missing := [name for name in state if name not in updated]:
             raise self._error("update", f"It does not return {missing[0]!r}. Return every variable.")
+        if not model.signs_may_cancel and _treats_signs_apart(updated.values(), inputs["synapses"].expr):
+            raise self._error("update", _NETTED)
         for name, start in initial.items():
             starts_at_zero = recorder.is_shared(start) and recorder.evaluated(start) == 0
             if starts_at_zero and updated[name] is not state[name].expr and not model._conventions.published:
