@@ -47,6 +47,12 @@ def test_the_best_evidence_decides_and_says_what_it_was(codex):
         brain.load(codex, transmitters="predicted")
 
 
+def test_a_photoreceptor_is_known_by_its_type_too(codex, write):
+    write(consolidated_cell_types="root_id,primary_type\n1,R1-6\n2,R70\n5,ocellar retinula cell\n")
+    sources = brain.load(codex).neurons["transmitter_source"]
+    assert (sources == "photoreceptor").tolist() == [True, False, True, True, True]
+
+
 @pytest.mark.parametrize("column", ["known_nt", "Verified NT type", "neurotransmitter_verified"])
 @pytest.mark.parametrize(
     ("predicted", "verified", "expected"),
@@ -142,7 +148,9 @@ def test_flywire_under_the_best_evidence(flywire):
     labelled, best = flywire.neurons, brain.load(flywire.source.path).neurons
     scores = labelled.filter(like="_avg").rename(columns=lambda name: name.removesuffix("_avg"))
     scored = labelled["transmitter"].isna() & (scores.max(axis=1) > 0)
-    photoreceptors = labelled["subclass"] == "photo_receptor"
+    photoreceptors = labelled["subclass"].isin(["photo_receptor", "ocellar"]) | labelled["type"].isin(
+        ["R1-6", "R7", "R8"]
+    )
     expected = labelled["sign"].mask(scored, 1 - 2 * scores.idxmax(axis=1).isin(["gaba", "glut"]))
-    assert (scored.sum(), (photoreceptors & (labelled["sign"] == 1)).sum()) == (9_752, 3_784)
+    assert (scored.sum(), (photoreceptors & (labelled["sign"] == 1)).sum()) == (9_752, 3_940)
     assert best["sign"].tolist() == expected.mask(photoreceptors, -1).tolist()

@@ -21,6 +21,7 @@ LABEL = "labelled_transmitter"  # the publisher's column, kept where "best" depa
 
 _VERIFIED = re.compile(r"(known|verified)(nt|nttype|(neuro)?transmitter)|(nt|(neuro)?transmitter)verified")
 _SCORE = re.compile(r"(?:nt)?(\w+?)(?:avg|score|prob|probability)")
+_PHOTORECEPTORS = {"subclass": r".*photoreceptor", "type": r"r16|r7|r8|ocellarretinulacell"}
 _FAST = ("acetylcholine", "gaba", "glutamate", "histamine")
 # Of equal scores the earliest here wins, whatever the order of a file's columns. The first six are Codex's.
 _SCORED = (
@@ -104,11 +105,13 @@ def _highest_scores(annotations: pa.Table) -> pa.Array:
 
 
 def _photoreceptors(annotations: pa.Table) -> pa.Array:
-    subclasses = _text(annotations, "subclass")
-    spellings = [
-        name for name in subclasses.drop_null().unique().to_pylist() if key(name).endswith("photoreceptor")
-    ]
-    return pc.if_else(_is_in(subclasses, spellings), "histamine", None)
+    """Codex's types and subclasses are of different dates, and each misses some that the other has."""
+    found = np.zeros(len(annotations), bool)
+    for column, pattern in _PHOTORECEPTORS.items():
+        values = _text(annotations, column)
+        names = values.drop_null().unique().to_pylist()
+        found |= _is_in(values, [name for name in names if re.fullmatch(pattern, key(name))])
+    return pc.if_else(found, "histamine", None)
 
 
 def _verified(annotations: pa.Table, predicted: pa.Array) -> pa.Array:
