@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any, Self
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -51,13 +51,22 @@ def distinct(values: np.ndarray) -> np.ndarray:
     return values[np.append(True, values[1:] != values[:-1])]
 
 
-def in_order_of(ids: np.ndarray, given: Any) -> Any:
+def in_order_of(ids: np.ndarray, given: Any, name: str) -> Any:
     """A Series indexed by these ids, or a frame with them as columns, goes by those labels."""
     if not hasattr(given, "iloc"):
         return given
     labels = given.axes[-1]
+    if len(labels) > 1 and all(isinstance(label, str) for label in labels):
+        by_text = {str(cell): cell for cell in ids.tolist()}  # A header that was read from a file is text.
+        if {label.strip() for label in labels} != by_text.keys():
+            raise Error(
+                f"{name} has labels such as {labels[0]!r:.60}, and not the cells' ids, so its order is in "
+                "doubt. Label it with the ids, or put it in their order and give its .to_numpy()."
+            )
+        given = given.set_axis([by_text[label.strip()] for label in labels], axis=given.ndim - 1)
+        labels = given.axes[-1]
     # A default index says nothing, although it may hold the ids of a connectome that counts from 0.
-    if labels.dtype.kind not in "iu" or np.array_equal(labels, range(len(labels))):
+    elif labels.dtype.kind not in "iu" or np.array_equal(labels, range(len(labels))):
         return given
     if not np.array_equal(np.sort(ids), labels.sort_values()):
         return given
@@ -79,14 +88,18 @@ class _Course:
     pulse_ms: float | None
     period_ms: float | None
 
-    def _set(self, ids: Any, unit: str, noun: str, given: Any, **times: float | None) -> np.ndarray:
-        """Check and keep the arguments. Returns the amounts."""
-        kind = type(self).__name__
+    _unit: ClassVar[str]  # the name of the field that holds the amounts
+    _noun: ClassVar[str]
+
+    def _set(self, ids: Any, given: Any, *times_ms: float | None) -> np.ndarray:
+        """Check and keep the arguments, which come in the order of the fields. Returns the amounts."""
+        kind, unit, noun = type(self).__name__, self._unit, self._noun
+        times = {field.name: time for field, time in zip(fields(_Course)[1:], times_ms, strict=True)}
         # Columns of one frame are parallel, whatever their index; a Series of bins is indexed by time.
         are_parallel = hasattr(ids, "iloc") and hasattr(given, "iloc") and given.index.equals(ids.index)
         ids = whole_numbers(ids, f"{kind}'s ids")
         if not are_parallel and (times["bin_ms"] is None or hasattr(given, "columns")):
-            given = in_order_of(ids, given)
+            given = in_order_of(ids, given, f"{kind}'s {unit}")
         amounts = _frozen(given, f"{kind}'s {unit}")
         if amounts.dtype.kind not in "iuf":
             raise Error(f"{kind}'s {unit} holds {amounts.dtype} values. Give numbers.")
@@ -104,13 +117,13 @@ class _Course:
                 f"{kind} has only one of pulse_ms and period_ms. Give both; for one pulse, use stop_ms."
             )
         amounts = _frozen(amounts.astype(np.float64), unit)
-        vars(self).update({unit: amounts}, ids=ids, _amounts=amounts, **times)
+        vars(self).update({unit: amounts}, ids=ids, **times)
         return amounts
 
     @property
     def table(self) -> np.ndarray:
         """The amounts as [bin, id]. An axis along which they do not vary has length 1."""
-        amounts = vars(self)["_amounts"]
+        amounts = getattr(self, self._unit)
         if self.bin_ms is None:
             return amounts.reshape(1, amounts.size)
         return amounts if amounts.ndim == 2 else amounts[:, None]
@@ -128,7 +141,8 @@ class _Course:
         vars(changed := copy.copy(self)).update(start_ms=start_ms, stop_ms=stop_ms)
         return changed
 
-    def _shown(self, unit: str, noun: str) -> str:
+    def __repr__(self) -> str:
+        unit, noun = self._unit, self._noun
         values = getattr(self, unit)
         shown = (
             f"{float(values):g}" if values.ndim == 0 else f"<{' x '.join(map(str, values.shape))} {noun}s>"
@@ -139,7 +153,7 @@ class _Course:
         return f"{type(self).__name__}(<{self.ids.size:,} ids>, {unit}={shown}{span}{more})"
 
 
-@dataclass(frozen=True, eq=False, init=False)
+@dataclass(frozen=True, eq=False, init=False, repr=False)
 class Poisson(_Course):
     """Random events, each of which makes its cell fire unless it is refractory.
 
@@ -166,6 +180,7 @@ class Poisson(_Course):
     """
 
     hz: np.ndarray
+    _unit, _noun = "hz", "rate"
 
     def __init__(
         self,
@@ -178,16 +193,12 @@ class Poisson(_Course):
         pulse_ms: float | None = None,
         period_ms: float | None = None,
     ) -> None:
-        times = {"start_ms": start_ms, "stop_ms": stop_ms, "bin_ms": bin_ms}
-        rates = self._set(ids, "hz", "rate", hz, **times, pulse_ms=pulse_ms, period_ms=period_ms)
+        rates = self._set(ids, hz, start_ms, stop_ms, bin_ms, pulse_ms, period_ms)
         if not (possible := np.isfinite(rates) & (rates >= 0)).all():
             raise Error(f"Poisson's hz holds {rates[~possible][0]}. Give finite rates of 0 or more.")
 
-    def __repr__(self) -> str:
-        return self._shown("hz", "rate")
 
-
-@dataclass(frozen=True, eq=False, init=False)
+@dataclass(frozen=True, eq=False, init=False, repr=False)
 class Current(_Course):
     """An injected current, as the voltage by which it would hold a passive cell above rest.
 
@@ -214,6 +225,7 @@ class Current(_Course):
     """
 
     mv: np.ndarray
+    _unit, _noun = "mv", "current"
 
     def __init__(
         self,
@@ -226,13 +238,9 @@ class Current(_Course):
         pulse_ms: float | None = None,
         period_ms: float | None = None,
     ) -> None:
-        times = {"start_ms": start_ms, "stop_ms": stop_ms, "bin_ms": bin_ms}
-        currents = self._set(ids, "mv", "current", mv, **times, pulse_ms=pulse_ms, period_ms=period_ms)
+        currents = self._set(ids, mv, start_ms, stop_ms, bin_ms, pulse_ms, period_ms)
         if not (possible := abs(currents) <= MAX_MV).all():
             raise Error(f"Current's mv holds {currents[~possible][0]}. Give values within ±{MAX_MV:g}.")
-
-    def __repr__(self) -> str:
-        return self._shown("mv", "current")
 
 
 @dataclass(frozen=True, eq=False, init=False)

@@ -1,5 +1,7 @@
 """`LIF` and `Current` against closed forms."""
 
+import io
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -210,6 +212,33 @@ def test_a_loop_that_noise_lights_has_ignited_but_cells_that_only_follow_noise_h
     assert tested(lit).ignited.all() and tested(lit, brain.Events([1], [0])).ignited.all()
     assert not tested(lit, brain.Silence(rest)).ignited.any()
     assert brain.ignition(tested(lit), device=device).quenchers
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", CPU)
+@pytest.mark.parametrize("noise_mv", [0, 0.5])
+def test_a_loop_that_a_bias_lights_has_ignited_but_cells_that_only_follow_it_have_not(device, noise_mv):
+    rest = range(1, 11)
+    model = brain.LIF(bias_mv={0: 8}, noise_mv=noise_mv, tau_membrane_ms=8, refractory_ms=1, dt_ms=0.2)
+    onwards = [(0, post, 4000) for post in rest]
+    lit = onwards + [(pre, post, 400) for pre in rest for post in rest if pre != post]
+
+    def tested(edges, *stimuli):
+        return run(circuit([1] * 11, edges), stimuli, 100, device, model=model, test_ignition=True)
+
+    for edges, goes_on in (onwards, False), (lit, True):
+        cut_off = tested(edges, brain.Silence([0], start_ms=40))
+        assert cut_off.rates(ids=rest, start_ms=80)["spikes"].all() == goes_on
+        assert tested(edges).ignited.all() == goes_on
+    assert not tested(lit, brain.Silence(rest)).ignited.any()
+
+
+def test_labels_that_are_text_are_read_as_ids_or_refused():
+    waveform = pd.read_csv(io.StringIO("720575940600000003, 720575940600000001\n30,10\n"))
+    ids = [720575940600000001, 720575940600000003]
+    assert brain.Current(ids, waveform, bin_ms=1).mv.tolist() == [[10, 30]]
+    with pytest.raises(Error, match="labels such as 'AVAR'"):
+        brain.Poisson([1, 2], pd.Series({"AVAR": 100, "AVAL": 0}))
 
 
 def test_amounts_that_are_labelled_with_the_ids_go_by_those_labels():

@@ -59,7 +59,7 @@ def _order(ids: np.ndarray, name: str) -> np.ndarray:
 def _one_for_each(given: ArrayLike, name: str, ids: np.ndarray) -> np.ndarray:
     """One float64, or one for each id, as a read-only view where that is possible."""
     try:
-        if (array := np.asarray(in_order_of(ids, given))).ndim and array.shape != ids.shape:
+        if (array := np.asarray(in_order_of(ids, given, name))).ndim and array.shape != ids.shape:
             raise ValueError(f"it has shape {array.shape}")
         values = array.astype(np.float64, "C", "same_kind", copy=not array.flags.aligned).reshape(-1)
     except (TypeError, ValueError) as error:

@@ -1,7 +1,7 @@
 """How many late spikes mean no ignition, under a model whose cells fire unprovoked.
 
-A trial is compared with the same trial untouched. But noise alone can light a loop, and that trial has then
-ignited too. So it is also run with its noise switched off part way, which shows what sustains itself.
+A trial is compared with the same trial untouched. But noise or a bias alone can light a loop, and that trial
+has then ignited too. So it is also run with those switched off part way, which shows what sustains itself.
 """
 
 import hashlib
@@ -13,11 +13,13 @@ import numpy as np
 
 from bitforbit.brain.connectome.connectome import Connectome
 from bitforbit.brain.engine.plan import Plan
+from bitforbit.brain.models.choice import definition_of
 from bitforbit.brain.models.definition import Definition
 from bitforbit.brain.models.symbols import program
 from bitforbit.brain.models.values import numbers_of
-from bitforbit.brain.request import LATE_SHARE, Request
-from bitforbit.brain.stimuli import Current
+from bitforbit.brain.request import Request
+from bitforbit.brain.stimuli import MAX_MV, Current
+from bitforbit.brain.timing import LATE_SHARE
 
 # A trial has ignited if it fires this many times as much as it would untouched,
 FACTOR = 2
@@ -58,10 +60,14 @@ def _measured(plan: Plan, count: CountLate, untouched_late: np.ndarray | None) -
     if (late := untouched_late) is None:
         late = count(untouched if has_noise else replace(untouched, trials=1), window)
     most = _well_beyond(late)
-    if has_noise and late.any():
-        sustained = _sustained(plan, untouched, count)
-        # Midway between a trial with that activity and one without it, if chance cannot bridge the gap.
-        most = np.where(sustained > _chance(late), np.maximum(late - sustained // 2, 0), most)
+    if not late.any():
+        return np.broadcast_to(most, plan.request.trials)
+    sustained = _outlasting_bias(plan, untouched, count)
+    if has_noise:
+        sustained = np.maximum(sustained, _outlasting_noise(plan, untouched, count))
+    # Midway between a trial with that activity and one without it, if chance cannot bridge the gap.
+    is_clear = sustained > (_chance(late) if has_noise else 1)
+    most = np.where(is_clear, np.maximum(late - sustained // 2, 0), most)
     return np.broadcast_to(most, plan.request.trials)
 
 
@@ -73,12 +79,34 @@ def _well_beyond(spikes: np.ndarray) -> np.ndarray:
     return FACTOR * spikes + _chance(spikes)
 
 
-def _sustained(plan: Plan, untouched: Request, count: CountLate) -> np.ndarray:
-    """Each trial's late spikes after its noise has ended, beyond those of a brain that never had any."""
+def _cut_short(plan: Plan, untouched: Request, definition: Definition) -> tuple[Request, range]:
+    """A request that ends where the test's window begins, and a window as long after that."""
     start, length = plan.ignition_window.start, len(plan.ignition_window)
-    window = range(start + (LATE_SHARE - 1) * length, start + LATE_SHARE * length)
-    duration_ms, definition = untouched.parameters.time_ms(start), _with_gated_noise(untouched.neuron)
-    gated = replace(untouched, duration_ms=duration_ms, definition=definition)
+    request = replace(untouched, duration_ms=untouched.parameters.time_ms(start), definition=definition)
+    return request, range(start + (LATE_SHARE - 1) * length, start + LATE_SHARE * length)
+
+
+def _outlasting_bias(plan: Plan, untouched: Request, count: CountLate) -> np.ndarray:
+    """The late spikes of `LIF` without noise, after the cells that fire by their bias have lost it."""
+    if untouched.model != "lif" or untouched.graded:
+        return np.zeros(1, np.int64)
+    given = untouched.neuron.numbers
+    rest, bias, threshold = (
+        np.broadcast_to(numbers_of(given[f"{name}_mv"]), plan.cells) for name in ("rest", "bias", "threshold")
+    )
+    if not (pacing := rest + bias > threshold).any():
+        return np.zeros(1, np.int64)
+    # A current stands in for what is taken away, since it ends with the trial.
+    kept = np.where(pacing, np.minimum(0, threshold - rest - 1), bias)
+    calm = definition_of("lif", given | {"bias_mv": kept, "noise_mv": 0.0})
+    request, window = _cut_short(plan, untouched, replace(calm, gain=untouched.neuron.gain))
+    drive = Current(plan.ids[pacing], np.minimum(bias - kept, MAX_MV)[pacing])
+    return count(replace(request, stimuli=(drive,), trials=1), window)
+
+
+def _outlasting_noise(plan: Plan, untouched: Request, count: CountLate) -> np.ndarray:
+    """Each trial's late spikes after its noise has ended, beyond those of a brain that never had any."""
+    gated, window = _cut_short(plan, untouched, _with_gated_noise(untouched.neuron))
     spiking = np.setdiff1d(plan.ids, untouched._network.ids) if untouched.graded else plan.ids
     late = count(replace(gated, stimuli=(Current(spiking, 1),)), window)
     if not late.any():

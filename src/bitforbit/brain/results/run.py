@@ -197,7 +197,7 @@ class Run(Analyses):
 
         Where cells may fire by themselves, the trial is also run without any stimulus or silencing. Only the
         spikes beyond twice that baseline's, plus five times their square root, are then counted. If noise
-        alone ignites that baseline, half of the spikes that sustain themselves count too.
+        or `LIF`'s bias alone ignites that baseline, half of the spikes that sustain themselves count too.
         """
         batches = self._batches
         if not self._tested:
