@@ -165,7 +165,9 @@ def header_by_names(path: Path, is_known: Callable[[str], bool], remedy: str, li
     for separator in SEPARATORS:
         if separator == " " and any(score[0] > 1 for score, _ in candidates):
             break  # The words of a title can be names of columns too.
-        for row, line in enumerate(lines, 1):
+        # So can those of a value, below a line that heads a table.
+        heads = [found[0] for _, found in candidates if separator == " " and _heads_rows(found, lines)]
+        for row, line in enumerate(lines[: min(heads, default=None)], 1):
             names = split(line.lstrip("# "), separator)
             if known := len({key(name) for name in set(names) if is_known(name[:100])}):
                 score = known, not line.startswith("#"), separator != " ", len(names), -row
@@ -186,6 +188,12 @@ def header_by_names(path: Path, is_known: Callable[[str], bool], remedy: str, li
     ):
         names = ["", *names]
     return row, separator, names
+
+
+def _heads_rows(header: Header, lines: list[str]) -> bool:
+    """Whether it has several columns, and the line below it has as many."""
+    row, separator, names = header
+    return len(names) > 1 and any(len(split(line, separator)) == len(names) for line in lines[row : row + 1])
 
 
 class _TextTable(Table):
@@ -257,7 +265,7 @@ class FrameTable(Table):
     def __init__(self, frame: Any, name: str | Path, rows: np.ndarray | None = None) -> None:
         if isinstance(frame, pd.DataFrame):
             named = [level for level in frame.index.names if level is not None and level not in frame.columns]
-            columns = list((frame.reset_index(named) if named else frame).items())
+            columns = [*((name, frame.index.get_level_values(name)) for name in named), *frame.items()]
         elif isinstance(frame, Mapping):
             columns = list(frame.items())
         elif hasattr(frame, "__arrow_c_stream__") and not isinstance(frame, pd.Series):

@@ -189,3 +189,39 @@ def test_loading_records_hashes_and_reports_progress(folder):
     hashes = {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in folder.iterdir()}
     assert cns.source.files == hashes
     assert ("Reading edges", 1000, 1000) in calls
+
+
+def test_a_saved_index_holds_the_ids_unless_it_only_counts_rows(write):
+    folder = write(neurons=",name,sign\n70,post neuron,1\n29,KC,-1\n", edges="pre,post,weight 29,70,3")
+    cns = brain.load(folder)
+    assert cns.neurons[["id", "name"]].values.tolist() == [[29, "KC"], [70, "post neuron"]]
+    assert cns.edges().values.tolist() == [[29, 70, 3]]
+    with pytest.raises(Error, match="not among the neurons"):
+        brain.load(write(neurons=",name,sign 0,a,1 1,b,1 2,c,1", edges="pre,post,weight 1,2,3"))
+
+
+def test_words_in_a_value_are_no_header(write):
+    folder = write(
+        neurons="name,size\nKC,1\nBLP post ven neuron 1,2\nMBON,3\n", edges="pre,post,weight KC,MBON,3"
+    )
+    assert brain.load(folder).neurons["size"].tolist() == [2, 1, 3]
+
+
+def test_a_cell_whose_row_and_column_are_spelt_differently_is_not_made_two(write):
+    with pytest.raises(Error, match="a row VA1 and a column VA01"):
+        brain.load(write(matrix=",AVAL,VA01 AVAL,0,2 VA1,3,0") / "matrix.csv")
+    decomposed = "Mu\u0308ller"
+    path = write() / "matrix.csv"
+    path.write_text(f",a,{decomposed}\na,0,2\n{decomposed},3,0\n", encoding="utf-8")
+    assert brain.load(path).n_neurons == 2
+
+
+def test_a_matrix_takes_caves_root_ids_and_not_its_row_keys():
+    cells = {"id": [7, 8], "pt_root_id": [648518346459693061, 648518346459693060], "sign": [1, 1]}
+    edges = brain.Connectome.from_frames(cells, np.array([[0, 5], [0, 0]])).edges()
+    assert edges.values.tolist() == [[*cells["pt_root_id"], 5]]
+
+
+def test_a_file_of_edges_without_rows_is_refused(write):
+    with pytest.raises(Error, match="has no rows"):
+        brain.load(write(neurons="id,sign 1,1", edges="pre,post,weight"))

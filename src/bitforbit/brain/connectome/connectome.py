@@ -2,9 +2,8 @@
 
 import functools
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from numbers import Integral
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +12,15 @@ import pandas as pd
 import pyarrow as pa
 
 from bitforbit.brain.connectome import csr, selection, transmitters
-from bitforbit.brain.connectome.annotations import TRANSMITTERS, are_fafb
+from bitforbit.brain.connectome.annotations import are_fafb
 from bitforbit.brain.connectome.csr import Wiring
-from bitforbit.brain.connectome.io import headers, matrices, native
+from bitforbit.brain.connectome.io import arguments, native
 from bitforbit.brain.connectome.io import neurons as cells
-from bitforbit.brain.connectome.io.assemble import assemble
 from bitforbit.brain.connectome.io.identities import CellIndex
 from bitforbit.brain.connectome.provenance import Source
 from bitforbit.brain.connectome.queries import Queries
+from bitforbit.brain.connectome.summary import Summary, summary_of
 from bitforbit.core.errors import Error
-from bitforbit.core.files import user_path
-from bitforbit.core.progress import quiet
-from bitforbit.core.tables import FrameTable, Table
 from bitforbit.core.text import counted
 
 _NO_SIGNS = (
@@ -32,33 +28,6 @@ _NO_SIGNS = (
     "transmitters.csv (id, transmitter) beside the tables, add a column transmitter or sign to the neurons, "
     "or pass signs= to brain.load (--signs to `bitforbit brain import`)."
 )
-
-
-@dataclass(frozen=True)
-class Summary:
-    """A connectome's totals.
-
-    Attributes:
-        neurons: The number of cells.
-        edges: The number of connected pairs, whatever the sign of their source.
-        synapses: The number of synapses in those edges.
-        self_loops: The number of cells with an edge to themselves.
-        isolated_cells: The number of cells with no edge, in or out.
-        mute_cells: The number of cells of sign 0, whose spikes reach nobody.
-        excitatory_cells: The number of cells of sign 1.
-        inhibitory_cells: The number of cells of sign -1.
-        transmitters: The number of cells with each, the commonest first; "missing" where none is known.
-    """
-
-    neurons: int
-    edges: int
-    synapses: int
-    self_loops: int
-    isolated_cells: int
-    mute_cells: int
-    excitatory_cells: int
-    inhibitory_cells: int
-    transmitters: dict[str, int]
 
 
 class Connectome(Queries):
@@ -124,7 +93,8 @@ class Connectome(Queries):
             ... )
             <Connectome frames: 2 neurons, 2 edges, 52 synapses>
         """
-        return _from_frames(neurons, edges, name, transmitters, signs)
+        wiring, annotations, source = arguments.assembled(neurons, edges, transmitters, signs)
+        return Connectome(wiring, annotations, name, source)._with_signs(signs)
 
     @property
     def ids(self) -> np.ndarray:
@@ -279,7 +249,7 @@ class Connectome(Queries):
             >>> cns.annotate({"root_id": [2], "primary_type": ["MN9"]}).select("type=MN9").tolist()
             [2]
         """
-        table, unsigned = _as_table(table, "the annotations"), self._is_unsigned
+        table, unsigned = arguments.as_table(table, "the annotations"), self._is_unsigned
         added, signs = cells.annotations_of(cells.joined(table, self._index, unsigned), self.n_neurons, table)
         annotations = cells.merged(self._annotations, added)
         source = replace(self.source, notes=(*self.source.notes, *table.notes))
@@ -301,25 +271,10 @@ class Connectome(Queries):
 
     def _with_signs(self, given: Any) -> "Connectome":
         """With the `signs` of `load`. Signed weights were seen to while the edges were read."""
-        if given is None or (is_by_weights(given) and self.source.format != "stored"):
+        if given is None or (arguments.is_by_weights(given) and self.source.format != "stored"):
             return self
-        if isinstance(given, Integral) and given in (1, -1):
-            annotations = transmitters.marked_as_given(self._annotations, self.signs == 0)
-            signs = np.where(self.signs == 0, np.int8(int(given)), self.signs)
-            return self._resigned(annotations, signs, f"Cells without a sign were given {given}.")
-        if is_by_weights(given) or not (isinstance(given, os.PathLike) or hasattr(given, "__len__")):
-            raise Error(
-                f'signs is {given!r:.60}. Give 1, -1, a dict, a table, or for unstored edges "weights".'
-            )
-        table = _as_table(_sign_columns(given), "the signs")
-        stated, signs = cells.annotations_of(cells.joined(table, self._index, True), self.n_neurons, table)
-        stated, signs = transmitters.choose(stated, signs, self.transmitters, "tables")
-        if not (named := np.asarray(stated[transmitters.SOURCE].is_valid())).any():
-            raise Error(f"{table.name} gives no cell a sign. Add a column transmitter or sign.")
-        annotations = cells.merged(self._annotations, stated.select(["transmitter"]))
-        note = f"The signs of {named.sum():,} cells came from {table.file_name}."
         return self._resigned(
-            transmitters.marked_as_given(annotations, named), np.where(named, signs, self.signs), note
+            *arguments.with_signs(given, self._index, self._annotations, self.signs, self.transmitters)
         )
 
     def _resigned(self, annotations: pa.Table, signs: np.ndarray, note: str) -> "Connectome":
@@ -369,23 +324,7 @@ class Connectome(Queries):
         Returns:
             The totals that `bitforbit brain info` prints.
         """
-        connected, self_loops = np.diff(self.row_starts) > 0, 0
-        for sources, targets, _ in self._wiring.pieces():
-            connected[targets] = True
-            self_loops += int(np.count_nonzero(sources == targets))
-        inhibitory, mute, excitatory = np.bincount(self.signs + 1, minlength=3).tolist()
-        tally = self._frame["transmitter"].fillna("missing").value_counts()
-        return Summary(
-            neurons=self.n_neurons,
-            edges=self.n_edges,
-            synapses=self.n_synapses,
-            self_loops=self_loops,
-            isolated_cells=self.n_neurons - int(np.count_nonzero(connected)),
-            mute_cells=mute,
-            excitatory_cells=excitatory,
-            inhibitory_cells=inhibitory,
-            transmitters=dict(sorted(tally.to_dict().items(), key=lambda item: (-item[1], item[0]))),
-        )
+        return summary_of(self._wiring, self._frame["transmitter"])
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
         """Writes the stored form, a folder that `load` opens at once. It appears whole or not at all.
@@ -418,42 +357,3 @@ class Connectome(Queries):
             f"<Connectome {self.name}: {self.n_neurons:,} neurons, {self.n_edges:,} edges, "
             f"{self.n_synapses:,} synapses{dropped}>"
         )
-
-
-def is_by_weights(signs: Any) -> bool:
-    return isinstance(signs, str) and signs == "weights"
-
-
-def _from_frames(neurons: Any, edges: Any, name: str, choice: str, signs: Any) -> Connectome:
-    transmitters.check_choice(choice)
-    has_ids = isinstance(neurons, pd.DataFrame) and headers.id_columns(FrameTable(neurons[:0], name))
-    if edges is None and not has_ids:  # A lone argument may be the edges.
-        lone = matrices.edges_in_memory(neurons, "the neurons frame")
-        if not isinstance(lone, Table) or (headers.lists_edges(lone) and not headers.id_columns(lone)):
-            neurons, edges = None, neurons
-    neuron_table = None if neurons is None else FrameTable(neurons, "the neurons frame")
-    edge_table = matrices.edges_in_memory({} if edges is None else edges, "the edges frame")
-    source = Source(
-        "frames", arguments={"signs": signs} if is_by_weights(signs) else {}, transmitters=choice or "best"
-    )
-    wiring, annotations, source = assemble(neuron_table, edge_table, [], source, quiet)
-    return Connectome(wiring, annotations, name, source)._with_signs(signs)
-
-
-def _as_table(table: Any, name: str) -> Table:
-    return (
-        headers.open_table(user_path(table))
-        if isinstance(table, str | os.PathLike)
-        else FrameTable(table, name)
-    )
-
-
-def _sign_columns(signs: Any) -> Any:
-    """A dict or a series of signs or transmitters by cell, as columns. Anything else is a table already."""
-    if not isinstance(signs, Mapping | pd.Series) or any(np.ndim(value) for _, value in signs.items()):
-        return signs
-    rows = [
-        (cell, value, None) if str(value).casefold() in TRANSMITTERS else (cell, None, value)
-        for cell, value in signs.items()
-    ]
-    return {name: [row[place] for row in rows] for place, name in enumerate(["id", "transmitter", "sign"])}

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from bitforbit.brain.connectome import datasets
-from bitforbit.brain.connectome.connectome import Connectome, is_by_weights
+from bitforbit.brain.connectome.connectome import Connectome
 from bitforbit.brain.connectome.csr import digest_of
 from bitforbit.brain.connectome.io import discover, headers, matrices, native
+from bitforbit.brain.connectome.io.arguments import is_by_weights
 from bitforbit.brain.connectome.io.assemble import assemble
 from bitforbit.brain.connectome.provenance import READER_VERSION, Source
 from bitforbit.brain.connectome.transmitters import check_choice

@@ -74,9 +74,16 @@ def assemble(
 
 
 def _id_column(neuron_table: Table, edges: Table) -> int:
-    pre = edges.find(headers.PRE) if len(headers.id_columns(neuron_table)) > 1 else None
+    has_index = neuron_table.header[:1] == [""]  # pandas and R save a frame's index without a name.
+    pre = edges.find(headers.PRE) if has_index or len(headers.id_columns(neuron_table)) > 1 else None
     first_batch = None if pre is None else next(edges.batches([pre]), None)
-    return id_column(neuron_table, first_batch and text(first_batch[0]))
+    place = id_column(neuron_table, first_batch and text(first_batch[0]))
+    if has_index and first_batch and neuron_table.find(headers.ID) is None:
+        index, names = neuron_table.whole([0, place])
+        if holds_names(names) and not holds_names(index) and not holds_names(first_batch[0]):
+            # Mere row numbers could count from 0 or from 1, whatever the edges mean.
+            return 0 if (np.diff(numbers.ids(index)) != 1).any() else place
+    return place
 
 
 def _format(neuron_table: Table, id_place: int, edges: Table, ids: np.ndarray) -> str:

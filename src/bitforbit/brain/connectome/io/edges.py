@@ -95,6 +95,8 @@ class EdgeReader:
         for kind in filter(tally.get, overlaps.LEFT_OUT):
             table.note(f"dropped {tally[kind]:,} {of_all} edges as {kind}.")
         if not tally["rows"] and not isinstance(table, FrameTable):
+            if self._checked:
+                raise Error(f"{table.name} has no rows. Check that it was saved or downloaded in full.")
             table.note("it has no rows, so no cell is connected. Check that it is whole.")
         if self._per_synapse:
             table.note("it has no weights, so each row counts as one synapse.")

@@ -47,7 +47,7 @@ def id_column(table: Table, known: pa.Array | None) -> int:
     """
     candidates = headers.id_columns(table) or [table.need(headers.ID)]
     if len(candidates) == 1 or known is None:
-        return candidates[0]
+        return next((place for place in candidates if table.keys[place] == "ptrootid"), candidates[0])
     hits = [pc.is_in(text(column), known.cast(pa.string())).true_count for column in table.whole(candidates)]
     return candidates[hits.index(max(hits))]
 
@@ -106,14 +106,14 @@ class CellIndex:
     def _check_spelling(self, column: Column, names: pa.Array, found: pa.Array) -> None:
         """Rows of other cells are passed over, and so would be those of VA01 where the neurons have VA1."""
         unnamed = pc.filter(self.names, pc.invert(pc.is_in(self.names, names))).drop_null()
-        alike = pc.index_in(_loosely(names), _loosely(unnamed))
+        alike = pc.index_in(loosely(names), loosely(unnamed))
         if (row := pc.index(pc.and_(found.is_null(), alike.is_valid()), True).as_py()) >= 0:
             raise column.error(
                 row, f", and the neurons have {unnamed[alike[row].as_py()]}. Spell them alike."
             )
 
 
-def _loosely(names: pa.Array) -> pa.Array:
+def loosely(names: pa.Array) -> pa.Array:
     """Without case, punctuation or leading zeros."""
     words = pc.replace_substring_regex(pc.utf8_lower(names), r"(\D)0+(\d)", r"\1\2")
     return pc.replace_substring_regex(words, r"[-_. ](\D)|(\D)[-_. ]", r"\1\2")

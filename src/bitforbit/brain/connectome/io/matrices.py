@@ -1,6 +1,7 @@
 """Adjacency matrices, labelled or bare, as tables of edges. A row is a presynaptic cell."""
 
 import re
+import unicodedata
 import zipfile
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -12,9 +13,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from bitforbit.brain.connectome.io import headers
-from bitforbit.brain.connectome.io.identities import id_column, text
+from bitforbit.brain.connectome.io.identities import id_column, loosely, text
 from bitforbit.core import numbers, tables
 from bitforbit.core.delimited import SEPARATORS, check_expansion, split
 from bitforbit.core.errors import Error
@@ -46,7 +48,8 @@ class LabelledMatrix:
             parts.append((down[-1].take(pre), pa.array(post), pa.array(weights[nonzero]), rows[nonzero]))
         row_labels = pa.concat_arrays(down).to_pylist()
         spellings = _spellings(row_labels)
-        across = pa.array([spellings.get(table.header[place], table.header[place]) for place in places])
+        header = [unicodedata.normalize("NFC", table.header[place]) for place in places]
+        across = pa.array([spellings.get(label, label) for label in header])
         _check_labels(table, row_labels, across.to_pylist())
         transposed = _names_end(table.header[self.label_column], headers.POST)
         table.note(f"its rows were read as the {'post' if transposed else 'pre'}synaptic cells.")
@@ -77,6 +80,10 @@ def _check_labels(table: Table, down: list[str], across: list[str]) -> None:
             raise Error(f"{table.name} has the label {label} twice, or a blank one. Give each cell its own.")
         if key(label) in _MARGINS:
             raise Error(f"{table.name} has the sums {label!r} among its cells. Remove them.")
+    rows, columns = (pa.array(sorted({*a} - {*b}), pa.string()) for a, b in ((down, across), (across, down)))
+    for row, alike in zip(rows, pc.index_in(loosely(rows), loosely(columns)).to_pylist(), strict=True):
+        if alike is not None:
+            raise Error(f"{table.name} has a row {row} and a column {columns[alike]}. Spell them alike.")
     if one_sided := sorted(set(down) ^ set(across)):
         table.note(
             f"cells with only a row or only a column: {len(one_sided):,}, such as {one_sided[0][:40]}."
@@ -136,8 +143,9 @@ def edges_in_memory(edges: Any, name: str) -> Edges:
         return BareMatrix(edges, name)
     table = FrameTable(edges, name)
     if isinstance(edges, pd.DataFrame) and not headers.lists_edges(table):
+        labels = edges.index.set_names([None] * edges.index.nlevels).to_frame(index=False)
         by_index = FrameTable(
-            edges.rename_axis(index=[None] * edges.index.nlevels).reset_index(allow_duplicates=True), name
+            pd.concat([labels.add_prefix("level_"), edges.reset_index(drop=True)], axis=1), name
         )
         if _names_end(edges.index.name, headers.POST) or _names_end(edges.columns.name, headers.PRE):
             by_index.rename(["post", *by_index.header[1:]])
