@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from bitforbit.brain.connectome import connectome
-from bitforbit.brain.connectome.io import headers
+from bitforbit.brain.connectome.io import arguments, headers
 from bitforbit.core import numbers
 from bitforbit.core.errors import Error, finite_number
 from bitforbit.core.tables import Column, Table
@@ -25,7 +24,7 @@ class PairTable(NamedTuple):
 
 def table_of(given: Any, name: str) -> Table:
     """A file, a data frame or a dict of columns."""
-    return connectome._as_table(given, name)
+    return arguments.as_table(given, name)
 
 
 def texts(column: Column) -> list[str]:
