@@ -21,7 +21,7 @@ READERS = {
 
 
 def unpacked(name, folder):
-    """`name` is a kind and a format version, such as "run-1"."""
+    """`name` is a kind and a format version, such as "run-1". A dot adds a variant: "run-2.graded"."""
     with zipfile.ZipFile(STORED / f"{name}.zip") as archive:
         archive.extractall(folder)
     return Path(folder)

@@ -20,7 +20,7 @@ def test_every_version_of_every_kind_has_a_sample():
     source = "".join(path.read_text("utf-8") for path in Path(bitforbit.__file__).parent.rglob("*.py"))
     declared = re.findall(r'^FORMAT = \w*Format\("(.*)", (\d+)\b', source, re.MULTILINE)
     wanted = [f"{kind.replace(' ', '-')}-{n + 1}" for kind, newest in declared for n in range(int(newest))]
-    assert sorted(wanted) == SAMPLES
+    assert set(wanted) == {name.partition(".")[0] for name in SAMPLES}
     resumable = source.count("(ResumableFormat[")  # These share one writer.
     assert source.count("FORMAT.writing(") + resumable >= len(declared)
 
