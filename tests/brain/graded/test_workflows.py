@@ -1,8 +1,11 @@
 """Graded cells in experiment files, screens, sweeps and saved runs."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
+from package.released.samples import unpacked
 from support.lobes import every_stimulus, graded_in, movie, seeing_circuit, write_network
 
 from bitforbit import Error, brain
@@ -133,6 +136,18 @@ def test_a_saved_run_replays_without_its_movie(tmp_path, by_edge):
     assert "looming" in (saved / "report.html").read_text()
 
 
+def test_the_stored_run_replays_and_the_stored_loop_resumes(tmp_path):
+    folder = unpacked("run-2.graded", tmp_path / "run")
+    assert brain.replay(folder, device="cpu").identical
+    cns, stored = brain.load(folder / "connectome"), unpacked("checkpoint-2.graded", tmp_path / "loop")
+    graded, outputs = graded_in(cns, weights=PAIRS), cns.select("type=DN")
+    fresh = brain.Simulation(cns, outputs=outputs, graded=replace(graded, eyes=brain.Eyes(cns)), device="cpu")
+    fresh.step(125, light=1.0)
+    expected = fresh.step(200, light=0.9).tolist()
+    assert any(expected)
+    assert brain.Simulation.resume(cns, stored, device="cpu").step(200, light=0.9).tolist() == expected
+
+
 def test_a_run_keeps_what_its_eyes_saw(tmp_path):
     cns, frames = seeing_circuit(0), movie()
     run = brain.simulate(
@@ -173,3 +188,53 @@ def test_mistakes_in_a_file_are_named(folder, old, new, message):
     (folder / "eye.toml").write_text(FILE.replace(old, new))
     with pytest.raises(Error, match=f"(?i){message}"):
         brain.screen(folder / "eye.toml", device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "what"),
+    [
+        ("tau_ms = 8", "tau_ms = 9", "graded"),
+        ("hz_per_unit = 3000", "hz_per_unit = 300", "graded"),
+        ("direction_deg = 90", "direction_deg = 270", "lights"),
+    ],
+)
+def test_a_sweep_is_not_resumed_with_other_graded_cells_or_light(folder, old, new, what):
+    def run():
+        return brain.sweep(folder / "eye.toml", {"edits.gain": [1, 2]}, folder / "out", device="cpu")
+
+    assert (run().computed, run().computed) == (2, 0)
+    (folder / "eye.toml").write_text(FILE.replace(old, new))
+    with pytest.raises(Error, match=rf"What differs: {what}\."):
+        run()
+
+
+def test_a_sweep_cannot_make_some_cells_of_a_readout_graded(folder):
+    experiment = brain.Experiment.load(folder / "eye.toml").changed(readouts="type=DN|T4a")
+    with pytest.raises(Error, match="graded at only some points"):
+        brain.sweep(experiment, {"graded.cells": ["type!=DN", "type=R*|L1|Mi1"]}, device="cpu")
+
+
+def test_trials_that_only_light_decides_count_as_identical():
+    """The eye (1) drives the read-out (2). The random input to cell 3 reaches neither."""
+    cells = {"id": [1, 2, 3], "type": ["R7", "DN", "other"], "sign": [1] * 3, "u": [0] * 3, "v": [0] * 3}
+    experiment = brain.Experiment(
+        brain.Connectome.from_frames(cells, {"pre": [1], "post": [2], "weight": [300]}),
+        duration_ms=100, trials=8, readouts="type=DN", graded={"cells": [1], "tau_ms": 5},
+        light={"pattern": "flash"}, stimuli={"cells": [3], "hz": 200},
+        screen={"action": "silence", "candidates": [1]},
+    )  # fmt: skip
+    row = brain.screen(experiment, device="cpu").effects.iloc[0]
+    assert row["effect_hz"] < 0 and np.isnan(row["p"]) and row["note"].startswith("identical trials")
+
+
+@pytest.mark.parametrize(("weights", "is_mute"), [(0.01, True), ({("A", "B"): 0.01}, False)])
+def test_a_graded_cell_without_a_sign_is_mute_unless_its_weights_have_one(weights, is_mute):
+    cells = {"id": [1, 2, 3], "type": ["A", "B", "DN"], "sign": [0, 1, 1]}
+    experiment = brain.Experiment(
+        brain.Connectome.from_frames(cells, {"pre": [1, 2], "post": [2, 3], "weight": [100, 300]}),
+        duration_ms=100, readouts="type=DN", graded=brain.Graded([1, 2], tau_ms=5, weights=weights),
+        stimuli={"cells": [1], "mv": 1}, screen={"action": "silence", "candidates": [1]},
+    )  # fmt: skip
+    assert (experiment.run(device="cpu").n_spikes == 0) == is_mute
+    assert brain.screen(experiment, device="cpu").effects["note"][0].startswith("mute") == is_mute
+    assert ("mute" in brain.sweep(experiment, {"edits.gain": [1]}, device="cpu").table["note"][0]) == is_mute

@@ -101,3 +101,18 @@ def test_null_columns_compare_each_null_with_its_own_control(taste):
             as_large = (changes.abs() >= abs(table["change"][row.condition])).sum()
             assert getattr(row, f"{null}_p") == (1 + as_large) / (1 + count)
             assert getattr(row, f"{null}_hz") == pytest.approx(changes.mean() / 3 / cells / 0.06)
+
+
+@pytest.mark.slow
+def test_a_note_counts_the_nulls_that_ignited():
+    """Cells 0 and 1 excite each other. Cell 2 and its likes drive only the read-out."""
+    cns = circuit([1] * 8, [(0, 1, 900), (1, 0, 900), *((cell, 7, 900) for cell in range(2, 7))])
+    keys = {"action": "activate", "rates_hz": 200, "candidates": [2], "matched": 12, "shuffles": 6}
+    screen = brain.screen(brain.Experiment(cns, duration_ms=50, readouts=7, screen=keys), device="cpu")
+    table = screen.conditions
+    table["alone"] = [screen.run(number, device="cpu").ignited.any() for number in table["condition"]]
+    matched, shuffled = (table["alone"][table[column] > 0].sum() for column in ("draw", "shuffle"))
+    assert 0 < matched < 12 and not table["alone"][:2].any()
+    note = screen.effects["note"][0]
+    assert note.startswith(f"{matched} of 12 matched nulls ignited")
+    assert (f"{shuffled} of 6 shuffled nulls ignited" in note) == bool(shuffled)

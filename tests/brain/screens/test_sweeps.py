@@ -160,6 +160,16 @@ def test_ignition_mute_cells_and_idle_keys_are_reported(small, on_relay):
     assert sweep._provenance.notes[-1] == "The values of edits.signs.histamine all give the same simulation."
 
 
+def test_times_in_a_file_hold_when_the_time_step_is_swept(on_relay, tmp_path):
+    times_ms = np.arange(60, 90, 3)
+    pd.DataFrame({"id": 9, "time_ms": times_ms}).to_csv(tmp_path / "events.csv", index=False)
+    experiment = on_relay(
+        stimuli={"events": tmp_path / "events.csv"}, readouts={"cells": [9], "start_ms": 60, "stop_ms": 90}
+    )
+    sweep = brain.sweep(experiment, {"parameters.dt_ms": [0.1, 0.2, 0.05]}, device="cpu")
+    assert (sweep.trials["spikes"] == times_ms.size).all()
+
+
 @pytest.mark.parametrize(
     ("axes", "message"),
     [

@@ -162,10 +162,8 @@ class _Job:
         """Silencing cells that never fire changes nothing, so such a trial is a copy of the control's."""
         if (control := self._condition(series.request)) is None:
             return
-        silenced, rows = (
-            indices_of(self._cns, series.ids, "A silencing"),
-            slice(first, first + len(series.ids)),
-        )
+        silenced = indices_of(self._cns, series.ids, "A silencing")
+        rows = slice(first, first + len(series.ids))
         outcome = self._simulate([control], silenced)
         if not outcome.finished[0]:
             return
@@ -176,10 +174,8 @@ class _Job:
         if not (needed := np.flatnonzero(differs.any(axis=1))).size:
             return
 
-        throughout, seeded = (
-            series.silences_throughout,
-            replace(control, cells=outcome.sets[0], is_seeded=True),
-        )
+        throughout = series.silences_throughout
+        seeded = replace(control, cells=outcome.sets[0], is_seeded=True)
         silences = (
             with_silenced(control.silences, silenced[index])
             if throughout

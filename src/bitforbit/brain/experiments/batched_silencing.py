@@ -213,10 +213,8 @@ def tally_of(
                 for one in requests
             ]
             rows = Rows(*map(np.stack, zip(*parts, strict=True)))
-    first_steps, late_spikes = (
-        rows.first_steps if latencies else None,
-        rows.late_spikes if test_ignition else None,
-    )
+    first_steps = rows.first_steps if latencies else None
+    late_spikes = rows.late_spikes if test_ignition else None
     return Tally(rows.counts, first_steps, rows.spikes, rows.active, chosen.name, late_spikes)
 
 

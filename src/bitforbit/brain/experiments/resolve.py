@@ -96,21 +96,21 @@ def resolve(config: "Config", original: Connectome, folder: Path) -> Setup:
 def stimulated(request: Request, config: "Config", resolver: CellResolver) -> tuple[Request, tuple[str, ...]]:
     """The request with the experiment's stimuli and silencings, and a name for each."""
     names, stimuli, lights = list[str](), list[Stimulus](), list[Light]()
+    reader = resolver.reader.timed_by(request.parameters)  # A sweep may vary dt_ms.
     if config.graded is not None:
         given = config.graded
         request = replace(request, graded=given if isinstance(given, Graded) else given.graded(resolver))
     for key, entries in ("stimuli", config.stimuli), ("light", config.light), ("silence", config.silence):
         for number, entry in enumerate(entries, 1):
             with errors_about(f"{key} #{number}"):
-                name, parts = _stimuli(entry, key, resolver)
+                name, parts = _stimuli(entry, key, resolver, reader)
                 arguments: dict[str, Any] = request.arguments | {"stimuli": parts}
                 _check(checked := Request.checked(**arguments), resolver.connectome)
             names += [name or f"#{number}"] * len(checked.stimuli)
             stimuli += checked.stimuli
             lights += checked.lights
-    return replace(request, stimuli=tuple(stimuli), lights=tuple(lights)).on(resolver.connectome), tuple(
-        names
-    )
+    request = replace(request, stimuli=tuple(stimuli), lights=tuple(lights))
+    return request.on(resolver.connectome), tuple(names)
 
 
 def _check(request: Request, cns: Connectome) -> None:
@@ -122,7 +122,9 @@ def _check(request: Request, cns: Connectome) -> None:
                 raise Error(f"{stimulus} gives no input within the trial. Correct its times, or duration_ms.")
 
 
-def _stimuli(entry: Any, key: str, resolver: CellResolver) -> tuple[str, Sequence[Stimulus | Light]]:
+def _stimuli(
+    entry: Any, key: str, resolver: CellResolver, reader: Reader
+) -> tuple[str, Sequence[Stimulus | Light]]:
     """The name of an entry of `stimuli`, `light` or `silence`, if it has one, and what it stands for."""
     if isinstance(entry, Stimulus | Light):
         return "", [entry]
@@ -130,14 +132,14 @@ def _stimuli(entry: Any, key: str, resolver: CellResolver) -> tuple[str, Sequenc
         return "", [entry.light(resolver)]
     if key == "silence":
         return name_of(entry.cells), [Silence(resolver.ids(entry.cells, ""), entry.start_ms, entry.stop_ms)]
-    return entry.name or entry.rates or entry.events or name_of(entry.cells), _inputs(entry, resolver)
+    return entry.name or entry.rates or entry.events or name_of(entry.cells), _inputs(entry, resolver, reader)
 
 
-def _inputs(table: "StimulusTable", resolver: CellResolver) -> list[Stimulus]:
+def _inputs(table: "StimulusTable", resolver: CellResolver, reader: Reader) -> list[Stimulus]:
     if table.rates:
-        return [*resolver.reader.rates(resolver.path(table.rates))]
+        return [*reader.rates(resolver.path(table.rates))]
     if table.events:
-        return [resolver.reader.events(resolver.path(table.events))]
+        return [reader.events(resolver.path(table.events))]
     ids = resolver.ids(table.cells, "")
     times = table.model_dump(include={"start_ms", "stop_ms", "bin_ms", "pulse_ms", "period_ms"})
     if table.mv is not None:
@@ -149,4 +151,4 @@ def _inputs(table: "StimulusTable", resolver: CellResolver) -> list[Stimulus]:
             f"hz is {table.hz!r:.80}, which is no file. Give a number without quotes or unit, or a table of "
             "time_ms and hz."
         )
-    return [resolver.reader.course(path, ids)]
+    return [reader.course(path, ids)]

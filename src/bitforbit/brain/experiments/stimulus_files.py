@@ -1,5 +1,6 @@
 """Stimuli and lists of cells from users' tables."""
 
+import copy
 import re
 from collections.abc import Sequence
 from functools import partial
@@ -50,6 +51,12 @@ class Reader:
         self._connectome, self._parameters = connectome, parameters
         self.notes: list[str] = []
         self.paths: list[Path] = []
+
+    def timed_by(self, parameters: Parameters) -> "Reader":
+        """One for a model with another time step. It adds to the same notes and paths."""
+        other = copy.copy(self)
+        other._parameters = parameters
+        return other
 
     def cells(self, path: Path) -> np.ndarray:
         """The ascending ids in a table with a column of ids or names, or in a bare list of them."""

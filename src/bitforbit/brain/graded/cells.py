@@ -8,11 +8,11 @@ import numpy as np
 
 from bitforbit.brain.connectome.connectome import Connectome
 from bitforbit.brain.graded.eyes import Eyes
-from bitforbit.brain.graded.network import MAX_V, NO_TYPE, UNPLACED, Network, Pairs, Retina, listed
+from bitforbit.brain.graded.network import MAX_V, NO_TYPE, UNPLACED, Network, Pairs, Retina, listed, within
 from bitforbit.brain.graded.weights import PairTable, weights_of
 from bitforbit.brain.models.values import EVERY_CELL, ByCell, Value, numbers_of, value_of
 from bitforbit.brain.stimuli import whole_numbers
-from bitforbit.core.errors import Error, finite_number
+from bitforbit.core.errors import Error
 from bitforbit.core.text import counted
 
 # Each parameter that may go by cell: its default, and its range.
@@ -96,9 +96,7 @@ class Graded:
                 raise Error(f"{name} is {outside[0]:g}. Give a value from {low:g} to {high:g}.")
         for name, low, high in ("step_ms", 1e-9, 1e6), ("grey", -MAX_V / 2, MAX_V / 2), ("settle_ms", 0, 1e7):
             if name != "settle_ms" or self.settle_ms is not None:
-                checked[name] = finite_number(getattr(self, name), name)
-                if not low <= checked[name] <= high:
-                    raise Error(f"{name} is {checked[name]:g}. Give a value from {low:g} to {high:g}.")
+                checked[name] = within(getattr(self, name), name, low, high)
         if not isinstance(self.eyes, Eyes | None):
             raise Error(f"eyes is {self.eyes!r:.60}. Give brain.Eyes(connectome, columns).")
         vars(self).update(checked)

@@ -63,10 +63,8 @@ class Flyvis:
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
-        path, pair = (
-            user_path(folder, "Name the folder of a network's tables."),
-            {"source": texts, "target": texts},
-        )
+        path = user_path(folder, "Name the folder of a network's tables.")
+        pair = {"source": texts, "target": texts}
         if not (path / "types.csv").is_file():
             raise Error(f"{path} has no types.csv. Export a network there, with examples/export_flyvis.py.")
         types = _read(path / "types.csv", {"type": texts, "bias": numbers.reals, "tau_s": numbers.reals})
@@ -113,9 +111,8 @@ class Flyvis:
             raise Error(f"The lattice would have over {MAX_EDGES:,} edges. Give a smaller radius.")
         strides = np.array([_STRIDES.get(name, (1, 1)) for name in self.types.index])
         kind, column = np.nonzero((u % strides[:, :1] == 0) & (v % strides[:, 1:] == 0))
-        cells = np.full(
-            (len(strides), 2 * radius + 2, 2 * radius + 2), -1
-        )  # The last row and column are outside.
+        # The last row and column are outside.
+        cells = np.full((len(strides), 2 * radius + 2, 2 * radius + 2), -1)
         cells[kind, u[column] + radius, v[column] + radius] = np.arange(kind.size)
 
         offsets = self.offsets

@@ -10,23 +10,21 @@ from typing import Any, Self
 import numpy as np
 
 from bitforbit.brain.graded.movies import Picture, numbers_in, picture_of
-from bitforbit.brain.graded.network import MAX_INPUT, Network
+from bitforbit.brain.graded.network import MAX_INPUT, Network, within
 from bitforbit.brain.graded.patterns import Pattern
 from bitforbit.brain.graded.samples import ByColumn, Samples
 from bitforbit.brain.models.parameters import Parameters
-from bitforbit.core.errors import Error, finite_number
+from bitforbit.core.errors import Error
 
 MAX_FPS = 1e5
-
-
-def _within(value: Any, name: str, low: float, high: float) -> float:
-    if not low <= (number := finite_number(value, name)) <= high:
-        raise Error(f"{name} is {number:g}. Give a value from {low:g} to {high:g}.")
-    return number
-
-
-def _angle(value: Any, name: str) -> float:
-    return _within(value, name, -1e6, 1e6)
+_ANGLE = -1e6, 1e6
+_RANGES = {
+    "direction_deg": _ANGLE,
+    "speed_deg_s": (0, 1e6),
+    "radius_deg": (0, 1e6),
+    "period_deg": (1e-3, 1e6),
+    "approach_ms": (1e-3, 1e9),
+}
 
 
 def _direction(given: Any) -> tuple[float, float] | None:
@@ -34,7 +32,9 @@ def _direction(given: Any) -> tuple[float, float] | None:
         return None
     if not isinstance(given, list | tuple | np.ndarray) or len(given) != 2:
         raise Error(f"centre_deg is {given!r:.60}. Give an azimuth and an elevation, such as (60, 0).")
-    return _angle(given[0], "The centre's azimuth"), _angle(given[1], "The centre's elevation")
+    return within(given[0], "The centre's azimuth", *_ANGLE), within(
+        given[1], "The centre's elevation", *_ANGLE
+    )
 
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)
@@ -81,7 +81,7 @@ class Light:
         width_deg: float | None = None,
         centre_deg: tuple[float, float] | None = None,
     ) -> None:
-        width = None if width_deg is None else _within(width_deg, "width_deg", 1e-3, 1e6)
+        width = None if width_deg is None else within(width_deg, "width_deg", 1e-3, 1e6)
         picture = picture_of(movie, fps is not None, width, _direction(centre_deg))
         self._set(
             picture, None if picture.is_still else picture.fps if fps is None else fps, start_ms, stop_ms
@@ -90,7 +90,7 @@ class Light:
     def _set(self, source: Any, fps: float | None, start_ms: float, stop_ms: float | None) -> Self:
         if fps is None and isinstance(source, Picture | ByColumn) and not source.is_still:
             raise Error(f"The movie {source} has several frames. Give fps, its frames a second.")
-        rate = None if fps is None else _within(fps, "fps", 1e-6, MAX_FPS)
+        rate = None if fps is None else within(fps, "fps", 1e-6, MAX_FPS)
         vars(self).update(_source=source, fps=rate, start_ms=start_ms, stop_ms=stop_ms)
         return self
 
@@ -98,7 +98,8 @@ class Light:
     def _pattern(
         cls, kind: str, intensity: float, start_ms: float, stop_ms: float | None, **given: Any
     ) -> Self:
-        pattern = Pattern(kind, _within(intensity, "intensity", -MAX_INPUT / 4, MAX_INPUT / 4), given)
+        given |= {name: within(given[name], name, *_RANGES[name]) for name in given if name in _RANGES}
+        pattern = Pattern(kind, within(intensity, "intensity", -MAX_INPUT / 4, MAX_INPUT / 4), given)
         return cls.__new__(cls)._set(pattern, None, start_ms, stop_ms)
 
     @classmethod
@@ -146,9 +147,10 @@ class Light:
         Returns:
             The stimulus.
         """
-        radius = None if radius_deg is None else _within(radius_deg, "radius_deg", 0, 1e6)
-        centre = None if radius is None else _direction(centre_deg)
-        return cls._pattern("flash", intensity, start_ms, stop_ms, radius_deg=radius, centre_deg=centre)
+        if radius_deg is None:
+            return cls._pattern("flash", intensity, start_ms, stop_ms)
+        centre = _direction(centre_deg)
+        return cls._pattern("flash", intensity, start_ms, stop_ms, radius_deg=radius_deg, centre_deg=centre)
 
     @classmethod
     def edge(
@@ -174,11 +176,9 @@ class Light:
         Returns:
             The stimulus.
         """
-        return cls._pattern(
-            "edge", intensity, start_ms, stop_ms, direction_deg=_angle(direction_deg, "direction_deg"),
-            speed_deg_s=_within(speed_deg_s, "speed_deg_s", 0, 1e6),
-            from_deg=None if from_deg is None else _angle(from_deg, "from_deg"),
-        )  # fmt: skip
+        motion = {"direction_deg": direction_deg, "speed_deg_s": speed_deg_s}
+        first = None if from_deg is None else within(from_deg, "from_deg", *_ANGLE)
+        return cls._pattern("edge", intensity, start_ms, stop_ms, **motion, from_deg=first)
 
     @classmethod
     def grating(
@@ -204,11 +204,8 @@ class Light:
         Returns:
             The stimulus.
         """
-        return cls._pattern(
-            "grating", intensity, start_ms, stop_ms, direction_deg=_angle(direction_deg, "direction_deg"),
-            speed_deg_s=_within(speed_deg_s, "speed_deg_s", 0, 1e6),
-            period_deg=_within(period_deg, "period_deg", 1e-3, 1e6),
-        )  # fmt: skip
+        motion = {"direction_deg": direction_deg, "speed_deg_s": speed_deg_s}
+        return cls._pattern("grating", intensity, start_ms, stop_ms, **motion, period_deg=period_deg)
 
     @classmethod
     def looming(
@@ -238,8 +235,8 @@ class Light:
         """
         return cls._pattern(
             "looming", intensity, start_ms, stop_ms, centre_deg=_direction(centre_deg),
-            from_deg=_within(from_deg, "from_deg", 0.01, 179), to_deg=_within(to_deg, "to_deg", 0.01, 179),
-            approach_ms=_within(approach_ms, "approach_ms", 1e-3, 1e9),
+            from_deg=within(from_deg, "from_deg", 0.01, 179), to_deg=within(to_deg, "to_deg", 0.01, 179),
+            approach_ms=approach_ms,
         )  # fmt: skip
 
     def between(self, start_ms: float, stop_ms: float | None) -> Self:

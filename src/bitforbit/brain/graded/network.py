@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from bitforbit.brain.connectome.connectome import Connectome
-from bitforbit.core.errors import Error
+from bitforbit.core.errors import Error, finite_number
 from bitforbit.core.text import counted
 
 # These are part of the model, so results depend on them.
@@ -88,6 +88,12 @@ class Network:
         members = np.zeros(cns.n_neurons, bool)
         members[cns.indices(self.ids)] = True
         return members
+
+    @property
+    def has_signed_weights(self) -> bool:
+        """Whether they ignore their sources' signs."""
+        weights = self.weights
+        return weights.kind != "strength" if isinstance(weights, Pairs) else isinstance(weights, np.ndarray)
 
     @cached_property
     def digest(self) -> str:
@@ -204,6 +210,12 @@ class Network:
 
     def __repr__(self) -> str:
         return f"<{counted(self.ids.size, 'graded cell')} of {counted(len(self.type_names), 'type')}>"
+
+
+def within(value: Any, name: str, low: float, high: float) -> float:
+    if not low <= (number := finite_number(value, name)) <= high:
+        raise Error(f"{name} is {number:g}. Give a value from {low:g} to {high:g}.")
+    return number
 
 
 def listed(names: list[str], most: int = 6) -> str:

@@ -39,7 +39,7 @@ def _distance(retina: Retina, centre_deg: tuple[float, float] | None) -> np.ndar
     return np.sqrt(azimuth * azimuth + elevation * elevation)
 
 
-def _flash(retina: Retina, ms: np.ndarray, radius_deg: float | None, centre_deg: Any) -> Any:
+def _flash(retina: Retina, ms: np.ndarray, radius_deg: float | None = None, centre_deg: Any = None) -> Any:
     return 1.0 if radius_deg is None else _covered(radius_deg - _distance(retina, centre_deg), retina)
 
 

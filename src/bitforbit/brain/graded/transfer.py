@@ -48,9 +48,8 @@ def merged(types: pd.DataFrame, totals: pd.DataFrame, grey: float) -> tuple[pd.D
     drive, v = types["bias"].to_numpy() + grey * names.isin(_PHOTORECEPTORS), types["bias"].to_numpy()
     rate, weights = _STEP_MS / np.maximum(types["tau_ms"].to_numpy(), _STEP_MS), totals["total"].to_numpy()
     with np.errstate(all="ignore"):
-        for _ in range(
-            _SETTLING_STEPS
-        ):  # On an endless lattice under grey, the cells of a type are all alike.
+        # On an endless lattice under grey, the cells of a type are all alike.
+        for _ in range(_SETTLING_STEPS):
             v = v + rate * (drive - v + np.bincount(target, weights * np.maximum(v[source], 0), v.size))
     if not (abs(v) < 100).all():
         raise Error(f"On its own lattice these types diverge: {listed(list(types.index[~(abs(v) < 100)]))}.")
@@ -82,10 +81,8 @@ class _Cells:
         """A new cell in each of these columns. Returns [column]: its cell, or -1."""
         cells = np.full(len(self.eyes.columns), -1)
         cells[columns] = self.kinds.size + np.arange(columns.size)
-        self.kinds, self.columns = (
-            np.append(self.kinds, [kind] * columns.size),
-            np.append(self.columns, columns),
-        )
+        self.kinds = np.append(self.kinds, [kind] * columns.size)
+        self.columns = np.append(self.columns, columns)
         self.templates = np.append(self.templates, np.full(columns.size, template))
         return cells
 
@@ -107,10 +104,8 @@ class _Cells:
         x, y, side = (columns[name].to_numpy() for name in ("azimuth_deg", "elevation_deg", "side"))
         apart = np.where(pd.factorize(side)[0][:, None] == pd.factorize(side)[0], 0, np.inf)
         apart += (x[:, None] - x) ** 2 + (y[:, None] - y) ** 2
-        cells, speaking = (
-            {kind: self.of(kind) for kind in {*totals["source"], *totals["target"]}},
-            self.columns[self.pre] >= 0,
-        )
+        cells = {kind: self.of(kind) for kind in {*totals["source"], *totals["target"]}}
+        speaking = self.columns[self.pre] >= 0
         for kind, targets in totals[totals["total"] != 0].groupby("source")["target"]:
             if (sources := cells[kind]).size:
                 hears = np.zeros(codes.size, bool)

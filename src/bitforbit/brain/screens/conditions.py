@@ -1,6 +1,6 @@
 """What the machinery that runs and stores conditions needs to know. Screens and sweeps both provide it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -11,6 +11,7 @@ from bitforbit.brain.experiments.batched_series import Series
 from bitforbit.brain.experiments.readouts import Readouts
 from bitforbit.brain.request import Request
 from bitforbit.brain.stimuli import Current, Events, Poisson
+from bitforbit.core.errors import Error
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,14 +52,28 @@ class Conditions(Protocol):
 
 
 def has_fixed_input(request: Request) -> bool:
-    """Whether some input is the same in every trial: given events, a current, or an event on every step."""
+    """Whether some input is the same in every trial: light, a current, given events, or one on every step."""
     every_step_hz = 1000 / request.parameters.dt_ms
-    return any(
+    return bool(request.lights) or any(
         (stimulus.hz >= every_step_hz).any()
         if isinstance(stimulus, Poisson)
         else isinstance(stimulus, Events | Current)
         for stimulus in request.stimuli
     )
+
+
+def mute_cells(cns: Connectome, signs: np.ndarray, request: Request) -> np.ndarray:
+    """Marks the cells that reach nobody. An effect of 0 would only show that their sign is unknown."""
+    if request.graded and request._network.has_signed_weights:
+        return (signs == 0) & ~request._network.members(cns)
+    return signs == 0
+
+
+def check_sizes(kind: str, sizes: Mapping[str, tuple[int, int]]) -> None:
+    """`sizes` gives a lower bound and the limit of each thing that a screen or a sweep has."""
+    for name, (size, limit) in sizes.items():
+        if size > limit:
+            raise Error(f"The {kind} has at least {size:,} {name}, and the limit is {limit:,}. Split it up.")
 
 
 class Rewiring(NamedTuple):

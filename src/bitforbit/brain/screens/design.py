@@ -89,6 +89,14 @@ class Design:
     def n_levels(self) -> int:
         return len(self.gains) * max(len(self.rates_hz), 1)
 
+    def levels_at(self, hz: float | None, gain: float | None) -> list[int]:
+        """None fits any."""
+        return [
+            at
+            for at, level in enumerate(self.levels)
+            if gain in (None, level.gain) and hz in (None, level.rate_hz)
+        ]
+
     def block_size(self, shuffle: int) -> int:
         return 1 + len(self.candidates) * (1 if shuffle else 1 + self.matched)
 
@@ -156,6 +164,9 @@ class Design:
             what = f"{self.action} {matched}{self.candidates.names[condition.candidate]}"
         shuffle = f", shuffle {condition.shuffle}" if condition.shuffle else ""
         return f"{what}, {self.describe_level(condition.level)}{shuffle}"
+
+    def describe_levels(self) -> str:
+        return "; ".join(map(self.describe_level, range(min(self.n_levels, 10))))
 
     def describe_level(self, level: int) -> str:
         gain, rate_hz = self.levels[level]

@@ -1,6 +1,7 @@
 """Each candidate's effect on each read-out, against its control and against the nulls."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -16,6 +17,14 @@ Columns = dict[str, np.ndarray]  # Each broadcasts to [candidate, read-out].
 MUTE = "mute: no known transmitter or sign, so its spikes reach no cell"
 PERHAPS_MUTE = "perhaps mute: run the screen again to find out"
 IDENTICAL = "identical trials, so no test"
+
+
+class _Nulls(NamedTuple):
+    name: str
+    draws: int
+    change: np.ndarray  # [candidate, read-out], summed over the draws
+    as_large: np.ndarray  # [candidate, read-out]: the draws whose change is as large as the candidate's
+    ignited: np.ndarray  # [candidate]: the draws that ignited; for a shuffle, its own control counts too
 
 
 def effects(design: Design, records: Records, alpha: float) -> pd.DataFrame:
@@ -85,11 +94,12 @@ def _level(design: Design, records: Records, level: int, alpha: float) -> tuple[
     }
     if design.latencies:
         columns |= _latency_columns(design, raw, control, alpha)
-    for null, count, change, as_large in _nulls(design, records, level, raw["change"]):
+    nulls = list(_nulls(design, records, level, raw["change"]))
+    for null, count, change, as_large, _ in nulls:
         p = np.where(mute, np.nan, (1 + as_large) / (1 + count))
         columns |= {f"{null}_hz": change / (count * trials) * measured_hz, f"{null}_p": p, f"{null}_q": p}
     columns["mute_cells"] = design.mute_cells.astype(np.float32)[:, None]
-    columns["note"] = _notes(design, raw, control_ignited[0])
+    columns["note"] = _notes(design, raw, control_ignited[0], nulls)
     columns["effect_share"] = np.where(mute, np.nan, statistics.share(raw["change"], control_spikes))
     columns |= {"side": np.array(design.sides, object)[:, None], **design.readouts.annotations}
     # Ranked on integers, so that the order is the same on any machine.
@@ -102,22 +112,24 @@ def _candidates(design: Design, records: Records, control: int, draw: int = 0) -
     return (chunk for _, chunk in records.chunks(control + 1 + draw * count, count))
 
 
-def _nulls(
-    design: Design, records: Records, level: int, observed: np.ndarray
-) -> Iterator[tuple[str, int, np.ndarray, np.ndarray]]:
-    """For each kind of null: its name and number, its summed change, and how often that was as large."""
+def _nulls(design: Design, records: Records, level: int, observed: np.ndarray) -> Iterator[_Nulls]:
     rounds = {
         "matched": [(design.control(0, level), draw + 1) for draw in range(design.matched)],
         "shuffled": [(design.control(shuffle + 1, level), 0) for shuffle in range(design.shuffles)],
     }
     for null in filter(rounds.get, rounds):
         total, as_large = np.zeros((2, *observed.shape), np.int64)
-        for control, draw in rounds[null]:
-            spikes = [chunk["counts"].sum(axis=1) for chunk in _candidates(design, records, control, draw)]
-            change = np.concatenate(spikes) - records.read(control)["counts"].sum(axis=1)
+        ignited = np.zeros(len(observed), np.int64)
+        for first, draw in rounds[null]:
+            control, spikes, trials = records.read(first), [], []
+            for chunk in _candidates(design, records, first, draw):
+                spikes.append(chunk["counts"].sum(axis=1))
+                trials.append(ignited_trials(design, chunk))
+            change = np.concatenate(spikes) - control["counts"].sum(axis=1)
             total += change
             as_large += np.abs(change) >= np.abs(observed)
-        yield null, len(rounds[null]), total, as_large
+            ignited += (np.concatenate(trials) > 0) | (not draw and ignited_trials(design, control)[0] > 0)
+        yield _Nulls(null, len(rounds[null]), total, as_large, ignited)
 
 
 def compare(
@@ -176,16 +188,17 @@ def _latency_columns(design: Design, raw: Columns, control: np.ndarray, alpha: f
     }
 
 
-def _notes(design: Design, raw: Columns, control_ignited: float) -> np.ndarray:
+def _notes(design: Design, raw: Columns, control_ignited: float, nulls: list[_Nulls]) -> np.ndarray:
     """Why a row has no number or no test, or is no ordinary effect."""
-    notes = np.full(
-        (2, len(design.candidates), 1), MUTE, object
-    )  # for varying trials, and for identical ones
+    notes = np.full((2, len(design.candidates), 1), MUTE, object)  # for varying and for identical trials
     sizes = design.candidates.sizes
     for index in np.flatnonzero(~design.all_mute):
         remarks = []
         if raw["ignited"][index, 0] > 0 or control_ignited > 0:
             remarks.append("ignited" if raw["ignited"][index, 0] > 0 else "control ignited")
+        for null in nulls:
+            if null.ignited[index]:
+                remarks.append(f"{null.ignited[index]:,} of {null.draws:,} {null.name} nulls ignited")
         if design.mute_cells[index] > 0:
             remarks.append(f"{design.mute_cells[index]:,} of {sizes[index]:,} cells mute")
         elif np.isnan(design.mute_cells[index]) and not raw["change"][index].any():

@@ -3,22 +3,24 @@
 import os
 import re
 import secrets
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Generic
 
 from bitforbit.brain.connectome.connectome import Connectome
 from bitforbit.brain.screens.conditions import Workload
+from bitforbit.brain.screens.finished import Finished
 from bitforbit.brain.screens.folders import STAGED, D, ResumableFormat, Stored, remove_replacements
 from bitforbit.brain.screens.job_queue import MAX_BATCH, JobQueue
 from bitforbit.brain.screens.provenance import Provenance
 from bitforbit.brain.screens.records import Records
 from bitforbit.brain.screens.scheduler import ConnectomeSupply, dispatch
+from bitforbit.brain.screens.statistics import checked_alpha
 from bitforbit.brain.screens.worker import JobRunner, devices_of
 from bitforbit.core import files, pool
 from bitforbit.core.errors import Error, to_install, whole_number
@@ -26,16 +28,6 @@ from bitforbit.core.progress import Progress
 
 _DEVICES = re.compile(r"(\s*(auto|cpu|reference|cuda(:[0-9]{1,4})?)\s*(,|$))+")
 _JOBS_A_WORKER = 2  # One waits while another runs, so that no worker idles for a round trip.
-
-
-@dataclass(frozen=True, eq=False)
-class Outcome(Generic[D]):
-    design: D
-    records: Records
-    digest: str
-    folder: Path | None
-    computed: int
-    devices: tuple[str, ...]
 
 
 class Execution(Generic[D]):
@@ -52,8 +44,10 @@ class Execution(Generic[D]):
         workers: int | None,
         scheduler: str | None,
         batch: int | None,
+        alpha: float,
         progress: Progress,
     ) -> None:
+        self._began, self._alpha = time.perf_counter(), checked_alpha(alpha)
         _check_workers(device, executor, workers, scheduler)
         # Workers look for their devices themselves.
         self.local = devices_of(device) if executor is None and scheduler is None else []
@@ -81,7 +75,7 @@ class Execution(Generic[D]):
         design: D,
         provenance: Callable[[], Provenance],
         workload: Callable[[D], Workload],
-    ) -> Outcome[D]:
+    ) -> Finished[D]:
         """`workload` gets the design that is run, which for a resumed folder may keep earlier rules."""
         folder = self._folder
         stored = self._format.start(folder, design, provenance(), self._overwrite) if folder else None
@@ -92,7 +86,8 @@ class Execution(Generic[D]):
             folder, records, digest = self._finish(stored, records, folder)
         else:
             digest = records.digest()
-        return Outcome(design, records, digest, folder, queue.to_run, tuple(sorted(queue.devices)))
+        devices, wall_s = tuple(sorted(queue.devices)), time.perf_counter() - self._began
+        return Finished(design, digest, self._alpha, folder, queue.to_run, devices, wall_s, records)
 
     def _simulate(self, cns: Connectome, queue: JobQueue, stored: Stored[D] | None) -> None:
         device, threads, local, cluster = self._device, self._threads, self.local, self._cluster

@@ -171,10 +171,8 @@ class ResumableFormat(Format, ABC, Generic[D]):
 
     def _difference(self, stored: Stored[D], design: D, provenance: Provenance) -> Error | None:
         """The error that says how a stored design differs from this one, if it does."""
-        before, now = (
-            self._fingerprints(stored.design, stored.provenance),
-            self._fingerprints(design, provenance),
-        )
+        before = self._fingerprints(stored.design, stored.provenance)
+        now = self._fingerprints(design, provenance)
         if not (changed := [name for name in now | before if now.get(name) != before.get(name)]):
             return None
         # These can differ though the user changed nothing, since earlier releases had other defaults.
@@ -233,9 +231,8 @@ class ResumableFormat(Format, ABC, Generic[D]):
                     f"{folder / edited[0]} has changed since it was saved, so it is left alone. Move it away "
                     f"or delete it, and save the {self.kind} again."
                 )
-            self._update_manifest(
-                folder, dict.fromkeys(self.derived, False)
-            )  # A kill would leave them "changed".
+            # Unlisted meanwhile, since a kill would leave them "changed".
+            self._update_manifest(folder, dict.fromkeys(self.derived, False))
             yield
             self._update_manifest(folder, dict.fromkeys(self.derived, True))
         except OSError as error:

@@ -11,6 +11,7 @@ from bitforbit.brain.experiments.groups import NO_CELLS, Groups, errors_about, n
 from bitforbit.brain.experiments.requests import Simulator
 from bitforbit.brain.experiments.resolve import Setup
 from bitforbit.brain.request import Request
+from bitforbit.brain.screens.conditions import check_sizes, mute_cells
 from bitforbit.brain.screens.design import Design
 from bitforbit.brain.stimuli import Current, Poisson, Silence
 from bitforbit.core.errors import Error
@@ -44,10 +45,8 @@ def design_of(experiment: Experiment, simulator: Simulator) -> Design:
         varied, candidates = _varied(setup, table), _candidates(setup, table)
         _check_size(table, request.trials, len(setup.readouts), 1 if table.most_active else len(candidates))
         spikes = np.zeros(cns.n_neurons, np.int64)
-        is_graded = request._network.members(cns) if request.graded else np.zeros(cns.n_neurons, bool)
-        if (table.most_active or (table.action == "activate" and table.mv is None)) and is_graded[
-            cns.indices(candidates.ids)
-        ].any():
+        needs_spikes = table.most_active or (table.action == "activate" and table.mv is None)
+        if needs_spikes and request._are_graded(candidates.ids).any():
             raise Error(
                 "Some candidates are graded, so they have no spikes to rank by or to add. Exclude them; or "
                 "remove most_active, and activate with mv."
@@ -67,7 +66,7 @@ def design_of(experiment: Experiment, simulator: Simulator) -> Design:
         candidates=candidates,
         labels=_labels(cns, candidates),
         sides=candidates.shared(cns, "side"),
-        mute_cells=candidates.sums(cns, (cns.signs == 0) & ~is_graded),
+        mute_cells=candidates.sums(cns, mute_cells(cns, cns.signs, request)),
         action=table.action,
         start_ms=float(table.start_ms),
         stop_ms=table.stop_ms,
@@ -176,6 +175,4 @@ def _check_size(table: "ScreenTable", trials: int, readouts: int, candidates: in
         "effects (candidates x levels x read-outs)": (candidates * levels * readouts, MAX_EFFECTS),
         "counts a condition (trials x read-outs)": (trials * readouts, MAX_COUNTS),
     }
-    for name, (size, limit) in sizes.items():
-        if size > limit:
-            raise Error(f"The screen has at least {size:,} {name}, and the limit is {limit:,}. Split it up.")
+    check_sizes("screen", sizes)

@@ -79,13 +79,8 @@ class ScreenPlots:
     def _chosen(self, readout: str | None, hz: float | None, gain: float | None) -> tuple[int, int]:
         """The read-out and the level that were asked for, or that have the largest effect."""
         design, names = self._design, self._design.readouts.names
-        levels = [
-            at
-            for at, level in enumerate(design.levels)
-            if gain in (None, level.gain) and hz in (None, level.rate_hz)
-        ]
-        if not levels:
-            known = "; ".join(map(design.describe_level, range(min(design.n_levels, 10))))
+        if not (levels := design.levels_at(hz, gain)):
+            known = design.describe_levels()
             raise Error(f"The screen has no such level. Choose from these, with hz and gain: {known}.")
         readouts = (
             range(len(names)) if readout is None else [place_of(readout, names, self._readouts, "read-out")]
@@ -134,7 +129,7 @@ class ScreenPlots:
         colours = colours_of(rows, rows["significant"], rows["effect_hz"])
         nulls = {
             name: axes.scatter(
-                rows[column] * scale, heights, 18, charts.INK, marker, linewidths=0.8, zorder=4
+                rows[column] * scale, heights, 18, charts.INK, marker=marker, linewidths=0.8, zorder=4
             )
             for column, marker, name in (("matched_hz", "x", "matched"), ("shuffled_hz", "+", "shuffled"))
             if column in rows
@@ -175,12 +170,8 @@ class ScreenPlots:
         colours = colours_of(rows, rows["significant"], rows["effect_hz"])
         ax.axhline(0, color=charts.GREY, linewidth=0.8)
         for colour in charts.GREY, effect_charts.IGNITED, effect_charts.DOWN, effect_charts.UP:
-            ax.plot(
-                *rows.loc[colours == colour, ["rank", "effect_hz"]].to_numpy().T,
-                ".",
-                color=colour,
-                markersize=4,
-            )
+            chosen = rows[colours == colour]
+            ax.plot(chosen["rank"], chosen["effect_hz"], ".", color=colour, markersize=4)
         ax.set(xlabel="rank", ylabel="change (Hz)")
         ax.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         charts.note(ax, f"all {len(rows):,} candidates")
@@ -223,20 +214,14 @@ class ScreenPlots:
                 place_of(name, design.candidates.names, self._candidates, "candidate") for name in wanted
             ]
             whole_number(len(chosen), "The number of candidates", 0, _MAX_CURVES)
-        x, tables = (
-            np.array([x for x, _ in points], float),
-            [self._ranked(place, level) for _, level in points],
-        )
+        x = np.array([x for x, _ in points], float)
+        tables = [self._ranked(place, level) for _, level in points]
 
         ax, names, lines, rings = charts.axes_for(ax, 5.8, 3.2), [], [], []
         for candidate, colour in zip([None, *chosen], ["black", *charts.colours(len(chosen))], strict=True):
             rows = pd.concat([table.loc[[candidate or 0]] for table in tables])
-            y, ignited = (
-                rows[name].to_numpy()
-                for name in (
-                    ("control_hz", "control_ignited") if candidate is None else ("rate_hz", "ignited")
-                )
-            )
+            columns = ["control_hz", "control_ignited"] if candidate is None else ["rate_hz", "ignited"]
+            y, ignited = rows[columns].to_numpy().T
             numbers = rows["condition"] - int(candidate is None)
             margin = y * [self._relative_margin(number, place) for number in numbers]
             style = {"linestyle": "--", "zorder": 3} if candidate is None else {}
@@ -258,13 +243,9 @@ class ScreenPlots:
             xlabel=f"{'stimulus' if is_silencing else 'activation'} (Hz)" if along else "gain", ylim=(0, None)
         )
         ax.set_ylabel(charts.text(f"{charts.label(self._readouts[place], 34)} (Hz)", 40))
-        where = (
-            ""
-            if held is None or design.n_levels == len(x)
-            else f"gain {held:g}; "
-            if along
-            else f"{held:g} Hz; "
-        )
+        where = ""
+        if held is not None and design.n_levels > len(x):
+            where = f"gain {held:g}; " if along else f"{held:g} Hz; "
         charts.note(ax, f"{where}{intervals(self._alpha)} of {design.request.trials:,} trials")
         return ax
 
@@ -299,10 +280,8 @@ class ScreenPlots:
         kept = np.argsort(-np.nan_to_num(sizes, nan=-1).max(axis=1), kind="stable")[
             : whole_number(top, "top", 1, _MAX_ROWS)
         ]
-        names, quantity = (
-            [self._candidates[at] for at in kept],
-            f"change in {charts.label(self._readouts[place])} ({unit})",
-        )
+        names = [self._candidates[at] for at in kept]
+        quantity = f"change in {charts.label(self._readouts[place])} ({unit})"
         levels = [self._about(level).partition(", ")[2] for level in range(design.n_levels)]
         ax = effect_charts.grid(ax, values[kept], ignited[kept], names, levels, quantity, signed=True)
         charts.note(ax, f"{self._about(0).partition(',')[0]}; top {kept.size:,} of {len(sizes):,}")
@@ -396,10 +375,8 @@ class ScreenPlots:
                 "shift_ms", key=abs, ascending=False, kind="stable"
             )[:top]
             shifts: list[Any] = [rows[name] for name in ("shift_ms", "shift_low_ms", "shift_high_ms")]
-            colours, quantity = (
-                colours_of(rows, rows["shift_q"] <= self._alpha, shifts[0]),
-                "shift in the latency",
-            )
+            colours = colours_of(rows, rows["shift_q"] <= self._alpha, shifts[0])
+            quantity = "shift in the latency"
             about = f"; control {rows['control_latency_ms'].iloc[0]:.3g} ms; {intervals(self._alpha)}"
         else:
             rows = rows.dropna(subset="latency_ms").sort_values("latency_ms", kind="stable")[:top]

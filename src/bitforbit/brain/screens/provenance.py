@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from bitforbit.brain.experiments import edits
 from bitforbit.brain.experiments.edits import Change, Edit
 from bitforbit.brain.experiments.experiment import Experiment
 from bitforbit.brain.experiments.groups import NO_CELLS
+from bitforbit.brain.screens.conditions import mute_cells
 from bitforbit.brain.stimuli import Silence
 from bitforbit.core.errors import Error
 from bitforbit.core.files import user_path
@@ -43,19 +44,25 @@ class Provenance:
     kept: Connectome | Mapping[str, np.ndarray] | None = None
 
     @classmethod
-    def of(cls, experiment: Experiment) -> "Provenance":
-        """This hashes the wiring, once for each connectome."""
+    def unedited(cls, experiment: Experiment, notes: Iterable[str]) -> "Provenance":
+        """Of the wiring before any edit. This hashes it, once for each connectome."""
         setup, declared = experiment.setup(), experiment.config.connectome
-        cns, notes = setup.connectome, setup.notes
-        inputs = [stimulus.ids for stimulus in setup.request.stimuli if not isinstance(stimulus, Silence)]
-        signs = cns.signs[cns.indices(np.unique(np.concatenate([NO_CELLS, *inputs])))]
-        if mute := np.count_nonzero(signs == 0):
-            notes.append(f"{mute:,} of the {signs.size:,} stimulated cells are mute, and reach no cell.")
+        cns, kept = setup.original, setup.original if setup.resolver.trained else None
         return cls(
-            cns.name, cns.digest, setup.original.digest, setup.original.source,
-            declared if isinstance(declared, str) else None, setup.edits, setup.changes, tuple(notes),
-            experiment.text, kept=setup.original if setup.resolver.trained else None,
+            cns.name, cns.digest, cns.digest, cns.source, declared if isinstance(declared, str) else None,
+            (), (), tuple(dict.fromkeys(notes)), experiment.text, kept=kept,
         )  # fmt: skip
+
+    @classmethod
+    def of(cls, experiment: Experiment) -> "Provenance":
+        setup = experiment.setup()
+        cns, request, notes = setup.connectome, setup.request, setup.notes
+        inputs = [stimulus.ids for stimulus in request.stimuli if not isinstance(stimulus, Silence)]
+        driven = cns.indices(np.unique(np.concatenate([NO_CELLS, *inputs])))
+        if mute := np.count_nonzero(mute_cells(cns, cns.signs, request)[driven]):
+            notes.append(f"{mute:,} of the {driven.size:,} stimulated cells are mute, and reach no cell.")
+        original = cls.unedited(experiment, notes)
+        return replace(original, name=cns.name, digest=cns.digest, edits=setup.edits, changes=setup.changes)
 
     def encoded(self, arrays: dict[str, Any], folder: Path) -> dict[str, Any]:
         """As JSON, for a result in that folder. The keys are fixed by the stored format."""

@@ -56,13 +56,12 @@ def write(screen: Screen, folder: Path, ignition: tuple[int, Ignition] | None, p
     design, effects, records = screen.design, screen._effects, screen._records
     for column in "readout", "candidate":
         groups = getattr(design, f"{column}s")
-        if (names := _without_folders(groups.names)) != groups.names:
+        if (names := without_folders(groups.names)) != groups.names:
             design = replace(design, **{f"{column}s": replace(groups, names=names)})
             effects = effects.assign(
                 **{column: effects[column].map(dict(zip(groups.names, names, strict=True)))}
             )
-    with atomic_file(folder / storage.EFFECTS) as path:
-        report.write_csv(path, list(effects), effects.itertuples(index=False, name=None))
+    write_table(folder / storage.EFFECTS, effects)
     with atomic_file(folder / storage.CONDITIONS) as path:
         frames = (tables.conditions(design, *chunk) for chunk in records.chunks())
         rows = (row for frame in frames for row in frame.itertuples(index=False))
@@ -81,7 +80,12 @@ def write(screen: Screen, folder: Path, ignition: tuple[int, Ignition] | None, p
     write_bytes(folder / format.REPORT, drawn.html())
 
 
-def _without_folders(names: tuple[str, ...]) -> tuple[str, ...]:
+def write_table(file: Path, table: pd.DataFrame) -> None:
+    with atomic_file(file) as path:
+        report.write_csv(path, list(table), table.itertuples(index=False, name=None))
+
+
+def without_folders(names: tuple[str, ...]) -> tuple[str, ...]:
     """Cells from a file are named by its path. Names that then coincide get their number."""
     short = [report.names_only(name) for name in names]
     counts = Counter(short)

@@ -19,19 +19,19 @@ from bitforbit.brain.experiments.readouts import readout_counts
 from bitforbit.brain.results.run import Run
 from bitforbit.brain.screens import effects, storage, tables
 from bitforbit.brain.screens.design import Condition, Design
+from bitforbit.brain.screens.finished import Finished, opened
 from bitforbit.brain.screens.null_sets import CellSampler
 from bitforbit.brain.screens.plots import ScreenPlots
 from bitforbit.brain.screens.provenance import ConnectomeOrPath, Provenance
-from bitforbit.brain.screens.records import Records, ignited_trials
+from bitforbit.brain.screens.records import ignited_trials
 from bitforbit.brain.screens.shuffled_wiring import shuffled
-from bitforbit.brain.screens.statistics import checked_alpha
 from bitforbit.core import devices
 from bitforbit.core.errors import Error, nearest
 from bitforbit.core.progress import Progress, quiet
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Screen:
+class Screen(Finished[Design]):
     """A finished screen: its ranked effects, every condition's counts, and the means to rerun a condition.
 
     `brain.screen` and `Screen.load` return one. It may be read from several threads or forked processes.
@@ -47,14 +47,6 @@ class Screen:
         wall_s: The time that the call took, in seconds.
     """
 
-    design: Design
-    digest: str
-    alpha: float
-    path: Path | None
-    computed: int
-    devices: tuple[str, ...]
-    wall_s: float
-    _records: Records
     _made_from: Experiment | Provenance
     _given: ConnectomeOrPath = None
     _reopened: list[Connectome] = field(default_factory=list)
@@ -85,12 +77,11 @@ class Screen:
             Error: The folder holds no screen, or an unfinished or damaged one; or `model` has other
                 equations than the screen had.
         """
-        alpha = checked_alpha(alpha)
-        stored, records, digest = storage.FORMAT.open_finished(storage.FORMAT.at(path))
-        design = stored.design
+        done, provenance = opened(storage.FORMAT, path, alpha)
         if model is not None:
-            design = replace(design, request=design.request.with_equations(model))
-        return cls(design, digest, alpha, stored.folder, 0, (), 0.0, records, stored.provenance, connectome)
+            request = done.design.request.with_equations(model)
+            done = replace(done, design=replace(done.design, request=request))
+        return cls(**vars(done), _made_from=provenance, _given=connectome)
 
     @cached_property
     def _provenance(self) -> Provenance:
@@ -174,14 +165,8 @@ class Screen:
             Error: There is no such candidate, or the rate and gain do not pick one level.
         """
         design, names = self.design, ["control", *self.design.candidates.names]
-        levels = [
-            index
-            for index, level in enumerate(design.levels)
-            if gain in (None, level.gain) and hz in (None, level.rate_hz)
-        ]
-        if len(levels) != 1:
-            known = "; ".join(map(design.describe_level, range(min(design.n_levels, 10))))
-            raise Error(f"Choose one of the screen's levels, with hz and gain: {known}.")
+        if len(levels := design.levels_at(hz, gain)) != 1:
+            raise Error(f"Choose one of the screen's levels, with hz and gain: {design.describe_levels()}.")
         if candidate not in names:
             close = ", ".join(nearest(str(candidate), names[:10_000]) or names[:5])
             raise Error(f"The screen has no candidate {candidate!r}. Its names are like {close}.")
@@ -334,9 +319,7 @@ class Screen:
             "conditions": design.count,
             "trials": design.request.trials,
             "duration_ms": design.request.duration_ms,
-            "computed": self.computed,
-            "devices": self.devices,
-            "wall_s": self.wall_s,
+            **self._effort(),
             "significant": int(self._effects["significant"].sum()),
             "ignited_conditions": self.ignited[0],
             "conditions_tested_for_ignition": self.ignited[1],

@@ -1,7 +1,6 @@
 """The entry point of screens."""
 
 import os
-import time
 from concurrent.futures import Executor
 from functools import partial
 
@@ -17,7 +16,6 @@ from bitforbit.brain.screens.null_sets import CellSampler
 from bitforbit.brain.screens.provenance import Provenance
 from bitforbit.brain.screens.result import Screen
 from bitforbit.brain.screens.shuffled_wiring import shuffled
-from bitforbit.brain.screens.statistics import checked_alpha
 from bitforbit.core.progress import Progress, quiet
 
 
@@ -77,11 +75,10 @@ def screen(
         >>> brain.screen(taste).effects["rank"].tolist()
         [1, 2, 3]
     """
-    began, progress = time.perf_counter(), progress or quiet
-    experiment, alpha = as_experiment(experiment), checked_alpha(alpha)
+    experiment, progress = as_experiment(experiment), progress or quiet
     plan.screen_table(experiment)
     execution = Execution(
-        storage.FORMAT, out, overwrite, device, threads, executor, workers, scheduler, batch, progress
+        storage.FORMAT, out, overwrite, device, threads, executor, workers, scheduler, batch, alpha, progress
     )
     with execution.connected():
         cns = experiment.setup(progress).connectome
@@ -89,18 +86,7 @@ def screen(
         simulator = Simulator(cns, next(iter(execution.local), "cpu"), threads, progress)
         design = plan.design_of(experiment, simulator)
         done = execution.run(cns, design, partial(Provenance.of, experiment), partial(_workload, cns))
-    wall_s = time.perf_counter() - began
-    return Screen(
-        done.design,
-        done.digest,
-        alpha,
-        done.folder,
-        done.computed,
-        done.devices,
-        wall_s,
-        done.records,
-        experiment,
-    )
+    return Screen(**vars(done), _made_from=experiment)
 
 
 def _workload(cns: Connectome, design: Design) -> Workload:

@@ -29,6 +29,7 @@ VARIABLE = ("stimuli", "silence", "model", "parameters", "edits", "graded", "lig
 _FIXED = ("connectome", "duration_ms", "trials", "seed")
 _MAX_DEPTH = 4  # of the lists and tables that a label spells out
 _LISTS = {("stimuli",), ("silence",), ("light",), ("edits", "cells"), ("edits", "edges")}
+_OF_EYES = ("flyvis", "columns", "photoreceptors", "spacing_deg")
 _CELLS = ("silence", "cells", "pre", "post", "ids")  # keys whose values are cells
 
 
@@ -92,13 +93,7 @@ class Grid:
         if section in ("edits", "parameters", "graded") and rest:
             name, _, rest = rest.partition(".")
             place = (section, name)
-        if section == "graded" and place[1:] in (
-            (),
-            ("flyvis",),
-            ("columns",),
-            ("photoreceptors",),
-            ("spacing_deg",),
-        ):
+        if section == "graded" and (len(place) == 1 or place[1] in _OF_EYES):
             raise Error(
                 f"A sweep cannot vary {key!r:.80}, since the eyes are set up once. Make a sweep for each."
             )

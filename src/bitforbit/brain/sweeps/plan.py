@@ -11,15 +11,15 @@ import numpy as np
 
 from bitforbit.brain.connectome.connectome import Connectome
 from bitforbit.brain.engine.plan import plan_of
-from bitforbit.brain.experiments import edits
+from bitforbit.brain.experiments import edits, readouts
 from bitforbit.brain.experiments.experiment import Experiment
-from bitforbit.brain.experiments.groups import NO_CELLS, errors_about
+from bitforbit.brain.experiments.groups import NO_CELLS, CellResolver, errors_about
 from bitforbit.brain.experiments.resolve import stimulated
 from bitforbit.brain.models.choice import NAMES
 from bitforbit.brain.models.definition import Definition
 from bitforbit.brain.request import Request
 from bitforbit.brain.results import format
-from bitforbit.brain.screens.conditions import has_fixed_input
+from bitforbit.brain.screens.conditions import check_sizes, has_fixed_input, mute_cells
 from bitforbit.brain.screens.design_file import with_contents
 from bitforbit.brain.screens.folders import fingerprint
 from bitforbit.brain.screens.provenance import Provenance
@@ -72,18 +72,13 @@ def design_of(
             progress("Checking the points", len(points), len(indices))
             with errors_about(f"At {describe(axes, number):.300}"):
                 points[number] = planner.point(grid.config(indices[number]), wirings[number], models[number])
-    ignition, cns = experiment.config.ignition, setup.original
+    ignition = experiment.config.ignition
     design = Design(
         axes, tuple(points[number] for number in sorted(points)), tuple(planner.wirings), planner.arrays,
         setup.readouts, ignition.test, ignition.after_ms, planner.traced,
     )  # fmt: skip
-    notes = dict.fromkeys([*cns.source.notes, *setup.resolver.reader.notes, *_idle_axes(design)])
-    declared = experiment.config.connectome
-    provenance = Provenance(
-        cns.name, cns.digest, cns.digest, cns.source, declared if isinstance(declared, str) else None, (), (),
-        tuple(notes), experiment.text, kept=cns if setup.resolver.trained else None,
-    )  # fmt: skip
-    return design, provenance
+    notes = *setup.original.source.notes, *setup.resolver.reader.notes, *_idle_axes(design)
+    return design, Provenance.unedited(experiment, notes)
 
 
 class _Planner:
@@ -111,13 +106,20 @@ class _Planner:
         request = stimulated(self._model[1], config, resolver)[0].with_gain(config.edits.gain)
         if request.graded:
             edits.check_graded(cns, self._edits, request._network)
+            self._check_readouts(resolver, request)
         with pool.default_float_mode():
             plan_of(cns, request)  # for the checks that it makes
         arrays: dict[str, Any] = {}
         encoded = with_contents(format.encoded(request, arrays), arrays, self._kept)
         self._count(len(json.dumps(encoded)))
-        note = "; ".join(_mute_cells(cns, self._wiring[1], request))
+        note = "; ".join(_mute_notes(cns, self._wiring[1], request))
         return Point(encoded, len(self.wirings) - 1, has_fixed_input(request), note)
+
+    def _check_readouts(self, resolver: CellResolver, request: Request) -> None:
+        """Read-outs leave graded cells out, and all points share them."""
+        own = readouts.declared(self._experiment.config.readouts, resolver, request)
+        if not np.array_equal(own.ids, self._setup.readouts.ids):
+            raise Error("Some cells of a read-out are graded at only some points. Leave them out of it.")
 
     def _unstimulated(self, config: "Config") -> Request:
         experiment, setup = self._experiment, self._setup
@@ -148,15 +150,15 @@ class _Planner:
             )
 
 
-def _mute_cells(cns: Connectome, signs: np.ndarray, request: Request) -> Iterator[str]:
-    """Acting on cells without a sign changes nothing downstream, which would look like a result."""
+def _mute_notes(cns: Connectome, signs: np.ndarray, request: Request) -> Iterator[str]:
     silenced = [stimulus.ids for stimulus in request.stimuli if isinstance(stimulus, Silence)]
     groups = {
         "stimulated": driven_ids(request.stimuli),
         "silenced": np.unique(np.concatenate([NO_CELLS, *silenced])),
     }
+    is_mute = mute_cells(cns, signs, request)
     for how, ids in groups.items():
-        if mute := np.count_nonzero(signs[cns.indices(ids)] == 0):
+        if mute := np.count_nonzero(is_mute[cns.indices(ids)]):
             yield f"{mute:,} of {ids.size:,} {how} cells mute"
 
 
@@ -177,6 +179,4 @@ def _check_size(axes: dict[str, list[Any]], trials: int, readouts: int) -> None:
         "rows (points x read-outs)": (points * readouts, MAX_ROWS),
         "counts (points x trials x read-outs)": (points * trials * readouts, MAX_COUNTS),
     }
-    for name, (size, limit) in sizes.items():
-        if size > limit:
-            raise Error(f"The sweep has at least {size:,} {name}, and the limit is {limit:,}. Split it up.")
+    check_sizes("sweep", sizes)

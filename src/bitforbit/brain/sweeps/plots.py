@@ -130,12 +130,8 @@ class SweepPlots:
         along = np.arange(len(axes[x])) if is_text else np.array(axes[x], float)
         order, colours = np.argsort(along, kind="stable"), self._colours(count, others, len(readouts))
 
-        ax, lines, names, extras = (
-            charts.axes_for(ax, 5.8 if count > 1 or has_draws else 4.4, 3.2),
-            [],
-            [],
-            {},
-        )
+        ax = charts.axes_for(ax, 5.8 if count > 1 or has_draws else 4.4, 3.2)
+        lines, names, extras = [], [], {}
         for number, (index, *place) in enumerate(
             np.ndindex(len(readouts), *(len(axes[key]) for key in others))
         ):
@@ -150,9 +146,8 @@ class SweepPlots:
                 style: dict[str, Any] = {"linestyle": "none"} if is_text else {}
                 if draw:
                     thin = {"linewidth": 0.6, "alpha": 0.45, "marker": "_" if is_text else "", **style}
-                    extras["signs drawn again"] = ax.plot(xs, y, color=colour, zorder=1, gid="draw", **thin)[
-                        0
-                    ]
+                    (line,) = ax.plot(xs, y, color=colour, zorder=1, gid="draw", **thin)
+                    extras["signs drawn again"] = line
                 else:
                     charts.curve(ax, xs, y, low, high, colour, **style)
                 if (ignited > 0).any():

@@ -10,7 +10,7 @@ import pandas as pd
 from bitforbit import report
 from bitforbit.brain.results.format import REPORT
 from bitforbit.brain.screens.charts import intervals
-from bitforbit.brain.screens.report import _without_folders, name_of, provenance_of
+from bitforbit.brain.screens.report import name_of, provenance_of, without_folders, write_table
 from bitforbit.brain.sweeps import plots, storage, tables
 from bitforbit.brain.sweeps.result import Sweep
 from bitforbit.core.files import atomic_file, write_bytes
@@ -23,17 +23,12 @@ def write(sweep: Sweep, folder: Path, progress: Progress) -> None:
     """Write the derived files, each in one step. Raises OSError."""
     progress("Writing the tables", 0, 0)
     readouts, records = sweep.design.readouts, sweep._by_point
-    design = replace(sweep.design, readouts=replace(readouts, names=_without_folders(readouts.names)))
+    design = replace(sweep.design, readouts=replace(readouts, names=without_folders(readouts.names)))
     by_axis = {
         key: tables.effects(design, records, axis, sweep.alpha) for axis, key in enumerate(design.axes)
     }
-    effects = pd.concat(by_axis, names=["axis"]).reset_index("axis")
-    for name, frame in (
-        (storage.TABLE, tables.rates(design, records, sweep.alpha)),
-        (storage.EFFECTS, effects),
-    ):
-        with atomic_file(folder / name) as path:
-            report.write_csv(path, list(frame), frame.itertuples(index=False, name=None))
+    write_table(folder / storage.TABLE, tables.rates(design, records, sweep.alpha))
+    write_table(folder / storage.EFFECTS, pd.concat(by_axis, names=["axis"]).reset_index("axis"))
     with atomic_file(folder / storage.TRIALS) as path, path.open("wb") as file:
         tables.trials(design, records).to_parquet(file, compression="zstd", index=False)
     progress("Drawing the report", 0, 0)

@@ -12,9 +12,9 @@ import pandas as pd
 from bitforbit.brain.connectome.connectome import Connectome
 from bitforbit.brain.experiments import edits, requests
 from bitforbit.brain.results.run import Run
+from bitforbit.brain.screens.finished import Finished, opened
 from bitforbit.brain.screens.provenance import ConnectomeOrPath, Provenance
-from bitforbit.brain.screens.records import Records, ignited_trials
-from bitforbit.brain.screens.statistics import checked_alpha
+from bitforbit.brain.screens.records import ignited_trials
 from bitforbit.brain.sweeps import storage, tables
 from bitforbit.brain.sweeps.design import Design, Label
 from bitforbit.brain.sweeps.plots import SweepPlots
@@ -24,7 +24,7 @@ from bitforbit.core.progress import Progress, quiet
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Sweep:
+class Sweep(Finished[Design]):
     """A finished sweep: each read-out's rate at each point of a grid, and the means to rerun a point.
 
     `brain.sweep` and `Sweep.load` return one. Editing its tables does not change what is saved.
@@ -40,14 +40,6 @@ class Sweep:
         wall_s: The time that the call took, in seconds.
     """
 
-    design: Design
-    digest: str
-    alpha: float
-    path: Path | None
-    computed: int
-    devices: tuple[str, ...]
-    wall_s: float
-    _records: Records
     _provenance: Provenance
     _given: ConnectomeOrPath = None
     _model: Any = None
@@ -77,21 +69,8 @@ class Sweep:
         Raises:
             Error: The folder holds no sweep, or an unfinished or damaged one.
         """
-        alpha = checked_alpha(alpha)
-        stored, records, digest = storage.FORMAT.open_finished(storage.FORMAT.at(path))
-        return cls(
-            stored.design,
-            digest,
-            alpha,
-            stored.folder,
-            0,
-            (),
-            0.0,
-            records,
-            stored.provenance,
-            connectome,
-            model,
-        )
+        done, provenance = opened(storage.FORMAT, path, alpha)
+        return cls(**vars(done), _provenance=provenance, _given=connectome, _model=model)
 
     @property
     def axes(self) -> dict[str, tuple[Label, ...]]:
@@ -220,9 +199,7 @@ class Sweep:
             "readouts": len(design.readouts),
             "trials": design.trials,
             "duration_ms": design.duration_ms,
-            "computed": self.computed,
-            "devices": self.devices,
-            "wall_s": self.wall_s,
+            **self._effort(),
             "ignited_points": None if design.ignition == "none" else self.n_ignited,
             "digest": self.digest,
         }

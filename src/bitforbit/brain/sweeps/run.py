@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from functools import partial
@@ -14,7 +13,6 @@ from bitforbit.brain.experiments.batched_series import Series
 from bitforbit.brain.experiments.experiment import Experiment, as_experiment
 from bitforbit.brain.screens.conditions import Rewiring, Work, Workload
 from bitforbit.brain.screens.execution import Execution
-from bitforbit.brain.screens.statistics import checked_alpha
 from bitforbit.brain.sweeps import plan, storage
 from bitforbit.brain.sweeps.design import Design
 from bitforbit.brain.sweeps.result import Sweep
@@ -80,29 +78,16 @@ def sweep(
         >>> doses.table["rate_hz"].is_monotonic_increasing
         True
     """
-    began, progress = time.perf_counter(), progress or quiet
-    experiment, alpha = as_experiment(experiment), checked_alpha(alpha)
+    experiment, progress = as_experiment(experiment), progress or quiet
     given = plan.checked_axes(experiment, axes)
     execution = Execution(
-        storage.FORMAT, out, overwrite, device, threads, executor, workers, scheduler, batch, progress
+        storage.FORMAT, out, overwrite, device, threads, executor, workers, scheduler, batch, alpha, progress
     )
     with execution.connected():
         design, provenance = plan.design_of(experiment, given, progress)
         cns = experiment.setup().original
         done = execution.run(cns, design, lambda: provenance, _workload)
-    wall_s = time.perf_counter() - began
-    return Sweep(
-        design,
-        done.digest,
-        alpha,
-        done.folder,
-        done.computed,
-        done.devices,
-        wall_s,
-        done.records,
-        provenance,
-        cns,
-    )
+    return Sweep(**vars(done), _provenance=provenance, _given=cns)
 
 
 def _workload(design: Design) -> Workload:

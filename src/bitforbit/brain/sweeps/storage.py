@@ -46,9 +46,12 @@ class _SweepFormat(ResumableFormat[Design]):
         return design
 
     def decisive(self, design: Design) -> dict[str, Any]:
+        # Every key of a request counts, so that one which is added later cannot be passed over.
         requests = [point.request for point in design.points]
-        parts = {name: [request[name] for request in requests] for name in ("model", "stimuli")}
-        parts["parameters"] = [request.get("parameters", request.get("definition")) for request in requests]
+        names = dict.fromkeys(name for request in requests for name in request)
+        parts = {name: [request.get(name) for request in requests] for name in names}
+        if "definition" in parts:
+            parts["parameters or equations"] = parts.pop("definition")
         edits = [
             [[edit[key] for key in ("kind", "value", "pre", "post")] for edit in each]
             for each in design.wirings
@@ -56,7 +59,6 @@ class _SweepFormat(ResumableFormat[Design]):
         return {
             "sweep": [list(design.axes.values()), design.order],
             **parts,
-            **{name: requests[0][name] for name in ("duration_ms", "trials", "seed")},
             "edits": edits,
             "readouts": decisive_in(design.readouts),
             "ignition": [design.recording.ignition, design.after_ms],

@@ -31,10 +31,8 @@ def effects(design: Design, records: np.ndarray, axis: int, alpha: float) -> pd.
     points = np.flatnonzero(controls != grid.ravel())
     controls, fixed_input, trials = controls[points], _fixed_input(design), design.trials
     raw = compare(design, records[points], records[controls], fixed_input[points] | fixed_input[controls])
-    before, control_ignited = (
-        records["counts"].sum(axis=1)[controls],
-        ignited_trials(design, records)[controls, None],
-    )
+    before = records["counts"].sum(axis=1)[controls]
+    control_ignited = ignited_trials(design, records)[controls, None]
 
     hz = design.readouts.hz_per_spike(design.duration_ms)
     error = np.where(raw["identical"], np.nan, raw["error"]) * hz

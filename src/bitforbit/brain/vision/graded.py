@@ -162,10 +162,8 @@ class _Bench:
         request = run.request
         ends = np.linspace(start_ms, stop_ms, SNAPSHOTS) // self.network.step_ms
         rows = np.clip(ends - 1, 0, len(v) - 1).astype(int)
-        steps, light = (
-            np.array(request.traced_steps)[rows],
-            np.full((SNAPSHOTS, self.columns.size), self.network.grey),
-        )
+        steps = np.array(request.traced_steps)[rows]
+        light = np.full((SNAPSHOTS, self.columns.size), self.network.grey)
         for each in request.lights:
             showing = showing_of(each, request.parameters, request.steps)
             for row in np.flatnonzero((showing.start <= steps) & (steps < showing.stop)):

@@ -80,10 +80,8 @@ def load(file: Path, transmitters: str | None) -> "Experiment":
     if transmitters is None:
         return experiment
     changed = experiment.changed(transmitters=transmitters)
-    changed.path, changed.text = (
-        experiment.path,
-        f"# Run with --transmitters {transmitters}\n{experiment.text}",
-    )
+    changed.path = experiment.path
+    changed.text = f"# Run with --transmitters {transmitters}\n{experiment.text}"
     return changed
 
 

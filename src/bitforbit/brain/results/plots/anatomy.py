@@ -50,10 +50,8 @@ def animation(
     from matplotlib.animation import FuncAnimation
     from scipy import sparse
 
-    request, members = (
-        recording.request,
-        recording.fired if ids is None else recording.connectome._members(ids),
-    )
+    request = recording.request
+    members = recording.fired if ids is None else recording.connectome._members(ids)
     trial = None if trial is None else whole_number(trial, "trial", 0, request.trials - 1)
     width = bin_steps(recording, window, frame_ms, "frame_ms", _MAX_FRAMES)
     edges_ms = request.parameters.time_ms(np.append(window[::width], window.stop))

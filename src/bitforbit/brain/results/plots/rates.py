@@ -45,10 +45,8 @@ def psth(
 ) -> Any:
     usual = recording.active() if ids is None else np.zeros(0, np.int64)
     most = _MAX_USUAL_CURVES if by is None and not isinstance(ids, dict) else _MAX_CURVES
-    groups, width = (
-        grouped(recording, ids, by, usual, most),
-        bin_steps(recording, window, bin_ms, "bin_ms", _MAX_BINS),
-    )
+    groups = grouped(recording, ids, by, usual, most)
+    width = bin_steps(recording, window, bin_ms, "bin_ms", _MAX_BINS)
     time_ms, edges = recording.request.parameters.time_ms, np.append(window[::width], window.stop)
     curves = []
     for group in groups:

@@ -51,10 +51,8 @@ def draw(edges: pd.DataFrame, stimulated: set[int], when: str, ax: Any) -> Any:
     for name, (hop, hz, ids) in nodes.items():
         colour = _INHIBITS if name in inhibitors else _EXCITES
         fill = "#fbe9c2" if stimulated.issuperset(ids) else "#e3eff7" if name in inhibitors else "#f2f2f2"
-        corner, style = (
-            (hop - _HALF_BOX, places[name][1] - heights[name] / 2),
-            "round,pad=0,rounding_size=0.03",
-        )
+        corner = (hop - _HALF_BOX, places[name][1] - heights[name] / 2)
+        style = "round,pad=0,rounding_size=0.03"
         shape = {"mutation_aspect": 3, "linewidth": 1.6 if hop == columns else 0.7, "zorder": 3}
         ax.add_patch(FancyBboxPatch(corner, 2 * _HALF_BOX, heights[name], style, fc=fill, ec=colour, **shape))
         short = labels.abridged(name)

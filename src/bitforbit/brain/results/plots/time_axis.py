@@ -24,10 +24,8 @@ def finish(ax: Any, recording: Recording, window: range) -> None:
     ]
     if len(marks) > _MAX_MARKS:
         marks, rest = marks[: _MAX_MARKS - 1], marks[_MAX_MARKS - 1 :]
-        times, silences = (
-            np.concatenate([mark.times_ms for mark in rest]),
-            all(mark.silences for mark in rest),
-        )
+        times = np.concatenate([mark.times_ms for mark in rest])
+        silences = all(mark.silences for mark in rest)
         marks.append(stimulus_times.Period(f"{len(rest):,} more stimuli", silences, times))
     if not marks:
         return
@@ -39,10 +37,8 @@ def finish(ax: Any, recording: Recording, window: range) -> None:
     ax.spines["left"].set_bounds(low, high)
     across = ax.get_xaxis_transform()
     for place, (name, silences, times) in enumerate(marks):
-        times, colour = (
-            _merged(times, (stop - start) / _MAX_INTERVALS),
-            charts.GREY if silences else charts.STIMULUS,
-        )
+        times = _merged(times, (stop - start) / _MAX_INTERVALS)
+        colour = charts.GREY if silences else charts.STIMULUS
         bars, bottom = np.stack([times[:, 0], times[:, 1] - times[:, 0]], axis=1), 1 - row * (place + 0.88)
         ax.broken_barh(
             bars, (bottom, 0.15 * row), transform=across, color=colour, linewidth=0.5, gid="stimulus"
