@@ -9,8 +9,8 @@ import pandas as pd
 from bitforbit.brain.connectome.annotations import SIDES
 from bitforbit.brain.connectome.connectome import Connectome
 from bitforbit.brain.connectome.io import headers
+from bitforbit.brain.connectome.io.arguments import as_table
 from bitforbit.brain.graded.network import BLIND, UNPLACED, Retina
-from bitforbit.brain.graded.weights import table_of
 from bitforbit.core import numbers
 from bitforbit.core.errors import Error, finite_number
 from bitforbit.core.tables import FrameTable, Table, key
@@ -87,7 +87,7 @@ class Eyes:
         if not 0 < self.spacing_deg <= 90:
             raise Error(f"spacing_deg is {self.spacing_deg:g}. Give an angle above 0, up to 90.")
         neurons = connectome._frame
-        table = _annotations(connectome) if columns is None else table_of(columns, "the columns")
+        table = _annotations(connectome) if columns is None else as_table(columns, "the columns")
         cells, places, whole = _places(table, connectome)
         places, indices = np.unique(places, axis=0, return_inverse=True)
         column = np.full(connectome.n_neurons, UNPLACED, np.int32)

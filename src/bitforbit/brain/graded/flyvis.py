@@ -8,11 +8,12 @@ import numpy as np
 import pandas as pd
 
 from bitforbit.brain.connectome.connectome import Connectome
+from bitforbit.brain.connectome.io.arguments import as_table
 from bitforbit.brain.graded import transfer
 from bitforbit.brain.graded.cells import Graded
 from bitforbit.brain.graded.eyes import Eyes
 from bitforbit.brain.graded.network import listed
-from bitforbit.brain.graded.weights import table_of, texts, weights_of
+from bitforbit.brain.graded.weights import texts, weights_of
 from bitforbit.core import numbers
 from bitforbit.core.errors import Error, whole_number
 from bitforbit.core.files import user_path
@@ -23,7 +24,7 @@ _STRIDES = {"Lawf1": (3, 2), "Lawf2": (3, 2)}  # of u and v, for types that only
 
 
 def _read(path: Path, columns: dict[str, Any]) -> pd.DataFrame:
-    table = table_of(path, path.name)
+    table = as_table(path, path.name)
     read = table.whole([table.need([name]) for name in columns])
     return pd.DataFrame(
         {name: parse(part) for (name, parse), part in zip(columns.items(), read, strict=True)}

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from bitforbit.brain.connectome.io import arguments, headers
+from bitforbit.brain.connectome.io import headers
+from bitforbit.brain.connectome.io.arguments import as_table
 from bitforbit.core import numbers
 from bitforbit.core.errors import Error, finite_number
 from bitforbit.core.tables import Column, Table
@@ -20,11 +21,6 @@ _SOURCE, _TARGET = ("source_type", "pre_type", *headers.PRE), ("target_type", "p
 class PairTable(NamedTuple):
     values: dict[tuple[str, str], float]
     kind: str  # one of KINDS
-
-
-def table_of(given: Any, name: str) -> Table:
-    """A file, a data frame or a dict of columns."""
-    return arguments.as_table(given, name)
 
 
 def texts(column: Column) -> list[str]:
@@ -43,7 +39,7 @@ def weights_of(given: Any) -> float | PairTable | np.ndarray:
         pairs = {(str(a), str(b)): finite_number(x, f"weights[{a!r}, {b!r}]") for (a, b), x in given.items()}
         return weights_of(PairTable(pairs, "weight"))
     elif isinstance(given, str | os.PathLike | Mapping | pd.DataFrame) or hasattr(given, "schema"):
-        return weights_of(_read(table_of(given, "the weights")))
+        return weights_of(_read(as_table(given, "the weights")))
     else:
         try:
             values = np.asarray(given)
