@@ -1,11 +1,13 @@
 """What cannot be fused raises an error with the user's line. The function's own exceptions stay its own."""
 
 import inspect
+import types
 
 import numpy as np
 import pandas as pd
 import pytest
 import scipy.linalg
+import scipy.special
 
 from bitforbit import Error, fuse
 
@@ -13,6 +15,7 @@ REFUSED = {
     "np.fft.fft(x)": "np.fft.fft cannot be fused",
     "np.linalg.eigvals(x.reshape(2, 3)[:, :2])": "np.linalg.eigvals cannot be fused",
     "scipy.linalg.norm(x)": "scipy.linalg.norm cannot be fused.*fuse.outside",
+    "scipy.special.gamma(x)": "scipy.special.gamma cannot be fused",
     "np.polyfit(x, x, 1)": "np.polyfit cannot be fused.*fuse.outside",
     "np.partition(x, 2)": "np.partition cannot be fused",
     "np.sqrt(x, where=x > 0)": "Give it `out`",
@@ -40,6 +43,29 @@ def test_a_refusal_names_the_cause_and_the_line(tmp_path, expression, message):
         fuse.jit(step_with(expression, tmp_path))(x)
     assert f"At {tmp_path / 'mine.py'}, line 3:\n    y = {expression}" in str(refusal.value)
     assert x[0] in (0, 1), "nothing after the line has run"
+
+
+@pytest.mark.slow
+def test_a_ufunc_is_not_taken_for_another_of_its_name():
+    import numba
+
+    @numba.vectorize(["f8(f8)"])
+    def sigmoid(x):
+        return x / (1 + abs(x))
+
+    @numba.vectorize(["f8(f8, f8)"])
+    def add(x, y):
+        return x + 2 * y
+
+    own, x = types.SimpleNamespace(sigmoid=sigmoid.ufunc, add=add.ufunc), np.arange(4.0)
+    for function in (
+        lambda x: own.sigmoid(x),
+        lambda x: own.add.accumulate(x),
+        lambda x: own.add.at(x, [0], 1),
+    ):
+        with pytest.raises(Error, match=r"^(sigmoid|add\.\w+) cannot be fused"):
+            fuse.jit(function)(x)
+    assert fuse.jit(lambda x: x + own.sigmoid(np.ones(4)))(x).tolist() == [0.5, 1.5, 2.5, 3.5]
 
 
 def test_a_refusal_in_plain_array_code_changes_nothing(tmp_path):

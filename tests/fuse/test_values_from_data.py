@@ -84,6 +84,18 @@ def test_functions_of_a_value_keep_the_fusers_bits_after_a_cut():
     assert np.array(fuse.jit(function)(x)).tobytes() == fuse.jit(np.tanh)(x).tobytes() != np.tanh(x).tobytes()
 
 
+def test_a_number_that_is_kept_as_an_array_keeps_the_fusers_bits():
+    def step(state, x):
+        found = np.tanh(state.last * 2)
+        state.last = np.asarray(x.max())
+        return found
+
+    x, fast = np.linspace(-1, 1, 40), fuse.jit(step)
+    state = types.SimpleNamespace(last=np.asarray(x[-1]))
+    got = np.roll([fast(state, x[i : i + 1]) for i in range(40)], -1)
+    assert got.tobytes() == fuse.jit(np.tanh)(x * 2).tobytes()
+
+
 def test_explain_shows_each_cut_and_leaves_no_trace():
     def step(state, log):
         global CALLS

@@ -93,6 +93,19 @@ EXACT = _lines("""
     np.concat([x, y]), np.permute_dims(T, (1, 0, 2)), np.zeros_like(x, device="cpu"), np.reshape(A, -1, copy=True)
 """)
 
+# Other ways of passing arguments. They need no kernels of their own, so the reference alone runs them.
+SPELLINGS = _lines("""
+    np.add.reduce(n, 0, None, None, True), np.add.reduce(n, 1, "i2", None, False, 5, M), np.add.accumulate(n, 1, "i1")
+    np.maximum.reduce(A, 1, None, None, True, 0.5), np.minimum.reduce(A, 0, None, None, False, 9, M), np.logical_or.reduce(M, 0, None)
+    np.add.reduce(n, 0, None, y); np.divmod(x, 0.3, A[0])
+    (p := x[m], np.negative(p, out=p)), (q := y[m], np.add(x[m], 1, q)), (r := x[m], np.multiply(r, y[m], r))
+    p = x[m]; np.add(y[m], 1, out=p); p *= 2; x[m] = p
+    k = np.where(A[:, 0] > 9); A[k, 0] *= -1; k = np.where(A[:, 1] > 0); A[k, 1] *= -1
+    np.add(x[:3], 1, out=y[:3], where=[2, 0, 1]); np.copyto(A[0, :3], 7, where=[0, 2, 0]); x[0] = n[0, :2].sum(where=[2, 0])
+    np.hstack([[x[0]], y]), np.column_stack([[x[0], x[1]], y[:2]]), np.flip([x, y]), np.expand_dims([x, y], 1), np.swapaxes([x, y], 0, 1)
+    np.pad(x, 1, constant_values=(y[0], y[1])), np.diff(x, prepend=[y[0]]), np.kron([x[0], 2], y), np.histogram(x, [x.min(), 0, x.max()])
+""")
+
 # These have our own sums and functions, or NumPy's last bits depend on its processor.
 CLOSE = _lines("""
     A @ B, x @ y, A @ x, x @ B, f @ f.T, f @ B, Q @ Q[0], T[:, None] @ A, long @ long, h @ h, (A + 1) @ (B * 2)

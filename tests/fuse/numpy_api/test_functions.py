@@ -34,7 +34,7 @@ def assert_close(got, expected):
             np.testing.assert_allclose(part(got), part(expected), error, error)
 
 
-@pytest.mark.parametrize("line", tiered(cases.EXACT, cases.EXACT[::5]))
+@pytest.mark.parametrize("line", [*tiered(cases.EXACT, cases.EXACT[::5]), *cases.SPELLINGS])
 def test_exact_functions_have_numpys_bits(line):
     function, arguments = cases.compiled(line)
     comparing.check("reference", function, *arguments)

@@ -65,6 +65,10 @@ _CONTAINER_METHODS: dict[Any, dict[str, bool]] = {
     collections.deque: {"append": True, "appendleft": True, "pop": True, "popleft": True},
     dict: {"get": False, "items": False, "keys": False, "values": False, "copy": False},
 }  # Each with whether it changes its container.
+_UFUNC_OPTIONS = {
+    "reduce": ("axis", "dtype", "out", "keepdims", "initial", "where"),
+    "accumulate": ("axis", "dtype", "out"),
+}  # In the order in which these methods take them, after the array.
 _RAW_CONCATENATE = inspect.unwrap(np.concatenate)  # As np.block calls it.
 _ARRAY_METHODS = (types.BuiltinMethodType, types.MethodType)
 
@@ -217,12 +221,13 @@ class Calling(Attributes):
             if all(type(arg) in NUMBERS for arg in args) and all(map(is_atom, kwargs.values())):
                 return host(ufunc, *args, **kwargs)
             if len(args) > ufunc.nin and "out" not in kwargs:
-                args, kwargs = args[: ufunc.nin], {**kwargs, "out": args[ufunc.nin :]}
+                out = args[ufunc.nin :] + (None,) * (ufunc.nargs - len(args))
+                args, kwargs = args[: ufunc.nin], {**kwargs, "out": out}
+        elif 1 < len(args) <= 1 + len(names := _UFUNC_OPTIONS.get(method, ())):
+            args, kwargs = args[:1], dict(zip(names, args[1:], strict=False), **kwargs)
         if "out" in kwargs and type(kwargs["out"]) is not tuple:
             kwargs = {**kwargs, "out": (kwargs["out"],)}
-        if method in ("reduce", "accumulate") and len(args) > 1:
-            args, kwargs = args[:1], {**dict(zip(("axis", "dtype", "out"), args[1:], strict=False)), **kwargs}
-        if "out" in kwargs and type(kwargs["out"]) is tuple and all(out is None for out in kwargs["out"]):
+        if "out" in kwargs and all(out is None for out in kwargs["out"]):
             kwargs = {key: value for key, value in kwargs.items() if key != "out"}
         for arg in args:
             self.check_arithmetic(arg)

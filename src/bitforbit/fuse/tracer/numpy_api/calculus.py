@@ -9,7 +9,7 @@ from bitforbit.fuse.ir import graph
 from bitforbit.fuse.tracer.array import Traced
 from bitforbit.fuse.tracer.numpy_api.dispatch import implements
 from bitforbit.fuse.tracer.numpy_api.index_arrays import positions
-from bitforbit.fuse.tracer.numpy_api.operands import as_array, new
+from bitforbit.fuse.tracer.numpy_api.operands import as_array, new, rank_of
 from bitforbit.fuse.tracer.numpy_api.products import conjugated
 from bitforbit.fuse.tracer.numpy_api.shape import along, axes_of, axis_of, broadcast_to
 
@@ -23,7 +23,7 @@ def _diff(a: Any, n: Any = 1, axis: Any = -1, prepend: Any = None, append: Any =
     if times and (prepend is not None or append is not None):
         edge = (*a.shape[:axis], 1, *a.shape[axis + 1 :])
         parts = (part for part in (prepend, a, append) if part is not None)
-        a = np.concatenate([part if np.ndim(part) else broadcast_to(part, edge) for part in parts], axis)
+        a = np.concatenate([part if rank_of(part) else broadcast_to(part, edge) for part in parts], axis)
     for _ in range(times):
         after, before = along(a, axis, slice(1, None)), along(a, axis, slice(-1))
         a = after != before if a.dtype == bool else after - before  # type: ignore[operator]
@@ -34,7 +34,7 @@ def _diff(a: Any, n: Any = 1, axis: Any = -1, prepend: Any = None, append: Any =
 def _gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: Any = 1) -> Any:
     f = as_array(f)
     axes = axes_of(axis, f.ndim)
-    spacings = varargs * len(axes) if len(varargs) == 1 and not np.ndim(varargs[0]) else varargs
+    spacings = varargs * len(axes) if len(varargs) == 1 and not rank_of(varargs[0]) else varargs
     if len(spacings) not in (0, len(axes)):
         raise TypeError("invalid number of arguments")
     if edge_order > 2 or any(f.shape[dim] <= edge_order for dim in axes):
@@ -46,7 +46,7 @@ def _gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: Any = 1) -> A
     for dim, spacing in zip(axes, spacings or (1.0,) * len(axes), strict=True):
         slopes.append(slope := np.empty_like(values))
         line, out = np.moveaxis(values, dim, -1), np.moveaxis(slope, dim, -1)
-        if np.ndim(spacing):
+        if rank_of(spacing):
             _uneven_slopes(line, as_array(spacing), edge_order, out)
         else:
             _even_slopes(line, spacing, edge_order, out)

@@ -17,6 +17,7 @@ from bitforbit.fuse.tracer.numpy_api.operands import (
     common_type,
     copied,
     new,
+    rank_of,
     shape_of,
     to_out,
     typed,
@@ -73,17 +74,17 @@ def _vstack(tup: Any) -> Traced:
 
 @implements(np.hstack)
 def _hstack(tup: Any) -> Traced:
-    return _concatenate([at_least(array, 1) for array in tup], int(np.ndim(tup[0]) > 1))
+    return _concatenate([at_least(array, 1) for array in tup], int(rank_of(tup[0]) > 1))
 
 
 @implements(np.column_stack)
 def _column_stack(tup: Any) -> Traced:
-    return _concatenate([array if np.ndim(array) > 1 else at_least(array, 2).T for array in tup], 1)
+    return _concatenate([array if rank_of(array) > 1 else at_least(array, 2).T for array in tup], 1)
 
 
 @implements(np.dstack)
 def _dstack(tup: Any) -> Traced:
-    return _concatenate([array if np.ndim(array) > 2 else at_least(array, 2)[..., None] for array in tup], 2)
+    return _concatenate([array if rank_of(array) > 2 else at_least(array, 2)[..., None] for array in tup], 2)
 
 
 @implements(type(np.r_).__getitem__)
@@ -124,8 +125,8 @@ def _roll(a: Any, shift: Any, axis: Any = None) -> Traced:
 
 def _pairs(given: Any, rank: int) -> list[tuple[Any, Any]]:
     """Expand any form that np.pad takes into a (before, after) pair for each axis."""
-    rows = [given] if not np.ndim(given) or not np.ndim(given[0]) else list(given)
-    rows = [list(row) if np.ndim(row) else [row] for row in rows]
+    rows = [given] if not rank_of(given) or not rank_of(given[0]) else list(given)
+    rows = [list(row) if rank_of(row) else [row] for row in rows]
     if len(rows) not in (1, rank) or not {len(row) for row in rows} <= {1, 2}:
         raise ValueError(f"np.pad needs one value, one pair, or a pair for each of {rank} axes")
     return [(row[0], row[-1]) for row in rows] * (rank // len(rows))
@@ -183,7 +184,7 @@ def _padding(node: Node, axis: int, wanted: range, mode: str) -> list[Node]:
 
 @implements(np.repeat, np.ndarray.repeat)
 def _repeat(a: Any, repeats: Any, axis: Any = None) -> Traced:
-    if np.ndim(repeats):
+    if rank_of(repeats):
         return on_values(np.repeat, a, repeats, axis)
     a = as_array(a).ravel() if axis is None else as_array(a)
     axis, times = axis_of(0 if axis is None else axis, a.ndim), operator.index(repeats)

@@ -12,9 +12,11 @@ from bitforbit.fuse.tracer.array import Traced
 from bitforbit.fuse.tracer.numpy_api.dispatch import implements, on_constants, on_values
 from bitforbit.fuse.tracer.numpy_api.operands import (
     as_array,
+    as_mask,
     as_operand,
     common_type,
     new,
+    rank_of,
     real_only,
     to_out,
     type_of,
@@ -40,7 +42,7 @@ def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Traced:
     dtype = common_type(*choices)
     node = typed(choices.pop(), dtype)
     for condition, choice in reversed(list(zip(condlist, choices, strict=True))):
-        node = apply("where", as_array(condition).node, typed(choice, dtype), node)
+        node = apply("where", as_mask(condition).node, typed(choice, dtype), node)
     return new(node)
 
 
@@ -103,7 +105,7 @@ def _outer(a: Any, b: Any, out: Any = None) -> Traced:
 
 @implements(np.linalg.outer)
 def _outer_of_vectors(x1: Any, x2: Any, /) -> Traced:
-    if np.ndim(x1) != 1 or np.ndim(x2) != 1:
+    if rank_of(x1) != 1 or rank_of(x2) != 1:
         raise ValueError("Input arrays must be one-dimensional")
     return _outer(x1, x2)
 

@@ -18,6 +18,7 @@ from bitforbit.fuse.tracer.numpy_api.operands import (
     as_array,
     as_operand,
     common_type,
+    dimensions,
     fit_to,
     insist,
     new,
@@ -91,7 +92,7 @@ def _as_indices(item: Any) -> list[Any]:
     if item is None or item is ... or type(item) is slice:
         return [item]
     index = as_array(
-        np.zeros(np.shape(item), INDEX) if type(item) in (list, tuple) and not as_array(item).size else item
+        np.zeros(dimensions(item), INDEX) if type(item) in (list, tuple) and not as_array(item).size else item
     )
     if index.dtype.kind in "iu":
         return [index]

@@ -15,6 +15,7 @@ from bitforbit.fuse.tracer.numpy_api import dispatch
 from bitforbit.fuse.tracer.numpy_api.index_arrays import picked
 from bitforbit.fuse.tracer.numpy_api.operands import (
     as_array,
+    as_mask,
     as_operand,
     fit_to,
     insist,
@@ -50,6 +51,8 @@ class Selection:
             return value if is_number(value) or getattr(value, "ndim", 1) == 0 else fail(_SELECTION)
 
         if method != "__call__" or ufunc.nout != 1 or not options.keys() <= {"out"}:
+            fail(_SELECTION)
+        if options and options["out"][0] is not inputs[0]:  # The tape follows only `selection += ...`.
             fail(_SELECTION)
         result = ufunc(
             *map(full_size, inputs), **{key: tuple(map(full_size, arrays)) for key, arrays in options.items()}
@@ -193,7 +196,7 @@ def _copyto(dst: Traced, src: Any, casting: Any = "same_kind", where: Any = True
     if not np.can_cast(kind, dst.dtype, casting):
         raise TypeError(f"Cannot cast from {kind} to {dst.dtype} according to the rule {casting!r}")
     value = fit_to(typed(source, dst.dtype), dst.shape)
-    dst[...] = new(value if where is True else graph.apply("where", as_array(where).node, value, dst.node))
+    dst[...] = new(value if where is True else graph.apply("where", as_mask(where).node, value, dst.node))
 
 
 @dispatch.implements(np.ndarray.fill)

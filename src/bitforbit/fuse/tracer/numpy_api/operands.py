@@ -34,6 +34,23 @@ def as_array(value: Any) -> Traced:
     return Traced.of(current().table(array), _result_strides(array.dtype, array.shape, [array]))
 
 
+def as_mask(value: Any) -> Traced:
+    """Convert a `where` argument. A list may hold any numbers, but an array must be of bool."""
+    mask = as_array(value)
+    if mask.dtype != ops.BOOL and type(value) is Traced:
+        raise TypeError(f"Cannot cast array data from {mask.dtype} to bool according to the rule 'safe'")
+    return mask.astype(ops.BOOL, copy=False)
+
+
+def dimensions(value: Any) -> Shape:
+    """`np.shape`, which would ask the arrays in a list for their values."""
+    return as_array(value).shape if holds(value, (Traced,)) else np.shape(value)
+
+
+def rank_of(value: Any) -> int:
+    return len(dimensions(value))
+
+
 def real_only(value: Any) -> Traced:
     if (array := as_array(value)).dtype.kind == "c":
         raise UnfusedError("of complex numbers")

@@ -14,7 +14,16 @@ from bitforbit.fuse.ir.graph import Node
 from bitforbit.fuse.ir.views import Axis, View
 from bitforbit.fuse.tracer.array import Traced
 from bitforbit.fuse.tracer.numpy_api.dispatch import implements
-from bitforbit.fuse.tracer.numpy_api.operands import UnfusedError, as_array, new, shape_of, to_out, typed
+from bitforbit.fuse.tracer.numpy_api.operands import (
+    UnfusedError,
+    as_array,
+    dimensions,
+    new,
+    rank_of,
+    shape_of,
+    to_out,
+    typed,
+)
 from bitforbit.fuse.tracer.numpy_api.shape import axes_of, moveaxis
 
 Labels = Sequence[Any]  # One for each axis.
@@ -53,7 +62,7 @@ def _dot(a: Any, b: Any, out: Any = None) -> Traced:
 
 @implements(np.inner)
 def _inner(a: Any, b: Any, /) -> Traced:
-    return _tensordot(a, b, (-1, -1))[()] if np.ndim(a) and np.ndim(b) else _dot(a, b)
+    return _tensordot(a, b, (-1, -1))[()] if rank_of(a) and rank_of(b) else _dot(a, b)
 
 
 @implements(np.vdot)
@@ -190,8 +199,8 @@ def _labels(term: str, rank: int) -> list:
 
 @implements(np.kron)
 def _kron(a: Any, b: Any) -> Traced:
-    rank = max(np.ndim(a), np.ndim(b))
-    first, second = ((1,) * (rank - np.ndim(each)) + np.shape(each) for each in (a, b))
+    rank = max(rank_of(a), rank_of(b))
+    first, second = ((1,) * (rank - rank_of(each)) + dimensions(each) for each in (a, b))
     left = as_array(a).reshape([size for each in first for size in (each, 1)])
     right = as_array(b).reshape([size for each in second for size in (1, each)])
     return (left * right).reshape(list(map(operator.mul, first, second)))[()]

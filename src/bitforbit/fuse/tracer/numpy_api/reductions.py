@@ -12,7 +12,15 @@ from bitforbit.fuse.ir.graph import Node
 from bitforbit.fuse.ir.ops import BOOL
 from bitforbit.fuse.tracer.array import Traced
 from bitforbit.fuse.tracer.numpy_api.dispatch import implements
-from bitforbit.fuse.tracer.numpy_api.operands import as_array, as_operand, new, real_only, to_out, typed
+from bitforbit.fuse.tracer.numpy_api.operands import (
+    as_array,
+    as_mask,
+    as_operand,
+    new,
+    real_only,
+    to_out,
+    typed,
+)
 from bitforbit.fuse.tracer.numpy_api.shape import axes_of
 
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
@@ -30,7 +38,7 @@ def _reduced(operation: str, a: Traced, axis: Any, dtype: np.dtype, where: Any =
         real_only(new(node))
     if where is not True:
         identity = graph.constant(reductions.identity(operation, node.dtype), node.dtype)
-        node = graph.apply("where", np.broadcast_to(as_array(where), a.shape).node, node, identity)  # type: ignore[attr-defined]
+        node = graph.apply("where", np.broadcast_to(as_mask(where), a.shape).node, node, identity)  # type: ignore[attr-defined]
     return reductions.reduce(operation, node, _axes(axis, a.ndim))
 
 
@@ -105,7 +113,7 @@ def _count(a: Traced, axis: Any) -> int:
 def _counted(a: Traced, axis: Any, where: Any) -> Any:
     if where is True:
         return _count(a, axis)
-    return np.broadcast_to(as_array(where), a.shape).sum(_axes(axis, a.ndim), keepdims=True)
+    return np.broadcast_to(as_mask(where), a.shape).sum(_axes(axis, a.ndim), keepdims=True)
 
 
 def _average(a: Traced, axis: Any, dtype: Any, count: Any, where: Any) -> Node:

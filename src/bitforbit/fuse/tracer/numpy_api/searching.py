@@ -10,7 +10,7 @@ from bitforbit.fuse.ir import graph
 from bitforbit.fuse.ir.ops import INDEX
 from bitforbit.fuse.tracer.array import Traced
 from bitforbit.fuse.tracer.numpy_api.dispatch import implements, on_values
-from bitforbit.fuse.tracer.numpy_api.operands import UnfusedError, insist, new, real_only
+from bitforbit.fuse.tracer.numpy_api.operands import UnfusedError, dimensions, insist, new, rank_of, real_only
 
 _BLOCK = 65536  # NumPy's histogram adds up this many weights at a time.
 
@@ -75,13 +75,13 @@ def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> An
 def _histogram(
     a: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
 ) -> tuple[Traced, Traced]:
-    if weights is not None and np.shape(weights) != np.shape(a):
+    if weights is not None and dimensions(weights) != dimensions(a):
         raise ValueError("weights should have the same shape as a.")
     if isinstance(bins, str):
         raise UnfusedError("with a rule that chooses its bins")
     a = real_only(a).ravel()
     a = a.astype(np.uint8) if a.dtype == bool else a
-    if np.ndim(bins):
+    if rank_of(bins):
         edges: Any = real_only(bins)
         place: Any = _searchsorted(edges, a, "right") - 1  # type: ignore[operator]
     else:

@@ -12,7 +12,15 @@ from bitforbit.fuse.ir import graph
 from bitforbit.fuse.ir.views import View
 from bitforbit.fuse.tracer.array import Traced
 from bitforbit.fuse.tracer.numpy_api.dispatch import implements
-from bitforbit.fuse.tracer.numpy_api.operands import UnfusedError, as_array, fit_to, new, shape_of
+from bitforbit.fuse.tracer.numpy_api.operands import (
+    UnfusedError,
+    as_array,
+    dimensions,
+    fit_to,
+    new,
+    rank_of,
+    shape_of,
+)
 
 
 def axes_of(axis: Any, rank: int) -> tuple[int, ...]:
@@ -43,7 +51,7 @@ def _transpose_method(a: Traced, *axes: Any) -> Traced:
 
 @implements(np.swapaxes, np.ndarray.swapaxes)
 def _swapaxes(a: Any, axis1: Any, axis2: Any) -> Traced:
-    order = list(range(np.ndim(a)))
+    order = list(range(rank_of(a)))
     first, second = axis_of(axis1, len(order)), axis_of(axis2, len(order))
     order[first], order[second] = second, first
     return _transpose(a, order)
@@ -51,7 +59,7 @@ def _swapaxes(a: Any, axis1: Any, axis2: Any) -> Traced:
 
 @implements(np.moveaxis)
 def moveaxis(a: Any, source: Any, destination: Any) -> Traced:
-    rank = np.ndim(a)
+    rank = rank_of(a)
     moved = dict(zip(axes_of(destination, rank), axes_of(source, rank), strict=True))
     others = (axis for axis in range(rank) if axis not in moved.values())
     return _transpose(a, [moved[axis] if axis in moved else next(others) for axis in range(rank)])
@@ -111,7 +119,7 @@ def _squeeze(a: Any, axis: Any = None) -> Traced:
 
 @implements(np.expand_dims)
 def expand_dims(a: Any, axis: Any) -> Traced:
-    rank = np.ndim(a) + len(shape_of(axis))
+    rank = rank_of(a) + len(shape_of(axis))
     return as_array(a)[(*(None if i in axes_of(axis, rank) else slice(None) for i in range(rank)), ...)]
 
 
@@ -143,8 +151,8 @@ def _imag(val: Any) -> Traced:
 
 @implements(np.flip)
 def _flip(m: Any, axis: Any = None) -> Traced:
-    flipped = axes_of(axis, np.ndim(m))
-    return as_array(m)[tuple(slice(None, None, -1 if i in flipped else 1) for i in range(np.ndim(m)))]
+    flipped = axes_of(axis, rank_of(m))
+    return as_array(m)[tuple(slice(None, None, -1 if i in flipped else 1) for i in range(rank_of(m)))]
 
 
 implements(np.flipud)(lambda m: _flip(m, 0))
@@ -164,7 +172,7 @@ def broadcast_to(array: Any, shape: Any) -> Traced:
 
 @implements(np.broadcast_arrays)
 def _broadcast_arrays(*args: Any) -> tuple[Traced, ...]:
-    shape = np.broadcast_shapes(*map(np.shape, args))
+    shape = np.broadcast_shapes(*map(dimensions, args))
     return tuple(
         (new(a.node) if a.is_scalar else a) if a.shape == shape else broadcast_to(a, shape)
         for a in map(as_array, args)
@@ -188,7 +196,7 @@ def _split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> list[Traced]:
     array = as_array(ary)
     axis = axis_of(axis, array.ndim)
     size, cuts = array.shape[axis], shape_of(indices_or_sections)
-    if not np.ndim(indices_or_sections):
+    if not rank_of(indices_or_sections):
         if cuts[0] <= 0 or size % cuts[0]:
             raise ValueError("array split does not result in an equal division")
         cuts = tuple(size // cuts[0] * part for part in range(1, cuts[0]))
@@ -197,9 +205,9 @@ def _split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> list[Traced]:
 
 @implements(np.array_split)
 def _array_split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> list[Traced]:
-    if np.ndim(indices_or_sections):
+    if rank_of(indices_or_sections):
         return _split(ary, indices_or_sections, axis)
     if (count := operator.index(indices_or_sections)) <= 0:
         raise ValueError("number sections must be larger than 0.")
-    each, longer = divmod(np.shape(ary)[axis], count)
+    each, longer = divmod(dimensions(ary)[axis], count)
     return _split(ary, [each * part + min(part, longer) for part in range(1, count)], axis)

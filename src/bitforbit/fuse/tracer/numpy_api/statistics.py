@@ -11,7 +11,7 @@ from bitforbit.fuse.ir import graph
 from bitforbit.fuse.tracer.array import Traced
 from bitforbit.fuse.tracer.numpy_api.dispatch import implements
 from bitforbit.fuse.tracer.numpy_api.index_arrays import positions
-from bitforbit.fuse.tracer.numpy_api.operands import as_array, insist, new, real_only, to_out, typed
+from bitforbit.fuse.tracer.numpy_api.operands import as_array, insist, new, rank_of, real_only, to_out, typed
 from bitforbit.fuse.tracer.numpy_api.products import conjugated
 from bitforbit.fuse.tracer.numpy_api.shape import along, axes_of, axis_of
 
@@ -38,7 +38,7 @@ def _cumulative(operation: str, a: Any, axis: Any = None, dtype: Any = None, out
 def _with_initial(
     operation: str, x: Any, /, *, axis: Any = None, dtype: Any = None, include_initial: Any = False
 ) -> Any:
-    if axis is None and np.ndim(x) > 1:
+    if axis is None and rank_of(x) > 1:
         raise ValueError("For arrays which have more than one dimension ``axis`` argument is required.")
     totals = _cumulative(operation, x, axis, dtype)
     widths = [

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,7 @@ from bitforbit.fuse.tracer.numpy_api.indexing import Selection
 from bitforbit.fuse.tracer.numpy_api.operands import (
     UnfusedError,
     as_array,
+    as_mask,
     as_operand,
     new,
     to_out,
@@ -94,8 +96,15 @@ def call(ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
     try:
         return _by_method(ufunc, method, *inputs, **options)
     except UnfusedError as error:
-        name = f"np.{ufunc.__name__}{f'.{method}' * (method != '__call__')} {error}"
+        name = f"{_package(ufunc)}{ufunc.__name__}{f'.{method}' * (method != '__call__')} {error}"
     return dispatch.on_constants(name.strip(), getattr(ufunc, method), *inputs, **options)
+
+
+def _package(ufunc: np.ufunc) -> str:
+    """The prefix of a ufunc of NumPy's or SciPy's. Empty for another, such as one that Numba has made."""
+    modules = {"np.": np, "scipy.special.": sys.modules.get("scipy.special")}
+    owners = (prefix for prefix, module in modules.items() if getattr(module, ufunc.__name__, None) is ufunc)
+    return next(owners, "")
 
 
 def _by_method(ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
@@ -105,13 +114,16 @@ def _by_method(ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> An
     if method == "__call__" and "out" not in options and all(map(is_number, inputs)):
         return host(ufunc, *inputs, **options)
     if method == "reduce" and ufunc in _REDUCTIONS:
-        return dispatch.call(_REDUCTIONS[ufunc], *inputs, **{"axis": 0, **options})
+        given = {key: value for key, value in options.items() if key != "dtype" or value is not None}
+        return dispatch.call(_REDUCTIONS[ufunc], *inputs, **{"axis": 0, **given})
+    if method == "__call__" and ufunc.signature:
+        return dispatch.call(ufunc, *inputs, **options)
+    if not _package(ufunc):  # From here on a ufunc is known by its name, which anybody's may have.
+        raise UnfusedError
     if method == "accumulate" and ufunc.__name__ in _IN_ORDER:
         return statistics.accumulate(ufunc.__name__, *inputs, **options)
     if method == "at" and ufunc.__name__ in _COMBINING:
         return _at(ufunc, *inputs)
-    if method == "__call__" and ufunc.signature:
-        return dispatch.call(ufunc, *inputs, **options)
     if method == "outer":
         first, second = map(as_array, inputs)
         return call(ufunc, "__call__", first[(..., *[None] * second.ndim)], second, **options)
@@ -147,7 +159,7 @@ def _call(
             if target is None:
                 fail("A ufunc with `where` and no `out` leaves elements unset. Give it `out`.")
             changed = to_out(result, as_array(target).copy(), casting)
-            result = new(apply("where", as_array(where).node, changed.node, target.node))
+            result = new(apply("where", as_mask(where).node, changed.node, target.node))
         results.append(to_out(result, target, casting))
     return results[0] if ufunc.nout == 1 else tuple(results)
 
