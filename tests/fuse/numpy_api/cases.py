@@ -103,6 +103,7 @@ SPELLINGS = _lines("""
     k = np.where(A[:, 0] > 9); A[k, 0] *= -1; k = np.where(A[:, 1] > 0); A[k, 1] *= -1
     np.add(x[:3], 1, out=y[:3], where=[2, 0, 1]); np.copyto(A[0, :3], 7, where=[0, 2, 0]); x[0] = n[0, :2].sum(where=[2, 0])
     np.hstack([[x[0]], y]), np.column_stack([[x[0], x[1]], y[:2]]), np.flip([x, y]), np.expand_dims([x, y], 1), np.swapaxes([x, y], 0, 1)
+    i[i > 0] ** i[i > 0], (2 ** i[i > 0]).sum(), np.power(2, i, out=i * 0, where=i >= 0), none[:, None] ** i, x[x > 9].sort()
     np.pad(x, 1, constant_values=(y[0], y[1])), np.diff(x, prepend=[y[0]]), np.kron([x[0], 2], y), np.histogram(x, [x.min(), 0, x.max()])
 """)
 
@@ -150,6 +151,9 @@ ERRORS = [
     (ValueError, line)
     for line in _lines("""
         x[i] = y
+        2**i
+        i **= i
+        (i[i < 2] ** i[i < 2]).sum()
         x[x > 9].max()
         A @ A
         x @ 2.0

@@ -54,6 +54,8 @@ class Selection:
             fail(_SELECTION)
         if options and options["out"][0] is not inputs[0]:  # The tape follows only `selection += ...`.
             fail(_SELECTION)
+        if ufunc is np.power and self.dtype.kind != "f" and type(inputs[1]) is Selection:
+            fail(_SELECTION)  # A negative exponent is an error only where it is selected.
         result = ufunc(
             *map(full_size, inputs), **{key: tuple(map(full_size, arrays)) for key, arrays in options.items()}
         )

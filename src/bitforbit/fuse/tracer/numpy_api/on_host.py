@@ -32,7 +32,8 @@ def _argsort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) ->
 
 @implements(np.ndarray.sort)
 def _sort_in_place(a: Traced, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> None:
-    a[...] = _sort(a, axis)
+    if a.size:  # Writing nothing would look like a write to the copy on the host.
+        a[...] = _sort(a, axis)
 
 
 @implements(np.unique)

@@ -21,6 +21,7 @@ from bitforbit.fuse.tracer.numpy_api.operands import (
     as_array,
     as_mask,
     as_operand,
+    insist,
     new,
     to_out,
     type_of,
@@ -35,6 +36,7 @@ _REDUCTIONS = {
 }  # fmt: skip
 _IN_ORDER = ("add", "multiply", "minimum", "maximum")  # These accumulate.
 _COMBINING = (*_IN_ORDER, "subtract", "divide", "fmin", "fmax", "bitwise_and", "bitwise_or", "bitwise_xor")
+_NEGATIVE_POWER = "Integers to negative integer powers are not allowed."
 _WHOLE_POWERS = {0.5, *range(-99, 100)}  # Of a complex number, as NumPy multiplies them out.
 
 
@@ -150,6 +152,8 @@ def _call(
             nodes = [_power(typed(operands[0], loop[0]), operands[1])]
         else:
             given = [typed(arg, kind) for arg, kind in zip(operands, loop, strict=False)]
+            if name == "power" and loop[1].kind == "i" and type_of(operands[1]).kind == "i":
+                _check_exponents(*given, where)
             made = _COMPOSED[name](*given) if name in _COMPOSED else apply(name, *given)
             nodes = list(made) if type(made) is tuple else [made]
     results = []
@@ -197,7 +201,7 @@ def _power(base: Node, exponent: Any) -> Node:
             return _SHORT_POWERS[float(exponent)](base)
         return apply("power", base, typed(exponent, base.dtype))
     if exponent < 0:
-        raise ValueError("Integers to negative integer powers are not allowed.")
+        raise ValueError(_NEGATIVE_POWER)
     if exponent != 2 and type(exponent) is Scalar:
         return apply("power", base, typed(exponent, base.dtype))
     result = graph.full(base.shape, 1, base.dtype)
@@ -205,6 +209,12 @@ def _power(base: Node, exponent: Any) -> Node:
         result = apply("multiply", result, result)
         result = apply("multiply", result, base) if bit == "1" else result
     return result
+
+
+def _check_exponents(base: Node, exponents: Node, where: Any) -> None:
+    allowed: Any = new(apply("greater_equal", exponents, _alike(exponents, 0)))
+    if base.size:
+        insist(allowed if where is True else allowed | ~as_mask(where), ValueError(_NEGATIVE_POWER))  # type: ignore[operator]
 
 
 def _compare_integers(name: str, first: Any, second: Any) -> Node:
