@@ -68,6 +68,18 @@ def test_a_ufunc_is_not_taken_for_another_of_its_name():
     assert fuse.jit(lambda x: x + own.sigmoid(np.ones(4)))(x).tolist() == [0.5, 1.5, 2.5, 3.5]
 
 
+def test_lines_after_a_long_one_keep_their_numbers():
+    wide = (
+        f"    y = {' ' * 130}x + 1\n"  # Each statement starts with an instruction that lies far to the right.
+    )
+    exec(compile(f"def step(x):\n{wide * 3}    raise KeyError(y)\n", "wide.py", "exec"), scope := {})
+    with pytest.raises(KeyError) as raised:
+        fuse.jit(scope["step"])(np.zeros(1))
+    (entry,) = (each for each in raised.traceback if str(each.path) == "wide.py")
+    code = entry.frame.code.raw
+    assert (entry.lineno + 1, list(code.co_lines())[-1][1]) == (5, len(code.co_code))
+
+
 def test_a_refusal_in_plain_array_code_changes_nothing(tmp_path):
     x = np.arange(6.0)
     with pytest.raises(Error):

@@ -15,8 +15,8 @@ from bitforbit.fuse.lazy import exact, rehearsal
 from bitforbit.fuse.lazy.compiler import Compiler
 from bitforbit.fuse.lazy.moving import Indices
 from bitforbit.fuse.lazy.probe import Probe
+from bitforbit.fuse.lazy.proof import Proof
 from bitforbit.fuse.lazy.real_run import RealRun
-from bitforbit.fuse.lazy.rehearsal import Proof
 from bitforbit.fuse.runtime import executor
 from bitforbit.fuse.tracer import trace as tracing
 from bitforbit.fuse.tracer.guard_code import MISS

@@ -152,7 +152,7 @@ ERRORS = [
     for line in _lines("""
         x[i] = y
         2**i
-        i **= i
+        i[:] = i**i
         (i[i < 2] ** i[i < 2]).sum()
         x[x > 9].max()
         A @ A

@@ -99,7 +99,8 @@ def _forward(name: str, function: Callable[..., Any], reflected: bool = False) -
     setattr(Lazy, f"__{name}__", method)
 
 
-for _name in "add sub mul truediv floordiv mod pow and or xor lshift rshift matmul".split():  # noqa: SIM905
+ARITHMETIC = "add sub mul truediv floordiv mod pow and or xor lshift rshift matmul".split()  # noqa: SIM905
+for _name in ARITHMETIC:
     _forward(_name, getattr(operator, f"__{_name}__"))
     _forward(f"r{_name}", getattr(operator, f"__{_name}__"), reflected=True)
     _forward(f"i{_name}", getattr(operator, f"__i{_name}__"))

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from bitforbit.core import arrays
-from bitforbit.fuse.lazy.array import Lazy, Method, method_named
+from bitforbit.fuse.lazy.array import ARITHMETIC, Lazy, Method, method_named
 from bitforbit.fuse.lazy.operators import Managed
 from bitforbit.fuse.lazy.run import callers_frame, current, is_in_numpy
 from bitforbit.fuse.lazy.tape import library_of
@@ -76,8 +76,7 @@ def _ndarray(run: Any, function: Any, args: tuple, kwargs: dict) -> Any:
     return run.invoke(np.empty, args, kwargs) if is_empty else NotImplemented
 
 
-_ARITHMETIC = "add sub mul truediv floordiv mod pow and or xor lshift rshift matmul".split()  # noqa: SIM905
-_BINARY = [*_ARITHMETIC, *(f"i{name}" for name in _ARITHMETIC), "lt", "le", "gt", "ge", "eq", "ne"]
+_BINARY = [*ARITHMETIC, *(f"i{name}" for name in ARITHMETIC), "lt", "le", "gt", "ge", "eq", "ne"]
 
 
 @_answers(divmod, pow, *(getattr(operator, f"__{name}__") for name in _BINARY), count=2)

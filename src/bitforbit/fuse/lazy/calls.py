@@ -20,7 +20,7 @@ from bitforbit.fuse.lazy.rewriting import NO_SELF
 from bitforbit.fuse.lazy.run import is_in_numpy, numpy_function
 from bitforbit.fuse.lazy.tape import library_of
 from bitforbit.fuse.lazy.values import ABSENT, NUMBERS, is_atom, is_users, lookup
-from bitforbit.fuse.tracer.numpy_api import creation
+from bitforbit.fuse.tracer.numpy_api import creation, dispatch
 from bitforbit.fuse.tracer.scalar import HANDLERS, host
 
 _NUMPY = ("numpy", "numpy.linalg", "numpy.fft", "numpy.lib.stride_tricks")
@@ -31,18 +31,6 @@ _NOT_ARITHMETIC = re.compile(
 )
 # Their integers are values, which may change without another template. Elsewhere integers are axes or sizes.
 _OF_VALUES = {np.where, np.clip, np.copyto, np.array, np.asarray, np.full, np.full_like, "clip", "fill"}
-_OF_NUMBERS = {
-    np.clip,
-    np.round,
-    np.around,
-    np.isclose,
-    np.nan_to_num,
-    np.sum,
-    np.min,
-    np.max,
-    np.any,
-    np.all,
-}
 # Methods that move values out of an array, or are about its memory.
 _EXPORTS = {
     "tolist",
@@ -204,7 +192,7 @@ class Calling(Attributes):
         return not lazy.is_scalar and (lazy.place is None or not lazy.place.memory.constant)
 
     def _numpy(self, function: Any, args: tuple, kwargs: dict) -> Any:
-        if function in _OF_NUMBERS and all(type(arg) in NUMBERS for arg in (*args, *kwargs.values())):
+        if function in dispatch.ON_NUMBERS and all(type(arg) in NUMBERS for arg in (*args, *kwargs.values())):
             return host(function, *args, **kwargs)
         if function not in (np.asarray, np.array):
             for arg in args:

@@ -120,12 +120,7 @@ class RealRun(Calling):
         code, closure = function.__code__, function.__closure__
         for position in rebinds(code) if closure else ():
             self._changing_cells[id(closure[position])] = closure[position]  # type: ignore[index]
-        hooked = rewriting.rewritten(code, False)
-        copy = types.FunctionType(
-            hooked, function.__globals__, function.__name__, function.__defaults__, closure
-        )
-        copy.__kwdefaults__, copy.__qualname__ = function.__kwdefaults__, function.__qualname__
-        return copy
+        return rewriting.hooked(function, False, closure)
 
     def block(self, block: Any, *operands: Any) -> tuple | None:
         if self._compiler is None or self.error:

@@ -13,12 +13,12 @@ import sys
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 import numpy as np
 from bytecode import BinaryOp, Bytecode, Instr, Label
-from bytecode.instr import TryBegin
+from bytecode.instr import InstrLocation, TryBegin
 
 from bitforbit.fuse.lazy import blocks
 
@@ -87,21 +87,26 @@ class Site:
         return getattr(run, self.hook)(self.argument, *operands)
 
 
-OUTSIDE: list[Any] = []  # The run that answers when no fused function is running. `outside` provides it.
+OUTSIDE: list[Any] = []  # The run that answers when no fused function is running. `real_run` provides it.
 
 
 def is_rewritten(code: CodeType) -> bool:
     return id(code) in _REWRITTEN
 
 
-def rewritten(code: CodeType, watch_globals: bool) -> CodeType:
-    """Return the code with hooks. Nested functions get theirs when they are called."""
-    return _rewritten(code, code.co_filename, watch_globals)  # Codes from different files can be equal.
+def hooked(function: FunctionType, watch_globals: bool, closure: tuple | None) -> FunctionType:
+    """Return a copy of the function with hooks. Nested functions get theirs when they are called."""
+    code = function.__code__
+    code = _rewritten(code, code.co_filename, watch_globals)  # Codes from different files can be equal.
+    copy = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, closure)
+    copy.__kwdefaults__, copy.__qualname__ = function.__kwdefaults__, function.__qualname__
+    return copy
 
 
 @functools.lru_cache(4096)
 def _rewritten(code: CodeType, file: str, watch_globals: bool) -> CodeType:
     program = Bytecode.from_code(code, conserve_exception_block_stackdepth=True)
+    _drop_far_columns(program)
     rewriter, items = _Rewriter(code, watch_globals), list[Any]()
     handlers = list(_floating_point_handlers(program))
     for item in program if watch_globals or file.startswith(NUMPY_FOLDER) else blocks.grouped(program, code):
@@ -117,6 +122,13 @@ def _rewritten(code: CodeType, file: str, watch_globals: bool) -> CodeType:
     )
     _REWRITTEN[id(made)] = made
     return made
+
+
+def _drop_far_columns(program: Bytecode) -> None:
+    """`bytecode` packs columns from 128 on wrongly. Lines then shift, and a debugger overruns its memory."""
+    for item in program:
+        if isinstance(item, Instr) and (at := item.location) and (at.end_col_offset or 0) >= 128:
+            item.location = InstrLocation(at.lineno, at.lineno, None, None)
 
 
 def _floating_point_handlers(program: Bytecode) -> Iterator[Any]:

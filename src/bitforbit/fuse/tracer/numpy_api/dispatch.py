@@ -16,8 +16,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _REGISTRY: dict[Any, tuple[Callable[..., Any], inspect.Signature]] = {}
 # Given plain numbers, these run on the host like any other arithmetic on numbers.
-_ON_NUMBERS = {np.clip, np.round, np.around, np.isclose, np.nan_to_num, np.real, np.imag}
-_ON_NUMBERS |= {np.sum, np.min, np.max, np.any, np.all}
+ON_NUMBERS = {np.clip, np.round, np.around, np.isclose, np.nan_to_num, np.real, np.imag}
+ON_NUMBERS |= {np.sum, np.min, np.max, np.any, np.all}
 
 
 def implements(*functions: Any) -> Callable[[Function], Function]:
@@ -29,7 +29,7 @@ def implements(*functions: Any) -> Callable[[Function], Function]:
 
 
 def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if function in _ON_NUMBERS and all(arg is None or is_number(arg) for arg in (*args, *kwargs.values())):
+    if function in ON_NUMBERS and all(arg is None or is_number(arg) for arg in (*args, *kwargs.values())):
         return host(function, *args, **kwargs)
     for arg in args[:1]:
         if type(arg) is not Traced and hasattr(type(arg), "reduced"):  # A selection under a mask.
