@@ -27,7 +27,12 @@ def command(
 ) -> None:
     """Time TorchScript graphs beside eager PyTorch and its fusers, and compare the results.
 
-    Exits with 1 only if one of our own results is wrong.
+    A baseline that cannot show a fused kernel is skipped. Baselines get numbers as constants.
+
+    `% of copy` is the time of a copy of as many bytes, over ours. It is low for strided inputs, whose gaps
+    are fetched but not counted. `equal bits` means eager's bits, or without PyTorch the reference's.
+    `close` means that the difference has a named cause, and is at most four times what nudging eager's values
+    by a few ULP does. Anything else is `WRONG`. Exits with 1 only if one of our own results is wrong.
     """
     from bitforbit.cli import blocks
     from bitforbit.studies.fuse.torchscript import report, results, run
