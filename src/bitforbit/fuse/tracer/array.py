@@ -163,12 +163,6 @@ class Traced:
             fail(f"An array's .{name} cannot be traced. Use it outside the function.")
         return lambda *args, **kwargs: HANDLERS["function"](getattr(np.ndarray, name), self, *args, **kwargs)
 
-    def __copy__(self) -> "Traced":
-        return self.copy("K")
-
-    def __deepcopy__(self, memo: dict) -> "Traced":
-        return self.copy("K")
-
     def __repr__(self) -> str:
         return f"<traced {self.dtype}{list(self.shape)}>"
 

@@ -70,12 +70,6 @@ class Scalar:
     def __array_function__(self, function: Any, types: Any, args: tuple, kwargs: dict) -> Any:
         return HANDLERS["function"](function, *args, **kwargs)
 
-    def __copy__(self) -> "Scalar":
-        return self
-
-    def __deepcopy__(self, memo: dict) -> "Scalar":
-        return self
-
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)

@@ -153,7 +153,7 @@ def _call(
         else:
             given = [typed(arg, kind) for arg, kind in zip(operands, loop, strict=False)]
             if name == "power" and loop[1].kind == "i" and type_of(operands[1]).kind == "i":
-                _check_exponents(*given, where)
+                _check_exponents(given[0], given[1], where)
             made = _COMPOSED[name](*given) if name in _COMPOSED else apply(name, *given)
             nodes = list(made) if type(made) is tuple else [made]
     results = []
