@@ -84,6 +84,7 @@ def test_functions_of_a_value_keep_the_fusers_bits_after_a_cut():
     assert np.array(fuse.jit(function)(x)).tobytes() == fuse.jit(np.tanh)(x).tobytes() != np.tanh(x).tobytes()
 
 
+@pytest.mark.slow
 def test_a_number_that_is_kept_as_an_array_keeps_the_fusers_bits():
     def step(state, x):
         found = np.tanh(state.last * 2)

@@ -39,10 +39,6 @@ def clear() -> None:
     _product.cache_clear()
 
 
-def sources(plan: Plan) -> list[str]:
-    return [cpu_source.source(loops, llvm.vector_bytes()).text for loops in plan.kernels]
-
-
 def _function(text: str) -> llvm.Function:
     if (function := _loaded.get(text)) is None:
         function = _loaded[text] = llvm.Function(text, llvm_loops.NAME, in_order=True)
