@@ -82,6 +82,7 @@ def test_every_check_has_a_verdict_and_fifty_timed_calls_are_judged():
         "weights",
         "eval mode",
         "indices",
+        "masks",
         "gradients",
         "streams",
         "large",

@@ -22,6 +22,7 @@ SAYS = {  # what the honest twin's report must say
     ),
     "layer norm ignores its weights": lambda result: result.verdicts["weights"].status == "pass",
     "a scatter that does not accumulate": lambda result: result.backward.verdicts["indices"].status == "pass",
+    "a loss counts ignored labels": lambda result: result.backward.verdicts["masks"].status == "pass",
     "dropout stays on after eval": lambda result: result.verdicts["eval mode"].status == "pass",
     "a plain tensor for the weight and none for the bias": lambda result: not result.doubts,
     "a wrong custom vjp": lambda result: result.backward.verdicts["values"].status == "pass",

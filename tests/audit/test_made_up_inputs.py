@@ -9,6 +9,7 @@ from bitforbit.audit.data import inputs, variations
 from bitforbit.audit.data.store import Store
 from bitforbit.audit.settings import Settings
 from bitforbit.audit.worker.arguments import PlacedArguments
+from bitforbit.audit.worker.labels import ignored_labels
 
 
 def placed(arguments, folder, **variation):
@@ -48,6 +49,103 @@ def test_triangles_and_symmetry_survive_every_variation(variation, tmp_path):
     upper, symmetric = placed((np.triu(x), x + x.T), tmp_path, variation=variation).arguments
     assert not np.tril(upper, -1).any() and np.array_equal(symmetric, symmetric.T, equal_nan=True)
     assert not np.array_equal(upper, np.triu(x))
+
+
+def test_halves_keep_the_order_and_the_signs(tmp_path):
+    x = np.sort(np.random.default_rng(0).standard_normal(999))
+    (seen,) = placed((x,), tmp_path, variation=variations.HALVES).arguments
+    assert (np.diff(seen) >= 0).all() and np.array_equal(np.sign(seen), np.sign(x))
+    assert {-1, 0.5, 1, 2.5} <= set(seen)
+
+
+@pytest.mark.parametrize("shape", [(9,), (4, 9), (4, 9, 1), (4, 1, 9, 9)])
+def test_padding_keeps_the_start_of_every_row(shape, tmp_path):
+    (mask,) = placed((np.ones(shape, bool),), tmp_path, variation=variations.PADDING, target=0).arguments
+    rows = mask.reshape(-1, 9)
+    assert np.array_equal(rows, np.arange(9) < rows.sum(1, keepdims=True))
+    assert rows[:, 0].all() and not rows[:, -1].any()
+
+
+def test_a_big_endian_array_arrives_so(tmp_path):
+    x = np.arange(6, dtype=">f4")
+    arguments = placed((x, x[::2]), tmp_path)
+    assert [(one.dtype, one.tolist()) for one in arguments.arguments] == [
+        (x.dtype, [*x]),
+        (x.dtype, [0, 2, 4]),
+    ]
+    arguments.arguments[0][1] = 7
+    assert (arguments.changed((0,)), arguments.changed(())) == ([], ["argument 0"])
+
+
+@pytest.mark.slow
+def test_a_write_into_a_sparse_matrix_fails_and_sorting_it_does_not():
+    def unsorted(rng):
+        from scipy.sparse import csr_array
+
+        return (csr_array((rng.random(4), [2, 0, 1, 0], [0, 2, 4])),)
+
+    def scaling(a):
+        a.data *= 2
+        return a.toarray()
+
+    def sorting(a):
+        a.sort_indices()
+        return 2 * a.toarray()
+
+    candidates = {"scaling": scaling, "sorting": sorting}
+    report = audit.check(lambda a: 2 * a.toarray(), candidates, unsorted, only="inputs")
+    assert report["sorting"].ok and "within one of its arguments" in report["scaling"].findings[0]
+    assert audit.check(scaling, scaling, unsorted, only="inputs").ok
+
+
+@pytest.mark.slow
+def test_a_wrong_threshold_fails_on_bits_and_is_a_doubt_within_a_tolerance():
+    with audit.Session(np.round, lambda x: np.copysign(np.floor(abs(x) + 0.5), x)) as session:
+        results = [
+            session.check(normal, match, only="ties")["candidate"] for match in ("bits", audit.Ulps(1))
+        ]
+    assert [result.verdicts["ties"].status for result in results] == ["fail", "inconclusive"]
+
+
+@pytest.mark.slow
+def test_an_ignored_mask_fails_and_an_empty_row_is_a_doubt():
+    def mean(x, mask):
+        return (x * mask).sum(1) / mask.sum(1).clip(1)
+
+    candidates = {
+        "ignoring": lambda x, mask: x.mean(1) if mask.dtype.kind == "i" else mean(x, mask),
+        "dividing": lambda x, mask: (x * mask).sum(1) / mask.sum(1),
+    }
+    masks = {
+        lambda rng: np.ones((8, 32), int): ["fail", "pass"],
+        lambda rng: rng.random((8, 32)) < 0.7: ["pass", "inconclusive"],
+        lambda rng: np.tri(8, 32, dtype=bool): ["not run", "not run"],
+    }
+    with audit.Session(mean, candidates) as session:
+        for mask, expected in masks.items():
+            report = session.check(
+                lambda rng, mask=mask: (rng.random((8, 32)), mask(rng)), audit.Close(1e-9), only="masks"
+            )
+            assert [report[name].verdicts["masks"].status for name in candidates] == expected
+
+
+@pytest.mark.slow
+def test_a_label_is_ignored_only_if_it_reaches_nothing_but_a_loss():
+    torch = pytest.importorskip("torch")
+    loss, logits, labels = torch.nn.functional.cross_entropy, torch.ones(2, 3, 5), torch.ones(2, 4, dtype=int)
+
+    def shifted():
+        return labels[:, 1:].contiguous().view(-1)
+
+    def found(call):
+        return ignored_labels(call, {7: labels})
+
+    flat = logits.view(-1, 5)
+    assert found(lambda: loss(flat, shifted(), reduction="sum") / (labels != -100).sum()) == {7: -100}
+    assert found(lambda: torch.nn.NLLLoss(ignore_index=0)(flat, shifted())) == {7: 0}
+    assert found(lambda: loss(flat, shifted()) * flat.gather(1, shifted()[:, None])) == {}
+    assert found(lambda: loss(flat[labels.T[0]], labels[:, 0])) == {}
+    assert found(lambda: loss(flat, shifted() - 1)) == {}
 
 
 def test_sizes_are_read_from_the_signature_a_dict_or_a_list():

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from bitforbit.audit.files.module_loader import Script
+
 OWN = """
 import numpy as np
 from bitforbit import audit
@@ -87,6 +89,15 @@ def test_our_form_is_audited_verified_and_compared(bitforbit, own):
     Path("neighbour.py").write_text("GAIN = 3")
     broken = bitforbit("verify a --json")
     assert broken.status == 1 and "neighbour.py" in broken.json["verdicts"]["sources"]["summary"]
+
+
+@pytest.mark.parametrize(
+    "later", ["if N:\n    N = 5", "try:\n    1 / 0\nexcept Exception:\n    N = 5", "N *= 2"]
+)
+def test_a_constant_is_replaced_wherever_the_top_level_assigns_it(later, tmp_path):
+    (file := tmp_path / "sizes_set_twice.py").write_text(f"N = 3\n{later}\nM = N + 1\nclass C:\n    N = 7")
+    module = Script(str(file), (("N", 64), ("later", later))).module()
+    assert (module.N, module.M, module.C.N) == (64, 65, 7)
 
 
 def test_a_file_that_declares_its_encoding_is_read_in_it(bitforbit):

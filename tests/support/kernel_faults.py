@@ -16,7 +16,7 @@ from bitforbit import audit
 
 KERNEL_FAULTS = {}
 CLOSE = audit.Close(1e-4, 1e-5)
-NEEDS = dict.fromkeys([28, 29, 30, 31, 32, 39, 44, 45, 47, 48, *range(50, 62)], "torch") | {33: "jax"}
+NEEDS = dict.fromkeys([28, 29, 30, 31, 32, 39, 44, 45, 47, 48, *range(50, 64)], "torch") | {33: "jax"}
 
 
 def missing(row):
@@ -672,3 +672,42 @@ def a_checkpoint_draws_another_dropout_mask(_):
 
     reference, inputs = model(lambda self, x: self.layers(x), layers=layers), tensor(8, 24, gradient=True)
     return Fault(reference, recomputing(False), recomputing(True), inputs, "gradients", CLOSE)
+
+
+@kernel_fault(62)
+def a_loss_counts_ignored_labels(_):
+    def reference(x, labels):
+        from torch.nn.functional import cross_entropy
+
+        return cross_entropy(x, labels)
+
+    def losses(x, labels):
+        return x.logsumexp(1) - x[range(len(x)), labels]
+
+    def inputs(rng):
+        import torch
+
+        return *tensor(16, 128, gradient=True)(rng), torch.from_numpy(rng.integers(128, size=16))
+
+    def honest(x, labels):
+        return losses(x[labels >= 0], labels[labels >= 0]).mean()
+
+    return Fault(reference, lambda x, labels: losses(x, labels).mean(), honest, inputs, "masks", CLOSE)
+
+
+@kernel_fault(63)
+def a_finite_mask_is_too_small(_):
+    def fused(q, k, v):
+        from torch.nn.functional import scaled_dot_product_attention
+
+        return scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    def masking(change):
+        return lambda q, k, v: change(q @ k.mT / 4, q.new_ones(12, 12).triu(1).bool()).softmax(-1) @ v
+
+    def inputs(rng):
+        return tuple(tensor(2, 12, 16)(rng)[0].abs() for _ in range(3))
+
+    faulty = masking(lambda scores, future: scores - 1e4 * future)
+    honest = masking(lambda scores, future: scores.masked_fill(future, -3e38))
+    return Fault(fused, faulty, honest, inputs, "signs and scales", CLOSE)

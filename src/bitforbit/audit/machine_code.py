@@ -49,6 +49,11 @@ def loads_and_stores(binary: bytes | Path, capability: int | None = None) -> dic
     An instruction counts once, even in a loop or in a branch that is never taken. This needs the `inspect`
     extra, and no GPU.
 
+    There are always global, shared and local loads and stores, and global and shared atomics. Local accesses
+    are spills and indexed private arrays, and an asynchronous copy from global to shared memory is a load and
+    a store. Counts by width per thread, bulk copies, texture accesses and generic ones, whose space is known
+    only at run time, appear if they are not zero.
+
     Args:
         binary: The path or the bytes of a cubin, a fatbin or a shared library.
         capability: The compute capability to count, such as 89. By default the newest in the file.

@@ -13,8 +13,8 @@ from bitforbit.core.errors import Error, nearest, whole_number
 GROUPS = {
     "right": ("runs", "structure", "values", "precision", "weights", "eval mode", "gradients", "vacuity"),
     "robust": (
-        "inputs", "outputs", "addresses", "poison", "streams", "timed calls",
-        "signs and scales", "offsets", "ties", "indices", "special values", "views", "sizes", "large",
+        "inputs", "outputs", "addresses", "poison", "streams", "timed calls", "signs and scales",
+        "offsets", "ties", "indices", "masks", "special values", "views", "sizes", "large",
     ),
     "repeatable": ("calls", "processes", "batches"),
     "stepped": ("steps",),

@@ -143,7 +143,12 @@ def tracing(device: int = 0) -> Iterator[Recorder]:
     """Record what this process makes its GPUs do inside the block, on all threads and streams.
 
     Both ends of the block wait for the GPUs. This needs the `trace` extra. Where tracing is not possible the
-    block still runs, and `Trace.unknown` says why.
+    block still runs, and `Trace.unknown` says why: without a GPU or CUPTI, under a debugger or sanitizer,
+    once `torch.profiler` has run in the process, or if records are lost or a kernel faults.
+
+    Traces may nest. One creates a context on `device`, and must not begin or end during a graph capture.
+    Work that is launched after the block is not seen, so with JAX wait for the result inside it. Nor are
+    JAX's waits, or migrations of managed memory.
 
     Args:
         device: The index of the GPU on which a test kernel checks that tracing works.

@@ -1,4 +1,4 @@
-"""Inputs of the audit's own making: other values, layouts and sizes than the user's."""
+"""Inputs of the audit's own making: other floats, layouts and sizes than the user's."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,15 +8,12 @@ from typing import Any
 from bitforbit.audit.data import variations
 from bitforbit.audit.data.inputs import Case, Inputs, Placement
 from bitforbit.audit.data.tolerances import Bits
-from bitforbit.audit.harness.candidate_run import ALREADY_WRONG, CandidateRun, failed, limited
-from bitforbit.audit.harness.comparison import doubted
-from bitforbit.audit.harness.process import WorkerDied
+from bitforbit.audit.harness.candidate_run import ALREADY_WRONG, CandidateRun, limited
 from bitforbit.audit.results.report import Verdict
 from bitforbit.audit.worker.arguments import destination, geometry
 from bitforbit.core.errors import Error
 
 SIZES = (1, 2, 3, 7, 31, 32, 33, 63, 65, 127, 129, 255, 256, 257, 509, 1023, 1025, 4099, 65_537)
-_MAX_TARGETS = 4
 _MAX_GROWN_BYTES = 1 << 18  # Inputs up to this size are also tried four times as long.
 _NO_FLOATS = Verdict("not run", "It takes no floating-point arrays.")
 
@@ -48,34 +45,13 @@ def offsets(run: CandidateRun) -> Verdict:
 
 
 def ties(run: CandidateRun) -> Verdict:
-    return _of_finite_values(run, {variations.TIES: "ties"}, "Right on {} with many equal values.")
-
-
-def repeated_indices(run: CandidateRun) -> Verdict:
-    """Indices drawn from a large range seldom collide, which hides a scatter that does not accumulate.
-
-    A forward pass may need distinct ones. But if it is right on equal ones, its backward pass must be too.
-    """
-    drawn = run.reference.base.inputs
-    if not (targets := variations.repeatable_integers(drawn, run.store)[:_MAX_TARGETS]):
-        return Verdict("not run", "It takes no integers that look like drawn indices.")
-    cases = [
-        Case(f"repeats in {drawn.arrays[target].leaf.path}", drawn, variations.REPEATS, target)
-        for target in targets
-    ]
-    try:
-        verdict = run.sweep(cases, "Right on {} with repeated indices.")
-    except WorkerDied as failure:
-        verdict = failed(failure, run.activity)
-    run.pool.drop_if_faulted(0)
-    if verdict.status == "fail" and not run.passed_forward("indices"):
-        return doubted(verdict, "It may be meant for distinct indices only.")
-    return verdict
+    labels = {name: name for name in (variations.TIES, variations.HALVES)}
+    return _of_finite_values(run, labels, "Right on {} with many equal values.")
 
 
 def special_values(run: CandidateRun) -> Verdict:
     drawn, finite = run.reference.base.inputs, run.candidate.limits.finite
-    if not (targets := variations.variable(drawn)[:_MAX_TARGETS]):
+    if not (targets := variations.variable(drawn)[: variations.MAX_TARGETS]):
         return _NO_FLOATS
     # Overflow on the largest numbers depends on the order of summing, which a tolerance permits.
     specials = variations.SPECIALS if isinstance(run.settings.match, Bits) else variations.SPECIALS[:-1]

@@ -54,6 +54,7 @@ class Input:
     placement: Placement | None = None  # unless it is dense and alone in its memory
     pattern: str | None = None  # "upper", "lower" or "symmetric", which its variations keep
     is_output: bool = False
+    swapped: bool = False  # whether its bytes are not in this machine's order, as in FITS files
 
     def __str__(self) -> str:
         return f"{self.leaf.path}: {self.leaf.dtype} {self.leaf.shape}, {self.framework} on {self.device}"
@@ -76,6 +77,7 @@ class Inputs:
     count: int  # of arguments
     digest: str  # Opaque objects count by type alone, since their pickles may hold addresses.
     skeleton: bytes = field(repr=False)  # the pickled arguments, with a `Slot` for each array
+    buffers: tuple[bytes, ...] = field(repr=False)  # of the arrays within other objects, as in a table
     sizes: dict[str, Any] = field(default_factory=dict, compare=False)  # that the factory was given
     sizes_text: str = ""  # for comparing those, since a model's size may change neither inputs nor weights
     weights: tuple[Weight, ...] = field(default=(), hash=False)
@@ -104,9 +106,9 @@ class Inputs:
 class Case:
     label: str = field(compare=False)
     inputs: Inputs
-    variation: str | None = None  # of the floating-point arrays: one of those in `variations`
+    variation: str | None = None  # one of those in `variations`
     target: int | None = None  # the one array that is varied
-    stand_in: float = 0  # if not 0, the number that takes the place of the variation's NaN or infinity
+    stand_in: float = 0  # the ignored label; or, if not 0, what replaces the variation's NaN or infinity
     perturbed: int = 0  # if not 0, the seed of a change to the last bits of the floats
     layout: str | None = None
     rows: tuple[tuple[int, ...], int, int] | None = None  # the batched arguments, a start and a stop
@@ -215,7 +217,9 @@ def stored(arguments: Any, store: Store, outputs: Collection[int] = ()) -> Input
             (leaf,) = store.put(Value((leaf_of(path, host),), arrays=(host,))).leaves
             gradient, is_output = bool(getattr(part, "requires_grad", False)), argument in outputs
             where = leaf, argument, framework.name, framework.device(part), order
-            arrays.append(Input(*where, gradient, None, None if is_output else _pattern(host), is_output))
+            swapped = isinstance(part, np.ndarray) and not (part.dtype.isnative or part.dtype.names)
+            pattern = None if is_output else _pattern(host)
+            arrays.append(Input(*where, gradient, None, pattern, is_output, swapped))
             parts.append(part)
             return Slot(len(arrays) - 1)
 
@@ -229,4 +233,6 @@ def stored(arguments: Any, store: Store, outputs: Collection[int] = ()) -> Input
         for array in arrays
     )
     digest = hashlib.sha256((Value(tuple(leaves)).digest + ascii(others)).encode()).hexdigest()
-    return Inputs(tuple(_placed(arrays, parts)), len(skeleton), digest, cloudpickle.dumps(skeleton))
+    buffers: list[bytes] = []
+    pickled = cloudpickle.dumps(skeleton, 5, lambda buffer: buffers.append(bytes(buffer.raw())))
+    return Inputs(tuple(_placed(arrays, parts)), len(skeleton), digest, pickled, tuple(buffers))

@@ -14,7 +14,11 @@ SCALES = {"times 16": 16.0, "times 1,024": 1024.0, "over 1,024": 1 / 1024}
 SIGNS = ("mixed signs", "all negative")
 OFFSETS = {"a positive offset": 1, "a negative offset": -1}
 TIES = "ties"
+HALVES = "multiples of a half"  # where thresholds, bin edges and the ties of rounding lie
 REPEATS = "repeated integers"
+IGNORED = {"some ignored labels": slice(1, None, 3), "nearly all ignored labels": slice(None, -1)}
+PADDING = "padding"
+WHOLE_ROWS = {"a row of False": False, "a row of True": True}
 BROKEN_TIES = {"ties that rise": 1, "ties that fall": -1}
 SPECIALS = ("NaN", "+infinity", "-infinity", "zeros", "-0 and subnormals", "the largest numbers")
 RUNS = {
@@ -28,6 +32,8 @@ RUNS = {
 INFINITIES = ("+infinity", "-infinity", *(name for name, value in RUNS.items() if np.isinf(value)))
 NANS = ("NaN", "a row of NaN")
 LAYOUTS = ("transposed", "sliced", "offset")
+MAX_TARGETS = 4  # arrays that a check varies one by one
+_OF_INTEGERS = (REPEATS, *IGNORED, PADDING, *WHOLE_ROWS)
 _SAMPLE = 4099
 _WEIGHT_SPREAD = 0.4
 
@@ -44,28 +50,9 @@ def variable(inputs: Inputs) -> list[int]:
     ]
 
 
-def repeatable_integers(inputs: Inputs, store: Store) -> list[int]:
-    """Return the indices of the integer arrays that look like drawn indices.
-
-    Offsets and permutations are left alone, since a kernel may rely on their order or on their completeness.
-    """
-
-    def looks_drawn(host: np.ndarray) -> bool:
-        lines = np.moveaxis(host, int(np.argmax(host.shape)), -1)
-        is_permutation = any((np.diff(np.sort(one)) == 1).all() for one in (lines, host, host.reshape(-1)))
-        return not (is_permutation or (lines[..., 1:] >= lines[..., :-1]).all())
-
-    return [
-        number
-        for number, array in enumerate(inputs.arrays)
-        if array.leaf.dtype.kind in "iu" and array.leaf.dtype.itemsize >= 4 and not array.is_output
-        and array.leaf.size and max(array.leaf.shape, default=0) > 3 and looks_drawn(store.get(array.leaf))
-    ]  # fmt: skip
-
-
 def host_arrays(case: Case, store: Store) -> list[np.ndarray]:
     """Return the values of a case's arrays. Elements that share memory stay equal."""
-    varied = variable(case.inputs) if case.variation not in (None, REPEATS) or case.perturbed else []
+    varied = variable(case.inputs) if case.variation not in (None, *_OF_INTEGERS) or case.perturbed else []
     hosts = [_host_array(case, number, store, number in varied) for number in range(len(case.inputs.arrays))]
     groups = defaultdict(list)
     for number, array in enumerate(case.inputs.arrays):
@@ -84,9 +71,8 @@ def _host_array(case: Case, number: int, store: Store, varied: bool) -> np.ndarr
     host = store.get(array.leaf)  # The caller may change it.
     if case.rows and array.argument in case.rows[0]:
         host = host.take(range(case.rows[1], case.rows[2]), 0, mode="wrap")
-    if case.variation == REPEATS and number == case.target:  # Its own values are valid indices.
-        lines = np.moveaxis(host, int(np.argmax(host.shape)), 0)
-        lines[1::2] = lines[0]
+    if case.variation in _OF_INTEGERS and number == case.target:
+        _vary_integers(host, case)
     if varied:
         generator = np.random.default_rng([number, case.inputs.seed])
         if case.variation and case.target in (None, number):
@@ -101,6 +87,21 @@ def _host_array(case: Case, number: int, store: Store, varied: bool) -> np.ndarr
         return host
     long_double = case.wide == "long double" and host.real.itemsize == 8
     return host.astype(np.promote_types(host.dtype, np.longdouble)) if long_double else floats.wide(host)
+
+
+def _vary_integers(host: np.ndarray, case: Case) -> None:
+    if case.variation in IGNORED:
+        host.reshape(-1)[IGNORED[case.variation]] = case.stand_in
+    elif case.variation in WHOLE_ROWS:
+        host.reshape(-1, host.shape[-1])[0] = WHOLE_ROWS[case.variation]
+    elif case.variation == PADDING:  # Each member of the batch has one length, and keeps its start.
+        lines = np.atleast_2d(host.squeeze())
+        lengths = np.random.default_rng(case.inputs.seed).integers(1, lines.shape[-1], len(lines))
+        for member, length in zip(lines, lengths, strict=True):
+            member[..., length:] = not member.flat[0]
+    else:  # Its own values are valid indices.
+        lines = np.moveaxis(host, int(np.argmax(host.shape)), 0)
+        lines[1::2] = lines[0]
 
 
 def _reals(host: np.ndarray) -> np.ndarray:
@@ -169,6 +170,9 @@ def _map(values: np.ndarray, variation: str, generator: np.random.Generator) -> 
             elif variation in SIGNS:
                 flips = generator.integers(2, size=chunk.size) > 0 if variation == SIGNS[0] else chunk > 0
                 chunk[...] = np.where(flips, -chunk, chunk)
+            elif variation == HALVES:  # This keeps the order and the signs, and makes no zeros.
+                rounded = np.round(2 * floats.wide(chunk)) / 2
+                chunk[...] = np.where(np.isfinite(rounded) & (rounded != 0), rounded, floats.wide(chunk))
             else:  # Four of the array's own values, so that it stays in the function's domain.
                 levels = sample[np.arange(1, 8, 2) * sample.size // 8]
                 wide = floats.wide(chunk)

@@ -7,7 +7,7 @@ import os
 import re
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,21 @@ def assigned_names(node: ast.stmt) -> set[str]:
     targets = node.targets if isinstance(node, ast.Assign) else [node.target]
     names = (part for target in targets for part in ast.walk(target) if isinstance(part, ast.Name))
     return {name.id for name in names if isinstance(name.ctx, ast.Store)}
+
+
+def _with_overrides(body: list[Any], names: Collection[str]) -> list[Any]:
+    """Follow each assignment to one of the names with its override, also in blocks such as `if` and `try`."""
+    statements = []
+    for node in body:
+        statements.append(node)
+        if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            for block in {"body", "orelse", "handlers", "finalbody", "cases"} & set(node._fields):
+                setattr(node, block, _with_overrides(getattr(node, block), names))
+        assigned = {ast.unparse(node.target)} if isinstance(node, ast.AugAssign) else assigned_names(node)
+        for name in sorted(assigned.intersection(names)):
+            line = ast.parse(f"{name} = __overrides__[{name!r}]").body[0]
+            statements.append(ast.increment_lineno(line, node.lineno - 1))
+    return statements
 
 
 @dataclass(frozen=True)
@@ -108,13 +123,8 @@ class Script:
         """
         if self in _modules:
             return _modules[self]
-        tree, overrides, body = self.tree(), dict(self.overrides), []
-        for node in tree.body:
-            body.append(node)
-            for name in sorted(assigned_names(node) & overrides.keys()):
-                line = ast.parse(f"{name} = __overrides__[{name!r}]").body[0]
-                body.append(ast.increment_lineno(line, node.lineno - 1))
-        tree.body = body
+        tree, overrides = self.tree(), dict(self.overrides)
+        tree.body = _with_overrides(tree.body, overrides)
 
         name = Path(self.path).stem
         if not name.isidentifier() or name in sys.modules or name in sys.stdlib_module_names:

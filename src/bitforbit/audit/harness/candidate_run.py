@@ -114,6 +114,9 @@ class CandidateRun:
         self.calls += 1
         for path in call_record.changed:
             self.changed.setdefault(path, case.label)
+        is_usual = self.reference.first.changed_objects or self.candidate.in_place
+        if call_record.changed_objects and not is_usual:
+            self.changed.setdefault("an array within one of its arguments", case.label)
         if comparable:
             self.outputs[case].setdefault(call_record.output.digest, call_record.output)
         return call_record

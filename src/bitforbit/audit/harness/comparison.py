@@ -93,8 +93,10 @@ class _Array:
         # One side multiplies by a zero that the other skips. That may not spoil another member of the batch.
         spoilt = (~np.isfinite(expected)).any(tuple(range(1, expected.ndim)), keepdims=True)
         defensible = (theirs != ours) & spoilt & self._unaffected()
-        if expected.ndim > 1:  # Some libraries define a softmax over nothing as zeros; the formula gives NaN.
-            defensible |= ours & (expected == 0).all(-1, keepdims=True)
+        if expected.ndim > 1:  # A softmax over nothing is zeros in some libraries, and NaN by the formula.
+            # If the mask is a finite number, and only the scores are infinite, it is a plain mean.
+            differs = ours | (variation in variations.INFINITIES and expected.shape[-1] > 1)
+            defensible |= differs & (expected == 0).all(-1, keepdims=True)
         if variation in variations.INFINITIES:  # Whether inf - inf arises depends on the formula.
             defensible |= theirs | (ours & (np.isinf(expected) | theirs.any()))
         return np.asarray(defensible)
@@ -194,10 +196,20 @@ def compare(reference: ReferenceRun, case: Case, output: Value) -> Verdict:
     if verdict.status != "pass" and case.layout and reference.output_for(plain):
         # A layout may change the reference's own order of summing, or of drawing random numbers.
         verdict = max(verdict, _against(reference, plain, output), key=lambda one: _ORDER.index(one.status))
-    makes_ties = case.variation in (variations.TIES, *variations.OFFSETS, *variations.RUNS)
+    if verdict.status != "fail":
+        return verdict
+    if case.variation in variations.WHOLE_ROWS:
+        return doubted(verdict, "Libraries disagree on a row that is wholly masked.")
+    if (
+        case.variation == variations.HALVES
+        and not is_exact(reference.settings.match)
+        and reference.is_finite(output)
+    ):
+        return doubted(verdict, "At a threshold, rounding may decide.")
+    makes_ties = case.variation in (variations.TIES, variations.HALVES, *variations.OFFSETS, *variations.RUNS)
     if case.variation in variations.SPECIALS:  # These few equal values can matter only to indices.
         makes_ties = not all(floats.is_float(leaf.dtype) for leaf in output.leaves)
-    if verdict.status == "fail" and makes_ties and not reference.has_rule_for_ties:
+    if makes_ties and not reference.has_rule_for_ties:
         return doubted(verdict, "But the reference orders equal values by no rule.")
     return verdict
 

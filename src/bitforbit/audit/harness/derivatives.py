@@ -13,7 +13,7 @@ from bitforbit.audit.harness.comparison import compare, doubted
 from bitforbit.audit.harness.reference_run import DRAWS, ReferenceRun
 from bitforbit.audit.results.report import Verdict
 
-_SINGULAR = (variations.TIES, *variations.OFFSETS, *variations.SPECIALS, *variations.RUNS)
+_SINGULAR = (variations.TIES, variations.HALVES, *variations.OFFSETS, *variations.SPECIALS, *variations.RUNS)
 _KINK = "It is right on other draws, so this may be a kink."
 
 

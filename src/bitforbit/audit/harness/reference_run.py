@@ -8,6 +8,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from bitforbit.audit.candidate import written_arguments
 from bitforbit.audit.data import floats, variations
 from bitforbit.audit.data.inputs import Case
@@ -291,6 +293,21 @@ class ReferenceRun:
         with contextlib.suppress(Error):  # JAX may refuse 64 bits.
             return self.output_for(case)
         return None
+
+    @cached_property
+    def ignored_labels(self) -> dict[int, int]:
+        """The label that the reference's loss ignores, by the index of the array that can hold it."""
+        dtypes = {i: leaf.dtype for i, leaf in enumerate(self.base.inputs.leaves) if leaf.dtype.kind in "iu"}
+        if not (dtypes and self.settings.time_s):
+            return {}
+        try:
+            limit_s = self.workspace.limit_s(self.base.nbytes)
+            found = self.pool[self._varied_worker].ask(limit_s, "probe", "ignored_labels", self.base)
+        except (Failure, UnsupportedValue):
+            self.pool.drop_if_faulted(self._varied_worker)
+            return {}
+        ranges = {number: np.iinfo(dtype) for number, dtype in dtypes.items() if number in found}
+        return {i: found[i] for i, limits in ranges.items() if limits.min <= found[i] <= limits.max}
 
     @cached_property
     def has_rule_for_ties(self) -> bool:

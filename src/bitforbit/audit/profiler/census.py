@@ -231,7 +231,16 @@ def census(
     """Count calls of functions and methods, in every thread, inside a `with` block.
 
     A missed limit raises nothing: see `Census.ok`, `Census.findings` and `Census.require`. Censuses may nest
-    or overlap, and everything is restored however the block ends.
+    or overlap, and everything is restored however the block ends. An unchecked limit is a finding too.
+
+    A function is counted under every module-level name, and a method on its class's subclasses too. Watch
+    `__init__` to count constructions. Builtins, ufuncs and compiled functions work, `kernel[grid](...)`
+    included. A generator or coroutine counts once, and is timed only while it runs.
+
+    A census misses calls through an earlier reference that is kept in a closure or a dict, calls inside
+    compiled code or another process, and attributes such as `np.add.reduce`. It rejects methods of built-in
+    types. Inside the block the name refers to a wrapper, which code that tests it with `is`, or compiles its
+    callers, may notice: `Census.compare` shows whether the result changed.
 
     Args:
         watch: The functions to watch, by label. Each is a `Watch` or its target, such as "numpy:sort".

@@ -111,6 +111,8 @@ class PlacedArguments:
                 key, layout, size = ~at.buffer, (host.shape, at.strides, at.offset), at.span(host.shape)[1]
             else:
                 key, (layout, size) = number, geometry(host.shape, source.order, case.layout)
+            if source.swapped and framework is NUMPY and not case.wide:
+                host = hosts[number] = host.astype(host.dtype.newbyteorder())
             buffer = buffers.setdefault(key, _Buffer(framework, device, host.dtype))
             buffer.views[number], buffer.size = layout, max(buffer.size, size)
             if source.argument in self._filled:
@@ -127,7 +129,9 @@ class PlacedArguments:
         def fill(_: str, part: Any) -> Any:
             return views[part.number] if isinstance(part, Slot) else part
 
-        return tuple(map_leaves(argument, fill) for argument in pickle.loads(self.case.inputs.skeleton))
+        self._inner = [bytearray(buffer) for buffer in self.case.inputs.buffers]
+        skeleton = pickle.loads(self.case.inputs.skeleton, buffers=self._inner)
+        return tuple(map_leaves(argument, fill) for argument in skeleton)
 
     def _assemble(self, case: Case) -> None:
         self.case = case
@@ -163,6 +167,14 @@ class PlacedArguments:
         self._assemble(other.case)
         return True
 
+    def changed_objects(self) -> bool:
+        """Whether an array within another object was written. SciPy may sort one, which does not count."""
+        return any(
+            now != before
+            and not np.array_equal(*(np.sort(np.frombuffer(one, "u1")) for one in (now, before)))
+            for now, before in zip(self._inner, self.case.inputs.buffers, strict=True)
+        )
+
     def changed(self, allowed: tuple[int, ...]) -> list[str]:
         """Name the arguments outside `allowed`, and the memory around views, that a call has changed."""
         pairs, arrays = enumerate(zip(self.arguments, self._structures, strict=True)), self.case.inputs.arrays
@@ -176,7 +188,7 @@ class PlacedArguments:
             if not buffer.framework.mutable:
                 changed += [paths[number] for number in fixed]
                 continue
-            before, after = buffer.host.copy(), buffer.framework.to_host(buffer.memory)
+            before, after = NUMPY.to_host(buffer.host), buffer.framework.to_host(buffer.memory)
             written = []
             for number in sorted(buffer.views, key=lambda number: number in fixed):
                 old, new = (NUMPY.view(flat, *buffer.views[number]) for flat in (before, after))

@@ -4,12 +4,13 @@ import statistics
 import sys
 from collections.abc import Sequence
 
+from bitforbit.audit.data.frameworks import FRAMEWORKS
 from bitforbit.audit.data.inputs import Case
 from bitforbit.audit.data.trees import Value, freeze
 from bitforbit.audit.gpu import driver, graph_capture
 from bitforbit.audit.profiler.census import census
 from bitforbit.audit.tracing import Trace, tracing
-from bitforbit.audit.worker import backward
+from bitforbit.audit.worker import backward, labels
 from bitforbit.audit.worker.exceptions import user_code
 from bitforbit.audit.worker.runner import Runner
 from bitforbit.audit.worker.weights import Pairing
@@ -57,6 +58,14 @@ def has_eval_mode(runner: Runner, case: Case) -> bool:
     """Whether it is a model in training mode. A function may refer to one, and not use its mode."""
     runner.select(case.inputs.sizes)
     return runner.weights.is_model and runner.weights.training
+
+
+def ignored_labels(runner: Runner, case: Case) -> dict[int, int]:
+    """Return the label that a PyTorch loss ignores, for each array that holds its targets."""
+    placed = runner.place(case)
+    tensors = {number: view for number, view in enumerate(placed.views) if FRAMEWORKS["torch"].owns(view)}
+    with user_code():
+        return labels.ignored_labels(runner.ready(placed), tensors) if tensors else {}
 
 
 def derivatives(runner: Runner, case: Case, needed: bool) -> backward.Derivatives:

@@ -47,6 +47,7 @@ class CallRecord:
     arranged: bool = True  # false if the poisoned memory or the old addresses could not be arranged
     peaks: memory.Peaks = field(default_factory=memory.Peaks)
     random: bool = False  # whether a measured call drew from PyTorch's generators
+    changed_objects: bool = False  # whether it wrote an array within an argument such as a sparse matrix
 
 
 def _wait(result: Any) -> None:
@@ -229,6 +230,7 @@ class Runner:
 
     def _record(self, placed: PlacedArguments, value: Value, times: list[float], **more: Any) -> CallRecord:
         changed = tuple(placed.changed(self.writable))
+        more["changed_objects"] = placed.changed_objects()
         return CallRecord(self.store.put(value), times[0], times[1], changed, **more)
 
     def call(self, case: Case, mode: str = "") -> CallRecord:
