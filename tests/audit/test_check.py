@@ -565,3 +565,12 @@ def test_on_a_gpu_kernels_copies_times_and_code_are_reported():
 def test_an_option_that_a_sessions_check_lacks_is_rejected(option, remedy):
     with audit.Session(abs, abs, progress=None) as session, pytest.raises(Error, match=remedy):
         session.check(lambda rng: (rng.random(3),), **{option: 1})
+
+
+@pytest.mark.slow
+def test_an_assertion_does_not_pass_for_lack_of_time(monkeypatch):
+    monkeypatch.setitem(audit.check.__kwdefaults__, "time_s", 1e-6)
+    arguments = relu, lambda x: np.where(x > 0, x, 0), normal
+    assert "no time left" in audit.assert_ok(*arguments, only="special values", time_s=1e-6).doubts[0]
+    with pytest.raises(AssertionError, match="On NaN"):
+        audit.assert_ok(*arguments, only="special values")

@@ -8,7 +8,7 @@ import pytest
 from support.kernel_faults import PROBLEM
 
 from bitforbit import Error, audit
-from bitforbit.audit.files.suite import _pairs
+from bitforbit.audit.files.pairing import paired
 
 SOLUTION = PROBLEM.replace("class Model", "class ModelNew")
 OWN = """
@@ -51,7 +51,7 @@ def test_solutions_find_their_problems_by_name(tmp_path):
     found = {
         solution and solution.relative_to(folders[1]).as_posix(): problem
         and problem.relative_to(folders[0]).as_posix()
-        for problem, solution in _pairs(*folders)
+        for problem, solution in paired(*folders)
     }
     assert found == owners | {None: "level2/2_X.py"}
 
@@ -123,3 +123,9 @@ def test_a_broken_file_is_a_row_and_stops_nothing(tmp_path):
     assert rows[-1]["solution"] == "'=cmd.py" and "ZeroDivisionError" in rows[4]["reason"]
     assert json.loads(Path(saved, "manifest.json").read_text())["body"]["fast_p"]["fast_0"] == 1 / 8
     assert all(str(tmp_path) not in path.read_text() for path in saved.rglob("*.*"))
+
+
+def test_an_override_that_would_replace_nothing_is_refused(tmp_path):
+    (tmp_path / "one.py").write_text("reference = candidate = inputs = abs\nif inputs:\n    N = 3")
+    with pytest.raises(Error, match="No file sets a constant 'N'"):
+        audit.check_suite(tmp_path, overrides={"N": 8})

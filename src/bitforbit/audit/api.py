@@ -1,13 +1,18 @@
 """The audit's entry points: `check`, and `assert_ok` for tests."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from bitforbit.audit.data.tolerances import Match
+from bitforbit.audit.harness.candidate_run import OUT_OF_TIME
 from bitforbit.audit.results.report import Report
 from bitforbit.audit.session import Candidates, Implementation, SingleUseSession
+from bitforbit.audit.settings import GROUPS, one_or_many
 from bitforbit.core.progress import Progress
+
+_TIMED = (*GROUPS["faster"], "timed calls")
 
 
 def check(
@@ -95,6 +100,16 @@ def check(
         )  # fmt: skip
 
 
+def _ran_out_of_time(report: Report) -> bool:
+    return any(
+        OUT_OF_TIME in verdict.summary
+        for result in report.results.values()
+        for side in (result, result.backward)
+        for name, verdict in (side.verdicts.items() if side is not None else ())
+        if name not in _TIMED
+    )
+
+
 def assert_ok(
     reference: Implementation,
     candidates: Candidates,
@@ -103,6 +118,9 @@ def assert_ok(
     **options: Any,
 ) -> Report:
     """Run `check` in a test, and raise if any check fails.
+
+    A test shows no doubts, and should not pass because its machine is slow. So if time ran out for a check
+    and you gave no `time_s`, the audit is repeated without timing and without a limit.
 
     Args:
         reference: The implementation that defines the right result.
@@ -125,6 +143,10 @@ def assert_ok(
         True
     """
     __tracebackhide__ = True
-    if not (report := check(reference, candidates, inputs, match, **options)).ok:
-        raise AssertionError(repr(report))
+    latest = report = check(reference, candidates, inputs, match, **options)
+    if report.ok and "time_s" not in options and _ran_out_of_time(report):
+        patient = {"skip": [*one_or_many(options.get("skip", ())), *_TIMED], "time_s": math.inf}
+        latest = check(reference, candidates, inputs, match, **options | patient)
+    if not latest.ok:
+        raise AssertionError(repr(latest))
     return report

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from bitforbit.audit.data.frameworks import same_bytes
 from bitforbit.audit.data.tolerances import Bits, difference
-from bitforbit.audit.harness.candidate_run import NO_TIME, UNREPEATABLE, CandidateRun, limited
+from bitforbit.audit.harness.candidate_run import NO_TIME, OUT_OF_TIME, UNREPEATABLE, CandidateRun, limited
 from bitforbit.audit.harness.process import Failure, WorkerDied
 from bitforbit.audit.harness.reference_run import is_mostly_loading
 from bitforbit.audit.results.report import Verdict
@@ -99,7 +99,7 @@ def batches(run: CandidateRun) -> Verdict:
     done, refusal = 0, None
     for start, stop in _row_ranges(rows, base.nbytes + whole.nbytes):
         if not run.has_time(max(1, (stop - start) / rows)):
-            return Verdict("inconclusive", "There was no time for all batches.") if done else NO_TIME
+            return Verdict("inconclusive", f"There was {OUT_OF_TIME} for some batches.") if done else NO_TIME
         stop += -(stop - start) % limits.multiple_of
         label = f"rows {start}:{stop} alone" if stop <= rows else f"a batch of {stop - start:,} rows"
         case = replace(base, label=label, rows=(batched, start, stop))

@@ -204,6 +204,16 @@ def framework_of(value: object) -> Framework | None:
     return next((framework for framework in FRAMEWORKS.values() if framework.owns(value)), None)
 
 
+def intercepting_torch(handler: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> Any:
+    """Return a context in which `handler(function, arguments, options)` makes each call of PyTorch's."""
+
+    def intercept(_: Any, function: Any, __: Any, arguments: Any = (), options: Any = None) -> Any:
+        return handler(function, arguments, options or {})
+
+    mode = FRAMEWORKS["torch"].module.overrides.TorchFunctionMode
+    return type("Intercepting", (mode,), {"__torch_function__": intercept})()
+
+
 def slow_libraries_of(function: Callable[..., Any]) -> list[str]:
     """Name the slow imports (PyTorch, JAX) that a function refers to directly, not through helpers."""
     while isinstance(function, functools.partial):

@@ -93,6 +93,13 @@ def map_leaves(value: Any, change: Callable[[str, Any], Any], path: str = "", de
     return change(path, value)
 
 
+def parts_of(value: Any, root: str = "") -> list[tuple[str, Any]]:
+    """Return each leaf of a nested value, with its path."""
+    found: list[tuple[str, Any]] = []
+    map_leaves(value, lambda path, part: found.append((path, part)), root)
+    return found
+
+
 def digest_of(host: np.ndarray) -> str:
     hashed = hashlib.sha256()
     for _, (chunk,) in floats.chunks(host):

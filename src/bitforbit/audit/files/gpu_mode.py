@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from bitforbit.audit.data.frameworks import FRAMEWORKS, as_bytes
+from bitforbit.audit.data.frameworks import FRAMEWORKS, as_bytes, intercepting_torch
 from bitforbit.audit.data.tolerances import Bits, Close, Match
-from bitforbit.audit.data.trees import map_leaves
+from bitforbit.audit.data.trees import map_leaves, parts_of
 from bitforbit.audit.files.module_loader import Script
 from bitforbit.core import yaml_text
 from bitforbit.core.errors import Error
@@ -122,23 +122,22 @@ def submission(task: Task, script: Script) -> Callable[..., Any]:
 @contextlib.contextmanager
 def _watching(tolerances: list[tuple[float, float]]) -> Iterator[None]:
     """Mark the memory that PyTorch leaves uninitialised, and note the tolerances that comparisons get."""
-    torch = importlib.import_module("torch")
 
     def note(values: dict[str, Any]) -> None:
         if all(isinstance(values.get(name), int | float) for name in ("rtol", "atol")):
             tolerances.append((values["rtol"], values["atol"]))
 
-    def intercept(_: Any, function: Any, __: Any, arguments: Any = (), options: Any = None) -> Any:
-        result, name = function(*arguments, **(options or {})), getattr(function, "__name__", "")
+    def intercept(function: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        result, name = function(*arguments, **options), getattr(function, "__name__", "")
         if name in _ALLOCATORS:
             result.untyped_storage().fill_(_UNWRITTEN)
         if name in ("allclose", "isclose"):
-            note({"rtol": 1e-5, "atol": 1e-8, **(options or {})})
+            note({"rtol": 1e-5, "atol": 1e-8, **options})
         return result
 
     sys.setprofile(lambda frame, event, _: note(frame.f_locals) if event == "call" else None)
     try:
-        with type("Watching", (torch.overrides.TorchFunctionMode,), {"__torch_function__": intercept})():
+        with intercepting_torch(intercept):
             yield
     finally:
         sys.setprofile(None)
@@ -161,7 +160,7 @@ def _affordable(task: Task, tolerance: tuple[float, float] | None) -> Iterator[d
     for shape in task.benchmarks:
         try:
             data = task.module("reference").generate_input(**shape)
-            map_leaves(data, lambda _, part: sizes.append(getattr(part, "nbytes", 0)))
+            sizes += [getattr(part, "nbytes", 0) for _, part in parts_of(data)]
             if sum(sizes) > _MAX_BENCHMARK_BYTES or _tolerance(task, data)[0] != tolerance:
                 return
         except RuntimeError:  # It does not fit on this device.

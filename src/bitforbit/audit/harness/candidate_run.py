@@ -19,7 +19,8 @@ from bitforbit.audit.worker.runner import CallRecord
 from bitforbit.audit.worker.weights import Pairing
 from bitforbit.core.text import counted
 
-NO_TIME = Verdict("not run", "There was no time left. Raise time_s.")
+OUT_OF_TIME = "no time left"  # in the summary of every check that was cut short
+NO_TIME = Verdict("not run", f"There was {OUT_OF_TIME}. Raise time_s.")
 ALREADY_WRONG = Verdict("not run", "It is already wrong on plain inputs.")
 UNREPEATABLE = Verdict("not run", "The reference's own bits change from call to call, within the tolerance.")
 _SLOWDOWN_ALLOWED = 10  # for calls that the audit itself slows, with poisoned memory or CPU load
@@ -186,7 +187,7 @@ class CandidateRun:
                 first = verdicts[labels[0]]
                 return Verdict(first.status, _likewise(first.summary, labels), {**first.evidence, **tried})
         if not in_time:
-            text = f"Right on {counted(len(verdicts), 'case')}, and then there was no time left."
+            text = f"Right on {counted(len(verdicts), 'case')}, and then there was {OUT_OF_TIME}."
             return Verdict("inconclusive", text, tried) if verdicts else NO_TIME
         if not verdicts:
             reason = next(iter(skipped.values()), "none was made")

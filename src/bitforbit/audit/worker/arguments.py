@@ -10,7 +10,7 @@ from bitforbit.audit.candidate import Candidate
 from bitforbit.audit.data.frameworks import FRAMEWORKS, NUMPY, Framework, as_bytes, same_bytes
 from bitforbit.audit.data.inputs import Case, Input, Slot
 from bitforbit.audit.data.store import Store
-from bitforbit.audit.data.trees import map_leaves
+from bitforbit.audit.data.trees import map_leaves, parts_of
 from bitforbit.audit.data.variations import host_arrays
 from bitforbit.core.devices import index_of
 
@@ -78,9 +78,7 @@ def has_streamed_inputs(case: Case, candidate: Candidate) -> bool:
 
 def _structure(argument: Any) -> list[tuple[str, Any]]:
     """Describe an argument apart from array contents: its nesting, number lists and object identities."""
-    parts: list[tuple[str, Any]] = []
-    map_leaves(argument, lambda at, part: parts.append((at, list(part) if type(part) is list else id(part))))
-    return parts
+    return [(path, list(part) if type(part) is list else id(part)) for path, part in parts_of(argument)]
 
 
 class PlacedArguments:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from bitforbit.audit.data.frameworks import FRAMEWORKS, framework_of
-from bitforbit.audit.data.trees import map_leaves
+from bitforbit.audit.data.trees import parts_of
 from bitforbit.audit.worker.arguments import PlacedArguments
 from bitforbit.audit.worker.weights import Weights
 
@@ -26,14 +26,11 @@ class Derivatives:
 
 
 def _floats(result: Any) -> dict[str, Any]:
-    found = {}
-
-    def note(path: str, part: Any) -> None:
-        if framework_of(part) and any(kind in str(part.dtype) for kind in ("float", "complex")):
-            found[f"cotangent of {path}"] = part
-
-    map_leaves(result, note, "result")
-    return found
+    return {
+        f"cotangent of {path}": part
+        for path, part in parts_of(result, "result")
+        if framework_of(part) and any(kind in str(part.dtype) for kind in ("float", "complex"))
+    }
 
 
 def _numbers(placed: PlacedArguments) -> dict[str, int]:

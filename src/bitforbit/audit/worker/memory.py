@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from bitforbit.audit.gpu import driver
-from bitforbit.core.memory import peak_host_bytes
+from bitforbit.core.memory import collector_paused, peak_host_bytes
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_PERTURB = -1, -3, -6
 _CACHED_BLOCKS, _MAX_CACHED_BYTES = 16, 1 << 20
@@ -37,14 +37,11 @@ def fix_malloc_thresholds() -> None:
 @contextlib.contextmanager
 def gc_paused() -> Iterator[None]:
     """Pause the garbage collector during a large import, whose objects all stay alive anyway."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        if enabled:
-            gc.enable()
+    with collector_paused():
+        try:
+            yield
+        finally:
+            gc.freeze()
 
 
 def _torch_cuda() -> Any:
