@@ -209,12 +209,12 @@ class Entropy(torch.autograd.Function):
         context.save_for_backward(x, labels)
         loss, n = x.new_empty(len(x)), x.shape[1]
         entropy[(len(x),)](x, labels, loss, loss, n, False, False, triton.next_power_of_2(n))
-        return loss
+        return loss.masked_fill(labels == -100, 0)
 
     @staticmethod
     def backward(context, dloss):
         x, labels = context.saved_tensors
-        dx, n = torch.empty_like(x), x.shape[1]
+        dx, n, dloss = torch.empty_like(x), x.shape[1], dloss.masked_fill(labels == -100, 0)
         entropy[(len(x),)](
             x, labels, dloss.contiguous(), dx, n, True, context.broken, triton.next_power_of_2(n)
         )
