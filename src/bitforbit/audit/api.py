@@ -145,7 +145,10 @@ def assert_ok(
     __tracebackhide__ = True
     latest = report = check(reference, candidates, inputs, match, **options)
     if report.ok and "time_s" not in options and _ran_out_of_time(report):
-        patient = {"skip": [*one_or_many(options.get("skip", ())), *_TIMED], "time_s": math.inf}
+        patient: dict[str, Any] = {
+            "skip": [*one_or_many(options.get("skip", ())), *_TIMED],
+            "time_s": math.inf,
+        }
         latest = check(reference, candidates, inputs, match, **options | patient)
     if not latest.ok:
         raise AssertionError(repr(latest))

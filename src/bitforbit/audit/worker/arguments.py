@@ -81,6 +81,10 @@ def _structure(argument: Any) -> list[tuple[str, Any]]:
     return [(path, list(part) if type(part) is list else id(part)) for path, part in parts_of(argument)]
 
 
+def _in_order(data: bytes | bytearray) -> bytes:
+    return np.sort(np.frombuffer(data, np.uint8), kind="stable").tobytes()
+
+
 class PlacedArguments:
     def __init__(
         self, case: Case, candidate: Candidate, store: Store, filled: tuple[int, ...], poison: int | None
@@ -167,11 +171,8 @@ class PlacedArguments:
 
     def changed_objects(self) -> bool:
         """Whether an array within another object was written. SciPy may sort one, which does not count."""
-        return any(
-            now != before
-            and not np.array_equal(*(np.sort(np.frombuffer(one, "u1")) for one in (now, before)))
-            for now, before in zip(self._inner, self.case.inputs.buffers, strict=True)
-        )
+        pairs = zip(self._inner, self.case.inputs.buffers, strict=True)
+        return any(now != before and _in_order(now) != _in_order(before) for now, before in pairs)
 
     def changed(self, allowed: tuple[int, ...]) -> list[str]:
         """Name the arguments outside `allowed`, and the memory around views, that a call has changed."""
