@@ -161,9 +161,9 @@ def test_a_loop_reads_the_connectome_once_and_again_when_it_changes(files):
 
 
 def test_the_readers_notes_become_warnings():
-    pd.read_parquet(FILES[1]).head(0).to_csv("empty.csv", index=False)
-    with pytest.warns(UserWarning, match=r"empty\.csv"):
-        run(path_con="empty.csv")
+    Path("cut.csv").write_text(pd.read_parquet(FILES[1]).to_csv(index=False).rstrip())
+    with pytest.warns(UserWarning, match=r"cut\.csv: the last row has no line break"):
+        run(path_con="cut.csv")
 
 
 def test_a_name_a_stored_form_or_a_connectome_stands_for_the_two_files(monkeypatch):
