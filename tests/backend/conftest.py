@@ -4,7 +4,7 @@ from support import entry_point
 
 @pytest.fixture(scope="session")
 def torch():
-    module = pytest.importorskip("torch")
+    module = pytest.importorskip("torch", minversion="2.11")
     entry_point.declare()
     return module
 

@@ -71,6 +71,30 @@ def test_generate_gives_a_seeds_text_in_any_batch_on_any_device(torch, models, d
     assert digest(torch.cat([texts, repeats[0]])) == TEXTS
 
 
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"repetition_penalty": 1.5},
+        {"no_repeat_ngram_size": 1},
+        {"encoder_repetition_penalty": 1.5},
+        {"encoder_no_repeat_ngram_size": 1},
+    ],
+)
+def test_a_penalty_does_not_read_the_padding(torch, models, option):
+    eager = models.synthetic("gpt2", SMALL["gpt2"] | {"n_layer": 1})
+    model, ids = torch.compile(eager, backend="bitforbit"), models.tokens(eager, 2, 9)
+    ids[0, :4] = 0
+    mask = (ids != 0).long()
+
+    def scores(model, ids, mask):
+        options = {"max_new_tokens": 2, "return_dict_in_generate": True, "output_scores": True} | option
+        return torch.stack(model.generate(ids, attention_mask=mask, pad_token_id=0, **options).scores)[:, 0]
+
+    found = scores(model, ids, mask)
+    assert torch.equal(found, scores(model, ids[:, 4:], mask[:, 4:]))
+    torch.testing.assert_close(found, scores(eager, ids[:1, 4:], mask[:1, 4:]))
+
+
 def test_a_new_length_is_not_traced_and_reuses_the_kernels(torch, models):
     from bitforbit.fuse.runtime import executor
 

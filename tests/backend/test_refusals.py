@@ -1,6 +1,8 @@
 """Nothing falls back to PyTorch's arithmetic in silence."""
 
 import copy
+import subprocess
+import sys
 
 import pytest
 
@@ -154,3 +156,18 @@ def test_a_frame_that_another_back_end_has_exhausted_is_refused(torch):
         compiled(torch, double)(torch.ones(4))
     torch.compiler.reset()
     assert compiled(torch, double)(torch.ones(4)).sum() == 8
+
+
+@pytest.mark.usefixtures("torch")
+def test_an_untried_pytorch_is_refused_before_its_private_names_are_used():
+    program = """
+import torch, torch._dynamo, bitforbit
+del torch.utils._python_dispatch._disable_current_modes
+for torch.__version__ in "2.10.0", "2.17.0a0+git", "3.0.0":
+    try:
+        import bitforbit.backend.entry
+    except bitforbit.Error as error:
+        print(error)
+"""
+    said = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
+    assert said.count("needs PyTorch 2.11 to 2.16") == 3 and "this is 2.17.0a0" in said

@@ -27,8 +27,9 @@ LAYERS = {
     "< _simulate < _replay | closed_loop | shiu | vision | experiments | golden < screens < sweeps",
     "audit": "data | gpu < candidate | tracing | machine_code < settings | results | profiler < worker "
     "< harness < checks < session < api < files",
-    "backend": "copies | exact | masks | operations | replays < lowering | tokens < segments "
-    "< attention < one_by_one < partition | generation < entry",
+    "backend": "copies | exact | masks | nodes | operations | penalties | replays | versions "
+    "< lowering | positions | tokens < segments | sums < attention < one_by_one "
+    "< partition | generation < entry",
     "rig": "geometry < io | backends < results < solver < _calibrate | _diagnose | _linearize | _odometry "
     "< _calibrate_all | golden",
     "fuse": "ir < plan | reference < codegen | tracer < runtime < lazy < explain | _outside < function "

@@ -9,6 +9,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from bitforbit.backend import versions  # noqa: F401
+
+# isort: split
 import torch
 from torch._dynamo import eval_frame, external_utils, trace_rules
 from torch.fx.experimental import _config as shape_config

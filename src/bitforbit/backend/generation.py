@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from bitforbit import softmax
+from bitforbit.backend import penalties
 from bitforbit.backend.one_by_one import ATTENDING, one_by_one
 from bitforbit.backend.segments import Segment
 from bitforbit.core.errors import Error, whole_number
@@ -37,6 +38,7 @@ def generate_with(model: torch.nn.Module, forward: Callable[..., Any]) -> Callab
         twin = copy.copy(model)  # It shares the weights, and leaves the caller's model as it is.
         twin._compiled_call_impl = step
         twin.get_compiled_call = lambda *options: step  # With a static cache it would choose Inductor.
+        twin._get_logits_processor = penalties.without_padding(twin)
         # An encoder, or the model inside a wrapper, runs here too.
         with one_by_one(ATTENDING | {"multinomial": _Draws(seed)}):
             return twin.generate(*args, **kwargs)

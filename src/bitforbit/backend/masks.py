@@ -56,9 +56,13 @@ def _has_padding_in_front(seen: np.ndarray) -> bool:
 
 
 def check_written_out(scores: torch.Tensor, dim: int = -1) -> None:
+    check_hidden_last(scores <= HIDDEN, dim)
+
+
+def check_hidden_last(hidden: torch.Tensor, dim: int) -> None:
     """Where attention is written out, the product with the values cannot skip a hidden key."""
-    hidden = (scores <= HIDDEN).movedim(dim, -1)
-    if scores.ndim and (hidden[..., :-1] & ~hidden[..., 1:]).any():
+    hidden = hidden.movedim(dim, -1)
+    if hidden.ndim and (hidden[..., :-1] & ~hidden[..., 1:]).any():
         raise Error(
             "A hidden key comes before one that is seen, as with padding on the left, and would change the "
             "order of attention's sums. Pad on the right, or use scaled_dot_product_attention, as "

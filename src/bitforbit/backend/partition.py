@@ -6,7 +6,6 @@ is kept out of them, so that the next token finds the plans of the last.
 
 import functools
 import operator
-import re
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -16,50 +15,33 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._pytree import tree_leaves
 
-from bitforbit.backend import copies, exact, lowering, masks, tokens
+from bitforbit.backend import copies, exact, lowering, positions, sums
 from bitforbit.backend.attention import attention, known_blocks
+from bitforbit.backend.nodes import (
+    ATTENTION,
+    MULTI_HEAD,
+    PRODUCTS,
+    axis_given,
+    example,
+    is_foreign,
+    line_of,
+    located,
+    name_of,
+    subscripts,
+    target_of,
+    tensors_of,
+)
 from bitforbit.backend.one_by_one import ATTENDING, KERNELS, one_by_one
 from bitforbit.backend.segments import Segment, Site
 from bitforbit.core.errors import Error
 
-_LAYERS = frozenset(["linear", "addmm"])
-_PRODUCTS = _LAYERS | {"matmul", "bmm", "baddbmm", "einsum"}
-_OWN_MODULES = frozenset(["torch", "builtins", "operator", "_operator", "math"])
-_MULTI_HEAD = "multi_head_attention_forward"
 # Their parts are no work for one fused segment.
 _ONE_BY_ONE = frozenset(
-    [*KERNELS, *lowering.SOFTMAXES, _MULTI_HEAD, "cross_entropy", "softmin", "pad", "scatter", "index_put"]
+    [*KERNELS, *lowering.SOFTMAXES, "cross_entropy", "softmin", "pad", "scatter", "index_put"]
 )
 _IN_PLACE = frozenset(["setitem", "iand", "ior", "ixor", "iadd", "isub", "imul", "itruediv"])
 
 _segments: weakref.WeakValueDictionary[str, Segment] = weakref.WeakValueDictionary()
-
-
-def _name(node: fx.Node) -> str:
-    name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
-    return ("::" if _is_foreign(node) else "") + name.partition(".")[0]
-
-
-def _is_foreign(node: fx.Node) -> bool:
-    """Whether it calls code that the graph does not show, of which its name tells nothing."""
-    if node.op != "call_function":
-        return node.op == "call_module"
-    if isinstance(node.target, torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
-        return not str(node.target).startswith(("aten.", "profiler."))
-    return (getattr(node.target, "__module__", None) or "torch").partition(".")[0] not in _OWN_MODULES
-
-
-def _example(node: fx.Node) -> Any:
-    return node.meta.get("example_value")
-
-
-def _tensors(*nodes: fx.Node) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves([*map(_example, nodes)]) if isinstance(leaf, torch.Tensor)]
-
-
-def _where(node: fx.Node) -> str:
-    lines = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
-    return "{}, line {}".format(*lines[-1]) if lines else "an unknown line"
 
 
 def partitioned(module: fx.GraphModule, gradients: bool) -> tuple[Callable[..., Any], bool]:
@@ -68,26 +50,28 @@ def partitioned(module: fx.GraphModule, gradients: bool) -> tuple[Callable[..., 
     Call the function without gradients, and outside any dispatch mode.
     """
     for node in module.graph.nodes:
-        if _name(node) == "_set_grad_enabled":
+        if name_of(node) == "_set_grad_enabled":
             gradients = node.args[0]
         elif node.op.startswith("call"):
             _check(node, gradients)
     for node in list(module.graph.nodes):
-        if _name(node) == "_set_grad_enabled":
+        if name_of(node) == "_set_grad_enabled":
             module.graph.erase_node(node)
-        elif _name(node) == "scaled_dot_product_attention":
+        elif name_of(node) == ATTENTION:
             _share_heads(node)
-    return _Builder(module).finished(), gradients
+    builder = _Builder(module, positions.are_made_up(module.graph))
+    sums.protect(module)
+    return builder.finished(), gradients
 
 
 def _check(node: fx.Node, gradients: bool) -> None:
-    if gradients and any(x.grad_fn is not None for x in _tensors(node)):
+    if gradients and any(x.grad_fn is not None for x in tensors_of(node)):
         raise Error(
-            f"{_name(node)} at {_where(node)} needs gradients, and the back end bitforbit is for inference. "
-            "Call the model under torch.no_grad() or torch.inference_mode()."
+            f"{name_of(node)} at {line_of(node)} needs gradients, and the back end bitforbit is for "
+            "inference. Call the model under torch.no_grad() or torch.inference_mode()."
         )
-    if _name(node) == "_enter_autocast" and (len(node.args) < 3 or node.args[2]):
-        raise Error(f"Autocast at {_where(node)} chooses types by the device. Convert the model instead.")
+    if name_of(node) == "_enter_autocast" and (len(node.args) < 3 or node.args[2]):
+        raise Error(f"Autocast at {line_of(node)} chooses types by the device. Convert the model instead.")
 
 
 def _share_heads(node: fx.Node) -> None:
@@ -95,10 +79,10 @@ def _share_heads(node: fx.Node) -> None:
     for position, repeated in list(enumerate(node.args))[1:3]:
         chain = [repeated]
         for name in "reshape", "expand", "getitem":
-            if _name(chain[-1]) == name and len(chain[-1].users) == 1:
+            if name_of(chain[-1]) == name and len(chain[-1].users) == 1:
                 chain.append(chain[-1].args[0])
-        if len(chain) == 4 and all(item is None or type(item) is slice for item in _items(chain[2])):
-            (whole, spread, thin, source) = (list(map(str, _example(each).shape)) for each in chain)
+        if len(chain) == 4 and all(item is None or type(item) is slice for item in subscripts(chain[2])):
+            (whole, spread, thin, source) = (list(map(str, example(each).shape)) for each in chain)
             if len(source) == 4 and thin == [*source[:2], "1", *source[2:]] and len(spread) == 5:
                 kept = [source[0], *source[2:]]
                 if [whole[0], *whole[2:]] == kept == [spread[0], *spread[3:]] and spread[1] == source[1]:
@@ -108,54 +92,31 @@ def _share_heads(node: fx.Node) -> None:
                             node.graph.erase_node(each)
 
 
-def _items(node: fx.Node) -> tuple:
-    """The subscripts of a `getitem`."""
-    return node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)
-
-
 def _is_random(name: str) -> bool:
     packet = getattr(torch.ops.aten, name, None) if name.isidentifier() and name[0] != "_" else None
     overloads = packet.overloads() if isinstance(packet, torch._ops.OpOverloadPacket) else ()
     return any(exact.is_random(getattr(packet, overload)) for overload in overloads)
 
 
-def _reaches_product(node: fx.Node, is_broken: bool) -> bool:
-    """Whether it may give attention's weights. Where the graph `is_broken`, the product may come later."""
-    reached, waiting = {node}, [node]
-    while waiting:
-        each = waiting.pop()
-        shapes = [str(x.shape) for x in _tensors(each)]
-        for user in each.users.keys() - reached:
-            name = _name(user)
-            if name in _PRODUCTS - _LAYERS or (user.op == "output" and is_broken and _example(node).ndim > 3):
-                return True
-            is_elementwise = name not in _LAYERS and shapes == [str(x.shape) for x in _tensors(user)]
-            if is_elementwise or (name in exact.MOVES and _tensors(user)):
-                reached.add(user)
-                waiting.append(user)
-    return False
-
-
 def _extends_cache(node: fx.Node, tensors: list[torch.Tensor]) -> bool:
     """Whether it joins keys or values on a CPU, which are (batch, heads, tokens, width)."""
-    axis = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim")
     alike = all(x.is_cpu and x.dtype == tensors[0].dtype and x.element_size() in (2, 4, 8) for x in tensors)
     return (
         node.target is torch.cat
         and "out" not in node.kwargs
         and tensors[0].ndim == 4
-        and axis in (2, -2)
+        and axis_given(node) in (2, -2)
         and alike
     )
 
 
 class _Builder:
-    def __init__(self, module: fx.GraphModule) -> None:
+    def __init__(self, module: fx.GraphModule, counts_padding: bool) -> None:
         self._module, self._graph, self._values = module, fx.Graph(), dict[fx.Node, fx.Node]()
         self._open: dict[fx.Node, None] = {}  # The segment so far; then its device, and its sizes' symbols.
         self._device: torch.device | None = None
         self._symbols: set[Any] = set()
-        self._attention = functools.partial(attention, counts_padding=tokens.counts_padding(module.graph))
+        self._attention = functools.partial(attention, counts_padding=counts_padding)
 
     def finished(self) -> Callable[..., Any]:
         for node in self._module.graph.nodes:
@@ -163,33 +124,32 @@ class _Builder:
         return fx.GraphModule(self._module, self._graph).forward
 
     def _add(self, node: fx.Node) -> None:
-        name, tensors = _name(node), _tensors(node, *node.all_input_nodes)
+        name, tensors = name_of(node), tensors_of(node, *node.all_input_nodes)
         plain = name.strip("_")
         if node.op == "call_module":
             return self._singly(node, self._module.get_submodule(node.target))
-        if node.op not in ("call_function", "call_method"):
+        if node.op not in ("call_function", "call_method") or sums.ADDED in node.meta:
             return self._leave(node)
-        if name == "getitem" and not isinstance(_example(node.args[0]), torch.Tensor):
+        if name == "getitem" and not isinstance(example(node.args[0]), torch.Tensor):
             return self._open.setdefault(node) if node.args[0] in self._open else self._leave(node, False)
-        if name == "scaled_dot_product_attention":
+        if name == ATTENTION:
             return self._call(node, self._attention)
-        has_floats = exact.has_floats(tensors)
         is_ours = str(node.target).startswith("bitforbit.")  # one of the softmax's operators
-        if plain.removeprefix("::") in ("softmax", "exp") and has_floats:
-            self._check_weights(node)
+        if name == MULTI_HEAD:
+            return self._singly(node, target_of(node), ATTENDING | {ATTENTION: self._attention})
         if plain in _ONE_BY_ONE and tensors:
-            return self._singly(node, _target(node), ATTENDING if name == _MULTI_HEAD else KERNELS)
+            return self._singly(node, target_of(node))
         if not tensors:  # Arithmetic on sizes, or a change of PyTorch's state.
             return self._leave(node, any(each in self._open for each in node.all_input_nodes))
-        if is_ours or not (has_floats or _is_random(name) or _is_foreign(node)):
+        if is_ours or not (exact.has_floats(tensors) or _is_random(name) or is_foreign(node)):
             return self._leave(node)
         symbols = set(free_symbols(tensors))
-        results = _tensors(node) or tensors
+        results = tensors_of(node) or tensors
         device, is_exact = results[0].device, plain in exact.EXACT and plain != "embedding"
         fits = bool(self._open) and device == self._device and symbols <= self._symbols
         if is_exact and not (fits and self._can_move(node, tensors)):
             return self._call(node, copies.cat) if _extends_cache(node, tensors) else self._leave(node)
-        if not fits or (plain in _PRODUCTS and symbols < self._symbols):
+        if not fits or (plain in PRODUCTS and symbols < self._symbols):
             self._close()
         self._open[node], self._device = None, device
         self._symbols |= symbols
@@ -198,21 +158,15 @@ class _Builder:
     def _singly(self, node: fx.Node, target: Callable[..., Any], kernels: dict = KERNELS) -> None:
         self._call(node, functools.partial(_one_by_one, target, kernels))
 
-    def _check_weights(self, node: fx.Node) -> None:
-        """Before a softmax or an exponential that is part of attention, look at what its scores hide."""
-        if _reaches_product(node, self._module.compile_subgraph_reason.graph_break):
-            self._close()
-            dim = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim", node.kwargs.get("axis"))
-            given = self._values[node.all_input_nodes[0]], dim if isinstance(dim, int) else -1
-            self._graph.call_function(_located(masks.check_written_out, _where(node)), given)
-
     def _can_move(self, node: fx.Node, tensors: list[torch.Tensor]) -> bool:
-        name, others = _name(node), node.all_input_nodes[1:]
+        name, others = name_of(node), node.all_input_nodes[1:]
         if any(x.device != self._device for x in tensors) or name.strip("_") not in exact.MOVES:
             return False
         if name == "getitem":
-            items = _items(node)
-            return not _tensors(*others) and not any(isinstance(item, list | tuple | bool) for item in items)
+            items = subscripts(node)
+            return not tensors_of(*others) and not any(
+                isinstance(item, list | tuple | bool) for item in items
+            )
         if name == "where":
             return len(node.args) + len(node.kwargs) > 1
         return name == "masked_fill_" or not name.endswith("_")
@@ -231,13 +185,14 @@ class _Builder:
     def _call(self, node: fx.Node, function: Callable[..., Any]) -> None:
         self._close()
         args, kwargs = fx.map_arg((node.args, node.kwargs), self._values.__getitem__)
-        self._values[node] = self._graph.call_function(_located(function, _where(node)), args, kwargs)
+        self._values[node] = self._graph.call_function(located(function, line_of(node)), args, kwargs)
         self._forget_masks_after(node)
 
     def _forget_masks_after(self, *nodes: fx.Node) -> None:
         calls = (node for node in nodes if node.op.startswith("call"))
         if any(
-            _name(node) in _IN_PLACE or _name(node).endswith("_") or "out" in node.kwargs for node in calls
+            name_of(node) in _IN_PLACE or name_of(node).endswith("_") or "out" in node.kwargs
+            for node in calls
         ):
             self._graph.call_function(_forget_masks)
 
@@ -251,12 +206,12 @@ class _Builder:
         outputs = [node for node in nodes if any(user not in nodes for user in node.users)]
         places = {node: _Place(number) for number, node in enumerate([*inputs, *nodes])}
         steps = [
-            (_target(node), _type(_example(node)), *fx.map_arg((node.args, node.kwargs), places.__getitem__))
+            (target_of(node), _type(example(node)), *fx.map_arg((node.args, node.kwargs), places.__getitem__))
             for node in nodes
         ]
         returned = [places[node] for node in outputs]
         if (segment := _segments.get(form := repr((steps, returned)))) is None:
-            segment = Segment(functools.partial(_interpret, steps, [*map(_where, nodes)], returned))
+            segment = Segment(functools.partial(_interpret, steps, [*map(line_of, nodes)], returned))
             _segments[form] = segment
         site = Site(segment, self._device, [*map(_is_fixed, inputs)])
         call = self._graph.call_function(_named(site), tuple(map(self._values.get, inputs)))
@@ -272,10 +227,6 @@ class _Place(int):
         return f"%{int(self)}"
 
 
-def _target(node: fx.Node) -> Callable[..., Any]:
-    return getattr(torch.Tensor, node.target) if node.op == "call_method" else node.target
-
-
 def _type(value: Any) -> torch.dtype | None:
     return value.dtype if isinstance(value, torch.Tensor) else None
 
@@ -286,7 +237,7 @@ def _interpret(steps: list[tuple], lines: list[str], returned: list[_Place], *ar
         args, kwargs = fx.node.map_aggregate(given, lambda x: values[x] if type(x) is _Place else x)
         if isinstance(target, torch._ops.HigherOrderOperator):
             raise Error(f"{target} is not supported. Write it with plain operations. It is at {line}.")
-        values.append(_located(target, line)(*args, **kwargs))
+        values.append(located(target, line)(*args, **kwargs))
         if dtype is not None and _type(values[-1]) != dtype:
             raise Error(
                 f"PyTorch gives {dtype} at {line}, and this back end {_type(values[-1])}. Name the type "
@@ -295,20 +246,10 @@ def _interpret(steps: list[tuple], lines: list[str], returned: list[_Place], *ar
     return [values[place] for place in returned]
 
 
-def _located(function: Callable[..., Any], line: str) -> Callable[..., Any]:
-    def located(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return function(*args, **kwargs)
-        except Error as error:
-            raise Error(f"{error} It is at {line}.") from None
-
-    return located
-
-
 def _is_fixed(node: fx.Node) -> bool:
     """Whether it is a tensor whose whole layout Dynamo guards, as a weight is."""
-    example = _example(node)
-    return node.op == "placeholder" and isinstance(example, torch.Tensor) and not free_symbols(example)
+    value = example(node)
+    return node.op == "placeholder" and isinstance(value, torch.Tensor) and not free_symbols(value)
 
 
 def _named(site: Site) -> Callable[..., Any]:

@@ -2,11 +2,9 @@
 
 import functools
 import inspect
-import re
 from typing import Any
 
 import torch
-from torch import fx
 
 from bitforbit.backend.masks import MOVED_POSITIONS
 from bitforbit.core.errors import Error
@@ -46,18 +44,3 @@ def _check_no_gaps(mask: Any) -> None:
         and (mask[:, 1:].bool() & ~mask[:, :-1].bool()).any()
     ):
         raise Error(MOVED_POSITIONS)
-
-
-def counts_padding(graph: fx.Graph) -> bool:
-    """Whether a model makes up its `position_ids` from sizes alone, in whatever wrapper it is called.
-
-    Dynamo names a node after the variable that holds it.
-    """
-    given: set[fx.Node] = set()  # The tensors whose values come from the caller's.
-    for node in graph.nodes:
-        is_argument = node.op == "placeholder" and not re.search("_buffers_|past_key_values", node.name)
-        is_tensor = isinstance(node.meta.get("example_value"), torch.Tensor)
-        if is_tensor and (is_argument or given.intersection(node.all_input_nodes)):
-            given.add(node)
-    positions = [node for node in graph.nodes if re.fullmatch(r"(l_.*)?position_ids_?\d*", node.name)]
-    return bool(positions) and given.isdisjoint(positions)

@@ -5,6 +5,7 @@ import importlib.util
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from bitforbit.core.errors import Error
 from bitforbit.report import Table
 from bitforbit.studies.harness import timing
 from bitforbit.studies.harness.isolation import JobError, Process, Unavailable
@@ -37,7 +38,10 @@ def _models(name: str, setting: Setting) -> tuple[Any, dict[str, Any]]:
         raise Unavailable("PyTorch or transformers is not installed. Run: pip install torch transformers")
     torch = importlib.import_module("torch")
     built = importlib.import_module("bitforbit.studies.softmax.language_models")
-    backend = importlib.import_module("bitforbit.backend.entry").backend
+    try:
+        backend = importlib.import_module("bitforbit.backend.entry").backend
+    except Error as error:  # PyTorch is too old or too new.
+        raise Unavailable(str(error)) from None
     kind, settings = built.ARCHITECTURES[name]
     settings = settings if setting.sizes == FULL else settings | {"num_hidden_layers": 1, "vocab_size": 2048}
     eager = built.synthetic(kind, settings, setting.seed).to(setting.device).requires_grad_(False)
