@@ -23,7 +23,7 @@ with np.errstate(divide="ignore"):
 
 def drawn(x, device="cpu", **settings):
     given = {name: to_device(v, device) if isinstance(v, np.ndarray) else v for name, v in settings.items()}
-    return to_host(sample(to_device(x, device), **given))
+    return to_host(sample(to_device(x, device), **{"position": 0} | given))
 
 
 def counts(row, device="cpu", draws=20_000, **settings):
@@ -145,17 +145,15 @@ def test_a_masked_token_is_never_drawn_and_padding_changes_none(device, mask, se
     for width in 8, 1500, 40_000:
         padded, places = np.full((64, width), mask, np.float32), np.arange(7) * (width // 7)
         padded[:, places] = x
-        assert (
-            drawn(padded, device, seed=seed, **settings) == places[sample(x, seed=seed, **settings)]
-        ).all()
+        assert (drawn(padded, device, seed=seed, **settings) == places[drawn(x, seed=seed, **settings)]).all()
 
 
 @on_each_device
 def test_extreme_logits_and_temperatures(device):
     x = np.float32([[3e38, -3e38, 0], [-3e38, -2e38, -np.inf], [1e-45, 3e-45, 0], [-1e7, -1e7 + 200, -1e7]])
     for settings in {"temperature": 0}, {"top_k": 1, "temperature": 2.0**100}:
-        assert drawn(x, device, seed=1, **settings).tolist() == [0, 1, 1, 1]
-    assert drawn(x[[0, 1, 3]], device, seed=1, temperature=2.0**-100).tolist() == [0, 1, 1]
+        assert drawn(x, device, seed=np.arange(4), **settings).tolist() == [0, 1, 1, 1]
+    assert drawn(x[[0, 1, 3]], device, seed=np.arange(3), temperature=2.0**-100).tolist() == [0, 1, 1]
 
 
 @pytest.mark.gpu
@@ -183,9 +181,9 @@ def test_any_axis_of_any_view_gives_the_tokens_of_plain_rows(device):
         rows = np.ascontiguousarray(np.moveaxis(x, axis, -1))
         seed = np.arange(rows[..., 0].size).reshape(rows.shape[:-1])
         expected = reference.sample(rows.reshape(seed.size, -1), seed.ravel(), top_p=0.9).reshape(seed.shape)
-        assert bits(to_host(sample(given, dim=axis, seed=to_device(seed, device), top_p=0.9))) == bits(
-            expected
-        )
+        assert bits(
+            to_host(sample(given, dim=axis, seed=to_device(seed, device), position=0, top_p=0.9))
+        ) == bits(expected)
 
 
 @pytest.mark.usefixtures("fresh_plans")
@@ -202,13 +200,25 @@ def test_no_layout_or_thread_count_changes_a_token(monkeypatch):
 
 def test_seeds_of_any_kind_and_empty_batches():
     x = np.zeros((2, 100_000), np.float32)
-    expected = sample(x, seed=np.array([-5, 1])).tolist()
+    expected = drawn(x, seed=np.array([-5, 1])).tolist()
     for seed in [2**64 - 5, 1], np.array([2**64 - 5, 1], np.uint64), np.int8([[-5], [1]]):
-        assert sample(x, seed=seed).tolist() == expected
-    assert {sample(x[0], seed=seed).item() for seed in (-5, 2**64 - 5, np.int32(-5), np.array(-5))} == {
+        assert drawn(x, seed=seed).tolist() == expected
+    assert {drawn(x[0], seed=seed).item() for seed in (-5, 2**64 - 5, np.int32(-5), np.array(-5))} == {
         expected[0]
     }
-    assert bits(sample(x[:0], seed=[])) == bits(np.empty(0, np.int64))
+    assert bits(drawn(x[:0], seed=[])) == bits(np.empty(0, np.int64))
+
+
+def test_rows_share_a_random_number_only_where_an_array_says_so():
+    x = np.zeros((2, 3, 1000), np.float32)
+    for seed, position in (1, 0), (np.array([[1], [2]]), 0), (np.int64(1), [[0, 1, 2]]):
+        with pytest.raises(Error, match="of 6 rows, so rows would draw alike"):
+            sample(x, seed=seed, position=position)
+    assert len(np.unique(sample(x, seed=[[1], [2]], position=[[0, 1, 2]]))) == 6
+    assert len(np.unique(sample(x, seed=np.ones((2, 3), int), position=0))) == 1
+    assert not sample(x, seed=0, position=0, temperature=0).any()
+    with pytest.raises(TypeError, match="position"):  # Each step of a loop would get the same number.
+        sample(x[0, 0], seed=1)
 
 
 @pytest.mark.parametrize(
@@ -237,7 +247,7 @@ def test_seeds_of_any_kind_and_empty_batches():
 )
 def test_bad_input_is_named_in_an_error(changes, message):
     with pytest.raises(Error, match=message):
-        sample(**{"x": logits((2, 5)), "seed": 0} | changes)
+        sample(**{"x": logits((2, 5)), "seed": 0, "position": 0} | changes)
 
 
 @pytest.mark.parametrize("width", [40, 5000])
@@ -266,8 +276,8 @@ def test_the_filters_keep_what_transformers_keeps(width, settings):
         ((reference.masses(row, **all_settings) > 0) == theirs).all()
         for row, theirs in zip(x[:20], kept, strict=False)
     )
-    masked = sample(np.where(kept, x, -np.inf), seed=seed, temperature=all_settings["temperature"])
-    assert (sample(x, seed=seed, **settings) == masked).all()
+    masked = drawn(np.where(kept, x, -np.inf), seed=seed, temperature=all_settings["temperature"])
+    assert (drawn(x, seed=seed, **settings) == masked).all()
 
 
 @contextlib.contextmanager
@@ -314,6 +324,7 @@ def test_a_gpu_gives_minus_one_for_a_bad_row_or_setting(real):
     x[0, 3], x[1, 4], x[2] = np.nan, np.inf, -np.inf
     settings = {
         "temperature": np.float32([1, 1, 1, -1, 1, 1, 1]),
+        "position": np.zeros(7, np.int64),
         "top_k": np.array([0, 0, 0, 0, -1, 0, 0]),
         "top_p": np.float32([1, 1, 1, 1, 1, np.nan, 1]),
     }
@@ -321,7 +332,7 @@ def test_a_gpu_gives_minus_one_for_a_bad_row_or_setting(real):
         actual = sample(
             cupy.asarray(x), seed=-3, min_p=0.01, **{k: cupy.asarray(v) for k, v in settings.items()}
         )
-        assert actual.get().tolist() == [-1] * 6 + [sample(x[6], seed=-3, min_p=0.01)]
+        assert actual.get().tolist() == [-1] * 6 + [drawn(x[6], seed=-3, min_p=0.01)]
 
 
 @pytest.mark.parametrize("capability", [75, 89, 90])

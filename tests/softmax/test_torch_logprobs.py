@@ -120,7 +120,9 @@ def test_compiling_breaks_no_graph_and_changes_no_bit(device):
 
 def test_changing_settings_are_not_compiled_again_and_again():
     def draw(x, step, top_p):
-        return sample(x, seed=7 * step, position=step, temperature=5 + top_p, top_k=20 + step, top_p=top_p)
+        settings = {"temperature": 5 + top_p, "top_k": 20 + step, "top_p": top_p}
+        one = sample(x[0], seed=7 * step, position=step, **settings)
+        return torch.cat([one[None], sample(x, seed=torch.arange(len(x)), position=step, **settings)])
 
     x, compiled = tensor((20, 100)), torch.compile(draw, fullgraph=True, backend="aot_eager")
     for step in range(14):  # Beyond eight compilations, `fullgraph` fails.
@@ -148,8 +150,8 @@ def test_a_dtensor_is_named_in_an_error():
         sharded, rows = (distributed.DTensor.from_local(each, mesh) for each in (x, torch.arange(2)))
         for call, name in (
             (lambda: softmax(sharded), "x"),
-            (lambda: sample(sharded, seed=0), "x"),
-            (lambda: sample(x, seed=rows), "seed"),
+            (lambda: sample(sharded, seed=0, position=0), "x"),
+            (lambda: sample(x, seed=rows, position=0), "seed"),
             (lambda: token_logprobs(x, rows), "tokens"),
             (lambda: softmax(x, temperature=rows), "temperature"),
             (lambda: token_logprobs(x.requires_grad_(), rows), "tokens"),

@@ -4,6 +4,7 @@ from typing import Any
 
 from bitforbit.softmax import dispatch, validation
 from bitforbit.softmax.sampling import dispatch as sampling
+from bitforbit.softmax.sampling.settings import check_own_draws
 
 
 def softmax(
@@ -58,22 +59,16 @@ def log_softmax(
     """Compute the logarithm of `softmax`, accurately even where the probability underflows.
 
     Args:
-        x: A NumPy, CuPy or PyTorch array of float16, bfloat16, float32 or float64, with any rank and strides.
+        x: The logits. This and the other arguments are described in `softmax`.
         axis: The axis along which a row runs.
-        temperature: Divides the logits. A number from 2^-100 to 2^100, or an array with one for each row.
-            That broadcasts as in NumPy: one for each sequence of (batch, positions, logits) is (batch, 1).
+        temperature: Divides the logits: a number, or an array with one for each row.
         out: An array that receives the result. It may be `x` itself, but must not overlap it otherwise.
         dim: PyTorch's name for `axis`.
-        dtype: The type of the result, such as float32 for half types: the bits are those of converting `x`
-            first, without the copy. It may not be narrower than that of `x`, which is the default.
-        threads: The most CPU threads to use; every core by default. It changes no bit.
+        dtype: The type of the result, if wider than that of `x`.
+        threads: The most CPU threads to use.
 
     Returns:
         An array with the library, device and shape of `x`.
-
-    Raises:
-        bitforbit.Error: An argument has the wrong type, shape, device or value. On a GPU, a bad value inside
-            an array of temperatures makes its row NaN instead, since checking it would synchronise.
 
     Examples:
         >>> import numpy as np
@@ -99,22 +94,16 @@ def rms_softmax(
     Unlike `softmax`, it takes no mask: a row that holds -inf gives NaN.
 
     Args:
-        x: A NumPy, CuPy or PyTorch array of float16, bfloat16, float32 or float64, with any rank and strides.
+        x: The logits. This and the other arguments are described in `softmax`.
         axis: The axis along which a row runs.
-        temperature: Divides the logits. A number from 2^-100 to 2^100, or an array with one for each row.
-            That broadcasts as in NumPy: one for each sequence of (batch, positions, logits) is (batch, 1).
+        temperature: Divides the logits: a number, or an array with one for each row.
         out: An array that receives the result. It may be `x` itself, but must not overlap it otherwise.
         dim: PyTorch's name for `axis`.
-        dtype: The type of the result, such as float32 for half types: the bits are those of converting `x`
-            first, without the copy. It may not be narrower than that of `x`, which is the default.
-        threads: The most CPU threads to use; every core by default. It changes no bit.
+        dtype: The type of the result, if wider than that of `x`.
+        threads: The most CPU threads to use.
 
     Returns:
         An array with the library, device and shape of `x`.
-
-    Raises:
-        bitforbit.Error: An argument has the wrong type, shape, device or value. On a GPU, a bad value inside
-            an array of temperatures makes its row NaN instead, since checking it would synchronise.
 
     Examples:
         >>> import numpy as np
@@ -138,22 +127,16 @@ def logsumexp(
     """Compute log(sum(exp(x / temperature))) of each row, without overflow.
 
     Args:
-        x: A NumPy, CuPy or PyTorch array of float16, bfloat16, float32 or float64, with any rank and strides.
+        x: The logits. This and the other arguments are described in `softmax`.
         axis: The axis along which a row runs.
-        temperature: Divides the logits. A number from 2^-100 to 2^100, or an array with one for each row.
-            That broadcasts as in NumPy: one for each sequence of (batch, positions, logits) is (batch, 1).
+        temperature: Divides the logits: a number, or an array with one for each row.
         out: An array that receives the result. It must not overlap `x`.
         dim: PyTorch's name for `axis`.
-        dtype: The type of the result, such as float32 for half types: the bits are those of converting `x`
-            first, without the copy. It may not be narrower than that of `x`, which is the default.
-        threads: The most CPU threads to use; every core by default. It changes no bit.
+        dtype: The type of the result, if wider than that of `x`.
+        threads: The most CPU threads to use.
 
     Returns:
         One value for each row, with the library and device of `x`, and its shape without `axis`.
-
-    Raises:
-        bitforbit.Error: An argument has the wrong type, shape, device or value. On a GPU, a bad value inside
-            an array of temperatures makes its row NaN instead, since checking it would synchronise.
 
     Examples:
         >>> import numpy as np
@@ -177,22 +160,16 @@ def entropy(
     """Compute -sum(p * log(p)) of each row in nats, where p is its `softmax`. A logit of -inf adds nothing.
 
     Args:
-        x: A NumPy, CuPy or PyTorch array of float16, bfloat16, float32 or float64, with any rank and strides.
+        x: The logits. This and the other arguments are described in `softmax`.
         axis: The axis along which a row runs.
-        temperature: Divides the logits. A number from 2^-100 to 2^100, or an array with one for each row.
-            That broadcasts as in NumPy: one for each sequence of (batch, positions, logits) is (batch, 1).
+        temperature: Divides the logits: a number, or an array with one for each row.
         out: An array that receives the result. It must not overlap `x`.
         dim: PyTorch's name for `axis`.
-        dtype: The type of the result, such as float32 for half types: the bits are those of converting `x`
-            first, without the copy. It may not be narrower than that of `x`, which is the default.
-        threads: The most CPU threads to use; every core by default. It changes no bit.
+        dtype: The type of the result, if wider than that of `x`.
+        threads: The most CPU threads to use.
 
     Returns:
         One value for each row, with the library and device of `x`, and its shape without `axis`.
-
-    Raises:
-        bitforbit.Error: An argument has the wrong type, shape, device or value. On a GPU, a bad value inside
-            an array of temperatures makes its row NaN instead, since checking it would synchronise.
 
     Examples:
         >>> import numpy as np
@@ -219,19 +196,17 @@ def token_logprobs(
     """Compute `log_softmax` at one token in each row, with the same bits, without writing the rows.
 
     Args:
-        x: A NumPy, CuPy or PyTorch array of float16, bfloat16, float32 or float64, with any rank and strides.
+        x: The logits. This and the other arguments are described in `softmax`.
         tokens: An index into the row, from 0: one integer, or an array with one for each row.
             A negative one is out of range, unless it is `ignore_index`.
         axis: The axis along which a row runs.
-        temperature: Divides the logits. A number from 2^-100 to 2^100, or an array with one for each row.
-            That broadcasts as in NumPy: one for each sequence of (batch, positions, logits) is (batch, 1).
+        temperature: Divides the logits: a number, or an array with one for each row.
         out: An array that receives the result. It must not overlap `x`.
         ignore_index: A token, such as -100, whose rows give 0 and get no gradient, whatever their logits.
         return_entropy: Whether to return each row's `entropy` too, from the same pass. An ignored row's is 0.
         dim: PyTorch's name for `axis`.
-        dtype: The type of the result, such as float32 for half types: the bits are those of converting `x`
-            first, without the copy. It may not be narrower than that of `x`, which is the default.
-        threads: The most CPU threads to use; every core by default. It changes no bit.
+        dtype: The type of the result, if wider than that of `x`.
+        threads: The most CPU threads to use.
 
     Returns:
         One value for each row, with the library and device of `x`, and its shape without `axis`. With
@@ -256,7 +231,7 @@ def sample(
     axis: int = -1,
     *,
     seed: Any,
-    position: Any = 0,
+    position: Any,
     temperature: Any = 1.0,
     top_k: Any = None,
     top_p: Any = None,
@@ -273,8 +248,8 @@ def sample(
         x: A NumPy, CuPy or PyTorch array of float16, bfloat16, float32 or float64, with any rank and strides.
             A row has up to 2^24 logits, and -inf masks one.
         axis: The axis along which a row runs.
-        seed: A whole number of up to 64 bits. Rows with the same seed and position share one random number,
-            so give each sequence a seed of its own.
+        seed: A whole number of up to 64 bits. Give each sequence its own: rows with the same seed and
+            position share one random number, and fewer pairs of them than rows are an error.
         position: Tells a seed's successive draws apart: give the token's position in its sequence.
         temperature: Divides the logits: from 2^-100 to 2^100, or 0 to take the first of the largest.
         top_k: Keeps the k largest logits. None or 0 keeps all.
@@ -295,15 +270,18 @@ def sample(
         >>> import numpy as np
         >>> from bitforbit.softmax import sample
         >>> logits = np.log([[0.5, 0.3, 0.15, 0.05]] * 6)
-        >>> sample(logits, seed=np.arange(6), top_p=0.7).tolist()
+        >>> sample(logits, seed=np.arange(6), position=0, top_p=0.7).tolist()
         [1, 1, 0, 0, 1, 0]
     """
     axis, settings = validation.either_axis(axis, dim), (seed, position, temperature, top_k, top_p, min_p)
     if _needs_operator(x, temperature):
         from bitforbit.softmax.operators import _apply_sample
 
-        return _apply_sample(x, axis, settings, threads)
-    return sampling.run(x, axis, settings, threads)
+        tokens = _apply_sample(x, axis, settings, threads)
+    else:
+        tokens = sampling.run(x, axis, settings, threads)
+    check_own_draws(tokens, seed, position, temperature)
+    return tokens
 
 
 def _call(

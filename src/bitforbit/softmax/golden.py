@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from bitforbit.core import golden
-from bitforbit.softmax import dispatch, reference, sample
+from bitforbit.softmax import dispatch, reference
+from bitforbit.softmax.sampling import dispatch as drawing
 from bitforbit.softmax.sampling import reference as sampling
 
 # The operation, its input, and the start of the SHA-256 of the reference's result.
@@ -21,8 +22,10 @@ _CASES: dict[str, tuple[str, Any, tuple[int, int], str]] = {
 
 def _results(name: str, by_reference: bool, x: Any) -> list[Any]:
     if name == "sample":
-        draw = sampling.sample if by_reference else sample
-        return [draw(x, seed=seed, temperature=0.7, top_k=500, top_p=0.9, min_p=0.1) for seed in range(2)]
+        draws = [(seed, 0, 0.7, 500, 0.9, 0.1) for seed in range(2)]  # in the order of `SETTINGS`
+        return [
+            sampling.sample(x, *each) if by_reference else drawing.run(x, -1, each, None) for each in draws
+        ]
     return [reference.evaluate(name, x, 0.7) if by_reference else dispatch.run(name, x, -1, 0.7, None, None)]
 
 

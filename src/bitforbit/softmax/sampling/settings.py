@@ -1,5 +1,6 @@
 """The settings of a draw, and their checks. Those of numbers must stay traceable by `torch.compile`."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -60,3 +61,19 @@ SETTINGS = (
 def check_width(width: int) -> None:
     if not 0 < width <= MAX_WIDTH:
         raise Error(f"Rows of x have {width} elements. To sample, give rows of 1 to {MAX_WIDTH:,}.")
+
+
+def check_own_draws(tokens: Any, seed: Any, position: Any, temperature: Any) -> None:
+    """Rows that shared a random number would draw alike. Arrays may repeat one, since they say so."""
+    pairs, rows = _count(seed) * _count(position), _count(tokens)
+    if pairs < rows and not (isinstance(temperature, int | float) and temperature == 0):
+        raise Error(
+            f"seed and position give random numbers for {pairs} of {rows} rows, so rows would draw alike. "
+            "Give each sequence its own seed, and each of its tokens its own position."
+        )
+
+
+def _count(values: Any) -> int:
+    if isinstance(values, list | tuple):
+        return len(values) and len(values) * _count(values[0])
+    return 1 if values is None or isinstance(values, int) else math.prod(values.shape)

@@ -18,7 +18,7 @@ def _our_logprobs(x: Any, numbers: Any) -> Any:
 
 
 def _our_top_p(x: Any, numbers: Any) -> Any:
-    return (importlib.import_module("bitforbit.softmax").sample(x, seed=numbers, top_p=_SHARE),)
+    return (importlib.import_module("bitforbit.softmax").sample(x, seed=numbers, position=0, top_p=_SHARE),)
 
 
 def _torch_logprobs(x: Any, numbers: Any) -> Any:
