@@ -1,5 +1,6 @@
 """Solves again in other ways, from the answer. How far the answer then moves shows what noise does not."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -86,6 +87,12 @@ def as_error_of_whole(step: np.ndarray, part: np.ndarray, whole: np.ndarray, act
 
 def at_another_voxel(searched: Solution, answer: Estimate) -> Shift:
     return _shift("at another voxel size", searched, answer, _OTHER_PLANES)
+
+
+def on_planes(by_planes: Estimate, by_patches: Estimate) -> Shift:
+    """Where patches are not firm, nothing shows which of the two ways of fitting is the better."""
+    step = np.array(by_planes.step_from(by_patches))
+    return Shift("with another way of fitting surfaces", step, math.inf, _HALF)
 
 
 def reversed_roles(opened: Opener, problem: Problem, target_view: View, answer: Estimate) -> Iterator[Shift]:

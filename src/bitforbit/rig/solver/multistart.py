@@ -41,6 +41,7 @@ PLAIN_AGREEMENT, _PLAIN_EIGENVALUE = 0.85, 100.0
 # A minimum near the guess spares the wider search if it agrees this well, or better if it is not firm.
 _TRUSTED_AGREEMENT, _TRUSTED_WEAK_AGREEMENT, _FIRM_EIGENVALUE, _TRUSTED_CONTRADICTION = 0.35, 0.7, 40.0, 0.005
 _OVERRULING_LEAD = 0.2
+_MIN_LEAD, _RIVAL_AGREEMENT = 0.15, 0.7  # A minimum with less of the answer's agreement is no rival.
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,11 @@ class Hypothesis:
     @property
     def estimate(self) -> Estimate:
         return self.solution.estimate
+
+    @property
+    def plain(self) -> bool:
+        """Whether many planes constrain every direction, and next to none of them disagrees."""
+        return self.agreement >= PLAIN_AGREEMENT and self.modes.eigenvalues[0] >= _PLAIN_EIGENVALUE
 
 
 class Rival(NamedTuple):
@@ -65,7 +71,7 @@ class Rival(NamedTuple):
 class Finding(NamedTuple):
     best: Hypothesis
     support: Support | None  # None if the answer was too plain to need it
-    rivals: list[Rival]
+    rivals: list[Rival]  # those that fit about as well, the best first
 
 
 def finest_stage(cell_m: float) -> Stage:
@@ -80,7 +86,7 @@ class MultiStart:
     def run(self, guess: Estimate, guessed: bool) -> Finding:
         """Search from the guess. If it is only the identity, and not `guessed`, search everywhere."""
         first = self._polish(self._descend([guess], 1, self._active, 8)[0])
-        if guessed and first.estimate.within(guess, *NEAR) and _is_plain(first):
+        if guessed and first.estimate.within(guess, *NEAR) and first.plain:
             return Finding(first, None, [])
         prior = guess if guessed else None
         self._record(first)
@@ -101,7 +107,8 @@ class MultiStart:
             if not other.estimate.within(best.estimate, *SAME)
             and (not bounded or other.estimate.within(guess, *PLAUSIBLE))
         ]
-        return Finding(best, support, rivals)
+        close = [r for r in rivals if r.lead < _MIN_LEAD and r.agreement >= _RIVAL_AGREEMENT * best.agreement]
+        return Finding(best, support, sorted(close, key=lambda rival: rival.lead))
 
     def support_at(self, estimate: Estimate) -> Support:
         self._solver.begin(finest_stage(self._solver.cell_m), self._samples.fine)
@@ -192,8 +199,3 @@ class MultiStart:
     def _record(self, hypothesis: Hypothesis) -> None:
         """Keep the hypothesis that was polished last, with its votes."""
         self._found.append((hypothesis, self.poll.of(hypothesis.estimate, self._solver.planes())))
-
-
-def _is_plain(hypothesis: Hypothesis) -> bool:
-    """Whether many planes constrain every direction, and next to none of them disagrees."""
-    return hypothesis.agreement >= PLAIN_AGREEMENT and hypothesis.modes.eigenvalues[0] >= _PLAIN_EIGENVALUE

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from bitforbit.core.errors import Error
 from bitforbit.rig.backends.base import Problem
 from bitforbit.rig.results.calibration import Residuals
@@ -9,8 +11,9 @@ from bitforbit.rig.solver import cross_checks, sampling
 from bitforbit.rig.solver.covariance import Uncertainty, estimate_uncertainty
 from bitforbit.rig.solver.cross_checks import Shift
 from bitforbit.rig.solver.gauss_newton import MIN_MATCHES, Estimate, GaussNewton, Opener, Solution
-from bitforbit.rig.solver.multistart import PLAUSIBLE, Finding, MultiStart, finest_stage
+from bitforbit.rig.solver.multistart import PLAUSIBLE, SAME, Finding, MultiStart, Rival, finest_stage
 from bitforbit.rig.solver.normal_equations import Modes
+from bitforbit.rig.solver.patch_fit import Fit, PatchFit
 from bitforbit.rig.solver.problem import choose_cell_m
 from bitforbit.rig.solver.sampling import Samples
 
@@ -19,6 +22,7 @@ _MIN_COVERED = 50
 _MIN_OVERLAP = 0.02
 _MIN_UNTHINNED_AGREEMENT = 0.8  # A sparse real sweep has agreed with itself by only 0.83.
 _FINEST_SEARCH_CELL_M = 0.125  # Finer planes would not reach a far guess.
+_NEAR_RIVAL, _MAX_SETTLED_RIVALS = (0.999, 0.4), 4  # 5 degrees
 
 
 class NoFit(Error):
@@ -31,7 +35,7 @@ class Registration:
 
     solution: Solution
     modes: Modes
-    uncertainty: Uncertainty  # from the noise alone
+    uncertainty: Uncertainty  # without the shifts
     finding: Finding
     shifts: list[Shift]
     guess: Estimate | None
@@ -41,6 +45,7 @@ class Registration:
     gate_m: float
     source_points: int
     stationary: bool
+    patch_fit: Fit | None = None  # If there is one, the estimate and the uncertainty come from it.
 
 
 def register(opened: Opener, problem: Problem, start: Estimate, guessed: bool) -> Registration:
@@ -63,11 +68,14 @@ def register(opened: Opener, problem: Problem, start: Estimate, guessed: bool) -
         else:
             with opened(problem) as solver:
                 found = _refine(solver, problem, samples, active, finding, guess)
-            found.shifts.append(cross_checks.at_another_voxel(finding.best.solution, found.solution.estimate))
+            if not found.patch_fit:
+                found.shifts.append(
+                    cross_checks.at_another_voxel(finding.best.solution, found.solution.estimate)
+                )
         if found.uncertainty.free_count and finding.support:
             held = multistart.support_at(found.solution.estimate)
             found = replace(found, lead_over_held=finding.support.lead_over(held))
-    if finding.support and problem.target.times is None:
+    if finding.support and problem.target.times is None and not found.patch_fit:
         view = multistart.poll.views[1]
         found.shifts.extend(cross_checks.reversed_roles(opened, problem, view, found.solution.estimate))
     return replace(found, guess=start if guessed else None)
@@ -96,18 +104,46 @@ def _refine(
         prior = guess or solution.estimate, free_count
         solution = solver.run(solution.estimate, solution.scale_m, active, _MAX_STEPS, prior=prior)
     uncertainty = estimate_uncertainty(solution, solver.scores(), active, free_count, samples.twist)
-    fitted = solution.equations.residuals
-    if even:
-        solver.begin(stage, None)
-        fitted = solver.evaluate(solution.estimate, solution.scale_m).residuals
     shifts = [cross_checks.on_wider_planes(solver, samples, solution, active)]
     if finding.support and not samples.stationary:
         shifts += cross_checks.on_halves(solver, problem, solution, active)
     gate_m = solver.gate_m(solution.equations.scale_m)
-    return Registration(
-        solution, solution.equations.modes(active), uncertainty, finding, shifts, guess, 0.0, fitted,
-        held_out, gate_m, solver.source_points, samples.stationary,
+    found = Registration(
+        solution, solution.equations.modes(active), uncertainty, finding, shifts, guess, 0.0,
+        solution.equations.residuals, held_out, gate_m, solver.source_points, samples.stationary,
     )  # fmt: skip
+    if problem.target.times is None and not finding.best.plain:
+        found = _on_patches(problem, found)
+    if not (even or found.patch_fit):
+        return found
+    solver.begin(stage, None)
+    return replace(found, fitted=solver.evaluate(found.solution.estimate, solution.scale_m).residuals)
+
+
+def _on_patches(problem: Problem, found: Registration) -> Registration:
+    """Solve again on the patches that the clouds share. Only a firm fit overrules a free direction."""
+    fitter = PatchFit(problem, found.solution.estimate)
+    fit = fitter.fit(found.solution.estimate)
+    if fit is None or (found.uncertainty.free_count and not fit.firm):
+        return found
+    fixed = Uncertainty((), np.zeros((0, 7)), 0, np.eye(7), np.zeros(7, bool), False, fit.covariance)
+    finding = found.finding._replace(rivals=_still_apart(fitter, fit.estimate, found.finding.rivals))
+    solution = found.solution._replace(estimate=fit.estimate)
+    shifts = [] if fit.firm else [cross_checks.on_planes(found.solution.estimate, fit.estimate)]
+    return replace(found, solution=solution, uncertainty=fixed, finding=finding, shifts=shifts, patch_fit=fit)
+
+
+def _still_apart(fitter: PatchFit, answer: Estimate, rivals: list[Rival]) -> list[Rival]:
+    """Drop the rivals that patches bring to the answer, up to the first that stays apart."""
+    joined = [answer]
+    for at, rival in enumerate(rivals):
+        if any(rival.estimate.within(each, *SAME) for each in joined):
+            continue
+        tried = len(joined) <= _MAX_SETTLED_RIVALS and rival.estimate.within(answer, *_NEAR_RIVAL)
+        if not (tried and (settled := fitter.settle(rival.estimate)) and settled.within(answer, *SAME)):
+            return rivals[at:]
+        joined.append(rival.estimate)
+    return []
 
 
 def _check_coverage(source_points: int, target_points: int) -> None:

@@ -6,20 +6,17 @@ The solver would not notice: it moves the target to fit the smeared map.
 
 import numpy as np
 
-from bitforbit.core import lanes
-from bitforbit.rig.backends import point_to_plane
 from bitforbit.rig.backends.base import Problem
 from bitforbit.rig.geometry import linalg
 from bitforbit.rig.geometry.se3 import add, cross, dot, inverse, rotated
 from bitforbit.rig.solver import sampling
 from bitforbit.rig.solver.gauss_newton import IDENTITY, Estimate
+from bitforbit.rig.solver.patches import UPPER, principal_axes
 
 _POINTS, _METRES_A_SAMPLE, _MAX_POINTS = 6000, 30.0, 200_000  # A longer drive needs more points.
 _VOXEL_CELLS, _MIN_COUNT, _MAX_FLATNESS, _NOISE_CELLS = 8, 8, 0.1, 0.08
 _PRIOR = np.diag([1 / 0.3**2] * 3 + [1 / 0.05**2] * 3 + [1 / 0.2**2])  # It holds what the drive cannot show.
 _SIGNIFICANT, _SETTLED, _STEPS = 30.0, 1.0, 20  # Chance gives a chi-square of 30 once in 10,000 times.
-_UPPER = [(a, b) for a in range(3) for b in range(a, 3)]
-_plane = lanes.to_numpy(point_to_plane.principal_axes)
 
 
 def _step(problem: Problem, indices: np.ndarray, estimate: Estimate) -> tuple[list[float], float]:
@@ -39,11 +36,11 @@ def _step(problem: Problem, indices: np.ndarray, estimate: Estimate) -> tuple[li
 
     local = [axis - means(axis)[voxel] for axis in world]
     with np.errstate(all="ignore"):
-        *normal, smallest, second = _plane([1e8 * means(local[a] * local[b]) for a, b in _UPPER])
-        flat = (names >= 0) & (counts >= _MIN_COUNT) & (second > 1e6) & (smallest < _MAX_FLATNESS * second)
+        normal, smallest, second = principal_axes([means(local[a] * local[b]) for a, b in UPPER])
+        flat = (names >= 0) & (counts >= _MIN_COUNT) & (second > 0.01) & (smallest < _MAX_FLATNESS * second)
     normal = [np.where(flat, part, 0.0)[voxel] for part in normal]
     noise_m = _NOISE_CELLS * problem.cell_m
-    sigma_m = np.sqrt(np.where(flat, smallest, 0.0) * (1e-8 * width_m * width_m) + noise_m * noise_m)[voxel]
+    sigma_m = np.sqrt(np.where(flat, smallest, 0.0) * (width_m * width_m) + noise_m * noise_m)[voxel]
     residuals, in_body = dot(normal, local) * width_m / sigma_m, rotated(inverse(pose[3:]), normal)
     speed = dot(normal, segments[9:12]) + dot(in_body, cross(segments[12:15], body))
     roots = 1 / np.sqrt(1 + residuals * residuals / 4)

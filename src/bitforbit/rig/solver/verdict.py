@@ -19,6 +19,7 @@ from bitforbit.rig.solver.registration import Registration
 
 # The widest deviations that are accepted: of the translation, the rotation and the offset.
 _LIMITS = np.array([0.1] * 3 + [0.0117] * 3 + [0.02])
+_PATCH_LIMIT = 0.75  # of those, for a fit on patches: half of what makes an answer wrong
 _GROUPS = slice(0, 3), slice(3, 6), slice(6, 7)
 _CHANCE = 25.0  # Noise alone gives a shift this chi-square once in 1,000 times.
 _BIASED_PLANES = 1.5  # Where planes disagree, real errors have had this many times the variance.
@@ -27,11 +28,11 @@ _MIN_AGREEMENT, _MIN_FREE_AGREEMENT = 0.16, 0.3
 _MIN_MOVING_AGREEMENT = 0.25  # A drive shows no empty space, and its false minima have reached 0.2.
 _MIN_FIRMNESS = 11.0  # The weakest eigenvalue, counting only the planes that agree.
 _MAX_CONTRADICTED = 0.05
-_MIN_LEAD, _RIVAL_AGREEMENT = 0.15, 0.7  # A rival with less of the answer's agreement is no candidate.
 _MAX_LEAD_OVER_HELD = 0.25  # Along a free direction, coinciding rings alone have given a lead of 0.18.
 _MORE = "Record a place with more walls, poles and corners that both sensors see"
 _GUESS = "Give a guess within 45 degrees and a metre, or record a less regular place."
 _FAR_GUESS = "Nothing near the guess fits as well: check it, and that both sensors see the same surfaces."
+_SLIDES = ": the answer can slide there"
 _VARY = "Brake, speed up and turn while you record"
 
 
@@ -42,10 +43,10 @@ def _added(shift: Shift, kept: np.ndarray) -> np.ndarray:
 
 
 def widened(found: Registration) -> Uncertainty:
-    """Add what the cross-checks show to the uncertainty from noise."""
+    """Add what the cross-checks show to the uncertainty of the fit."""
     noise = found.uncertainty
     covariance = sum((_added(shift, noise.kept) for shift in found.shifts), noise.covariance)
-    factor = 1.0 if found.finding.best.agreement >= PLAIN_AGREEMENT else _BIASED_PLANES
+    factor = 1.0 if found.patch_fit or found.finding.best.agreement >= PLAIN_AGREEMENT else _BIASED_PLANES
     return noise._replace(covariance=factor * covariance)
 
 
@@ -102,11 +103,10 @@ def _ambiguities(found: Registration) -> Iterator[str]:
         best.agreement < _MIN_FREE_AGREEMENT or found.lead_over_held > _MAX_LEAD_OVER_HELD
     ):
         yield f"The scene is too weak to fix {free}, and the clouds do not fit well at the guess. {remedy}"
-    for rival in sorted(found.finding.rivals, key=lambda rival: rival.lead):
-        step = np.array(rival.estimate.step_from(best.estimate))
+    for rival in found.finding.rivals:
+        step = np.array(rival.estimate.step_from(found.solution.estimate))
         left = linalg.product(uncertainty.kept, step[:, None]).ravel()
-        near_tie = rival.lead < _MIN_LEAD and rival.agreement >= _RIVAL_AGREEMENT * best.agreement
-        if near_tie and (not uncertainty.free_count or _size(left * left) > 3):
+        if not uncertainty.free_count or _size(left * left) > 3:
             yield (
                 f"The scene is ambiguous: another mount, {distance(step)} away in {_names(step * step)}, "
                 f"fits about as well. {remedy}"
@@ -120,16 +120,20 @@ def _too_weak(variances: np.ndarray, cause: str) -> str:
 
 def _weaknesses(found: Registration, uncertainty: Uncertainty) -> Iterator[str]:
     variances, modes = np.where(uncertainty.unknown, 0, uncertainty.covariance.diagonal()), found.modes
-    if not _size(variances) <= 1:
-        added = [
-            (_size(_added(each, uncertainty.kept).diagonal()), each.way, each.step) for each in found.shifts
+    fit = found.patch_fit
+    if not _size(variances) <= (_PATCH_LIMIT if fit else 1):
+        causes = [
+            (_added(each, uncertainty.kept), f": the answer moves by {distance(each.step)} {each.way}")
+            for each in found.shifts
         ]
-        size, way, step = max(added, key=lambda each: each[0], default=(0.0, "", variances))
-        cause = f": the answer moves by {distance(step)} {way}" if size > 0.5 * _size(variances) else ""
-        yield _too_weak(variances, cause)
+        causes += [(fit.slack, _SLIDES), (fit.scatter, ": the parts of the scene disagree")] if fit else []
+        size, cause = max((_size(added.diagonal()), cause) for added, cause in causes)
+        yield _too_weak(variances, cause if size > 0.5 * _size(variances) else "")
+    if fit:  # The rest concerns a fit that it has replaced.
+        return
     if not uncertainty.free_count and modes.eigenvalues[0] * found.finding.best.agreement < _MIN_FIRMNESS:
         moves = modes.rows[0] * found.solution.equations.levers * _LIMITS
-        yield _too_weak(moves * moves, ": the answer can slide there")
+        yield _too_weak(moves * moves, _SLIDES)
     if not found.solution.converged:
         yield f"The estimate was still moving after its last step. {_MORE}."
 

@@ -51,18 +51,25 @@ def _empty_ranges(points: np.ndarray) -> np.ndarray:
     return empty.ravel()
 
 
-class View:
-    """One sensor's (3, n) points, in its own frame, ready to be asked about other points in that frame."""
+class Occupancy:
+    """The cells that hold (3, n) points, ready to be asked about other points in their frame."""
 
     def __init__(self, points: np.ndarray, cell_m: float) -> None:
-        self._cell_m, self._empty_m = cell_m, _empty_ranges(points)
-        cells = np.sort(cell_keys(points, cell_m))
+        self._cell_m, cells = cell_m, np.sort(cell_keys(points, cell_m))
         self._vertices = np.sort(np.add.outer(_CORNERS, cells[np.diff(cells, prepend=-1) > 0]), axis=None)
 
     def near(self, points: np.ndarray) -> np.ndarray:
-        """Whether the sensor has a point in the eight cells around each of these."""
+        """Whether there is a point in the eight cells around each of these."""
         keys = cell_keys(points + 0.5 * self._cell_m, self._cell_m)
         return self._vertices.take(np.searchsorted(self._vertices, keys), mode="clip") == keys
+
+
+class View(Occupancy):
+    """One sensor's points, in its own frame."""
+
+    def __init__(self, points: np.ndarray, cell_m: float) -> None:
+        super().__init__(points, cell_m)
+        self._empty_m = _empty_ranges(points)
 
     def seen_through(self, points: np.ndarray) -> np.ndarray:
         """Whether the sensor's beams passed each of these on all sides, so that nothing can be there."""
