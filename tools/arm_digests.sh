@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs `bitforbit doctor`, and the tests of other known digests, on an emulated 64-bit Arm processor:
 #     tools/arm_digests.sh UV FOLDER
-# It needs Debian 12's apt, installs nothing outside FOLDER, and takes about half an hour.
+# It needs Debian 12's apt, installs nothing outside FOLDER, and takes about a quarter of an hour.
 # That checks arithmetic and code generation, but not Arm's memory order.
 set -euo pipefail
 uv=$(realpath "$1")
