@@ -80,6 +80,8 @@ BODIES = [
     "a = b = np.zeros(3)\na += x\nreturn (a is b, b)",
     "return (np.float32(x[0]) * 2, np.float64(3) * x, np.int64(x.sum()), np.bool_(x[0]), float(np.exp(0.0)))",
     "del x\nreturn 1",
+    "for v in reversed(x):\n    x += v",
+    "rows = [[2, (1,)], [1, (0,)]]\nsorted(rows)[0][0] = 9\n(2 * rows)[0][0] = 7\nreturn rows",
     "return (np.diagflat(x * 2), np.block([[x], [x + 1]]), np.setdiff1d(x, x[:1]), np.ediff1d(x * 2, 1))",
     "return (np.apply_along_axis(np.max, 0, x * 2), np.piecewise(x, [x > 1], [lambda v: -v, 2]))",
     "return (np.atleast_1d(x) is x, np.squeeze(x) is x, np.squeeze(x[0]), np.broadcast_arrays(x[0], 2))",
@@ -127,6 +129,36 @@ def test_it_does_what_plain_python_does(monkeypatch, body):
     for _ in range(2):
         got, expected = np.array([1.0, 2.0, 3.0]), np.array([1.0, 2.0, 3.0])
         assert stateful.record([fast(got), got]) == stateful.record([scope["function"](expected), expected])
+
+
+def test_a_write_to_a_sorted_lists_item_reaches_the_caller():
+    def function(rows):
+        sorted(rows)[0][1] = 9
+
+    fuse.jit(function)(rows := [[2.0, 1], [1.0, 5]])
+    assert rows == [[2.0, 1], [1.0, 9]]
+
+
+@pytest.mark.slow
+def test_the_attributes_of_an_f2py_object_are_read_and_set(monkeypatch):
+    from scipy.linalg.blas import ddot
+
+    def function(x):
+        ddot.scale = x * 2
+        return ddot.scale + ddot.shift
+
+    monkeypatch.setitem(ddot.__dict__, "scale", None)
+    monkeypatch.setitem(ddot.__dict__, "shift", 1)
+    assert fuse.jit(function).reference(np.arange(2.0)).tolist() == [1, 3]
+    assert type(ddot.scale) is np.ndarray
+
+
+def test_a_types_metadata_reaches_no_other_array():
+    """scikit-learn keeps an array's unique values there, and trusts them."""
+    fast = fuse.jit(lambda x, kind: (x[1:], x + x, np.sort(x), x.astype(kind))).reference
+    tagged = np.dtype(np.uint16, metadata={"unique": 1})
+    fast(np.zeros(37, tagged), tagged)
+    assert [made.dtype.metadata for made in fast(np.zeros(37, np.uint16), np.dtype(np.uint16))] == [None] * 4
 
 
 def test_an_instance_that_it_makes_is_new_each_time():

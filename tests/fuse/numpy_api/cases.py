@@ -104,6 +104,15 @@ SPELLINGS = _lines("""
     np.add(x[:3], 1, out=y[:3], where=[2, 0, 1]); np.copyto(A[0, :3], 7, where=[0, 2, 0]); x[0] = n[0, :2].sum(where=[2, 0])
     np.hstack([[x[0]], y]), np.column_stack([[x[0], x[1]], y[:2]]), np.flip([x, y]), np.expand_dims([x, y], 1), np.swapaxes([x, y], 0, 1)
     i[i > 0] ** i[i > 0], (2 ** i[i > 0]).sum(), np.power(2, i, out=i * 0, where=i >= 0), none[:, None] ** i, x[x > 9].sort()
+    np.full(3, 0.5, like=x), np.zeros(2, like=x), np.eye(2, like=x) * x[0], np.asarray([1, 2], like=x), np.tri(2, like=x)
+    np.einsum("ij,ij", n, n, out=np.zeros((), int)), np.einsum("i,i", m, m, out=np.zeros(())), np.ptp(n, 1, np.zeros(5))
+    np.round(f, 2, A), np.mean(np.float32([1e8, 1, -1e8, 1]), out=np.zeros(())), np.std(i, dtype=int)
+    np.concatenate([i * 2**58 + 1, x], out=np.zeros(18, int), casting="unsafe"), np.arange(3, dtype=object).size
+    i[:2] = [x[0], 2**60 + 1]; np.put(i, [2, 3], [1.5, 2**60 + 1]); np.putmask(i, np.arange(6) > 3, [1.5, 2**60 + 1])
+    p = np.float64(x); p += 1; p = np.float32(y); p += 1; p = np.asarray(A, copy=False); p += 1
+    p = np.asarray([A.T, A.T]); p.reshape(-1)[0] = 7; x[0] = p[0, 0, 0]; p = np.dot(A.T, 2); p.ravel()[0] = 7; x[1] = p[0, 0]
+    [p.strides for p in (np.einsum("ij,jk->ki", A, B), np.einsum("ij,ij->ij", A.T, A.T), np.vecdot(T.T, T.T), np.tile(A.T, 1))]
+    [p.strides for p in (x[i.reshape(2, 3).T], A[i.reshape(2, 3).T], np.take_along_axis(A.T, (n % 5).T, 1), np.ones_like(A.T, None, "A", shape=(2, 3, 4)))]
     np.pad(x, 1, constant_values=(y[0], y[1])), np.diff(x, prepend=[y[0]]), np.kron([x[0], 2], y), np.histogram(x, [x.min(), 0, x.max()])
 """)
 
@@ -171,8 +180,13 @@ ERRORS = [
         np.linalg.inv(Q * 0)
         np.linalg.solve(A, x)
         np.bincount(i)
+        np.asarray(x, "f4", copy=False)
+        np.concatenate([x[:6], y[:6]], out=A)
+        np.argmax(B, 1, out=np.zeros((2, 12), int))
+        x.fill(y)
     """)
 ]
+ERRORS += [(OverflowError, line) for line in ("u[:2] = [300, 1]", "np.fill_diagonal(n, 300)")]
 
 
 def compiled(line):

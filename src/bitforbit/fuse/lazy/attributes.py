@@ -100,7 +100,9 @@ class Attributes(Items):
             self.set_item(None, value, self.attribute(name, owner), ...)
             return
         setter = ABSENT if type(owner) is Lazy else self.member(type(owner), "__setattr__")
-        if setter in _PLAIN_SETTERS:
+        # With nowhere to put it, a compiled type may still take it, as f2py's modules do.
+        has_place = type(owner).__dictoffset__ or lookup(type(owner), name) is not ABSENT
+        if setter in _PLAIN_SETTERS and has_place:
             self.set_plainly(owner, name, value)
         elif is_users(setter):
             self.invoke(setter, (owner, name, value), {})

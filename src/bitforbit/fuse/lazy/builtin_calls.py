@@ -209,13 +209,14 @@ def _zip(run: Any, function: Any, args: tuple, kwargs: dict) -> Any:
 
 @_answers(reversed, count=1)
 def _reversed(run: Any, function: Any, args: tuple, kwargs: dict) -> Any:
-    if type(args[0]) in (list, range):
-        return reversed(*args)
-    return (
-        reversed(list(run.iterable(None, *args)))
-        if type(args[0]) in (tuple, Lazy, np.ndarray)
-        else NotImplemented
-    )
+    (value,) = args
+    if type(value) in (list, range, tuple):
+        return reversed(list(value) if type(value) is tuple else value)
+    lazy = run.array(value) if type(value) in (Lazy, np.ndarray) else None
+    if lazy is None or not (shape := run.measure("shape", lazy)):
+        return NotImplemented
+    # Each element is read at its turn, since the loop may write to the array.
+    return (current().get_item(None, value, index) for index in reversed(range(shape[0])))
 
 
 @_answers(map)

@@ -13,7 +13,7 @@ import numpy as np
 
 from bitforbit.core.arrays import TORCH
 from bitforbit.core.errors import Error
-from bitforbit.fuse.lazy import builtin_calls, tensor_methods, values
+from bitforbit.fuse.lazy import builtin_calls, overlaps, tensor_methods, values
 from bitforbit.fuse.lazy.array import Method, method_named
 from bitforbit.fuse.lazy.attributes import Attributes
 from bitforbit.fuse.lazy.rewriting import NO_SELF
@@ -31,6 +31,10 @@ _NOT_ARITHMETIC = re.compile(
 )
 # Their integers are values, which may change without another template. Elsewhere integers are axes or sizes.
 _OF_VALUES = {np.where, np.clip, np.copyto, np.array, np.asarray, np.full, np.full_like, "clip", "fill"}
+_TAKE_LIKE = {
+    np.array, np.asarray, np.asanyarray, np.ascontiguousarray, np.asfortranarray, np.require, np.arange,
+    np.empty, np.zeros, np.ones, np.full, np.eye, np.identity, np.tri, np.fromfunction,
+}  # fmt: skip
 # Methods that move values out of an array, or are about its memory.
 _EXPORTS = {
     "tolist",
@@ -197,6 +201,10 @@ class Calling(Attributes):
         if function not in (np.asarray, np.array):
             for arg in args:
                 self.check_arithmetic(arg)
+        if "like" in kwargs and function in _TAKE_LIKE and self.array(kwargs["like"]) is not None:
+            kwargs = _without("like", kwargs)  # All arrays are made where the arguments are.
+        if function in overlaps.IN_FUNCTION and overlaps.IN_FUNCTION[function](self, *args, **kwargs):
+            return self.in_numpys_order(function, args, kwargs)
         traced, varies = numpy_function(function), function in _OF_VALUES
         return self._or_numpys_python(
             lambda: self.operation(traced, args, kwargs, varies, function), function, args, kwargs
@@ -205,6 +213,12 @@ class Calling(Attributes):
     def _ufunc(self, ufunc: np.ufunc, method: str, args: tuple, kwargs: dict) -> Any:
         if ufunc.ntypes == 1 and ufunc.types[0][0] == "O":  # From np.frompyfunc.
             return self.foreign(getattr(ufunc, method), args, kwargs)
+        if kwargs.get("out") is ...:  # It asks for arrays in place of scalars.
+            made = self._ufunc(ufunc, method, args, _without("out", kwargs))
+            results = tuple(
+                self._numpy(np.asarray, (each,), {}) for each in (made if ufunc.nout > 1 else [made])
+            )
+            return results if ufunc.nout > 1 else results[0]
         if method == "__call__":
             if all(type(arg) in NUMBERS for arg in args) and all(map(is_atom, kwargs.values())):
                 return host(ufunc, *args, **kwargs)
@@ -216,7 +230,7 @@ class Calling(Attributes):
         if "out" in kwargs and type(kwargs["out"]) is not tuple:
             kwargs = {**kwargs, "out": (kwargs["out"],)}
         if "out" in kwargs and all(out is None for out in kwargs["out"]):
-            kwargs = {key: value for key, value in kwargs.items() if key != "out"}
+            kwargs = _without("out", kwargs)
         for arg in args:
             self.check_arithmetic(arg)
         varies = method == "__call__"
@@ -240,6 +254,8 @@ class Calling(Attributes):
             return self.invoke(getattr(operator, name), (array, *args), kwargs)
         if not hasattr(np.ndarray, name):
             return self.foreign(method, (array, *args), kwargs)
+        if name in overlaps.IN_FUNCTION and overlaps.IN_FUNCTION[name](self, array, *args, **kwargs):
+            return self.in_numpys_order(method, (array, *args), kwargs)
         return self.operation(method, (array, *args), kwargs, name in _OF_VALUES)
 
     def _container_method(self, owner: Any, name: str, args: tuple, kwargs: dict) -> Any:
@@ -283,6 +299,10 @@ class Calling(Attributes):
 
 
 _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, type(np.sum))
+
+
+def _without(name: str, kwargs: dict) -> dict:
+    return {key: value for key, value in kwargs.items() if key != name}
 
 
 def _numpys_python(function: Any) -> tuple | None:

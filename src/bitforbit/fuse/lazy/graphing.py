@@ -84,6 +84,11 @@ class Graphing(Tape):
         a, b = first.storage, second.storage
         return a is b or self._state.overlap(a.buffer, b.buffer)
 
+    def distance(self, first: Memory, second: Memory) -> int:
+        if first.storage is not second.storage:
+            self._give_up("its result may depend on how far two arrays overlap")
+        return 0
+
 
 class Results(Returned):
     """Also rebuilds the instances that the function has made, which `own` holds."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bitforbit.fuse.lazy import values
+from bitforbit.fuse.lazy import overlaps, values
 from bitforbit.fuse.lazy.array import Lazy
 from bitforbit.fuse.lazy.operators import Operators
 from bitforbit.fuse.lazy.run import current, numpy_function
@@ -120,11 +120,19 @@ class Items(Operators):
                 or not view.writable
             ):
                 self.assign(view, value)
+        elif overlaps.in_mask(self, lazy, key):
+            self.in_numpys_order(operator.setitem, (owner, key, value), {})
         else:
             self.indexed(operator.setitem, (owner, key, value))
 
     def assign(self, view: Lazy, value: Any) -> None:
-        self.operation(operator.setitem, (view, ..., value), {}, True)
+        if overlaps.in_items(self, view, value):
+            for index, item in enumerate(value):
+                self.assign(self.tape.view(view, (index,)), item)
+        elif overlaps.in_line(self, view, value):
+            self.in_numpys_order(operator.setitem, (view, ..., value), {})
+        else:
+            self.operation(operator.setitem, (view, ..., value), {}, True)
 
     def _set_item_of_object(self, value: Any, owner: Any, key: Any) -> None:
         key = self.value(key)

@@ -18,7 +18,7 @@ from bitforbit.fuse.lazy.array import Lazy
 from bitforbit.fuse.lazy.rewriting import NUMPY_FOLDER, OUTSIDE, Site, is_rewritten, running
 from bitforbit.fuse.lazy.tape import Tape
 from bitforbit.fuse.lazy.templates import ForeignError
-from bitforbit.fuse.lazy.values import is_users, lookup
+from bitforbit.fuse.lazy.values import ABSENT, is_users, lookup
 from bitforbit.fuse.tracer.numpy_api import dispatch
 
 FROM_LAYOUT: dict[str, Callable[[Any], Any]] = {
@@ -69,6 +69,8 @@ class Run:
     def read(self, owner: Any, name: str) -> Any:
         """An attribute that runs no Python."""
         kind: Any = type(owner)
+        if lookup(kind, "__getattr__") is ABSENT:  # A compiled type's own lookup may have no name, as f2py's.
+            return getattr(owner, name)
         return kind.__getattribute__(owner, name)
 
     def write(self, owner: Any, name: str, value: Any) -> None:
@@ -116,6 +118,12 @@ class Run:
 
     def unfused(self, function: Any, args: tuple, kwargs: dict) -> Any:
         """Leave NumPy's own work to it."""
+        return self.foreign(function, args, kwargs)
+
+    def in_numpys_order(self, function: Any, args: tuple, kwargs: dict) -> Any:
+        """Leave NumPy a call that reads what it has just written, since its order decides the result."""
+        if not self.tape.is_numpys():
+            self.refuse("This reads elements while it overwrites them. Read from a copy.")
         return self.foreign(function, args, kwargs)
 
     def value(self, value: Any) -> Any:

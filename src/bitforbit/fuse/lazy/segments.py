@@ -59,7 +59,7 @@ class Segments(Tape):
             return lazy
         if (library := arrays.library_of(value)) is None or not holds_numbers(value):
             return None
-        layout, label = library.layout(value), self.labels.get(id(value))
+        layout, label = context.layout_of(library, value), self.labels.get(id(value))
         context.check_type(layout.dtype, label or "An array")
         memory = Memory(layout, library, id(value) in self.constants)
         memory.array, memory.label, memory.captured = value, label or memory.label, label is None
@@ -145,6 +145,9 @@ class Segments(Tape):
             return first is second
         (low, high), (other_low, other_high) = _span(first), _span(second)
         return low < other_high and other_low < high
+
+    def distance(self, first: Memory, second: Memory) -> int:
+        return 0 if first is second else _address(second) - _address(first)
 
     def is_current(self, memory: Memory) -> bool:
         """Whether its real array holds its values."""
@@ -248,8 +251,12 @@ def _library(memory: Memory) -> Library:
     return _library_of(memory.array)
 
 
+def _address(memory: Memory) -> int:
+    return _library(memory).address(memory.array)
+
+
 def _span(memory: Memory) -> tuple[int, int]:
-    address, (low, high) = _library(memory).address(memory.array), _extent(memory.layout)
+    address, (low, high) = _address(memory), _extent(memory.layout)
     return address + low, address + high
 
 

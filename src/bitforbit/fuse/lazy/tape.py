@@ -16,6 +16,7 @@ from bitforbit.fuse.lazy import templates
 from bitforbit.fuse.lazy.array import Expression, Lazy, Memory, Place, method_named
 from bitforbit.fuse.lazy.templates import ForeignError, Form, Number, Operand, Result, Template, Unevaluated
 from bitforbit.fuse.tracer.array import Traced
+from bitforbit.fuse.tracer.context import bare
 from bitforbit.fuse.tracer.guard_code import MISS
 from bitforbit.fuse.tracer.numpy_api.operands import as_array
 from bitforbit.fuse.tracer.scalar import Scalar, is_number, plain
@@ -79,6 +80,10 @@ class Tape:
         raise NotImplementedError
 
     def may_alias(self, first: Memory, second: Memory) -> bool:
+        raise NotImplementedError
+
+    def distance(self, first: Memory, second: Memory) -> int:
+        """The bytes from one's start to the other's, where they may alias."""
         raise NotImplementedError
 
     def is_numpys(self) -> bool:
@@ -309,6 +314,7 @@ class _Call:
 
 def _fixed(value: Any) -> tuple:
     value = value.specialize() if type(value) is Scalar else value
+    value = bare(value) if isinstance(value, np.dtype) else value
     is_float = isinstance(value, float | complex | np.inexact)
     return object, value, type(value), is_float and repr(value)  # -0.0 equals 0.0.
 

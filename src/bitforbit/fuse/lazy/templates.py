@@ -113,7 +113,8 @@ class _Scratch(TraceState):
         if buffer >= len(self._operands):
             return super().contents(buffer)
         self.looked = True
-        return self._values_of(self._operands[buffer])
+        values = self._values_of(self._operands[buffer])
+        return values.view(context.bare(values.dtype))
 
     def table(self, array: np.ndarray) -> Node:
         """Even one element is read from memory if data decided it, so that another compiles nothing."""

@@ -3,6 +3,7 @@
 import collections
 import enum
 import functools
+import operator
 import types
 from pathlib import Path
 from typing import Any
@@ -82,12 +83,17 @@ def _is_simple_enum(kind: type) -> bool:
 
 
 def specialized(value: Any) -> Any:
-    """An atom with real numbers in place of traced ones."""
+    """An atom with real numbers in place of traced ones. A list stays the same list, which may be written."""
     kind = type(value)
     if kind is slice:
         return slice(*specialized((value.start, value.stop, value.step)))
     if kind in (tuple, list) and any(type(item) in (Scalar, tuple, list, slice) for item in value):
-        return kind(map(specialized, value))
+        items = list(map(specialized, value))
+        if all(map(operator.is_, items, value)):
+            return value
+        if kind is tuple:
+            return tuple(items)
+        value[:] = items
     return value.specialize() if kind is Scalar else value
 
 

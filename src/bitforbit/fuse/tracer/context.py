@@ -72,7 +72,7 @@ class TraceState:
         return len(self.buffers) - 1
 
     def argument(self, name: str, label: str, array: Any, library: Library, captured: bool) -> Storage:
-        layout, device, address = library.layout(array), library.device(array), library.address(array)
+        layout, device, address = layout_of(library, array), library.device(array), library.address(array)
         check_type(layout.dtype, label)
         self._check_inputs()
         buffer = self.add(label, "argument", layout)
@@ -84,7 +84,7 @@ class TraceState:
             if (other.address, theirs) == (address, layout):
                 storage = other.storage
                 break
-            if _share_memory(layout, address, theirs, other.address) and other.storage.buffer == other.buffer:
+            if share_memory(layout, address, theirs, other.address) and other.storage.buffer == other.buffer:
                 self._overlaps |= {(buffer, other.buffer), (other.buffer, buffer)}
         self.inputs.append(
             Input(name, buffer, library, device, address, captured, storage, storage.buffer in self._written)
@@ -174,6 +174,16 @@ def require(ok: Node, error: Exception) -> None:
     current().checks.append((ok, error))
 
 
+def bare(dtype: np.dtype) -> np.dtype:
+    """Drop a type's metadata. Equality ignores it, so our caches would hand it on to other arrays."""
+    return np.dtype(dtype.type) if dtype.metadata is not None and dtype in ops.DTYPES else dtype
+
+
+def layout_of(library: Library, array: Any) -> Layout:
+    layout = library.layout(array)
+    return layout if layout.dtype.metadata is None else layout._replace(dtype=bare(layout.dtype))
+
+
 def check_type(dtype: np.dtype, what: str) -> None:
     if dtype not in ops.DTYPES:
         fail(
@@ -181,7 +191,7 @@ def check_type(dtype: np.dtype, what: str) -> None:
         )
 
 
-def _share_memory(first: Layout, first_at: int, second: Layout, second_at: int) -> bool:
+def share_memory(first: Layout, first_at: int, second: Layout, second_at: int) -> bool:
     (low, high), (other_low, other_high) = first.span, second.span
     if first_at + high <= second_at + other_low or second_at + other_high <= first_at + low:
         return False

@@ -9,7 +9,7 @@ from bitforbit.core import arrays
 from bitforbit.core.arrays import Layout, Library
 from bitforbit.fuse.tracer import tensors
 from bitforbit.fuse.tracer.array import Traced
-from bitforbit.fuse.tracer.context import TraceState, fail
+from bitforbit.fuse.tracer.context import TraceState, fail, layout_of
 from bitforbit.fuse.tracer.scalar import Scalar, is_number
 
 MAX_VALUES = 20_000
@@ -130,7 +130,10 @@ class GuardBuilder:
         tensors.check(library, value)
         if library is not arrays.NUMPY:
             self._arrays.setdefault(library, {})[name] = value
-        storage, layout = self.state.argument(name, label, value, library, captured), library.layout(value)
+        storage, layout = (
+            self.state.argument(name, label, value, library, captured),
+            layout_of(library, value),
+        )
         return Traced(storage, layout, writable=is_writable(library, value, layout))
 
 

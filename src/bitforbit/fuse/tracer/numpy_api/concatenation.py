@@ -16,10 +16,11 @@ from bitforbit.fuse.tracer.numpy_api.operands import (
     as_operand,
     common_type,
     copied,
+    exactly_to,
     new,
+    output,
     rank_of,
     shape_of,
-    to_out,
     typed,
 )
 from bitforbit.fuse.tracer.numpy_api.shape import at_least, axis_of, broadcast_to, expand_dims
@@ -37,11 +38,18 @@ def _concatenate(
     if len({(part.ndim, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}) > 1:
         raise ValueError(f"shapes {[part.shape for part in parts]} must match except along axis {axis}")
     given = [each if is_number(each) else part for each, part in zip(arrays, parts, strict=True)]
+    if out is not None and dtype is not None:
+        raise TypeError("concatenate() only takes `out` or `dtype` as an argument, but both were provided.")
+    dtype = dtype if out is None else output(out).dtype  # Each part goes straight to its type.
     kind = common_type(*given) if dtype is None else np.dtype(dtype)
-    if not all(np.can_cast(part.dtype, kind, casting) or dtype is None for part in parts):
+    if dtype is not None and not all(
+        np.can_cast(each.dtype, kind, casting) for each in given if not is_number(each)
+    ):
         raise TypeError(f"Cannot cast array data to {kind} according to the rule {casting!r}")
     node = graph.concatenate([typed(part, kind) for part in parts], axis)
-    return to_out(Traced.of(node, Layout.dense(kind, node.shape, _shared_order(parts)).strides), out, casting)
+    return exactly_to(
+        Traced.of(node, Layout.dense(kind, node.shape, _shared_order(parts)).strides), out, casting
+    )
 
 
 def _shared_order(parts: list[Traced]) -> list[int]:
@@ -137,6 +145,8 @@ def _pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values:
     array = as_array(array)
     if mode not in ("constant", "empty", "edge", "wrap", "reflect", "symmetric"):
         return on_constants(f"np.pad in mode {mode!r}", np.pad, array, pad_width, mode)
+    if mode != "constant" and (rank_of(constant_values) or constant_values != 0):
+        raise ValueError(f"unsupported keyword arguments for mode {mode!r}: {{'constant_values'}}")
     if type(pad_width) is dict:
         given = {axis_of(axis, array.ndim): _pairs(width, 1)[0] for axis, width in pad_width.items()}
         pad_width = [given.get(axis, (0, 0)) for axis in range(array.ndim)]
@@ -195,6 +205,8 @@ def _repeat(a: Any, repeats: Any, axis: Any = None) -> Traced:
 @implements(np.tile)
 def _tile(A: Any, reps: Any) -> Traced:
     a = at_least(A, len(counts := shape_of(reps)))
+    if set(counts) <= {1}:
+        return a.copy("K")
     pairs = list(zip((1,) * (a.ndim - len(counts)) + counts, a.shape, strict=True))
     wide = broadcast_to(
         expand_dims(a, tuple(range(0, 2 * a.ndim, 2))), [size for pair in pairs for size in pair]

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from bitforbit.fuse.ir import graph
+from bitforbit.fuse.ir import graph, ops
 from bitforbit.fuse.tracer.array import Traced
 from bitforbit.fuse.tracer.numpy_api import operands
 from bitforbit.fuse.tracer.numpy_api.dispatch import implements, on_constants, on_values
@@ -62,7 +62,9 @@ def _arange(*bounds: Any, dtype: Any = None) -> Traced:
         return on_values(np.arange, *bounds, dtype=dtype)
     values, kind = range(*bounds), np.dtype(np.int64)
     if dtype is not None and (
-        np.dtype(dtype).itemsize < 4 or max(map(abs, (values.start, values.stop))) >> 24
+        np.dtype(dtype) not in ops.DTYPES
+        or np.dtype(dtype).itemsize < 4
+        or max(map(abs, (values.start, values.stop))) >> 24
     ):
         return on_values(np.arange, *bounds, dtype=dtype)  # It adds its steps in that type.
     node = graph.iota(len(values))
@@ -87,6 +89,10 @@ def _array(
 ) -> Traced:
     if ndmin:
         return at_least(_array(object, dtype, copy=copy, order=order), operator.index(ndmin))
+    if copy is False:
+        if _array(object, dtype, copy=None, order=order) is not object:
+            raise ValueError("Unable to avoid copy while creating an array as requested.")
+        return object
     if type(object) is Scalar and dtype is not None:
         return new(typed(object, np.dtype(dtype)))
     if not operands.holds(object, (Traced, Scalar)):
@@ -123,6 +129,6 @@ def _copy_method(a: Traced, order: str = "C") -> Traced:
 
 
 def convert(kind: type, value: Any) -> Traced:
-    """Cast as `np.float32(x)` does."""
-    array = as_array(value)
-    return new(typed(array, np.dtype(kind)), [array], is_scalar=True)
+    """Cast as `np.float32(x)` does. An array of that type is given back, and is not copied."""
+    array = _asarray(value, kind)
+    return array if array.ndim else new(array.node, is_scalar=True)

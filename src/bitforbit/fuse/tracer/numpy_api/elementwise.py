@@ -79,8 +79,9 @@ def _round(a: Any, decimals: Any = 0, out: Any = None) -> Traced:
     if abs(places) > 22 or ops.kind_of(array.dtype) != "f":  # Larger powers of ten are not exact.
         return on_constants("np.round of this type, or to so many places,", np.round, a, decimals, out)
     scale = float(10 ** abs(places))
-    if places:
-        return to_out(np.rint(array * scale) / scale if places > 0 else np.rint(array / scale) * scale, out)
+    if places:  # NumPy keeps each step in `out`, and so in its type.
+        whole: Any = np.rint(to_out(array * scale if places > 0 else array / scale, out))
+        return to_out(whole / scale if places > 0 else whole * scale, out)
     return to_out(np.rint(array), out)
 
 

@@ -1,5 +1,6 @@
 """Indexing with arrays of integers, and the functions that come to the same."""
 
+import math
 import operator
 from typing import Any, NamedTuple
 
@@ -18,10 +19,13 @@ from bitforbit.fuse.tracer.numpy_api.operands import (
     as_array,
     as_operand,
     common_type,
+    converted,
     dimensions,
+    exactly_to,
     fit_to,
     insist,
     new,
+    result_order,
     to_out,
     typed,
 )
@@ -70,8 +74,10 @@ def picked(array: Traced, items: tuple) -> Picked:
         node = within(index, view.shape[axis]).node if 0 not in common else index.node
         node = graph.broadcast(graph.cast(node, INDEX), common)
         indices[axis] = graph.view(node, View.of(shape, [Axis(0, 1, start + i) for i in range(len(common))]))
+    # Where each index picks one element, they are laid out as a ufunc of the indices would be.
+    alike = given if math.prod(lengths) == 1 else []
     order = [
-        *range(start, start + len(common)),
+        *(start + axis for axis in result_order(common, alike)),
         *(places[axis] for axis in view.layout.order if axis in places),
     ]
     return Picked(view, [indices[axis] for axis in range(view.ndim)], order)
@@ -130,7 +136,9 @@ def along_axis(array: Traced, index: Any, axis: int) -> Picked:
     indices = [
         graph.broadcast(index.node, shape) if i == axis else positions(shape, i) for i in range(array.ndim)
     ]
-    return Picked(array, indices, list(range(array.ndim)))  # An axis of length one broadcasts, by the clamp.
+    return Picked(
+        array, indices, result_order(shape, [index])
+    )  # An axis of length one broadcasts, by the clamp.
 
 
 def _integers(given: Any) -> Traced:
@@ -159,9 +167,7 @@ def _take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "
     a = as_array(a).ravel() if axis is None else np.atleast_1d(as_array(a))
     axis = axis_of(0 if axis is None else axis, a.ndim)
     taken = picked(a, (*[slice(None)] * axis, _wrapped(_integers(indices), a.shape[axis], mode))).read()
-    if out is not None and out.shape != taken.shape:
-        raise ValueError("output array does not match result of ndarray.take")
-    return to_out(new(taken.node, is_scalar=True), out)
+    return exactly_to(new(taken.node, is_scalar=True), out)
 
 
 def _picked_along(arr: Traced, indices: Any, axis: Any) -> Picked:
@@ -183,7 +189,7 @@ def _take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Traced:
 
 @implements(np.put_along_axis)
 def _put_along_axis(arr: Traced, indices: Any, values: Any, axis: Any) -> None:
-    _picked_along(arr, indices, operator.index(axis)).write(typed(as_operand(values), arr.dtype))
+    _picked_along(arr, indices, operator.index(axis)).write(converted(values, arr.dtype))
 
 
 @implements(np.choose, np.ndarray.choose)
@@ -200,7 +206,7 @@ def _choose(a: Any, choices: Any, out: Any = None, mode: str = "raise") -> Trace
 
 @implements(np.put, np.ndarray.put)
 def _put(a: Traced, ind: Any, v: Any, mode: str = "raise") -> None:
-    indices, values = _integers(ind).ravel(), new(typed(as_operand(v), a.dtype)).ravel()
+    indices, values = _integers(ind).ravel(), new(converted(v, a.dtype)).ravel()
     if values.size:
         flat = a.flatten()
         flat[_wrapped(indices, a.size, mode)] = _cycled(values, indices.size)
@@ -215,7 +221,7 @@ def _putmask(a: Traced, /, mask: Any, values: Any) -> None:
         )
     chosen, flat = (
         as_array(mask).astype(bool).reshape(a.shape),
-        new(typed(as_operand(values), a.dtype)).ravel(),
+        new(converted(values, a.dtype)).ravel(),
     )
     if flat.size:
         a[...] = np.where(chosen, _cycled(flat, a.size).reshape(a.shape), a)

@@ -17,9 +17,11 @@ from bitforbit.fuse.tracer.numpy_api.operands import (
     as_array,
     as_mask,
     as_operand,
+    converted,
     fit_to,
     insist,
     new,
+    rank_of,
     typed,
 )
 from bitforbit.fuse.tracer.scalar import HANDLERS, is_number, plain
@@ -177,13 +179,13 @@ def _set(array: Traced, key: Any, value: Any) -> None:
         target = array.viewed(view)
         # `x[key] += y` ends by assigning a view to itself.
         if not (type(value) is Traced and value.storage is target.storage and value.steps == target.steps):
-            target.assign(fit_to(typed(as_operand(value), array.dtype), target.shape))
+            target.assign(fit_to(converted(value, array.dtype), target.shape))
         return
     masked = _masked(array, items)
     if type(value) is Selection:
         target, mask = masked or fail(_SELECTION)
         node = typed(value.under(mask, target.ndim), array.dtype)
-    elif (node := typed(as_operand(value), array.dtype)).size == 1 and masked:
+    elif (node := converted(value, array.dtype)).size == 1 and masked:
         (target, mask), node = masked, graph.reshape(node, ())
     else:
         picked(array, items).write(node)
@@ -203,6 +205,8 @@ def _copyto(dst: Traced, src: Any, casting: Any = "same_kind", where: Any = True
 
 @dispatch.implements(np.ndarray.fill)
 def _fill(array: Traced, value: Any) -> None:
+    if rank_of(value):
+        raise ValueError("setting an array element with a sequence.")
     array[...] = value
 
 

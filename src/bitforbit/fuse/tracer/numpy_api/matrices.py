@@ -12,7 +12,7 @@ from bitforbit.fuse.tracer.array import Traced
 from bitforbit.fuse.tracer.context import fail
 from bitforbit.fuse.tracer.numpy_api.dispatch import implements
 from bitforbit.fuse.tracer.numpy_api.index_arrays import along_axis, positions
-from bitforbit.fuse.tracer.numpy_api.operands import UnfusedError, as_array, insist, new
+from bitforbit.fuse.tracer.numpy_api.operands import UnfusedError, as_array, converted, insist, new
 from bitforbit.fuse.tracer.numpy_api.products import conjugated
 from bitforbit.fuse.tracer.numpy_api.shape import axes_of
 
@@ -79,7 +79,7 @@ def _diag(v: Any, k: Any = 0) -> Traced:
 def _fill_diagonal(a: Any, val: Any) -> None:
     if a.ndim != 2:
         fail("np.fill_diagonal can be traced on a matrix only. Assign through index arrays.")
-    values, length = as_array(val).ravel(), min(a.shape)
+    values, length = new(converted(val, a.dtype)).ravel(), min(a.shape)
     if values.size and length:
         row = np.pad(np.tile(values, -(-length // values.size))[:length], (0, a.shape[1] - length))
         np.copyto(a, row, "unsafe", _above_diagonal(*a.shape) == 0)

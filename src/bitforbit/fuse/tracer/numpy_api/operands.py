@@ -1,18 +1,18 @@
 """Converts NumPy's operands to traced arrays, and gives results the layout that NumPy would."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from bitforbit.core.arrays import Layout
+from bitforbit.core.arrays import NUMPY, Layout
 from bitforbit.fuse.ir import graph, ops
 from bitforbit.fuse.ir.graph import Node
 from bitforbit.fuse.ir.views import Shape
 from bitforbit.fuse.tracer.array import Traced
 from bitforbit.fuse.tracer.context import check_type, current, fail, require
-from bitforbit.fuse.tracer.scalar import Scalar, is_number, node_of, plain
+from bitforbit.fuse.tracer.scalar import HANDLERS, Scalar, is_number, node_of, plain
 
 _FEW_NODES = 32  # The reference computes a constant of this many at once.
 
@@ -27,7 +27,7 @@ def as_array(value: Any) -> Traced:
     if is_number(value):
         return Traced.of(node_of(value, np.asarray(plain(value)).dtype))
     if type(value) in (list, tuple) and holds(value, (Traced, Scalar)):
-        return np.stack([as_array(item) for item in value])  # type: ignore[return-value]
+        return new(np.stack([as_array(item) for item in value]).node)  # type: ignore[attr-defined]
     if isinstance(value, np.ndarray) and type(value) is not np.ndarray:
         fail(f"A {type(value).__name__} has arithmetic of its own. Pass a plain array.")
     array = np.asarray(value)
@@ -104,6 +104,13 @@ def typed(operand: Any, dtype: np.dtype) -> Node:
     return graph.cast(operand.node, dtype) if type(operand) is Traced else node_of(operand, dtype)
 
 
+def converted(value: Any, dtype: np.dtype) -> Node:
+    """Convert a value that is to be stored. A list's items go straight to the type, not to a common one."""
+    if type(value) not in (list, tuple):
+        return typed(as_operand(value), dtype)
+    return HANDLERS["function"](np.array, value, dtype).node
+
+
 def fit_to(node: Node, shape: Shape) -> Node:
     """Broadcast a value that is to be assigned to an array of this shape."""
     extra = len(node.shape) - len(shape)
@@ -121,7 +128,11 @@ def shape_of(given: Any) -> Shape:
 
 
 def _result_strides(dtype: np.dtype, shape: Shape, operands: Sequence[Any], order: str = "K") -> Shape:
-    """Return NumPy's strides for a new array. They decide whether a later reshape is a view."""
+    return Layout.dense(dtype, shape, result_order(shape, operands, order)).strides
+
+
+def result_order(shape: Shape, operands: Sequence[Any], order: str = "K") -> list[int]:
+    """Return NumPy's order of a new array's axes in memory. It decides whether a later reshape is a view."""
     arrays = [
         Layout(operand.dtype, operand.shape, operand.strides)
         for operand in operands
@@ -136,12 +147,22 @@ def _result_strides(dtype: np.dtype, shape: Shape, operands: Sequence[Any], orde
         few = [min(size, 2) for size in shape]
         small = [a._replace(shape=tuple(map(min, a.shape, few[-len(a.shape) :]))).ghost() for a in arrays]
         iterator = np.nditer([*small, None], op_dtypes=[*[None] * len(small), "u1"], itershape=few)
-        axes = Layout(dtype, shape, iterator.operands[-1].strides).order
-    return Layout.dense(dtype, shape, axes).strides
+        axes = Layout(ops.BOOL, shape, iterator.operands[-1].strides).order
+    return axes
 
 
 def new(node: Node, operands: Sequence[Any] = (), order: str = "K", is_scalar: bool = False) -> Traced:
     return Traced.of(node, _result_strides(node.dtype, node.shape, operands, order), is_scalar)
+
+
+def laid_out_by(function: Callable[..., Any], node: Node, *operands: Traced) -> Traced:
+    """Make a result in the memory order that a function gives to its own, from small operands like these."""
+    if len(node.shape) > 1 and all(operand.size for operand in operands):
+        small = (each.layout._replace(shape=tuple(min(size, 2) for size in each.shape)) for each in operands)
+        made = function(*(np.zeros_like(layout.ghost(), ops.INDEX) for layout in small))
+        if not made.flags.c_contiguous:
+            return Traced.of(node, Layout.dense(node.dtype, node.shape, NUMPY.layout(made).order).strides)
+    return new(node, is_scalar=True)
 
 
 def copied(array: Traced, node: Node, order: str = "K") -> Traced:
@@ -150,17 +171,30 @@ def copied(array: Traced, node: Node, order: str = "K") -> Traced:
         return Traced.of(
             node, Layout.dense(node.dtype, node.shape, array.layout.order).strides, array.is_scalar
         )
-    alike = [array] if len(node.shape) == array.ndim else []
+    alike = [array] if len(node.shape) == array.ndim or order == "A" else []
     return new(node, alike, "A" if order == "K" else order, array.is_scalar)
+
+
+def output(out: Any) -> Traced:
+    """The array that an `out` argument names."""
+    out = out[0] if type(out) is tuple else out
+    if type(out) is not Traced or out.is_scalar:
+        fail("`out` is no array that the function was given or made with `np.`. Make it with np.empty.")
+    return out
+
+
+def exactly_to(result: Traced, out: Any, casting: Any = "same_kind") -> Traced:
+    """`to_out`, for a function whose output does not broadcast."""
+    if out is not None and output(out).shape != result.shape:
+        raise ValueError(f"the output must have shape {result.shape}")
+    return to_out(result, out, casting)
 
 
 def to_out(result: Traced, out: Any, casting: Any = "same_kind") -> Traced:
     """Write the result to `out` and return that, if it is given."""
-    out = out[0] if type(out) is tuple else out
     if out is None:
         return result
-    if type(out) is not Traced or out.is_scalar:
-        fail("`out` is no array that the function was given or made with `np.`. Make it with np.empty.")
+    out = output(out)
     if not np.can_cast(result.dtype, out.dtype, casting):
         raise TypeError(
             f"Cannot cast the output from {result.dtype} to {out.dtype} with casting rule {casting!r}"

@@ -1,5 +1,6 @@
 """Matrix products, and the contractions that come to them. Their sums have the order of `core.matmul`."""
 
+import functools
 import math
 import operator
 import string
@@ -18,21 +19,18 @@ from bitforbit.fuse.tracer.numpy_api.operands import (
     UnfusedError,
     as_array,
     dimensions,
+    exactly_to,
+    laid_out_by,
     new,
+    output,
     rank_of,
     shape_of,
-    to_out,
     typed,
 )
 from bitforbit.fuse.tracer.numpy_api.shape import axes_of, moveaxis
 
 Labels = Sequence[Any]  # One for each axis.
-
-
-def _exactly_to(result: Traced, out: Any, casting: str = "same_kind") -> Traced:
-    if out is not None and (out[0] if type(out) is tuple else out).shape != result.shape:
-        raise ValueError(f"the output of this product must have shape {result.shape}")
-    return to_out(result, out, casting)
+_MAX_LABELS = 20  # Finding NumPy's layout takes twice as long with each.
 
 
 @implements(np.matmul, np.linalg.matmul)
@@ -49,15 +47,19 @@ def _matmul(x1: Any, x2: Any, /, out: Any = None, *, dtype: Any = None) -> Trace
     )
     node = graph.product(left, right)
     shape = (*node.shape[:-2], *a.shape[-2:-1], *(b.shape[-1:] if b.ndim > 1 else ()))
-    return _exactly_to(new(graph.reshape(node, shape), is_scalar=True), out)
+    return exactly_to(laid_out_by(np.matmul, graph.reshape(node, shape), a, b), out)
 
 
 @implements(np.dot, np.ndarray.dot)
 def _dot(a: Any, b: Any, out: Any = None) -> Traced:
     a, b = as_array(a), as_array(b)
     if not a.ndim or not b.ndim:
-        return _exactly_to(a * b, out, "no")
-    return _exactly_to(_matmul(a, b) if b.ndim <= 2 else _tensordot(a, b, (-1, -2)), out, "no")
+        scaled: Any = a * b
+        by_blas = scaled.ndim == 2 and scaled.dtype.char in "fdFD"
+        return exactly_to(scaled.copy("C") if by_blas else scaled, out, "no")
+    return exactly_to(
+        new(_matmul(a, b).node, is_scalar=True) if b.ndim <= 2 else _tensordot(a, b, (-1, -2)), out, "no"
+    )
 
 
 @implements(np.inner)
@@ -77,7 +79,7 @@ def conjugated(array: Any) -> Any:
 @implements(np.vecdot, np.linalg.vecdot)
 def _vecdot(x1: Any, x2: Any, /, out: Any = None, *, axis: Any = -1) -> Traced:
     a, b = (moveaxis(each, axis, -1) for each in (x1, x2))
-    return _exactly_to(_matmul(conjugated(a)[..., None, :], b[..., None])[..., 0, 0][()], out)
+    return exactly_to(_matmul(conjugated(a)[..., None, :], b[..., None])[..., 0, 0][()], out)
 
 
 if hasattr(np, "matvec"):  # From NumPy 2.2.
@@ -125,8 +127,9 @@ def _contracted(a: Node, first: Labels, b: Node, second: Labels, kept: set) -> t
 
 @implements(np.einsum)
 def _einsum(*operands: Any, out: Any = None, dtype: Any = None, optimize: Any = False) -> Traced:
-    arrays, inputs, output = _parsed(operands)
-    kind = np.result_type(*(array.dtype for array in arrays)) if dtype is None else np.dtype(dtype)
+    arrays, inputs, wanted = _parsed(operands)
+    typing = arrays if out is None or optimize else [*arrays, output(out)]  # A wider output widens the sums.
+    kind = np.result_type(*(array.dtype for array in typing)) if dtype is None else np.dtype(dtype)
     sizes: dict[Any, int] = {}
     for array, labels in zip(arrays, inputs, strict=True):
         if not np.can_cast(array.dtype, kind):
@@ -137,12 +140,12 @@ def _einsum(*operands: Any, out: Any = None, dtype: Any = None, optimize: Any = 
             if size != array.shape[labels.index(label)] or len({size, sizes.get(label, 1)} - {1}) > 1:
                 raise ValueError(f"operands could not be broadcast together along the subscript {label!r}")
             sizes[label] = size if size != 1 else sizes.get(label, 1)
-    if len(arrays) == 1 and set(inputs[0]) == set(output) and out is None:
-        return _labelled(arrays[0], inputs[0], output, sizes)[()]
+    if len(arrays) == 1 and set(inputs[0]) == set(wanted) and out is None:
+        return _labelled(arrays[0], inputs[0], wanted, sizes)[()]
 
     factors = []
     for number, (array, labels) in enumerate(zip(arrays, inputs, strict=True)):
-        elsewhere = {*output, *(label for other in inputs[:number] + inputs[number + 1 :] for label in other)}
+        elsewhere = {*wanted, *(label for other in inputs[:number] + inputs[number + 1 :] for label in other)}
         needed = [label for label in dict.fromkeys(labels) if label in elsewhere]
         alone = [label for label in dict.fromkeys(labels) if label not in elsewhere]
         factor = _labelled(array, labels, needed + alone, sizes).astype(kind, copy=False)
@@ -151,10 +154,12 @@ def _einsum(*operands: Any, out: Any = None, dtype: Any = None, optimize: Any = 
     node, labels = factors.pop(0)
     while factors:  # The order depends on the subscripts alone, and so the bits ignore the batch's size.
         other, its = factors.pop(next((i for i, (_, each) in enumerate(factors) if {*each} & {*labels}), 0))
-        kept = {*output, *(label for _, each in factors for label in each)}
+        kept = {*wanted, *(label for _, each in factors for label in each)}
         node, labels = _contracted(node, labels, other, its, kept)
-    node = graph.view(node, View.permuting(node.shape, [labels.index(label) for label in output]))
-    return _exactly_to(new(node, is_scalar=True), out, "safe")
+    node = graph.view(node, View.permuting(node.shape, [labels.index(label) for label in wanted]))
+    if optimize or len(sizes) > _MAX_LABELS:
+        return exactly_to(new(node, is_scalar=True), out, "safe")
+    return exactly_to(laid_out_by(functools.partial(np.einsum, operands[0]), node, *arrays), out, "safe")
 
 
 def _labelled(array: Traced, labels: Labels, wanted: Labels, sizes: dict[Any, int]) -> Traced:

@@ -16,7 +16,9 @@ from bitforbit.fuse.tracer.numpy_api.operands import (
     as_array,
     as_mask,
     as_operand,
+    exactly_to,
     new,
+    output,
     real_only,
     to_out,
     typed,
@@ -46,9 +48,7 @@ def _result(node: Node, a: Traced, axis: Any, keepdims: Any, out: Any) -> Traced
     result: Any = new(node, [a])
     if not keepdims:
         result = result[tuple(0 if i in _axes(axis, a.ndim) else slice(None) for i in range(a.ndim))]
-    if out is not None and as_array(out[0] if type(out) is tuple else out).shape != result.shape:
-        raise ValueError(f"the output of this reduction must have shape {result.shape}")
-    return to_out(result, out, "unsafe")
+    return exactly_to(result, out, "unsafe")
 
 
 def _accumulating(operation: str) -> Callable[..., Traced]:
@@ -59,7 +59,7 @@ def _accumulating(operation: str) -> Callable[..., Traced]:
         a = as_array(a)
         kind = np.sum(np.zeros(0, a.dtype), dtype=dtype).dtype
         if dtype is None and out is not None:
-            kind = np.result_type(a.dtype, (out[0] if type(out) is tuple else out).dtype)
+            kind = np.result_type(a.dtype, output(out).dtype)
         node = _reduced(operation, a, axis, kind, where)
         if initial is not None:
             node = graph.apply(operation, typed(as_operand(initial), node.dtype), node)
@@ -116,8 +116,10 @@ def _counted(a: Traced, axis: Any, where: Any) -> Any:
     return np.broadcast_to(as_mask(where), a.shape).sum(_axes(axis, a.ndim), keepdims=True)
 
 
-def _average(a: Traced, axis: Any, dtype: Any, count: Any, where: Any) -> Node:
+def _average(a: Traced, axis: Any, dtype: Any, count: Any, where: Any, out: Any) -> Node:
     kind = np.dtype(dtype) if dtype is not None else _FLOAT64 if a.dtype.kind in "biu" else a.dtype
+    if dtype is None and out is not None:
+        kind = np.result_type(kind, output(out).dtype)
     total = _reduced("add", a, axis, kind, where)
     wide = np.result_type(total.dtype, _FLOAT64)
     return graph.cast((new(graph.cast(total, wide)) / new(typed(count, wide))).node, kind)  # type: ignore[operator]
@@ -128,7 +130,7 @@ def _mean(
     a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: Any = False, *, where: Any = True
 ) -> Traced:
     a = as_array(a)
-    return _result(_average(a, axis, dtype, _counted(a, axis, where), where), a, axis, keepdims, out)
+    return _result(_average(a, axis, dtype, _counted(a, axis, where), where, out), a, axis, keepdims, out)
 
 
 @implements(np.var, np.ndarray.var)
@@ -136,11 +138,13 @@ def _var(
     a: Any, axis: Any = None, dtype: Any = None, out: Any = None, ddof: Any = 0, keepdims: Any = False, *,
     where: Any = True, correction: Any = None,
 ) -> Traced:  # fmt: skip
+    if correction is not None and ddof != 0:
+        raise ValueError("ddof and correction can't be provided simultaneously.")
     a = as_array(a)
     gaps: Any = a - _mean(a, axis, dtype, keepdims=True, where=where)
     squares: Any = np.square(gaps.real) + np.square(gaps.imag) if gaps.dtype.kind == "c" else np.square(gaps)
     freedom = np.maximum(_counted(a, axis, where) - (ddof if correction is None else correction), 0)
-    return _result(_average(squares, axis, dtype, freedom, where), a, axis, keepdims, out)
+    return _result(_average(squares, axis, dtype, freedom, where, out), a, axis, keepdims, out)
 
 
 @implements(np.std, np.ndarray.std)
@@ -148,8 +152,9 @@ def _std(
     a: Any, axis: Any = None, dtype: Any = None, out: Any = None, ddof: Any = 0, keepdims: Any = False, *,
     where: Any = True, correction: Any = None,
 ) -> Traced:  # fmt: skip
-    root: Any = np.sqrt(_var(a, axis, dtype, None, ddof, keepdims, where=where, correction=correction))
-    return to_out(root, out)
+    variance = _var(a, axis, dtype, out, ddof, keepdims, where=where, correction=correction)
+    root: Any = np.sqrt(variance)
+    return to_out(root.astype(variance.dtype, casting="unsafe" if root.is_scalar else "same_kind"), out)
 
 
 @implements(np.count_nonzero)

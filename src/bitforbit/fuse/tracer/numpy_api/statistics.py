@@ -11,23 +11,28 @@ from bitforbit.fuse.ir import graph
 from bitforbit.fuse.tracer.array import Traced
 from bitforbit.fuse.tracer.numpy_api.dispatch import implements
 from bitforbit.fuse.tracer.numpy_api.index_arrays import positions
-from bitforbit.fuse.tracer.numpy_api.operands import as_array, insist, new, rank_of, real_only, to_out, typed
+from bitforbit.fuse.tracer.numpy_api.operands import (
+    as_array,
+    exactly_to,
+    insist,
+    new,
+    output,
+    rank_of,
+    real_only,
+    to_out,
+    typed,
+)
 from bitforbit.fuse.tracer.numpy_api.products import conjugated
 from bitforbit.fuse.tracer.numpy_api.shape import along, axes_of, axis_of
 
 
 def accumulate(operation: str, array: Any, axis: Any = 0, dtype: Any = None, out: Any = None) -> Traced:
     """Take a running total strictly in order, as NumPy does."""
-    a, out = (
-        as_array(array) if operation == "add" else real_only(array),
-        out[0] if type(out) is tuple else out,
-    )
+    a = as_array(array) if operation == "add" else real_only(array)
     kind = getattr(np, operation).accumulate(np.zeros(0, a.dtype), dtype=dtype).dtype
-    kind = np.result_type(a.dtype, out.dtype) if dtype is None and out is not None else kind
-    if out is not None and out.shape != a.shape:
-        raise ValueError(f"the output of this running total must have shape {a.shape}")
+    kind = np.result_type(a.dtype, output(out).dtype) if dtype is None and out is not None else kind
     node = typed(a, kind) if operation == "add" else real_only(a.astype(kind)).node
-    return to_out(new(graph.scan(operation, node, axis_of(axis, a.ndim)), [a]), out, "unsafe")
+    return exactly_to(new(graph.scan(operation, node, axis_of(axis, a.ndim)), [a]), out, "unsafe")
 
 
 def _cumulative(operation: str, a: Any, axis: Any = None, dtype: Any = None, out: Any = None) -> Traced:
@@ -63,7 +68,7 @@ def _place_of(
     is_extreme = (line == extreme(line, at, keepdims=True)) | (line != line)
     places = np.where(is_extreme, new(positions(line.shape, at)), line.shape[at]).min(at)
     shape = [1 if axis is None or i == at else size for i, size in enumerate(a.shape)]
-    return to_out(
+    return exactly_to(
         new(graph.reshape(places.node, tuple(shape) if keepdims else places.shape), is_scalar=True), out
     )
 
@@ -128,7 +133,7 @@ implements(np.nanargmin)(functools.partial(_nan_place, np.argmin, math.inf))
 @implements(np.ptp)
 def _ptp(a: Any, axis: Any = None, out: Any = None, keepdims: Any = False) -> Traced:
     a = as_array(a)
-    return to_out(a.max(axis, keepdims=keepdims) - a.min(axis, keepdims=keepdims), out)
+    return to_out(a.max(axis, out, keepdims) - a.min(axis, keepdims=keepdims), out)
 
 
 @implements(np.average)
