@@ -149,6 +149,16 @@ def test_threads_and_the_results_layout_change_nothing(monkeypatch):
         assert np.isfinite(whole[0]).sum() == out.size and (workspace[-64:] == 255).all()
 
 
+@pytest.mark.parametrize("threads", [2, 3, 5])
+def test_threads_get_equal_shares_of_a_vector_times_a_matrix(monkeypatch, threads):
+    monkeypatch.setattr(cpu, "_THREAD_WORK", 1000)
+    a, b, out = values((1, 9), np.float32), values((9, 9001), np.float32), np.empty((1, 9001), np.float32)
+    product = cpu.Product(*map(NUMPY.layout, (out, a, b)), threads)
+    workspace = np.empty(product.workspace_bytes, np.uint8)
+    product(*map(NUMPY.address, (out, a, b, workspace)))
+    assert product.stages[0].units % threads == 0 and same(out, reference.matmul(a, b))
+
+
 def test_rows_a_whole_number_of_pages_apart_change_nothing():
     pages = values((19, 17 * 1024), np.float32)
     for k in 1024, 1300, 16_384 + 5:

@@ -6,6 +6,7 @@ from fuse import comparing
 from fuse.comparing import assert_same
 
 from bitforbit import fuse
+from bitforbit.fuse.plan import loop_order
 
 SHAPES = [(1,), (9,), (33,), (257,), (1025,), (40_001,), (3, 1100), (1100, 3), (37, 5, 41)]
 
@@ -64,6 +65,27 @@ def test_reductions_with_no_rounding_are_numpys(check, shape):
 def test_passes_down_long_columns_keep_the_tree(either_planner, shape):
     x, fast = np.random.default_rng(5).standard_normal(shape), fuse.jit(lambda x: (x.sum(0), (2 * x).max(0)))
     comparing.check("cpu", fast, x, oracle=fast.reference)
+
+
+@pytest.mark.parametrize("shape", [(140_001,), (131, 1100), (4, 40_000), (7, 9, 2100)], ids=str)
+@pytest.mark.slow
+def test_parts_read_side_by_side_keep_the_tree_and_the_sign_of_zero(monkeypatch, shape):
+    split, stores = loop_order.side_by_side, []
+
+    def recording(kernel):
+        parts = split(kernel)
+        stores.append(len(parts[0].stores) // len(kernel.stores))
+        return parts
+
+    monkeypatch.setattr(loop_order, "side_by_side", recording)
+    rng = np.random.default_rng(6)
+    x, zeros = rng.standard_normal(shape, "f4"), rng.choice([-1.0, -0.0, 0.0], shape)
+    total, largest = fuse.jit(lambda x: x.sum(-1)), fuse.jit(lambda x: x.max(-1))
+    assert_same(total(x), np.apply_along_axis(in_the_documented_tree, -1, x)[()])
+    assert_same(largest(zeros), largest.reference(zeros))
+    zeros.flat[[5, zeros.size // 2]] = np.nan
+    assert np.array_equal(largest(zeros), zeros.max(-1), equal_nan=True)
+    assert stores.count(4) == 2
 
 
 def test_types_options_and_empty_axes(everywhere):

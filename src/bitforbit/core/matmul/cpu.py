@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -54,7 +55,10 @@ class Product:
             work = _work(step, dtype.itemsize)
             sharers = max(1, min(threads, 4 * work // _THREAD_WORK))
             wanted = _UNITS_PER_THREAD * sharers if sharers > 1 else 1
-            tile = _tile(kernel, step, dtype.itemsize, vector_bytes, wanted)
+            if kernel is kernels.across:
+                tile = 1, _strip(step, dtype.itemsize, vector_bytes, sharers)
+            else:
+                tile = _tile(kernel, step, dtype.itemsize, vector_bytes, wanted)
             tiles = _count(step, *tile)
             units, scratch = min(tiles, wanted), kernels.scratch_bytes(kernel, dtype.itemsize, vector_bytes)
             constants = kernels.constants(
@@ -116,6 +120,16 @@ def _count(step: Step, height: int, width: int) -> int:
     return step.matrices * ceil_div(step.rows.size, height) * ceil_div(step.columns.size, width)
 
 
+def _strip(step: Step, itemsize: int, vector_bytes: int, threads: int) -> int:
+    """The columns of a strip: as many as give the threads equal shares, since long runs are read faster."""
+    columns, least = step.columns.size, 16 * vector_bytes // itemsize
+    multiple = (
+        threads // math.gcd(threads, step.matrices) if step.matrices < _UNITS_PER_THREAD * threads else 1
+    )
+    strips = ceil_div(columns * itemsize, kernels.STRIP_BYTES * multiple) * multiple
+    return ceil_div(columns, strips * least) * least
+
+
 def _tile(
     kernel: kernels.Kernel, step: Step, itemsize: int, vector_bytes: int, wanted: int
 ) -> tuple[int, int]:
@@ -126,8 +140,6 @@ def _tile(
         # With few rows, reading b is the cost, and a narrow tile reads its columns from end to end.
         streams = rows <= _FEW_ROWS and 0 < step.inner.b <= itemsize
         most = kernels.BLOCK_ROWS, least[1] * (1 if streams else kernels.BLOCK_PANELS)
-    elif kernel is kernels.across:
-        least, most = (1, 16 * lanes), (1, kernels.STRIP_BYTES // itemsize)
     else:
         least, most = (
             (1, 1 if kernel in (kernels.plain, kernels.dots) else lanes),

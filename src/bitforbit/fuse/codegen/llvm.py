@@ -26,8 +26,10 @@ from bitforbit.fuse.plan.terms import Kernel
 
 _NARROW = 4  # A loop this short would leave most lanes idle.
 _LIGHT_FOLD, _FOLD_VECTORS = 100, 4  # steps; vectors at a time
+_TREE_LANES = 32
 _STREAMS = 8  # Runs of memory that a core reads side by side at full speed.
 _AHEAD = 1024  # bytes
+_CACHED = 16 << 20  # Up to so many bytes are likely to be in the last level of the cache.
 _MAX_DUPLICATED = 1500  # The largest cost for which a second copy of the code is worth its compile time.
 
 
@@ -47,7 +49,9 @@ def source(kernel: Kernel, vector_bytes: int) -> Source:
     width = vector_bytes // max(4, *(step.dtype.itemsize for step in steps))
     if kernel.folds and len(steps) <= _LIGHT_FOLD:
         # A trip waits for the one before and jumps in memory, so it should take several cache lines.
-        width = max(width, min(_FOLD_VECTORS * width, 1 << len(kernel.loops[-1]).bit_length() - 1))
+        # One that does not jump takes all of a tree's lanes, or it would go over the same memory twice.
+        most = max(_FOLD_VECTORS * width, 0 if _jumping(kernel) else _TREE_LANES)
+        width = max(width, min(most, 1 << len(kernel.loops[-1]).bit_length() - 1))
     if kernel.folds and len(kernel.loops[-1]) == width // 2:
         width //= 2  # A short row's lanes then need no mask.
     function = _Function(kernel, body, width)
@@ -232,7 +236,10 @@ class _Function:
             steps.values |= zip((output.total for output in body.outputs), totals, strict=True)
             steps.varying |= steps.values.keys()
             for ref in _jumping(kernel):
-                memory.prefetch(ref, _AHEAD)
+                if indices.volume(kernel.box) * ref.dtype.itemsize <= _CACHED:
+                    memory.prefetch(ref, _AHEAD // 2, level=1)
+                else:  # The first level has too few requests in flight for main memory's latency.
+                    memory.prefetch(ref, _AHEAD, level=2)
             steps.write(following := [output.following for output in body.outputs])
             for total, step in zip(totals, following, strict=True):
                 total.add_incoming(steps.values[step], inner.block)

@@ -189,11 +189,11 @@ class Memory:
             value = gather(self.inner, kind, self._scattered(ref), mask)
         return widened(builder, value, ref.dtype)
 
-    def prefetch(self, ref: MemRef, ahead: int) -> None:
-        """Bring into the second-level cache what lies so many bytes past a contiguous vector."""
+    def prefetch(self, ref: MemRef, ahead: int, level: int) -> None:
+        """Bring into a level of the cache what lies so many bytes past a contiguous vector."""
         for start in range(ahead, ahead + self.width * ref.dtype.itemsize, _LINE):
             pointer = self.inner.inttoptr(self._address(ref, start), ir.IntType(8).as_pointer())
-            llvm.call(self.inner, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
+            llvm.call(self.inner, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(4 - level), I32(1))
 
     def _load_singly(self, ref: MemRef, slope: int, kind: Any) -> Any:
         """Load lane by lane, which most processors do faster than they gather."""

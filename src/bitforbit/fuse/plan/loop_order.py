@@ -11,6 +11,9 @@ from bitforbit.fuse.plan.terms import Kernel, Store, Term, Terms
 _MAX_REGIONS = 4
 _SHORT = 512  # points
 _SMALL_CODE = 600  # A cost that compiles in no time.
+_RUNS = 4  # of memory, which a core fetches a quarter faster than one
+_LARGE, _LIGHT = 1 << 17, 30  # The points, and the cost, of a fold that waits for memory.
+_NEAR = 256  # bytes
 
 
 def reordered(kernel: Kernel) -> Kernel:
@@ -79,6 +82,28 @@ def without_last_run(kernel: Kernel) -> list[Kernel]:
     if len(main.loops[-1]) <= len(kernel.loops[-1]):
         return [kernel]
     return [main, reordered(kernel.over((runs[-1:], *inner)))]
+
+
+def side_by_side(kernel: Kernel) -> list[Kernel]:
+    """Let a large fold that reads memory in order read distant parts of it at once. Leftover rows follow."""
+    if not kernel.folds or len(kernel.loops) < 2 or indices.volume(kernel.box) < _LARGE:
+        return [kernel]
+    offsets = (term.value.offset for term in kernel.loads)
+    steps = [offset.slope(len(kernel.loops)) for offset in offsets if offset.slope(0) != 0]
+    steps = [step for step in steps if step != 0]
+    if not steps or kernel.cost > _LIGHT or any(step is None or abs(step) > _NEAR for step in steps):
+        return [kernel]
+    (rows, *inner), count, terms = kernel.box, _RUNS // len(steps), Terms()
+    # The last run's guard would put masks on all of its part.
+    usable = len(rows) - any(0 in guard.position.variables() for guard in kernel.guards())
+    if not 1 < count <= usable:
+        return [kernel]
+    each, (first, *others) = usable // count, map(indices.variable, range(len(kernel.box)))
+    box, rest = (range(each), *inner), range(len(rows) - count * each)
+    parts = (kernel.over(box, [first.scaled(1, part * each), *others], terms) for part in range(count))
+    main = Kernel(box, tuple(store for part in parts for store in part.stores))
+    last = [kernel.over((rest, *inner), [first.scaled(1, count * each), *others])] if rest else []
+    return [part for part in (main, *last) if part.stores]
 
 
 def before_end(kernel: Kernel) -> tuple[Guard, Kernel] | None:

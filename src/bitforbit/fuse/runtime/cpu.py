@@ -75,7 +75,8 @@ class Program:
             else:
                 assert isinstance(step, Kernel)
                 for part in loop_order.without_last_run(step):
-                    self._add_kernel(part)
+                    for loops in loop_order.side_by_side(part):
+                        self._add_kernel(loops)
         self._threads = max(1, min(self._threads, self._shared_work // _THREAD_WORK))
         rows = expected if expected is not None and self._threads == 1 else np.empty((0, 0), np.int64)
         self._table[:0] = array.array("q", [self._steps, self._most_words, *rows.shape, *rows.flat])
