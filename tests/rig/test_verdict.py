@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 
 import numpy as np
 import pytest
@@ -11,7 +12,8 @@ from support.rig_files import ROBOT
 from bitforbit import Error, rig
 from bitforbit.rig import golden as room
 from bitforbit.rig.results import summary
-from bitforbit.rig.solver import cross_checks
+from bitforbit.rig.solver import cross_checks, trajectory_check
+from bitforbit.rig.solver.problem import make_problem
 from bitforbit.rig.solver.visibility import View
 from bitforbit.studies.rig import scenes, workloads
 
@@ -27,6 +29,10 @@ def assert_near(result, truth, degrees, metres):
 
 def straight(speed_m_s):
     return scenes.sampled(lambda t: (Rotation.identity(len(t)), np.outer(t, [speed_m_s, 0, 0])))
+
+
+def creeping(t):
+    return Rotation.from_euler("z", 0.2 * np.sin(t[:, None])), np.outer(t + 0.8 * np.sin(t), [1, 0, 0])
 
 
 def during(cloud, first_s, last_s):
@@ -99,6 +105,29 @@ def test_poses_that_are_a_sweep_late_are_named():
     assert not result.converged and "100 ms earlier" in result.doubt
 
 
+@functools.cache
+def cluttered():
+    """A slow drive. The small sample that clears a clean one is too small to show its poses' errors."""
+    return scenes.planted(60_000, trajectory=scenes.sampled(creeping), outliers=0.2, noise_m=0.03)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("off_m", [(0, 0, 0), (0.2, 0, 0), (0, 0.2, 0)])
+def test_a_mount_that_is_20_cm_off_is_caught_in_clutter(off_m):
+    scene = cluttered()
+    poses = rig.Trajectory(scene.trajectory.times, scene.trajectory.poses, scenes.transform((0, 0, 0), off_m))
+    asked = trajectory_check.correction(make_problem(scene.source, scene.target, poses, None), plain=False)
+    assert np.allclose(asked.translation, np.negative(off_m), atol=0.04) if any(off_m) else asked is None
+
+
+@pytest.mark.slow
+def test_poses_that_are_50_ms_late_are_named_in_clutter():
+    scene = cluttered()
+    poses = rig.Trajectory(scene.trajectory.times + 0.05, scene.trajectory.poses)
+    result = rig.calibrate(scene.source, scene.target, poses, scene.guess())
+    assert not result.converged and re.search(r"(49|50|51) ms earlier", result.doubt)
+
+
 def sector(cloud, mount, middle_deg, width_deg):
     """The points within an angle of some heading in the source's frame."""
     x, y, _ = (cloud.points @ mount[:3, :3].T).T
@@ -108,9 +137,6 @@ def sector(cloud, mount, middle_deg, width_deg):
 
 @pytest.mark.slow
 def test_a_rear_sensor_is_not_turned_to_the_front_where_more_ground_overlaps():
-    def creeping(t):
-        return Rotation.from_euler("z", 0.2 * np.sin(t[:, None])), np.outer(t + 0.8 * np.sin(t), [1, 0, 0])
-
     scene = scenes.planted(90_000, trajectory=scenes.sampled(creeping), outliers=0.1, noise_m=0.03)
     front, rear = sector(scene.source, np.eye(4), 0, 120), sector(scene.target, scene.transform, 180, 120)
     result = rig.calibrate(front, rear, scene.trajectory, scene.guess(12))

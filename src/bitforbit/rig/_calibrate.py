@@ -41,9 +41,9 @@ def calibrate(
     """Find the extrinsic transform and the clock offset between two LiDARs.
 
     The source's points become a map of planes, and the target's are registered to it by robust point-to-plane
-    Gauss-Newton. The answer is then tested against rival minima, the space that each sensor saw through,
-    other planes, and the two sensors swapped; a trajectory against the source's own scans. Check
-    `converged` and `unobservable` before you use the result.
+    Gauss-Newton. At rest, a last fit closes the gaps in flat patches that both clouds share. The answer is
+    tested against rival minima, the space that each sensor saw through, and other ways of solving; a
+    trajectory against the source's own scans. Check `converged` and `unobservable` before you use the result.
 
     Args:
         source: The reference sensor's points, in metres, in its own frame and not deskewed: a `Cloud`, an (n,
@@ -56,7 +56,7 @@ def calibrate(
         device: "auto", "cpu", "cuda", "cuda:N" or "reference". All give the same bits.
         threads: The most CPU threads to use; all if left out.
         voxel_m: The width of the smallest planes, from 0.05 to 10 metres; chosen from the source's ranges
-            and density if left out.
+            and density if left out: 0.5 m outdoors, and down to 0.125 m in a room.
         initial_offset_s: A guess of the seconds to add to the target's times, good to 0.2 s.
         at_rest: Whether the rig is known to have stood still. Otherwise, without a trajectory, scans whose
             times show or allow motion do not converge.

@@ -12,7 +12,6 @@ from bitforbit.core.errors import Error
 from bitforbit.core.progress import Progress, quiet
 from bitforbit.rig._calibrate import calibrate
 from bitforbit.rig.geometry.cloud import Cloud
-from bitforbit.rig.geometry.se3 import dot
 from bitforbit.rig.io.errors import listed
 from bitforbit.rig.io.frame_tree import FrameTree
 from bitforbit.rig.results.calibration import PARAMETERS, Deviations
@@ -20,7 +19,7 @@ from bitforbit.rig.results.summary import check_frame_name
 from bitforbit.rig.results.whole_rig import Loop, Pair, RigCalibration
 from bitforbit.rig.solver import pose_graph
 from bitforbit.rig.solver.covariance import UNITS
-from bitforbit.rig.solver.gauss_newton import IDENTITY, Estimate
+from bitforbit.rig.solver.gauss_newton import IDENTITY, Estimate, sizes
 from bitforbit.rig.solver.problem import CloudLike, as_cloud, initial_guess
 from bitforbit.rig.solver.registration import NoFit
 
@@ -120,7 +119,8 @@ def _clouds(scenes: Any) -> list[dict[str, Cloud]]:
 
 def _sizes(step: Sequence[float]) -> tuple[float, float]:
     """A step's length in metres, and its chord of rotation in degrees."""
-    return math.sqrt(dot(step[:3], step[:3])), math.sqrt(dot(step[3:6], step[3:6])) * (180 / math.pi)
+    metres, chord = sizes(step)
+    return metres, chord * (180 / math.pi)
 
 
 def _joined(

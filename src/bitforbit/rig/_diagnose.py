@@ -3,11 +3,11 @@
 import numpy as np
 
 from bitforbit.core import devices, pool
-from bitforbit.rig.backends.base import Problem, backend
+from bitforbit.rig.backends.base import Problem
 from bitforbit.rig.geometry.se3 import dot
 from bitforbit.rig.results.calibration import Calibration, Diagnosis
 from bitforbit.rig.solver import sampling
-from bitforbit.rig.solver.gauss_newton import IDENTITY, Estimate, GaussNewton
+from bitforbit.rig.solver.gauss_newton import IDENTITY, Estimate, Opener
 from bitforbit.rig.solver.multistart import finest_stage
 from bitforbit.rig.solver.problem import CloudLike, TrajectoryLike, make_problem
 
@@ -57,19 +57,18 @@ def diagnose(
         >>> round(float(diagnosis.offsets_s[diagnosis.costs.argmin()]), 3)
         0.025
     """
-    resolved, threads = devices.resolve(device), pool.thread_count(threads)
+    opened = Opener(devices.resolve(device), pool.thread_count(threads))
     problem = make_problem(source, target, trajectory, result.voxel_m, result.initial_offset_s)
     stage, scale_m = finest_stage(problem.cell_m), 0.5 * problem.cell_m
     calibrated = Estimate.from_transform(result.transform, result.offset_s - result.initial_offset_s)
     offsets_s = _OFFSETS_S[: 0 if trajectory is None else None] + result.offset_s
     clouds, residuals, costs = [_world_points(problem, False, IDENTITY)[1]], [], []
-    with backend(resolved).opened(problem, resolved, threads) as engine:
-        solver = GaussNewton(engine, problem.cell_m)
+    with opened(problem) as solver:
         for estimate in (Estimate.from_transform(result.initial), calibrated):
             indices, world = _world_points(problem, True, estimate)
             solver.begin(stage, indices)
             solver.evaluate(estimate, scale_m)
-            *normal, distance, weight, _ = engine.planes()
+            *normal, distance, weight, _ = solver.planes()
             clouds.append(world)
             residuals.append(np.where(weight > 0, dot(normal, list(world)) - distance, np.nan))
         solver.begin(stage, indices[sampling.stratified(len(indices), _COST_POINTS)])

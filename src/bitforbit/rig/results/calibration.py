@@ -20,7 +20,8 @@ class Deviations(NamedTuple):
 
     It is infinite where the data leaves the parameter free, or the calibration did not converge. It covers
     noise, the disagreement between other ways of solving, and what the source's scans show of errors in the
-    trajectory and its mount. Errors that the data cannot show, as in a sensor's own beams, are left out.
+    trajectory and its mount. The data cannot show errors of a sensor's own beams. A rig at rest gets 5 mm
+    and 0.04 degrees for them, unless nearly all its planes agree.
 
     Attributes:
         x_m: Of the translation along the source's x axis, in metres.

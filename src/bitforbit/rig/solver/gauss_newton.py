@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -76,6 +76,11 @@ class Solution(NamedTuple):
     scale_m: float
     equations: NormalEquations  # of the last pass, at most one small step before the estimate
     converged: bool
+
+
+def sizes(step: Sequence[float] | np.ndarray) -> tuple[float, float]:
+    """Return a step's length in metres, and the chord of its rotation."""
+    return math.sqrt(dot(step[:3], step[:3])), math.sqrt(dot(step[3:6], step[3:6]))
 
 
 def length_m(step: list[float], levers: list[float]) -> float:

@@ -60,18 +60,10 @@ class Hypothesis:
         return self.agreement >= PLAIN_AGREEMENT and self.modes.eigenvalues[0] >= _PLAIN_EIGENVALUE
 
 
-class Rival(NamedTuple):
-    """Another minimum."""
-
-    estimate: Estimate
-    lead: float  # of the best over it
-    agreement: float
-
-
 class Finding(NamedTuple):
     best: Hypothesis
     support: Support | None  # None if the answer was too plain to need it
-    rivals: list[Rival]  # those that fit about as well, the best first
+    rivals: list[Estimate]  # other minima that fit about as well, the best first
 
 
 def finest_stage(cell_m: float) -> Stage:
@@ -102,13 +94,14 @@ class MultiStart:
         best, support = self._best(prior)
         bounded = guessed and best.estimate.within(guess, *PLAUSIBLE)
         rivals = [
-            Rival(other.estimate, support.lead_over(theirs), other.agreement)
+            (support.lead_over(theirs), other.estimate)
             for other, theirs in self._found
             if not other.estimate.within(best.estimate, *SAME)
             and (not bounded or other.estimate.within(guess, *PLAUSIBLE))
+            and other.agreement >= _RIVAL_AGREEMENT * best.agreement
         ]
-        close = [r for r in rivals if r.lead < _MIN_LEAD and r.agreement >= _RIVAL_AGREEMENT * best.agreement]
-        return Finding(best, support, sorted(close, key=lambda rival: rival.lead))
+        rivals.sort(key=lambda rival: rival[0])
+        return Finding(best, support, [estimate for lead, estimate in rivals if lead < _MIN_LEAD])
 
     def support_at(self, estimate: Estimate) -> Support:
         self._solver.begin(finest_stage(self._solver.cell_m), self._samples.fine)

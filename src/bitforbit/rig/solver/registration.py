@@ -11,7 +11,7 @@ from bitforbit.rig.solver import cross_checks, sampling
 from bitforbit.rig.solver.covariance import Uncertainty, estimate_uncertainty
 from bitforbit.rig.solver.cross_checks import Shift
 from bitforbit.rig.solver.gauss_newton import MIN_MATCHES, Estimate, GaussNewton, Opener, Solution
-from bitforbit.rig.solver.multistart import PLAUSIBLE, SAME, Finding, MultiStart, Rival, finest_stage
+from bitforbit.rig.solver.multistart import PLAUSIBLE, SAME, Finding, MultiStart, finest_stage
 from bitforbit.rig.solver.normal_equations import Modes
 from bitforbit.rig.solver.patch_fit import Fit, PatchFit
 from bitforbit.rig.solver.problem import choose_cell_m
@@ -133,16 +133,16 @@ def _on_patches(problem: Problem, found: Registration) -> Registration:
     return replace(found, solution=solution, uncertainty=fixed, finding=finding, shifts=shifts, patch_fit=fit)
 
 
-def _still_apart(fitter: PatchFit, answer: Estimate, rivals: list[Rival]) -> list[Rival]:
+def _still_apart(fitter: PatchFit, answer: Estimate, rivals: list[Estimate]) -> list[Estimate]:
     """Drop the rivals that patches bring to the answer, up to the first that stays apart."""
     joined = [answer]
     for at, rival in enumerate(rivals):
-        if any(rival.estimate.within(each, *SAME) for each in joined):
+        if any(rival.within(each, *SAME) for each in joined):
             continue
-        tried = len(joined) <= _MAX_SETTLED_RIVALS and rival.estimate.within(answer, *_NEAR_RIVAL)
-        if not (tried and (settled := fitter.settle(rival.estimate)) and settled.within(answer, *SAME)):
+        tried = len(joined) <= _MAX_SETTLED_RIVALS and rival.within(answer, *_NEAR_RIVAL)
+        if not (tried and (settled := fitter.settle(rival)) and settled.within(answer, *SAME)):
             return rivals[at:]
-        joined.append(rival.estimate)
+        joined.append(rival)
     return []
 
 

@@ -10,8 +10,8 @@ from bitforbit.rig.geometry.cloud import Cloud
 from bitforbit.rig.solver import sampling
 from bitforbit.rig.solver.gauss_newton import IDENTITY, Opener, length_m
 from bitforbit.rig.solver.multistart import finest_stage
+from bitforbit.rig.solver.sampling import SWEEP_S
 
-SWEEP_S = 0.1
 _SAMPLE, _MIN_WINDOW_POINTS, _MAX_WINDOW_POINTS, _TRIED = 4096, 3000, 30_000, 1024
 _MOVED_M, _BETTER_FIT, _MIN_SHARE = 0.03, 1.05, 0.1
 _ONE_CLOCK_S = 2.0  # Sweeps further apart than this are on two clocks, or of a rig that was parked for them.

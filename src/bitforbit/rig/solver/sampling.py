@@ -13,11 +13,12 @@ from bitforbit.rig.geometry.cloud import Cloud, kernel_arrays
 from bitforbit.rig.geometry.se3 import add, cross, dot, rotated
 from bitforbit.rig.solver.gauss_newton import Estimate
 
-_FRAME_S, _MIN_FRAMES, _PSEUDO_FRAMES, _HOLD_OUT_EVERY = 0.1, 10, 100, 5
+SWEEP_S = 0.1
+_MIN_FRAMES, _PSEUDO_FRAMES, _HOLD_OUT_EVERY = 10, 100, 5
 _COARSE, _FINE, _HELD_OUT, _EVEN = 1024, 2048, 2048, 100_000
 _TRIPLES = 64
 STRIDES = 1, 1 << AXIS_BITS, 1 << 2 * AXIS_BITS
-MIN_OFFSET_SPAN_S = 1.0  # Over less, a trajectory's own errors outweigh the change in its velocity.
+_MIN_OFFSET_SPAN_S = 1.0  # Over less, a trajectory's own errors outweigh the change in its velocity.
 _STATIONARY_M = 0.05  # the most that a typical point moves during the recording
 
 
@@ -164,11 +165,11 @@ def sample_target(problem: Problem) -> Samples:
     if target.times is not None:
         times = target.times[indices] - motion.epoch_s
         mean, steady = mean_twist(motion, times.min(), times.max(), typical_m)
-        twist = mean if steady or np.ptp(times) < MIN_OFFSET_SPAN_S else None
+        twist = mean if steady or np.ptp(times) < _MIN_OFFSET_SPAN_S else None
         moved = mean * np.ptp(times) * np.repeat([1, typical_m], 3)
         stationary = steady and dot(moved, moved) < _STATIONARY_M * _STATIONARY_M
-        if np.ptp(times) >= _FRAME_S * _MIN_FRAMES:
-            frames = np.unique(np.floor((times - times.min()) / _FRAME_S), return_inverse=True)[1]
+        if np.ptp(times) >= SWEEP_S * _MIN_FRAMES:
+            frames = np.unique(np.floor((times - times.min()) / SWEEP_S), return_inverse=True)[1]
     is_held_out = frames % _HOLD_OUT_EVERY == _HOLD_OUT_EVERY - 1
     used, held_out = indices[~is_held_out], indices[is_held_out]
     weights = _weights(target, used, ranges[~is_held_out], stationary)

@@ -9,11 +9,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from bitforbit.rig.geometry import linalg
-from bitforbit.rig.geometry.se3 import dot
 from bitforbit.rig.results.calibration import PARAMETERS
 from bitforbit.rig.solver.covariance import Uncertainty
 from bitforbit.rig.solver.cross_checks import Shift
-from bitforbit.rig.solver.gauss_newton import IDENTITY, Estimate
+from bitforbit.rig.solver.gauss_newton import IDENTITY, Estimate, sizes
 from bitforbit.rig.solver.multistart import PLAIN_AGREEMENT, PLAUSIBLE
 from bitforbit.rig.solver.registration import Registration
 
@@ -65,7 +64,7 @@ def _names(variances: np.ndarray) -> str:
 
 
 def distance(step: list[float] | np.ndarray) -> str:
-    metres, chord = (math.sqrt(dot(step[group], step[group])) for group in _GROUPS[:2])
+    metres, chord = sizes(step)
     clock = f" and {1e3 * abs(step[6]):.0f} ms" if abs(step[6]) >= 5e-4 else ""
     degrees = math.degrees(2 * math.asin(min(1, chord / 2)))
     return f"{metres:.2f} m{',' if clock else ' and'} {degrees:.1f} degrees{clock}"
@@ -104,7 +103,7 @@ def _ambiguities(found: Registration) -> Iterator[str]:
     ):
         yield f"The scene is too weak to fix {free}, and the clouds do not fit well at the guess. {remedy}"
     for rival in found.finding.rivals:
-        step = np.array(rival.estimate.step_from(found.solution.estimate))
+        step = np.array(rival.step_from(found.solution.estimate))
         left = linalg.product(uncertainty.kept, step[:, None]).ravel()
         if not uncertainty.free_count or _size(left * left) > 3:
             yield (
