@@ -1,6 +1,7 @@
 """Eyes, and what they see of arrays, files and ready-made stimuli."""
 
 import tracemalloc
+from fractions import Fraction
 
 import numpy as np
 import pandas as pd
@@ -159,6 +160,91 @@ def test_a_video_keeps_its_transparency_and_its_sixteen_bits(eye, tmp_path):
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "gray16le")))
         container.mux(stream.encode())
     assert np.allclose(65535 * seen(eye, brain.Light(tmp_path / "deep.mkv"), 40)[0].T, [1100, 1140], atol=8)
+
+
+def encode(path, frames, codec, pix_fmt, prepare=lambda stream: None, **options):
+    """At 50 frames a second."""
+    av = pytest.importorskip("av")
+    with av.open(path, "w") as container:
+        height, width = frames.shape[1:3]
+        stream = container.add_stream(codec, 50, options, width=width, height=height, pix_fmt=pix_fmt)
+        prepare(stream)
+        for frame in frames:
+            container.mux(
+                stream.encode(av.VideoFrame.from_ndarray(frame, "gray" if frame.ndim == 2 else "rgba"))
+            )
+        container.mux(stream.encode())
+    return path
+
+
+FADE = np.broadcast_to(np.arange(0, 240, 20, np.uint8)[:, None, None], (12, 16, 16)).copy()
+REORDERED = {"x264-params": "bframes=3:b-adapt=0:scenecut=0:qp=5"}
+
+
+@SLOW
+@pytest.mark.parametrize("name", ["clip.avi", "clip.asf", "clip.mp4"])
+def test_frames_that_are_stored_out_of_order_are_shown_on_time(eye, tmp_path, name):
+    light = brain.Light(encode(tmp_path / name, FADE, "libx264", "yuv420p", **REORDERED))
+    assert light.fps == 50
+    assert np.allclose(255 * seen(eye, light, 240)[0][:, 0], FADE[:, 0, 0], atol=2)
+
+
+@SLOW
+def test_a_video_whose_times_go_back_needs_fps(eye, tmp_path):
+    av = pytest.importorskip("av")
+    clip = encode(tmp_path / "clip.avi", FADE, "libx264", "yuv420p", **REORDERED)
+    with av.open(clip) as source, av.open(path := tmp_path / "copied.nut", "w") as copy:
+        stream = copy.add_stream_from_template(source.streams.video[0])
+        for packet in source.demux():
+            if packet.size:
+                packet.stream = stream
+                copy.mux(packet)
+    with pytest.raises(Error, match=r"out of order\. Give fps"):
+        seen(eye, brain.Light(path), 200)
+    assert np.allclose(255 * seen(eye, brain.Light(path, 50), 240)[0][:, 0], FADE[:, 0, 0], atol=2)
+
+
+@SLOW
+@pytest.mark.parametrize("degrees", [0, 90, 180, -90])
+@pytest.mark.parametrize("is_mirrored", [False, True])
+def test_a_video_is_stretched_turned_and_mirrored_as_it_asks(eye, tmp_path, degrees, is_mirrored):
+    def prepare(stream):
+        stream.codec_context.sample_aspect_ratio = Fraction(2)
+        stream.set_display_rotation(degrees, hflip=is_mirrored)
+
+    frames = (255 * movie(2)).astype(np.uint8)
+    path = encode(tmp_path / "clip.mov", frames, "png", "gray", prepare)
+    shown = np.rot90(frames.repeat(2, axis=2), degrees // 90, (1, 2))[:, :, :: -1 if is_mirrored else 1]
+    expected = seen(eye, brain.Light(shown, 50), 40)[0]
+    assert np.allclose(seen(eye, brain.Light(path), 40)[0], expected, atol=1e-6)
+
+
+@SLOW
+def test_what_is_transparent_is_grey_in_webm_and_in_a_deep_png(eye, tmp_path):
+    Image.new("I;16", (8, 8), 7).save(tmp_path / "clear.png", transparency=7)
+    encode(tmp_path / "clear.webm", np.zeros((2, 16, 16, 4), np.uint8), "libvpx-vp9", "yuva420p")
+    for path in tmp_path.iterdir():
+        assert np.allclose(seen(eye, brain.Light(path), 40)[0], 0.5, atol=0.005), path
+
+
+@SLOW
+def test_pillows_images_look_as_their_files_do(eye):
+    values = (255 * movie(1)[0]).astype(np.uint8)
+    indexed = Image.fromarray(255 - values).convert("P")
+    indexed.putpalette(np.arange(255, -1, -1, dtype=np.int16).astype(np.uint8).repeat(3).tobytes())
+    expected = seen(eye, brain.Light(values))[0]
+    for image in indexed, *(Image.fromarray(values).convert(mode) for mode in ("CMYK", "LA", "L")):
+        for light in brain.Light(image), brain.Light([image, image], 50):
+            assert np.allclose(seen(eye, light)[0], expected, atol=1e-6), image.mode
+
+
+@SLOW
+def test_a_deep_tiff_says_what_is_white(eye, tmp_path):
+    Image.new("I;16", (8, 8), 13107).save(tmp_path / "negative.tif", tiffinfo={262: 0})  # 0 is white.
+    assert np.allclose(seen(eye, brain.Light(tmp_path / "negative.tif"))[0], 0.8)
+    Image.new("I", (8, 8), 255).save(tmp_path / "wide.tif")
+    with pytest.raises(Error, match="white is in doubt"):
+        brain.Light(tmp_path / "wide.tif")
 
 
 @SLOW

@@ -48,7 +48,8 @@ class Light:
     Args:
         movie: An array as (frames, height, width), with a last axis of 3 or 4 for colour, or a still image
             without the first axis. Floats are taken as they are, and uint8 and uint16 run from black to
-            white. Or the path of an image, a `.npy` file, or with the extra `video` a video.
+            white. Or a Pillow image, or the path of an image, a `.npy` file, or with the extra `video` a
+            video. Files are seen as a viewer shows them, and what is transparent is grey.
         fps: Frames a second. An array of frames needs it. A video has its own timing, which this
             replaces.
         start_ms: When the first frame comes on, in ms.

@@ -2,33 +2,36 @@
 
 import itertools
 import os
-import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from bitforbit.brain.graded.movie_files import frames_of, pixels_of, timing_of
 from bitforbit.brain.graded.network import Retina
 from bitforbit.core.errors import Error
-from bitforbit.core.extras import optional
 from bitforbit.core.files import unreadable, user_path
 from bitforbit.core.jit import kernel
 
-MAX_PIXELS = 1 << 26  # of a frame
 _PIXELS_AT_ONCE = 1 << 22
 _BRIGHTEST = 10  # Floats beyond this were left on a scale of 255, as the mean of an image's colours is.
-_FINEST_FPS = 240  # at which uneven frames are timed
 _WHITE = {np.dtype(np.uint8): 255, np.dtype(np.uint16): 65535}
 _LUMINANCE = np.array([0.299, 0.587, 0.114])
-_STILLS = ".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".pgm", ".ppm", ".webp"
 _SHAPES = "Give (frames, height, width) or (frames, height, width, 3); for a still image, (height, width)."
+
+
+def _unpacked(given: Any, name: str) -> Any:
+    """NumPy would take a Pillow image's palette indices, or its inks, for light."""
+    if isinstance(given, list | tuple) and given and hasattr(given[0], "getbands"):
+        return [_unpacked(image, name) for image in given]
+    return pixels_of(given, name) if hasattr(given, "getbands") else given
 
 
 def numbers_in(given: Any, name: str) -> np.ndarray:
     """The array itself, not a copy, since it may be a long movie on disk."""
+    given = _unpacked(given, name)
     try:
         array = np.asarray(given)
     except (TypeError, ValueError) as error:
@@ -99,7 +102,7 @@ class Picture:
 
     def _blocks(self, count: int) -> Iterator[np.ndarray]:
         if isinstance(self.source, Path):
-            frames = itertools.islice(_frames(self.source, self.fps), count)
+            frames = itertools.islice(frames_of(self.source, self.fps), count)
             yield from (_with_channels(frame[None]) for frame in frames)
         else:
             together = max(1, min(256, _PIXELS_AT_ONCE // self.source[0].size))
@@ -136,7 +139,7 @@ def picture_of(
     if isinstance(movie, str | os.PathLike):
         path = user_path(movie, "Name an image or a video.").absolute()
         if path.suffix.casefold() != ".npy":
-            is_still, fps = _opened(path)
+            is_still, fps = timing_of(path)
             return Picture(
                 path, 1 if is_still else None, is_still, None if has_fps else fps, width_deg, centre_deg
             )
@@ -157,109 +160,3 @@ def picture_of(
     if array.ndim == 3 and not is_still and array.shape[2] in (3, 4) and array.shape[1] > 4 * array.shape[2]:
         raise Error(f"The movie has shape {array.shape}, like one colour image. Leave out fps. {_SHAPES}")
     return Picture(frames, len(frames), is_still, None, width_deg, centre_deg)
-
-
-def _opened(path: Path) -> tuple[bool, float | None]:
-    """Whether a file is a still image, and else its frames a second."""
-    if not (count := len(list(itertools.islice(_frames(path, None), 2)))):
-        raise Error(f"{path} has no frames. Save the image or the video again.")
-    if count == 1 or path.suffix.casefold() in _STILLS:
-        return count == 1, None
-    with _reading(path) as file, _video_in(file, path) as stream:
-        return False, _rate_of(stream)
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[Any]:
-    """A decoder gets an open file, and no address."""
-    try:
-        with path.open("rb") as file:
-            yield file
-    except Error:
-        raise
-    except Exception as error:  # Decoders raise many classes.
-        raise unreadable(path, error, "Give an intact image or video, or an array.") from None
-
-
-def _frames(path: Path, fps: float | None) -> Iterator[np.ndarray]:
-    """Each frame, upright: once, or as often as it takes to keep the file's timing at `fps`."""
-    with _reading(path) as file:
-        yield from _still(file) if path.suffix.casefold() in _STILLS else _video(file, path, fps)
-
-
-def _still(file: Any) -> Iterator[np.ndarray]:
-    from PIL import Image, ImageOps, ImageSequence
-
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", Image.DecompressionBombWarning)
-        opened = Image.open(file)
-    for page in ImageSequence.Iterator(opened) if opened.format != "MPO" else [opened]:
-        _check_size(*page.size)
-        image = ImageOps.exif_transpose(page)
-        if image.mode.startswith("I"):
-            if not np.array_equal(values := np.asarray(image), values.astype(np.uint16)):
-                raise Error(
-                    f"{file.name} has values from {values.min():,} to {values.max():,}, so its white is in "
-                    "doubt. Give an array of floats, in which 0 is black and 1 white."
-                )
-            yield values.astype(np.uint16)
-        else:
-            yield np.asarray(image if image.mode == "F" else image.convert("RGBA"))
-
-
-@contextmanager
-def _video_in(file: Any, path: Path) -> Iterator[Any]:
-    av = optional("av", f"Reading {path.name}", "video")
-    with av.open(file, options={"protocol_whitelist": "none"}) as container:  # A playlist opens nothing.
-        if not container.streams.video:
-            raise Error(f"{path} holds no video. Give an image or a video, or an array.")
-        stream = container.streams.video[0]
-        _check_size(stream.width, stream.height)
-        yield stream
-
-
-def _rate_of(stream: Any) -> float | None:
-    """One at which no frame is lost. The decoder's guess rests on the first few, which may come slowly."""
-    spans = [
-        (each.pts, each.duration or 0) for each in stream.container.demux(stream) if each.pts is not None
-    ]
-    rate = float(stream.guessed_rate or stream.average_rate or 0)
-    if len(spans) > 1 and (gaps := np.diff(np.unique([*(pts for pts, _ in spans), sum(max(spans))]))).size:
-        exact, fastest = (
-            float(1 / (int(gap) * stream.time_base)) for gap in (np.gcd.reduce(gaps), gaps.min())
-        )
-        if exact <= _FINEST_FPS:
-            return exact
-        if fastest > 1.5 * rate:
-            return max(rate, min(fastest, _FINEST_FPS))
-    return rate or None
-
-
-def _video(file: Any, path: Path, fps: float | None) -> Iterator[np.ndarray]:
-    """Frames may come unevenly, as in a screen recording or a GIF. Each holds until the next is due."""
-    shown, end, start, last = 0, 0, None, np.zeros(0)
-    with _video_in(file, path) as stream:
-        for frame in stream.container.decode(stream):
-            start, due = frame.time if start is None else start, shown
-            if fps and frame.time is not None:
-                due = round((frame.time - start) * fps)
-                end = round((frame.time - start + (frame.duration or 0) * frame.time_base) * fps)
-            yield from itertools.repeat(last, due - shown)
-            last = np.rot90(_pixels(frame), frame.rotation // 90)
-            if due >= shown:
-                shown = due + 1
-                yield last
-    yield from itertools.repeat(last, end - shown)
-
-
-def _pixels(frame: Any) -> np.ndarray:
-    """A video's frame, with all its bits and any transparency."""
-    parts = frame.format.components
-    has_alpha = frame.format.has_palette or any(part.is_alpha for part in parts)
-    formats = ("rgb48le", "rgba64le") if parts[0].bits > 8 else ("rgb24", "rgba")
-    return frame.to_ndarray(format=formats[has_alpha])
-
-
-def _check_size(width: int, height: int) -> None:
-    if width * height > MAX_PIXELS:
-        raise Error(f"A frame has {width:,} x {height:,} pixels. Scale it down to at most {MAX_PIXELS:,}.")
