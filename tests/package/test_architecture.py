@@ -23,8 +23,8 @@ LEVELS = {
 }
 # Within a package, a folder or module may import those of an earlier layer. `|` parts those of one layer.
 LAYERS = {
-    "brain": "connectome | stimuli | models < graded < timing < request < reference < engine < results "
-    "< _simulate < _replay | closed_loop | shiu | vision | experiments | golden < screens < sweeps",
+    "brain": "quantities < connectome | stimuli | models < graded < timing < request < reference < engine "
+    "< results < _simulate < _replay | closed_loop | shiu | vision | experiments | golden < screens < sweeps",
     "audit": "data | gpu < candidate | tracing | machine_code < settings | results | profiler < worker "
     "< harness < checks < session < api < files",
     "backend": "copies | exact | masks | nodes | operations | penalties | replays | versions "

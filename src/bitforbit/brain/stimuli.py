@@ -10,9 +10,11 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from bitforbit.brain.quantities import check_plain
 from bitforbit.core.errors import Error
 
 MAX_MV = 1e9
+_MOST_ROWS = 10**9  # A larger label is an id, and not the number of a row.
 
 
 def _frozen(given: Any, name: str) -> np.ndarray:
@@ -55,7 +57,7 @@ def in_order_of(ids: np.ndarray, given: Any, name: str) -> Any:
     """A Series indexed by these ids, or a frame with them as columns, goes by those labels."""
     if not hasattr(given, "iloc"):
         return given
-    labels = given.axes[-1]
+    labels = given.axes[-1].infer_objects()
     if len(labels) > 1 and all(isinstance(label, str) for label in labels):
         by_text = {str(cell): cell for cell in ids.tolist()}  # A header that was read from a file is text.
         if {label.strip() for label in labels} != by_text.keys():
@@ -68,9 +70,28 @@ def in_order_of(ids: np.ndarray, given: Any, name: str) -> Any:
     # A default index says nothing, although it may hold the ids of a connectome that counts from 0.
     elif labels.dtype.kind not in "iu" or np.array_equal(labels, range(len(labels))):
         return given
-    if not np.array_equal(np.sort(ids), labels.sort_values()):
-        return given
-    return given.reindex(ids, axis=given.ndim - 1) if labels.is_unique else given
+    if labels.is_unique and np.array_equal(np.sort(ids), labels.sort_values()):
+        return given.reindex(ids, axis=given.ndim - 1)
+    if len(labels) == ids.size and not np.array_equal(labels, ids) and _are_other_ids(labels.to_numpy(), ids):
+        raise Error(
+            f"{name} seems to be labelled with ids, but not with those of its {ids.size:,} cells, so its "
+            "order is in doubt. Use .reindex(ids), or put it in their order and give its .to_numpy()."
+        )
+    return given
+
+
+def _are_other_ids(labels: np.ndarray, ids: np.ndarray) -> bool:
+    """Or else the numbers of a table's rows, which resemble its ids where those count from 1."""
+    if labels.max() > _MOST_ROWS:
+        return True
+    return 2 * np.isin(labels, ids).sum() >= ids.size and not np.array_equal(labels + 1, ids)
+
+
+def in_given_order(ids: ArrayLike, name: str) -> np.ndarray:
+    """Ids that other values follow by position."""
+    if isinstance(ids, set | frozenset) and len(ids) > 1:
+        raise Error(f"{name} is a set, which has no order for other values to follow. Give a list.")
+    return whole_numbers(ids, name)
 
 
 def _span(start_ms: float, stop_ms: float | None) -> str:
@@ -97,7 +118,8 @@ class _Course:
         times = {field.name: time for field, time in zip(fields(_Course)[1:], times_ms, strict=True)}
         # Columns of one frame are parallel, whatever their index; a Series of bins is indexed by time.
         are_parallel = hasattr(ids, "iloc") and hasattr(given, "iloc") and given.index.equals(ids.index)
-        ids = whole_numbers(ids, f"{kind}'s ids")
+        check_plain(given, f"{kind}'s {unit}", is_rate=unit == "hz")
+        given_ids, ids = ids, whole_numbers(ids, f"{kind}'s ids")
         if not are_parallel and (times["bin_ms"] is None or hasattr(given, "columns")):
             given = in_order_of(ids, given, f"{kind}'s {unit}")
         amounts = _frozen(given, f"{kind}'s {unit}")
@@ -112,6 +134,9 @@ class _Course:
             raise Error(
                 f"{kind}'s {unit} has shape {amounts.shape}. With bin_ms, give (bins,) or (bins, {ids.size})."
             )
+        is_labelled = hasattr(given, "iloc") and np.array_equal(given.axes[-1], ids)
+        if amounts.ndim > (times["bin_ms"] is not None) and not is_labelled:
+            in_given_order(given_ids, f"{kind}'s ids")
         if (times["pulse_ms"] is None) != (times["period_ms"] is None):
             raise Error(
                 f"{kind} has only one of pulse_ms and period_ms. Give both; for one pulse, use stop_ms."
@@ -265,7 +290,9 @@ class Events:
     steps: np.ndarray
 
     def __init__(self, ids: ArrayLike, steps: ArrayLike) -> None:
-        ids, steps = whole_numbers(ids, "Events' ids"), whole_numbers(steps, "Events' steps")
+        check_plain(steps, "Events' steps")
+        steps = whole_numbers(steps, "Events' steps")
+        ids = (in_given_order if (steps != steps[:1]).any() else whole_numbers)(ids, "Events' ids")
         if ids.size != steps.size:
             raise Error(
                 f"Events has {ids.size:,} ids and {steps.size:,} steps. Give one step for each id; for every "

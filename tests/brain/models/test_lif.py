@@ -8,6 +8,7 @@ import pytest
 from support.circuits import circuit
 
 from bitforbit import Error, brain
+from bitforbit.brain.shiu import Hz, ms, mV
 
 CPU = [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -251,6 +252,48 @@ def test_amounts_that_are_labelled_with_the_ids_go_by_those_labels():
     assert brain.Poisson([1, 2, 3], by_id, bin_ms=1).hz.tolist() == [30, 10, 20]
     assert brain.Poisson(frame["id"], frame["hz"]).hz.tolist() == [5, 6, 7]
     assert brain.Poisson([2, 0, 1], pd.Series([5, 6, 7])).hz.tolist() == [5, 6, 7]
+
+
+def test_amounts_whose_order_is_in_doubt_are_refused():
+    long = 720575940600000000
+    for ids, labels in ([11, 12, 13], [13, 11, 14]), ([long, long + 1], [long + 5, long + 4]):
+        with pytest.raises(Error, match="not with those of its"):
+            brain.Poisson(ids, pd.Series(range(len(ids)), labels))
+    rows = pd.Series([5, 6, 7], [3, 4, 5])  # a table's rows, whose ids count from 1
+    assert brain.Poisson([4, 5, 6], rows).hz.tolist() == [5, 6, 7]
+    for make in brain.Poisson, brain.Current, brain.Events:
+        with pytest.raises(Error, match="is a set"):
+            make({8, 1}, [10, 20])
+    with pytest.raises(Error, match="outputs is a set"):
+        brain.Simulation(circuit([1] * 3), [1], {2, 1})
+    assert brain.Poisson({8, 1}, pd.Series({8: 10, 1: 20})).hz.tolist() == [20, 10]
+    assert brain.Poisson({8, 1}, [10, 20, 30], bin_ms=1).ids.tolist() == [1, 8]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: brain.Current([1], 12 * mV),
+        lambda: brain.Current([1, 2], [12 * mV, 3 * mV]),
+        lambda: brain.LIF(threshold_mv=-45 * mV),
+        lambda: brain.LIF(threshold_mv={"id=1": -45 * mV}),
+        lambda: brain.Parameters(tau_membrane_ms=20 * ms),
+        lambda: run(circuit([1]), brain.Poisson([1], 100 * Hz), 1000 * ms),
+    ],
+)
+def test_a_unit_is_never_dropped(make):
+    with pytest.raises(Error, match=r"(mv|ms) has a unit"):
+        make()
+
+
+@pytest.mark.slow
+def test_a_checkpoint_does_not_pass_over_other_parameters():
+    cns = circuit([1] * 3)
+    saved = brain.Simulation(cns, model=brain.LIF(bias_mv={"id=1": 3}, noise_mv=1)).checkpoint()
+    for same in "lif", brain.LIF, brain.LIF(bias_mv={"id=1": 3}, noise_mv=1):
+        assert brain.Simulation.resume(cns, saved, model=same).model == "lif"
+    with pytest.raises(Error, match="noise_mv = 2"):
+        brain.Simulation.resume(cns, saved, model=brain.LIF(bias_mv={"id=1": 3}, noise_mv=2))
 
 
 @pytest.mark.slow

@@ -23,6 +23,7 @@ def test_neo_has_every_spike_by_trial_and_cell(run):
     assert sorted(found) == sorted(run.spikes[["trial", "id", "time_ms"]].itertuples(index=False, name=None))
     train, epoch = block.segments[1].spiketrains[0], block.segments[1].epochs[0]
     assert (train.annotations["type"], float(train.t_stop.rescale("s"))) == ("T0", 0.04)
+    assert float(train.sampling_period.rescale("ms")) == pytest.approx(0.1)
     assert (epoch.times.magnitude.tolist(), epoch.durations.magnitude.tolist()) == ([2], [28])
 
 

@@ -30,8 +30,17 @@ from bitforbit.brain.models.choice import PUBLISHED, Chosen, definition_of
 from bitforbit.brain.models.definition import Definition
 from bitforbit.brain.models.parameters import MAX_STEPS, Parameters
 from bitforbit.brain.models.stepping import SPIKES
+from bitforbit.brain.quantities import check_plain
 from bitforbit.brain.request import TRIAL_NUMBERS, Request
-from bitforbit.brain.stimuli import MAX_MV, Current, Poisson, distinct, in_order_of, whole_numbers
+from bitforbit.brain.stimuli import (
+    MAX_MV,
+    Current,
+    Poisson,
+    distinct,
+    in_given_order,
+    in_order_of,
+    whole_numbers,
+)
 from bitforbit.core import devices, pool
 from bitforbit.core.devices import Device
 from bitforbit.core.errors import Error, whole_number
@@ -58,8 +67,11 @@ def _order(ids: np.ndarray, name: str) -> np.ndarray:
 
 def _one_for_each(given: ArrayLike, name: str, ids: np.ndarray) -> np.ndarray:
     """One float64, or one for each id, as a read-only view where that is possible."""
+    if type(given) is not np.ndarray:
+        check_plain(given, name, is_rate=name == "hz")
+        given = in_order_of(ids, given, name)
     try:
-        if (array := np.asarray(in_order_of(ids, given, name))).ndim and array.shape != ids.shape:
+        if (array := np.asarray(given)).ndim and array.shape != ids.shape:
             raise ValueError(f"it has shape {array.shape}")
         values = array.astype(np.float64, "C", "same_kind", copy=not array.flags.aligned).reshape(-1)
     except (TypeError, ValueError) as error:
@@ -153,8 +165,8 @@ class Simulation:
             check_signs(connectome)
         model = connectome.model if model is None else model
         self.connectome, self.trial = connectome, whole_number(trial, "trial", 0, TRIAL_NUMBERS - 1)
-        self.inputs, self.outputs = whole_numbers(inputs, "inputs"), whole_numbers(outputs, "outputs")
-        self.injected, self.probed = whole_numbers(injected, "injected"), whole_numbers(probed, "probed")
+        self.inputs, self.outputs = in_given_order(inputs, "inputs"), in_given_order(outputs, "outputs")
+        self.injected, self.probed = in_given_order(injected, "injected"), in_given_order(probed, "probed")
         order, self._injected_order = _order(self.inputs, "inputs"), _order(self.injected, "injected")
         if (chosen := devices.resolve(device)).kind == "reference":
             raise Error("The reference cannot be stepped. Choose auto, cpu or cuda, or call brain.simulate.")

@@ -32,7 +32,11 @@ _NAMES = {
 _CELL_KEYS = {key(name) for name in (*headers.ID, *headers.NAME)}
 _KNOWN = _CELL_KEYS | {key(name) for names in _NAMES.values() for name in names}
 # Passing over a column of such a name would give another stimulus than the user meant.
-_TIMING = re.compile(r"(t|ts|tms|ms|from|to)$|time|step|start|stop|end|onset|offset|duration|trial")
+_STIMULUS = re.compile(
+    r"(t|ts|tms|ms|from|to|mv)$|time|step|start|stop|end|onset|offset|duration|trial"
+    r"|begin|delay|pulse|period|duty"
+)
+_UNIT = re.compile(r"(?i)[\W_](ms|mv)\W*$")
 _COMMENT = re.compile(r"(?m)(^|[ \t])#.*")
 _WORD = re.compile(r"""[^\s,;|"'\[\]]+""")
 _LISTED_ID = re.compile(r"0|[1-9][0-9]*(\.[0-9]+([eE]\+?[0-9]+)?)?")
@@ -132,7 +136,7 @@ class Reader:
             places["id"] = self._connectome._index.column_in(table)
         unused = [name for place, name in enumerate(table.header) if name and place not in places.values()]
         for name in unused:
-            if _TIMING.match(key(name)) or key(name) in map(key, _NAMES["hz"]):
+            if _STIMULUS.match(key(name)) or _UNIT.search(name) or key(name) in map(key, _NAMES["hz"]):
                 raise Error(f"{path} has a column {name}, which would be ignored. Give only {wanted}.")
         columns = dict(zip(places, table.whole(list(places.values())), strict=True))
         if unused:

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from bitforbit.brain.connectome.connectome import Connectome
+from bitforbit.brain.quantities import check_plain
 from bitforbit.core.errors import Error, finite_number
 from bitforbit.core.text import counted
 
@@ -213,6 +214,7 @@ class Network:
 
 
 def within(value: Any, name: str, low: float, high: float) -> float:
+    check_plain(value, name)
     if not low <= (number := finite_number(value, name)) <= high:
         raise Error(f"{name} is {number:g}. Give a value from {low:g} to {high:g}.")
     return number

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+from bitforbit.brain.quantities import check_plain
 from bitforbit.core.errors import Error, finite_number, nearest
 
 MAX_STEPS = 10**9  # A step plus a refractory period still fits in 32 bits.
@@ -53,6 +54,7 @@ class Parameters:
 
     def __post_init__(self) -> None:
         for field in fields(self):
+            check_plain(getattr(self, field.name), field.name)
             value = finite_number(getattr(self, field.name), field.name)
             if abs(value) > LARGEST:
                 raise Error(f"{field.name} is {value:g}. Give a value within ±{LARGEST:g}.")
@@ -144,6 +146,7 @@ class Parameters:
         Raises:
             Error: The time is out of range, or lies between two steps. It is never rounded.
         """
+        check_plain(time_ms, name)
         exact = finite_number(time_ms, name) / self.dt_ms
         if not 0 <= exact <= MAX_STEPS:
             raise Error(f"{name} is {time_ms:g}. Give 0 to {MAX_STEPS:,} steps of {self.dt_ms:g} ms.")

@@ -54,6 +54,8 @@ def with_equations(name: str, saved: Definition | None, model: Any) -> Definitio
     if saved is None or name == "lif":
         if (model if isinstance(model, str) else getattr(model, "name", cls.__name__.lower())) != name:
             raise Error(f"The saved model is {name}, which is built in. Leave out the model.")
+        if saved and not isinstance(model, str | type):
+            _check_parameters(definition_of(model), saved)
         return saved
     if isinstance(model, Definition):
         given = model
@@ -64,18 +66,22 @@ def with_equations(name: str, saved: Definition | None, model: Any) -> Definitio
         given = definition_of(cls, {key: _as_given(saved.parameters[key]) for key in fields})
     else:
         given = definition_of(model)
-    for key in sorted(saved.parameters.keys() & given.parameters.keys()):
-        if not _is_same(saved.parameters[key], given.parameters[key]):
-            raise Error(
-                f"{given.name} has {key} = {given.parameters[key]}, and the saved {name} has "
-                f"{saved.parameters[key]}. Give the same; or give the class, to use the saved parameters."
-            )
+    _check_parameters(given, saved)
     if given.digest != saved.digest or given.parameters.keys() != saved.parameters.keys():
         raise Error(
             f"{given.name} has other equations or fields than the saved {name}: its digest is "
             f"{given.digest[:16]}, not {saved.digest[:16]}. Give the class as it was then."
         )
     return replace(saved, _trace=given.trace)
+
+
+def _check_parameters(given: Definition, saved: Definition) -> None:
+    for key in sorted(saved.parameters.keys() & given.parameters.keys()):
+        if not _is_same(saved.parameters[key], given.parameters[key]):
+            raise Error(
+                f"{given.name} has {key} = {given.parameters[key]}, and the saved {saved.name} has "
+                f"{saved.parameters[key]}. Give the same; or give the class, to use the saved parameters."
+            )
 
 
 def _as_given(value: Any) -> Any:

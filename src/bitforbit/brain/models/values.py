@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from bitforbit.brain.quantities import check_plain
 from bitforbit.core.errors import Error, finite_number
 
 EVERY_CELL = "*"
@@ -67,6 +68,8 @@ def value_of(given: Any, name: str, default: Any = None) -> Value:
     """A private, checked copy of what a user gave. Cells that a dict leaves out keep the default."""
     if isinstance(given, ByCell):
         return given
+    for value in given.values() if isinstance(given, Mapping) else [given]:
+        check_plain(value, name)
     if isinstance(given, Mapping):
         entries = [
             (_selection(key, name), finite_number(value, f"{name}[{key!r:.80}]"))

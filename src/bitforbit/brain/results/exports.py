@@ -60,11 +60,14 @@ def to_neo(recording: Recording, ids: Any) -> Any:
         for name, cell in zip(labels.cells(neurons), neurons.to_dict("records"), strict=True)
     ]
     block, periods = neo.Block(name="simulation", **_origin(recording)), stimulus_times.periods(recording)
+    rate = 1000 / request.parameters.dt_ms * units.Hz
     for number in range(request.trials):
         segment = neo.Segment(name=f"trial {number}", index=number)
         bounds = zip(starts[number :: request.trials], starts[number + 1 :: request.trials], strict=False)
         segment.spiketrains = [
-            neo.SpikeTrain(times_ms[start:stop].copy(), request.duration_ms, units.ms, **cell)
+            neo.SpikeTrain(
+                times_ms[start:stop].copy(), request.duration_ms, units.ms, sampling_rate=rate, **cell
+            )
             for cell, (start, stop) in zip(about, bounds, strict=True)
         ]
         for name, _, times in periods:
