@@ -29,6 +29,7 @@ _DAMPING = np.diag([1 / 0.5**2] * 3 + [1 / 0.1**2] * 3)
 _HALVINGS = (2, 3, 4)
 _PUSHES, _MAX_STAY, _SLACK = 3, 0.95, 0.3
 _FIRM_STAY, _FIRM_SIZE = 0.3, 0.33
+_FIRM_PATCHES = 150  # Fewer can agree on a wrong answer, and pull it back when it is pushed.
 
 
 class _Round(NamedTuple):
@@ -43,6 +44,7 @@ class Fit(NamedTuple):
     scatter: np.ndarray  # the covariance that the disagreement between regions shows
     stays: list[float]  # of each push, the share that is not pulled back
     pushes: np.ndarray
+    patches: int  # on each grid
 
     @property
     def slack(self) -> np.ndarray:
@@ -63,7 +65,9 @@ class Fit(NamedTuple):
     def firm(self) -> bool:
         """Whether the patches leave no doubt that they fix every direction."""
         size = math.fsum(self.scatter.diagonal()[:6] / (_WRONG * _WRONG))
-        return max(self.stays) < _FIRM_STAY and size < _FIRM_SIZE * _FIRM_SIZE
+        return (
+            self.patches >= _FIRM_PATCHES and max(self.stays) < _FIRM_STAY and size < _FIRM_SIZE * _FIRM_SIZE
+        )
 
 
 class PatchFit:
@@ -89,7 +93,8 @@ class PatchFit:
         information = linalg.product(last.jacobian, last.jacobian.T)
         pushes = linalg.modes(information, np.diag(1 / (self._push * self._push)))[1][:_PUSHES]
         stays = [self._stay(last.estimate, push, number) for number, push in enumerate(pushes)]
-        return Fit(last.estimate, _scatter(last, information + _DAMPING), stays, pushes)
+        count = len(last.residuals) // (_LAST_GRIDS * self._grids)
+        return Fit(last.estimate, _scatter(last, information + _DAMPING), stays, pushes, count)
 
     def settle(self, start: Estimate) -> Estimate | None:
         """Find patches and close their gaps, each time on other grids, until the estimate stays."""

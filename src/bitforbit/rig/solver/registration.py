@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from bitforbit.core.errors import Error
 from bitforbit.rig.backends.base import Problem
 from bitforbit.rig.results.calibration import Residuals
@@ -23,6 +21,7 @@ _MIN_OVERLAP = 0.02
 _MIN_UNTHINNED_AGREEMENT = 0.8  # A sparse real sweep has agreed with itself by only 0.83.
 _FINEST_SEARCH_CELL_M = 0.125  # Finer planes would not reach a far guess.
 _NEAR_RIVAL, _MAX_SETTLED_RIVALS = (0.999, 0.4), 4  # 5 degrees
+_MAX_OVERRULED_M = 0.1  # Rings that attract each other turn an answer, but hardly move it.
 
 
 class NoFit(Error):
@@ -46,6 +45,7 @@ class Registration:
     source_points: int
     stationary: bool
     patch_fit: Fit | None = None  # If there is one, the estimate and the uncertainty come from it.
+    on_planes: "Registration | None" = None  # the fit before that one, if it must pass the verdict too
 
 
 def register(opened: Opener, problem: Problem, start: Estimate, guessed: bool) -> Registration:
@@ -68,16 +68,16 @@ def register(opened: Opener, problem: Problem, start: Estimate, guessed: bool) -
         else:
             with opened(problem) as solver:
                 found = _refine(solver, problem, samples, active, finding, guess)
-            if not found.patch_fit:
-                found.shifts.append(
-                    cross_checks.at_another_voxel(finding.best.solution, found.solution.estimate)
+            if planes := _rests_on_planes(found):
+                planes.shifts.append(
+                    cross_checks.at_another_voxel(finding.best.solution, planes.solution.estimate)
                 )
         if found.uncertainty.free_count and finding.support:
             held = multistart.support_at(found.solution.estimate)
             found = replace(found, lead_over_held=finding.support.lead_over(held))
-    if finding.support and problem.target.times is None and not found.patch_fit:
+    if finding.support and problem.target.times is None and (planes := _rests_on_planes(found)):
         view = multistart.poll.views[1]
-        found.shifts.extend(cross_checks.reversed_roles(opened, problem, view, found.solution.estimate))
+        planes.shifts.extend(cross_checks.reversed_roles(opened, problem, view, planes.solution.estimate))
     return replace(found, guess=start if guessed else None)
 
 
@@ -112,7 +112,7 @@ def _refine(
         solution, solution.equations.modes(active), uncertainty, finding, shifts, guess, 0.0,
         solution.equations.residuals, held_out, gate_m, solver.source_points, samples.stationary,
     )  # fmt: skip
-    if problem.target.times is None and not finding.best.plain:
+    if problem.target.times is None and not (finding.best.plain or uncertainty.free_count):
         found = _on_patches(problem, found)
     if not (even or found.patch_fit):
         return found
@@ -121,16 +121,24 @@ def _refine(
 
 
 def _on_patches(problem: Problem, found: Registration) -> Registration:
-    """Solve again on the patches that the clouds share. Only a firm fit overrules a free direction."""
+    """Solve again on the patches that the clouds share."""
     fitter = PatchFit(problem, found.solution.estimate)
     fit = fitter.fit(found.solution.estimate)
-    if fit is None or (found.uncertainty.free_count and not fit.firm):
+    if fit is None:
         return found
-    fixed = Uncertainty((), np.zeros((0, 7)), 0, np.eye(7), np.zeros(7, bool), False, fit.covariance)
+    fixed = found.uncertainty._replace(covariance=fit.covariance)
     finding = found.finding._replace(rivals=_still_apart(fitter, fit.estimate, found.finding.rivals))
     solution = found.solution._replace(estimate=fit.estimate)
-    shifts = [] if fit.firm else [cross_checks.on_planes(found.solution.estimate, fit.estimate)]
-    return replace(found, solution=solution, uncertainty=fixed, finding=finding, shifts=shifts, patch_fit=fit)
+    patched = replace(found, solution=solution, uncertainty=fixed, finding=finding, shifts=[], patch_fit=fit)
+    if fit.firm and fit.estimate.within(found.solution.estimate, 0.0, _MAX_OVERRULED_M):
+        return patched
+    shift = cross_checks.on_planes(found.solution.estimate, fit.estimate)
+    return replace(patched, shifts=[shift], on_planes=found)
+
+
+def _rests_on_planes(found: Registration) -> Registration | None:
+    """Return the fit on planes, unless a firm one on patches has overruled it."""
+    return found.on_planes if found.patch_fit else found
 
 
 def _still_apart(fitter: PatchFit, answer: Estimate, rivals: list[Estimate]) -> list[Estimate]:

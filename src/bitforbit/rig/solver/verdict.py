@@ -128,7 +128,9 @@ def _weaknesses(found: Registration, uncertainty: Uncertainty) -> Iterator[str]:
         causes += [(fit.slack, _SLIDES), (fit.scatter, ": the parts of the scene disagree")] if fit else []
         size, cause = max((_size(added.diagonal()), cause) for added, cause in causes)
         yield _too_weak(variances, cause if size > 0.5 * _size(variances) else "")
-    if fit:  # The rest concerns a fit that it has replaced.
+    if found.on_planes:
+        yield from _weaknesses(found.on_planes, widened(found.on_planes))
+    if fit:  # The rest concerns a fit on planes.
         return
     if not uncertainty.free_count and modes.eigenvalues[0] * found.finding.best.agreement < _MIN_FIRMNESS:
         moves = modes.rows[0] * found.solution.equations.levers * _LIMITS
