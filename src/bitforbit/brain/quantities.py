@@ -1,6 +1,8 @@
-"""Keeps quantities with units from being read as plain numbers."""
+"""Keeps quantities with units, and masked values, from being read as plain numbers."""
 
 from typing import Any
+
+import numpy as np
 
 from bitforbit.core.errors import Error
 
@@ -13,6 +15,8 @@ def check_plain(given: Any, name: str, *, is_rate: bool = False) -> None:
     Brian2, quantities, Pint, Astropy and `brain.shiu` all call their class Quantity. Brian2's and ours hold
     SI units, so their rates are right as they are.
     """
+    if isinstance(given, np.ma.MaskedArray) and given.mask.any():
+        raise Error(f"{name} has masked values, and the mask would be dropped. Give its .filled(0).")
     first = given[0] if isinstance(given, list | tuple) and given else given
     for cls in type(first).__mro__:
         if cls.__name__ == "Quantity" and not (is_rate and cls.__module__.startswith(_IN_SI)):

@@ -286,6 +286,12 @@ def test_a_unit_is_never_dropped(make):
         make()
 
 
+def test_a_mask_is_never_dropped():
+    with pytest.raises(Error, match="masked values"):
+        brain.Poisson([1, 2], np.ma.masked_greater([10, 999], 500))
+    assert brain.Poisson([1, 2], np.ma.masked_greater([10, 20], 500)).hz.tolist() == [10, 20]
+
+
 @pytest.mark.slow
 def test_a_checkpoint_does_not_pass_over_other_parameters():
     cns = circuit([1] * 3)
