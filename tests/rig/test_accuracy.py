@@ -7,6 +7,8 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 from bitforbit import rig
+from bitforbit.rig.solver import trajectory_check
+from bitforbit.rig.solver.gauss_newton import IDENTITY
 from bitforbit.studies.rig import scenes, workloads
 from bitforbit.studies.rig.workloads import CAR_BOUND, PLANTED_BOUND, Deviation
 
@@ -88,7 +90,10 @@ def test_one_planted_sensor_given_twice(seed):
 
 
 @pytest.mark.slow
-def test_errors_agree_with_the_reported_deviations():
+def test_errors_agree_with_the_reported_deviations(monkeypatch):
+    """These poses are exact, so the share of the deviations that allows for their errors is left out."""
+    exact = trajectory_check.Check(IDENTITY, False, np.zeros(7), np.zeros((7, 7)))
+    monkeypatch.setattr(trajectory_check, "check", lambda *_: exact)
     ratios = []
     for seed in range(24):
         scene = scenes.planted(30_000, seed)

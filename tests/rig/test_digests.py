@@ -29,8 +29,8 @@ DEVICES = [
 ]
 GOLDEN = {
     "at rest": ((5_003, False), room.NEAR, "d8819cdab6f954dd"),
-    "moving, in float64": ((6_001, True, 6, np.float64), room.NEAR, "14b5fc7b9add2fe8"),
-    "from afar": ((3_001, True), room.FAR, "c043b02cee3ca2fc"),
+    "moving, in float64": ((6_001, True, 6, np.float64), room.NEAR, "1a4ba1d2301e02e6"),
+    "from afar": ((3_001, True), room.FAR, "fa9f1eef11690e1f"),
     "a corridor": ((2_500, False, 4), room.NEAR, "d0b3e4ff10bbf87b"),
 }
 

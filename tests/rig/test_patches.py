@@ -59,6 +59,22 @@ def test_the_upper_part_of_a_real_room_is_not_pulled_onto_the_lower(shared):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
+    ("points", "rings", "heading_deg", "from_deg"), [(30_000, 16, 70, -10), (10_000, 8, 80, 10)]
+)
+def test_a_few_patches_do_not_overrule_planes_that_disagree(points, rings, heading_deg, from_deg):
+    """Part of a narrow view has moved by 30 cm. The patches follow it, and the planes do not."""
+    scene = scenes.planted(points, at_rest=True, rings=rings, noise_m=0.02)
+    rotation, translation = scene.transform[:3, :3], scene.transform[:3, 3]
+    seen = scene.target.points @ rotation.T + translation
+    bearings_deg = (np.degrees(np.arctan2(seen[:, 1], seen[:, 0])) - heading_deg + 180) % 360 - 180
+    seen[(bearings_deg > from_deg) & (seen[:, 2] > -1.6), 1] += 0.3
+    target = ((seen - translation) @ rotation)[abs(bearings_deg) < 40].astype(np.float32)
+    result = rig.calibrate(scene.source, target, None, scene.guess())
+    assert not result.converged or scenes.errors(result.transform, scene.transform)[1] < 0.15
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
     "device", ["reference", "cpu", "emulated", pytest.param("cuda", marks=pytest.mark.gpu)]
 )
 def test_a_fit_on_patches_has_one_digest(device):

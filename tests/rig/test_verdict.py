@@ -13,6 +13,7 @@ from bitforbit import Error, rig
 from bitforbit.rig import golden as room
 from bitforbit.rig.results import summary
 from bitforbit.rig.solver import cross_checks, trajectory_check
+from bitforbit.rig.solver.gauss_newton import Estimate
 from bitforbit.rig.solver.problem import make_problem
 from bitforbit.rig.solver.visibility import View
 from bitforbit.studies.rig import scenes, workloads
@@ -105,10 +106,39 @@ def test_poses_that_are_a_sweep_late_are_named():
     assert not result.converged and "100 ms earlier" in result.doubt
 
 
+def checked(scene, poses, plain):
+    problem = make_problem(scene.source, scene.target, poses, None)
+    return trajectory_check.check(
+        problem, Estimate.from_transform(scene.transform, scene.offset_s), slice(0, 7), plain
+    )
+
+
+@pytest.mark.slow
+def test_what_exact_poses_seem_to_ask_for_agrees_with_its_deviation():
+    checks = [checked(scene := scenes.planted(6_000, seed), scene.trajectory, True) for seed in range(24)]
+    ratios = [(each.shift / np.linalg.norm(each.spreads, axis=0))[[0, 1, 5, 6]] for each in checks]
+    rms = np.sqrt(np.mean(np.square(ratios), 0))
+    assert not any(each.significant for each in checks) and rms.min() > 0.55 and rms.max() < 1.5, rms
+
+
+@pytest.mark.slow
+def test_the_check_foresees_how_other_poses_move_the_answer():
+    scene, mount = planted(30_000), scenes.transform((0, 0, 0.05), (0.01, 0, 0))
+    poses = rig.Trajectory(scene.trajectory.times + 0.002, scene.trajectory.poses, mount)
+    right, wrong = (
+        Estimate.from_transform(result.transform, result.offset_s)
+        for each in (scene.trajectory, poses)
+        for result in [rig.calibrate(scene.source, scene.target, each, scene.guess())]
+    )
+    off = abs(checked(scene, poses, plain=False).shift - right.step_from(wrong))
+    assert wrong.offset_s - right.offset_s > 0.0015
+    assert (off < [0.002] * 3 + [0.0002] * 3 + [0.0003]).all(), off
+
+
 @functools.cache
-def cluttered():
-    """A slow drive. The small sample that clears a clean one is too small to show its poses' errors."""
-    return scenes.planted(60_000, trajectory=scenes.sampled(creeping), outliers=0.2, noise_m=0.03)
+def cluttered(points=60_000):
+    """A slow drive, on which wrong poses smear few planes, and outliers hide it."""
+    return scenes.planted(points, trajectory=scenes.sampled(creeping), outliers=0.2, noise_m=0.03)
 
 
 @pytest.mark.slow
@@ -116,8 +146,9 @@ def cluttered():
 def test_a_mount_that_is_20_cm_off_is_caught_in_clutter(off_m):
     scene = cluttered()
     poses = rig.Trajectory(scene.trajectory.times, scene.trajectory.poses, scenes.transform((0, 0, 0), off_m))
-    asked = trajectory_check.correction(make_problem(scene.source, scene.target, poses, None), plain=False)
-    assert np.allclose(asked.translation, np.negative(off_m), atol=0.04) if any(off_m) else asked is None
+    check = checked(scene, poses, plain=False)
+    assert check.significant == any(off_m)
+    assert np.allclose(check.correction.translation, np.negative(off_m), atol=0.04)
 
 
 @pytest.mark.slow
@@ -133,6 +164,29 @@ def sector(cloud, mount, middle_deg, width_deg):
     x, y, _ = (cloud.points @ mount[:3, :3].T).T
     inside = abs(np.angle((x + 1j * y) / np.exp(1j * np.radians(middle_deg)), deg=True)) < width_deg / 2
     return rig.Cloud(cloud.points[inside], cloud.times[inside])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("late_s", "left_m"), [(0, 0), (0.002, 0), (0.007, 0), (0.05, 0), (0, 0.05), (0, 0.2)]
+)
+def test_a_front_and_a_rear_sensor_are_not_sure_of_what_rests_on_the_poses(late_s, left_m):
+    scene, mount = cluttered(120_000), scenes.transform((0, 0, 0), (0, left_m, 0))
+    front, rear = sector(scene.source, np.eye(4), 0, 200), sector(scene.target, scene.transform, 180, 200)
+    poses = rig.Trajectory(scene.trajectory.times + late_s, scene.trajectory.poses, mount)
+    result = rig.calibrate(front, rear, poses, scene.guess())
+    errors = np.append((result.transform - scene.transform)[:3, 3], result.offset_s - scene.offset_s)
+    assert result.converged == (late_s < 0.01), result.doubt
+    assert (abs(errors) < 3 * np.array(result.deviations)[[0, 1, 2, 6]]).all()
+
+
+@pytest.mark.slow
+def test_poses_that_are_late_by_too_little_to_be_named_still_widen_the_offset():
+    scene = planted(200_000, outliers=0.0)
+    poses = rig.Trajectory(scene.trajectory.times + 0.0003, scene.trajectory.poses)
+    result = rig.calibrate(scene.source, scene.target, poses, scene.guess())
+    assert result.converged and not result.notes
+    assert 0.0002 < result.offset_s - scene.offset_s < 3 * result.deviations.offset_s < 0.003
 
 
 @pytest.mark.slow

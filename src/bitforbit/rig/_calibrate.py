@@ -96,14 +96,8 @@ def calibrate(
         except NoFit as error:
             raise NoFit(f"{error} {doubt or _clock_remedy(problem, initial_offset_s)}".strip()) from None
         progress("Calibrating", 1, 2)
-        plain = found.finding.support is None
-        if trajectory is not None and (correction := trajectory_check.correction(problem, plain)):
-            shift = _shift_by_poses(opened, problem, trajectory, correction, found)
-            found, (note, decisive) = (
-                replace(found, shifts=[*found.shifts, shift]),
-                verdict.of_trajectory(correction, shift.step),
-            )
-            doubt, notes = (note, []) if decisive else (None, [note] * verdict.matters(shift, found))
+        if trajectory is not None:
+            found, doubt, notes = _with_poses_checked(opened, problem, trajectory, found)
         uncertainty = verdict.widened(found)
         if reason := verdict.doubt(found, uncertainty):
             if notes:  # Wrong poses smear the map, which then looks like a weak scene.
@@ -146,9 +140,31 @@ def _clock_remedy(problem: Problem, offset_s: float) -> str:
     return inputs.clock_remedy(inputs.span(problem.source), inputs.span(problem.target), offset_s) or ""
 
 
+def _with_poses_checked(
+    opened: Opener, problem: Problem, trajectory: Trajectory, found: Registration
+) -> tuple[Registration, str | None, list[str]]:
+    """Add the errors of the poses that the source's scans show or leave open, with a doubt and notes."""
+    active = slice(0, 6 if "offset" in found.uncertainty.unobservable else 7)
+    check = trajectory_check.check(problem, found.solution.estimate, active, found.finding.support is None)
+    step = check.shift
+    if check.significant:
+        step = _shift_by_poses(opened, problem, trajectory, check.correction, found)
+    shift = Shift("along the poses that the source's scans ask for", step, math.inf, 1.0)
+    way = "with an error of the poses that the source's scans cannot rule out"
+    spreads = [Shift(way, spread, math.inf, 1.0) for spread in check.spreads]
+    checked = replace(found, shifts=[*found.shifts, shift, *spreads])
+    if not check.significant:
+        return checked, None, []
+    note, decisive = verdict.of_trajectory(check.correction, step)
+    if not decisive:
+        return checked, None, [note] * verdict.matters(shift, found)
+    reason = verdict.doubt(found, verdict.widened(found))  # An answer that is loose moves with any poses.
+    return checked, f"{note} {reason}" if reason else note, []
+
+
 def _shift_by_poses(
     opened: Opener, problem: Problem, trajectory: Trajectory, correction: Estimate, found: Registration
-) -> Shift:
+) -> np.ndarray:
     """Solve again along the trajectory that the source's own scans ask for."""
     mount = linalg.product(np.eye(4) if trajectory.mount is None else trajectory.mount, correction.matrix())
     corrected = Trajectory(trajectory.times - correction.offset_s, trajectory.poses, mount)
@@ -158,7 +174,7 @@ def _shift_by_poses(
         step = register(opened, moved, answer, True).solution.estimate.step_from(answer)
     except NoFit:
         step = correction.step_from(IDENTITY)
-    return Shift("along the poses that the source's scans ask for", np.array(step), math.inf, 1.0)
+    return np.array(step)
 
 
 def _check_direction(found: Registration) -> None:

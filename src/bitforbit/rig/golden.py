@@ -60,4 +60,4 @@ def scanned(
 
 def check(device: str) -> dict[str, bool]:
     """Whether a moving rig gets the reference's digest on this device."""
-    return {"a moving rig": calibrate(*scanned(3_001, True), FAR, device).digest == "c043b02cee3ca2fc"}
+    return {"a moving rig": calibrate(*scanned(3_001, True), FAR, device).digest == "fa9f1eef11690e1f"}
